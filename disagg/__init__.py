@@ -1,0 +1,1 @@
+"""An LLM server that splits prefill from decode."""

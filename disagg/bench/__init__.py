@@ -1,0 +1,1 @@
+"""The `disagg bench` commands, one a module."""

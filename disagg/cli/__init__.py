@@ -1,0 +1,48 @@
+"""The `disagg` command. A command's module is imported only when it is named, so none waits for torch."""
+
+import importlib
+import sys
+
+import typer
+
+from disagg.errors import DisaggError
+
+# Name: (module:function, summary).
+_COMMANDS = {
+    "generate": ("disagg.cli.generate:command", "Answer prompts through a prefill and a decode worker."),
+    "serve": ("disagg.cli.serve:command", "Start the router and its workers, and serve the OpenAI API."),
+    "router": ("disagg.cli.roles:router", "Start a router alone."),
+    "prefill": ("disagg.cli.roles:prefill", "Start a prefill worker and join a router."),
+    "decode": ("disagg.cli.roles:decode", "Start a decode worker and join a router."),
+    "status": ("disagg.cli.status:command", "Show a running server's workers and counters."),
+    "drain": ("disagg.cli.manage:drain", "Move a worker's requests elsewhere, then stop it."),
+    "role": ("disagg.cli.manage:role", "Change a worker's role."),
+    "doctor": ("disagg.cli.doctor:command", "Report the kernels, devices and transports that work here."),
+}
+_BENCHMARKS = {
+    "step": ("disagg.bench.step:command", "Time forward passes beside the hardware's floor."),
+    "cache": ("disagg.bench.cache:command", "Time the cache manager's operations."),
+    "transfer": ("disagg.bench.transfer:command", "Time each transport beside its bare library."),
+    "serve": ("disagg.bench.serve:command", "Measure and compare OpenAI servers."),
+    "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
+    "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain workers under load."),
+}
+
+
+def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str) -> typer.Typer:
+    group = typer.Typer(help=summary, no_args_is_help=True, add_completion=False)
+    for name, (target, short_help) in commands.items():
+        module, function = target.split(":")
+        callback = getattr(importlib.import_module(module), function) if name in named else lambda: None
+        group.command(name, short_help=short_help)(callback)
+    return group
+
+
+def main() -> None:
+    first, second = sys.argv[1:2], sys.argv[2:3]
+    app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
+    app.add_typer(_group(_BENCHMARKS, second if first == ["bench"] else [], "Measure speed."), name="bench")
+    try:
+        typer.main.get_command(app)(prog_name="disagg")
+    except DisaggError as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")

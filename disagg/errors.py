@@ -1,0 +1,21 @@
+"""Errors that a user can act on. The command line prints each as one line."""
+
+
+class DisaggError(Exception):
+    """Something is wrong with the model, the options, a request or the deployment."""
+
+
+class InvalidRequestError(DisaggError, ValueError):
+    """A request can never be served as it stands."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class OverloadedError(DisaggError):
+    """The queue is full; the same request may succeed later."""
+
+
+class UnavailableError(DisaggError):
+    """No worker could serve the request in time."""

@@ -1,0 +1,166 @@
+"""What a model needs from a kernel set. T is the tokens of a flat batch, and S its sequences.
+
+The residual stream and the logits are fp32. Every other activation has whatever dtype the kernel set
+likes: a model only slices such a tensor's columns and hands it back. Inputs are [T, width] with
+adjacent columns and any row stride. Small parameters (norm weights, biases, taps) are contiguous fp32.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Activation = Literal["swiglu", "relu2"]
+
+M = TypeVar("M")  # a weight matrix, in the kernel set's own layout
+E = TypeVar("E")  # one layer's experts, likewise
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where each token belongs. The tensors are contiguous int32 on the kernels' device.
+
+    A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1.
+    Padding changes no page and no slot. Only the Triton kernels are given any.
+    """
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    sequences: Tensor  # [T] the sequence of each row
+    starts: Tensor  # [S + 1] sequence s has rows starts[s] to starts[s + 1]
+    lengths: Tensor  # [S] tokens in the cache once this step has stored its own
+    page_table: Tensor  # [S, most pages]; entries past a sequence's length are 0
+    slots: Tensor  # [S]; 0 for a model without state
+    fresh: Tensor  # [S] 1 where the sequence starts at position 0, so its slot's contents are ignored
+    longest: int  # the most rows of one sequence
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One attention layer. Its `qkv` input is all the query heads, then the key heads, then the values."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    scale: float
+    rotary: Tensor | None  # fp32 [positions, 2, rotary_dim / 2]: cos, sin. Pairs are (i, i + rotary_dim / 2)
+    q_norm: Tensor | None = None  # [head_dim] RMSNorm weights, applied before the rotation
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """One Gated DeltaNet layer. Its `qkv` input is all the query heads, then the keys, then the values."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    rate: Tensor  # [value_heads] -exp(A_log)
+    dt_bias: Tensor  # [value_heads]
+
+
+@dataclass(frozen=True)
+class MambaSpec:
+    """One Mamba-2 layer. Its `xbc` input is all the heads of x, then the groups of B, then those of C."""
+
+    heads: int
+    groups: int
+    head_dim: int
+    state_dim: int
+    rate: Tensor  # [heads] -exp(A_log)
+    dt_bias: Tensor  # [heads]
+    skip: Tensor  # [heads] D
+    dt_limit: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class RoutingSpec:
+    """How router logits choose experts. Ties go to the lower index."""
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"]
+    normalize: bool  # the chosen scores are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    bias: Tensor | None = None  # [experts] added to the scores for the choice alone
+    groups: int = 1  # only the `top_groups` groups whose two best scores sum highest are eligible
+    top_groups: int = 1
+
+
+class Kernels(Protocol[M, E]):
+    name: str
+    dtype: torch.dtype  # of weights, K, V and convolution windows
+    device: torch.device
+    packed_kv: bool  # whether pages have `CacheLayout(packed=True)`'s order
+
+    def use_cores(self, cores: Sequence[int]) -> None:
+        """Run later calls on these cores. It is cheap, and changes no result of the native kernels."""
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> M:
+        """Copy a CPU weight [outputs, inputs] of any float dtype. For "swiglu" it is gate above up."""
+
+    def experts(self, up: Tensor, down: Tensor, activation: Activation) -> E:
+        """Copy up [experts, outputs, hidden], each as for `matrix`, and down [experts, hidden, inner]."""
+
+    def embed(self, tokens: Tensor, table: M) -> Tensor:
+        """Rows of a matrix in fp32, so that tied weights are held once."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """x / sqrt(mean(x^2) + eps) * weight, of the fp32 residual stream."""
+
+    def linear(self, x: Tensor, matrix: M) -> Tensor:
+        """activation(x @ weight.T + bias)."""
+
+    def logits(self, x: Tensor, matrix: M) -> Tensor:
+        """x @ weight.T + bias in contiguous fp32."""
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: M, scale: float = 1.0) -> None:
+        """residual += scale * (x @ weight.T + bias)."""
+
+    def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
+        """Normalize and rotate Q and K, write K and V to `cache` (`KVPool.layer`), and return Q."""
+
+    def attention(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention over the pages, times sigmoid(gate). Unwritten cache entries may be NaN."""
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """SiLU of the convolution with taps [width, channels]; state is [slots, width - 1, channels]."""
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta rule on fp32 state [slots, value_heads, key_dim, value_dim].
+
+        Queries and keys are L2-normalized, the log of the decay is rate * softplus(a + dt_bias), and the
+        writing strength is sigmoid(b).
+        """
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
+        """The selective scan on fp32 state [slots, heads, state_dim, head_dim], with the skip term.
+
+        The time step is softplus(dt + dt_bias), clamped to `dt_limit`.
+        """
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+    ) -> Tensor:
+        """RMSNorm over each `group` columns with weight [width], times SiLU(gate) before or after it."""
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        """From fp32 logits [T, experts]: int32 expert ids and fp32 weights, both [T, top_k]."""
+
+    def experts_add(
+        self, residual: Tensor, x: Tensor, experts: E, ids: Tensor, weights: Tensor, scale: float = 1.0
+    ) -> None:
+        """residual += scale * (sum over k of weights[:, k] * expert ids[:, k] of x)."""
+
+    def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
+        """residual += x * sigmoid(gate), for fp32 x [T, hidden] and gate [T, 1]."""
