@@ -1,0 +1,120 @@
+"""The layers of `reference` as matrix products over chunks of tokens, in plain torch on any device."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from linear_attn.inputs import delta_inputs, mamba_inputs, sequences
+
+__all__ = ["causal_conv", "gated_delta", "mamba2"]
+
+CHUNK = 64
+
+# From the states [S, ...] and the inputs [S, length, ...] of equally long sequences: outputs, new states.
+_Layer = Callable[..., tuple[Tensor, Tensor]]
+
+
+def _apply(
+    layer: _Layer, inputs: list[Tensor], state: Tensor, starts: Tensor, slots: Tensor, fresh: Tensor
+) -> Tensor:
+    """Run sequences of one length together, so that all decode tokens share one call."""
+    by_length = defaultdict(list)
+    for rows, slot, is_fresh in sequences(starts, slots, fresh):
+        by_length[rows.stop - rows.start].append((rows.start, slot, is_fresh))
+    out = torch.zeros_like(inputs[0], dtype=torch.float32)
+    for length, members in by_length.items():
+        first, slot_ids, _ = torch.tensor(members, device=state.device).T
+        index = first[:, None] + torch.arange(length, device=state.device)
+        before = state[slot_ids]
+        before[[i for i, (_, _, is_fresh) in enumerate(members) if is_fresh]] = 0
+        out[index], state[slot_ids] = layer(before, *(x[index] for x in inputs))
+    return out
+
+
+def _chunk(
+    memory: Tensor, v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, strength: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """One chunk of decayed linear attention, with the delta rule if `strength` is given.
+
+    memory is [S, heads, key_dim, value_dim], and the others are [S, heads, tokens, ...].
+    """
+    total = log_decay.cumsum(-1)[..., None]
+    since_start = total.exp()
+    between = (total - total.mT).tril().exp().tril()  # the decay from token j (column) to token i (row)
+    if strength is not None:
+        # Each token writes its error given all earlier writes, which is a triangular system.
+        v = strength[..., None] * (v - (k * since_start) @ memory)
+        if v.shape[2] > 1:
+            overlap = strength[..., None] * (k @ k.mT) * between
+            v = torch.linalg.solve_triangular(overlap, v, upper=False, unitriangular=True)
+    out = (q * since_start) @ memory + ((q @ k.mT) * between) @ v
+    return out, torch.addcmul((k.mT * between[:, :, -1:]) @ v, memory, since_start[:, :, -1:])
+
+
+def _scan(memory: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = []
+    for pieces in zip(*(x.transpose(1, 2).split(CHUNK, dim=2) for x in inputs), strict=True):
+        out, memory = _chunk(memory, *pieces)
+        outputs.append(out)
+    return torch.cat(outputs, dim=2).transpose(1, 2), memory
+
+
+def causal_conv(
+    *,
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    def convolve(past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        length = new.shape[1]
+        inputs = torch.cat([past, new], dim=1)
+        total = inputs[:, :length] * taps[0] + (0 if bias is None else bias)
+        for i in range(1, len(taps)):
+            total.addcmul_(inputs[:, i : i + length], taps[i])
+        return F.silu(total.float()), inputs[:, length:]
+
+    return _apply(convolve, [x.to(state.dtype)], state, starts, slots, fresh)
+
+
+def gated_delta(
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    rate: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    q, k, v, log_decay, strength = delta_inputs(q, k, v, a, b, rate, dt_bias)
+    return _apply(_scan, [v, q, k, log_decay, strength], state, starts, slots, fresh)
+
+
+def mamba2(
+    *,
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    rate: Tensor,
+    dt_bias: Tensor,
+    skip: Tensor,
+    dt_limit: tuple[float, float],
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    q, k, v, log_decay = mamba_inputs(x, b, c, dt, rate, dt_bias, dt_limit)
+    return _apply(_scan, [v, q, k, log_decay], state, starts, slots, fresh).addcmul_(x, skip[:, None])

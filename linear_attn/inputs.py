@@ -1,0 +1,42 @@
+"""The per-token preparation that the two torch forms share."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+__all__ = ["delta_inputs", "mamba_inputs", "sequences"]
+
+L2_EPS = 1e-6
+
+
+def sequences(starts: Tensor, slots: Tensor, fresh: Tensor) -> Iterator[tuple[slice, int, bool]]:
+    """The rows, slot and freshness of each sequence that has rows."""
+    edges = starts.tolist()
+    for start, end, slot, is_fresh in zip(edges[:-1], edges[1:], slots.tolist(), fresh.tolist(), strict=True):
+        if end > start:
+            yield slice(start, end), slot, bool(is_fresh)
+
+
+def delta_inputs(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rate: Tensor, dt_bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """In fp32, for each value head: query, key, value, log of the decay, and writing strength."""
+
+    def unit(x: Tensor) -> Tensor:
+        x = x.float()
+        x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+        return x.repeat_interleave(v.shape[1] // x.shape[1], dim=1)
+
+    log_decay = rate * F.softplus(a.float() + dt_bias)
+    return unit(q) * q.shape[-1] ** -0.5, unit(k), v.float(), log_decay, b.float().sigmoid()
+
+
+def mamba_inputs(
+    x: Tensor, b: Tensor, c: Tensor, dt: Tensor, rate: Tensor, dt_bias: Tensor, dt_limit: tuple[float, float]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """In fp32, for each head: query (C), key (B), value (x times the time step), and log of the decay."""
+    step = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
+    q, k = (t.float().repeat_interleave(x.shape[1] // t.shape[1], dim=1) for t in (c, b))
+    return q, k, x.float() * step[..., None], rate * step

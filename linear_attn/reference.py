@@ -1,0 +1,91 @@
+"""The definitions, one token at a time.
+
+A batch is flat: sequence s has rows `starts[s]` to `starts[s + 1]`, and its state is `state[slots[s]]`,
+which is updated in place. Where `fresh[s]` is set, the slot's old contents are ignored, even NaN. A sequence
+with no rows changes nothing. Inputs have any float dtype; the arithmetic and the results are fp32.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from linear_attn.inputs import delta_inputs, mamba_inputs, sequences
+
+__all__ = ["causal_conv", "gated_delta", "mamba2"]
+
+
+def causal_conv(
+    *,
+    x: Tensor,  # [T, channels]
+    taps: Tensor,  # [width, channels], the oldest input's first
+    bias: Tensor | None,  # [channels]
+    state: Tensor,  # [slots, width - 1, channels]: the last inputs
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    """SiLU of a depthwise convolution. x is rounded to the state's dtype, so chunking changes nothing."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for rows, slot, is_fresh in sequences(starts, slots, fresh):
+        past = torch.zeros_like(state[slot]) if is_fresh else state[slot]
+        for t in range(rows.start, rows.stop):
+            window = torch.cat([past, x[t, None].to(state.dtype)])
+            out[t] = F.silu((window.float() * taps).sum(0) + (0 if bias is None else bias))
+            past = window[1:]
+        state[slot] = past
+    return out
+
+
+def gated_delta(
+    *,
+    q: Tensor,  # [T, key_heads, key_dim]; each key head serves adjacent value heads
+    k: Tensor,  # [T, key_heads, key_dim]
+    v: Tensor,  # [T, value_heads, value_dim]
+    a: Tensor,  # [T, value_heads]: the log of the decay is rate * softplus(a + dt_bias)
+    b: Tensor,  # [T, value_heads]: the writing strength is sigmoid(b)
+    rate: Tensor,  # [value_heads], negative
+    dt_bias: Tensor,  # [value_heads]
+    state: Tensor,  # fp32 [slots, value_heads, key_dim, value_dim]
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    """The gated delta rule. Keys are L2-normalized; queries too, and then divided by sqrt(key_dim)."""
+    q, k, v, log_decay, strength = delta_inputs(q, k, v, a, b, rate, dt_bias)
+    out = torch.zeros_like(v)
+    for rows, slot, is_fresh in sequences(starts, slots, fresh):
+        memory = torch.zeros_like(state[slot]) if is_fresh else state[slot]
+        for t in range(rows.start, rows.stop):
+            memory = memory * log_decay[t, :, None, None].exp()
+            error = v[t] - torch.einsum("hk,hkv->hv", k[t], memory)
+            memory = memory + torch.einsum("h,hk,hv->hkv", strength[t], k[t], error)
+            out[t] = torch.einsum("hk,hkv->hv", q[t], memory)
+        state[slot] = memory
+    return out
+
+
+def mamba2(
+    *,
+    x: Tensor,  # [T, heads, head_dim]
+    b: Tensor,  # [T, groups, state_dim]; each group serves adjacent heads
+    c: Tensor,  # [T, groups, state_dim]
+    dt: Tensor,  # [T, heads]: the time step is softplus(dt + dt_bias), clamped to dt_limit
+    rate: Tensor,  # [heads], negative: the log of the decay is rate * the time step
+    dt_bias: Tensor,  # [heads]
+    skip: Tensor,  # [heads]: skip * x is added to the output
+    dt_limit: tuple[float, float],
+    state: Tensor,  # fp32 [slots, heads, state_dim, head_dim]
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+) -> Tensor:
+    """Mamba-2's selective scan."""
+    q, k, v, log_decay = mamba_inputs(x, b, c, dt, rate, dt_bias, dt_limit)
+    out = x.float() * skip[:, None]
+    for rows, slot, is_fresh in sequences(starts, slots, fresh):
+        memory = torch.zeros_like(state[slot]) if is_fresh else state[slot]
+        for t in range(rows.start, rows.stop):
+            memory = memory * log_decay[t, :, None, None].exp() + torch.einsum("hk,hv->hkv", k[t], v[t])
+            out[t] += torch.einsum("hk,hkv->hv", q[t], memory)
+        state[slot] = memory
+    return out
