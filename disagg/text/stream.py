@@ -1,0 +1,59 @@
+"""One sample's tokens as text, a token at a time, in constant time a token."""
+
+import codecs
+
+from disagg.sampling_params import FinishReason, SamplingParams
+from disagg.text.tokenizer import Tokenizer
+
+_LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so at most as many tokens
+
+
+class TextStream:
+    """Holds back what may be the start of a character or of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
+        self.stop_string: str | None = None
+        self._piece = tokenizer.piece
+        self._params = params
+        self._stops = params.stop_strings
+        self._skipped = tokenizer.special_ids if params.skip_special_tokens else set()
+        self._count = 0
+        self._held = ""
+        # A prompt given as ids may end inside a character, which the output then completes.
+        tail = b"".join(map(self._piece, prompt[-_LONGEST_PARTIAL_CHARACTER:]))
+        self._bytes = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def push(self, token: int, finish_reason: FinishReason | None) -> str:
+        """The text that is now certain. Push nothing more once `stop_string` is set."""
+        self._count += 1
+        last = finish_reason is not None
+        data = self._bytes
+        if token not in self._skipped and (
+            finish_reason != "stop" or self._params.include_stop_str_in_output
+        ):
+            data += self._piece(token)
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._bytes = data[used:]
+        return self._watch_for_stops(text, last) if self._stops else text
+
+    def _watch_for_stops(self, new: str, last: bool) -> str:
+        text = self._held + new
+        if self._count > self._params.min_tokens:
+            # Only a match that ends in the new text counts; the one that ends first wins.
+            starts = [
+                (text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops
+            ]
+            if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+                end, start, self.stop_string = min(matches)
+                return text[: end if self._params.include_stop_str_in_output else start]
+        certain = len(text) if last else min(_partial_start(text, stop) for stop in self._stops)
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; `len(text)` if there is none."""
+    start = text.find(stop[0])
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,149 @@
+"""A checkpoint's tokenizer, as `AutoTokenizer` would load it. Importing that would import torch."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from disagg.errors import DisaggError, InvalidRequestError
+from disagg.text.template import ChatTemplate, Message
+
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 up.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, template: ChatTemplate | None = None) -> None:
+        self._backend = backend
+        self._template = template
+        self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+        self._pieces: dict[int, bytes] = {}
+        self._empty = backend.get_vocab_size(with_added_tokens=False) == 0
+        self.special_ids = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Tokenizer":
+        """A folder without `tokenizer.json` gives one that encodes nothing and decodes to ""."""
+        folder = Path(folder)
+        if not (folder / "tokenizer.json").exists():
+            return cls(tokenizers.Tokenizer(models.BPE()))
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            config = _read(folder / "tokenizer_config.json")
+            if "added_tokens_decoder" not in config:
+                config |= _read(folder / "special_tokens_map.json")
+            special_tokens = _add_tokens(backend, config)
+            _follow_class(backend, config, _read(folder / "config.json").get("model_type", ""))
+            source = _template_source(folder, config)
+        except Exception as error:  # `tokenizers` raises no narrower type
+            raise DisaggError(f"cannot read the tokenizer in {folder}: {error}") from error
+        backend.no_truncation()
+        backend.no_padding()
+        return cls(backend, ChatTemplate(source, special_tokens) if source else None)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if self._empty:
+            raise InvalidRequestError("the model has no tokenizer.json, so give token ids", "prompt")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"the prompt is not valid Unicode: {error.reason}", "prompt") from None
+        # Only the batch calls release the GIL, and this one skips the offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def render_chat(
+        self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_kwargs: Any
+    ) -> str:
+        if self._template is None:
+            raise InvalidRequestError("the model has no chat template", "messages")
+        variables = {"add_generation_prompt": add_generation_prompt, **template_kwargs}
+        return self._template.render(messages, variables)
+
+    def encode_chat(
+        self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_kwargs: Any
+    ) -> list[int]:
+        text = self.render_chat(messages, add_generation_prompt, **template_kwargs)
+        return self.encode(text, add_special_tokens=False)  # the template has written them
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def spelling(self, token: int) -> str:
+        """The token's entry in the vocabulary."""
+        return self._backend.id_to_token(token) or ""
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that the token adds in the middle of a text; they may be part of a character."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._find_piece(token)
+        return piece
+
+    def _find_piece(self, token: int) -> bytes:
+        spelling = self.spelling(token)
+        if self._byte_level and all(char in _BYTE_OF for char in spelling):
+            return bytes(_BYTE_OF[char] for char in spelling)
+        if byte := _BYTE_FALLBACK.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        # SentencePiece drops the leading space of a text's first token, so read the second of two.
+        once, twice = (self.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.exists() else {}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
+    """Add the tokens that only the config lists, and return the named ones, such as `bos_token`."""
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed])
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    given = {name: token for name, token in config.items() if name.endswith("_token")}
+    given |= (
+        extra if isinstance(extra, dict) else {f"extra {index}": token for index, token in enumerate(extra)}
+    )
+    named = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in given.items()
+        if isinstance(token, str | dict)
+    }
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([token for token in named.values() if token not in added])
+    return named
+
+
+def _follow_class(backend: tokenizers.Tokenizer, config: dict[str, Any], model_type: str) -> None:
+    """transformers splits text by the rules of the class that the config names, not by the file's.
+
+    These are the classes whose published files differ from them.
+    """
+    name = (config.get("tokenizer_class") or "").removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if name == "GPT2Tokenizer" and not model_type.startswith("granite"):
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "LlamaTokenizer" and not isinstance(backend.decoder, decoders.ByteLevel):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8-sig")
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
