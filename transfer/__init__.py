@@ -1,0 +1,7 @@
+"""Moves scattered byte ranges between the memory pools of processes, on one host or many."""
+
+from transfer.endpoint import TRANSPORTS, Endpoint
+from transfer.errors import TransferError, TransportUnavailable
+from transfer.memory import Memory, allocate
+
+__all__ = ["TRANSPORTS", "Endpoint", "Memory", "TransferError", "TransportUnavailable", "allocate"]

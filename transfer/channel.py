@@ -1,0 +1,151 @@
+"""An authenticated TCP connection that carries small frames, and raw bytes straight to and from pointers."""
+
+import contextlib
+import ctypes
+import errno
+import hmac
+import os
+import secrets
+import select
+import socket
+import struct
+import threading
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from transfer.address import Address, unpack
+from transfer.errors import Refused, TransferError, TransportUnavailable
+from transfer.spans import Table
+
+MAX_FRAME = 2 << 20
+_GREETING = b"transfer/1"
+_NONCE, _PROOF = 16, 32
+_HANDSHAKE_SECONDS = 5.0  # what a stranger may cost the source
+_IOV_MAX = 1024
+
+_libc = ctypes.CDLL(None, use_errno=True)
+for _call in (_libc.sendmsg, _libc.recvmsg):
+    _call.argtypes, _call.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int], ctypes.c_ssize_t
+
+
+class Channel:
+    """One thread uses and closes it; any thread may abort it. A wait ends after `timeout` without progress."""
+
+    def __init__(self, sock: socket.socket, timeout: float) -> None:
+        self._socket = sock
+        self._timeout = timeout
+        self._closing = threading.Lock()
+        self.aborted = False
+
+    def dial(self, target: Any, peer: Address, key: bytes) -> None:
+        self._socket.settimeout(self._timeout)
+        self._socket.connect(target)
+        self._configure(self._timeout)
+        greeting = self._read(len(_GREETING) + _NONCE)
+        if not greeting.startswith(_GREETING):
+            raise TransferError("what listens there is not an endpoint of this version")
+        nonce = secrets.token_bytes(_NONCE)
+        subject = bytes(greeting) + nonce + peer.identity
+        self._socket.sendall(nonce + hmac.digest(key, b"puller" + subject, "sha256"))
+        if not hmac.compare_digest(self._read(_PROOF), hmac.digest(key, b"source" + subject, "sha256")):
+            raise TransferError("refused: the keys differ, or the peer has restarted")
+
+    def admit(self, identity: bytes, key: bytes) -> None:
+        """The source's half of `dial`. Nothing is parsed before the peer has proved that it holds the key."""
+        self._configure(_HANDSHAKE_SECONDS)
+        greeting = _GREETING + secrets.token_bytes(_NONCE)
+        self._socket.sendall(greeting)
+        answer = self._socket.recv(_NONCE + _PROOF, socket.MSG_WAITALL)
+        subject = greeting + answer[:_NONCE] + identity
+        if not hmac.compare_digest(answer[_NONCE:], hmac.digest(key, b"puller" + subject, "sha256")):
+            self._socket.sendall(bytes(_PROOF))
+            raise TransferError("wrong key, or an address from before a restart")
+        self._socket.sendall(hmac.digest(key, b"source" + subject, "sha256"))
+        self._configure(self._timeout)
+
+    @property
+    def local_host(self) -> str:
+        return str(self._socket.getsockname()[0])
+
+    def send(self, *message: Any) -> None:
+        body = msgpack.packb(message)
+        self._socket.sendall(len(body).to_bytes(4, "little") + body)
+
+    def receive(self) -> list[Any]:
+        size = int.from_bytes(self._read(4), "little")
+        if size > MAX_FRAME:
+            raise TransferError(f"oversized frame of {size} bytes")
+        message = unpack(self._read(size))
+        if not isinstance(message, list):
+            raise TransferError("malformed frame")
+        return message
+
+    def reply(self) -> list[Any]:
+        """The values of the source's next answer."""
+        match self.receive():
+            case ["ok", *values]:
+                return values
+            case ["refused", str(reason)]:
+                raise Refused(reason)
+            case ["unavailable", str(reason)]:
+                raise TransportUnavailable(reason)
+        raise TransferError("malformed reply")
+
+    def send_from(self, blocks: Table) -> None:
+        self._move(_libc.sendmsg, blocks, 0)
+
+    def receive_into(self, blocks: Table) -> None:
+        self._move(_libc.recvmsg, blocks, socket.MSG_WAITALL)
+
+    def readable(self, *, wait: bool) -> bool:
+        """Whether the peer has sent something, or has hung up."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(None if wait else 0))
+
+    def abort(self) -> None:
+        self.aborted = True
+        with self._closing, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._closing:
+            self._socket.close()
+
+    def _configure(self, timeout: float) -> None:
+        # The kernel keeps the time, so that a long copy is one blocking call outside the GIL.
+        self._socket.setblocking(True)
+        timeval = struct.pack("ll", *divmod(max(1, int(timeout * 1e6)), 10**6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _read(self, nbytes: int) -> bytearray:
+        data = bytearray(nbytes)
+        rest = memoryview(data)
+        while rest and not self.aborted and (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+            rest = rest[count:]
+        if rest:
+            raise ConnectionError("the connection closed")
+        return data
+
+    def _move(self, call: Any, blocks: Table, flags: int) -> None:
+        """Rows of (pointer, nbytes) are laid out as `struct iovec`, so no Python object is made for a row."""
+        rest = np.array(blocks, np.int64, order="C")
+        while len(rest):
+            header = (ctypes.c_size_t * 7)(0, 0, rest.ctypes.data, min(len(rest), _IOV_MAX))  # struct msghdr
+            count = 0 if self.aborted else call(self._socket.fileno(), header, flags)
+            if count == 0:
+                raise ConnectionError("the connection closed")
+            if count < 0:
+                if (code := ctypes.get_errno()) == errno.EINTR:
+                    continue
+                raise OSError(code, os.strerror(code))
+            ends = rest[:_IOV_MAX, 1].cumsum()
+            whole = int(ends.searchsorted(count, side="right"))
+            rest = rest[whole:]
+            if part := count - (ends[whole - 1] if whole else 0):
+                rest[0] += (part, -part)

@@ -1,0 +1,44 @@
+"""Which bytes a source has agreed to serve."""
+
+import threading
+from collections import deque
+
+import numpy as np
+
+from transfer.errors import Refused
+from transfer.spans import Table, covers
+
+# A request can overtake its grant when the two come by different roads, as to a tensor-parallel rank.
+GRACE_SECONDS = 1.0
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._granted: dict[int, list[Table]] = {}
+        self._revoked: deque[int] = deque(maxlen=1024)  # no use waiting for these
+        self._changed = threading.Condition()
+
+    def grant(self, lease: int, ranges: Table) -> None:
+        with self._changed:
+            self._granted.setdefault(lease, []).append(ranges)
+            self._changed.notify_all()
+
+    def revoke(self, lease: int) -> None:
+        with self._changed:
+            self._granted.pop(lease, None)
+            self._revoked.append(lease)
+            self._changed.notify_all()
+
+    def live(self, lease: int) -> bool:
+        return lease in self._granted
+
+    def require(self, lease: int, ranges: Table) -> None:
+        def covered() -> bool:
+            return self.live(lease) and covers(np.concatenate(self._granted[lease]), ranges)
+
+        def revoked() -> bool:
+            return not self.live(lease) and lease in self._revoked
+
+        with self._changed:
+            if not self._changed.wait_for(lambda: covered() or revoked(), GRACE_SECONDS) or revoked():
+                raise Refused(f"lease {lease} does not cover the bytes asked for")

@@ -1,0 +1,145 @@
+"""A pool of bytes that peers can read."""
+
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+import weakref
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from transfer.errors import TransferError, TransportUnavailable
+from transfer.spans import Table
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Memory:
+    """A flat buffer. Subclasses say where it lives."""
+
+    nbytes: int
+    pointer: int
+    device = "cpu"
+    card = ""  # the GPU's UUID
+    on_host = True
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        raise NotImplementedError
+
+    def copy(self, moves: Table) -> None:
+        """Copies rows of (source pointer, destination pointer, nbytes), and returns once all have landed."""
+        raise NotImplementedError
+
+    def scratch(self, nbytes: int, *, on_host: bool) -> "Memory":
+        """A buffer that `copy` reaches quickly: on the host, or else beside this one."""
+        return HostMemory(nbytes)
+
+    def checksums(self, ranges: Table) -> bytes:
+        """Four bytes for each (offset, nbytes)."""
+        step = 4 << 20
+        stage = None if self.on_host else self.scratch(step, on_host=True)
+        sums = np.empty(len(ranges), "<u4")
+        for row, (offset, nbytes) in enumerate(ranges.tolist()):
+            crc = 0
+            for at in range(offset, offset + nbytes, step):
+                pointer, size = self.pointer + at, min(step, offset + nbytes - at)
+                if stage:
+                    self.copy(np.array([[pointer, stage.pointer, size]]))
+                    pointer = stage.pointer
+                crc = zlib.crc32(memoryview((ctypes.c_char * step).from_address(pointer))[:size], crc)
+            sums[row] = crc
+        return sums.tobytes()
+
+    def share(self) -> list[Any]:
+        """Plain values with which another process on this host can `attach` this memory."""
+        raise TransportUnavailable("shm needs Linux")
+
+    def can_attach(self, handle: list[Any]) -> bool:
+        return False
+
+    def attach(self, handle: list[Any], nbytes: int) -> tuple[int, Callable[[], None]]:
+        """Maps a peer's memory where `copy` can read it. Returns its pointer, and what unmaps it."""
+        raise NotImplementedError
+
+
+class HostMemory(Memory):
+    def __init__(self, nbytes: int, fd: int = -1) -> None:
+        self.nbytes = nbytes
+        self.array = np.frombuffer(mmap.mmap(fd, nbytes), np.uint8)
+        self.pointer = self.array.ctypes.data
+
+    @cached_property
+    def tensor(self) -> "torch.Tensor":
+        import torch
+
+        return torch.from_numpy(self.array)
+
+    def copy(self, moves: Table) -> None:
+        for source, destination, nbytes in moves.tolist():
+            ctypes.memmove(destination, source, nbytes)
+
+
+class SharedMemory(HostMemory):
+    """A file with no name in any folder, so it ends with its last user. Peers open it through /proc."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._name = f"transfer-{secrets.token_hex(8)}"
+        self._fd = os.memfd_create(self._name)
+        weakref.finalize(self, os.close, self._fd)
+        os.ftruncate(self._fd, nbytes)
+        super().__init__(nbytes, self._fd)
+
+    def share(self) -> list[Any]:
+        return [os.getpid(), self._fd, self._name]
+
+    def can_attach(self, handle: list[Any]) -> bool:
+        try:
+            os.close(_open_shared(handle))
+        except OSError:
+            return False
+        return True
+
+    def attach(self, handle: list[Any], nbytes: int) -> tuple[int, Callable[[], None]]:
+        fd = _open_shared(handle)
+        try:
+            mapping = mmap.mmap(fd, nbytes, prot=mmap.PROT_READ)  # refuses to map past the file's end
+        finally:
+            os.close(fd)
+        return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
+
+
+def _open_shared(handle: list[Any]) -> int:
+    match handle:
+        case [int(pid), int(number), str(name)]:
+            # Process ids are reused. O_PATH holds on to whatever is there without opening it.
+            found = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)
+            try:
+                if os.readlink(f"/proc/self/fd/{found}") == f"/memfd:{name} (deleted)":
+                    return os.open(f"/proc/self/fd/{found}", os.O_RDONLY)
+            finally:
+                os.close(found)
+    raise FileNotFoundError("the peer's memory is gone")
+
+
+def allocate(nbytes: int, device: "str | torch.device" = "cpu") -> Memory:
+    """A pool that every transport can serve. Host memory is page-aligned, and costs nothing until used."""
+    if nbytes <= 0:
+        raise TransferError(f"a pool needs at least one byte, not {nbytes}")
+    kind = str(device).partition(":")[0]
+    if kind == "cuda":
+        from transfer.cuda import CudaMemory
+
+        return CudaMemory(nbytes, str(device))
+    if kind != "cpu":
+        raise TransferError(f"unknown device {str(device)!r}: use cpu or cuda")
+    try:
+        return SharedMemory(nbytes) if sys.platform == "linux" else HostMemory(nbytes)
+    except (OSError, OverflowError) as error:
+        raise TransferError(f"cannot allocate {nbytes} bytes: {error}") from error

@@ -1,0 +1,147 @@
+"""The serving side of an endpoint: a listener, and a thread for each peer that has connected.
+
+After the handshake, the puller asks and the source answers "ok", "refused" or "unavailable":
+
+    open, transport       ok; then whatever the transport needs to form its link
+    read, lease, ranges   ok; the bytes, over the link; ok again if the lease outlived them
+    sum, lease, ranges    ok, checksums
+"""
+
+import contextlib
+import logging
+import select
+import socket
+import threading
+import time
+
+import numpy as np
+
+from transfer.channel import Channel
+from transfer.errors import Refused, TransferError, TransportUnavailable
+from transfer.interface import Link, Transport
+from transfer.leases import Leases
+from transfer.memory import Memory
+from transfer.spans import checked
+
+log = logging.getLogger("transfer")
+
+MAX_STRANGERS = 64  # connections that have yet to prove their key; one more displaces the oldest
+
+
+class Source:
+    def __init__(
+        self,
+        listener: socket.socket,
+        memory: Memory,
+        transports: dict[str, Transport],
+        identity: bytes,
+        key: bytes,
+        timeout: float,
+    ) -> None:
+        self.leases = Leases()
+        self._memory, self._transports = memory, transports
+        self._identity, self._key, self._timeout = identity, key, timeout
+        self._lock = threading.Lock()
+        self._threads: dict[Channel, threading.Thread] = {}
+        self._strangers: dict[Channel, None] = {}
+        self._links: dict[Channel, Link] = {}
+        # Closing a listener does not wake its thread everywhere; closing one of a pair of sockets does.
+        self._stop, stopped = socket.socketpair()
+        self._listening = threading.Thread(
+            target=self._listen, args=(listener, stopped), name="transfer-listen", daemon=True
+        )
+        self._listening.start()
+
+    def stop(self) -> list[threading.Thread]:
+        """Stops listening and aborts every connection. Returns the threads that have yet to end."""
+        self._stop.close()
+        self._listening.join()
+        with self._lock:
+            threads, links = dict(self._threads), list(self._links.values())
+        for channel in threads:
+            channel.abort()
+        for link in links:
+            link.abort()
+        return list(threads.values())
+
+    def _listen(self, listener: socket.socket, stopped: socket.socket) -> None:
+        with listener, stopped:
+            listener.setblocking(False)
+            poll = select.poll()
+            poll.register(listener, select.POLLIN)
+            poll.register(stopped, select.POLLIN)
+            while stopped.fileno() not in dict(poll.poll()):
+                try:
+                    self._welcome(*listener.accept())
+                except (OSError, RuntimeError) as error:
+                    log.warning("cannot accept a connection: %s", error)
+                    time.sleep(0.1)  # out of descriptors or threads, and the listener stays readable
+
+    def _welcome(self, sock: socket.socket, origin: tuple[str, int]) -> None:
+        channel = Channel(sock, self._timeout)
+        thread = threading.Thread(
+            target=self._run, args=(channel, origin), name="transfer-serve", daemon=True
+        )
+        with self._lock:
+            thread.start()
+            self._threads[channel] = thread
+            self._strangers[channel] = None
+            if len(self._strangers) > MAX_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                oldest.abort()
+
+    def _run(self, channel: Channel, origin: tuple[str, int]) -> None:
+        try:
+            channel.admit(self._identity, self._key)
+            with self._lock:
+                self._strangers.pop(channel, None)
+            self._serve(channel)
+        except Exception as error:  # whatever a peer provokes costs only its own connection
+            level = (
+                logging.DEBUG if isinstance(error, ConnectionError) or channel.aborted else logging.WARNING
+            )
+            log.log(level, "dropped the peer at %s: %s", origin[0], error)
+        finally:
+            channel.close()
+            with self._lock:
+                self._strangers.pop(channel, None)
+                self._links.pop(channel, None)
+                del self._threads[channel]
+
+    def _serve(self, channel: Channel) -> None:
+        match channel.receive():
+            case ["open", str(name)] if name in self._transports:
+                transport = self._transports[name]
+            case _:
+                raise TransferError("malformed request")
+        try:
+            transport.start()
+        except TransportUnavailable as error:
+            return channel.send("unavailable", str(error))
+        channel.send("ok")
+        with contextlib.closing(transport.accept(channel)) as link:
+            with self._lock:
+                self._links[channel] = link
+            while channel.readable(wait=True):
+                try:
+                    self._answer(channel, link if transport.two_sided else None)
+                except Refused as error:
+                    channel.send("refused", str(error))
+
+    def _answer(self, channel: Channel, link: Link | None) -> None:
+        match channel.receive():
+            case ["read" | "sum" as verb, int(lease), bytes(table)] if len(table) % 16 == 0:
+                ranges = checked(np.frombuffer(table, "<i8").reshape(-1, 2), self._memory.nbytes)
+            case _:
+                raise TransferError("malformed request")
+        self.leases.require(lease, ranges)
+        if verb == "sum":
+            return channel.send("ok", self._memory.checksums(ranges))
+        if link is None:
+            raise TransferError("a read request on a one-sided transport")
+        channel.send("ok")
+        link.send(ranges)
+        if not self.leases.live(lease):
+            raise Refused(f"lease {lease} was revoked during the transfer")
+        channel.send("ok")

@@ -1,0 +1,50 @@
+"""Arithmetic on tables of byte ranges: int64 rows of one or two offsets, then a length."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from transfer.errors import TransferError
+
+Table = NDArray[np.int64]
+
+
+def checked(rows: ArrayLike, *sizes: int) -> Table:
+    """A copy without empty rows, once each column of offsets is known to stay within its pool's size."""
+    table = np.asarray(rows)
+    if not table.size:
+        return np.empty((0, len(sizes) + 1), np.int64)
+    if table.dtype.kind not in "iu" or table.shape[1:] != (len(sizes) + 1,):
+        raise TransferError(
+            f"expected rows of {len(sizes) + 1} integers, got {table.dtype}{list(table.shape)}"
+        )
+    table = table.astype(np.int64, copy=False)
+    # Subtracting cannot overflow where nothing is negative; adding could.
+    outside = ((table < 0).any(axis=1)) | (table[:, :-1] > np.array(sizes) - table[:, -1:]).any(axis=1)
+    if outside.any():
+        pools = " and ".join(map(str, sizes))
+        raise TransferError(f"{table[outside][0].tolist()} lies outside the pools' sizes, {pools} bytes")
+    nonempty: Table = table[table[:, -1] > 0]
+    return nonempty
+
+
+def merged(table: Table) -> Table:
+    """Joins each row to the one before, where it continues that row in every pool."""
+    if len(table) < 2:
+        return table
+    continues = (table[1:, :-1] == table[:-1, :-1] + table[:-1, -1:]).all(axis=1)
+    firsts = np.flatnonzero(np.append(True, ~continues))
+    joined = table[firsts]
+    joined[:, -1] = np.add.reduceat(table[:, -1], firsts)
+    return joined
+
+
+def covers(granted: Table, wanted: Table) -> bool:
+    """Whether every wanted byte lies in some granted range."""
+    if not len(granted):
+        return not len(wanted)
+    starts, lengths = granted[np.argsort(granted[:, 0])].T
+    ends = np.maximum.accumulate(starts + lengths)
+    gaps = starts[1:] > ends[:-1]
+    starts, ends = starts[np.append(True, gaps)], ends[np.append(gaps, True)]
+    run = np.searchsorted(starts, wanted[:, 0], side="right") - 1
+    return bool(((run >= 0) & (wanted[:, 0] + wanted[:, 1] <= ends[run])).all())

@@ -1,0 +1,51 @@
+"""Any two hosts: the bytes follow the request on the channel, gathered and scattered by the kernel."""
+
+import numpy as np
+
+from transfer.address import Address
+from transfer.channel import Channel
+from transfer.interface import Link, Transport
+from transfer.memory import Memory
+from transfer.spans import Table, merged
+from transfer.staging import Stage, messages
+
+
+class _DirectLink(Link):
+    def __init__(self, memory: Memory, channel: Channel) -> None:
+        self._base = np.array([memory.pointer, 0])
+        self._channel = channel
+
+    def receive(self, spans: Table) -> None:
+        self._channel.receive_into(merged(spans[:, 1:]) + self._base)
+
+    def send(self, ranges: Table) -> None:
+        self._channel.send_from(merged(ranges) + self._base)
+
+
+class _StagedLink(Link):
+    """For device memory. The socket's own buffers keep the wire busy while the stage is copied."""
+
+    def __init__(self, memory: Memory, channel: Channel) -> None:
+        self._stage = Stage(memory, on_host=True)
+        self._channel = channel
+
+    def receive(self, spans: Table) -> None:
+        for message in messages(merged(spans[:, 1:])):
+            self._channel.receive_into(np.array([[self._stage.buffer.pointer, message[:, 1].sum()]]))
+            self._stage.scatter(message)
+
+    def send(self, ranges: Table) -> None:
+        for message in messages(merged(ranges)):
+            self._stage.gather(message)
+            self._channel.send_from(np.array([[self._stage.buffer.pointer, message[:, 1].sum()]]))
+
+
+class Tcp(Transport):
+    name = "tcp"
+    two_sided = True
+
+    def connect(self, peer: Address, channel: Channel) -> Link:
+        return self.accept(channel)
+
+    def accept(self, channel: Channel) -> Link:
+        return (_DirectLink if self.memory.on_host else _StagedLink)(self.memory, channel)
