@@ -2,7 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+from cache_manager.allocation import PageAllocation
+from cache_manager.blocks import Copies
+from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
+from cache_manager.index import CacheEvent
 from cache_manager.layout import CacheLayout, StateSpec
+from cache_manager.manager import KVCacheManager
+from cache_manager.remote import RemoteHandle
+from cache_manager.tokens import page_digests
 
 if TYPE_CHECKING:
     from cache_manager.pool import KVPool
@@ -17,4 +24,18 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["CacheLayout", "KVPool", "StateSpec"]
+__all__ = [
+    "CacheError",
+    "CacheEvent",
+    "CacheLayout",
+    "Copies",
+    "InvalidHandle",
+    "KVCacheManager",
+    "KVPool",
+    "LeaseLost",
+    "OutOfPages",
+    "PageAllocation",
+    "RemoteHandle",
+    "StateSpec",
+    "page_digests",
+]

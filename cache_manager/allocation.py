@@ -1,0 +1,331 @@
+"""One sequence's hold on pages and a state slot.
+
+The rule that everything here keeps: positions from `num_computed` on lie in private pages, and an
+allocation that has such positions has a private slot. Everything else may be shared, and is immutable.
+"""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Self
+
+from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
+from cache_manager.index import Prefix, PrefixIndex
+from cache_manager.remote import Leases, Pull, RemoteHandle, slot_list
+from cache_manager.tokens import checked
+
+__all__ = ["Ledger", "PageAllocation"]
+
+
+@dataclass
+class Ledger:
+    """What a manager shares with its allocations. Every public call holds the lock throughout."""
+
+    index: PrefixIndex
+    leases: Leases
+    prefix_caching: bool
+    lock: Lock = field(default_factory=Lock)
+    allocations: set["PageAllocation"] = field(default_factory=set)
+
+
+class PageAllocation:
+    """Made by `KVCacheManager.acquire` and `receive`. A call that raises has changed nothing."""
+
+    def __init__(self, ledger: Ledger, salt: str) -> None:
+        self._ledger, self._index, self._salt = ledger, ledger.index, salt
+        self._page_size = ledger.index.page_size
+        self._tokens: list[int] = []
+        self._pages: list[int] = []  # replaced, never edited, so a list that was handed out stays true
+        self._slot: int | None = None
+        self._computed = 0
+        self._room = 0  # positions that have a place: the tokens, and those reserved
+        self._published = 0  # pages
+        self._junction = self._prompt_snapshot = 0  # positions where a snapshot is wanted
+        self._pull: Pull | None = None
+        self._uncommitted = self._released = False
+
+    def __enter__(self) -> Self:
+        return self._live()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        held = f"{self._computed} of {len(self._tokens)} tokens computed, {len(self._pages)} pages"
+        return f"<PageAllocation: {'released' if self._released else held}>"
+
+    @property
+    def tokens(self) -> list[int]:
+        """The allocation's own list, which later calls change. Do not edit it."""
+        return self._live()._tokens
+
+    @property
+    def pages(self) -> list[int]:
+        """Read this and `slot` for each step, since a writer moves off what is shared. Do not edit it."""
+        return self._live()._pages
+
+    @property
+    def slot(self) -> int | None:
+        """The state after `num_computed` tokens. At 0 it holds rubbish, and the model starts from zeros."""
+        return self._live()._slot
+
+    @property
+    def num_computed(self) -> int:
+        return self._live()._computed
+
+    @property
+    def next_snapshot(self) -> int | None:
+        """The next position at which to end a chunk and `publish`, if a snapshot is wanted."""
+        self._live()
+        wanted = (self._junction, self._prompt_snapshot)
+        return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
+
+    @property
+    def settled(self) -> bool:
+        """False while a copy into one of its blocks is listed or held: a peer must not read them yet."""
+        with self._ledger.lock:
+            pages, slots = self._index.pages, self._index.slots
+            return not (pages.awaits_copy(self.pages) or slots.awaits_copy(slot_list(self._slot)))
+
+    @property
+    def page_map(self) -> dict[int, int]:
+        """Remote page: local page, for each page to pull, in order. `follow` adds to it."""
+        return self._received().page_map
+
+    @property
+    def slot_map(self) -> dict[int, int]:
+        """Remote slot: local slot, once a handle has named one."""
+        return self._received().slot_map
+
+    def mark_computed(self, n: int) -> None:
+        """The cache now covers the first `n` tokens, or will before any later copy or step runs."""
+        with self._ledger.lock:
+            self._usable()
+            self._computed = _within("n", n, self._computed, len(self._tokens))
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Add tokens, and make their positions writable."""
+        tokens = checked(tokens)
+        with self._ledger.lock:
+            end = len(self._live()._tokens) + len(tokens)
+            if end > self._room:
+                self._make_writable(end)
+            self._tokens += tokens
+
+    def reserve(self, n: int) -> None:
+        """Make the `n` positions after the tokens writable, so that extending into them cannot fail."""
+        with self._ledger.lock:
+            end = len(self._live()._tokens) + _within("n", n, 0, math.inf)
+            if end > self._room:
+                self._make_writable(end)
+
+    def pop_n(self, n: int) -> None:
+        """Remove the last `n` tokens, and any reservation.
+
+        Recurrent state falls back to a snapshot or to 0. Only then can this need memory.
+        """
+        with self._ledger.lock:
+            self._usable()
+            end = len(self._tokens) - _within("n", n, 0, len(self._tokens))
+            if self._slot is not None and end < self._computed:
+                self._resume(self._snapshot_within(end), end)
+            else:
+                keep = self._pages_for(end)
+                self._index.pages.drop(self._pages[keep:])
+                self._pages, self._room, self._computed = self._pages[:keep], end, min(end, self._computed)
+                self._published = min(self._published, end // self._page_size)
+            del self._tokens[end:]
+
+    def fork(self, at: int | None = None) -> "PageAllocation":
+        """A new allocation of the first `at` tokens, or of all. Recurrent state falls back as in `pop_n`."""
+        with self._ledger.lock:
+            self._usable()
+            end = len(self._tokens) if at is None else _within("at", at, 0, len(self._tokens))
+            child = PageAllocation(self._ledger, self._salt)
+            if self._slot is not None and end < self._computed:
+                child._resume(self._snapshot_within(end), end)
+            else:
+                length = min(end, self._computed)
+                prefix = Prefix(length, self._pages[: self._pages_for(length)], self._slot)
+                writing = self._room > self._computed
+                contested = writing and length // self._page_size == self._computed // self._page_size
+                child._resume(prefix if length else Prefix(), end, unshare=contested)
+                child._published = min(child._published, self._published)
+            child._tokens = self._tokens[:end]
+            child._junction, child._prompt_snapshot = self._junction, self._prompt_snapshot
+            return child
+
+    def publish(self, *, snapshot: bool = True) -> None:
+        """Let later sequences reuse the whole computed pages and, if a slot can be spared, the state."""
+        with self._ledger.lock:
+            self._usable()
+            if not self._ledger.prefix_caching:
+                return
+            size, end = self._page_size, self._computed
+            whole = end // size
+            if whole > self._published:
+                tokens = self._tokens[self._published * size : whole * size]
+                self._index.add_pages(self._salt, self._pages, self._published, tokens)
+                self._published = whole
+            if snapshot and end and self._slot is not None and self._index.max_snapshots:
+                pages, rest = self._pages[: self._pages_for(end)], self._tokens[whole * size : end]
+                self._index.add_snapshot(self._salt, pages, rest, self._slot, end == self._junction)
+                if self._room > end:
+                    self._make_writable(self._room)  # cannot fail: at worst it takes the snapshot back
+
+    def export(
+        self, *, deadline: float | None = None, partial: bool = False, extending: RemoteHandle | None = None
+    ) -> RemoteHandle:
+        """Lease the computed tokens to one receiver, until it acknowledges or `expire` passes the deadline.
+
+        `partial` leases only whole pages, and no state. `extending` grows the lease of such a handle, whose
+        deadline stands unless one is given.
+        """
+        with self._ledger.lock:
+            self._usable()
+            leases, index = self._ledger.leases, self._index
+            end = self._computed - self._computed % self._page_size if partial else self._computed
+            pages = tuple(self._pages[: self._pages_for(end)])
+            slot = None if partial or not end else self._slot
+            earlier = extending and leases.find(extending)
+            if extending and not earlier:
+                raise LeaseLost(f"lease {extending.lease} is not live")
+            number = earlier.lease if earlier else next(leases.numbers)
+            shape = self._page_size, index.pages.count, index.slots.count
+            tokens = tuple(self._tokens[:end])
+            handle = RemoteHandle(leases.incarnation, number, tokens, self._salt, pages, slot, *shape)
+            if earlier and not handle.covers(earlier):
+                raise InvalidHandle(f"lease {number} is complete, or holds other pages than this sequence's")
+            if handle != earlier:
+                self._lend(pages[len(earlier.pages) if earlier else 0 :], slot, unshare=not partial)
+            leases.handles[number] = handle
+            leases.deadlines[number] = (
+                leases.deadlines.get(number, math.inf) if deadline is None else deadline
+            )
+            return handle
+
+    def follow(self, handle: RemoteHandle) -> None:
+        """Add a later handle of the same lease to the maps. An earlier or repeated one changes nothing."""
+        with self._ledger.lock:
+            pull = self._received()
+            if pull.handle.covers(handle):
+                return
+            if not self._uncommitted:
+                raise CacheError("the allocation is already committed")
+            handle.validate(self._page_size, self._slot is not None)
+            if not handle.covers(pull.handle):
+                raise InvalidHandle("the handle does not continue the one that was received")
+            if handle.tokens != tuple(self._tokens[: len(handle.tokens)]):
+                raise InvalidHandle("the handle's tokens are not the start of this sequence")
+            if handle.slot is not None and len(handle.tokens) < pull.skipped * self._page_size:
+                raise InvalidHandle("the handle's state ends before the pages that were cached here")
+            pull.advance(handle, self._pages, self._slot)
+
+    def commit(self) -> None:
+        """Count the pulled tokens as computed. Call it only once the source's `acknowledge` said True."""
+        with self._ledger.lock:
+            handle = self._received().handle
+            if self._uncommitted:
+                if self._slot is not None and handle.slot is None:
+                    raise CacheError("no handle has brought the state yet: follow the final one first")
+                self._computed = max(self._computed, len(handle.tokens))
+                self._uncommitted = False
+
+    def release(self) -> None:
+        """Harmless twice. A receiver must wait until no transfer can write to its blocks any more."""
+        with self._ledger.lock:
+            if not self._released:
+                self._released = True
+                self._ledger.allocations.remove(self)
+                self._index.pages.drop(self._pages)
+                self._index.slots.drop(slot_list(self._slot))
+
+    def _live(self) -> Self:
+        if self._released:
+            raise CacheError("the allocation has been released")
+        return self
+
+    def _usable(self) -> None:
+        if self._live()._uncommitted:
+            raise CacheError("a received allocation cannot be used before commit()")
+
+    def _received(self) -> Pull:
+        self._live()
+        if self._pull is None:
+            raise CacheError("the allocation was not made by receive()")
+        return self._pull
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)
+
+    def _snapshot_within(self, end: int) -> Prefix:
+        return self._index.usable(self._index.path(self._tokens, end, self._salt), self._tokens, end)
+
+    def _lend(self, pages: tuple[int, ...], slot: int | None, *, unshare: bool) -> None:
+        """Hold blocks for a lease. It keeps the originals, so that a peer's read waits for no copy."""
+        self._index.pages.hold(pages)
+        self._index.slots.hold(slot_list(slot))
+        try:
+            if unshare and self._room > self._computed:
+                self._make_writable(self._room)
+        except OutOfPages:
+            self._index.pages.drop(pages)
+            self._index.slots.drop(slot_list(slot))
+            raise
+
+    def _resume(self, prefix: Prefix, end: int, *, unshare: bool = False) -> None:
+        """Trade whatever is held for `prefix`, and room for `end` positions."""
+        pages, slots = self._index.pages, self._index.slots
+        length, kept, slot = prefix
+        unshare |= end > length
+        needed = self._pages_for(end) - len(kept) + sum(not pages.refs[page] for page in kept)
+        if unshare and length % self._page_size:
+            needed += pages.holders(kept[-1]) > (kept[-1] in self._pages)
+        if self._pages:
+            needed -= sum(pages.refs[page] == 1 for page in set(self._pages).difference(kept))
+        pages.require(needed)
+        if slots.count and (slot is None or (unshare and slots.holders(slot) > (slot == self._slot))):
+            slots.require(self._slot is None or slots.refs[self._slot] > 1)
+
+        pages.hold(kept)
+        slots.hold(slot_list(slot))
+        pages.drop(self._pages)
+        slots.drop(slot_list(self._slot))
+        self._pages, self._slot = list(kept), slots.take() if slots.count and slot is None else slot
+        self._computed, self._room, self._published = length, end, length // self._page_size
+        self._ledger.allocations.add(self)
+        if unshare:
+            self._make_writable(end)
+
+    def _make_writable(self, end: int) -> None:
+        """Make the positions from `num_computed` to `end` writable, and the slot."""
+        pages, slots, slot = self._index.pages, self._index.slots, self._slot
+        number, row = divmod(self._computed, self._page_size)
+        missing = self._pages_for(end) - len(self._pages)
+        page = self._pages[number] if row and not pages.private(self._pages[number]) else None
+        if missing or page is not None:
+            pages.require(missing + (page is not None and pages.holders(page) > 1))
+        if slot is not None and not slots.private(slot):
+            slots.require(slots.holders(slot) > 1)
+            if slots.holders(slot) == 1:
+                self._index.yield_slot(slot)
+        # What only the prefix cache shares is taken back from it when there is no room for a copy.
+        if page is not None and not pages.private(page) and pages.available == missing:
+            pages.forget(page)
+
+        if page is not None and not pages.private(page):
+            self._pages = [*self._pages[:number], pages.copy(page), *self._pages[number + 1 :]]
+        if missing:
+            self._pages = self._pages + [pages.take() for _ in range(missing)]
+        if slot is not None and not slots.private(slot):
+            self._slot = slots.copy(slot)
+        self._room = end
+
+
+def _within(name: str, value: int, low: int, high: float) -> int:
+    value = operator.index(value)
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return value

@@ -1,0 +1,138 @@
+"""Reference counts and pending copies for one kind of block: pages, or state slots."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from cache_manager.errors import OutOfPages
+
+__all__ = ["Blocks", "Copies"]
+
+Entry = TypeVar("Entry")
+
+
+@dataclass
+class Copies:
+    """(source, destination) pairs to apply, in order, before the next read or write of the pool."""
+
+    pages: list[tuple[int, int]]
+    slots: list[tuple[int, int]]
+    _unpin: Callable[[], None] | None = field(default=None, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.pages or self.slots)
+
+    def release(self) -> None:
+        """Report that held copies have been applied. Harmless twice, or if they were not held."""
+        if self._unpin:
+            self._unpin()
+
+
+class Blocks(Generic[Entry]):
+    """Each block is free, in use (referenced), or idle (kept only by its entry in the prefix cache).
+
+    The prefix cache supplies the policy: `park` hears that a block has become idle, `victim` names the
+    idle block to give up, and `forget` must `uncache` a block.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        *,
+        park: Callable[[int], None],
+        victim: Callable[[], int],
+        forget: Callable[[int], None],
+    ) -> None:
+        self.name, self.count = name, count
+        self._park, self._victim, self.forget = park, victim, forget
+        self.refs = [0] * count
+        self.free = list(reversed(range(count)))  # a stack, so that few distinct blocks are ever touched
+        self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.entries: list[Entry | None] = [None] * count
+        self.listed: dict[int, int] = {}  # destination: source, of the copies not yet taken
+        self.landing: set[int] = set()  # destinations of the copies taken and held
+        self.pins: Counter[int] = Counter()  # the share of `refs` that belongs to copies
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def require(self, count: int) -> None:
+        if count > self.available:
+            raise OutOfPages(f"needs {count} more {self.name}; {self.available} of {self.count} can be had")
+
+    def holders(self, block: int) -> int:
+        """Allocations and leases. Copies do not count: they are applied before anyone writes."""
+        return self.refs[block] - self.pins.get(block, 0)
+
+    def private(self, block: int) -> bool:
+        return self.entries[block] is None and self.holders(block) == 1
+
+    def awaits_copy(self, blocks: Iterable[int]) -> bool:
+        pending = self.landing.union(self.listed)
+        return bool(pending) and not pending.isdisjoint(blocks)
+
+    def take(self) -> int:
+        if not self.free:
+            self.forget(self._victim())
+        block = self.free.pop()
+        self.refs[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self.refs[block]:
+                del self.idle[block]
+            self.refs[block] += 1
+
+    def drop(self, blocks: Iterable[int]) -> None:
+        """Give up references, last first, so that a sequence's last page is the first to be evicted."""
+        stack = list(blocks)
+        while stack:
+            block = stack.pop()
+            self.refs[block] -= 1
+            if self.refs[block]:
+                continue
+            # Nobody is left to read a listed copy's result, so the copy is withdrawn.
+            source = self.listed.pop(block, None)
+            if self.entries[block] is None:
+                self.free.append(block)
+            else:
+                self.idle[block] = None
+                (self._park if source is None else self.forget)(block)
+            if source is not None:
+                stack.append(self._unpinned(source))
+
+    def uncache(self, block: int) -> None:
+        self.entries[block] = None
+        if not self.refs[block]:
+            del self.idle[block]
+            self.free.append(block)
+
+    def copy(self, source: int) -> int:
+        """Trade a reference to `source` for a new block. The listed copy inherits that reference."""
+        destination = self.take()
+        self.listed[destination] = source
+        self.pins[source] += 1
+        return destination
+
+    def start_copies(self) -> list[tuple[int, int]]:
+        """Take the listed copies. Both ends of each stay pinned until `finish_copies`."""
+        listed, self.listed = self.listed, {}
+        self.hold(listed)
+        self.pins.update(listed.keys())
+        self.landing.update(listed)
+        return [(source, destination) for destination, source in listed.items()]
+
+    def finish_copies(self, copies: Iterable[tuple[int, int]]) -> None:
+        for source, destination in copies:
+            self.landing.remove(destination)
+            self.drop([self._unpinned(source), self._unpinned(destination)])
+
+    def _unpinned(self, block: int) -> int:
+        self.pins[block] -= 1
+        if not self.pins[block]:
+            del self.pins[block]
+        return block

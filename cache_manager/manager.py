@@ -1,0 +1,180 @@
+"""The manager: where allocations come from, and where leases end. It deals in integers only."""
+
+import secrets
+from collections.abc import Sequence
+
+from cache_manager.allocation import Ledger, PageAllocation
+from cache_manager.audit import audit
+from cache_manager.blocks import Copies
+from cache_manager.errors import InvalidHandle
+from cache_manager.index import CacheEvent, Prefix, PrefixIndex
+from cache_manager.remote import Leases, Pull, RemoteHandle
+from cache_manager.tokens import checked
+
+__all__ = ["KVCacheManager"]
+
+
+class KVCacheManager:
+    """Hands out page and slot numbers. Any thread may call it or its allocations.
+
+    With `num_state_slots`, each allocation has a slot for recurrent state, and at most `max_snapshots`
+    otherwise unused slots are kept as snapshots. `incarnation` tells its handles from other managers'.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int = 16,
+        num_state_slots: int = 0,
+        *,
+        incarnation: int | None = None,
+        prefix_caching: bool = True,
+        max_snapshots: int | None = None,
+        record_events: bool = False,
+    ) -> None:
+        max_snapshots = num_state_slots if max_snapshots is None else min(max_snapshots, num_state_slots)
+        if min(num_pages, page_size) < 1:
+            raise ValueError(f"num_pages and page_size must be positive, not {num_pages} and {page_size}")
+        if max_snapshots < 0:
+            raise ValueError("num_state_slots and max_snapshots cannot be negative")
+        self.num_pages, self.page_size, self.num_state_slots = num_pages, page_size, num_state_slots
+        self.incarnation = secrets.randbits(63) if incarnation is None else incarnation
+        self._index = PrefixIndex(num_pages, page_size, num_state_slots, max_snapshots, record_events)
+        self._leases = Leases(self._index, self.incarnation)
+        self._ledger = Ledger(self._index, self._leases, prefix_caching)
+        self._lock = self._ledger.lock
+        self._held: dict[int, Copies] = {}  # by id
+
+    @property
+    def pages_in_use(self) -> int:
+        """Pages that are neither free nor evictable."""
+        with self._lock:
+            return self.num_pages - self._index.pages.available
+
+    @property
+    def slots_in_use(self) -> int:
+        with self._lock:
+            return self.num_state_slots - self._index.slots.available
+
+    @property
+    def num_leases(self) -> int:
+        return len(self._leases.handles)
+
+    def acquire(
+        self, tokens: Sequence[int], *, salt: str = "", reuse: bool = True, need_logits: bool = True
+    ) -> PageAllocation:
+        """Room for all the tokens, starting from the longest cached prefix, or `OutOfPages`.
+
+        A hit leaves the last token to be computed, unless `need_logits` is false.
+        """
+        with self._lock:
+            if need_logits and self.num_state_slots:
+                self._index.slots.require(1)  # spares a request that waits for a slot the search
+            limit = len(tokens) - need_logits
+            path = self._index.path(tokens, limit if reuse else 0, salt)
+            prefix = self._index.usable(path, tokens, limit) if reuse else Prefix()
+            allocation = self._allocate(tokens, salt, prefix)
+            if path and self._index.max_snapshots:
+                allocation._junction = path[-1].end
+            return allocation
+
+    def match(self, tokens: Sequence[int], *, salt: str = "", need_logits: bool = True) -> int:
+        """The `num_computed` that `acquire` would give now. It holds nothing, and is not a use."""
+        with self._lock:
+            limit = len(tokens) - need_logits
+            return self._index.usable(self._index.path(tokens, limit, salt), tokens, limit).length
+
+    def receive(self, handle: RemoteHandle, tokens: Sequence[int] | None = None) -> PageAllocation:
+        """Room for `tokens`, which start with the handle's, and maps of what is not cached here."""
+        handle.validate(self.page_size, bool(self.num_state_slots))
+        covered = len(handle.tokens)
+        if tokens is None:
+            tokens = handle.tokens
+        elif tuple(tokens[:covered]) != handle.tokens:
+            raise InvalidHandle("the handle's tokens are not the start of this sequence")
+        with self._lock:
+            # Cached pages are immutable, so they must end before the state does.
+            limit = max(covered, len(tokens) - 1) if handle.slot is None else covered
+            cached = self._index.whole_pages(self._index.path(tokens, limit, handle.salt))
+            allocation = self._allocate(tokens, handle.salt, cached)
+            if self.num_state_slots:
+                allocation._computed = 0
+            allocation._uncommitted = True
+            allocation._pull = Pull(handle, len(cached.pages))
+            allocation._pull.advance(handle, allocation.pages, allocation.slot)
+            return allocation
+
+    def acknowledge(self, lease: RemoteHandle | int) -> bool:
+        """End a lease. True if it was live until now, so that everything read under it is sound."""
+        with self._lock:
+            if handle := self._leases.find(lease):
+                self._leases.end(handle.lease)
+            return handle is not None
+
+    revoke = acknowledge
+
+    def renew(self, lease: RemoteHandle | int, deadline: float) -> bool:
+        """Set a lease's deadline. False if it is no longer live."""
+        with self._lock:
+            if handle := self._leases.find(lease):
+                self._leases.deadlines[handle.lease] = deadline
+            return handle is not None
+
+    def expire(self, now: float) -> list[int]:
+        """End the leases whose deadline has come, by whatever clock set it, and return their numbers."""
+        with self._lock:
+            due = [lease for lease, deadline in self._leases.deadlines.items() if deadline <= now]
+            for lease in due:
+                self._leases.end(lease)
+            return due
+
+    def take_copies(self, *, hold: bool = False) -> Copies:
+        """The copies to apply before the pool is next read or written.
+
+        With `hold`, their blocks are not reused until `Copies.release`: use it if anything, such as an
+        incoming transfer, can write to the pool before they have been applied.
+        """
+        with self._lock:
+            pages, slots = self._index.pages, self._index.slots
+            if not (pages.listed or slots.listed):
+                return Copies([], [])
+            held = Copies(pages.start_copies(), slots.start_copies())
+            self._held[id(held)] = held
+        copies = Copies(held.pages[:], held.slots[:], lambda: self._release_copies(held))
+        if not hold:
+            copies.release()
+        return copies
+
+    def take_events(self) -> list[CacheEvent]:
+        """What entered and left the prefix cache since the last call, if `record_events` is set."""
+        with self._lock:
+            events, self._index.events = self._index.events, []
+            return events
+
+    def empty(self) -> bool:
+        """Whether no allocation or lease lives, and every page and slot is free or evictable."""
+        with self._lock:
+            unused = self._index.pages.available + self._index.slots.available
+            live = self._ledger.allocations or self._leases.handles
+            return not live and unused == self.num_pages + self.num_state_slots
+
+    def check(self) -> None:
+        """Recount everything, and raise `CacheError` if an invariant is broken. For tests: it is slow."""
+        with self._lock:
+            audit(self._ledger, list(self._held.values()))
+
+    def _allocate(self, tokens: Sequence[int], salt: str, prefix: Prefix) -> PageAllocation:
+        allocation = PageAllocation(self._ledger, salt)
+        # A request that must wait asks again every step, so it is refused before its tokens are copied.
+        self._index.pages.require(-(-len(tokens) // self.page_size) - len(prefix.pages))
+        allocation._tokens = checked(tokens)
+        allocation._resume(prefix, len(tokens))
+        if self._ledger.prefix_caching and self._index.max_snapshots:
+            allocation._prompt_snapshot = (len(tokens) - 1) // self.page_size * self.page_size
+        return allocation
+
+    def _release_copies(self, held: Copies) -> None:
+        with self._lock:
+            if self._held.pop(id(held), None):
+                self._index.pages.finish_copies(held.pages)
+                self._index.slots.finish_copies(held.slots)

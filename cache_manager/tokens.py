@@ -1,0 +1,46 @@
+"""Tokens as bytes: the prefix cache's exact keys, and digests that name its pages to other processes."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+__all__ = ["TOKEN_BYTES", "chain", "checked", "pack", "page_digests", "salt_digest"]
+
+TOKEN_BYTES = 8
+_NOT_TOKENS = "tokens must be a sequence of 64-bit integers"
+
+
+def checked(tokens: Iterable[int]) -> list[int]:
+    """A new list of plain integers, from any kind of integer."""
+    try:
+        return array("q", list(tokens)).tolist()
+    except (TypeError, OverflowError) as error:
+        raise TypeError(f"{_NOT_TOKENS}: {error}") from None
+
+
+def pack(tokens: Sequence[int]) -> bytes:
+    """Python hashes bytes with a secret key, unlike tuples, so a client cannot crowd a dict's bucket."""
+    try:
+        return struct.pack(f"<{len(tokens)}q", *tokens)
+    except struct.error as error:
+        raise TypeError(f"{_NOT_TOKENS}: {error}") from None
+
+
+def salt_digest(salt: str) -> bytes:
+    return blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+
+
+def chain(previous: bytes, page: bytes) -> bytes:
+    return blake2b(previous + page, digest_size=16).digest()
+
+
+def page_digests(tokens: Sequence[int], page_size: int, salt: str = "") -> list[bytes]:
+    """For each whole page, a digest of the salt and of all tokens up to its end, as in `CacheEvent`."""
+    if page_size < 1:
+        raise ValueError(f"page_size must be positive, not {page_size}")
+    data, step = pack(tokens), page_size * TOKEN_BYTES
+    digests = [salt_digest(salt)]
+    for start in range(0, len(data) - step + 1, step):
+        digests.append(chain(digests[-1], data[start : start + step]))
+    return digests[1:]
