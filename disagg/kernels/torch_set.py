@@ -1,0 +1,197 @@
+"""The kernel interface in plain torch, on any device: the reference that the other sets are tested against."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from disagg.kernels.interface import Activation, AttentionSpec, Batch, DeltaSpec, MambaSpec, RoutingSpec
+from linear_attn import chunked
+
+__all__ = ["Matrix", "TorchKernels"]
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    activation: Activation | None
+
+
+Experts = list[tuple[Matrix, Matrix]]  # each expert's up and down
+
+
+class TorchKernels:
+    """Products run in `dtype` and the rest in fp32. Results may vary with the batch and the threads."""
+
+    name = "torch"
+    packed_kv = False
+
+    def __init__(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> None:
+        self.dtype = dtype
+        self.device = torch.device(device)
+
+    def use_cores(self, cores: Sequence[int]) -> None:
+        torch.set_num_threads(len(cores))
+
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+        return Matrix(copy(weight), None if bias is None else copy(bias), activation)
+
+    def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
+        return [(self.matrix(u, None, activation), self.matrix(d)) for u, d in zip(up, down, strict=True)]
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.weight[tokens].float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return (_normalize(x, eps) * weight).to(self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        y = functional.linear(x.to(self.dtype), matrix.weight, matrix.bias)
+        if matrix.activation == "swiglu":
+            gate, up = y.chunk(2, dim=1)
+            return functional.silu(gate) * up
+        return y.relu().square() if matrix.activation == "relu2" else y
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix).float()
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float = 1.0) -> None:
+        residual.add_(self.linear(x, matrix), alpha=scale)
+
+    def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
+        heads = qkv.unflatten(1, (-1, spec.head_dim))
+        q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if spec.q_norm is not None:
+            q = _normalize(q, spec.eps) * spec.q_norm
+        if spec.k_norm is not None:
+            k = _normalize(k, spec.eps) * spec.k_norm
+        if spec.rotary is not None:
+            angles = spec.rotary[batch.positions]
+            q, k = _rotate(q, angles), _rotate(k, angles)
+        pages = batch.page_table[batch.sequences, batch.positions // spec.page_size]
+        entries = cache.unflatten(3, (spec.page_size, spec.head_dim))
+        entries[pages, :, :, batch.positions % spec.page_size] = torch.stack(
+            [k.to(cache.dtype), v.to(cache.dtype)], dim=2
+        )
+        return q.flatten(1).to(self.dtype)
+
+    def attention(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
+    ) -> Tensor:
+        queries = q.to(cache.dtype).unflatten(1, (spec.heads, spec.head_dim))
+        out = torch.empty_like(queries)
+        sequences = zip(
+            pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.page_table, strict=True
+        )
+        for (first, last), length, pages in sequences:
+            held = cache[pages[: -(-length // spec.page_size)]].permute(2, 1, 0, 3)
+            k, v = held.reshape(2, 1, spec.kv_heads, -1, spec.head_dim)[:, :, :, :length]
+            visible = torch.arange(length, device=self.device) <= batch.positions[first:last, None]
+            out[first:last] = functional.scaled_dot_product_attention(
+                queries[None, first:last].transpose(1, 2), k, v, visible, scale=spec.scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return out.flatten(1) if gate is None else out.flatten(1) * gate.float().sigmoid()
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return chunked.causal_conv(
+            x=x, taps=taps, bias=bias, state=state, starts=batch.starts, slots=batch.slots, fresh=batch.fresh
+        )
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
+    ) -> Tensor:
+        keys = spec.key_heads * spec.key_dim
+        q, k, v = qkv.split_with_sizes([keys, keys, spec.value_heads * spec.value_dim], dim=1)
+        return chunked.gated_delta(
+            q=q.unflatten(1, (spec.key_heads, -1)),
+            k=k.unflatten(1, (spec.key_heads, -1)),
+            v=v.unflatten(1, (spec.value_heads, -1)),
+            a=a,
+            b=b,
+            rate=spec.rate,
+            dt_bias=spec.dt_bias,
+            state=state,
+            starts=batch.starts,
+            slots=batch.slots,
+            fresh=batch.fresh,
+        ).flatten(1)
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
+        shared = spec.groups * spec.state_dim
+        x, b, c = xbc.split_with_sizes([spec.heads * spec.head_dim, shared, shared], dim=1)
+        return chunked.mamba2(
+            x=x.unflatten(1, (spec.heads, -1)),
+            b=b.unflatten(1, (spec.groups, -1)),
+            c=c.unflatten(1, (spec.groups, -1)),
+            dt=dt,
+            rate=spec.rate,
+            dt_bias=spec.dt_bias,
+            skip=spec.skip,
+            dt_limit=spec.dt_limit,
+            state=state,
+            starts=batch.starts,
+            slots=batch.slots,
+            fresh=batch.fresh,
+        ).flatten(1)
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+    ) -> Tensor:
+        gate = functional.silu(gate.float())
+        groups = (x * gate if gate_first else x).unflatten(1, (-1, group))
+        y = _normalize(groups, eps).flatten(1) * weight
+        return (y if gate_first else y * gate).to(self.dtype)
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        scores = logits.softmax(1) if spec.score == "softmax" else logits.sigmoid()
+        merit = scores if spec.bias is None else scores + spec.bias
+        if spec.top_groups < spec.groups:
+            grouped = merit.unflatten(1, (spec.groups, -1))
+            best = _highest(grouped.topk(2).values.sum(2), spec.top_groups)
+            barred = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+            merit = grouped.masked_fill(barred[:, :, None], -torch.inf).flatten(1)
+        ids = _highest(merit, spec.top_k)
+        weights = scores.gather(1, ids)
+        if spec.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return ids.int(), weights * spec.scale
+
+    def experts_add(
+        self, residual: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, scale: float = 1.0
+    ) -> None:
+        for expert in ids.flatten().unique().tolist():
+            rows, choices = torch.where(ids == expert)
+            up, down = experts[expert]
+            y = self.logits(self.linear(x[rows], up), down) * weights[rows, choices, None]
+            residual.index_add_(0, rows, y, alpha=scale)
+
+    def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
+        residual.addcmul_(x, gate.sigmoid())
+
+
+def _normalize(x: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Turn the leading dimensions of x [T, heads, head_dim] by angles [T, 2, rotary_dim / 2]."""
+    cos, sin = angles[:, None].unbind(2)
+    half = angles.shape[2]
+    low, high, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+
+
+def _highest(values: Tensor, count: int) -> Tensor:
+    """Indices of each row's highest values. Unlike `topk`, ties go to the lower index."""
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
