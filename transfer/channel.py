@@ -31,7 +31,7 @@ for _call in (_libc.sendmsg, _libc.recvmsg):
 
 
 class Channel:
-    """One thread uses and closes it; any thread may abort it. A wait ends after `timeout` without progress."""
+    """One thread uses and closes it; any may abort it. A wait ends after `timeout` without progress."""
 
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self._socket = sock

@@ -17,13 +17,15 @@ from transfer.errors import TransferError, TransportUnavailable
 from transfer.interface import Transport
 from transfer.loopback import Loopback
 from transfer.memory import Memory
+from transfer.pairwise import Gloo, Nccl
 from transfer.puller import Pull, Puller
 from transfer.shm import Shm
 from transfer.source import Source
 from transfer.spans import checked, merged
 from transfer.tcp import Tcp
+from transfer.ucx import Ucx, rdma_ports
 
-_KINDS = {kind.name: kind for kind in (Loopback, Shm, Tcp)}
+_KINDS = {kind.name: kind for kind in (Loopback, Shm, Tcp, Ucx, Gloo, Nccl)}
 TRANSPORTS = tuple(_KINDS)
 _CLOSE_SECONDS = 2.0
 
@@ -161,8 +163,10 @@ def _make_transports(name: str, memory: Memory, host: str, timeout: float) -> di
         return {name: named}
     if name != "auto":
         raise TransportUnavailable(f"unknown transport {name!r}: use auto, {', '.join(TRANSPORTS)}")
+    # Without RDMA, UCX is TCP again, but slower, without keys, and unable to cancel.
+    order = ("shm", "ucx", "nccl", "tcp", "gloo") if rdma_ports() else ("shm", "nccl", "tcp", "ucx", "gloo")
     made = {}
-    for name in ("shm", "tcp"):
+    for name in order:
         with contextlib.suppress(TransportUnavailable):
             made[name] = _KINDS[name](memory, host, timeout)
     return made

@@ -26,12 +26,16 @@ class Memory:
     nbytes: int
     pointer: int
     device = "cpu"
+    index = 0  # of the device
     card = ""  # the GPU's UUID
     on_host = True
 
     @property
     def tensor(self) -> "torch.Tensor":
         raise NotImplementedError
+
+    def enter(self) -> None:
+        """Makes the device current on this thread, for libraries that expect so."""
 
     def copy(self, moves: Table) -> None:
         """Copies rows of (source pointer, destination pointer, nbytes), and returns once all have landed."""

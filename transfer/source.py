@@ -118,7 +118,8 @@ class Source:
         try:
             transport.start()
         except TransportUnavailable as error:
-            return channel.send("unavailable", str(error))
+            channel.send("unavailable", str(error))
+            return
         channel.send("ok")
         with contextlib.closing(transport.accept(channel)) as link:
             with self._lock:
@@ -137,7 +138,8 @@ class Source:
                 raise TransferError("malformed request")
         self.leases.require(lease, ranges)
         if verb == "sum":
-            return channel.send("ok", self._memory.checksums(ranges))
+            channel.send("ok", self._memory.checksums(ranges))
+            return
         if link is None:
             raise TransferError("a read request on a one-sided transport")
         channel.send("ok")

@@ -1,0 +1,73 @@
+"""Gloo and NCCL: a torch.distributed group of two for each direction, formed when the two first meet.
+
+This file offers them without importing torch; groups.py does the work.
+"""
+
+import importlib
+import ipaddress
+import os
+
+from transfer.address import Address
+from transfer.channel import Channel
+from transfer.errors import TransportUnavailable
+from transfer.interface import Link, Transport
+from transfer.memory import Memory
+from transfer.settings import interface_of
+
+SOURCE, PULLER = 0, 1
+
+
+class _Pairwise(Transport):
+    two_sided = True
+
+    def start(self) -> None:
+        import torch.distributed as dist
+
+        if not (dist.is_available() and dist.is_backend_available(self.name)):
+            raise TransportUnavailable(f"this build of torch has no {self.name}")
+        importlib.import_module("transfer.groups")
+
+    def connect(self, peer: Address, channel: Channel) -> Link:
+        return self._join(channel, PULLER)
+
+    def accept(self, channel: Channel) -> Link:
+        return self._join(channel, SOURCE)
+
+    def _join(self, channel: Channel, rank: int) -> Link:
+        raise NotImplementedError
+
+
+class Gloo(_Pairwise):
+    name = "gloo"
+
+    def _join(self, channel: Channel, rank: int) -> Link:
+        from transfer.groups import GlooLink
+
+        # Gloo tells the peer the address that it binds, so a wildcard will not do.
+        host = channel.local_host if ipaddress.ip_address(self.host).is_unspecified else self.host
+        return GlooLink(self.memory, channel, rank, self.timeout, host)
+
+
+class Nccl(_Pairwise):
+    name = "nccl"
+
+    def __init__(self, memory: Memory, host: str, timeout: float) -> None:
+        super().__init__(memory, host, timeout)
+        if not memory.card:
+            raise TransportUnavailable("nccl needs a pool on an NVIDIA GPU, and a CUDA build of torch")
+        self.offer = [memory.card]
+
+    def start(self) -> None:
+        super().start()
+        # NCCL and torch read these once in a process's life.
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(max(30, round(self.timeout))))
+        if interface := interface_of(self.host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+    def reaches(self, peer: Address) -> bool:
+        return peer.offers[self.name] != self.offer  # NCCL refuses two ranks on one card
+
+    def _join(self, channel: Channel, rank: int) -> Link:
+        from transfer.groups import NcclLink
+
+        return NcclLink(self.memory, channel, rank, self.timeout)

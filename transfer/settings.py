@@ -1,0 +1,38 @@
+"""UCX, NCCL and torch take some settings only from the environment, and hosts only as interface names."""
+
+import contextlib
+import ipaddress
+import os
+import threading
+from collections.abc import Iterator
+
+from transfer.errors import TransportUnavailable
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def environment(**defaults: str) -> Iterator[None]:
+    """Sets the variables that the user has not, for as long as a library takes to read them."""
+    with _lock:
+        added = {name: value for name, value in defaults.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface that has this IP address; None for the wildcard, which means all of them."""
+    import psutil
+
+    address = ipaddress.ip_address(host)
+    if address.is_unspecified:
+        return None
+    wanted = "127.0.0.1" if address.is_loopback and address.version == 4 else host.partition("%")[0]
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == wanted for entry in entries):
+            return name
+    raise TransportUnavailable(f"no network interface has the address {host}")
