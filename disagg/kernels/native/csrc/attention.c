@@ -1,0 +1,215 @@
+// Causal attention over pages, read in place. An item is one KV head for a span of one sequence's tokens;
+// its rows are those tokens' query heads.
+//
+// The softmax is updated once for each block of keys. Blocks lie at fixed positions, and a key that a row
+// may not see adds exactly zero, so a row's result does not depend on the rows beside it.
+#include "pages.h"
+#include "tile.h"
+
+enum {
+    KEY_BLOCK = 256,
+    GROUPS = KEY_BLOCK / LANES,  // a group is LANES consecutive tokens
+    PAGES_AHEAD = 4,
+};
+
+struct attention {
+    struct pages pages;
+    double scale;
+    struct batch batch;
+    const int32_t *spans;  // [num_spans + 1] the first row of each
+    long num_spans, longest_span;
+    struct rows q, gate;  // [rows][heads][head_dim]; the gate's data may be NULL
+    float *out;           // likewise
+};
+
+// Where each group of a block is: in its page, or in a copy.
+struct block {
+    const pair *keys[GROUPS];    // [head_dim / 2][key_stride]
+    const pair *values[GROUPS];  // [LANES / 2][value_stride]
+    long key_stride, value_stride;
+};
+
+// The softmax of one row so far.
+struct running {
+    vec total;  // of the weights, by lane
+    float max;
+};
+
+struct item {
+    const struct pages *pages;
+    const int32_t *page_table;
+    long kv_head, length;  // length: the tokens that its last row sees
+    long width;            // head_dim, padded for both chunks and panels
+    pair *copies;          // [GROUPS][keys, values][LANES / 2 * width]
+    long prefetched;       // pages
+};
+
+INLINE long padded_width(const struct pages *p) { return round_up(round_up(p->head_dim, CHUNK), PANEL); }
+
+static const pair *copy_keys(const struct item *it, long first, pair *to) {
+    const struct pages *p = it->pages;
+    for (long t = first; t < least(first + LANES, it->length); t++) {
+        const pair *keys = (const pair *)keys_of(p, it->page_table[t / p->page_size], it->kv_head);
+        for (long i = 0; i < p->head_dim / 2; i++)
+            to[i * LANES + t - first] = keys[i * p->page_size + t % p->page_size];
+    }
+    return to;
+}
+
+// Zeros replace the tokens past the end: they may be NaN, which a zero weight would not hide.
+static const pair *copy_values(const struct item *it, long first, pair *to, long stride) {
+    const struct pages *p = it->pages;
+    long dim = p->head_dim;
+    memset(to, 0, LANES / 2 * stride * sizeof(pair));
+    for (long t = first; t < least(first + LANES, it->length); t += 2) {
+        const pair *values = (const pair *)values_of(p, it->page_table[t / p->page_size], it->kv_head);
+        const pair *from = values + t % p->page_size / 2 * dim,
+                   keep = t + 1 < it->length ? 0xffffffff : 0xffff;
+        for (long i = 0; i < dim; i++) to[(t - first) / 2 * stride + i] = from[i] & keep;
+    }
+    return to;
+}
+
+static void locate(const struct item *it, long start, struct block *b) {
+    const struct pages *p = it->pages;
+    bool in_place = p->page_size % LANES == 0 && p->head_dim % LANES == 0;
+    b->key_stride = in_place ? p->page_size : LANES;
+    b->value_stride = round_up(p->head_dim, LANES);
+    for (long g = 0, first = start; g < GROUPS && first < it->length; g++, first += LANES) {
+        long page = it->page_table[first / p->page_size], token = first % p->page_size;
+        pair *copy = it->copies + g * LANES * it->width;
+        b->keys[g] =
+            in_place ? (const pair *)keys_of(p, page, it->kv_head) + token : copy_keys(it, first, copy);
+        b->values[g] = in_place && first + LANES <= it->length
+                           ? (const pair *)values_of(p, page, it->kv_head) + token / 2 * p->head_dim
+                           : copy_values(it, first, copy + LANES / 2 * it->width, b->value_stride);
+    }
+}
+
+INLINE void prefetch_pages(struct item *it, long position) {
+    const struct pages *p = it->pages;
+    long end = least(position + PAGES_AHEAD * p->page_size, it->length);
+    for (; it->prefetched * p->page_size < end; it->prefetched++)
+        prefetch_bytes(keys_of(p, it->page_table[it->prefetched], it->kv_head),
+                       p->page_size * p->head_dim * sizeof(pair));
+}
+
+// Scores [rows][KEY_BLOCK] for the groups from `group` on. Vectors past the last group repeat it.
+INLINE void score(int rows, float *scores, const operand *q, const struct block *b, long group, long groups,
+                  long dim) {
+    const pair *keys[VECTORS];
+    UNROLL for (int j = 0; j < VECTORS; j++) keys[j] = b->keys[least(group + j, groups - 1)];
+    tile sums;
+    clear_tile(rows, sums);
+    for (long chunk = 0, at = 0; chunk < dim; chunk += CHUNK, q += rows * CHUNK) {
+#pragma GCC unroll 1
+        for (long i = 0; i < least(CHUNK, dim - chunk); i += 2, at += b->key_stride) {
+            words columns[VECTORS];
+            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(keys[j] + at);
+            add_pair(rows, sums, q + i, CHUNK, columns);
+        }
+    }
+    store_tile(rows, sums, scores + group * LANES, KEY_BLOCK);
+}
+
+// Turns a row's scores into weights, and rescales its output if its maximum has grown.
+INLINE void soften(struct running *row, float *scores, operand *weights, long visible, long groups,
+                   float *out, long width) {
+    static const float LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (long g = visible > 0 ? visible / LANES : 0; g < groups; g++) {
+        words seen = (words)(load(LANE_NUMBERS) < splat(visible - g * LANES));
+        store(scores + g * LANES, choose(seen, load(scores + g * LANES), splat(-INFINITY)));
+    }
+    vec highest = splat(row->max);
+    for (long g = 0; g < groups; g++) highest = larger(highest, load(scores + g * LANES));
+    float max = max_lanes(highest);
+    vec shrink = exp_negative(splat(row->max - max)), total = row->total * shrink;
+    for (long i = 0; i < width; i += LANES) store(out + i, load(out + i) * shrink);
+    for (long g = 0; g < groups; g++) {
+        vec weight = exp_negative(load(scores + g * LANES) - max);
+        total += weight;
+        store_operands(weights + g * LANES, weight);
+    }
+    *row = (struct running){total, max};
+}
+
+// Adds the weighted values to out [rows][width], in the panel at `column`.
+INLINE void mix(int rows, float *out, long width, const operand *weights, const struct block *b, long groups,
+                long column) {
+    long columns_at[VECTORS];
+    tile sums;
+    UNROLL for (int j = 0; j < VECTORS; j++) {
+        columns_at[j] = least(column + j * LANES, b->value_stride - LANES);
+        UNROLL for (int r = 0; r < rows; r++) sums[r][j] = load(out + r * width + column + j * LANES);
+    }
+    for (long g = 0; g < groups; g++, weights += LANES) {
+        const pair *values = b->values[g];
+#pragma GCC unroll 1
+        for (long i = 0; i < LANES; i += 2, values += b->value_stride) {
+            words columns[VECTORS];
+            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(values + columns_at[j]);
+            add_pair(rows, sums, weights + i, KEY_BLOCK, columns);
+        }
+    }
+    store_tile(rows, sums, out + column, width);
+}
+
+static void attend(const void *job, long index, struct thread *thread) {
+    const struct attention *a = job;
+    const struct pages *p = &a->pages;
+    long span = index % a->num_spans, first = a->spans[span], tokens = a->spans[span + 1] - first;
+    long share = p->heads / p->kv_heads, rows = tokens * share, position = a->batch.positions[first];
+    long dim = p->head_dim, width = padded_width(p);
+    struct item it = {
+        p, page_table_of(&a->batch, first), index / a->num_spans, position + tokens, width, thread->scratch,
+        0};
+    float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
+    operand *q = (operand *)(out + rows * width);           // tiles, `width` for each row
+    struct running *running = (struct running *)(q + rows * width);
+
+    prefetch_pages(&it, 0);
+    memset(out, 0, rows * width * sizeof(float));
+    for (long r = 0; r < rows; r++) {
+        long top = r - r % TILE_ROWS;
+        const float *query = row_of(a->q, first + r / share) + (it.kv_head * share + r % share) * dim;
+        pack_row(q + top * width, least(TILE_ROWS, rows - top), r - top, query, dim, a->scale);
+        running[r] = (struct running){.max = -INFINITY};
+    }
+
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS * KEY_BLOCK];
+    _Alignas(CACHE_LINE) operand weights[TILE_ROWS * KEY_BLOCK];
+    for (long start = 0; start < it.length; start += KEY_BLOCK) {
+        struct block block;
+        locate(&it, start, &block);
+        for (long top = 0; top < rows; top += TILE_ROWS) {
+            long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;  // to the first token
+            long groups = least(GROUPS, ceil_div(visible + (top + height - 1) / share, LANES));
+            if (groups <= 0) continue;
+            for (long g = 0; g < groups; g += VECTORS) {
+                prefetch_pages(&it, start + (g + VECTORS) * LANES);
+                WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim);
+            }
+            for (long r = 0; r < height; r++)
+                soften(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK,
+                       visible + (top + r) / share, groups, out + (top + r) * width, width);
+            for (long column = 0; column < dim; column += PANEL)
+                WITH_ROWS(height, mix, out + top * width, width, weights, &block, groups, column);
+        }
+    }
+
+    for (long r = 0; r < rows; r++) {
+        long row = first + r / share, column = (it.kv_head * share + r % share) * dim;
+        float scale = 1 / sum_lanes(running[r].total);
+        for (long i = 0; i < dim; i += LANES) {
+            vec y = load(out + r * width + i) * scale;
+            if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + column + i, dim - i));
+            store_part(a->out + row * p->heads * dim + column + i, y, dim - i);
+        }
+    }
+}
+
+EXPORT void attention(struct pool *pool, const struct attention *a) {
+    long rows = a->longest_span * (a->pages.heads / a->pages.kv_heads), width = padded_width(&a->pages);
+    size_t scratch = (KEY_BLOCK + 2 * rows) * width * sizeof(float) + rows * sizeof(struct running);
+    pool->run(pool, attend, a, a->num_spans * a->pages.kv_heads, scratch);
+}

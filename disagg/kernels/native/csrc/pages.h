@@ -1,0 +1,31 @@
+// One attention layer's view of the pages, and of the batch that uses them.
+#pragma once
+
+#include "simd.h"
+
+// In a page, a KV head's keys [head_dim / 2][page_size][2] are followed by its values
+// [page_size / 2][head_dim][2]. Both are then columns of pairs, as tile.h wants them.
+struct pages {
+    bf16 *cache;
+    long page_stride, head_stride;
+    long heads, kv_heads, head_dim, page_size;
+};
+
+struct batch {
+    long rows;
+    const int32_t *positions, *sequences;  // [rows]
+    const int32_t *page_table;             // [sequences][table_stride]
+    long table_stride;
+};
+
+INLINE const int32_t *page_table_of(const struct batch *batch, long row) {
+    return batch->page_table + batch->sequences[row] * batch->table_stride;
+}
+
+INLINE bf16 *keys_of(const struct pages *p, long page, long kv_head) {
+    return p->cache + page * p->page_stride + kv_head * p->head_stride;
+}
+
+INLINE bf16 *values_of(const struct pages *p, long page, long kv_head) {
+    return keys_of(p, page, kv_head) + p->page_size * p->head_dim;
+}

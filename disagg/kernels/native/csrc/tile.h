@@ -1,0 +1,104 @@
+// The inner product that the GEMM and attention share: a tile of up to TILE_ROWS rows of operands times
+// VECTORS vectors of bf16 columns, summed in fp32 in the order of the inputs.
+//
+// A column holds two consecutive inputs in each 32-bit word, the earlier in the low half. That is what
+// vdpbf16ps takes; elsewhere a shift and a mask widen the two, and the operands stay in fp32.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+#if defined(__AVX512BF16__)
+enum { TILE_ROWS = 6, VECTORS = 4 };
+#elif LANES == 16
+// Widening competes with the FMAs for their two ports, so the tile is tall and narrow.
+enum { TILE_ROWS = 12, VECTORS = 2 };
+#elif LANES == 8
+enum { TILE_ROWS = 5, VECTORS = 2 };
+#else
+enum { TILE_ROWS = 4, VECTORS = 4 };
+#endif
+
+enum { PANEL = VECTORS * LANES };  // the columns of a tile
+
+// A tile's operands are packed as [inputs / CHUNK][rows][CHUNK], so that every row's offset is a constant.
+enum { CHUNK = 32 };
+
+typedef uint32_t pair;
+typedef vec tile[TILE_ROWS][VECTORS];
+
+#ifdef __AVX512BF16__
+typedef bf16 operand;
+
+INLINE void store_operands(operand *to, vec x) {
+    _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(x));
+}
+
+// Adds the products of two inputs. Row r's operands are at a + r * stride.
+INLINE void add_pair(int rows, tile sums, const operand *a, long stride, const words columns[VECTORS]) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        pair both;
+        memcpy(&both, a + r * stride, sizeof both);
+        __m512bh x = (__m512bh)_mm512_set1_epi32(both);
+        UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] =
+            _mm512_dpbf16_ps(sums[r][j], x, (__m512bh)columns[j]);
+    }
+}
+#else
+typedef float operand;
+
+INLINE void store_operands(operand *to, vec x) { store(to, x); }
+
+INLINE void add_pair(int rows, tile sums, const operand *a, long stride, const words columns[VECTORS]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        vec wide[VECTORS];
+        UNROLL for (int j = 0; j < VECTORS; j++) wide[j] =
+            (vec)(half ? columns[j] & 0xffff0000 : columns[j] << 16);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec x = splat(a[r * stride + half]);
+            UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = fmadd(x, wide[j], sums[r][j]);
+        }
+    }
+}
+#endif
+
+INLINE words load_pairs(const pair *from) { return *(const words *)from; }
+
+INLINE void clear_tile(int rows, tile sums) {
+    UNROLL for (int r = 0; r < rows; r++) { UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = splat(0); }
+}
+
+INLINE void store_tile(int rows, tile sums, float *to, long stride) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int j = 0; j < VECTORS; j++) store(to + r * stride + j * LANES, sums[r][j]);
+    }
+}
+
+// Writes scale * x as one row of a tile of `rows` rows, with zeros up to a whole chunk.
+INLINE void pack_row(operand *packed, long rows, long row, const float *x, long inputs, float scale) {
+    for (long i = 0; i < round_up(inputs, CHUNK); i += LANES) {
+        vec part = i < inputs ? scale * load_part(x + i, inputs - i) : splat(0);
+        store_operands(packed + ((size_t)i / CHUNK * rows + row) * CHUNK + (size_t)i % CHUNK, part);
+    }
+}
+
+// Calls function(rows, ...) with `rows` as a constant.
+#define ROWS_CASE(n, function, ...)                                        \
+    case n:                                                                \
+        if (n <= TILE_ROWS) function(n <= TILE_ROWS ? n : 1, __VA_ARGS__); \
+        break
+#define WITH_ROWS(rows, ...)        \
+    switch (rows) {                 \
+        ROWS_CASE(1, __VA_ARGS__);  \
+        ROWS_CASE(2, __VA_ARGS__);  \
+        ROWS_CASE(3, __VA_ARGS__);  \
+        ROWS_CASE(4, __VA_ARGS__);  \
+        ROWS_CASE(5, __VA_ARGS__);  \
+        ROWS_CASE(6, __VA_ARGS__);  \
+        ROWS_CASE(7, __VA_ARGS__);  \
+        ROWS_CASE(8, __VA_ARGS__);  \
+        ROWS_CASE(9, __VA_ARGS__);  \
+        ROWS_CASE(10, __VA_ARGS__); \
+        ROWS_CASE(11, __VA_ARGS__); \
+        ROWS_CASE(12, __VA_ARGS__); \
+    }

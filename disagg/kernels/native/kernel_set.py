@@ -1,0 +1,234 @@
+"""The `Kernels` interface on the C library. Every activation is fp32."""
+
+from collections.abc import Sequence
+from ctypes import c_long
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from disagg.errors import DisaggError
+from disagg.kernels.interface import Activation, AttentionSpec, Batch, DeltaSpec, MambaSpec, RoutingSpec
+from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, check_indices
+from disagg.kernels.native.weights import Experts, Matrix, Packer
+from linear_attn import runtime
+from linear_attn.native import Layers, Scan
+from linear_attn.runtime import address, rows
+
+__all__ = ["NativeKernels", "instruction_sets"]
+
+_FOLDER = Path(__file__).parent
+_MAX_CHECKED_LAYERS = 1024
+_FLOAT = 4  # bytes
+# The formats of the structs in gemm.h and pages.h.
+_MATRIX, _PAGES, _BATCH = "2P3l", "P6l", "l3Pl"
+
+
+def instruction_sets() -> list[str]:
+    """Those that can run here, the fastest first; none if the kernels were not built."""
+    return runtime.instruction_sets(_FOLDER)
+
+
+def _floats(count: int, width: int) -> Tensor:
+    return torch.empty(count, width, dtype=torch.float32)
+
+
+class NativeKernels:
+    """For one calling thread at a time, which works alone until `use_cores` gives it helpers.
+
+    `isa` defaults to the environment's DISAGG_ISA, and then to the fastest of `instruction_sets()`.
+    """
+
+    name = "native"
+    dtype = torch.bfloat16
+    device = torch.device("cpu")
+    packed_kv = True
+
+    def __init__(self, isa: str | None = None) -> None:
+        try:
+            self._runtime = runtime.Runtime(isa, _FOLDER)
+        except runtime.NativeUnavailable as error:
+            raise DisaggError(str(error)) from None
+        self.isa = self._runtime.isa
+        library = self._runtime.library(_FOLDER)
+        self._packer = Packer(
+            *(c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
+        )
+        self._recurrent = Layers(self._runtime)
+        self._batch: CheckedBatch | None = None
+        self._layers: dict[tuple[int, int], CheckedLayer] = {}
+
+        self.bind = bind = partial(self._runtime.bind, library)
+        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl P")
+        self._embed = bind("embed", f"{_MATRIX} l 2P")
+        self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
+        self._gated_add = bind("gated_add", "2l Pl Pl Pl")
+        self._gated_norm = bind("gated_norm", "4l Pl Pl 2P d")
+        self._gemm = bind("gemm", f"{_MATRIX} l Pl Pl l d 24x")
+        self._rms_norm = bind("rms_norm", "2l Pl 2P d")
+        self._rope_store = bind("rope_store", f"{_PAGES} 3P l d {_BATCH} Pl P")
+        self._route = bind("route", "7l d P Pl 2P")
+
+    def use_cores(self, cores: Sequence[int]) -> None:
+        self._runtime.use_cores(cores)
+
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
+        return self._packer.pack(weight[None], bias, activation)
+
+    def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
+        packed = Experts(
+            len(up), self._packer.pack(up, None, activation), self._packer.pack(down, None, None)
+        )
+        if down.shape != (len(up), packed.up.inputs, packed.up.outputs):
+            raise ValueError(f"the experts' up {list(up.shape)} and down {list(down.shape)} do not match")
+        return packed
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        count = tokens.numel()
+        source = address("tokens", tokens, count, dtype=torch.int32)
+        check_indices("tokens", tokens, table.outputs)
+        if table.activation:
+            raise ValueError("a matrix with an activation is no table of embeddings")
+        out = _floats(count, table.inputs)
+        self._embed(*table.fields, count, source, out.data_ptr())
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        count, width = x.shape
+        out = _floats(count, width)
+        self._rms_norm(
+            count, width, *rows("x", x, count, width), address("weight", weight, width), out.data_ptr(), eps
+        )
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        count, width = x.shape[0], matrix.outputs
+        out = _floats(count, width)
+        self._gemm(
+            *matrix.fields, count, *rows("x", x, count, matrix.inputs), out.data_ptr(), width, False, 1
+        )
+        return out
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix)
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float = 1.0) -> None:
+        count = x.shape[0]
+        source, target = rows("x", x, count, matrix.inputs), rows("residual", residual, count, matrix.outputs)
+        self._gemm(*matrix.fields, count, *source, *target, True, scale)
+
+    def _step(self, batch: Batch) -> CheckedBatch:
+        if self._batch is None or self._batch.batch is not batch:
+            self._batch = CheckedBatch(batch)
+        return self._batch
+
+    def _paged(self, spec: AttentionSpec, cache: Tensor, batch: Batch) -> tuple[CheckedLayer, CheckedBatch]:
+        key = id(spec), id(cache)  # an entry keeps both alive, so neither id can be reused
+        layer = self._layers.get(key)
+        if layer is None:
+            if len(self._layers) == _MAX_CHECKED_LAYERS:
+                self._layers.clear()
+            layer = self._layers[key] = CheckedLayer(spec, cache)
+        step = self._step(batch)
+        step.check_fits(layer)
+        return layer, step
+
+    def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
+        layer, step = self._paged(spec, cache, batch)
+        source, q = rows("qkv", qkv, step.rows, layer.qkv_width), _floats(step.rows, layer.query_width)
+        self._rope_store(*layer.pages, *layer.rope, *step.fields, *source, q.data_ptr())
+        return q
+
+    def attention(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
+    ) -> Tensor:
+        layer, step = self._paged(spec, cache, batch)
+        count, width = step.rows, layer.query_width
+        source, out = rows("q", q, count, width), _floats(count, width)
+        gates = (0, 0) if gate is None else rows("gate", gate, count, width)
+        self._attention(*layer.pages, spec.scale, *step.fields, *step.spans, *source, *gates, out.data_ptr())
+        return out
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._recurrent.causal_conv(x, taps, bias, state, self._step(batch).sequences)
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
+    ) -> Tensor:
+        step, keys = self._step(batch), spec.key_heads * spec.key_dim
+        q, stride = rows("qkv", qkv, step.rows, 2 * keys + spec.value_heads * spec.value_dim)
+        k, v = q + keys * _FLOAT, q + 2 * keys * _FLOAT
+        sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
+        scan = Scan((q, stride), (k, stride), (v, stride), sizes, state, step.sequences)
+        return self._recurrent.gated_delta(scan, a, b, spec.rate, spec.dt_bias)
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
+        step, inner, keys = self._step(batch), spec.heads * spec.head_dim, spec.groups * spec.state_dim
+        x, stride = rows("xbc", xbc, step.rows, inner + 2 * keys)
+        b, c = x + inner * _FLOAT, x + (inner + keys) * _FLOAT
+        sizes = spec.groups, spec.heads, spec.state_dim, spec.head_dim
+        scan = Scan((c, stride), (b, stride), (x, stride), sizes, state, step.sequences)
+        return self._recurrent.mamba2(scan, dt, spec.rate, spec.dt_bias, spec.skip, spec.dt_limit)
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+    ) -> Tensor:
+        count, width = x.shape
+        if group < 1 or width % group:
+            raise ValueError(f"groups of {group} do not divide {width} columns")
+        out = _floats(count, width)
+        inputs = (
+            *rows("x", x, count, width),
+            *rows("gate", gate, count, width),
+            address("weight", weight, width),
+        )
+        self._gated_norm(count, width, group, gate_first, *inputs, out.data_ptr(), eps)
+        return out
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        count, experts = logits.shape
+        top_k, groups, top_groups = spec.top_k, spec.groups, spec.top_groups
+        if (
+            not 1 <= top_groups <= groups
+            or experts % groups
+            or not 1 <= top_k <= experts // groups * top_groups
+        ):
+            raise ValueError(
+                f"cannot choose {top_k} of {experts} experts from {top_groups} of {groups} groups"
+            )
+        ids, weights = torch.empty(count, top_k, dtype=torch.int32), _floats(count, top_k)
+        self._route(
+            *(count, experts, top_k, spec.score == "softmax", spec.normalize, groups, top_groups, spec.scale),
+            address("bias", spec.bias, experts),
+            *rows("logits", logits, count, experts),
+            ids.data_ptr(),
+            weights.data_ptr(),
+        )
+        return ids, weights
+
+    def experts_add(
+        self, residual: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, scale: float = 1.0
+    ) -> None:
+        (count, top_k), up = ids.shape, experts.up
+        choices = (
+            address("ids", ids, count, top_k, dtype=torch.int32),
+            address("weights", weights, count, top_k),
+        )
+        check_indices("expert ids", ids, experts.count)
+        scratch = _floats(count, up.outputs + 2)
+        self._experts(
+            *(*up.fields, *experts.down.fields, experts.count, count, top_k),
+            *rows("x", x, count, up.inputs),
+            *rows("residual", residual, count, up.inputs),
+            *(*choices, scale, scratch.data_ptr()),
+        )
+
+    def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
+        count, width = x.shape
+        target, source = rows("residual", residual, count, width), rows("x", x, count, width)
+        self._gated_add(count, width, *target, *source, *rows("gate", gate, count, 1))

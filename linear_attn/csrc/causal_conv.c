@@ -1,0 +1,67 @@
+// SiLU of a depthwise causal convolution. An item is a block of one sequence's channels.
+#include "pool.h"
+#include "sequences.h"
+#include "simd.h"
+
+enum { BLOCK = 768 };
+
+struct causal_conv {
+    struct sequences sequences;
+    struct rows x;
+    float *out;         // [rows][channels]
+    const float *taps;  // [width][channels]
+    const float *bias;  // [channels], or NULL
+    void *state;        // [slots][width - 1][channels], in bf16 or fp32
+    long slot_stride, state_is_bf16, width, channels;
+};
+
+static void convolve(const void *job, long item, struct thread *thread) {
+    const struct causal_conv c = *(const struct causal_conv *)job;
+    long blocks = ceil_div(c.channels, BLOCK), s = item / blocks;
+    long first = item % blocks * BLOCK, count = least(BLOCK, c.channels - first);
+    long start = c.sequences.starts[s], length = c.sequences.starts[s + 1] - start;
+    if (!length) return;
+    long past = c.width - 1, slot = c.sequences.slots[s] * c.slot_stride + first;
+    bf16 *state16 = (bf16 *)c.state + slot;
+    float *state32 = (float *)c.state + slot;
+    float (*ring)[BLOCK] = thread->scratch;  // input j, counting the state's, is in row j % width
+
+    for (long j = 0; j < past; j++)
+        if (c.sequences.fresh[s])
+            memset(ring[j], 0, sizeof ring[j]);
+        else if (c.state_is_bf16)
+            for (long i = 0; i < count; i++) ring[j][i] = widen(state16[j * c.channels + i]);
+        else
+            memcpy(ring[j], state32 + j * c.channels, count * sizeof(float));
+
+    for (long t = 0; t < length; t++) {
+        const float *x = row_of(c.x, start + t) + first;
+        float *out = c.out + (start + t) * c.channels + first, *newest = ring[(t + past) % c.width];
+        if (c.state_is_bf16)
+            for (long i = 0; i < count; i++) newest[i] = widen(narrow(x[i]));
+        else
+            memcpy(newest, x, count * sizeof(float));
+        for (long i = 0, oldest = t % c.width; i < count; i += LANES) {
+            prefetch(x + c.x.stride + i);
+            prefetch(out + c.channels + i);
+            vec sum = c.bias ? load_part(c.bias + first + i, count - i) : splat(0);
+            for (long w = 0, j = oldest; w < c.width; w++, j = j == past ? 0 : j + 1)
+                sum =
+                    fmadd(load_part(c.taps + w * c.channels + first + i, count - i), load(ring[j] + i), sum);
+            store_part(out + i, silu(sum), count - i);
+        }
+    }
+
+    for (long j = 0; j < past; j++) {
+        const float *kept = ring[(length + j) % c.width];
+        if (c.state_is_bf16)
+            for (long i = 0; i < count; i++) state16[j * c.channels + i] = narrow(kept[i]);
+        else
+            memcpy(state32 + j * c.channels, kept, count * sizeof(float));
+    }
+}
+
+EXPORT void causal_conv(struct pool *pool, const struct causal_conv *c) {
+    long items = c->sequences.count * ceil_div(c->channels, BLOCK);
+    pool->run(pool, convolve, c, items, c->width * BLOCK * sizeof(float));
+}

@@ -1,0 +1,20 @@
+// What a kernel sees of the thread pool. Each kernel is `void name(struct pool *, const struct name *)`,
+// and Python packs that struct field by field.
+#pragma once
+
+#include <stddef.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+struct thread {
+    void *scratch;  // aligned to a page
+    long memo;      // the task's own note of what the scratch holds; -1 when a job starts
+};
+
+typedef void task(const void *job, long item, struct thread *thread);
+
+struct pool {
+    // Calls `task` once for each item, and returns when all are done. A thread mostly gets consecutive
+    // items, so a task may prefetch for the next. A pointer, so that no kernel library links to the pool's.
+    void (*run)(struct pool *pool, task *task, const void *job, long items, size_t scratch_bytes);
+};

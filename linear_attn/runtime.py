@@ -1,0 +1,106 @@
+"""Loads the C libraries, owns their threads, and turns checked tensors into pointers."""
+
+import ctypes
+import functools
+import os
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+__all__ = ["NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
+
+Rows = tuple[int, int]  # the address and row stride of a checked matrix: `struct rows` in C
+
+_FOLDER = Path(__file__).parent
+_SETS = ("portable", "avx2", "avx512", "avx512_bf16")
+_ISA_VARIABLE = "DISAGG_ISA"
+
+
+class NativeUnavailable(RuntimeError):
+    """The C kernels were not built, or not for the instruction set that was asked for."""
+
+
+@functools.cache
+def _pool_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_FOLDER / "libpool.so"))
+    library.pool_create.restype = ctypes.c_void_p
+    return library
+
+
+def instruction_sets(folder: Path = _FOLDER) -> list[str]:
+    """Those that this processor runs and that were built, here and in `folder`. The fastest comes first."""
+    if not (_FOLDER / "libpool.so").exists():
+        return []
+    runnable = reversed(_SETS[: _pool_library().instruction_sets()])
+    return [isa for isa in runnable if all((each / f"lib{isa}.so").exists() for each in (_FOLDER, folder))]
+
+
+class Runtime:
+    """An instruction set and a thread pool, for one calling thread at a time.
+
+    It starts with no helper threads. `folder` holds further libraries that are to share the pool.
+    """
+
+    def __init__(self, isa: str | None = None, folder: Path = _FOLDER) -> None:
+        available = instruction_sets(folder)
+        if not available:
+            raise NativeUnavailable("the native kernels were not built: install a C compiler and reinstall")
+        self.isa = isa or os.environ.get(_ISA_VARIABLE) or available[0]
+        if self.isa not in available:
+            raise NativeUnavailable(f"instruction set {self.isa!r} is not one of {', '.join(available)}")
+        self._pool = ctypes.c_void_p(_pool_library().pool_create())
+        if not self._pool:
+            raise MemoryError
+        # Not at exit: a daemon thread may still be inside a kernel.
+        weakref.finalize(self, _pool_library().pool_destroy, self._pool).atexit = False
+        self._cores: tuple[int, ...] = ()
+
+    def use_cores(self, cores: Sequence[int]) -> None:
+        """Use one thread a core: the caller, whose affinity is left alone, and pinned helpers."""
+        wanted = tuple(dict.fromkeys(cores))
+        if not wanted or min(wanted) < 0:
+            raise ValueError(f"{list(cores)} is not a list of cores")
+        if wanted != self._cores:
+            _pool_library().pool_use_cores(self._pool, (ctypes.c_int * len(wanted))(*wanted), len(wanted))
+            self._cores = wanted
+
+    def library(self, folder: Path = _FOLDER) -> ctypes.CDLL:
+        return ctypes.CDLL(str(folder / f"lib{self.isa}.so"))
+
+    def bind(self, library: ctypes.CDLL, name: str, layout: str) -> Callable[..., None]:
+        """A kernel, as a function of its struct's fields. `layout` is their `struct` format.
+
+        ctypes converts one packed argument several times faster than a dozen loose ones.
+        """
+        function, pack = library[name], struct.Struct(layout).pack
+
+        def call(*fields: float) -> None:
+            function(self._pool, pack(*fields))
+
+        return call
+
+
+def _refuse(name: str, x: Tensor, wanted: str) -> ValueError:
+    found = f"{x.dtype} {list(x.shape)} with strides {list(x.stride())} on {x.device}"
+    return ValueError(f"{name} must be {wanted} on the CPU, not {found}")
+
+
+def rows(name: str, x: Tensor, count: int, width: int) -> Rows:
+    if x.shape == (count, width) and x.dtype is torch.float32 and x.is_cpu:
+        stride, step = x.stride()
+        if step == 1 or width == 1:
+            return x.data_ptr(), stride
+    raise _refuse(name, x, f"torch.float32 [{count}, {width}] with adjacent columns")
+
+
+def address(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """The address of a contiguous tensor, or 0 for None."""
+    if x is None:
+        return 0
+    if x.shape == shape and x.dtype is dtype and x.is_cpu and x.is_contiguous():
+        return x.data_ptr()
+    raise _refuse(name, x, f"contiguous {dtype} {list(shape)}")
