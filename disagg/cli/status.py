@@ -1,0 +1,84 @@
+"""`disagg status`: a server's workers and counters."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from disagg.cli.client import DEFAULT_URL, ApiKey, Url, call
+from disagg.errors import DisaggError
+
+_PERIOD_SECONDS = 1.0
+
+
+def command(
+    url: Url = DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, one line a refresh.")] = False,
+    api_key: ApiKey = None,
+) -> None:
+    """Show a running server's workers and counters."""
+    status = call(url, "/status", api_key)
+    with contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            print(json.dumps(status), flush=True)
+            while watch:
+                time.sleep(_PERIOD_SECONDS)
+                print(json.dumps(call(url, "/status", api_key)), flush=True)
+        elif watch:
+            with Live(_view(status), auto_refresh=False) as live:
+                for view in _views(url, api_key, status):
+                    live.update(view, refresh=True)
+        else:
+            Console().print(_view(status))
+
+
+def _views(url: str, api_key: str | None, before: dict[str, Any]) -> Iterator[RenderableType]:
+    then = time.monotonic()
+    while True:
+        time.sleep(_PERIOD_SECONDS)
+        try:
+            status = call(url, "/status", api_key)
+        except DisaggError as error:  # it may be restarting
+            yield Text(str(error), "red")
+            continue
+        now = time.monotonic()
+        yield _view(status, max(0, status["generated_tokens"] - before["generated_tokens"]) / (now - then))
+        before, then = status, now
+
+
+def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
+    numbers = [Column(name, justify="right") for name in ("run", "wait", "pages", "slots", "leases")]
+    table = Table("worker", "role", "pid", "runs on", *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for worker in status["workers"]:
+        cells = [
+            worker["id"],
+            "draining" if worker["draining"] else worker["role"],
+            worker["pid"],
+            f"{worker['kernels']} {worker['transport']}" + (f" tp{worker['tp']}" if worker["tp"] > 1 else ""),
+            worker["running"],
+            worker["waiting"],
+            f"{worker['pages_in_use']}/{worker['num_pages']}",
+            f"{worker['slots_in_use']}/{worker['num_slots']}",
+            worker["leases"],
+        ]
+        table.add_row(*(Text(str(cell)) for cell in cells))
+    summary = (
+        "requests   {requests:,} in progress, {waiting:,} waiting\n"
+        "tokens     {prompt_tokens:,} in ({cached_tokens:,} cached), {generated_tokens:,} out{rate}\n"
+        "hand-offs  {handoffs:,} ({size}), {handoff_failures:,} failed\n"
+        "recovery   {failovers:,} failovers, {migrations:,} migrations, {preemptions:,} preemptions, "
+        "{recomputed_tokens:,} tokens recomputed"
+    ).format(
+        **status, size=decimal(status["bytes_transferred"]), rate="" if rate is None else f", {rate:,.0f}/s"
+    )
+    return Group(table, Text(summary))
