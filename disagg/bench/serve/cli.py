@@ -1,0 +1,181 @@
+"""The command's options and its table."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Column, Table
+
+from disagg.bench.serve.results import VERSION, Results, Settings
+from disagg.bench.serve.trace import Arrival, read_trace
+from disagg.cli.client import ApiKey
+from disagg.errors import DisaggError
+
+_LABELS = {
+    "tokens_per_s": "tokens/s",
+    "goodput_per_s": "goodput, requests/s",
+    "saturated_per_s": "saturated, requests/s",
+    "first_token_p50_ms": "first token p50, ms",
+    "first_token_p99_ms": "first token p99, ms",
+    "gap_p50_ms": "gap p50, ms",
+    "gap_p99_ms": "gap p99, ms",
+    "worst_gap_ms": "worst gap, ms",
+    "long_first_token_ms": "long prompt's first token, ms",
+    "reused_percent": "earlier turns cached, %",
+    "met_percent": "met both targets, %",
+    "handoffs": "hand-offs",
+}
+
+
+def command(
+    url: Annotated[
+        list[str] | None, typer.Option(help="A server, as URL or NAME=URL. Repeat to compare.")
+    ] = None,
+    workload: Annotated[
+        str | None,
+        typer.Option(
+            help="Comma-separated: single, batch, interference, chat, chat-text, poisson, goodput.",
+            show_default="single,batch,interference",
+        ),
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(help="Replay this JSON Lines trace.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="The table shows their median.")] = 3,
+    streams: Annotated[
+        int, typer.Option(min=1, help="Clients in batch, and to saturate.")
+    ] = Settings.streams,
+    long_prompt: Annotated[
+        int, typer.Option(min=1, help="Its tokens, in interference.")
+    ] = Settings.long_prompt,
+    duration: Annotated[
+        float, typer.Option(min=0.1, help="Seconds of interference, and of each rate.")
+    ] = Settings.duration,
+    rate: Annotated[
+        list[float] | None, typer.Option(min=0.001, help="Requests a second; repeat for goodput.")
+    ] = None,
+    probes: Annotated[
+        int, typer.Option(min=1, help="Rates that goodput tries without --rate.")
+    ] = Settings.probes,
+    ttft_target_ms: Annotated[
+        float, typer.Option(min=0, help="First-token target.")
+    ] = Settings.ttft_target_ms,
+    gap_target_ms: Annotated[
+        float, typer.Option(min=0, help="A request's p99 gap target.")
+    ] = Settings.gap_target_ms,
+    vocab_size: Annotated[
+        int, typer.Option(min=2, help="Random token ids stay below this.")
+    ] = Settings.vocab_size,
+    model: Annotated[str | None, typer.Option(help="By default, the first that each server lists.")] = None,
+    api_key: ApiKey = None,
+    output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
+    picture: Annotated[Path | None, typer.Option(help="Draw them here: .png, .svg or .pdf.")] = None,
+    load: Annotated[list[Path] | None, typer.Option(help="Show saved results; repeat to merge.")] = None,
+) -> None:
+    """Measure and compare OpenAI servers."""
+    if bool(url) == bool(load):
+        raise DisaggError("give either --url, to measure, or --load, to show saved results")
+    if not all(map(importlib.util.find_spec, ("aiohttp", "matplotlib"))):
+        raise DisaggError("this command needs the extra `bench`: pip install 'disagg[bench]'")
+    if picture and (picture.suffix not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
+        raise DisaggError(
+            f"--picture must be a .png, .svg or .pdf file in a folder that exists, not {picture}"
+        )
+    if load:
+        results, *others = map(Results.load, load)
+        for other in others:
+            results.models |= other.models
+            results.runs += other.runs
+        if output:
+            results.save(output)
+    else:
+        rates = tuple(rate or ())
+        settings = Settings(
+            streams, long_prompt, duration, rates, probes, ttft_target_ms, gap_target_ms, vocab_size
+        )
+        results = Results(VERSION, settings, {}, [])
+        names = (
+            workload.replace(",", " ").split()
+            if workload
+            else []
+            if trace
+            else ["single", "batch", "interference"]
+        )
+        arrivals = read_trace(trace) if trace else []
+        uvloop.run(_measure(results, url or [], model, api_key, names, arrivals, repeats, output))
+    Console().print(_table(results))
+    if picture:
+        from disagg.bench.serve.picture import draw
+
+        draw(results, picture)
+    _check(results)
+
+
+async def _measure(
+    results: Results,
+    targets: list[str],
+    model: str | None,
+    api_key: str | None,
+    names: list[str],
+    trace: list[Arrival],
+    repeats: int,
+    output: Path | None,
+) -> None:
+    from disagg.bench.serve.compare import Server, compare
+    from disagg.bench.serve.workloads import WORKLOADS
+
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise DisaggError(f"no workload is named {unknown[0]}; there are {', '.join(WORKLOADS)}")
+    if "trace" in names and not trace:
+        raise DisaggError("the trace workload needs --trace FILE")
+    if "poisson" in names and len(results.settings.rates) > 1:
+        raise DisaggError("poisson takes one --rate; goodput takes several")
+    names = list(dict.fromkeys([*names, "trace"] if trace else names))
+    servers = [Server.find(target, model, api_key) for target in targets]
+    results.models = {server.name: server.model for server in servers}
+    if len(results.models) < len(servers):
+        raise DisaggError("two servers have one name; give each as NAME=URL")
+    total = repeats * len(names) * len(servers)
+    async for run in compare(servers, names, repeats, results.settings, trace):
+        results.runs.append(run)
+        if output:  # after every run, so that Ctrl-C loses only one
+            results.save(output)
+        first = [f"{_LABELS[name]} {value:.4g}" for name, value in run.metrics.items() if name in _LABELS][:1]
+        typer.echo(
+            f"[{len(results.runs)}/{total}] {run.workload} on {run.server}: {''.join(first)}", err=True
+        )
+
+
+def _table(results: Results) -> Table:
+    """With several servers, each figure is followed by its ratio to the last server's."""
+    columns = [Column(escape(server), justify="right") for server in results.models]
+    table = Table("workload", "median", *columns, box=box.SIMPLE_HEAD)
+    for workload in results.workloads:
+        title = workload
+        for metric, label in _LABELS.items():
+            *values, last = (results.median(server, workload, metric) for server in results.models)
+            if any(value is not None for value in (*values, last)):
+                table.add_row(title, label, *(_cell(value, last) for value in values), _cell(last, None))
+                title = ""
+        table.add_section()
+    return table
+
+
+def _cell(value: float | None, baseline: float | None) -> str:
+    if value is None:
+        return "-"
+    number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{number} ({value / baseline:.3g}x)" if baseline else number
+
+
+def _check(results: Results) -> None:
+    """Figures from a run with failures must not pass for good ones."""
+    for run in results.runs:
+        where = f"{run.workload} on {run.server}"
+        if errors := [stream.error for stream in run.streams if stream.error]:
+            raise DisaggError(f"{where}: {len(errors)} requests failed, the first with {errors[0]}")
+        if failures := run.metrics.get("handoff_failures"):
+            raise DisaggError(f"{where}: {failures:.0f} hand-offs failed")

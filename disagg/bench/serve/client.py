@@ -1,0 +1,99 @@
+"""Streams requests from one OpenAI server, and notes when each token arrives."""
+
+import asyncio
+import json
+import random
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from disagg.bench.serve.results import Stream
+from disagg.cli.client import error_message
+
+_FIRST_PLAIN_TOKEN = 100  # most vocabularies keep their special tokens below this, or at their far end
+
+
+@dataclass
+class Answer:
+    stream: Stream
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+
+
+class Client:
+    """Serves one run: its clock starts when it is made."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str, vocab_size: int) -> None:
+        self.streams: list[Stream] = []
+        self._session = session
+        self._url = url
+        self._vocabulary = range(min(_FIRST_PLAIN_TOKEN, vocab_size // 2), vocab_size)
+        self._fields = {
+            "model": model,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            # A server that is behind may put several tokens in one event; its running count tells.
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            "cache_salt": uuid.uuid4().hex,  # so that a trace's own prompts miss on each repeat too
+        }
+        self._zero = time.perf_counter()
+
+    def now(self) -> float:
+        return round(time.perf_counter() - self._zero, 5)
+
+    async def wait_until(self, seconds: float) -> None:
+        await asyncio.sleep(seconds - self.now())
+
+    def random_prompt(self, length: int) -> list[int]:
+        """Unseeded, so that no prefix cache has seen it."""
+        return random.choices(self._vocabulary, k=length)
+
+    async def ask(self, lane: int, max_tokens: int, *, intruder: bool = False, **fields: Any) -> Answer:
+        """`fields` holds `prompt` or `messages`. A failure is recorded in the stream, not raised."""
+        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        body = {**self._fields, **fields, "max_tokens": max_tokens}
+        answer = Answer(stream := Stream(lane, self.now(), intruder=intruder))
+        self.streams.append(stream)
+        try:
+            async with self._session.post(self._url + path, json=body) as response:
+                if response.status != 200:
+                    stream.error = f"{response.status}: {error_message(await response.read())}"
+                elif not await self._read(response, answer):
+                    stream.error = stream.error or "the stream ended early"
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            stream.error = str(error) or type(error).__name__
+        return answer
+
+    async def _read(self, response: aiohttp.ClientResponse, answer: Answer) -> bool:
+        rest, finished = b"", False
+        async for data in response.content.iter_any():
+            now = self.now()
+            *lines, rest = (rest + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                    event = json.loads(line[5:])
+                    if "error" in event:
+                        answer.stream.error = error_message(line[5:])
+                        return False
+                    finished |= _note(event, now, answer)
+        return finished
+
+
+def _note(event: dict[str, Any], now: float, answer: Answer) -> bool:
+    """Record an event, and return whether it ends the answer."""
+    stream = answer.stream
+    [choice] = event.get("choices") or [{}]
+    text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+    answer.text += text
+    answer.token_ids += choice.get("token_ids") or []
+    count = 1 if text else 0
+    if usage := event.get("usage"):
+        count = usage.get("completion_tokens", 0) - len(stream.times)
+        stream.prompt_tokens = usage.get("prompt_tokens", 0)
+        stream.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    stream.times += [now] * count
+    return bool(choice.get("finish_reason"))

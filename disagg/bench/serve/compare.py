@@ -1,0 +1,72 @@
+"""Runs workloads on several servers in turn, so that a machine's drift falls on all alike."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
+
+from disagg.bench.serve.client import Client
+from disagg.bench.serve.results import Run, Settings
+from disagg.bench.serve.trace import Arrival
+from disagg.bench.serve.workloads import WORKLOADS, Trial, closed_loop
+from disagg.cli.client import base_url, call
+from disagg.errors import DisaggError
+
+_SILENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str
+    model: str
+    api_key: str | None
+    ours: bool
+
+    @staticmethod
+    def find(target: str, model: str | None, api_key: str | None) -> "Server":
+        """`target` is URL or NAME=URL. The model defaults to the first that the server lists."""
+        name, _, url = target.rpartition("=")
+        url = base_url(url)
+        match call(url, "/v1/models", api_key):
+            case {"data": [{"id": str(listed)} as card, *_]}:
+                ours = card.get("owned_by") == "disagg"
+                return Server(name or url.partition("://")[2], url, model or listed, api_key, ours)
+        raise DisaggError(f"{url}/v1/models lists no model")
+
+    def counters(self) -> dict[str, int]:
+        """A failed hand-off is recomputed and so looks like a success from outside."""
+        status = call(self.url, "/status", self.api_key) if self.ours else {}
+        return {name: status[name] for name in ("handoffs", "handoff_failures") if name in status}
+
+
+async def compare(
+    servers: list[Server], workloads: list[str], repeats: int, settings: Settings, trace: list[Arrival]
+) -> AsyncIterator[Run]:
+    for server in servers:
+        async with _session(server) as session:
+            client = Client(session, server.url, server.model, settings.vocab_size)
+            for stream in await closed_loop(client, 4, [16, 64, 128, 256], 8):  # warm-up
+                if stream.error:
+                    hint = "; see --vocab-size" if "vocab" in stream.error else ""
+                    raise DisaggError(f"{server.name} failed a first request: {stream.error}{hint}")
+    for repeat in range(repeats):
+        for workload in workloads:
+            for server in servers[::-1] if repeat % 2 else servers:
+                run, before = Run(server.name, workload), server.counters()
+                async with _session(server) as session:
+                    connect = partial(Client, session, server.url, server.model, settings.vocab_size)
+                    await WORKLOADS[workload](Trial(run, settings, repeat, connect, trace))
+                run.metrics |= {name: count - before[name] for name, count in server.counters().items()}
+                run.metrics["failed_requests"] = sum(bool(stream.error) for stream in run.streams)
+                yield run
+
+
+def _session(server: Server) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # Fresh connections: a server may close an idle one just as a request leaves.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else None,
+    )

@@ -1,0 +1,191 @@
+"""The workloads. All are greedy, streamed, and ignore the end-of-sequence token."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from disagg.bench.serve.client import Client
+from disagg.bench.serve.results import Load, Run, Settings, Stream, percentile, summarize
+from disagg.bench.serve.trace import Arrival
+
+GOOD_PERCENT = 90
+
+_WORDS = "time river stone light paper music green house north water glass field winter market bridge"
+
+
+@dataclass
+class Trial:
+    """Fills in `run`. A seed fixes arrival times and lengths, but never the prompts."""
+
+    run: Run
+    settings: Settings
+    seed: int
+    connect: Callable[[], Client]
+    trace: list[Arrival] = field(default_factory=list)
+
+    def record(self, streams: list[Stream], seconds: float | None = None) -> None:
+        self.run.streams += streams
+        self.run.metrics |= summarize(streams, seconds)
+
+
+async def closed_loop(client: Client, lanes: int, lengths: Iterable[int], max_tokens: int) -> list[Stream]:
+    """Each lane sends the next request as soon as its last has ended."""
+    remaining = iter(lengths)
+
+    async def lane(number: int) -> None:
+        for length in remaining:
+            await client.ask(number, max_tokens, prompt=client.random_prompt(length))
+
+    await asyncio.gather(*map(lane, range(lanes)))
+    return client.streams
+
+
+async def _open_loop(client: Client, arrivals: list[Arrival], intruder: bool = False) -> list[Stream]:
+    """Requests leave on time, however far behind the server is."""
+    async with asyncio.TaskGroup() as requests:
+        for number, arrival in enumerate(arrivals):
+            prompt = arrival.prompt or client.random_prompt(arrival.prompt_tokens or 0)
+            await client.wait_until(arrival.at)
+            requests.create_task(client.ask(number, arrival.max_tokens, intruder=intruder, prompt=prompt))
+    return client.streams
+
+
+async def _single(trial: Trial) -> None:
+    trial.record(await closed_loop(trial.connect(), 1, [128], 128))
+
+
+async def _batch(trial: Trial) -> None:
+    lanes = trial.settings.streams
+    trial.record(await closed_loop(trial.connect(), lanes, [256] * 2 * lanes, 64))
+
+
+async def _interference(trial: Trial) -> None:
+    client, seconds, length = trial.connect(), trial.settings.duration, trial.settings.long_prompt
+
+    async def lane(number: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not (await client.ask(number, 256, prompt=client.random_prompt(64))).stream.error:
+                    pass
+
+    times = [at for at in range(1, int(seconds) + 1, 4) if at < seconds]
+    long = [Arrival(at=at, prompt_tokens=length, max_tokens=8) for at in times]
+    await asyncio.gather(*map(lane, range(4)), _open_loop(client, long, intruder=True))
+    trial.record(client.streams, seconds)
+    # A stall that outlasts the run is ended by no token, yet it may be the worst.
+    last = {stream.lane: stream for stream in client.streams if not stream.intruder}
+    stalls = [1000 * (seconds - stream.times[-1]) for stream in last.values() if stream.times]
+    if stalls:
+        trial.run.metrics["worst_gap_ms"] = max(trial.run.metrics.get("worst_gap_ms", 0), *stalls)
+
+
+async def _chat(trial: Trial) -> None:
+    """Turns are token ids: a random model's answer would not survive being decoded and tokenized again."""
+
+    async def converse(client: Client, lane: int) -> None:
+        history: list[int] = []
+        for _ in range(6):
+            history += client.random_prompt(64)
+            answer = await client.ask(lane, 64, prompt=history, return_token_ids=True)
+            if len(answer.token_ids) != len(answer.stream.times):
+                answer.stream.error = answer.stream.error or "no token ids came back; use chat-text"
+            history += answer.token_ids
+
+    await _conversations(trial, converse)
+
+
+async def _chat_text(trial: Trial) -> None:
+    async def converse(client: Client, lane: int) -> None:
+        messages = []
+        for _ in range(6):
+            messages.append({"role": "user", "content": " ".join(random.choices(_WORDS.split(), k=56))})
+            answer = await client.ask(lane, 64, messages=messages)
+            messages.append({"role": "assistant", "content": answer.text})
+
+    await _conversations(trial, converse)
+
+
+async def _conversations(trial: Trial, converse: Callable[[Client, int], Awaitable[None]]) -> None:
+    client = trial.connect()
+    await asyncio.gather(*(converse(client, lane) for lane in range(4)))
+    trial.record(client.streams)
+    earlier = cached = 0
+    for before, turn in pairwise(sorted(client.streams, key=lambda stream: stream.lane)):
+        if before.lane == turn.lane and before.times:
+            computed = before.prompt_tokens + len(before.times) - 1  # the last token drawn never was
+            earlier += computed
+            cached += min(computed, turn.cached_tokens or 0)
+    if earlier and any(stream.cached_tokens is not None for stream in client.streams):
+        trial.run.metrics["reused_percent"] = 100 * cached / earlier
+
+
+def _lengths(count: int, rng: random.Random) -> list[int]:
+    """From 64 to 1,024, evenly spread, so that a short run is no luckier than a long one."""
+    return rng.sample([64 + round(960 * (index + 0.5) / count) for index in range(count)], count)
+
+
+async def _offer(trial: Trial, rate: float) -> list[Stream]:
+    """Given how many arrive, a Poisson process's times are uniform; fixing that number fixes the rate."""
+    rng, settings = random.Random(trial.seed), trial.settings
+    count = max(1, round(rate * settings.duration))
+    times = sorted(rng.uniform(0, min(count / rate, settings.duration)) for _ in range(count))
+    pairs = zip(times, _lengths(count, rng), strict=True)
+    arrivals = [Arrival(at=at - times[0], prompt_tokens=length, max_tokens=64) for at, length in pairs]
+    streams = await _open_loop(trial.connect(), arrivals)
+    trial.run.loads.append(judge(streams, rate, settings))
+    return streams
+
+
+def judge(streams: list[Stream], rate: float, settings: Settings) -> Load:
+    """A request meets the targets if it succeeds, and its first token and its own p99 gap are in time."""
+    served = [stream for stream in streams if stream.times and not stream.error]
+    firsts = [stream.first_token_ms for stream in served]
+    gaps = [percentile(stream.gaps_ms, 99) or 0.0 for stream in served]
+    pairs = zip(firsts, gaps, strict=True)
+    met = sum(first <= settings.ttft_target_ms and gap <= settings.gap_target_ms for first, gap in pairs)
+    latencies = percentile(firsts, GOOD_PERCENT), percentile(gaps, GOOD_PERCENT)
+    return Load(rate, len(streams), 100 * met / len(streams), *latencies)
+
+
+async def _poisson(trial: Trial) -> None:
+    trial.record(await _offer(trial, max(trial.settings.rates, default=1.0)))
+    trial.run.metrics["met_percent"] = trial.run.loads[0].met_percent
+
+
+async def _goodput(trial: Trial) -> None:
+    """Tries the given rates, or bisects between zero and the rate that saturates the server."""
+    run, lanes = trial.run, trial.settings.streams
+    run.streams += await closed_loop(trial.connect(), lanes, _lengths(2 * lanes, random.Random(0)), 64)
+    ends = [stream.times[-1] for stream in run.streams if stream.times and not stream.error]
+    if not ends:
+        return
+    saturated = len(ends) / max(ends)
+    good, bad = 0.0, float("inf") if trial.settings.rates else saturated
+    for given in sorted(trial.settings.rates) or [0.0] * trial.settings.probes:
+        rate = given or (good + bad) / 2
+        run.streams += await _offer(trial, rate)
+        if run.loads[-1].met_percent < GOOD_PERCENT:
+            bad = min(bad, rate)
+        elif rate < bad:
+            good = rate
+    run.metrics |= {"goodput_per_s": good, "saturated_per_s": saturated}
+
+
+async def _trace(trial: Trial) -> None:
+    trial.record(streams := await _open_loop(trial.connect(), trial.trace))
+    trial.run.metrics["met_percent"] = judge(streams, 0.0, trial.settings).met_percent
+
+
+WORKLOADS: dict[str, Callable[[Trial], Awaitable[None]]] = {
+    "single": _single,
+    "batch": _batch,
+    "interference": _interference,
+    "chat": _chat,
+    "chat-text": _chat_text,
+    "poisson": _poisson,
+    "goodput": _goodput,
+    "trace": _trace,
+}
