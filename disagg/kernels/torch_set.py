@@ -1,4 +1,4 @@
-"""The kernel interface in plain torch, on any device: the reference that the other sets are tested against."""
+"""The kernel interface in plain torch, on any device: the reference for the other sets."""
 
 from collections.abc import Sequence
 from itertools import pairwise

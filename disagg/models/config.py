@@ -55,13 +55,11 @@ FAMILIES = {
     "llama": Family("llama", _LLAMA, {"sliding_window": ()}),
     "qwen2": Family("qwen2", _QWEN),
     "qwen3": Family("qwen3", _QWEN | {"head_dim": 128}),
-    "qwen3_moe": Family("qwen3", _QWEN | {"decoder_sparse_step": 1}, aliases=_EXPERTS),
-    "qwen3_next": Family(
-        "qwen3_next", _GATED | {"decoder_sparse_step": 1, "norm_topk_prob": True}, _GATED_ONLY, _EXPERTS
-    ),
+    "qwen3_moe": Family("qwen3", _QWEN, aliases=_EXPERTS),
+    "qwen3_next": Family("qwen3_5", _GATED | {"norm_topk_prob": True}, _GATED_ONLY, _EXPERTS),
     "qwen3_5": Family("qwen3_5", _GATED, _GATED_ONLY),
     "qwen3_5_moe": Family(
-        "qwen3_5", _GATED, _GATED_ONLY | {"norm_topk_prob": (True,), "mlp_only_layers": ([],)}, _EXPERTS
+        "qwen3_5", _GATED | {"norm_topk_prob": True}, _GATED_ONLY | {"norm_topk_prob": (True,)}, _EXPERTS
     ),
     "nemotron_h": Family(
         "nemotron_h",
@@ -157,12 +155,14 @@ class Config:
     def number(self, name: str, default: float | None = None) -> float:
         return float(self._positive(name, default, (int, float), "number"))
 
-    def layer_types(self, *known: str, period: int = 1) -> list[str]:
+    def layer_types(self, *known: str, period: int | None = 1) -> list[str]:
         """Each layer's kind. Where the config lists none, each `period`-th is full attention."""
         listed = self.get("layer_types") or self.get("hybrid_override_pattern")
         if not listed:
             layers = range(1, self.size("num_hidden_layers") + 1)
-            listed = ["linear_attention" if layer % period else "full_attention" for layer in layers]
+            listed = [
+                "full_attention" if period and layer % period == 0 else "linear_attention" for layer in layers
+            ]
         kinds = [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in listed]
         for kind in kinds:
             if kind not in known:

@@ -1,0 +1,60 @@
+"""Causal attention over the page cache."""
+
+from torch import Tensor
+
+from cache_manager import KVPool
+from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.models.loader import Loader
+
+__all__ = ["Attention"]
+
+
+class Attention:
+    cache: Tensor
+
+    def __init__(
+        self,
+        load: Loader,
+        *,
+        bias: bool = False,
+        output_bias: bool = False,
+        rotary: bool = True,
+        norm_offset: float | None = None,
+        gated: bool = False,
+        scale: float | None = None,
+    ) -> None:
+        """With `norm_offset`, queries and keys are normalized. If `gated`, q_proj also gives output gates."""
+        self.kernels = load.kernels
+        dim = load.config.size("head_dim", load.hidden // load.config.size("num_attention_heads"))
+        q = load.heads("num_attention_heads", dim)
+        kv = load.heads("num_key_value_heads", dim, serving=q)
+        (queries,) = load.rows("q_proj", q._replace(width=dim * (1 + gated)), bias=bias)
+        queries, *gates = queries.deal(dim, dim) if gated else [queries]
+        keys, values = load.rows("k_proj", kv, bias=bias) + load.rows("v_proj", kv, bias=bias)
+        self.project = load.matrix([queries, keys, values, *gates])
+        self.widths = [q.local + 2 * kv.local, q.local] if gated else None
+        self.output = load.output("o_proj", q, output_bias)
+        self.spec = AttentionSpec(
+            heads=len(q.held),
+            kv_heads=len(kv.held),
+            head_dim=dim,
+            page_size=load.page_size,
+            scale=scale or dim**-0.5,
+            rotary=load.rotary(dim) if rotary else None,
+            q_norm=None if norm_offset is None else load.norm("q_norm", dim, offset=norm_offset),
+            k_norm=None if norm_offset is None else load.norm("k_norm", dim, offset=norm_offset),
+            eps=load.eps,
+        )
+        self.index = load.declare_attention(kv)
+
+    def attach(self, pool: KVPool) -> None:
+        self.cache = pool.layer(self.index)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        kernels = self.kernels
+        qkv, gate = kernels.linear(x, self.project), None
+        if self.widths:
+            qkv, gate = qkv.split_with_sizes(self.widths, 1)
+        q = kernels.rope_store(qkv, self.spec, self.cache, batch)
+        y = kernels.attention(q, self.spec, self.cache, batch, gate)
+        kernels.linear_add(residual, y, self.output, scale)

@@ -1,0 +1,41 @@
+"""Qwen3, dense or with experts: Llama with normalized queries and keys."""
+
+from collections.abc import Iterator
+
+from disagg.kernels.interface import RoutingSpec
+from disagg.models.attention import Attention
+from disagg.models.feed_forward import MLP, Experts, GatedMLP
+from disagg.models.loader import Loader
+from disagg.models.model import Block, Layer, Model
+
+
+def build(load: Loader) -> Model:
+    return Model(load, _blocks(load))
+
+
+def _blocks(load: Loader) -> Iterator[Block]:
+    bias = load.config.flag("attention_bias")
+    for index, _ in enumerate(load.config.layer_types("full_attention")):
+        layer = load / f"model.layers.{index}"
+        attention = Attention(layer / "self_attn", bias=bias, output_bias=bias, norm_offset=0)
+        yield Block(layer.norm("input_layernorm"), attention)
+        yield Block(layer.norm("post_attention_layernorm"), *feed_forward(layer / "mlp", index, shared=False))
+
+
+def feed_forward(load: Loader, index: int, *, shared: bool) -> list[Layer]:
+    """Layer `index`'s MLP or experts, in Qwen3 and its successors."""
+    config = load.config
+    if (
+        config.model_type in ("qwen3", "qwen3_5")
+        or config.get("num_experts") == 0
+        or index in config.get("mlp_only_layers", [])
+        or (index + 1) % config.size("decoder_sparse_step", 1)
+    ):
+        return [MLP(load)]
+    count = config.size("num_experts")
+    routing = RoutingSpec(config.size("num_experts_per_tok"), "softmax", config.flag("norm_topk_prob"))
+    experts = Experts(load, count, routing)
+    if not shared:
+        return [experts]
+    mlp = MLP(load / "shared_expert", "shared_expert_intermediate_size")
+    return [experts, GatedMLP(load, mlp, "shared_expert_gate")]

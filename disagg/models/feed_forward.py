@@ -1,0 +1,119 @@
+"""The layers that treat each token alone: MLPs and mixtures of experts. Ranks divide the inner width."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from disagg.errors import DisaggError
+from disagg.kernels.interface import Activation, Batch, RoutingSpec
+from disagg.models.loader import Heads, Loader
+
+__all__ = ["MLP", "Experts", "GatedMLP", "LatentExperts"]
+
+_PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
+_STACKED_UP = {"swiglu": "experts.gate_up_proj", "relu2": "experts.up_proj"}
+
+
+class MLP:
+    def __init__(
+        self,
+        load: Loader,
+        width: str = "intermediate_size",
+        activation: Activation = "swiglu",
+        *,
+        bias: bool = False,
+        fused: tuple[str, str] | None = None,
+    ) -> None:
+        """`width` is a config option. `fused` names the two matrices where gate and up are one."""
+        self.kernels = load.kernels
+        inner = load.heads(width)
+        if fused:
+            parts = load.rows(fused[0], inner, inner, bias=bias)
+        else:
+            parts = [load.rows(name, inner, bias=bias)[0] for name in _PROJECTIONS[activation]]
+        self.up = load.matrix(parts, activation)
+        self.down = load.output(fused[1] if fused else "down_proj", inner, bias)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        self.kernels.linear_add(residual, self.kernels.linear(x, self.up), self.down, scale)
+
+
+class GatedMLP:
+    """A shared expert whose output is weighted by the sigmoid of one more projection."""
+
+    def __init__(self, load: Loader, mlp: MLP, gate: str) -> None:
+        self.kernels, self.mlp = load.kernels, mlp
+        self.gate = load.matrix([load.linear(gate, 1)])
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        kernels = self.kernels
+        y = kernels.logits(kernels.linear(x, self.mlp.up), self.mlp.down)
+        kernels.gated_add(residual, y if scale == 1 else y * scale, kernels.logits(x, self.gate))
+
+
+class Experts:
+    def __init__(
+        self,
+        load: Loader,
+        count: int,
+        routing: RoutingSpec,
+        width: str = "moe_intermediate_size",
+        activation: Activation = "swiglu",
+        *,
+        router: str = "gate",
+        stacked: Sequence[str] = (),
+        latent: int | None = None,
+    ) -> None:
+        """The checkpoint has a module an expert, or two `stacked` tensors, by default transformers' own."""
+        groups, top_groups = routing.groups, routing.top_groups
+        if count % groups or top_groups > groups or (top_groups < groups and count < 2 * groups):
+            raise DisaggError(f"config.json: n_group and topk_group do not fit {count} experts")
+        if routing.top_k > count // groups * top_groups:
+            raise DisaggError(
+                f"config.json: num_experts_per_tok ({routing.top_k}) is more than can be chosen"
+            )
+        self.kernels, self.routing = load.kernels, routing
+        self.router = load.matrix([load.linear(router, count)])
+        stacked = stacked or (_STACKED_UP[activation], "experts.down_proj")
+        up, down = _read_experts(load, count, load.heads(width), latent or load.hidden, activation, stacked)
+        self.experts = load.kernels.experts(up, down, activation)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.kernels.route(self.kernels.logits(x, self.router), self.routing)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        self.kernels.experts_add(residual, x, self.experts, *self.route(x), scale)
+
+
+class LatentExperts:
+    """Experts that work in a space narrower than the residual stream."""
+
+    def __init__(self, load: Loader, mixture: Experts, width: int, bias: bool) -> None:
+        self.kernels, self.mixture = load.kernels, mixture
+        self.narrow = load.matrix([load.linear("fc1_latent_proj", width, bias)])
+        self.widen = load.output("fc2_latent_proj", Heads(1, width, range(1)), bias)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        latent = self.kernels.linear(x, self.narrow)
+        total = latent.new_zeros(latent.shape, dtype=torch.float32)
+        self.kernels.experts_add(total, latent, self.mixture.experts, *self.mixture.route(x))
+        self.kernels.linear_add(residual, total.to(x.dtype), self.widen, scale)
+
+
+def _read_experts(
+    load: Loader, count: int, inner: Heads, hidden: int, activation: Activation, stacked: Sequence[str]
+) -> tuple[Tensor, Tensor]:
+    names = _PROJECTIONS[activation]
+    if stacked[0] in load:
+        up = load.read(stacked[0], count, len(names) * inner.whole, hidden).unflatten(1, (len(names), -1))
+        up, down = inner.take(up, 2), inner.take(load.read(stacked[1], count, hidden, inner.whole), 2)
+    else:
+        up = torch.empty(count, len(names), inner.local, hidden, dtype=load.kernels.dtype)
+        down = torch.empty(count, hidden, inner.local, dtype=load.kernels.dtype)
+        for index in range(count):
+            expert = load / f"experts.{index}"
+            for part, name in enumerate(names):
+                up[index, part] = inner.take(expert.read(f"{name}.weight", inner.whole, hidden))
+            down[index] = inner.take(expert.read("down_proj.weight", hidden, inner.whole), 1)
+    return up.flatten(1, 2), down

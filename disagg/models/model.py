@@ -1,0 +1,123 @@
+"""The forward pass that all families share. T is the tokens of a flat batch.
+
+It never waits for the device or branches on a tensor's values, so that it can be captured in a CUDA graph.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from cache_manager import KVPool
+from disagg.kernels.interface import Batch
+from disagg.models.loader import Loader
+
+__all__ = ["Block", "Layer", "Model"]
+
+
+class Layer(Protocol):
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        """residual += scale * this rank's part of the layer's output for x [T, hidden]."""
+
+
+@runtime_checkable
+class Cached(Protocol):
+    """A layer that looks at earlier tokens, through pages or a state slot."""
+
+    def attach(self, pool: KVPool) -> None: ...
+
+
+class Block:
+    """Layers that read one RMSNorm of the residual stream, and add to the stream."""
+
+    def __init__(self, norm: Tensor, *layers: Layer) -> None:
+        self.norm, self.layers = norm, layers
+        self.cached = [layer for layer in layers if isinstance(layer, Cached)]
+
+
+class Model:
+    """Each rank holds a stretch of the vocabulary, and ends up with the same stream and the same logits."""
+
+    def __init__(
+        self,
+        load: Loader,
+        blocks: Iterable[Block],
+        *,
+        embedding: str = "model.embed_tokens",
+        norm: str = "model.norm",
+        norm_offset: float = 0,
+        embedding_scale: float = 1.0,
+        residual_scale: float = 1.0,
+        logit_divisor: float = 1.0,
+    ) -> None:
+        self.kernels, self.ranks, self.eps = load.kernels, load.ranks, load.eps
+        self.embedding_scale, self.residual_scale = embedding_scale, residual_scale
+        self.logit_divisor = logit_divisor
+        self.vocab_size = load.config.size("vocab_size")
+        self.stretch = -(-self.vocab_size // self.ranks.size)
+        # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
+        self.embedding = self._table(load, embedding)
+        self.head = (
+            self.embedding if load.config.flag("tie_word_embeddings") else self._table(load, "lm_head")
+        )
+        self.norm = load.norm(norm, offset=norm_offset)
+        self.blocks = list(blocks)
+        # After the last block with a cache, a row matters only if its logits are wanted.
+        cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
+        self._body, self._tail = self.blocks[:cut], self.blocks[cut:]
+
+    def attach(self, pool: KVPool) -> None:
+        for block in self.blocks:
+            for layer in block.cached:
+                layer.attach(pool)
+
+    def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """Advance the cache. Returns the input of `logits` for these rows, by default all."""
+        residual = self._embed(batch.tokens)
+        self._run(self._body, residual, batch)
+        if rows is not None:
+            residual = residual.index_select(0, rows)
+            if not len(rows):
+                return residual
+        self._run(self._tail, residual, batch)
+        return self.kernels.rms_norm(residual, self.norm, self.eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """fp32 [rows, vocab_size]."""
+        logits = self.kernels.logits(hidden, self.head)
+        if self.ranks.size > 1:
+            logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self.vocab_size]
+        return logits if self.logit_divisor == 1 else logits.div_(self.logit_divisor)
+
+    def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
+        rms_norm, eps, scale, alone = (
+            self.kernels.rms_norm,
+            self.eps,
+            self.residual_scale,
+            self.ranks.size == 1,
+        )
+        for block in blocks:
+            x = rms_norm(residual, block.norm, eps)
+            part = residual if alone else torch.zeros_like(residual)
+            for layer in block.layers:
+                layer.add(part, x, batch, scale)
+            if not alone:
+                self.ranks.add(residual, part)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            residual = self.kernels.embed(tokens, self.embedding)
+        else:
+            local = tokens - self.ranks.rank * self.stretch
+            held = local.clamp(0, self.stretch - 1)
+            part = self.kernels.embed(held, self.embedding) * (held == local)[:, None]
+            residual = torch.zeros_like(part)
+            self.ranks.add(residual, part)
+        return residual if self.embedding_scale == 1 else residual.mul_(self.embedding_scale)
+
+    def _table(self, load: Loader, name: str) -> Any:
+        rows = load.linear(name, self.vocab_size).weight[self.ranks.rank * self.stretch :][: self.stretch]
+        if len(rows) < self.stretch:
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, self.stretch - len(rows)))
+        return self.kernels.matrix(rows)

@@ -1,0 +1,57 @@
+"""The processes that share one model by tensor parallelism, and what they exchange."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from disagg.errors import DisaggError
+
+__all__ = ["Ranks"]
+
+# Long enough for ranks that load at different speeds. A dead rank is noticed by its closed connection.
+_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # a torch.distributed backend; only running the model needs one
+
+    @classmethod
+    def connect(cls, rank: int, size: int, store_path: Path | str, device: torch.device | str) -> "Ranks":
+        """Meet the other ranks of this host through a new file. No global process group is made."""
+        if size == 1:
+            return cls()
+        store = dist.FileStore(str(store_path), size)
+        store.set_timeout(_TIMEOUT)
+        if torch.device(device).type == "cuda":
+            if not dist.is_nccl_available():
+                raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
+            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size))
+        # By default Gloo listens on the address that the host's name resolves to.
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
+        return cls(rank, size, gloo(store, rank, size, options))
+
+    def gather(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Every rank's x, in rank order."""
+        parts = x.new_empty((self.size, *x.shape)).unbind()
+        self.group.allgather([list(parts)], [x.contiguous()]).wait()
+        return parts
+
+    def add(self, total: Tensor, part: Tensor) -> None:
+        """total += every rank's part, which may be overwritten."""
+        if part.is_cuda:
+            self.group.allreduce([part]).wait()
+            total += part
+            return
+        # An all-reduce sums each element in an order that depends on its place in the batch.
+        for addend in self.gather(part):
+            total += addend

@@ -1,0 +1,117 @@
+"""The layers that keep a state slot: Gated DeltaNet and Mamba-2, each behind a short convolution."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cache_manager import KVPool
+from disagg.errors import DisaggError
+from disagg.kernels.interface import Batch, DeltaSpec, MambaSpec
+from disagg.models.loader import Heads, Linear, Loader
+
+__all__ = ["GatedDeltaNet", "Mamba2"]
+
+
+class _Recurrent:
+    """What both kinds have: taps, a window of the latest inputs, a decay and one fp32 matrix a head."""
+
+    window: Tensor
+    state: Tensor
+
+    def __init__(
+        self, load: Loader, channels: list[Heads], width: int, bias: bool, heads: Heads, state_dim: int
+    ) -> None:
+        if width < 2:
+            raise DisaggError(f"config.json: a convolution of width {width} is not implemented")
+        self.kernels, self.eps = load.kernels, load.eps
+        whole = sum(section.whole for section in channels)
+        taps = load.read("conv1d.weight", whole, 1, width)[:, 0]
+        conv = Linear.join(Linear(taps, load.read("conv1d.bias", whole) if bias else None).take(*channels))
+        self.taps = load.small(conv.weight.T)
+        self.conv_bias = None if conv.bias is None else load.small(conv.bias)
+        self.channels = len(conv.weight)
+        self.each = heads._replace(width=1)  # of tensors with one value a head
+        self.rate = -self._per_head(load, "A_log").exp()
+        self.dt_bias = self._per_head(load, "dt_bias")
+        shape = (len(heads.held), state_dim, heads.width)
+        self._names = (
+            load.declare_state("window", (width - 1, self.channels), load.dtype, channels * (width - 1)),
+            load.declare_state("state", shape, "float32", [heads._replace(width=state_dim * heads.width)]),
+        )
+
+    def attach(self, pool: KVPool) -> None:
+        self.window, self.state = map(pool.state, self._names)
+
+    def _per_head(self, load: Loader, name: str) -> Tensor:
+        return load.small(self.each.take(load.read(name, self.each.total)))
+
+
+class GatedDeltaNet(_Recurrent):
+    def __init__(self, load: Loader, *, fused: bool = False) -> None:
+        """If `fused`, the checkpoint has in_proj_qkvz and in_proj_ba, each ordered by key head."""
+        config = load.config
+        v = load.heads("linear_num_value_heads", config.size("linear_value_head_dim"))
+        k = load.heads("linear_num_key_heads", config.size("linear_key_head_dim"), serving=v)
+        super().__init__(load, [k, k, v], config.size("linear_conv_kernel_dim"), False, v, k.width)
+        each = self.each
+        if fused:
+            served = v.total // k.total
+            qkvz = load.linear("in_proj_qkvz", 2 * k.whole + 2 * v.whole)
+            whole = qkvz.deal(k.width, k.width, served * v.width, served * v.width)
+            whole += load.linear("in_proj_ba", 2 * v.total).deal(served, served)
+            parts = [part.take(heads)[0] for part, heads in zip(whole, [k, k, v, v, each, each], strict=True)]
+        else:
+            parts = load.rows("in_proj_qkv", k, k, v) + load.rows("in_proj_z", v)
+            parts += load.rows("in_proj_b", each) + load.rows("in_proj_a", each)
+        self.project = load.matrix(parts)
+        self.widths = [self.channels, v.local, each.local, each.local]
+        self.norm = load.norm("norm", v.width).repeat(len(v.held))
+        self.output = load.output("out_proj", v)
+        self.spec = DeltaSpec(len(k.held), len(v.held), k.width, v.width, self.rate, self.dt_bias)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        kernels = self.kernels
+        qkv, gate, b, a = kernels.linear(x, self.project).split_with_sizes(self.widths, 1)
+        qkv = kernels.causal_conv(qkv, self.taps, self.conv_bias, self.window, batch)
+        y = kernels.gated_delta(qkv, a, b, self.spec, self.state, batch)
+        y = kernels.gated_norm(y, gate, self.norm, self.spec.value_dim, self.eps, False)
+        kernels.linear_add(residual, y, self.output, scale)
+
+
+class Mamba2(_Recurrent):
+    def __init__(
+        self, load: Loader, heads: Heads, groups: Heads, *, width: int, conv_bias: bool, bias: bool
+    ) -> None:
+        """`groups` are those of B and C, whose width is the state's."""
+        super().__init__(load, [heads, groups, groups], width, conv_bias, heads, groups.width)
+        self.ranks = load.ranks
+        self.project = load.matrix(load.rows("in_proj", heads, heads, groups, groups, self.each, bias=bias))
+        self.widths = [heads.local, self.channels, self.each.local]
+        self.output = load.output("out_proj", heads, bias)
+        self.group = heads.whole // groups.total
+        self.norm = load.small(groups._replace(width=self.group).take(load.read("norm.weight", heads.whole)))
+        # With fewer groups than ranks, the norm's group is spread over these ranks.
+        spread = max(1, self.ranks.size // groups.total)
+        first = self.ranks.rank // spread * spread
+        self.sharers = slice(first, first + spread) if spread > 1 else None
+        match load.config.get("time_step_limit", [0.0, math.inf]):
+            case [int() | float() as low, int() | float() as high]:
+                limit = float(low), float(high)
+            case other:
+                raise DisaggError(f"config.json: time_step_limit must be two numbers, not {other}")
+        sizes = len(heads.held), len(groups.held), heads.width, groups.width
+        self.spec = MambaSpec(*sizes, self.rate, self.dt_bias, self._per_head(load, "D"), limit)
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        kernels = self.kernels
+        gate, xbc, dt = kernels.linear(x, self.project).split_with_sizes(self.widths, 1)
+        xbc = kernels.causal_conv(xbc, self.taps, self.conv_bias, self.window, batch)
+        y = kernels.mamba2(xbc, dt, self.spec, self.state, batch)
+        if self.sharers:
+            # Each normalizes the whole group, so the sum of squares keeps the kernel's fixed order.
+            y, gate = (torch.cat(self.ranks.gather(part)[self.sharers], dim=1) for part in (y, gate))
+        y = kernels.gated_norm(y, gate, self.norm, self.group, self.eps, True)
+        if self.sharers:
+            y = y.narrow(1, (self.ranks.rank - self.sharers.start) * self.widths[0], self.widths[0])
+        kernels.linear_add(residual, y, self.output, scale)

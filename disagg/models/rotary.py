@@ -1,0 +1,49 @@
+"""The table of cosines and sines for rotary position embeddings, with the config's scaling."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg.errors import DisaggError
+from disagg.models.config import Config
+
+__all__ = ["rotary_table"]
+
+
+def rotary_table(config: Config, head_dim: int, positions: int) -> Tensor:
+    """fp32 [positions, 2, rotary_dim / 2]. A position's row does not depend on the table's length."""
+    dim = int(head_dim * config.number("partial_rotary_factor", 1))
+    if dim % 2 or not dim:
+        raise DisaggError(f"config.json: head_dim and partial_rotary_factor give {dim} rotary dimensions")
+    theta = config.number("rope_theta")
+    speeds = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)  # radians a position
+    kind = config.get("rope_type")
+    gain = 1.0
+    if kind != "default":
+        factor = config.number("factor")
+        kept = torch.zeros_like(speeds)  # how much of each speed is spared the division by `factor`
+        trained = config.size("original_max_position_embeddings", config.size("max_position_embeddings"))
+        if kind == "llama3":
+            low, high = config.number("low_freq_factor"), config.number("high_freq_factor")
+            kept = ((trained * speeds / math.tau - low) / (high - low)).clamp(0, 1)
+        elif kind == "yarn":
+            kept = _yarn_ramp(config, dim, theta, trained)
+            gain = config.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        speeds = speeds * kept + speeds / factor * (1 - kept)
+    # Angles are fp32 products, as in training. numpy's functions, unlike torch's, never depend on threads.
+    angles = np.outer(np.arange(positions, dtype=np.float32), speeds.numpy())
+    return torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)], axis=1)).mul_(gain)
+
+
+def _yarn_ramp(config: Config, dim: int, theta: float, trained: int) -> Tensor:
+    def pair_with(turns: float) -> float:
+        """The pair of dimensions that turns so often over the trained context."""
+        return dim / 2 * math.log(trained / (turns * math.tau), theta)
+
+    first, last = pair_with(config.number("beta_fast", 32)), pair_with(config.number("beta_slow", 1))
+    if config.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
+    return 1 - ((torch.arange(dim // 2) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -1,0 +1,131 @@
+"""Loads a model and runs steps on it, one at a time."""
+
+import hashlib
+import importlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from cache_manager import KVPool
+from disagg.errors import DisaggError
+from disagg.kernels import load_kernels
+from disagg.models.config import Config
+from disagg.models.loader import Loader
+from disagg.models.model import Model
+from disagg.models.ranks import Ranks
+from disagg.models.weights import Checkpoint, DummyWeights
+from disagg.runner.batch import logit_rows, make_batch
+from disagg.runner.sampler import Distribution
+from disagg.step import Outcome, Step, Work
+
+__all__ = ["Runner"]
+
+_DTYPES = {
+    "auto": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+_LOGITS_AT_ONCE = 2**23  # 32 MiB, however many rows are scored
+
+
+class Runner:
+    depth = 1  # steps that may be launched before the first is collected
+    pool: KVPool
+
+    def __init__(self, load: Loader) -> None:
+        family = importlib.import_module(f"disagg.models.families.{load.config.family.module}")
+        self.model: Model = family.build(load)
+        self.kernels, self.max_model_len = load.kernels, load.max_model_len
+        self.layout, self.page_runs, self.slot_runs = load.cache()
+        pattern = [type(layer).__name__ for block in self.model.blocks for layer in block.layers]
+        order = "packed" if self.layout.packed else "plain"
+        self.fingerprint = {
+            "layer_pattern": f"{len(pattern)} layers, {_digest(pattern)}",
+            "config": _digest(load.config.used),
+            "weights": load.weights.identity(),
+            "kv_dtype": self.layout.dtype,
+            "state_dtype": "+".join(sorted({state.dtype for state in self.layout.states})) or "none",
+            "page_size": str(self.layout.page_size),
+            "layout": f"{order}, {_digest([self.page_runs, self.slot_runs])}",
+        }
+        self._drawn: dict[int, int] = {}  # by sequence, in the latest step with work
+
+    @staticmethod
+    def load(
+        folder: Path | str,
+        *,
+        max_model_len: int,
+        kernels: str = "auto",
+        dtype: str = "auto",
+        device: torch.device | str = "cpu",
+        load_format: str = "auto",
+        page_size: int = 16,
+        enforce_eager: bool = False,
+        max_num_seqs: int = 256,
+        ranks: Ranks | None = None,
+    ) -> "Runner":
+        """`enforce_eager` and `max_num_seqs` concern CUDA graphs alone."""
+        if dtype not in _DTYPES:
+            raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+        if load_format not in ("auto", "safetensors", "dummy"):
+            raise DisaggError(f"load format must be auto, safetensors or dummy, not {load_format!r}")
+        if page_size < 1 or max_model_len < 1:
+            raise DisaggError("the page size and the longest sequence must be positive")
+        config = Config(Path(folder))
+        weights = DummyWeights() if load_format == "dummy" else Checkpoint(Path(folder))
+        kernel_set = load_kernels(kernels, _DTYPES[dtype], device)
+        return Runner(Loader(config, weights, kernel_set, ranks or Ranks(), page_size, max_model_len))
+
+    def attach(self, pool: KVPool) -> None:
+        if pool.layout != self.layout:
+            raise ValueError("the pool was not made with this runner's layout")
+        self.pool = pool
+        self.model.attach(pool)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], list[Outcome]]:
+        """Run a step. The result gives an outcome for each work."""
+        self.pool.copy(step.page_copies, step.slot_copies)
+        outcomes = self._compute(step.work) if step.work else []
+        return lambda: outcomes
+
+    def _compute(self, work: Sequence[Work]) -> list[Outcome]:
+        if max(item.end for item in work) > self.max_model_len:
+            raise ValueError(
+                f"a sequence is longer than the {self.max_model_len} tokens that were loaded for"
+            )
+        batch = make_batch(work, self._drawn, self.layout.page_size, self.kernels.device)
+        wanted = logit_rows(work)
+        rows = None
+        if len(wanted) < len(batch.tokens):
+            rows = torch.tensor([row for row, _, _ in wanted], dtype=torch.int32, device=self.kernels.device)
+        hidden = self.model.forward(batch, rows)
+
+        outcomes = [Outcome([]) for _ in work]
+        at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
+        for first in range(0, len(wanted), at_once):
+            logits = self.model.logits(hidden[first : first + at_once]).cpu().numpy()
+            for row, (_, index, offset) in zip(logits, wanted[first : first + at_once], strict=True):
+                self._choose(Distribution(row), work[index], offset, outcomes[index])
+        pairs = zip(work, outcomes, strict=True)
+        self._drawn = {item.sequence: outcome.drawn[0].token for item, outcome in pairs if outcome.drawn}
+        return outcomes
+
+    def _choose(self, distribution: Distribution, work: Work, offset: int, outcome: Outcome) -> None:
+        if offset < len(work.scored):
+            outcome.scored.append(distribution.score(work.scored[offset], work.scored_top))
+        end = work.end
+        if work.start + offset + 1 == end:
+            for draw in work.draws:
+                if not work.tokens and len(draw.history) == work.start:
+                    # The scheduler could not know the token that this work runs.
+                    draw = replace(draw, history=[*draw.history, self._drawn[work.sequence]])
+                outcome.drawn.append(distribution.draw(draw, end))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,231 @@
+"""Tiny random checkpoints of every family, made with transformers and without the network.
+
+They are sensitive: states decay slowly, no norm or bias has its neutral value, and sizes that could be
+confused differ. All run on 2 and 4 tensor-parallel ranks.
+"""
+
+import functools
+import json
+from itertools import product
+from pathlib import Path
+
+VOCAB_SIZE = 512
+EOS = 2
+SPECIAL_TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+_DENSE = {"num_hidden_layers": 2, "rope_theta": 5000.0}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "rope_theta": 5000.0,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_SHARED = {"shared_expert_intermediate_size": 56}
+_NEMOTRON = {
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+# Name: (model type, options).
+FAMILIES = {
+    "llama": ("llama", _DENSE),
+    "qwen2": ("qwen2", _DENSE | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", _DENSE | {"head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", _DENSE | _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3_next": ("qwen3_next", _DELTA | _EXPERTS | _SHARED),
+    "qwen3_5": ("qwen3_5_text", _DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _EXPERTS | _SHARED),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M-"}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        _NEMOTRON
+        | {
+            "hybrid_override_pattern": "ME*ME",
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.5,
+            "moe_intermediate_size": 40,
+            "moe_shared_expert_intermediate_size": 56,
+        },
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "position_embedding_type": "nope",
+            "mamba_n_heads": 16,
+            "mamba_d_state": 24,
+            "mamba_chunk_size": 32,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 40,
+            "shared_intermediate_size": 56,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.7,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 1.25,
+        },
+    ),
+}
+
+
+def make_checkpoint(family, folder, *, seed=0, published=True, **options):
+    """Write a bf16 checkpoint with a tokenizer, and return its folder. `options` change the config.
+
+    It has the publisher's weight names and config spelling, or if not `published` transformers' own.
+    """
+    import torch
+    import transformers
+
+    folder = Path(folder)
+    model_type, sizes = FAMILIES[family]
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | sizes | options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(_sensitive(name, tensor, generator))
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=published)
+    if published:
+        _publish(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def _sensitive(name, tensor, generator):
+    import torch
+
+    noise = torch.randn(tensor.shape, generator=generator)
+    if name.endswith("A_log"):
+        return -6 + 3 * torch.rand(tensor.shape, generator=generator)
+    if "norm" in name or name.endswith(".D"):
+        return tensor + 0.2 * noise
+    if tensor.ndim == 1:
+        return 0.2 * noise
+    return noise * tensor.shape[-1] ** -0.5
+
+
+def edit_config(folder, **options):
+    """Set options in config.json, where a published Qwen3.5 would have them."""
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(options)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _publish(folder):
+    """Respell what transformers saved as the model's publisher does."""
+    config = json.loads((folder / "config.json").read_text())
+    model_type = config["model_type"]
+    if model_type.startswith("qwen3_5"):
+        outer = {"model_type": model_type.removesuffix("_text"), "vision_config": {"depth": 1}}
+        config = outer | {"tie_word_embeddings": config["tie_word_embeddings"], "text_config": config}
+        config["text_config"]["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+        _publish_qwen3_5_weights(folder)
+    elif rope := config.pop("rope_parameters", None):
+        config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if model_type == "qwen3_moe" and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+    if model_type == "granitemoehybrid":
+        names = {"linear_attention": "mamba", "full_attention": "attention"}
+        config["layer_types"] = [names.get(kind, kind) for kind in config["layer_types"]]
+    if model_type == "nemotron_h":
+        letters = {"linear_attention": "M", "mamba": "M", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters.get(kind, "*") for kind in config.pop("layers_block_type"))
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _publish_qwen3_5_weights(folder):
+    """Two indexed shards, with the language model beside a vision tower and draft layers."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = {"model.visual.pos_embed.weight": torch.ones(4, 4), "mtp.fc.weight": torch.ones(4, 4)}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if name.startswith("model.") and not name.startswith("model.language_model."):
+            name = name.replace("model.", "model.language_model.", 1)
+        tensors[name] = tensor
+    for name in [name for name in tensors if name.endswith(".experts.0.down_proj.weight")]:
+        prefix = name.removesuffix(".0.down_proj.weight")
+        count = sum(other.startswith(prefix) for other in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], dim=1), f"{prefix}.down_proj": down}
+    shards = {
+        name: f"model.safetensors-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)
+    }
+    for shard in set(shards.values()):
+        held = {name: tensor for name, tensor in tensors.items() if shards[name] == shard}
+        save_file(held, folder / shard, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    (folder / "model.safetensors").unlink()
+
+
+def write_tokenizer(folder):
+    """Byte-level BPE: the special tokens, the 256 bytes, then pairs of common letters."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    singles = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = list(product("Ġetaoinshrdlucmw", "etaoinshrdlucmwf"))[: VOCAB_SIZE - len(singles)]
+    pieces = singles + [left + right for left, right in merges]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": SPECIAL_TOKENS[EOS],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def reference_logits(folder, tokens):
+    """transformers' fp32 logits [len(tokens), vocabulary] after each token."""
+    return _reference_logits(Path(folder), tuple(tokens))
+
+
+@functools.lru_cache(maxsize=64)
+def _reference_logits(folder, tokens):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0]

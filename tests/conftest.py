@@ -1,0 +1,34 @@
+"""The models that tests share. Treat their folders as read-only."""
+
+import functools
+
+import pytest
+
+from disagg.hub import fetch
+from tests.checkpoints import make_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family) is the folder of a tiny random model of `checkpoints.FAMILIES`, made once."""
+    return functools.cache(lambda family: make_checkpoint(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def dense_model(checkpoint):
+    return checkpoint("llama")
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(checkpoint):
+    return checkpoint("qwen3_5")
+
+
+@pytest.fixture(scope="session")
+def mamba_model(checkpoint):
+    return checkpoint("nemotron_h")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,52 @@
+"""Drives a runner's model without a scheduler."""
+
+import random
+
+import torch
+
+from cache_manager import KVPool
+from disagg.runner import Runner
+from disagg.runner.batch import make_batch
+from disagg.step import Work
+
+PAGES_EACH = 8
+SEQUENCES = 4
+
+
+def random_tokens(count, seed=0, vocab_size=500):
+    return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+TOKENS = random_tokens(61)
+CHUNKS = (1, 36, 2, 17, 1, 1, 3)  # shorter and longer than a convolution, across pages, and decoding
+
+
+def start(folder, **options):
+    """A runner whose pool is full of NaN, so that reading what was never written shows."""
+    runner = Runner.load(folder, max_model_len=PAGES_EACH * 16, **options)
+    pool = KVPool(runner.layout, PAGES_EACH * SEQUENCES, SEQUENCES if runner.layout.states else 0)
+    pool.buffer.fill_(255)
+    runner.attach(pool)
+    return runner
+
+
+def work(sequence, tokens, first=0, **fields):
+    """Each of the sequences has its own slot, and its own scattered pages."""
+    pages = list(range(sequence, PAGES_EACH * SEQUENCES, SEQUENCES))[::-1]
+    return Work(sequence, tokens, first, pages, sequence, **fields)
+
+
+def step_logits(runner, items):
+    batch = make_batch(items, {}, runner.layout.page_size, runner.kernels.device)
+    return runner.model.logits(runner.model.forward(batch))
+
+
+def forced_logits(runner, tokens=TOKENS, chunks=CHUNKS, between=lambda: None):
+    """The logits after every token, computed a chunk a step."""
+    assert sum(chunks) == len(tokens)
+    logits, first = [], 0
+    for count in chunks:
+        logits.append(step_logits(runner, [work(1, tokens[first : first + count], first)]))
+        first += count
+        between()
+    return torch.cat(logits)
