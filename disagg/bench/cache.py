@@ -41,8 +41,9 @@ def command(
     kernels, prefill = _prefill_seconds(model)
     console.print(f"A prefill of {_PREFILL:,} tokens on one core ({kernels} kernels): {prefill * 1e3:.0f} ms")
     long = Table(f"Acquire, publish, release {_LONG_PROMPT:,} tokens", "ms", "Share of the prefill")
-    sizes = [f"{pages:,} pages" for pages in _POOL_SIZES]
-    flat = Table(f"Microseconds ({_PROMPT}-token prompts)", *sizes, "Most / least")
+    sizes = [f"{pages:,}" for pages in _POOL_SIZES]
+    title = f"Microseconds by the pool's pages, with {_PROMPT}-token prompts"
+    flat = Table("Operation", *sizes, "Most / least", title=title)
     for kind, hybrid in (("dense", False), ("hybrid", True)):
         loads = [_Load(pages, hybrid) for pages in _POOL_SIZES]
         for name, operation in _OPERATIONS.items():
@@ -186,7 +187,7 @@ def _prefill_seconds(model: str) -> tuple[str, float]:
     """The kernel set, and the faster of two prefills."""
     runner = Runner.load(fetch(model), max_model_len=_PREFILL)
     runner.kernels.use_cores(psutil.Process().cpu_affinity()[:1])
-    manager = KVCacheManager(_PREFILL // 16, num_state_slots=bool(runner.layout.states))
+    manager = KVCacheManager(_PREFILL // 16, num_state_slots=1 if runner.layout.states else 0)
     runner.attach(KVPool(runner.layout, manager.num_pages, manager.num_state_slots))
     allocation = manager.acquire([position % 100 for position in range(_PREFILL)])
     draw = Draw(SamplingParams(temperature=0, seed=0), 0, _PREFILL, [])
