@@ -156,7 +156,8 @@ class Sampling(Body):
         fields = defaults | {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         if limit is None and "max_tokens" in defaults:
             limit = max(1, min(defaults["max_tokens"], room))
-        return SamplingParams(**(fields | more | {"max_tokens": limit}))
+        fields["max_tokens"] = limit
+        return SamplingParams(**fields | more)
 
 
 class Completion(Sampling):

@@ -176,6 +176,7 @@ def _check(results: Results) -> None:
     for run in results.runs:
         where = f"{run.workload} on {run.server}"
         if errors := [stream.error for stream in run.streams if stream.error]:
-            raise DisaggError(f"{where}: {len(errors)} requests failed, the first with {errors[0]}")
+            share = f"{len(errors)} of {len(run.streams)}"
+            raise DisaggError(f"{where}: {share} requests failed; the first: {errors[0]}")
         if failures := run.metrics.get("handoff_failures"):
             raise DisaggError(f"{where}: {failures:.0f} hand-offs failed")

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -14,6 +15,8 @@ from disagg.errors import DisaggError
 
 _COLOURS = ["#0b6fb8", "#d9622b", "#2e9c6a", "#8a5cc2", "#b8860b", "#c2457e"]
 _INK, _SHADE = "#30343b", "#e4e6ea"
+_STYLE: dict[Any, Any] = {"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left"}
+_STYLE |= {"font.size": 9.5, "axes.titlesize": 10.5, "text.color": _INK}
 
 
 def draw(results: Results, path: Path) -> None:
@@ -25,8 +28,7 @@ def draw(results: Results, path: Path) -> None:
     runs = [_median_run(runs) for server in colours if (runs := results.of(server, shown))]
     loaded = any(run.loads for run in results.runs)
     heights = [1.45] * len(runs) + [2.9]
-    style = {"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left"}
-    with rc_context({**style, "font.size": 9.5, "axes.titlesize": 10.5, "text.color": _INK}):
+    with rc_context(_STYLE):
         figure = Figure(figsize=(11, sum(heights) + 0.5), dpi=140, layout="constrained")
         rows = figure.add_gridspec(len(heights), 1, height_ratios=heights, hspace=0.06)
         end = max((one.times[-1] for run in runs for one in run.streams if one.times), default=1.0)
@@ -39,7 +41,8 @@ def draw(results: Results, path: Path) -> None:
                     ". Shaded: a long prompt waits for its first token" if shown == "interference" else ""
                 )
                 axes.set_xlabel(f"Seconds of the {shown} workload. A tick is a token{shading}.")
-        panels = map(figure.add_subplot, rows[-1].subgridspec(1, bool(timed) + 2 * loaded, wspace=0.06))
+        cells = rows[-1].subgridspec(1, bool(timed) + 2 * loaded or 1, wspace=0.06)
+        panels = (figure.add_subplot(cells[index]) for index in range(cells.ncols))
         if timed:
             _throughput(next(panels), results, timed, colours)
         if loaded:
