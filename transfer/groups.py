@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,13 @@ from transfer.interface import Link
 from transfer.memory import Memory
 from transfer.settings import environment
 from transfer.spans import Table
-from transfer.staging import Stage, messages
+from transfer.staging import Stage, windows
 
 _c10d: Any = dist  # its stubs lack the back ends' options, and CPU builds lack NCCL
 _cuda: Any = torch.cuda
-_IN_FLIGHT = 32
-_STAGES = 3
+_WINDOW_BYTES = 16 << 20
+_WINDOWS_IN_FLIGHT = 2
+_BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # its value never matters
 
 
 class _ChannelStore(dist.Store):
@@ -61,55 +62,68 @@ class _ChannelStore(dist.Store):
         raise TransferError("malformed rendezvous")
 
 
+class _Posted(NamedTuple):
+    window: Table
+    stage: Stage | None
+    works: list[Any]
+
+
 class _GroupLink(Link):
     _group: Any
     _on_host: bool  # where the library wants its tensors
+    _small_bytes: int  # ranges that average less are packed into one message
 
-    def __init__(self, memory: Memory, channel: Channel, rank: int) -> None:
-        self._memory, self._channel, self._peer = memory, channel, 1 - rank
+    def __init__(self, memory: Memory, channel: Channel, sending: bool) -> None:
+        self._memory, self._channel, self._sending = memory, channel, sending
+        self._rank, self._peer = (0, 1) if sending else (1, 0)
         self._store = _ChannelStore(channel)  # the group holds only its C++ half
         self._stages: list[Stage] = []
 
     def receive(self, spans: Table) -> None:
-        self._move(spans[:, 1:], sending=False)
+        self._move(spans[:, 1:])
 
     def send(self, ranges: Table) -> None:
-        self._move(ranges, sending=True)
+        self._move(ranges)
 
-    def _move(self, ranges: Table, *, sending: bool) -> None:
-        post = self._group.send if sending else self._group.recv
-        posted: deque[tuple[Any, Stage | None, Table]] = deque()
-
-        def finish_oldest() -> None:
-            work, stage, message = posted[0]
-            self._wait(work)
-            posted.popleft()
-            if stage:
-                if not sending:
-                    stage.scatter(message)
-                self._stages.append(stage)
-
+    def _move(self, ranges: Table) -> None:
+        posted: deque[_Posted] = deque()
         try:
-            for message in messages(ranges):
-                direct = len(message) == 1 and self._memory.on_host == self._on_host
-                while len(posted) >= (_IN_FLIGHT if direct else _STAGES):
-                    finish_oldest()
-                if direct:
-                    offset, nbytes = message[0].tolist()
-                    stage, tensor = None, self._memory.tensor[offset : offset + nbytes]
-                else:
-                    stage = self._stages.pop() if self._stages else Stage(self._memory, on_host=self._on_host)
-                    tensor = stage.buffer.tensor[: int(message[:, 1].sum())]
-                    if sending:
-                        stage.gather(message)
-                posted.append((post([tensor], self._peer, 0), stage, message))
+            for window in windows(ranges, _WINDOW_BYTES):
+                if len(posted) == _WINDOWS_IN_FLIGHT:
+                    self._finish(posted.popleft())
+                posted.append(self._start(window))
             while posted:
-                finish_oldest()
+                self._finish(posted.popleft())
         except BaseException:
             self._halt()
             raise
 
-    def _wait(self, work: Any) -> None:
+    def _start(self, window: Table) -> _Posted:
+        nbytes = int(window[:, 1].sum())
+        packed = len(window) > 1 and nbytes < len(window) * self._small_bytes
+        if not packed and self._memory.on_host == self._on_host:
+            pool = self._memory.tensor
+            return _Posted(window, None, self._post([pool[at : at + size] for at, size in window.tolist()]))
+        if not self._stages:
+            self._stages.append(Stage(self._memory, _WINDOW_BYTES, on_host=self._on_host))
+        stage = self._stages.pop()
+        if self._sending:
+            stage.gather(window)
+        parts = stage.buffer.tensor[:nbytes].split_with_sizes([nbytes] if packed else window[:, 1].tolist())
+        return _Posted(window, stage, self._post(list(parts)))
+
+    def _finish(self, posted: _Posted) -> None:
+        self._wait(posted.works)
+        if posted.stage:
+            if not self._sending:
+                posted.stage.scatter(posted.window)
+            self._stages.append(posted.stage)
+
+    def _post(self, tensors: list[torch.Tensor]) -> list[Any]:
+        post = self._group.send if self._sending else self._group.recv
+        return [post([tensor], self._peer, 0) for tensor in tensors]
+
+    def _wait(self, works: list[Any]) -> None:
         raise NotImplementedError
 
     def _halt(self) -> None:
@@ -118,22 +132,34 @@ class _GroupLink(Link):
 
 
 class GlooLink(_GroupLink):
-    _on_host = True
+    """When its connection breaks, Gloo wakes no one who waits for a message that is partly on the wire.
 
-    def __init__(self, memory: Memory, channel: Channel, rank: int, timeout: float, host: str) -> None:
-        super().__init__(memory, channel, rank)
+    So each window ends with one byte, which the puller answers with another, and those are waited for first.
+    """
+
+    _on_host = True
+    _small_bytes = 64 << 10
+
+    def __init__(self, memory: Memory, channel: Channel, sending: bool, timeout: float, device: Any) -> None:
+        super().__init__(memory, channel, sending)
         options = _c10d.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)]
-        options._timeout, options._threads = timedelta(seconds=timeout), 1
-        self._group = _c10d.ProcessGroupGloo(self._store, rank, 2, options)
+        options._devices, options._timeout, options._threads = [device], timedelta(seconds=timeout), 1
+        self._group = _c10d.ProcessGroupGloo(self._store, self._rank, 2, options)
         self._store.finish()
 
     def abort(self) -> None:
         self._halt()
 
-    def _wait(self, work: Any) -> None:
+    def _post(self, tensors: list[torch.Tensor]) -> list[Any]:
+        works = super()._post([*tensors, _BYTE])
+        return [*works, self._group.recv([_BYTE], self._peer, 0)] if self._sending else works
+
+    def _wait(self, works: list[Any]) -> None:
         try:
-            work.wait()
+            for work in reversed(works):
+                work.wait()
+            if not self._sending:
+                self._group.send([_BYTE], self._peer, 0).wait()
         except RuntimeError as error:
             if "Timed out" in str(error):
                 raise TimeoutError from error
@@ -142,14 +168,15 @@ class GlooLink(_GroupLink):
     def _halt(self) -> None:
         # Gloo's own abort() does nothing, but any wait that times out closes the pair.
         with contextlib.suppress(RuntimeError):
-            self._group.recv([torch.empty(1)], self._peer, 1).wait(timedelta(milliseconds=1))
+            self._group.recv([_BYTE], self._peer, 1).wait(timedelta(milliseconds=1))
 
 
 class NcclLink(_GroupLink):
     _on_host = False
+    _small_bytes = 4 << 20  # each message is a kernel launch; packing is a copy within the card
 
-    def __init__(self, memory: Memory, channel: Channel, rank: int, timeout: float) -> None:
-        super().__init__(memory, channel, rank)
+    def __init__(self, memory: Memory, channel: Channel, sending: bool, timeout: float) -> None:
+        super().__init__(memory, channel, sending)
         self._timeout = timeout
         # NCCL's stream waits for the current one, which must not be the one that computes. This thread
         # belongs to this peer, so the setting can stay.
@@ -161,29 +188,29 @@ class NcclLink(_GroupLink):
         # In this mode torch starts no watchdog. That thread ends the process on an error, or in its mildest
         # mode sleeps for a minute before it aborts the communicator; and it would poll the store.
         with environment(TORCH_NCCL_BLOCKING_WAIT="1"):
-            self._group = _c10d.ProcessGroupNCCL(self._store, rank, 2, options)
+            self._group = _c10d.ProcessGroupNCCL(self._store, self._rank, 2, options)
         try:
             # The communicator forms on the first message, which must come while the channel is the store's.
-            post = self._group.recv if rank else self._group.send
-            self._wait(post([torch.empty(1, dtype=torch.uint8, device=memory.device)], self._peer, 0))
+            self._wait(self._post([_BYTE.to(memory.device)]))
             self._store.finish()
         except Exception as error:
             self._halt()
-            if isinstance(error, _c10d.DistBackendError) and not channel.readable(wait=False):
+            if isinstance(error, _c10d.DistBackendError):
                 raise TransportUnavailable(f"nccl cannot join the pair: {error}") from error
             raise
 
     def close(self) -> None:
         self._halt()
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, works: list[Any]) -> None:
         began = time.monotonic()
-        while not work.is_completed():  # also true after an error
+        while not works[-1].is_completed():  # also true after an error
             waited = time.monotonic() - began
             if waited > self._timeout or self._channel.aborted:
                 raise TimeoutError
             time.sleep(min(0.02, max(2e-5, waited / 32)))
-        work.wait()  # raises that error
+        for work in works:
+            work.wait()  # raises that error
 
     def _halt(self) -> None:
         self._group.abort()

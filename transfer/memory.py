@@ -9,6 +9,7 @@ import weakref
 import zlib
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,11 @@ from transfer.spans import Table
 
 if TYPE_CHECKING:
     import torch
+
+try:
+    _native: ctypes.CDLL | None = ctypes.CDLL(str(Path(__file__).with_name("libcopy.so")))
+except OSError:  # installed without a compiler
+    _native = None
 
 
 class Memory:
@@ -86,8 +92,12 @@ class HostMemory(Memory):
         return torch.from_numpy(self.array)
 
     def copy(self, moves: Table) -> None:
-        for source, destination, nbytes in moves.tolist():
-            ctypes.memmove(destination, source, nbytes)
+        if _native:
+            table = np.ascontiguousarray(moves, np.int64)
+            _native.copy_blocks(ctypes.c_void_p(table.ctypes.data), ctypes.c_size_t(len(table)))
+        else:
+            for source, destination, nbytes in moves.tolist():
+                ctypes.memmove(destination, source, nbytes)
 
 
 class SharedMemory(HostMemory):

@@ -14,8 +14,6 @@ from transfer.interface import Link, Transport
 from transfer.memory import Memory
 from transfer.settings import interface_of
 
-SOURCE, PULLER = 0, 1
-
 
 class _Pairwise(Transport):
     two_sided = True
@@ -28,24 +26,36 @@ class _Pairwise(Transport):
         importlib.import_module("transfer.groups")
 
     def connect(self, peer: Address, channel: Channel) -> Link:
-        return self._join(channel, PULLER)
+        return self._join(channel, sending=False)
 
     def accept(self, channel: Channel) -> Link:
-        return self._join(channel, SOURCE)
+        return self._join(channel, sending=True)
 
-    def _join(self, channel: Channel, rank: int) -> Link:
+    def _join(self, channel: Channel, sending: bool) -> Link:
         raise NotImplementedError
 
 
 class Gloo(_Pairwise):
     name = "gloo"
 
-    def _join(self, channel: Channel, rank: int) -> Link:
+    def __init__(self, memory: Memory, host: str, timeout: float) -> None:
+        super().__init__(memory, host, timeout)
+        # A device is a listener and a thread that wakes every 10 ms, so all groups on an address share one.
+        self._devices: dict[str, object] = {}
+
+    def close(self) -> None:
+        self._devices.clear()
+
+    def _join(self, channel: Channel, sending: bool) -> Link:
+        from torch.distributed import ProcessGroupGloo
+
         from transfer.groups import GlooLink
 
         # Gloo tells the peer the address that it binds, so a wildcard will not do.
         host = channel.local_host if ipaddress.ip_address(self.host).is_unspecified else self.host
-        return GlooLink(self.memory, channel, rank, self.timeout, host)
+        if host not in self._devices:
+            self._devices[host] = ProcessGroupGloo.create_device(hostname=host, lazy_init=False)
+        return GlooLink(self.memory, channel, sending, self.timeout, self._devices[host])
 
 
 class Nccl(_Pairwise):
@@ -67,7 +77,7 @@ class Nccl(_Pairwise):
     def reaches(self, peer: Address) -> bool:
         return peer.offers[self.name] != self.offer  # NCCL refuses two ranks on one card
 
-    def _join(self, channel: Channel, rank: int) -> Link:
+    def _join(self, channel: Channel, sending: bool) -> Link:
         from transfer.groups import NcclLink
 
-        return NcclLink(self.memory, channel, rank, self.timeout)
+        return NcclLink(self.memory, channel, sending, self.timeout)

@@ -7,7 +7,9 @@ from transfer.channel import Channel
 from transfer.interface import Link, Transport
 from transfer.memory import Memory
 from transfer.spans import Table, merged
-from transfer.staging import Stage, messages
+from transfer.staging import Stage, windows
+
+_STAGE_BYTES = 4 << 20
 
 
 class _DirectLink(Link):
@@ -26,18 +28,18 @@ class _StagedLink(Link):
     """For device memory. The socket's own buffers keep the wire busy while the stage is copied."""
 
     def __init__(self, memory: Memory, channel: Channel) -> None:
-        self._stage = Stage(memory, on_host=True)
+        self._stage = Stage(memory, _STAGE_BYTES, on_host=True)
         self._channel = channel
 
     def receive(self, spans: Table) -> None:
-        for message in messages(merged(spans[:, 1:])):
-            self._channel.receive_into(np.array([[self._stage.buffer.pointer, message[:, 1].sum()]]))
-            self._stage.scatter(message)
+        for window in windows(merged(spans[:, 1:]), _STAGE_BYTES):
+            self._channel.receive_into(np.array([[self._stage.buffer.pointer, window[:, 1].sum()]]))
+            self._stage.scatter(window)
 
     def send(self, ranges: Table) -> None:
-        for message in messages(merged(ranges)):
-            self._stage.gather(message)
-            self._channel.send_from(np.array([[self._stage.buffer.pointer, message[:, 1].sum()]]))
+        for window in windows(merged(ranges), _STAGE_BYTES):
+            self._stage.gather(window)
+            self._channel.send_from(np.array([[self._stage.buffer.pointer, window[:, 1].sum()]]))
 
 
 class Tcp(Transport):

@@ -18,6 +18,7 @@ from transfer.interface import Link, Transport
 from transfer.memory import Memory
 from transfer.settings import environment, interface_of
 from transfer.spans import Table
+from transfer.staging import windows
 
 # A posted read cannot be cancelled, and on one host it holds the agent, so a pull is posted in parts.
 _PART_BYTES = 32 << 20
@@ -74,14 +75,12 @@ class Agent:
                 except self._nixl.nixlNotFoundError:
                     return  # NIXL drops a peer by itself when it disconnects
 
-    def read(self, name: bytes, pointer: int, on_host: bool, index: int, spans: Table) -> None:
+    def read(self, name: bytes, pointer: int, on_host: bool, index: int, remote: Table, local: Table) -> None:
         """Returns or raises only when NIXL says that the read is over, however long that takes."""
         self._memory.enter()
-        local = self._descriptors(
-            spans[:, 1:], self._memory.pointer, self._memory.on_host, self._memory.index
-        )
-        remote = self._descriptors(spans[:, ::2], pointer, on_host, index)
-        request = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, name, "", self._backends)
+        ours = self._descriptors(local, self._memory.pointer, self._memory.on_host, self._memory.index)
+        theirs = self._descriptors(remote, pointer, on_host, index)
+        request = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, name, "", self._backends)
         try:
             began = time.monotonic()
             status = self._agent.postXferReq(request, "")
@@ -114,11 +113,12 @@ class _UcxLink(Link):
                 raise TransferError("malformed reply")
 
     def receive(self, spans: Table) -> None:
-        cuts = np.flatnonzero(np.diff((spans[:, 2].cumsum() - 1) // _PART_BYTES)) + 1
-        for part in np.split(spans, cuts):
+        for remote, local in zip(
+            windows(spans[:, ::2], _PART_BYTES), windows(spans[:, 1:], _PART_BYTES), strict=True
+        ):
             if self._channel.aborted:
                 raise TransferError("aborted")
-            self._agent.read(self._name, *self._remote, part)
+            self._agent.read(self._name, *self._remote, remote, local)
 
     def close(self) -> None:
         self._agent.remove(self._name)
