@@ -1,4 +1,4 @@
-"""Builds the C kernels as plain shared libraries, one for each instruction set. Each is optional."""
+"""Builds the C code as optional, plain shared libraries: the kernels once for each instruction set."""
 
 import os
 import platform
@@ -31,7 +31,10 @@ def compile_library(sources: list[str], flags: list[str], output: Path) -> None:
 
 def libraries() -> list[Extension]:
     pool = SHARED / "pool.c"
-    found = [Extension("linear_attn.libpool", [str(pool)], optional=True)]
+    found = [
+        Extension("linear_attn.libpool", [str(pool)], optional=True),
+        Extension("transfer.libcopy", ["transfer/copy.c"], optional=True),
+    ]
     for package, folder in (("linear_attn", SHARED), ("disagg.kernels.native", KERNELS)):
         sources = sorted(str(path) for path in folder.glob("*.c") if path != pool)
         for isa, flags in INSTRUCTION_SETS.items():

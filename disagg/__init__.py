@@ -1,1 +1,20 @@
 """An LLM server that splits prefill from decode."""
+
+from typing import TYPE_CHECKING
+
+from disagg.errors import DisaggError, InvalidRequestError
+from disagg.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from disagg.llm import LLM, Completion, Output
+
+__all__ = ["LLM", "Completion", "DisaggError", "InvalidRequestError", "Output", "SamplingParams"]
+
+
+def __getattr__(name: str) -> object:
+    """`LLM` is loaded when it is first used, since it needs the router and most processes do not."""
+    if name not in __all__:
+        raise AttributeError(f"module 'disagg' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module("disagg.llm"), name)

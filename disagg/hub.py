@@ -40,7 +40,7 @@ class ModelFacts:
 def fetch(model: str, *, weights: bool = True) -> Path:
     """The folder of a local or Hugging Face model. One that is wholly cached costs no request."""
     folder = Path(model).expanduser()
-    if folder.is_dir():
+    if model and folder.is_dir():
         return folder
     if folder.exists() or model.startswith((".", "/", "~")):
         raise DisaggError(f"model {model} is not a folder")

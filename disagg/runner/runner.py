@@ -1,5 +1,6 @@
 """Loads a model and runs steps on it, one at a time."""
 
+import ctypes
 import hashlib
 import importlib
 import json
@@ -39,6 +40,7 @@ class Runner:
     def __init__(self, load: Loader) -> None:
         family = importlib.import_module(f"disagg.models.families.{load.config.family.module}")
         self.model: Model = family.build(load)
+        _trim_heap()
         self.kernels, self.max_model_len = load.kernels, load.max_model_len
         self.layout, self.page_runs, self.slot_runs = load.cache()
         pattern = [type(layer).__name__ for block in self.model.blocks for layer in block.layers]
@@ -129,3 +131,9 @@ class Runner:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _trim_heap() -> None:
+    """glibc otherwise keeps the temporaries of loading, some hundreds of megabytes, resident for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

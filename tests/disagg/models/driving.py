@@ -1,11 +1,12 @@
 """Drives a runner's model without a scheduler."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from cache_manager import KVPool
-from disagg.runner import Runner
+from disagg.runner import Ranks, Runner
 from disagg.runner.batch import make_batch
 from disagg.step import Work
 
@@ -23,6 +24,7 @@ CHUNKS = (1, 36, 2, 17, 1, 1, 3)  # shorter and longer than a convolution, acros
 
 def start(folder, **options):
     """A runner whose pool is full of NaN, so that reading what was never written shows."""
+    torch.set_num_threads(1)  # on tiny tensors and shared cores, more only spin
     runner = Runner.load(folder, max_model_len=PAGES_EACH * 16, **options)
     pool = KVPool(runner.layout, PAGES_EACH * SEQUENCES, SEQUENCES if runner.layout.states else 0)
     pool.buffer.fill_(255)
@@ -50,3 +52,13 @@ def forced_logits(runner, tokens=TOKENS, chunks=CHUNKS, between=lambda: None):
         first += count
         between()
     return torch.cat(logits)
+
+
+def on_ranks(size, scratch, job):
+    """job(ranks) for every rank of one Gloo group, each on a thread."""
+
+    def run(rank):
+        return job(Ranks.connect(rank, size, scratch / f"store-{size}", "cpu"))
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))

@@ -1,24 +1,28 @@
-// Loops that do nothing but read memory, or nothing but multiply, for the benchmark's floor.
+// Loops that only read memory, or only multiply, for the benchmark's floor.
 #include "tile.h"
 
 enum { PIECE = 1 << 20, AHEAD = 4096, SUMS = LANES == 16 ? 24 : 12, ROUNDS = 1 << 16 };
 
-// The operations of one piece of `probe_peak`.
-EXPORT const long probe_flops = 2L * ROUNDS * SUMS * LANES * (sizeof(float) / sizeof(operand));
-
-struct probe {
+// Processors differ in which way of reading is fastest.
+struct probe_read {
     const char *memory;
     long pieces;
-    long streams;  // a power of two: some processors read faster from several places at once
+    long streams;  // a power of two
+    long prefetches;
+};
+
+struct probe_peak {
+    long pieces;
+    long *flops;  // out
 };
 
 static void read_piece(const void *job, long item, struct thread *thread) {
-    const struct probe *p = job;
-    long length = p->pieces * PIECE / p->streams, share = PIECE / p->streams;
+    const struct probe_read p = *(const struct probe_read *)job;
+    long length = p.pieces * PIECE / p.streams, share = PIECE / p.streams;
     words seen = {0};
     for (long i = item * share; i < (item + 1) * share; i += CACHE_LINE)
-        for (const char *line = p->memory + i; line < p->memory + p->pieces * PIECE; line += length) {
-            prefetch(line + AHEAD);
+        for (const char *line = p.memory + i; line < p.memory + p.pieces * PIECE; line += length) {
+            if (p.prefetches) prefetch(line + AHEAD);
             seen |= load_pairs((const pair *)line);
         }
     *(words *)thread->scratch = seen;
@@ -39,10 +43,11 @@ static void multiply_piece(const void *job, long item, struct thread *thread) {
     UNROLL for (int i = 0; i < SUMS; i++) store((float *)thread->scratch + i * LANES, sums[i]);
 }
 
-EXPORT void probe_read(struct pool *pool, const struct probe *p) {
+EXPORT void probe_read(struct pool *pool, const struct probe_read *p) {
     pool->run(pool, read_piece, p, p->pieces, sizeof(vec));
 }
 
-EXPORT void probe_peak(struct pool *pool, const struct probe *p) {
+EXPORT void probe_peak(struct pool *pool, const struct probe_peak *p) {
     pool->run(pool, multiply_piece, p, p->pieces, SUMS * sizeof(vec));
+    *p->flops = 2 * p->pieces * ROUNDS * SUMS * (sizeof(vec) / sizeof(operand));
 }

@@ -62,7 +62,13 @@ INLINE void add_pair(int rows, tile sums, const operand *a, long stride, const w
 }
 #endif
 
-INLINE words load_pairs(const pair *from) { return *(const words *)from; }
+INLINE words load_pairs(const pair *from) {
+    words pairs = *(const words *)from;
+#if LANES > 4
+    __asm__("" : "+v"(pairs));  // or it is loaded again for each half, and loads are what limits a tile
+#endif
+    return pairs;
+}
 
 INLINE void clear_tile(int rows, tile sums) {
     UNROLL for (int r = 0; r < rows; r++) { UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = splat(0); }

@@ -1,0 +1,120 @@
+"""The least time that a step can take: the work that it must do, over what the hardware is measured to do."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cache_manager import CacheLayout
+from disagg.kernels.interface import AttentionSpec, Batch, Kernels
+from disagg.kernels.native import NativeKernels, instruction_sets
+from disagg.kernels.native.weights import Arena
+from disagg.step import Step
+
+__all__ = ["Machine", "Tally", "measure_machine", "timed"]
+
+_MIB = 1 << 20
+_PROBE_MIB = 512  # several times any cache
+
+
+@dataclass(frozen=True)
+class Machine:
+    bandwidth: float  # bytes a second
+    peak: float  # FLOP a second
+    method: str
+
+    def seconds(self, nbytes: float, flops: float) -> float:
+        return max(nbytes / self.bandwidth, flops / self.peak)
+
+
+def timed(action: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    action()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def measure_machine(device: torch.device, cores: Sequence[int]) -> Machine:
+    """The best of several tries. No kernel of a model is timed."""
+
+    def best(*actions: Callable[[], object]) -> float:
+        return min(timed(action, device) for action in actions)
+
+    if device.type == "cpu" and instruction_sets():
+        kernels = NativeKernels(instruction_sets()[0])
+        kernels.use_cores(cores)
+        read, multiply = kernels.bind("probe_read", "P3l"), kernels.bind("probe_peak", "l P")
+        memory = Arena().take(_PROBE_MIB * _MIB).fill_(1)
+        ways = product((1, 4, 8, 16), (False, True), range(2))
+        reading = best(*(partial(read, memory.data_ptr(), _PROBE_MIB, n, ahead) for n, ahead, _ in ways))
+        flops = torch.zeros((), dtype=torch.int64)
+        multiplying = best(*[partial(multiply, 16 * len(cores), flops.data_ptr())] * 20)
+        return Machine(len(memory) / reading, int(flops) / multiplying, f"bare {kernels.isa} loops")
+
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+    source = torch.ones(2 * _PROBE_MIB * _MIB, dtype=torch.uint8, device=device)
+    copying = best(*[partial(torch.empty_like(source).copy_, source)] * 8)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    multiplying = best(*[partial(torch.matmul, matrix, matrix)] * 8)
+    return Machine(2 * len(source) / copying, 2 * size**3 / multiplying, "torch's copy and matrix product")
+
+
+class Tally:
+    """A kernel set that counts the products which it passes on, with the experts that are really chosen."""
+
+    def __init__(self, kernels: Kernels[Any, Any]) -> None:
+        self._kernels = kernels
+        self._sizes: dict[int, int] = {}  # the weights of a matrix, or of one expert, by id
+        self._weights = self._products = self._attention_products = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+    def floor(self, run: Callable[[], object], step: Step, layout: CacheLayout, machine: Machine) -> float:
+        """max(weight read, GEMMs) + max(cache read, attention), for the step that `run` runs."""
+        self._weights = self._products = self._attention_products = 0
+        run()
+        token_bytes = layout.page_bytes / layout.page_size
+        cached = sum(work.end * token_bytes + layout.slot_bytes for work in step.work)
+        weights = machine.seconds(self._weights * self._kernels.dtype.itemsize, 2 * self._products)
+        return weights + machine.seconds(cached, 2 * self._attention_products)
+
+    def _count(self, handle: object, read: int, used: int) -> None:
+        self._weights += read * self._sizes[id(handle)]
+        self._products += used * self._sizes[id(handle)]
+
+    def matrix(self, weight: Tensor, *args: Any, **options: Any) -> Any:
+        matrix = self._kernels.matrix(weight, *args, **options)
+        self._sizes[id(matrix)] = weight.numel()
+        return matrix
+
+    def experts(self, up: Tensor, down: Tensor, *args: Any) -> Any:
+        experts = self._kernels.experts(up, down, *args)
+        self._sizes[id(experts)] = up[0].numel() + down[0].numel()
+        return experts
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        self._count(matrix, 1, len(x))
+        return self._kernels.linear(x, matrix)
+
+    def logits(self, x: Tensor, matrix: Any) -> Tensor:
+        self._count(matrix, 1, len(x))
+        return self._kernels.logits(x, matrix)
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: Any, *args: Any) -> None:
+        self._count(matrix, 1, len(x))
+        self._kernels.linear_add(residual, x, matrix, *args)
+
+    def experts_add(self, residual: Tensor, x: Tensor, experts: Any, ids: Tensor, *args: Any) -> None:
+        self._count(experts, len(set(ids.flatten().tolist())), ids.numel())
+        self._kernels.experts_add(residual, x, experts, ids, *args)
+
+    def attention(self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, *args: Any) -> Tensor:
+        self._attention_products += 2 * spec.heads * spec.head_dim * int((batch.positions + 1).sum())
+        return self._kernels.attention(q, spec, cache, batch, *args)

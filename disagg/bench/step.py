@@ -1,0 +1,191 @@
+"""`disagg bench step`: whole steps, Python and sampling included, beside the floor and the peers."""
+
+import os
+import random
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import transfer
+from cache_manager import KVPool
+from disagg.bench.floor import Machine, Tally, measure_machine, timed
+from disagg.bench.step_peers import recurrences, transformers_steps
+from disagg.bench.presets import PRESETS, write_preset
+from disagg.errors import DisaggError
+from disagg.hub import fetch
+from disagg.kernels import load_kernels
+from disagg.kernels.interface import Kernels
+from disagg.models.config import Config
+from disagg.models.loader import Loader
+from disagg.models.ranks import Ranks
+from disagg.models.weights import Checkpoint, DummyWeights
+from disagg.runner import Runner
+from disagg.sampling_params import SamplingParams
+from disagg.step import Draw, Step, Work
+
+__all__ = ["command"]
+
+_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A step with `batch` decode tokens, each after `context` others, and a new prompt of `prompt` tokens."""
+
+    batch: int
+    context: int
+    prompt: int
+
+    @staticmethod
+    def parse(text: str) -> "_Case":
+        match = re.fullmatch(r"(?:([1-9]\d*)/([1-9]\d*))?(?:\+([1-9]\d*))?", text)
+        if not text or not match:
+            raise DisaggError(f"--cases: {text!r} is none of BATCH/CONTEXT, +PROMPT and BATCH/CONTEXT+PROMPT")
+        return _Case(*map(int, match.groups("0")))
+
+    def __str__(self) -> str:
+        parts = [f"decode {self.batch}/{self.context}"] * bool(self.batch)
+        return " + ".join(parts + [f"prefill {self.prompt}"] * bool(self.prompt))
+
+    def step(self, vocab_size: int) -> Step:
+        pages, choose = count(), random.Random(0).choices
+        draws = [Draw(SamplingParams(temperature=0, seed=0), 0, 0, [])]
+        spans = [(self.context, 1)] * self.batch + [(0, self.prompt)] * bool(self.prompt)
+        work = []
+        for s, (start, length) in enumerate(spans):
+            own = list(islice(pages, -(-(start + length) // _PAGE_SIZE)))
+            work.append(Work(s, choose(range(vocab_size), k=length), start, own, s, draws))
+        return Step(work)
+
+
+@dataclass(frozen=True)
+class _Bench:
+    folder: Path
+    dummy: bool
+    device: torch.device
+    cores: list[int]
+    cases: list[_Case]
+    seconds: float
+
+    @property
+    def longest(self) -> int:
+        return max(max(case.context + 1, case.prompt) for case in self.cases)
+
+    def median(self, action: Callable[[], object]) -> float:
+        """Of at least three runs after a first, unless one run takes longer than `seconds`."""
+        timed(action, self.device)
+        times = [timed(action, self.device)]
+        while sum(times) < self.seconds or (len(times) < 3 and times[0] < self.seconds):
+            times.append(timed(action, self.device))
+        return statistics.median(times)
+
+    def load(self, kernels: str) -> Runner:
+        load_format = "dummy" if self.dummy else "auto"
+        return Runner.load(
+            self.folder, kernels=kernels, device=self.device, load_format=load_format, max_model_len=self.longest
+        )
+
+    def steps(self, runner: Runner) -> Iterator[tuple[Callable[[], object], Step]]:
+        """Each case, on a pool in the kind of memory that a worker has."""
+        steps = [case.step(runner.model.vocab_size) for case in self.cases]
+        pages = max(step.work[-1].pages[-1] for step in steps) + 1
+        slots = max(len(step.work) for step in steps) if runner.layout.states else 0
+        nbytes = runner.layout.nbytes(pages, slots)
+        memory = transfer.allocate(nbytes, device=str(self.device))
+        runner.attach(KVPool(runner.layout, pages, slots, buffer=memory.tensor.zero_()))
+        runner.kernels.use_cores(self.cores)
+        for step in steps:
+            yield partial(lambda step: runner.launch(step)(), step), step
+
+    def times(self, runner: Runner) -> list[float]:
+        return [self.median(run) for run, _ in self.steps(runner)]
+
+    def floors(self, kernels: str, machine: Machine) -> list[float]:
+        tally = Tally(load_kernels(kernels, torch.bfloat16, self.device))
+        weights = DummyWeights() if self.dummy else Checkpoint(self.folder)
+        counting = cast(Kernels[Any, Any], tally)
+        runner = Runner(Loader(Config(self.folder), weights, counting, Ranks(), _PAGE_SIZE, self.longest))
+        return [tally.floor(run, step, runner.layout, machine) for run, step in self.steps(runner)]
+
+
+def command(
+    model: Annotated[
+        str, typer.Argument(help=f"A Hugging Face name, a folder, or a preset: {', '.join(PRESETS)}.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    cases: Annotated[
+        str, typer.Option(help="Decode steps (BATCH/CONTEXT), prefills (+PROMPT) and mixed steps.")
+    ] = "1/256,4/256,16/256,16/1536,16/256+64,+256,+1536",
+    kernels: Annotated[str, typer.Option(help="auto, native, triton or torch.")] = "auto",
+    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    cores: Annotated[int, typer.Option(min=1, help="How many to use.")] = 1,
+    load_format: Annotated[str, typer.Option(help="auto, or dummy for random weights.")] = "auto",
+    with_torch: Annotated[bool, typer.Option("--torch/--no-torch", help="Also time the torch kernels.")] = True,
+    transformers: Annotated[bool, typer.Option(help="Also time transformers, in bf16 and fp32.")] = False,
+    recurrence: Annotated[bool, typer.Option(help="Also time the delta rule alone, beside transformers'.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to repeat each measurement.")] = 1.0,
+) -> None:
+    """Time steps beside the floor, which follows from the bandwidth and peak rate measured in this run."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if cores > len(allowed):
+        raise DisaggError(f"--cores {cores} is more than the {len(allowed)} that this process may use")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise DisaggError(f"--device must be cpu or cuda, not {device!r}")
+    if load_format not in ("auto", "dummy"):
+        raise DisaggError(f"--load-format must be auto or dummy, not {load_format!r}")
+    parsed = [_Case.parse(text.strip()) for text in cases.split(",")]
+    if device == "cpu":
+        os.sched_setaffinity(0, allowed[-cores:])
+    torch.set_num_threads(cores)
+    dummy = load_format == "dummy" or model in PRESETS
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_preset(model, Path(scratch)) if model in PRESETS else fetch(model, weights=not dummy)
+        bench = _Bench(folder, dummy, torch.device(device), allowed[-cores:], parsed, seconds)
+        _print_steps(bench, model, kernels, with_torch, transformers)
+    if recurrence:
+        table = Table("Delta rule, 16 x 128 x 128 (ms)", "ours", "transformers")
+        for name, ours, theirs in recurrences(bench.device):
+            base = bench.median(ours)
+            table.add_row(name, f"{base * 1e3:.3f}", _beside(bench.median(theirs), base))
+        Console().print(table)
+
+
+def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, transformers: bool) -> None:
+    console = Console()
+    runner = bench.load(kernels)
+    name = " ".join([runner.kernels.name, getattr(runner.kernels, "isa", "")]).strip()
+    machine = measure_machine(bench.device, bench.cores)
+    place = f"{len(bench.cores)} core(s)" if bench.device.type == "cpu" else torch.cuda.get_device_name(bench.device)
+    rates = f"{machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s"
+    console.print(f"{model} on {place}: {rates}, from {machine.method}", highlight=False)
+
+    ours = bench.times(runner)
+    del runner
+    floors = bench.floors(kernels, machine)
+    peers: dict[str, list[float | None]] = {}
+    if with_torch and name != "torch":
+        peers["torch"] = [*bench.times(bench.load("torch"))]
+    for label, dtype in {"bf16": torch.bfloat16, "fp32": torch.float32}.items() if transformers else ():
+        prepare = transformers_steps(bench.folder, dtype, bench.device)
+        runs = (prepare(case.batch, case.context, case.prompt) for case in bench.cases)
+        peers[f"transformers {label}"] = [bench.median(run) if run else None for run in runs]
+
+    caption = "Ratios: ours to the floor, and each peer to ours."
+    table = Table("Step (ms)", "floor", name, *peers, caption=caption)
+    for case, floor, time, *others in zip(bench.cases, floors, ours, *peers.values(), strict=True):
+        table.add_row(str(case), f"{floor * 1e3:.2f}", _beside(time, floor), *(_beside(t, time) for t in others))
+    console.print(table)
+
+
+def _beside(seconds: float | None, base: float) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:.2f} ({seconds / base:.2f}x)"

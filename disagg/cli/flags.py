@@ -1,0 +1,49 @@
+"""Turns the fields of an options class into flags, so that each is described once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_type_hints
+
+import typer
+
+from disagg.sockets import KEY_VARIABLE
+
+Given = dict[str, Any]  # only the flags that were on the command line
+Command = Callable[..., None]
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.", show_default=False)]
+KeyFile = Annotated[Path | None, typer.Option(help=f"The cluster key's file; or set {KEY_VARIABLE}.")]
+ServerKey = Annotated[
+    str | None, typer.Option(envvar=["DISAGG_API_KEY", "VLLM_API_KEY"], help="Clients must send this key.")
+]
+
+
+def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
+    """Each named argument of the command is replaced by a flag for each field, and receives a `Given`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            for group, kind in groups.items():
+                values = {field.name: arguments.pop(field.name) for field in fields(kind)}
+                arguments[group] = {name: value for name, value in values.items() if value is not None}
+            command(**arguments)
+
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        for group, kind in groups.items():
+            hints = get_type_hints(kind, include_extras=True)
+            for field in fields(kind):
+                hint, help_text = get_args(hints[field.name])
+                shown = field.default is not None and str(field.default)
+                option = typer.Option(help=help_text, show_default=shown, rich_help_panel=group.title())
+                annotation = Annotated[hint | None, option]  # type: ignore[valid-type]
+                only = inspect.Parameter.KEYWORD_ONLY
+                parameters.append(inspect.Parameter(field.name, only, default=None, annotation=annotation))
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate

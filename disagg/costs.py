@@ -1,0 +1,59 @@
+"""A worker's step time as a sum of measured terms. Pacing and placement both predict from it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from disagg.step import Work
+
+# Without `--itl-target-ms`, a step that carries prefill may take this many times a decode-only one.
+DEFAULT_STRETCH = 1.75
+# A paced step still prefills this share of a full chunk, so that no prompt starves.
+SMALLEST_SHARE = 1 / 32
+
+_LEARNING_RATE = 0.3
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """Seconds on the worker's own cores or card."""
+
+    step: float  # any step: mostly reading the weights
+    token: float  # each token
+    sequence: float  # each sequence: its state, logits and sampling
+    context: float  # each cached token that a sequence reads
+    pair: float  # each cached token that each token attends to
+
+    def __post_init__(self) -> None:
+        if not all(0 < term < math.inf for term in (self.step, self.token, self.sequence, self.context, self.pair)):
+            raise ValueError("costs must be positive")
+
+    def decode(self, streams: int, context: int) -> float:
+        """A step that decodes `streams` sequences with `context` tokens among them."""
+        return self.step + streams * (self.token + self.sequence) + context * (self.context + self.pair)
+
+    def prefill_token(self, position: float) -> float:
+        return self.token + self.pair * position
+
+    def slack(self, streams: int, context: int, target: float | None, speed: float = 1.0) -> float:
+        """What a step can spend on prefill and keep its streams within the target gap."""
+        decode = self.decode(streams, context)
+        return (decode * DEFAULT_STRETCH if target is None else target) * speed - decode
+
+    def updated(self, work: Iterable[Work], seconds: float) -> "Costs":
+        """Move each term towards a measured step, by its share of the prediction.
+
+        The update multiplies, so terms stay positive, and is clipped, so one stall teaches little.
+        """
+        spans = [(item.end - item.start, item.end) for item in work]
+        amounts = (
+            1,
+            sum(count for count, _ in spans),
+            len(spans),
+            sum(end for _, end in spans),
+            sum(count * (end - (count - 1) / 2) for count, end in spans),
+        )
+        terms = astuple(self)
+        predicted = sum(term * amount for term, amount in zip(terms, amounts, strict=True))
+        error = math.log(min(max(seconds / predicted, 0.5), 2.0)) * _LEARNING_RATE / predicted
+        return Costs(*(t * math.exp(error * t * amount) for t, amount in zip(terms, amounts, strict=True)))

@@ -1,0 +1,1 @@
+"""The router's decisions: frames and the time go in, frames and events come out. No I/O."""

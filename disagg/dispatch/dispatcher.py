@@ -1,0 +1,250 @@
+"""The router's logic. It holds each live request's tokens, so a request outlives any worker."""
+
+import itertools
+import logging
+import random
+
+from disagg.costs import Costs
+from disagg.dispatch.balance import Balancer
+from disagg.dispatch.jobs import Jobs
+from disagg.dispatch.membership import Membership
+from disagg.dispatch.placement import Load, Placement
+from disagg.dispatch.relay import Relay
+from disagg.dispatch.state import Counters, Emitted, Event, Failed, Job, Member, Request, Timing
+from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
+from disagg.options import ServerOptions
+from disagg.protocol import messages as m
+from disagg.protocol.link import Frame
+from disagg.sampling_params import SamplingParams
+from disagg.step import Choice
+
+# A request is failed when this many workers have died under it with no token in between.
+MAX_STRIKES = 4
+# From this many on, suspects run one at a time, so that the innocent do not die with the guilty.
+_SUSPECT_STRIKES = 2
+# How far into the queue placement looks for a job that suits a worker with room.
+_LOOKAHEAD = 32
+
+log = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(self, settings: ServerOptions, rng: random.Random, expected: dict[str, str] | None = None) -> None:
+        self.settings = settings
+        self.counters = Counters()
+        self.events: list[Event] = []  # the caller empties it
+        self.requests: dict[int, Request] = {}  # by arrival
+        self.membership = Membership(rng, expected or {})
+        self.members = self.membership.members
+        self.jobs = Jobs()
+        self._placement = Placement(self.members, settings)
+        self._relay = Relay(self.jobs, self._placement, self.counters, self.events)
+        self._balancer = Balancer(self.members, self.jobs, self._placement, self._relay, settings)
+        self._arrivals = itertools.count()
+        self._changed = False  # since placement last ran; a plain decode token changes nothing
+
+    def submit(self, name: str, prompt: list[int], params: SamplingParams, now: float) -> Request:
+        request = Request(name, next(self._arrivals), prompt, params, now, {i: [] for i in range(params.n)})
+        self.requests[request.arrival] = request
+        self.jobs.enqueue(request, set(request.outputs))
+        self.counters.prompt_tokens += len(prompt)
+        self._changed = True
+        return request
+
+    def cancel(self, request: Request, sample: int | None = None) -> None:
+        """End one sample, or all. Harmless if they have ended."""
+        self._end(request, set(request.outputs) if sample is None else {sample})
+
+    def drain(self, worker_id: str) -> None:
+        self._named(worker_id).draining = True
+
+    def set_role(self, worker_id: str, role: m.Role) -> None:
+        self._named(worker_id).role = role
+
+    def _named(self, worker_id: str) -> Member:
+        member = self.membership.by_id(worker_id)
+        if member is None:
+            known = ", ".join(each.card.id for each in self.members) or "none"
+            raise InvalidRequestError(f"no worker is named {worker_id!r}; the workers are: {known}")
+        self._changed = True
+        return member
+
+    def receive(self, frame: Frame, now: float) -> None:
+        member = self.membership.by_session(frame.sender)
+        hello = frame.messages[0] if frame.messages and not frame.first and not frame.receiver else None
+        if member is None and isinstance(hello, m.Hello):
+            if namesake := self.membership.by_id(hello.card.id):
+                if namesake.card.pool != hello.card.pool:
+                    log.warning("a second worker named %s waits for the first to go", hello.card.id)
+                    return
+                self.lose(namesake, "it has started a new session")
+            member = self.membership.join(frame, hello, now, requests_live=bool(self.requests))
+        if member is not None and member.link.owns(frame):
+            for message in member.link.receive(frame, now):
+                self._handle(member, message, now)
+        elif frame.receiver:
+            self.membership.reject(frame)
+
+    def lose(self, member: Member, why: str) -> None:
+        """A worker is gone. Whatever it held goes on elsewhere."""
+        log.log(logging.INFO if member.retired else logging.WARNING, "worker %s left: %s", member.card.id, why)
+        self.members.remove(member)
+        self._changed = True
+        computing = {job.request: None for job in member.jobs.values() if job.inbound is None}
+        for job in list(member.jobs.values()):
+            if job.inbound is not None and job.inbound.pulled is None:
+                self._relay.redirect(job)
+            else:
+                self.jobs.requeue(job)
+        for handoff in list(member.leases.values()):
+            self.counters.handoff_failures += handoff.receiver is not None
+            self.jobs.close(handoff)
+        for other in self.members:
+            other.link.send(m.PeerGone(member.card.pool.addresses))
+        for request in computing:
+            self.counters.failovers += 1
+            request.strikes += 1
+            if request.strikes >= MAX_STRIKES:
+                self._fail(request, DisaggError(f"{MAX_STRIKES} workers in a row died while serving this request"))
+
+    def tick(self, now: float) -> None:
+        """Call every `HEARTBEAT` seconds, after taking the frames that have arrived."""
+        for member in list(self.members):
+            if member.link.broken(now, self.settings.worker_timeout):
+                self.lose(member, f"no answer for {self.settings.worker_timeout:g} s")
+            elif member.leases:
+                member.link.send(m.Renew(list(member.leases)))
+        wait = self.settings.worker_wait
+        for job in list(self.jobs.queue):
+            if not job.samples or self._placement.candidates(job):
+                job.stranded_at = None
+            elif job.stranded_at is None:
+                job.stranded_at = now
+            elif now - job.stranded_at > wait:
+                self._fail(job.request, UnavailableError(f"no worker could serve the request for {wait:g} s"))
+        self._balancer.employ_idle()
+        self._changed = True
+
+    def frames(self, now: float) -> list[Frame]:
+        """Place what can be placed, and return what to transmit."""
+        if self._changed:
+            self._changed = False
+            self._place()
+            self._balancer.update()
+        return self.membership.frames(now)
+
+    def _place(self) -> None:
+        """A worker gets two steps' worth of prompts; the rest wait here, where they can still go anywhere."""
+        if not self.jobs.queue:
+            return
+        loads = {member: Load.of(member) for member in self._placement.able(0)}
+
+        def has_room(member: Member) -> bool:
+            return loads[member].backlog < 2 * self._placement.chunk(member, loads[member])
+
+        passed = 0
+        for job in list(self.jobs.queue):
+            if passed == _LOOKAHEAD or not any(map(has_room, loads)):
+                break
+            request, samples = job.request, set(job.samples)
+            candidates = self._placement.candidates(job)
+            if not candidates or (request.strikes >= _SUSPECT_STRIKES and self._other_suspect_runs(request)):
+                continue
+            decision = self._placement.decide(job, candidates, loads)
+            if has_room(decision.worker):
+                self.jobs.withdraw(job, samples)
+                if decision.holder is None:
+                    stop = self._placement.stop_for(request, samples, decision.worker)
+                    self.jobs.order(request, samples, decision.worker, stop).todo = decision.todo
+                else:
+                    request.fetched = True
+                    self.jobs.order(request, samples, decision.holder, "now").target = decision.worker
+            else:
+                passed += 1
+            loads[decision.worker].backlog += decision.todo
+
+    def _other_suspect_runs(self, request: Request) -> bool:
+        jobs = (job for member in self.members for job in member.jobs.values())
+        return any(job.request.strikes >= _SUSPECT_STRIKES and job.request is not request for job in jobs)
+
+    def _handle(self, member: Member, message: m.Message, now: float) -> None:
+        match message:
+            case m.Tokens(drawn):
+                for ticket, sample, choice in drawn:
+                    if (job := member.jobs.get(ticket)) and sample in job.samples:
+                        self._emit(job, sample, choice, now)
+                return
+            case m.Usage():
+                self.counters.preemptions += max(0, message.preemptions - member.usage.preemptions)
+                member.usage = message
+                return
+            case m.CacheChanges():
+                member.cached.apply(message.events)
+                return
+            case Costs():
+                member.costs = message
+            case m.Leaving():
+                member.draining = True
+            case m.Exported():
+                self._relay.exported(member, message, now)
+            case m.Verdict():
+                self._relay.verdict(member, message, now)
+            case m.Revoked(lease) if lease in member.leases:
+                self.jobs.close(member.leases[lease])
+            case m.Started() | m.Progress() | m.Scored() | m.Pulled() | m.PullFailed():
+                if job := member.jobs.get(message.ticket):
+                    self._update(job, message, now)
+        self._changed = True
+
+    def _update(self, job: Job, message: m.Message, now: float) -> None:
+        request = job.request
+        match message:
+            case m.Started(_, sample, cached, remaining):
+                job.todo = remaining if remaining > 1 else 0
+                output = request.outputs.get(sample)
+                covered = len(request.prompt) + len(output) - 1 if output else request.prefilled
+                self.counters.recomputed_tokens += max(0, covered - cached)
+                if request.cached_tokens is None:
+                    request.cached_tokens = cached
+                    self.counters.cached_tokens += cached
+                    self.events.append(Timing("queue", now - request.submitted_at))
+            case m.Progress(_, computed, remaining):
+                job.todo = remaining
+                request.prefilled = max(request.prefilled, computed)
+            case m.Scored(_, choices):
+                request.scores = choices
+            case m.Pulled():
+                self._relay.pulled(job, message)
+            case m.PullFailed(_, reason):
+                self._relay.failed(job, reason)
+
+    def _emit(self, job: Job, sample: int, choice: Choice, now: float) -> None:
+        request = job.request
+        output = request.outputs[sample]
+        output.append(choice.token)
+        reason = request.params.finish_reason(choice.token, len(output))
+        self.counters.generated_tokens += 1
+        self.events.append(Emitted(request, sample, choice, reason))
+        since = request.token_at.get(sample, request.submitted_at)
+        self.events.append(Timing("token_gap" if len(output) > 1 else "first_token", now - since))
+        request.token_at[sample] = now
+        if job.todo or request.strikes:
+            job.todo = request.strikes = 0
+            self._changed = True
+        if reason:
+            self.jobs.withdraw(job, {sample}, tell=False)
+            self._end(request, {sample})
+
+    def _end(self, request: Request, samples: set[int]) -> None:
+        for job in list(request.jobs):
+            self.jobs.withdraw(job, samples)
+        for sample in samples:
+            request.outputs.pop(sample, None)
+        if not request.outputs:
+            self.requests.pop(request.arrival, None)
+        self._changed = True
+
+    def _fail(self, request: Request, error: DisaggError) -> None:
+        log.warning("request %s failed: %s", request.name, error)
+        self.events.append(Failed(request, error))
+        self.cancel(request)

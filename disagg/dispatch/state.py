@@ -1,0 +1,149 @@
+"""What the router knows about requests, workers and hand-offs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cache_manager import RemoteHandle
+from disagg.costs import Costs
+from disagg.errors import DisaggError
+from disagg.protocol.cache_index import CacheIndex
+from disagg.protocol.link import Link
+from disagg.protocol.messages import Card, Pace, Pulled, Role, Source, Stop, Usage
+from disagg.sampling_params import FinishReason, SamplingParams
+from disagg.step import Choice
+
+
+@dataclass(frozen=True)
+class HandoffReport:
+    """A committed pull. `ms` runs from the source's last export to its verdict."""
+
+    prefill_pid: int
+    decode_pid: int
+    pages: int
+    bytes: int
+    ms: float
+
+
+@dataclass(eq=False)
+class Request:
+    name: str
+    arrival: int
+    prompt: list[int]
+    params: SamplingParams  # with a seed, a token limit, and the model's end-of-sequence ids
+    submitted_at: float
+    outputs: dict[int, list[int]]  # of the samples that have not finished
+    jobs: list["Job"] = field(default_factory=list)
+    digests: list[bytes] | None = None  # of the prompt's pages
+    cached_tokens: int | None = None
+    prefilled: int = 0  # the most prompt tokens that any worker has covered
+    scores: list[Choice] | None = None
+    handoff: HandoffReport | None = None
+    pull_failed: bool = False  # then it is recomputed on a decode worker, not pulled again
+    fetched: bool = False  # a worker has been asked for its cached prefix, which is tried once
+    strikes: int = 0  # workers that have died under it since its last token
+    token_at: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def most_tokens(self) -> int:
+        """The longest that its cache can get: the last token is never computed."""
+        assert self.params.max_tokens is not None
+        return len(self.prompt) + self.params.max_tokens - 1
+
+    def length(self, samples: set[int]) -> int:
+        return len(self.prompt) + max(len(self.outputs[sample]) for sample in samples)
+
+
+@dataclass(eq=False)
+class Job:
+    """Some samples of a request: in the router's queue, or on a worker under a ticket."""
+
+    request: Request
+    samples: set[int]
+    ticket: int = 0
+    worker: "Member | None" = None
+    stop: Stop = "never"
+    todo: int = 0  # tokens to prefill before its next draw
+    target: "Member | None" = None  # who should receive its export
+    inbound: "Handoff | None" = None
+    outbound: "Handoff | None" = None  # only while it is still being extended
+    stranded_at: float | None = None
+
+    @property
+    def shadow(self) -> bool:
+        """Whether it only pulls pages, while another job still owns its samples."""
+        return self.inbound is not None and self.inbound.sender is not None
+
+
+@dataclass(eq=False)
+class Handoff:
+    """A lease, and who is pulling it."""
+
+    holder: "Member"
+    handle: RemoteHandle
+    sender: Job | None  # None once the handle is final
+    receiver: Job | None = None
+    final_at: float = 0.0
+    migration: bool = False
+    pulled: Pulled | None = None  # once set, the acknowledgement has gone out and used up the lease
+
+    def source(self) -> Source:
+        return Source(self.holder.card.pool, self.handle, final=self.sender is None)
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker that has joined."""
+
+    card: Card
+    link: Link
+    costs: Costs
+    role: Role
+    usage: Usage = field(default_factory=Usage)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    leases: dict[int, Handoff] = field(default_factory=dict)
+    cached: CacheIndex = field(default_factory=CacheIndex)
+    pace: Pace | None = None
+    borrowed: list[int] = field(default_factory=list)
+    draining: bool = False
+    retired: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return min(self.card.num_pages * self.card.page_size, self.card.max_model_len)
+
+
+@dataclass
+class Counters:
+    handoffs: int = 0
+    handoff_failures: int = 0
+    bytes_transferred: int = 0
+    recomputed_tokens: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    failovers: int = 0
+    migrations: int = 0
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class Emitted:
+    request: Request
+    sample: int
+    choice: Choice
+    finish_reason: FinishReason | None
+
+
+@dataclass(slots=True)
+class Failed:
+    request: Request
+    error: DisaggError
+
+
+@dataclass(slots=True)
+class Timing:
+    kind: Literal["first_token", "token_gap", "queue", "transfer"]
+    seconds: float
+
+
+Event = Emitted | Failed | Timing

@@ -1,0 +1,1 @@
+"""Plans where workers run, starts them, and keeps them running."""

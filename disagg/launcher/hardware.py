@@ -1,0 +1,52 @@
+"""The cores and GPUs that this process may use, found without importing torch."""
+
+import importlib.metadata
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: list[int]  # the hyperthreads of one core are neighbours
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+
+    @staticmethod
+    def detect() -> "Hardware":
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        return Hardware(sorted(allowed, key=_position), visible_gpus(_installed_gpus(), os.environ))
+
+
+def visible_gpus(installed: list[str], environment: Mapping[str, str]) -> list[str]:
+    """CUDA's rule: the listed devices, up to the first entry that names none."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(index) for index in range(len(installed))]
+    visible = []
+    for name in (entry.strip() for entry in listed.split(",")):
+        by_index = name.isdecimal() and int(name) < len(installed)
+        by_uuid = name.startswith("GPU-") and any(uuid.startswith(name) for uuid in installed)
+        if not (by_index or by_uuid or (installed and name.startswith("MIG-"))):
+            break
+        visible.append(name)
+    return visible
+
+
+def _installed_gpus() -> list[str]:
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return []
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def _position(cpu: int) -> tuple[int, ...]:
+    folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    try:
+        return (*(int((folder / name).read_text()) for name in ("physical_package_id", "core_id")), cpu)
+    except (OSError, ValueError):
+        return (0, cpu, cpu)

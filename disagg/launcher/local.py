@@ -1,0 +1,87 @@
+"""Workers on this host: as child processes, or as threads for the loopback transport."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from disagg.errors import DisaggError
+from disagg.options import WorkerSpec
+from disagg.protocol import wire
+from disagg.worker import process
+
+if TYPE_CHECKING:
+    from disagg.worker.worker import Worker
+
+
+def _on_a_thread(work: Callable[[], str | None]) -> "asyncio.Future[str | None]":
+    future: Future[str | None] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: future.set_result(work()), daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+class ChildWorker:
+    """It ends with the thread that made it. Its own process group keeps a terminal's Ctrl-C from it."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                process.command(), stdin=theirs, env=process.environment(spec, 0), start_new_session=True
+            )
+        self._connection = Connection(ours.detach())
+        level = logging.getLogger("disagg").getEffectiveLevel()
+        self._connection.send_bytes(wire.encode(process.Start(spec, log_level=level)))
+        self.ended = _on_a_thread(self._wait)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _wait(self) -> str | None:
+        code = self._process.wait()
+        with self._connection, contextlib.suppress(EOFError, OSError):
+            if self._connection.poll():
+                return self._connection.recv_bytes().decode()
+        if code < 0:
+            return f"it was killed by {signal.Signals(-code).name}"
+        return f"it exited with status {code}" if code else None
+
+
+class ThreadWorker:
+    def __init__(self, spec: WorkerSpec) -> None:
+        if spec.tp > 1:
+            raise DisaggError("the loopback transport runs in one process, so it has no tensor parallelism")
+        self.worker: Worker | None = None
+        self._killed = False
+        self.ended = _on_a_thread(lambda: self._run(spec))
+
+    def kill(self) -> None:
+        self._killed = True
+        if self.worker:
+            self.worker.stop()
+
+    def _run(self, spec: WorkerSpec) -> str | None:
+        try:
+            from disagg.worker.worker import Worker
+
+            with contextlib.closing(Worker(spec, lambda why: None)) as self.worker:
+                if not self._killed:
+                    self.worker.run()
+        except Exception as error:
+            return process.describe(error)
+        return None
+
+
+def start_local(spec: WorkerSpec) -> ChildWorker | ThreadWorker:
+    return ThreadWorker(spec) if spec.options.transport == "loopback" else ChildWorker(spec)

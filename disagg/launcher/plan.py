@@ -1,0 +1,77 @@
+"""Which worker gets which cores and GPUs."""
+
+import dataclasses
+import secrets
+from collections import Counter
+from dataclasses import dataclass, field
+
+from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
+from disagg.options import EngineOptions, WorkerSpec
+from disagg.protocol.messages import Role
+
+
+@dataclass(frozen=True)
+class Group:
+    """The workers of one role."""
+
+    role: Role
+    count: int = 1
+    tp: int = 1
+    options: EngineOptions = field(default_factory=EngineOptions)
+
+    def __post_init__(self) -> None:
+        least = int(self.role == "decode")
+        if type(self.count) is not int or self.count < least:
+            raise DisaggError(f"the number of {self.role} workers must be {least} or more, not {self.count!r}")
+        if type(self.tp) is not int or self.tp < 1:
+            raise DisaggError(f"{self.role}_tp must be 1 or more, not {self.tp!r}")
+
+
+def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec]:
+    """Ranks divide the cores evenly and take the GPUs in order. Where there are too few, they share."""
+    workers = [(group, index) for group in groups for index in range(group.count)]
+    ranks = sum(group.tp for group, _ in workers)
+    cores, core_group = hardware.cores, secrets.token_hex(8)
+    specs, rank, next_gpu = [], 0, 0
+    for group, index in workers:
+        first, last = rank * len(cores) // ranks, (rank + group.tp) * len(cores) // ranks
+        if ranks > len(cores):
+            own = [cores[(rank + i) % len(cores)] for i in range(min(group.tp, len(cores)))]
+        else:
+            own = cores[first:last]
+        rank += group.tp
+        cards = [] if group.options.kernels == "native" else hardware.gpus
+        if cards and group.tp > len(cards):
+            raise DisaggError(f"{group.role}_tp {group.tp} needs as many GPUs, and {len(cards)} are visible")
+        gpus = [cards[(next_gpu + i) % len(cards)] for i in range(group.tp)] if cards else []
+        next_gpu += len(gpus)
+        specs.append(
+            WorkerSpec(
+                id=f"{group.role}-{index}",
+                role=group.role,
+                model=model,
+                options=group.options,
+                tp=group.tp,
+                cores=own,
+                core_group="" if gpus else core_group,
+                gpus=gpus,
+            )
+        )
+    users = Counter(gpu for spec in specs for gpu in spec.gpus)
+    return [dataclasses.replace(s, gpu_sharers=max((users[gpu] for gpu in s.gpus), default=1)) for s in specs]
+
+
+def describe(specs: list[WorkerSpec]) -> str:
+    """The plan, a line for each worker."""
+    users = Counter(core for spec in specs for core in spec.cores)
+    lines = []
+    for spec in specs:
+        parts = [f"tp {spec.tp}"] if spec.tp > 1 else []
+        if spec.gpus:
+            parts.append(f"GPU {','.join(spec.gpus)}" + " (shared)" * (spec.gpu_sharers > 1))
+        if spec.cores:
+            shared = any(users[core] > 1 for core in spec.cores)
+            parts.append(f"cores {','.join(map(str, spec.cores))}" + " (shared)" * shared)
+        lines.append(f"{spec.id:<12}{', '.join(parts)}")
+    return "\n".join(lines)

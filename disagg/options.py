@@ -1,0 +1,103 @@
+"""Settings. Each annotated field is a flag and a topology key; those of the engine are `LLM` arguments too."""
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+from disagg.errors import DisaggError
+from disagg.protocol.messages import Role
+
+Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
+Policy = Literal["adaptive", "strict"]
+
+_NOUNS = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+
+
+def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
+    hints = get_type_hints(type(options))
+    for option in fields(options):
+        name, value, hint = option.name, getattr(options, option.name), hints[option.name]
+        kind = (get_args(hint) or [hint])[0]
+        if value is option.default is None:
+            continue
+        if get_origin(hint) is Literal:
+            valid, wanted = value in get_args(hint), "one of " + ", ".join(get_args(hint))
+        elif kind in (int, float):
+            zero = name in may_be_zero
+            valid = type(value) in (int, kind) and (value >= 0 if zero else value > 0) and value < 2**63
+            wanted = f"{_NOUNS[kind]} {'from' if zero else 'above'} 0"
+        else:
+            valid, wanted = type(value) is kind, _NOUNS[kind]
+        if not valid:
+            raise DisaggError(f"{name} must be {wanted}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    transport: Annotated[Transport, "How pages move. Only auto falls back."] = "auto"
+    kernels: Annotated[Literal["auto", "native", "triton", "torch"], "Only auto falls back."] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], "Of weights and pages."] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], "dummy runs the config on random weights."] = "auto"
+    max_model_len: Annotated[int | None, "Most tokens of a prompt and its answer; the model's by default."] = None
+    page_size: Annotated[int, "Tokens in a page."] = 16
+    num_pages: Annotated[int | None, "Pages of each worker; from the memory budget by default."] = None
+    num_state_slots: Annotated[int | None, "A hybrid model's state slots; from the budget by default."] = None
+    kv_cache_memory_bytes: Annotated[int | None, "Budget for the pages and slots of each rank."] = None
+    gpu_memory_utilization: Annotated[float, "Share of a GPU's memory that its workers use together."] = 0.9
+    max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
+    max_num_batched_tokens: Annotated[int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU."] = None
+    enable_prefix_caching: Annotated[bool, "Reuse the pages and state of earlier requests."] = True
+    enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
+    verify_transfers: Annotated[bool, "Checksum every block that is pulled."] = False
+
+    def __post_init__(self) -> None:
+        _check_types(self, may_be_zero=())
+        if self.gpu_memory_utilization > 1:
+            raise DisaggError(f"gpu_memory_utilization must be at most 1, not {self.gpu_memory_utilization}")
+
+    def context_length(self, max_positions: int) -> int:
+        if self.max_model_len and self.max_model_len > max_positions:
+            raise DisaggError(f"max_model_len {self.max_model_len} is above the model's {max_positions} positions")
+        return self.max_model_len or max_positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: Annotated[str, "Where the API listens."] = "127.0.0.1"
+    port: Annotated[int, "The API's port; 0 takes a free one."] = 8000
+    control: Annotated[str | None, "HOST:PORT where workers join; beyond loopback it needs a key."] = None
+    served_model_name: Annotated[str | None, "The model's name in the API; MODEL by default."] = None
+    policy: Annotated[Policy, "strict hands off every request; adaptive goes by measured costs."] = "adaptive"
+    itl_target_ms: Annotated[float | None, "The token gap that prefill chunks must leave to streams."] = None
+    max_requests: Annotated[int, "Most requests running or queued; more get a 429."] = 2048
+    max_body_bytes: Annotated[int, "Largest request body."] = 4 << 20
+    max_n: Annotated[int, "Most samples of one request."] = 128
+    worker_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
+    worker_wait: Annotated[float, "Seconds that a request waits for any worker before a 503."] = 60.0
+
+    def __post_init__(self) -> None:
+        _check_types(self, may_be_zero=("port", "worker_wait"))
+        if self.worker_timeout < 1:
+            raise DisaggError(f"worker_timeout must be at least 1 second, not {self.worker_timeout}")
+
+    @property
+    def itl_target(self) -> float | None:
+        return self.itl_target_ms and self.itl_target_ms / 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSpec:
+    """All that is needed to start one worker."""
+
+    id: str
+    role: Role
+    model: str
+    options: EngineOptions
+    router: str = ""
+    key: bytes = field(default=b"", repr=False)
+    tp: int = 1
+    cores: list[int] = field(default_factory=list)  # empty: all that the process may use
+    core_group: str = ""
+    gpus: list[str] = field(default_factory=list)  # one for each rank, as CUDA_VISIBLE_DEVICES names them
+    gpu_sharers: int = 1  # how many ranks divide each of those cards
+    host: str = "127.0.0.1"  # where its transfer endpoints listen
+    advertise: str | None = None

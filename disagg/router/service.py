@@ -1,0 +1,181 @@
+"""The router on an asyncio loop: requests go in, and `Generation`s come out."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from disagg import hub
+from disagg.dispatch.dispatcher import Dispatcher
+from disagg.dispatch.state import Emitted, Member, Request, Timing
+from disagg.errors import InvalidRequestError, OverloadedError, UnavailableError
+from disagg.options import EngineOptions, ServerOptions
+from disagg.protocol.link import HEARTBEAT
+from disagg.protocol.messages import Role
+from disagg.router.control import Control
+from disagg.router.generation import Generation
+from disagg.sampling_params import SamplingParams
+from disagg.text import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    """Make it, use it and close it on one running loop."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: ServerOptions,
+        *,
+        key: bytes = b"",
+        max_model_len: int | None = None,
+    ) -> None:
+        self.facts = hub.read_facts(folder)
+        self.tokenizer = Tokenizer.load(folder)
+        self.max_model_len = EngineOptions(max_model_len=max_model_len).context_length(self.facts.max_positions)
+        self.observe: Callable[[str, float], None] = lambda kind, seconds: None
+        self.starting = False  # until the workers that were launched with it have joined
+        self.closing = False
+        self.dispatcher = Dispatcher(settings, random.Random(), {"vocab_size": str(self.facts.vocab_size)})
+        self._max_requests = settings.max_requests
+        self._generations: dict[Request, Generation] = {}
+        self._largest: Member | None = None  # remembered, so that limits hold while workers restart
+        self._loop = asyncio.get_running_loop()
+        self._control = Control(self.dispatcher, settings.control or "127.0.0.1:0", key, self._deliver)
+        self.address = self._control.address
+        self._ticker = self._loop.call_later(HEARTBEAT, self._tick, time.monotonic())
+
+    def close(self) -> None:
+        self.closing = True
+        self._ticker.cancel()
+        self._control.close()
+        for generation in self._generations.values():
+            generation.fail(UnavailableError("the server has stopped"))
+        self._generations.clear()
+
+    @property
+    def healthy(self) -> bool:
+        serving = any(not member.draining for member in self.dispatcher.members)
+        return serving and not self.starting and not self.closing
+
+    def check(self, prompt: list[int], params: SamplingParams) -> int:
+        """Raise unless the request can be served; return the most tokens that it may generate."""
+        if not prompt:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        limit, what = self._limit()
+        if len(prompt) >= limit:
+            raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, and {what}", "prompt")
+        vocabulary = self.facts.vocab_size
+        for name, ids in (
+            ("prompt", prompt),
+            ("logit_bias", list(params.logit_bias)),
+            ("stop_token_ids", params.stop_token_ids),
+        ):
+            if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocabulary):
+                raise InvalidRequestError(f"{name} must hold token ids from 0 to {vocabulary - 1}", name)
+        for name in ("max_tokens", "min_tokens"):
+            if len(prompt) + (more := getattr(params, name) or 0) > limit:
+                raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, {name} is {more}, and {what}", name)
+        return params.max_tokens or limit - len(prompt)
+
+    def _limit(self) -> tuple[int, str]:
+        """The most tokens of a prompt and its answer, and why."""
+        self._largest = max(self.dispatcher.members, key=lambda member: member.capacity, default=self._largest)
+        context = self.max_model_len
+        if self._largest:
+            card = self._largest.card
+            context = min(context, card.max_model_len)
+            # The last token of an answer is never computed, so it needs no room.
+            if (pool := card.num_pages * card.page_size) + 1 < context:
+                return pool + 1, f"the pool holds {pool} (raise --num-pages)"
+        return context, f"the model's maximum context length is {context}, the answer included"
+
+    def submit(self, prompt: list[int], params: SamplingParams, name: str) -> Generation:
+        max_tokens = self.check(prompt, params)
+        if self.closing:
+            raise UnavailableError("the server is shutting down")
+        if len(self._generations) >= self._max_requests:
+            raise OverloadedError(f"the server already holds {self._max_requests} requests; try again later")
+        ends = () if params.ignore_eos else self.facts.eos_token_ids
+        resolved = dataclasses.replace(
+            params,
+            max_tokens=max_tokens,
+            seed=random.getrandbits(63) if params.seed is None else params.seed,
+            stop_token_ids=[*params.stop_token_ids, *(end for end in ends if end < self.facts.vocab_size)],
+        )
+        request = self.dispatcher.submit(name, prompt, resolved, time.monotonic())
+        cancel = functools.partial(self._cancel, request)
+        self._generations[request] = Generation(request, self.tokenizer, params.stop_token_ids, cancel)
+        self._control.wake()
+        return self._generations[request]
+
+    def drain(self, worker_id: str) -> None:
+        self.dispatcher.drain(worker_id)
+        self._control.wake()
+
+    def set_role(self, worker_id: str, role: Role) -> None:
+        self.dispatcher.set_role(worker_id, role)
+        self._control.wake()
+
+    def worker_exited(self, worker_id: str) -> None:
+        """Whoever started a worker knows of its end before the socket does."""
+        if member := self.dispatcher.membership.by_id(worker_id):
+            self.dispatcher.lose(member, "its process ended")
+            self._control.wake()
+
+    def status(self) -> dict[str, Any]:
+        dispatcher = self.dispatcher
+        workers = [
+            {
+                "id": member.card.id,
+                "role": member.role,
+                "pid": member.card.pid,
+                "host": member.card.host,
+                "transport": member.card.transport,
+                "kernels": member.card.kernels,
+                "tp": len(member.card.pool.addresses),
+                "num_pages": member.card.num_pages,
+                "num_slots": member.card.num_slots,
+                "draining": member.draining,
+                **dataclasses.asdict(member.usage),
+            }
+            for member in sorted(dispatcher.members, key=lambda each: (each.role != "prefill", each.card.id))
+        ]
+        return dataclasses.asdict(dispatcher.counters) | {
+            "policy": dispatcher.settings.policy,
+            "requests": len(dispatcher.requests),
+            "waiting": len(dispatcher.jobs.queue),
+            "workers": workers,
+        }
+
+    def _cancel(self, request: Request, sample: int | None) -> None:
+        self.dispatcher.cancel(request, sample)
+        if self._generations[request].finished:
+            del self._generations[request]
+            log.debug("request %s %s", request.name, "was cancelled" if sample is None else "has finished")
+        self._control.wake()
+
+    def _deliver(self) -> None:
+        for event in self.dispatcher.events:
+            if isinstance(event, Timing):
+                self.observe(event.kind, event.seconds)
+            elif generation := self._generations.get(event.request):
+                if isinstance(event, Emitted):
+                    generation.push(event.sample, event.choice, event.finish_reason)
+                else:
+                    self._generations.pop(event.request).fail(event.error)
+        self.dispatcher.events.clear()
+
+    def _tick(self, last: float) -> None:
+        now = time.monotonic()
+        self._ticker = self._loop.call_later(HEARTBEAT, self._tick, now)
+        # After a stall of our own, the workers' heartbeats may not have been read yet.
+        if now - last < 5 * HEARTBEAT:
+            self.dispatcher.tick(now)
+        self._control.wake()

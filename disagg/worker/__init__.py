@@ -1,0 +1,1 @@
+"""A worker process: the engine, joined to a socket, a model and a transport."""

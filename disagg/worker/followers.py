@@ -1,0 +1,159 @@
+"""The other ranks of a tensor-parallel worker. Rank 0 makes every decision, and they repeat it.
+
+Each follower is a child of rank 0, joined to it by a socket pair. When either end closes, the other
+exits, so the ranks fail together.
+"""
+
+import logging
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from disagg.engine.actions import Grant, Pull, Revoke
+from disagg.errors import DisaggError
+from disagg.options import WorkerSpec
+from disagg.protocol import wire
+from disagg.protocol.link import HEARTBEAT
+from disagg.protocol.messages import PeerGone
+from disagg.step import Step
+from disagg.worker import process
+from disagg.worker.rank import Rank, Stepper, when_all_end
+
+_SILENT_SECONDS = 5 * HEARTBEAT
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Open:
+    num_pages: int
+    num_slots: int
+
+
+@dataclass(frozen=True)
+class Opened:
+    address: bytes
+
+
+@dataclass(frozen=True)
+class Stepped:
+    pass
+
+
+@dataclass(frozen=True)
+class PullEnded:
+    id: int
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Crashed:
+    error: str
+
+
+@dataclass(frozen=True)
+class Command:
+    body: Open | Step | Grant | Revoke | Pull | PeerGone
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: Opened | Stepped | PullEnded | Crashed | None  # None is a heartbeat
+
+
+class Follower:
+    """Rank 0's handle on another rank."""
+
+    def __init__(self, spec: WorkerSpec, index: int, store: str, died: Callable[[str], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(process.command(), stdin=theirs, env=process.environment(spec, index))
+        self._connection = Connection(ours.detach())
+        self._connection.send_bytes(wire.encode(process.Start(spec, index, store)))
+        self.address: Future[bytes] = Future()
+        self.steps_done = threading.Semaphore(0)
+        self._pulls: dict[int, Future[None]] = {}
+        self._heard_at = time.monotonic()
+        self._closed = False
+        threading.Thread(target=self._listen, args=(index, died), daemon=True).start()
+
+    @property
+    def silent(self) -> bool:
+        return time.monotonic() - self._heard_at > _SILENT_SECONDS
+
+    def send(self, body: Open | Step | Grant | Revoke | Pull | PeerGone) -> list[Future[None]]:
+        """Returns the transfer that a pull has started."""
+        started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, Pull) else []
+        self._connection.send_bytes(wire.encode(Command(body)))
+        return started
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+        self._process.wait()
+
+    def _listen(self, index: int, died: Callable[[str], None]) -> None:
+        why = "its process ended"
+        try:
+            while True:
+                reply = wire.decode(self._connection.recv_bytes(), Reply)
+                self._heard_at = time.monotonic()
+                match reply.body:
+                    case Opened(address):
+                        self.address.set_result(address)
+                    case Stepped():
+                        self.steps_done.release()
+                    case PullEnded(pull, None):
+                        self._pulls.pop(pull).set_result(None)
+                    case PullEnded(pull, error):
+                        self._pulls.pop(pull).set_exception(DisaggError(error))
+                    case Crashed(error):
+                        why = error
+        except (EOFError, OSError):
+            if not self._closed:
+                died(f"rank {index}: {why}")
+
+
+def follow(start: process.Start, leader: Connection) -> None:
+    """A follower's life. It never returns."""
+    lock = threading.Lock()
+
+    def reply(body: Opened | Stepped | PullEnded | Crashed | None) -> None:
+        with lock:
+            leader.send_bytes(wire.encode(Reply(body)))
+
+    def crash(error: BaseException) -> None:
+        try:
+            reply(Crashed(process.describe(error)))
+        finally:
+            process.exit_now(1)
+
+    def beat() -> None:
+        while True:
+            reply(None)
+            time.sleep(HEARTBEAT)
+
+    try:
+        threading.Thread(target=beat, daemon=True).start()
+        rank = Rank(start.spec, start.rank, start.store)
+        stepper = Stepper(rank.runner, lambda *_: reply(Stepped()), crash)
+        cores = process.rank_cores(start.spec, start.rank)
+        while True:
+            match wire.decode(leader.recv_bytes(), Command).body:
+                case Open(num_pages, num_slots):
+                    reply(Opened(rank.open(num_pages, num_slots).addresses[0]))
+                case Step() as step:
+                    stepper.submit(step, cores)
+                case Pull(id=pull) as action:
+                    when_all_end(rank.perform(action), lambda error, pull=pull: reply(PullEnded(pull, error)))  # type: ignore[misc]
+                case action:
+                    rank.perform(action)
+    except (EOFError, ConnectionError):
+        process.exit_now(0)
+    except Exception as error:
+        crash(error)

@@ -1,0 +1,184 @@
+"""One rank's share of a worker: its part of the model, its pool and its transfer endpoint."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import transfer
+from cache_manager import KVPool
+from disagg import hub, sharding
+from disagg.engine.actions import Action, Grant, Pull, Revoke
+from disagg.errors import DisaggError
+from disagg.options import WorkerSpec
+from disagg.protocol.messages import PeerGone, PoolMap
+from disagg.runner import Ranks, Runner
+from disagg.step import Outcome, Step
+
+Collect = Callable[[], list[Outcome]]
+
+
+class Rank:
+    def __init__(self, spec: WorkerSpec, index: int, store: str) -> None:
+        self._spec, self._index = spec, index
+        options = spec.options
+        folder = hub.fetch(spec.model, weights=options.load_format != "dummy")
+        self.facts = hub.read_facts(folder)
+        self.max_model_len = options.context_length(self.facts.max_positions)
+        self._device = f"cuda:{list(dict.fromkeys(spec.gpus)).index(spec.gpus[index])}" if spec.gpus else "cpu"
+        if spec.gpus:
+            torch.cuda.set_device(self._device)
+        self.runner = Runner.load(
+            folder,
+            kernels=options.kernels,
+            dtype=options.dtype,
+            device=self._device,
+            load_format=options.load_format,
+            page_size=options.page_size,
+            max_model_len=self.max_model_len,
+            enforce_eager=options.enforce_eager,
+            max_num_seqs=options.max_num_seqs,
+            ranks=Ranks.connect(index, spec.tp, Path(store), self._device) if spec.tp > 1 else None,
+        )
+
+    def open(self, num_pages: int, num_slots: int) -> PoolMap:
+        """Make the pool, and offer it to peers."""
+        spec, layout = self._spec, self.runner.layout
+        try:
+            memory = transfer.allocate(layout.nbytes(num_pages, num_slots), self._device)
+            self.endpoint = transfer.Endpoint(
+                memory,
+                spec.options.transport,
+                host=spec.host,
+                advertise=spec.advertise,
+                key=spec.key or None,
+                verify=spec.options.verify_transfers,
+            )
+        except (transfer.TransferError, transfer.TransportUnavailable) as error:
+            raise DisaggError(str(error)) from None
+        self.runner.attach(KVPool(layout, num_pages, num_slots, device=self._device, buffer=memory.tensor))
+        self._pool = PoolMap(
+            [self.endpoint.address], layout.page_bytes, layout.slot_bytes, layout.slot_offset(num_pages)
+        )
+        return self._pool
+
+    def perform(self, action: Action) -> list[Future[None]]:
+        """Returns the transfers that a pull has started, one for each rank that it reads from."""
+        pool = self._pool
+        match action:
+            case Grant(lease, pages, slots):
+                ranges = [(page * pool.page_bytes, pool.page_bytes) for page in pages if pool.page_bytes]
+                ranges += [(pool.slot_offset + slot * pool.slot_bytes, pool.slot_bytes) for slot in slots]
+                self.endpoint.grant(lease, np.array(ranges, np.int64).reshape(-1, 2))
+            case Revoke(lease):
+                self.endpoint.revoke(lease)
+            case PeerGone(addresses):
+                for address in addresses:
+                    self.endpoint.forget(address)
+            case Pull(source=source):
+                spans = self._spans(action)
+                return [
+                    self.endpoint.pull(address, source.handle.lease, spans[spans[:, 0] == rank, 1:])
+                    for rank, address in enumerate(source.pool.addresses)
+                    if rank in spans[:, 0]
+                ]
+        return []
+
+    def _spans(self, pull: Pull) -> NDArray[np.int64]:
+        """Rows of (source rank, remote offset, local offset, nbytes): this rank's heads of each block."""
+        ours, theirs = self._pool, pull.source.pool
+        tables = []
+        for blocks, runs, bases, strides in (
+            (pull.pages, self.runner.page_runs, (0, 0), (theirs.page_bytes, ours.page_bytes)),
+            (
+                pull.slots,
+                self.runner.slot_runs,
+                (theirs.slot_offset, ours.slot_offset),
+                (theirs.slot_bytes, ours.slot_bytes),
+            ),
+        ):
+            if blocks and strides[1]:
+                pieces = sharding.pieces(runs, len(theirs.addresses), self._index, self._spec.tp)
+                table = np.tile(np.array(pieces, np.int64), (len(blocks), 1, 1))
+                table[:, :, 1:3] += (np.array(blocks, np.int64) * strides + bases)[:, None, :]
+                tables.append(table.reshape(-1, 4))
+        return np.concatenate(tables) if tables else np.empty((0, 4), np.int64)
+
+
+class Stepper:
+    """Runs steps on threads of their own, so that messages and transfers go on meanwhile.
+
+    `done` gets each step's outcomes and seconds, in order; `crashed` gets what a step raised.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        done: Callable[[list[Outcome], float], None],
+        crashed: Callable[[BaseException], None],
+    ) -> None:
+        self._runner, self._done, self._crashed = runner, done, crashed
+        self._steps: queue.SimpleQueue[tuple[Step, list[int]] | None] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[tuple[Collect, float] | None] = queue.SimpleQueue()
+        self._ended_at = 0.0
+        loops = [self._launch_steps, self._collect_steps][: runner.depth]
+        self._threads = [threading.Thread(target=self._guard, args=(loop,), daemon=True) for loop in loops]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, step: Step, cores: list[int]) -> None:
+        self._steps.put((step, cores))
+
+    def close(self) -> None:
+        self._steps.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _guard(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except BaseException as error:
+            self._crashed(error)
+        finally:
+            self._launched.put(None)
+
+    def _launch_steps(self) -> None:
+        in_use: list[int] = []
+        while item := self._steps.get():
+            step, cores = item
+            if cores != in_use:
+                self._runner.kernels.use_cores(in_use := cores)
+            started = time.perf_counter()
+            launched = self._runner.launch(step), started
+            if self._runner.depth > 1:
+                self._launched.put(launched)
+            else:
+                self._collect(*launched)
+
+    def _collect_steps(self) -> None:
+        while launched := self._launched.get():
+            self._collect(*launched)
+
+    def _collect(self, collect: Collect, started: float) -> None:
+        outcomes = collect()
+        started, self._ended_at = max(started, self._ended_at), time.perf_counter()
+        self._done(outcomes, self._ended_at - started)
+
+
+def when_all_end(futures: list[Future[None]], report: Callable[[str | None], None]) -> None:
+    """Report the first error, or None, but only once every transfer has ended."""
+    if not futures:
+        report(None)
+        return
+
+    def then(first: Future[None]) -> None:
+        error = first.exception()
+        when_all_end(futures[1:], report if error is None else lambda _: report(str(error) or repr(error)))
+
+    futures[0].add_done_callback(then)

@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from disagg.errors import DisaggError
+from disagg.models.config import FAMILIES, Config
+from disagg.models.rotary import rotary_table
+from tests.checkpoints import edit_config
+from tests.disagg.models.driving import start
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_defaults_are_those_of_transformers(model_type):
+    family = FAMILIES[model_type]
+    config = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
+    theirs = config | (config.get("rope_parameters") or {})
+    theirs |= {ours: theirs[other] for other, ours in family.aliases.items() if other in theirs}
+    if model_type == "qwen3_5_moe":
+        theirs["norm_topk_prob"] = True  # it has no such option, and always does
+    assert family.defaults == {name: theirs[name] for name in family.defaults}
+    # Every other switch is off when it is left out.
+    switches = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_bias", "norm_topk_prob")
+    assert not [name for name in switches if theirs.get(name) and name not in family.defaults]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"),
+    [
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"hidden_act": "gelu"}, 'hidden_act="gelu"'),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type="dynamic"'),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "lacks low_freq_factor"),
+        ("llama", {"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"sliding_window": 128}, "sliding_window"),
+        ("llama", {"hidden_size": None}, "lacks hidden_size"),
+        ("llama", {"hidden_size": "64"}, "hidden_size must be a positive integer"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ("qwen3", {"num_hidden_layers": 5}, "num_hidden_layers"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-GM-"}, "'G'"),
+        ("nemotron_h", {"time_step_limit": 3}, "time_step_limit"),
+        ("nemotron_h_moe", {"n_group": 3}, "n_group"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(checkpoint, tmp_path, family, options, named):
+    shutil.copy(checkpoint(family) / "config.json", tmp_path)
+    edit_config(tmp_path, **options)
+    with pytest.raises(DisaggError, match=named) as raised:
+        start(tmp_path, load_format="dummy")
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "cannot read"), ("{", "not valid"), ("[]", "object")])
+def test_an_unreadable_config_is_named(tmp_path, content, cause):
+    if content:
+        (tmp_path / "config.json").write_text(content)
+    with pytest.raises(DisaggError, match=cause):
+        Config(tmp_path)
+
+
+def test_layers_follow_the_interval_where_none_are_listed(checkpoint, tmp_path):
+    shutil.copy(checkpoint("qwen3_next") / "config.json", tmp_path)
+    edit_config(tmp_path, layer_types=None, num_hidden_layers=4, full_attention_interval=2)
+    names = [spec.name for spec in start(tmp_path, load_format="dummy").layout.states]
+    assert {name.split(".")[2] for name in names} == {"0", "2"}
+
+
+def test_a_rotary_row_does_not_depend_on_the_length_of_the_table(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_text"}))
+    short, long = (rotary_table(Config(tmp_path), 24, positions) for positions in (37, 5000))
+    assert short.shape == (37, 2, 3)
+    assert torch.equal(short, long[:37])
