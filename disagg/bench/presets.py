@@ -1,13 +1,27 @@
 """Configs to run on random weights (`--load-format dummy`), for models that need no download."""
 
 import json
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-__all__ = ["PRESETS", "write_preset"]
+import typer
 
-_COMMON = {"tie_word_embeddings": True, "max_position_embeddings": 32768, "eos_token_id": 2}
+from disagg.errors import DisaggError
+from disagg.hub import fetch
+
+__all__ = ["PRESETS", "SMOLLM", "command", "write_preset"]
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_COMMON = {
+    "dtype": "bfloat16",
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 32768,
+    "eos_token_id": 2,
+}
 _QWEN3_5 = _COMMON | {
+    "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
     "full_attention_interval": 4,
     "num_key_value_heads": 2,
@@ -43,6 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Granite 4's kinds of layers, at about the size of "hybrid".
     "mamba": _COMMON
     | {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
         "model_type": "granitemoehybrid",
         "vocab_size": 49152,
         "num_hidden_layers": 12,
@@ -62,6 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # "hybrid" with experts: 530M parameters, of which a token uses 140M.
     "moe": _HYBRID
     | {
+        "architectures": ["Qwen3_5MoeForCausalLM"],
         "model_type": "qwen3_5_moe_text",
         "num_experts": 32,
         "num_experts_per_tok": 4,
@@ -76,3 +92,23 @@ def write_preset(name: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(PRESETS[name], indent=2))
     return folder
+
+
+def command(
+    name: Annotated[str, typer.Argument(help=f"One of {', '.join(PRESETS)}.")],
+    folder: Annotated[Path, typer.Argument(help="Where to write it.")],
+    tokenizer: Annotated[str, typer.Option(help="The model whose tokenizer to copy.")] = SMOLLM,
+) -> None:
+    """Write a config and a tokenizer, to serve with --load-format dummy."""
+    if name not in PRESETS:
+        raise DisaggError(f"the preset must be one of {', '.join(PRESETS)}, not {name!r}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise DisaggError(f"{folder} exists and is not an empty folder")
+    source = fetch(tokenizer, weights=False)
+    try:
+        write_preset(name, folder)
+        for path in [*source.glob("tokenizer*"), *source.glob("*.jinja")]:
+            shutil.copyfile(path, folder / path.name)
+    except OSError as error:
+        raise DisaggError(f"cannot write {folder}: {error.strerror}") from None
+    print(f"Serve it with: disagg serve {folder} --load-format dummy")

@@ -21,6 +21,7 @@ _COMMANDS = {
 }
 _BENCHMARKS = {
     "step": ("disagg.bench.step:command", "Time forward passes beside the hardware's floor."),
+    "preset": ("disagg.bench.presets:command", "Write a benchmark model's config, for random weights."),
     "cache": ("disagg.bench.cache:command", "Time the cache manager's operations."),
     "transfer": ("disagg.bench.transfer:command", "Time each transport beside its bare library."),
     "serve": ("disagg.bench.serve:command", "Measure and compare OpenAI servers."),
