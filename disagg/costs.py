@@ -25,7 +25,9 @@ class Costs:
     pair: float  # each cached token that each token attends to
 
     def __post_init__(self) -> None:
-        if not all(0 < term < math.inf for term in (self.step, self.token, self.sequence, self.context, self.pair)):
+        if not all(
+            0 < term < math.inf for term in (self.step, self.token, self.sequence, self.context, self.pair)
+        ):
             raise ValueError("costs must be positive")
 
     def decode(self, streams: int, context: int) -> float:

@@ -52,6 +52,10 @@ class Output(Completion):
     handoff: HandoffReport | None
 
 
+async def _call(function: Callable[..., T], *arguments: object) -> T:
+    return function(*arguments)
+
+
 class LLM:
     """Starts `prefill` and `decode` workers for a model. The other options are the flags of `disagg serve`."""
 
@@ -84,7 +88,9 @@ class LLM:
 
     async def _start(self, specs: list[WorkerSpec], settings: ServerOptions) -> None:
         key = secrets.token_bytes(32)  # other users of this host can neither join nor pull
-        self._router = Router(Path(specs[0].model), settings, key=key, max_model_len=specs[0].options.max_model_len)
+        self._router = Router(
+            Path(specs[0].model), settings, key=key, max_model_len=specs[0].options.max_model_len
+        )
         self.tokenizer = self._router.tokenizer
         specs = [dataclasses.replace(spec, router=self._router.address, key=key) for spec in specs]
         self._supervisor = Supervisor(self._router, specs, start_local)
@@ -108,7 +114,9 @@ class LLM:
         encoded = [self.tokenizer.encode(each) if isinstance(each, str) else list(each) for each in listed]
         each_params = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(encoded)
         if len(each_params) != len(encoded):
-            raise InvalidRequestError(f"there are {len(encoded)} prompts and {len(each_params)} SamplingParams")
+            raise InvalidRequestError(
+                f"there are {len(encoded)} prompts and {len(each_params)} SamplingParams"
+            )
         return self._run(self._generate(list(zip(encoded, each_params, strict=True)), on_text, on_output))
 
     async def _generate(
@@ -141,7 +149,11 @@ class LLM:
         return [outputs[index] for index in range(len(requests))]
 
     async def _one(
-        self, index: int, prompt: list[int], params: SamplingParams, on_text: Callable[[int, str], None] | None
+        self,
+        index: int,
+        prompt: list[int],
+        params: SamplingParams,
+        on_text: Callable[[int, str], None] | None,
     ) -> Output:
         generation = self._router.submit(prompt, params, f"llm-{next(self._names)}")
         samples = [Completion() for _ in range(params.n)]
@@ -167,13 +179,13 @@ class LLM:
             handoff=generation.handoff,
         )
 
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        """Raise unless the request can be served; return the most tokens that it may generate."""
+        return self._run(_call(self._router.check, list(prompt), params))
+
     def status(self) -> dict[str, Any]:
         """What a server answers at /status."""
-
-        async def read() -> dict[str, Any]:
-            return self._router.status()
-
-        return self._run(read())
+        return self._run(_call(self._router.status))
 
     def close(self) -> None:
         """End the workers. Harmless twice."""

@@ -4,6 +4,8 @@ import logging
 
 
 def configure_logging(name: str, level: int) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(
+        format=f"%(asctime)s {name.replace('%', '%%')} %(levelname)s %(message)s", datefmt="%H:%M:%S"
+    )
     for package in ("disagg", "transfer"):
         logging.getLogger(package).setLevel(level)

@@ -37,14 +37,18 @@ class EngineOptions:
     kernels: Annotated[Literal["auto", "native", "triton", "torch"], "Only auto falls back."] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], "Of weights and pages."] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], "dummy runs the config on random weights."] = "auto"
-    max_model_len: Annotated[int | None, "Most tokens of a prompt and its answer; the model's by default."] = None
+    max_model_len: Annotated[
+        int | None, "Most tokens of a prompt and its answer; the model's by default."
+    ] = None
     page_size: Annotated[int, "Tokens in a page."] = 16
     num_pages: Annotated[int | None, "Pages of each worker; from the memory budget by default."] = None
     num_state_slots: Annotated[int | None, "A hybrid model's state slots; from the budget by default."] = None
     kv_cache_memory_bytes: Annotated[int | None, "Budget for the pages and slots of each rank."] = None
     gpu_memory_utilization: Annotated[float, "Share of a GPU's memory that its workers use together."] = 0.9
     max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
-    max_num_batched_tokens: Annotated[int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU."] = None
+    max_num_batched_tokens: Annotated[int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU."] = (
+        None
+    )
     enable_prefix_caching: Annotated[bool, "Reuse the pages and state of earlier requests."] = True
     enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
     verify_transfers: Annotated[bool, "Checksum every block that is pulled."] = False
@@ -56,7 +60,9 @@ class EngineOptions:
 
     def context_length(self, max_positions: int) -> int:
         if self.max_model_len and self.max_model_len > max_positions:
-            raise DisaggError(f"max_model_len {self.max_model_len} is above the model's {max_positions} positions")
+            raise DisaggError(
+                f"max_model_len {self.max_model_len} is above the model's {max_positions} positions"
+            )
         return self.max_model_len or max_positions
 
 

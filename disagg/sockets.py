@@ -14,6 +14,7 @@ from disagg.errors import DisaggError
 from disagg.protocol import wire
 
 KEY_VARIABLE = "DISAGG_CLUSTER_KEY"
+DEFAULT_CONTROL = "127.0.0.1:7100"
 _SHORTEST_KEY = 16
 
 Socket = zmq.Socket[bytes]
@@ -27,7 +28,9 @@ def read_key(file: Path | None) -> bytes:
         raise DisaggError(f"cannot read the cluster key {file}: {error.strerror}") from None
     key = key.removeprefix(b"\xef\xbb\xbf")
     if (key or file) and len(key) < _SHORTEST_KEY:
-        raise DisaggError(f"the cluster key needs at least {_SHORTEST_KEY} characters: try `openssl rand -hex 32`")
+        raise DisaggError(
+            f"the cluster key needs at least {_SHORTEST_KEY} characters: try `openssl rand -hex 32`"
+        )
     return key
 
 
@@ -43,6 +46,26 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable(address: str) -> str:
+    """How a process on this host connects to a socket that was bound to `address`."""
+    host, port = split_address(address)
+    return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def address_towards(address: str) -> str:
+    """This host's own address on the route to another. Connecting a datagram socket sends nothing."""
+    host, port = split_address(address)
+    try:
+        family, kind, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise DisaggError(
+            f"cannot find a route to {address} ({error}); to wait for it, give --host"
+        ) from None
 
 
 def listen(context: zmq.Context[Socket], address: str, key: bytes) -> tuple[Socket, str]:
@@ -64,7 +87,9 @@ def listen(context: zmq.Context[Socket], address: str, key: bytes) -> tuple[Sock
         router.bind(f"tcp://{join_address(host, port)}")
     except zmq.ZMQError as error:
         router.close()
-        raise DisaggError(f"cannot listen for workers on {address}: {os.strerror(error.errno or 0)}") from None
+        raise DisaggError(
+            f"cannot listen for workers on {address}: {os.strerror(error.errno or 0)}"
+        ) from None
     return router, router.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
 
 

@@ -11,9 +11,9 @@ from disagg.errors import DisaggError
 _COMMANDS = {
     "generate": ("disagg.cli.generate:command", "Answer prompts through a prefill and a decode worker."),
     "serve": ("disagg.cli.serve:command", "Start the router and its workers, and serve the OpenAI API."),
-    "router": ("disagg.cli.roles:router", "Start a router alone."),
-    "prefill": ("disagg.cli.roles:prefill", "Start a prefill worker and join a router."),
-    "decode": ("disagg.cli.roles:decode", "Start a decode worker and join a router."),
+    "router": ("disagg.cli.router:command", "Start a router alone."),
+    "prefill": ("disagg.cli.worker:prefill", "Start a prefill worker and join a router."),
+    "decode": ("disagg.cli.worker:decode", "Start a decode worker and join a router."),
     "status": ("disagg.cli.status:command", "Show a running server's workers and counters."),
     "drain": ("disagg.cli.manage:drain", "Move a worker's requests elsewhere, then stop it."),
     "role": ("disagg.cli.manage:role", "Change a worker's role."),

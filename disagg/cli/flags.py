@@ -16,6 +16,9 @@ Command = Callable[..., None]
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.", show_default=False)]
 KeyFile = Annotated[Path | None, typer.Option(help=f"The cluster key's file; or set {KEY_VARIABLE}.")]
+Advertise = Annotated[str | None, typer.Option(help="The address that peers use, if not the one bound.")]
+PREFILL_TP = typer.Option(help="Ranks of each prefill worker.", show_default="1")
+DECODE_TP = typer.Option(help="Ranks of each decode worker.", show_default="1")
 ServerKey = Annotated[
     str | None, typer.Option(envvar=["DISAGG_API_KEY", "VLLM_API_KEY"], help="Clients must send this key.")
 ]

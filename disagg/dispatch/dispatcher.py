@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, settings: ServerOptions, rng: random.Random, expected: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, settings: ServerOptions, rng: random.Random, expected: dict[str, str] | None = None
+    ) -> None:
         self.settings = settings
         self.counters = Counters()
         self.events: list[Event] = []  # the caller empties it
@@ -87,7 +89,9 @@ class Dispatcher:
 
     def lose(self, member: Member, why: str) -> None:
         """A worker is gone. Whatever it held goes on elsewhere."""
-        log.log(logging.INFO if member.retired else logging.WARNING, "worker %s left: %s", member.card.id, why)
+        log.log(
+            logging.INFO if member.retired else logging.WARNING, "worker %s left: %s", member.card.id, why
+        )
         self.members.remove(member)
         self._changed = True
         computing = {job.request: None for job in member.jobs.values() if job.inbound is None}
@@ -105,7 +109,9 @@ class Dispatcher:
             self.counters.failovers += 1
             request.strikes += 1
             if request.strikes >= MAX_STRIKES:
-                self._fail(request, DisaggError(f"{MAX_STRIKES} workers in a row died while serving this request"))
+                self._fail(
+                    request, DisaggError(f"{MAX_STRIKES} workers in a row died while serving this request")
+                )
 
     def tick(self, now: float) -> None:
         """Call every `HEARTBEAT` seconds, after taking the frames that have arrived."""

@@ -18,14 +18,21 @@ class Jobs:
         bisect.insort(self.queue, job, key=lambda queued: queued.request.arrival)
 
     def order(
-        self, request: Request, samples: set[int], worker: Member, stop: m.Stop, inbound: Handoff | None = None
+        self,
+        request: Request,
+        samples: set[int],
+        worker: Member,
+        stop: m.Stop,
+        inbound: Handoff | None = None,
     ) -> Job:
         job = Job(request, set(samples), next(self._tickets), worker, stop, inbound=inbound)
         request.jobs.append(job)
         worker.jobs[job.ticket] = job
         source = inbound.source() if inbound else None
         worker.link.send(
-            m.Order(job.ticket, request.arrival, request.prompt, outputs_of(job), request.params, stop, source)
+            m.Order(
+                job.ticket, request.arrival, request.prompt, outputs_of(job), request.params, stop, source
+            )
         )
         return job
 

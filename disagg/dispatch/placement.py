@@ -122,7 +122,9 @@ class Placement:
                 options.append((seconds, Decision(member, length - have, source)))
         return min(options, key=lambda option: option[0])[1]
 
-    def receiver(self, request: Request, samples: set[int], holder: Member, wish: Member | None) -> Member | None:
+    def receiver(
+        self, request: Request, samples: set[int], holder: Member, wish: Member | None
+    ) -> Member | None:
         """Who should pull from `holder`: a decode worker if there is one, with the quickest steps."""
         if request.pull_failed:
             return None

@@ -36,7 +36,9 @@ class Relay:
             handoff.migration = job.stop == "now" and job.request.cached_tokens is not None
             self._jobs.withdraw(job, samples, tell=False)
         if handoff.receiver and message.final and len(handle.tokens) < job.request.length(samples) - 1:
-            self.redirect(handoff.receiver)  # stopped early: the receiver was chosen to decode, not to prefill
+            self.redirect(
+                handoff.receiver
+            )  # stopped early: the receiver was chosen to decode, not to prefill
         elif receiver := handoff.receiver:
             assert receiver.worker is not None
             receiver.worker.link.send(m.Offer(receiver.ticket, handoff.source(), outputs_of(receiver)))

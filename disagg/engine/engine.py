@@ -50,7 +50,9 @@ class Engine:
         match message:
             case m.Order(ticket, arrival, prompt, outputs, params, stop, source):
                 inbound = Inbound(source) if source else None
-                scheduler.add(Sequence(next(self._ids), ticket, arrival, prompt, outputs, params, stop, inbound))
+                scheduler.add(
+                    Sequence(next(self._ids), ticket, arrival, prompt, outputs, params, stop, inbound)
+                )
             case m.Offer():
                 for seq in scheduler.find(message.ticket):
                     self._follow(seq, message)
@@ -129,7 +131,11 @@ class Engine:
             if planned or copies:
                 self._launched.append((planned, copies, speed))
                 return Step([work for _, work in planned], list(copies.pages), list(copies.slots))
-            if self._launched or not scheduler.blocked or not scheduler.evict_for(scheduler.blocked, leases=True):
+            if (
+                self._launched
+                or not scheduler.blocked
+                or not scheduler.evict_for(scheduler.blocked, leases=True)
+            ):
                 return None
 
     def finish(self, outcomes: list[Outcome], seconds: float, now: float) -> None:
@@ -201,7 +207,13 @@ class Engine:
     def _fork(self, trunk: Sequence) -> None:
         for sample, output in trunk.outputs.items():
             seq = Sequence(
-                next(self._ids), trunk.ticket, trunk.arrival, trunk.prompt, {sample: output}, trunk.params, "never"
+                next(self._ids),
+                trunk.ticket,
+                trunk.arrival,
+                trunk.prompt,
+                {sample: output},
+                trunk.params,
+                "never",
             )
             seq.allocation, seq.scheduled = trunk.held.fork(), trunk.scheduled
             self._scheduler.add(seq)

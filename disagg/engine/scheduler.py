@@ -18,7 +18,9 @@ _AGE = operator.attrgetter("age")
 
 
 class Scheduler:
-    def __init__(self, manager: KVCacheManager, leases: Leases, outbox: list[ToRouter], max_num_seqs: int) -> None:
+    def __init__(
+        self, manager: KVCacheManager, leases: Leases, outbox: list[ToRouter], max_num_seqs: int
+    ) -> None:
         self._manager = manager
         self._leases = leases
         self._outbox = outbox
@@ -55,7 +57,9 @@ class Scheduler:
         if seq.inbound is not None:
             seq.allocation = self._manager.receive(seq.inbound.source.handle, seq.tokens)
         else:
-            seq.allocation = self._manager.acquire(seq.tokens, salt=seq.params.cache_salt, reuse=not seq.scoring)
+            seq.allocation = self._manager.acquire(
+                seq.tokens, salt=seq.params.cache_salt, reuse=not seq.scoring
+            )
             self.start(seq)
         self.waiting.remove(seq)
         self.add(seq)

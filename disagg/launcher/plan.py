@@ -23,7 +23,9 @@ class Group:
     def __post_init__(self) -> None:
         least = int(self.role == "decode")
         if type(self.count) is not int or self.count < least:
-            raise DisaggError(f"the number of {self.role} workers must be {least} or more, not {self.count!r}")
+            raise DisaggError(
+                f"the number of {self.role} workers must be {least} or more, not {self.count!r}"
+            )
         if type(self.tp) is not int or self.tp < 1:
             raise DisaggError(f"{self.role}_tp must be 1 or more, not {self.tp!r}")
 

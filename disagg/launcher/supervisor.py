@@ -27,7 +27,9 @@ class Running(Protocol):
 
 
 class Supervisor:
-    def __init__(self, router: Router, specs: list[WorkerSpec], start: Callable[[WorkerSpec], Running]) -> None:
+    def __init__(
+        self, router: Router, specs: list[WorkerSpec], start: Callable[[WorkerSpec], Running]
+    ) -> None:
         self._router, self._specs, self._start = router, specs, start
         self.running: dict[str, Running] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -62,7 +64,11 @@ class Supervisor:
             self._router.worker_exited(spec.id)
             if self._router.starting:
                 raise DisaggError(f"worker {spec.id} could not start: {error or 'it exited'}")
-            backoff = _FIRST_BACKOFF if error is None or served > _STABLE_SECONDS else min(2 * backoff, _LONGEST_BACKOFF)
+            backoff = (
+                _FIRST_BACKOFF
+                if error is None or served > _STABLE_SECONDS
+                else min(2 * backoff, _LONGEST_BACKOFF)
+            )
             level = logging.WARNING if error else logging.INFO
             log.log(level, "restarting worker %s in %g s: %s", spec.id, backoff, error or "it was drained")
             await asyncio.sleep(backoff)

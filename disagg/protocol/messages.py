@@ -260,7 +260,18 @@ class Verdict:
 
 
 ToWorker = (
-    Refused | Pace | UseCores | Order | Offer | Yield | Cancel | Acknowledge | Verdict | Renew | PeerGone | Retire
+    Refused
+    | Pace
+    | UseCores
+    | Order
+    | Offer
+    | Yield
+    | Cancel
+    | Acknowledge
+    | Verdict
+    | Renew
+    | PeerGone
+    | Retire
 )
 ToRouter = (
     Hello

@@ -25,10 +25,16 @@ class Generation:
     """Yields the updates that have arrived since the last read. They wait here, so no reader stalls another."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, own_stops: list[int], cancel: Callable[[int | None], None]
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        own_stops: list[int],
+        cancel: Callable[[int | None], None],
     ) -> None:
         self._request, self._own_stops, self._cancel = request, own_stops, cancel
-        self._texts = {sample: TextStream(tokenizer, request.prompt, request.params) for sample in request.outputs}
+        self._texts = {
+            sample: TextStream(tokenizer, request.prompt, request.params) for sample in request.outputs
+        }
         self._updates: list[Update] = []
         self._error: DisaggError | None = None
         self._news = asyncio.Event()

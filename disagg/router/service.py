@@ -38,7 +38,9 @@ class Router:
     ) -> None:
         self.facts = hub.read_facts(folder)
         self.tokenizer = Tokenizer.load(folder)
-        self.max_model_len = EngineOptions(max_model_len=max_model_len).context_length(self.facts.max_positions)
+        self.max_model_len = EngineOptions(max_model_len=max_model_len).context_length(
+            self.facts.max_positions
+        )
         self.observe: Callable[[str, float], None] = lambda kind, seconds: None
         self.starting = False  # until the workers that were launched with it have joined
         self.closing = False
@@ -81,12 +83,16 @@ class Router:
                 raise InvalidRequestError(f"{name} must hold token ids from 0 to {vocabulary - 1}", name)
         for name in ("max_tokens", "min_tokens"):
             if len(prompt) + (more := getattr(params, name) or 0) > limit:
-                raise InvalidRequestError(f"the prompt has {len(prompt)} tokens, {name} is {more}, and {what}", name)
+                raise InvalidRequestError(
+                    f"the prompt has {len(prompt)} tokens, {name} is {more}, and {what}", name
+                )
         return params.max_tokens or limit - len(prompt)
 
     def _limit(self) -> tuple[int, str]:
         """The most tokens of a prompt and its answer, and why."""
-        self._largest = max(self.dispatcher.members, key=lambda member: member.capacity, default=self._largest)
+        self._largest = max(
+            self.dispatcher.members, key=lambda member: member.capacity, default=self._largest
+        )
         context = self.max_model_len
         if self._largest:
             card = self._largest.card

@@ -72,7 +72,9 @@ class Follower:
     def __init__(self, spec: WorkerSpec, index: int, store: str, died: Callable[[str], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(process.command(), stdin=theirs, env=process.environment(spec, index))
+            self._process = subprocess.Popen(
+                process.command(), stdin=theirs, env=process.environment(spec, index)
+            )
         self._connection = Connection(ours.detach())
         self._connection.send_bytes(wire.encode(process.Start(spec, index, store)))
         self.address: Future[bytes] = Future()

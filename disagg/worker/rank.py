@@ -31,7 +31,10 @@ class Rank:
         folder = hub.fetch(spec.model, weights=options.load_format != "dummy")
         self.facts = hub.read_facts(folder)
         self.max_model_len = options.context_length(self.facts.max_positions)
-        self._device = f"cuda:{list(dict.fromkeys(spec.gpus)).index(spec.gpus[index])}" if spec.gpus else "cpu"
+        self._device = (
+            f"cuda:{list(dict.fromkeys(spec.gpus)).index(spec.gpus[index])}" if spec.gpus else "cpu"
+        )
+        torch.set_num_threads(1)  # until the kernels are given the cores
         if spec.gpus:
             torch.cuda.set_device(self._device)
         self.runner = Runner.load(

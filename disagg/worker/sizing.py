@@ -17,7 +17,9 @@ def pool_size(spec: WorkerSpec, runner: Runner, max_model_len: int) -> tuple[int
         budget = options.kv_cache_memory_bytes or _budget(spec, runner)
         typical = min(max_model_len, 1024) if layout.page_bytes else max_model_len
         try:
-            fitting = layout.split(budget, tokens_per_sequence=typical, max_slots=slots or 2 * options.max_num_seqs)
+            fitting = layout.split(
+                budget, tokens_per_sequence=typical, max_slots=slots or 2 * options.max_num_seqs
+            )
         except ValueError as error:
             raise DisaggError(f"the cache's memory budget is too small: {error}") from None
         pages, slots = pages or fitting[0], slots or fitting[1]

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+C_SOURCES := $(shell find disagg linear_attn transfer -name '*.[ch]')
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo lint test soak test-gpu
+
+# torch goes first: other packages ask for any torch, and would get a build of several GB.
+.venv/.torch: constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt torch
+	touch $@
+
+.venv/.runtime: .venv/.torch pyproject.toml setup.py $(C_SOURCES)
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml setup.py $(C_SOURCES)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch .venv/.runtime $@
+
+install: .venv/.dev
+
+demo: .venv/.runtime
+	$(BIN)/disagg generate $(DEMO_MODEL) --chat --max-tokens 96 "Why is the sky blue?"
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+soak: install
+	$(BIN)/python -m tests.sim --seeds 20000

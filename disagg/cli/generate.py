@@ -1,0 +1,134 @@
+"""`disagg generate`: start the workers, answer prompts, and say what was handed off."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from disagg.cli.flags import DECODE_TP, PREFILL_TP, Given, Model, with_flags
+from disagg.cli.prompts import Prompt, read_prompts
+from disagg.errors import DisaggError, InvalidRequestError
+from disagg.llm import LLM, Output
+from disagg.options import EngineOptions, Policy
+from disagg.sampling_params import SamplingParams
+
+_DEFAULT_MAX_TOKENS = 256
+
+
+@with_flags(engine=EngineOptions)
+def command(
+    model: Model,
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
+    source: Annotated[
+        str | None, typer.Option("--input", help='JSON Lines of {"prompt": text or token ids}; - for stdin.')
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's message.")] = False,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Most tokens of an answer.", show_default="256, or as many as fit")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on to --max-tokens.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
+    prefill: Annotated[int, typer.Option(help="Prefill workers; 0 is no split.")] = 1,
+    decode: Annotated[int, typer.Option(help="Decode workers.")] = 1,
+    prefill_tp: Annotated[int, PREFILL_TP] = 1,
+    decode_tp: Annotated[int, DECODE_TP] = 1,
+    policy: Annotated[Policy, typer.Option(help="strict hands off every request.")] = "strict",
+    *,
+    engine: Given,
+) -> None:
+    """Answer prompts through a prefill and a decode worker."""
+    named: dict[str, Prompt] = {f"prompt {number}": text for number, text in enumerate(prompts or [], 1)}
+    named |= read_prompts(source) if source is not None else {}
+    if not named:
+        raise DisaggError("no prompt is given: pass PROMPT or --input")
+    for where, prompt in named.items():
+        if not prompt:
+            raise DisaggError(f"{where}: the prompt is empty")
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
+    )
+    with LLM(
+        model, prefill, decode, policy=policy, prefill_tp=prefill_tp, decode_tp=decode_tp, **engine
+    ) as llm:
+        requests = [_prepare(llm, where, prompt, params, chat) for where, prompt in named.items()]
+        tokens, each_params = zip(*requests, strict=True)
+        if len(requests) == 1 and not as_json:
+            outputs = llm.generate(
+                tokens, each_params, on_text=lambda _, text: print(text, end="", flush=True)
+            )
+            print(flush=True)
+        else:
+            with _Printer(len(requests), as_json) as printer:
+                outputs = llm.generate(tokens, each_params, on_output=printer.add)
+    if not as_json:
+        print(_summary(outputs), file=sys.stderr)
+
+
+def _prepare(
+    llm: LLM, where: str, prompt: Prompt, params: SamplingParams, chat: bool
+) -> tuple[list[int], SamplingParams]:
+    try:
+        if isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}]
+            prompt = llm.tokenizer.encode_chat(messages) if chat else llm.tokenizer.encode(prompt)
+        room = llm.check(prompt, params)
+    except InvalidRequestError as error:
+        raise DisaggError(f"{where}: {error}") from None
+    return prompt, dataclasses.replace(params, max_tokens=params.max_tokens or min(room, _DEFAULT_MAX_TOKENS))
+
+
+class _Printer(Progress):
+    """Prints outputs in the order of their prompts, as early as it can, under a progress bar."""
+
+    def __init__(self, total: int, as_json: bool) -> None:
+        console = Console(stderr=True)
+        super().__init__(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=not console.is_terminal,
+        )
+        self._task, self._as_json = self.add_task("Generating", total=total), as_json
+        self._early: dict[int, Output] = {}
+        self._next = 0
+
+    def add(self, index: int, output: Output) -> None:
+        self.advance(self._task)
+        self._early[index] = output
+        while ready := self._early.pop(self._next, None):
+            self._next += 1
+            if self._as_json:
+                record = {
+                    "text": ready.text,
+                    "token_ids": ready.token_ids,
+                    "finish_reason": ready.finish_reason,
+                }
+                print(json.dumps(record | {"handoff": ready.handoff and vars(ready.handoff)}), flush=True)
+            else:
+                print(f"[{self._next}] {ready.text}", flush=True)
+
+
+def _summary(outputs: list[Output]) -> str:
+    reports = [output.handoff for output in outputs if output.handoff]
+    if not reports:
+        return "Nothing was handed off."
+    sources = ", ".join(map(str, sorted({report.prefill_pid for report in reports})))
+    receivers = ", ".join(map(str, sorted({report.decode_pid for report in reports})))
+    pages, nbytes = sum(report.pages for report in reports), sum(report.bytes for report in reports)
+    ms = sum(report.ms for report in reports) / len(reports)
+    what, each = (
+        ("", "") if len(outputs) == 1 else (f"{len(reports)} of {len(outputs)} prompts, ", " on average")
+    )
+    return (
+        f"Handed off {what}{pages} pages ({nbytes / 2**20:.1f} MiB) from prefill (pid {sources}) "
+        f"to decode (pid {receivers}) in {ms:.1f} ms{each}."
+    )

@@ -1,0 +1,33 @@
+"""`disagg router`: a router that workers join by themselves."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from disagg import sockets
+from disagg.cli.flags import Given, KeyFile, Model, ServerKey, with_flags
+from disagg.launcher.server import Server
+from disagg.logs import configure_logging
+from disagg.options import ServerOptions
+from disagg.router.service import Router
+
+
+@with_flags(server=ServerOptions)
+def command(
+    model: Model,
+    max_model_len: Annotated[int | None, typer.Option(help="Most tokens of a prompt and its answer.")] = None,
+    api_key: ServerKey = None,
+    cluster_key_file: KeyFile = None,
+    *,
+    server: Given,
+) -> None:
+    """Start a router alone. Workers join it at --control, which is 127.0.0.1:7100 by default."""
+    configure_logging("router", logging.INFO)
+    settings = ServerOptions(**{"control": sockets.DEFAULT_CONTROL} | server)
+    service = Server(model, settings, sockets.read_key(cluster_key_file), api_key)
+
+    def ready(router: Router) -> None:
+        print(f"Workers can join at {router.address}\nServing {model} at {service.url}", flush=True)
+
+    service.run([], ready, max_model_len=max_model_len)

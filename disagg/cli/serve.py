@@ -1,0 +1,78 @@
+"""`disagg serve`: a router and its workers."""
+
+import dataclasses
+import logging
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from disagg import hub, sockets
+from disagg.cli.flags import DECODE_TP, PREFILL_TP, Advertise, Given, KeyFile, ServerKey, with_flags
+from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
+from disagg.launcher.plan import describe, plan
+from disagg.launcher.server import Server
+from disagg.launcher.topology import Backend, read_topology, resolve
+from disagg.logs import configure_logging
+from disagg.options import EngineOptions, ServerOptions
+from disagg.router.service import Router
+
+
+def _given(**values: Any) -> Given:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+@with_flags(server=ServerOptions, engine=EngineOptions)
+def command(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
+    prefill: Annotated[
+        int | None, typer.Option(help="Prefill workers; 0 is no split.", show_default="1")
+    ] = None,
+    decode: Annotated[int | None, typer.Option(help="Decode workers.", show_default="1")] = None,
+    prefill_tp: Annotated[int | None, PREFILL_TP] = None,
+    decode_tp: Annotated[int | None, DECODE_TP] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML topology. Flags win over it.")] = None,
+    backend: Annotated[Backend | None, typer.Option(help="Where workers run.", show_default="local")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
+    api_key: ServerKey = None,
+    cluster_key_file: KeyFile = None,
+    advertise: Advertise = None,
+    *,
+    server: Given,
+    engine: Given,
+) -> None:
+    """Start the router and its workers, and serve the OpenAI API."""
+    flags = _given(model=model, backend=backend, server=server, engine=engine)
+    flags |= {
+        "prefill": _given(workers=prefill, tp=prefill_tp),
+        "decode": _given(workers=decode, tp=decode_tp),
+    }
+    topology = resolve(read_topology(config) if config else {}, flags)
+    if topology.model is None:
+        raise DisaggError("no model is named: give MODEL, or `model` in the topology file")
+    settings = topology.server
+    specs = plan(topology.model, topology.groups, Hardware.detect())
+    if dry_run:
+        print(describe(specs))
+        return
+
+    configure_logging("router", logging.INFO)
+    # With no control address nobody else is meant to join, so other users of this host are shut out.
+    key = sockets.read_key(cluster_key_file) or (b"" if settings.control else secrets.token_bytes(32))
+    service = Server(topology.model, settings, key, api_key)
+    folder = hub.fetch(topology.model, weights=any(spec.options.load_format != "dummy" for spec in specs))
+    host = sockets.split_address(settings.control or "127.0.0.1:0")[0]
+    specs = [
+        dataclasses.replace(s, model=str(folder.resolve()), host=host, advertise=advertise) for s in specs
+    ]
+
+    def ready(router: Router) -> None:
+        print(describe(specs))
+        if settings.control:
+            print(f"More workers can join at {router.address}")
+        print(f"Serving {topology.model} at {service.url}", flush=True)
+
+    lengths = [spec.options.max_model_len for spec in specs]
+    service.run(specs, ready, max_model_len=max(filter(None, lengths)) if all(lengths) else None)

@@ -1,0 +1,74 @@
+"""`disagg prefill` and `disagg decode`: this process becomes one worker."""
+
+import dataclasses
+import logging
+import os
+import socket
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from disagg import sockets
+from disagg.cli.flags import Advertise, Command, Given, KeyFile, Model, with_flags
+from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
+from disagg.launcher.plan import Group, plan
+from disagg.logs import configure_logging
+from disagg.options import EngineOptions
+from disagg.protocol.messages import Role
+from disagg.worker import process
+
+
+def _fail(why: str) -> NoReturn:
+    print(f"error: {' '.join(why.split())}", file=sys.stderr)
+    process.exit_now(1)
+
+
+def _command(role: Role) -> Command:
+    @with_flags(engine=EngineOptions)
+    def command(
+        model: Model,
+        router: Annotated[str, typer.Option(help="The router's control address.")] = sockets.DEFAULT_CONTROL,
+        worker_id: Annotated[
+            str | None, typer.Option("--id", help="Its name; from host and pid by default.")
+        ] = None,
+        tp: Annotated[int, typer.Option(f"--{role}-tp", "--tensor-parallel-size", help="Its ranks.")] = 1,
+        host: Annotated[
+            str | None,
+            typer.Option(help="Where peers pull from it; its address towards the router by default."),
+        ] = None,
+        advertise: Advertise = None,
+        cluster_key_file: KeyFile = None,
+        *,
+        engine: Given,
+    ) -> None:
+        """Start a worker on the cores and first GPUs that it may use. It waits for the router; SIGTERM drains it."""
+        options = EngineOptions(**engine)
+        if options.transport == "loopback":
+            raise DisaggError("the loopback transport reaches no other process: choose another")
+        spec = dataclasses.replace(
+            plan(model, [Group(role, 1, tp, options)], Hardware.detect())[0],
+            id=worker_id or f"{role}-{socket.gethostname()}-{os.getpid()}",
+            router=router,
+            key=sockets.read_key(cluster_key_file),
+            core_group="",
+            host=host or sockets.address_towards(router),
+            advertise=advertise,
+        )
+        configure_logging(spec.id, logging.INFO)
+        os.environ.update(process.environment(spec, 0))
+        try:
+            from disagg.worker.worker import serve
+
+            serve(spec, _fail)
+        except KeyboardInterrupt:
+            process.exit_now(130)
+        except Exception as error:
+            _fail(process.describe(error))
+        process.exit_now(0)
+
+    return command
+
+
+prefill, decode = _command("prefill"), _command("decode")

@@ -1,0 +1,96 @@
+"""Topology files: a server's settings and workers as versioned TOML."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from disagg.errors import DisaggError
+from disagg.launcher.plan import Group
+from disagg.options import EngineOptions, ServerOptions
+from disagg.protocol.messages import Role
+
+VERSION = 1
+
+Backend = Literal["local", "ray"]
+Document = dict[str, Any]
+
+_ENGINE_KEYS = [field.name for field in fields(EngineOptions)]
+_TABLES = {
+    "server": [field.name for field in fields(ServerOptions)],
+    "engine": _ENGINE_KEYS,
+    "prefill": ["workers", "tp", *_ENGINE_KEYS],
+    "decode": ["workers", "tp", *_ENGINE_KEYS],
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    model: str | None
+    backend: Backend
+    server: ServerOptions
+    groups: list[Group]
+
+
+def read_topology(path: Path) -> Document:
+    """A file's contents, checked on their own."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        _check_names(document)
+        resolve(document, {})
+    except OSError as error:
+        raise DisaggError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DisaggError(f"{path}: line {line} is not UTF-8") from None
+    except (tomllib.TOMLDecodeError, DisaggError) as error:
+        raise DisaggError(f"{path}: {error}") from None
+    if document.get("model", "").startswith("."):
+        document["model"] = str(path.resolve().parent / document["model"])
+    return document
+
+
+def resolve(file: Document, flags: Document) -> Topology:
+    """Both have the file's shape. Flags win over the file, and a role's table wins over `[engine]`."""
+    top = file | flags
+    model, backend = top.get("model"), top.get("backend", "local")
+    if model is not None and not (isinstance(model, str) and model):
+        raise DisaggError(f"model must be a name or a folder, not {model!r}")
+    if backend not in get_args(Backend):
+        raise DisaggError(f"backend must be one of {', '.join(get_args(Backend))}, not {backend!r}")
+    groups = []
+    for role in get_args(Role):
+        values = {
+            k: v for side in (file, flags) for name in ("engine", role) for k, v in side.get(name, {}).items()
+        }
+        count, tp = values.pop("workers", 1), values.pop("tp", 1)
+        groups.append(Group(role, count, tp, EngineOptions(**values)))
+    return Topology(model, backend, ServerOptions(**file.get("server", {}) | flags.get("server", {})), groups)
+
+
+def _check_names(document: Document) -> None:
+    _check_keys(document, ["version", "model", "backend", *_TABLES], "at the top level")
+    version = document.get("version")
+    if version is None:
+        raise DisaggError(f"it must start with `version = {VERSION}`")
+    if type(version) is not int or version != VERSION:
+        raise DisaggError(f"its version is {version!r}, and this release reads version {VERSION}")
+    for name, keys in _TABLES.items():
+        table = document.get(name, {})
+        if not isinstance(table, dict):
+            raise DisaggError(f"{name} must be a table, written [{name}]")
+        _check_keys(table, keys, f"in [{name}]")
+
+
+def _check_keys(table: Document, known: Collection[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            home = next((name for name, keys in _TABLES.items() if key in keys), None)
+            close = difflib.get_close_matches(key, known, 1)
+            hint = f"; it belongs in [{home}]" if home else f"; did you mean {close[0]!r}?" if close else ""
+            raise DisaggError(f"unknown key {key!r} {where}{hint}")
