@@ -57,7 +57,7 @@ async def _call(function: Callable[..., T], *arguments: object) -> T:
 
 
 class LLM:
-    """Starts `prefill` and `decode` workers for a model. The other options are the flags of `disagg serve`."""
+    """Starts `prefill` and `decode` workers. The other options are the engine flags of `disagg serve`."""
 
     def __init__(
         self,

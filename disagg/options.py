@@ -1,4 +1,4 @@
-"""Settings. Each annotated field is a flag and a topology key; those of the engine are `LLM` arguments too."""
+"""Settings. Each annotated field is a flag and a topology key; the engine's are `LLM` arguments too."""
 
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints

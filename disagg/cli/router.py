@@ -24,7 +24,8 @@ def command(
 ) -> None:
     """Start a router alone. Workers join it at --control, which is 127.0.0.1:7100 by default."""
     configure_logging("router", logging.INFO)
-    settings = ServerOptions(**{"control": sockets.DEFAULT_CONTROL} | server)
+    server.setdefault("control", sockets.DEFAULT_CONTROL)
+    settings = ServerOptions(**server)
     service = Server(model, settings, sockets.read_key(cluster_key_file), api_key)
 
     def ready(router: Router) -> None:

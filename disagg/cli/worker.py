@@ -43,7 +43,7 @@ def _command(role: Role) -> Command:
         *,
         engine: Given,
     ) -> None:
-        """Start a worker on the cores and first GPUs that it may use. It waits for the router; SIGTERM drains it."""
+        """Start a worker on the cores and first GPUs that it may use. SIGTERM drains it."""
         options = EngineOptions(**engine)
         if options.transport == "loopback":
             raise DisaggError("the loopback transport reaches no other process: choose another")

@@ -36,7 +36,10 @@ class ChildWorker:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                process.command(), stdin=theirs, env=process.environment(spec, 0), start_new_session=True
+                process.command(),
+                stdin=theirs.fileno(),
+                env=process.environment(spec, 0),
+                start_new_session=True,
             )
         self._connection = Connection(ours.detach())
         level = logging.getLogger("disagg").getEffectiveLevel()

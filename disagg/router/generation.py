@@ -22,7 +22,7 @@ class Update:
 
 
 class Generation:
-    """Yields the updates that have arrived since the last read. They wait here, so no reader stalls another."""
+    """Yields the updates since the last read. They wait here, so no reader stalls another."""
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ class Follower:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                process.command(), stdin=theirs, env=process.environment(spec, index)
+                process.command(), stdin=theirs.fileno(), env=process.environment(spec, index)
             )
         self._connection = Connection(ours.detach())
         self._connection.send_bytes(wire.encode(process.Start(spec, index, store)))

@@ -126,7 +126,7 @@ class Worker:
         log.info("ready on %s kernels; joining %s", self.engine.card.kernels, self._spec.router)
         next_tick = time.monotonic()
         while not (self._stopped or session.retired):
-            ready = dict(poller.poll(max(0.0, next_tick - time.monotonic()) * 1000 + 1))
+            ready = dict(poller.poll(max(0, int((next_tick - time.monotonic()) * 1000) + 1)))
             now = time.monotonic()
             if self._woken.fileno() in ready:
                 self._woken.recv(4096)
@@ -187,7 +187,7 @@ class Worker:
         self._refused_handshakes = 0 if succeeded else self._refused_handshakes + 1
         if self._refused_handshakes >= _REFUSED_HANDSHAKES:
             raise DisaggError(
-                f"{self._spec.router} refuses this worker: the cluster key differs, or it is no control address"
+                f"{self._spec.router} refuses this worker: the cluster key differs, or it is no router"
             )
 
     # Other threads call the rest.
