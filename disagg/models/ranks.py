@@ -25,7 +25,7 @@ class Ranks:
 
     @classmethod
     def connect(cls, rank: int, size: int, store_path: Path | str, device: torch.device | str) -> "Ranks":
-        """Meet the other ranks of this host through a new file. No global process group is made."""
+        """Meet the other ranks of this host through a new file, which may be deleted afterwards."""
         if size == 1:
             return cls()
         store = dist.FileStore(str(store_path), size)
@@ -33,7 +33,11 @@ class Ranks:
         if torch.device(device).type == "cuda":
             if not dist.is_nccl_available():
                 raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
-            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size))
+            ranks = cls(rank, size, dist.ProcessGroupNCCL(store, rank, size))
+            ranks.gather(
+                torch.zeros(1, device=device)
+            )  # NCCL meets at its first use, and needs the file then
+            return ranks
         # By default Gloo listens on the address that the host's name resolves to.
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()

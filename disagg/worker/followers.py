@@ -4,7 +4,9 @@ Each follower is a child of rank 0, joined to it by a socket pair. When either e
 exits, so the ranks fail together.
 """
 
-import logging
+import contextlib
+import functools
+import signal
 import socket
 import subprocess
 import threading
@@ -26,8 +28,6 @@ from disagg.worker.rank import Rank, Stepper, when_all_end
 
 _SILENT_SECONDS = 5 * HEARTBEAT
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Open:
@@ -42,6 +42,11 @@ class Opened:
 
 @dataclass(frozen=True)
 class Stepped:
+    pass
+
+
+@dataclass(frozen=True)
+class Granted:
     pass
 
 
@@ -63,7 +68,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Reply:
-    body: Opened | Stepped | PullEnded | Crashed | None  # None is a heartbeat
+    body: Opened | Stepped | Granted | PullEnded | Crashed | None  # None is a heartbeat
 
 
 class Follower:
@@ -79,6 +84,7 @@ class Follower:
         self._connection.send_bytes(wire.encode(process.Start(spec, index, store)))
         self.address: Future[bytes] = Future()
         self.steps_done = threading.Semaphore(0)
+        self._granted = threading.Semaphore(0)
         self._pulls: dict[int, Future[None]] = {}
         self._heard_at = time.monotonic()
         self._closed = False
@@ -89,9 +95,12 @@ class Follower:
         return time.monotonic() - self._heard_at > _SILENT_SECONDS
 
     def send(self, body: Open | Step | Grant | Revoke | Pull | PeerGone) -> list[Future[None]]:
-        """Returns the transfer that a pull has started."""
+        """Returns the transfer that a pull has started. A grant is in force when this returns."""
         started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, Pull) else []
-        self._connection.send_bytes(wire.encode(Command(body)))
+        with contextlib.suppress(ConnectionError):  # the listener reports the death, with its cause
+            self._connection.send_bytes(wire.encode(Command(body)))
+        if isinstance(body, Grant):
+            self._granted.acquire()  # or else a quick receiver could be refused by this rank
         return started
 
     def close(self) -> None:
@@ -110,6 +119,8 @@ class Follower:
                         self.address.set_result(address)
                     case Stepped():
                         self.steps_done.release()
+                    case Granted():
+                        self._granted.release()
                     case PullEnded(pull, None):
                         self._pulls.pop(pull).set_result(None)
                     case PullEnded(pull, error):
@@ -124,16 +135,20 @@ class Follower:
 def follow(start: process.Start, leader: Connection) -> None:
     """A follower's life. It never returns."""
     lock = threading.Lock()
+    # A terminal or a service manager signals every rank, and only rank 0 knows when the worker has drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
-    def reply(body: Opened | Stepped | PullEnded | Crashed | None) -> None:
-        with lock:
+    def reply(body: Opened | Stepped | Granted | PullEnded | Crashed | None) -> None:
+        with lock, contextlib.suppress(ConnectionError):  # the loop below notices that rank 0 has gone
             leader.send_bytes(wire.encode(Reply(body)))
 
+    def pull_ended(pull: int, error: str | None) -> None:
+        reply(PullEnded(pull, error))
+
     def crash(error: BaseException) -> None:
-        try:
-            reply(Crashed(process.describe(error)))
-        finally:
-            process.exit_now(1)
+        reply(Crashed(process.describe(error)))
+        process.exit_now(1)
 
     def beat() -> None:
         while True:
@@ -152,7 +167,10 @@ def follow(start: process.Start, leader: Connection) -> None:
                 case Step() as step:
                     stepper.submit(step, cores)
                 case Pull(id=pull) as action:
-                    when_all_end(rank.perform(action), lambda error, pull=pull: reply(PullEnded(pull, error)))  # type: ignore[misc]
+                    when_all_end(rank.perform(action), functools.partial(pull_ended, pull))
+                case Grant() as action:
+                    rank.perform(action)
+                    reply(Granted())
                 case action:
                     rank.perform(action)
     except (EOFError, ConnectionError):

@@ -1,0 +1,60 @@
+"""Every family through the whole engine, on the native kernels and in one process."""
+
+import pytest
+
+from disagg import LLM, SamplingParams
+from disagg.kernels.native import instruction_sets
+from disagg.runner import Runner
+from tests.checkpoints import FAMILIES
+from tests.disagg.models.driving import random_tokens
+from tests.e2e.cluster import wait_for
+
+pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
+
+OPTIONS = {"transport": "loopback", "kernels": "native", "num_pages": 64, "num_state_slots": 12}
+PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, seed=1, top_p=0.9, logprobs=3)
+# The last is longer than a chunk.
+PROMPTS = [random_tokens(length, seed=length) for length in (1, 17, 40, 270)]
+
+
+def counters(llm):
+    def settled():
+        status = llm.status()
+        return (
+            not any(w["pages_in_use"] + w["slots_in_use"] + w["leases"] for w in status["workers"]) and status
+        )
+
+    status = wait_for(settled, "the workers to hold nothing")
+    return status["handoffs"], status["handoff_failures"], status["failovers"]
+
+
+def crash_once(monkeypatch, position):
+    """End the worker that is about to decode at this position."""
+    launch = Runner.launch
+
+    def crashing(runner, step):
+        if any(work.start == position for work in step.work):
+            monkeypatch.undo()
+            raise RuntimeError("a planted crash")
+        return launch(runner, step)
+
+    monkeypatch.setattr(Runner, "launch", crashing)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_hand_off_a_prefix_hit_and_a_failover_change_no_bit(checkpoint, monkeypatch, family):
+    folder = checkpoint(family)
+    with LLM(folder, prefill=0, enable_prefix_caching=False, **OPTIONS) as llm:
+        expected = [llm.generate(prompt, PARAMS)[0].outputs for prompt in PROMPTS]
+        assert counters(llm) == (0, 0, 0)
+
+    with LLM(folder, **OPTIONS) as llm:
+        for turn, cached in enumerate([[0, 0, 0, 0], [0, 16, 32, 256]], 1):
+            outputs = llm.generate(PROMPTS, PARAMS)
+            assert [output.outputs for output in outputs] == expected
+            assert [output.cached_tokens for output in outputs] == cached
+            assert counters(llm) == (turn * len(PROMPTS), 0, 0)
+
+        crash_once(monkeypatch, len(PROMPTS[2]) + 5)
+        assert llm.generate(PROMPTS[2], PARAMS)[0].outputs == expected[2]
+        assert counters(llm)[1:] == (0, 1)
