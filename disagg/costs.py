@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from disagg.step import Work
 
@@ -25,10 +25,12 @@ class Costs:
     pair: float  # each cached token that each token attends to
 
     def __post_init__(self) -> None:
-        if not all(
-            0 < term < math.inf for term in (self.step, self.token, self.sequence, self.context, self.pair)
-        ):
+        if not all(0 < term < math.inf for term in self._terms):
             raise ValueError("costs must be positive")
+
+    @property
+    def _terms(self) -> tuple[float, ...]:
+        return self.step, self.token, self.sequence, self.context, self.pair
 
     def decode(self, streams: int, context: int) -> float:
         """A step that decodes `streams` sequences with `context` tokens among them."""
@@ -42,20 +44,23 @@ class Costs:
         decode = self.decode(streams, context)
         return (decode * DEFAULT_STRETCH if target is None else target) * speed - decode
 
+    def parts(self, work: Iterable[Work]) -> list[float]:
+        """The seconds that each term adds to a step."""
+        tokens = sequences = context = pairs = 0.0
+        for item in work:
+            end = item.end
+            count = end - item.start
+            tokens, sequences, context = tokens + count, sequences + 1, context + end
+            pairs += count * (end - (count - 1) / 2)
+        amounts = (1, tokens, sequences, context, pairs)
+        return [term * amount for term, amount in zip(self._terms, amounts, strict=True)]
+
     def updated(self, work: Iterable[Work], seconds: float) -> "Costs":
         """Move each term towards a measured step, by its share of the prediction.
 
         The update multiplies, so terms stay positive, and is clipped, so one stall teaches little.
         """
-        spans = [(item.end - item.start, item.end) for item in work]
-        amounts = (
-            1,
-            sum(count for count, _ in spans),
-            len(spans),
-            sum(end for _, end in spans),
-            sum(count * (end - (count - 1) / 2) for count, end in spans),
-        )
-        terms = astuple(self)
-        predicted = sum(term * amount for term, amount in zip(terms, amounts, strict=True))
+        parts = self.parts(work)
+        predicted = sum(parts)
         error = math.log(min(max(seconds / predicted, 0.5), 2.0)) * _LEARNING_RATE / predicted
-        return Costs(*(t * math.exp(error * t * amount) for t, amount in zip(terms, amounts, strict=True)))
+        return Costs(*(term * math.exp(error * part) for term, part in zip(self._terms, parts, strict=True)))

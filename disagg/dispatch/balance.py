@@ -95,11 +95,13 @@ class Balancer:
             return
         if any(job.stop == "now" for member in self._members for job in member.jobs.values()):
             return  # loads are about to change
-        for idle in self._placement.able(0, "prefill"):
+        decoders = sorted(self._placement.able(0, "decode"), key=lambda each: -len(each.jobs))
+        for idle in sorted(self._placement.able(0, "prefill"), key=lambda each: len(each.jobs)):
             if all(job.stop == "never" and not job.todo for job in idle.jobs.values()):
-                for busy in sorted(self._placement.able(0, "decode"), key=lambda each: -len(each.jobs)):
+                for busy in decoders:
                     if self._take_prompt(idle, busy) or self._take_streams(idle, busy):
-                        return
+                        decoders.remove(busy)
+                        break
 
     def _take_prompt(self, idle: Member, busy: Member) -> bool:
         job = max(_movable(busy), key=lambda each: each.todo, default=None)

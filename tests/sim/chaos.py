@@ -1,0 +1,127 @@
+"""A random cluster, random requests and random faults, all from one seed."""
+
+import functools
+import random
+
+from tests.sim.model import VOCABULARY
+from tests.sim.worker import Shape
+from tests.sim.world import World
+
+TROUBLE_SECONDS = 2.5
+
+
+def run(seed):
+    """Raises if an invariant breaks. Returns the world at its end."""
+    rng = random.Random(seed)
+    shapes = _shapes(rng)
+    world = World(
+        shapes,
+        seed,
+        one_sided=rng.random() < 0.7,
+        lend_cores=rng.random() < 0.5,
+        serialize=rng.random() < 0.05,
+        policy=rng.choice(["strict", "adaptive"]),
+        itl_target_ms=rng.choice([None, None, 15, 40]),
+        worker_timeout=1.0,
+    )
+    world.audit = lambda worker: rng.random() < 0.05 and worker.manager.check()
+    longest = min(max(s.num_pages for s in shapes if s.role == "decode") * shapes[0].page_size, 48)
+    for _ in range(rng.randint(3, 20)):
+        world.after(rng.choice([0, 1, 1]) * rng.uniform(0, TROUBLE_SECONDS), _request, world, rng, longest)
+    calm = rng.random() < 0.15
+    if not calm:
+        _make_trouble(world, rng)
+    world.run_for(TROUBLE_SECONDS)
+    world.delays, world.breaks = lambda *_: [0.001], lambda _: False
+    world.run_until(
+        lambda: len(world.workers) == len(shapes) and not any(w.frozen for w in world.workers.values())
+    )
+    counters = world.finish()
+    # Recomputing would hide a hand-off that never works.
+    assert not calm or not (counters.handoff_failures or counters.failovers), "a failure without a fault"
+    errors = [str(client.error) for client in world.clients.values() if client.error]
+    assert all("workers in a row died" in error and not calm for error in errors), errors
+    return world
+
+
+def _shapes(rng):
+    page_size, hybrid = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.6
+    roles = ["prefill"] * rng.choice([0, 1, 1, 1, 2]) + ["decode"] * rng.choice([1, 1, 2])
+    return [
+        Shape(
+            role,
+            num_pages=-(-rng.choice([16, 32, 48, 96, 256]) // page_size),
+            num_slots=rng.choice([1, 2, 3, 6, 16]) * hybrid,
+            page_size=page_size,
+            chunk=rng.choice([1, 3, 8, 8, 32]),
+            max_num_seqs=rng.choice([1, 3, 16, 16]),
+            depth=rng.choice([1, 2]),
+            prefix_caching=rng.random() < 0.9,
+        )
+        for role in roles
+    ]
+
+
+def _request(world, rng, longest):
+    """Often an earlier conversation, cut somewhere or continued."""
+    earlier = rng.choice([*world.clients.values(), None, None])
+    prompt = earlier.request.prompt + [choice.token for choice in earlier.expected[0]] if earlier else []
+    if rng.random() < 0.5:
+        del prompt[rng.randint(0, len(prompt)) :]
+    prompt += [rng.randrange(VOCABULARY) for _ in range(rng.choice([0, 1, 3, rng.randint(1, longest)]))]
+    prompt = prompt[: longest - 1] or [1]
+    client = world.submit(
+        prompt,
+        rng.randint(1, min(20, longest + 1 - len(prompt))),
+        n=rng.choice([1, 1, 1, 2, 3]),
+        seed=rng.randrange(3),
+        stop_token_ids=list(range(40)) if rng.random() < 0.3 else [],
+        presence_penalty=rng.choice([0, 0, 0, 1]),
+        prompt_logprobs=rng.choice([None] * 7 + [0]),
+        cache_salt=rng.choice(["", "", "", "other"]),
+    )
+    if rng.random() < 0.2:
+        world.after(rng.expovariate(6), world.cancel, client, rng.choice([None, 0]))
+
+
+def _make_trouble(world, rng):
+    lost, twice, late = (rng.choice([0, 0, 0.03, 0.2]) for _ in range(3))
+
+    def delays(*_):
+        copies = (rng.random() >= lost) + (rng.random() < twice)
+        return [rng.expovariate(4 if rng.random() < late else 500) for _ in range(copies)]
+
+    slow, broken = rng.choice([0.001, 0.02, 0.1]), rng.choice([0, 0.03, 0.1])
+    world.delays = delays
+    world.block_seconds = lambda _: rng.expovariate(1 / slow) * (50 if rng.random() < 0.005 else 1)
+    world.breaks = lambda _: rng.random() < broken
+    world.step_slowdown = lambda: 100 if rng.random() < 0.002 else rng.uniform(0.5, 2)
+    world.on_exit = lambda worker: world.after(rng.expovariate(2), world.start, worker.name, worker.shape)
+    for _ in range(rng.choice([0, 2, 3, 5, 8])):
+        world.after(rng.uniform(0, TROUBLE_SECONDS), functools.partial(_strike, world, rng))
+
+
+def _strike(world, rng):
+    if not world.workers:
+        return
+    worker = rng.choice(list(world.workers.values()))
+    joined = world.member(worker)
+    match rng.choice(
+        ["kill", "kill", "vanish", "freeze", "freeze", "drain", "drain", "term", "role", "router"]
+    ):
+        case "kill":
+            world.kill(worker)
+        case "vanish":
+            world.kill(worker, noticed_after=1000)
+        case "freeze":
+            worker.frozen = True
+            world.after(rng.choice([0.3, 0.9, 1.5, 3, 12]), worker.thaw)
+        case "drain" if joined:
+            world.dispatcher.drain(worker.name)
+        case "term":
+            worker.post(worker.session.leave)
+        case "role" if joined:
+            world.dispatcher.set_role(worker.name, rng.choice(["prefill", "decode"]))
+        case "router":
+            world.restart_router()
+    world.pump()

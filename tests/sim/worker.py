@@ -1,0 +1,206 @@
+"""A simulated worker process: the real session and engine around a fake runner and transport."""
+
+import functools
+from collections import deque
+from dataclasses import dataclass
+
+from cache_manager import KVCacheManager
+from disagg.costs import Costs
+from disagg.engine.actions import Grant, Pull, Revoke
+from disagg.engine.engine import Engine
+from disagg.engine.session import Session
+from disagg.protocol.link import HEARTBEAT
+from disagg.protocol.messages import Card, PoolMap
+from tests.sim.model import RUBBISH, Memory
+
+COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
+
+
+@dataclass(frozen=True)
+class Shape:
+    role: str
+    num_pages: int = 32
+    num_slots: int = 0
+    page_size: int = 4
+    chunk: int = 8
+    max_num_seqs: int = 16
+    depth: int = 1
+    prefix_caching: bool = True
+    fingerprint: str = "same"
+
+
+@dataclass(eq=False)
+class Transfer:
+    """Copies one block at a time. It cannot be cancelled, so its writes can land arbitrarily late."""
+
+    id: int
+    source: "Worker"
+    lease: int
+    blocks: list  # (remote, local) pairs that are still to be copied
+    copied: int = 0
+
+    def __post_init__(self):
+        self.targets = {local for _, local in self.blocks}
+
+
+class Worker:
+    def __init__(self, world, name, shape):
+        self.world, self.name, self.shape = world, name, shape
+        self.address = world.rng.randbytes(8)
+        self.alive, self.frozen = True, False
+        self.memory = Memory(shape.num_pages, shape.page_size, shape.num_slots)
+        self.manager = KVCacheManager(
+            shape.num_pages,
+            shape.page_size,
+            shape.num_slots,
+            incarnation=world.rng.getrandbits(62),
+            prefix_caching=shape.prefix_caching,
+            record_events=True,
+        )
+        number = len(world.by_address)
+        card = Card(
+            id=name,
+            role=shape.role,
+            host="sim",
+            pid=number,
+            kernels="hash",
+            transport="sim",
+            pool=PoolMap([self.address], 100, 500 * bool(shape.num_slots), 100 * shape.num_pages),
+            fingerprint={"weights": shape.fingerprint},
+            page_size=shape.page_size,
+            num_pages=shape.num_pages,
+            num_slots=shape.num_slots,
+            max_model_len=4096,
+            chunk=shape.chunk,
+            cores=[number],
+            core_group=world.core_group,
+        )
+        self.engine = Engine(card, self.manager, COSTS, shape.max_num_seqs)
+        self.session = Session(self.engine, world.rng, world.now)
+        self.transfers = []
+        self.granted = {}  # lease: blocks
+        self.steps = deque()
+        self.computed = 0  # tokens
+        self._deferred = []
+        self._after(0, self._tick)
+
+    def _after(self, delay, work):
+        self.world.after(delay, self.post, work)
+
+    def post(self, work):
+        """One turn of the worker's loop. A frozen worker keeps its events for later."""
+        if self.alive and self.frozen:
+            self._deferred.append(work)
+        elif self.alive:
+            work()
+            self._advance()
+
+    def thaw(self):
+        self.frozen = False
+        deferred, self._deferred = self._deferred, []
+        self.world.rng.shuffle(deferred)
+        for work in deferred:
+            self.post(work)
+
+    def receive(self, frame):
+        self.post(lambda: self.session.receive(frame, self.world.now))
+
+    def _tick(self):
+        self.session.tick(self.world.now)
+        self._after(HEARTBEAT, self._tick)
+
+    def _advance(self):
+        world, engine = self.world, self.engine
+        if not self.alive:
+            return
+        steps = []
+        while step := engine.advance(world.now, launch=engine.steps_in_flight < self.shape.depth):
+            steps.append(step)
+        for action in engine.actions:
+            self._perform(action)
+        engine.actions.clear()
+        for frame in self.session.frames(world.now):
+            world.to_router(self, frame)
+        for step in steps:
+            self._launch(step)
+        if self.session.retired or self.session.refusal:
+            world.kill(self)
+
+    # The runner.
+
+    def _launch(self, step):
+        written = self.memory.written_by(step)
+        self._may_write(written, "a step")
+        self.steps.append((step, written))
+        if len(self.steps) == 1:
+            self._start_step()
+
+    def _start_step(self):
+        seconds = (
+            sum(COSTS.parts(self.steps[0][0].work)) * self.world.step_slowdown() / len(self.engine.cores)
+        )
+        self._after(seconds, functools.partial(self._end_step, seconds))
+
+    def _end_step(self, seconds):
+        step, _ = self.steps.popleft()
+        if self.world.kills(self, step):
+            self.world.kill(self)
+            return
+        self.computed += sum(work.end - work.start for work in step.work)
+        self.engine.finish(self.memory.run(step), seconds, self.world.now)
+        self.world.audit(self)
+        if self.steps:
+            self._start_step()
+
+    def _may_write(self, blocks, who):
+        for transfer in self.transfers:
+            assert not blocks & transfer.targets, f"{self.name}: {who} writes a block that is under transfer"
+        for leased in self.granted.values():
+            assert not blocks & leased, f"{self.name}: {who} writes a block that is leased"
+
+    # The transport.
+
+    def _perform(self, action):
+        match action:
+            case Grant(lease, pages, slots):
+                blocks = {("page", page) for page in pages} | {("slot", slot) for slot in slots}
+                assert not any(blocks & written for _, written in self.steps), "a step writes an export"
+                self.granted.setdefault(lease, set()).update(blocks)
+            case Revoke(lease):
+                self.granted.pop(lease, None)
+            case Pull(pull, source, pages, slots):
+                pairs = (("page", pages), ("slot", slots))
+                blocks = [((kind, remote), (kind, local)) for kind, each in pairs for remote, local in each]
+                peer = self.world.by_address[source.pool.addresses[0]]
+                transfer = Transfer(pull, peer, source.handle.lease, blocks)
+                self._may_write(transfer.targets, "a pull")
+                assert not any(transfer.targets & written for _, written in self.steps), "a pull meets a step"
+                self.transfers.append(transfer)
+                self.world.after(self.world.block_seconds(transfer), self._copy, transfer)
+
+    def _copy(self, transfer):
+        """A one-sided read goes on whatever either process does, and checks no lease."""
+        world, source = self.world, transfer.source
+        if not self.alive:
+            return
+        if world.stalls(transfer) or (source.alive and source.frozen and not world.one_sided):
+            world.after(HEARTBEAT, self._copy, transfer)
+            return
+        remote, local = transfer.blocks.pop(0)
+        leased = remote in source.granted.get(transfer.lease, ())
+        error = None if leased or world.one_sided else "the lease does not cover it"
+        if not source.alive or world.breaks(transfer):
+            error = "the link broke"
+        # What is no longer leased may have been recycled, so assume that it has.
+        sound = leased and not error
+        self.memory.blocks[local] = [entry if sound else RUBBISH for entry in source.memory.blocks[remote]]
+        transfer.copied += 1
+        if transfer.blocks and not error:
+            world.after(world.block_seconds(transfer), self._copy, transfer)
+        else:
+            self.post(functools.partial(self._end_transfer, transfer, error))
+
+    def _end_transfer(self, transfer, error):
+        self.transfers.remove(transfer)
+        self.engine.pull_ended(transfer.id, error, self.world.now)
+        self.world.audit(self)

@@ -1,0 +1,204 @@
+"""The clock, the network, the router and its clients. Faults are attributes that a scenario replaces."""
+
+import dataclasses
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from disagg.dispatch.dispatcher import Dispatcher
+from disagg.dispatch.state import Emitted, Failed, Request
+from disagg.options import ServerOptions
+from disagg.protocol import wire
+from disagg.protocol.link import HEARTBEAT, Frame
+from disagg.sampling_params import SamplingParams
+from tests.sim.model import reference
+from tests.sim.worker import Worker
+
+
+@dataclass(eq=False)
+class Client:
+    request: Request
+    expected: dict  # sample: choices
+    scores: list
+    received: dict = field(default_factory=dict)
+    times: list = field(default_factory=list)  # of its tokens
+    open: set = field(default_factory=set)
+    error: Exception | None = None
+
+    @property
+    def complete(self):
+        return self.received == self.expected
+
+
+class World:
+    def __init__(self, shapes, seed=0, *, one_sided=True, lend_cores=False, serialize=False, **settings):
+        self.rng = random.Random(seed)
+        self.now = 0.0
+        self.one_sided, self.core_group, self._serialize = one_sided, "host" * lend_cores, serialize
+        self.hybrid = bool(shapes[0].num_slots)
+        self.delays = lambda worker, frame: [0.001]  # one for each copy of a frame that arrives
+        self.step_slowdown = lambda: 1.0
+        self.block_seconds = lambda transfer: 0.001
+        self.stalls = self.breaks = lambda transfer: False
+        self.kills = lambda worker, step: False
+        self.audit = lambda worker: worker.manager.check()
+        self.on_exit = lambda worker: None
+        self.clients, self.workers, self.by_address = {}, {}, {}
+        self._events, self._order = [], itertools.count()
+        self._settings = ServerOptions(**{"policy": "strict"} | settings)
+        self.restart_router()
+        self.after(HEARTBEAT, self._tick)
+        for number, shape in enumerate(shapes):
+            self.start(f"{shape.role}-{number}", shape)
+        self.run_until(self._all_joined)
+
+    # Time.
+
+    def after(self, delay, call, *arguments):
+        heapq.heappush(self._events, (self.now + delay, next(self._order), call, arguments))
+
+    def run_until(self, condition, limit=600):
+        deadline = self.now + limit
+        while not condition():
+            self.now, _, call, arguments = heapq.heappop(self._events)
+            assert self.now < deadline, f"no progress for {limit} s: {self._describe()}"
+            call(*arguments)
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        self.run_until(lambda: self._events[0][0] > end, seconds + 1)
+        self.now = end
+
+    def _describe(self):
+        usage = {name: worker.engine.usage() for name, worker in self.workers.items()}
+        return f"{len(self.dispatcher.requests)} requests, {len(self.dispatcher.jobs.queue)} queued, {usage}"
+
+    # Processes.
+
+    def start(self, name, shape):
+        worker = self.workers[name] = Worker(self, name, shape)
+        self.by_address[worker.address] = worker
+        return worker
+
+    def member(self, worker):
+        members = self.dispatcher.members
+        return next((member for member in members if member.card.pool.addresses == [worker.address]), None)
+
+    def kill(self, worker, noticed_after=0.01):
+        """The router notices through its connection, or else only by the silence."""
+        if worker.alive:
+            worker.alive = False
+            del self.workers[worker.name]
+            self.after(noticed_after, self._notice, worker)
+            self.on_exit(worker)
+
+    def _notice(self, worker):
+        if member := self.member(worker):
+            self.dispatcher.lose(member, "its connection closed")
+            self.pump()
+
+    def restart_router(self):
+        for client in self.clients.values():
+            client.open.clear()
+        self.dispatcher = Dispatcher(self._settings, self.rng)
+        self._routes = {}
+
+    def _all_joined(self):
+        joined = all(self.member(worker) and worker.session.joined for worker in self.workers.values())
+        return joined and len(self.dispatcher.members) == len(self.workers)
+
+    # The network.
+
+    def _carry(self, worker, frame, deliver):
+        if self._serialize:
+            frame = wire.decode(wire.encode(frame), Frame)
+        for delay in self.delays(worker, frame):
+            self.after(delay, deliver, frame)
+
+    def to_router(self, worker, frame):
+        def deliver(frame):
+            self._routes[frame.sender] = worker
+            self.dispatcher.receive(frame, self.now)
+            self.pump()
+
+        self._carry(worker, frame, deliver)
+
+    def _tick(self):
+        self.dispatcher.tick(self.now)
+        self.pump()
+        self.after(HEARTBEAT, self._tick)
+
+    def pump(self):
+        for event in self.dispatcher.events:
+            if isinstance(event, Emitted):
+                self._take(self.clients[event.request], event)
+            elif isinstance(event, Failed):
+                client = self.clients[event.request]
+                assert client.open, "a request that had ended was failed"
+                client.error, client.open = event.error, set()
+        self.dispatcher.events.clear()
+        for frame in self.dispatcher.frames(self.now):
+            worker = self._routes[frame.receiver]
+            self._carry(worker, frame, worker.receive)
+
+    # Clients.
+
+    def submit(self, prompt, max_tokens=6, **params):
+        params = SamplingParams(**{"max_tokens": max_tokens, "seed": 1} | params)
+        request = self.dispatcher.submit(f"r{len(self.clients)}", list(prompt), params, self.now)
+        references = [reference(prompt, params, sample, self.hybrid) for sample in range(params.n)]
+        expected = {sample: choices for sample, (choices, _) in enumerate(references)}
+        client = Client(request, expected, references[0][1], {sample: [] for sample in expected})
+        client.open = set(expected)
+        self.clients[request] = client
+        self.pump()
+        return client
+
+    def cancel(self, client, sample=None):
+        if client.open:
+            client.open -= client.open if sample is None else {sample}
+            self.dispatcher.cancel(client.request, sample)
+            self.pump()
+
+    def _take(self, client, event):
+        name, received = client.request.name, client.received[event.sample]
+        assert event.sample in client.open, f"{name} got a token after its end"
+        received.append(event.choice)
+        client.times.append(self.now)
+        expected = client.expected[event.sample]
+        assert event.choice == expected[len(received) - 1], (
+            f"{name}: token {len(received)} is not the reference's"
+        )
+        assert bool(event.finish_reason) == (len(received) == len(expected)), (
+            f"{name} ends at the wrong token"
+        )
+        if client.request.params.prompt_logprobs is not None:
+            assert client.request.scores == client.scores, f"{name}: its scores are not the reference's"
+        if event.finish_reason:
+            client.open.remove(event.sample)
+
+    def serve(self, prompt, max_tokens=6, **params):
+        client = self.submit(prompt, max_tokens, **params)
+        self.run_until(lambda: not client.open)
+        assert client.complete, client.error
+        return client
+
+    def idle(self):
+        """Whether every request has ended, and nothing is held anywhere."""
+        if self.dispatcher.requests or not self._all_joined():
+            return False
+        routed = any(member.jobs or member.leases for member in self.dispatcher.members)
+        return not routed and all(worker.manager.empty() for worker in self.workers.values())
+
+    def finish(self):
+        """How every scenario ends: all memory comes back, and a new request is served."""
+        self.run_until(self.idle)
+        assert not any(client.open for client in self.clients.values()), "a request never ended"
+        counters = dataclasses.replace(self.dispatcher.counters)
+        self.serve([7, 8, 9])
+        self.run_until(self.idle)
+        for worker in self.workers.values():
+            worker.manager.check()
+            assert not worker.granted, "a grant outlives its lease"
+        return counters
