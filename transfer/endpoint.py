@@ -23,7 +23,8 @@ from transfer.shm import Shm
 from transfer.source import Source
 from transfer.spans import checked, merged
 from transfer.tcp import Tcp
-from transfer.ucx import Ucx, rdma_ports
+from transfer.ucx import Ucx
+from transfer.ucx_agent import rdma_ports
 
 _KINDS = {kind.name: kind for kind in (Loopback, Shm, Tcp, Ucx, Gloo, Nccl)}
 TRANSPORTS = tuple(_KINDS)

@@ -105,13 +105,13 @@ class SharedMemory(HostMemory):
 
     def __init__(self, nbytes: int) -> None:
         self._name = f"transfer-{secrets.token_hex(8)}"
-        self._fd = os.memfd_create(self._name)
-        weakref.finalize(self, os.close, self._fd)
-        os.ftruncate(self._fd, nbytes)
-        super().__init__(nbytes, self._fd)
+        self.fd = os.memfd_create(self._name)
+        weakref.finalize(self, os.close, self.fd)
+        os.ftruncate(self.fd, nbytes)
+        super().__init__(nbytes, self.fd)
 
     def share(self) -> list[Any]:
-        return [os.getpid(), self._fd, self._name]
+        return [os.getpid(), self.fd, self._name]
 
     def can_attach(self, handle: list[Any]) -> bool:
         try:

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import time
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ WAIT = 30
 
 # Forking from a server that has torch loaded makes a new peer cost milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "transfer.groups"])
+_context.set_forkserver_preload([__name__, "transfer.groups", "nixl_cu12"])
 
 
 class Case(NamedTuple):
@@ -61,6 +60,11 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.001)
+
+
+def cpu_seconds(processes):
+    """By Linux's clock for each process, which is exact where /proc counts ticks."""
+    return np.array([time.clock_gettime(~process.pid << 3 | 2) for process in processes])
 
 
 class Node:
@@ -120,6 +124,7 @@ class Remote:
         )
         self.process.start()
         theirs.close()
+        self._stopped = []
         self.address = self._answer()
 
     def __getattr__(self, method):
@@ -133,14 +138,22 @@ class Remote:
         assert self._pipe.poll(WAIT), "the peer does not answer"
         return self._pipe.recv()
 
+    def family(self):
+        process = psutil.Process(self.process.pid)
+        return [process, *process.children()]
+
     def stop(self):
-        os.kill(self.process.pid, signal.SIGSTOP)
-        until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+        self._stopped = self.family()
+        for process in self._stopped:
+            process.suspend()
+        until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in self._stopped))
 
     def resume(self):
-        os.kill(self.process.pid, signal.SIGCONT)
+        while self._stopped:
+            self._stopped.pop().resume()
 
     def kill(self):
+        self.resume()
         self.process.kill()
         self.process.join()
         self._pipe.close()

@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib.util
+import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 
 import numpy as np
@@ -12,7 +14,20 @@ import psutil
 import pytest
 import torch
 
-from tests.transfer.peers import BLANK, MIB, POOL, WAIT, Case, Cluster, Remote, expected, pattern, until
+from tests.e2e.cluster import gone
+from tests.transfer.peers import (
+    BLANK,
+    MIB,
+    POOL,
+    WAIT,
+    Case,
+    Cluster,
+    Remote,
+    cpu_seconds,
+    expected,
+    pattern,
+    until,
+)
 from transfer import TransferError
 from transfer.address import Address
 
@@ -32,6 +47,9 @@ CASES = [
     *(on_gpus(1, Case(name, "cuda:0"), f"{name}-cuda") for name in ("loopback", "shm", "tcp", "ucx", "gloo")),
     on_gpus(2, Case("nccl", "cuda:0", "cuda:1"), "nccl"),
 ]
+in_processes = pytest.mark.parametrize(
+    "cluster", [case for case in CASES if not {"loopback", "staged"} & set(case.values[0])], indirect=True
+)
 FIRST = [[0, 0, 4096]]
 # Pages in reverse order, over and over: long enough for a signal to arrive in the middle.
 PAGES = [[(31 - page) * MIB // 2, page * MIB // 2, MIB // 2] for page in range(32)]
@@ -149,7 +167,7 @@ def test_a_peer_killed_mid_transfer_and_restarted_on_its_port(cluster):
 
 @pytest.mark.parametrize("ending", ["timeout", "forget"])
 def test_a_peer_stopped_mid_transfer_writes_nothing_after_the_end(cluster, ending):
-    node = cluster.local(timeout=1.5 if ending == "timeout" else 10 * WAIT)
+    node = cluster.local(timeout=1 if ending == "timeout" else 10 * WAIT)
     peer, other = cluster.peer(), cluster.peer(seed=2)
     future = pull_until_it_flows(node, peer)
     peer.stop()
@@ -159,7 +177,7 @@ def test_a_peer_stopped_mid_transfer_writes_nothing_after_the_end(cluster, endin
         assert np.array_equal(node.read(POOL - MIB), pattern(2)[:MIB])
         node.endpoint.forget(peer.address)
         assert queued.done() or not cluster.case.needs_the_source
-    if cluster.case.transport == "ucx" and not wait([future], 0.5 if ending == "forget" else 2).done:
+    if cluster.case.transport == "ucx" and not wait([future], 0.3 if ending == "forget" else 1.3).done:
         peer.resume()  # NIXL cannot cancel, so the pull rightly lasts for as long as the peer is stopped
     errors = [future.exception(WAIT), queued.exception(WAIT)]
     if cluster.case.checks_leases:
@@ -195,37 +213,76 @@ def test_forgetting_and_closing_release_everything(cluster):
     descriptors = held()[2]
     for _ in range(8):
         meet_and_forget()
-    until(lambda: held()[2] <= descriptors + 2)
     if isinstance(peer, Remote):
         for process in (psutil.Process(), psutil.Process(peer.process.pid)):
             listening = [c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
             assert set(listening) == {"127.0.0.1"}
+    if cluster.case.transport == "ucx":
+        peer.kill()  # UCX's source never closes its half of a connection
+    until(lambda: held()[2] <= descriptors)
     node.endpoint.close()
     with pytest.raises(TransferError, match="closed"):
         node.pull(peer, FIRST).result(0)
 
 
+@in_processes
+def test_an_idle_peer_sleeps_and_a_killed_one_leaves_nothing(cluster):
+    node, peer = cluster.local(seed=1), cluster.peer()
+    node.pull(peer, FIRST).result(WAIT)
+    peer.start_pulls(node.address, [FIRST])
+    peer.finish_pulls()
+    family = peer.family()
+
+    def idle():
+        before = cpu_seconds(family)
+        time.sleep(0.5)
+        return (cpu_seconds(family) - before).sum() < 0.02 * 0.5
+
+    assert any(idle() for _ in range(4))  # a library may finish its set-up in the background
+    held = {entry.path for process in family for entry in (*process.memory_maps(), *process.open_files())}
+    peer.kill()
+    until(lambda: all(map(gone, family)))
+    assert not [path for path in held if path.startswith("/dev/shm/") and os.path.exists(path)]
+    with open("/proc/sysvipc/shm") as table:
+        assert not {int(row.split()[4]) for row in list(table)[1:]} & {process.pid for process in family}
+
+
+@pytest.mark.parametrize("cluster", [Case("ucx", ucx_tls="tcp")], ids=["ucx-tcp"], indirect=True)
+def test_ucx_serves_again_after_the_process_that_sends_has_died(cluster):
+    node, peer = cluster.local(), cluster.peer()
+    node.pull(peer, FIRST).result(WAIT)
+    source, proxy = peer.family()
+    proxy.kill()
+    port = Address.decode(peer.address).port
+    until(lambda: not any(c.raddr and c.laddr.port == port for c in source.net_connections("tcp")))
+    node.pull(peer, TAIL).result(WAIT)
+    assert np.array_equal(node.read(), expected(1, FIRST + TAIL))
+
+
 EXIT = """
 import os, signal, sys, transfer
-transport, device, address, pid = sys.argv[1:]
+transport, device, address, *pids = sys.argv[1:]
 address, spans = bytes.fromhex(address), [[0, 0, 16 << 20]] * 200
 endpoint = transfer.Endpoint(transfer.allocate(16 << 20, device), transport, timeout=600)
 endpoint.pull(address, 1, spans[:1]).result()
 future = endpoint.pull(address, 1, spans)
 while not (future.running() or future.done()):
     pass
-os.kill(int(pid), signal.SIGSTOP)
+for pid in pids:
+    os.kill(int(pid), signal.SIGSTOP)
 """
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not {"loopback", "staged"} & set(case.values[0])])
-def test_the_interpreter_exits_cleanly_while_a_peer_is_stopped(case, monkeypatch):
-    if case.ucx_tls:
-        monkeypatch.setenv("UCX_TLS", case.ucx_tls)
-    with contextlib.closing(Cluster(case)) as cluster:
-        peer = cluster.peer()
-        arguments = [case.transport, case.device, peer.address.hex(), str(peer.process.pid)]
+@in_processes
+def test_the_interpreter_exits_cleanly_while_a_peer_is_stopped(cluster):
+    peer = cluster.peer()
+    family = peer.family()
+    arguments = [cluster.case.transport, cluster.case.device, peer.address.hex(), *(p.pid for p in family)]
+    try:
         done = subprocess.run(
-            [sys.executable, "-c", EXIT, *arguments], capture_output=True, text=True, timeout=WAIT
+            [sys.executable, "-c", EXIT, *map(str, arguments)], capture_output=True, text=True, timeout=WAIT
         )
+    finally:
+        for process in family:
+            process.resume()
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
