@@ -107,3 +107,8 @@ class WorkerSpec:
     gpu_sharers: int = 1  # how many ranks divide each of those cards
     host: str = "127.0.0.1"  # where its transfer endpoints listen
     advertise: str | None = None
+
+    @property
+    def chunk(self) -> int:
+        """The most prefill tokens in a step."""
+        return self.options.max_num_batched_tokens or (8192 if self.gpus else 256)

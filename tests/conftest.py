@@ -1,11 +1,16 @@
 """The models that tests share. Treat their folders as read-only."""
 
 import functools
+import os
 
 import pytest
 
 from disagg.hub import fetch
+from disagg.launcher.hardware import Hardware
 from tests.checkpoints import make_checkpoint
+
+if not Hardware.detect().gpus:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and transformers may import Triton early
 
 
 @pytest.fixture(scope="session")

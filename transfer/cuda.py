@@ -6,8 +6,10 @@ span, and its IPC handles need none of the files in /dev/shm that torch's leave 
 
 import ctypes
 import functools
+import importlib.util
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,6 +57,11 @@ def _call(name: str, *arguments: Any, error: type[TransferError] = TransferError
         text = c_char_p()
         _driver()["cuGetErrorName"](code, byref(text))
         raise error(f"{name} failed: {text.value.decode() if text.value else code}")
+
+
+@functools.cache
+def _blocks() -> ModuleType | None:
+    return importlib.import_module("transfer.blocks") if importlib.util.find_spec("triton") else None
 
 
 def _card(index: int) -> str:
@@ -109,6 +116,11 @@ class CudaMemory(_TensorMemory):
             _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
             _call("cuEventCreate", byref(event), _EVENT_BLOCKING_UNTIMED)
         try:
+            if blocks := _blocks():
+                small, moves = blocks.suited(moves)
+                if len(small):
+                    with torch.cuda.stream(torch.cuda.ExternalStream(stream.value or 0, self.device)):
+                        blocks.copy_blocks(small, self.device)
             for source, destination, nbytes in moves.tolist():
                 _call("cuMemcpyAsync", destination, source, nbytes, stream)
         finally:

@@ -23,7 +23,8 @@ class Batch:
     """Where each token belongs. The tensors are contiguous int32 on the kernels' device.
 
     A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1.
-    Padding changes no page and no slot. Only the Triton kernels are given any.
+    Padding changes no page and no slot. Only the Triton kernels are given any, or a page table that has
+    other strides, or entries left from earlier steps, or a `longest` that is only an upper bound.
     """
 
     tokens: Tensor  # [T]

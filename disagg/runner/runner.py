@@ -31,6 +31,7 @@ _DTYPES = {
     "float32": torch.float32,
 }
 _LOGITS_AT_ONCE = 2**23  # 32 MiB, however many rows are scored
+_STEP_BYTES = 2 << 30
 
 
 class Runner:
@@ -68,9 +69,10 @@ class Runner:
         page_size: int = 16,
         enforce_eager: bool = False,
         max_num_seqs: int = 256,
+        max_prefill_tokens: int = 8192,
         ranks: Ranks | None = None,
     ) -> "Runner":
-        """`enforce_eager` and `max_num_seqs` concern CUDA graphs alone."""
+        """`enforce_eager` and the two bounds on a step concern the Triton kernels alone."""
         if dtype not in _DTYPES:
             raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
         if load_format not in ("auto", "safetensors", "dummy"):
@@ -80,7 +82,18 @@ class Runner:
         config = Config(Path(folder))
         weights = DummyWeights() if load_format == "dummy" else Checkpoint(Path(folder))
         kernel_set = load_kernels(kernels, _DTYPES[dtype], device)
-        return Runner(Loader(config, weights, kernel_set, ranks or Ranks(), page_size, max_model_len))
+        load = Loader(config, weights, kernel_set, ranks or Ranks(), page_size, max_model_len)
+        if kernel_set.name != "triton":
+            return Runner(load)
+        from disagg.runner.device_runner import DeviceRunner  # Triton is optional
+
+        return DeviceRunner(
+            load, graphs=not enforce_eager, max_num_seqs=max_num_seqs, max_prefill_tokens=max_prefill_tokens
+        )
+
+    def device_bytes(self) -> int:
+        """What it needs on its GPU beside the pool: the weights, and room for a step."""
+        return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES
 
     def attach(self, pool: KVPool) -> None:
         if pool.layout != self.layout:
@@ -93,13 +106,18 @@ class Runner:
         """Run a step. The result gives an outcome for each work."""
         self.pool.copy(step.page_copies, step.slot_copies)
         outcomes = self._compute(step.work) if step.work else []
+        if self.kernels.device.type == "cuda":  # a peer may read the pages as soon as this returns
+            torch.cuda.current_stream(self.kernels.device).synchronize()
         return lambda: outcomes
 
-    def _compute(self, work: Sequence[Work]) -> list[Outcome]:
+    def _check_lengths(self, work: Sequence[Work]) -> None:
         if max(item.end for item in work) > self.max_model_len:
             raise ValueError(
                 f"a sequence is longer than the {self.max_model_len} tokens that were loaded for"
             )
+
+    def _compute(self, work: Sequence[Work]) -> list[Outcome]:
+        self._check_lengths(work)
         batch = make_batch(work, self._drawn, self.layout.page_size, self.kernels.device)
         wanted = logit_rows(work)
         rows = None

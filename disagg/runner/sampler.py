@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from disagg.step import Choice, Draw
 
-__all__ = ["GREEDY_BELOW", "LOWEST_LOGPROB", "Distribution", "uniforms"]
+__all__ = ["GREEDY_BELOW", "LOWEST_LOGPROB", "Distribution", "banned_tokens", "uniforms"]
 
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0, as in vLLM
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -29,6 +29,11 @@ def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[f
     """Two numbers in [0, 1) that are a pure function of the arguments."""
     digest = hashlib.blake2b(struct.pack("<4q", seed, sample, position, attempt), digest_size=12).digest()
     return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:]) / 2**48
+
+
+def banned_tokens(draw: Draw, position: int) -> list[int]:
+    """Those that would stop the request too early."""
+    return draw.params.stop_token_ids if position - draw.num_prompt < draw.params.min_tokens else []
 
 
 class Distribution:
@@ -77,8 +82,7 @@ class Distribution:
 
 def _adjusted(logits: Floats, draw: Draw, position: int) -> Floats:
     """After the bias, the ban on stopping early, and the penalties. The same array if none applies."""
-    params = draw.params
-    banned = params.stop_token_ids if position - draw.num_prompt < params.min_tokens else []
+    params, banned = draw.params, banned_tokens(draw, position)
     if not (params.logit_bias or banned or params.penalized):
         return logits
     logits, known = logits.copy(), range(len(logits))

@@ -47,6 +47,7 @@ class Rank:
             max_model_len=self.max_model_len,
             enforce_eager=options.enforce_eager,
             max_num_seqs=options.max_num_seqs,
+            max_prefill_tokens=spec.chunk,
             ranks=Ranks.connect(index, spec.tp, Path(store), self._device) if spec.tp > 1 else None,
         )
 

@@ -8,6 +8,7 @@ from disagg.options import WorkerSpec
 from disagg.runner import Runner
 
 _CPU_BUDGET = 2 << 30
+_CUDA_OVERHEAD = 1 << 30  # the context, cuBLAS's workspaces, the graphs and the buffers of transfers
 
 
 def pool_size(spec: WorkerSpec, runner: Runner, max_model_len: int) -> tuple[int, int]:
@@ -32,6 +33,13 @@ def _budget(spec: WorkerSpec, runner: Runner) -> int:
     device = runner.kernels.device
     if device.type == "cpu":
         return min(_CPU_BUDGET, psutil.virtual_memory().total // 8)
-    _, total = torch.cuda.mem_get_info(device)
-    share = total * spec.options.gpu_memory_utilization / spec.gpu_sharers
-    return int(share) - torch.cuda.memory_reserved(device)
+    # The share comes from the card's size, so it is the same whichever of its workers starts first.
+    free, total = torch.cuda.mem_get_info(device)
+    share = int(total * spec.options.gpu_memory_utilization / spec.gpu_sharers)
+    needed = runner.device_bytes() + _CUDA_OVERHEAD
+    given = f"gpu_memory_utilization gives this worker {share / 2**30:.1f} GiB of {device}"
+    if needed >= share:
+        raise DisaggError(f"{given}, and the model needs {needed / 2**30:.1f} GiB before any cache")
+    if share - needed > free:
+        raise DisaggError(f"{given}, but only {free / 2**30:.1f} GiB are free for its cache: lower it")
+    return share - needed

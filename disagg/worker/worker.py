@@ -105,7 +105,7 @@ class Worker:
             num_pages=num_pages,
             num_slots=num_slots,
             max_model_len=rank.max_model_len,
-            chunk=spec.options.max_num_batched_tokens or (8192 if spec.gpus else 256),
+            chunk=spec.chunk,
             cores=process.rank_cores(spec, 0),
             core_group=spec.core_group if lends else "",
         )

@@ -1,0 +1,150 @@
+"""The kernel interface on Triton and cuBLAS. No call waits for the device, so a graph can hold any of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import linear_attn.triton as recurrent
+from disagg.errors import DisaggError
+from disagg.kernels.interface import Activation, AttentionSpec, Batch, DeltaSpec, MambaSpec, RoutingSpec
+from disagg.kernels.torch_set import Matrix
+from disagg.kernels.triton import products, routing
+from disagg.kernels.triton.attention import attention
+from disagg.kernels.triton.norm import normalize
+from disagg.kernels.triton.rope import rope_store
+from linear_attn.triton.parts import INTERPRETED
+
+__all__ = ["TritonKernels"]
+
+Experts = tuple[Matrix, Matrix]  # up and down, each a stack of all the experts'
+
+
+class TritonKernels:
+    """Activations are in `dtype`, and sums in fp32.
+
+    A single row skips cuBLAS: its step is bound by launches as much as by memory, and our kernel has the
+    activation and the residual sum built in.
+    """
+
+    name = "triton"
+    packed_kv = False
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        if device.type == "cpu" and not INTERPRETED:
+            raise DisaggError("the triton kernels need a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU")
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            raise DisaggError("the triton kernels need compute capability 8.0 or later; try --kernels torch")
+        self.dtype, self.device = dtype, device
+        self.weight_bytes = 0
+
+    def use_cores(self, cores: Sequence[int]) -> None:
+        torch.set_num_threads(1)  # the host only launches
+
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
+        return Matrix(self._copy(weight), None if bias is None else self._copy(bias), activation)
+
+    def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
+        return self.matrix(up, None, activation), self.matrix(down)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.weight_bytes += tensor.numel() * self.dtype.itemsize
+        return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.weight.index_select(0, tokens).float()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return normalize(x, None, weight, x.shape[1], eps, False, self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        width = products.outputs(matrix)
+        if x.shape[0] == 1:
+            return products.vector_product(x.new_empty(1, width), x, matrix)
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        return products.activate(y, matrix.activation, width) if matrix.activation else y
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if x.shape[0] == 1:
+            out = x.new_empty(1, products.outputs(matrix), dtype=torch.float32)
+            return products.vector_product(out, x, matrix)
+        if x.is_cpu or x.dtype == torch.float32:
+            y = torch.mm(x.float(), matrix.weight.float().T)
+        else:
+            y = torch.mm(x, matrix.weight.T, out_dtype=torch.float32)  # which only CUDA has
+        return y if matrix.bias is None else y.add_(matrix.bias)
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float = 1.0) -> None:
+        if x.shape[0] == 1:
+            products.vector_product(residual, x, matrix, scale=float(scale))
+        else:
+            routing.add_weighted(residual, self.linear(x, matrix), None, scale)
+
+    def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
+        return rope_store(qkv, spec, cache, batch)
+
+    def attention(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
+    ) -> Tensor:
+        return attention(q, spec, cache, batch, gate)
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrent.causal_conv(x=x, taps=taps, bias=bias, state=state, **_sequences(batch))
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
+    ) -> Tensor:
+        keys = spec.key_heads, spec.key_dim
+        q, k, v = _heads(qkv, keys, keys, (spec.value_heads, spec.value_dim))
+        return recurrent.gated_delta(
+            q=q, k=k, v=v, a=a, b=b, rate=spec.rate, dt_bias=spec.dt_bias, state=state, **_sequences(batch)
+        ).flatten(1)
+
+    def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
+        groups = spec.groups, spec.state_dim
+        x, b, c = _heads(xbc, (spec.heads, spec.head_dim), groups, groups)
+        return recurrent.mamba2(
+            x=x, b=b, c=c, dt=dt, rate=spec.rate, dt_bias=spec.dt_bias, skip=spec.skip,
+            dt_limit=spec.dt_limit, state=state, **_sequences(batch),
+        ).flatten(1)  # fmt: skip
+
+    def gated_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+    ) -> Tensor:
+        return normalize(x, gate, weight, group, eps, gate_first, self.dtype)
+
+    def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+        return routing.route(logits, spec)
+
+    def experts_add(
+        self, residual: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, scale: float = 1.0
+    ) -> None:
+        pairs, count = ids.numel(), experts[0].weight.shape[0]
+        # Sorting pays once tokens begin to share experts.
+        groups = products.group_by_expert(ids, count) if x.shape[0] > 1 and 4 * pairs > count else None
+        for matrix in experts:
+            out = x.new_empty(pairs, products.outputs(matrix))
+            if groups:
+                x = products.grouped_product(out, x, matrix, groups)
+            else:
+                x = products.vector_product(out, x, matrix, ids)
+        routing.add_weighted(residual, x, weights, scale)
+
+    def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
+        routing.add_weighted(residual, x, gate, 1.0, sigmoid=True)
+
+
+def _sequences(batch: Batch) -> dict[str, Any]:
+    return {"starts": batch.starts, "slots": batch.slots, "fresh": batch.fresh, "longest": batch.longest}
+
+
+def _heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
+    """Adjacent stretches of columns, each as [T, heads, dim]."""
+    parts = x.split_with_sizes([heads * dim for heads, dim in shapes], 1)
+    return [part.view(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,0 +1,50 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""RMSNorm over groups of columns, with or without a gate."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from linear_attn.triton.parts import block, ceil_div, kernel, silu
+
+__all__ = ["normalize"]
+
+
+@kernel("rows")
+def _normalize(
+    x, gate, weight, out, rows, eps, x_stride, gate_stride,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr,
+    ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """An item is one group of one row."""
+    item, within = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, column = (item // (WIDTH // GROUP)).to(tl.int64), item % (WIDTH // GROUP) * GROUP + within
+    live = (row < rows) & (within < GROUP)
+    y = tl.load(x + row * x_stride + column, live, 0.0).to(tl.float32)
+    factor = tl.load(weight + column, live, 0.0)
+    if gate is not None:
+        opening = silu(tl.load(gate + row * gate_stride + column, live, 0.0).to(tl.float32))
+        if GATE_FIRST:
+            y *= opening
+        else:
+            factor *= opening
+    tl.store(out + row * WIDTH + column, y * tl.rsqrt(tl.sum(y * y, 1)[:, None] / GROUP + eps) * factor, live)
+
+
+def normalize(
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    group: int,
+    eps: float,
+    gate_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    (rows, width), columns = x.shape, block(group)
+    out, items = x.new_empty(rows, width, dtype=dtype), max(1, 1024 // columns)
+    _normalize[(ceil_div(rows * (width // group), items),)](
+        x, gate, weight, out, rows, eps, x.stride(0), 0 if gate is None else gate.stride(0),
+        WIDTH=width, GROUP=group, GATE_FIRST=gate_first, ITEMS=items, COLUMNS=columns,
+        num_warps=min(max(columns // 512, 4), 16),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,101 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""The two ends of a mixture of experts: choosing them, and adding results to the residual stream."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.interface import RoutingSpec
+from linear_attn.triton.parts import block, ceil_div, kernel
+
+__all__ = ["add_weighted", "route"]
+
+_OUT = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def _best_groups(merit, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    """`merit` with the experts outside the best groups ruled out."""
+    group, worth = expert // SIZE, tl.full(merit.shape, _OUT, tl.float32)
+    for each in range(GROUPS):
+        members = tl.where(group == each, merit, _OUT)
+        others = tl.where(expert == tl.argmax(members, 1)[:, None], _OUT, members)
+        worth = tl.where(group == each, (tl.max(members, 1) + tl.max(others, 1))[:, None], worth)
+    for _ in range(TOP_GROUPS):
+        worth = tl.where(group == tl.argmax(worth, 1)[:, None] // SIZE, _OUT, worth)
+    return tl.where(worth == _OUT, merit, _OUT)
+
+
+@kernel("rows")
+def _route(
+    logits, bias, ids, weights, rows, scale,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORE: tl.constexpr, NORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert, choice = tl.arange(0, COLUMNS)[None, :], tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    x = tl.load(logits + row * EXPERTS + expert, (row < rows) & (expert < EXPERTS), 0.0)
+    if SCORE == "softmax":
+        x = tl.where(expert < EXPERTS, x, _OUT)
+        scores = tl.exp(x - tl.max(x, 1)[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
+    else:
+        scores = tl.sigmoid(x)
+    merit = tl.where(scores >= 0, scores, 0.0)  # a row of padding may be NaN, and its ids are used too
+    if bias is not None:
+        merit += tl.load(bias + expert, expert < EXPERTS, 0.0)
+    merit = tl.where(expert < EXPERTS, merit, _OUT)
+    if TOP_GROUPS < GROUPS:
+        merit = _best_groups(merit, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+
+    chosen = tl.full((ROWS, choice.shape[1]), 0, tl.int32)
+    shares = tl.full((ROWS, choice.shape[1]), 0, tl.float32)
+    for turn in range(TOP_K):
+        best = tl.argmax(merit, 1)[:, None]
+        chosen = tl.where(choice == turn, best, chosen)
+        shares = tl.where(choice == turn, tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None], shares)
+        merit = tl.where(expert == best, _OUT, merit)
+    if NORMALIZE:
+        shares /= tl.sum(shares, 1)[:, None] + 1e-20
+    tl.store(ids + row * TOP_K + choice, chosen, (row < rows) & (choice < TOP_K))
+    tl.store(weights + row * TOP_K + choice, shares * scale, (row < rows) & (choice < TOP_K))
+
+
+def route(logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+    rows, experts = logits.shape
+    ids, weights = logits.new_empty(rows, spec.top_k, dtype=torch.int32), logits.new_empty(rows, spec.top_k)
+    tile = max(1, 256 // block(experts))
+    _route[(ceil_div(rows, tile),)](
+        logits, spec.bias, ids, weights, rows, float(spec.scale),
+        EXPERTS=experts, TOP_K=spec.top_k, SCORE=spec.score, NORMALIZE=spec.normalize,
+        GROUPS=spec.groups, TOP_GROUPS=spec.top_groups, ROWS=tile, COLUMNS=block(experts), num_warps=1,
+    )  # fmt: skip
+    return ids, weights
+
+
+@kernel("rows")
+def _add_weighted(
+    residual, x, weights, rows, scale, x_stride, weight_stride,
+    WIDTH: tl.constexpr, TERMS: tl.constexpr, SIGMOID: tl.constexpr, ITEMS: tl.constexpr,
+):  # fmt: skip
+    item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    row, total = item // WIDTH, tl.full((ITEMS,), 0, tl.float32)
+    for term in tl.static_range(TERMS):
+        y = tl.load(x + (row * TERMS + term) * x_stride + item % WIDTH, row < rows).to(tl.float32)
+        if weights is not None:
+            weight = tl.load(weights + row * weight_stride + term, row < rows)
+            y *= tl.sigmoid(weight) if SIGMOID else weight
+        total += y
+    tl.store(residual + item, tl.load(residual + item, row < rows) + scale * total, row < rows)
+
+
+def add_weighted(
+    residual: Tensor, x: Tensor, weights: Tensor | None, scale: float, *, sigmoid: bool = False
+) -> None:
+    """residual += scale * (each row's k rows of x [rows * k, width], times weights [rows, k])."""
+    rows, width = residual.shape
+    _add_weighted[(ceil_div(rows * width, 1024),)](
+        residual, x, weights, rows, float(scale), x.stride(0), 0 if weights is None else weights.stride(0),
+        WIDTH=width, TERMS=x.shape[0] // rows, SIGMOID=sigmoid, ITEMS=1024,
+    )  # fmt: skip

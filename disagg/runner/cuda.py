@@ -1,0 +1,104 @@
+"""All that the runner does only on a GPU: pinned copies, events and graphs.
+
+Steps run in order on the default stream. `Host` stands in under Triton's interpreter, where each call has
+ended when it returns, so that everything else in the runner can be tested without a card.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+__all__ = ["Cuda", "Host"]
+
+# Workers can share a process. It allows one capture at a time, and none while the whole device is waited for.
+_whole_device = threading.Lock()
+
+
+class Host:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def enter(self) -> None:
+        """Make the device current on this thread."""
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Queue a copy to the device. The array is free again at once."""
+        source = self._staged(torch.from_numpy(array))
+        target = torch.empty_like(source, device=self.device) if into is None else into
+        return target.copy_(source, non_blocking=True)
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to the host. Read it only after a later fence."""
+        return tensor.clone()
+
+    def fence(self) -> Callable[[], None]:
+        """The result, on any thread, waits for all that has been queued so far."""
+        return lambda: None
+
+    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """The result queues the same kernels on the same memory. What it returns lasts until any replay."""
+        return compute
+
+    def peak_bytes(self, action: Callable[[], object]) -> int:
+        """Run an action for the device memory that it needs. The host's is not budgeted."""
+        return 0
+
+
+class Cuda(Host):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.empty(0, device=device).device)  # with an index
+        self._capture_stream = torch.cuda.Stream(self.device)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def enter(self) -> None:
+        torch.cuda.set_device(self.device)
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        # torch recycles a pinned block only once the copies that were queued from it have ended.
+        return tensor.pin_memory()
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event(blocking=True)  # the waiter sleeps, rather than spins
+        event.record()
+
+        def wait() -> None:
+            self.enter()
+            event.synchronize()
+
+        return wait
+
+    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        with _whole_device:
+            # Compiling, and cuBLAS's setting up for this stream, must be over before the capture.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                compute()
+            # In the default mode, a transfer's or NCCL's thread that calls CUDA would spoil the capture.
+            with torch.cuda.graph(graph, self._graph_memory, stream, capture_error_mode="thread_local"):
+                result = compute()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def peak_bytes(self, action: Callable[[], object]) -> int:
+        with _whole_device:
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            action()
+            peak = torch.cuda.max_memory_allocated() - before
+            torch.cuda.empty_cache()
+        return peak

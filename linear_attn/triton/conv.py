@@ -1,0 +1,67 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+"""The causal convolution, a tile of one sequence's rows and some channels to a program."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from linear_attn.triton.checks import check_batch, shaped
+from linear_attn.triton.parts import block, ceil_div, count_tiles, kernel, locate, silu
+
+__all__ = ["causal_conv"]
+
+
+@kernel("sequences")
+def _convolve(
+    x, taps, bias, state, out, starts, slots, fresh, sequences, x_stride, slot_stride,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    sequence, start, first, end = locate(starts, sequences, tl.program_id(0), ROWS)
+    if first >= end:
+        return
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = channel < CHANNELS
+    row = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    live = inside & (row < end)
+    window = state + tl.load(slots + sequence).to(tl.int64) * slot_stride + channel
+    oldest = tl.where(tl.load(fresh + sequence) == 0, start - WIDTH, start)  # rows before it count as 0
+
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for tap in tl.static_range(WIDTH):
+        source = row + tap - (WIDTH - 1)
+        value = tl.load(x + source * x_stride + channel, live & (source >= start), 0.0)
+        value = value.to(state.dtype.element_ty)
+        if first == start:
+            place = window + (source - start + WIDTH - 1) * CHANNELS
+            past = tl.load(place, live & (source < start) & (source >= oldest), 0.0)
+            value = tl.where(source < start, past, value)
+        total += value.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + channel, inside, 0.0)
+    tl.store(out + row * CHANNELS + channel, silu(total), live)
+
+    # Only a sequence's first tile reads the window, so that tile alone may shift it.
+    if first == start:
+        entry = tl.arange(0, triton.next_power_of_2(WIDTH))[:, None]
+        origin, kept = end.to(tl.int64) - (WIDTH - 1) + entry, inside & (entry < WIDTH - 1)
+        new = tl.load(x + origin * x_stride + channel, kept & (origin >= start), 0.0)
+        place = window + (origin - start + WIDTH - 1) * CHANNELS
+        old = tl.load(place, kept & (origin < start) & (origin >= oldest), 0.0)
+        tl.debug_barrier()
+        tl.store(window + entry * CHANNELS, tl.where(origin < start, old, new.to(old.dtype)), kept)
+
+
+def causal_conv(
+    *, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor,
+    starts: Tensor, slots: Tensor, fresh: Tensor, longest: int | None = None,
+) -> Tensor:  # fmt: skip
+    (width, channels), rows, sequences = taps.shape, x.shape[0], slots.shape[0]
+    check_batch(state, (width - 1, channels), starts, slots, fresh)
+    x, bias = shaped("x", x, rows, channels), None if bias is None else shaped("bias", bias, channels)
+    out = x.new_empty(rows, channels)
+    tile_rows, columns = (1, 256) if longest == 1 else (block(width, 32), 128)
+    _convolve[count_tiles(rows, sequences, tile_rows), ceil_div(channels, columns)](
+        x, taps.contiguous(), bias, state, out, starts, slots, fresh, sequences, x.stride(0), state.stride(0),
+        CHANNELS=channels, WIDTH=width, ROWS=tile_rows, COLUMNS=columns,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,33 @@
+"""Runs one call on the CPU's reference and on the device."""
+
+import dataclasses
+
+import pytest
+import torch
+
+# The interpreter computes in numpy, which warns of what happens in lanes that are masked out.
+MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def moved(value, device):
+    """A copy with the same strides, of a tensor or of all those in a dict or a dataclass."""
+    if isinstance(value, dict):
+        return {name: moved(each, device) for name, each in value.items()}
+    if dataclasses.is_dataclass(value):
+        return type(value)(**moved(vars(value), device))
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
+
+
+def rows(count, width, dtype):
+    """Random rows with gaps between them."""
+    return torch.randn(count, width + 3).to(dtype)[:, 3:]
+
+
+def close(found, expected, dtype):
+    """Within a few of the dtype's roundings, of each value or of a typical one."""
+    tolerance = 1e-4 if dtype == torch.float32 else 4e-2
+    found, expected = found.float().cpu(), expected.float()
+    typical = expected.nan_to_num().square().mean().sqrt().item()
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=2 * tolerance * typical, equal_nan=True)

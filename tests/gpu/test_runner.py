@@ -1,0 +1,127 @@
+"""Whole steps: padded, in static buffers, launched ahead, and on a card replayed as graphs."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cache_manager import CacheLayout, KVPool
+from disagg.errors import DisaggError
+from disagg.options import EngineOptions, WorkerSpec
+from disagg.runner import Runner
+from disagg.runner.padding import Shape, graph_shapes
+from disagg.sampling_params import SamplingParams
+from disagg.step import Draw, Outcome, Step
+from disagg.worker.sizing import pool_size
+from tests.checkpoints import VOCAB_SIZE, reference_logits
+from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, work
+from tests.gpu.comparing import MARKS
+
+pytestmark = MARKS
+
+GIB = 1 << 30
+GREEDY = [Draw(SamplingParams(temperature=0, logprobs=0), 0, 0, [])]
+
+
+def start(folder, device, dtype="float32", **options):
+    """A runner whose pool is full of NaN."""
+    sizes = {"max_model_len": PAGES_EACH * 16, "max_num_seqs": SEQUENCES, "max_prefill_tokens": 12}
+    runner = Runner.load(folder, kernels="triton", device=device, dtype=dtype, **sizes | options)
+    pool = KVPool(runner.layout, PAGES_EACH * SEQUENCES, SEQUENCES, device=device)
+    pool.buffer.fill_(255)
+    runner.attach(pool)
+    return runner
+
+
+def check(folder, tokens, choices, tolerance=1e-3):
+    """The choices are the last of the tokens, and have transformers' logprobs."""
+    logprobs = reference_logits(folder, tokens[:-1]).log_softmax(1)[-len(choices) :]
+    assert [choice.token for choice in choices] == tokens[-len(choices) :]
+    expected = [row[choice.token].item() for row, choice in zip(logprobs, choices, strict=True)]
+    assert [choice.logprob for choice in choices] == pytest.approx(expected, abs=tolerance)
+
+
+def test_steps_launched_ahead_match_transformers_and_padding_touches_nothing(device, hybrid_model):
+    runner, prompts = start(hybrid_model, device), {1: TOKENS[:19], 2: TOKENS[19:21], 3: TOKENS[21:22]}
+    steps = [
+        [work(1, prompts[1], draws=GREEDY)],  # too long for any graph
+        [work(2, prompts[2], draws=GREEDY), work(1, [], 19, draws=GREEDY)],
+        [work(1, [], 20, draws=GREEDY), work(3, prompts[3], draws=GREEDY), work(2, [], 2, draws=GREEDY)],
+    ]
+    drawn = {sequence: [] for sequence in prompts}
+    for items, collect in [(items, runner.launch(Step(items))) for items in steps]:
+        for item, outcome in zip(items, collect(), strict=True):
+            drawn[item.sequence] += outcome.drawn
+    for sequence, choices in drawn.items():
+        check(hybrid_model, prompts[sequence] + [choice.token for choice in choices], choices)
+    # Padding names page 0 and slot 0.
+    pool, slots = runner.pool, runner.pool.buffer[runner.layout.slot_offset(runner.pool.num_pages) :]
+    assert (pool.buffer[: runner.layout.page_bytes] == 255).all()
+    assert (slots[: runner.layout.slot_bytes] == 255).all()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_next", "nemotron_h_moe", "granitemoehybrid"])
+def test_a_family_matches_transformers(device, checkpoint, family):
+    runner, tokens = start(checkpoint(family), device, enforce_eager=device.type == "cpu"), TOKENS[:7]
+    (prompt,) = runner.launch(Step([work(1, tokens[:5], scored=tokens[1:6])]))()
+    (decoded,) = runner.launch(Step([work(1, tokens[5:6], 5, scored=tokens[6:])]))()
+    check(checkpoint(family), tokens, prompt.scored + decoded.scored)
+
+
+def test_copies_several_draws_and_blocks_of_logits_in_bf16(device, dense_model, monkeypatch):
+    monkeypatch.setattr("disagg.runner.device_runner._LOGITS_AT_ONCE", 2 * VOCAB_SIZE)
+    runner, tokens = start(dense_model, device, "bfloat16"), TOKENS[:6]
+    draws = [Draw(SamplingParams(seed=1, temperature=2, logprobs=0), sample, 6, []) for sample in range(3)]
+    original, fork = work(0, tokens[:3]), work(1, tokens[3:], 3, draws=draws, scored=tokens[4:])
+    assert runner.launch(Step([original]))() == [Outcome([])]
+    assert runner.launch(Step([], page_copies=[(original.pages[0], fork.pages[0])]))() == []
+    (outcome,) = runner.launch(Step([fork]))()
+    (following,) = runner.launch(Step([work(1, [], 6, draws=GREEDY)]))()
+    assert len({choice.token for choice in outcome.drawn}) == 3
+    choices = [*outcome.scored, outcome.drawn[0], *following.drawn]
+    check(dense_model, tokens[:4] + [choice.token for choice in choices], choices, 0.2)
+
+
+def test_work_that_cannot_run_is_refused(device, dense_model):
+    runner = start(dense_model, device, enforce_eager=True)
+    penalized = [Draw(SamplingParams(presence_penalty=1), 0, 1, [5])]
+    for items, cause in (
+        ([work(0, [1])] * 5, "more than the 4 sequences"),
+        ([work(0, [1], 128)], "longer than"),
+        ([work(0, [], 1, draws=penalized)], "run ahead"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            runner.launch(Step(items))
+
+
+@pytest.mark.parametrize("most", [1, 3, 100, 256])
+def test_every_decode_batch_and_short_prefill_has_a_graph_that_wastes_little(most):
+    shapes = graph_shapes(most, 8192)
+    assert len(shapes) <= 60
+    for count in range(1, most + 1):
+        decode = next(shape for shape in shapes if shape.holds(Shape(1, count, count)))
+        assert (decode.longest, decode.rows) <= (1, max(count + 7, math.ceil(1.25 * count)))
+        mixed = next(shape for shape in shapes if shape.holds(Shape(700, 699 + count, count)))
+        assert mixed.rows < 699 + count + 128
+
+
+def test_workers_that_share_a_card_divide_its_memory(monkeypatch):
+    layout = CacheLayout(4, 2, 128)
+
+    def pool_gib(sharers, free=80, weights=10, **options):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
+        kernels = SimpleNamespace(device=torch.device("cuda:0"))
+        runner = SimpleNamespace(layout=layout, kernels=kernels, device_bytes=lambda: weights * GIB)
+        spec = WorkerSpec(
+            id="", role="decode", model="", options=EngineOptions(**options), gpu_sharers=sharers
+        )
+        return layout.nbytes(*pool_size(spec, runner, 4096)) / GIB
+
+    assert pool_gib(1) == 72 - 11
+    assert pool_gib(2) == pool_gib(2, free=33) == 36 - 11
+    assert pool_gib(2, gpu_memory_utilization=0.5) == 20 - 11
+    with pytest.raises(DisaggError, match=r"gpu_memory_utilization .* 36.0 GiB .* needs 41.0 GiB"):
+        pool_gib(2, weights=40)
+    with pytest.raises(DisaggError, match=r"only 20.0 GiB are free"):
+        pool_gib(1, free=20)

@@ -1,0 +1,97 @@
+"""The sampler on the device, against the definition and against the one on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from disagg.runner.cuda import Cuda, Host
+from disagg.runner.device_sampler import Pick, choose
+from disagg.runner.sampler import LOWEST_LOGPROB, Distribution
+from disagg.sampling_params import SamplingParams
+from disagg.step import Draw
+from tests.disagg.runner.test_sampler import EXTREMES, NUM_PROMPT, logits_of, probabilities
+from tests.gpu.comparing import MARKS
+
+pytestmark = MARKS
+
+
+def pick(position=NUM_PROMPT, history=(), sample=0, **fields):
+    params = SamplingParams(**{"seed": 0} | fields)
+    return Pick(params.logprobs, Draw(params, sample, NUM_PROMPT, list(history)), position)
+
+
+def choices(device, logits, picks):
+    queue = (Cuda if device.type == "cuda" else Host)(device)
+    block = torch.tensor(logits, device=device).expand(len(picks), -1).contiguous()
+    tokens, read = choose(queue, block, picks)
+    queue.fence()()
+    assert tokens.tolist() == [choice.token for choice in read()]
+    return read()
+
+
+def test_draws_follow_the_distribution(device):
+    logits, trials = logits_of(12, spread=1.0), 20_000 if device.type == "cuda" else 250
+    picks = [pick(NUM_PROMPT + trial, temperature=0.6, top_p=0.9) for trial in range(trials)]
+    seen = np.bincount([choice.token for choice in choices(device, logits, picks)], minlength=len(logits))
+    expected = probabilities(logits, picks[0].draw.params, []) * trials
+    assert (abs(seen - expected) <= 3 * np.sqrt(expected)).all()
+
+
+def test_filters_keep_exactly_the_tokens_of_the_definition(device, monkeypatch):
+    logits, floors = logits_of(2500), []
+    monkeypatch.setattr(
+        "disagg.runner.device_sampler.draw", lambda _, settings, each: floors.extend(each) or settings.long()
+    )
+    picks = [
+        pick(top_p=0.8),
+        pick(),
+        pick(top_p=0.3, temperature=2.0),
+        pick(top_k=7),
+        pick(top_k=900, top_p=0.9),
+        pick(min_p=0.1, temperature=1.5),
+        pick(top_k=12, top_p=0.7, min_p=0.05, temperature=1.3),
+    ]
+    choose(Host(device), torch.tensor(logits, device=device).repeat(len(picks), 1), picks)
+    for each, floor in zip(picks, floors, strict=True):
+        assert np.array_equal(logits >= floor.item(), probabilities(logits, each.draw.params, []) > 0)
+
+
+def test_a_draw_is_a_function_of_seed_sample_and_position(device):
+    flat = np.zeros(5000, np.float32)
+    picks = [pick(), pick(seed=-(2**63)), pick(sample=1), pick(NUM_PROMPT + 1)]
+    drawn = choices(device, flat, picks)
+    assert len({choice.token for choice in drawn}) == len(picks)
+    assert choices(device, flat, [pick(top_k=3), *picks[::-1]])[1:] == drawn[::-1]
+
+
+def test_greedy_choices_and_logprobs_equal_the_cpus(device):
+    logits = logits_of(2100)
+    logits[-1] = logits.max() + 0.1
+    a, b, c = np.argsort(-logits)[:3].tolist()
+    cases = [
+        {"logprobs": 0},
+        {"history": [a, a, a], "presence_penalty": 2, "frequency_penalty": 2},
+        {"history": [a, 0, 0], "repetition_penalty": 2, "logprobs": 20},
+        {"history": [0, 0, 0, a, a, a, b], "frequency_penalty": 0.6, "presence_penalty": -0.1},
+        {"history": [c, 0, 0], "repetition_penalty": 2, "logit_bias": {c: 4}},
+        {"logit_bias": {5: 100}, "logprobs": 3},
+        {"min_tokens": 1, "stop_token_ids": [a, b, 9999], "logit_bias": {a: 100}},
+    ]
+    picks = [pick(max(NUM_PROMPT, len(case.get("history", []))), temperature=0, **case) for case in cases]
+    expected = [Distribution(logits).draw(each.draw, each.position) for each in picks]
+    expected.append(Distribution(logits).score(17, 2))
+    for found, wanted in zip(choices(device, logits, [*picks, Pick(2, token=17)]), expected, strict=True):
+        assert (found.token, list(dict(found.top))) == (wanted.token, list(dict(wanted.top)))
+        assert found.logprob == pytest.approx(wanted.logprob, abs=1e-4)
+        assert dict(found.top) == pytest.approx(dict(wanted.top), abs=1e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_no_logits_or_parameters_give_an_invalid_token(device, bad):
+    logits = logits_of(9)
+    logits[::2] = bad
+    for choice in choices(device, logits, [pick(4, [0, 0, 0, 8], logprobs=2, **each) for each in EXTREMES]):
+        assert 0 <= choice.token < len(logits)
+        assert all(LOWEST_LOGPROB <= value <= 0 for value in [choice.logprob, *dict(choice.top).values()])
+    plain = choices(device, logits, [pick(), pick(temperature=0)])
+    assert [choice.token % 2 for choice in plain] == [bad != np.inf] * 2
