@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DONE = b"data: [DONE]\n\n"
+_EVENTS_AT_ONCE = 64  # a slow reader's backlog is formatted in turns, between other clients' tokens
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -96,15 +97,18 @@ class Reply:
                 head = head | form.opening()
                 headers = [*_STREAM_HEADERS, (b"x-request-id", self._name.encode())]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            events = []
+            events: list[bytes] = []
             for update in updates:
+                if len(events) == _EVENTS_AT_ONCE:
+                    await _send_events(send, events)
+                    await asyncio.sleep(0)
                 index = first_index + update.sample
                 chunk = {**head, "choices": [form.choice(index, (update,), generation)]}
                 if options.continuous_usage_stats and options.include_usage:
                     chunk["usage"] = _usage(len(form.prompts[prompt]), form.completion_tokens[index])
                 events.append(_event(chunk))
                 head = self._head
-            await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+            await _send_events(send, events)
 
     def _usage(self) -> Json:
         cached = sum(generation.cached_tokens for generation in self._generations)
@@ -118,6 +122,11 @@ def _usage(prompt: int, completion: int) -> Json:
 
 def _event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % to_json(chunk)
+
+
+async def _send_events(send: Send, events: list[bytes]) -> None:
+    await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+    events.clear()
 
 
 async def _until_disconnected(receive: Receive) -> None:

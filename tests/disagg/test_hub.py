@@ -74,3 +74,9 @@ def test_facts_need_neither_torch_nor_transformers(dense_model):
     modules = subprocess.check_output([sys.executable, "-c", script, dense_model], text=True).split()
     assert "disagg.hub" in modules
     assert not {"torch", "transformers"} & set(modules)
+
+
+def test_loading_a_model_needs_no_transformers(hybrid_model):
+    load = "disagg.runner.Runner.load(sys.argv[1], max_model_len=16)"
+    script = f"import sys, disagg.runner; {load}; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, hybrid_model], check=True)

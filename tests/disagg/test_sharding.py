@@ -1,13 +1,19 @@
 """Moves a page and a slot between workers of unlike tensor-parallel sizes, with real models' layouts."""
 
+from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from disagg.runner import Ranks
-from disagg.sharding import divisible, pieces, share
-from tests.disagg.models.driving import TOKENS, on_ranks, start, step_logits, work
+from disagg.engine.actions import Grant, Pull
+from disagg.options import EngineOptions, WorkerSpec
+from disagg.protocol.messages import Source
+from disagg.sharding import divisible, share
+from disagg.worker.rank import Rank
+from tests.checkpoints import reference_logits
+from tests.disagg.models.driving import TOKENS, start, step_logits, together, work
 
 # The (heads, width) of each section of a convolution's channels: q, k, v, or x, B, C.
 SECTIONS = {
@@ -18,11 +24,11 @@ SECTIONS = {
 }
 
 
-def tensors(runner):
-    """What page 1 and slot 1 hold, by name, as integers."""
+def tensors(runner, block):
+    """What the page and the slot of this number hold, by name, as integers."""
     pool, layout = runner.pool, runner.layout
-    views = {f"kv.{layer}": pool.layer(layer)[1] for layer in range(layout.num_layers)}
-    views |= {state.name: pool.state(state.name)[1] for state in layout.states}
+    views = {f"kv.{layer}": pool.layer(layer)[block] for layer in range(layout.num_layers)}
+    views |= {state.name: pool.state(state.name)[block] for state in layout.states}
     return {
         name: view.view(torch.int32 if view.itemsize == 4 else torch.int16) for name, view in views.items()
     }
@@ -43,61 +49,68 @@ def part(name, whole, sections, rank, size):
     )
 
 
-def pull(sources, target, rank, size, pages):
-    def block(runner, index, is_slot):
-        layout, buffer = runner.layout, runner.pool.buffer
-        if is_slot:
-            return buffer[layout.slot_offset(runner.pool.num_pages) + index * layout.slot_bytes :]
-        return buffer[index * layout.page_bytes :]
+@pytest.fixture
+def worker(tmp_path):
+    """worker(folder, size) makes a worker's ranks, with NaN in pools whose sizes differ between workers."""
+    made = []
 
-    for index, is_slot in [(1, True), *((page, False) for page in pages)]:
-        runs = target.slot_runs if is_slot else target.page_runs
-        for source, source_offset, offset, nbytes in pieces(runs, len(sources), rank, size):
-            bytes_read = block(sources[source], index, is_slot)[source_offset:][:nbytes]
-            block(target, index, is_slot)[offset:][:nbytes] = bytes_read
+    def make(folder, size, dtype="auto"):
+        options = EngineOptions(dtype=dtype, max_model_len=128)
+        spec, store = WorkerSpec(id="", role="decode", model=str(folder), options=options, tp=size), len(made)
+        ranks = together(lambda index: Rank(spec, index, f"{tmp_path}/{store}"), range(size))
+        for rank in ranks:
+            rank.map = rank.open(32 + store, 4 if rank.runner.layout.states else 0)
+            rank.runner.pool.buffer.fill_(255)
+        made.extend(ranks)
+        return ranks
+
+    yield make
+    for rank in made:
+        rank.endpoint.close()
+
+
+def hand_off(sources, targets, pages, slot):
+    """Each target rank pulls these (remote, local) blocks over the transport."""
+    slots = [slot] if sources[0].runner.layout.states else []
+    for rank in sources:
+        rank.perform(Grant(7, [remote for remote, _ in pages], [remote for remote, _ in slots]))
+    pool = replace(sources[0].map, addresses=[rank.endpoint.address for rank in sources])
+    pull = Pull(0, Source(pool, SimpleNamespace(lease=7), final=True), pages, slots)
+    for transfer in [transfer for rank in targets for transfer in rank.perform(pull)]:
+        transfer.result()
 
 
 @pytest.mark.parametrize(("source_size", "size"), list(product([1, 2, 4], repeat=2)))
 @pytest.mark.parametrize("family", SECTIONS)
-def test_every_unique_value_arrives_in_its_place(checkpoint, family, source_size, size):
+def test_every_unique_value_arrives_in_its_place(checkpoint, worker, family, source_size, size):
     folder, sections = checkpoint(family), SECTIONS[family]
     whole, count = {}, 0
-    for name, view in tensors(start(folder)).items():
+    for name, view in tensors(start(folder), 0).items():
         whole[name] = torch.arange(count, count + view.numel()).view(view.shape).to(view.dtype)
         count += view.numel()
     assert count < 2**15
-    sources = [start(folder, ranks=Ranks(rank, source_size)) for rank in range(source_size)]
-    for rank, source in enumerate(sources):
-        for name, view in tensors(source).items():
-            view.copy_(part(name, whole[name], sections, rank, source_size))
+    sources, targets = worker(folder, source_size), worker(folder, size)
+    for index, rank in enumerate(sources):
+        for name, view in tensors(rank.runner, 1).items():
+            view.copy_(part(name, whole[name], sections, index, source_size))
 
-    for rank in range(size):
-        target = start(folder, ranks=Ranks(rank, size))
-        pull(sources, target, rank, size, pages=[1])
-        for name, view in tensors(target).items():
-            assert torch.equal(view, part(name, whole[name], sections, rank, size)), name
+    hand_off(sources, targets, pages=[(1, 2)], slot=(1, 2))
+    for index, rank in enumerate(targets):
+        for name, view in tensors(rank.runner, 2).items():
+            assert torch.equal(view, part(name, whole[name], sections, index, size)), name
             view.fill_(-1)
-        assert (target.pool.buffer == 255).all(), "bytes landed outside the page and the slot"
+        assert (rank.runner.pool.buffer == 255).all(), "bytes landed outside the page and the slot"
 
 
-@pytest.mark.parametrize(("source_size", "size"), [(1, 2), (2, 4), (4, 1)])
+@pytest.mark.parametrize(("source_size", "size"), [(2, 4), (4, 2)])
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
-def test_a_sequence_continues_at_another_size(checkpoint, tmp_path, family, source_size, size):
-    folder, head, tail = checkpoint(family), work(1, TOKENS[:40]), work(1, TOKENS[40:], 40)
-
-    def prefill(ranks):
-        runner = start(folder, dtype="float32", ranks=ranks)
-        step_logits(runner, [head])
-        return runner
-
-    def resume(ranks):
-        runner = start(folder, dtype="float32", ranks=ranks)
-        pull(sources, runner, ranks.rank, size, head.pages)
-        return step_logits(runner, [tail])
-
-    sources = on_ranks(source_size, tmp_path, prefill)
-    expected = step_logits(prefill(Ranks()), [tail])
-    assert (on_ranks(size, tmp_path, resume)[0] - expected).abs().max() < 2e-4
+def test_a_sequence_continues_at_another_size(checkpoint, worker, family, source_size, size):
+    folder, head, tail = checkpoint(family), work(1, TOKENS[:40]), work(2, TOKENS[40:], 40)
+    sources, targets = worker(folder, source_size, "float32"), worker(folder, size, "float32")
+    together(lambda rank: step_logits(rank.runner, [head]), sources)
+    hand_off(sources, targets, list(zip(head.pages, tail.pages, strict=True)), (head.slot, tail.slot))
+    logits, *_ = together(lambda rank: step_logits(rank.runner, [tail]), targets)
+    assert (logits - reference_logits(folder, TOKENS)[40:]).abs().max() < 2e-4
 
 
 def test_heads_are_split_or_replicated():

@@ -54,11 +54,12 @@ def forced_logits(runner, tokens=TOKENS, chunks=CHUNKS, between=lambda: None):
     return torch.cat(logits)
 
 
+def together(job, items):
+    """job(item) for all at once, as collectives need."""
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(job, items))
+
+
 def on_ranks(size, scratch, job):
-    """job(ranks) for every rank of one Gloo group, each on a thread."""
-
-    def run(rank):
-        return job(Ranks.connect(rank, size, scratch / f"store-{size}", "cpu"))
-
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
+    """job(ranks) for every rank of one Gloo group."""
+    return together(lambda rank: job(Ranks.connect(rank, size, scratch / "store", "cpu")), range(size))

@@ -1,17 +1,20 @@
 """Logits on forced tokens, against transformers in fp32."""
 
+import copy
+
 import pytest
 import torch
 
-from disagg.kernels.native import instruction_sets
 from disagg.text import Tokenizer
 from tests.checkpoints import FAMILIES, make_checkpoint, reference_logits
+from tests.disagg.kernels import native_sets
 from tests.disagg.models.driving import TOKENS, forced_logits, start
 
 # Kernels, dtype, and the largest error allowed in any logit. The tiny models' logits have a deviation of 1.
+# BF16 instructions round every activation as torch does; the other native sets round only the cache.
 EXACT = ("torch", "float32", 2e-4)
 TORCH = ("torch", "bfloat16", 0.3)
-NATIVE = [(isa, "bfloat16", 0.2) for isa in instruction_sets()]
+NATIVE = [(isa, "bfloat16", 0.24 if "bf16" in isa else 0.12) for isa in native_sets.SETS]
 
 
 @pytest.fixture
@@ -19,8 +22,9 @@ def load(monkeypatch):
     def load(folder, kernels, dtype):
         if kernels == "torch":
             return start(folder, kernels="torch", dtype=dtype)
-        monkeypatch.setenv("DISAGG_ISA", kernels)
-        runner = start(folder, kernels="native", dtype=dtype)
+        with monkeypatch.context() as patch:
+            patch.setattr("disagg.kernels.NativeKernels", lambda: copy.copy(native_sets.load(kernels)))
+            runner = start(folder, kernels="native", dtype=dtype)
         assert runner.kernels.isa == kernels
         return runner
 
@@ -113,14 +117,11 @@ def test_options_and_spellings_match_transformers(tmp_path, load, family, option
         assert error(forced_logits(runner), folder) < tolerance
 
 
-@pytest.mark.parametrize(
-    ("kernels", "dtype", "tolerance"),
-    [EXACT, ("torch", "bfloat16", 0.15), *[(isa, "bfloat16", 0.06) for isa in instruction_sets()]],
-)
+@pytest.mark.parametrize(("kernels", "dtype", "tolerance"), [EXACT, TORCH, *NATIVE])
 def test_smollm_matches_transformers_on_average(smollm, load, kernels, dtype, tolerance):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     tokens = Tokenizer.load(smollm).encode_chat(question)
     logits = forced_logits(load(smollm, kernels, dtype), tokens, (20, len(tokens) - 22, 1, 1))
     reference = reference_logits(smollm, tokens)
-    assert (logits - reference).abs().mean() < tolerance
+    assert (logits - reference).abs().mean() < tolerance / 2.5
     assert logits[-1].argmax() == reference[-1].argmax()

@@ -1,9 +1,4 @@
-"""Ranks joined by real Gloo groups: on threads, which start quickly, and once in separate processes."""
-
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+"""Ranks joined by real Gloo groups, on threads. The end-to-end tests run them in processes."""
 
 import pytest
 import torch
@@ -61,30 +56,6 @@ def test_native_ranks_do_not_depend_on_chunking(checkpoint, tmp_path, family):
         return torch.equal(forced_logits(runner), forced_logits(runner, chunks=[len(TOKENS)]))
 
     assert on_ranks(4, tmp_path, run) == [True] * 4
-
-
-RANK = """
-import sys, torch
-from disagg.runner import Ranks
-from tests.disagg.models.driving import forced_logits, start
-
-rank, folder, scratch = sys.argv[1:]
-ranks = Ranks.connect(int(rank), 2, f"{scratch}/store", "cpu")
-torch.save(forced_logits(start(folder, ranks=ranks)), f"{scratch}/{rank}.pt")
-assert "transformers" not in sys.modules
-"""
-
-
-def test_two_processes_match_transformers(mamba_model, tmp_path):
-    def run(rank):
-        command = [sys.executable, "-c", RANK, rank, mamba_model, tmp_path]
-        subprocess.run(command, cwd=Path(__file__).parents[3], check=True, timeout=120)
-        return torch.load(tmp_path / f"{rank}.pt")
-
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, "01")
-    assert torch.equal(first, second)
-    assert (first - reference_logits(mamba_model, TOKENS)).abs().max() < 0.2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""Real worker processes that signal a victim at an exact point of a request.
+
+They are forked from a server that has imported torch, so that one starts in a fraction of a second.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+
+from disagg.options import EngineOptions, WorkerSpec
+from disagg.runner import Runner
+from disagg.worker import process
+from disagg.worker.worker import serve
+from transfer import Endpoint
+
+CHUNK = 32
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])
+
+
+def arm(trigger, phase, pid, number):
+    """The next worker to reach `phase` sends the signal, and removes the file."""
+    draft = trigger.with_suffix(".draft")
+    draft.write_text(json.dumps([phase, pid, number]))
+    draft.rename(trigger)
+
+
+def start(role, model, control, trigger, **options):
+    engine = EngineOptions(kernels="native", num_pages=256, num_state_slots=16, max_num_batched_tokens=CHUNK, **options)
+    worker = _CONTEXT.Process(target=_run, args=(role, str(model), engine, control, trigger), daemon=True)
+    worker.start()
+    return worker
+
+
+def _run(role, model, options, control, trigger):
+    def strike(phase, wanted=lambda pid: True):
+        with contextlib.suppress(FileNotFoundError):
+            armed, pid, number = json.loads(trigger.read_text())
+            if armed == phase and wanted(pid):
+                trigger.unlink()
+                os.kill(pid, number)
+
+    def launch(runner, step, launch=Runner.launch):
+        for work in step.work:
+            if len(work.tokens) > 1 and work.start >= 2 * CHUNK:
+                strike("prefill")
+            elif work.draws and work.end > work.draws[0].num_prompt + 5:
+                strike("decode")
+        return launch(runner, step)
+
+    def pull(endpoint, *arguments, pull=Endpoint.pull):
+        # The source goes just before it is read, and the receiver just after it has begun to read.
+        strike("transfer", lambda pid: pid != os.getpid())
+        started = pull(endpoint, *arguments)
+        strike("transfer")
+        return started
+
+    Runner.launch, Endpoint.pull = launch, pull
+    spec = WorkerSpec(id=f"{role}-{os.getpid()}", role=role, model=model, options=options, router=control)
+    serve(spec, lambda _: process.exit_now(1))
+    process.exit_now(0)
