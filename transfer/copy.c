@@ -3,9 +3,9 @@
 #include <string.h>
 
 typedef struct {
-  const char *source;
-  char *destination;
-  size_t nbytes;
+    const char *source;
+    char *destination;
+    size_t nbytes;
 } Move;
 
 #ifdef __x86_64__
@@ -14,45 +14,42 @@ typedef struct {
 enum { LINE = 64, PAGE = 4096, WAYS = 4, STREAMING_BYTES = 4 << 20 };
 
 __attribute__((target("avx2"))) static inline void stream_line(char *to, const char *from) {
-  __m256i low = _mm256_loadu_si256((const __m256i *)from), high = _mm256_loadu_si256((const __m256i *)from + 1);
-  _mm256_stream_si256((__m256i *)to, low);
-  _mm256_stream_si256((__m256i *)to + 1, high);
+    __m256i low = _mm256_loadu_si256((const __m256i *)from),
+            high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
 }
 
 // Stores that bypass the cache. memcpy uses them only for a single huge block, never for many pages.
 // The hardware prefetcher stops at each page's end, so several pages are read side by side.
 __attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t nbytes) {
-  size_t at = -(uintptr_t)to % LINE;
-  if (at > nbytes)
-    at = nbytes;
-  memcpy(to, from, at);
-  while (nbytes - at >= PAGE) {
-    size_t ways = (nbytes - at) / PAGE < WAYS ? (nbytes - at) / PAGE : WAYS;
-    for (size_t line = at; line < at + PAGE; line += 2 * LINE)
-      for (size_t i = line; i < line + ways * PAGE; i += PAGE) {
-        __builtin_prefetch(from + i + 4 * LINE);
-        __builtin_prefetch(from + i + 5 * LINE);
-        stream_line(to + i, from + i);
-        stream_line(to + i + LINE, from + i + LINE);
-      }
-    at += ways * PAGE;
-  }
-  memcpy(to + at, from + at, nbytes - at);
+    size_t at = -(uintptr_t)to % LINE;
+    if (at > nbytes) at = nbytes;
+    memcpy(to, from, at);
+    while (nbytes - at >= PAGE) {
+        size_t ways = (nbytes - at) / PAGE < WAYS ? (nbytes - at) / PAGE : WAYS;
+        for (size_t line = at; line < at + PAGE; line += 2 * LINE)
+            for (size_t i = line; i < line + ways * PAGE; i += PAGE) {
+                __builtin_prefetch(from + i + 4 * LINE);
+                __builtin_prefetch(from + i + 5 * LINE);
+                stream_line(to + i, from + i);
+                stream_line(to + i + LINE, from + i + LINE);
+            }
+        at += ways * PAGE;
+    }
+    memcpy(to + at, from + at, nbytes - at);
 }
 #endif
 
 __attribute__((visibility("default"))) void copy_blocks(const Move *moves, size_t count) {
 #ifdef __x86_64__
-  size_t total = 0;
-  for (size_t i = 0; i < count; i++)
-    total += moves[i].nbytes;
-  if (total >= STREAMING_BYTES && __builtin_cpu_supports("avx2")) {
-    for (size_t i = 0; i < count; i++)
-      stream(moves[i].destination, moves[i].source, moves[i].nbytes);
-    _mm_sfence();
-    return;
-  }
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++) total += moves[i].nbytes;
+    if (total >= STREAMING_BYTES && __builtin_cpu_supports("avx2")) {
+        for (size_t i = 0; i < count; i++) stream(moves[i].destination, moves[i].source, moves[i].nbytes);
+        _mm_sfence();
+        return;
+    }
 #endif
-  for (size_t i = 0; i < count; i++)
-    memcpy(moves[i].destination, moves[i].source, moves[i].nbytes);
+    for (size_t i = 0; i < count; i++) memcpy(moves[i].destination, moves[i].source, moves[i].nbytes);
 }

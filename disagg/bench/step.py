@@ -20,8 +20,8 @@ from rich.table import Table
 import transfer
 from cache_manager import KVPool
 from disagg.bench.floor import Machine, Tally, measure_machine, timed
-from disagg.bench.step_peers import recurrences, transformers_steps
 from disagg.bench.presets import PRESETS, write_preset
+from disagg.bench.step_peers import recurrences, transformers_steps
 from disagg.errors import DisaggError
 from disagg.hub import fetch
 from disagg.kernels import load_kernels
@@ -93,7 +93,11 @@ class _Bench:
     def load(self, kernels: str) -> Runner:
         load_format = "dummy" if self.dummy else "auto"
         return Runner.load(
-            self.folder, kernels=kernels, device=self.device, load_format=load_format, max_model_len=self.longest
+            self.folder,
+            kernels=kernels,
+            device=self.device,
+            load_format=load_format,
+            max_model_len=self.longest,
         )
 
     def steps(self, runner: Runner) -> Iterator[tuple[Callable[[], object], Step]]:
@@ -130,9 +134,13 @@ def command(
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     cores: Annotated[int, typer.Option(min=1, help="How many to use.")] = 1,
     load_format: Annotated[str, typer.Option(help="auto, or dummy for random weights.")] = "auto",
-    with_torch: Annotated[bool, typer.Option("--torch/--no-torch", help="Also time the torch kernels.")] = True,
+    with_torch: Annotated[
+        bool, typer.Option("--torch/--no-torch", help="Also time the torch kernels.")
+    ] = True,
     transformers: Annotated[bool, typer.Option(help="Also time transformers, in bf16 and fp32.")] = False,
-    recurrence: Annotated[bool, typer.Option(help="Also time the delta rule alone, beside transformers'.")] = False,
+    recurrence: Annotated[
+        bool, typer.Option(help="Also time the delta rule alone, beside transformers'.")
+    ] = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to repeat each measurement.")] = 1.0,
 ) -> None:
     """Time steps beside the floor, which follows from the bandwidth and peak rate measured in this run."""
@@ -165,7 +173,11 @@ def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, tran
     runner = bench.load(kernels)
     name = " ".join([runner.kernels.name, getattr(runner.kernels, "isa", "")]).strip()
     machine = measure_machine(bench.device, bench.cores)
-    place = f"{len(bench.cores)} core(s)" if bench.device.type == "cpu" else torch.cuda.get_device_name(bench.device)
+    place = (
+        f"{len(bench.cores)} core(s)"
+        if bench.device.type == "cpu"
+        else torch.cuda.get_device_name(bench.device)
+    )
     rates = f"{machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s"
     console.print(f"{model} on {place}: {rates}, from {machine.method}", highlight=False)
 
@@ -183,7 +195,9 @@ def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, tran
     caption = "Ratios: ours to the floor, and each peer to ours."
     table = Table("Step (ms)", "floor", name, *peers, caption=caption)
     for case, floor, time, *others in zip(bench.cases, floors, ours, *peers.values(), strict=True):
-        table.add_row(str(case), f"{floor * 1e3:.2f}", _beside(time, floor), *(_beside(t, time) for t in others))
+        table.add_row(
+            str(case), f"{floor * 1e3:.2f}", _beside(time, floor), *(_beside(t, time) for t in others)
+        )
     console.print(table)
 
 

@@ -30,7 +30,9 @@ def command() -> None:
     devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
     sections: dict[str, dict[str, Check]] = {
         "devices": {"cpu": _cpu, "cuda": _cuda, "rdma": _rdma},
-        "kernels": {name: functools.partial(_kernels, name, devices[0]) for name in ("native", "triton", "torch")},
+        "kernels": {
+            name: functools.partial(_kernels, name, devices[0]) for name in ("native", "triton", "torch")
+        },
         "transports": {
             name: functools.partial(_transport, name, devices)
             for name in ("shm", "tcp", "ucx", "nccl", "gloo", "auto")

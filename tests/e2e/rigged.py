@@ -28,7 +28,9 @@ def arm(trigger, phase, pid, number):
 
 
 def start(role, model, control, trigger, **options):
-    engine = EngineOptions(kernels="native", num_pages=256, num_state_slots=16, max_num_batched_tokens=CHUNK, **options)
+    engine = EngineOptions(
+        kernels="native", num_pages=256, num_state_slots=16, max_num_batched_tokens=CHUNK, **options
+    )
     worker = _CONTEXT.Process(target=_run, args=(role, str(model), engine, control, trigger), daemon=True)
     worker.start()
     return worker

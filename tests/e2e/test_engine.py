@@ -12,7 +12,9 @@ from disagg.launcher.hardware import Hardware
 from tests.e2e.cluster import wait_for
 
 PAGE, CHUNK, CONVOLUTION = 16, 40, 4
-LENGTHS = sorted({edge + step for edge in (2, CONVOLUTION, PAGE, 2 * PAGE, CHUNK) for step in (-1, 0, 1)} | {150})
+LENGTHS = sorted(
+    {edge + step for edge in (2, CONVOLUTION, PAGE, 2 * PAGE, CHUNK) for step in (-1, 0, 1)} | {150}
+)
 PROMPTS = [random.Random(length).choices(range(3, 512), k=length) for length in LENGTHS]
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logprobs=2)
 SEEDED = dataclasses.replace(GREEDY, temperature=0.9, top_p=0.9, seed=5, repetition_penalty=1.2)
@@ -31,7 +33,9 @@ def bits(outputs):
 def settled(llm):
     def empty():
         status = llm.status()
-        return not any(w["pages_in_use"] + w["slots_in_use"] + w["leases"] for w in status["workers"]) and status
+        return (
+            not any(w["pages_in_use"] + w["slots_in_use"] + w["leases"] for w in status["workers"]) and status
+        )
 
     status = wait_for(empty, "nothing to be held")
     assert status["handoff_failures"] == 0
@@ -47,7 +51,9 @@ def model(request, checkpoint):
 def alone(model):
     """The reference: one request at a time, on one worker, in one chunk, with no reuse."""
     with start(model, prefill=0, enable_prefix_caching=False) as llm:
-        yield lambda prompts, params: bits(llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True))
+        yield lambda prompts, params: bits(
+            llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +93,9 @@ def test_handed_off_and_then_hit_in_the_prefix_cache(model, reference, transport
 
         warm = llm.generate(PROMPTS, PARAMS)
         assert bits(warm) == reference
-        assert [output.cached_tokens for output in warm] == [(length - 1) // PAGE * PAGE for length in LENGTHS]
+        assert [output.cached_tokens for output in warm] == [
+            (length - 1) // PAGE * PAGE for length in LENGTHS
+        ]
         assert warm[-1].handoff.pages == 1  # the receiver has the rest
         status = settled(llm)
         assert (status["handoffs"], status["recomputed_tokens"]) == (2 * len(PROMPTS), 0)

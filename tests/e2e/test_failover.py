@@ -12,10 +12,21 @@ from tests.e2e import rigged
 from tests.e2e.cluster import free_port, router, run, wait_for
 
 ROLES = ("prefill", "decode")
-FIXED = {"ignore_eos": True, "logprobs": 1, "return_token_ids": True, "stream_options": {"include_usage": True}}
+FIXED = {
+    "ignore_eos": True,
+    "logprobs": 1,
+    "return_token_ids": True,
+    "stream_options": {"include_usage": True},
+}
 REQUESTS = [
     {"prompt": random.Random(1).choices(range(3, 512), k=150), "max_tokens": 30, "temperature": 0},
-    {"prompt": random.Random(2).choices(range(3, 512), k=110), "max_tokens": 30, "seed": 3, "top_p": 0.9, "n": 2},
+    {
+        "prompt": random.Random(2).choices(range(3, 512), k=110),
+        "max_tokens": 30,
+        "seed": 3,
+        "top_p": 0.9,
+        "n": 2,
+    },
 ]
 SALTS = map(str, itertools.count())  # so that no run finds the last one's pages
 
@@ -42,7 +53,9 @@ class Cluster:
 
     def wait_for_members(self, *roles):
         pids = {self.workers[role].pid for role in roles}
-        wait_for(lambda: {w["pid"] for w in self.server.status()["workers"]} == pids, f"only {roles} to be members")
+        wait_for(
+            lambda: {w["pid"] for w in self.server.status()["workers"]} == pids, f"only {roles} to be members"
+        )
 
     def stream(self, body):
         return self.server.stream(**FIXED | body, cache_salt=next(SALTS))
@@ -57,7 +70,9 @@ class Cluster:
         before = self.server.settled()
         assert self.ask() == self.reference
         after = self.server.settled()
-        counted = [after[name] - before[name] for name in ("handoffs", "handoff_failures", "recomputed_tokens")]
+        counted = [
+            after[name] - before[name] for name in ("handoffs", "handoff_failures", "recomputed_tokens")
+        ]
         assert counted == [len(REQUESTS), 0, 0]
 
 
@@ -114,7 +129,9 @@ def test_a_leaving_worker_hands_its_stream_on_without_recomputing(cluster, how):
     victim.join()
     assert victim.exitcode == 0
     after = cluster.server.settled()
-    counted = {name: after[name] - before[name] for name in ("recomputed_tokens", "handoff_failures", "migrations")}
+    counted = {
+        name: after[name] - before[name] for name in ("recomputed_tokens", "handoff_failures", "migrations")
+    }
     assert counted == {"recomputed_tokens": 0, "handoff_failures": 0, "migrations": 2}
     cluster.start("decode")
     cluster.assert_healthy()
@@ -122,7 +139,10 @@ def test_a_leaving_worker_hands_its_stream_on_without_recomputing(cluster, how):
 
 @pytest.mark.parametrize("cluster", ["shm"], indirect=True)
 def test_the_role_and_drain_commands(cluster):
-    url, names = ["--url", cluster.server.url], {role: f"{role}-{w.pid}" for role, w in cluster.workers.items()}
+    url, names = (
+        ["--url", cluster.server.url],
+        {role: f"{role}-{w.pid}" for role, w in cluster.workers.items()},
+    )
     for role, other in zip(ROLES, reversed(ROLES), strict=True):
         assert run("role", names[role], other, *url).returncode == 0
     assert [worker["id"] for worker in cluster.server.workers(2)] == [names["decode"], names["prefill"]]
