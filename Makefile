@@ -34,5 +34,13 @@ lint: install
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
+# It uses the Python at hand and installs nothing, so that it runs on a machine with no network.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pytest -q -m gpu tests/gpu tests/transfer
+	$(PYTHON) -m disagg bench step qwen3.5-0.8b --device cuda --no-torch --transformers \
+		--cases 1/256,16/256,64/1024,+2048,+8192
+	$(PYTHON) -m disagg bench transfer --device cuda
+
 soak: install
 	$(BIN)/python -m tests.sim --seeds 20000

@@ -101,7 +101,7 @@ class WorkerSpec:
     router: str = ""
     key: bytes = field(default=b"", repr=False)
     tp: int = 1
-    cores: list[int] = field(default_factory=list)  # empty: all that the process may use
+    cores: list[int] = field(default_factory=list)  # empty: one thread, on any core
     core_group: str = ""
     gpus: list[str] = field(default_factory=list)  # one for each rank, as CUDA_VISIBLE_DEVICES names them
     gpu_sharers: int = 1  # how many ranks divide each of those cards

@@ -48,10 +48,10 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def reachable(address: str) -> str:
-    """How a process on this host connects to a socket that was bound to `address`."""
+def reachable(address: str, own: str | None = None) -> str:
+    """How to connect to a socket that was bound to `address`: from this host, or from afar through `own`."""
     host, port = split_address(address)
-    return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    return join_address({"0.0.0.0": own or "127.0.0.1", "::": own or "::1"}.get(host, host), port)
 
 
 def address_towards(address: str) -> str:
@@ -116,5 +116,5 @@ def _socket(context: zmq.Context[Socket], kind: int, host: str) -> Socket:
 
 
 def _secret(key: bytes, purpose: bytes) -> bytes:
-    secret: bytes = z85.encode(hashlib.pbkdf2_hmac("sha256", key, b"disagg " + purpose, 10_000))  # type: ignore[no-untyped-call]
+    secret: bytes = z85.encode(hashlib.pbkdf2_hmac("sha256", key, b"disagg " + purpose, 10_000))
     return secret

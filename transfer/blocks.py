@@ -26,7 +26,7 @@ def _copy(moves, WORDS: tl.constexpr):
 
 
 def suited(moves: Table) -> tuple[Table, Table]:
-    """Divides rows of (source pointer, destination pointer, nbytes): those for `copy_blocks`, and the rest."""
+    """Divides rows of (source, destination, nbytes) into those for `copy_blocks` and the rest."""
     fits = (moves % _ALIGNMENT.value == 0).all(1) & (moves[:, 2] <= _LARGEST)
     fits &= fits.sum() >= _FEWEST
     return moves[fits], moves[~fits]

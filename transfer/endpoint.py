@@ -166,7 +166,7 @@ def _make_transports(name: str, memory: Memory, host: str, timeout: float) -> di
         raise TransportUnavailable(f"unknown transport {name!r}: use auto, {', '.join(TRANSPORTS)}")
     # Without RDMA, UCX is TCP again, but slower, without keys, and unable to cancel.
     order = ("shm", "ucx", "nccl", "tcp", "gloo") if rdma_ports() else ("shm", "nccl", "tcp", "ucx", "gloo")
-    made = {}
+    made: dict[str, Transport] = {}
     for name in order:
         with contextlib.suppress(TransportUnavailable):
             made[name] = _KINDS[name](memory, host, timeout)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from transfer.channel import Channel
 from transfer.errors import TransferError, TransportUnavailable
@@ -24,7 +25,7 @@ _WINDOWS_IN_FLIGHT = 2
 _BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # its value never matters
 
 
-class _ChannelStore(dist.Store):
+class _ChannelStore(Store):
     """The rendezvous, over the authenticated channel. A TCPStore would listen on every interface."""
 
     def __init__(self, channel: Channel) -> None:

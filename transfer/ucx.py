@@ -47,7 +47,7 @@ class Ucx(Transport):
         super().__init__(memory, host, timeout)
         installed = [name for name in ("nixl_cu12", "nixl_cu13") if importlib.util.find_spec(name)]
         if not installed:
-            raise TransportUnavailable("ucx needs NIXL: pip install 'disagg[ucx]'")
+            raise TransportUnavailable("ucx needs NIXL: in the clone, pip install '.[ucx]'")
         self._package = installed[0]
         self._agent: Agent | None = None
         self._proxy: Proxy | None = None

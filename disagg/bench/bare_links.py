@@ -58,7 +58,7 @@ def _nixl(memory: Memory, rank: int, other: Connection) -> Move:
 
 def _group(name: str, tensor: torch.Tensor, rank: int, store_path: str) -> Move:
     c10d: Any = dist
-    store = dist.FileStore(store_path, 2)
+    store = c10d.FileStore(store_path, 2)
     if name == "gloo":
         options = c10d.ProcessGroupGloo._Options()
         options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]

@@ -28,6 +28,7 @@ _BENCHMARKS = {
     "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
     "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain workers under load."),
 }
+_BENCH_EXTRA = ("aiohttp", "matplotlib")
 
 
 def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str) -> typer.Typer:
@@ -41,9 +42,14 @@ def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str)
 
 def main() -> None:
     first, second = sys.argv[1:2], sys.argv[2:3]
-    app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
-    app.add_typer(_group(_BENCHMARKS, second if first == ["bench"] else [], "Measure speed."), name="bench")
     try:
+        app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
+        benchmarks = _group(_BENCHMARKS, second if first == ["bench"] else [], "Measure speed.")
+        app.add_typer(benchmarks, name="bench")
         typer.main.get_command(app)(prog_name="disagg")
+    except ModuleNotFoundError as error:
+        if error.name not in _BENCH_EXTRA:
+            raise
+        sys.exit(f"error: this command needs {error.name}: in the clone, pip install '.[bench]'")
     except DisaggError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")

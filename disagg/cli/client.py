@@ -27,9 +27,8 @@ def call(url: str, path: str, api_key: str | None, body: dict[str, Any] | None =
     headers = {"Content-Type": "application/json"} | (
         {"Authorization": f"Bearer {api_key}"} if api_key else {}
     )
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({})
-    )  # a web proxy is no way to a cluster
+    # A web proxy is no way to a cluster.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         request = urllib.request.Request(target, None if body is None else json.dumps(body).encode(), headers)
         with opener.open(request, timeout=30) as response:

@@ -73,7 +73,7 @@ def _rdma() -> str:
 
 def _kernels(name: str, device: str) -> str:
     if name == "triton" and device == "cpu":
-        raise DisaggError("they need an NVIDIA GPU, and pip install 'disagg[triton]'")
+        raise DisaggError("they need an NVIDIA GPU, and in the clone pip install '.[triton]'")
     kernels = load_kernels(name, torch.bfloat16, "cpu" if name == "native" else device)
     ones = torch.ones(1, 64, device=kernels.device)
     total = kernels.logits(kernels.rms_norm(ones, ones[0], 0.0), kernels.matrix(torch.ones(64, 64)))
@@ -104,5 +104,5 @@ def _transport(name: str, devices: list[str]) -> str:
 
 def _ray() -> str:
     if not importlib.util.find_spec("ray"):
-        raise DisaggError("--backend ray needs pip install 'disagg[ray]'")
+        raise DisaggError("--backend ray needs it: in the clone, pip install '.[ray]'")
     return f"version {importlib.metadata.version('ray')}"

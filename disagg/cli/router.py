@@ -31,4 +31,4 @@ def command(
     def ready(router: Router) -> None:
         print(f"Workers can join at {router.address}\nServing {model} at {service.url}", flush=True)
 
-    service.run([], ready, max_model_len=max_model_len)
+    service.run(None, ready, max_model_len=max_model_len)

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from disagg import hub, sockets
+from disagg import sockets
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, Advertise, Given, KeyFile, ServerKey, with_flags
 from disagg.errors import DisaggError
-from disagg.launcher.hardware import Hardware
-from disagg.launcher.plan import describe, plan
+from disagg.launcher.backends import open_backend
 from disagg.launcher.server import Server
 from disagg.launcher.topology import Backend, read_topology, resolve
 from disagg.logs import configure_logging
@@ -52,27 +51,24 @@ def command(
     topology = resolve(read_topology(config) if config else {}, flags)
     if topology.model is None:
         raise DisaggError("no model is named: give MODEL, or `model` in the topology file")
-    settings = topology.server
-    specs = plan(topology.model, topology.groups, Hardware.detect())
-    if dry_run:
-        print(describe(specs))
-        return
-
     configure_logging("router", logging.INFO)
-    # With no control address nobody else is meant to join, so other users of this host are shut out.
-    key = sockets.read_key(cluster_key_file) or (b"" if settings.control else secrets.token_bytes(32))
-    service = Server(topology.model, settings, key, api_key)
-    folder = hub.fetch(topology.model, weights=any(spec.options.load_format != "dummy" for spec in specs))
-    host = sockets.split_address(settings.control or "127.0.0.1:0")[0]
-    specs = [
-        dataclasses.replace(s, model=str(folder.resolve()), host=host, advertise=advertise) for s in specs
-    ]
+    with open_backend(topology.model, topology, advertise) as launch:
+        if dry_run:
+            print(launch.layout)
+            return
+        private = sockets.join_address(launch.router_host or "127.0.0.1", 0)
+        settings = dataclasses.replace(topology.server, control=topology.server.control or private)
+        # With no control address nobody else is meant to join, so other users are shut out.
+        joinable = topology.server.control is not None
+        key = sockets.read_key(cluster_key_file) or (b"" if joinable else secrets.token_bytes(32))
+        service = Server(topology.model, settings, key, api_key)
 
-    def ready(router: Router) -> None:
-        print(describe(specs))
-        if settings.control:
-            print(f"More workers can join at {router.address}")
-        print(f"Serving {topology.model} at {service.url}", flush=True)
+        def ready(router: Router) -> None:
+            print(launch.layout)
+            if joinable:
+                print(f"More workers can join at {router.address}")
+            print(f"Serving {topology.model} at {service.url}", flush=True)
 
-    lengths = [spec.options.max_model_len for spec in specs]
-    service.run(specs, ready, max_model_len=max(filter(None, lengths)) if all(lengths) else None)
+        lengths = [group.options.max_model_len for group in topology.groups if group.count]
+        longest = max(filter(None, lengths)) if all(lengths) else None
+        service.run(launch, ready, max_model_len=longest)

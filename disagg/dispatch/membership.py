@@ -42,7 +42,7 @@ class Membership:
                 self._replies += link.frames(now)
                 return None
         self._fingerprint = self._fingerprint or card.fingerprint
-        member = Member(card, link, hello.costs, card.role)
+        member = Member(card, link, hello.costs, card.role, card.transport)
         self.members.append(member)
         log.info("worker %s joined (%s, pid %d on %s)", card.id, card.role, card.pid, card.host)
         return member

@@ -36,9 +36,8 @@ class Relay:
             handoff.migration = job.stop == "now" and job.request.cached_tokens is not None
             self._jobs.withdraw(job, samples, tell=False)
         if handoff.receiver and message.final and len(handle.tokens) < job.request.length(samples) - 1:
-            self.redirect(
-                handoff.receiver
-            )  # stopped early: the receiver was chosen to decode, not to prefill
+            # It stopped early, and the receiver was chosen to decode, not to prefill.
+            self.redirect(handoff.receiver)
         elif receiver := handoff.receiver:
             assert receiver.worker is not None
             receiver.worker.link.send(m.Offer(receiver.ticket, handoff.source(), outputs_of(receiver)))
@@ -82,6 +81,8 @@ class Relay:
             return  # the receiver reports the failure
         del holder.leases[handoff.handle.lease]
         job.inbound = None
+        if pulled.transport:
+            holder.transport = job.worker.transport = pulled.transport
         self._counters.handoffs += 1
         self._counters.migrations += handoff.migration
         self._counters.bytes_transferred += pulled.nbytes

@@ -98,6 +98,7 @@ class Member:
     link: Link
     costs: Costs
     role: Role
+    transport: str  # that of its latest hand-off
     usage: Usage = field(default_factory=Usage)
     jobs: dict[int, Job] = field(default_factory=dict)
     leases: dict[int, Handoff] = field(default_factory=dict)

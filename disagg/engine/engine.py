@@ -82,8 +82,8 @@ class Engine:
             case m.UseCores(cores):
                 self.cores = cores or self.card.cores
 
-    def pull_ended(self, pull: int, error: str | None, now: float) -> None:
-        seq = self._pulls.ended(pull, now)
+    def pull_ended(self, pull: int, error: str | None, now: float, transport: str = "") -> None:
+        seq = self._pulls.ended(pull, transport, now)
         if seq.ended:
             self._scheduler.end(seq)
         elif error is not None:

@@ -33,13 +33,15 @@ class Pulls:
         elif inbound.source.final:
             inbound.reported = True
             nbytes = self._card.pool.nbytes(inbound.pages_asked, inbound.slots_asked)
-            self._outbox.append(Pulled(seq.ticket, inbound.pages_asked, nbytes, inbound.seconds))
+            self._outbox.append(
+                Pulled(seq.ticket, inbound.pages_asked, nbytes, inbound.seconds, inbound.transport)
+            )
 
-    def ended(self, pull: int, now: float) -> Sequence:
+    def ended(self, pull: int, transport: str, now: float) -> Sequence:
         seq, inbound = self._open.pop(pull)
         assert inbound.since is not None
         inbound.seconds += now - inbound.since
-        inbound.pulling, inbound.since = False, None
+        inbound.pulling, inbound.since, inbound.transport = False, None, transport
         return seq
 
     @staticmethod

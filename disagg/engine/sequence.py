@@ -20,6 +20,7 @@ class Inbound:
     pulling: bool = False
     since: float | None = None  # when the current pull was first wanted
     seconds: float = 0.0
+    transport: str = ""
     reported: bool = False  # all has arrived, and the verdict is awaited
 
 

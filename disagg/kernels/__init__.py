@@ -36,6 +36,6 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
         try:
             from disagg.kernels.triton import TritonKernels
         except ImportError as error:
-            raise DisaggError(f"the triton kernels need `pip install disagg[triton]`: {error}") from None
+            raise DisaggError(f"{error}: in the clone, pip install '.[triton]'") from None
         return TritonKernels(dtype, device)
     raise DisaggError(f"kernels must be auto, native, triton or torch, not {name!r}")

@@ -81,7 +81,7 @@ class TorchKernels:
         entries[pages, :, :, batch.positions % spec.page_size] = torch.stack(
             [k.to(cache.dtype), v.to(cache.dtype)], dim=2
         )
-        return q.flatten(1).to(self.dtype)
+        return torch.flatten(q, 1).to(self.dtype)
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None

@@ -13,8 +13,9 @@ import uvloop
 
 from disagg import hub, sockets
 from disagg.api import ApiOptions, bind, serve_http
+from disagg.launcher.backends import Launch
 from disagg.launcher.local import start_local
-from disagg.launcher.supervisor import Running, Supervisor
+from disagg.launcher.supervisor import Supervisor
 from disagg.options import ServerOptions, WorkerSpec
 from disagg.router.service import Router
 
@@ -33,30 +34,26 @@ class Server:
         self.url = f"http://{sockets.join_address(settings.host, self._socket.getsockname()[1])}"
 
     def run(
-        self,
-        specs: list[WorkerSpec],
-        ready: Callable[[Router], None],
-        *,
-        max_model_len: int | None,
-        start: Callable[[WorkerSpec], Running] = start_local,
+        self, launch: Launch | None, ready: Callable[[Router], None], *, max_model_len: int | None
     ) -> None:
         """Serve until SIGTERM or SIGINT, then finish the running requests. A second signal ends them."""
+        launch = launch or Launch("", list, start_local)
         with self._socket:
-            folder = hub.fetch(self._model, weights=False)
-            uvloop.run(self._run(folder, specs, ready, max_model_len, start))
+            specs = launch.prepare()
+            uvloop.run(self._run(hub.fetch(self._model, weights=False), launch, specs, ready, max_model_len))
 
     async def _run(
         self,
         folder: Path,
+        launch: Launch,
         specs: list[WorkerSpec],
         ready: Callable[[Router], None],
         max_model_len: int | None,
-        start: Callable[[WorkerSpec], Running],
     ) -> None:
         router = Router(folder, self._settings, key=self._key, max_model_len=max_model_len)
-        address = sockets.reachable(router.address)
+        address = sockets.reachable(router.address, launch.router_host)
         supervisor = Supervisor(
-            router, [dataclasses.replace(s, router=address, key=self._key) for s in specs], start
+            router, [dataclasses.replace(s, router=address, key=self._key) for s in specs], launch.start
         )
         starting, stop = asyncio.create_task(supervisor.start()), asyncio.Event()
 

@@ -28,18 +28,20 @@ class Ranks:
         """Meet the other ranks of this host through a new file, which may be deleted afterwards."""
         if size == 1:
             return cls()
-        store = dist.FileStore(str(store_path), size)
+        c10d: Any = dist  # its stubs lack the stores and the back ends' options
+        store = c10d.FileStore(str(store_path), size)
         store.set_timeout(_TIMEOUT)
         if torch.device(device).type == "cuda":
             if not dist.is_nccl_available():
                 raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
-            ranks = cls(rank, size, dist.ProcessGroupNCCL(store, rank, size))
-            ranks.gather(
-                torch.zeros(1, device=device)
-            )  # NCCL meets at its first use, and needs the file then
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            ranks = cls(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
+            # NCCL meets at its first use, and needs the file then.
+            ranks.gather(torch.zeros(1, device=device))
             return ranks
         # By default Gloo listens on the address that the host's name resolves to.
-        gloo: Any = dist.ProcessGroupGloo
+        gloo = c10d.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
         return cls(rank, size, gloo(store, rank, size, options))

@@ -218,6 +218,7 @@ class Pulled:
     pages: int
     nbytes: int
     seconds: float
+    transport: str  # empty if nothing had to move
 
 
 @dataclass(frozen=True, slots=True)

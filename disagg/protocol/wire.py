@@ -17,6 +17,7 @@ MAX_BYTES = 256 << 20
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
+_cache: Callable[[Callable[[Any], Reader]], Callable[[Any], Reader]] = functools.cache
 
 
 class MalformedError(ValueError):
@@ -39,7 +40,7 @@ def decode(data: bytes, kind: type[T]) -> T:
     return value
 
 
-@functools.cache
+@_cache
 def _writer(kind: type) -> Callable[[object], tuple[object, ...]]:
     names = [field.name for field in dataclasses.fields(kind)]
     if not names:
@@ -53,7 +54,7 @@ def _expect(raw: Any, kind: type) -> Any:
     return raw
 
 
-@functools.cache
+@_cache
 def _reader(hint: Any) -> Reader:
     origin, args = get_origin(hint), get_args(hint)
     if dataclasses.is_dataclass(hint):

@@ -143,7 +143,7 @@ class Router:
                 "role": member.role,
                 "pid": member.card.pid,
                 "host": member.card.host,
-                "transport": member.card.transport,
+                "transport": member.transport,
                 "kernels": member.card.kernels,
                 "tp": len(member.card.pool.addresses),
                 "num_pages": member.card.num_pages,

@@ -52,7 +52,7 @@ class DeviceRunner(Runner):
         self._working_bytes = self._device.peak_bytes(functools.partial(self._rehearse, largest))
 
     def device_bytes(self) -> int:
-        # Half as much again covers the graphs' own activations, and blocks that torch has cached but cannot fit.
+        # Half as much again covers the graphs' own activations, and cached blocks that torch cannot reuse.
         return self.kernels.weight_bytes + self._working_bytes * 3 // 2
 
     @torch.inference_mode()

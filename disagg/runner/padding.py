@@ -1,4 +1,4 @@
-"""Batches of a few fixed shapes in one flat buffer, so that a graph finds every input where it was captured."""
+"""Batches of a few fixed shapes in one flat buffer, so a graph finds each input where it was captured."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
         return Batch(**fields, page_table=columns.T, longest=self.longest)
 
     def _places(self) -> tuple[dict[str, slice], int]:
-        """Each field's, and the table's. All are aligned, as Triton compiles anew for a pointer that is not."""
+        """Each field's, and the table's. All are aligned: Triton compiles anew for an unaligned pointer."""
         sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 3
         *firsts, table = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         places = (slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))

@@ -94,6 +94,12 @@ class Rank:
                 ]
         return []
 
+    def transport_from(self, source: PoolMap) -> str:
+        try:
+            return self.endpoint.choose(source.addresses[0])
+        except transfer.TransferError:  # the endpoint has been closed since the pull
+            return ""
+
     def _spans(self, pull: Pull) -> NDArray[np.int64]:
         """Rows of (source rank, remote offset, local offset, nbytes): this rank's heads of each block."""
         ours, theirs = self._pool, pull.source.pool

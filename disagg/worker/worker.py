@@ -160,7 +160,7 @@ class Worker:
             for follower in self._followers:
                 started += follower.send(action)
             if isinstance(action, Pull):
-                when_all_end(started, functools.partial(self._pull_ended, action.id))
+                when_all_end(started, functools.partial(self._pull_ended, action))
         engine.actions.clear()
         # With a rank frozen no step can end, so let the router take the whole worker for frozen.
         if not any(follower.silent for follower in self._followers):
@@ -208,5 +208,6 @@ class Worker:
 
         self._post(raise_it)
 
-    def _pull_ended(self, pull: int, error: str | None) -> None:
-        self._post(lambda: self.engine.pull_ended(pull, error, time.monotonic()))
+    def _pull_ended(self, pull: Pull, error: str | None) -> None:
+        transport = "" if error else self._rank.transport_from(pull.source.pool)
+        self._post(lambda: self.engine.pull_ended(pull.id, error, time.monotonic(), transport))

@@ -1,6 +1,5 @@
 """The command's options and its table."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -78,8 +77,6 @@ def command(
     """Measure and compare OpenAI servers."""
     if bool(url) == bool(load):
         raise DisaggError("give either --url, to measure, or --load, to show saved results")
-    if not all(map(importlib.util.find_spec, ("aiohttp", "matplotlib"))):
-        raise DisaggError("this command needs the extra `bench`: pip install 'disagg[bench]'")
     if picture and (picture.suffix not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
         raise DisaggError(
             f"--picture must be a .png, .svg or .pdf file in a folder that exists, not {picture}"

@@ -14,6 +14,16 @@ from disagg.bench.serve.results import Stream
 from disagg.cli.client import error_message
 
 _FIRST_PLAIN_TOKEN = 100  # most vocabularies keep their special tokens below this, or at their far end
+_SILENCE_SECONDS = 600
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # Fresh connections: a server may close an idle one just as a request leaves.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    )
 
 
 @dataclass

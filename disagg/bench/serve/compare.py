@@ -4,16 +4,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
-import aiohttp
-
-from disagg.bench.serve.client import Client
+from disagg.bench.serve.client import Client, open_session
 from disagg.bench.serve.results import Run, Settings
 from disagg.bench.serve.trace import Arrival
 from disagg.bench.serve.workloads import WORKLOADS, Trial, closed_loop
 from disagg.cli.client import base_url, call
 from disagg.errors import DisaggError
-
-_SILENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ async def compare(
     servers: list[Server], workloads: list[str], repeats: int, settings: Settings, trace: list[Arrival]
 ) -> AsyncIterator[Run]:
     for server in servers:
-        async with _session(server) as session:
+        async with open_session(server.api_key) as session:
             client = Client(session, server.url, server.model, settings.vocab_size)
             for stream in await closed_loop(client, 4, [16, 64, 128, 256], 8):  # warm-up
                 if stream.error:
@@ -55,18 +51,9 @@ async def compare(
         for workload in workloads:
             for server in servers[::-1] if repeat % 2 else servers:
                 run, before = Run(server.name, workload), server.counters()
-                async with _session(server) as session:
+                async with open_session(server.api_key) as session:
                     connect = partial(Client, session, server.url, server.model, settings.vocab_size)
                     await WORKLOADS[workload](Trial(run, settings, repeat, connect, trace))
                 run.metrics |= {name: count - before[name] for name, count in server.counters().items()}
                 run.metrics["failed_requests"] = sum(bool(stream.error) for stream in run.streams)
                 yield run
-
-
-def _session(server: Server) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        # Fresh connections: a server may close an idle one just as a request leaves.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
-        headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else None,
-    )

@@ -1,4 +1,4 @@
-"""The kernel interface on Triton and cuBLAS. No call waits for the device, so a graph can hold any of them."""
+"""The kernel interface on Triton and cuBLAS. No call waits for the device, so a graph can hold any."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -28,8 +28,8 @@ def _mixer(load: Loader, kind: str) -> list[Layer]:
     if kind == "mlp":
         return [MLP(load, activation="relu2", bias=bias)]
     if kind == "moe":
-        width = "moe_shared_expert_intermediate_size"
-        return [_experts(load, bias), MLP(load / "shared_experts", width, "relu2", bias=bias)]
+        shared = MLP(load / "shared_experts", "moe_shared_expert_intermediate_size", "relu2", bias=bias)
+        return [_experts(load, bias), shared]
     heads = load.heads("mamba_num_heads", config.size("mamba_head_dim"))
     groups = load.heads("n_groups", config.size("ssm_state_size"), serving=heads)
     width, conv_bias = config.size("conv_kernel"), config.flag("use_conv_bias")

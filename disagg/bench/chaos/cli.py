@@ -1,0 +1,53 @@
+"""The command's options and its table."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from disagg import hub
+from disagg.bench.chaos import report
+from disagg.bench.chaos.run import Chaos, Fault, Record
+from disagg.bench.presets import PRESETS, write_preset
+from disagg.bench.serve.client import open_session
+from disagg.bench.spawn import Spawned, spawn
+from disagg.errors import DisaggError
+from disagg.options import Policy, Transport
+
+
+def command(
+    model: Annotated[
+        str, typer.Argument(help=f"A Hugging Face name, a folder, or a preset: {', '.join(PRESETS)}.")
+    ] = "hybrid",
+    duration: Annotated[float, typer.Option(min=1, help="Seconds of load.")] = 600.0,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds from one fault to the next.")] = 10.0,
+    streams: Annotated[int, typer.Option(min=1, help="Clients.")] = 4,
+    policy: Policy = "adaptive",
+    transport: Transport = "auto",
+) -> None:
+    """Kill, freeze and drain workers under load. Fails if a request is lost or changed, or anything leaks."""
+    if transport == "loopback":
+        raise DisaggError("loopback workers are threads, which cannot be killed: choose another transport")
+    count = max(1, round(duration / interval))
+
+    def done(fault: Fault) -> None:
+        typer.echo(f"[{fault.at:4.0f} s] {fault.kind}", err=True)
+
+    async def run(server: Spawned) -> Record:
+        async with open_session(None) as session:
+            chaos = Chaos(server, session, str(folder), hub.read_facts(folder).vocab_size)
+            return await chaos.run(streams, count, interval, done)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_preset(model, Path(scratch)) if model in PRESETS else hub.fetch(model)
+        flags = "--policy", policy, "--transport", transport
+        with spawn(
+            "serve", folder, "--load-format", "dummy" if model in PRESETS else "auto", *flags
+        ) as server:
+            record = uvloop.run(run(server))
+    for name, value in report.figures(record).items():
+        print(f"{name:<28}{value}")
+    if found := report.problems(record):
+        raise DisaggError("; ".join(found))

@@ -1,0 +1,64 @@
+"""What a run under faults shows: its figures, and whatever went wrong."""
+
+import statistics
+from itertools import pairwise
+from typing import get_args
+
+from disagg.bench.chaos.run import Fault, Kind, Record, held
+
+# Flat: the last third's median is within this of the middle third's. The first third warms up.
+_MEMORY_SLACK, _DESCRIPTOR_SLACK = 16 << 20, 2
+
+
+def pause(record: Record, fault: Fault) -> float:
+    """The longest that a running stream waited across a fault, up to when recomputation began."""
+    gaps = (pair for stream in record.streams for pair in pairwise(stream.times))
+    longest = max((b - a for a, b in gaps if b > fault.at and a < fault.noticed_at), default=0.0)
+    return longest if fault.recomputing_at is None else min(longest, fault.recomputing_at - fault.at)
+
+
+def growth(samples: list[tuple[int, int]]) -> list[tuple[float, float]]:
+    """Of memory, then of descriptors: the medians of the middle and the last third."""
+    third = max(1, len(samples) // 3)
+    middle, last = samples[-2 * third : -third] or samples, samples[-third:]
+    return [(statistics.median(s[i] for s in middle), statistics.median(s[i] for s in last)) for i in (0, 1)]
+
+
+def problems(record: Record) -> list[str]:
+    errors = [stream.error for stream in record.streams if stream.error]
+    found = [f"{len(errors)} requests were lost; the first: {errors[0]}"] if errors else []
+    found += [f"{record.different} answers differ"] * bool(record.different)
+    found += ["memory is still held"] * bool(held(record.status))
+    found += ["nothing was handed off"] * (not record.status["handoffs"])
+    for name, samples in record.footprints.items():
+        memory, descriptors = (late - early for early, late in growth(samples))
+        found += [f"the memory of {name} grows"] * (memory > _MEMORY_SLACK)
+        found += [f"the descriptors of {name} grow"] * (descriptors > _DESCRIPTOR_SLACK)
+    return found
+
+
+def figures(record: Record) -> dict[str, str]:
+    streams, status = record.streams, record.status
+    step = statistics.median([gap for stream in streams for gap in stream.gaps_ms] or [0]) / 1000
+    rows = {
+        "requests": f"{len(streams):,}, with {sum(len(stream.times) for stream in streams):,} tokens",
+        "lost": str(sum(bool(stream.error) for stream in streams)),
+        "with a different token": str(record.different),
+        "held at the end": str(held(status)),
+        "hand-offs": f"{status['handoffs']:,}, and {status['handoff_failures']} failed",
+        "decode step": f"{step * 1000:.1f} ms (the median gap)",
+    }
+    for kind in get_args(Kind):
+        faults = [f for f in record.faults if f.kind == kind and (f.migrations or kind != "drain")]
+        if pauses := [pause(record, fault) for fault in faults]:
+            median, worst = statistics.median(pauses), max(pauses)
+            if kind == "drain":
+                text = f"median {median / step - 1:.1f}, worst {worst / step - 1:.1f} decode steps"
+            else:
+                text = f"median {median:.2f} s, worst {worst:.2f} s"
+            rows[f"pause for a {'migration' if kind == 'drain' else kind} ({len(pauses)})"] = text
+    for name, samples in record.footprints.items():
+        memory, descriptors = growth(samples)
+        rows[name] = "{:.0f} to {:.0f} MiB, ".format(*(size / 2**20 for size in memory))
+        rows[name] += "{:g} to {:g} descriptors".format(*descriptors)
+    return rows

@@ -1,0 +1,148 @@
+"""Sends the same few requests again and again, and harms a worker at intervals."""
+
+import asyncio
+import itertools
+import random
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import aiohttp
+import psutil
+
+from disagg.bench.serve.client import Answer, Client
+from disagg.bench.serve.results import Stream
+from disagg.bench.spawn import Spawned
+from disagg.errors import DisaggError
+
+Kind = Literal["kill", "freeze", "drain"]
+
+_WORKERS = ("prefill-0", "decode-0")
+_DISTINCT_REQUESTS = 12
+_POLL_SECONDS = 0.025
+_PATIENCE_SECONDS = 120
+
+
+@dataclass
+class Fault:
+    """Times are those of the client's clock."""
+
+    kind: Kind
+    at: float
+    noticed_at: float = 0.0  # when the worker had left the router's list
+    recomputing_at: float | None = None  # when the first of its tokens were being computed again
+    migrations: int = 0
+
+
+@dataclass
+class Record:
+    streams: list[Stream] = field(default_factory=list)
+    different: int = 0  # answers that were not those of the calm run
+    faults: list[Fault] = field(default_factory=list)
+    footprints: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # (bytes, descriptors)
+    status: dict[str, Any] = field(default_factory=dict)  # at the end
+
+
+class Chaos:
+    def __init__(self, server: Spawned, session: aiohttp.ClientSession, model: str, vocab_size: int) -> None:
+        self._server, self._session = server, session
+        self._client = Client(session, server.url, model, vocab_size)
+        self._rng = random.Random(0)
+        self._requests = [
+            {
+                "prompt": self._rng.choices(range(vocab_size), k=self._rng.randint(16, 320)),
+                "max_tokens": self._rng.randint(32, 160),
+                **({"temperature": 1, "top_p": 0.9, "seed": number} if number % 2 else {}),
+            }
+            for number in range(_DISTINCT_REQUESTS)
+        ]
+        self._reference: list[list[int]] = []
+        self._may_ask = asyncio.Event()
+        self._over = False
+        self._record = Record(self._client.streams)
+
+    async def run(self, lanes: int, count: int, interval: float, done: Callable[[Fault], None]) -> Record:
+        """Each worker is spared for half of the `count` faults, so that a leak in it has time to show."""
+        self._reference = [(await self._ask(0, request)).token_ids for request in self._requests]
+        self._may_ask.set()
+        clients = [asyncio.create_task(self._keep_asking(lane)) for lane in range(lanes)]
+        start = self._client.now()
+        for number, kind in zip(range(count), itertools.cycle(get_args(Kind))):
+            victim, spared = _WORKERS[:: 1 if 2 * number < count else -1]
+            await self._client.wait_until(start + (number + 1) * interval)
+            status = await self._until(lambda status: len(status["workers"]) == len(_WORKERS))
+            pids = {worker["id"]: worker["pid"] for worker in status["workers"]}
+            self._measure("router", self._server.pid)
+            self._measure(spared, pids[spared])
+            self._record.faults.append(await self._harm(kind, victim, psutil.Process(pids[victim])))
+            done(self._record.faults[-1])
+        self._over = True
+        await asyncio.gather(*clients)
+        self._record.status = await self._until(
+            lambda status: len(status["workers"]) == len(_WORKERS) and not held(status), or_give_up=True
+        )
+        return self._record
+
+    async def _ask(self, lane: int, request: dict[str, Any]) -> Answer:
+        """Half of the requests may hit the prefix cache."""
+        salt = self._rng.choice(["shared", uuid.uuid4().hex])
+        return await self._client.ask(lane, return_token_ids=True, cache_salt=salt, **request)
+
+    async def _keep_asking(self, lane: int) -> None:
+        while await self._may_ask.wait() and not self._over:
+            number = self._rng.randrange(_DISTINCT_REQUESTS)
+            answer = await self._ask(lane, self._requests[number])
+            self._record.different += not answer.stream.error and answer.token_ids != self._reference[number]
+
+    async def _harm(self, kind: Kind, name: str, process: psutil.Process) -> Fault:
+        if kind == "drain":
+            # A prefill stretches steps too, and would pass for the migration's pause.
+            self._may_ask.clear()
+            await self._until(lambda _: all(s.error or len(s.times) > 2 for s in self._client.streams))
+        before = await self._until(lambda _: True)
+        fault = Fault(kind, self._client.now())
+
+        def has_left(status: dict[str, Any]) -> bool:
+            if fault.recomputing_at is None and status["recomputed_tokens"] > before["recomputed_tokens"]:
+                fault.recomputing_at = self._client.now()
+            return all(worker["pid"] != process.pid for worker in status["workers"])
+
+        if kind == "drain":
+            async with self._session.post(f"{self._server.url}/workers/{name}/drain", json={}) as response:
+                response.raise_for_status()
+        elif kind == "freeze":
+            process.suspend()
+        else:
+            process.kill()
+        fault.migrations = (await self._until(has_left))["migrations"] - before["migrations"]
+        fault.noticed_at = self._client.now()
+        await self._until(lambda status: has_left(status) and self._client.now() > fault.noticed_at + 0.5)
+        if kind == "freeze":
+            process.resume()
+        self._may_ask.set()
+        return fault
+
+    async def _until(self, holds: Callable[[dict[str, Any]], bool], or_give_up: bool = False) -> Any:
+        deadline = self._client.now() + _PATIENCE_SECONDS
+        while True:
+            async with self._session.get(f"{self._server.url}/status") as response:
+                status = await response.json()
+            late = self._client.now() > deadline
+            if holds(status) or (late and or_give_up):
+                return status
+            if late:
+                raise DisaggError(f"the server has not recovered in {_PATIENCE_SECONDS} s: {status}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _measure(self, name: str, pid: int) -> None:
+        """The pool is shared memory, which becomes resident as it is first used, so it is left out."""
+        process = psutil.Process(pid)
+        memory = process.memory_info()
+        self._record.footprints.setdefault(name, []).append((memory.rss - memory.shared, process.num_fds()))
+
+
+def held(status: dict[str, Any]) -> int:
+    """Requests, pages, slots and leases."""
+    kinds = "pages_in_use", "slots_in_use", "leases"
+    return int(status["requests"] + sum(worker[kind] for worker in status["workers"] for kind in kinds))

@@ -1,0 +1,61 @@
+"""Where `disagg serve` runs its workers: on this host, or on a Ray cluster."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from disagg import hub, sockets
+from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
+from disagg.launcher.local import start_local
+from disagg.launcher.plan import describe, plan
+from disagg.launcher.ray_plan import describe_cluster, plan_cluster
+from disagg.launcher.supervisor import Running
+from disagg.launcher.topology import Topology
+from disagg.options import WorkerSpec
+
+
+@dataclass(frozen=True)
+class Launch:
+    layout: str
+    prepare: Callable[[], list[WorkerSpec]]  # may download the model
+    start: Callable[[WorkerSpec], Running]
+    router_host: str | None = None  # how workers reach this host, if they run elsewhere
+
+
+@contextlib.contextmanager
+def open_backend(model: str, topology: Topology, advertise: str | None) -> Iterator[Launch]:
+    if topology.backend == "local":
+        yield _local(model, topology, advertise)
+        return
+    if advertise or any(group.options.transport == "loopback" for group in topology.groups):
+        raise DisaggError("--backend ray takes neither --advertise nor the loopback transport")
+    from disagg.launcher import ray_backend
+
+    # Each node downloads a named model for itself, and finds a folder at the same path.
+    folder = Path(model).expanduser()
+    with ray_backend.connect() as (address, nodes):
+        seats = plan_cluster(str(folder.resolve()) if folder.is_dir() else model, topology.groups, nodes)
+        homes = {seat.spec.id: seat.node for seat in seats}
+        yield Launch(
+            describe_cluster(seats),
+            lambda: [seat.spec for seat in seats],
+            lambda spec: ray_backend.RayWorker(spec, homes[spec.id]),
+            address,
+        )
+
+
+def _local(model: str, topology: Topology, advertise: str | None) -> Launch:
+    specs = plan(model, topology.groups, Hardware.detect())
+    host = sockets.split_address(topology.server.control or "127.0.0.1:0")[0]
+
+    def prepare() -> list[WorkerSpec]:
+        folder = hub.fetch(model, weights=any(spec.options.load_format != "dummy" for spec in specs))
+        return [
+            dataclasses.replace(spec, model=str(folder.resolve()), host=host, advertise=advertise)
+            for spec in specs
+        ]
+
+    return Launch(describe(specs), prepare, start_local)

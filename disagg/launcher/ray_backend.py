@@ -1,0 +1,83 @@
+"""Workers on an existing Ray cluster. Each is the child process of an actor that holds its GPUs or cores.
+
+Ray only starts and ends them. Orders go through the router's socket, and cache bytes through a transport.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from disagg import sockets
+from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
+from disagg.launcher.local import ChildWorker
+from disagg.launcher.ray_plan import Node
+from disagg.options import WorkerSpec
+from disagg.protocol import wire
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise DisaggError("--backend ray needs the extra `ray`: in the clone, pip install '.[ray]'") from None
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[tuple[str, list[Node]]]:
+    """Join the cluster of RAY_ADDRESS, or else this host's. Gives our address in it, and its nodes."""
+    try:
+        ray.init(address="auto", logging_level=logging.WARNING)
+    except (ConnectionError, ValueError) as error:
+        raise DisaggError(f"cannot join a Ray cluster: {error}") from None
+    try:
+        nodes = [
+            Node(
+                n["NodeID"], n["NodeManagerAddress"], *(int(n["Resources"].get(k, 0)) for k in ("CPU", "GPU"))
+            )
+            for n in ray.nodes()
+            if n["Alive"]
+        ]
+        yield ray.util.get_node_ip_address(), nodes
+    finally:
+        ray.shutdown()
+
+
+class _Host:
+    async def run(self, encoded: bytes) -> str | None:
+        spec = wire.decode(encoded, WorkerSpec)
+        cores = Hardware.detect().cores
+        here = dataclasses.replace(
+            spec,
+            cores=sorted({cores[index % len(cores)] for index in spec.cores}),
+            gpus=[str(gpu) for gpu in ray.get_gpu_ids()],
+            host=sockets.address_towards(spec.router),
+        )
+        logging.getLogger("disagg").setLevel(logging.INFO)
+        return await ChildWorker(here).ended
+
+
+class RayWorker:
+    """It prefers its home node, and goes wherever there is room once that node has died."""
+
+    def __init__(self, spec: WorkerSpec, home: Node) -> None:
+        actor: Any = ray.remote(_Host).options(
+            num_cpus=len(spec.cores),
+            num_gpus=len(spec.gpus),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(home.id, soft=True),
+        )
+        self._actor = actor.remote()
+        self.ended: asyncio.Future[str | None] = asyncio.ensure_future(self._run(spec))
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+    async def _run(self, spec: WorkerSpec) -> str | None:
+        try:
+            why: str | None = await self._actor.run.remote(wire.encode(spec))
+        except ray.exceptions.RayError as error:
+            why = f"its Ray actor ended: {str(error).strip().splitlines()[-1]}"
+        self.kill()  # frees its GPUs for the next one
+        return why
