@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+from typing import Any
 
 import typer
 
 from disagg.errors import DisaggError
+
+__all__ = ["main"]
 
 # Name: (module:function, summary).
 _COMMANDS = {
@@ -40,13 +43,17 @@ def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str)
     return group
 
 
+def build(arguments: list[str]) -> Any:
+    """The parser, in which only the command that the arguments name is real."""
+    first, second = arguments[:1], arguments[1:2]
+    app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
+    app.add_typer(_group(_BENCHMARKS, second if first == ["bench"] else [], "Measure speed."), name="bench")
+    return typer.main.get_command(app)
+
+
 def main() -> None:
-    first, second = sys.argv[1:2], sys.argv[2:3]
     try:
-        app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
-        benchmarks = _group(_BENCHMARKS, second if first == ["bench"] else [], "Measure speed.")
-        app.add_typer(benchmarks, name="bench")
-        typer.main.get_command(app)(prog_name="disagg")
+        build(sys.argv[1:])(prog_name="disagg")
     except ModuleNotFoundError as error:
         if error.name not in _BENCH_EXTRA:
             raise

@@ -24,10 +24,13 @@ def command(
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, one line a refresh.")] = False,
+    worker: Annotated[str | None, typer.Option(help="Fail unless this worker has joined: a probe.")] = None,
     api_key: ApiKey = None,
 ) -> None:
     """Show a running server's workers and counters."""
     status = call(url, "/status", api_key)
+    if worker is not None and all(each["id"] != worker for each in status["workers"]):
+        raise DisaggError(f"no worker named {worker!r} has joined")
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             print(json.dumps(status), flush=True)

@@ -1,5 +1,6 @@
 """What a run under faults shows: its figures, and whatever went wrong."""
 
+import math
 import statistics
 from itertools import pairwise
 from typing import get_args
@@ -8,6 +9,7 @@ from disagg.bench.chaos.run import Fault, Kind, Record, held
 
 # Flat: the last third's median is within this of the middle third's. The first third warms up.
 _MEMORY_SLACK, _DESCRIPTOR_SLACK = 16 << 20, 2
+_FEWEST_SAMPLES = 9  # with fewer, a client that is between two requests would pass for a trend
 
 
 def pause(record: Record, fault: Fault) -> float:
@@ -31,6 +33,8 @@ def problems(record: Record) -> list[str]:
     found += ["memory is still held"] * bool(held(record.status))
     found += ["nothing was handed off"] * (not record.status["handoffs"])
     for name, samples in record.footprints.items():
+        if len(samples) < _FEWEST_SAMPLES:
+            continue
         memory, descriptors = (late - early for early, late in growth(samples))
         found += [f"the memory of {name} grows"] * (memory > _MEMORY_SLACK)
         found += [f"the descriptors of {name} grow"] * (descriptors > _DESCRIPTOR_SLACK)
@@ -39,7 +43,8 @@ def problems(record: Record) -> list[str]:
 
 def figures(record: Record) -> dict[str, str]:
     streams, status = record.streams, record.status
-    step = statistics.median([gap for stream in streams for gap in stream.gaps_ms] or [0]) / 1000
+    gaps = [gap for stream in streams for gap in stream.gaps_ms if gap]  # 0: two tokens came together
+    step = statistics.median(gaps or [math.nan]) / 1000
     rows = {
         "requests": f"{len(streams):,}, with {sum(len(stream.times) for stream in streams):,} tokens",
         "lost": str(sum(bool(stream.error) for stream in streams)),

@@ -1,6 +1,7 @@
 """Sends the same few requests again and again, and harms a worker at intervals."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 import uuid
@@ -60,6 +61,7 @@ class Chaos:
         self._reference: list[list[int]] = []
         self._may_ask = asyncio.Event()
         self._over = False
+        self._ended: set[int] = set()  # the ids of streams
         self._record = Record(self._client.streams)
 
     async def run(self, lanes: int, count: int, interval: float, done: Callable[[Fault], None]) -> Record:
@@ -87,7 +89,9 @@ class Chaos:
     async def _ask(self, lane: int, request: dict[str, Any]) -> Answer:
         """Half of the requests may hit the prefix cache."""
         salt = self._rng.choice(["shared", uuid.uuid4().hex])
-        return await self._client.ask(lane, return_token_ids=True, cache_salt=salt, **request)
+        answer = await self._client.ask(lane, return_token_ids=True, cache_salt=salt, **request)
+        self._ended.add(id(answer.stream))
+        return answer
 
     async def _keep_asking(self, lane: int) -> None:
         while await self._may_ask.wait() and not self._over:
@@ -117,9 +121,17 @@ class Chaos:
             process.kill()
         fault.migrations = (await self._until(has_left))["migrations"] - before["migrations"]
         fault.noticed_at = self._client.now()
-        await self._until(lambda status: has_left(status) and self._client.now() > fault.noticed_at + 0.5)
+        running = [s for s in self._client.streams if s.times and id(s) not in self._ended]
+
+        def all_resumed(status: dict[str, Any]) -> bool:
+            return has_left(status) and all(
+                id(s) in self._ended or s.times[-1] > fault.noticed_at for s in running
+            )
+
+        await self._until(all_resumed)
         if kind == "freeze":
-            process.resume()
+            with contextlib.suppress(psutil.NoSuchProcess):  # the launcher kills one that stays frozen
+                process.resume()
         self._may_ask.set()
         return fault
 

@@ -1,0 +1,114 @@
+# One router, one prefill worker and two decode workers. docs/clusters.md says how to use it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: disagg
+spec:
+  selector: {app: disagg, role: router}
+  ports:
+    - {name: http, port: 8000}
+---
+# The router is not ready until a worker has joined, so workers need a way to it that does not wait.
+apiVersion: v1
+kind: Service
+metadata:
+  name: disagg-control
+spec:
+  publishNotReadyAddresses: true
+  selector: {app: disagg, role: router}
+  ports:
+    - {name: control, port: 7100}
+    - {name: http, port: 8000}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: disagg-router
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: disagg, role: router}
+  template:
+    metadata:
+      labels: {app: disagg, role: router}
+    spec:
+      terminationGracePeriodSeconds: 120
+      enableServiceLinks: false
+      containers:
+        - name: router
+          image: disagg
+          args: [router, Qwen/Qwen3.5-0.8B, --host, 0.0.0.0, --port, "8000", --control, "0.0.0.0:7100"]
+          envFrom:
+            - secretRef: {name: disagg}
+          startupProbe:
+            httpGet: {path: /metrics, port: 8000}
+            failureThreshold: 30
+          livenessProbe:
+            httpGet: {path: /metrics, port: 8000}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /health, port: 8000}
+            periodSeconds: 2
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: disagg-prefill
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: disagg, role: prefill}
+  template:
+    metadata:
+      labels: {app: disagg, role: prefill}
+    spec:
+      terminationGracePeriodSeconds: 120
+      enableServiceLinks: false
+      containers:
+        - name: worker
+          image: disagg
+          args: [prefill, Qwen/Qwen3.5-0.8B, --router, "disagg-control:7100", --id, $(POD), --host, $(POD_IP)]
+          envFrom:
+            - secretRef: {name: disagg}
+          env:
+            - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          readinessProbe:
+            exec:
+              command: [sh, -c, 'disagg status --url disagg-control:8000 --worker "$POD"']
+            periodSeconds: 10
+            timeoutSeconds: 10
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: disagg-decode
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: disagg, role: decode}
+  template:
+    metadata:
+      labels: {app: disagg, role: decode}
+    spec:
+      terminationGracePeriodSeconds: 120
+      enableServiceLinks: false
+      containers:
+        - name: worker
+          image: disagg
+          args: [decode, Qwen/Qwen3.5-0.8B, --router, "disagg-control:7100", --id, $(POD), --host, $(POD_IP)]
+          envFrom:
+            - secretRef: {name: disagg}
+          env:
+            - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          readinessProbe:
+            exec:
+              command: [sh, -c, 'disagg status --url disagg-control:8000 --worker "$POD"']
+            periodSeconds: 10
+            timeoutSeconds: 10

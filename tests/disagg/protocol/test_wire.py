@@ -1,0 +1,86 @@
+import random
+
+import msgpack
+import pytest
+
+from cache_manager import KVCacheManager
+from disagg.costs import Costs
+from disagg.dispatch.dispatcher import Dispatcher
+from disagg.options import ServerOptions
+from disagg.protocol import messages as m
+from disagg.protocol import wire
+from disagg.protocol.link import Frame
+from disagg.sampling_params import SamplingParams
+from disagg.step import Choice
+
+POOL = m.PoolMap([b"address"], 64, 0, 0)
+CARD = m.Card(
+    "decode-0", "decode", "host", 1, "native", "shm", POOL, {"weights": "a"}, 4, 8, 0, 32, 8, [0], ""
+)
+ODD_VALUES = [None, True, -1, 0, 1, 2**63, 0.5, float("nan"), "", "Cancel", b"", [], [[]], {}, {1: 2}]
+
+
+def every_kind():
+    with KVCacheManager(num_pages=8, page_size=4).acquire([1, 2, 3, 4, 5]) as allocation:
+        allocation.mark_computed(5)
+        handle = allocation.export()
+    params = SamplingParams(seed=1, logit_bias={3: 1.5}, stop=["x"], max_tokens=4)
+    source = m.Source(POOL, handle, True)
+    return [
+        m.Hello(CARD, Costs(0.1, 0.1, 0.1, 0.1, 0.1)),
+        m.Order(1, 0, [1, 2], {0: [7]}, params, "prefill", source),
+        m.Started(1, 0, 0, 2),
+        m.Progress(1, 1, 1),
+        m.Tokens([(1, 0, Choice(5, -0.25, [(5, -0.25)]))]),
+        m.Exported(1, [0], handle, True),
+        m.Pulled(1, 2, 128, 0.01, "shm"),
+        m.Verdict(1, True),
+        m.Pace(True, None),
+        m.Usage(1, 2, 3),
+        m.Leaving(),
+    ]
+
+
+def mutated(value, rng):
+    if isinstance(value, list) and value and rng.random() < 0.9:
+        index = rng.randrange(len(value))
+        middle = [mutated(value[index], rng)] * rng.choices([1, 0, 2], [20, 1, 1])[0]
+        return value[:index] + middle + value[index + 1 :]
+    return rng.choice(ODD_VALUES)
+
+
+def test_a_frame_comes_back_equal():
+    frame = Frame(1, 2, 3, 4, every_kind())
+    assert wire.decode(wire.encode(frame), Frame) == frame
+
+
+def test_another_version_is_named():
+    with pytest.raises(wire.MalformedError, match="version 99"):
+        wire.decode(msgpack.packb([99, []]), Frame)
+
+
+def test_fuzzed_frames_are_refused_or_leave_the_router_running():
+    rng, refused, joined = random.Random(0), 0, 0
+    hello, *rest = every_kind()
+    for number in range(6000):
+        data = wire.encode(Frame(1, 0, 0, 0, [hello, rng.choice(rest)]))
+        if number % 3:
+            data = msgpack.packb(mutated(msgpack.unpackb(data, strict_map_key=False), rng))
+        else:
+            at = rng.randrange(len(data))
+            data = data[:at] + rng.randbytes(rng.randrange(3)) + data[at + rng.choice([1, 1, 1, 999]) :]
+        try:
+            frame = wire.decode(data, Frame)
+        except wire.MalformedError:
+            refused += 1
+            continue
+        dispatcher = Dispatcher(ServerOptions(), rng)
+        dispatcher.submit("a", [1, 2, 3], SamplingParams(seed=0, max_tokens=4), 0)
+        for now in (0, 1):
+            dispatcher.receive(frame, now)
+            dispatcher.tick(now)
+            for answer in dispatcher.frames(now):
+                wire.encode(answer)
+        joined += len(dispatcher.members)
+    assert refused > 1000
+    assert joined > 100

@@ -1,0 +1,44 @@
+"""Every Triton kernel of ours compiles for real cards at real models' sizes, with no card."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.triton
+
+ROOT = Path(__file__).parents[2]
+SHARED_KIB = {80: 163, 90: 227}  # the most for one block, from CUDA's programming guide
+
+
+def our_kernels():
+    """Those that are launched, as `name[grid](...)`, and not only called by others."""
+    sources = [
+        path.read_text()
+        for name in ("disagg", "linear_attn", "transfer")
+        for path in (ROOT / name).rglob("*.py")
+    ]
+    return {
+        name
+        for text in sources
+        for name in re.findall(r"^@(?:kernel\(.*|triton\.jit)\ndef (\w+)", text, re.M)
+        if f"{name}[" in text
+    }
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_kernels_compile_within_shared_memory(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.compiling", str(architecture)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["name"] for kernel in compiled} == our_kernels()
+    for kernel in compiled:
+        assert kernel["shared"] <= SHARED_KIB[architecture] * 1024, kernel
+        assert kernel["tensor_cores"] or kernel["name"] not in ("_prefill", "_decode", "_scan"), kernel
