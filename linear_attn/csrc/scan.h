@@ -11,6 +11,8 @@
 #include "simd.h"
 
 enum { SCAN_VECTORS = LANES == 8 ? 2 : 4, SCAN_COLUMNS = SCAN_VECTORS * LANES, SCAN_AHEAD = 2 };
+// A lone token recalls nothing for a next one, so it has the registers for more of each row.
+enum { WIDE_VECTORS = 2 * SCAN_VECTORS };
 
 struct scan {
     struct sequences sequences;
@@ -56,59 +58,71 @@ INLINE struct head find_head(const struct scan *scan, long item, struct thread *
     };
 }
 
-// `vectors` vectors of columns from `column` on, with `lanes` columns in each.
+// Token t, for `vectors` vectors of columns from `column` on, with `lanes` columns in each. `recalled` is k'S
+// for this token, and becomes that for the next. The `last` token writes to the slot, and others to the
+// block.
+INLINE void scan_token(bool erases, bool last, int vectors, long lanes, long column, long key_dim,
+                       struct head h, long t, struct rows from, vec *recalled) {
+    struct rows to =
+        last ? (struct rows){h.state.data + column, h.state.stride} : (struct rows){h.block, SCAN_COLUMNS};
+    struct factors f = h.factors[t];
+    const float *q = row_of(h.q, t), *k = row_of(h.k, t), *next_k = k + h.k.stride;
+    const float *v = row_of(h.v, t) + column;
+    float *out = row_of(h.out, t) + column;
+    if (!last) {
+        prefetch_bytes(q + SCAN_AHEAD * h.q.stride, key_dim * sizeof(float));
+        prefetch_bytes(k + SCAN_AHEAD * h.k.stride, key_dim * sizeof(float));
+        prefetch_bytes(v + SCAN_AHEAD * h.v.stride, vectors * sizeof(vec));
+        prefetch_bytes(out + SCAN_AHEAD * h.out.stride, vectors * sizeof(vec));
+    }
+    vec written[WIDE_VECTORS], found[WIDE_VECTORS];
+    UNROLL for (int j = 0; j < vectors; j++) {
+        written[j] = load_part(v + j * LANES, lanes);
+        written[j] = f.write * (erases ? written[j] - f.erase * recalled[j] : written[j]);
+        found[j] = recalled[j] = splat(0);
+    }
+#pragma GCC unroll 2
+    for (long i = 0; i < key_dim; i++) {
+        vec key = splat(k[i]), query = splat(q[i]), next_key = splat(last ? 0 : next_k[i]);
+        if (last) prefetch_bytes(row_of(to, key_dim + i), vectors * sizeof(vec));  // the next head's
+        UNROLL for (int j = 0; j < vectors; j++) {
+            vec s = fmadd(key, written[j], f.decay * load_part(row_of(from, i) + j * LANES, lanes));
+            store_part(row_of(to, i) + j * LANES, s, lanes);
+            found[j] = fmadd(query, s, found[j]);
+            if (erases && !last) recalled[j] = fmadd(next_key, s, recalled[j]);
+        }
+    }
+    UNROLL for (int j = 0; j < vectors; j++) {
+        vec result = erases ? f.read * found[j] : found[j] + f.skip * load_part(v + j * LANES, lanes);
+        store_part(out + j * LANES, result, lanes);
+    }
+}
+
 INLINE void scan_columns(bool erases, int vectors, long lanes, long column, long key_dim, struct head h) {
-    float zeros[SCAN_COLUMNS] = {0};
-    struct rows state = {h.state.data + column, h.state.stride}, block = {h.block, SCAN_COLUMNS};
-    struct rows from = h.fresh ? (struct rows){zeros, 0} : state;
-    vec recalled[SCAN_VECTORS] = {0};  // k'S for the coming token
+    static float zeros[WIDE_VECTORS * LANES];
+    struct rows from =
+        h.fresh ? (struct rows){zeros, 0} : (struct rows){h.state.data + column, h.state.stride};
+    vec recalled[WIDE_VECTORS] = {0};
     for (long i = 0; erases && i < key_dim; i++) {
         UNROLL for (int j = 0; j < vectors; j++) {
             recalled[j] =
                 fmadd(splat(h.k.data[i]), load_part(row_of(from, i) + j * LANES, lanes), recalled[j]);
         }
     }
-
-    for (long t = 0; t < h.length; t++, from = block) {
-        bool last = t + 1 == h.length;
-        struct rows to = last ? state : block;
-        struct factors f = h.factors[t];
-        const float *q = row_of(h.q, t), *k = row_of(h.k, t), *next_k = row_of(h.k, last ? t : t + 1);
-        const float *v = row_of(h.v, t) + column;
-        float *out = row_of(h.out, t) + column;
-        if (t + SCAN_AHEAD < h.length) {
-            prefetch_bytes(q + SCAN_AHEAD * h.q.stride, key_dim * sizeof(float));
-            prefetch_bytes(k + SCAN_AHEAD * h.k.stride, key_dim * sizeof(float));
-            prefetch_bytes(v + SCAN_AHEAD * h.v.stride, vectors * sizeof(vec));
-            prefetch_bytes(out + SCAN_AHEAD * h.out.stride, vectors * sizeof(vec));
-        }
-        vec written[SCAN_VECTORS], found[SCAN_VECTORS];
-        UNROLL for (int j = 0; j < vectors; j++) {
-            written[j] = load_part(v + j * LANES, lanes);
-            written[j] = f.write * (erases ? written[j] - f.erase * recalled[j] : written[j]);
-            found[j] = recalled[j] = splat(0);
-        }
-        for (long i = 0; i < key_dim; i++) {
-            vec key = splat(k[i]), query = splat(q[i]), next_key = splat(next_k[i]);
-            if (last) prefetch_bytes(row_of(state, key_dim + i), vectors * sizeof(vec));  // the next head's
-            UNROLL for (int j = 0; j < vectors; j++) {
-                vec s = fmadd(key, written[j], f.decay * load_part(row_of(from, i) + j * LANES, lanes));
-                store_part(row_of(to, i) + j * LANES, s, lanes);
-                found[j] = fmadd(query, s, found[j]);
-                if (erases) recalled[j] = fmadd(next_key, s, recalled[j]);
-            }
-        }
-        UNROLL for (int j = 0; j < vectors; j++) {
-            vec result = erases ? f.read * found[j] : found[j] + f.skip * load_part(v + j * LANES, lanes);
-            store_part(out + j * LANES, result, lanes);
-        }
+    for (long t = 0; vectors <= SCAN_VECTORS && t + 1 < h.length; t++) {
+        scan_token(erases, false, vectors, lanes, column, key_dim, h, t, from, recalled);
+        from = (struct rows){h.block, SCAN_COLUMNS};
     }
+    scan_token(erases, true, vectors, lanes, column, key_dim, h, h.length - 1, from, recalled);
 }
 
 // The delta rule `erases` and has no skip term; Mamba-2 has no `erase` and no `read`.
 INLINE void scan_head(bool erases, const struct scan *scan, struct head head) {
     if (!head.length) return;
     long column = 0;
+    for (; head.length == 1 && column + WIDE_VECTORS * LANES <= scan->value_dim;
+         column += WIDE_VECTORS * LANES)
+        scan_columns(erases, WIDE_VECTORS, LANES, column, scan->key_dim, head);
     for (; column + SCAN_COLUMNS <= scan->value_dim; column += SCAN_COLUMNS)
         scan_columns(erases, SCAN_VECTORS, LANES, column, scan->key_dim, head);
     for (; column < scan->value_dim; column += LANES)

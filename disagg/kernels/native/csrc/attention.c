@@ -9,7 +9,6 @@
 enum {
     KEY_BLOCK = 256,
     GROUPS = KEY_BLOCK / LANES,  // a group is LANES consecutive tokens
-    PAGES_AHEAD = 4,
 };
 
 struct attention {
@@ -41,7 +40,14 @@ struct item {
     long kv_head, length;  // length: the tokens that its last row sees
     long width;            // head_dim, padded for both chunks and panels
     pair *copies;          // [GROUPS][keys, values][LANES / 2 * width]
-    long prefetched;       // pages
+};
+
+// The pages to prefetch: those of the coming block. A burst of prefetches would wait for memory while
+// nothing computes, so each turn of an inner loop asks for as many bytes as it reads.
+struct ahead {
+    const char *pages[KEY_BLOCK / 2 + 1];  // with the smallest pages, and room to overrun
+    long count, page_bytes;
+    long page, offset;  // the next to ask for
 };
 
 INLINE long padded_width(const struct pages *p) { return round_up(round_up(p->head_dim, CHUNK), PANEL); }
@@ -86,26 +92,45 @@ static void locate(const struct item *it, long start, struct block *b) {
     }
 }
 
-INLINE void prefetch_pages(struct item *it, long position) {
-    const struct pages *p = it->pages;
-    long end = least(position + PAGES_AHEAD * p->page_size, it->length);
-    for (; it->prefetched * p->page_size < end; it->prefetched++)
-        prefetch_bytes(keys_of(p, it->page_table[it->prefetched], it->kv_head),
-                       p->page_size * p->head_dim * sizeof(pair));
+// The block after the one at `start`: this item's next, or else the next item's first.
+static void look_ahead(const struct attention *a, long index, long start, struct ahead *ahead) {
+    const struct pages *p = &a->pages;
+    ahead->count = ahead->page = ahead->offset = 0;
+    ahead->page_bytes = p->page_size * p->head_dim * sizeof(pair);
+    for (start += KEY_BLOCK; index < a->num_spans * p->kv_heads; index++, start = 0) {
+        long row = a->spans[index % a->num_spans + 1] - 1, length = a->batch.positions[row] + 1;
+        if (start >= length) continue;
+        for (long at = start; at < least(start + KEY_BLOCK, length); at += p->page_size)
+            ahead->pages[ahead->count++] = (const char *)keys_of(
+                p, page_table_of(&a->batch, row)[at / p->page_size], index / a->num_spans);
+        // Each lies in a memory page of its own, and these translations can overlap.
+        for (long i = 0; i < ahead->count; i++) prefetch(ahead->pages[i]);
+        return;
+    }
+}
+
+// Where the next `bytes` begin. Once all have been asked for, `spare` does, which is in the cache.
+INLINE const char *take_ahead(struct ahead *ahead, long bytes, const void *spare) {
+    if (ahead->page >= ahead->count) return spare;
+    const char *from = ahead->pages[ahead->page] + ahead->offset;
+    if ((ahead->offset += bytes) >= ahead->page_bytes) ahead->page++, ahead->offset = 0;
+    return from;
 }
 
 // Scores [rows][KEY_BLOCK] for the groups from `group` on. Vectors past the last group repeat it.
 INLINE void score(int rows, float *scores, const operand *q, const struct block *b, long group, long groups,
-                  long dim) {
+                  long dim, struct ahead *ahead) {
     const pair *keys[VECTORS];
     UNROLL for (int j = 0; j < VECTORS; j++) keys[j] = b->keys[least(group + j, groups - 1)];
     tile sums;
     clear_tile(rows, sums);
     for (long chunk = 0, at = 0; chunk < dim; chunk += CHUNK, q += rows * CHUNK) {
+        const char *wanted = take_ahead(ahead, least(CHUNK, dim - chunk) / 2 * PAIR_BYTES, q);
 #pragma GCC unroll 1
         for (long i = 0; i < least(CHUNK, dim - chunk); i += 2, at += b->key_stride) {
-            words columns[VECTORS];
-            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(keys[j] + at);
+            const pair *columns[VECTORS];
+            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = keys[j] + at;
+            prefetch_bytes(wanted + i * (PAIR_BYTES / 2), PAIR_BYTES);
             add_pair(rows, sums, q + i, CHUNK, columns);
         }
     }
@@ -135,7 +160,7 @@ INLINE void soften(struct running *row, float *scores, operand *weights, long vi
 
 // Adds the weighted values to out [rows][width], in the panel at `column`.
 INLINE void mix(int rows, float *out, long width, const operand *weights, const struct block *b, long groups,
-                long column) {
+                long column, struct ahead *ahead) {
     long columns_at[VECTORS];
     tile sums;
     UNROLL for (int j = 0; j < VECTORS; j++) {
@@ -144,10 +169,12 @@ INLINE void mix(int rows, float *out, long width, const operand *weights, const 
     }
     for (long g = 0; g < groups; g++, weights += LANES) {
         const pair *values = b->values[g];
+        const char *wanted = take_ahead(ahead, LANES / 2 * PAIR_BYTES, weights);
 #pragma GCC unroll 1
         for (long i = 0; i < LANES; i += 2, values += b->value_stride) {
-            words columns[VECTORS];
-            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(values + columns_at[j]);
+            const pair *columns[VECTORS];
+            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = values + columns_at[j];
+            prefetch_bytes(wanted + i * (PAIR_BYTES / 2), PAIR_BYTES);
             add_pair(rows, sums, weights + i, KEY_BLOCK, columns);
         }
     }
@@ -161,13 +188,11 @@ static void attend(const void *job, long index, struct thread *thread) {
     long share = p->heads / p->kv_heads, rows = tokens * share, position = a->batch.positions[first];
     long dim = p->head_dim, width = padded_width(p);
     struct item it = {
-        p, page_table_of(&a->batch, first), index / a->num_spans, position + tokens, width, thread->scratch,
-        0};
+        p, page_table_of(&a->batch, first), index / a->num_spans, position + tokens, width, thread->scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
     operand *q = (operand *)(out + rows * width);           // tiles, `width` for each row
     struct running *running = (struct running *)(q + rows * width);
 
-    prefetch_pages(&it, 0);
     memset(out, 0, rows * width * sizeof(float));
     for (long r = 0; r < rows; r++) {
         long top = r - r % TILE_ROWS;
@@ -180,20 +205,20 @@ static void attend(const void *job, long index, struct thread *thread) {
     _Alignas(CACHE_LINE) operand weights[TILE_ROWS * KEY_BLOCK];
     for (long start = 0; start < it.length; start += KEY_BLOCK) {
         struct block block;
+        struct ahead ahead;
         locate(&it, start, &block);
+        look_ahead(a, index, start, &ahead);
         for (long top = 0; top < rows; top += TILE_ROWS) {
             long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;  // to the first token
             long groups = least(GROUPS, ceil_div(visible + (top + height - 1) / share, LANES));
             if (groups <= 0) continue;
-            for (long g = 0; g < groups; g += VECTORS) {
-                prefetch_pages(&it, start + (g + VECTORS) * LANES);
-                WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim);
-            }
+            for (long g = 0; g < groups; g += VECTORS)
+                WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim, &ahead);
             for (long r = 0; r < height; r++)
                 soften(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK,
                        visible + (top + r) / share, groups, out + (top + r) * width, width);
             for (long column = 0; column < dim; column += PANEL)
-                WITH_ROWS(height, mix, out + top * width, width, weights, &block, groups, column);
+                WITH_ROWS(height, mix, out + top * width, width, weights, &block, groups, column, &ahead);
         }
     }
 

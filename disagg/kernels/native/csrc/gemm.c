@@ -6,8 +6,8 @@ enum {
     BLOCK_BYTES = 640 << 10,  // a block's operands stay in the second-level cache beside two panels
     MIN_BLOCK_ROWS = 48,      // with fewer, reading the weights again costs more than missing that cache
     MAX_BLOCK_ROWS = 192,
-    PAIR_BYTES = PANEL * sizeof(pair),  // what a tile reads of a panel for two inputs
-    STREAM_AHEAD = 4096,                // bytes
+    STREAM_AHEAD = 4096,  // bytes
+    ABREAST = 4,
 };
 
 EXPORT const long panel_width = PANEL, chunk_length = CHUNK;
@@ -17,6 +17,11 @@ struct plan {
     long panels, depth;  // depth: the inputs with their padding
     long tiles, blocks;  // the rows are spread evenly over the tiles, and those over the blocks
 };
+
+// A low, narrow tile has too few sums to hide an FMA's latency, so it takes several panels side by side.
+INLINE int abreast(long rows) {
+    return VECTORS > 2 || rows > TILE_ROWS / 2 ? 1 : least(TILE_ROWS / rows, ABREAST);
+}
 
 INLINE long first_row(const struct plan *p, long tile) { return p->g.rows * tile / p->tiles; }
 INLINE long source_row(const struct gemm *g, long row) { return g->x_rows ? g->x_rows[row] : row; }
@@ -33,13 +38,31 @@ INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long
     for (long chunk = 0; chunk < depth; chunk += CHUNK, a += rows * CHUNK) {
 #pragma GCC unroll 1
         for (int i = 0; i < CHUNK; i += 2, w += PANEL) {
-            words columns[VECTORS];
-            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(w + j * LANES);
+            const pair *columns[VECTORS];
+            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = w + j * LANES;
             UNROLL for (int line = 0; line < LINES; line++, ahead += step / LINES) prefetch(ahead);
             add_pair(rows, sums, a + i, CHUNK, columns);
         }
     }
     store_tile(rows, sums, out, PANEL);
+}
+
+// The same for `abreast(rows)` panels, each a stream of its own. `out` gets one's rows after another's.
+INLINE void multiply_abreast(int rows, float *out, const operand *a, const pair *const *w, long depth) {
+    tile sums;
+    clear_tile(rows * abreast(rows), sums);
+    for (long chunk = 0, at = 0; chunk < depth; chunk += CHUNK, a += rows * CHUNK) {
+#pragma GCC unroll 1
+        for (int i = 0; i < CHUNK; i += 2, at += PANEL) {
+            UNROLL for (int n = 0; n < abreast(rows); n++) {
+                const pair *columns[VECTORS];
+                UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = w[n] + at + j * LANES;
+                prefetch_bytes((const char *)columns[0] + STREAM_AHEAD / abreast(rows), PAIR_BYTES);
+                add_pair(rows, sums + n * rows, a + i, CHUNK, columns);
+            }
+        }
+    }
+    store_tile(rows * abreast(rows), sums, out, PANEL);
 }
 
 static void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
@@ -93,11 +116,32 @@ static void multiply_block(const void *job, long item, struct thread *thread) {
     }
 }
 
+// An item's panels are far apart, so that each continues where the last item's ended.
+static void multiply_few_rows(const void *job, long item, struct thread *thread) {
+    const struct plan *p = job;
+    const struct gemm *g = &p->g;
+    for (long r = 0; r < g->rows && thread->memo; r++)
+        pack_row(thread->scratch, g->rows, r, row_of(g->x, source_row(g, r)), g->matrix.inputs, 1);
+    thread->memo = 0;
+
+    long count = abreast(g->rows), apart = ceil_div(p->panels, count);
+    const pair *w[ABREAST];
+    for (long n = 0; n < count; n++)
+        w[n] = g->matrix.panels + least(item + n * apart, p->panels - 1) * panel_pairs(&g->matrix);
+    _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
+    WITH_ROWS(g->rows, multiply_abreast, sums, thread->scratch, w, p->depth);
+    for (long n = 0; n < count && item + n * apart < p->panels; n++)
+        finish(g, sums + n * g->rows * PANEL, 0, g->rows, item + n * apart);
+}
+
 void gemm(struct pool *pool, const struct gemm *g) {
     struct plan p = {*g, num_panels(&g->matrix), round_up(g->matrix.inputs, CHUNK),
                      ceil_div(g->rows, TILE_ROWS), 0};
     long row_bytes = p.depth * sizeof(operand), block_rows = least(BLOCK_BYTES / row_bytes, MAX_BLOCK_ROWS);
     long block_tiles = (block_rows < MIN_BLOCK_ROWS ? MIN_BLOCK_ROWS : block_rows) / TILE_ROWS;
     p.blocks = ceil_div(p.tiles, block_tiles);
-    pool->run(pool, multiply_block, &p, p.blocks * p.panels, block_tiles * TILE_ROWS * row_bytes);
+    if (g->rows && abreast(g->rows) > 1)
+        pool->run(pool, multiply_few_rows, &p, ceil_div(p.panels, abreast(g->rows)), g->rows * row_bytes);
+    else
+        pool->run(pool, multiply_block, &p, p.blocks * p.panels, block_tiles * TILE_ROWS * row_bytes);
 }

@@ -14,7 +14,8 @@ enum { TILE_ROWS = 6, VECTORS = 4 };
 // Widening competes with the FMAs for their two ports, so the tile is tall and narrow.
 enum { TILE_ROWS = 12, VECTORS = 2 };
 #elif LANES == 8
-enum { TILE_ROWS = 5, VECTORS = 2 };
+// With two widened columns, a broadcast operand and the mask, that is all 16 registers.
+enum { TILE_ROWS = 6, VECTORS = 2 };
 #else
 enum { TILE_ROWS = 4, VECTORS = 4 };
 #endif
@@ -25,7 +26,16 @@ enum { PANEL = VECTORS * LANES };  // the columns of a tile
 enum { CHUNK = 32 };
 
 typedef uint32_t pair;
+enum { PAIR_BYTES = PANEL * sizeof(pair) };  // what a tile reads of its columns for two inputs
 typedef vec tile[TILE_ROWS][VECTORS];
+
+INLINE words load_pairs(const pair *from) {
+    words pairs = *(const words *)from;
+#if LANES == 16
+    __asm__("" : "+v"(pairs));  // or it is loaded again for each use, and loads are what limits a tile
+#endif
+    return pairs;
+}
 
 #ifdef __AVX512BF16__
 typedef bf16 operand;
@@ -35,7 +45,10 @@ INLINE void store_operands(operand *to, vec x) {
 }
 
 // Adds the products of two inputs. Row r's operands are at a + r * stride.
-INLINE void add_pair(int rows, tile sums, const operand *a, long stride, const words columns[VECTORS]) {
+INLINE void add_pair(int rows, vec (*sums)[VECTORS], const operand *a, long stride,
+                     const pair *const from[VECTORS]) {
+    words columns[VECTORS];
+    UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = load_pairs(from[j]);
     UNROLL for (int r = 0; r < rows; r++) {
         pair both;
         memcpy(&both, a + r * stride, sizeof both);
@@ -49,26 +62,29 @@ typedef float operand;
 
 INLINE void store_operands(operand *to, vec x) { store(to, x); }
 
-INLINE void add_pair(int rows, tile sums, const operand *a, long stride, const words columns[VECTORS]) {
+INLINE void add_row(vec sums[VECTORS], const operand *a, const vec wide[VECTORS]) {
+#if LANES == 8
+    // Given the choice, GCC moves the sums between registers, and then has too few.
+    vec x;
+    __asm__ volatile("vbroadcastss %3, %2\n vfmadd231ps %4, %2, %0\n vfmadd231ps %5, %2, %1"
+                     : "+x"(sums[0]), "+x"(sums[1]), "=&x"(x)
+                     : "m"(*a), "x"(wide[0]), "x"(wide[1])
+                     : "memory");
+#else
+    UNROLL for (int j = 0; j < VECTORS; j++) sums[j] = fmadd(splat(*a), wide[j], sums[j]);
+#endif
+}
+
+INLINE void add_pair(int rows, vec (*sums)[VECTORS], const operand *a, long stride,
+                     const pair *const from[VECTORS]) {
     UNROLL for (int half = 0; half < 2; half++) {
         vec wide[VECTORS];
         UNROLL for (int j = 0; j < VECTORS; j++) wide[j] =
-            (vec)(half ? columns[j] & 0xffff0000 : columns[j] << 16);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec x = splat(a[r * stride + half]);
-            UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = fmadd(x, wide[j], sums[r][j]);
-        }
+            (vec)(half ? load_pairs(from[j]) & 0xffff0000 : load_pairs(from[j]) << 16);
+        UNROLL for (int r = 0; r < rows; r++) add_row(sums[r], a + r * stride + half, wide);
     }
 }
 #endif
-
-INLINE words load_pairs(const pair *from) {
-    words pairs = *(const words *)from;
-#if LANES > 4
-    __asm__("" : "+v"(pairs));  // or it is loaded again for each half, and loads are what limits a tile
-#endif
-    return pairs;
-}
 
 INLINE void clear_tile(int rows, tile sums) {
     UNROLL for (int r = 0; r < rows; r++) { UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = splat(0); }
