@@ -1,4 +1,4 @@
-"""The native kernels on every instruction set, with AVX-512 BF16 emulated where only AVX-512F exists."""
+"""The native kernels on every instruction set, with AVX-512 BF16 emulated where the processor lacks it."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ from unittest import mock
 from disagg.kernels.native import NativeKernels, instruction_sets, kernel_set
 
 ROOT = Path(__file__).parents[3]
-SETS = instruction_sets() + ["emulated_bf16"] * (instruction_sets()[:1] == ["avx512"])
+EMULATION = ["-D__AVX512F__", "-D__AVX512BF16__", "-O1", "-Wno-psabi", f"-I{Path(__file__).parent}/emulated"]
+SETS = instruction_sets() + ["emulated_bf16"] * ("avx512_bf16" not in instruction_sets())
 
 
 @functools.cache
@@ -19,9 +20,10 @@ def load(isa):
         return NativeKernels(isa)
     with contextlib.chdir(ROOT), tempfile.TemporaryDirectory() as folder:
         build = runpy.run_path("setup.py")
-        flags = [*build["AVX512"], "-O1", "-include", Path(__file__).with_name("emulate_bf16.h")]
-        build["compile_library"](list(build["KERNELS"].glob("*.c")), flags, Path(folder, "libavx512.so"))
+        build["compile_library"](
+            list(build["KERNELS"].glob("*.c")), EMULATION, Path(folder, "libportable.so")
+        )
         with mock.patch.object(kernel_set, "_FOLDER", Path(folder)):
-            kernels = NativeKernels("avx512")
+            kernels = NativeKernels("portable")
     kernels.isa = isa
     return kernels
