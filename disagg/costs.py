@@ -40,9 +40,13 @@ class Costs:
         return self.token + self.pair * position
 
     def slack(self, streams: int, context: int, target: float | None, speed: float = 1.0) -> float:
-        """What a step can spend on prefill and keep its streams within the target gap."""
+        """What a step can spend on prefill and keep its streams within the target gap.
+
+        With none it may take one whole gap, which is then the most that an arriving stream waits.
+        """
         decode = self.decode(streams, context)
-        return (decode * DEFAULT_STRETCH if target is None else target) * speed - decode
+        gap = (decode * DEFAULT_STRETCH if target is None else target) * speed
+        return gap - decode if streams else gap
 
     def parts(self, work: Iterable[Work]) -> list[float]:
         """The seconds that each term adds to a step."""

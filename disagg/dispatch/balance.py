@@ -36,8 +36,11 @@ class Balancer:
         """React to any change of jobs or members."""
         split = len({member.role for member in self._members if not member.draining}) == 2
         target = self._settings.itl_target
-        pace = m.Pace(enabled=target is not None or (self._adaptive and split), target=target)
+        paced = target is not None or (self._adaptive and split)
+        jobs = (job for member in self._members for job in member.jobs.values())
+        coming = paced and any(job.stop != "never" or job.inbound for job in jobs)
         for member in self._members:
+            pace = m.Pace(paced, target, expecting=coming and member.role == "decode")
             if member.pace != pace:
                 member.pace = pace
                 member.link.send(pace)

@@ -88,9 +88,10 @@ class Placement:
     def chunk(self, member: Member, load: Load, position: float = 0) -> float:
         """The prefill tokens of one of its steps. A prefill worker sheds its streams, and is not paced."""
         full = member.card.chunk
-        if member.role == "prefill" or not load.streams or not (member.pace and member.pace.enabled):
+        pace = member.pace
+        if member.role == "prefill" or not (pace and pace.enabled and (load.streams or pace.expecting)):
             return full
-        slack = member.costs.slack(load.streams, load.context, member.pace.target)
+        slack = member.costs.slack(load.streams, load.context, pace.target)
         return min(full, max(full * SMALLEST_SHARE, slack / member.costs.prefill_token(position)))
 
     def prefill_seconds(self, member: Member, load: Load, todo: int, length: int) -> float:

@@ -27,7 +27,7 @@ def plan_work(scheduler: Scheduler, chunk: int, costs: Costs, pace: Pace, speed:
                 planned.append((seq, _take(seq, 1)))
 
     seconds = math.inf
-    if planned and pace.enabled:
+    if pace.enabled and (planned or pace.expecting):
         seconds = costs.slack(len(planned), sum(work.end for _, work in planned), pace.target, speed)
     tokens, least = chunk, math.ceil(chunk * SMALLEST_SHARE)
     while len(planned) < scheduler.max_num_seqs and tokens > 0 and (least or seconds > costs.token):

@@ -89,6 +89,7 @@ class Pace:
 
     enabled: bool
     target: float | None
+    expecting: bool = False  # a stream is on its way, and would wait for the running step
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.sim.staging import prompt
-from tests.sim.worker import Shape
+from tests.sim.worker import COSTS, Shape
 from tests.sim.world import World
 
 
@@ -117,3 +117,15 @@ def test_placement_prefers_the_worker_that_has_the_prefix_and_its_snapshot():
     for number in (2, 0, 1):
         assert world.serve(prompt(101, number)).request.cached_tokens == 100
     world.finish()
+
+
+def test_a_stream_that_is_handed_off_does_not_wait_behind_a_full_chunk():
+    world = World([Shape(role, 1024, chunk=256) for role in ("prefill", "decode")], policy="adaptive")
+    _, d = world.workers.values()
+    stream = world.submit(prompt(300), 20)
+    for number in range(1, 9):
+        world.submit(prompt(900, number), 1)
+    world.run_until(lambda: len(stream.times) == 2)
+    assert d.computed > 100  # it was busy with a prompt
+    assert stream.times[1] - stream.times[0] < 64 * COSTS.token
+    assert world.finish().handoff_failures == 0

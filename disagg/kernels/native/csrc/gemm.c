@@ -7,7 +7,7 @@ enum {
     MIN_BLOCK_ROWS = 48,      // with fewer, reading the weights again costs more than missing that cache
     MAX_BLOCK_ROWS = 192,
     STREAM_AHEAD = 4096,  // bytes
-    ABREAST = 4,
+    MOST_ABREAST = 4,
 };
 
 EXPORT const long panel_width = PANEL, chunk_length = CHUNK;
@@ -19,9 +19,7 @@ struct plan {
 };
 
 // A low, narrow tile has too few sums to hide an FMA's latency, so it takes several panels side by side.
-INLINE int abreast(long rows) {
-    return VECTORS > 2 || rows > TILE_ROWS / 2 ? 1 : least(TILE_ROWS / rows, ABREAST);
-}
+INLINE int abreast(long rows) { return VECTORS > 2 || rows > 3 ? 1 : rows == 1 ? MOST_ABREAST : 2; }
 
 INLINE long first_row(const struct plan *p, long tile) { return p->g.rows * tile / p->tiles; }
 INLINE long source_row(const struct gemm *g, long row) { return g->x_rows ? g->x_rows[row] : row; }
@@ -125,7 +123,7 @@ static void multiply_few_rows(const void *job, long item, struct thread *thread)
     thread->memo = 0;
 
     long count = abreast(g->rows), apart = ceil_div(p->panels, count);
-    const pair *w[ABREAST];
+    const pair *w[MOST_ABREAST];
     for (long n = 0; n < count; n++)
         w[n] = g->matrix.panels + least(item + n * apart, p->panels - 1) * panel_pairs(&g->matrix);
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
