@@ -119,10 +119,11 @@ def test_placement_prefers_the_worker_that_has_the_prefix_and_its_snapshot():
     world.finish()
 
 
-def test_a_stream_that_is_handed_off_does_not_wait_behind_a_full_chunk():
+@pytest.mark.parametrize("length", [300, 400, 500])
+def test_a_stream_that_is_handed_off_does_not_wait_behind_a_full_chunk(length):
     world = World([Shape(role, 1024, chunk=256) for role in ("prefill", "decode")], policy="adaptive")
     _, d = world.workers.values()
-    stream = world.submit(prompt(300), 20)
+    stream = world.submit(prompt(length), 20)
     for number in range(1, 9):
         world.submit(prompt(900, number), 1)
     world.run_until(lambda: len(stream.times) == 2)
