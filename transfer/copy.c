@@ -11,7 +11,7 @@ typedef struct {
 #ifdef __x86_64__
 #include <immintrin.h>
 
-enum { LINE = 64, PAGE = 4096, WAYS = 4, STREAMING_BYTES = 4 << 20 };
+enum { LINE = 64, PAGE = 4096, WAYS = 4, RUN = 8 * LINE, STREAMING_BYTES = 4 << 20 };
 
 __attribute__((target("avx2"))) static inline void stream_line(char *to, const char *from) {
     __m256i low = _mm256_loadu_si256((const __m256i *)from),
@@ -22,19 +22,19 @@ __attribute__((target("avx2"))) static inline void stream_line(char *to, const c
 
 // Stores that bypass the cache. memcpy uses them only for a single huge block, never for many pages.
 // The hardware prefetcher stops at each page's end, so several pages are read side by side.
+// With runs shorter than RUN, some AMD processors write three times slower.
 __attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t nbytes) {
     size_t at = -(uintptr_t)to % LINE;
     if (at > nbytes) at = nbytes;
     memcpy(to, from, at);
     while (nbytes - at >= PAGE) {
         size_t ways = (nbytes - at) / PAGE < WAYS ? (nbytes - at) / PAGE : WAYS;
-        for (size_t line = at; line < at + PAGE; line += 2 * LINE)
-            for (size_t i = line; i < line + ways * PAGE; i += PAGE) {
-                __builtin_prefetch(from + i + 4 * LINE);
-                __builtin_prefetch(from + i + 5 * LINE);
-                stream_line(to + i, from + i);
-                stream_line(to + i + LINE, from + i + LINE);
-            }
+        for (size_t line = at; line < at + PAGE; line += RUN)
+            for (size_t run = line; run < line + ways * PAGE; run += PAGE)
+                for (size_t i = run; i < run + RUN; i += LINE) {
+                    __builtin_prefetch(from + i + RUN);
+                    stream_line(to + i, from + i);
+                }
         at += ways * PAGE;
     }
     memcpy(to + at, from + at, nbytes - at);

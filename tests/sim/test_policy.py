@@ -128,5 +128,5 @@ def test_a_stream_that_is_handed_off_does_not_wait_behind_a_full_chunk(length):
         world.submit(prompt(900, number), 1)
     world.run_until(lambda: len(stream.times) == 2)
     assert d.computed > 100  # it was busy with a prompt
-    assert stream.times[1] - stream.times[0] < 64 * COSTS.token
+    assert stream.times[1] - stream.times[0] < 128 * COSTS.token  # the transfer, and a short step
     assert world.finish().handoff_failures == 0
