@@ -30,7 +30,6 @@ def our_kernels():
     }
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_kernels_compile_within_shared_memory(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
