@@ -1,6 +1,7 @@
 """The `disagg` command. A command's module is imported only when it is named, so none waits for torch."""
 
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -52,6 +53,8 @@ def build(arguments: list[str]) -> Any:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes what the locale may lack
     try:
         build(sys.argv[1:])(prog_name="disagg")
     except ModuleNotFoundError as error:

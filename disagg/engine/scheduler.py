@@ -39,7 +39,11 @@ class Scheduler:
     def admit(self, wanted: Callable[[Sequence], bool]) -> Sequence | None:
         """Give memory to the eldest waiting sequence that is wanted, unless an older one is blocked."""
         for seq in list(self.waiting):
-            if len(self.running) >= self.max_num_seqs or (self.blocked and self.blocked.age < seq.age):
+            if self.blocked and self.blocked.age < seq.age:
+                break
+            if len(self.running) >= self.max_num_seqs:
+                # A younger one that cannot grow may never give up its place, so the elder's claim counts.
+                self.blocked = self.blocked and seq
                 break
             if wanted(seq):
                 try:

@@ -31,6 +31,10 @@ def test_seeds_pass_and_reach_every_mechanism():
         assert totals[counter] > 50, totals
 
 
+def test_the_eldest_gets_the_only_place_from_a_sequence_that_an_older_lease_keeps_from_growing():
+    assert chaos.run(1816).idle()
+
+
 def test_a_seed_replays_its_run():
     def story(seed):
         world = chaos.run(seed)
