@@ -14,6 +14,7 @@ from disagg.protocol.messages import Card, PoolMap
 from tests.sim.model import RUBBISH, Memory
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
+FINGERPRINT = ("weights", "kv_dtype", "state_dtype", "page_size", "layer_pattern")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Shape:
     max_num_seqs: int = 16
     depth: int = 1
     prefix_caching: bool = True
-    fingerprint: str = "same"
+    differs_in: str = ""  # a field of the fingerprint
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ class Worker:
             kernels="hash",
             transport="sim",
             pool=PoolMap([self.address], 100, 500 * bool(shape.num_slots), 100 * shape.num_pages),
-            fingerprint={"weights": shape.fingerprint},
+            fingerprint={name: "other" if name == shape.differs_in else "same" for name in FINGERPRINT},
             page_size=shape.page_size,
             num_pages=shape.num_pages,
             num_slots=shape.num_slots,
