@@ -59,7 +59,7 @@ def command(
         private = sockets.join_address(launch.router_host or "127.0.0.1", 0)
         settings = dataclasses.replace(topology.server, control=topology.server.control or private)
         # With no control address nobody else is meant to join, so other users are shut out.
-        joinable = topology.server.control is not None
+        joinable = bool(topology.server.control)
         key = sockets.read_key(cluster_key_file) or (b"" if joinable else secrets.token_bytes(32))
         service = Server(topology.model, settings, key, api_key)
 
