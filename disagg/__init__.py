@@ -1,22 +1,39 @@
 """An LLM server that splits prefill from decode."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from disagg.llm import LLM, Completion, Output
+    from disagg.llm import LLM
+    from disagg.outputs import Completion, Output
+
+    CompletionOutput, RequestOutput = Completion, Output
 
 __all__ = [
     "LLM",
     "Completion",
+    "CompletionOutput",
     "DisaggError",
     "InvalidRequestError",
     "Output",
+    "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
+
+_VLLM_NAMES = {"CompletionOutput": "Completion", "RequestOutput": "Output"}
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
 
 
 def __getattr__(name: str) -> object:
@@ -25,4 +42,4 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'disagg' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("disagg.llm"), name)
+    return getattr(importlib.import_module("disagg.llm"), _VLLM_NAMES.get(name, name))

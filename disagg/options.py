@@ -1,5 +1,6 @@
 """Settings. Each annotated field is a flag and a topology key; the engine's are `LLM` arguments too."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -21,7 +22,13 @@ ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1"]
 # These integers may be written as 8k or 1G too.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
 
-_NOUNS = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+_NOUNS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    list[str]: "a list of strings",
+}
 
 
 def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
@@ -61,14 +68,54 @@ def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> Non
         object.__setattr__(options, name, text)
 
 
+def _as_lists(options: Any, *names: str) -> None:
+    """One text may stand for a list of one, or be the list in JSON."""
+    for name in names:
+        value = getattr(options, name)
+        value = [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+        if isinstance(value, list) and len(value) == 1:
+            with contextlib.suppress(msgspec.DecodeError, TypeError):
+                value = msgspec.json.decode(value[0], type=list[str])
+        object.__setattr__(options, name, value)
+
+
+def _as_paths(options: Any, *names: str) -> None:
+    for name in names:
+        if isinstance(path := getattr(options, name), PathLike):
+            object.__setattr__(options, name, fspath(path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    download_dir: Annotated[str | None, "Where Hugging Face's files are cached."] = None
+    tokenizer: Annotated[str | None, "Take the tokenizer from this name or folder."] = None
+    tokenizer_revision: Annotated[str | None, "A branch, tag or commit of the tokenizer."] = None
+    hf_overrides: Annotated[str | None, "JSON that replaces options of config.json."] = None
+    generation_config: Annotated[str, "Sampling defaults: the model's, vllm for none, or a folder's."] = (
+        "auto"
+    )
+    override_generation_config: Annotated[str | None, "JSON that replaces some of them."] = None
+
+    def __post_init__(self) -> None:
+        _as_paths(self, "download_dir", "tokenizer", "generation_config")
+        _as_json_text(self, "hf_overrides")
+        _as_json_text(self, "override_generation_config")
+        _check_types(self, may_be_zero=())
+
+    def applied(self) -> "FileOptions":
+        """For a process that is given the folder which these options have made."""
+        return FileOptions(download_dir=self.download_dir)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     transport: Annotated[Transport, "How pages move. Only auto falls back."] = "auto"
     kernels: Annotated[Literal["auto", "native", "triton", "torch"], "Only auto falls back."] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], "Of weights and pages."] = "auto"
-    quantization: Annotated[Literal["int8", "int4", "fp8"] | None, "Quantize the weights as they load."] = (
-        None
-    )
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8", "published"] | None,
+        "Quantize the weights as they load; published insists that they are already.",
+    ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], "fp8 halves the pages and each hand-off."] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], "dummy runs the config on random weights."] = "auto"
     max_model_len: Annotated[
@@ -122,8 +169,7 @@ class StoreOptions:
 
     def __post_init__(self) -> None:
         _as_sizes(self)
-        if isinstance(self.store_dir, PathLike):
-            object.__setattr__(self, "store_dir", fspath(self.store_dir))
+        _as_paths(self, "store_dir")
         _check_types(self, may_be_zero=())
         if self.store_dir == "" or (self.store_disk and not self.store_dir):
             raise DisaggError(
@@ -148,7 +194,7 @@ class FrontEndOptions:
     host: Annotated[str, "Where the API listens."] = "127.0.0.1"
     port: Annotated[int, "The API's port; 0 takes a free one."] = 8000
     api_server_count: Annotated[int, "Front-end processes on that port."] = 1
-    served_model_name: Annotated[str | None, "The model's name in the API; MODEL by default."] = None
+    served_model_name: Annotated[list[str] | None, "The model's names in the API; MODEL by default."] = None
     max_requests: Annotated[int, "Most requests running or queued; more get a 429."] = 2048
     max_body_bytes: Annotated[int, "Largest request body."] = 4 << 20
     body_timeout: Annotated[float, "Seconds that a client has to send a body, or to go on reading."] = 60.0
@@ -160,10 +206,31 @@ class FrontEndOptions:
     default_chat_template_kwargs: Annotated[str | None, "The template's variables, as JSON."] = None
     tool_call_parser: Annotated[ToolCallParser, "The format of calls; auto goes by the template."] = "auto"
     reasoning_parser: Annotated[ReasoningParser, "Split a chat's reasoning from its answer."] = "none"
+    seed: Annotated[int | None, "Requests without a seed get theirs from this one, in order."] = None
+    allowed_origins: Annotated[list[str] | None, "Origins whose web pages may call the API."] = None
+    allowed_methods: Annotated[list[str] | None, "The methods that they may use; all by default."] = None
+    allowed_headers: Annotated[list[str] | None, "The headers that they may send; all by default."] = None
+    allow_credentials: Annotated[bool, "Let them send cookies."] = False
+    ssl_certfile: Annotated[str | None, "Serve HTTPS with this PEM certificate chain."] = None
+    ssl_keyfile: Annotated[str | None, "Its key, unless that is in the same file."] = None
+    ssl_ca_certs: Annotated[str | None, "The authorities of clients' certificates."] = None
+    ssl_cert_reqs: Annotated[int, "A client's certificate is 0 not asked for, 1 optional, 2 required."] = 0
+    ssl_ciphers: Annotated[str | None, "OpenSSL's list of ciphers, for TLS 1.2."] = None
+    otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces there."] = None
 
     def __post_init__(self) -> None:
         _as_json_text(self, "default_chat_template_kwargs")
-        _check_types(self, may_be_zero=("port", "worker_wait", "shutdown_timeout"))
+        _as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
+        _check_types(self, may_be_zero=("port", "worker_wait", "shutdown_timeout", "seed", "ssl_cert_reqs"))
+        if self.ssl_cert_reqs > 2 or (self.ssl_cert_reqs and not self.ssl_ca_certs):
+            raise DisaggError("ssl_cert_reqs must be 0, or else 1 or 2 with ssl_ca_certs")
+        if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers) and not self.ssl_certfile:
+            raise DisaggError("TLS needs ssl_certfile")
+
+    @property
+    def served_names(self) -> list[str]:
+        """Replies carry the first."""
+        return self.served_model_name or [""]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +250,18 @@ class ServerOptions(FrontEndOptions):
     @property
     def itl_target(self) -> float | None:
         return self.itl_target_ms and self.itl_target_ms / 1000
+
+
+@dataclass(frozen=True, repr=False)
+class ApiKeys:
+    clients: tuple[str, ...] = ()
+    admin: str | None = None
+
+    @staticmethod
+    def of(clients: list[str] | None, admin: str | None) -> "ApiKeys":
+        if admin and admin in (clients or ()):
+            raise DisaggError("the admin key must differ from every client's key")
+        return ApiKeys(tuple(filter(None, clients or ())), admin)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +286,7 @@ class FrontEndSpec:
     folder: str
     router: str
     key: bytes = field(default=b"", repr=False)
-    api_key: str | None = field(default=None, repr=False)
+    keys: ApiKeys = field(default_factory=ApiKeys)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +296,7 @@ class StoreSpec:
     id: str = "store-0"
     model: str
     revision: str | None = None
+    files: FileOptions = field(default_factory=FileOptions)
     options: StoreOptions
     transport: Transport = "auto"
     router: str
@@ -239,6 +319,7 @@ class WorkerSpec:
     role: Role
     model: str  # a folder, or a name on Hugging Face
     revision: str | None = None
+    files: FileOptions = field(default_factory=FileOptions)
     options: EngineOptions
     router: str = ""
     key: bytes = field(default=b"", repr=False)

@@ -191,7 +191,7 @@ class MessagesReply(BlocksReply):
         return {"stop_reason": names[str(reason)], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        prompt, cached = self._tokens_in()
+        prompt, cached = self._trail.tokens_in
         caching = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
         return {"input_tokens": prompt - cached, **caching, "output_tokens": self._count}
 

@@ -1,13 +1,14 @@
 """The routes, and the guards in front of them."""
 
 import asyncio
-import hmac
 import re
 import time
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
@@ -19,6 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg.api import anthropic, limits
+from disagg.api.access import authorize
 from disagg.api.chat import Chat
 from disagg.api.errors import report
 from disagg.api.frontend import FrontEnd
@@ -30,11 +32,15 @@ from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
 from disagg.api.openai.reply import ChoicesReply
 from disagg.api.reply import Reply, Submitted
-from disagg.errors import InvalidRequestError
-from disagg.options import FrontEndOptions
+from disagg.api.trail import Trail
+from disagg.errors import DisaggError, InvalidRequestError
+from disagg.options import ApiKeys, FrontEndOptions
 from disagg.protocol.frontend import Drain, GetStatus, SetRole
+from disagg.protocol.sampling_params import SamplingParams
 
-_OPEN_PATHS = ("/health", "/metrics")  # for probes and scrapers, as in vLLM
+if TYPE_CHECKING:
+    from disagg.api.tracing import Tracing
+
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 _T = TypeVar("_T")
@@ -42,12 +48,23 @@ _B = TypeVar("_B", bound=bodies.Body)
 _Prepared = tuple[list[Checked], Callable[[Submitted], Reply]]
 
 
+def open_tracing(options: FrontEndOptions) -> "Tracing | None":
+    if not options.otlp_traces_endpoint:
+        return None
+    try:
+        from disagg.api.tracing import Tracing
+
+        return Tracing(options.otlp_traces_endpoint, options.served_names[0])
+    except ImportError as error:
+        raise DisaggError(f"traces need {error.name}: in the clone, pip install '.[otel]'") from None
+
+
 class Api:
     """An ASGI application."""
 
-    def __init__(self, frontend: FrontEnd, options: FrontEndOptions, api_key: str | None) -> None:
-        self._frontend, self._options, self._api_key = frontend, options, api_key
-        self._name = options.served_model_name or ""
+    def __init__(self, frontend: FrontEnd, options: FrontEndOptions, keys: ApiKeys) -> None:
+        self._frontend, self._options, self._keys = frontend, options, keys
+        self._names, self._tracing = options.served_names, open_tracing(options)
         self._created = int(time.time())
         self.intake = Intake(options.max_body_bytes, options.body_timeout)
         endpoints: list[tuple[str, str, Callable[..., Any]]] = [
@@ -60,6 +77,8 @@ class Api:
             ("GET", "/v1/models/{model:path}", self._model),
             ("POST", "/tokenize", self._tokenize),
             ("POST", "/detokenize", self._detokenize),
+            ("GET", "/tokenizer_info", self._describe_tokenizer),
+            ("GET", "/version", self._version),
             ("GET", "/health", self._health),
             ("GET", "/status", self._status),
             ("GET", "/metrics", self._scrape),
@@ -70,22 +89,30 @@ class Api:
             [routing.Route(path, to, methods=[verb]) for verb, path, to in endpoints]
         )
 
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing.close()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
-        scope["request_id"] = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        trail = scope["trail"] = Trail(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, headers)
         scope["app"] = self  # which makes the router raise for an unknown path or method
         try:
-            if self._api_key and scope["path"] not in _OPEN_PATHS:
-                _authorize(headers, self._api_key)
+            authorize(scope["path"], headers, self._keys)
             await self._routes(scope, receive, send)
         except Exception as error:
-            failure = report(error, scope["request_id"])
+            trail.status = (failure := report(error, trail.name)).status
             body = (
                 failure.for_anthropic() if scope["path"].startswith("/v1/messages") else failure.for_openai()
             )
-            extra = {"x-request-id": scope["request_id"], **(getattr(error, "headers", None) or {})}
+            extra = {"x-request-id": trail.name, **(getattr(error, "headers", None) or {})}
             await JSONResponse(body, failure.status, extra)(scope, receive, send)
+        end = time.monotonic()
+        if trail.generations or trail.status != 200:
+            trail.log(end)
+        if trail.generations and self._tracing:
+            self._tracing.record(trail, end)
 
     async def _read(self, request: Request, interpret: Callable[[Json], _T]) -> _T:
         return await self.intake.read(request, lambda data: interpret(bodies.read_fields(data)))
@@ -96,17 +123,26 @@ class Api:
         return body
 
     def _check_model(self, name: str | None) -> None:
-        if name and name != self._name:
-            raise HTTPException(404, f"the model {name} does not exist; this server has {self._name}")
+        if name and name not in self._names:
+            known = ", ".join(self._names)
+            raise HTTPException(404, f"the model {name} does not exist; this server has {known}")
+
+    def _asked(self, body: bodies.Completion | bodies.ChatCompletion, prompts: int) -> SamplingParams:
+        """Its parameters before any prompt is tokenized, with no default limit but that of the API."""
+        defaults = {**self._frontend.facts.sampling_defaults}
+        defaults.pop("max_tokens", None)
+        asked = body.params(defaults, self._frontend.max_model_len)
+        limits.check_counts(prompts, asked, self._options.max_n)
+        return asked
 
     async def _complete(self, request: Request) -> ASGIApp:
         frontend = self._frontend
 
         def prepare(fields: Json) -> _Prepared:
             body, checked = self._validate(bodies.Completion, fields), []
-            limits.check_counts(len(body.prompts), body.n, len(body.logit_bias or ()), self._options.max_n)
+            asked = self._asked(body, len(body.prompts))
             for each in body.prompts:
-                prompt = frontend.encode(each, body.add_special_tokens) if isinstance(each, str) else each
+                prompt = frontend.encode(each, asked, body.add_special_tokens)
                 params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
                 checked.append(frontend.check(prompt, params))
             form = CompletionFormat(body, [each.prompt for each in checked], frontend.tokenizer)
@@ -137,27 +173,38 @@ class Api:
 
     def _check_chat(self, fields: Json, *, split_reasoning: bool) -> tuple[list[Checked], ChatFormat]:
         frontend, body = self._frontend, self._validate(bodies.ChatCompletion, fields)
-        limits.check_counts(1, body.n, len(body.logit_bias or ()), self._options.max_n)
+        asked = self._asked(body, 1)
         turn = body.turn(
             frontend.tokenizer, self._options, split_reasoning=split_reasoning or bool(body.structure)
         )
-        prompt = frontend.encode(turn.text, body.add_special_tokens)
+        prompt = frontend.encode(turn.text, asked, body.add_special_tokens)
         params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
-        form = ChatFormat(body, [prompt], frontend.tokenizer)
+        form = ChatFormat(body, prompt, turn.text, frontend.tokenizer)
         return self._fitted([frontend.check(prompt, params, turn)], form), form
 
     def _fitted(self, checked: list[Checked], form: Format[Any]) -> list[Checked]:
         return limits.fit_reply(checked, *form.token_bytes(), self._options.max_reply_bytes)
 
     async def _generate(self, request: Request, prefix: str, prepare: Callable[[Json], _Prepared]) -> ASGIApp:
-        frontend = self._frontend
-        name = request.scope["request_id"] = prefix + request.scope["request_id"]
-        checked, reply = await self._read(request, prepare)
+        frontend, trail = self._frontend, request.scope["trail"]
+        trail.name = prefix + trail.name
+
+        def interpret(fields: Json) -> _Prepared:
+            if (
+                isinstance(own := fields.get("request_id"), str)
+                and own
+                and "x-request-id" not in trail.headers
+            ):
+                trail.name = prefix + quote(own[:128], safe=":/")
+            return prepare(fields)
+
+        checked, reply = await self._read(request, interpret)
         if checked[0].grammar:
             refuse_if(
                 await asyncio.shield(asyncio.wrap_future(frontend.grammars.refusal(checked[0].grammar)))
             )
-        return reply(Submitted(name, self._name, frontend.submit(name, checked), lambda: frontend.healthy))
+        trail.submitted, trail.generations = time.monotonic(), frontend.submit(trail.name, checked)
+        return reply(Submitted(trail, self._names[0], lambda: frontend.healthy))
 
     def _encode(self, body: bodies.TokenizeText | Chat) -> list[int]:
         tokenizer = self._frontend.tokenizer
@@ -201,16 +248,24 @@ class Api:
 
         return await self._read(request, answer)
 
-    def _card(self) -> Json:
-        card = {"id": self._name, "object": "model", "created": self._created}
+    async def _describe_tokenizer(self, request: Request) -> Response:
+        return Response(
+            to_json(self._frontend.tokenizer.describe(), inf_nan_mode="null"), media_type="application/json"
+        )
+
+    async def _version(self, request: Request) -> Response:
+        return JSONResponse({"version": metadata.version("disagg")})
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._created}
         return card | {"owned_by": "disagg", "max_model_len": self._frontend.max_model_len}
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card()]})
+        return JSONResponse({"object": "list", "data": [*map(self._card, self._names)]})
 
     async def _model(self, request: Request) -> Response:
-        self._check_model(request.path_params["model"])
-        return JSONResponse(self._card())
+        self._check_model(name := request.path_params["model"])
+        return JSONResponse(self._card(name or self._names[0]))
 
     async def _health(self, request: Request) -> Response:
         return Response(status_code=200 if self._frontend.healthy else 503)
@@ -219,7 +274,7 @@ class Api:
         return JSONResponse(await self._frontend.status())
 
     async def _scrape(self, request: Request) -> Response:
-        metrics = Metrics(*await self._frontend.client.ask(GetStatus))
+        metrics = Metrics(self._names[0], *await self._frontend.client.ask(GetStatus))
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def _drain(self, request: Request) -> Response:
@@ -232,10 +287,3 @@ class Api:
         worker = request.path_params["worker"]
         await self._frontend.client.ask(lambda number: SetRole(number, worker, role))
         return JSONResponse({"id": worker, "role": role})
-
-
-def _authorize(headers: Headers, key: str) -> None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given):
-        raise HTTPException(401, "the API key is missing or wrong", {"www-authenticate": "Bearer"})

@@ -122,6 +122,7 @@ class Chat(BaseModel):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: Json = {}
+    documents: list[dict[str, str]] = Field([], fail_fast=True)
 
     def turn(self, tokenizer: Tokenizer, options: FrontEndOptions, *, split_reasoning: bool = False) -> Turn:
         """With `split_reasoning`, it is split whether or not the server has a reasoning parser."""
@@ -131,6 +132,8 @@ class Chat(BaseModel):
                 "the chat template cannot render tools: give the server one that can, with --chat-template",
                 "tools",
             )
+        if self.documents and "documents" not in template.source:
+            raise InvalidRequestError("the chat template cannot render documents", "documents")
         messages = [message.model_dump() for message in self.messages]
         try:
             text = template.render(messages, variables)
@@ -165,6 +168,8 @@ class Chat(BaseModel):
             }
         if self.tools:
             variables["tools"] = [tool.shown() for tool in self.tools]
+        if self.documents:
+            variables["documents"] = self.documents
         return variables | self.chat_template_kwargs
 
     def _form(

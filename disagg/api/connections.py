@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -138,7 +139,12 @@ class Acceptor(uvicorn.Server):
     """
 
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, finishing: asyncio.Future[None], patience: float
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        finishing: asyncio.Future[None],
+        patience: float,
+        tls: ssl.SSLContext | None,
     ) -> None:
         """`patience` is the seconds for which a client may read nothing."""
         config = uvicorn.Config(
@@ -154,8 +160,9 @@ class Acceptor(uvicorn.Server):
             h11_max_incomplete_event_size=_HEAD_BYTES,
         )
         super().__init__(config)
-        self._listener, self._finishing = listener, finishing
+        self._listener, self._finishing, self._tls = listener, finishing, tls
         self._readers = _Readers(patience)
+        self._connecting: set[asyncio.Task[None]] = set()
         self._connection = partial(_Connection, config, self.server_state, _Pacer(), self._readers)
 
     @contextlib.contextmanager
@@ -168,6 +175,8 @@ class Acceptor(uvicorn.Server):
         await self._finishing
         asyncio.get_running_loop().remove_reader(self._listener)
         self._listener.close()
+        if self._connecting:
+            await asyncio.wait(self._connecting, timeout=_WATCH_SECONDS)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await super().shutdown(sockets)
@@ -181,11 +190,17 @@ class Acceptor(uvicorn.Server):
         loop = asyncio.get_running_loop()
         try:
             for _ in range(_ACCEPTS_AT_ONCE):
-                accepted = self._listener.accept()[0]
-                task = loop.create_task(loop.connect_accepted_socket(self._connection, accepted))
-                self.server_state.tasks.add(task)  # type: ignore[arg-type]
-                task.add_done_callback(self.server_state.tasks.discard)
+                task = loop.create_task(self._connect(self._listener.accept()[0]))
+                self._connecting.add(task)
+                task.add_done_callback(self._connecting.discard)
         except OSError as error:
             if error.errno != errno.EAGAIN:  # no descriptor is left, so they wait in the kernel
                 loop.remove_reader(self._listener)
                 loop.call_later(0.1, self._listen)
+
+    async def _connect(self, accepted: socket.socket) -> None:
+        connecting = asyncio.get_running_loop().connect_accepted_socket(
+            self._connection, accepted, ssl=self._tls
+        )
+        with contextlib.suppress(OSError):  # a handshake that failed
+            await connecting

@@ -17,7 +17,12 @@ from disagg.errors import (
 log = logging.getLogger(__name__)
 
 _STATUSES = {InvalidRequestError: 400, OverloadedError: 429, ClientDisconnect: 499, UnavailableError: 503}
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class Failure(NamedTuple):
@@ -39,7 +44,7 @@ class Failure(NamedTuple):
 
 
 def report(error: Exception, name: str) -> Failure:
-    """Log the failure of request `name`."""
+    """Logs a failure of the server's. The message of a client's may quote the prompt."""
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
@@ -50,7 +55,5 @@ def report(error: Exception, name: str) -> Failure:
         log.warning(
             "%s: %d, %s", name, status, message, exc_info=None if isinstance(error, DisaggError) else error
         )
-    else:  # the message may quote the prompt
-        log.info("%s: %s", name, "the client left" if status == 499 else f"refused with {status}")
     code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
     return Failure(status, message, field, code)

@@ -1,6 +1,7 @@
 """What HTTP and `LLM` share: prompts are checked against the server's limits, and become `Generation`s."""
 
 import dataclasses
+import functools
 import random
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from disagg.api.chat import Turn
 from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import GrammarChecks
+from disagg.api.limits import MAX_TOKENIZED
 from disagg.checkpoint.facts import read_facts
 from disagg.errors import (
     ContextLengthError,
@@ -26,6 +28,11 @@ from disagg.text.answer import AnswerForm
 from disagg.text.grammar.writing import answer_grammar
 
 
+@functools.lru_cache(16)  # each prompt of a request has the same
+def _encode_all(tokenizer: Tokenizer, texts: tuple[str, ...]) -> list[list[int]]:
+    return [tokenizer.encode(text, False) for text in texts]
+
+
 class FrontEnd:
     """`encode` and `check` may be called from any thread, and the rest on the client's loop."""
 
@@ -35,6 +42,7 @@ class FrontEnd:
         self.facts = read_facts(folder, self.tokenizer.eos_id)
         self.client = client
         self.options, self._max_requests = options, options.max_requests
+        self._seeds = random.Random(options.seed)
 
     @property
     def healthy(self) -> bool:
@@ -63,11 +71,29 @@ class FrontEnd:
         rule = f"This model's maximum context length is {limit} tokens, the answer included{hint}"
         return ContextLengthError(f"the prompt is too long: it has {what}. {rule}", field)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text far longer than the context is refused before all of it is tokenized."""
-        if self.tokenizer.exceeds(text, limit := self.max_model_len):
-            raise self._too_long(f"more than {limit} tokens", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens)
+    def encode(self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool) -> list[int]:
+        """Cut as `params` asks. A text far too long is refused before all of it is tokenized."""
+        keep, tokens = params.truncate_prompt_tokens, prompt
+        if isinstance(tokens, str):
+            if self.tokenizer.exceeds(tokens, limit := max(self.max_model_len, MAX_TOKENIZED if keep else 0)):
+                raise self._too_long(f"more than {limit} tokens", "prompt")
+            tokens = self.tokenizer.encode(tokens, add_special_tokens)
+        if keep == -1:
+            keep = max(1, self.max_model_len - (params.max_tokens or 1))
+        if keep is None or len(tokens) <= keep:
+            return tokens
+        if params.truncation_side == "right":
+            return tokens[:keep]
+        # As in vLLM, the start token that encoding added is cut off only if a side is named.
+        added = add_special_tokens and isinstance(prompt, str) and not params.truncation_side
+        start = int(added and keep > 1 and tokens[:1] == self.tokenizer.encode("")[:1])
+        return tokens[:start] + tokens[start - keep :]
+
+    def _bad_words(self, words: list[str | list[int]]) -> list[list[int]]:
+        """A text is banned with and without a space before it."""
+        texts = [space + word.lstrip() for word in words if isinstance(word, str) for space in ("", " ")]
+        listed = [word for word in words if isinstance(word, list)]
+        return [*listed, *filter(None, _encode_all(self.tokenizer, tuple(texts)))]
 
     def check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
         """`turn` is the chat that the prompt spells. A grammar must still pass `grammars`."""
@@ -76,11 +102,13 @@ class FrontEnd:
         room = self.max_model_len - len(prompt)
         if room < 1:
             raise self._too_long(f"{len(prompt)} tokens", "prompt")
-        vocabulary = self.facts.vocab_size
+        vocabulary, bad_words = self.facts.vocab_size, self._bad_words(params.bad_words)
         for name, ids in (
             ("prompt", prompt),
             ("logit_bias", list(params.logit_bias)),
             ("stop_token_ids", params.stop_token_ids),
+            ("allowed_token_ids", params.allowed_token_ids),
+            ("bad_words", [token for word in bad_words for token in word]),
         ):
             if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocabulary):
                 raise InvalidRequestError(f"{name} must hold token ids from 0 to {vocabulary - 1}", name)
@@ -95,8 +123,9 @@ class FrontEnd:
         resolved = dataclasses.replace(
             params,
             max_tokens=params.max_tokens or room,
-            seed=random.getrandbits(63) if params.seed is None else params.seed,
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             stop=[],
+            bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
         )

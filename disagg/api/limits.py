@@ -2,24 +2,31 @@
 
 from disagg.api.generation import Checked
 from disagg.errors import InvalidRequestError
+from disagg.protocol.sampling_params import SamplingParams
 
 MAX_SAMPLES = 4096  # prompts times `n`
-MAX_BIASES = 1 << 18  # prompts times the entries of `logit_bias`: any vocabulary, once
+MAX_BIASES = 1 << 18  # prompts times the entries of a list of tokens: any vocabulary, once
 MAX_TOKENIZED = 1 << 19  # tokens for /tokenize and /detokenize, unless the context is longer
 MAX_GRAMMAR_BYTES = 4 << 20  # prompts times the size of their grammar
 TOKEN_BYTES = 16  # of a reply, for a token's text and id
 
 
-def check_counts(prompts: int, n: int, biases: int, max_n: int) -> None:
+def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
     """Before any prompt is tokenized."""
+    n = params.n
     if n > max_n:
         raise InvalidRequestError(f"n must be at most {max_n}, not {n}", "n")
     if prompts * n > max(MAX_SAMPLES, max_n):
         problem = f"{prompts} prompts with n = {n} are more than the {MAX_SAMPLES} samples of one request"
         raise InvalidRequestError(problem, "n")
-    if prompts * biases > MAX_BIASES:
-        problem = f"{prompts} prompts with {biases} entries of logit_bias are more than {MAX_BIASES} in all"
-        raise InvalidRequestError(problem, "logit_bias")
+    for name, entries in (
+        ("logit_bias", len(params.logit_bias)),
+        ("allowed_token_ids", len(params.allowed_token_ids or ())),
+        ("bad_words", sum(map(len, params.bad_words))),
+    ):
+        if prompts * entries > MAX_BIASES:
+            problem = f"{prompts} prompts with {entries} entries of {name} are more than {MAX_BIASES} in all"
+            raise InvalidRequestError(problem, name)
 
 
 def fit_reply(prompts: list[Checked], echoed_bytes: int, drawn_bytes: int, most: int) -> list[Checked]:

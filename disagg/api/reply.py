@@ -4,8 +4,6 @@ A reply is formatted and written in small blocks, one for each turn of the event
 """
 
 import asyncio
-import logging
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,9 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from disagg.api.errors import Failure, report
-from disagg.api.generation import Generation
-
-log = logging.getLogger(__name__)
+from disagg.api.trail import Trail
 
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
 _BYTES_AT_ONCE = 256 << 10
@@ -28,9 +24,8 @@ _STREAM_HEADERS = {
 
 
 class Submitted(NamedTuple):
-    name: str
+    trail: Trail
     model: str
-    generations: list[Generation]
     serving: Callable[[], bool]  # whether any worker is there
 
 
@@ -41,7 +36,8 @@ class Reply(ABC):
     """
 
     def __init__(self, submitted: Submitted, stream: bool) -> None:
-        self._name, self._model, self._generations, self._serving = submitted
+        self._trail, self._model, self._serving = submitted
+        self._name, self._generations = self._trail.name, self._trail.generations
         self._streamed = stream
         self._turn = asyncio.Lock()  # among the prompts
         self._started = self._wrote = False
@@ -60,27 +56,23 @@ class Reply(ABC):
     @abstractmethod
     def _tokens_out(self) -> int: ...
 
-    def _tokens_in(self) -> tuple[int, int]:
-        """All, and those that were cached."""
-        generations = self._generations
-        return sum(len(each.prompt) for each in generations), sum(each.cached_tokens for each in generations)
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, self._send = time.monotonic(), send
+        self._send = send
         try:
             await self._relay(receive)
         except Exception as error:
             if not self._started:
                 raise
-            await self._write(self._failure_event(report(error, self._name)), last=True)
+            self._trail.status = (failure := report(error, self._name)).status
+            await self._write(self._failure_event(failure), last=True)
             return
+        finally:
+            self._trail.tokens_out = self._tokens_out()
         pieces = list(self._ending())
         if not self._streamed:
             size = scope["reply_bytes"] = sum(map(len, pieces))
             await self._start({"content-type": "application/json", "content-length": size})
         await self._write_pieces(pieces, last=True)
-        counts = self._tokens_in()[0], self._tokens_out()
-        log.info("%s: %d tokens in, %d out, %.2f s", self._name, *counts, time.monotonic() - began)
 
     async def _relay(self, receive: Receive) -> None:
         """Each prompt has a task that writes for itself, so a token costs one wake-up and no queue."""

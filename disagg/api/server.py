@@ -7,6 +7,7 @@ import os
 import socket
 from pathlib import Path
 
+from disagg.api.access import across_origins, tls_context
 from disagg.api.app import Api
 from disagg.api.connections import Acceptor
 from disagg.api.frontend import FrontEnd
@@ -30,7 +31,8 @@ class HttpServer:
         self._timeout, self._patience = options.shutdown_timeout, options.body_timeout
         self._client = RouterClient(spec.router, spec.key, hello, options.worker_wait)
         self.frontend = FrontEnd(Path(spec.folder), self._client, options)
-        self.app = Api(self.frontend, options, spec.api_key)
+        self.app = Api(self.frontend, options, spec.keys)
+        self._outermost, self._tls = across_origins(self.app, options), tls_context(options)
         self._finishing: asyncio.Future[None] = asyncio.Future()
         self._ending: asyncio.Future[None] = asyncio.Future()
 
@@ -56,6 +58,7 @@ class HttpServer:
         self.finish()
         if (await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS))[0]:
             http.result()
+        self.app.close()
         if error:
             raise error
 
@@ -64,5 +67,5 @@ class HttpServer:
             async with asyncio.timeout(_JOIN_SECONDS):
                 while not (self._client.session.joined or self._finishing.done()):
                     await asyncio.sleep(0.005)
-        self.acceptor = Acceptor(self.app, sock, self._finishing, self._patience)
+        self.acceptor = Acceptor(self._outermost, sock, self._finishing, self._patience, self._tls)
         await self.acceptor.serve([])

@@ -24,13 +24,17 @@ class Spliced:
                     pieces.append(b"," * (len(pieces) > 1) + to_json(value)[1:-1])
             elif name in _TEXTS and value is not None:
                 self._fields.setdefault(name, [b'"']).append(to_json(value)[1:-1])
-            else:
+            elif not isinstance(self._fields.get(name), list):
                 self._fields[name] = to_json(value)
 
     def pieces(self) -> Iterator[bytes]:
         yield b"{"
+        yield from self.members()
+        yield b"}"
+
+    def members(self, *, first: bool = True) -> Iterator[bytes]:
         for number, (name, value) in enumerate(self._fields.items()):
-            yield b'%b"%b":' % (b"," * bool(number), name.encode())
+            yield b'%b"%b":' % (b"," * bool(number or not first), name.encode())
             if isinstance(value, Spliced):
                 yield from value.pieces()
             elif isinstance(value, list):
@@ -38,4 +42,3 @@ class Spliced:
                 yield b"]" if value[0] == b"[" else b'"'
             else:
                 yield value
-        yield b"}"

@@ -8,9 +8,9 @@ from typing import Any
 from disagg.checkpoint.config import Config, read_json
 from disagg.errors import DisaggError
 
-__all__ = ["ModelFacts", "read_facts"]
+__all__ = ["SAMPLING_FIELDS", "ModelFacts", "read_facts"]
 
-_SAMPLING_FIELDS = {
+SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -40,13 +40,9 @@ def read_facts(folder: Path, tokenizer_eos: int | None = None) -> ModelFacts:
     vocab_size = config.size("vocab_size")
     named = [generation.get("eos_token_id"), *config.eos_token_ids, tokenizer_eos]
     ends = [token for value in named for token in _token_ids(value) if 0 <= token < vocab_size]
-    defaults = {ours: generation.get(name) for name, ours in _SAMPLING_FIELDS.items()}
-    return ModelFacts(
-        vocab_size,
-        config.max_positions,
-        tuple(dict.fromkeys(ends)),
-        {name: value for name, value in defaults.items() if value is not None},
-    )
+    defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in SAMPLING_FIELDS.items()}
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    return ModelFacts(vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults)
 
 
 def _token_ids(value: Any) -> list[int]:

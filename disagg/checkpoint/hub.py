@@ -3,23 +3,15 @@
 import contextlib
 import glob
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES, overlay
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
 from disagg.errors import DisaggError
-
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
+from disagg.options import FileOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,38 +22,56 @@ class Checkpoint:
     folder: Path
     commit: str | None = None  # None for a folder of the user's
     listing: list[str] | None = None  # the hub's files at that commit; None if the hub did not answer
+    cache: str | None = None  # the hub client's folder, if not its default
 
     def fetch_weights(self) -> None:
         if self.commit:
-            _download(self.name, self.commit, [INDEX], self.listing)
-            shards = map(glob.escape, shard_names(self.folder))
-            _download(self.name, self.commit, [SINGLE, *shards], self.listing)
+            folder = _download(self.name, self.commit, [INDEX], self.listing, self.cache)
+            shards = map(glob.escape, shard_names(folder))
+            _download(self.name, self.commit, [SINGLE, *shards], self.listing, self.cache)
         weight_files(self.folder)
 
 
-def resolve(model: str, revision: str | None = None) -> Checkpoint:
+def resolve(model: str, revision: str | None = None, files: FileOptions | None = None) -> Checkpoint:
     """A model that we can run, with every file but its weights. A branch or tag becomes a commit here."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
-        if revision:
-            log.warning("the revision is ignored, since %s is a folder", model)
-        if not (folder / "config.json").exists() and (cause := other_format(map(str, folder.iterdir()))):
-            raise DisaggError(f"cannot load model {model}: {cause}")
-        # Links stay unresolved, so that pointing one at new weights takes effect when a worker restarts.
-        checkpoint = Checkpoint(model, folder.absolute())
-    elif folder.exists() or model.startswith((".", "/", "~")):
-        cause = other_format([model]) if folder.exists() else None
-        raise DisaggError(f"model {model} is not a folder" + (f": {cause}" if cause else ""))
-    else:
-        listing = _list_files(model, revision)
-        if listing is not None and (cause := other_format(listing)):
-            raise DisaggError(f"cannot fetch model {model}: {cause}")
-        if listing is not None and "config.json" not in listing:
-            raise DisaggError(f"cannot fetch model {model}: it has no config.json")
-        folder = _download(model, revision, _SMALL_FILES, listing)
-        checkpoint = Checkpoint(model, folder, folder.name, listing)
+    files = files or FileOptions()
+    checkpoint = _find(model, revision, [*CONFIG_FILES, *TOKENIZER_FILES], files.download_dir)
+    tokenizer = checkpoint.folder
+    if files.tokenizer or files.tokenizer_revision:
+        name = files.tokenizer or model
+        own_revision = files.tokenizer_revision or (checkpoint.commit if name == model else None)
+        tokenizer = _find(name, own_revision, TOKENIZER_FILES, files.download_dir).folder
+        if not (tokenizer / "tokenizer.json").exists():
+            raise DisaggError(f"cannot load the tokenizer of {name}: it has no tokenizer.json")
+    checkpoint = replace(checkpoint, folder=overlay(checkpoint.folder, tokenizer, files))
     Config(checkpoint.folder)
     return checkpoint
+
+
+def _find(name: str, revision: str | None, wanted: list[str], cache: str | None) -> Checkpoint:
+    """It must have the first of the files that are `wanted`."""
+    folder, is_model = Path(name).expanduser(), wanted[0] == "config.json"
+    if name and folder.is_dir():
+        if revision:
+            log.warning("the revision is ignored, since %s is a folder", name)
+        if (
+            is_model
+            and not (folder / wanted[0]).exists()
+            and (cause := other_format(map(str, folder.iterdir())))
+        ):
+            raise DisaggError(f"cannot load model {name}: {cause}")
+        # Links stay unresolved, so that pointing one at new weights takes effect when a worker restarts.
+        return Checkpoint(name, folder.absolute())
+    if folder.exists() or name.startswith((".", "/", "~")):
+        cause = other_format([name]) if folder.exists() else None
+        raise DisaggError(f"model {name} is not a folder" + (f": {cause}" if cause else ""))
+    listing = _list_files(name, revision, cache)
+    if is_model and listing is not None and (cause := other_format(listing)):
+        raise DisaggError(f"cannot fetch model {name}: {cause}")
+    if listing is not None and wanted[0] not in listing:
+        raise DisaggError(f"cannot fetch model {name}: it has no {wanted[0]}")
+    folder = _download(name, revision, wanted, listing, cache)
+    return Checkpoint(name, folder, folder.name, listing, cache)
 
 
 def fetch(model: str, *, weights: bool = True) -> Path:
@@ -72,7 +82,7 @@ def fetch(model: str, *, weights: bool = True) -> Path:
     return checkpoint.folder
 
 
-def _list_files(model: str, revision: str | None) -> list[str] | None:
+def _list_files(model: str, revision: str | None, cache: str | None) -> list[str] | None:
     """Unlike a download, this question has a time limit. Without an answer, only the cache is used."""
     from huggingface_hub import constants, errors, model_info
 
@@ -80,7 +90,7 @@ def _list_files(model: str, revision: str | None) -> list[str] | None:
         files = model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
         with contextlib.suppress(DisaggError):  # it may have been cached while it was still to be had
-            _download(model, revision, [], None)
+            _download(model, revision, [], None, cache)
             return None
         raise _explain(error, model, revision) from None
     except Exception as error:  # the client lets its HTTP library's own errors through
@@ -89,7 +99,9 @@ def _list_files(model: str, revision: str | None) -> list[str] | None:
     return [file.rfilename for file in files or ()]
 
 
-def _download(model: str, revision: str | None, patterns: list[str], listing: list[str] | None) -> Path:
+def _download(
+    model: str, revision: str | None, patterns: list[str], listing: list[str] | None, cache: str | None
+) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -101,7 +113,12 @@ def _download(model: str, revision: str | None, patterns: list[str], listing: li
         # With a file that is sure to exist, the client does not warn that nothing matched.
         wanted, offline = ["config.json", *patterns], listing is None
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=wanted, local_files_only=offline, tqdm_class=DelayedBar
+            model,
+            revision=revision,
+            allow_patterns=wanted,
+            cache_dir=cache,
+            local_files_only=offline,
+            tqdm_class=DelayedBar,
         )
         return Path(folder)
     except Exception as error:

@@ -12,6 +12,7 @@ from disagg.checkpoint.config import read_json
 from disagg.errors import DisaggError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_LINK = ".disagg-weights"  # in a folder that overlay.py has made
 
 _PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|backbone)\.")
 
@@ -36,6 +37,8 @@ def shard_names(folder: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that a checkpoint consists of, all of which exist."""
+    if (folder / WEIGHTS_LINK).is_symlink():
+        folder = (folder / WEIGHTS_LINK).readlink()
     names = [SINGLE] if (folder / SINGLE).exists() else shard_names(folder) or [SINGLE]
     for name in names:
         if not (folder / name).is_file():

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from disagg.cli.parsing import Command
 from disagg.errors import DisaggError
 
 __all__ = ["main"]
@@ -15,6 +16,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "generate": ("disagg.cli.generate:command", "Answer prompts through a prefill and a decode worker."),
     "serve": ("disagg.cli.serve:command", "Start the router and its workers, and serve the OpenAI API."),
+    "run-batch": ("disagg.cli.run_batch:command", "Answer a batch file in OpenAI's format."),
     "router": ("disagg.cli.router:command", "Start a router and its API, without workers."),
     "frontend": ("disagg.cli.frontend:command", "Serve the API for a router that runs elsewhere."),
     "prefill": ("disagg.cli.worker:prefill", "Start a prefill worker and join a router."),
@@ -40,11 +42,11 @@ _BENCH_EXTRA = ("aiohttp", "matplotlib", "transformers")
 
 
 def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str) -> typer.Typer:
-    group = typer.Typer(help=summary, no_args_is_help=True, add_completion=False)
+    group = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
     for name, (target, short_help) in commands.items():
         module, function = target.split(":")
         callback = getattr(importlib.import_module(module), function) if name in named else lambda: None
-        group.command(name, short_help=short_help)(callback)
+        group.command(name, cls=Command, short_help=short_help)(callback)
     return group
 
 

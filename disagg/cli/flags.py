@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 
 from disagg.net import KEY_VARIABLE
-from disagg.options import SIZES
+from disagg.options import SIZES, ApiKeys
 
 Given = dict[str, Any]  # only the flags that were on the command line
 Command = Callable[..., None]
@@ -21,9 +22,33 @@ KeyFile = Annotated[Path | None, typer.Option(help=f"The cluster key's file; or 
 Advertise = Annotated[str | None, typer.Option(help="The address that peers use, if not the one bound.")]
 PREFILL_TP = typer.Option(help="Ranks of each prefill worker.", show_default="1")
 DECODE_TP = typer.Option(help="Ranks of each decode worker.", show_default="1")
-ServerKey = Annotated[
-    str | None, typer.Option(envvar=["DISAGG_API_KEY", "VLLM_API_KEY"], help="Clients must send this key.")
+TP = typer.Option("--tensor-parallel-size", "-tp", help="Ranks of every worker.", show_default="1")
+ServerKeys = Annotated[
+    list[str] | None, typer.Option(help="Clients must send one of these keys; or set DISAGG_API_KEY.")
 ]
+AdminKey = Annotated[
+    str | None, typer.Option(envvar="DISAGG_ADMIN_KEY", help="The only key that may drain or change workers.")
+]
+
+# Help shows a field under the title of the nearest of these before it.
+_TITLES = {
+    "host": "Server",
+    "max_requests": "Bounds on requests",
+    "chat_template": "Answers",
+    "allowed_origins": "Browsers and TLS",
+    "otlp_traces_endpoint": "Server",
+    "transport": "Engine",
+    "max_model_len": "Engine: memory and steps",
+}
+
+
+def api_keys(clients: list[str] | None, admin: str | None) -> ApiKeys:
+    variable = os.environ.get("DISAGG_API_KEY") or os.environ.get("VLLM_API_KEY", "")
+    return ApiKeys.of(clients or [variable], admin)
+
+
+def given(**values: Any) -> Given:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
@@ -34,17 +59,18 @@ def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
         def wrapper(**arguments: Any) -> None:
             for group, kind in groups.items():
                 values = {field.name: arguments.pop(field.name) for field in fields(kind)}
-                arguments[group] = {name: value for name, value in values.items() if value is not None}
+                arguments[group] = given(**{name: value for name, value in values.items() if value != []})
             command(**arguments)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         for group, kind in groups.items():
-            hints = get_type_hints(kind, include_extras=True)
+            hints, title = get_type_hints(kind, include_extras=True), group.title()
             for field in fields(kind):
+                title = _TITLES.get(field.name, title)
                 hint, help_text = get_args(hints[field.name])
                 hint = str if field.name in SIZES else hint
                 shown = field.default is not None and str(field.default)
-                option = typer.Option(help=help_text, show_default=shown, rich_help_panel=group.title())
+                option = typer.Option(help=help_text, show_default=shown, rich_help_panel=title)
                 annotation = Annotated[hint | None, option]  # type: ignore[valid-type]
                 only = inspect.Parameter.KEYWORD_ONLY
                 parameters.append(inspect.Parameter(field.name, only, default=None, annotation=annotation))

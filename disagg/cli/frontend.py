@@ -6,25 +6,28 @@ from typing import Annotated
 import typer
 
 from disagg import net
-from disagg.cli.flags import Given, KeyFile, Model, Revision, ServerKey, with_flags
+from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
-from disagg.options import FrontEndOptions
+from disagg.options import FileOptions, FrontEndOptions
 
 
-@with_flags(server=FrontEndOptions)
+@with_flags(server=FrontEndOptions, files=FileOptions)
 def command(
     model: Model,
     router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
-    api_key: ServerKey = None,
+    api_key: ServerKeys = None,
+    admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
     revision: Revision = None,
     *,
     server: Given,
+    files: Given,
 ) -> None:
     """Serve the API for a router that runs elsewhere. Its streams outlive that router."""
     configure_logging("supervisor", logging.INFO)
     net.split_address(router)
-    service = Server(model, revision, FrontEndOptions(**server), net.read_key(cluster_key_file), api_key)
+    keys = net.read_key(cluster_key_file), api_keys(api_key, admin_key)
+    service = Server(model, revision, FileOptions(**files), FrontEndOptions(**server), *keys)
     logging.getLogger(__name__).info("listening at %s; joining %s", service.url, router)
     service.join(router, lambda _: print(f"Serving {model} at {service.url}", flush=True))

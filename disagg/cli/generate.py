@@ -6,20 +6,19 @@ import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from disagg.cli.flags import DECODE_TP, PREFILL_TP, Given, Model, Revision, with_flags
-from disagg.cli.prompts import Prompt, read_prompts
+from disagg.cli.flags import DECODE_TP, PREFILL_TP, Given, Model, Revision, given, with_flags
+from disagg.cli.prompts import Line, read_prompts
 from disagg.errors import DisaggError, InvalidRequestError
-from disagg.llm import LLM, Output
-from disagg.options import EngineOptions, Policy
+from disagg.llm import LLM
+from disagg.options import EngineOptions, FileOptions, Policy
+from disagg.outputs import Output
 from disagg.protocol.sampling_params import SamplingParams
 
 _DEFAULT_MAX_TOKENS = 256
 
 
-@with_flags(engine=EngineOptions)
+@with_flags(files=FileOptions, engine=EngineOptions)
 def command(
     model: Model,
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
@@ -42,19 +41,20 @@ def command(
     policy: Annotated[Policy, typer.Option(help="strict hands off every request.")] = "strict",
     revision: Revision = None,
     *,
+    files: Given,
     engine: Given,
 ) -> None:
     """Answer prompts through a prefill and a decode worker."""
-    named: dict[str, Prompt] = {f"prompt {number}": text for number, text in enumerate(prompts or [], 1)}
-    named |= read_prompts(source) if source is not None else {}
-    if not named:
-        raise DisaggError("no prompt is given: pass PROMPT or --input")
-    for where, prompt in named.items():
-        if not prompt:
-            raise DisaggError(f"{where}: the prompt is empty")
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
     )
+    named = {f"prompt {number}": Line(text, params) for number, text in enumerate(prompts or [], 1)}
+    named |= read_prompts(source, params) if source is not None else {}
+    if not named:
+        raise DisaggError("no prompt is given: pass PROMPT or --input")
+    for where, line in named.items():
+        if not line.prompt:
+            raise DisaggError(f"{where}: the prompt is empty")
     with LLM(
         model,
         prefill,
@@ -63,9 +63,10 @@ def command(
         prefill_tp=prefill_tp,
         decode_tp=decode_tp,
         revision=revision,
+        **files,
         **engine,
     ) as llm:
-        requests = [_prepare(llm, where, prompt, params, chat) for where, prompt in named.items()]
+        requests = [_prepare(llm, where, line, chat) for where, line in named.items()]
         tokens, each_params = zip(*requests, strict=True)
         if len(requests) == 1 and not as_json:
             outputs = llm.generate(
@@ -73,15 +74,13 @@ def command(
             )
             print(flush=True)
         else:
-            with _Printer(len(requests), as_json) as printer:
-                outputs = llm.generate(tokens, each_params, on_output=printer.add)
+            outputs = llm.generate(tokens, each_params, on_output=_Printer([*named.values()], as_json).add)
     if not as_json:
         print(_summary(outputs), file=sys.stderr)
 
 
-def _prepare(
-    llm: LLM, where: str, prompt: Prompt, params: SamplingParams, chat: bool
-) -> tuple[list[int], SamplingParams]:
+def _prepare(llm: LLM, where: str, line: Line, chat: bool) -> tuple[list[int], SamplingParams]:
+    prompt, params, _ = line
     try:
         if isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]
@@ -92,37 +91,27 @@ def _prepare(
     return prompt, dataclasses.replace(params, max_tokens=params.max_tokens or min(room, _DEFAULT_MAX_TOKENS))
 
 
-class _Printer(Progress):
-    """Prints outputs in the order of their prompts, as early as it can, under a progress bar."""
+class _Printer:
+    """Prints outputs in the order of their prompts, as early as it can."""
 
-    def __init__(self, total: int, as_json: bool) -> None:
-        console = Console(stderr=True)
-        super().__init__(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-            disable=not console.is_terminal,
-        )
-        self._task, self._as_json = self.add_task("Generating", total=total), as_json
+    def __init__(self, lines: list[Line], as_json: bool) -> None:
+        self._lines, self._as_json = lines, as_json
         self._early: dict[int, Output] = {}
         self._next = 0
 
     def add(self, index: int, output: Output) -> None:
-        self.advance(self._task)
         self._early[index] = output
         while ready := self._early.pop(self._next, None):
+            named = given(custom_id=self._lines[self._next].custom_id)
             self._next += 1
             if self._as_json:
-                record = {
-                    "text": ready.text,
-                    "token_ids": ready.token_ids,
-                    "finish_reason": ready.finish_reason,
-                }
-                print(json.dumps(record | {"handoff": ready.handoff and vars(ready.handoff)}), flush=True)
+                record = {name: getattr(ready, name) for name in ("text", "token_ids", "finish_reason")}
+                print(
+                    json.dumps(named | record | {"handoff": ready.handoff and vars(ready.handoff)}),
+                    flush=True,
+                )
             else:
-                print(f"[{self._next}] {ready.text}", flush=True)
+                print(f"[{named.get('custom_id', self._next)}] {ready.text}", flush=True)
 
 
 def _summary(outputs: list[Output]) -> str:

@@ -6,7 +6,9 @@ from urllib.parse import quote
 
 import typer
 
+from disagg.cli.flags import AdminKey
 from disagg.client import DEFAULT_URL, ApiKey, Url, call
+from disagg.errors import DisaggError
 from disagg.protocol.messages import Role
 
 Worker = Annotated[
@@ -19,14 +21,31 @@ _POLL_SECONDS = 0.1
 def drain(
     worker: Worker,
     wait: Annotated[bool, typer.Option(help="Return only when the worker has left.")] = True,
+    replaced: Annotated[bool, typer.Option("--replaced", help="Wait until another has joined, too.")] = False,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds that the other may take.")] = 600,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Move a worker's requests elsewhere, then stop it. `disagg serve` starts a fresh one in its place."""
-    call(url, f"/workers/{quote(worker, safe='')}/drain", api_key, {})
-    while wait and any(w["id"] == worker and w["draining"] for w in call(url, "/status", api_key)["workers"]):
+    key = admin_key or api_key
+
+    def workers() -> dict[tuple[str, str, int], bool]:
+        return {(w["id"], w["host"], w["pid"]): w["draining"] for w in call(url, "/status", key)["workers"]}
+
+    before = workers()
+    call(url, f"/workers/{quote(worker, safe='')}/drain", key, {})
+    while (wait or replaced) and any(each[0] == worker and draining for each, draining in workers().items()):
         time.sleep(_POLL_SECONDS)
-    print(f"{worker} {'has left' if wait else 'is draining'}")
+    print(f"{worker} {'has left' if wait or replaced else 'is draining'}", flush=True)
+    deadline = time.monotonic() + timeout
+    while replaced:
+        if new := workers().keys() - before.keys():
+            print(f"{min(new)[0]} has joined")
+            return
+        if time.monotonic() > deadline:
+            raise DisaggError(f"no worker has joined in the place of {worker} within {timeout:g} s")
+        time.sleep(_POLL_SECONDS)
 
 
 def role(
@@ -34,7 +53,8 @@ def role(
     role: Annotated[Role, typer.Argument(show_default=False)],
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Change a worker's role, until it next joins."""
-    call(url, f"/workers/{quote(worker, safe='')}/role", api_key, {"role": role})
+    call(url, f"/workers/{quote(worker, safe='')}/role", admin_key or api_key, {"role": role})
     print(f"{worker} is now a {role} worker")

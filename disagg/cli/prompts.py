@@ -1,45 +1,39 @@
-"""Reads prompts from JSON Lines."""
+"""The prompts of `disagg generate --input`."""
 
-import io
-import json
-import sys
-from pathlib import Path
+import dataclasses
+from typing import Any, NamedTuple
 
+from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
+from disagg.protocol.sampling_params import SamplingParams
 
-Prompt = str | list[int]
+# The command prints only the tokens of one sample.
+_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"n", "logprobs", "prompt_logprobs"}
 
 
-def read_prompts(source: str) -> dict[str, Prompt]:
-    """Each prompt of a file, or of standard input for `-`, under the name of its line."""
-    name = "standard input" if source == "-" else source
-    try:
-        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise DisaggError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise DisaggError(f"{name}, line {number}: not UTF-8 or UTF-16") from None
+class Line(NamedTuple):
+    prompt: str | list[int]
+    params: SamplingParams
+    custom_id: Any = None
+
+
+def read_prompts(source: str, params: SamplingParams) -> dict[str, Line]:
+    """Each under the name of its line, which may change the `params`."""
     prompts = {}
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        # Files that were joined with `cat` have a byte-order mark at the start of each part.
-        if line := line.removeprefix("\ufeff").strip():
-            where = f"{name}, line {number}"
-            prompts[where] = _parse(line, where)
+    for number, text in read_lines(source).items():
+        where = f"{name_of(source)}, line {number}"
+        try:
+            prompts[where] = _line(parse(text), params)
+        except DisaggError as error:
+            raise DisaggError(f"{where}: {error}") from None
     if not prompts:
-        raise DisaggError(f"{name} holds no prompt")
+        raise DisaggError(f"{name_of(source)} holds no prompt")
     return prompts
 
 
-def _parse(line: str, where: str) -> Prompt:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise DisaggError(f"{where}: not JSON ({error.msg}, at column {error.colno})") from None
-    except (ValueError, RecursionError):
-        raise DisaggError(f"{where}: nested too deeply, or a number is too long") from None
+def _line(record: Any, params: SamplingParams) -> Line:
     prompt = record.get("prompt") if isinstance(record, dict) else None
-    if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
-        return prompt
-    raise DisaggError(f'{where}: expected {{"prompt": text or a list of token ids}}')
+    if not isinstance(prompt, str) and not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+        raise DisaggError('expected {"prompt": text or a list of token ids}')
+    changes = {name: record[name] for name in record.keys() & _FIELDS if record[name] is not None}
+    return Line(prompt, dataclasses.replace(params, **changes), record.get("custom_id"))

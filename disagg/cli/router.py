@@ -6,28 +6,31 @@ from typing import Annotated
 import typer
 
 from disagg import net
-from disagg.cli.flags import Given, KeyFile, Model, Revision, ServerKey, with_flags
+from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
-from disagg.options import ServerOptions
+from disagg.options import FileOptions, ServerOptions
 from disagg.protocol.frontend import ServerState
 
 
-@with_flags(server=ServerOptions)
+@with_flags(server=ServerOptions, files=FileOptions)
 def command(
     model: Model,
     max_model_len: Annotated[int | None, typer.Option(help="Most tokens of a prompt and its answer.")] = None,
-    api_key: ServerKey = None,
+    api_key: ServerKeys = None,
+    admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
     revision: Revision = None,
     *,
     server: Given,
+    files: Given,
 ) -> None:
     """Start a router and its API. Workers join it at --control, which is 127.0.0.1:7100 by default."""
     configure_logging("supervisor", logging.INFO)
     server.setdefault("control", net.DEFAULT_CONTROL)
     settings = ServerOptions(**server)
-    service = Server(model, revision, settings, net.read_key(cluster_key_file), api_key)
+    keys = net.read_key(cluster_key_file), api_keys(api_key, admin_key)
+    service = Server(model, revision, FileOptions(**files), settings, *keys)
 
     def ready(state: ServerState, address: str) -> None:
         print(f"Workers can join at {address}\nServing {model} at {service.url}", flush=True)

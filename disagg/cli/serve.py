@@ -4,26 +4,35 @@ import dataclasses
 import logging
 import secrets
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from disagg import net
-from disagg.cli.flags import DECODE_TP, PREFILL_TP, Advertise, Given, KeyFile, Revision, ServerKey, with_flags
+from disagg.cli.flags import (
+    DECODE_TP,
+    PREFILL_TP,
+    TP,
+    AdminKey,
+    Advertise,
+    Given,
+    KeyFile,
+    Revision,
+    ServerKeys,
+    api_keys,
+    given,
+    with_flags,
+)
 from disagg.errors import DisaggError
 from disagg.launcher.backends import open_backend
 from disagg.launcher.server import Server
 from disagg.launcher.topology import Backend, read_topology, resolve
 from disagg.logs import configure_logging
-from disagg.options import EngineOptions, ServerOptions, StoreOptions
+from disagg.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.protocol.frontend import ServerState
 
 
-def _given(**values: Any) -> Given:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-@with_flags(server=ServerOptions, engine=EngineOptions, store=StoreOptions)
+@with_flags(server=ServerOptions, files=FileOptions, engine=EngineOptions, store=StoreOptions)
 def command(
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
     prefill: Annotated[
@@ -31,25 +40,29 @@ def command(
         typer.Option(help="Prefill workers; 0 is no split.", show_default="1, if a GPU is left for it"),
     ] = None,
     decode: Annotated[int | None, typer.Option(help="Decode workers.", show_default="1")] = None,
+    tp: Annotated[int | None, TP] = None,
     prefill_tp: Annotated[int | None, PREFILL_TP] = None,
     decode_tp: Annotated[int | None, DECODE_TP] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML topology. Flags win over it.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML topology, or vLLM's YAML. Flags win.")] = None,
     backend: Annotated[Backend | None, typer.Option(help="Where workers run.", show_default="local")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and start nothing.")] = False,
-    api_key: ServerKey = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, check it, and stop.")] = False,
+    api_key: ServerKeys = None,
+    admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
     advertise: Advertise = None,
     revision: Revision = None,
     *,
     server: Given,
+    files: Given,
     engine: Given,
     store: Given,
 ) -> None:
     """Start the router and its workers, and serve the OpenAI API."""
-    flags = _given(model=model, revision=revision, backend=backend, server=server, engine=engine, store=store)
+    flags = given(model=model, revision=revision, backend=backend, server=server, files=files, store=store)
     flags |= {
-        "prefill": _given(workers=prefill, tp=prefill_tp),
-        "decode": _given(workers=decode, tp=decode_tp),
+        "engine": engine | given(tp=tp),
+        "prefill": given(workers=prefill, tp=prefill_tp),
+        "decode": given(workers=decode, tp=decode_tp),
     }
     topology = resolve(read_topology(config) if config else {}, flags)
     if topology.model is None:
@@ -57,14 +70,15 @@ def command(
     configure_logging("supervisor", logging.INFO)
     with open_backend(topology.model, topology, advertise) as launch:
         if dry_run:
-            print(launch.layout)
-            return
+            print(launch.layout, flush=True)
         private = net.join_address(launch.router_host or "127.0.0.1", 0)
         settings = dataclasses.replace(topology.server, control=topology.server.control or private)
         # With no control address nobody else is meant to join, so other users are shut out.
         joinable = bool(topology.server.control)
         key = net.read_key(cluster_key_file) or (b"" if joinable else secrets.token_bytes(32))
-        service = Server(topology.model, topology.revision, settings, key, api_key)
+        service = Server(
+            topology.model, topology.revision, topology.files, settings, key, api_keys(api_key, admin_key)
+        )
 
         def ready(state: ServerState, address: str) -> None:
             print(launch.layout)
@@ -76,4 +90,7 @@ def command(
 
         lengths = [group.options.max_model_len for group in topology.groups if group.count]
         longest = max(filter(None, lengths)) if all(lengths) else None
-        service.run(settings, launch, ready, longest)
+        if dry_run:
+            service.rehearse(settings, launch, longest)
+        else:
+            service.run(settings, launch, ready, longest)

@@ -7,14 +7,13 @@ from typing import Annotated
 
 import typer
 
-from disagg import net
+from disagg import net, process
 from disagg.cli.flags import Advertise, Given, KeyFile, Model, Revision, with_flags
 from disagg.logs import configure_logging
-from disagg.options import StoreOptions, StoreSpec, Transport
-from disagg.store.store import serve
+from disagg.options import FileOptions, StoreOptions, StoreSpec, Transport
 
 
-@with_flags(store=StoreOptions)
+@with_flags(store=StoreOptions, files=FileOptions)
 def command(
     model: Model,
     router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
@@ -30,12 +29,14 @@ def command(
     revision: Revision = None,
     *,
     store: Given,
+    files: Given,
 ) -> None:
     """Keep a router's prefixes in memory and on disk. It needs no weights. SIGTERM lets it finish writing."""
     spec = StoreSpec(
         id=store_id or f"store-{socket.gethostname()}-{os.getpid()}",
         model=model,
         revision=revision,
+        files=FileOptions(**files),
         options=StoreOptions(**store),
         transport=transport,
         router=router,
@@ -44,4 +45,7 @@ def command(
         advertise=advertise,
     )
     configure_logging(spec.id, logging.INFO)
+    with process.importing():
+        from disagg.store.store import serve
+
     serve(spec)

@@ -15,7 +15,7 @@ from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
 from disagg.logs import configure_logging
-from disagg.options import EngineOptions
+from disagg.options import EngineOptions, FileOptions
 from disagg.protocol.messages import Role
 from disagg.worker import affinity
 
@@ -26,7 +26,7 @@ def _fail(why: str) -> NoReturn:
 
 
 def _command(role: Role) -> Command:
-    @with_flags(engine=EngineOptions)
+    @with_flags(files=FileOptions, engine=EngineOptions)
     def command(
         model: Model,
         router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
@@ -42,6 +42,7 @@ def _command(role: Role) -> Command:
         cluster_key_file: KeyFile = None,
         revision: Revision = None,
         *,
+        files: Given,
         engine: Given,
     ) -> None:
         """Start a worker on the cores and first GPUs that it may use. SIGTERM drains it."""
@@ -52,6 +53,7 @@ def _command(role: Role) -> Command:
             plan(model, [Group(role, 1, tp, options)], Hardware.detect())[0],
             id=worker_id or f"{role}-{socket.gethostname()}-{os.getpid()}",
             revision=revision,
+            files=FileOptions(**files),
             router=router,
             key=net.read_key(cluster_key_file),
             core_group="",

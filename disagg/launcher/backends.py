@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Launch:
     start: Callable[[WorkerSpec], Running]
     router_host: str | None = None  # how workers reach this host, if they run elsewhere
     store: StoreSpec | None = None  # still without its model and router
+    rehearse: Callable[[Checkpoint, bytes], None] = lambda checkpoint, key: None  # raises what workers would
 
 
 @contextlib.contextmanager
@@ -43,8 +45,17 @@ def open_backend(model: str, topology: Topology, advertise: str | None) -> Itera
 
         def prepare(checkpoint: Checkpoint) -> list[WorkerSpec]:
             """Each node downloads the router's commit for itself, or finds a folder at the same path."""
-            name = checkpoint.name if checkpoint.commit else str(checkpoint.folder)
-            return [dataclasses.replace(s.spec, model=name, revision=checkpoint.commit) for s in assignments]
+            name = checkpoint.name if checkpoint.commit else os.path.abspath(os.path.expanduser(model))
+            return [
+                dataclasses.replace(each.spec, model=name, revision=checkpoint.commit, files=topology.files)
+                for each in assignments
+            ]
+
+        def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
+            from disagg.worker.rehearsal import empty_runner
+
+            for spec in _one_of_each([each.spec for each in assignments]):
+                empty_runner(dataclasses.replace(spec, model=str(checkpoint.folder)))
 
         yield Launch(
             describe_cluster(assignments),
@@ -52,6 +63,7 @@ def open_backend(model: str, topology: Topology, advertise: str | None) -> Itera
             lambda spec: ray_backend.RayWorker(spec, homes[spec.id]),
             address,
             _store(topology, address, None),
+            rehearse,
         )
 
 
@@ -61,15 +73,25 @@ def _local(model: str, topology: Topology, advertise: str | None) -> Launch:
     specs = plan(model, groups, hardware)
     layout = "\n".join(filter(None, [describe(specs), textwrap.fill(why, 100), idle_gpus(specs, hardware)]))
     host = net.split_address(topology.server.control or "127.0.0.1:0")[0]
+    specs = [
+        dataclasses.replace(s, files=topology.files.applied(), host=host, advertise=advertise) for s in specs
+    ]
 
     def prepare(checkpoint: Checkpoint) -> list[WorkerSpec]:
         fetch_for(specs, checkpoint)
-        return [
-            dataclasses.replace(spec, model=str(checkpoint.folder), host=host, advertise=advertise)
-            for spec in specs
-        ]
+        return [dataclasses.replace(spec, model=str(checkpoint.folder)) for spec in specs]
 
-    return Launch(layout, prepare, start_local, store=_store(topology, host, advertise))
+    def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
+        from disagg.worker import rehearsal
+
+        for spec in _one_of_each(fetch_for(specs, checkpoint, download=False)):
+            rehearsal.rehearse(dataclasses.replace(spec, key=key))
+
+    return Launch(layout, prepare, start_local, None, _store(topology, host, advertise), rehearse)
+
+
+def _one_of_each(specs: list[WorkerSpec]) -> list[WorkerSpec]:
+    return list({spec.role: spec for spec in specs}.values())
 
 
 def _store(topology: Topology, host: str, advertise: str | None) -> StoreSpec | None:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,15 +13,26 @@ import msgspec
 from disagg import net, process
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.identity import identify
 from disagg.launcher.backends import Launch
 from disagg.launcher.local import start_local
 from disagg.launcher.members import FrontEndMember, RouterMember, StoreMember, WorkerMember, wait_until_saved
 from disagg.launcher.supervisor import Member, Supervisor
-from disagg.options import EngineOptions, FrontEndOptions, FrontEndSpec, RouterSpec, ServerOptions, WorkerSpec
+from disagg.options import (
+    ApiKeys,
+    EngineOptions,
+    FileOptions,
+    FrontEndOptions,
+    FrontEndSpec,
+    RouterSpec,
+    ServerOptions,
+    WorkerSpec,
+)
 from disagg.protocol.frontend import Attach, ServerState
 from disagg.protocol.identity import ModelIdentity
 from disagg.router.client import RouterClient
+from disagg.text import Tokenizer
 from disagg.text.template import read_template
 
 _EXIT_SECONDS = 1.0  # for a front end that has been told to end, before it is killed
@@ -48,16 +60,41 @@ class Server:
     """Claims the API's port at once, so that a clash is reported before a model is downloaded."""
 
     def __init__(
-        self, model: str, revision: str | None, options: FrontEndOptions, key: bytes, api_key: str | None
+        self,
+        model: str,
+        revision: str | None,
+        files: FileOptions,
+        options: FrontEndOptions,
+        key: bytes,
+        keys: ApiKeys,
     ) -> None:
-        self._model, self._revision, self._key, self._api_key = model, revision, key, api_key
+        self._resolve = partial(hub.resolve, model, revision, files)
+        self._key, self._keys = key, keys
         own = msgspec.convert(options, FrontEndOptions, from_attributes=True)
         template = options.chat_template and read_template(options.chat_template)
         self._options = dataclasses.replace(
-            own, served_model_name=options.served_model_name or model, chat_template=template
+            own, served_model_name=options.served_model_name or [model], chat_template=template
         )
+        scheme = "https" if options.ssl_certfile else "http"
         self._socket = net.bind(options.host, options.port)
-        self.url = f"http://{net.join_address(options.host, self._socket.getsockname()[1])}"
+        self.url = f"{scheme}://{net.join_address(options.host, self._socket.getsockname()[1])}"
+
+    def rehearse(self, settings: ServerOptions, launch: Launch, max_model_len: int | None) -> None:
+        """Raise what `run` would, short of downloading and loading the weights."""
+        from disagg.api.access import tls_context
+        from disagg.api.app import open_tracing
+        from disagg.store.folder import Folder
+        from disagg.store.store import folder_of
+
+        with self._socket, net.bind_control(settings.control or "127.0.0.1:0", self._key)[0]:
+            checkpoint = self._resolve()
+            router_spec(checkpoint, settings, self._key, max_model_len, [])
+            read_facts(checkpoint.folder, Tokenizer.load(checkpoint.folder).eos_id)
+            tls_context(settings)
+            open_tracing(settings)
+            launch.rehearse(checkpoint, self._key)
+            if launch.store and (path := folder_of(launch.store.options)) and path.exists():
+                Folder(path).close()
 
     def run(
         self,
@@ -70,7 +107,7 @@ class Server:
         launch = launch or Launch("", lambda _: [], start_local)
         listener, address = net.bind_control(settings.control or "127.0.0.1:0", self._key)
         with self._socket, listener:
-            checkpoint = hub.resolve(self._model, self._revision)
+            checkpoint = self._resolve()
             remote = net.reachable(address, launch.router_host)
             specs = [dataclasses.replace(s, router=remote, key=self._key) for s in launch.prepare(checkpoint)]
             spec = router_spec(checkpoint, settings, self._key, max_model_len, specs)
@@ -89,7 +126,7 @@ class Server:
     def join(self, router: str, ready: Callable[[ServerState], None]) -> None:
         """As front ends alone."""
         with self._socket:
-            checkpoint = hub.resolve(self._model, self._revision)
+            checkpoint = self._resolve()
             frontend = self._frontend(checkpoint, identify(checkpoint, None), router)
             asyncio.run(self._run(frontend, lambda _: [], ready))
 
@@ -100,7 +137,7 @@ class Server:
             folder=str(checkpoint.folder),
             router=router,
             key=self._key,
-            api_key=self._api_key,
+            keys=self._keys,
         )
 
     async def _run(

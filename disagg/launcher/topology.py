@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
-from disagg.options import EngineOptions, ServerOptions, StoreOptions
+from disagg.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.protocol.messages import Role
 
 VERSION = 1
@@ -21,10 +21,16 @@ Document = dict[str, Any]
 _ENGINE_KEYS = [each.name for each in fields(EngineOptions)]
 _TABLES = {
     "server": [each.name for each in fields(ServerOptions)],
+    "files": [each.name for each in fields(FileOptions)],
     "engine": _ENGINE_KEYS,
     "store": [each.name for each in fields(StoreOptions)],
     "prefill": ["workers", "tp", *_ENGINE_KEYS],
     "decode": ["workers", "tp", *_ENGINE_KEYS],
+}
+_PATHS = {
+    "server": ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"),
+    "files": ("download_dir", "tokenizer", "generation_config"),
+    "store": ("store_dir",),
 }
 
 
@@ -37,6 +43,7 @@ class Topology:
     groups: list[Group]
     chose_prefill: bool = True  # the user has said something of the prefill workers
     store: StoreOptions = field(default_factory=StoreOptions)
+    files: FileOptions = field(default_factory=FileOptions)
 
 
 def read_topology(path: Path) -> Document:
@@ -55,8 +62,10 @@ def read_topology(path: Path) -> Document:
         raise DisaggError(f"{path}: {error}") from None
     if document.get("model", "").startswith("."):
         document["model"] = str(path.resolve().parent / document["model"])
-    if document.get("store", {}).get("store_dir", "").startswith("."):
-        document["store"]["store_dir"] = str(path.resolve().parent / document["store"]["store_dir"])
+    for name, keys in _PATHS.items():
+        for key in keys:
+            if document.get(name, {}).get(key, "").startswith("."):
+                document[name][key] = str(path.resolve().parent / document[name][key])
     for table in (document.get(name, {}) for name in ("engine", "prefill", "decode")):
         drafts = table.get("speculative_config", "off")
         if isinstance(drafts, str):
@@ -89,7 +98,8 @@ def resolve(file: Document, flags: Document) -> Topology:
     store = StoreOptions(**file.get("store", {}) | flags.get("store", {}))
     store.check([group.options for group in groups])
     chose = bool(file.get("prefill") or flags.get("prefill") or server.policy == "strict")
-    return Topology(model, revision, backend, server, groups, chose, store)
+    files = FileOptions(**file.get("files", {}) | flags.get("files", {}))
+    return Topology(model, revision, backend, server, groups, chose, store, files)
 
 
 def _check_names(document: Document) -> None:

@@ -109,6 +109,13 @@ class ServerState(Message):
     cache: CacheForm | None = None  # that of the newest worker
 
 
+class Reached(Message):
+    """Another worker has begun to compute a request."""
+
+    id: int
+    worker: str
+
+
 class Answering(Message):
     """Comes before a request's first token."""
 
@@ -139,4 +146,4 @@ class Answer(Message):
 
 
 # In a `Scored` that is passed on, the request's id takes the place of the ticket.
-ToFrontEnd = Refused | ServerState | Scored | Answering | Drawn | HandedOff | Failed | Answer
+ToFrontEnd = Refused | ServerState | Scored | Reached | Answering | Drawn | HandedOff | Failed | Answer

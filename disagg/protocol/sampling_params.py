@@ -31,7 +31,13 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "repetition_penalty": (0, math.inf, False),
     "logprobs": (0, MAX_LOGPROBS, True),
     "prompt_logprobs": (0, MAX_LOGPROBS, True),
+    "truncate_prompt_tokens": (-1, _INT64, True),
 }
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
+_SWITCHES = (
+    *("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+    *("detokenize", "spaces_between_special_tokens"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +88,12 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     cache_salt: str = ""
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str | list[int]] = field(default_factory=list)  # texts, or their tokens
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
+    truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; left by default
+    detokenize: bool = True
+    spaces_between_special_tokens: bool = True  # no tokenizer that we read adds any
 
     def __post_init__(self) -> None:
         """Whatever passes here can be sent to a worker: numpy's numbers become Python's."""
@@ -91,21 +103,30 @@ class SamplingParams:
 
         for name, bounds in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or name not in ("max_tokens", "seed", "logprobs", "prompt_logprobs"):
+            if value is True and name.endswith("logprobs"):
+                put(name, 1)
+            elif value is not None or name not in _OPTIONAL:
                 put(name, _number(name, value, *bounds))
-        for name in ("top_p", "repetition_penalty"):
+        if self.seed == -1:
+            put("seed", None)
+        for name in ("top_p", "repetition_penalty", "truncate_prompt_tokens"):
             if getattr(self, name) == 0:
                 raise InvalidRequestError(f"{name} must be above 0", name)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        for name in _SWITCHES:
             if (value := getattr(self, name)) not in (True, False, None):
                 raise InvalidRequestError(f"{name} must be true or false, not {value!r}", name)
             put(name, getattr(SamplingParams, name) if value is None else bool(value))
         biases, ids = self._given("logit_bias", Mapping, {}), self._given("stop_token_ids", Iterable, [])
         put(
             "logit_bias",
-            {_id("logit_bias", k): _number("logit_bias", v, -100, 100) for k, v in biases.items()},
+            {_id("logit_bias", _unquoted(k)): _number("logit_bias", v, -100, 100) for k, v in biases.items()},
         )
         put("stop_token_ids", [_id("stop_token_ids", token) for token in ids])
+        if self.allowed_token_ids is not None:
+            put("allowed_token_ids", _ids("allowed_token_ids", self.allowed_token_ids))
+        put("bad_words", [_word(each) for each in self._given("bad_words", list | tuple | set, [])])
+        if self.truncation_side not in (None, "left", "right"):
+            raise InvalidRequestError("truncation_side must be left or right", "truncation_side")
         put("stop", self.stop if isinstance(self.stop, str) else list(self._given("stop", Iterable, [])))
         put("cache_salt", salt := str(self._given("cache_salt", str, "")))
         if salt != salt.encode(errors="replace").decode():
@@ -126,8 +147,10 @@ class SamplingParams:
             )
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise InvalidRequestError("stop must hold non-empty strings", "stop")
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError("stop strings need detokenize", "stop")
 
-    def _given(self, name: str, kind: type, default: object) -> Any:
+    def _given(self, name: str, kind: Any, default: object) -> Any:
         value = getattr(self, name)
         if value is not None and not isinstance(value, kind):
             raise InvalidRequestError(f"{name} must be a {type(default).__name__}, not {value!r}", name)
@@ -141,6 +164,11 @@ class SamplingParams:
     def penalized(self) -> bool:
         """Whether a draw depends on the tokens before it, other than through the logits."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def masked(self) -> bool:
+        """Whether each draw needs a mask of the tokens that may come next."""
+        return bool(self.structured_outputs or self.allowed_token_ids or self.bad_words)
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:
         """Why output number `count` (from 1), `token`, is the last; None if more follow.
@@ -156,6 +184,23 @@ def _id(name: str, value: Any) -> int:
     if not isinstance(value, int | numbers.Integral):
         raise InvalidRequestError(f"{name} must hold token ids, not {value!r}", name)
     return int(value)
+
+
+def _unquoted(key: Any) -> Any:
+    """JSON's keys are strings."""
+    return int(key) if isinstance(key, str) and key.isdecimal() else key
+
+
+def _ids(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable) or not (ids := [_id(name, value) for value in values]):
+        raise InvalidRequestError(f"{name} must hold at least one token id, not {values!r}", name)
+    return ids
+
+
+def _word(word: Any) -> str | list[int]:
+    if isinstance(word, str) and not word.strip():
+        raise InvalidRequestError("bad_words must hold words, not blanks", "bad_words")
+    return word if isinstance(word, str) else _ids("bad_words", word)
 
 
 def _number(name: str, value: Any, low: float, high: float, integer: bool = False) -> float:

@@ -82,6 +82,12 @@ class Choice:
     token: int
     logprob: float | None = None
     top: list[tuple[int, float]] = field(default_factory=list)  # likeliest first
+    rank: int = field(default=0, compare=False, repr=False)  # with a logprob: 1 for the likeliest token
+
+    def ranked(self, top: int | None = None) -> dict[int, tuple[float, int]]:
+        """The logprob and rank of its token, and then of the `top` likeliest."""
+        own = {} if self.logprob is None else {self.token: (self.logprob, self.rank)}
+        return own | {token: (logprob, rank) for rank, (token, logprob) in enumerate(self.top[:top], 1)}
 
 
 class SeqOutput(Value):

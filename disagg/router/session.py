@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 
 from disagg.errors import DisaggError, UnavailableError
 from disagg.protocol import frontend as f
@@ -23,6 +24,15 @@ SILENCE = 3.0  # seconds after which the router counts as absent
 _WORKERS_SECONDS, _CACHES_SECONDS = 1.0, 0.05
 
 
+@dataclass(slots=True)
+class Timeline:
+    """When the news of each of a request's phases came."""
+
+    workers: dict[str, float] = field(default_factory=dict)  # when each began, in order
+    first_token: float | None = None
+    handoff: tuple[float, float] | None = None  # the start and end of the first after that token
+
+
 class Submission(ABC):
     """One prompt, and all that is needed to continue its samples."""
 
@@ -35,6 +45,7 @@ class Submission(ABC):
         self.cached_tokens = 0
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
         self.handoff: f.HandoffReport | None = None
+        self.timeline = Timeline()
         self.id: int | None = None  # while a router has it
         self.resumed = False
         self.strikes = 0
@@ -165,7 +176,7 @@ class ClientSession:
                 case Refused(reason):
                     self.refusal = reason
                 case _:
-                    self._update(message)
+                    self._update(message, now)
 
     def _take(self, tokens: list[tuple[int, int, Choice, FinishReason | None]]) -> None:
         for number, sample, choice, reason in tokens:
@@ -188,16 +199,22 @@ class ClientSession:
             back = self.state.workers.keys() <= state.workers.keys()
             self._join_at = min(self._join_at, now + (_CACHES_SECONDS if back else _WORKERS_SECONDS))
 
-    def _update(self, message: Scored | f.Answering | f.HandedOff | f.Failed) -> None:
+    def _update(self, message: Scored | f.Reached | f.Answering | f.HandedOff | f.Failed, now: float) -> None:
         request = self._sent.get(message.ticket if isinstance(message, Scored) else message.id)
         if request is None:  # it crossed an `Abort`
             return
+        timeline = request.timeline
         match message:
+            case f.Reached(_, worker):
+                timeline.workers.setdefault(worker, now)
             case Scored(_, start, choices):
                 request.scores = [*request.scores, choices] if start else [choices]
             case f.Answering(_, variant, cached_tokens):
                 request.variant, request.cached_tokens = variant, cached_tokens
+                timeline.first_token = timeline.first_token or now
             case f.HandedOff(_, report):
+                if timeline.first_token and not timeline.handoff:
+                    timeline.handoff = max(timeline.first_token, now - report.ms / 1000), now
                 request.handoff = request.handoff or report
             case f.Failed(_, kind, reason):
                 self._fail(request, f.ERRORS[kind](reason))

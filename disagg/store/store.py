@@ -16,7 +16,7 @@ from cache_manager import KVCacheManager
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import identify
 from disagg.errors import DisaggError
-from disagg.options import StoreSpec
+from disagg.options import StoreOptions, StoreSpec
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import CacheForm, PoolMap, WorkerInfo
@@ -39,19 +39,23 @@ _POLL_SECONDS = 0.02
 log = logging.getLogger(__name__)
 
 
+def folder_of(options: StoreOptions) -> Path | None:
+    """Raises if this machine cannot have such a store."""
+    if options.memory > memory_limit():
+        raise DisaggError(f"store_memory is more than the {memory_limit() / 2**30:.1f} GiB of this machine")
+    if (path := os.path.expanduser(options.store_dir or "")).startswith("~"):
+        raise DisaggError(f"store_dir begins with the home of no user: {path}")
+    return Path(path) if path else None
+
+
 def serve(spec: StoreSpec) -> None:
     """Be a store until SIGTERM. If the workers come to have another model, it starts afresh."""
-    if spec.options.memory > memory_limit():
-        raise DisaggError(f"store_memory is more than the {memory_limit() / 2**30:.1f} GiB of this machine")
-    model = identify(hub.resolve(spec.model, spec.revision), None)
+    path = folder_of(spec.options)
+    model = identify(hub.resolve(spec.model, spec.revision, spec.files), None)
     while True:
         with contextlib.ExitStack() as stack:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            folder = None
-            if path := spec.options.store_dir:
-                if (path := os.path.expanduser(path)).startswith("~"):
-                    raise DisaggError(f"store_dir begins with the home of no user: {path}")
-                folder = stack.enter_context(contextlib.closing(Folder(Path(path))))
+            folder = stack.enter_context(contextlib.closing(Folder(path))) if path else None
             store = Store(spec, asyncio.run(_cache_form(spec, model)), folder, stack)
             signal.signal(signal.SIGTERM, store.on_signal)
             store.run(store.keeper, spec.router, spec.key)

@@ -30,11 +30,12 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         templates: dict[str, ChatTemplate] | None = None,
-        eos_token: str = "",
+        named_tokens: dict[str, str] | None = None,
+        config: dict[str, Any] | None = None,
     ) -> None:
         self._backend = backend
-        self._templates = templates or {}
-        self.eos_id: int | None = backend.token_to_id(eos_token)
+        self._templates, self._named, self._config = templates or {}, named_tokens or {}, config or {}
+        self.eos_id: int | None = backend.token_to_id(self._named.get("eos_token", ""))
         self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         self._pieces: dict[int, bytes] = {}
         self._empty = backend.get_vocab_size(with_added_tokens=False) == 0
@@ -61,8 +62,21 @@ class Tokenizer:
         return cls(
             backend,
             {name: ChatTemplate(source, special_tokens) for name, source in sources.items()},
-            special_tokens.get("eos_token", ""),
+            special_tokens,
+            config,
         )
+
+    def with_template(self, source: str) -> "Tokenizer":
+        return Tokenizer(
+            self._backend, {"default": ChatTemplate(source, self._named)}, self._named, self._config
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """Its tokenizer_config.json, with the special tokens as text and the template that is in use."""
+        named = {name: token for name, token in self._named.items() if name.endswith("_token")}
+        described = {"tokenizer_class": "PreTrainedTokenizerFast"} | self._config | named
+        template = self._templates.get("default")
+        return described | {"chat_template": template and template.source}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._empty:

@@ -17,35 +17,41 @@ from disagg.worker.sizing import host_room
 _PREDICTION = "mtp.norm.weight"
 
 
-def fetch_for(specs: list[WorkerSpec], checkpoint: hub.Checkpoint) -> list[WorkerSpec]:
+def fetch_for(
+    specs: list[WorkerSpec], checkpoint: hub.Checkpoint, *, download: bool = True
+) -> list[WorkerSpec]:
     """Get the weights that these workers of one host need, unless they could not run them.
 
-    Returns the specs with folders in place of the models' names.
+    Returns the specs with folders in place of the models' names. Without `download`, it only checks.
     """
     local, wanted, config = [], [], Config(checkpoint.folder)
     for spec in specs:
         options, speculation, models = spec.options, spec.options.speculation(), [checkpoint]
         if speculation and speculation.model:
-            models.append(draft := _draft_model(speculation.model, speculation.revision, checkpoint))
+            models.append(draft := _draft_model(speculation.model, speculation.revision, spec, checkpoint))
             speculation.model = str(draft.folder)
             options = replace(options, speculative_config=msgspec.json.encode(speculation).decode())
-        if (
-            options.quantization
-            and config.quantization
-            and options.quantization != config.quantization.method
+        if options.quantization == "published" and not config.quantization:
+            raise DisaggError(
+                f"{checkpoint.name} is not quantized: --quantization int8, int4 or fp8 does that"
+            )
+        if config.quantization and options.quantization not in (
+            None,
+            "published",
+            config.quantization.method,
         ):
             raise DisaggError(
                 f"{checkpoint.name} is quantized already, as {config.quantization}: drop --quantization"
             )
         if options.quantization and config.quantization:
             options = replace(options, quantization=None)
-        local.append(replace(spec, model=str(checkpoint.folder), options=options))
+        local.append(replace(spec, model=str(checkpoint.folder), files=spec.files.applied(), options=options))
         if not spec.gpus:
             host_room(local[-1], config)
         predicts = speculation is not None and speculation.method == "mtp"
         if predicts and config.family.module != "qwen3_5":
             raise DisaggError(f"mtp is implemented for Qwen3.5 and Qwen3-Next, not for {config.model_type}")
-        if options.load_format != "dummy":
+        if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
             wanted.append((models, predicts))
     for model in {each.folder: each for models, _ in wanted for each in models}.values():
         model.fetch_weights()
@@ -54,8 +60,8 @@ def fetch_for(specs: list[WorkerSpec], checkpoint: hub.Checkpoint) -> list[Worke
     return local
 
 
-def _draft_model(name: str, revision: str | None, target: hub.Checkpoint) -> hub.Checkpoint:
-    draft = hub.resolve(name, revision)
+def _draft_model(name: str, revision: str | None, spec: WorkerSpec, target: hub.Checkpoint) -> hub.Checkpoint:
+    draft = hub.resolve(name, revision, spec.files.applied())
     if identify(draft, None).tokenizer != identify(target, None).tokenizer:
         raise DisaggError(f"the draft model {name} has another tokenizer than {target.name}")
     return draft
@@ -65,7 +71,7 @@ class ModelFiles:
     """Hashes them on a thread while the model loads, which shares each read from the disk."""
 
     def __init__(self, spec: WorkerSpec) -> None:
-        checkpoint = hub.resolve(spec.model, spec.revision)
+        checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
         [self.spec] = fetch_for([spec], checkpoint)
         self.folder = folder = checkpoint.folder
         self.config = Config(folder)

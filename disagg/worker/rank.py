@@ -31,6 +31,7 @@ class Rank:
     def __init__(self, spec: WorkerSpec, index: int, store: int) -> None:
         self._spec, self._index = spec, index
         options = spec.options
+        assert options.quantization != "published"
         folder = Path(spec.model)
         config = Config(folder)
         self._device = rank_device(spec, index)

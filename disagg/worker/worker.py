@@ -75,7 +75,7 @@ class Worker(WorkerLoop):
                 info.num_pages, info.page_size, info.num_slots, prefix_caching=caching, record_events=True
             )
             self._finish: Callable[[list[SeqOutput], float], None]
-            constraints = Constraints(files.folder, lambda: self.inbox.post(lambda: None))
+            constraints = Constraints(files.folder, info.vocab_size, lambda: self.inbox.post(lambda: None))
             stack.callback(constraints.close)
             costs = note.costs if note.cores == len(info.cores) else None
             costs = costs or calibrate(info, functools.partial(self._time_step, info.cores))

@@ -119,9 +119,11 @@ class Server(Command):
         joining = re.search(r"can join at (\S+)", self.output)
         self.control = joining and joining[1]
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"} | (headers or {})
+        )
         return _OPENER.open(request, timeout=PATIENCE)
 
     def call(self, path, body=None):

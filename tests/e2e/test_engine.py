@@ -142,7 +142,7 @@ def test_several_samples_share_one_prefill_and_one_handoff(model, alone):
 def test_free_pages_and_slots_may_hold_nan(model, reference):
     with start(model, max_num_batched_tokens=1) as llm:
         for name in ("worker prefill-0", "worker decode-0"):
-            llm._supervisor.running[name].worker._rank.runner.pool.buffer.fill_(0xFF)
+            llm._server.supervisor.running[name].worker._rank.runner.pool.buffer.fill_(0xFF)
         assert bits(llm.generate(PROMPTS, PARAMS)) == reference
         assert settled(llm)["handoffs"] == len(PROMPTS)
 

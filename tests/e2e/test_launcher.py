@@ -14,11 +14,13 @@ POOL = ("--num-pages", 256, "--num-state-slots", 8)
 KEY = {"DISAGG_CLUSTER_KEY": "a key of more than sixteen characters"}
 
 
-def test_a_dry_run_prints_the_plan_and_needs_no_model(tmp_path):
+def test_a_dry_run_prints_the_plan_and_needs_no_weights(dense_model, tmp_path):
+    (tmp_path / "config.json").write_bytes((dense_model / "config.json").read_bytes())
     path = tmp_path / "topology.toml"
-    path.write_text('version = 1\nmodel = "nobody/nothing"\n[decode]\nworkers = 2\n')
-    done = run("serve", "--config", path, "--dry-run")
+    path.write_text('version = 1\nmodel = "."\n[decode]\nworkers = 2\n')
+    done = run("serve", "--config", path, "--dry-run", "--port", 0, "--load-format", "dummy")
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["prefill-0", "decode-0", "decode-1"]
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("flag", ["--port", "--control"])

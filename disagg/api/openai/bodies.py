@@ -16,26 +16,37 @@ MAX_PROMPTS = 256
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "include_reasoning"),
+    *("stream_interval", "media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
 }
 # Fields that we do not implement, and the values that ask for nothing.
 _INERT: dict[str, list[object]] = {
-    "bad_words": [[]],
     "best_of": [1],
-    "documents": [[]],
-    "echo": [False],
+    "ec_transfer_params": [{}],
     "function_call": ["none", "auto"],
     "functions": [[]],
+    "kv_transfer_params": [{}],
     "length_penalty": [1],
+    "logprob_token_ids": [[]],
     "modalities": [["text"]],
     "priority": [0],
-    "spaces_between_special_tokens": [True],
+    "return_token_offsets": [False],
+    "routed_experts_prompt_start": [0],
+    "thinking_token_budget": [-1],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
+    "vllm_xargs": [{}],
+    "watermarking": [False],
 }
 # Fields of a chat that only its own reply can honour, with their defaults.
-_OF_CHOICES = {"n": 1, "logprobs": False, "top_logprobs": 0, "return_token_ids": False, "messages": None}
+_OF_CHOICES = {
+    "n": 1,
+    "top_logprobs": 0,
+    "prompt_logprobs": None,
+    "messages": None,
+    **dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_text", "echo"), False),
+}
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "max_tokens",
     "logprobs",
@@ -115,6 +126,13 @@ class Sampling(Body):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    allowed_token_ids: _Ids | None = None
+    bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=256)
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_logprobs: _Top | None = None
+    request_id: _Short = ""
     cache_salt: _Short = ""
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     structured_outputs: dict[str, Any] | None = None
@@ -128,6 +146,11 @@ class Sampling(Body):
     def _as_list(cls, stop: object) -> object:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias")
+    @classmethod
+    def _clamped(cls, biases: dict[int, float]) -> dict[int, float]:
+        return {token: min(max(bias, -100), 100) for token, bias in biases.items()}
+
     @property
     def structure(self) -> dict[str, Any] | None:
         given = {name: value for name, value in (self.structured_outputs or {}).items() if value is not None}
@@ -139,6 +162,8 @@ class Sampling(Body):
 
     def _params(self, defaults: dict[str, Any], room: int, limit: int | None, **more: Any) -> SamplingParams:
         """A default limit shrinks to `room`, which the prompt leaves of the context; a given one does not."""
+        if self.stream and self.prompt_logprobs:
+            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         fields = defaults | {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         if limit is None and "max_tokens" in defaults:
             limit = max(1, min(defaults["max_tokens"], room))
@@ -163,12 +188,13 @@ class Completion(Sampling):
         return self.echo and self.max_tokens == 0
 
     def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
+        tops = self.prompt_logprobs, self.logprobs if self.echo else None
         return self._params(
             defaults | {"max_tokens": 16},
             room,
             1 if self.only_echo else self.max_tokens,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            prompt_logprobs=max((top for top in tops if top is not None), default=None),
         )
 
 
@@ -177,6 +203,18 @@ class ChatCompletion(Sampling, Chat):
     logprobs: bool = False
     top_logprobs: _Top = 0
     include_reasoning: bool = True
+    echo: bool = False
+    return_prompt_text: bool = False
+
+    @property
+    def echoed(self) -> str:
+        """What each answer begins with: the last message, if the answer goes on in its role."""
+        last = self.messages[-1]
+        return (
+            last.content or ""
+            if self.echo and (last.role == "assistant" or not self.add_generation_prompt)
+            else ""
+        )
 
     def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:

@@ -53,6 +53,33 @@ class Format(ABC, Generic[_S]):
         """Further fields of the whole response, or of the first chunk."""
         return {}
 
+    def closing(self, generation: Generation) -> Iterator[Json]:
+        """Blocks of further fields of a whole response."""
+        return iter(())
+
+    def _prompt_logprobs(self, generation: Generation) -> Iterator[Json]:
+        if (top := self.body.prompt_logprobs) is None or self.body.stream:
+            return
+        yield {"prompt_logprobs": [None]}  # nothing predicts the first token
+        choices = generation.prompt_logprobs()
+        while block := list(itertools.islice(choices, TOKENS_AT_ONCE)):
+            yield {"prompt_logprobs": [self._ranked(choice, top) for choice in block]}
+
+    def _ranked(self, choice: Choice, top: int) -> Json:
+        piece = self._tokenizer.piece
+        return {
+            str(token): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": piece(token).decode(errors="replace"),
+            }
+            for token, (logprob, rank) in choice.ranked(top).items()
+        }
+
+    @property
+    def _ranked_bytes(self) -> int:
+        return 0 if self.body.prompt_logprobs is None else 80 * (self.body.prompt_logprobs + 1)
+
     def _common(self, index: int, updates: Sequence[Update]) -> Json:
         self.completion_tokens[index] += len(updates)
         last = updates[-1]
@@ -78,8 +105,9 @@ class CompletionFormat(Format[Completion]):
     def __init__(self, body: Completion, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
         super().__init__(body, prompts, tokenizer)
         self.has_preface = body.echo or body.return_token_ids
+        given = prompts if body.truncate_prompt_tokens else body.prompts
         self._echoes = (
-            [given if isinstance(given, str) else tokenizer.decode(given, False) for given in body.prompts]
+            [each if isinstance(each, str) else tokenizer.decode(each, False) for each in given]
             if body.echo
             else [""] * len(prompts)
         )
@@ -87,12 +115,13 @@ class CompletionFormat(Format[Completion]):
     def token_bytes(self) -> tuple[int, int]:
         body = self.body
         drawn = TOKEN_BYTES + (0 if body.logprobs is None else 40 * (body.logprobs + 1))
-        return drawn if body.echo else TOKEN_BYTES * body.return_token_ids, drawn
+        return self._ranked_bytes + (drawn if body.echo else TOKEN_BYTES * body.return_token_ids), drawn
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
         body, tokens, text = self.body, self.prompts[prompt], self._echoes[prompt]
         if body.return_token_ids:
             yield {"prompt_token_ids": tokens}
+        yield from self._prompt_logprobs(generation)
         if body.echo:
             yield {"text": text}
         if body.echo and body.logprobs is not None:
@@ -126,14 +155,15 @@ class CompletionFormat(Format[Completion]):
         if choice.logprob is None:  # nothing predicts a prompt's first token
             return None
         top: Json = {}
-        for token, logprob in [*choice.top, (choice.token, choice.logprob)]:
+        for token, logprob in [*choice.top[: self.body.logprobs], (choice.token, choice.logprob)]:
             top.setdefault(self._name(token), _finite(logprob))  # of two that read alike, keep the likelier
         return top
 
 
 class ChatFormat(Format[ChatCompletion]):
-    def __init__(self, body: ChatCompletion, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
-        super().__init__(body, prompts, tokenizer)
+    def __init__(self, body: ChatCompletion, prompt: list[int], text: str, tokenizer: Tokenizer) -> None:
+        super().__init__(body, [prompt], tokenizer)
+        self._text = text
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # of the choices that are parsed
 
     @property
@@ -141,10 +171,16 @@ class ChatFormat(Format[ChatCompletion]):
         return "chat.completion.chunk" if self.body.stream else "chat.completion"
 
     def opening(self) -> Json:
-        return {"prompt_token_ids": self.prompts[0]} if self.body.return_token_ids else {}
+        ids: Json = {"prompt_token_ids": self.prompts[0]} if self.body.return_token_ids else {}
+        return ids | ({"prompt_text": self._text} if self.body.return_prompt_text else {})
+
+    def closing(self, generation: Generation) -> Iterator[Json]:
+        return self._prompt_logprobs(generation)
 
     def token_bytes(self) -> tuple[int, int]:
-        return 0, TOKEN_BYTES + 80 * self.body.logprobs * (self.body.top_logprobs + 1)
+        return self._ranked_bytes + TOKEN_BYTES * self.body.echo, TOKEN_BYTES + 80 * self.body.logprobs * (
+            self.body.top_logprobs + 1
+        )
 
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
         message: Json = {} if self.completion_tokens[index] else {"role": "assistant"}
@@ -159,6 +195,8 @@ class ChatFormat(Format[ChatCompletion]):
                 answer.add(parts)
                 message |= self._message(answer) if choice["finish_reason"] else {}
             choice["finish_reason"] = answer.finish_reason(choice["finish_reason"])
+        if "role" in message and (echoed := self.body.echoed):
+            message["content"] = echoed + (message.get("content") or "")
         choice["delta" if self.body.stream else "message"] = message
         if self.body.logprobs:
             choice["logprobs"] = {"content": [self._scored(update.choice) for update in updates]}

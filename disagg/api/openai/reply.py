@@ -28,6 +28,7 @@ class ChoicesReply(Reply):
             "model": self._model,
         }
         self._choices: dict[int, Spliced] = {}  # of a reply that is not streamed
+        self._closing = Spliced()
 
     async def _read(self, prompt: int) -> None:
         await (self._stream if self._streamed else self._gather)(prompt)
@@ -35,7 +36,9 @@ class ChoicesReply(Reply):
     def _ending(self) -> Iterable[bytes]:
         if not self._streamed:
             choices = [choice for _, choice in sorted(self._choices.items())]
-            return _with_choices({**self._head, "usage": self._usage(), **self._opening}, choices)
+            return _with_choices(
+                {**self._head, "usage": self._usage(), **self._opening}, choices, self._closing
+            )
         wanted = self._form.body.stream_options.include_usage
         return _event({**self._head, "choices": [], "usage": self._usage()}) if wanted else b"", _DONE
 
@@ -67,6 +70,9 @@ class ChoicesReply(Reply):
                         self._choices[index].add(form.choice(index, block))
                         block.clear()
                         await asyncio.sleep(0)
+        for part in form.closing(self._generations[prompt]):
+            self._closing.add(part)
+            await asyncio.sleep(0)
 
     async def _stream(self, prompt: int) -> None:
         form, first_index, preface = self._form, prompt * self._form.body.n, None
@@ -99,16 +105,18 @@ class ChoicesReply(Reply):
                     await self._write(b"".join(events))
 
     def _usage(self) -> Json:
-        prompt, cached = self._tokens_in()
+        prompt, cached = self._trail.tokens_in
         return _usage(prompt, self._tokens_out()) | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
-def _with_choices(fields: Json, choices: list[Spliced]) -> Iterator[bytes]:
+def _with_choices(fields: Json, choices: list[Spliced], more: Spliced | None = None) -> Iterator[bytes]:
     yield to_json(fields)[:-1] + b',"choices":['
     for number, choice in enumerate(choices):
         yield b"," * bool(number)
         yield from choice.pieces()
-    yield b"]}"
+    yield b"]"
+    yield from more.members(first=False) if more else ()
+    yield b"}"
 
 
 def _usage(prompt: int, completion: int) -> Json:

@@ -191,7 +191,7 @@ class ResponsesReply(BlocksReply):
         yield {"type": f"response.{whole['status']}", "response": whole}
 
     def _whole(self) -> Json:
-        (prompt, cached), cut = self._tokens_in(), self._last.finish_reason == "length"
+        (prompt, cached), cut = self._trail.tokens_in, self._last.finish_reason == "length"
         usage = {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

@@ -288,6 +288,9 @@ class Dispatcher:
                 output = request.outputs.get(sample)
                 covered = len(request.prompt) + len(output) - 1 if output else request.prefilled
                 self.counters.recomputed_tokens += max(0, covered - cached)
+                if request.reached is not job.worker:
+                    request.reached = job.worker
+                    request.frontend.send(f.Reached(request.id, job.worker.info.id))
                 if request.cached_tokens is None:
                     request.cached_tokens = cached
                     self.counters.cached_tokens += cached
@@ -315,7 +318,7 @@ class Dispatcher:
             case f.Submit():
                 self._requests.submit(frontend, message, now)
             case f.Abort(request_id, sample) if request_id in frontend.requests:
-                self._requests.end(frontend.requests[request_id], sample)
+                self._requests.end(frontend.requests[request_id], sample, now)
             case f.WorkerExited(name) if worker := self.membership.by_id(name):
                 self.lose(worker, "its process ended")
             case f.GetStatus() | f.Drain() | f.SetRole():

@@ -65,11 +65,11 @@ class Requests:
         job.prefill_tokens_left = request.strikes = 0
         if reason:
             self._jobs.withdraw(job, {sample}, tell=not worker_knows)
-            self.end(request, sample)
+            self.end(request, sample, now)
         return True
 
-    def end(self, request: Request, sample: int | None = None) -> None:
-        """End one sample, or all. Harmless if they have ended."""
+    def end(self, request: Request, sample: int | None = None, now: float | None = None) -> None:
+        """End one sample, or all. Harmless if they have ended. Only with `now` is the request timed."""
         samples = set(request.outputs) if sample is None else {sample}
         for job in list(request.jobs):
             self._jobs.withdraw(job, samples)
@@ -77,6 +77,8 @@ class Requests:
             if request.outputs.pop(each, None):
                 self._served_turn = max(self._served_turn, request.priority[0] + each)
         if not request.outputs:
+            if now is not None and request.answering and request in self.live:
+                self._timings.request.observe(now - request.submitted_at)
             self.live.pop(request, None)
             request.frontend.requests.pop(request.id, None)
 

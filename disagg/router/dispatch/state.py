@@ -78,6 +78,7 @@ class Request:
         self.fetched = False  # a worker has been asked for its cached prefix, which is tried once
         self.fetch: Fetch | None = None  # the latest from a store
         self.strikes = 0  # workers that have died under it since its last token
+        self.reached: WorkerState | None = None  # the worker that its front end was last told of
         self.token_at: dict[int, float] = {}
 
     @property

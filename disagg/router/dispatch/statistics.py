@@ -49,6 +49,7 @@ class Timings:
     token_gap: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)
     transfer: Histogram = field(default_factory=Histogram)
+    request: Histogram = field(default_factory=Histogram)
 
 
 def worker_status(worker: WorkerState) -> dict[str, Any]:
@@ -62,6 +63,12 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "kernels": info.kernels,
         "weights": info.model.weights,
         "tp": len(info.pool.addresses),
+        "cores": len(info.cores),
+        "chunk": info.chunk,
+        "max_num_seqs": info.max_num_seqs,
+        "costs": msgspec.structs.asdict(worker.costs),
+        "backlog": sum(job.prefill_tokens_left for job in worker.jobs.values()),
+        "page_size": info.page_size,
         "num_pages": info.num_pages,
         "num_slots": info.num_slots,
         "draining": worker.draining,

@@ -59,7 +59,9 @@ class DeviceSampler:
             chosen = device.download(tokens)
             return lambda: read_choices(picks, chosen.tolist(), None)
         ids = torch.cat([tokens, logprobs.topk(min(plan.top or 0, logits.shape[1])).indices], 1)
-        found = device.download(ids), device.download(logprobs.gather(1, ids).clamp_(min=LOWEST_LOGPROB))
+        scores = logprobs.gather(1, ids)
+        ids = torch.cat([ids, (logprobs > scores[:, :1]).sum(1, keepdim=True) + 1], 1)
+        found = device.download(ids), device.download(scores.clamp_(min=LOWEST_LOGPROB))
         return lambda: read_choices(picks, found[0].tolist(), found[1].tolist())
 
     def _floors(self, logits: Tensor, plan: Plan) -> Tensor:

@@ -39,7 +39,10 @@ class Distribution:
             return Choice(token)
         ids = _highest(self.logits, top) if top else np.empty(0, np.intp)
         likeliest = ids[np.argsort(-self.logits[ids], kind="stable")[:top]].tolist()
-        return Choice(token, self._logprob(token), [(other, self._logprob(other)) for other in likeliest])
+        rank = 1 if token == self.best else 1 + int(np.count_nonzero(self.logits > self.logits[token]))
+        return Choice(
+            token, self._logprob(token), [(other, self._logprob(other)) for other in likeliest], rank
+        )
 
     def _logprob(self, token: int) -> float:
         peak = float(self.logits[self.best])

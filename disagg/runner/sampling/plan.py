@@ -72,13 +72,13 @@ def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
 def read_choices(
     picks: Sequence[Pick], ids: list[list[int]], logprobs: list[list[float]] | None
 ) -> list[Choice]:
-    """Each row of `ids` is the chosen token, and then the likeliest ones."""
+    """Each row of `ids` is the chosen token, the likeliest ones, and then the chosen one's rank."""
     if logprobs is None:
         return [Choice(row[0]) for row in ids]
     return [
         Choice(row[0])
         if pick.top is None
-        else Choice(row[0], scores[0], list(zip(row, scores, strict=True))[1 : 1 + pick.top])
+        else Choice(row[0], scores[0], list(zip(row[:-1], scores, strict=True))[1 : 1 + pick.top], row[-1])
         for pick, row, scores in zip(picks, ids, logprobs, strict=True)
     ]
 

@@ -17,6 +17,7 @@ from disagg.checkpoint.facts import read_facts
 from disagg.errors import GrammarError
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.text.answer import MARKERS
+from disagg.text.grammar.bans import Bans
 from disagg.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -97,12 +98,19 @@ def _check(matcher: llguidance.LLMatcher) -> None:
 class Constraints:
     """A worker's. `wake` is called, on any thread, when a constraint that was not ready has become so."""
 
-    def __init__(self, folder: Path, wake: Callable[[], None]) -> None:
-        self._compiler, self._wake = Compiler(folder), wake
+    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
+        self._compiler, self._vocab_size, self._wake = Compiler(folder), vocab_size, wake
         self._threads = ThreadPoolExecutor(4, "disagg grammar")
 
-    def __call__(self, params: SamplingParams) -> "Constraint":
-        return Constraint(params, self._compiler, self._later)
+    def __call__(self, params: SamplingParams) -> "Constraint | Bans":
+        if not params.structured_outputs:
+            return Bans(params, self._vocab_size, None)
+        grammar = Constraint(params, self._compiler, self._later)
+        return (
+            Bans(params, self._vocab_size, grammar)
+            if params.allowed_token_ids or params.bad_words
+            else grammar
+        )
 
     def _later(self, work: Callable[[], None]) -> Future[None]:
         future = self._threads.submit(work)

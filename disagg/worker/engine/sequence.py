@@ -43,7 +43,7 @@ class Acceptance:
 
 
 class Constraint(Protocol):
-    """A sample's grammar. Its state follows from the tokens, so it is made anew wherever a sequence lands."""
+    """A sample's grammar and bans. It follows from the tokens, so it is made anew wherever one lands."""
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
         """What may follow the answer `tokens[start:]`; None until that is known. Raises `GrammarError`."""
@@ -66,7 +66,7 @@ class Sequence(ABC):
         self.tokens = list(order.prompt)  # what its cache is to cover
         self.num_prompt = len(order.prompt)
         self.settled = order.settled
-        self.constraint = constrain(order.params) if order.params.structured_outputs else None
+        self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # those that have not ended
         self.hands_off = order.stop == "prefill"  # it leaves as soon as it could decode
         self.inbound = Inbound(order.source) if order.source else None  # until CONFIRM

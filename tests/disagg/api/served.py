@@ -15,7 +15,7 @@ from disagg.api.server import HttpServer
 from disagg.bench.fake_worker import FakeWorker, fake_engine
 from disagg.checkpoint.identity import identify
 from disagg.launcher.server import router_spec
-from disagg.options import FrontEndSpec, ServerOptions
+from disagg.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.router.loop import RouterLoop
 from disagg.text.grammar.matching import Constraints
@@ -26,7 +26,7 @@ class ScriptedWorker(FakeWorker):
 
     def __init__(self, checkpoint, answer):
         fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
-        constraints = Constraints(checkpoint.folder, lambda: self.inbox.post(lambda: None))
+        constraints = Constraints(checkpoint.folder, 49152, lambda: self.inbox.post(lambda: None))
         super().__init__(
             fake_engine("decode", identify(checkpoint, "dummy"), 49152, 1e-6, constraints, **fields)
         )
@@ -51,12 +51,14 @@ class ScriptedWorker(FakeWorker):
 class Served:
     """`submitted` has the prompt and parameters of each request that the router took."""
 
-    def __init__(self, checkpoint, api_key=None, host="127.0.0.1", max_model_len=2048, **settings):
+    def __init__(
+        self, checkpoint, api_key=None, admin_key=None, host="127.0.0.1", max_model_len=2048, **settings
+    ):
         sock, started = net.bind(host, 0), Future()
         self.port = sock.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.submitted = []
-        options = ServerOptions(served_model_name="tiny", **settings)
+        options = ServerOptions(**{"served_model_name": "tiny"} | settings)
         listener, address = net.bind_control("127.0.0.1:0", b"")
         spec = router_spec(checkpoint, options, b"", max_model_len, [])
         self._router = RouterLoop(dataclasses.replace(spec, folder="/nonexistent"))
@@ -65,11 +67,9 @@ class Served:
         self._loop = asyncio.new_event_loop()
 
         async def serve():
-            folder = str(checkpoint.folder)
+            folder, keys = str(checkpoint.folder), ApiKeys.of(api_key and api_key.split(), admin_key)
             server = HttpServer(
-                FrontEndSpec(
-                    options=options, model=spec.model, folder=folder, router=address, api_key=api_key
-                )
+                FrontEndSpec(options=options, model=spec.model, folder=folder, router=address, keys=keys)
             )
             started.set_result(server)
             await server.serve(sock)

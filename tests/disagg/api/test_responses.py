@@ -110,9 +110,11 @@ def test_every_sampling_field_reaches_the_router(server):
         "cache_salt": "s",
         "logprobs": 1,
     }
+    fields |= {"allowed_token_ids": [5, 6], "bad_words": ["y"], "spaces_between_special_tokens": False}
+    fields |= {"truncate_prompt_tokens": 9, "truncation_side": "right", "prompt_logprobs": 2}
     server.ask(COMPLETE, {"prompt": "a", "echo": True, **fields})
     assert dataclasses.asdict(server.submitted[0].params) == fields | {
-        "prompt_logprobs": 1,
+        "detokenize": True,
         "structured_outputs": None,
     }
 

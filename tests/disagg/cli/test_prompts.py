@@ -1,6 +1,6 @@
 import pytest
 
-from disagg import DisaggError
+from disagg import DisaggError, SamplingParams
 from disagg.cli.prompts import read_prompts
 
 
@@ -10,7 +10,17 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     path = tmp_path / "prompts.jsonl"
     lines = ['{"prompt": "caf\xe9\u2028"}', "", "  ", '{"prompt": [1, 2], "id": 7}']
     path.write_bytes(newline.join(lines).encode(encoding))
-    assert read_prompts(str(path)) == {f"{path}, line 1": "caf\xe9\u2028", f"{path}, line 4": [1, 2]}
+    prompts = {where: line.prompt for where, line in read_prompts(str(path), SamplingParams()).items()}
+    assert prompts == {f"{path}, line 1": "caf\xe9\u2028", f"{path}, line 4": [1, 2]}
+
+
+def test_a_line_has_its_own_id_and_parameters(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text(
+        '{"prompt": "a", "custom_id": "x", "max_tokens": 3, "logit_bias": {"7": 1}, "seed": null}'
+    )
+    [line] = read_prompts(str(path), SamplingParams(seed=5)).values()
+    assert line == ("a", SamplingParams(seed=5, max_tokens=3, logit_bias={7: 1}), "x")
 
 
 @pytest.mark.parametrize(
@@ -20,13 +30,14 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         (b'{"text": "a"}', "expected"),
         (b'{"prompt": [1, true]}', "expected"),
         (b'"a"', "expected"),
+        (b'{"prompt": "a", "max_tokens": 0}', "max_tokens must be"),
         (b'{"prompt": "\xe9"}', "not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
     path = tmp_path / "prompts.jsonl"
     path.write_bytes(b'{"prompt": "fine"}\n\n' + line)
     with pytest.raises(DisaggError, match=f"line 3: {cause}"):
-        read_prompts(str(path))
+        read_prompts(str(path), SamplingParams())

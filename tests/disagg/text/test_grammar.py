@@ -171,7 +171,7 @@ def test_min_tokens_holds_only_while_the_grammar_can_go_on(model):
 def test_compiling_and_slow_masks_happen_off_the_engines_thread(model, monkeypatch):
     monkeypatch.setattr(matching, "_SLOW_SECONDS", -1)
     woken, [one] = threading.Semaphore(0), model[0].encode("1")
-    constraints = matching.Constraints(model[1]._folder, woken.release)
+    constraints = matching.Constraints(model[1]._folder, 49152, woken.release)
     with constraints._compiler._loading:
         constraint = constrain(
             (None, constraints._compiler), AnswerForm(), {"regex": "1+"}, constraints._later

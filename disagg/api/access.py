@@ -1,0 +1,62 @@
+"""Who may call what: API keys, the origins of browsers, and TLS."""
+
+import hmac
+import ssl
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from disagg.errors import DisaggError
+from disagg.options import ApiKeys, FrontEndOptions
+
+_OPEN_PATHS = ("/health", "/metrics", "/version")  # for probes and scrapers, as in vLLM
+_ADMIN_PREFIX = "/workers/"
+
+
+def authorize(path: str, headers: Headers, keys: ApiKeys) -> None:
+    """The admin key opens every route. If there is one, no other changes a worker."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+
+    def has(key: str) -> bool:
+        return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
+
+    if path in _OPEN_PATHS or (keys.admin and has(keys.admin)):
+        return
+    if keys.clients and not any(map(has, keys.clients)):
+        raise HTTPException(401, "the API key is missing or wrong", {"www-authenticate": "Bearer"})
+    if keys.admin and path.startswith(_ADMIN_PREFIX):
+        raise HTTPException(403, "this route needs the server's --admin-key")
+
+
+def across_origins(app: ASGIApp, options: FrontEndOptions) -> ASGIApp:
+    if not options.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.allowed_origins,
+        allow_methods=options.allowed_methods or ["*"],
+        allow_headers=options.allowed_headers or ["*"],
+        allow_credentials=options.allow_credentials,
+        expose_headers=["x-request-id"],
+    )
+
+
+def tls_context(options: FrontEndOptions) -> ssl.SSLContext | None:
+    if not options.ssl_certfile:
+        return None
+    context, step = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "ssl_certfile and ssl_keyfile"
+    try:
+        # With no password, OpenSSL would ask the terminal for one.
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+        step, context.verify_mode = "ssl_ca_certs", ssl.VerifyMode(options.ssl_cert_reqs)
+        if options.ssl_ca_certs:
+            context.load_verify_locations(options.ssl_ca_certs)
+        step = "ssl_ciphers"
+        if options.ssl_ciphers:
+            context.set_ciphers(options.ssl_ciphers)
+    except OSError as error:
+        raise DisaggError(f"cannot use {step}: {error}") from None
+    return context

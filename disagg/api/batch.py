@@ -1,0 +1,75 @@
+"""Answers the records of an OpenAI batch file through the API's own routes, with no socket in between."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import ASGIApp, Message
+
+from disagg.errors import DisaggError
+
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_AT_ONCE = 512
+
+Json = dict[str, Any]
+
+
+async def answer_all(app: ASGIApp, records: dict[int, Any], done: Callable[[int, Json], None]) -> None:
+    """`records` are by line; one that could not be read is its error."""
+    pending = iter(records.items())
+
+    async def work() -> None:
+        for line, record in pending:
+            done(line, await _answer(app, line, record))
+
+    tasks = [asyncio.create_task(work()) for _ in range(min(_AT_ONCE, len(records)))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _answer(app: ASGIApp, line: int, record: Any) -> Json:
+    custom_id = record.get("custom_id") if isinstance(record, dict) else None
+    result = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": custom_id, "response": None, "error": None}
+    if problem := _problem(record):
+        return result | {"error": {"code": "invalid_request", "message": f"line {line}: {problem}"}}
+    response = await _post(app, record["url"], json.dumps(record["body"]).encode())
+    if response["status_code"] != 200:
+        error = response["body"]["error"]
+        result["error"] = {"code": error["type"], "message": f"line {line}: {error['message']}"}
+    return result | {"response": response}
+
+
+def _problem(record: Any) -> str | None:
+    if isinstance(record, DisaggError):
+        return str(record)
+    if not (isinstance(record, dict) and isinstance(record.get("body"), dict)):
+        return "expected an object with custom_id, method, url and body"
+    if not isinstance(record.get("custom_id"), str | int):
+        return "custom_id must be a string"
+    if record.get("method", "POST") != "POST":
+        return "method must be POST"
+    if record.get("url") not in ROUTES:
+        return f"url must be one of {', '.join(ROUTES)}"
+    return "a batch cannot be streamed" if record["body"].get("stream") else None
+
+
+async def _post(app: ASGIApp, path: str, body: bytes) -> Json:
+    incoming: asyncio.Queue[Message] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body})
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    await app({"type": "http", "method": "POST", "path": path, "headers": []}, incoming.get, send)
+    start, *pieces = sent
+    return {
+        "status_code": start["status"],
+        "request_id": dict(start["headers"])[b"x-request-id"].decode(),
+        "body": json.loads(b"".join(piece["body"] for piece in pieces)),
+    }

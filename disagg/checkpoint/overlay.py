@@ -1,0 +1,118 @@
+"""A model with another tokenizer or edited configs, as a folder, so that every reader sees the same one.
+
+It holds the small files, and a link to the weights' folder. Its name is a digest of all that, so it is made
+once and never changes.
+"""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from disagg.checkpoint.config import read_json
+from disagg.checkpoint.facts import SAMPLING_FIELDS
+from disagg.checkpoint.tensors import WEIGHTS_LINK
+from disagg.errors import DisaggError
+from disagg.options import FileOptions
+from disagg.protocol.sampling_params import SamplingParams
+
+CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+_ROPE_TABLES = ("rope_parameters", "rope_scaling")
+
+Json = dict[str, Any]
+
+
+def overlay(model: Path, tokenizer: Path, options: FileOptions) -> Path:
+    """The model's own folder, if the options change nothing."""
+    if options == options.applied():
+        return model
+    paths = [model / name for name in CONFIG_FILES] + [tokenizer / name for name in TOKENIZER_FILES]
+    files = {path.name: path.read_bytes() for path in paths if path.exists()}
+    files |= {
+        str(path.relative_to(tokenizer)): path.read_bytes()
+        for path in tokenizer.glob("additional_chat_templates/*.jinja")
+    }
+    config = _overridden(read_json(model / "config.json"), json.loads(options.hf_overrides or "{}"))
+    files["config.json"] = json.dumps(config).encode()
+    files["generation_config.json"] = json.dumps(_generation_config(model, options)).encode()
+    digest = xxhash.xxh3_128(os.fsencode(model))
+    for name, content in sorted(files.items()):
+        digest.update(f"{name} {len(content)}".encode() + content)
+    cache = Path(options.download_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = cache.absolute() / "disagg" / f"{model.name}-{digest.hexdigest()}"
+    try:
+        if not folder.exists():
+            _write(folder, files, model)
+    except OSError as error:
+        if not folder.exists():  # or another process was quicker
+            cause = f"{error.strerror}; --download-dir names another place"
+            raise DisaggError(f"cannot write the edited model to {folder.parent}: {cause}") from None
+    return folder
+
+
+def _write(folder: Path, files: dict[str, bytes], model: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+        draft = Path(temporary, "model")
+        for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+        (draft / WEIGHTS_LINK).symlink_to(model)
+        draft.rename(folder)
+
+
+def _overridden(config: Json, changes: Json) -> Json:
+    """An option reaches the text model whether or not it is nested, and RoPE's in either spelling."""
+    own = {name: value for name, value in changes.items() if name not in ("text_config", *_ROPE_TABLES)}
+    inner = changes.get("text_config", {})
+    if not isinstance(inner, dict):
+        raise DisaggError("hf_overrides: text_config must be an object")
+    if isinstance(config.get("text_config"), dict):
+        of_text = {
+            name: value for name, value in changes.items() if name not in ("text_config", "model_type")
+        }
+        return config | own | {"text_config": _overridden(config["text_config"], of_text | inner)}
+    if inner:
+        return _overridden(config, {name: changes[name] for name in changes.keys() - {"text_config"}} | inner)
+    rope: Json = {}
+    for table in [
+        config.get("rope_scaling") or config.get("rope_parameters"),
+        *map(changes.get, _ROPE_TABLES),
+    ]:
+        if not isinstance(table, dict | None):
+            raise DisaggError(f"hf_overrides: the options of RoPE must be an object, not {table!r}")
+        rope |= {"rope_type" if name == "type" else name: value for name, value in (table or {}).items()}
+    if any(changes.get(name, {}) is None for name in _ROPE_TABLES):
+        rope = {name: rope[name] for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}}
+    rope |= {name: own[name] for name in own.keys() & rope.keys()}
+    return config | own | {"rope_scaling": None, "rope_parameters": rope or None}
+
+
+def _generation_config(model: Path, options: FileOptions) -> Json:
+    """The model's end tokens stay, unless others are named."""
+    own = read_json(path) if (path := model / "generation_config.json").exists() else {}
+    chosen = own if options.generation_config == "auto" else {}
+    if options.generation_config not in ("auto", "vllm"):
+        chosen = read_json(Path(options.generation_config).expanduser() / "generation_config.json")
+    changes: Json = json.loads(options.override_generation_config or "{}")
+    if "max_tokens" in changes:
+        changes["max_new_tokens"] = changes.pop("max_tokens")
+    if unknown := changes.keys() - {*SAMPLING_FIELDS, "eos_token_id"}:
+        raise DisaggError(
+            f"override_generation_config takes {', '.join(SAMPLING_FIELDS)}, not {min(unknown)}"
+        )
+    values = {SAMPLING_FIELDS[name]: changes[name] for name in changes.keys() & SAMPLING_FIELDS}
+    SamplingParams(
+        **{name: value for name, value in values.items() if value is not None}
+    )  # raises for a wrong one
+    return {"eos_token_id": own.get("eos_token_id")} | chosen | changes

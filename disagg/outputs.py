@@ -1,0 +1,72 @@
+"""What `LLM` returns. Each class has the attributes of vLLM's too."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from disagg.protocol.frontend import HandoffReport
+from disagg.protocol.step import Choice
+from disagg.text import Tokenizer
+from disagg.text.parsers.parts import ToolCall
+
+
+class Logprob(NamedTuple):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class TokenLogprobs(Choice, Mapping[int, Logprob]):
+    """A token with its `logprob` and its `top` alternatives; and all of those by their ids."""
+
+    def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
+        super().__init__(choice.token, choice.logprob, choice.top, choice.rank)
+        self._by_id = {
+            token: Logprob(logprob, rank, tokenizer.piece(token).decode(errors="replace"))
+            for token, (logprob, rank) in choice.ranked().items()
+        }
+
+    def __getitem__(self, token: int) -> Logprob:
+        return self._by_id[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_id)
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+
+@dataclass
+class Completion:
+    """One sample. `logprobs` has an entry for each token if they were asked for."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop" or "length"; in a chat also "tool_calls"
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    index: int = field(default=0, compare=False)
+    stop_reason: str | int | None = None  # the stop string or stop token, unless it was the model's own
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return sum(each.logprob or 0.0 for each in self.logprobs) if self.logprobs else None
+
+
+@dataclass(kw_only=True)
+class Output(Completion):
+    """A prompt's first sample, with all `n` of them in `outputs`."""
+
+    outputs: list[Completion]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs] | None  # for every token but the first
+    cached_tokens: int
+    handoff: HandoffReport | None
+    prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
+    request_id: str = field(default="", compare=False)
+    finished = True
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.cached_tokens

@@ -1,0 +1,160 @@
+"""vLLM's options as ours, for command lines and `LLM`. Names have underscores here.
+
+One that has no meaning here is dropped with a line in the log. One that we cannot honour is refused.
+"""
+
+import json
+import logging
+import os
+from typing import Any
+
+from disagg.errors import DisaggError
+
+log = logging.getLogger(__name__)
+
+_RENAMED = {
+    "block_size": "page_size",
+    "data_parallel_size": "decode",
+    "device_memory_utilization": "gpu_memory_utilization",
+    "kv_cache_memory": "kv_cache_memory_bytes",
+    "max_num_queued_reqs": "max_requests",
+    "num_gpu_blocks_override": "num_pages",
+}
+# Each of these is one key of a JSON option of ours.
+_KEYS = {
+    "rope_scaling": ("hf_overrides", "rope_scaling"),
+    "rope_theta": ("hf_overrides", "rope_theta"),
+    "spec_method": ("speculative_config", "method"),
+    "spec_model": ("speculative_config", "model"),
+    "spec_tokens": ("speculative_config", "num_speculative_tokens"),
+}
+_PUBLISHED = (
+    "awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors modelopt modelopt_fp4 modelopt_mixed"
+)
+_VALUES: dict[str, dict[str, str | None]] = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "auto"},
+    "load_format": dict.fromkeys(("hf", "safetensors", "fastsafetensors", "runai_streamer"), "auto"),
+    "max_model_len": {"-1": None, "auto": None},
+    "quantization": dict.fromkeys(_PUBLISHED.split(), "published"),
+    "reasoning_parser": dict.fromkeys(("nano_v3", "super_v3"), "nemotron_v3"),
+}
+
+# They choose among vLLM's own implementations, tune its logs, or concern images and sound.
+_IGNORED_SWITCHES = """
+    aggregate_engine_logging allow_deprecated_quantization async_scheduling cudagraph_metrics
+    disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce disable_fastapi_docs
+    disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
+    disable_nccl_for_dp_synchronization disable_sliding_window disable_uvicorn_access_log
+    enable_auto_tool_choice enable_chunked_prefill enable_dbo enable_ep_weight_filter enable_eplb
+    enable_expert_parallel enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
+    enable_mamba_cache_stochastic_rounding enable_mfu_metrics enable_prompt_tokens_details
+    enable_request_id_headers enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
+    language_model_only log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
+    use_tqdm_on_load
+"""
+_IGNORED = """
+    all2all_backend allowed_local_media_path allowed_media_domains attention_backend attention_config
+    chat_template_content_format code_revision collect_detailed_traces compilation_config
+    cuda_graph_sizes cudagraph_capture_sizes disable_access_log_for_endpoints distributed_executor_backend
+    distributed_timeout_seconds eplb_config gdn_prefill_backend guided_decoding_backend kernel_config
+    kv_offloading_backend limit_mm_per_prompt linear_backend log_level long_prefill_token_threshold
+    mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
+    mamba_ssm_cache_dtype mamba_ssu_algorithm max_cudagraph_capture_size max_log_len max_logprobs
+    max_parallel_loading_workers max_seq_len_to_capture media_io_kwargs mm_encoder_attn_backend
+    mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
+    model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
+    reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
+    stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
+"""
+_ONE_HOST = "a worker's ranks share one host and divide each layer; more hosts join as more workers"
+# Name: (the values that ask for nothing, why any other is refused).
+_LIMITED: dict[str, tuple[str, str]] = {
+    "config_format": ("auto hf", "only config.json is read"),
+    "convert": ("auto none", "it only generates text"),
+    "cpu_offload_gb": ("0 0.0", "weights stay on the card; quantize them, or divide them with -tp"),
+    "decode_context_parallel_size": ("1", _ONE_HOST),
+    "enable_force_include_usage": ("False", "a stream has its usage if stream_options asks for it"),
+    "enable_lora": ("False", "there are no adapters; merge them into the weights"),
+    "enable_prompt_embeds": ("False", "prompts are text or token ids"),
+    "enable_sleep_mode": ("False", "a worker keeps its weights until it is drained"),
+    "exclude_tools_when_tool_choice_none": ("False", "a prompt shows every tool of its request"),
+    "headless": ("False", "`disagg prefill` and `disagg decode` start workers alone"),
+    "kv_transfer_config": ("", "the split is built in; see --prefill, --decode and --transport"),
+    "logits_processors": ("", "no code of the user's runs in a worker"),
+    "logprobs_mode": ("raw_logprobs", "logprobs are those before temperature and penalties"),
+    "lora_modules": ("", "there are no adapters; merge them into the weights"),
+    "middleware": ("", "no code of the user's runs in a front end; put a proxy before it"),
+    "model_impl": ("auto vllm", "only our own implementations run"),
+    "nnodes": ("1", _ONE_HOST),
+    "pipeline_parallel_size": ("1", _ONE_HOST),
+    "prefill_context_parallel_size": ("1", _ONE_HOST),
+    "response_role": ("assistant", "every answer is the assistant's"),
+    "return_tokens_as_token_ids": ("False", "it is a field of each request"),
+    "root_path": ("", "have the proxy remove its prefix"),
+    "runner": ("auto generate", "it only generates text"),
+    "scheduling_policy": ("fcfs", "requests take turns, and have no priorities"),
+    "skip_tokenizer_init": ("False", "the tokenizer is always read; requests may still give token ids"),
+    "structured_outputs_config": ("", "llguidance enforces every grammar, after any reasoning"),
+    "task": ("auto generate", "it only generates text"),
+    "tokenizer_mode": ("auto hf slow", "only tokenizer.json is read"),
+    "trust_request_chat_template": ("False", "a template is code, so only the operator gives one"),
+    "uds": ("", "the API listens on TCP"),
+}
+
+SWITCHES = {
+    *_IGNORED_SWITCHES.split(),
+    *(name for name, (values, _) in _LIMITED.items() if values == "False"),
+}
+NAMES = {
+    *_RENAMED,
+    *_KEYS,
+    *_VALUES,
+    *SWITCHES,
+    *_IGNORED.split(),
+    *_LIMITED,
+    "hf_token",
+    "kv_offloading_size",
+}
+
+
+def translate(given: dict[str, Any]) -> dict[str, Any]:
+    """Ours win over vLLM's. A value may be a command line's text. `hf_token` goes to the environment."""
+    ours = {name: value for name, value in given.items() if name not in NAMES}
+    for name, value in given.items():
+        if name not in NAMES or value is None:
+            continue
+        if name in _VALUES:
+            value = str(value).removeprefix("torch.") if name == "dtype" else value
+            ours[name] = _VALUES[name].get(str(value), value)
+        elif name in _RENAMED:
+            ours.setdefault(_RENAMED[name], value)
+        elif name in _KEYS:
+            option, key = _KEYS[name]
+            value = value if name in ("spec_method", "spec_model") else _parsed(name, value)
+            if not isinstance(table := _parsed(option, ours.get(option) or {}), dict):
+                raise DisaggError(f"{option} must be a JSON object")
+            ours[option] = {key: value} | table
+        elif name == "kv_offloading_size":
+            ours.setdefault("store_memory", f"{value}G")
+        elif name == "hf_token":
+            os.environ.update({"HF_TOKEN": value} if isinstance(value, str) else {})
+        else:
+            _drop(name, value)
+    return ours
+
+
+def _drop(name: str, value: Any) -> None:
+    flag = "--" + name.replace("_", "-")
+    if name == "structured_outputs_config" and isinstance(table := _parsed(name, value), dict):
+        value = table.keys() - {"backend"} or ""
+    if name in _LIMITED and value not in ("", []) and str(value) not in _LIMITED[name][0].split():
+        raise DisaggError(f"vLLM's {flag} cannot be honoured: {_LIMITED[name][1]}")
+    log.warning("vLLM's %s has no meaning here, and is ignored", flag)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise DisaggError(f"{name} is not valid JSON: {error}") from None

@@ -1,0 +1,44 @@
+"""All of a worker's start that needs no weights and no card, for `--dry-run` and `disagg plan`."""
+
+from pathlib import Path
+
+import torch
+
+import transfer
+from disagg.checkpoint.config import Config
+from disagg.errors import DisaggError
+from disagg.kernels import load_kernels
+from disagg.models.loader import Formats, Loader
+from disagg.models.parallel.collectives import Collectives
+from disagg.models.weights import DummyWeights
+from disagg.options import WorkerSpec
+from disagg.runner import Runner
+from disagg.runner.eager import EagerRunner
+from disagg.worker.sizing import pool_size
+
+
+def empty_runner(spec: WorkerSpec) -> Runner:
+    """Rank 0's, on the CPU, with every layer and no matrix. `spec.model` is a folder."""
+    options, config = spec.options, Config(Path(spec.model))
+    dtype = getattr(torch, "bfloat16" if options.dtype == "auto" else options.dtype)
+    kernels = load_kernels("torch" if spec.gpus else options.kernels, dtype, "cpu")
+    sizes = options.page_size, options.context_length(config.max_positions)
+    formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
+    load = Loader(config, DummyWeights(), kernels, Collectives(0, spec.tp), *sizes, formats)
+    load.keep = lambda name, pack: None
+    return EagerRunner(load, options.max_num_seqs, options.speculation())
+
+
+def rehearse(spec: WorkerSpec) -> None:
+    """Raises what the start would."""
+    runner = empty_runner(spec)
+    if spec.gpus:
+        return
+    pool_size(spec, runner, Config(Path(spec.model)))
+    try:
+        memory, name = transfer.allocate(1 << 12, "cpu"), spec.options.transport
+        transfer.Endpoint(
+            memory, name, host=spec.host, advertise=spec.advertise, key=spec.key or None
+        ).close()
+    except transfer.TransferError as error:
+        raise DisaggError(str(error)) from None

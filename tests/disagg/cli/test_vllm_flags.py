@@ -1,0 +1,85 @@
+import json
+import shlex
+
+import pytest
+
+from disagg import DisaggError, cli
+
+YARN = '{"rope_type": "yarn", "factor": 4.0}'
+
+
+def parse(line, name="serve"):
+    params = cli.build([name]).commands[name].make_context(name, shlex.split(line)).params
+    given = {key: value for key, value in params.items() if value not in (None, (), [], False)}
+    return {key: [*value] if isinstance(value, tuple) else value for key, value in given.items()}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("M -tp 2 --block_size=32 --dtype half", {"tp": 2, "page_size": 32, "dtype": "float16"}),
+        ("--model M -dp 4 --max-model-len -1 --no-async-scheduling -O3", {"decode": 4}),
+        ("M --served-model-name a b --api-key k l", {"served_model_name": ["a", "b"], "api_key": ["k", "l"]}),
+        ("--served-model-name a M --port 1", {"served_model_name": ["a"], "port": 1}),
+        ("--api-key k --served-model-name a b M", {"served_model_name": ["a", "b"], "api_key": ["k"]}),
+        ("M --block-size 8 --page-size 4 --cudagraph-capture-sizes 1 2 -cc.mode=3", {"page_size": 4}),
+        (
+            "M -q gptq_marlin --kv-cache-dtype fp8_e4m3",
+            {"quantization": "published", "kv_cache_dtype": "fp8"},
+        ),
+        (f"M --rope-scaling '{YARN}'", {"hf_overrides": f'{{"rope_scaling": {YARN}}}'}),
+        (
+            "M -sc.method mtp --spec-tokens 2",
+            {"speculative_config": '{"num_speculative_tokens": 2, "method": "mtp"}'},
+        ),
+        (
+            "M --speculative_config off --chat-template=a_b.c",
+            {"speculative_config": "off", "chat_template": "a_b.c"},
+        ),
+        (
+            "M --mamba_ssm_cache_dtype float32 --reasoning-parser-plugin p.py --reasoning-parser nano_v3 -ep",
+            {"reasoning_parser": "nemotron_v3"},
+        ),
+    ],
+)
+def test_spellings(line, expected):
+    assert parse(line) == expected | {"model": "M"}
+
+
+def test_an_ignored_flag_gets_one_line(caplog):
+    parse("M --trust-remote-code --pipeline-parallel-size 1 --language-model-only")
+    assert [message.split()[1] for message in caplog.messages] == [
+        "--trust-remote-code",
+        "--pipeline-parallel-size",
+        "--language-model-only",
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--enable-lora", "--pipeline-parallel-size 2", "--logprobs-mode processed_logprobs", "--runner pooling"],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused_with_its_reason(flags):
+    with pytest.raises(DisaggError, match=f"{flags.split()[0]} cannot be honoured: .{{15}}"):
+        parse(f"M {flags}")
+
+
+def test_vllms_config_file(tmp_path):
+    path = tmp_path / "vllm.yaml"
+    path.write_text(
+        "model: M\nport: 1\ntensor_parallel_size: 2\ntrust-remote-code: true\nserved-model-name: [a, b]\n"
+        "hf-overrides:\n  rope_theta: 5\n"
+    )
+    given = parse(f"--config {path} --port 2")
+    assert json.loads(given.pop("hf_overrides")) == {"rope_theta": 5}
+    assert given == {"model": "M", "port": 2, "tp": 2, "served_model_name": ["a", "b"]}
+    assert parse(f"N --config={path}")["model"] == "N"
+
+
+@pytest.mark.parametrize("name", ["serve", "run-batch", "decode", "generate"])
+def test_help_is_grouped_and_fits_80_columns(name, capsys):
+    assert cli.build([name]).main([name, "--help"], "disagg", standalone_mode=False) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert {"Options:", "Files:", "Engine:"} <= set(lines)
+    assert "  --max-num-batched-tokens" in {line[:26] for line in lines}
