@@ -21,7 +21,7 @@ def _with_marks(tokenizer: Tokenizer, stops: tuple[str, ...]) -> tuple[dict[int,
     """
     marks: dict[int, str] = {}
     marked = list(stops)
-    for token in sorted(tokenizer.special_ids) if stops else ():
+    for token in sorted(tokenizer.special_ids):
         spelling = tokenizer.spelling(token)
         if len(marks) < len(_MARKS) and any(spelling in stop for stop in marked):
             marks[token] = chr(_MARKS[len(marks)])
@@ -38,7 +38,8 @@ class TextStream:
         self.length = 0  # the characters so far, with those that are held back
         self._piece = tokenizer.piece
         self._params = params
-        self._marks, self._spellings = _with_marks(tokenizer, tuple(params.stop_strings))
+        stops = tuple(params.stop_strings)
+        self._marks, self._spellings = _with_marks(tokenizer, stops) if stops else ({}, {})
         self._stops, self._mark = sorted(self._spellings), ""
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else set()
         self._count = 0

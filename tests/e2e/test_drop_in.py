@@ -101,7 +101,7 @@ def test_bans_hold_through_a_hand_off_drafts_and_a_grammar(llm):
     assert set(answer(allowed_token_ids=[300, 301]).token_ids) <= {300, 301}
     colours = {"regex": "( green| pink){3}"}
     assert answer(structured_outputs=colours).text.startswith(" green")
-    assert not answer(structured_outputs=colours, bad_words=["green"]).token_ids[0] == answer().token_ids[0]
+    assert answer(structured_outputs=colours, bad_words=["green"]).token_ids[0] != answer().token_ids[0]
 
 
 def test_a_batch_file_as_people_save_it(dense_model, tmp_path):

@@ -20,8 +20,8 @@ class Bans:
 
     def __init__(self, params: SamplingParams, vocab_size: int, grammar: _Grammar | None) -> None:
         self._params, self._grammar = params, grammar
-        bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)  # as wide as a grammar's mask
-        bits[params.allowed_token_ids or slice(vocab_size)] = True
+        bits = np.zeros(vocab_size, np.bool_)
+        bits[params.allowed_token_ids or slice(None)] = True
         self._allowed = np.packbits(bits, bitorder="little")
         self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in params.bad_words:

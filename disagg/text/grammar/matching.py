@@ -180,7 +180,9 @@ class Constraint:
 
     def _allowed(self, count: int) -> bytes:
         """`min_tokens` keeps an answer from ending only while the grammar lets it go on."""
-        mask = self._matcher.compute_bitmask()
+        mask = self._matcher.compute_bitmask()[
+            : -(-self._compiler.load().vocab_size // 8)
+        ]  # as wide as any other
         _check(self._matcher)
         if count >= self._params.min_tokens:
             return mask

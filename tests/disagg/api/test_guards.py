@@ -45,7 +45,7 @@ REFUSED = [
         (COMPLETE, "structured_outputs", value)
         for value in ({"regex": "a", "choice": ["a"]}, {"choice": []}, {"json": "{"}, {"tag": 1})
     ),
-    (CHAT, "echo", True),
+    (CHAT, "use_beam_search", True),
     (CHAT, "top_logprobs", 2),
     (CHAT, "max_completion_tokens", 0),
     (CHAT, "continue_final_message", True),

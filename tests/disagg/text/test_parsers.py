@@ -29,9 +29,13 @@ PARAMETERS = {
 TOOLS = {"f": Tool(PARAMETERS, False), "g": Tool({}, False)}
 
 
+class FakeTokenizer(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
 def stream(pieces, form, reason="stop", **params):
     """The answer, and the parts that each piece gave."""
-    tokenizer = SimpleNamespace(
+    tokenizer = FakeTokenizer(
         piece=lambda token: [*pieces, ""][token].encode(), special_ids=set(), ids_of=lambda _: set()
     )
     reader, answer, parts = AnswerStream(tokenizer, [], SamplingParams(**params), form), Answer(), []
