@@ -20,6 +20,7 @@ AVX512 = ["-mavx512f", "-mavx512bw", "-mfma"]
 X86_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": AVX512,
+    "avx512_vnni": [*AVX512, "-mavx512vnni"],
     "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"],
 }
 INSTRUCTION_SETS = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}

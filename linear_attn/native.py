@@ -42,6 +42,12 @@ class Sequences:
         used = [slot for slot, (a, b) in zip(slots.tolist(), pairwise(self.edges), strict=True) if a < b]
         self._distinct = len(set(used)) == len(used) and min(used, default=0) >= 0
         self._highest = max(used, default=-1)
+        self.state_slots: int | None = None  # the fewest of any state that it has been used with
+
+    def check_slots(self, count: int) -> None:
+        if not self._distinct or self._highest >= count:
+            raise ValueError(f"slots must be distinct, and among the state's {count}")
+        self.state_slots = min(count, self.state_slots or count)
 
     def state(self, state: Tensor, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
         """The address and slot stride of a state that these sequences can use."""
@@ -53,8 +59,7 @@ class Sequences:
             if stride != size and length > 1 and 0 not in shape:
                 raise ValueError("each slot of the state must be contiguous")
             size *= length
-        if not self._distinct or self._highest >= found[0]:
-            raise ValueError(f"slots must be distinct, and among the state's {found[0]}")
+        self.check_slots(found[0])
         return state.data_ptr(), strides[0]
 
 
@@ -65,15 +70,23 @@ class Scan:
     """
 
     def __init__(
-        self, q: Rows, k: Rows, v: Rows, sizes: tuple[int, int, int, int], state: Tensor, sequences: Sequences
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        sizes: tuple[int, int, int, int],
+        state: Tensor,
+        sequences: Sequences,
+        out: Tensor | None = None,
     ) -> None:
         key_heads, self.heads, key_dim, value_dim = sizes
         if min(sizes) < 1 or self.heads % key_heads:
             raise ValueError(f"{self.heads} heads cannot share {key_heads} key heads or groups")
         self.count = sequences.count
-        self.out = torch.empty(self.count, self.heads * value_dim, dtype=torch.float32)
+        shape = self.count, self.heads * value_dim
+        self.out = torch.empty(shape, dtype=torch.float32) if out is None else out
         slots = sequences.state(state, torch.float32, self.heads, key_dim, value_dim)
-        self.fields = (*sequences.fields, *q, *k, *v, self.out.data_ptr(), *slots, *sizes)
+        self.fields = (*sequences.fields, *q, *k, *v, address("out", self.out, *shape), *slots, *sizes)
 
 
 class Layers:
@@ -91,7 +104,7 @@ class Layers:
     ) -> Tensor:
         width, channels = taps.shape
         is_bf16 = state.dtype is torch.bfloat16
-        out = torch.empty(sequences.count, channels, dtype=torch.float32)
+        out = self.runtime.empty(sequences.count, channels)
         self._causal_conv(
             *sequences.fields,
             *rows("x", x, sequences.count, channels),

@@ -7,8 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cache_manager import KVPool
 from disagg.kernels.interface import Batch
-from disagg.protocol.step import Choice, SeqOutput, Step
+from disagg.kernels.native import NativeKernels
+from disagg.kernels.native.replay import Replays
+from disagg.protocol.step import DRAFT_ROWS, Choice, SeqOutput, Step
 from disagg.runner.rows import Fields, Rows
 from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.host import Distribution
@@ -20,6 +23,12 @@ _STEP_BYTES = 2 << 30
 
 class EagerRunner(Runner):
     depth = 1
+    _replays: Replays | None = None
+
+    def attach(self, pool: KVPool) -> None:
+        super().attach(pool)
+        if isinstance(self.kernels, NativeKernels) and self.model.ranks.size == 1:
+            self._replays = Replays(self.kernels, self.model.forward, self.model.vocab_size)
 
     def device_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES
@@ -41,7 +50,8 @@ class EagerRunner(Runner):
         return tensor.tolist()
 
     def batch(self, fields: Fields) -> Batch:
-        shape, tables = fields.shape, self._page_tables[:, : -(-fields.length // self.layout.page_size)]
+        pages = 1 << (fields.length // self.layout.page_size).bit_length()  # few widths, so few recordings
+        shape, tables = fields.shape, self._page_tables[:, :pages]
         return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts)
 
     def _compute(self, rows: Rows) -> list[SeqOutput]:
@@ -52,7 +62,9 @@ class EagerRunner(Runner):
             picks_of.setdefault(row, []).append(pick)
         every_row = len(picks_of) == len(rows.fields.tokens)
         wanted = None if every_row else self.upload(np.array([*picks_of], np.int32))
-        if self.proposer and self.proposer.reads_hidden:
+        if self._replays and every_row and len(picks_of) <= DRAFT_ROWS:
+            picked = hidden = self._replays.forward(self.batch(rows.fields))
+        elif self.proposer and self.proposer.reads_hidden:
             hidden = self.model.forward(self.batch(rows.fields))
             picked = hidden if wanted is None else hidden.index_select(0, wanted)
         else:

@@ -17,10 +17,11 @@ from torch import Tensor
 __all__ = ["NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
 
 Rows = tuple[int, int]  # the address and row stride of a checked matrix: `struct rows` in C
+Allocate = Callable[[int, int], Tensor]  # an fp32 matrix of so many rows and columns
 
 _POOL = Path(__file__).with_name("libpool.so")
 _FOLDER = Path(__file__).parents[1]  # of linear_attn's own kernels
-_SETS = ("portable", "avx2", "avx512", "avx512_bf16")
+_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 _ISA_VARIABLE = "DISAGG_ISA"
 
 
@@ -28,9 +29,19 @@ class NativeUnavailable(RuntimeError):
     """The C kernels were not built, or not for this instruction set, or from other sources."""
 
 
+class _Call(ctypes.Structure):
+    _fields_ = ("kernel", ctypes.c_void_p), ("fields", ctypes.c_char_p)
+
+
+def _empty(count: int, width: int) -> Tensor:
+    return torch.empty(count, width, dtype=torch.float32)
+
+
 @functools.cache
 def _pool_library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_POOL))
+    if not hasattr(library, "pool_replay"):
+        raise NativeUnavailable(f"{_POOL} is out of date. Rebuild it: in the clone, pip install -e .")
     library.pool_create.restype = ctypes.c_void_p
     return library
 
@@ -39,7 +50,9 @@ def instruction_sets(folder: Path = _FOLDER) -> list[str]:
     """Those that this processor runs and that were built, for linear_attn and in `folder`, fastest first."""
     if not _POOL.exists():
         return []
-    runnable = reversed(_SETS[: _pool_library().instruction_sets()])
+    runnable = [*reversed(_SETS[: _pool_library().instruction_sets()])]
+    if runnable[0] == "avx512_bf16" and _pool_library().bf16_is_slow():
+        runnable.insert(2, runnable.pop(0))
     return [isa for isa in runnable if all((each / f"lib{isa}.so").exists() for each in (_FOLDER, folder))]
 
 
@@ -62,6 +75,8 @@ class Runtime:
         # Not at exit: a daemon thread may still be inside a kernel.
         weakref.finalize(self, _pool_library().pool_destroy, self._pool).atexit = False
         self._cores: tuple[int, ...] = ()
+        self._recorded: list[tuple[int, bytes]] | None = None
+        self.empty: Allocate = _empty  # for the kernels' outputs
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Use one thread a core: the caller, whose affinity is left alone, and pinned helpers."""
@@ -88,11 +103,24 @@ class Runtime:
                 f"{struct.calcsize(layout)} bytes. Rebuild it: in the clone, pip install -e ."
             )
         function, pack = library[name], struct.Struct(layout).pack
+        pointer = ctypes.cast(function, ctypes.c_void_p).value or 0
 
         def call(*fields: float) -> None:
-            function(self._pool, pack(*fields))
+            function(self._pool, packed := pack(*fields))
+            if self._recorded is not None:
+                self._recorded.append((pointer, packed))
 
         return call
+
+    def record(self, work: Callable[[], None], empty: Allocate) -> Callable[[], None]:
+        """Do `work`, with its outputs from `empty`. The result calls its kernels again, on the same memory."""
+        self._recorded, self.empty = (recorded := []), empty
+        try:
+            work()
+        finally:
+            self._recorded, self.empty = None, _empty
+        calls = (_Call * len(recorded))(*recorded)
+        return functools.partial(_pool_library().pool_replay, self._pool, calls, ctypes.c_long(len(calls)))
 
 
 def _refuse(name: str, x: Tensor, wanted: str) -> ValueError:

@@ -81,9 +81,26 @@ class CheckedBatch:
         self.spans = (self._spans.ctypes.data, len(spans), _SPAN)
         self._length = max(lengths, default=0)
         self._highest_page = int(table.numpy().view(np.uint32).max(initial=0))
+        self._layers: dict[CheckedLayer, None] = {}  # that it has been found to fit
+
+    def form(self) -> tuple[object, ...]:
+        """Two batches of one form differ only in what their tensors hold."""
+        return self.rows, self.batch.page_table.shape, len(self._spans), self.batch.trial is None
+
+    def become(self, other: "CheckedBatch") -> None:
+        """Take the contents of a batch of the same form, if that fits all that this one has been used with."""
+        for layer in self._layers:
+            other.check_fits(layer)
+        if self.sequences.state_slots:
+            other.sequences.check_slots(self.sequences.state_slots)
+        self._spans[:] = other._spans
+        for name, own in vars(self.batch).items():
+            if isinstance(own, Tensor):
+                own.copy_(getattr(other.batch, name))
 
     def check_fits(self, layer: CheckedLayer) -> None:
         if self._highest_page >= layer.num_pages:
             raise ValueError(f"the page table names a page outside the cache's {layer.num_pages}")
         if self._length > self._table_width * layer.spec.page_size or self._length > layer.max_positions:
             raise ValueError(f"{self._length} tokens do not fit the page table or the rotary table")
+        self._layers[layer] = None

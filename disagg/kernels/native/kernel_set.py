@@ -38,10 +38,6 @@ def instruction_sets() -> list[str]:
     return runtime.instruction_sets(_FOLDER)
 
 
-def _floats(count: int, width: int) -> Tensor:
-    return torch.empty(count, width, dtype=torch.float32)
-
-
 class NativeKernels:
     """For one calling thread at a time, which works alone until `use_cores` gives it helpers.
 
@@ -54,17 +50,17 @@ class NativeKernels:
     packed_kv = True
 
     def __init__(self, isa: str | None = None) -> None:
-        self._runtime = runtime.Runtime(isa, _FOLDER)
-        self.isa = self._runtime.isa
-        library = self._runtime.library(_FOLDER)
+        self.runtime = runtime.Runtime(isa, _FOLDER)
+        self.isa = self.runtime.isa
+        library = self.runtime.library(_FOLDER)
         self.build = library._name, Path(library._name).stat().st_mtime_ns  # which tells installations apart
         sizes = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
         self.packer = Packer(*sizes)
-        self._recurrent = Layers(self._runtime)
+        self._recurrent = Layers(self.runtime)
         self._batch: CheckedBatch | None = None
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
 
-        self.bind = bind = partial(self._runtime.bind, library)
+        self.bind = bind = partial(self.runtime.bind, library)
         self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl P")
         self._embed = bind("embed", f"{_MATRIX} l 2P")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
@@ -76,7 +72,7 @@ class NativeKernels:
         self._route = bind("route", "7l d P Pl 2P")
 
     def use_cores(self, cores: Sequence[int]) -> None:
-        self._runtime.use_cores(cores)
+        self.runtime.use_cores(cores)
 
     def matrix(
         self,
@@ -109,13 +105,13 @@ class NativeKernels:
         check_indices("tokens", tokens, layout.outputs)
         if layout.activation or layout.kind not in ("float", "int8") or layout.has_zeros or layout.order_at:
             raise ValueError(f"this is no table of embeddings: {layout}")
-        out = _floats(count, layout.inputs)
+        out = self.runtime.empty(count, layout.inputs)
         self._embed(*matrix.fields, count, source, out.data_ptr())
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         count, width = x.shape
-        out = _floats(count, width)
+        out = self.runtime.empty(count, width)
         source = rows("x", x, count, width)
         self._rms_norm(count, width, *source, address("weight", weight, width), out.data_ptr(), eps)
         return out
@@ -123,7 +119,7 @@ class NativeKernels:
     def linear(self, x: Tensor, matrix: Matrices) -> Tensor:
         count, first = x.shape[0], matrix[0].layout
         width = first.outputs if len(matrix) == 1 else sum(each.layout.outputs for each in matrix)
-        out, source = _floats(count, width), rows("x", x, count, first.inputs)
+        out, source = self.runtime.empty(count, width), rows("x", x, count, first.inputs)
         target = out.data_ptr()
         for each in matrix:
             self._gemm(*each.fields, count, *source, target, width, False, 1)
@@ -144,7 +140,7 @@ class NativeKernels:
             *only.fields, count, *source, *rows("residual", residual, count, only.layout.outputs), True, scale
         )
 
-    def _step(self, batch: Batch) -> CheckedBatch:
+    def checked(self, batch: Batch) -> CheckedBatch:
         if self._batch is None or self._batch.batch is not batch:
             self._batch = CheckedBatch(batch)
         return self._batch
@@ -156,13 +152,16 @@ class NativeKernels:
             if len(self._layers) == _MAX_CHECKED_LAYERS:
                 self._layers.clear()
             layer = self._layers[key] = CheckedLayer(spec, cache)
-        step = self._step(batch)
+        step = self.checked(batch)
         step.check_fits(layer)
         return layer, step
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         layer, step = self._paged(spec, cache, batch)
-        source, q = rows("qkv", qkv, step.rows, layer.qkv_width), _floats(step.rows, layer.query_width)
+        source, q = (
+            rows("qkv", qkv, step.rows, layer.qkv_width),
+            self.runtime.empty(step.rows, layer.query_width),
+        )
         self._rope_store(*layer.pages, *layer.rope, *step.fields, *source, q.data_ptr())
         return q
 
@@ -171,7 +170,7 @@ class NativeKernels:
     ) -> Tensor:
         layer, step = self._paged(spec, cache, batch)
         count, width = step.rows, layer.query_width
-        source, out = rows("q", q, count, width), _floats(count, width)
+        source, out = rows("q", q, count, width), self.runtime.empty(count, width)
         gates = (0, 0) if gate is None else rows("gate", gate, count, width)
         self._attention(*layer.pages, spec.scale, *step.fields, *step.spans, *source, *gates, out.data_ptr())
         return out
@@ -179,24 +178,26 @@ class NativeKernels:
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
     ) -> Tensor:
-        return self._recurrent.causal_conv(x, taps, bias, state, self._step(batch).sequences)
+        return self._recurrent.causal_conv(x, taps, bias, state, self.checked(batch).sequences)
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
     ) -> Tensor:
-        step, keys = self._step(batch), spec.key_heads * spec.key_dim
+        step, keys = self.checked(batch), spec.key_heads * spec.key_dim
         q, stride = rows("qkv", qkv, step.rows, 2 * keys + spec.value_heads * spec.value_dim)
         k, v = q + keys * _FLOAT, q + 2 * keys * _FLOAT
         sizes = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
-        scan = Scan((q, stride), (k, stride), (v, stride), sizes, state, step.sequences)
+        out = self.runtime.empty(step.rows, spec.value_heads * spec.value_dim)
+        scan = Scan((q, stride), (k, stride), (v, stride), sizes, state, step.sequences, out)
         return self._recurrent.gated_delta(scan, a, b, spec.rate, spec.dt_bias)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
-        step, inner, keys = self._step(batch), spec.heads * spec.head_dim, spec.groups * spec.state_dim
+        step, inner, keys = self.checked(batch), spec.heads * spec.head_dim, spec.groups * spec.state_dim
         x, stride = rows("xbc", xbc, step.rows, inner + 2 * keys)
         b, c = x + inner * _FLOAT, x + (inner + keys) * _FLOAT
         sizes = spec.groups, spec.heads, spec.state_dim, spec.head_dim
-        scan = Scan((c, stride), (b, stride), (x, stride), sizes, state, step.sequences)
+        out = self.runtime.empty(step.rows, inner)
+        scan = Scan((c, stride), (b, stride), (x, stride), sizes, state, step.sequences, out)
         return self._recurrent.mamba2(scan, dt, spec.rate, spec.dt_bias, spec.skip, spec.dt_limit)
 
     def gated_norm(
@@ -205,7 +206,7 @@ class NativeKernels:
         count, width = x.shape
         if group < 1 or width % group:
             raise ValueError(f"groups of {group} do not divide {width} columns")
-        out = _floats(count, width)
+        out = self.runtime.empty(count, width)
         inputs = *rows("x", x, count, width), *rows("gate", gate, count, width)
         weights = address("weight", weight, width)
         self._gated_norm(count, width, group, gate_first, *inputs, weights, out.data_ptr(), eps)
@@ -219,7 +220,7 @@ class NativeKernels:
             raise ValueError(
                 f"cannot choose {top_k} of {experts} experts from {top_groups} of {groups} groups"
             )
-        ids, weights = torch.empty(count, top_k, dtype=torch.int32), _floats(count, top_k)
+        ids, weights = self.runtime.empty(count, top_k).view(torch.int32), self.runtime.empty(count, top_k)
         self._route(
             *(count, experts, top_k, spec.score == "softmax", spec.normalize, groups, top_groups, spec.scale),
             address("bias", spec.bias, experts),
@@ -236,7 +237,7 @@ class NativeKernels:
         chosen = address("ids", ids, count, top_k, dtype=torch.int32)
         shares = address("weights", weights, count, top_k)
         check_indices("expert ids", ids, up.experts)
-        scratch = _floats(count, up.outputs + 2)
+        scratch = self.runtime.empty(count, up.outputs + 2)
         self._experts(
             *(*experts[0].fields, *experts[1].fields, up.experts, count, top_k),
             *rows("x", x, count, up.inputs),

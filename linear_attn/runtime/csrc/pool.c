@@ -175,7 +175,7 @@ EXPORT struct team *pool_create(void) {
     memset(team, 0, sizeof *team);
     memset(team->cores, -1, sizeof team->cores);
     team->pool.run = run;
-    team->size = team->started = 1;
+    team->pool.threads = team->size = team->started = 1;
     return team;
 }
 
@@ -188,8 +188,17 @@ EXPORT void pool_use_cores(struct team *team, const int *cores, int count) {
         if (pthread_create(&member->id, NULL, help, member)) break;
         pthread_setname_np(member->id, "kernel-helper");
     }
-    team->size = count < team->started ? count : team->started;
+    team->pool.threads = team->size = count < team->started ? count : team->started;
     for (int i = 0; i < team->size; i++) pin(team, i, cores[i]);
+}
+
+struct call {
+    void (*kernel)(struct pool *, const void *);
+    const void *fields;
+};
+
+EXPORT void pool_replay(struct pool *pool, const struct call *calls, long count) {
+    for (long i = 0; i < count; i++) calls[i].kernel(pool, calls[i].fields);
 }
 
 EXPORT void pool_destroy(struct team *team) {
@@ -202,13 +211,22 @@ EXPORT void pool_destroy(struct team *team) {
     free(team);
 }
 
-// How many of portable, avx2, avx512 and avx512_bf16, in that order, can run here.
+// How many of portable, avx2, avx512, avx512_vnni and avx512_bf16, in that order, can run here.
 EXPORT int instruction_sets(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
     if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 2;
-    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") ? 4 : 3;
+    return !__builtin_cpu_supports("avx512vnni") ? 3 : __builtin_cpu_supports("avx512bf16") ? 5 : 4;
 #else
     return 1;
+#endif
+}
+
+// Intel's cores start one vdpbf16ps in the time of four FMAs, which do twice its work.
+EXPORT int bf16_is_slow(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel");
+#else
+    return 0;
 #endif
 }

@@ -19,4 +19,5 @@ struct pool {
     // Calls `task` once for each item, and returns when all are done. A thread mostly gets consecutive
     // items, so a task may prefetch for the next. A pointer, so that no kernel library links to the pool's.
     void (*run)(struct pool *pool, task *task, const void *job, long items, size_t scratch_bytes);
+    long threads;  // for a kernel to choose its items by. No result may depend on it.
 };

@@ -194,6 +194,7 @@ def test_logs_carry_the_request_id_and_not_the_prompt(server, caplog):
     _, body = server.ask(COMPLETE, {"prompt": "private"}, {"X-Request-Id": "first"})
     server.ask(COMPLETE, {"prompt": ["private", 1]}, {"X-Request-Id": "second"})
     assert body["id"] == "cmpl-first"
+    until(lambda: "cmpl-second" in caplog.text)
     assert [each.message.split(":")[0] for each in caplog.records if "api" in each.name] == [
         "cmpl-first",
         "cmpl-second",

@@ -10,7 +10,14 @@ from unittest import mock
 from disagg.kernels.native import NativeKernels, instruction_sets, kernel_set
 
 ROOT = Path(__file__).parents[3]
-EMULATION = ["-D__AVX512F__", "-D__AVX512BF16__", "-O1", "-Wno-psabi", f"-I{Path(__file__).parent}/emulated"]
+EMULATION = [
+    "-D__AVX512F__",
+    "-D__AVX512BF16__",
+    "-D__AVX512VNNI__",
+    "-O1",
+    "-Wno-psabi",
+    f"-I{Path(__file__).parent}/emulated",
+]
 SETS = instruction_sets() + ["emulated_bf16"] * ("avx512_bf16" not in instruction_sets())
 
 

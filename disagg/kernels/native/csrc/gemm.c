@@ -1,18 +1,16 @@
 // Products with bf16 weights, and what all kinds of product begin and end with.
 #include "gemm.h"
 
+#include <limits.h>
+
 enum {
     BLOCK_BYTES = 640 << 10,  // a block's operands stay in the second-level cache beside two panels
     MIN_BLOCK_ROWS = 48,      // with fewer, reading the weights again costs more than missing that cache
     MAX_BLOCK_ROWS = 192,
-    MOST_ABREAST = 4,
 };
 
 EXPORT const long panel_width = PANEL, chunk_length = CHUNK;
 EXPORT_SIZE(gemm);
-
-// A low, narrow tile has too few sums to hide an FMA's latency, so it takes several panels side by side.
-INLINE int abreast(long rows) { return VECTORS > 2 || rows > 3 ? 1 : rows == 1 ? MOST_ABREAST : 2; }
 
 // Meanwhile prefetches from `ahead` on, `step` bytes for each pair of inputs.
 INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long depth, const char *ahead,
@@ -32,22 +30,35 @@ INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long
     store_tile(rows, sums, out, PANEL);
 }
 
-// The same for `abreast(rows)` panels, each a stream of its own. `out` gets one's rows after another's.
-INLINE void multiply_abreast(int rows, float *out, const operand *a, const pair *const *w, long depth) {
+// The same for `count` panels, each a stream of its own. `out` gets one's rows after another's.
+INLINE void multiply_abreast(int rows, int count, float *out, const operand *a, const pair *const *w,
+                             long depth) {
     tile sums;
-    clear_tile(rows * abreast(rows), sums);
+    clear_tile(rows * count, sums);
     for (long chunk = 0, at = 0; chunk < depth; chunk += CHUNK, a += rows * CHUNK) {
 #pragma GCC unroll 1
         for (int i = 0; i < CHUNK; i += 2, at += PANEL) {
-            UNROLL for (int n = 0; n < abreast(rows); n++) {
+            UNROLL for (int n = 0; n < count; n++) {
                 const pair *columns[VECTORS];
                 UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = w[n] + at + j * LANES;
-                prefetch_bytes((const char *)columns[0] + STREAM_AHEAD / abreast(rows), PAIR_BYTES);
+                prefetch_bytes((const char *)columns[0] + STREAM_AHEAD, PAIR_BYTES);
                 add_pair(rows, sums + n * rows, a + i, CHUNK, columns);
             }
         }
     }
-    store_tile(rows * abreast(rows), sums, out, PANEL);
+    store_tile(rows * count, sums, out, PANEL);
+}
+
+// A low, narrow tile has too few sums to hide an FMA's latency, and one stream of weights is slower than
+// several. So it takes panels side by side: as many as leave the busiest thread the fewest.
+long abreast(const struct gemm *g, long tile_rows, long threads) {
+    long best = 1, fewest = LONG_MAX, panels = num_panels(&g->matrix);
+    for (long count = VECTORS > 2 || !g->rows ? 1 : least(MOST_ABREAST, tile_rows / g->rows); count > 1;
+         count--) {
+        long busiest = ceil_div(ceil_div(panels, count), threads) * count;
+        if (busiest < fewest) best = count, fewest = busiest;
+    }
+    return best;
 }
 
 void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
@@ -100,12 +111,17 @@ static void multiply_few_rows(const void *job, long item, struct thread *thread)
     const struct gemm *g = &p->g;
     pack_block(p, 0, thread);
 
-    long count = abreast(g->rows), apart = ceil_div(p->panels, count);
+    long count = p->abreast, apart = ceil_div(p->panels, count);
     const pair *w[MOST_ABREAST];
     for (long n = 0; n < count; n++)
         w[n] = (const pair *)panel_of(&g->matrix, least(item + n * apart, p->panels - 1));
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
-    WITH_ROWS(g->rows, multiply_abreast, sums, thread->scratch, w, p->depth);
+    UNROLL for (int rows = 1; rows <= TILE_ROWS / 2; rows++) {
+        UNROLL for (int n = 2; n <= MOST_ABREAST; n++) {
+            if (VECTORS == 2 && rows * n <= TILE_ROWS && rows == g->rows && n == count)
+                multiply_abreast(rows, n, sums, thread->scratch, w, p->depth);
+        }
+    }
     for (long n = 0; n < count && item + n * apart < p->panels; n++)
         finish(g, sums + n * g->rows * PANEL, 0, g->rows, item + n * apart);
 }
@@ -123,8 +139,8 @@ struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk
 
 static void multiply_bf16(struct pool *pool, const struct gemm *g) {
     struct plan p = make_plan(g, TILE_ROWS, CHUNK * sizeof(operand));
-    if (g->rows && abreast(g->rows) > 1)
-        pool->run(pool, multiply_few_rows, &p, ceil_div(p.panels, abreast(g->rows)), p.block_bytes);
+    if ((p.abreast = abreast(g, TILE_ROWS, pool->threads)) > 1)
+        pool->run(pool, multiply_few_rows, &p, ceil_div(p.panels, p.abreast), p.block_bytes);
     else
         pool->run(pool, multiply_block, &p, p.blocks * p.panels, p.block_bytes);
 }

@@ -44,15 +44,18 @@ EXPORT void gemm(struct pool *pool, const struct gemm *g);
 // between items, so the batch and the threads cannot change a result.
 
 enum { STREAM_AHEAD = 4096 };  // bytes
+enum { MOST_ABREAST = 3 };
 
 struct plan {
     struct gemm g;
     long panels, depth;           // depth: the inputs with their padding
     long tiles, blocks;           // the rows are spread evenly over the tiles, and those over the blocks
     long row_bytes, block_bytes;  // of packed operands
+    long abreast;                 // the panels of an item, if it has several
 };
 
 struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk);
+long abreast(const struct gemm *g, long tile_rows, long threads);
 void finish(const struct gemm *g, const float *sums, long row, long rows, long panel);
 void multiply_fp8(struct pool *pool, const struct gemm *g);
 void multiply_integers(struct pool *pool, const struct gemm *g);

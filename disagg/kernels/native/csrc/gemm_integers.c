@@ -4,7 +4,8 @@
 #include "gemm.h"
 #include "quads.h"
 
-enum { LOW_ROWS = 4, LONG_RUN = 32, SHORT_RUN = 16 };
+// A row takes two registers for each vector: for its integer sum, and for its total.
+enum { LOW_ROWS = WHOLE_BYTES && VECTORS == 2 ? 6 : 4, LONG_RUN = 32, SHORT_RUN = 16 };
 
 // A tile's operands are [runs][rows].
 struct run {
@@ -66,59 +67,69 @@ INLINE void add_run(int rows, int kind, int length, int shift, ints sums[][VECTO
             words operands = quad_of(a + r, quad);
             UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = add_quads(sums[r][j], codes[j], operands);
         }
-        __asm__("" ::: "memory");  // or GCC loads all of a run's operands first, and then has no registers
+        // Without this GCC loads all of a run's operands first, for which only a narrow tile has registers.
+        if (!WHOLE_BYTES || VECTORS > 2) __asm__("" ::: "memory");
     }
 }
 
-// `ahead` is how many bytes further on to prefetch.
-INLINE void multiply(int rows, int kind, int length, float *out, const struct run *a, const char *w,
-                     const struct matrix *m, long ahead) {
-    const int bytes = length * PANEL / (kind == INT8 ? 1 : 2);
-    const float *factors = (const float *)w;
-    w += PANEL * sizeof(float);
-    vec totals[LOW_ROWS][VECTORS] = {0};
-    for (long first = 0; first < m->inputs; first += m->group) {
-        const int16_t *scales = (const int16_t *)w;
-        const uint8_t *zeros = m->has_zeros ? (const uint8_t *)(scales + PANEL) : NULL;
-        prefetch_bytes(w + ahead, PANEL * 3);
-        w += PANEL * (sizeof(int16_t) + m->has_zeros);
-        for (long at = 0; at < m->group; at += length, a += rows, w += bytes) {
-            prefetch_bytes(w + ahead, bytes);
-            ints high[LOW_ROWS][VECTORS], low[LOW_ROWS][VECTORS];
-            if (kind == INT8 && !WHOLE_BYTES) add_run(rows, kind, length, 4, high, a, (const pair *)w);
-            add_run(rows, kind, length, 0, low, a, (const pair *)w);
-            UNROLL for (int j = 0; j < VECTORS; j++) {
-                vec scale = load_scales(scales + j * LANES);
-                vec zero = zeros ? load_zeros(zeros + j * LANES)
-                                 : splat(kind == INT8   ? 128
-                                         : kind == INT4 ? 8
-                                                        : FP4_ZERO);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    ints sum = total_of(low[r][j], 1);
-                    if (kind == INT8 && !WHOLE_BYTES) sum += total_of(high[r][j], 16);
-                    vec product = __builtin_convertvector(sum, vec) * a[r].scale;
-                    totals[r][j] = fmadd(fmadd(-zero, splat(a[r].sum), product), scale, totals[r][j]);
-                }
-            }
+// Where to prefetch, from the start of a panel, and how many bytes for each run; with none, just ahead.
+struct ahead {
+    long offset, bytes;
+};
+
+// Adds one run. `group` has its scales.
+INLINE void add_scaled(int rows, int kind, int length, vec totals[][VECTORS], const struct run *a,
+                       const char *group, const char *codes, bool has_zeros) {
+    const int16_t *scales = (const int16_t *)group;
+    ints high[LOW_ROWS][VECTORS], low[LOW_ROWS][VECTORS];
+    if (kind == INT8 && !WHOLE_BYTES) add_run(rows, kind, length, 4, high, a, (const pair *)codes);
+    add_run(rows, kind, length, 0, low, a, (const pair *)codes);
+    UNROLL for (int j = 0; j < VECTORS; j++) {
+        vec scale = load_scales(scales + j * LANES);
+        vec zero = has_zeros ? load_zeros((const uint8_t *)(scales + PANEL) + j * LANES)
+                             : splat(kind == INT8   ? 128
+                                     : kind == INT4 ? 8
+                                                    : FP4_ZERO);
+        UNROLL for (int r = 0; r < rows; r++) {
+            ints sum = total_of(low[r][j], 1);
+            if (kind == INT8 && !WHOLE_BYTES) sum += total_of(high[r][j], 16);
+            vec product = __builtin_convertvector(sum, vec) * a[r].scale;
+            totals[r][j] = fmadd(fmadd(-zero, splat(a[r].sum), product), scale, totals[r][j]);
         }
     }
-    UNROLL for (int j = 0; j < VECTORS; j++) {
-        vec factor = load(factors + j * LANES) * (kind == FP4 ? 0.5f : 1);
-        UNROLL for (int r = 0; r < rows; r++) store(out + r * PANEL + j * LANES, totals[r][j] * factor);
+}
+
+// For `count` panels side by side. `out` gets one's rows after another's.
+INLINE void multiply(int rows, int count, int kind, int length, float *out, const struct run *a,
+                     const char *const *w, const struct matrix *m, struct ahead ahead) {
+    const int bytes = length * PANEL / (kind == INT8 ? 1 : 2);
+    vec totals[LOW_ROWS][VECTORS] = {0};
+    for (long first = 0, at = PANEL * sizeof(float); first < m->inputs; first += m->group) {
+        long group = at;
+        at += PANEL * (sizeof(int16_t) + m->has_zeros);
+        for (long done = 0; done < m->group; done += length, a += rows, at += bytes) {
+            UNROLL for (int n = 0; n < count; n++) {
+                if (ahead.bytes)
+                    prefetch_bytes(w[n] + ahead.offset, ahead.bytes);
+                else
+                    prefetch_bytes(w[n] + group + done / length * bytes + STREAM_AHEAD, bytes + PANEL * 3);
+                add_scaled(rows, kind, length, totals + n * rows, a, w[n] + group, w[n] + at, m->has_zeros);
+            }
+            ahead.offset += ahead.bytes;
+        }
+    }
+    UNROLL for (int r = 0; r < rows * count; r++) {
+        UNROLL for (int j = 0; j < VECTORS; j++) {
+            vec factor = load((const float *)w[r / rows] + j * LANES) * (kind == FP4 ? 0.5f : 1);
+            store(out + r * PANEL + j * LANES, totals[r][j] * factor);
+        }
     }
 }
 
-INLINE void multiply_rows(long rows, int kind, int length, float *out, const struct run *a, const char *w,
-                          const struct matrix *m, long ahead) {
-    if (rows == 1) multiply(1, kind, length, out, a, w, m, ahead);
-    if (rows == 2) multiply(2, kind, length, out, a, w, m, ahead);
-    if (rows == 3) multiply(3, kind, length, out, a, w, m, ahead);
-    if (rows == 4) multiply(4, kind, length, out, a, w, m, ahead);
-}
-
+// An item's panels are far apart, so that consecutive items read each stream of weights sequentially.
 INLINE void multiply_block(int kind, int length, const struct plan *p, long item, struct thread *thread) {
     const struct matrix *m = &p->g.matrix;
-    long block = item / p->panels, panel = item % p->panels;
+    long apart = ceil_div(p->panels, p->abreast), block = item / apart, panel = item % apart;
     long first = first_tile(p, block), end = first_tile(p, block + 1), base = first_row(p, first);
     struct run *runs = thread->scratch;
     for (long t = first; t < end && thread->memo != block; t++) {
@@ -128,14 +139,24 @@ INLINE void multiply_block(int kind, int length, const struct plan *p, long item
     }
     thread->memo = block;
 
-    // A lone tile streams the weights. Of several, the last fetches the next panel.
+    const char *w[MOST_ABREAST];
+    for (long n = 0; n < p->abreast; n++) w[n] = panel_of(m, least(panel + n * apart, p->panels - 1));
+    // A lone tile streams the weights. Several share the work of prefetching the next panel.
+    long tiles = end - first,
+         share = tiles > 1 ? ceil_div(m->panel_bytes, tiles * ceil_div(m->inputs, length)) : 0;
     for (long t = first; t < end; t++) {
         long row = first_row(p, t), rows = first_row(p, t + 1) - row;
-        long ahead = end - first == 1 ? STREAM_AHEAD : t + 1 == end ? m->panel_bytes : 0;
+        struct ahead ahead = {m->panel_bytes + m->panel_bytes * (t - first) / tiles, share};
         _Alignas(CACHE_LINE) float sums[LOW_ROWS * PANEL];
-        multiply_rows(rows, kind, length, sums, runs + (row - base) * (p->depth / length), panel_of(m, panel),
-                      m, ahead);
-        finish(&p->g, sums, row, rows, panel);
+        const struct run *a = runs + (row - base) * (p->depth / length);
+        UNROLL for (int r = 1; r <= LOW_ROWS; r++) {
+            UNROLL for (int n = 1; n <= MOST_ABREAST; n++) {
+                if (r * n <= LOW_ROWS && (n == 1 || VECTORS == 2) && r == rows && n == p->abreast)
+                    multiply(r, n, kind, length, sums, a, w, m, ahead);
+            }
+        }
+        for (long n = 0; n < p->abreast && panel + n * apart < p->panels; n++)
+            finish(&p->g, sums + n * rows * PANEL, row, rows, panel + n * apart);
     }
 }
 
@@ -154,5 +175,7 @@ void multiply_integers(struct pool *pool, const struct gemm *g) {
         [INT8] = {short_int8, long_int8}, [INT4] = {short_int4, long_int4}, [FP4] = {short_fp4}};
     long length = run_length(&g->matrix);
     struct plan p = make_plan(g, LOW_ROWS, CHUNK / length * sizeof(struct run));
-    pool->run(pool, TASKS[g->matrix.kind][length == LONG_RUN], &p, p.blocks * p.panels, p.block_bytes);
+    p.abreast = abreast(g, LOW_ROWS, pool->threads);
+    pool->run(pool, TASKS[g->matrix.kind][length == LONG_RUN], &p, p.blocks * ceil_div(p.panels, p.abreast),
+              p.block_bytes);
 }

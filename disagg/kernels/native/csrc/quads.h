@@ -11,7 +11,7 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(4)));
 static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 enum { FP4_ZERO = 12 };
 
-#ifdef __AVX512BF16__  // every processor that has these has VNNI too
+#ifdef __AVX512VNNI__
 enum { WHOLE_BYTES = 1 };
 
 // Adds each lane's four products of an unsigned code and an operand.

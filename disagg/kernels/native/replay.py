@@ -1,0 +1,86 @@
+"""Repeats a forward pass's kernel calls with no Python between them, as a CUDA graph does on a card.
+
+Python is a fifth of a small model's decode step, during which every other core waits.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from disagg.kernels.interface import Batch
+from disagg.kernels.native.checks import CheckedBatch, check_indices
+from disagg.kernels.native.kernel_set import NativeKernels
+
+_MOST_RECORDINGS = 256
+_LINE_FLOATS = 16
+# What a pass may ask of torch, since none of it computes.
+_HARMLESS = "__get__ __getitem__ __len__ data_ptr is_contiguous numel numpy split_with_sizes stride view"
+
+
+class _Recording(NamedTuple):
+    batch: CheckedBatch
+    replay: Callable[[], None]
+    result: Tensor
+
+
+class _Watch(TorchFunctionMode):
+    torch_computed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        gathers = func.__name__ == "__getitem__" and isinstance(args[1], Tensor)
+        self.torch_computed |= gathers or func.__name__ not in _HARMLESS.split()
+        return func(*args, **kwargs or {})
+
+
+class Replays:
+    """For one model on one pool. A pass in which torch computes anything is never replayed."""
+
+    def __init__(self, kernels: NativeKernels, forward: Callable[[Batch], Tensor], vocab_size: int) -> None:
+        self._kernels, self._forward, self._vocab_size = kernels, forward, vocab_size
+        self._recordings: dict[tuple[object, ...], _Recording] = {}
+        self._replayable: dict[bool, bool] = {}  # without and with drafts
+        self._blocks: list[NDArray[np.float32]] = []  # every recording uses these, so they stay in the cache
+
+    def forward(self, batch: Batch) -> Tensor:
+        step, drafts = self._kernels.checked(batch), batch.trial is not None
+        if drafts not in self._replayable:  # watching is slow, so it is done once
+            with _Watch() as watch:
+                result = self._record(step).result
+            self._replayable[drafts] = not watch.torch_computed
+            return result.clone()
+        if not self._replayable[drafts]:
+            return self._forward(batch)
+        if recording := self._recordings.pop(form := step.form(), None):
+            check_indices("tokens", batch.tokens, self._vocab_size)
+            recording.batch.become(step)
+            recording.replay()
+        elif len(self._recordings) == _MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        self._recordings[form] = recording = recording or self._record(step)
+        return recording.result.clone()
+
+    def _record(self, step: CheckedBatch) -> _Recording:
+        free = defaultdict(list)
+        for block in self._blocks:
+            free[len(block)].append(block)
+
+        def empty(count: int, width: int) -> Tensor:
+            """A block is used again once the last view of it has gone."""
+            if not free[size := 1 << (count * width).bit_length()]:
+                unaligned = np.empty(size + _LINE_FLOATS, np.float32)
+                self._blocks.append(unaligned[-(unaligned.ctypes.data // 4) % _LINE_FLOATS :][:size])
+                free[size].append(self._blocks[-1])
+            array = (block := free[size].pop())[: count * width].reshape(count, width)
+            weakref.finalize(array, free[size].append, block)
+            return torch.from_numpy(array)
+
+        results: list[Tensor] = []
+        replay = self._kernels.runtime.record(lambda: results.append(self._forward(step.batch)), empty)
+        return _Recording(step, replay, results[0])
