@@ -113,7 +113,7 @@ class Runtime:
         return call
 
     def record(self, work: Callable[[], None], empty: Allocate) -> Callable[[], None]:
-        """Do `work`, with its outputs from `empty`. The result calls its kernels again, on the same memory."""
+        """Do `work`, with its outputs from `empty`. The result calls its kernels again, as they were."""
         self._recorded, self.empty = (recorded := []), empty
         try:
             work()

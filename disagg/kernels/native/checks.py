@@ -88,7 +88,7 @@ class CheckedBatch:
         return self.rows, self.batch.page_table.shape, len(self._spans), self.batch.trial is None
 
     def become(self, other: "CheckedBatch") -> None:
-        """Take the contents of a batch of the same form, if that fits all that this one has been used with."""
+        """Take the contents of a batch of the same form, if that fits all that this was used with."""
         for layer in self._layers:
             other.check_fits(layer)
         if self.sequences.state_slots:

@@ -54,12 +54,17 @@ class Balancer:
             self._lend_cores()
 
     def _drain(self, worker: WorkerState) -> None:
-        """What no other worker can take finishes where it is."""
+        """What no other worker can take finishes where it is.
+
+        Streams move one at a time, so that none pauses for the transfers of the others.
+        """
+        moving = bool(worker.leases) or any(job.phase is Phase.MOVING for job in worker.jobs.values())
         for job in list(worker.jobs.values()):
             if not any(map(job.fits, self._placement.serving())):
                 continue
-            if job.phase is Phase.COMPUTING:
+            if job.phase is Phase.COMPUTING and not (moving and job.request.answering):
                 self._jobs.move(job)
+                moving = True
             elif job.phase in (Phase.PREFETCHING, Phase.PULLING):
                 self._relay.redirect(job)
         if not worker.jobs and not worker.leases and not worker.retired:
