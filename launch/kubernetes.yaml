@@ -70,6 +70,7 @@ spec:
   template:
     metadata:
       labels: {app: disagg, role: router}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
       terminationGracePeriodSeconds: 120
       enableServiceLinks: false

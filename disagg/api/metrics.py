@@ -34,7 +34,11 @@ _COUNTERS = {
     "preemptions": "Requests paused for lack of memory.",
     "stale_messages": "Control messages dropped because they crossed the end of what they concern.",
 }
-_GAUGES = {"requests": "Requests in progress.", "waiting": "Requests that wait for a worker."}
+_GAUGES = {
+    "requests": "Requests in progress.",
+    "waiting": "Requests that wait for a worker.",
+    "waiting_tokens": "The tokens of those.",
+}
 _WORKER_GAUGES = {
     "running": "Sequences running.",
     "waiting": "Sequences queued.",

@@ -43,8 +43,8 @@ def fake_engine(
 ) -> Engine:
     """`fields` override those of its `WorkerInfo`."""
     names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
-    pool = PoolMap([random.randbytes(8)], 1, 0, 0)
-    info = WorkerInfo(role=role, pool=pool, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
+    names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
+    info = WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
     manager = KVCacheManager(info.num_pages, info.page_size, info.num_slots, record_events=True)
     return Engine(info, manager, Costs(step_seconds, 1e-7, 1e-7, 1e-9, 1e-9), constrain)
 

@@ -1,10 +1,15 @@
 """How many weights a model has, from its config alone, so that one too large is never downloaded."""
 
+import math
+
 from disagg.checkpoint.config import Config
 
 
-def count_weights(config: Config) -> int:
-    """The elements of all matrices. Norms, biases and convolutions add well under a thousandth."""
+def count_weights(config: Config, tokens: float = math.inf) -> int:
+    """The elements of all matrices, with the experts that so many tokens would choose.
+
+    Norms, biases and convolutions add well under a thousandth.
+    """
     tables = 1 if config.flag("tie_word_embeddings") else 2
     rows = tables * config.size("vocab_size")
     for layer, kind in enumerate(config.layer_types()):
@@ -12,7 +17,7 @@ def count_weights(config: Config) -> int:
             rows += _attention(config)
         elif kind == "linear_attention":
             rows += _recurrent(config)
-        rows += _feed_forward(config, layer, kind)
+        rows += _feed_forward(config, layer, kind, tokens)
     return rows * config.size("hidden_size")
 
 
@@ -41,20 +46,25 @@ def _recurrent(config: Config) -> int:
     return heads + 2 * keys + 3 * values
 
 
-def _feed_forward(config: Config, layer: int, kind: str) -> int:
+def _feed_forward(config: Config, layer: int, kind: str, tokens: float) -> int:
     size = config.size
+
+    def chosen(experts: int) -> int:
+        passed_over = max(0, 1 - size("num_experts_per_tok") / experts) if experts else 0
+        return round(experts * (1 - passed_over**tokens))
+
     if config.model_type == "granitemoehybrid":
         experts = size("num_local_experts") if config.get("num_local_experts") else 0
-        return 3 * size("shared_intermediate_size") + experts * (1 + 3 * size("intermediate_size"))
+        return 3 * size("shared_intermediate_size") + experts + 3 * chosen(experts) * size("intermediate_size")
     if config.model_type != "nemotron_h":
         if not config.has_experts(layer):
             return 3 * size("intermediate_size")
         shared = size("shared_expert_intermediate_size") if config.family.module == "qwen3_5" else 0
-        return 3 * shared + size("num_experts") * (1 + 3 * size("moe_intermediate_size"))
+        return 3 * shared + size("num_experts") + 3 * chosen(size("num_experts")) * size("moe_intermediate_size")
     if kind != "moe":
         return 2 * size("intermediate_size") if kind == "mlp" else 0
     experts, latent = size("n_routed_experts"), config.get("moe_latent_size") and size("moe_latent_size")
-    routed = 2 * experts * size("moe_intermediate_size")
+    routed = 2 * chosen(experts) * size("moe_intermediate_size")
     if latent:
         routed = routed * latent // size("hidden_size") + 2 * latent
     return experts + routed + 2 * size("moe_shared_expert_intermediate_size")

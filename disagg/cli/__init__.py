@@ -25,6 +25,7 @@ _COMMANDS = {
     "status": ("disagg.cli.status:command", "Show a running server's workers and counters."),
     "drain": ("disagg.cli.manage:drain", "Move a worker's requests elsewhere, then stop it."),
     "role": ("disagg.cli.manage:role", "Change a worker's role."),
+    "plan": ("disagg.cli.plan:command", "Work out how many prefill and decode workers a load needs."),
     "doctor": ("disagg.cli.doctor:command", "Report the kernels, devices and transports that work here."),
 }
 _BENCHMARKS = {

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def host_room(spec: WorkerSpec, config: Config) -> int:
     """The host memory that each rank of a CPU worker has left beside the weights. Raises if there is none."""
-    limit, weights = memory_limit(), _weight_bytes(spec, config)
+    limit, weights = memory_limit(), weight_bytes(spec, config)
     needed = spec.host_copies * weights + spec.host_sharers * spec.tp * _PROCESS_BYTES + _ROUTER_BYTES
     if needed >= limit:
         several = spec.host_copies > 1
@@ -43,7 +43,7 @@ def host_room(spec: WorkerSpec, config: Config) -> int:
 
 
 def check_fits_card(spec: WorkerSpec, config: Config, device: str) -> None:
-    share, needed = _card_share(spec, device), _weight_bytes(spec, config) // spec.tp + _CUDA_OVERHEAD
+    share, needed = _card_share(spec, device), weight_bytes(spec, config) // spec.tp + _CUDA_OVERHEAD
     if needed >= share:
         raise DisaggError(
             f"the model is too large: a rank needs {_gib(needed)} before any cache, and "
@@ -98,7 +98,7 @@ def _card_share(spec: WorkerSpec, device: str) -> int:
     return int(torch.cuda.mem_get_info(device)[1] * spec.options.gpu_memory_utilization / spec.gpu_sharers)
 
 
-def _weight_bytes(spec: WorkerSpec, config: Config) -> int:
+def weight_bytes(spec: WorkerSpec, config: Config) -> int:
     """With all that a draft model takes."""
     options, speculation = spec.options, spec.options.speculation()
     configs = [config, Config(Path(speculation.model))] if speculation and speculation.model else [config]

@@ -1,5 +1,9 @@
 """The command's options and its table."""
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +14,18 @@ from rich.markup import escape
 from rich.table import Column, Table
 from typer import Option, echo
 
-from disagg.bench.serve.results import VERSION, Results, Settings
+from disagg.bench.serve.results import VERSION, Results, Run, Settings
 from disagg.bench.serve.trace import Arrival, read_trace
+from disagg.checkpoint import hub
+from disagg.checkpoint.config import Config
 from disagg.client import ApiKey
 from disagg.errors import DisaggError
+from disagg.launcher.hardware import Hardware
 
 _LABELS = {
     "tokens_per_s": "tokens/s",
+    "floor_tokens_per_s": "the floor allows, tokens/s",
+    "over_floor": "time over the floor",
     "decode_tokens_per_s": "a stream's tokens/s, once begun",
     "goodput_per_s": "goodput, requests/s",
     "saturated_per_s": "saturated, requests/s",
@@ -66,6 +75,10 @@ def command(
     ] = Settings.gap_target_ms,
     vocab_size: Annotated[int, Option(min=2, help="Random token ids stay below this.")] = Settings.vocab_size,
     model: Annotated[str | None, Option(help="By default, the first that each server lists.")] = None,
+    floor: Annotated[
+        str | None,
+        Option(help="The model whose floor to show, or off.", show_default="that of a local server"),
+    ] = None,
     api_key: ApiKey = None,
     output: Annotated[Path | None, Option(help="Write the results here as JSON.")] = None,
     picture: Annotated[Path | None, Option(help="Draw them here: .png, .svg or .pdf.")] = None,
@@ -95,7 +108,7 @@ def command(
         default = [] if trace else ["single", "batch", "interference"]
         names = workload.replace(",", " ").split() if workload else default
         arrivals = read_trace(trace) if trace else []
-        uvloop.run(_measure(results, url or [], model, api_key, names, arrivals, repeats, output))
+        uvloop.run(_measure(results, url or [], model, floor, api_key, names, arrivals, repeats, output))
     Console().print(_table(results))
     if picture:
         from disagg.bench.serve.picture import draw
@@ -108,6 +121,7 @@ async def _measure(
     results: Results,
     targets: list[str],
     model: str | None,
+    floor: str | None,
     api_key: str | None,
     names: list[str],
     trace: list[Arrival],
@@ -129,12 +143,32 @@ async def _measure(
     if len(results.models) < len(servers):
         raise DisaggError("two servers have one name; give each as NAME=URL")
     total = repeats * len(names) * len(servers)
+    add_floor = _floor(floor, [(server.url, server.model) for server in servers])
     async for run in compare(servers, names, repeats, results.settings, trace):
+        add_floor(run)
         results.runs.append(run)
         if output:  # after every run, so that Ctrl-C loses only one
             results.save(output)
         first = [f"{_LABELS[name]} {value:.4g}" for name, value in run.metrics.items() if name in _LABELS][:1]
         echo(f"[{len(results.runs)}/{total}] {run.workload} on {run.server}: {''.join(first)}", err=True)
+
+
+def _floor(given: str | None, served: list[tuple[str, str]]) -> Callable[[Run], None]:
+    """Measures this machine, before any server is busy."""
+    if given == "off" or (not given and Hardware.detect().gpus):
+        return lambda run: None
+    import torch
+
+    from disagg.bench.floor import measure_machine
+    from disagg.bench.serve.floor import add_floor, local_model
+
+    folders = [hub.fetch(given, weights=False)] if given else filter(None, starmap(local_model, served))
+    for folder in folders:
+        with contextlib.suppress(DisaggError):  # a peer may serve a model that we do not know
+            config, machine = Config(folder), measure_machine(torch.device("cpu"), Hardware.detect().cores)
+            echo(f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.", err=True)
+            return partial(add_floor, config=config, machine=machine)
+    return lambda run: None
 
 
 def _table(results: Results) -> Table:

@@ -347,6 +347,7 @@ class Dispatcher:
             "policy": self.settings.policy,
             "requests": len(self.requests),
             "waiting": len(self.jobs.queue),
+            "waiting_tokens": sum(job.length for job in self.jobs.queue),
             "router": {"pid": self._pid},
             "frontends": [
                 {"id": each.name, "pid": each.pid, "requests": len(each.requests)}

@@ -13,7 +13,7 @@ _FIRST_GUESS = 0.6  # of a draft's chance
 _SEQUENCE_MEMORY, _WORKER_MEMORY = 0.85, 0.98  # the weight that earlier drafts keep at each step
 _HOPELESS = 0.75  # a batch in which a draft would need this chance to pay gets none
 # By which a draft must beat its cost. In a batch, a stream that ends early gains the others little.
-_MARGIN, _BATCH_MARGIN = 1.1, 1.5
+_MARGIN, _BATCH_MARGIN = 1.1, 2.0
 _NEGLIGIBLE = 0.01  # of a step: a proposer that is this quick is always asked, so its chances stay known
 _MEASURE_EVERY = 24  # steps
 _LEARNING_RATE = 0.3

@@ -1,6 +1,11 @@
 """The fields and routes that only vLLM has."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.disagg.api.served import until
@@ -144,3 +149,18 @@ def test_the_metrics_that_autoscalers_read(serve, hold):
     connection.close()
     names = "num_requests_running", "prompt_tokens_total", "e2e_request_latency_seconds_count"
     assert [scrape()[name].value for name in names] == [0, 100, 1]
+
+
+def test_the_dashboard_and_the_autoscalers_ask_only_for_metrics_that_exist(server):
+    launch = Path(__file__).parents[3] / "launch"
+    panels = json.loads((launch / "grafana.json").read_text())["panels"]
+    scalers = [*yaml.safe_load_all((launch / "keda.yaml").read_text())]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    queries += [trigger["metadata"]["query"] for each in scalers for trigger in each["spec"]["triggers"]]
+    families = text_string_to_metric_families(server.ask("/metrics")[1])
+    asked = set(re.findall(r"(?:disagg_|vllm:)\w+", " ".join(queries)))
+    assert len(asked) > 15
+    assert asked <= {sample.name for family in families for sample in family.samples}
+    objects = yaml.safe_load_all((launch / "kubernetes.yaml").read_text())
+    deployments = {each["metadata"]["name"] for each in objects if each["kind"] == "Deployment"}
+    assert {each["spec"]["scaleTargetRef"]["name"] for each in scalers} <= deployments

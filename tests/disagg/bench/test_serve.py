@@ -6,6 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from disagg.bench.floor import Machine
+from disagg.bench.serve.floor import add_floor, local_model
+from disagg.bench.serve.results import Run, Stream
+from disagg.checkpoint.config import Config
 
 from disagg.api.generation import Generation
 from disagg.bench.serve import command, workloads
@@ -197,3 +201,16 @@ def test_other_versions_are_refused(tmp_path):
     (path := tmp_path / "next.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | {"version": 2}))
     with pytest.raises(DisaggError, match="version 2; this build reads 1"):
         command(load=[path])
+
+
+def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
+    def floor(bandwidth, peak):
+        run = Run("a", "batch", {"tokens_per_s": 1.0}, [Stream(n, 0, [1.0] * 11, 100) for n in range(4)])
+        add_floor(run, Config(smollm), Machine(bandwidth, peak, ""))
+        return 44 / run.metrics["floor_tokens_per_s"]
+
+    weights, body, token_bytes = 134.5e6, 106.2e6, 23040
+    assert floor(1e9, 1e18) == pytest.approx((14 * 2 * weights + (400 + 40 * 105) * token_bytes) / 1e9, rel=0.01)
+    assert floor(1e18, 1e9) == pytest.approx(2 * (400 * body + 40 * weights) / 1e9, rel=0.03)
+    assert local_model("http://127.0.0.1:1", str(smollm)) == smollm
+    assert local_model("http://example.org", str(smollm)) is local_model("http://localhost", "a b") is None

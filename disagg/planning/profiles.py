@@ -1,0 +1,177 @@
+"""What a simulated worker is like: timed on this machine, read from a server, or estimated for a card."""
+
+import dataclasses
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from cache_manager import CacheLayout, KVPool
+from disagg.checkpoint.config import Config
+from disagg.checkpoint.size import count_weights
+from disagg.errors import DisaggError
+from disagg.models.loader import Formats
+from disagg.options import WorkerSpec
+from disagg.protocol.costs import Costs
+from disagg.protocol.messages import Role
+from disagg.protocol.sampling_params import SamplingParams
+from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
+from disagg.runner import load_runner
+from disagg.worker.rehearsal import empty_runner
+from disagg.worker.sizing import pool_size, weight_bytes
+
+
+class Card(NamedTuple):
+    """From its maker's data sheet."""
+
+    teraflops: float  # dense, in bf16
+    gigabytes_per_s: float
+    gigabytes: float
+
+
+CARDS = {
+    "a100": Card(312, 2039, 80),
+    "h100": Card(989, 3350, 80),
+    "h200": Card(989, 4800, 141),
+    "b200": Card(2250, 7700, 180),
+    "l4": Card(121, 300, 24),
+    "l40s": Card(362, 864, 48),
+    "rtx4090": Card(165, 1008, 24),
+}
+# Guesses at what our kernels reach of a card's figures, and at what else a step takes.
+_COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.5, 0.75
+_LAYER_SECONDS, _ALL_REDUCE_SECONDS, _SEQUENCE_SECONDS = 30e-6, 15e-6, 15e-6
+_RESERVED_BYTES = 3 << 30
+_TYPICAL_BATCH = 64  # whose experts a step reads
+
+_TIMED_POOL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Profile:
+    prefill: Costs = field(hash=False)
+    decode: Costs = field(hash=False)
+    layout: CacheLayout  # of one rank
+    num_pages: int
+    num_slots: int
+    chunk: int
+    max_num_seqs: int
+    tp: int
+    origin: str  # for the reader
+    cores: int = 0  # of a CPU worker
+    host_cores: int = 0  # workers that fit one host lend each other theirs
+
+
+def of_card(spec: WorkerSpec, name: str) -> Profile:
+    if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
+        raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
+    spec, config = dataclasses.replace(spec, gpus=["0"]), Config(Path(spec.model))
+    layout, weights, options = empty_runner(spec).layout, weight_bytes(spec, config) / spec.tp, spec.options
+    budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - _RESERVED_BYTES)
+    if budget < layout.nbytes(1, 1):
+        raise DisaggError(f"a rank's {weights / 1e9:.0f} GB of weights leave no cache on a {name}: raise -tp")
+    pages, slots = layout.split(
+        options.kv_cache_memory_bytes or budget, tokens_per_sequence=1024, max_slots=2 * options.max_num_seqs
+    )
+    flops, bandwidth = card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp, card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE
+    tables = config.size("vocab_size") * config.size("hidden_size")
+    body = count_weights(config, 1) - tables * (1 if config.flag("tie_word_embeddings") else 2)
+    layers = len(config.layer_types()) * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (spec.tp > 1))
+    costs = Costs(
+        step=weights * count_weights(config, _TYPICAL_BATCH) / count_weights(config) / bandwidth + layers,
+        token=2 * body / flops,
+        sequence=2 * tables / flops + 2 * layout.slot_bytes / bandwidth + _SEQUENCE_SECONDS,
+        context=(layout.page_bytes / layout.page_size or 1) / bandwidth,
+        pair=(4 * layout.num_layers * config.size("num_attention_heads") * config.head_dim or 1) / flops,
+    )
+    sizes = options.num_pages or pages, slots, spec.chunk, options.max_num_seqs, spec.tp
+    origin = f"ESTIMATES, from the data sheet of the {name}, which has never been timed"
+    return Profile(costs, costs, layout, *sizes, origin)
+
+
+class _Worker(msgspec.Struct):
+    role: Role
+    costs: dict[str, float]
+    tp: int
+    page_size: int
+    num_pages: int
+    num_slots: int
+    chunk: int
+    max_num_seqs: int
+
+
+class _Status(msgspec.Struct):
+    workers: list[_Worker]
+
+
+def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
+    """Each role's costs are the medians of those that its workers have measured."""
+    try:
+        workers = msgspec.convert(status, _Status).workers
+        last, costs = workers[-1], {}
+        for role in ("prefill", "decode"):
+            own = [each.costs for each in workers if each.role == role] or [last.costs]
+            costs[role] = Costs(*(statistics.median(each[term] for each in own) for term in Costs.__struct_fields__))
+    except (ValueError, LookupError) as error:
+        raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
+    options = dataclasses.replace(spec.options, page_size=last.page_size)
+    layout = empty_runner(dataclasses.replace(spec, tp=last.tp, gpus=["0"], options=options)).layout
+    sizes = last.num_pages, last.num_slots, last.chunk, last.max_num_seqs, last.tp
+    return Profile(costs["prefill"], costs["decode"], layout, *sizes, f"measured by {source}")
+
+
+def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: int) -> Profile:
+    """For one of so many `workers` on these cores, with about so many tokens in a stream's cache.
+
+    Steps are timed on all the cores and scaled, since busy cores share the memory's bandwidth.
+    """
+    if spec.tp > 1:
+        raise DisaggError("only workers of one rank are timed here: give --costs or --card")
+    options, config, own = spec.options, Config(Path(spec.model)), max(1, len(cores) // workers)
+    assert options.quantization != "published"
+    kind = options.quantization or (config.quantization and ("int4" if config.quantization.bits == 4 else "int8"))
+    torch.set_num_threads(len(cores))
+    runner = load_runner(
+        spec.model,
+        max_model_len=context + spec.chunk + 1,
+        kernels=options.kernels,
+        dtype=options.dtype,
+        load_format="dummy",
+        page_size=options.page_size,
+        formats=Formats(kind, options.kv_cache_dtype == "fp8"),
+    )
+    layout, streams, chunk = runner.layout, 16, spec.chunk
+    num_pages = min(streams * (context + chunk) // layout.page_size + 1, _TIMED_POOL_BYTES // (layout.page_bytes or 1))
+    runner.attach(KVPool(layout, num_pages, streams + 1 if layout.states else 0))
+    runner.pool.buffer.zero_()
+    runner.kernels.use_cores(cores)
+
+    def timed(spans: list[tuple[int, int]]) -> tuple[list[SeqInput], float]:
+        inputs, setup, times = [], SeqSetup(SamplingParams(temperature=0), 0), []
+        for number, (start, count) in enumerate(spans):
+            width = -(-(start + count) // layout.page_size)
+            pages = [(number * width + page) % num_pages for page in range(width)]
+            tokens = [(number + 31 * at) % runner.model.vocab_size for at in range(count)]
+            inputs.append(SeqInput(number, start, tokens, pages, number, [SampleRequest(count - 1)], setup))
+        while len(times) < 3 or sum(times) < 0.3:
+            began = time.perf_counter()
+            runner.launch(Step(inputs))()
+            times.append(time.perf_counter() - began)
+        return inputs, statistics.median(times[1:]) * len(cores) / own
+
+    stream = [(context, 1)]
+    shapes = stream, stream * 4, stream * streams, [(16, 1)] * streams, [(0, chunk)], [(context, chunk)]
+    samples = [timed(spans) for spans in (*shapes, stream * 4 + [(context // 2, max(2, chunk // 16))])]
+    token = samples[4][1] / chunk
+    costs = Costs(samples[0][1], token, token / 4, token / 500, token / 2000)
+    for _ in range(2000):
+        for inputs, seconds in samples:  # part of the way, so that the last sample has no more say than the others
+            costs = costs.updated(inputs, seconds**0.25 * sum(costs.parts(inputs)) ** 0.75)
+    runner.max_model_len = options.context_length(config.max_positions)
+    sizes = *pool_size(spec, runner, config), chunk, options.max_num_seqs, 1
+    origin = f"timed here, for workers of {own} of this machine's {len(cores)} cores"
+    return Profile(costs, costs, layout, *sizes, origin, own, len(cores))

@@ -1,0 +1,50 @@
+"""A replayed step gives the bits of one that Python runs, and is checked as well."""
+
+import pytest
+
+from cache_manager import KVPool
+from disagg import SamplingParams
+from disagg.kernels.native import instruction_sets
+from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
+from disagg.runner import load_runner
+from tests.checkpoints import FAMILIES
+
+pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
+SETUP = SeqSetup(SamplingParams(temperature=0, logprobs=3), 0)
+
+
+def start(folder):
+    runner = load_runner(folder, max_model_len=64, page_size=4, kernels="native")
+    runner.attach(KVPool(runner.layout, 32, 4 if runner.layout.states else 0))
+    return runner
+
+
+def step(runner, position, owners, token=None, page=0):
+    inputs = [
+        SeqInput(
+            owner, position, [token or 3 + owner + position], [*range(page + 8 * owner, page + 8 * owner + position // 4 + 1)],
+            owner, [SampleRequest(0)], SETUP,
+        )
+        for owner in owners
+    ]
+    return [output.drawn for output in runner.launch(Step(inputs))()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_replay_changes_no_bit(checkpoint, family):
+    replayed, plain = start(checkpoint(family)), start(checkpoint(family))
+    plain._replays = None
+    for position in range(20):
+        for owners in ([0, 1], [3, 2]) if position % 3 else ([2], [1, 0, 3]):
+            assert step(replayed, position, owners) == step(plain, position, owners)
+    if family in ("llama", "qwen3_5", "qwen3_moe", "nemotron_h"):
+        assert 0 < len(replayed._replays._recordings) < 20
+
+
+def test_a_replay_refuses_what_would_write_outside_the_pool(hybrid_model):
+    runner = start(hybrid_model)
+    for _ in range(3):
+        step(runner, 0, [0])
+    for owner, token, page, cause in ((0, 10**6, 0, "tokens"), (0, 1, 32, "page"), (4, 1, -32, "slots")):
+        with pytest.raises(ValueError, match=cause):
+            step(runner, 0, [owner], token, page)
