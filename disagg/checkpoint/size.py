@@ -51,16 +51,20 @@ def _feed_forward(config: Config, layer: int, kind: str, tokens: float) -> int:
 
     def chosen(experts: int) -> int:
         passed_over = max(0, 1 - size("num_experts_per_tok") / experts) if experts else 0
-        return round(experts * (1 - passed_over**tokens))
+        return round(experts * (1 - math.pow(passed_over, tokens)))
 
     if config.model_type == "granitemoehybrid":
         experts = size("num_local_experts") if config.get("num_local_experts") else 0
-        return 3 * size("shared_intermediate_size") + experts + 3 * chosen(experts) * size("intermediate_size")
+        return (
+            3 * size("shared_intermediate_size") + experts + 3 * chosen(experts) * size("intermediate_size")
+        )
     if config.model_type != "nemotron_h":
         if not config.has_experts(layer):
             return 3 * size("intermediate_size")
         shared = size("shared_expert_intermediate_size") if config.family.module == "qwen3_5" else 0
-        return 3 * shared + size("num_experts") + 3 * chosen(size("num_experts")) * size("moe_intermediate_size")
+        return (
+            3 * shared + size("num_experts") + 3 * chosen(size("num_experts")) * size("moe_intermediate_size")
+        )
     if kind != "moe":
         return 2 * size("intermediate_size") if kind == "mlp" else 0
     experts, latent = size("n_routed_experts"), config.get("moe_latent_size") and size("moe_latent_size")

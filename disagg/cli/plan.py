@@ -38,11 +38,15 @@ def command(
     output_tokens: Annotated[str, _option("N or LOW-HIGH.", "Load")] = "256",
     ttft_target_ms: Annotated[float, _option("First-token target.", "Load", min=1)] = 2000,
     gap_target_ms: Annotated[float, _option("A request's p99 gap target.", "Load", min=1)] = 50,
-    card: Annotated[str | None, _option(f"Estimate for one of: {', '.join(profiles.CARDS)}.", "Step costs")] = None,
+    card: Annotated[
+        str | None, _option(f"Estimate for one of: {', '.join(profiles.CARDS)}.", "Step costs")
+    ] = None,
     costs: Annotated[str | None, _option("A server's URL, or a file of its /status.", "Step costs")] = None,
     link_gb_per_s: Annotated[float, _option("The speed of a rank's pulls.", "Step costs", min=1e-3)] = 10,
     tp: Annotated[int, TP] = 1,
-    prefill: Annotated[int | None, typer.Option(min=0, help="Predict for so many, and do not search.")] = None,
+    prefill: Annotated[
+        int | None, typer.Option(min=0, help="Predict for so many, and do not search.")
+    ] = None,
     decode: Annotated[int | None, typer.Option(min=1, help="Likewise.")] = None,
     itl_target_ms: Annotated[float | None, typer.Option(help="As in serve; a search sets one.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write the choice here, as a topology file.")] = None,
@@ -67,7 +71,9 @@ def command(
     context = options.context_length(Config(checkpoint.folder).max_positions)
     if load.prompt[1] + load.output[1] > context:
         raise DisaggError(f"the longest prompt and answer do not fit the context of {context} tokens")
-    spec = WorkerSpec(id="", role="decode", model=model, options=options, tp=tp, gpus=["0"] * bool(card or costs))
+    spec = WorkerSpec(
+        id="", role="decode", model=model, options=options, tp=tp, gpus=["0"] * bool(card or costs)
+    )
     [spec] = fetch_for([replace(spec, options=replace(options, load_format="dummy"))], checkpoint)
     counts = 1 if prefill is None else prefill, decode or 1
     if card:
@@ -78,7 +84,10 @@ def command(
         profile = profiles.of_this_machine(spec, Hardware.detect().cores, sum(counts), load.context)
     paced = itl_target_ms or (_PACED_SHARE * gap_target_ms if searching else None)
     settings = ServerOptions(itl_target_ms=paced, max_requests=1 << 40)
-    cluster, console = Cluster(profile, *counts, settings, link_gb_per_s * 1e9), Console(highlight=False, markup=False)
+    cluster, console = (
+        Cluster(profile, *counts, settings, link_gb_per_s * 1e9),
+        Console(highlight=False, markup=False),
+    )
     console.print(f"Step costs: {profile.origin}.")
     with console.status("Simulating"):
         found = [*choices(cluster, load)] if searching else [predict(cluster, load)]

@@ -77,7 +77,10 @@ def of_card(spec: WorkerSpec, name: str) -> Profile:
     pages, slots = layout.split(
         options.kv_cache_memory_bytes or budget, tokens_per_sequence=1024, max_slots=2 * options.max_num_seqs
     )
-    flops, bandwidth = card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp, card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE
+    flops, bandwidth = (
+        card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp,
+        card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE,
+    )
     tables = config.size("vocab_size") * config.size("hidden_size")
     body = count_weights(config, 1) - tables * (1 if config.flag("tie_word_embeddings") else 2)
     layers = len(config.layer_types()) * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (spec.tp > 1))
@@ -115,7 +118,9 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
         last, costs = workers[-1], {}
         for role in ("prefill", "decode"):
             own = [each.costs for each in workers if each.role == role] or [last.costs]
-            costs[role] = Costs(*(statistics.median(each[term] for each in own) for term in Costs.__struct_fields__))
+            costs[role] = Costs(
+                *(statistics.median(each[term] for each in own) for term in Costs.__struct_fields__)
+            )
     except (ValueError, LookupError) as error:
         raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
     options = dataclasses.replace(spec.options, page_size=last.page_size)
@@ -133,7 +138,9 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
         raise DisaggError("only workers of one rank are timed here: give --costs or --card")
     options, config, own = spec.options, Config(Path(spec.model)), max(1, len(cores) // workers)
     assert options.quantization != "published"
-    kind = options.quantization or (config.quantization and ("int4" if config.quantization.bits == 4 else "int8"))
+    kind = options.quantization
+    if config.quantization:  # random weights stand in for them
+        kind = "int4" if config.quantization.bits == 4 else "int8"
     torch.set_num_threads(len(cores))
     runner = load_runner(
         spec.model,
@@ -145,13 +152,15 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
         formats=Formats(kind, options.kv_cache_dtype == "fp8"),
     )
     layout, streams, chunk = runner.layout, 16, spec.chunk
-    num_pages = min(streams * (context + chunk) // layout.page_size + 1, _TIMED_POOL_BYTES // (layout.page_bytes or 1))
+    num_pages = min(
+        streams * (context + chunk) // layout.page_size + 1, _TIMED_POOL_BYTES // (layout.page_bytes or 1)
+    )
     runner.attach(KVPool(layout, num_pages, streams + 1 if layout.states else 0))
     runner.pool.buffer.zero_()
     runner.kernels.use_cores(cores)
 
     def timed(spans: list[tuple[int, int]]) -> tuple[list[SeqInput], float]:
-        inputs, setup, times = [], SeqSetup(SamplingParams(temperature=0), 0), []
+        inputs, setup, times = [], SeqSetup(SamplingParams(temperature=0), 0), list[float]()
         for number, (start, count) in enumerate(spans):
             width = -(-(start + count) // layout.page_size)
             pages = [(number * width + page) % num_pages for page in range(width)]
@@ -169,7 +178,10 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     token = samples[4][1] / chunk
     costs = Costs(samples[0][1], token, token / 4, token / 500, token / 2000)
     for _ in range(2000):
-        for inputs, seconds in samples:  # part of the way, so that the last sample has no more say than the others
+        for (
+            inputs,
+            seconds,
+        ) in samples:  # part of the way, so that the last sample has no more say than the others
             costs = costs.updated(inputs, seconds**0.25 * sum(costs.parts(inputs)) ** 0.75)
     runner.max_model_len = options.context_length(config.max_positions)
     sizes = *pool_size(spec, runner, config), chunk, options.max_num_seqs, 1

@@ -16,12 +16,18 @@ _BAR = 12  # characters, for the largest cluster
 
 def table(found: list[Prediction], best: Prediction | None) -> Table:
     titles = "prefill", "decode", "tokens/s", "first ms\np50 / p90", "gap ms\np50 / p99", "in time"
-    shown = Table(*(Column(title, justify="right") for title in titles), "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    shown = Table(
+        *(Column(title, justify="right") for title in titles), "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+    )
     scale = min(1, _BAR / max(each.workers for each in found))
     for each in sorted(found, key=lambda each: each.workers):
         counts = each.cluster.prefill, each.cluster.decode
-        bar = Text.assemble(("P" * round(counts[0] * scale), "cyan"), ("D" * round(counts[1] * scale), "magenta"))
-        latencies = (" / ".join(f"{1000 * seconds:,.0f}" for seconds in pair) for pair in (each.first_token, each.gap))
+        bar = Text.assemble(
+            ("P" * round(counts[0] * scale), "cyan"), ("D" * round(counts[1] * scale), "magenta")
+        )
+        latencies = (
+            " / ".join(f"{1000 * seconds:,.0f}" for seconds in pair) for pair in (each.first_token, each.gap)
+        )
         cells = *map(str, counts), f"{each.tokens_per_s:,.0f}", *latencies, f"{each.met:.0%}"
         shown.add_row(*cells, bar + " <" * (each is best), style="bold" if each is best else None)
     return shown
@@ -32,15 +38,21 @@ def draw(found: list[Prediction], load: Workload, path: Path) -> None:
 
     figure = Figure(figsize=(10, 3.4), dpi=140, layout="constrained")
     figure.suptitle(f"Step costs: {found[0].cluster.profile.origin}", fontsize=9, parse_math=False)
-    for axes, (title, name) in zip(figure.subplots(1, 2), (("First token", "first_token"), ("p99 gap", "gap")), strict=True):
+    for axes, (title, name) in zip(
+        figure.subplots(1, 2), (("First token", "first_token"), ("p99 gap", "gap")), strict=True
+    ):
         for label, split in (("split", True), ("no split", False)):
             own = [each for each in found if bool(each.cluster.prefill) == split]
             points = [each.workers for each in own], [1000 * getattr(each, name)[1] for each in own]
             axes.plot(*points, "o-", label=label)
             for each, *point in zip(own, *points, strict=True):
-                axes.annotate(f" {each.cluster.prefill}+{each.cluster.decode}", (point[0], point[1]), fontsize=8)
+                axes.annotate(
+                    f" {each.cluster.prefill}+{each.cluster.decode}", (point[0], point[1]), fontsize=8
+                )
         axes.axhline(1000 * getattr(load, name), color="grey", linestyle="--", label="target")
-        axes.set(title=f"{title} of {GOOD_SHARE:.0%} of requests", xlabel="Workers", ylabel="ms", ylim=(0, None))
+        axes.set(
+            title=f"{title} of {GOOD_SHARE:.0%} of requests", xlabel="Workers", ylabel="ms", ylim=(0, None)
+        )
         axes.legend()
     figure.savefig(path)
 

@@ -56,7 +56,7 @@ class Prediction:
 
 
 def choices(base: Cluster, load: Workload) -> Iterator[Prediction]:
-    """Split and unsplit clusters, each from the fewest workers that could keep up until the targets are met."""
+    """Split and unsplit clusters, each from the fewest workers that could keep up, until one is good."""
     prompt_seconds, stream_seconds = _prompt_seconds(base, sum(load.prompt) // 2), _stream_seconds(base, load)
     longest = load.prompt[0] + int(GOOD_SHARE * (load.prompt[1] - load.prompt[0]))
     if (alone := _prompt_seconds(base, longest)) > load.first_token:
@@ -69,7 +69,10 @@ def choices(base: Cluster, load: Workload) -> Iterator[Prediction]:
         return math.ceil(load.rate * seconds / _FIRST_LOAD)
 
     most = math.inf
-    for prefill, decode in ((workers(prompt_seconds), workers(stream_seconds)), (0, workers(prompt_seconds + stream_seconds))):
+    for prefill, decode in (
+        (workers(prompt_seconds), workers(stream_seconds)),
+        (0, workers(prompt_seconds + stream_seconds)),
+    ):
         for _ in range(_MOST_TRIES):
             yield (found := predict(dataclasses.replace(base, prefill=prefill, decode=decode), load))
             if found.met >= GOOD_SHARE or found.workers >= most:
@@ -82,7 +85,9 @@ def choices(base: Cluster, load: Workload) -> Iterator[Prediction]:
 
 
 def predict(cluster: Cluster, load: Workload) -> Prediction:
-    if load.prompt[1] + load.output[1] > (room := cluster.profile.num_pages * cluster.profile.layout.page_size):
+    if load.prompt[1] + load.output[1] > (
+        room := cluster.profile.num_pages * cluster.profile.layout.page_size
+    ):
         raise DisaggError(f"a worker's cache holds {room:,} tokens, which is less than one request")
     workers = cluster.prefill + cluster.decode
     streams = load.streams or _streams(cluster, load)
@@ -90,7 +95,9 @@ def predict(cluster: Cluster, load: Workload) -> Prediction:
         prompts, rate = _simulate(cluster, load)
         answers = prompts
     elif load.streams:
-        raise DisaggError(f"--streams is for up to {_WHOLE_WORKERS} workers and {_WHOLE_STREAMS} streams: give --rate")
+        raise DisaggError(
+            f"--streams is for up to {_WHOLE_WORKERS} workers and {_WHOLE_STREAMS} streams: give --rate"
+        )
     else:
         prompts, answers, rate = _simulate_parts(cluster, load, streams)
     firsts = np.array([each.times[0] - each.sent for each in prompts])
@@ -108,10 +115,12 @@ def predict(cluster: Cluster, load: Workload) -> Prediction:
     )
 
 
-def _simulate_parts(cluster: Cluster, load: Workload, streams: int) -> tuple[list[Stream], list[Stream], float]:
-    """A few workers of each role, with their share of the load. The whole cluster evens out more than they do.
+def _simulate_parts(
+    cluster: Cluster, load: Workload, streams: int
+) -> tuple[list[Stream], list[Stream], float]:
+    """A few workers of each role, with their share of the load. A whole cluster evens out more.
 
-    Returns the requests that show first tokens, those that show gaps, and the whole cluster's tokens a second.
+    Returns the requests that show first tokens, those that show gaps, and the cluster's tokens a second.
     """
     replace, decode = dataclasses.replace, cluster.decode
     few = min(decode, max(1, min(4, _WHOLE_STREAMS * decode // max(1, 2 * streams))))
@@ -132,7 +141,9 @@ def _simulate_parts(cluster: Cluster, load: Workload, streams: int) -> tuple[lis
 def _simulate(cluster: Cluster, load: Workload) -> tuple[list[Stream], float]:
     """The requests that count, and the tokens a second. Poisson arrivals count once the server has filled."""
     world, rng = Simulation(cluster), random.Random(0)
-    count = 2 * load.streams or max(_LEAST_REQUESTS * (1 if cluster.decode else 8), 3 * _streams(cluster, load))
+    count = 2 * load.streams or max(
+        _LEAST_REQUESTS * (1 if cluster.decode else 8), 3 * _streams(cluster, load)
+    )
     pending = iter(zip(_lengths(load.prompt, count, rng), _lengths(load.output, count, rng), strict=True))
 
     def send() -> None:

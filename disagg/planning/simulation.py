@@ -1,4 +1,4 @@
-"""A server in simulated time. The sessions, engines and dispatcher are real; steps and pulls only take time."""
+"""A server in simulated time. The engines and the dispatcher are real; steps and pulls only take time."""
 
 import heapq
 import itertools
@@ -177,7 +177,9 @@ class _Worker:
 
     def _start_pull(self) -> None:
         pull = self._pulls[0]
-        self._world.after(self._pool.nbytes(len(pull.pages), len(pull.slots)) / self._world.cluster.link, self._end_pull)
+        self._world.after(
+            self._pool.nbytes(len(pull.pages), len(pull.slots)) / self._world.cluster.link, self._end_pull
+        )
 
     def _end_pull(self) -> None:
         self._engine.pull_ended(self._pulls.popleft().id, None, self._world.now, "simulated")

@@ -114,7 +114,8 @@ class Runtime:
 
     def record(self, work: Callable[[], None], empty: Allocate) -> Callable[[], None]:
         """Do `work`, with its outputs from `empty`. The result calls its kernels again, as they were."""
-        self._recorded, self.empty = (recorded := []), empty
+        recorded: list[tuple[int, bytes]] = []
+        self._recorded, self.empty = recorded, empty
         try:
             work()
         finally:

@@ -166,7 +166,10 @@ def _floor(given: str | None, served: list[tuple[str, str]]) -> Callable[[Run], 
     for folder in folders:
         with contextlib.suppress(DisaggError):  # a peer may serve a model that we do not know
             config, machine = Config(folder), measure_machine(torch.device("cpu"), Hardware.detect().cores)
-            echo(f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.", err=True)
+            echo(
+                f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.",
+                err=True,
+            )
             return partial(add_floor, config=config, machine=machine)
     return lambda run: None
 

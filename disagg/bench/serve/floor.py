@@ -19,7 +19,9 @@ def local_model(url: str, model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        if (host := urlsplit(url).hostname) != "localhost" and not ipaddress.ip_address(host or "").is_loopback:
+        if (host := urlsplit(url).hostname) != "localhost" and not ipaddress.ip_address(
+            host or ""
+        ).is_loopback:
             return None
         config = Path(model, "config.json")
         found = str(config) if config.exists() else try_to_load_from_cache(model, "config.json")
@@ -41,7 +43,10 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
     unread = 0 if config.flag("tie_word_embeddings") else table  # the embedding
     body, heads = count_weights(config, 1) - unread - table, config.size("num_attention_heads")
     width = config.layer_types().count("full_attention") * config.head_dim
-    token_bytes, pair_flops = 2 * _BYTES * width * config.size("num_key_value_heads", heads), 4 * width * heads
+    token_bytes, pair_flops = (
+        2 * _BYTES * width * config.size("num_key_value_heads", heads),
+        4 * width * heads,
+    )
 
     def products(tokens: float, draws: float) -> float:
         weights = _BYTES * (count_weights(config, tokens) - unread)

@@ -6,16 +6,15 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from disagg.bench.floor import Machine
-from disagg.bench.serve.floor import add_floor, local_model
-from disagg.bench.serve.results import Run, Stream
-from disagg.checkpoint.config import Config
 
 from disagg.api.generation import Generation
+from disagg.bench.floor import Machine
 from disagg.bench.serve import command, workloads
 from disagg.bench.serve.client import Answer, _note
+from disagg.bench.serve.floor import add_floor, local_model
 from disagg.bench.serve.results import Results, Run, Settings, Stream, summarize
 from disagg.bench.serve.trace import read_trace
+from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from tests.disagg.api.conftest import serve, server, tokenizer  # noqa: F401
 from tests.disagg.api.served import lose_the_worker_at
@@ -210,7 +209,9 @@ def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
         return 44 / run.metrics["floor_tokens_per_s"]
 
     weights, body, token_bytes = 134.5e6, 106.2e6, 23040
-    assert floor(1e9, 1e18) == pytest.approx((14 * 2 * weights + (400 + 40 * 105) * token_bytes) / 1e9, rel=0.01)
+    assert floor(1e9, 1e18) == pytest.approx(
+        (14 * 2 * weights + (400 + 40 * 105) * token_bytes) / 1e9, rel=0.01
+    )
     assert floor(1e18, 1e9) == pytest.approx(2 * (400 * body + 40 * weights) / 1e9, rel=0.03)
     assert local_model("http://127.0.0.1:1", str(smollm)) == smollm
     assert local_model("http://example.org", str(smollm)) is local_model("http://localhost", "a b") is None

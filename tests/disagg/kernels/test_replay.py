@@ -22,8 +22,13 @@ def start(folder):
 def step(runner, position, owners, token=None, page=0):
     inputs = [
         SeqInput(
-            owner, position, [token or 3 + owner + position], [*range(page + 8 * owner, page + 8 * owner + position // 4 + 1)],
-            owner, [SampleRequest(0)], SETUP,
+            owner,
+            position,
+            [token or 3 + owner + position],
+            [*range(page + 8 * owner, page + 8 * owner + position // 4 + 1)],
+            owner,
+            [SampleRequest(0)],
+            SETUP,
         )
         for owner in owners
     ]

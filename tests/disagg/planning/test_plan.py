@@ -45,7 +45,9 @@ def test_a_few_workers_stand_for_many(monkeypatch):
     assert parts.first_token[0] == pytest.approx(whole.first_token[0], rel=0.3)
 
 
-@pytest.mark.parametrize(("target", "named"), [({"gap": 0.01}, "gap target"), ({"first_token": 0.1}, "first-token")])
+@pytest.mark.parametrize(
+    ("target", "named"), [({"gap": 0.01}, "gap target"), ({"first_token": 0.1}, "first-token")]
+)
 def test_a_target_that_no_cluster_meets_is_named(target, named):
     with pytest.raises(DisaggError, match=named):
         next(choices(BASE, dataclasses.replace(LOAD, **target)))
