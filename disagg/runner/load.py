@@ -1,5 +1,6 @@
 """Loads a model into the runner that suits its kernels."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -57,11 +58,17 @@ def load_runner(
     chosen = speculation or (Speculation("ngram") if default_drafts and kernel_set.name == "native" else None)
 
     def make(
-        folder: Path, group: Collectives, length: int, sequences: int, chunk: int, drafts: Speculation | None
+        folder: Path,
+        group: Collectives,
+        length: int,
+        sequences: int,
+        chunk: int,
+        drafts: Speculation | None,
+        own: Formats | None,
     ) -> Runner:
         config, dummy = Config(folder), load_format == "dummy"
         weights = DummyWeights() if dummy else StoredWeights(folder, config.quantization)
-        load = Loader(config, weights, kernel_set, group, page_size, length, formats)
+        load = Loader(config, weights, kernel_set, group, page_size, length, own)
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
@@ -78,14 +85,17 @@ def load_runner(
         return GraphRunner(load, sequences, drafts, graphs=not enforce_eager, max_prefill_tokens=chunk)
 
     ranks = ranks or Collectives()
-    runner = make(Path(folder), ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen)
+    runner = make(Path(folder), ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen, formats)
     confidence = _CONFIDENCE if chosen and chosen.tune else 0.0
     if chosen and chosen.method == "mtp":
         runner.proposer = Mtp(runner, confidence)
     elif chosen and not ranks.rank:  # the other ranks get its drafts with the next step
         if chosen.model:
             length = min(max_model_len, Config(Path(chosen.model)).max_positions)
-            draft = make(Path(chosen.model), Collectives(), length, SEQUENCES, CHUNK, None)
+            narrow = formats or Formats()
+            if kernel_set.name == "native" and chosen.tune:  # it halves a draft's time, and changes few
+                narrow = replace(narrow, weights=narrow.weights or "int8")
+            draft = make(Path(chosen.model), Collectives(), length, SEQUENCES, CHUNK, None, narrow)
             runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)
         else:
             runner.proposer = Ngram(chosen)
