@@ -38,7 +38,7 @@ class Bans:
         if grammatical is None:
             return None
         if not (mask := self._after([], grammatical)):
-            raise GrammarError("they leave no token that could come next")
+            raise GrammarError("bad_words and allowed_token_ids leave no token that could come next")
         return mask
 
     def masks_after(self, drafts: list[int]) -> list[bytes]:

@@ -164,7 +164,7 @@ class Batcher:
         try:
             return seq.constraint.mask(seq.tokens, seq.num_prompt) or _NOT_READY
         except GrammarError as error:
-            self._scheduler.refuse(seq, f"its grammar or its bans failed: {error}")
+            self._scheduler.refuse(seq, f"its grammar failed: {error}")
             return _NOT_READY
 
     def _can_run_ahead(self, seq: Sequence) -> bool:

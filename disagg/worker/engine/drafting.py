@@ -12,8 +12,9 @@ from disagg.worker.engine.sequence import Acceptance, Sequence
 _FIRST_GUESS = 0.6  # of a draft's chance
 _SEQUENCE_MEMORY, _WORKER_MEMORY = 0.85, 0.98  # the weight that earlier drafts keep at each step
 _HOPELESS = 0.75  # a batch in which a draft would need this chance to pay gets none
-# By which a draft must beat its cost. In a batch, a stream that ends early gains the others little.
-_MARGIN, _BATCH_MARGIN = 1.1, 2.0
+_MARGIN = 1.1  # by which a draft must beat its cost
+# In a batch every stream pays for one's miss, so there the margin grows with each point below this chance.
+_SURE, _WARINESS = 0.6, 5.0
 _NEGLIGIBLE = 0.01  # of a step: a proposer that is this quick is always asked, so its chances stay known
 _MEASURE_EVERY = 24  # steps
 _LEARNING_RATE = 0.3
@@ -69,9 +70,9 @@ class Drafting:
     ) -> list[int]:
         """Take the likeliest drafts first, while each adds a greater share of tokens than of time."""
         counts, tokens = [0] * len(limits), float(len(limits))
-        margin = _BATCH_MARGIN if len(limits) > 1 else _MARGIN
         drafts = [(chances[at] ** n, at) for at, most in enumerate(limits) for n in range(1, most + 1)]
         for chance, at in sorted(drafts, reverse=True)[: DRAFT_ROWS - len(limits)]:
+            margin = _MARGIN + _WARINESS * max(0, _SURE - chance) * (len(limits) > 1)
             if self._tune and (each > slack or chance / tokens < margin * each / seconds):
                 break
             counts[at] += 1
