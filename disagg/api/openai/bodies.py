@@ -17,6 +17,7 @@ _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "include_reasoning"),
     *("stream_interval", "media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+    "length_penalty",  # of beam search alone
 }
 # Fields that we do not implement, and the values that ask for nothing.
 _INERT: dict[str, list[object]] = {
@@ -25,7 +26,6 @@ _INERT: dict[str, list[object]] = {
     "function_call": ["none", "auto"],
     "functions": [[]],
     "kv_transfer_params": [{}],
-    "length_penalty": [1],
     "logprob_token_ids": [[]],
     "modalities": [["text"]],
     "priority": [0],
@@ -35,6 +35,7 @@ _INERT: dict[str, list[object]] = {
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "top_logprobs": [0],
     "use_beam_search": [False],
     "vllm_xargs": [{}],
     "watermarking": [False],
