@@ -1,8 +1,9 @@
 """An LLM server that splits prefill from decode."""
 
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 from disagg.errors import DisaggError, InvalidRequestError
+from disagg.inputs import TextPrompt, TokensPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -26,14 +27,6 @@ __all__ = [
 ]
 
 _VLLM_NAMES = {"CompletionOutput": "Completion", "RequestOutput": "Output"}
-
-
-class TextPrompt(TypedDict):
-    prompt: str
-
-
-class TokensPrompt(TypedDict):
-    prompt_token_ids: list[int]
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,6 @@
 """Generate from Python. A script for vLLM's class of the same name needs only another import."""
 
 import asyncio
-import dataclasses
 import itertools
 import queue
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,7 +83,7 @@ class LLM:
 
         def check(prompt: Any, own: SamplingParams) -> _Request:
             given, changes = _read_prompt(prompt)
-            own = dataclasses.replace(own, **cut | changes) if cut or changes else own
+            own = own.clone(**cut | changes)
             checked = self._frontend.check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
 
@@ -117,7 +116,7 @@ class LLM:
         )
 
         def check(conversation: Sequence[Message], own: SamplingParams) -> _Request:
-            body, own = validate(Chat, given | {"messages": conversation}), dataclasses.replace(own, **cut)
+            body, own = validate(Chat, given | {"messages": conversation}), own.clone(**cut)
             turn = body.turn(tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs))
             prompt = frontend.encode(turn.text, own, body.add_special_tokens or special)
             return _Request(frontend.check(prompt, own, turn), turn.text)
@@ -234,6 +233,7 @@ class LLM:
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Raise unless the request can be served; return the most tokens that it may generate."""
+        params = params.clone()
         return self._frontend.check(self._frontend.encode(list(prompt), params, False), params).max_tokens
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -298,6 +298,8 @@ def _tokenization(
         raise InvalidRequestError("there are no adapters: merge them into the weights", "lora_request")
     cut = dict(given or {})
     special = bool(cut.pop("add_special_tokens", default))
+    if cut.pop("truncation", False):
+        cut = {"truncate_prompt_tokens": cut.pop("max_length", -1)} | cut
     if unknown := cut.keys() - {"truncate_prompt_tokens", "truncation_side"}:
         raise InvalidRequestError(f"unsupported field: tokenization_kwargs.{min(unknown)}")
     return special, cut

@@ -1,6 +1,5 @@
 """Settings. Each annotated field is a flag and a topology key; the engine's are `LLM` arguments too."""
 
-import contextlib
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -44,17 +43,19 @@ def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
             raise DisaggError(f"{name} must be {wanted} {'from' if zero else 'above'} 0, not {value!r}")
 
 
-def _as_sizes(options: Any) -> None:
+def parse_size(name: str, text: str) -> int:
     """As in vLLM, k, m, g and t are powers of 1,000, and their capitals powers of 1,024."""
+    if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?)?", text.strip())):
+        raise DisaggError(f"{name} must be a number such as 4096, 8k or 1.5G, not {text!r}")
+    number, unit, suffix = match.groups("")
+    base = 1024 if suffix == "iB" or (unit.isupper() and not suffix) else 1000
+    return int(Decimal(number) * base ** " kmgt".index(unit.lower() or " "))
+
+
+def _as_sizes(options: Any) -> None:
     for name in SIZES & vars(options).keys():
         if isinstance(text := getattr(options, name), str):
-            if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?)?", text.strip())):
-                raise DisaggError(f"{name} must be a number such as 4096, 8k or 1.5G, not {text!r}")
-            number, unit, suffix = match.groups("")
-            base = 1024 if suffix == "iB" or (unit.isupper() and not suffix) else 1000
-            object.__setattr__(
-                options, name, int(Decimal(number) * base ** " kmgt".index(unit.lower() or " "))
-            )
+            object.__setattr__(options, name, parse_size(name, text))
 
 
 def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> None:
@@ -73,9 +74,15 @@ def _as_lists(options: Any, *names: str) -> None:
     for name in names:
         value = getattr(options, name)
         value = [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-        if isinstance(value, list) and len(value) == 1:
-            with contextlib.suppress(msgspec.DecodeError, TypeError):
-                value = msgspec.json.decode(value[0], type=list[str])
+        if (
+            isinstance(value, list)
+            and len(value) == 1
+            and str(value[0]).startswith(('["', "['", "[]", "[ ", "[*"))
+        ):
+            try:
+                value = msgspec.json.decode(str(value[0]), type=list[str])
+            except msgspec.DecodeError as error:
+                raise DisaggError(f"{name} is no JSON list of strings: {error}") from None
         object.__setattr__(options, name, value)
 
 

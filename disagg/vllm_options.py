@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from disagg.errors import DisaggError
+from disagg.protocol.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +61,13 @@ _IGNORED = """
     distributed_timeout_seconds eplb_config gdn_prefill_backend guided_decoding_backend kernel_config
     kv_offloading_backend limit_mm_per_prompt linear_backend log_level long_prefill_token_threshold
     mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
-    mamba_ssm_cache_dtype mamba_ssu_algorithm max_cudagraph_capture_size max_log_len max_logprobs
+    mamba_ssm_cache_dtype mamba_ssu_algorithm max_cudagraph_capture_size max_log_len
     max_parallel_loading_workers max_seq_len_to_capture media_io_kwargs mm_encoder_attn_backend
     mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
+    data_parallel_address data_parallel_backend data_parallel_rpc_port data_parallel_size_local
+    expert_placement_strategy master_addr master_port max_cpu_loras max_lora_rank max_loras
     stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
 """
 _ONE_HOST = "a worker's ranks share one host and divide each layer; more hosts join as more workers"
@@ -80,13 +83,16 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "enable_sleep_mode": ("False", "a worker keeps its weights until it is drained"),
     "exclude_tools_when_tool_choice_none": ("False", "a prompt shows every tool of its request"),
     "headless": ("False", "`disagg prefill` and `disagg decode` start workers alone"),
+    "kv_events_config": ("", "the router follows the workers' caches itself"),
     "kv_transfer_config": ("", "the split is built in; see --prefill, --decode and --transport"),
     "logits_processors": ("", "no code of the user's runs in a worker"),
     "logprobs_mode": ("raw_logprobs", "logprobs are those before temperature and penalties"),
     "lora_modules": ("", "there are no adapters; merge them into the weights"),
+    "max_logprobs": (" ".join(map(str, range(MAX_LOGPROBS + 1))), f"the most is {MAX_LOGPROBS}"),
     "middleware": ("", "no code of the user's runs in a front end; put a proxy before it"),
     "model_impl": ("auto vllm", "only our own implementations run"),
     "nnodes": ("1", _ONE_HOST),
+    "node_rank": ("0", _ONE_HOST),
     "pipeline_parallel_size": ("1", _ONE_HOST),
     "prefill_context_parallel_size": ("1", _ONE_HOST),
     "response_role": ("assistant", "every answer is the assistant's"),
@@ -136,7 +142,10 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
                 raise DisaggError(f"{option} must be a JSON object")
             ours[option] = {key: value} | table
         elif name == "kv_offloading_size":
-            ours.setdefault("store_memory", f"{value}G")
+            ours.setdefault("store_memory", f"{value}G" if _parsed(name, value) else None)
+        elif name == "structured_outputs_config" and isinstance(table := _parsed(name, value), dict):
+            ours = translate({"reasoning_parser": table.get("reasoning_parser")}) | ours
+            _drop(name, sorted(table.keys() - {"backend", "reasoning_parser"}))
         elif name == "hf_token":
             os.environ.update({"HF_TOKEN": value} if isinstance(value, str) else {})
         else:
@@ -146,8 +155,6 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
 
 def _drop(name: str, value: Any) -> None:
     flag = "--" + name.replace("_", "-")
-    if name == "structured_outputs_config" and isinstance(table := _parsed(name, value), dict):
-        value = table.keys() - {"backend"} or ""
     if name in _LIMITED and value not in ("", []) and str(value) not in _LIMITED[name][0].split():
         raise DisaggError(f"vLLM's {flag} cannot be honoured: {_LIMITED[name][1]}")
     log.warning("vLLM's %s has no meaning here, and is ignored", flag)

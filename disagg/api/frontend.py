@@ -120,9 +120,11 @@ class FrontEnd:
         ends = (
             () if params.ignore_eos and not grammar else self.facts.eos_token_ids
         )  # nothing follows a grammar's end
+        most = min(params.max_tokens or room, self.facts.longest_answer or room)
         resolved = dataclasses.replace(
             params,
-            max_tokens=params.max_tokens or room,
+            max_tokens=most,
+            min_tokens=min(params.min_tokens, most),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             stop=[],
             bad_words=[*bad_words],

@@ -8,14 +8,17 @@ from typing import Any
 from disagg.checkpoint.config import Config, read_json
 from disagg.errors import DisaggError
 
-__all__ = ["SAMPLING_FIELDS", "ModelFacts", "read_facts"]
+__all__ = ["LONGEST_ANSWER", "SAMPLING_FIELDS", "ModelFacts", "read_facts"]
 
+LONGEST_ANSWER = "disagg_longest_answer"  # a key that overlay.py writes
 SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
 }
 
@@ -28,6 +31,7 @@ class ModelFacts:
     max_positions: int
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float | int]  # by the names of `SamplingParams`
+    longest_answer: int | None = None
 
 
 def read_facts(folder: Path, tokenizer_eos: int | None = None) -> ModelFacts:
@@ -42,7 +46,9 @@ def read_facts(folder: Path, tokenizer_eos: int | None = None) -> ModelFacts:
     ends = [token for value in named for token in _token_ids(value) if 0 <= token < vocab_size]
     defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in SAMPLING_FIELDS.items()}
     defaults = {name: value for name, value in defaults.items() if value is not None}
-    return ModelFacts(vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults)
+    return ModelFacts(
+        vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults, generation.get(LONGEST_ANSWER)
+    )
 
 
 def _token_ids(value: Any) -> list[int]:

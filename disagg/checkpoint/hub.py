@@ -64,7 +64,9 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
         return Checkpoint(name, folder.absolute())
     if folder.exists() or name.startswith((".", "/", "~")):
         cause = other_format([name]) if folder.exists() else None
-        raise DisaggError(f"model {name} is not a folder" + (f": {cause}" if cause else ""))
+        raise DisaggError(
+            f"{'model' if is_model else 'tokenizer'} {name} is not a folder" + (f": {cause}" if cause else "")
+        )
     listing = _list_files(name, revision, cache)
     if is_model and listing is not None and (cause := other_format(listing)):
         raise DisaggError(f"cannot fetch model {name}: {cause}")

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from disagg.checkpoint.config import read_json
-from disagg.checkpoint.facts import SAMPLING_FIELDS
+from disagg.checkpoint.facts import LONGEST_ANSWER, SAMPLING_FIELDS
 from disagg.checkpoint.tensors import WEIGHTS_LINK
 from disagg.errors import DisaggError
 from disagg.options import FileOptions
@@ -99,7 +99,7 @@ def _overridden(config: Json, changes: Json) -> Json:
 
 
 def _generation_config(model: Path, options: FileOptions) -> Json:
-    """The model's end tokens stay, unless others are named."""
+    """The model's end tokens stay, unless others are named. The operator's `max_new_tokens` is a limit."""
     own = read_json(path) if (path := model / "generation_config.json").exists() else {}
     chosen = own if options.generation_config == "auto" else {}
     if options.generation_config not in ("auto", "vllm"):
@@ -115,4 +115,6 @@ def _generation_config(model: Path, options: FileOptions) -> Json:
     SamplingParams(
         **{name: value for name, value in values.items() if value is not None}
     )  # raises for a wrong one
-    return {"eos_token_id": own.get("eos_token_id")} | chosen | changes
+    operators = changes if options.generation_config == "auto" else chosen | changes
+    fixed = {"eos_token_id": own.get("eos_token_id"), LONGEST_ANSWER: operators.get("max_new_tokens")}
+    return fixed | chosen | changes

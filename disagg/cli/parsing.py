@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections import defaultdict, deque
 from pathlib import Path
@@ -33,7 +34,7 @@ _LISTS = "api_key served_model_name allowed_media_domains cuda_graph_sizes cudag
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if any(param.name == "model" for param in self.params):
-            args = _Line(self.params, _with_yaml(args)).as_ours()
+            args = _Line(self.params, _with_yaml(args, self.params)).as_ours()
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -58,7 +59,7 @@ class _Line:
         self._flags: list[str] = []
         self._options: dict[str, Any] = {}
         self._words: list[str] = []
-        self._spare: list[int] = []  # flags whose value ended a list, and may have been meant as MODEL
+        self._spare: list[int] = []  # flags whose value ended a list, and looks like a MODEL
         self._left = left = deque(args)
         while left:
             if (word := left.popleft()) == "--":
@@ -80,6 +81,8 @@ class _Line:
             equals or self._left
         ):
             self._flags.append(flag + equals + attached if own else word)  # the parser deals with it
+        elif name == "hf_token" and not equals and self._left[0].startswith("-"):
+            pass  # which asks for the token of `hf auth login`, as is the default
         else:
             value = attached if equals else self._left.popleft()
             if path:
@@ -92,7 +95,8 @@ class _Line:
             while listing and self._left and not self._left[0].startswith("-"):
                 value, more = self._left.popleft(), bool(own)
                 self._flags += [flag, value] if own else []
-            self._spare += [len(self._flags) - 2] * more
+            if more and (re.fullmatch(r"[\w.-]+/[\w.-]+", value) or os.path.isdir(value)):
+                self._spare.append(len(self._flags) - 2)
 
     def _set(self, name: str, keys: list[str], value: Any) -> None:
         """As in `--speculative-config.method mtp`."""
@@ -106,11 +110,16 @@ class _Line:
             value = json.loads(value)
         table[keys[-1]] = value
 
+    @property
+    def has_model(self) -> bool:
+        return bool(self._words or self._spare or "model" in self._options)
+
     def as_ours(self) -> list[str]:
+        """With no other MODEL, the word that ends a list is that, also beside a file that names one."""
         flags, words = self._flags, self._words
         if (model := self._options.pop("model", None)) is not None:
             words = [model, *words] if words[:1] != [model] else words
-        elif self._spare and not words and "--config" not in flags:
+        elif self._spare and not words:
             words = [flags.pop(self._spare[-1] + 1)]
             del flags[self._spare[-1]]
         translated = [
@@ -121,15 +130,15 @@ class _Line:
         return [*translated, *flags, *["--"] * bool(words), *words]
 
 
-def _with_yaml(args: list[str]) -> list[str]:
+def _with_yaml(args: list[str], params: list[Any]) -> list[str]:
     """vLLM's `--config` is YAML with a key for each flag. The line's own flags win."""
     for at, word in enumerate(args):
         flag, equals, path = word.partition("=")
         path = path if equals else "".join(args[at + 1 : at + 2])
-        if flag == "--config" and path.endswith((".yaml", ".yml")):
+        if flag == "--config" and path.lower().endswith((".yaml", ".yml")):
             rest = args[:at] + args[at + 2 - bool(equals) :]
             given = {each.partition("=")[0].replace("_", "-") for each in rest}
-            given |= {"--model"} if rest and not rest[0].startswith("-") else set()
+            given |= {"--model"} if _Line(params, rest).has_model else set()
             flags = {f"--{key}".replace("_", "-"): value for key, value in _read_yaml(Path(path)).items()}
             return [word for flag in flags if flag not in given for word in _words(flag, flags[flag])] + rest
     return args

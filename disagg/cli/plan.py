@@ -16,13 +16,17 @@ from disagg.cli.flags import TP, Given, Model, Revision, with_flags
 from disagg.client import ApiKey, call
 from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
-from disagg.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec
+from disagg.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec, parse_size
 from disagg.planning import profiles, report
 from disagg.planning.search import GOOD_SHARE, Workload, choices, predict
 from disagg.planning.simulation import Cluster
 from disagg.worker.files import fetch_for
 
 _PACED_SHARE = 0.85  # of the gap target, for --itl-target-ms
+_OF_THE_SERVER = {
+    *("page_size", "num_pages", "num_state_slots", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+    *("max_num_seqs", "max_num_batched_tokens"),
+}
 
 
 def _option(text: str, panel: str, **more: Any) -> Any:
@@ -63,6 +67,8 @@ def command(
         raise DisaggError("give --rate, or else --streams with --prefill and --decode")
     if (card and costs) or tp < 1:
         raise DisaggError("give --card or --costs, not both" if tp > 0 else "-tp must be 1 or more")
+    if costs and (own := sorted(engine.keys() & _OF_THE_SERVER) or ["tp"] * (tp > 1)):
+        raise DisaggError(f"with --costs, {own[0]} is that of the server")
     if picture and picture.suffix not in (".png", ".svg", ".pdf"):
         raise DisaggError(f"--picture must be a .png, .svg or .pdf file, not {picture}")
     lengths = _range("--prompt-tokens", prompt_tokens), _range("--output-tokens", output_tokens)
@@ -111,10 +117,11 @@ def command(
 
 
 def _range(flag: str, text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d{0,8})(?:-([1-9]\d{0,8}))?", text)
-    if not match or int(match[1]) > int(match[2] or match[1]):
-        raise DisaggError(f"{flag} must be a number such as 1024, or a range such as 64-1024, not {text!r}")
-    return int(match[1]), int(match[2] or match[1])
+    low, _, high = text.partition("-")
+    bounds = parse_size(flag, low), parse_size(flag, high or low)
+    if not 0 < bounds[0] <= bounds[1]:
+        raise DisaggError(f"{flag} must be above 0, or a range such as 64-1024, not {text!r}")
+    return bounds
 
 
 def _status(source: str, api_key: str | None) -> Any:

@@ -1,14 +1,17 @@
 """The prompts of `disagg generate --input`."""
 
 import dataclasses
+import logging
 from typing import Any, NamedTuple
 
 from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
 from disagg.protocol.sampling_params import SamplingParams
 
-# The command prints only the tokens of one sample.
-_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"n", "logprobs", "prompt_logprobs"}
+_UNSHOWN = {"n": 1, "logprobs": None, "prompt_logprobs": None}
+_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - _UNSHOWN.keys()
+
+log = logging.getLogger(__name__)
 
 
 class Line(NamedTuple):
@@ -35,5 +38,8 @@ def _line(record: Any, params: SamplingParams) -> Line:
     prompt = record.get("prompt") if isinstance(record, dict) else None
     if not isinstance(prompt, str) and not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
         raise DisaggError('expected {"prompt": text or a list of token ids}')
+    if unshown := [name for name, default in _UNSHOWN.items() if record.get(name) not in (None, default)]:
+        log.warning("%s is ignored, since only one sample's tokens are printed: see run-batch", unshown[0])
+    record = record | {"max_tokens": record.get("max_completion_tokens") or record.get("max_tokens")}
     changes = {name: record[name] for name in record.keys() & _FIELDS if record[name] is not None}
     return Line(prompt, dataclasses.replace(params, **changes), record.get("custom_id"))

@@ -66,6 +66,8 @@ def command(
                 stack.close()
             raise DisaggError(f"cannot write {target}: {error.strerror}") from None
     print(f"Answered {len(records) - writer.failed} of {len(records)} requests.", file=sys.stderr)
+    if writer.failed == len(records):
+        raise DisaggError(f"every line failed; {target} has the reasons")
 
 
 def _record(line: str) -> Any:

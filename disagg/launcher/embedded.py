@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import dataclasses
 import secrets
-import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -35,6 +34,7 @@ SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("seed", "served_model_name", "policy"),
 )
+_BOUNDS = ("max_requests", "max_body_bytes", "max_n", "max_reply_bytes")  # they guard clients from each other
 
 
 def _take(options: dict[str, Any], kind: Any) -> dict[str, Any]:
@@ -58,14 +58,18 @@ class Embedded:
         **options: Any,
     ) -> None:
         """Unless `prefill` is given, there is such a worker only if it would not share a GPU."""
-        given: dict[str, Any] = {"served_model_name": model} | _take(options, SETTINGS)
+        given: dict[str, Any] = {"served_model_name": model, **dict.fromkeys(_BOUNDS, 1 << 40)} | _take(
+            options, SETTINGS
+        )
         if "chat_template" in given:
             given["chat_template"] = read_template(fspath(given["chat_template"]))
-        settings = ServerOptions(max_requests=sys.maxsize, **given)
+        settings = ServerOptions(**given)
         store, files = (
             StoreOptions(**_take(options, StoreOptions)),
             FileOptions(**_take(options, FileOptions)),
         )
+        if unknown := options.keys() - {each.name for each in dataclasses.fields(EngineOptions)}:
+            raise TypeError(f"there is no option {min(unknown)!r}")
         store.check([engine := EngineOptions(**options)])
         hardware, groups = (
             Hardware.detect(),

@@ -91,7 +91,13 @@ def of_card(spec: WorkerSpec, name: str) -> Profile:
         context=(layout.page_bytes / layout.page_size or 1) / bandwidth,
         pair=(4 * layout.num_layers * config.size("num_attention_heads") * config.head_dim or 1) / flops,
     )
-    sizes = options.num_pages or pages, slots, spec.chunk, options.max_num_seqs, spec.tp
+    sizes = (
+        options.num_pages or pages,
+        slots and (options.num_state_slots or slots),
+        spec.chunk,
+        options.max_num_seqs,
+        spec.tp,
+    )
     origin = f"ESTIMATES, from the data sheet of the {name}, which has never been timed"
     return Profile(costs, costs, layout, *sizes, origin)
 
@@ -101,6 +107,7 @@ class _Worker(msgspec.Struct):
     costs: dict[str, float]
     tp: int
     page_size: int
+    page_bytes: int
     num_pages: int
     num_slots: int
     chunk: int
@@ -125,6 +132,8 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
         raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
     options = dataclasses.replace(spec.options, page_size=last.page_size)
     layout = empty_runner(dataclasses.replace(spec, tp=last.tp, gpus=["0"], options=options)).layout
+    if layout.page_bytes != last.page_bytes:
+        raise DisaggError(f"{source} is of another model or kv_cache_dtype: its pages differ in size")
     sizes = last.num_pages, last.num_slots, last.chunk, last.max_num_seqs, last.tp
     return Profile(costs["prefill"], costs["decode"], layout, *sizes, f"measured by {source}")
 

@@ -19,6 +19,7 @@ GOOD_SHARE = 0.9  # of the requests must meet both targets
 
 _WHOLE_WORKERS, _WHOLE_STREAMS = 8, 256  # a larger cluster is simulated by a few of its workers
 _LEAST_REQUESTS = 120
+_IDLE_SHARE = 0.03  # a server that is less busy has the same latencies, and would take longer to simulate
 _FIRST_LOAD, _GROWTH, _MOST_TRIES = 0.9, 1.12, 8
 _INSTANT = Costs(1e-6, 1e-9, 1e-9, 1e-12, 1e-12)
 
@@ -140,6 +141,9 @@ def _simulate_parts(
 @functools.lru_cache(8)  # a search changes one role at a time
 def _simulate(cluster: Cluster, load: Workload) -> tuple[list[Stream], float]:
     """The requests that count, and the tokens a second. Poisson arrivals count once the server has filled."""
+    if load.rate and load.rate < (least := _IDLE_SHARE / _lone_seconds(cluster, load)):
+        requests, rate = _simulate(cluster, dataclasses.replace(load, rate=least * 1.001))
+        return requests, rate * load.rate / least
     world, rng = Simulation(cluster), random.Random(0)
     count = 2 * load.streams or max(
         _LEAST_REQUESTS * (1 if cluster.decode else 8), 3 * _streams(cluster, load)
@@ -176,6 +180,11 @@ def _lengths(bounds: tuple[int, int], count: int, rng: random.Random) -> list[in
 def _prompt_seconds(cluster: Cluster, tokens: int) -> float:
     costs = cluster.profile.prefill
     return math.ceil(tokens / cluster.profile.chunk) * costs.step + tokens * costs.prefill_token(tokens / 2)
+
+
+def _lone_seconds(cluster: Cluster, load: Workload) -> float:
+    answer = sum(load.output) / 2 * cluster.profile.decode.decode(1, load.context)
+    return _prompt_seconds(cluster, sum(load.prompt) // 2) + answer
 
 
 def _most_streams(cluster: Cluster, load: Workload) -> int:

@@ -4,7 +4,8 @@ import math
 import numbers
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -63,9 +64,12 @@ class StructuredOutputsParams:
             raise InvalidRequestError(problem, "structured_outputs")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplingParams:
-    """The names and meanings are vLLM's. `max_tokens=None` runs to the end of the context."""
+    """The names and meanings are vLLM's. `max_tokens=None` runs to the end of the context.
+
+    A request takes a `clone`, so a field that is changed later is checked then.
+    """
 
     n: int = 1
     max_tokens: int | None = 16
@@ -97,10 +101,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Whatever passes here can be sent to a worker: numpy's numbers become Python's."""
-
-        def put(name: str, value: object) -> None:
-            object.__setattr__(self, name, value)
-
+        put = partial(setattr, self)
         for name, bounds in _RANGES.items():
             value = getattr(self, name)
             if value is True and name.endswith("logprobs"):
@@ -149,6 +150,9 @@ class SamplingParams:
             raise InvalidRequestError("stop must hold non-empty strings", "stop")
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings need detokenize", "stop")
+
+    def clone(self, **changes: Any) -> "SamplingParams":
+        return replace(self, **changes)
 
     def _given(self, name: str, kind: Any, default: object) -> Any:
         value = getattr(self, name)

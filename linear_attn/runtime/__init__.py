@@ -120,7 +120,7 @@ class Runtime:
             work()
         finally:
             self._recorded, self.empty = None, _empty
-        calls = (_Call * len(recorded))(*recorded)
+        calls = (_Call * len(recorded))(*(_Call(*each) for each in recorded))
         return functools.partial(_pool_library().pool_replay, self._pool, calls, ctypes.c_long(len(calls)))
 
 

@@ -62,6 +62,7 @@ def llm(smollm, tmp_path_factory):
         "hf_overrides": {"max_position_embeddings": 512},
         "download_dir": tmp_path_factory.mktemp("hub"),
     }
+    options["override_generation_config"] = {"max_new_tokens": 20}
     with LLM(model=str(smollm), tensor_parallel_size=1, dtype="bfloat16", **options) as llm:
         yield llm
 
@@ -86,6 +87,15 @@ def test_a_vllm_script(llm):
         llm.generate([5] * 600)
     with pytest.raises(InvalidRequestError, match="multi_modal_data"):
         llm.generate({"prompt": "a", "multi_modal_data": {}})
+
+
+def test_parameters_can_be_changed_and_the_operator_caps_answers(llm):
+    params = llm.get_default_sampling_params()
+    params.max_tokens, params.ignore_eos = 400, True
+    assert len(llm.generate("a", params)[0].token_ids) == 20
+    params.top_p = 7
+    with pytest.raises(InvalidRequestError, match="top_p"):
+        llm.generate("a", params)
 
 
 def test_bans_hold_through_a_hand_off_drafts_and_a_grammar(llm):

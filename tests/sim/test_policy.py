@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from disagg.worker.engine.exports import LEASE_SECONDS
 from tests.sim.staging import prompt
 from tests.sim.worker import COSTS, Shape
 from tests.sim.world import World
@@ -130,3 +131,27 @@ def test_a_stream_that_is_handed_off_does_not_wait_behind_a_full_chunk(length):
     assert d.computed > 100  # it was busy with a prompt
     assert stream.times[1] - stream.times[0] < 128 * COSTS.token  # the transfer, and a short step
     assert world.finish().handoff_failures == 0
+
+
+def test_a_request_whose_leases_keep_expiring_is_computed_where_it_decodes():
+    world = cluster(policy="strict")
+
+    def block_seconds(transfer):
+        source = transfer.source
+        world.after(0, source.post, lambda: source.engine.tick(world.now + LEASE_SECONDS + 1))
+        return 0.01
+
+    world.block_seconds = block_seconds
+    assert world.serve(prompt(20)).handoff is None
+    world.finish()
+
+
+def test_a_drain_moves_one_stream_at_a_time():
+    world = cluster(decode=2, policy="strict")
+    streams = [world.submit(prompt(40, number), 200) for number in range(8)]
+    world.run_until(lambda: min(len(stream.times) for stream in streams) > 3)
+    member, held = world.member(world.workers["decode-1"]), set()
+    moved = len(member.jobs)
+    world.drain("decode-1")
+    world.run_until(lambda: held.add(len(member.leases)) or member.retired)
+    assert (moved > 2, held, world.finish().migrations) == (True, {0, 1}, moved)

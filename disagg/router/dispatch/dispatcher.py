@@ -270,7 +270,7 @@ class Dispatcher:
             case m.LeaseStatus():
                 self._relay.lease_status(worker, message, now)
             case m.Revoked(lease) if lease in worker.leases:
-                self.jobs.close(worker.leases[lease])
+                self._relay.revoked(worker.leases[lease])
             case m.Revoked(lease) if lease in self.saves.leases_of(worker):
                 self.saves.close(worker, lease)
             case _ if isinstance(message, m.ToJob) and (job := worker.jobs.get(message.ticket)):

@@ -10,6 +10,8 @@ from disagg.router.dispatch.placement import Placement
 from disagg.router.dispatch.state import Handoff, Job, Request, WorkerState
 from disagg.router.dispatch.statistics import Counters, Timings
 
+_MOST_LOST_LEASES = 8
+
 log = logging.getLogger(__name__)
 
 
@@ -75,6 +77,13 @@ class Relay:
         job.inbound = handoff.receiver = None
         self._jobs.withdraw(job, samples)
         self._find_receiver(handoff, job.request, samples, None)
+
+    def revoked(self, handoff: Handoff) -> None:
+        """That is no failure, and the request tries again: but not for ever."""
+        if job := handoff.receiver:
+            job.request.lost_leases += 1
+            job.request.pull_failed |= job.request.lost_leases >= _MOST_LOST_LEASES
+        self._jobs.close(handoff)
 
     def pulled(self, job: Job, message: m.Pulled) -> None:
         job.on(Event.PULLED)

@@ -75,6 +75,7 @@ class Request:
         self.digests: dict[int, list[bytes]] = {}
         self.prefilled = 0  # the most prompt tokens that any worker has covered
         self.pull_failed = False  # then it is recomputed on a decode worker, not pulled again
+        self.lost_leases = 0
         self.fetched = False  # a worker has been asked for its cached prefix, which is tried once
         self.fetch: Fetch | None = None  # the latest from a store
         self.strikes = 0  # workers that have died under it since its last token

@@ -69,6 +69,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "costs": msgspec.structs.asdict(worker.costs),
         "backlog": sum(job.prefill_tokens_left for job in worker.jobs.values()),
         "page_size": info.page_size,
+        "page_bytes": info.pool.page_bytes,
         "num_pages": info.num_pages,
         "num_slots": info.num_slots,
         "draining": worker.draining,

@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,9 @@ def parse(line, name="serve"):
         ("M --served-model-name a b --api-key k l", {"served_model_name": ["a", "b"], "api_key": ["k", "l"]}),
         ("--served-model-name a M --port 1", {"served_model_name": ["a"], "port": 1}),
         ("--api-key k --served-model-name a b M", {"served_model_name": ["a", "b"], "api_key": ["k"]}),
+        ("--config t.toml --api-key k M", {"config": Path("t.toml"), "api_key": ["k"]}),
+        ("M --hf-token --dry-run --kv-offloading-size 0", {"dry_run": True}),
+        ("M --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("M --block-size 8 --page-size 4 --cudagraph-capture-sizes 1 2 -cc.mode=3", {"page_size": 4}),
         (
             "M -q gptq_marlin --kv-cache-dtype fp8_e4m3",
@@ -43,7 +48,7 @@ def parse(line, name="serve"):
     ],
 )
 def test_spellings(line, expected):
-    assert parse(line) == expected | {"model": "M"}
+    assert parse(re.sub(r"\bM\b", "o/m", line)) == expected | {"model": "o/m"}
 
 
 def test_an_ignored_flag_gets_one_line(caplog):
@@ -73,7 +78,10 @@ def test_vllms_config_file(tmp_path):
     given = parse(f"--config {path} --port 2")
     assert json.loads(given.pop("hf_overrides")) == {"rope_theta": 5}
     assert given == {"model": "M", "port": 2, "tp": 2, "served_model_name": ["a", "b"]}
-    assert parse(f"N --config={path}")["model"] == "N"
+    assert (
+        parse(f"o/n --config={path}")["model"] == parse(f"--config {path} --api-key k o/n")["model"] == "o/n"
+    )
+    assert parse(f"--config {path} --api-key k l")["api_key"] == ["k", "l"]
 
 
 @pytest.mark.parametrize("name", ["serve", "run-batch", "decode", "generate"])

@@ -7,6 +7,7 @@ import pytest
 from cache_manager import CacheLayout
 from disagg import DisaggError
 from disagg.bench.presets import write_preset
+from disagg.checkpoint.config import Config
 from disagg.launcher.topology import read_topology, resolve
 from disagg.options import ServerOptions
 from disagg.planning import search
@@ -68,9 +69,16 @@ def test_a_card_gives_estimates_a_picture_and_a_topology(tmp_path):
 def test_costs_come_from_a_status_or_from_this_machine(dense_model, tmp_path):
     worker = {"role": "decode", "costs": {name: getattr(COSTS, name) for name in Costs.__struct_fields__}}
     worker |= {"tp": 1, "page_size": 16, "num_pages": 99, "num_slots": 0, "chunk": 256, "max_num_seqs": 8}
+    config = Config(dense_model)
+    worker["page_bytes"] = (
+        64 * config.head_dim * config.size("num_key_value_heads") * len(config.layer_types())
+    )
     (path := tmp_path / "status.json").write_text(json.dumps({"workers": [worker]}), "utf-16")
     load = "--decode", 1, "--streams", 1, "--prompt-tokens", 100, "--output-tokens", 16
     assert re.search(r"12\d / 12\d +22 / 2\d", run("plan", dense_model, "--costs", path, *load).stdout)
     assert "timed here" in run("plan", dense_model, *load).stdout
+    assert (
+        "another model" in run("plan", dense_model, "--costs", path, *load, "--kv-cache-dtype", "fp8").stderr
+    )
     path.write_text('{"workers": []}')
     assert "not the status of a server" in run("plan", dense_model, "--costs", path, *load).stderr
