@@ -27,7 +27,8 @@ from disagg.worker.engine.session import Session
 
 _MODEL = ModelIdentity("simulated", None, {}, None, "simulated")
 _HOP_SECONDS = 0.0005  # of a message
-_BETWEEN_STEPS = 0.0007  # for a runner that cannot plan ahead, which a CPU's is
+# What the engine, the router and a front end take from a CPU worker's cores.
+_HOST_STEP_SECONDS, _HOST_TOKEN_SECONDS = 0.0012, 0.0001
 _TOKEN = Choice(0)
 
 
@@ -162,7 +163,8 @@ class _Worker:
         engine, seconds = self._engine, sum(self._costs.parts(step.inputs)) if step.inputs else 0.0
         if engine.cores:
             seconds *= len(engine.info.cores) / len(engine.cores)
-        self._world.after(seconds + _BETWEEN_STEPS * bool(engine.cores), partial(self._finish, step, seconds))
+        host = _HOST_STEP_SECONDS + _HOST_TOKEN_SECONDS * len(step.inputs) if engine.cores else 0
+        self._world.after(seconds + host, partial(self._finish, step, seconds))
 
     def _finish(self, step: Step, seconds: float) -> None:
         outputs = [SeqOutput(item.end, [_TOKEN] * len(item.requests)) for item in step.inputs]
