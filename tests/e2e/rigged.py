@@ -10,11 +10,14 @@ import os
 
 from disagg import process
 from disagg.options import EngineOptions, WorkerSpec
+from disagg.protocol.costs import Costs
 from disagg.runner.eager import EagerRunner
-from disagg.worker.worker import serve
+from disagg.worker import worker as workers
 from transfer import Endpoint
 
 CHUNK = 32
+# A real model's. A tiny one computes a prefix about as fast as it pulls one, so load would decide which.
+COSTS = Costs(step=1e-2, token=1e-3, sequence=1e-4, context=1e-6, pair=1e-7)
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
@@ -63,6 +66,7 @@ def _run(role, model, options, control, trigger):
         return started
 
     EagerRunner.launch, Endpoint.pull = launch, pull
+    workers.calibrate = Costs.updated = lambda *_: COSTS
     spec = WorkerSpec(id=f"{role}-{os.getpid()}", role=role, model=model, options=options, router=control)
-    serve(spec, lambda _: process.exit_now(1))
+    workers.serve(spec, lambda _: process.exit_now(1))
     process.exit_now(0)

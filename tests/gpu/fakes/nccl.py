@@ -15,6 +15,7 @@ from tests.gpu.fakes import cards, tensors
 from tests.gpu.fakes.cards import require
 
 _launching = {}  # stream: the live communicator that launches on it
+_choosing = threading.Lock()
 
 
 @functools.cache
@@ -40,7 +41,8 @@ class ProcessGroupNCCL:
 
     def _form(self):
         """At the first use, through the store. No two ranks may share a card ("Creating a Communicator")."""
-        _choose_interface()
+        with _choosing:  # the cache alone lets two threads in
+            _choose_interface()
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout, options._threads = self._timeout, 1
