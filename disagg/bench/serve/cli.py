@@ -2,8 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 
@@ -143,7 +141,7 @@ async def _measure(
     if len(results.models) < len(servers):
         raise DisaggError("two servers have one name; give each as NAME=URL")
     total = repeats * len(names) * len(servers)
-    add_floor = _floor(floor, [(server.url, server.model) for server in servers])
+    add_floor = _floor(floor, {server.name: (server.url, server.model) for server in servers})
     async for run in compare(servers, names, repeats, results.settings, trace):
         add_floor(run)
         results.runs.append(run)
@@ -153,8 +151,8 @@ async def _measure(
         echo(f"[{len(results.runs)}/{total}] {run.workload} on {run.server}: {''.join(first)}", err=True)
 
 
-def _floor(given: str | None, served: list[tuple[str, str]]) -> Callable[[Run], None]:
-    """Measures this machine, before any server is busy."""
+def _floor(given: str | None, served: dict[str, tuple[str, str]]) -> Callable[[Run], None]:
+    """Measures this machine, before any server is busy. `served` has each server's URL and model."""
     if given == "off" or (not given and Hardware.detect().gpus):
         return lambda run: None
     import torch
@@ -162,16 +160,18 @@ def _floor(given: str | None, served: list[tuple[str, str]]) -> Callable[[Run], 
     from disagg.bench.floor import measure_machine
     from disagg.bench.serve.floor import add_floor, local_model
 
-    folders = [hub.fetch(given, weights=False)] if given else filter(None, starmap(local_model, served))
-    for folder in folders:
-        with contextlib.suppress(DisaggError):  # a peer may serve a model that we do not know
-            config, machine = Config(folder), measure_machine(torch.device("cpu"), Hardware.detect().cores)
-            echo(
-                f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.",
-                err=True,
-            )
-            return partial(add_floor, config=config, machine=machine)
-    return lambda run: None
+    configs = dict.fromkeys(served, Config(hub.fetch(given, weights=False))) if given else {}
+    for name, (url, model) in served.items():
+        if not given and (folder := local_model(url, model)):
+            with contextlib.suppress(DisaggError):  # a peer may serve a model that we do not know
+                configs[name] = Config(folder)
+    if not configs:
+        return lambda run: None
+    machine = measure_machine(torch.device("cpu"), Hardware.detect().cores)
+    echo(
+        f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.", err=True
+    )
+    return lambda run: add_floor(run, configs[run.server], machine) if run.server in configs else None
 
 
 def _table(results: Results) -> Table:

@@ -12,6 +12,7 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.size import count_weights
 
 _BYTES = 2
+_PACED = ("poisson", "trace")  # their arrivals set the rate, not the server
 
 
 def local_model(url: str, model: str) -> Path | None:
@@ -37,7 +38,7 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
     """
     streams = [each for each in run.streams if each.times]
     own = [each for each in streams if not each.intruder]
-    if not own or not (rate := run.metrics.get("tokens_per_s")):
+    if run.workload in _PACED or not own or not (rate := run.metrics.get("tokens_per_s")):
         return
     table = config.size("vocab_size") * config.size("hidden_size")
     unread = 0 if config.flag("tie_word_embeddings") else table  # the embedding

@@ -215,3 +215,14 @@ def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
     assert floor(1e18, 1e9) == pytest.approx(2 * (400 * body + 40 * weights) / 1e9, rel=0.03)
     assert local_model("http://127.0.0.1:1", str(smollm)) == smollm
     assert local_model("http://example.org", str(smollm)) is local_model("http://localhost", "a b") is None
+
+
+def test_a_floor_is_shown_only_where_it_means_something(bench, smollm, tmp_path):
+    results = bench(workload="single,poisson", rate=[20], duration=0.2, floor=str(smollm))
+    assert {run.workload: "over_floor" in run.metrics for run in results.runs} == {
+        "single": True,
+        "poisson": False,
+    }
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    with pytest.raises(DisaggError, match="unheard_of"):
+        bench(workload="single", floor=str(tmp_path))
