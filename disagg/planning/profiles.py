@@ -112,6 +112,8 @@ class _Worker(msgspec.Struct):
     num_slots: int
     chunk: int
     max_num_seqs: int
+    cores: int = 0
+    core_group: str = ""
 
 
 class _Status(msgspec.Struct):
@@ -135,7 +137,9 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
     if layout.page_bytes != last.page_bytes:
         raise DisaggError(f"{source} is of another model or kv_cache_dtype: its pages differ in size")
     sizes = last.num_pages, last.num_slots, last.chunk, last.max_num_seqs, last.tp
-    return Profile(costs["prefill"], costs["decode"], layout, *sizes, f"measured by {source}")
+    lent = sum(each.cores for each in workers if last.core_group and each.core_group == last.core_group)
+    origin = f"measured by {source}"
+    return Profile(costs["prefill"], costs["decode"], layout, *sizes, origin, lent and last.cores, lent)
 
 
 def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: int) -> Profile:

@@ -53,6 +53,9 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
         weights = _BYTES * (count_weights(config, tokens) - unread)
         return machine.seconds(weights, 2 * (tokens * body + draws * table))
 
+    tokens = sum(len(each.times) for each in own)
+    # A long prompt that was still waiting when the rate's time ended may have taken none of that time.
+    streams = [each for each in streams if not each.intruder or each.times[-1] <= tokens / rate]
     seconds = context = 0.0
     for each in streams:
         cached, prompt, answer = each.cached_tokens or 0, each.prompt_tokens, len(each.times) - 1
@@ -64,5 +67,5 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
     if steps := math.ceil((decoded := sum(len(each.times) - 1 for each in streams)) / lanes):
         seconds += steps * products(decoded / steps, decoded / steps)
     seconds += machine.seconds(context * token_bytes, context * pair_flops)
-    floor = sum(len(each.times) for each in own) / seconds
+    floor = tokens / seconds
     run.metrics |= {"floor_tokens_per_s": floor, "over_floor": floor / rate}

@@ -64,6 +64,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "weights": info.model.weights,
         "tp": len(info.pool.addresses),
         "cores": len(info.cores),
+        "core_group": info.core_group,
         "chunk": info.chunk,
         "max_num_seqs": info.max_num_seqs,
         "costs": msgspec.structs.asdict(worker.costs),

@@ -203,8 +203,9 @@ def test_other_versions_are_refused(tmp_path):
 
 
 def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
-    def floor(bandwidth, peak):
+    def floor(bandwidth, peak, *long_first_tokens):
         run = Run("a", "batch", {"tokens_per_s": 1.0}, [Stream(n, 0, [1.0] * 11, 100) for n in range(4)])
+        run.streams += [Stream(9, 0, [at], 1000, intruder=True) for at in long_first_tokens]
         add_floor(run, Config(smollm), Machine(bandwidth, peak, ""))
         return 44 / run.metrics["floor_tokens_per_s"]
 
@@ -213,6 +214,7 @@ def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
         (14 * 2 * weights + (400 + 40 * 105) * token_bytes) / 1e9, rel=0.01
     )
     assert floor(1e18, 1e9) == pytest.approx(2 * (400 * body + 40 * weights) / 1e9, rel=0.03)
+    assert floor(1e9, 1e9, 43) > floor(1e9, 1e9, 45) == floor(1e9, 1e9)
     assert local_model("http://127.0.0.1:1", str(smollm)) == smollm
     assert local_model("http://example.org", str(smollm)) is local_model("http://localhost", "a b") is None
 

@@ -80,5 +80,8 @@ def test_costs_come_from_a_status_or_from_this_machine(dense_model, tmp_path):
     assert (
         "another model" in run("plan", dense_model, "--costs", path, *load, "--kv-cache-dtype", "fp8").stderr
     )
+    path.write_text(json.dumps({"workers": [worker | {"cores": 1, "core_group": "a"}] * 2}))
+    borrowing = run("plan", dense_model, "--costs", path, "--prefill", 1, *load).stdout
+    assert re.search(r"6\d / 6\d +1\d / 1\d", borrowing)
     path.write_text('{"workers": []}')
     assert "not the status of a server" in run("plan", dense_model, "--costs", path, *load).stderr

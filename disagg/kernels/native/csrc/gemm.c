@@ -58,7 +58,7 @@ long abreast(const struct gemm *g, long tile_rows, long threads) {
         long busiest = ceil_div(ceil_div(panels, count), threads) * count;
         if (busiest < fewest) best = count, fewest = busiest;
     }
-    return best;
+    return 2 * ceil_div(panels, threads) <= fewest ? 1 : best;  // with few panels, no thread may idle
 }
 
 void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
