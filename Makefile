@@ -17,8 +17,9 @@ TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
+# The tests import little of these packages, and compile that as they go.
 .venv/.dev: .venv/.torch pyproject.toml setup.py $(C_SOURCES)
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch .venv/.runtime $@
 
 install: .venv/.dev
@@ -34,9 +35,9 @@ lint: install
 	$(BIN)/lint-imports
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source.
+# xdist's own order would leave the files of a few slow tests to the end, and a core idle.
 test: lint
-	$(BIN)/python -m compileall -q cache_manager disagg linear_attn transfer tests/gpu/fakes
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # It uses the Python at hand and installs nothing, so that it runs on a machine with no network.
 test-gpu:

@@ -32,7 +32,9 @@ def hand_off(folder, transport, dtype="float32", tolerance=1e-3, **options):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_handoff_matches_transformers(device, checkpoint, family):
-    assert hand_off(checkpoint(family), "loopback", num_state_slots=8) == (1, "loopback")
+    # A start times steps of these sizes, which the interpreter makes slow.
+    sizes = {"num_state_slots": 8, "max_num_batched_tokens": 20, "max_model_len": 64}
+    assert hand_off(checkpoint(family), "loopback", **sizes) == (1, "loopback")
 
 
 @pytest.mark.gpu
