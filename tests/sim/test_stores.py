@@ -156,6 +156,22 @@ def test_a_draining_worker_saves_what_it_cached_before_there_was_a_store(slots):
     assert serve(world, LONG) == 40
 
 
+@BOTH
+def test_a_migrating_stream_is_saved_only_once_it_has_moved(slots):
+    world = World([Shape(role, 64, slots) for role in ("decode", "decode", "store")])
+    client = world.submit(prompt(3), 100)
+    world.run_until(lambda: len(client.times) > 30)
+    [source] = [worker.info.id for worker in world.dispatcher.workers if worker.jobs]
+    engine, counters, leases = world.workers[source].engine, world.dispatcher.counters, {0}
+    world.drain(source)
+    world.run_until(lambda: leases.add(engine.manager.num_leases) or counters.migrations)
+    assert max(leases) == 1
+    world.finish()
+    restart(world, "decode-1" if source == "decode-0" else "decode-0")
+    answer = [each.token for each in client.received[0]]
+    assert serve(world, prompt(3) + answer) == (102 if slots else 100)
+
+
 def test_two_stores_divide_the_prefixes():
     world = cluster(0, stores=2)
     for other in range(12):

@@ -278,6 +278,7 @@ class Engine:
 
     def _export(self, seq: Sequence, now: float) -> None:
         self._exports.export_all(seq, now)
+        seq.exported = True
         self._scheduler.end(seq)
 
     def check(self) -> None:

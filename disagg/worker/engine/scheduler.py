@@ -182,7 +182,8 @@ class Scheduler:
         else:
             allocation.pop_n(len(allocation.tokens) - allocation.num_computed)
             allocation.publish()
-            if allocation.slot is None or not seq.hands_off:  # a prompt's own snapshot has been offered
+            # A prompt's own snapshot has been offered. A store's pull would lengthen a migration's pause.
+            if allocation.slot is None if seq.hands_off else not seq.exported:
                 self._offers.add(allocation.tokens, allocation.num_computed, seq.params.cache_salt)
         allocation.release()
         del seq.allocation

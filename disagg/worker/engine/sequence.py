@@ -69,6 +69,7 @@ class Sequence(ABC):
         self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # those that have not ended
         self.hands_off = order.stop == "prefill"  # it leaves as soon as it could decode
+        self.exported = False  # it goes on elsewhere
         self.inbound = Inbound(order.source) if order.source else None  # until CONFIRM
         self.outbound: RemoteHandle | None = None  # the lease that grows while the prompt is computed
         self.scheduled = 0  # tokens that the cache will cover when the launched steps have ended
