@@ -5,13 +5,16 @@ csrc/ has the thread pool (pool.c and pool.h) and the vector helpers (simd.h).
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 __all__ = ["NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
@@ -23,18 +26,18 @@ _POOL = Path(__file__).with_name("libpool.so")
 _FOLDER = Path(__file__).parents[1]  # of linear_attn's own kernels
 _SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 _ISA_VARIABLE = "DISAGG_ISA"
+_LINE_FLOATS = 16
 
 
 class NativeUnavailable(RuntimeError):
     """The C kernels were not built, or not for this instruction set, or from other sources."""
 
 
-class _Call(ctypes.Structure):
-    _fields_ = ("kernel", ctypes.c_void_p), ("fields", ctypes.c_char_p)
-
-
 def _empty(count: int, width: int) -> Tensor:
-    return torch.empty(count, width, dtype=torch.float32)
+    """On a cache line. `torch.empty` asks glibc for that, which then cannot reuse a hole of the same size."""
+    unaligned = np.empty(count * width + _LINE_FLOATS, np.float32)
+    first = -(unaligned.ctypes.data // 4) % _LINE_FLOATS
+    return torch.from_numpy(unaligned[first : first + count * width].reshape(count, width))
 
 
 @functools.cache
@@ -120,8 +123,16 @@ class Runtime:
             work()
         finally:
             self._recorded, self.empty = None, _empty
-        calls = (_Call * len(recorded))(*(_Call(*each) for each in recorded))
-        return functools.partial(_pool_library().pool_replay, self._pool, calls, ctypes.c_long(len(calls)))
+        sizes = [-(-len(each) // 8) * 8 for _, each in recorded]  # so that each struct is aligned
+        fields = np.frombuffer(b"".join(map(bytes.ljust, (each for _, each in recorded), sizes)), np.uint8)
+        starts = itertools.accumulate(sizes, initial=fields.ctypes.data)
+        calls = np.array([(kernel, next(starts)) for kernel, _ in recorded], np.uintp)
+        return functools.partial(_replay, self._pool, calls, fields)
+
+
+def _replay(pool: ctypes.c_void_p, calls: NDArray[np.uintp], fields: object) -> None:
+    """`calls` are pool.c's `struct call`, and point into `fields`."""
+    _pool_library().pool_replay(pool, calls.ctypes, ctypes.c_long(len(calls)))
 
 
 def _refuse(name: str, x: Tensor, wanted: str) -> ValueError:

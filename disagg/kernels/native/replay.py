@@ -19,7 +19,6 @@ from disagg.kernels.native.checks import CheckedBatch, check_indices
 from disagg.kernels.native.kernel_set import NativeKernels
 
 _MOST_RECORDINGS = 256
-_LINE_FLOATS = 16
 # What a pass may ask of torch, since none of it computes.
 _HARMLESS = "__get__ __getitem__ __len__ data_ptr is_contiguous numel numpy split_with_sizes stride view"
 
@@ -67,15 +66,14 @@ class Replays:
         return recording.result.clone()
 
     def _record(self, step: CheckedBatch) -> _Recording:
-        free = defaultdict(list)
+        free, allocate = defaultdict(list), self._kernels.runtime.empty
         for block in self._blocks:
             free[len(block)].append(block)
 
         def empty(count: int, width: int) -> Tensor:
             """A block is used again once the last view of it has gone."""
             if not free[size := 1 << (count * width).bit_length()]:
-                unaligned = np.empty(size + _LINE_FLOATS, np.float32)
-                self._blocks.append(unaligned[-(unaligned.ctypes.data // 4) % _LINE_FLOATS :][:size])
+                self._blocks.append(allocate(1, size).numpy()[0])
                 free[size].append(self._blocks[-1])
             array = (block := free[size].pop())[: count * width].reshape(count, width)
             weakref.finalize(array, free[size].append, block)
