@@ -72,6 +72,8 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
         raise DisaggError(f"cannot fetch model {name}: {cause}")
     if listing is not None and wanted[0] not in listing:
         raise DisaggError(f"cannot fetch model {name}: it has no {wanted[0]}")
+    if listing is not None:
+        revision = _commit(name, revision, wanted[0], cache)
     folder = _download(name, revision, wanted, listing, cache)
     return Checkpoint(name, folder, folder.name, listing, cache)
 
@@ -101,15 +103,21 @@ def _list_files(model: str, revision: str | None, cache: str | None) -> list[str
     return [file.rfilename for file in files or ()]
 
 
+def _commit(model: str, revision: str | None, file: str, cache: str | None) -> str:
+    """The commit that `file` is served from. A mirror's API may name one that the mirror does not hold."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = hf_hub_download(model, file, revision=revision, cache_dir=cache, tqdm_class=_delayed_bar())
+    except Exception as error:
+        raise _explain(error, model, revision) from None
+    return Path(path).parent.name
+
+
 def _download(
     model: str, revision: str | None, patterns: list[str], listing: list[str] | None, cache: str | None
 ) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class DelayedBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options, delay=1)  # type: ignore[no-untyped-call]
 
     try:
         # With a file that is sure to exist, the client does not warn that nothing matched.
@@ -120,11 +128,21 @@ def _download(
             allow_patterns=wanted,
             cache_dir=cache,
             local_files_only=offline,
-            tqdm_class=DelayedBar,
+            tqdm_class=_delayed_bar(),
         )
         return Path(folder)
     except Exception as error:
         raise _explain(error, model, revision) from None
+
+
+def _delayed_bar() -> type[Any]:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class DelayedBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options, delay=1)  # type: ignore[no-untyped-call]
+
+    return DelayedBar
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> DisaggError:

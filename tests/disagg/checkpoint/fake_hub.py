@@ -14,6 +14,7 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name: {branch or commit: (commit, files)}
         self.gated = set()
+        self.announced = None  # the commit that the API names, if not the one that the files are from
         self.downloads = []
         self.on_download = lambda name: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -51,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": ids[n]} for n in files]
             return self._answer(200, {}, json.dumps(listing).encode())
         if verb != "resolve":
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": repo, "sha": hub.announced or commit, "siblings": [{"rfilename": n} for n in files]}
             return self._answer(200, {}, json.dumps(info).encode())
         if name not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

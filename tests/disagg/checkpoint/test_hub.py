@@ -73,6 +73,15 @@ def test_a_commit_during_the_download_is_not_mixed_in(hub, files):
     assert files_of(fetch(REPO)) == files
 
 
+def test_a_mirror_that_names_a_commit_it_lacks_serves_the_one_it_holds(hub, files, monkeypatch):
+    held = hub.publish(REPO, files)
+    hub.announced = "f" * 40
+    assert resolve(REPO).commit == held
+    assert files_of(fetch(REPO)) == files
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve(REPO).commit == held
+
+
 @pytest.mark.parametrize("how", ["offline mode", "refusing", "silent"])
 def test_a_cached_model_starts_without_the_hub(hub, files, monkeypatch, how):
     hub.publish(REPO, files)
