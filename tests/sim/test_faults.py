@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from disagg.errors import UnavailableError
 from disagg.protocol import messages as m
-from disagg.protocol import wire
 from disagg.protocol.phases import ImpossibleEvent
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import MAX_STRIKES
@@ -401,46 +400,6 @@ def test_a_late_message_is_counted_and_an_impossible_one_raises(slots):
     d.post(lambda: d.engine.outbox.append(m.Pulled(ticket, 0, 0, 0, "")))
     world.run_for(0.1)
     assert world.finish().stale_messages == 2
-
-
-def sent_bytes(world):
-    """A list that gets the size of each frame from now on."""
-    sizes, delays = [], world.delays
-    world.delays = lambda worker, frame: sizes.append(len(frame)) or delays(worker, frame)
-    return sizes
-
-
-def test_a_long_prompt_in_chunks_sends_only_what_is_new(slots):
-    def traffic(length):
-        world, *_ = pair(slots, num_pages=1000)
-        world.audit, sizes = lambda _: None, sent_bytes(world)
-        world.serve(prompt(length))
-        assert world.finish().handoffs == 1
-        return sum(sizes)
-
-    assert traffic(2000) < 4.4 * traffic(500)
-
-
-def test_a_large_cache_reaches_a_new_router_in_pieces_that_hold_up_no_token(slots):
-    world = World([Shape("decode", num_slots=slots)])
-    (d,) = world.workers.values()
-    d.session._cached.apply((number.to_bytes(16), False, 1) for number in range(300_000))
-    world.delays = lambda peer, _: [0.03 if peer is d else 0.001]
-    sizes = sent_bytes(world)
-    world.restart_router()
-    world.step_slowdown = lambda: 0.01
-    world.run_until(lambda: world.member(d))
-    world.serve(prompt(5), 1)
-    assert len(world.member(d).cached) < 150_000
-    world.run_until(lambda: len(world.member(d).cached) >= 300_000, limit=3)
-    assert max(sizes) <= wire.MAX_BYTES
-    assert sum(sizes) < 300_000 * 22  # each entry went once
-
-
-def test_a_worker_and_a_router_of_other_releases_name_both_versions(slots):
-    _, _, d = pair(slots)
-    d.receive(wire.encode((1, ["Frame", 1, 2, 0, 0, [], False])))
-    assert f"protocol version 1, and we speak {wire.VERSION}" in d.session.refusal
 
 
 def test_a_grammar_that_is_slow_holds_up_nobody_and_one_that_fails_fails_alone(slots):

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from disagg.errors import UnavailableError
+from disagg.protocol import wire
 from tests.sim.staging import pair, prompt
 from tests.sim.worker import FINGERPRINT, MODEL, Shape
 from tests.sim.world import World
@@ -115,6 +116,12 @@ def test_another_cache_layout_takes_over_while_requests_wait(slots):
     world.start("new", dataclasses.replace(old.shape, page_size=8, differs_in="page_size"))
     world.finish()
     assert client.complete
+
+
+def test_a_worker_and_a_router_of_other_releases_name_both_versions(slots):
+    _, _, d = pair(slots)
+    d.receive(wire.encode((1, ["Frame", 1, 2, 0, 0, [], False])))
+    assert f"protocol version 1, and we speak {wire.VERSION}" in d.session.refusal
 
 
 def test_another_instruction_set_is_warned_of(slots, caplog):
