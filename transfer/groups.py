@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from transfer.channel import Channel
 from transfer.cuda import CudaMemory
-from transfer.errors import TransferError, TransportUnavailable
+from transfer.errors import TransportUnavailable
 from transfer.interface import Link
 from transfer.memory import Memory
+from transfer.rendezvous import ChannelStore, GlooStore
 from transfer.settings import environment
 from transfer.spans import Table
 from transfer.staging import Stage, windows
@@ -23,44 +23,6 @@ _c10d: Any = dist  # its stubs lack the back ends' options, and CPU builds lack 
 _WINDOW_BYTES = 16 << 20
 _WINDOWS_IN_FLIGHT = 2
 _BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # its value never matters
-
-
-class _ChannelStore(Store):
-    """The rendezvous, over the authenticated channel. A TCPStore would listen on every interface."""
-
-    def __init__(self, channel: Channel) -> None:
-        super().__init__()
-        self._channel = channel
-        self._values: dict[str, bytes] = {}
-
-    def set(self, key: str, value: Any) -> None:
-        self._values[key] = bytes(value)
-        self._channel.send("ok", key, bytes(value))
-
-    def get(self, key: str) -> bytes:
-        while key not in self._values:
-            if not self._take():
-                raise TransferError("the peer left the rendezvous early")
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def finish(self) -> None:
-        """Reads past the keys that this side never asked for."""
-        self._channel.send("ok")
-        while self._take():
-            pass
-
-    def _take(self) -> bool:
-        match self._channel.reply():
-            case []:
-                return False
-            case [str(key), bytes(value)] if len(self._values) < 64:
-                self._values[key] = value
-                return True
-        raise TransferError("malformed rendezvous")
 
 
 class _Posted(NamedTuple):
@@ -77,7 +39,6 @@ class _GroupLink(Link):
     def __init__(self, memory: Memory, channel: Channel, sending: bool) -> None:
         self._memory, self._channel, self._sending = memory, channel, sending
         self._rank, self._peer = (0, 1) if sending else (1, 0)
-        self._store = _ChannelStore(channel)  # the group holds only its C++ half
         self._stages: list[Stage] = []
 
     def receive(self, spans: Table) -> None:
@@ -145,6 +106,7 @@ class GlooLink(_GroupLink):
         super().__init__(memory, channel, sending)
         options = _c10d.ProcessGroupGloo._Options()
         options._devices, options._timeout, options._threads = [device], timedelta(seconds=timeout), 1
+        self._store = GlooStore(channel)
         self._group = _c10d.ProcessGroupGloo(self._store, self._rank, 2, options)
         self._store.finish()
 
@@ -184,7 +146,7 @@ class NcclLink(_GroupLink):
     def __init__(self, memory: Memory, channel: Channel, sending: bool, timeout: float) -> None:
         super().__init__(memory, channel, sending)
         assert isinstance(memory, CudaMemory)
-        self._timeout = timeout
+        self._timeout, self._store = timeout, ChannelStore(channel)
         self._broadcast = _c10d.BroadcastOptions()
         self._broadcast.rootRank, self._broadcast.asyncOp = 0, False
         options = _c10d.ProcessGroupNCCL.Options()

@@ -1,8 +1,10 @@
 """Endpoints that a test drives, in its own process or in one that it can stop and kill."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
+import signal
 import time
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ import psutil
 import torch
 
 import transfer
+from transfer.channel import Channel
 from transfer.memory import SharedMemory
 
 MIB = 1 << 20
@@ -97,6 +100,17 @@ class Node:
 
     def pull(self, peer, spans, lease=1):
         return self.endpoint.pull(peer.address, lease, spans)
+
+    def signal_after(self, frames, number):
+        """This process signals itself once it has sent so many more frames. Only for a `Remote`."""
+        send, sent = Channel.send, itertools.count(1)
+
+        def counted(channel, *message):
+            send(channel, *message)
+            if next(sent) == frames:
+                signal.raise_signal(number)
+
+        Channel.send = counted
 
     def start_pulls(self, address, pulls):
         self.futures = [self.endpoint.pull(address, 1, spans) for spans in pulls]
