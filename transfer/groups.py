@@ -22,6 +22,8 @@ from transfer.staging import Stage, windows
 _c10d: Any = dist  # its stubs lack the back ends' options, and CPU builds lack NCCL
 _WINDOW_BYTES = 16 << 20
 _WINDOWS_IN_FLIGHT = 2
+# Gloo gives a dial five times this. The kernel must give up first: a later answer would crash the process.
+_GLOO_DIAL = timedelta(seconds=60)
 _BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # its value never matters
 
 
@@ -97,6 +99,7 @@ class GlooLink(_GroupLink):
     """When its connection breaks, Gloo wakes no one who waits for a message that is partly on the wire.
 
     So each window ends with one byte, which the puller answers with another, and those are waited for first.
+    The puller never waits for its own answer, whose write may be the one that finds the connection broken.
     """
 
     _on_host = True
@@ -105,10 +108,16 @@ class GlooLink(_GroupLink):
     def __init__(self, memory: Memory, channel: Channel, sending: bool, timeout: float, device: Any) -> None:
         super().__init__(memory, channel, sending)
         options = _c10d.ProcessGroupGloo._Options()
-        options._devices, options._timeout, options._threads = [device], timedelta(seconds=timeout), 1
+        options._devices, options._timeout, options._threads = [device], _GLOO_DIAL, 1
+        self._timeout = timedelta(seconds=timeout)
+        self._answers: list[Any] = []  # Gloo sends only while their works live
         self._store = GlooStore(channel)
         self._group = _c10d.ProcessGroupGloo(self._store, self._rank, 2, options)
         self._store.finish()
+
+    def receive(self, spans: Table) -> None:
+        self._answers.clear()  # the source's reply to the last read has confirmed them
+        super().receive(spans)
 
     def abort(self) -> None:
         self._halt()
@@ -120,9 +129,9 @@ class GlooLink(_GroupLink):
     def _wait(self, works: list[Any]) -> None:
         try:
             for work in reversed(works):
-                work.wait()
+                work.wait(self._timeout)
             if not self._sending:
-                self._group.send([_BYTE], self._peer, 0).wait()
+                self._answers.append(self._group.send([_BYTE], self._peer, 0))
         except RuntimeError as error:
             if "Timed out" in str(error):
                 raise TimeoutError from error
