@@ -29,6 +29,7 @@ from disagg.checkpoint.hub import fetch
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.interface import Kernels
+from disagg.kernels.traits import REFERENCE, TRAITS
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
@@ -209,7 +210,7 @@ def command(
 def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, transformers: bool) -> None:
     console = Console()
     runner = bench.load(kernels)
-    name = " ".join([runner.kernels.name, getattr(runner.kernels, "isa", "")]).strip()
+    name, traits = f"{runner.kernels.name} {runner.kernels.isa}", runner.kernels.traits
     machine = measure_machine(bench.device, bench.cores)
     on_cpu = bench.device.type == "cpu"
     place = f"{len(bench.cores)} core(s)" if on_cpu else torch.cuda.get_device_name(bench.device)
@@ -220,8 +221,8 @@ def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, tran
     del runner
     floors = bench.floors(kernels, machine)
     peers: dict[str, list[float | None]] = {}
-    if with_torch and name != "torch":
-        peers["torch"] = [*bench.times(bench.load("torch"))]
+    if with_torch and traits is not TRAITS[REFERENCE]:
+        peers[REFERENCE] = [*bench.times(bench.load(REFERENCE))]
     for label, dtype in {"bf16": torch.bfloat16, "fp32": torch.float32}.items() if transformers else ():
         prepare = transformers_steps(bench.folder, dtype, bench.device)
         runs = (prepare(case.batch, case.context, case.prompt) for case in bench.cases)

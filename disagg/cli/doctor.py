@@ -16,6 +16,7 @@ from rich.text import Text
 
 from disagg import process
 from disagg.errors import DisaggError
+from disagg.kernels.traits import TRAITS
 from disagg.launcher.hardware import Hardware, usable_cores
 from disagg.launcher.plan import Group, plan
 from disagg.options import WorkerSpec
@@ -81,7 +82,7 @@ def command() -> None:
         print(f"Python {platform.python_version()}, torch {version('torch')}, {platform.system()}")
         sections: dict[str, dict[str, Check]] = {
             "devices": {"cpu": partial(_cpu, hardware), "cuda": cuda, "rdma": _rdma},
-            "kernels": {name: partial(source.ask, "kernels", name) for name in ("native", "triton", "torch")},
+            "kernels": {name: partial(source.ask, "kernels", name) for name in TRAITS},
             "transports": {name: partial(_transport, name, source, sink) for name in _TRANSPORTS},
             "clusters": {"ray": _ray},
         }

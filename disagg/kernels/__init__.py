@@ -1,45 +1,16 @@
-"""The kernel sets, which all implement `interface.Kernels`."""
+"""The kernel sets, which all implement `interface.Kernels`. `traits` says how they differ."""
 
-import logging
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING
 
-import torch
-
-from disagg.errors import DisaggError
-from disagg.kernels.interface import Kernels
-from disagg.kernels.native import NativeKernels, instruction_sets
-from disagg.kernels.torch_set import TorchKernels
-from linear_attn.runtime import NativeUnavailable
+if TYPE_CHECKING:
+    from disagg.kernels.load import load_kernels
 
 __all__ = ["load_kernels"]
 
-logger = logging.getLogger(__name__)
 
-
-def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> Kernels[Any, Any]:
-    """Only "auto" falls back: a set that is named and cannot run is an error."""
-    device = torch.device(device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise DisaggError("device cuda is not available: torch sees no GPU")
-    suits_native = device.type == "cpu" and dtype == torch.bfloat16
-    if name == "auto":
-        name = "triton" if device.type == "cuda" else "native" if suits_native else "torch"
-        if name == "native" and not instruction_sets():
-            logger.warning("the native kernels were not built (no C compiler?); using the slower torch ones")
-            name = "torch"
-    if name == "torch":
-        return TorchKernels(dtype, device)
-    if name == "native":
-        if not suits_native:
-            raise DisaggError(f"the native kernels run bfloat16 on a CPU, not {dtype} on {device}")
-        try:
-            return NativeKernels()
-        except NativeUnavailable as error:
-            raise DisaggError(str(error)) from None
-    if name == "triton":
-        try:
-            from disagg.kernels.triton import TritonKernels
-        except ImportError as error:
-            raise DisaggError(f"{error}: in the clone, pip install '.[triton]'") from None
-        return TritonKernels(dtype, device)
-    raise DisaggError(f"kernels must be auto, native, triton or torch, not {name!r}")
+def __getattr__(name: str) -> object:
+    """Imports `load_kernels` on first use, so that a process can read `traits` without torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'disagg.kernels' has no attribute {name!r}")
+    return getattr(importlib.import_module("disagg.kernels.load"), name)

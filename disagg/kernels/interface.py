@@ -12,6 +12,7 @@ from typing import Literal, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
+from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
 
 ExpertWeights = Sequence[Weight] | Tensor
@@ -98,6 +99,8 @@ class RoutingSpec:
 
 class Kernels(Protocol[M, E]):
     name: str
+    traits: Traits
+    isa: str  # what the set was compiled for; workers that differ in it can give different tokens
     dtype: torch.dtype  # of unquantized weights, K, V and convolution windows
     device: torch.device
     packed_kv: bool  # whether pages have `CacheLayout(packed=True)`'s order

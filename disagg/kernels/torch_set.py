@@ -17,6 +17,7 @@ from disagg.kernels.interface import (
     MambaSpec,
     RoutingSpec,
 )
+from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import FP8_MAX, Weight
 from linear_attn import chunked
 
@@ -37,11 +38,16 @@ class TorchKernels:
     """
 
     name = "torch"
+    traits = TRAITS[name]
     packed_kv = False
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
         self.device = torch.device(device)
+        if self.device.type == "cuda":
+            self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
+        else:
+            self.isa = torch.backends.cpu.get_cpu_capability().lower()
 
     def use_cores(self, cores: Sequence[int]) -> None:
         torch.set_num_threads(len(cores))

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from disagg.errors import DisaggError
+from disagg.kernels.traits import traits_of
 from disagg.launcher.hardware import Hardware
 from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.messages import Role
@@ -29,6 +30,10 @@ class Group:
         if type(self.tp) is not int or self.tp < 1:
             raise DisaggError(f"{self.role}_tp must be 1 or more, not {self.tp!r}")
 
+    @property
+    def can_use_gpus(self) -> bool:
+        return traits_of(self.options.kernels, self.options.dtype, gpu=True).on_gpu
+
 
 def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec]:
     """Ranks divide the cores evenly and take the GPUs in order. Where there are too few, they share."""
@@ -43,7 +48,7 @@ def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec
         else:
             own = cores[first:last]
         rank += group.tp
-        cards = [] if group.options.kernels == "native" else hardware.gpus
+        cards = hardware.gpus if group.can_use_gpus else []
         if cards and group.tp > len(cards):
             raise DisaggError(f"{group.role}_tp {group.tp} needs as many GPUs, and {len(cards)} are visible")
         gpus = [cards[(next_gpu + i) % len(cards)] for i in range(group.tp)] if cards else []
@@ -75,17 +80,17 @@ def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec
 
 
 def _weights_of(spec: WorkerSpec) -> object:
-    """Workers on the native kernels share a copy, if they divide and quantize it alike."""
+    """Names a CPU worker's copy of the weights. Workers that share one must divide and quantize it alike."""
     options = spec.options
-    native = options.kernels in ("auto", "native") and options.dtype in ("auto", "bfloat16")
-    return (spec.tp, options.quantization) if native else spec.id
+    shares = traits_of(options.kernels, options.dtype, gpu=False).shares_weights
+    return (spec.tp, options.quantization) if shares else spec.id
 
 
 def fit_default(groups: list[Group], hardware: Hardware) -> tuple[list[Group], str]:
     """Leave out a prefill worker that nobody asked for, unless it has cards of its own. The text says why."""
     prefill, decode = groups
     needed = prefill.tp + decode.count * decode.tp
-    if not 0 < len(hardware.gpus) < needed or "native" in (prefill.options.kernels, decode.options.kernels):
+    if not 0 < len(hardware.gpus) < needed or not (prefill.can_use_gpus and decode.can_use_gpus):
         return groups, ""
     return [dataclasses.replace(prefill, count=0), decode], (
         "No GPU is left for a prefill worker, so there is no split: it would hold the weights again, "

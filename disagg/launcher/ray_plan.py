@@ -26,7 +26,7 @@ class Assignment:
 
 def plan_cluster(model: str, groups: list[Group], nodes: list[Node]) -> list[Assignment]:
     """A rank gets one GPU, or on a cluster without any the most cores that every rank can have."""
-    on_gpus = any(node.gpus for node in nodes) and all(group.options.kernels != "native" for group in groups)
+    on_gpus = any(node.gpus for node in nodes) and all(group.can_use_gpus for group in groups)
     sizes = {node: node.gpus if on_gpus else node.cpus for node in nodes}
     for share in range(1 if on_gpus else max(sizes.values(), default=0), 0, -1):
         if assignments := _pack(model, groups, sizes, share, on_gpus):

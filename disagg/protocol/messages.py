@@ -75,7 +75,7 @@ class WorkerInfo(Value, kw_only=True):
     host: str = "localhost"
     pid: int
     kernels: str
-    isa: str = ""  # of the native kernels
+    isa: str = ""  # what its kernels were compiled for
     transport: str  # the best that it offers
     pool: PoolMap
     model: ModelIdentity
@@ -92,6 +92,7 @@ class WorkerInfo(Value, kw_only=True):
     chunk: int  # the most prefill tokens of a step
     cores: list[int] = []
     core_group: str = ""  # workers of one group lend each other their cores
+    invariant: bool = True  # its kernels give a request the same tokens in any batch
 
     def __post_init__(self) -> None:
         if min(self.page_size, self.num_pages, self.chunk) < 1:

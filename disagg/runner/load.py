@@ -55,7 +55,8 @@ def load_runner(
     if page_size < 1 or max_model_len < 1:
         raise DisaggError("the page size and the longest sequence must be positive")
     kernel_set = load_kernels(kernels, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype), device)
-    chosen = speculation or (Speculation("ngram") if default_drafts and kernel_set.name == "native" else None)
+    traits = kernel_set.traits
+    chosen = speculation or (Speculation("ngram") if default_drafts and traits.default_drafts else None)
 
     def make(
         folder: Path,
@@ -78,7 +79,7 @@ def load_runner(
                 runner = EagerRunner(load, sequences, drafts)
             runner.shared = shared
             return runner
-        if kernel_set.name != "triton":
+        if not traits.graphs:
             return EagerRunner(load, sequences, drafts)
         from disagg.runner.graph import GraphRunner  # Triton is optional
 
@@ -93,7 +94,7 @@ def load_runner(
         if chosen.model:
             length = min(max_model_len, Config(Path(chosen.model)).max_positions)
             narrow = formats or Formats()
-            if kernel_set.name == "native" and chosen.tune:  # it halves a draft's time, and changes few
+            if traits.int8_draft_model and chosen.tune:  # it halves a draft's time, and changes few
                 narrow = replace(narrow, weights=narrow.weights or "int8")
             draft = make(Path(chosen.model), Collectives(), length, SEQUENCES, CHUNK, None, narrow)
             runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)

@@ -13,6 +13,7 @@ from disagg import process
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
+from disagg.kernels.traits import TRAITS
 from disagg.options import WorkerSpec
 from disagg.protocol import wire
 from disagg.worker.affinity import rank_device
@@ -39,14 +40,15 @@ class Probe:
         return f"{card.name}, {card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
 
     def kernels(self, name: str) -> str:
-        if name == "triton" and self._device == "cpu":
+        traits = TRAITS[name]
+        if self._device == "cpu" and not traits.on_cpu:
             raise DisaggError("they need an NVIDIA GPU, and in the clone pip install '.[triton]'")
-        kernels = load_kernels(name, torch.bfloat16, "cpu" if name == "native" else self._device)
+        kernels = load_kernels(name, torch.bfloat16, self._device if traits.on_gpu else "cpu")
         ones = torch.ones(1, 64, device=kernels.device)
         total = kernels.logits(kernels.rms_norm(ones, ones[0], 0.0), kernels.matrix(torch.ones(64, 64)))
         if not torch.allclose(total, 64 * ones, rtol=0.01):
             raise DisaggError("they compute a wrong result")
-        return ", ".join(instruction_sets()) if name == "native" else f"on {kernels.device.type}"
+        return f"on {kernels.device.type}" if traits.on_gpu else ", ".join(instruction_sets())
 
     def offer(self, transport: str) -> str:
         """Returns the address from which to `pull`."""

@@ -8,6 +8,7 @@ import transfer
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
+from disagg.kernels.traits import REFERENCE
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights
@@ -21,7 +22,7 @@ def empty_runner(spec: WorkerSpec) -> Runner:
     """Rank 0's, on the CPU, with every layer and no matrix. `spec.model` is a folder."""
     options, config = spec.options, Config(Path(spec.model))
     dtype = getattr(torch, "bfloat16" if options.dtype == "auto" else options.dtype)
-    kernels = load_kernels("torch" if spec.gpus else options.kernels, dtype, "cpu")
+    kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, dtype, "cpu")
     sizes = options.page_size, options.context_length(config.max_positions)
     formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
     load = Loader(config, DummyWeights(), kernels, Collectives(0, spec.tp), *sizes, formats)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
+from disagg.kernels.traits import traits_of
 from disagg.options import WorkerSpec
 from disagg.protocol.speculation import DRAFT_CACHE_BYTES
 from disagg.worker.cgroup import memory_limit
@@ -103,7 +104,7 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
     options, speculation = spec.options, spec.options.speculation()
     configs = [config, Config(Path(speculation.model))] if speculation and speculation.model else [config]
     nbytes = DRAFT_CACHE_BYTES * (len(configs) - 1)
-    widened = options.kernels == "torch" or (not spec.gpus and options.dtype not in ("auto", "bfloat16"))
+    widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
     plain = 4 if options.dtype == "float32" else 2
     for each in configs:
         bits = each.quantization.bits if each.quantization else _BITS.get(options.quantization)

@@ -95,14 +95,15 @@ class Worker(WorkerLoop):
         self._exchange = rank.open(num_pages, num_slots)
         pool = self._exchange.pool
         addresses = pool.addresses + [follower.address.result() for follower in self._followers]
-        lends = runner.kernels.name == "native" and spec.tp == 1
+        traits = runner.kernels.traits
+        lends = traits.lends_cores and spec.tp == 1
         return WorkerInfo(
             id=spec.id,
             role=spec.role,
             host=socket.gethostname(),
             pid=os.getpid(),
             kernels=runner.kernels.name,
-            isa=getattr(runner.kernels, "isa", ""),
+            isa=runner.kernels.isa,
             transport=self._exchange.endpoint.transports[0],
             pool=msgspec.structs.replace(pool, addresses=addresses),
             model=files.identity(digest),
@@ -119,6 +120,7 @@ class Worker(WorkerLoop):
             chunk=spec.chunk,
             cores=affinity.rank_cores(spec, 0),
             core_group=spec.core_group if lends else "",
+            invariant=traits.invariant,
         )
 
     def serve(self) -> None:
@@ -126,6 +128,10 @@ class Worker(WorkerLoop):
         log.info(
             "ready on %s kernels, with a cache of %s; joining %s", info.kernels, info.cache_size, spec.router
         )
+        if not info.invariant:
+            log.info(
+                "on %s kernels, a request's tokens can change with its batch or a failover", info.kernels
+            )
         self.run(self.engine, spec.router, spec.key)
 
     def launch(self, step: Step, cores: list[int] | None = None) -> None:

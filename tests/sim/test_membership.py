@@ -133,6 +133,14 @@ def test_another_instruction_set_is_warned_of(slots, caplog):
     assert "DISAGG_ISA" in caplog.text
 
 
+def test_another_kernel_set_is_warned_of(slots, caplog):
+    world, _, d = pair(slots)
+    other = world.start("other", dataclasses.replace(d.shape, kernels="slow"))
+    world.run_until(lambda: world.member(other))
+    assert "other uses the slow kernels and worker prefill-0 uses the hash kernels" in caplog.text
+    assert "DISAGG_ISA" not in caplog.text
+
+
 def unlike_pair(slots, **settings):
     world = World([Shape("prefill", 11, slots), Shape("decode", 10, slots)], **settings)
     return world, *world.workers.values()

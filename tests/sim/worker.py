@@ -34,6 +34,7 @@ class Shape:
     max_num_seqs: int = 16
     depth: int = 1
     prefix_caching: bool = True
+    kernels: str = "hash"
     isa: str = "avx2"
     differs_in: str = ""  # a field of the fingerprint
     other: str = "other"  # its value there
@@ -104,7 +105,7 @@ class Worker:
             role=shape.role,
             host="sim",
             pid=number,
-            kernels="hash",
+            kernels=shape.kernels,
             isa=shape.isa,
             transport="sim",
             pool=PoolMap([self.address], 100, 500 * bool(shape.num_slots), 100 * shape.num_pages),

@@ -46,10 +46,12 @@ def figures(record: Record) -> dict[str, str]:
     handoffs, failed = map(sum, zip(*record.handoffs.values(), strict=True))
     gaps = [gap for stream in streams for gap in stream.gaps_ms if gap]  # 0: two tokens came together
     step = statistics.median(gaps or [math.nan]) / 1000
+    invariant = all(worker["invariant"] for worker in status["workers"])
     rows = {
         "requests": f"{len(streams):,}, with {sum(len(stream.times) for stream in streams):,} tokens",
         "lost": str(sum(bool(stream.error) for stream in streams)),
-        "with a different token": str(record.different),
+        "with a different token": str(record.different)
+        + " (the kernels are not invariant)" * (not invariant),
         "held at the end": str(held(status)),
         "hand-offs": f"{handoffs:,}, and {failed} failed",
         "cut with their front end": str(record.cut),

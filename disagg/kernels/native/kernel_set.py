@@ -20,6 +20,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, check_indices
 from disagg.kernels.native.weights import Matrices, Packer
+from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
 from linear_attn import runtime
 from linear_attn.native import Layers, Scan
@@ -45,6 +46,7 @@ class NativeKernels:
     """
 
     name = "native"
+    traits = TRAITS[name]
     dtype = torch.bfloat16
     device = torch.device("cpu")
     packed_kv = True

@@ -19,6 +19,7 @@ from disagg.kernels.interface import (
     RoutingSpec,
 )
 from disagg.kernels.torch_set import split_heads
+from disagg.kernels.traits import TRAITS
 from disagg.kernels.triton import matmul, routing
 from disagg.kernels.triton.attention import attention
 from disagg.kernels.triton.norm import normalize
@@ -38,6 +39,8 @@ class TritonKernels:
     """
 
     name = "triton"
+    traits = TRAITS[name]
+    isa = "cuda"
     packed_kv = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

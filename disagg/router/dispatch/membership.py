@@ -123,7 +123,7 @@ class Membership:
             self._refuse_model(applicant, f"worker {info.id}", difference, info.model)
             return None
         log.info("worker %s joined (%s, pid %d on %s)", info.id, info.role, info.pid, info.host)
-        self._warn_of_instruction_set(info)
+        self._warn_of_other_kernels(info)
         self._has_served = True
         del self.applicants[applicant.link.peer]
         applicant.link.send(m.Welcome())
@@ -194,15 +194,25 @@ class Membership:
                 return _differs("revision", theirs, ours) if ours and theirs and ours != theirs else None
         return _differs("weights", model.weights, self._weights)
 
-    def _warn_of_instruction_set(self, info: m.WorkerInfo) -> None:
+    def _warn_of_other_kernels(self, info: m.WorkerInfo) -> None:
+        """Warn if a new worker rounds differently from one that has joined."""
         for other in (worker.info for worker in self.workers):
-            if info.isa and other.isa and info.isa != other.isa:
-                log.warning(
-                    "worker %s uses %s and worker %s uses %s, so their tokens can differ: set DISAGG_ISA on "
-                    "all workers to an instruction set that all have",
-                    *(info.id, info.isa, other.id, other.isa),
+            if info.kernels != other.kernels:
+                new, old = f"the {info.kernels} kernels", f"the {other.kernels} kernels"
+                remedy = "give all workers the same --kernels"
+            elif info.isa and other.isa and info.isa != other.isa:
+                new, old = info.isa, other.isa
+                remedy = (
+                    "use one kind of GPU and one version of Triton, or on CPUs set DISAGG_ISA on all workers "
+                    "to an instruction set that all have"
                 )
-                return
+            else:
+                continue
+            log.warning(
+                "worker %s uses %s and worker %s uses %s, so their tokens can differ: %s",
+                *(info.id, new, other.id, old, remedy),
+            )
+            return
 
 
 def _differs(name: str, theirs: str | None, ours: str | None) -> str:

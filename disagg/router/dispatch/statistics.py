@@ -61,6 +61,8 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "host": info.host,
         "transport": worker.transport,
         "kernels": info.kernels,
+        "isa": info.isa,
+        "invariant": info.invariant,
         "weights": info.model.weights,
         "tp": len(info.pool.addresses),
         "cores": len(info.cores),

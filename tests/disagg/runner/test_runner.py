@@ -185,6 +185,6 @@ def test_auto_picks_native_and_falls_back_with_a_warning(monkeypatch, caplog):
     assert load_kernels("auto", torch.bfloat16, "cpu").name == "native"
     assert load_kernels("auto", torch.float32, "cpu").name == "torch"
     assert not caplog.records
-    monkeypatch.setattr("disagg.kernels.instruction_sets", list)
+    monkeypatch.setattr("disagg.kernels.load.instruction_sets", list)
     assert load_kernels("auto", torch.bfloat16, "cpu").name == "torch"
     assert [record.levelno for record in caplog.records] == [logging.WARNING]

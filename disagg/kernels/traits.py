@@ -1,0 +1,51 @@
+"""What each kernel set is like. Code outside this package reads a trait, and never tests a set's name.
+
+This module needs no torch, so the launcher can plan for a set that it does not load.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    # A token's logits are the same bits in any batch, however its sequence was chunked, moved or recomputed.
+    invariant: bool
+    # A prompt's tokens take the chunked form and an answer's the step form, and the two round differently.
+    two_forms: bool = False
+    # With recurrent state, a prompt's chunks end at multiples of this many tokens, or at the prompt's end.
+    chunk_alignment: int = 1
+    on_cpu: bool = True  # the set runs on a CPU, other than in an interpreter
+    on_gpu: bool = True
+    graphs: bool = False  # steps are queued on the device, and replayed as CUDA graphs
+    widens_weights: bool = False  # quantized weights take as much memory as plain ones
+    shares_weights: bool = False  # the workers of one host map one copy of the weights
+    lends_cores: bool = False  # the number of cores may change between steps, at no cost
+    default_drafts: bool = False  # `ngram` drafts pay, so they are on unless the user chooses otherwise
+    int8_draft_model: bool = False  # a draft model is much quicker with its weights in int8
+
+
+TRAITS = {
+    "native": Traits(
+        invariant=True,
+        on_gpu=False,
+        shares_weights=True,
+        lends_cores=True,
+        default_drafts=True,
+        int8_draft_model=True,
+    ),
+    "triton": Traits(invariant=True, two_forms=True, chunk_alignment=64, on_cpu=False, graphs=True),
+    "torch": Traits(invariant=False, widens_weights=True),
+}
+REFERENCE = "torch"  # the set that runs wherever torch does, and with which the others are compared
+
+
+def choose(name: str, dtype: str, *, gpu: bool) -> str:
+    """Returns the set that `name` stands for, which for "auto" depends on the dtype and the device."""
+    if name != "auto":
+        return name
+    return "triton" if gpu else "native" if dtype in ("auto", "bfloat16") else REFERENCE
+
+
+def traits_of(name: str, dtype: str, *, gpu: bool) -> Traits:
+    """Returns the traits of the set that `choose` picks."""
+    return TRAITS[choose(name, dtype, gpu=gpu)]
