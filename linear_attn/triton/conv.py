@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from linear_attn.triton.checks import check_batch, shaped
-from linear_attn.triton.parts import block, ceil_div, count_tiles, kernel, locate, silu, writable
+from linear_attn.triton.parts import block, ceil_div, count_tiles, follow, kernel, locate, silu, writable
 
 
 @kernel("sequences")
@@ -14,6 +14,7 @@ def _convolve(
     x, taps, bias, state, out, starts, slots, fresh, trial, sequences, x_stride, slot_stride,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     sequence, start, first, end = locate(starts, sequences, tl.program_id(0), ROWS)
     if first >= end:
         return

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """What Triton kernels over flat batches have in common."""
 
-import threading
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,25 +10,52 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
-_interpreter = threading.Lock()  # it keeps the running program in globals
+if INTERPRETED:
+    from linear_attn.triton import interpreter
+
+    interpreter.install()
+
+
+def architecture() -> int:
+    """The current card's compute capability, such as 90 for sm_90. The interpreter stands for that card."""
+    return 90 if INTERPRETED else _architecture_of(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _architecture_of(device: int) -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`. The integers named vary from step to step, and must never cause another compilation."""
+    """`triton.jit` for a kernel that calls `follow` before it touches what another kernel reads or writes.
+
+    The integers named vary from step to step, and must never cause another compilation. The compiler may not
+    fuse a product with a sum, since it could fuse other pairs in another variant of the kernel: use `tl.fma`.
+    """
 
     def decorate(function: Callable[..., None]) -> Any:
         jitted = triton.jit(function, do_not_specialize=varying)
-        if INTERPRETED:
-            run = jitted.run
+        if not INTERPRETED:
 
-            def run_alone(*arguments: Any, **options: Any) -> None:
-                with _interpreter:
-                    run(*arguments, **options)
+            def launch(*arguments: Any, **options: Any) -> Any:
+                options |= {"enable_fp_fusion": False, "launch_pdl": architecture() >= 90}
+                return triton.JITFunction.run(jitted, *arguments, **options)
 
-            jitted.run = run_alone
+            jitted.run = launch
         return jitted
 
     return decorate
+
+
+@triton.jit
+def follow():
+    """Let the next kernel start, and then wait until the kernel before this one has ended.
+
+    This is programmatic dependent launch, which Hopper and later cards have. It hides the time of a launch.
+    """
+    if not INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 # Triton's own `cdiv` and `next_power_of_2` take microseconds on the host.
@@ -79,10 +106,7 @@ def writable(inside, trial, sequence):
 @triton.jit
 def dot(a, b, total=None):
     """total + a @ b in fp32, with b rounded to a's dtype."""
-    b = b.to(a.dtype)
-    if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from linear_attn import inputs
 from linear_attn.triton.checks import check_batch, shaped
-from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, kernel, locate, writable
+from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, kernel, locate, writable
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(1 << _LEVELS.value)
@@ -51,6 +51,7 @@ def _step(
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    follow()
     sequence, head = tl.program_id(0), tl.program_id(1)
     row = tl.load(starts + sequence).to(tl.int64)
     if tl.load(starts + sequence + 1) != row + 1:
@@ -104,6 +105,7 @@ def _prepare(
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Writes what `_scan` reads: scores and solvers [rows, heads, chunk], and factors [heads, 4, rows]."""
+    follow()
     _, start, first, end = locate(starts, sequences, tl.program_id(0), _CHUNK)
     if (first >= end) | (end - start == 1):
         return
@@ -147,6 +149,7 @@ def _scan(
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    follow()
     head, t = tl.program_id(1), tl.arange(0, _CHUNK)
     i, j = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     column, inside = head // SERVED * KEY_DIM + i[None, :], (i < KEY_DIM)[:, None] & (j < VALUE_DIM)

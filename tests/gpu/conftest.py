@@ -5,19 +5,15 @@ import os
 import pytest
 import torch
 
-from tests.gpu.interpreting import call_quickly
-
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @pytest.fixture(params=[pytest.param("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+def device(request):
     if request.param == "cuda" and (INTERPRETED or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
     if request.param == "cpu" and not INTERPRETED:
         pytest.skip("needs TRITON_INTERPRET=1")
-    if request.param == "cpu":
-        monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.__call__", call_quickly)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     return torch.device(request.param)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.kernels.triton.weights import widen_fp8
-from linear_attn.triton.parts import INTERPRETED, block, ceil_div, count_tiles, dot, kernel, locate
+from linear_attn.triton.parts import INTERPRETED, block, ceil_div, count_tiles, dot, follow, kernel, locate
 
 _MOST_SPLITS = tl.constexpr(128)  # of one context
 _LEAST_KEYS = tl.constexpr(64)  # of a split, which has a multiple of this
@@ -61,6 +61,7 @@ def _prefill(
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A tile's rows are pairs of a token and a query head."""
+    follow()
     TOKENS: tl.constexpr = ROWS // GROUP
     # A sequence's last tiles have the most keys to read, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -140,6 +141,7 @@ def _decode(
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Writes parts [splits, heads, dim], their log weights, and each sequence's range of splits."""
+    follow()
     split, kv_head = tl.program_id(0), tl.program_id(1)
     sequence, first, even = _find_split(starts, lengths, sequences, shares, split)
     if sequence < 0:
@@ -170,6 +172,7 @@ def _merge(
     parts, log_totals, splits, gate, out, starts, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     sequence, head = tl.program_id(0), tl.program_id(1)
     row = tl.load(starts + sequence).to(tl.int64)
     if tl.load(starts + sequence + 1) != row + 1:

@@ -5,7 +5,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linear_attn.triton.parts import block, ceil_div, kernel
+from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 HUGE = 1e30  # logits are clipped to this, which the lowest temperature does not overflow
 _HUGE = tl.constexpr(HUGE)
@@ -14,6 +14,7 @@ _HUGE = tl.constexpr(HUGE)
 @kernel()
 def _draw(logits, settings, floors, scores, tokens, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
     """The best score, and its token, of one block of one row."""
+    follow()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
     token = first + tl.arange(0, COLUMNS)
     x = tl.load(logits + row * stride + token, token < VOCAB, -float("inf"))
@@ -48,6 +49,7 @@ def draw(logits: Tensor, settings: Tensor, floors: Tensor | None) -> Tensor:
 
 @kernel()
 def _penalize(logits, counts, settings, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
+    follow()
     settings += 5 * tl.program_id(0)
     token = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     count = tl.load(counts + tl.load(settings + 1).to(tl.int64) * VOCAB + token, token < VOCAB, 0)
@@ -73,6 +75,7 @@ def penalize(logits: Tensor, counts: Tensor, settings: Tensor) -> None:
 
 @kernel("mask_bytes")
 def _mask(logits, rows, masks, mask_bytes, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
+    follow()
     item = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     byte = tl.load(masks + item * mask_bytes + token // 8, token < VOCAB, 255).to(tl.int32)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import Activation
 from disagg.kernels.triton.weights import Matrix, load_weights
-from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, kernel, locate, silu
+from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, kernel, locate, silu
 
 
 @triton.jit
@@ -25,6 +25,7 @@ def _activated(y, up, ACTIVATION: tl.constexpr):
 
 @kernel("rows")
 def _activate(x, out, rows, x_stride, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, ITEMS: tl.constexpr):
+    follow()
     item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
     row = item // WIDTH
     place = x + row * x_stride + item % WIDTH
@@ -57,6 +58,7 @@ def _vector_product(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, REPEATS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
+    follow()
     pair = tl.program_id(1)
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(output, OUTPUTS - 1)[:, None].to(tl.int64)
@@ -113,6 +115,7 @@ def _grouped_product(
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
+    follow()
     # Neighbouring programs share their inputs, and then their expert, in the L2 cache.
     BLOCKS: tl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
     if order is None:
@@ -148,6 +151,7 @@ def _grouped_product(
 @kernel("pairs")
 def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
     """A counting sort, with a program for each expert. One more writes where the last expert's end."""
+    follow()
     expert, earlier = tl.program_id(0), tl.full((ITEMS,), 0, tl.int32)
     for base in range(0, pairs, ITEMS):
         pair = base + tl.arange(0, ITEMS)

@@ -5,7 +5,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linear_attn.triton.parts import block, ceil_div, kernel, silu
+from linear_attn.triton.parts import block, ceil_div, follow, kernel, silu
 
 
 @kernel("rows")
@@ -15,6 +15,7 @@ def _normalize(
     ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """An item is one group of one row."""
+    follow()
     item, within = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, COLUMNS)[None, :]
     row, column = (item // (WIDTH // GROUP)).to(tl.int64), item % (WIDTH // GROUP) * GROUP + within
     live = (row < rows) & (within < GROUP)

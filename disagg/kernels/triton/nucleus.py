@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from linear_attn.triton.parts import block, ceil_div, kernel
+from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 _BITS = tl.constexpr(4)
 _PIVOTS = tl.constexpr(1 << _BITS.value)
@@ -38,6 +38,7 @@ def _narrow(
     VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """One block of one row, after `done` passes. `found` keeps the key's leading bits after each."""
+    follow()
     item, blocks = tl.program_id(0), (VOCAB + COLUMNS - 1) // COLUMNS
     filters += 5 * item
     sums += item * _PASSES * blocks * _PIVOTS

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.kernels.triton.weights import narrow_to_fp8
-from linear_attn.triton.parts import block, ceil_div, kernel
+from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 
 @kernel("rows", "sequence_stride", "table_stride")
@@ -17,6 +17,7 @@ def _rope_store(
     ITEMS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """An item is one token's query, key or value for one head."""
+    follow()
     item, d = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, DIMS)[None, :]
     row, head = (item // (HEADS + 2 * KV_HEADS)).to(tl.int64), item % (HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS

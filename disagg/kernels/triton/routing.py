@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import RoutingSpec
-from linear_attn.triton.parts import block, ceil_div, kernel
+from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 _OUT = tl.constexpr(float("-inf"))
 
@@ -31,6 +31,7 @@ def _route(
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORE: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, choice = tl.arange(0, COLUMNS)[None, :], tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     x = tl.load(logits + row * EXPERTS + expert, (row < rows) & (expert < EXPERTS), 0.0)
@@ -77,6 +78,7 @@ def _add_weighted(
     residual, x, weights, rows, scale, x_stride, weight_stride,
     WIDTH: tl.constexpr, TERMS: tl.constexpr, SIGMOID: tl.constexpr, ITEMS: tl.constexpr,
 ):  # fmt: skip
+    follow()
     item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
     row, total = item // WIDTH, tl.full((ITEMS,), 0, tl.float32)
     for term in tl.static_range(TERMS):

@@ -12,7 +12,6 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.gpu.fakes import cards, driver, nccl, tensors
 from tests.gpu.fakes.cards import thread
 from tests.gpu.fakes.tensors import index_of
-from tests.gpu.interpreting import call_quickly
 
 _CARD_BYTES = 80 << 30
 
@@ -121,7 +120,6 @@ def install():
     torch.version.cuda = "13.0"
     transfer.driver._functions = functools.cache(lambda: driver.functions(transfer.driver.SIGNATURES))
     nccl.install()
-    InterpretedFunction.__call__ = call_quickly
     run, start = InterpretedFunction.run, threading.Thread._bootstrap_inner
     InterpretedFunction.run = lambda *arguments, **options: tensors.launch(run, *arguments, **options)
 

@@ -1,0 +1,70 @@
+"""Makes Triton's interpreter compute as a card does, in the ways that these kernels rely on.
+
+As it comes, its matrix product is numpy's, whose order of summation depends on the shapes, and which takes
+the bits of bfloat16 for integers. It also truncates to bfloat16, where a card rounds.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+
+_NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}  # numpy holds their bits as integers
+_TERMS_AT_ONCE = 1 << 17  # of a product, which then stay in the processor's cache
+
+_Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
+_dot, _cast, _run = _Builder.create_dot, _Builder.cast_impl, _Function.run
+_running = threading.Lock()
+_patched: set[Any] = set()
+
+
+def install() -> None:
+    """Change the interpreter, for every kernel of this process."""
+    _Builder.create_dot, _Builder.cast_impl = _ordered_dot, _rounding_cast
+    _Function.run, _Function.__call__ = _run_alone, _call_quickly
+
+
+def _floats(handle: Any) -> NDArray[np.float32]:
+    if narrow := _NARROW.get(handle.dtype.scalar.name):
+        return torch.from_numpy(handle.data.copy()).view(narrow).float().numpy()
+    return np.asarray(handle.data, np.float32)
+
+
+def _ordered_dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """Return total + a @ b, adding each element's terms one at a time, from the first to the last."""
+    if total.data.ndim != 2 or total.data.dtype != np.float32:  # a kernel of another library
+        return _dot(builder, a, b, total, *precision)
+    left, right = np.ascontiguousarray(_floats(a).T), np.ascontiguousarray(_floats(b))
+    sums, step = total.data, max(1, _TERMS_AT_ONCE // total.data.size)
+    for first in range(0, len(left), step):
+        terms = left[first : first + step, :, None] * right[first : first + step, None, :]
+        terms[0] += sums
+        sums = terms.sum(0)  # numpy sums pairwise only along the last axis
+    return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+
+def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
+    if target.scalar == tl.bfloat16:
+        rounded = torch.from_numpy(_floats(source).copy()).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    if source.dtype.scalar == tl.bfloat16:
+        source = interpreter.TensorHandle(_floats(source), tl.float32)
+    return _cast(builder, source, target)
+
+
+def _run_alone(function: Any, *arguments: Any, **options: Any) -> None:
+    """Run one kernel at a time, since the interpreter keeps the running program in globals."""
+    with _running:
+        _run(function, *arguments, **options)
+
+
+def _call_quickly(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Call a function within a kernel. The interpreter would patch the whole language again each time."""
+    if function.fn not in _patched:
+        _patched.add(function.fn)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
