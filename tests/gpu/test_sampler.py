@@ -35,15 +35,16 @@ def pick(position=NUM_PROMPT, history=(), sample=0, token=None, mask=None, **fie
 
 
 def choices(device, logits, picks):
+    """`logits` is one row for every pick, or a row for each."""
+    rows = np.broadcast_to(logits, (len(picks), logits.shape[-1]))
+    logits = rows[0]
     queue = (Cuda if device.type == "cuda" else Host)(device)
     sampler = DeviceSampler(queue, len(logits), len(picks))
     picks = [make(logits, index) for index, make in enumerate(picks)]
     for each in picks:
         sampler.start(each.index, each.rules)
-    padded = torch.tensor(
-        np.append(logits, [1e9] * 3), dtype=torch.float32, device=device
-    )  # as a head's rows are
-    read = sampler.choose(padded.repeat(len(picks), 1)[:, : len(logits)], picks)
+    padded = np.pad(rows, [(0, 0), (0, 3)], constant_values=1e9)  # as a head's rows are
+    read = sampler.choose(torch.tensor(padded, device=device)[:, : len(logits)], picks)
     queue.fence()()
     assert sampler.tokens[len(logits) :].tolist() == [choice.token for choice in read()]
     return read()
@@ -61,7 +62,7 @@ def test_filters_keep_exactly_the_tokens_of_the_definition(device, monkeypatch):
     logits, floors = logits_of(2500), []
     monkeypatch.setattr(
         "disagg.runner.sampling.device.draw",
-        lambda _, settings, each: floors.extend(each) or settings[:, :1].long(),
+        lambda _, settings, each, clipped: floors.extend(each) or settings[:, :1].long(),
     )
     picks = [
         pick(top_p=0.8),
@@ -109,9 +110,50 @@ def test_greedy_choices_and_logprobs_equal_the_cpus(device):
     picks.append(pick(token=17, prompt_logprobs=2))
     expected = [Distribution(logits).choose(make(logits)) for make in picks]
     for found, wanted in zip(choices(device, logits, picks), expected, strict=True):
-        assert (found.token, list(dict(found.top))) == (wanted.token, list(dict(wanted.top)))
+        assert found.token == wanted.token
+        assert found.rank == wanted.rank
+        assert list(dict(found.top)) == list(dict(wanted.top))
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-4)
         assert dict(found.top) == pytest.approx(dict(wanted.top), abs=1e-4)
+
+
+def test_ties_go_to_the_lower_token_as_on_the_cpu(device):
+    """The ties lie within blocks of the vocabulary and across them. The 20 likeliest end within a tie."""
+    logits = logits_of(4500).round().clip(max=4)
+    logits[[4499, 2048, 2047, 7]] = 5
+    logits[:4000][logits[:4000] == 4] = 3
+    tied = int(np.flatnonzero(logits == 3)[-1])
+    picks = [pick(temperature=0, logprobs=20), pick(token=tied, prompt_logprobs=3)]
+    for found, make in zip(choices(device, logits, picks), picks, strict=True):
+        wanted = Distribution(logits).choose(make(logits))
+        assert found.token == wanted.token
+        assert found.rank == wanted.rank
+        assert list(dict(found.top)) == list(dict(wanted.top))
+
+
+def test_a_row_has_the_same_bits_alone_and_in_company(device):
+    """On a card the vocabulary is a real one, at which torch would change its algorithms with the block."""
+    size = 248_077 if device.type == "cuda" else 2100
+    smooth, tied = logits_of(size), logits_of(size, seed=1).round()
+    # Of the top two, top-p keeps only token 9. It would keep all if the second one's ties had mass too.
+    ledge = np.where(np.arange(size) == 9, 1, 0).astype(np.float32)
+    broken = np.where(np.arange(size) % 2, np.nan, -np.inf).astype(np.float32)
+    mask = np.packbits(np.arange(size) % 3 == 1, bitorder="little").tobytes()
+    cases = [
+        (smooth, pick()),
+        (smooth, pick(top_p=0.9, logprobs=1)),
+        (smooth, pick(top_k=600, top_p=0.8, logprobs=0)),
+        (smooth, pick(5, [1, 2, 3, 4, 4], repetition_penalty=1.3, logit_bias={4: 9}, logprobs=2)),
+        (tied, pick(temperature=0, logprobs=3)),
+        (tied, pick(min_p=0.01, mask=mask, logprobs=20)),
+        (tied, pick(token=size - 1, prompt_logprobs=2)),
+        (ledge, pick(top_k=2, top_p=0.7)),
+        (broken, pick(temperature=0)),
+    ]
+    alone = [choices(device, logits, [make])[0] for logits, make in cases]
+    for order in (range(9), [8, 7, 6, 5, 4, 3, 2, 1, 0] * (29 if device.type == "cuda" else 1), [8, 0, 4]):
+        rows, picks = zip(*(cases[number] for number in order), strict=True)
+        assert choices(device, np.stack(rows), picks) == [alone[number] for number in order]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -1,7 +1,10 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Penalizes logits, and draws a token from each row: the highest, once each has had Gumbel noise added."""
 
+import math
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -11,14 +14,27 @@ HUGE = 1e30  # logits are clipped to this, which the lowest temperature does not
 _HUGE = tl.constexpr(HUGE)
 
 
+def clip(logits: Tensor) -> Tensor:
+    """Returns a contiguous copy within [-HUGE, HUGE], where a NaN has become -HUGE."""
+    return logits.nan_to_num(-HUGE).clamp_(-HUGE, HUGE)
+
+
+@triton.jit
+def load_logits(row, token, live, lowest):
+    """Logits clipped to [lowest, HUGE]. A NaN counts as -HUGE, and a lane that is not live as -inf."""
+    x = tl.load(row + token, live)
+    return tl.where(live, tl.where(x == x, tl.minimum(tl.maximum(x, lowest), _HUGE), -_HUGE), -float("inf"))
+
+
 @kernel()
-def _draw(logits, settings, floors, scores, tokens, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
+def _draw(
+    logits, settings, floors, scores, tokens, lowest, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
+):
     """The best score, and its token, of one block of one row."""
     follow()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
     token = first + tl.arange(0, COLUMNS)
-    x = tl.load(logits + row * stride + token, token < VOCAB, -float("inf"))
-    x = tl.where(x == x, tl.minimum(x, _HUGE), -_HUGE)
+    x = load_logits(logits + row * stride, token, token < VOCAB, lowest)
     if floors is not None:
         x = tl.where(x < tl.load(floors + row), -float("inf"), x)
     inv_temperature = tl.load(settings + 2 * row).to(tl.float32)
@@ -32,17 +48,19 @@ def _draw(logits, settings, floors, scores, tokens, stride, VOCAB: tl.constexpr,
     tl.store(tokens + place, first + best)
 
 
-def draw(logits: Tensor, settings: Tensor, floors: Tensor | None) -> Tensor:
-    """int64 [rows, 1]. Logits below their row's floor are out, and a NaN counts as -HUGE.
+def draw(logits: Tensor, settings: Tensor, floors: Tensor | None, clipped: bool) -> Tensor:
+    """Returns a token for each row, as int64 [rows, 1]. Logits below their row's floor are out.
 
+    In logits that were `clipped`, -inf rules a token out. Others are read as `clip` would have left them.
     `settings` is fp64 [rows, 2]: 1 / temperature, or 0 for greedy, and the integer that seeds the noise.
     """
     rows, vocab = logits.shape
     columns = min(block(vocab), 2048)
     scores = logits.new_empty(rows, ceil_div(vocab, columns))
     tokens = torch.empty_like(scores, dtype=torch.int64)
+    lowest = -math.inf if clipped else -HUGE
     _draw[tuple(scores.shape)](
-        logits, settings, floors, scores, tokens, logits.stride(0), VOCAB=vocab, COLUMNS=columns
+        logits, settings, floors, scores, tokens, lowest, logits.stride(0), VOCAB=vocab, COLUMNS=columns
     )
     return tokens.gather(1, scores.argmax(1, keepdim=True))
 

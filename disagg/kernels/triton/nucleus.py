@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Top-p without a sort: finds the lowest logit that it keeps, four bits in each pass over the logits.
+"""Finds the lowest logit that top-k, min-p and top-p keep, with no sort of the vocabulary.
+
+A row with a top-k needs only its k highest logits. For any other row, each pass over the logits finds four
+bits of the floor's key.
 
 A float's key is an int32 that orders as it does. The floor is the highest key at and above which the tokens
 have `top_p` of the mass. A pass sums the mass above 16 pivots, block by block and with no atomics, so a row's
@@ -81,3 +84,41 @@ def nucleus_floors(floors: Tensor, logits: Tensor, filters: Tensor) -> None:
             logits, filters, tops, sums, found, floors, done, logits.stride(0),
             VOCAB=vocab, COLUMNS=columns, BLOCKS=block(blocks, 1), num_warps=8,
         )  # fmt: skip
+
+
+@triton.jit
+def _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS: tl.constexpr):
+    """The sorted logits from place `first` on, and their weights: 0 beyond the top-k, and below min-p."""
+    place = first + tl.arange(0, COLUMNS)
+    x = tl.load(values + place, place < top_k, -float("inf"))
+    weight = tl.exp((x - tl.load(values)) * inv_temperature)
+    return x, tl.where(weight >= min_p, weight, 0.0)
+
+
+@kernel("stride")
+def _cut(values, filters, floors, stride, COLUMNS: tl.constexpr):
+    """One row's floor, from its highest logits in descending order. It reads only the row's own top-k."""
+    follow()
+    values += tl.program_id(0).to(tl.int64) * stride
+    filters += 5 * tl.program_id(0)
+    inv_temperature, top_k = tl.load(filters + 1).to(tl.float32), tl.load(filters + 2).to(tl.int32)
+    top_p, min_p = tl.load(filters + 3).to(tl.float32), tl.load(filters + 4).to(tl.float32)
+    total = 0.0
+    for first in range(0, top_k, COLUMNS):
+        total += tl.sum(_run_of(values, first, top_k, inv_temperature, min_p, COLUMNS)[1])
+    floor, earlier, wanted = tl.load(values), 0.0, tl.where(top_p < 1, top_p * total, float("inf"))
+    for first in range(0, top_k, COLUMNS):
+        x, weight = _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS)
+        likelier = earlier + (tl.cumsum(weight) - weight)
+        floor = tl.min(tl.where((weight > 0) & (likelier < wanted), x, floor))
+        earlier += tl.sum(weight)
+    tl.store(floors + tl.load(filters).to(tl.int64), floor)
+
+
+def top_k_floors(floors: Tensor, logits: Tensor, filters: Tensor, max_top_k: int) -> None:
+    """Set the floors as `nucleus_floors` does, for rows with a top-k. Top-p divides the mass of k tokens.
+
+    torch selects and sorts the highest logits. Their values, unlike their ids, do not depend on how.
+    """
+    values = logits.index_select(0, filters[:, 0].long()).topk(max_top_k).values
+    _cut[(len(filters),)](values, filters, floors, values.stride(0), COLUMNS=min(block(logits.shape[1]), 512))

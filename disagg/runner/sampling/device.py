@@ -1,4 +1,8 @@
-"""Chooses tokens from logits on the device, without ever waiting for it."""
+"""Chooses tokens from logits on the device, without ever waiting for it.
+
+A row's results are the same bits whatever else is in its block. Every sum of floats is in a Triton kernel
+whose order the row alone fixes, and torch is left only what is exact, or done to each element alone.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.kernels.triton.draw import HUGE, apply_masks, draw, penalize
-from disagg.kernels.triton.nucleus import nucleus_floors
+from disagg.kernels.triton.draw import apply_masks, clip, draw, penalize
+from disagg.kernels.triton.logprobs import logprobs
+from disagg.kernels.triton.nucleus import nucleus_floors, top_k_floors
 from disagg.protocol.step import Choice
 from disagg.runner.cuda import Host
 from disagg.runner.sampling.plan import Plan, make_plan, read_choices
@@ -41,26 +46,24 @@ class DeviceSampler:
         self.counts.put_(places, torch.full_like(places, -2, dtype=torch.int32), accumulate=True)
 
     def choose(self, logits: Tensor, picks: Sequence[Pick]) -> Callable[[], list[Choice]]:
-        """The result reads the choices, after the next fence. This edits `logits`."""
+        """Queue a choice for each row. The result reads the choices, after the next fence."""
         device, plan = self._device, make_plan(picks, self._vocab_size)
         stages = plan.bias, plan.penalties, plan.banned, plan.masked, plan.filters
-        if plan.top is not None or any(len(stage) for stage in stages):
-            logits.nan_to_num_(-HUGE).clamp_(-HUGE, HUGE)
-        logprobs = None if plan.top is None else logits.log_softmax(1)
-        self._adjust(logits, plan)
-        floors = self._floors(logits, plan) if len(plan.filters) else None
-        tokens, given = draw(logits, device.upload(plan.settings), floors), device.upload(plan.given)
+        staged = any(len(stage) for stage in stages)
+        adjusted = self._adjusted(logits, plan) if staged else logits
+        floors = self._floors(adjusted, plan) if len(plan.filters) else None
+        tokens = draw(adjusted, device.upload(plan.settings), floors, clipped=staged)
+        given = device.upload(plan.given)
         if plan.given[:, 0].max() >= 0:
             tokens = torch.where(given[:, :1] < 0, tokens, given[:, :1])
-        # Of a sequence's several picks any may stay, but only a sequence with one pick runs ahead.
+        # If a sequence has several picks, `put_` keeps an arbitrary one. That is safe: the next step reads
+        # this entry only for a sequence that had one.
         self.tokens[self._vocab_size :].put_(given[:, 1], tokens.int())
 
-        if logprobs is None:
+        if plan.top is None:
             chosen = device.download(tokens)
             return lambda: read_choices(picks, chosen.tolist(), None)
-        ids = torch.cat([tokens, logprobs.topk(min(plan.top or 0, logits.shape[1])).indices], 1)
-        scores = logprobs.gather(1, ids)
-        ids = torch.cat([ids, (logprobs > scores[:, :1]).sum(1, keepdim=True) + 1], 1)
+        ids, scores = logprobs(logits, tokens, plan.top)
         found = device.download(ids), device.download(scores.clamp_(min=LOWEST_LOGPROB))
         return lambda: read_choices(picks, found[0].tolist(), found[1].tolist())
 
@@ -69,13 +72,14 @@ class DeviceSampler:
         floors, top_k = torch.full_like(logits[:, 0], -math.inf), plan.filters[:, 2]
         if (limited := top_k < self._vocab_size).any():
             filters = self._device.upload(plan.filters[limited])
-            _top_k_floors(floors, logits, filters, int(top_k[limited].max()))
+            top_k_floors(floors, logits, filters, int(top_k[limited].max()))
         if not limited.all():
             nucleus_floors(floors, logits, self._device.upload(plan.filters[~limited]))
         return floors
 
-    def _adjust(self, logits: Tensor, plan: Plan) -> None:
-        upload = self._device.upload
+    def _adjusted(self, logits: Tensor, plan: Plan) -> Tensor:
+        """A clipped copy of the logits, after the bias, the penalties, the bans and the masks."""
+        logits, upload = clip(logits), self._device.upload
         if len(plan.bias):
             logits.put_(upload(plan.biased), upload(plan.bias), accumulate=True)
         if len(plan.uncounted):
@@ -88,15 +92,4 @@ class DeviceSampler:
             logits.put_(upload(plan.banned), logits.new_full((len(plan.banned),), -math.inf))
         if len(plan.masked):
             apply_masks(logits, upload(plan.masked), upload(plan.masks))
-
-
-def _top_k_floors(floors: Tensor, logits: Tensor, filters: Tensor, most: int) -> None:
-    """torch selects the `most` highest logits, and sorts only those."""
-    rows, top_k = filters[:, 0].long(), filters[:, 2:3].long()
-    _, inv_temperature, _, top_p, min_p = filters.float()[:, :, None].unbind(1)
-    values = logits.index_select(0, rows).topk(most).values
-    weights = (values - values[:, :1]).mul_(inv_temperature).exp_()
-    weights *= (values >= values.gather(1, top_k - 1)) & (weights >= min_p)
-    mass = weights.cumsum(1)
-    kept = (weights > 0) & (mass - weights < top_p * mass[:, -1:])
-    floors.index_copy_(0, rows, torch.where(kept, values, values[:, :1]).amin(1))
+        return logits
