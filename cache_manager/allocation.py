@@ -25,15 +25,21 @@ class Ledger:
     index: PrefixIndex
     leases: LeaseTable
     prefix_caching: bool
+    snapshot_alignment: int
     lock: Lock = field(default_factory=Lock)
     allocations: set["PageAllocation"] = field(default_factory=set)
+
+    def snapshot_boundary(self, n: int) -> int:
+        """Returns the last position within `n` tokens that ends a page and may have a snapshot."""
+        return n - n % math.lcm(self.index.page_size, self.snapshot_alignment)
 
 
 class PageAllocation:
     """Made by `KVCacheManager.acquire` and `receive`. A call that raises has changed nothing."""
 
-    def __init__(self, ledger: Ledger, salt: str) -> None:
+    def __init__(self, ledger: Ledger, salt: str, shareable: int | None) -> None:
         self._ledger, self._index, self._salt = ledger, ledger.index, salt
+        self._shareable = shareable  # how many leading tokens may come from or go to the prefix cache
         self._page_size = ledger.index.page_size
         self._tokens: list[int] = []
         self._pages: list[int] = []  # edited only through `_editable_pages`
@@ -41,7 +47,7 @@ class PageAllocation:
         self._computed = 0
         self._room = 0  # positions that have a place: the tokens, and those reserved
         self._published = 0  # how many leading pages are in the prefix cache
-        # Snapshots are wanted where the prompt diverges from a cached one, and at its last page boundary.
+        # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
         self._junction = self._prompt_snapshot = 0
         self._pull: Pull | None = None
         self._uncommitted = self._released = False
@@ -103,7 +109,7 @@ class PageAllocation:
     def snapshot_within(self, n: int) -> None:
         """Want the prompt's snapshot within `n` tokens, since the later ones will not recur."""
         with self._ledger.lock:
-            self._live()._prompt_snapshot = min(self._prompt_snapshot, n - n % self._page_size)
+            self._live()._prompt_snapshot = min(self._prompt_snapshot, self._ledger.snapshot_boundary(n))
 
     def mark_computed(self, n: int) -> None:
         """The cache now covers the first `n` tokens, or will before any later copy or step runs."""
@@ -150,7 +156,7 @@ class PageAllocation:
         with self._ledger.lock:
             self._usable()
             end = len(self._tokens) if at is None else _within("at", at, 0, len(self._tokens))
-            child = PageAllocation(self._ledger, self._salt)
+            child = PageAllocation(self._ledger, self._salt, self._shareable)
             if self._slot is not None and end < self._computed:
                 child._resume(self._snapshot_within(end), end)
             else:
@@ -165,18 +171,23 @@ class PageAllocation:
             return child
 
     def publish(self, *, snapshot: bool = True) -> None:
-        """Let later sequences reuse the whole computed pages and, if a slot can be spared, the state."""
+        """Let later sequences reuse the whole computed pages and, if a slot can be spared, the state.
+
+        Nothing beyond the shareable tokens is published, and no state off the snapshot alignment.
+        """
         with self._ledger.lock:
             self._usable()
             if not self._ledger.prefix_caching:
                 return
             size, end = self._page_size, self._computed
-            whole = end // size
+            shared = clamped(end, self._shareable)
+            whole = shared // size
             if whole > self._published:
                 tokens = self._tokens[self._published * size : whole * size]
                 self._index.add_pages(self._salt, self._pages, self._published, tokens)
                 self._published = whole
-            if snapshot and end and self._slot is not None and self._index.max_snapshots:
+            reusable = 0 < end == shared and end % self._ledger.snapshot_alignment == 0
+            if snapshot and reusable and self._slot is not None and self._index.max_snapshots:
                 pages, rest = self._pages[: self._pages_for(end)], self._tokens[whole * size : end]
                 self._index.add_snapshot(self._salt, pages, rest, self._slot, end == self._junction)
                 if self._room > end:
@@ -273,6 +284,7 @@ class PageAllocation:
         return self._pages
 
     def _snapshot_within(self, end: int) -> Prefix:
+        end = clamped(end, self._shareable)
         return self._index.usable(self._index.path(self._tokens, end, self._salt), self._tokens, end)
 
     def _lend(self, pages: tuple[int, ...], slot: int | None, *, unshare: bool) -> None:
@@ -343,6 +355,11 @@ class PageAllocation:
         if slot is not None and not slots.private(slot):
             self._slot = slots.copy(slot)
         self._room = end
+
+
+def clamped(n: int, shareable: int | None) -> int:
+    """Returns how many of a sequence's first `n` tokens are shareable."""
+    return n if shareable is None else min(n, _within("shareable", shareable, 0, math.inf))
 
 
 def _within(name: str, value: int, low: int, high: float) -> int:

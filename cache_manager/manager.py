@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 
-from cache_manager.allocation import Ledger, PageAllocation
+from cache_manager.allocation import Ledger, PageAllocation, clamped
 from cache_manager.audit import audit
 from cache_manager.blocks import Copies
 from cache_manager.errors import InvalidHandle
@@ -17,6 +17,7 @@ class KVCacheManager:
 
     With `num_state_slots`, each allocation has a slot for recurrent state, and at most `max_snapshots`
     otherwise unused slots are kept as snapshots. `incarnation` tells its handles from other managers'.
+    Snapshots are taken only at multiples of `snapshot_alignment` tokens.
     """
 
     def __init__(
@@ -29,17 +30,20 @@ class KVCacheManager:
         prefix_caching: bool = True,
         max_snapshots: int | None = None,
         record_events: bool = False,
+        snapshot_alignment: int = 1,
     ) -> None:
         max_snapshots = num_state_slots if max_snapshots is None else min(max_snapshots, num_state_slots)
         if min(num_pages, page_size) < 1:
             raise ValueError(f"num_pages and page_size must be positive, not {num_pages} and {page_size}")
         if max_snapshots < 0:
             raise ValueError("num_state_slots and max_snapshots cannot be negative")
+        if snapshot_alignment < 1:
+            raise ValueError(f"snapshot_alignment must be positive, not {snapshot_alignment}")
         self.num_pages, self.page_size, self.num_state_slots = num_pages, page_size, num_state_slots
         self.incarnation = secrets.randbits(63) if incarnation is None else incarnation
         self._index = PrefixIndex(num_pages, page_size, num_state_slots, max_snapshots, record_events)
         self._leases = LeaseTable(self._index, self.incarnation)
-        self._ledger = Ledger(self._index, self._leases, prefix_caching)
+        self._ledger = Ledger(self._index, self._leases, prefix_caching, snapshot_alignment)
         self._lock = self._ledger.lock
         self._held: dict[int, Copies] = {}  # by id
 
@@ -59,31 +63,45 @@ class KVCacheManager:
         return len(self._leases.handles)
 
     def acquire(
-        self, tokens: Sequence[int], *, salt: str = "", reuse: bool = True, need_logits: bool = True
+        self,
+        tokens: Sequence[int],
+        *,
+        salt: str = "",
+        reuse: bool = True,
+        need_logits: bool = True,
+        shareable: int | None = None,
     ) -> PageAllocation:
         """Room for all the tokens, starting from the longest cached prefix, or `OutOfPages`.
 
-        A hit leaves the last token to be computed, unless `need_logits` is false.
+        A hit leaves the last token to be computed, unless `need_logits` is false. With `shareable`, the
+        allocation takes from the prefix cache, and publishes to it, only that many leading tokens.
         """
         with self._lock:
             if need_logits and self.num_state_slots:
                 self._index.slots.require(1)  # with no slot to be had, fail before searching the cache
-            limit = len(tokens) - need_logits
+            limit = clamped(len(tokens) - need_logits, shareable)
             path = self._index.path(tokens, limit if reuse else 0, salt)
             prefix = self._index.usable(path, tokens, limit) if reuse else Prefix()
-            allocation = self._allocate(tokens, salt, prefix)
+            allocation = self._allocate(tokens, salt, prefix, shareable)
             if path and self._index.max_snapshots:
-                allocation._junction = path[-1].end
+                allocation._junction = self._ledger.snapshot_boundary(path[-1].end)
             return allocation
 
-    def match(self, tokens: Sequence[int], *, salt: str = "", need_logits: bool = True) -> int:
+    def match(
+        self, tokens: Sequence[int], *, salt: str = "", need_logits: bool = True, shareable: int | None = None
+    ) -> int:
         """The `num_computed` that `acquire` would give now. It holds nothing, and is not a use."""
         with self._lock:
-            limit = len(tokens) - need_logits
+            limit = clamped(len(tokens) - need_logits, shareable)
             return self._index.usable(self._index.path(tokens, limit, salt), tokens, limit).length
 
-    def receive(self, handle: RemoteHandle, tokens: Sequence[int] | None = None) -> PageAllocation:
-        """Room for `tokens`, which start with the handle's, and maps of what is not cached here."""
+    def receive(
+        self, handle: RemoteHandle, tokens: Sequence[int] | None = None, *, shareable: int | None = None
+    ) -> PageAllocation:
+        """Room for `tokens`, which start with the handle's, and maps of what is not cached here.
+
+        `shareable` is as in `acquire`: the pages beyond it are pulled even if they are cached here.
+        """
         handle.validate(self.page_size, bool(self.num_state_slots))
         covered = len(handle.tokens)
         if tokens is None:
@@ -93,8 +111,8 @@ class KVCacheManager:
         with self._lock:
             # Cached pages are immutable, so they must end before the state does.
             limit = max(covered, len(tokens) - 1) if handle.slot is None else covered
-            cached = self._index.whole_pages(self._index.path(tokens, limit, handle.salt))
-            allocation = self._allocate(tokens, handle.salt, cached)
+            cached = self._index.whole_pages(self._index.path(tokens, clamped(limit, shareable), handle.salt))
+            allocation = self._allocate(tokens, handle.salt, cached, shareable)
             if self.num_state_slots:
                 allocation._computed = 0
             allocation._uncommitted = True
@@ -167,14 +185,16 @@ class KVCacheManager:
         with self._lock:
             audit(self._ledger, list(self._held.values()))
 
-    def _allocate(self, tokens: Sequence[int], salt: str, prefix: Prefix) -> PageAllocation:
-        allocation = PageAllocation(self._ledger, salt)
+    def _allocate(
+        self, tokens: Sequence[int], salt: str, prefix: Prefix, shareable: int | None
+    ) -> PageAllocation:
+        allocation = PageAllocation(self._ledger, salt, shareable)
         # A request that must wait asks again every step, so it is refused before its tokens are copied.
         self._index.pages.require(-(-len(tokens) // self.page_size) - len(prefix.pages))
         allocation._tokens = checked(tokens)
         allocation._resume(prefix, len(tokens))
         if self._ledger.prefix_caching and self._index.max_snapshots:
-            allocation._prompt_snapshot = (len(tokens) - 1) // self.page_size * self.page_size
+            allocation._prompt_snapshot = self._ledger.snapshot_boundary(clamped(len(tokens) - 1, shareable))
         return allocation
 
     def _release_copies(self, held: Copies) -> None:
