@@ -23,7 +23,7 @@ Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="Quantiz
 Pages = Annotated[Literal["auto", "fp8"], Option(help="Of the pages.")]
 
 _PAGES_EACH, _PAGE_SIZE = 64, 16
-_GREEDY = SeqSetup(SamplingParams(temperature=0), 0)
+_GREEDY = SamplingParams(temperature=0)
 
 
 class _Model:
@@ -42,8 +42,11 @@ class _Model:
     @staticmethod
     def _input(number: int, tokens: list[int], start: int) -> SeqInput:
         pages = list(range(number * _PAGES_EACH, number * _PAGES_EACH - -len(tokens) // _PAGE_SIZE))
+        setup = SeqSetup(
+            _GREEDY, start or len(tokens)
+        )  # an input from 0 is a prompt, and any other an answer
         return SeqInput(
-            number, start, tokens[start:], pages, number, [SampleRequest(len(tokens) - start - 1)], _GREEDY
+            number, start, tokens[start:], pages, number, [SampleRequest(len(tokens) - start - 1)], setup
         )
 
     def answer(self, prompts: list[list[int]], most: int, ends: tuple[int, ...]) -> list[list[int]]:

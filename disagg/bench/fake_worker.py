@@ -45,7 +45,13 @@ def fake_engine(
     names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
     names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
     info = WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
-    manager = KVCacheManager(info.num_pages, info.page_size, info.num_slots, record_events=True)
+    manager = KVCacheManager(
+        info.num_pages,
+        info.page_size,
+        info.num_slots,
+        record_events=True,
+        snapshot_alignment=info.chunk_alignment,
+    )
     return Engine(info, manager, Costs(step_seconds, 1e-7, 1e-7, 1e-9, 1e-9), constrain)
 
 

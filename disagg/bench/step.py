@@ -64,12 +64,13 @@ class _Case:
 
     def step(self, vocab_size: int) -> Step:
         pages, choose = count(), random.Random(0).choices
-        setup = SeqSetup(SamplingParams(temperature=0), 0)
+        params = SamplingParams(temperature=0)
         spans = [(self.context, 1)] * self.batch + [(0, self.prompt)] * bool(self.prompt)
         inputs = []
         for s, (start, length) in enumerate(spans):
             own = list(islice(pages, -(-(start + length) // _PAGE_SIZE)))
             tokens = choose(range(vocab_size), k=length)
+            setup = SeqSetup(params, start or length)  # a decode token is the first of its answer
             inputs.append(SeqInput(s, start, tokens, own, s, [SampleRequest(length - 1)], setup))
         return Step(inputs)
 

@@ -173,11 +173,12 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     runner.kernels.use_cores(cores)
 
     def timed(spans: list[tuple[int, int]]) -> tuple[list[SeqInput], float]:
-        inputs, setup, times = [], SeqSetup(SamplingParams(temperature=0), 0), list[float]()
+        inputs, params, times = [], SamplingParams(temperature=0), list[float]()
         for number, (start, count) in enumerate(spans):
             width = -(-(start + count) // layout.page_size)
             pages = [(number * width + page) % num_pages for page in range(width)]
             tokens = [(number + 31 * at) % runner.model.vocab_size for at in range(count)]
+            setup = SeqSetup(params, start + count if count > 1 else start)  # a single token is an answer's
             inputs.append(SeqInput(number, start, tokens, pages, number, [SampleRequest(count - 1)], setup))
         while len(times) < 3 or sum(times) < 0.3:
             began = time.perf_counter()

@@ -93,10 +93,14 @@ class WorkerInfo(Value, kw_only=True):
     cores: list[int] = []
     core_group: str = ""  # workers of one group lend each other their cores
     invariant: bool = True  # its kernels give a request the same tokens in any batch
+    two_forms: bool = False  # its kernels give a token other bits in a prompt than in an answer
+    chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
 
     def __post_init__(self) -> None:
         if min(self.page_size, self.num_pages, self.chunk) < 1:
             raise ValueError("a worker needs pages and a chunk size")
+        if not 1 <= self.chunk_alignment <= self.chunk:
+            raise ValueError("a worker's chunk must hold its alignment")
         if self.num_pages * self.page_size >= 2**63:
             raise ValueError("no pool holds so many tokens")
 
@@ -105,10 +109,14 @@ class WorkerInfo(Value, kw_only=True):
         """The most tokens of one sequence that it can compute."""
         return min(self.num_pages * self.page_size, self.max_model_len)
 
+    def shareable(self, num_prompt: int) -> int | None:
+        """Returns how many of a sequence's tokens it may share with others through a cache; None for all."""
+        return num_prompt if self.two_forms else None
+
     @property
     def cache_form(self) -> "CacheForm":
         runs = self.page_runs, self.slot_runs
-        return CacheForm(self.model, self.fingerprint, self.page_size, *runs, self.verifies)
+        return CacheForm(self.model, self.fingerprint, self.page_size, *runs, self.verifies, self.two_forms)
 
     @property
     def cache_size(self) -> str:
@@ -125,6 +133,7 @@ class CacheForm(Value):
     page_runs: Runs
     slot_runs: Runs
     verifies: bool
+    two_forms: bool = False
 
 
 class Source(Value):

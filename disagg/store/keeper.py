@@ -136,7 +136,7 @@ class Keeper:
         """Lease the longest prefix that leaves a token to compute, once it is in memory."""
         output = next(iter(order.outputs.values())) if len(order.outputs) == 1 else []
         tokens, salt, manager = (order.prompt + output)[:-1], order.params.cache_salt, self.manager
-        tokens = tokens[: manager.num_pages * manager.page_size]
+        tokens = tokens[: self.info.shareable(len(order.prompt))][: manager.num_pages * manager.page_size]
         hit = manager.match(tokens, salt=salt, need_logits=False)
         length, blocks = self._tier[0].find(tokens, salt) if self._tier else (0, [])
         if length > hit:

@@ -118,6 +118,7 @@ class Store(WorkerLoop):
             max_model_len=0,
             max_num_seqs=0,
             chunk=1,
+            two_forms=form.two_forms,
         )
         manager = KVCacheManager(pages, form.page_size, slots, record_events=True)
         if folder and (catalog := _open(folder, form, pool, spec.options.store_disk)) is not None:

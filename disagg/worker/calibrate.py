@@ -15,9 +15,10 @@ def calibrate(info: WorkerInfo, run: Callable[[Step], float]) -> Costs:
     """`run` gives a step's seconds. Real steps refine the result, so it need only be near."""
     count = min(max(2, info.chunk // 8), info.capacity)
     far = min(_FAR, info.capacity - count)
-    setup, slot = SeqSetup(SamplingParams(temperature=0), 1), 0 if info.num_slots else None
+    params, slot = SamplingParams(temperature=0), 0 if info.num_slots else None
 
     def seconds(tokens: int, start: int) -> float:
+        setup = SeqSetup(params, start + tokens if tokens > 1 else start)  # a single token is an answer's
         # Every position maps to page 0: the numbers are discarded, and the pool stays untouched.
         pages = [0] * -(-(start + tokens) // info.page_size)
         return run(Step([SeqInput(-1, start, [0] * tokens, pages, slot, [SampleRequest(tokens - 1)], setup)]))

@@ -21,7 +21,7 @@ from disagg.runner import Runner, load_runner
 from disagg.runner.runner import Collect
 from disagg.worker.affinity import rank_device
 from disagg.worker.exchange import Exchange
-from disagg.worker.sizing import check_fits_card
+from disagg.worker.sizing import aligned_chunk, check_fits_card
 from transfer.settings import choose_nccl_interface
 
 
@@ -51,7 +51,7 @@ class Rank:
             max_model_len=options.context_length(config.max_positions),
             enforce_eager=options.enforce_eager,
             max_num_seqs=options.max_num_seqs,
-            max_prefill_tokens=spec.chunk,
+            max_prefill_tokens=aligned_chunk(spec),
             ranks=Collectives.connect(index, spec.tp, f"/proc/self/fd/{store}", self._device),
             speculation=options.speculation(),
             default_drafts=options.speculative_config is None,

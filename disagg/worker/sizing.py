@@ -52,6 +52,12 @@ def check_fits_card(spec: WorkerSpec, config: Config, device: str) -> None:
         )
 
 
+def aligned_chunk(spec: WorkerSpec) -> int:
+    """Returns the most prefill tokens of a step, raised if need be to hold one aligned chunk."""
+    traits = traits_of(spec.options.kernels, spec.options.dtype, gpu=bool(spec.gpus))
+    return max(spec.chunk, traits.chunk_alignment)
+
+
 def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, int]:
     options, layout = spec.options, runner.layout
     pages, slots = options.num_pages, options.num_state_slots if layout.states else 0

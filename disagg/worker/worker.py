@@ -28,7 +28,7 @@ from disagg.worker.files import ModelFiles
 from disagg.worker.followers import Follower, Open
 from disagg.worker.loop import WorkerLoop
 from disagg.worker.rank import Rank, Stepper
-from disagg.worker.sizing import pool_size
+from disagg.worker.sizing import aligned_chunk, pool_size
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +70,13 @@ class Worker(WorkerLoop):
             self.depth = self._rank.runner.depth
             self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
             stack.callback(self._stepper.close)
-            caching = spec.options.enable_prefix_caching
             manager = KVCacheManager(
-                info.num_pages, info.page_size, info.num_slots, prefix_caching=caching, record_events=True
+                info.num_pages,
+                info.page_size,
+                info.num_slots,
+                prefix_caching=spec.options.enable_prefix_caching,
+                record_events=True,
+                snapshot_alignment=info.chunk_alignment,
             )
             self._finish: Callable[[list[SeqOutput], float], None]
             constraints = Constraints(files.folder, info.vocab_size, lambda: self.inbox.post(lambda: None))
@@ -96,6 +100,7 @@ class Worker(WorkerLoop):
         pool = self._exchange.pool
         addresses = pool.addresses + [follower.address.result() for follower in self._followers]
         traits = runner.kernels.traits
+        has_state = bool(runner.layout.states)  # without state, a chunk may end anywhere
         lends = traits.lends_cores and spec.tp == 1
         return WorkerInfo(
             id=spec.id,
@@ -117,10 +122,12 @@ class Worker(WorkerLoop):
             num_slots=num_slots,
             max_model_len=runner.max_model_len,
             max_num_seqs=spec.options.max_num_seqs,
-            chunk=spec.chunk,
+            chunk=aligned_chunk(spec) if has_state else spec.chunk,
             cores=affinity.rank_cores(spec, 0),
             core_group=spec.core_group if lends else "",
             invariant=traits.invariant,
+            two_forms=traits.two_forms,
+            chunk_alignment=traits.chunk_alignment if has_state else 1,
         )
 
     def serve(self) -> None:

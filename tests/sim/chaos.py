@@ -5,12 +5,13 @@ import random
 
 from disagg.protocol.speculation import Speculation
 from disagg.worker.engine.exports import LEASE_SECONDS
-from tests.sim.model import VOCABULARY
+from tests.sim.model import VOCABULARY, Forms
 from tests.sim.worker import Shape
 from tests.sim.world import World
 
 TROUBLE_SECONDS = 2.5
 _SPECULATIONS = [Speculation("ngram"), Speculation("mtp", num_speculative_tokens=5, tune=False)]
+_FORMS = [Forms(), Forms(True, 4), Forms(), Forms(True, 3), Forms(), Forms(True, 8)]
 
 
 def run(seed):
@@ -25,6 +26,7 @@ def run(seed):
         policy=rng.choice(["strict", "adaptive"]),
         itl_target_ms=rng.choice([None, None, 15, 40]),
         worker_timeout=1.0,
+        forms=forms_of(seed),
     )
     world.audit = lambda worker: rng.random() < 0.05 and worker.manager.check()
     longest = min(max(s.num_pages for s in shapes if s.role != "store") * shapes[0].page_size, 48)
@@ -48,6 +50,10 @@ def run(seed):
     errors = [str(client.error) for client in world.clients if client.error]
     assert all("workers in a row died" in error and not calm for error in errors), errors
     return world
+
+
+def forms_of(seed):
+    return _FORMS[seed % len(_FORMS)]
 
 
 def _shapes(rng):

@@ -1,4 +1,7 @@
-"""A model whose every output is a hash of the cache that it reads, so that any wrong byte shows."""
+"""A model whose every output is a hash of the cache that it reads, so that any wrong byte shows.
+
+With two forms, the hash also depends on each token's form, and a state on any chunk that ended unaligned.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,8 +11,27 @@ VOCABULARY = 1000
 RUBBISH = -7
 
 
-def _entry(token, position, state, weights):
-    return hash((token, position, state, weights))
+@dataclass(frozen=True)
+class Forms:
+    """How the kernels round."""
+
+    two: bool = False
+    alignment: int = 1  # of the chunks of a model with state
+
+    def chunked(self, start, num_prompt):
+        return self.two and start < num_prompt
+
+    def after_chunk(self, state, end):
+        """The state that a chunk leaves in its slot."""
+        return hash((state, end)) if end % self.alignment else state
+
+
+def _advance(state, token, chunked):
+    return hash((state, token, *[1] * chunked))
+
+
+def _entry(token, position, state, weights, chunked):
+    return hash((token, position, state, weights, *[1] * chunked))
 
 
 def mask_after(answer):
@@ -26,12 +48,15 @@ def _score(entries, state, token):
     return Choice(token, logprob=-float(hash((tuple(entries), state, token)) % 9973))
 
 
-def reference(prompt, params, sample, hybrid, weights=0):
+def reference(prompt, params, sample, hybrid, forms, weights=0):
     """A sample's choices and the prompt's scores, computed with no cache manager at all."""
     tokens, entries, state, choices, scores = list(prompt), [], 0, [], []
     for position, token in enumerate(tokens):
-        state = hash((state, token)) if hybrid else 0
-        entries.append(_entry(token, position, state, weights))
+        chunked = forms.chunked(position, len(prompt))
+        if hybrid and forms.two and position == len(prompt):
+            state = forms.after_chunk(state, position)
+        state = _advance(state, token, chunked) if hybrid else 0
+        entries.append(_entry(token, position, state, weights, chunked))
         if position + 1 < len(prompt):
             scores.append(_score(entries, state, prompt[position + 1]))
         else:
@@ -58,8 +83,8 @@ class Resident:
 class Memory:
     """One worker's pool and runner. A block is ("page", number) or ("slot", number)."""
 
-    def __init__(self, num_pages, page_size, num_slots, weights):
-        self.page_size, self.weights = page_size, weights
+    def __init__(self, num_pages, page_size, num_slots, weights, forms):
+        self.page_size, self.weights, self.forms = page_size, weights, forms
         self.blocks = {("page", page): [RUBBISH] * page_size for page in range(num_pages)}
         self.blocks |= {("slot", slot): [RUBBISH] for slot in range(num_slots)}
         self.sequences = {}
@@ -93,6 +118,8 @@ class Memory:
         state = self.blocks["slot", item.slot][0] if hybrid and item.start else 0
         assert RUBBISH not in (*entries, state), "a step reads bytes that were never validly written"
         assert item.tokens or own.requests == 1, "a step runs ahead of one that has no single draw"
+        chunked = self.forms.chunked(item.start, own.num_prompt)
+        assert not (chunked and (item.drafts or item.proposal)), "a prompt's chunk has drafts"
         output, own.requests = SeqOutput(item.end), len(item.requests)
         for row, token in enumerate(item.tokens or [own.drawn]):
             position = item.start + row
@@ -100,8 +127,8 @@ class Memory:
                 output.computed = min(output.computed, position)
                 pages[position // self.page_size][position % self.page_size] = hash((token, "rejected"))
                 continue
-            state = hash((state, token)) if hybrid else 0
-            entries.append(_entry(token, position, state, self.weights))
+            state = _advance(state, token, chunked) if hybrid else 0
+            entries.append(_entry(token, position, state, self.weights, chunked))
             pages[position // self.page_size][position % self.page_size] = entries[-1]
             if position == len(own.history):
                 own.history.append(token)
@@ -114,7 +141,7 @@ class Memory:
                 else:
                     output.scored.append(_score(entries, state, request.token))
         if hybrid:
-            self.blocks["slot", item.slot] = [state]
+            self.blocks["slot", item.slot] = [self.forms.after_chunk(state, item.end) if chunked else state]
         if item.proposal:
             for position in range(item.end, item.reach):  # as a prediction layer does
                 pages[position // self.page_size][position % self.page_size] = RUBBISH
@@ -127,8 +154,8 @@ class Memory:
         assert own.told[item.start :] == item.tokens[:1], "a proposer has other tokens than the sequence"
         tokens, drafts = own.told + [choice.token for choice in output.drawn], []
         for _ in range(item.proposal.count):
-            state = hash((state, tokens[-1])) if item.slot is not None else 0
-            entries.append(_entry(tokens[-1], len(entries), state, self.weights))
+            state = _advance(state, tokens[-1], False) if item.slot is not None else 0
+            entries.append(_entry(tokens[-1], len(entries), state, self.weights, False))
             mask = own.params.structured_outputs and mask_after(tokens[own.num_prompt :])
             choice = _draw(entries, state, own.params, item.requests[0].sample, tokens, mask)
             tokens.append(choice.token)

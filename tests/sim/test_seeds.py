@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from cache_manager.allocation import Ledger
 from disagg.protocol.link import Link
 from disagg.protocol.messages import LeaseStatus
 from disagg.router.dispatch import phases as job
@@ -103,8 +104,52 @@ def stale_page_table(patch):
     patch.setattr(Batcher, "_forget_freed", lambda self: self._scheduler.freed.clear())
 
 
-def failures():
-    for seed in SEEDS:
+def an_answers_cache_reused_as_a_prompts(patch):
+    patch.setattr("cache_manager.allocation.clamped", lambda n, shareable: n)
+
+
+def a_prompts_cache_reused_as_an_answers(patch):
+    patch.setattr("cache_manager.manager.clamped", lambda n, shareable: n)
+
+
+def an_unaligned_chunk(patch):
+    size = Batcher._chunk_size
+    patch.setattr(Batcher, "_chunk_size", lambda self, seq, budget: min(size(self, seq, 1000), budget))
+
+
+def an_unaligned_snapshot(patch):
+    patch.setattr("cache_manager.manager.Ledger", lambda *given: Ledger(*given[:3], snapshot_alignment=1))
+
+
+def an_input_that_crosses_the_prompts_end(patch):
+    size = Batcher._chunk_size
+
+    def one_more(self, seq, budget):
+        count = size(self, seq, budget)
+        return count + (seq.scheduled + count == seq.num_prompt < len(seq.tokens) and count > 0)
+
+    patch.setattr(Batcher, "_chunk_size", one_more)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        an_answers_cache_reused_as_a_prompts,
+        a_prompts_cache_reused_as_an_answers,
+        an_unaligned_chunk,
+        an_unaligned_snapshot,
+        an_input_that_crosses_the_prompts_end,
+    ],
+)
+def test_a_planted_bug_of_the_two_forms_changes_a_token(monkeypatch, plant):
+    plant(monkeypatch)
+    monkeypatch.setattr(World, "check", lambda *_: None)
+    seeds = [seed for seed in SEEDS if chaos.forms_of(seed).two]
+    assert any("is not the reference's" in str(error) for error in failures(seeds))
+
+
+def failures(seeds=SEEDS):
+    for seed in seeds:
         try:
             chaos.run(seed)
         except (AssertionError, AttributeError) as error:  # an ended sequence has no allocation

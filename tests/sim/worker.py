@@ -89,7 +89,8 @@ class Worker:
         self.world, self.name, self.shape = world, name, shape
         self.address = world.rng.randbytes(8)
         self.alive, self.frozen = True, False
-        self.memory = Memory(shape.num_pages, shape.page_size, shape.num_slots, shape.weights)
+        self.memory = Memory(shape.num_pages, shape.page_size, shape.num_slots, shape.weights, world.forms)
+        alignment = world.forms.alignment if shape.num_slots and shape.role != "store" else 1
         self.manager = KVCacheManager(
             shape.num_pages,
             shape.page_size,
@@ -97,6 +98,7 @@ class Worker:
             incarnation=world.rng.getrandbits(62),
             prefix_caching=shape.prefix_caching,
             record_events=True,
+            snapshot_alignment=alignment,
         )
         number = len(world.by_address)
         own = {field: shape.other if field == shape.differs_in else "same" for field in FINGERPRINT}
@@ -123,9 +125,11 @@ class Worker:
             max_model_len=4096,
             max_num_seqs=shape.max_num_seqs,
             vocab_size=VOCABULARY,
-            chunk=shape.chunk,
+            chunk=max(shape.chunk, alignment),
             cores=[number],
             core_group=world.core_group,
+            two_forms=world.forms.two,
+            chunk_alignment=alignment,
         )
         self.engine = self.make_engine(info)
         self.depth = shape.depth

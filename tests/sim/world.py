@@ -12,16 +12,17 @@ from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import Dispatcher
 from tests.sim.frontend import Client, FrontEnd
+from tests.sim.model import Forms
 from tests.sim.store import Store
 from tests.sim.worker import MODEL, Worker
 
 
 class World:
-    def __init__(self, shapes, seed=0, *, one_sided=True, lend_cores=False, **settings):
+    def __init__(self, shapes, seed=0, *, one_sided=True, lend_cores=False, forms=None, **settings):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.one_sided, self.core_group = one_sided, "host" * lend_cores
-        self.hybrid = bool(shapes[0].num_slots)
+        self.hybrid, self.forms = bool(shapes[0].num_slots), forms or Forms()
         self.delays = lambda peer, frame: [0.001]  # one for each copy of a frame that arrives
         self.step_slowdown = lambda: 1.0
         self.block_seconds = lambda transfer: 0.001

@@ -54,7 +54,9 @@ def cached_tokens(worker: WorkerState, request: Request) -> int:
         request.digests[size] = page_digests(request.prefix[:-1], size, request.params.cache_salt)
     digests = request.digests[size]
     pages = bisect.bisect(digests, False, key=lambda digest: (digest, False) not in worker.cached)
-    if info.num_slots:  # a state within the answer is ahead of it, by the tokens that were on their way
+    # With two forms, no cache serves an answer. For a hybrid, a snapshot inside the answer may cover tokens
+    # that the front end never received.
+    if info.two_forms or info.num_slots:
         pages = min(pages, len(request.prompt) // size)
     while info.num_slots and pages and (digests[pages - 1], True) not in worker.cached:
         pages -= 1
@@ -125,7 +127,8 @@ class Placement:
         if worker.role == "prefill" or not (budget and budget.enabled and (load.streams or budget.expecting)):
             return full
         slack = worker.costs.slack(load.streams, load.context, budget.target)
-        return min(full, max(full * SMALLEST_SHARE, slack / worker.costs.prefill_token(position)))
+        aligned = worker.info.chunk_alignment if worker.info.two_forms else 0
+        return min(full, max(full * SMALLEST_SHARE, aligned, slack / worker.costs.prefill_token(position)))
 
     def prefill_seconds(self, worker: WorkerState, load: Load, tokens_left: int, length: int) -> float:
         """When the last `tokens_left` of `length` tokens would be done, behind the worker's backlog."""

@@ -47,7 +47,8 @@ class Batcher:
             seconds = costs.slack(
                 len(planned), sum(seq.scheduled for seq, _ in planned), budget.target, speed
             )
-        tokens, least = self._info.chunk, math.ceil(self._info.chunk * SMALLEST_SHARE)
+        tokens = self._info.chunk
+        least = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
         while len(planned) < most and tokens > 0 and (least or seconds > costs.token):
             prompt = prompts.pop(0) if prompts else scheduler.admit(*_WAITING)
             if prompt is None:
@@ -56,8 +57,8 @@ class Batcher:
                 continue
             token_seconds = costs.prefill_token(prompt.scheduled)
             seconds -= costs.sequence + costs.context * prompt.scheduled
-            end = prompt.allocation.next_snapshot or len(prompt.tokens)
-            count = int(min(end - prompt.scheduled, tokens, max(least, seconds / token_seconds)))
+            affordable = int(min(tokens, max(least, seconds / token_seconds)))
+            count = self._chunk_size(prompt, affordable)
             if count < 1:
                 break
             mask = None
@@ -66,6 +67,22 @@ class Batcher:
             planned.append((prompt, self._schedule(prompt, count, mask)))
             tokens, seconds, least = tokens - count, seconds - count * token_seconds, 0
         return planned
+
+    def _chunk_size(self, seq: Sequence, budget: int) -> int:
+        """Returns how many tokens to compute next, up to `budget`: less than 1 if no chunk fits it.
+
+        A chunk stops at a wanted snapshot and, with two forms, at the prompt's end. If the budget cuts a
+        prompt's chunk short, the chunk ends at a multiple of the alignment.
+        """
+        start, end = seq.scheduled, seq.allocation.next_snapshot or len(seq.tokens)
+        chunked = self._info.two_forms and start < seq.num_prompt
+        if chunked:
+            end = min(end, seq.num_prompt)
+        if end > start + budget:
+            end = start + budget
+            if chunked:
+                end -= end % self._info.chunk_alignment
+        return end - start
 
     def _take_turns(self, prompts: list[Sequence]) -> None:
         """While the eldest prompt needs several steps, those that need one go first in every other step."""
@@ -152,7 +169,7 @@ class Batcher:
         """The positions after its last token that may hold drafts. Only a step's last draw may end it."""
         if type(seq) is not Sample or seq.hands_off or seq.scoring or seq.steps_in_flight:
             return 0
-        if seq.allocation.next_snapshot:
+        if seq.allocation.next_snapshot or (self._info.two_forms and not seq.has_output):
             return 0
         limit = seq.num_prompt + seq.params.max_tokens - 1 if seq.params.max_tokens else self._capacity
         return min(limit, self._capacity) - len(seq.tokens)

@@ -102,9 +102,8 @@ class Engine:
         elif length > self._capacity and order.stop != "now":
             self.outbox.append(m.OrderFailed(order.ticket, f"its {length} tokens do not fit"))
         else:
-            seq = (SharedPrompt if len(order.outputs) > 1 else Sample)(
-                next(self._ids), order, self._constrain
-            )
+            kind = SharedPrompt if len(order.outputs) > 1 else Sample
+            seq = kind(next(self._ids), order, self._constrain, self.info.shareable(len(order.prompt)))
             self._scheduler.add(seq)
             if order.stop == "now":
                 self._export(seq, now)

@@ -44,7 +44,7 @@ class Exports:
             if (computed := seq.allocation.num_computed) and not seq.scoring:
                 seq.allocation.pop_n(len(seq.allocation.tokens) - computed)
                 return self.export(seq, seq.allocation, now, final=True)
-        elif not seq.scoring and (hit := self._manager.match(seq.tokens, salt=salt)):
+        elif not seq.scoring and (hit := self._manager.match(seq.tokens, salt=salt, shareable=seq.shareable)):
             with self._manager.acquire(seq.tokens[:hit], salt=salt, need_logits=False) as allocation:
                 return self.export(seq, allocation, now, final=True)
         return self._outbox.append(Exported(seq.ticket, list(seq.samples), None, True, seq.age))

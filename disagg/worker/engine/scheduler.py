@@ -158,15 +158,20 @@ class Scheduler:
         self.blocked = min(seq, self.blocked or seq, key=_AGE)
 
     def _uncached(self, seq: Sequence) -> int:
-        cached = 0 if seq.scoring else self._manager.match(seq.tokens, salt=seq.params.cache_salt)
+        salt = seq.params.cache_salt
+        cached = 0 if seq.scoring else self._manager.match(seq.tokens, salt=salt, shareable=seq.shareable)
         return len(seq.tokens) - cached
 
     def _acquire(self, seq: Sequence) -> None:
         if seq.inbound:
-            seq.allocation = self._manager.receive(seq.inbound.source.handle, seq.tokens)
+            seq.allocation = self._manager.receive(
+                seq.inbound.source.handle, seq.tokens, shareable=seq.shareable
+            )
         else:
             salt = seq.params.cache_salt
-            seq.allocation = self._manager.acquire(seq.tokens, salt=salt, reuse=not seq.scoring)
+            seq.allocation = self._manager.acquire(
+                seq.tokens, salt=salt, reuse=not seq.scoring, shareable=seq.shareable
+            )
             self.start(seq)
         if seq.settled and not seq.has_output:
             seq.allocation.snapshot_within(seq.settled)
