@@ -195,5 +195,8 @@ class Kernels(Protocol[M, E]):
 class FusesSums(Protocol):
     """A kernel set whose `..._add` calls can also add to a tensor of its own dtype."""
 
-    def add_norm(self, x: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """x += part, and part = 0; then `rms_norm`."""
+    def ordered_sum(self, addends: Tensor) -> Tensor:
+        """addends[0] + addends[1] + ..., added in that order in fp32, and then rounded to their dtype."""
+
+    def add_norm(self, x: Tensor, addends: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """x += `ordered_sum(addends)`, and part = 0; then `rms_norm`. `part` may be the one addend."""

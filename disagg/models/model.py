@@ -14,7 +14,7 @@ from disagg.kernels.interface import Batch, FusesSums
 from disagg.models.layers.recurrent import Recurrent
 from disagg.models.loader import Loader
 
-_SMALL_TABLE = 1 << 29  # elements. Each GPU holds all of such an embedding, which saves an all-reduce
+_SMALL_TABLE = 1 << 29  # elements. Each GPU holds all of such an embedding, which saves a sum over the ranks
 
 
 class Layer(Protocol):
@@ -83,14 +83,15 @@ class Stack:
                 self.ranks.add(residual, part)
 
     def _run_fused(self, kernels: FusesSums, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
-        """A block costs the ranks one launch more than it costs one: an all-reduce, in the weights' dtype."""
+        """Run blocks whose norms also add up the ranks' parts of the block before, in the weights' dtype."""
         part = torch.zeros_like(residual, dtype=self.kernels.dtype)
+        addends = part[None]
         for block in blocks:
-            x = kernels.add_norm(residual, part, block.norm, self.eps)
+            x = kernels.add_norm(residual, addends, part, block.norm, self.eps)
             for layer in block.layers:
                 layer.add(part, x, batch, self.residual_scale)
-            self.ranks.sum(part)
-        residual += part
+            addends = self.ranks.addends(part, kernels.ordered_sum)
+        residual += kernels.ordered_sum(addends)
 
 
 def _fusing(load: Loader) -> FusesSums | None:

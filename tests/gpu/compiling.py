@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
+from disagg.kernels.triton.norm import ordered_sum
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.graph import GraphRunner
 from tests.gpu.published import META, MODELS, loader, step
@@ -74,6 +75,7 @@ def compile_all(architecture, models, dtype):
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
         launch_steps(MODELS[name], dtype, int(tp or 1), kind or "float")
+    ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())
 

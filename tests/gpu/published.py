@@ -111,7 +111,8 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float")
     group = SimpleNamespace(
         calls=calls,
         allreduce=lambda parts, _: calls.append(("allreduce", parts[0].dtype)),
-        allgather=lambda _, parts, __: calls.append(("allgather", parts[0].dtype)),
+        _allgather_base=lambda _, part, __: calls.append(("allgather", part.dtype)),
+        alltoall_base=lambda _, part, *__: calls.append(("alltoall", part.dtype)),
     )
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))

@@ -230,7 +230,7 @@ def test_gathering_and_scattering_blocks(device):
 def test_adding_and_clearing_a_part_in_the_norm(kernels, dtype):
     x, part, weight = torch.randn(5, 70), torch.randn(5, 70).to(dtype), torch.randn(70)
     total, cleared = moved(x, kernels.device), moved(part, kernels.device)
-    found = kernels.add_norm(total, cleared, moved(weight, kernels.device), 0.01)
+    found = kernels.add_norm(total, cleared[None], cleared, moved(weight, kernels.device), 0.01)
     close(found, REFERENCE.rms_norm(x + part, weight, 0.01), dtype)
     assert (torch.equal(total.cpu(), x + part), cleared.any().item()) == (True, False)
 

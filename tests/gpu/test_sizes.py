@@ -132,7 +132,7 @@ def test_what_a_decode_step_of_a_large_mixture_launches(launches):
     with Meter() as meter:
         runner.launch(step([1] * 64, SamplingParams(top_p=0.9)))
     assert Counter(load.ranks.group.calls) == {
-        ("allreduce", torch.bfloat16): 96,
+        ("allgather", torch.bfloat16): 96,
         ("allgather", torch.float32): 1,
     }
     assert launches["_group"] == 48

@@ -22,7 +22,7 @@ from disagg.kernels.torch_set import split_heads
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.triton import matmul, routing
 from disagg.kernels.triton.attention import attention
-from disagg.kernels.triton.norm import normalize
+from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.rope import rope_store
 from disagg.kernels.triton.weights import Matrix, as_bytes, stored
 from disagg.kernels.weight import MIDDLE, Weight
@@ -95,8 +95,11 @@ class TritonKernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(x, None, weight, x.shape[1], eps, False, self.dtype)
 
-    def add_norm(self, x: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return normalize(x, None, weight, x.shape[1], eps, False, self.dtype, part)
+    def add_norm(self, x: Tensor, addends: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return normalize(x, None, weight, x.shape[1], eps, False, self.dtype, addends, part)
+
+    def ordered_sum(self, addends: Tensor) -> Tensor:
+        return ordered_sum(addends)
 
     def linear(self, x: Tensor, matrix: Matrix | list[Matrix]) -> Tensor:
         if isinstance(matrix, list):

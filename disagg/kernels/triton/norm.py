@@ -1,16 +1,49 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
-"""RMSNorm over groups of columns, with or without a gate."""
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""RMSNorm over groups of columns, with or without a gate, and the sum of tensor-parallel ranks' parts."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from linear_attn.triton.parts import block, ceil_div, follow, kernel, silu
 
+_SUMS_AT_ONCE = 1024
 
-@kernel("rows")
+
+@triton.jit
+def _add_up(addends, count, stride, live):
+    """The addends' sum, from the first to the last in fp32, rounded to their dtype."""
+    total = tl.zeros(addends.shape, tl.float32)
+    for number in range(count):
+        total += tl.load(addends + number * stride, live, 0.0).to(tl.float32)
+    return total.to(addends.dtype.element_ty)
+
+
+@kernel("count")
+def _sum(addends, out, count, size, COLUMNS: tl.constexpr):
+    follow()
+    place = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(
+        out + place, _add_up(addends + place, count, tl.cast(size, tl.int64), place < size), place < size
+    )
+
+
+def ordered_sum(addends: Tensor) -> Tensor:
+    """Returns the sum of contiguous addends [count, ...], with the bits that `normalize` would add."""
+    if len(addends) == 1:
+        return addends[0]
+    out = addends.new_empty(addends.shape[1:])
+    _sum[(ceil_div(out.numel(), _SUMS_AT_ONCE),)](
+        addends, out, len(addends), out.numel(), COLUMNS=_SUMS_AT_ONCE
+    )
+    return out
+
+
+# One compiled kernel serves every count of addends, so that the count cannot change how it sums the squares.
+@kernel("rows", "count")
 def _normalize(
-    x, part, gate, weight, out, rows, eps, x_stride, gate_stride,
+    x, addends, part, gate, weight, out, rows, count, eps, x_stride, gate_stride,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr,
     ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -20,10 +53,10 @@ def _normalize(
     row, column = (item // (WIDTH // GROUP)).to(tl.int64), item % (WIDTH // GROUP) * GROUP + within
     live = (row < rows) & (within < GROUP)
     y = tl.load(x + row * x_stride + column, live, 0.0).to(tl.float32)
-    if part is not None:
-        y += tl.load(part + row * WIDTH + column, live, 0.0).to(tl.float32)
+    if addends is not None:
+        y += _add_up(addends + row * WIDTH + column, count, rows.to(tl.int64) * WIDTH, live).to(tl.float32)
         tl.store(x + row * x_stride + column, y, live)
-        tl.debug_barrier()
+        tl.debug_barrier()  # `part` may be the one addend
         tl.store(part + row * WIDTH + column, 0.0, live)
     factor = tl.load(weight + column, live, 0.0)
     if gate is not None:
@@ -43,13 +76,15 @@ def normalize(
     eps: float,
     gate_first: bool,
     dtype: torch.dtype,
+    addends: Tensor | None = None,
     part: Tensor | None = None,
 ) -> Tensor:
-    """A contiguous `part` is first added to x, and left as zeros."""
+    """Returns the norm of x. With contiguous `addends`, it first adds their sum to x, and zeroes `part`."""
     (rows, width), columns = x.shape, block(group)
     out, items = x.new_empty(rows, width, dtype=dtype), max(1, 1024 // columns)
     _normalize[(ceil_div(rows * (width // group), items),)](
-        x, part, gate, weight, out, rows, eps, x.stride(0), 0 if gate is None else gate.stride(0),
+        x, addends, part, gate, weight, out, rows, 0 if addends is None else len(addends), eps,
+        x.stride(0), 0 if gate is None else gate.stride(0),
         WIDTH=width, GROUP=group, GATE_FIRST=gate_first, ITEMS=items, COLUMNS=columns,
         num_warps=min(max(columns // 512, 4), 16),
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """The processes that share one model by tensor parallelism, and what they exchange."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -8,12 +10,14 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 from disagg.errors import DisaggError
 
 # Long enough for ranks that load at different speeds. A dead rank is noticed by its closed connection.
 _TIMEOUT = timedelta(minutes=10)
+# Gathering up to this much takes about as long, over NVLink, as the two launches that it saves.
+_GATHER_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -47,24 +51,42 @@ class Collectives:
 
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         """Every rank's x, in rank order."""
-        parts = x.new_empty((self.size, *x.shape)).unbind()
-        _run(self.group.allgather, AllgatherOptions(), [list(parts)], [x.contiguous()])
-        return parts
+        return self._stack(x.contiguous()).unbind()
 
-    def sum(self, part: Tensor) -> None:
-        """part = the sum of every rank's, in an order that depends on each element's place in the batch."""
-        _run(self.group.allreduce, AllreduceOptions(), [part])
+    def addends(self, part: Tensor, ordered_sum: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns [count, *part.shape], whose `ordered_sum` is that of every rank's part, in rank order.
+
+        It may overwrite `part`, which must be contiguous. NCCL's all-reduce will not do for more than two
+        ranks: its order depends on an element's place in the batch, and on the batch's size.
+        """
+        if self.size == 2:  # a + b is b + a
+            _run(self.group.allreduce, AllreduceOptions(), [part])
+        elif self.size * part.nbytes <= _GATHER_BYTES or part.numel() % self.size:
+            return self._stack(part)
+        else:
+            # Each rank sums one share of the elements, which moves the same bytes as an all-reduce.
+            shares = torch.empty_like(part).view(self.size, -1)
+            _run(self.group.alltoall_base, AllToAllOptions(), shares, part.view_as(shares), [], [])
+            _run(self.group._allgather_base, AllgatherOptions(), part.view(-1), ordered_sum(shares))
+        return part[None]
 
     def add(self, total: Tensor, part: Tensor) -> None:
-        """total += every rank's part, which may be overwritten. On a CPU the order is fixed."""
-        if part.is_cuda:
-            self.sum(part)
-        for addend in [part] if part.is_cuda else self.gather(part):
+        """total += every rank's fp32 part, in rank order. It may overwrite `part`."""
+        for addend in self.gather(part) if part.is_cpu else [_in_order(self.addends(part, _in_order))]:
             total += addend
 
+    def _stack(self, x: Tensor) -> Tensor:
+        stacked = x.new_empty((self.size, *x.shape))
+        _run(self.group._allgather_base, AllgatherOptions(), stacked.view(-1), x.view(-1))
+        return stacked
 
-def _run(collective: Any, options: Any, *tensors: Any) -> None:
+
+def _in_order(addends: Tensor) -> Tensor:
+    return functools.reduce(torch.add, addends.unbind())
+
+
+def _run(collective: Any, options: Any, *arguments: Any) -> None:
     """NCCL then queues it on the current stream, which saves two events, and returns nothing to wait for."""
     options.asyncOp = False
-    if work := collective(*tensors, options):
+    if work := collective(*arguments, options):
         work.wait()

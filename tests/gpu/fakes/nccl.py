@@ -80,25 +80,57 @@ class ProcessGroupNCCL:
         require(tensor.is_contiguous(), f"{call} is not contiguous")
         require(len(set(self._exchange(zlib.crc32(call.encode())))) == 1, f"{call} met another call")
 
+    def _gathered(self, name, tensor):
+        """Every rank's tensor, as [ranks, elements]."""
+        self._match(name, tensor)
+        gathered = tensor.new_empty(self._size, tensor.numel())
+        self._gloo.allgather([list(gathered)], [tensor.view(-1)]).wait()
+        return gathered
+
     def allreduce(self, parts, options):
+        """As a ring: each run of elements starts at another rank, and is rounded at each (all_reduce.h)."""
+
         def run():
-            self._match("allreduce", parts[0])
-            self._gloo.allreduce(parts).wait()
+            runs = self._gathered("allreduce", parts[0]).tensor_split(self._size, 1)
+            sums = [
+                functools.reduce(torch.add, each.roll(-1 - number, 0)) for number, each in enumerate(runs)
+            ]
+            parts[0].view(-1).copy_(torch.cat(sums))
 
         cards.note("all-reduce of", str(parts[0].dtype))
         with self._launch(options):
             tensors.on_stream("allreduce", parts, run)
 
-    def allgather(self, outputs, inputs, options):
+    def _allgather_base(self, output, part, options):
         def run():
-            self._match("allgather", inputs[0])
-            gathered = [torch.empty_like(each) for each in outputs[0]]
-            self._gloo.allgather([gathered], inputs).wait()
-            for output, each in zip(outputs[0], gathered, strict=True):
-                output.copy_(each)
+            output.view(self._size, -1).copy_(self._gathered("allgather", part))
 
         with self._launch(options):
-            tensors.on_stream("allgather", inputs + outputs[0], run)
+            self._check_sizes("allgather", output, part, self._size)
+            cards.note("all-gather into", output.nbytes)
+            tensors.on_stream("allgather", [output, part], run)
+
+    def alltoall_base(self, output, part, output_splits, input_splits, options):
+        def run():
+            shares = self._gathered("alltoall", part).view(self._size, self._size, -1)
+            output.view(self._size, -1).copy_(shares[:, self._rank])
+
+        with self._launch(options):
+            self._check_sizes("alltoall", output, part, 1)
+            # checkSplitSizes in c10d's Utils.hpp
+            require(output_splits == input_splits == [], "alltoall has unequal shares, which are not faked")
+            require(
+                len(part) % self._size == len(output) % self._size == 0, "the ranks do not divide the rows"
+            )
+            cards.note("all-to-all of", part.nbytes)
+            tensors.on_stream("alltoall", [output, part], run)
+
+    @staticmethod
+    def _check_sizes(name, output, part, times):
+        """As ProcessGroupNCCL.cpp does."""
+        require(output.is_contiguous(), f"the output of {name} is not contiguous")
+        require(output.dtype == part.dtype, f"the output of {name} has another dtype")
+        require(output.numel() == times * part.numel(), f"the output of {name} has the wrong size")
 
     def broadcast(self, given, options):
         """Its kernel spins until the peer takes part, or until an abort ("Fault Tolerance")."""
