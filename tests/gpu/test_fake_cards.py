@@ -146,26 +146,23 @@ def test_the_doctor_probes_from_one_workers_card_to_anothers(tmp_path, peers, be
     assert machine.seen("fault") == []
 
 
-PLANTED = {
-    "a step is not waited for": (
-        "from tests.gpu.fakes import cards; cards.Stream.synchronize = lambda _: None",
-        "a transfer read a pool before its write was waited for",
-    ),
-    "a copy is not waited for": (
-        "import transfer.driver; transfer.driver.Stream.wait = lambda _: None",
-        None,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", PLANTED)
-def test_a_missing_wait_fails(tmp_path, dense_model, name):
-    plant, fault = PLANTED[name]
+def test_a_step_that_is_not_waited_for_fails_the_transfer(tmp_path, dense_model):
+    plant = "from tests.gpu.fakes import cards; cards.Stream.synchronize = lambda _: None"
     machine = Machine(tmp_path, 2, plant=plant)
-    with pytest.raises(AssertionError):
-        hand_off(machine, dense_model)
-    assert set(machine.seen("fault")) == ({fault} if fault else set())
+    with served(machine, dense_model, "--policy strict") as server:
+        assert worst_error(server, dense_model) < 1e-3  # the prompts were computed again
+        assert server.settled()["handoff_failures"] == len(PROMPTS)
+    assert set(machine.seen("fault")) == {"a transfer read a pool before its write was waited for"}
+
+
+def test_a_copy_that_is_not_waited_for_gives_wrong_logprobs(tmp_path, dense_model):
+    plant = "import transfer.driver; transfer.driver.Stream.wait = lambda _: None"
+    machine = Machine(tmp_path, 2, plant=plant)
+    with served(machine, dense_model, "--policy strict") as server:
+        assert worst_error(server, dense_model) > 0.1
+        assert server.settled()["handoffs"] == len(PROMPTS)
     assert machine.seen("opened")
+    assert machine.seen("fault") == []
 
 
 @pytest.mark.parametrize(
