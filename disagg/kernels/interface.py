@@ -27,8 +27,10 @@ class Batch:
     """Where each token belongs. The tensors are contiguous int32 on the kernels' device.
 
     A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1.
-    Padding changes no page and no slot. Only the Triton kernels are given any, or a `longest` that is only
-    an upper bound.
+    Padding changes no page and no slot. Only the Triton kernels are given any, and then `longest`,
+    `stepwise_rows` and `chunked` are only upper bounds.
+
+    A kernel set with two forms computes a prompt's rows in the chunked form, and an answer's in the step form.
     """
 
     tokens: Tensor  # [T]
@@ -39,7 +41,10 @@ class Batch:
     page_table: Tensor  # [S, most pages]; entries past a sequence's length name any page
     slots: Tensor  # [S]; 0 for a model without state
     fresh: Tensor  # [S] 1 where the sequence starts at position 0, so its slot's contents are ignored
+    stepwise: Tensor  # [S] 1 where the rows are an answer's, and 0 where they are a prompt's
     longest: int  # the most rows of one sequence
+    stepwise_rows: int  # no row from this one on is an answer's
+    chunked: bool  # whether any row is a prompt's
     trial: Tensor | None = None  # [S] 1 where the sequence has drafts, so its slot is read and not written
 
 

@@ -23,6 +23,7 @@ from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.device import DeviceSampler
 from disagg.runner.sampling.rules import Pick, Rules
 from disagg.runner.shapes import graph_shapes, smallest_holding
+from linear_attn.triton.parts import INTERPRETED
 
 _LOGITS_AT_ONCE = 2**26  # 256 MiB, however many rows are scored
 
@@ -51,7 +52,8 @@ class GraphRunner(Runner):
         self._device.enter()
         self._sampler = DeviceSampler(self._device, self.model.vocab_size, max_num_seqs)
         self._picks_at_once = max(1, min(_LOGITS_AT_ONCE // self.model.vocab_size, 4 * max_num_seqs))
-        largest = Shape(max_prefill_tokens + 1, max_prefill_tokens + max_num_seqs, max_num_seqs)
+        rows = max_prefill_tokens + max_num_seqs
+        largest = Shape(max_prefill_tokens + 1, rows, max_num_seqs, rows, True)
         self._shapes = graph_shapes(max_num_seqs, largest.rows) if graphs else []
         sizes = [len(shape.pack(None)) for shape in self._shapes]
         self._inputs = self._page_tables.new_zeros(max(sizes, default=0))
@@ -73,6 +75,17 @@ class GraphRunner(Runner):
             params = SamplingParams(top_k=top_k, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS)
             pick = Pick(Rules(SeqSetup(params, 0), vocab_size), 0, 0, mask=b"\xff" * -(-vocab_size // 8))
             self._sampler.choose(self.model.logits(hidden[:count]), [pick] * count)
+        if not INTERPRETED:
+            self._compile_tiles(largest, hidden[:count])
+
+    def _compile_tiles(self, largest: Shape, hidden: Tensor) -> None:
+        """Run each size of product that no graph holds, so that no request waits for its tile to compile."""
+        graphed = max((shape.rows for shape in self._shapes), default=0)
+        for rows in (1 << power for power in range(largest.rows.bit_length())):
+            self.model.logits(hidden[:rows])
+            if rows > graphed:
+                shape = Shape(rows, rows, 1, 1, rows > 1)
+                self._forward(shape, self._device.upload(shape.pack(None)))
 
     @torch.inference_mode()
     def attach(self, pool: KVPool) -> None:

@@ -1,5 +1,6 @@
 """Turns a step's inputs into the rows of a flat batch, with what the runner keeps of each sequence."""
 
+import operator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,7 +13,18 @@ from disagg.kernels.interface import Batch
 from disagg.protocol.step import DRAFT_ROWS, Choice, SeqInput, SeqOutput, Step
 from disagg.runner.sampling.rules import Pick, Rules
 
-_FIELDS = ("tokens", "positions", "sequences", "starts", "lengths", "slots", "fresh", "trial", "indices")
+_FIELDS = (
+    "tokens",
+    "positions",
+    "sequences",
+    "starts",
+    "lengths",
+    "slots",
+    "fresh",
+    "trial",
+    "stepwise",
+    "indices",
+)
 
 
 class Shape(NamedTuple):
@@ -21,9 +33,11 @@ class Shape(NamedTuple):
     longest: int
     rows: int
     sequences: int
+    stepwise_rows: int
+    chunked: bool
 
     def holds(self, other: "Shape") -> bool:
-        return self.longest >= other.longest and self.rows >= other.rows and self.sequences >= other.sequences
+        return all(map(operator.ge, self, other))
 
     def pack(self, rows: "Fields | None") -> NDArray[np.int32]:
         """The rows, padded to this shape. None is nothing but padding."""
@@ -40,11 +54,18 @@ class Shape(NamedTuple):
         fields = {name: flat[place] for name, place in self._places().items()}
         page_table = page_tables.index_select(0, fields.pop("indices"))
         trial = fields.pop("trial")
-        return Batch(**fields, page_table=page_table, longest=self.longest, trial=trial if drafts else None)
+        return Batch(
+            **fields,
+            page_table=page_table,
+            longest=self.longest,
+            stepwise_rows=self.stepwise_rows,
+            chunked=self.chunked,
+            trial=trial if drafts else None,
+        )
 
     def _places(self) -> dict[str, slice]:
         """All are aligned, since Triton compiles anew for an unaligned pointer."""
-        sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 5
+        sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 6
         firsts = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         return {name: slice(at, at + size) for name, at, size in zip(_FIELDS, firsts, sizes, strict=False)}
 
@@ -53,12 +74,23 @@ class Fields:
     """The `_FIELDS` of a batch, as lists. `indices` are the sequences' rows of the page tables."""
 
     def __init__(self) -> None:
-        self.columns: tuple[list[int], ...] = [], [], [], [0], [], [], [], [], []
+        self.columns: tuple[list[int], ...] = [], [], [], [0], [], [], [], [], [], []
         self.tokens, self.starts = self.columns[0], self.columns[3]
         self.longest, self.length, self.drafts = 1, 0, False
+        self._stepwise_rows, self._chunked = 0, False
 
-    def add(self, index: int, slot: int | None, start: int, own: list[int], *, drafts: bool = False) -> None:
-        tokens, positions, sequences, starts, lengths, slots, fresh, trial, indices = self.columns
+    def add(
+        self,
+        index: int,
+        slot: int | None,
+        start: int,
+        own: list[int],
+        *,
+        answer: bool = True,
+        drafts: bool = False,
+    ) -> None:
+        """Add a sequence's rows, which are either all an answer's or all a prompt's."""
+        tokens, positions, sequences, starts, lengths, slots, fresh, trial, stepwise, indices = self.columns
         end = start + len(own)
         tokens += own
         positions += range(start, end)
@@ -68,13 +100,18 @@ class Fields:
         slots.append(slot or 0)
         fresh.append(not start)
         trial.append(drafts)
+        stepwise.append(answer)
         indices.append(index)
+        if answer:
+            self._stepwise_rows = len(tokens)
+        else:
+            self._chunked = True
         self.longest, self.length = max(self.longest, len(own)), max(self.length, end)
         self.drafts |= drafts
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.longest, len(self.tokens), len(self.starts) - 1)
+        return Shape(self.longest, len(self.tokens), len(self.starts) - 1, self._stepwise_rows, self._chunked)
 
 
 class Rows(NamedTuple):
@@ -114,6 +151,7 @@ class Rows(NamedTuple):
 class _Resident:
     index: int
     rules: Rules
+    num_prompt: int
     counted: int  # how many of its tokens the penalties have been told of
     pages: int = 0
 
@@ -144,7 +182,9 @@ class RowBuilder:
             resident = self._residents[item.sequence]
             index, start, first_row = resident.index, item.start, len(fields.tokens)
             own, end = item.tokens or [self.latest[index]], item.reach
-            fields.add(index, item.slot, start, own, drafts=item.drafts > 0)
+            fields.add(
+                index, item.slot, start, own, answer=start >= resident.num_prompt, drafts=item.drafts > 0
+            )
 
             needed = -(-end // self._page_size)
             if end > self._max_model_len:
@@ -175,6 +215,10 @@ class RowBuilder:
     def index(self, item: SeqInput) -> int:
         return self._residents[item.sequence].index
 
+    def in_answer(self, item: SeqInput) -> bool:
+        """Whether an input's rows are an answer's, and not a prompt's."""
+        return item.start >= self._residents[item.sequence].num_prompt
+
     def reject(self, item: SeqInput, computed: int) -> list[tuple[int, int]]:
         """Forget the drafts from `computed` on. Returns (index, draft) for each that a pick counts."""
         resident = self._residents[item.sequence]
@@ -192,5 +236,7 @@ class RowBuilder:
             raise ValueError(f"a step has more than the {len(self.latest)} sequences that were loaded for")
         rules = Rules(item.setup, self._vocab_size)
         index = self._free.pop()
-        self._residents[item.sequence] = _Resident(index, rules, len(item.setup.history))
+        self._residents[item.sequence] = _Resident(
+            index, rules, item.setup.num_prompt, len(item.setup.history)
+        )
         return index, rules

@@ -1,5 +1,6 @@
 """The few shapes of batch that are captured as graphs. Every other batch is padded to one of them."""
 
+from disagg.protocol.step import DRAFT_ROWS
 from disagg.runner.rows import Shape
 
 # Beyond the last, the card is busy for longer than Python takes to launch the kernels one by one.
@@ -17,9 +18,11 @@ def graph_shapes(max_num_seqs: int, max_rows: int) -> list[Shape]:
         last = counts[-1]
         step = last if last < 8 else max(8, 1 << last.bit_length() - 3)  # four for each doubling
         counts.append(min(last + step, max_num_seqs))
-    shapes = {Shape(1, count, count) for count in counts}
+    shapes = {Shape(1, count, count, count, False) for count in counts}
     for rows in _PREFILL_ROWS:
-        shapes |= {Shape(rows, rows, min(count, rows, max_num_seqs)) for count in (8, 64, max_num_seqs)}
+        for count in (8, 64, max_num_seqs):
+            sequences = min(count, rows, max_num_seqs)
+            shapes.add(Shape(rows, rows, sequences, min(rows, max(sequences, DRAFT_ROWS)), True))
         if rows >= max_rows:
             break
     return sorted(shapes)

@@ -6,6 +6,10 @@ but not the values of `starts` and `slots`, which are on the device.
 
 Each layer takes one more argument: `longest`, a bound on the rows of any one sequence. At 1 it saves the
 launches that only longer sequences need.
+
+The recurrences have a step form and a chunked form, which `scan.py` describes. By default a sequence with one
+row takes the step form. With `stepwise`, an int32 for each sequence, those that have a 1 take it, whatever
+their length. `chunked=False` then says that all do, which saves two launches.
 """
 
 from linear_attn.triton.conv import causal_conv

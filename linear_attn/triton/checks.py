@@ -12,12 +12,19 @@ def shaped(name: str, x: Tensor, *shape: int) -> Tensor:
 
 
 def check_batch(
-    state: Tensor, shape: tuple[int, ...], starts: Tensor, slots: Tensor, fresh: Tensor, trial: Tensor | None
+    state: Tensor,
+    shape: tuple[int, ...],
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None,
+    stepwise: Tensor | None = None,
 ) -> None:
     if state.shape[1:] != shape or not _has_dense_rows(state):
         raise ValueError(f"each slot of state must be contiguous, of shape {list(shape)}")
     count = slots.shape[0]
-    for name, x in (("starts", starts), ("slots", slots), ("fresh", fresh), ("trial", trial)):
+    given = {"starts": starts, "slots": slots, "fresh": fresh, "trial": trial, "stepwise": stepwise}
+    for name, x in given.items():
         size = count + (name == "starts")
         if x is not None and (x.dtype != torch.int32 or x.shape != (size,) or not x.is_contiguous()):
             raise ValueError(f"{name} must be {size} contiguous int32 values")

@@ -34,7 +34,7 @@ def _convolve(
             place = window + (source - start + WIDTH - 1) * CHANNELS
             past = tl.load(place, live & (source < start) & (source >= oldest), 0.0)
             value = tl.where(source < start, past, value)
-        total += value.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel, inside, 0.0)
+        total = tl.fma(value.to(tl.float32), tl.load(taps + tap * CHANNELS + channel, inside, 0.0), total)
     if bias is not None:
         total += tl.load(bias + channel, inside, 0.0)
     tl.store(out + row * CHANNELS + channel, silu(total), live)

@@ -1,7 +1,7 @@
 """Makes Triton's interpreter compute as a card does, in the ways that these kernels rely on.
 
-As it comes, its matrix product is numpy's, whose order of summation depends on the shapes, and which takes
-the bits of bfloat16 for integers. It also truncates to bfloat16, where a card rounds.
+As it comes, its matrix product is numpy's, whose order of summation depends on the shapes. It also
+computes with the bits of bfloat16 as if they were integers, and truncates to bfloat16 where a card rounds.
 """
 
 import threading
@@ -17,14 +17,14 @@ _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}  # numpy hold
 _TERMS_AT_ONCE = 1 << 17  # of a product, which then stay in the processor's cache
 
 _Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
-_dot, _cast, _run = _Builder.create_dot, _Builder.cast_impl, _Function.run
+_dot, _cast, _binary, _run = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op, _Function.run
 _running = threading.Lock()
 _patched: set[Any] = set()
 
 
 def install() -> None:
     """Change the interpreter, for every kernel of this process."""
-    _Builder.create_dot, _Builder.cast_impl = _ordered_dot, _rounding_cast
+    _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op = _ordered_dot, _rounding_cast, _arithmetic
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
 
 
@@ -54,6 +54,15 @@ def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
     if source.dtype.scalar == tl.bfloat16:
         source = interpreter.TensorHandle(_floats(source), tl.float32)
     return _cast(builder, source, target)
+
+
+def _arithmetic(builder: Any, left: Any, right: Any, operation: Any) -> Any:
+    if left.dtype.scalar != tl.bfloat16:
+        return _binary(builder, left, right, operation)
+    result = _binary(
+        builder, *(_rounding_cast(builder, each, tl.float32) for each in (left, right)), operation
+    )
+    return result if result.data.dtype == bool else _rounding_cast(builder, result, tl.bfloat16)
 
 
 def _run_alone(function: Any, *arguments: Any, **options: Any) -> None:

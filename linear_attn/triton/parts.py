@@ -47,13 +47,19 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
     return decorate
 
 
+@triton.constexpr_function
+def overlapping():
+    """Whether a kernel starts while the one before it still runs, which hides the time of a launch.
+
+    That is programmatic dependent launch, which Hopper and later cards have.
+    """
+    return not INTERPRETED and tl.target_info.cuda_capability_geq(9)
+
+
 @triton.jit
 def follow():
-    """Let the next kernel start, and then wait until the kernel before this one has ended.
-
-    This is programmatic dependent launch, which Hopper and later cards have. It hides the time of a launch.
-    """
-    if not INTERPRETED and tl.target_info.cuda_capability_geq(9):
+    """Let the next kernel start, and then wait until the kernel before this one has ended."""
+    if overlapping():
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 

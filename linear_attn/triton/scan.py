@@ -6,8 +6,10 @@
 For the delta rule the scales normalize, and u is the strength times what M gets wrong about v. For Mamba-2,
 where `b` is None, k_scale is the time step and u is v.
 
-`_step` advances the sequences that have one row. Longer ones go a chunk at a time: `_prepare` does, for all
-chunks at once, what does not depend on M, and `_scan` carries M through them in registers.
+There are two forms, which round differently. `_step` takes a row at a time, so its bits do not depend on how
+a sequence's rows are divided among calls. The chunked form takes 64 rows at a time: `_prepare` does, for all
+chunks at once, what does not depend on M, and `_scan` carries M through them in registers. Its bits are the
+same for any division at multiples of 64.
 """
 
 import math
@@ -46,40 +48,41 @@ def _recall(place, inside, is_fresh):
 
 @kernel()
 def _step(
-    q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, starts, slots, fresh, trial,
+    q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, starts, slots, fresh, trial, stepwise,
     q_stride, k_stride, v_stride, a_stride, b_stride, slot_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     follow()
     sequence, head = tl.program_id(0), tl.program_id(1)
-    row = tl.load(starts + sequence).to(tl.int64)
-    if tl.load(starts + sequence + 1) != row + 1:
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    if (tl.load(stepwise + sequence) == 0) | (start == end):
         return
     i, j = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     inside = (i < KEY_DIM)[:, None] & (j < VALUE_DIM)[None, :]
     place = state + tl.load(slots + sequence).to(tl.int64) * slot_stride
     place += (head * KEY_DIM + i[:, None]) * VALUE_DIM + j[None, :]
     memory = _recall(place, inside, tl.load(fresh + sequence))
-    query = tl.load(q + row * q_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
-    key = tl.load(k + row * k_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
-    value = tl.load(v + row * v_stride + head * VALUE_DIM + j, j < VALUE_DIM, 0.0).to(tl.float32)
-    step = _time_step(tl.load(a + row * a_stride + head), tl.load(dt_bias + head), low, high)
+    for row in range(start.to(tl.int64), end.to(tl.int64)):
+        query = tl.load(q + row * q_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
+        key = tl.load(k + row * k_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
+        value = tl.load(v + row * v_stride + head * VALUE_DIM + j, j < VALUE_DIM, 0.0).to(tl.float32)
+        step = _time_step(tl.load(a + row * a_stride + head), tl.load(dt_bias + head), low, high)
 
-    memory *= tl.exp(tl.load(rate + head) * step)
-    if b is not None:
-        query *= _inverse_norm(query) * KEY_DIM**-0.5
-        key *= _inverse_norm(key)
-        strength = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
-        update = strength * (value - tl.sum(memory * key[:, None], 0))
-    else:
-        update = step * value
-    memory += key[:, None] * update[None, :]
-    result = tl.sum(memory * query[:, None], 0)
-    if skip is not None:
-        result += tl.load(skip + head) * value
+        memory *= tl.exp(tl.load(rate + head) * step)
+        if b is not None:
+            query *= _inverse_norm(query) * KEY_DIM**-0.5
+            key *= _inverse_norm(key)
+            strength = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+            update = strength * (value - tl.sum(memory * key[:, None], 0))
+        else:
+            update = step * value
+        memory = tl.fma(key[:, None], update[None, :], memory)
+        result = tl.sum(memory * query[:, None], 0)
+        if skip is not None:
+            result += tl.load(skip + head) * value
+        tl.store(out + (row * HEADS + head) * VALUE_DIM + j, result, j < VALUE_DIM)
     tl.store(place, memory, writable(inside, trial, sequence))
-    tl.store(out + (row * HEADS + head) * VALUE_DIM + j, result, j < VALUE_DIM)
 
 
 @triton.jit
@@ -100,14 +103,14 @@ def _invert(lower, PRECISION: tl.constexpr):
 
 @kernel("sequences", "rows")
 def _prepare(
-    q, k, a, b, rate, dt_bias, low, high, scores, solvers, factors, starts, sequences, rows,
+    q, k, a, b, rate, dt_bias, low, high, scores, solvers, factors, starts, stepwise, sequences, rows,
     q_stride, k_stride, a_stride, b_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Writes what `_scan` reads: scores and solvers [rows, heads, chunk], and factors [heads, 4, rows]."""
     follow()
-    _, start, first, end = locate(starts, sequences, tl.program_id(0), _CHUNK)
-    if (first >= end) | (end - start == 1):
+    sequence, _, first, end = locate(starts, sequences, tl.program_id(0), _CHUNK)
+    if (first >= end) | (tl.load(stepwise + sequence) != 0):
         return
     head, t, i = tl.program_id(1), tl.arange(0, _CHUNK), tl.arange(0, KEYS)[None, :]
     row = first.to(tl.int64) + t
@@ -144,8 +147,8 @@ def _prepare(
 
 @kernel("sequences", "rows")
 def _scan(
-    q, k, v, skip, scores, solvers, factors, state, out, starts, slots, fresh, trial, sequences, rows,
-    q_stride, k_stride, v_stride, slot_stride,
+    q, k, v, skip, scores, solvers, factors, state, out, starts, slots, fresh, trial, stepwise,
+    sequences, rows, q_stride, k_stride, v_stride, slot_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -156,7 +159,7 @@ def _scan(
     factors += head * 4 * rows
     for sequence in range(tl.program_id(2), sequences, tl.num_programs(2)):
         start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-        if end - start > 1:
+        if (end > start) & (tl.load(stepwise + sequence) == 0):
             slot = state + tl.load(slots + sequence).to(tl.int64) * slot_stride
             within = (head * KEY_DIM + i[:, None]) * VALUE_DIM + j
             memory = _recall(slot + within, inside, tl.load(fresh + sequence))
@@ -185,11 +188,14 @@ def _recur(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None,
     rate: Tensor, dt_bias: Tensor, skip: Tensor | None, limit: tuple[float, float],
     state: Tensor, batch: tuple[Tensor, Tensor, Tensor, Tensor | None], longest: int | None,
+    stepwise: Tensor | None, chunked: bool,
 ) -> Tensor:  # fmt: skip
     (rows, heads, value_dim), (key_heads, key_dim) = v.shape, k.shape[1:]
     if heads % key_heads or state.dtype != torch.float32:
         raise ValueError(f"state must be fp32, and the {key_heads} key heads must divide the {heads} heads")
-    check_batch(state, (heads, key_dim, value_dim), *batch)
+    check_batch(state, (heads, key_dim, value_dim), *batch, stepwise)
+    if stepwise is None:
+        stepwise, chunked = (batch[0].diff() == 1).int(), longest != 1
     q, k = shaped("queries", q, rows, key_heads, key_dim), shaped("keys", k, rows, key_heads, key_dim)
     v, a = shaped("values", v, rows, heads, value_dim), shaped("time steps", a, rows, heads)
     rate, dt_bias = shaped("rate", rate, heads), shaped("dt_bias", dt_bias, heads)
@@ -202,21 +208,21 @@ def _recur(
     sizes = {"HEADS": heads, "SERVED": heads // key_heads, "KEY_DIM": key_dim, "KEYS": block(key_dim)}
     values = min(32, block(value_dim))
     _step[sequences, heads, ceil_div(value_dim, values)](
-        q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, *batch,
+        q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, *batch, stepwise,
         q_stride, k_stride, v_stride, *gate_strides, state.stride(0),
         **sizes, VALUE_DIM=value_dim, VALUES=values,
     )  # fmt: skip
-    if longest == 1:
+    if not chunked:
         return out
 
     scores = k.new_empty(rows, heads, _CHUNK.value)
     prepared = scores, None if b is None else torch.empty_like(scores), state.new_empty(heads, 4, rows)
     _prepare[count_tiles(rows, sequences, _CHUNK.value), heads](
-        q, k, a, b, rate, dt_bias, low, high, *prepared, batch[0], sequences, rows,
+        q, k, a, b, rate, dt_bias, low, high, *prepared, batch[0], stepwise, sequences, rows,
         q_stride, k_stride, *gate_strides, **sizes,
     )  # fmt: skip
     _scan[ceil_div(value_dim, values), heads, min(sequences, _SCANS_AT_ONCE)](
-        q, k, v, skip, *prepared, state, out, *batch, sequences, rows,
+        q, k, v, skip, *prepared, state, out, *batch, stepwise, sequences, rows,
         q_stride, k_stride, v_stride, state.stride(0),
         **sizes, VALUE_DIM=value_dim, VALUES=values, STAGES=2 if block(key_dim) * k.itemsize <= 256 else 1,
     )  # fmt: skip
@@ -226,17 +232,17 @@ def _recur(
 def gated_delta(
     *, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rate: Tensor, dt_bias: Tensor,
     state: Tensor, starts: Tensor, slots: Tensor, fresh: Tensor, longest: int | None = None,
-    trial: Tensor | None = None,
+    trial: Tensor | None = None, stepwise: Tensor | None = None, chunked: bool = True,
 ) -> Tensor:  # fmt: skip
     batch = starts, slots, fresh, trial
-    return _recur(q, k, v, a, b, rate, dt_bias, None, (0, math.inf), state, batch, longest)
+    return _recur(q, k, v, a, b, rate, dt_bias, None, (0, math.inf), state, batch, longest, stepwise, chunked)
 
 
 def mamba2(
     *, x: Tensor, b: Tensor, c: Tensor, dt: Tensor,
     rate: Tensor, dt_bias: Tensor, skip: Tensor, dt_limit: tuple[float, float],
     state: Tensor, starts: Tensor, slots: Tensor, fresh: Tensor, longest: int | None = None,
-    trial: Tensor | None = None,
+    trial: Tensor | None = None, stepwise: Tensor | None = None, chunked: bool = True,
 ) -> Tensor:  # fmt: skip
     batch = starts, slots, fresh, trial
-    return _recur(c, b, x, dt, None, rate, dt_bias, skip, dt_limit, state, batch, longest)
+    return _recur(c, b, x, dt, None, rate, dt_bias, skip, dt_limit, state, batch, longest, stepwise, chunked)

@@ -126,9 +126,10 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float")
 
 
 def step(lengths, params, start=5):
-    """A sequence for each length. With `prompt_logprobs`, every row is scored."""
-    setup, inputs = SeqSetup(params, start, [0] * start), []
+    """A stream for each length of 1, and a prompt for each other. With `prompt_logprobs`, every row is scored."""
+    inputs = []
     for sequence, length in enumerate(lengths):
+        setup = SeqSetup(params, start if length == 1 else start + length, [0] * start)
         scored = [SampleRequest(row, token=0) for row in range(length - 1) if params.prompt_logprobs]
         pages = [0] * -(-(start + length) // 16)
         inputs.append(

@@ -36,10 +36,9 @@ def padded(batch, device, extra=2):
     count, sequences = len(batch.tokens), len(batch.lengths)
     fields = Fields()
     for s, (start, end) in enumerate(pairwise(batch.starts.tolist())):
-        fields.add(
-            s + 1, int(batch.slots[s]), int(batch.lengths[s]) - end + start, batch.tokens[start:end].tolist()
-        )
-    shape = Shape(batch.longest, count + extra, sequences + extra)
+        first, tokens = int(batch.lengths[s]) - end + start, batch.tokens[start:end].tolist()
+        fields.add(s + 1, int(batch.slots[s]), first, tokens, answer=bool(batch.stepwise[s]))
+    shape = Shape(batch.longest, count + extra, sequences + extra, count + extra, True)
     flat = shape.pack(fields)
     tables = torch.cat([torch.zeros_like(batch.page_table[:1]), batch.page_table])
     return shape.view(torch.from_numpy(flat).to(device), tables.to(device), drafts=True)

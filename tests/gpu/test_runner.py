@@ -109,9 +109,11 @@ def test_every_decode_batch_and_short_prefill_has_a_graph_that_wastes_little(mos
     shapes = graph_shapes(most, 8192)
     assert len(shapes) <= 60
     for count in range(1, most + 1):
-        decode = next(shape for shape in shapes if shape.holds(Shape(1, count, count)))
+        decode = next(shape for shape in shapes if shape.holds(Shape(1, count, count, count, False)))
         assert (decode.longest, decode.rows) <= (1, max(count + 7, math.ceil(1.25 * count)))
-        mixed = next(shape for shape in shapes if shape.holds(Shape(700, 699 + count, count)))
+        mixed = next(
+            shape for shape in shapes if shape.holds(Shape(700, 699 + count, count, count - 1, True))
+        )
         assert mixed.rows < 699 + count + 128
 
 

@@ -1,12 +1,16 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Causal attention that reads the pages in place, once for all the query heads that share a KV head.
 
-A sequence with several rows goes to `_prefill`. One with a single row would keep too few multiprocessors
-busy there, so `_decode` splits its context among programs and `_merge` joins their results.
+A prompt's rows go to `_prefill`, which takes the keys in blocks that start at position 0, so that a row's bits
+do not depend on where its chunk begins.
+
+An answer's rows would keep too few multiprocessors busy there. Each one's context is cut into splits, by that
+row's own length alone: `_plan` lists the splits, `_decode` computes them, and `_merge` joins their results.
+Neighbouring rows of one sequence, such as drafts, have the same splits, and share the reading of them.
 """
 
-import functools
 import math
+from typing import Any
 
 import torch
 import triton
@@ -14,12 +18,14 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
-from disagg.kernels.triton.weights import widen_fp8
-from linear_attn.triton.parts import INTERPRETED, block, ceil_div, count_tiles, dot, follow, kernel, locate
+from disagg.kernels.triton.fp8 import widen_fp8
+from disagg.kernels.triton.tiles import Card
+from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, kernel, locate
 
-_MOST_SPLITS = tl.constexpr(128)  # of one context
-_LEAST_KEYS = tl.constexpr(64)  # of a split, which has a multiple of this
-_PROGRAMS = 1024  # that the batch's keys are divided among, beside one for each sequence and KV head
+_MAX_SPLITS = tl.constexpr(64)  # of one context
+_SPLIT_KEYS = tl.constexpr(128)  # a split has a multiple of this many keys
+_SLAB = 256  # the rows whose splits are computed in one launch, which bounds the memory of their results
+_PROGRAMS_EACH = 8  # of `_decode`, for each multiprocessor. They take the splits in turn
 
 
 @triton.jit
@@ -42,20 +48,20 @@ def _attend(
         held = position < last if MASKED else tl.full((KEYS,), 1, tl.int1)
         page = tl.load(pages + position // PAGE * table_stride, held, 0).to(tl.int64)
         place = cache + (page * page_stride + position % PAGE * DIM)[:, None] + d
-        scores = dot(query, tl.trans(_cached(place, held[:, None] & (d < DIM), query.dtype))) * scale
+        scores = dot(query, tl.trans(_cached(place, held[:, None] & (d < DIM), query.dtype)))
         if MASKED:
             scores = tl.where(position[None, :] <= own, scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        higher = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, shrink = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
         values = _cached(place + PAGE * DIM, held[:, None] & (d < DIM), query.dtype)
         result = dot(weights.to(values.dtype), values, result * shrink[:, None])
-        top, total = higher, total * shrink + tl.sum(weights, 1)
+        top, total = higher, tl.fma(total, shrink, tl.sum(weights, 1))
     return top, total, result
 
 
 @kernel("sequences", "sequence_stride", "table_stride")
 def _prefill(
-    q, gate, out, cache, table, starts, lengths, sequences, scale,
+    q, gate, out, cache, table, starts, lengths, stepwise, sequences, scale,
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -66,8 +72,8 @@ def _prefill(
     # A sequence's last tiles have the most keys to read, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // (HEADS // GROUP), program % (HEADS // GROUP)
-    sequence, start, first, end = locate(starts, sequences, tile, TOKENS)
-    if (first >= end) | (end - start == 1):
+    sequence, _, first, end = locate(starts, sequences, tile, TOKENS)
+    if (first >= end) | (tl.load(stepwise + sequence) != 0):
         return
     pair, d = tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
     row, column = first + pair // GROUP, (kv_head * GROUP + pair % GROUP) * DIM + d
@@ -98,138 +104,183 @@ def _prefill(
 
 
 @triton.jit
-def _decoding(starts, lengths, sequences, base):
-    """Some sequences' numbers and contexts. That of one that does not have a single row counts as 0."""
-    number = base + tl.arange(0, 256)
-    inside = number < sequences
-    single = tl.load(starts + number + 1, inside, 0) == tl.load(starts + number, inside, 0) + 1
-    return number, tl.load(lengths + number, inside & single, 0)
+def _split_keys(position):
+    """The keys in each split of the context of the row at this position."""
+    return (position // (_MAX_SPLITS * _SPLIT_KEYS) + 1) * _SPLIT_KEYS
 
 
 @triton.jit
-def _span(length, even):
-    """The keys in each split of a context."""
-    return tl.cdiv(tl.maximum(even, tl.cdiv(length, _MOST_SPLITS)), _LEAST_KEYS) * _LEAST_KEYS
+def _count_splits(position):
+    return position // _split_keys(position) + 1
 
 
-@triton.jit
-def _find_split(starts, lengths, sequences, shares, split):
-    """A split's sequence or -1, that sequence's first split, and an even share of the batch's keys.
+@kernel("base", "stop")
+def _plan(
+    items, positions, sequences, starts, stepwise, base, stop, TOKENS: tl.constexpr, ROWS: tl.constexpr
+):
+    """Write the number of items, and then each as row * _MAX_SPLITS + split, for the rows from base to stop.
 
-    Each context gets splits in proportion to its length, so the host need not know any length.
+    An item also serves the sequence's next rows, up to a position that is a multiple of TOKENS.
     """
-    keys = 0
-    for base in range(0, sequences, 256):
-        keys += tl.sum(_decoding(starts, lengths, sequences, base)[1])
-    even, sequence, first, before = keys // shares + 1, -1, 0, 0
-    for base in range(0, sequences, 256):
-        number, length = _decoding(starts, lengths, sequences, base)
-        count = tl.cdiv(length, _span(length, even))
-        begins = before + tl.cumsum(count, 0) - count
-        own = (begins <= split) & (split < begins + count)
-        sequence += tl.sum(tl.where(own, number + 1, 0))
-        first += tl.sum(tl.where(own, begins, 0))
-        before += tl.sum(count)
-    return sequence, first, even
+    follow()
+    count, split = 0, tl.arange(0, _MAX_SPLITS)[None, :]
+    for first in range(base, stop, ROWS):
+        row = first + tl.arange(0, ROWS)
+        position, sequence = tl.load(positions + row, row < stop, -1), tl.load(sequences + row, row < stop, 0)
+        leads = (position % TOKENS == 0) | (row == tl.load(starts + sequence)) | (row == base)
+        splits = tl.where(
+            leads & (position >= 0) & (tl.load(stepwise + sequence) != 0), _count_splits(position), 0
+        )
+        place = items + 1 + count + tl.cumsum(splits, 0) - splits
+        tl.store(place[:, None] + split, row[:, None] * _MAX_SPLITS + split, split < splits[:, None])
+        count += tl.sum(splits)
+    tl.store(items, count)
 
 
-@kernel("sequences", "shares", "sequence_stride", "table_stride")
+@kernel("base", "stop", "room", "sequence_stride", "table_stride")
 def _decode(
-    q, parts, log_totals, splits, cache, table, starts, lengths, sequences, shares, scale,
+    q, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop, room, scale,
     q_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Writes parts [splits, heads, dim], their log weights, and each sequence's range of splits."""
+    """Write parts [rows, room for splits, heads, dim] and their log weights.
+
+    A tile's rows are pairs of a token and a query head, in places that follow from the token's position.
+    """
     follow()
-    split, kv_head = tl.program_id(0), tl.program_id(1)
-    sequence, first, even = _find_split(starts, lengths, sequences, shares, split)
-    if sequence < 0:
-        return
-    row, length = tl.load(starts + sequence), tl.load(lengths + sequence)
-    span = _span(length, even)
-    if (split == first) & (kv_head == 0):
-        tl.store(splits + 2 * sequence, first)
-        tl.store(splits + 2 * sequence + 1, tl.cdiv(length, span))
-    member, d = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
-    head, live = kv_head * GROUP + member, (member < GROUP)[:, None] & (d < DIM)
-    query = tl.load(q + row.to(tl.int64) * q_stride + head[:, None] * DIM + d, live, 0.0)
-    begin = (split - first) * span
-    last = tl.minimum(begin + span, length)
-    top, total, result = _attend(
-        query, tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32),
-        tl.full((ROWS, DIMS), 0, tl.float32), last - 1, begin, last,
-        cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
-        table_stride, page_stride, scale, DIM, PAGE, KEYS, True,
-    )  # fmt: skip
-    part = split * HEADS + head
-    tl.store(parts + part[:, None] * DIM + d, result / total[:, None], live)
-    tl.store(log_totals + part, top + tl.log2(total), member < GROUP)
+    kv_head, d = tl.program_id(0), tl.arange(0, DIMS)[None, :]
+    token, member = tl.arange(0, ROWS) // (ROWS // TOKENS), tl.arange(0, ROWS) % (ROWS // TOKENS)
+    head = kv_head * GROUP + member
+    for number in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
+        item = tl.load(items + 1 + number)
+        first, split = item // _MAX_SPLITS, item % _MAX_SPLITS
+        position, sequence = tl.load(positions + first), tl.load(sequences + first)
+        end = tl.minimum(tl.minimum(tl.load(starts + sequence + 1), stop), first + TOKENS - position % TOKENS)
+        row = first - position % TOKENS + token
+        used = (row >= first) & (row < end) & (member < GROUP)
+        live = used[:, None] & (d < DIM)
+        query = tl.load(q + (row.to(tl.int64) * q_stride + head * DIM)[:, None] + d, live, 0.0)
+        begin = split * _split_keys(position)
+        last = tl.minimum(begin + _split_keys(position), position + end - first)
+        top, total, result = _attend(
+            query, tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32),
+            tl.full((ROWS, DIMS), 0, tl.float32), (position + row - first)[:, None], begin, last,
+            cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
+            table_stride, page_stride, scale, DIM, PAGE, KEYS, True,
+        )  # fmt: skip
+        part = ((row - base) * room + split) * HEADS + head
+        tl.store(parts + part[:, None] * DIM + d, result / total[:, None], live)
+        tl.store(log_totals + part, top + tl.log2(total), used)
 
 
-@kernel()
+@kernel("base", "room")
 def _merge(
-    parts, log_totals, splits, gate, out, starts, gate_stride,
+    parts, log_totals, gate, out, positions, sequences, stepwise, base, room, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     follow()
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    row = tl.load(starts + sequence).to(tl.int64)
-    if tl.load(starts + sequence + 1) != row + 1:
+    row, head = base + tl.program_id(0).to(tl.int64), tl.program_id(1)
+    position = tl.load(positions + row)
+    if (position < 0) | (tl.load(stepwise + tl.load(sequences + row)) == 0):
         return
-    first, used = tl.load(splits + 2 * sequence), tl.load(splits + 2 * sequence + 1)
-    every, d = tl.arange(0, _MOST_SPLITS), tl.arange(0, DIMS)
+    first, used = tl.program_id(0) * room, _count_splits(position)
+    every, d = tl.arange(0, _MAX_SPLITS), tl.arange(0, DIMS)
     logs = tl.load(log_totals + (first + every) * HEADS + head, every < used, -float("inf"))
     top = tl.max(logs)
     sums = tl.full((16, DIMS), 0, tl.float32)
-    for base in range(0, used, 16):
-        split = base + tl.arange(0, 16)[:, None]
+    for done in range(0, used, 16):
+        split = done + tl.arange(0, 16)[:, None]
         part = (first + split) * HEADS + head
         weight = tl.exp2(tl.load(log_totals + part, split < used, -float("inf")) - top)
-        sums += weight * tl.load(parts + part * DIM + d, (split < used) & (d < DIM), 0.0)
+        sums = tl.fma(weight, tl.load(parts + part * DIM + d, (split < used) & (d < DIM), 0.0), sums)
     result = tl.sum(sums, 0) / tl.sum(tl.exp2(logs - top))
     if gate is not None:
         result *= tl.sigmoid(tl.load(gate + row * gate_stride + head * DIM + d, d < DIM, 0.0).to(tl.float32))
     tl.store(out + (row * HEADS + head) * DIM + d, result, d < DIM)
 
 
-@functools.cache
-def _prefill_tile(head_bytes: int) -> dict[str, int]:
-    """Hopper has the shared memory for larger tiles than the cards before and beside it."""
-    hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
-    if hopper and head_bytes <= 512:
-        return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
-    if head_bytes <= 256:
-        return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
-    return {"ROWS": 64 if head_bytes <= 512 else 32, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+class Attention:
+    """Launches the kernels. It keeps the latest batch's lists of splits, which serve all its layers."""
 
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._batch: Batch | None = None
+        self._items: dict[tuple[int, int], Tensor] = {}  # by a slab's first row, and the tokens of a tile
 
-def _decode_tile(head_bytes: int) -> dict[str, int]:
-    return {"KEYS": 64 if head_bytes <= 256 else 32}
+    def __call__(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
+    ) -> Tensor:
+        if batch is not self._batch:
+            self._batch, self._items = batch, {}
+        out = q.new_empty(len(q), spec.heads * spec.head_dim)
+        for base in range(0, batch.stepwise_rows, _SLAB):
+            self._answers(
+                out, q, spec, cache, batch, gate, range(base, min(base + _SLAB, batch.stepwise_rows))
+            )
+        if batch.chunked:
+            self._prompts(out, q, spec, cache, batch, gate)
+        return out
 
+    def _answers(
+        self,
+        out: Tensor,
+        q: Tensor,
+        spec: AttentionSpec,
+        cache: Tensor,
+        batch: Batch,
+        gate: Tensor | None,
+        rows: range,
+    ) -> None:
+        group, sizes = spec.heads // spec.kv_heads, _sizes(spec)
+        tokens = block(group) // block(group, 1)
+        room = min(_MAX_SPLITS.value, ceil_div(batch.page_table.shape[1] * spec.page_size, _SPLIT_KEYS.value))
+        places = batch.positions, batch.sequences
+        if (items := self._items.get((rows.start, tokens))) is None:
+            items = self._items[rows.start, tokens] = batch.starts.new_empty(
+                1 + len(rows) * _MAX_SPLITS.value
+            )
+            _plan[(1,)](
+                items, *places, batch.starts, batch.stepwise, rows.start, rows.stop, TOKENS=tokens, ROWS=32
+            )
 
-def attention(q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None) -> Tensor:
-    rows, sequences, group = q.shape[0], batch.lengths.shape[0], spec.heads // spec.kv_heads
-    out, dims = q.new_empty(rows, spec.heads * spec.head_dim), block(spec.head_dim)
-    scale, gate_stride = spec.scale * math.log2(math.e), 0 if gate is None else gate.stride(0)
-    sizes = {"HEADS": spec.heads, "DIM": spec.head_dim, "DIMS": dims}
-    pages = cache, batch.page_table, batch.starts, batch.lengths
-    strides = cache.stride()[:2] + batch.page_table.stride()
-
-    shares, longest = ceil_div(_PROGRAMS, spec.kv_heads), batch.page_table.shape[1] * spec.page_size
-    most = min(sequences + shares, sequences * min(_MOST_SPLITS.value, ceil_div(longest, _LEAST_KEYS.value)))
-    parts = q.new_empty(most, spec.heads, spec.head_dim, dtype=torch.float32)
-    results = parts, parts.new_empty(most, spec.heads), batch.starts.new_empty(sequences, 2)
-    _decode[most, spec.kv_heads](
-        q, *results, *pages, sequences, shares, scale, q.stride(0), *strides,
-        **sizes, GROUP=group, PAGE=spec.page_size, ROWS=block(group), **_decode_tile(dims * q.itemsize),
-    )  # fmt: skip
-    _merge[sequences, spec.heads](*results, gate, out, batch.starts, gate_stride, **sizes)
-    if batch.longest > 1:
-        tile = _prefill_tile(dims * q.itemsize)
-        tile = tile | {"ROWS": block(2 * group, tile["ROWS"])}
-        _prefill[(count_tiles(rows, sequences, tile["ROWS"] // group) * spec.kv_heads,)](
-            q, gate, out, *pages, sequences, scale, q.stride(0), gate_stride, *strides,
-            **sizes, GROUP=group, PAGE=spec.page_size, **tile,
+        parts = q.new_empty(len(rows), room, spec.heads, spec.head_dim, dtype=torch.float32)
+        results = parts, parts.new_empty(len(rows), room, spec.heads)
+        programs = min(len(rows) * room, ceil_div(_PROGRAMS_EACH * self._card.multiprocessors, spec.kv_heads))
+        _decode[spec.kv_heads, programs](
+            q, *results, items, cache, batch.page_table, *places, batch.starts, rows.start, rows.stop, room,
+            spec.scale * math.log2(math.e), q.stride(0), *cache.stride()[:2], *batch.page_table.stride(),
+            **sizes, GROUP=group, PAGE=spec.page_size, TOKENS=tokens, ROWS=block(group),
+            KEYS=64 if sizes["DIMS"] * q.itemsize <= 256 else 32,
         )  # fmt: skip
-    return out
+        _merge[len(rows), spec.heads](
+            *results, gate, out, *places, batch.stepwise, rows.start, room, _stride(gate), **sizes
+        )
+
+    def _prompts(
+        self, out: Tensor, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
+    ) -> None:
+        sequences, group, sizes = len(batch.lengths), spec.heads // spec.kv_heads, _sizes(spec)
+        tile = self._prefill_tile(sizes["DIMS"] * q.itemsize)
+        tile["ROWS"] = block(2 * group, tile["ROWS"])
+        _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // group) * spec.kv_heads,)](
+            q, gate, out, cache, batch.page_table, batch.starts, batch.lengths, batch.stepwise, sequences,
+            spec.scale * math.log2(math.e), q.stride(0), _stride(gate), *cache.stride()[:2],
+            *batch.page_table.stride(), **sizes, GROUP=group, PAGE=spec.page_size, **tile,
+        )  # fmt: skip
+
+    def _prefill_tile(self, head_bytes: int) -> dict[str, int]:
+        """Hopper has the shared memory for larger tiles. KEYS decides the rounding, so it is never tuned."""
+        if self._card.architecture == 90 and head_bytes <= 512:
+            return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+        if head_bytes <= 256:
+            return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
+        return {"ROWS": 64 if head_bytes <= 512 else 32, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+
+
+def _sizes(spec: AttentionSpec) -> dict[str, Any]:
+    return {"HEADS": spec.heads, "DIM": spec.head_dim, "DIMS": block(spec.head_dim)}
+
+
+def _stride(gate: Tensor | None) -> int:
+    return 0 if gate is None else gate.stride(0)

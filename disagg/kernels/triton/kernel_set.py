@@ -1,11 +1,11 @@
-"""The kernel interface on Triton and cuBLAS. No call waits for the device, so a graph can hold any."""
+"""The kernel interface on Triton. No call waits for the device, so a graph can hold any."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
-from torch.nn import functional
 
 import linear_attn.triton as recurrent
 from disagg.errors import DisaggError
@@ -20,23 +20,22 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.torch_set import split_heads
 from disagg.kernels.traits import TRAITS
-from disagg.kernels.triton import matmul, routing
-from disagg.kernels.triton.attention import attention
+from disagg.kernels.triton import routing
+from disagg.kernels.triton.attention import Attention
+from disagg.kernels.triton.fp8 import as_bytes
 from disagg.kernels.triton.norm import normalize, ordered_sum
+from disagg.kernels.triton.product import Choices, arrange, product
 from disagg.kernels.triton.rope import rope_store
-from disagg.kernels.triton.weights import Matrix, as_bytes, stored
-from disagg.kernels.weight import MIDDLE, Weight
+from disagg.kernels.triton.tiles import Card, Tiles
+from disagg.kernels.triton.weights import Matrix, pack, table_rows
+from disagg.kernels.weight import Weight
 from linear_attn.triton.parts import INTERPRETED
 
 Experts = tuple[Matrix, Matrix]  # up and down, each a stack of all the experts'
 
 
 class TritonKernels:
-    """Activations are in `dtype`, and sums in fp32.
-
-    A single row skips cuBLAS: its step is bound by launches as much as by memory, and our kernel has the
-    activation and the residual sum built in.
-    """
+    """Activations are in `dtype`, and sums in fp32. A row's bits do not depend on the other rows."""
 
     name = "triton"
     traits = TRAITS[name]
@@ -49,7 +48,16 @@ class TritonKernels:
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             raise DisaggError("the triton kernels need compute capability 8.0 or later; try --kernels torch")
         self.dtype, self.device = dtype, device
+        self.card = Card.of(device)
+        self.isa = (
+            "Triton's interpreter"
+            if INTERPRETED
+            else f"sm_{self.card.architecture} under Triton {triton.__version__}"
+        )
+        self.tiles = Tiles(self.card, dtype)
+        self.forms: dict[str, Matrix] = {}  # one matrix of each form that has been loaded
         self.weight_bytes = 0
+        self._attention = Attention(self.card)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         torch.set_num_threads(1)  # the host only launches
@@ -62,23 +70,53 @@ class TritonKernels:
         *,
         fp32: bool = False,
     ) -> Matrix:
-        weight = Weight(Weight.of(weight).values()) if fp32 else Weight.of(weight)
-        dtype = torch.float32 if fp32 else self.dtype
-        dtypes = dtype if weight.kind == "float" else None, None, None, None, dtype, None
-        tensors: Any = map(self._copy, (*stored(weight), bias, weight.order), dtypes)
-        return Matrix(*tensors, activation, weight.kind, weight.group)  # type: ignore[call-arg]
+        if fp32:
+            return self._load(Weight(Weight.of(weight).values()), bias, activation, torch.float32)
+        return self._load(Weight.of(weight), bias, activation, self.dtype)
 
     def side_by_side(self, matrices: list[Matrix]) -> list[Matrix]:
         return matrices
 
     def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> Experts:
-        return self._stack(up, activation), self._stack(down, None)
+        ups, downs = (Weight.stack([*map(Weight.of, weights)]) for weights in (up, down))
+        return self._load(ups, None, activation, self.dtype, len(up)), self._load(
+            downs, None, None, self.dtype, len(up)
+        )
 
-    def _stack(self, weights: ExpertWeights, activation: Activation | None) -> Matrix:
-        whole = self.matrix(Weight.stack([*map(Weight.of, weights)]), None, activation)
-        return whole._replace(weight=whole.weight.unflatten(0, (len(weights), -1)))
+    def _load(
+        self,
+        weight: Weight,
+        bias: Tensor | None,
+        activation: Activation | None,
+        dtype: torch.dtype,
+        experts: int = 1,
+    ) -> Matrix:
+        codes, terms, group = pack(weight, dtype, fp8_cores=self.card.fp8_cores)
+        plain = weight.kind == "float"
+        words = [
+            f"{experts} x" if experts > 1 else "",
+            f"{weight.outputs // experts} x {weight.inputs}",
+            "" if plain else f"{weight.kind}/{group} by",
+            str(dtype).removeprefix("torch."),
+            activation,
+        ]
+        matrix = Matrix(
+            weight=self._copy(codes, dtype if plain else None),
+            terms=self._copy(terms),
+            bias=self._copy(bias, dtype),
+            order=self._copy(weight.order),
+            activation=activation,
+            kind=weight.kind,
+            group=group,
+            has_zeros=weight.zeros is not None,
+            inputs=weight.inputs,
+            experts=experts,
+            form=" ".join(filter(None, words)),
+        )
+        self.forms[matrix.form] = matrix
+        return matrix
 
-    def _copy(self, tensor: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    def _copy(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:
         if tensor is None:
             return None
         copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device).copy_(tensor)
@@ -86,11 +124,7 @@ class TritonKernels:
         return copy
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        rows = table.weight.index_select(0, tokens).float()
-        if table.scales is None or table.factors is None:
-            return rows
-        scales = table.scales.index_select(0, tokens) * table.factors.index_select(0, tokens)[:, None]
-        return (rows - MIDDLE["int8"]) * scales.repeat_interleave(table.group, 1)[:, : rows.shape[1]]
+        return table_rows(table, tokens, self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(x, None, weight, x.shape[1], eps, False, self.dtype)
@@ -104,25 +138,23 @@ class TritonKernels:
     def linear(self, x: Tensor, matrix: Matrix | list[Matrix]) -> Tensor:
         if isinstance(matrix, list):
             return torch.cat([self.linear(x, each) for each in matrix], dim=1)
-        if x.shape[0] == 1 or matrix.kind != "float":
-            return _own_product(x, matrix, x.dtype)
-        y = functional.linear(x, matrix.weight, matrix.bias)
-        return matmul.activate(y, matrix.activation, matrix.outputs) if matrix.activation else y
+        return self._multiply(x.new_empty(len(x), matrix.outputs), x, matrix)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if x.shape[0] == 1 or matrix.kind != "float":
-            return _own_product(x, matrix, torch.float32)
-        if x.is_cpu or matrix.weight.dtype == torch.float32:
-            y = torch.mm(x.float(), matrix.weight.float().T)
-        else:
-            y = torch.mm(x, matrix.weight.T, out_dtype=torch.float32)  # which only CUDA has
-        return y if matrix.bias is None else y.add_(matrix.bias)
+        return self._multiply(x.new_empty(len(x), matrix.outputs, dtype=torch.float32), x, matrix)
 
     def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float = 1.0) -> None:
-        if x.shape[0] == 1:
-            matmul.vector_product(residual, x, matrix, scale=float(scale))
-        else:
-            routing.add_weighted(residual, self.linear(x, matrix), None, scale)
+        self._multiply(residual, x, matrix, scale=float(scale))
+
+    def _multiply(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        choices: Choices | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        return product(out, x, matrix, self.tiles.choose(matrix, len(out)), choices, scale)
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         return rope_store(qkv, spec, as_bytes(cache), batch)
@@ -130,7 +162,7 @@ class TritonKernels:
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
-        return attention(q, spec, as_bytes(cache), batch, gate)
+        return self._attention(q, spec, as_bytes(cache), batch, gate)
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
@@ -143,7 +175,7 @@ class TritonKernels:
         keys = spec.key_heads, spec.key_dim
         q, k, v = split_heads(qkv, keys, keys, (spec.value_heads, spec.value_dim))
         return recurrent.gated_delta(
-            q=q, k=k, v=v, a=a, b=b, rate=spec.rate, dt_bias=spec.dt_bias, state=state, **_sequences(batch)
+            q=q, k=k, v=v, a=a, b=b, rate=spec.rate, dt_bias=spec.dt_bias, state=state, **_forms(batch)
         ).flatten(1)
 
     def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
@@ -151,7 +183,7 @@ class TritonKernels:
         x, b, c = split_heads(xbc, (spec.heads, spec.head_dim), groups, groups)
         return recurrent.mamba2(
             x=x, b=b, c=c, dt=dt, rate=spec.rate, dt_bias=spec.dt_bias, skip=spec.skip,
-            dt_limit=spec.dt_limit, state=state, **_sequences(batch),
+            dt_limit=spec.dt_limit, state=state, **_forms(batch),
         ).flatten(1)  # fmt: skip
 
     def gated_norm(
@@ -165,27 +197,19 @@ class TritonKernels:
     def experts_add(
         self, residual: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, scale: float = 1.0
     ) -> None:
-        pairs, count = ids.numel(), experts[0].weight.shape[0]
-        # Sorting pays once tokens begin to share experts.
-        groups = matmul.group_by_expert(ids, count) if x.shape[0] > 1 and 4 * pairs > count else None
+        choices = arrange(ids, experts[0].experts)
         for matrix in experts:
-            out = x.new_empty(pairs, matrix.outputs)
-            if groups:
-                x = matmul.grouped_product(out, x, matrix, groups)
-            else:
-                x = matmul.vector_product(out, x, matrix, ids)
+            x = self._multiply(x.new_empty(ids.numel(), matrix.outputs), x, matrix, choices)
         routing.add_weighted(residual, x, weights, scale)
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
         routing.add_weighted(residual, x, gate, 1.0, sigmoid=True)
 
 
-def _own_product(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
-    return (
-        matmul.vector_product(out, x, matrix) if len(x) == 1 else matmul.grouped_product(out, x, matrix, None)
-    )
-
-
 def _sequences(batch: Batch) -> dict[str, Any]:
     return {name: getattr(batch, name) for name in ("starts", "slots", "fresh", "trial", "longest")}
+
+
+def _forms(batch: Batch) -> dict[str, Any]:
+    """The arguments of a recurrence, which also say which form each sequence takes."""
+    return _sequences(batch) | {"stepwise": batch.stepwise, "chunked": batch.chunked}

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
-from disagg.kernels.triton.weights import narrow_to_fp8
+from disagg.kernels.triton.fp8 import narrow_to_fp8
 from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 

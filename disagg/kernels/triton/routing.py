@@ -83,19 +83,18 @@ def _add_weighted(
     row, total = item // WIDTH, tl.full((ITEMS,), 0, tl.float32)
     for term in tl.static_range(TERMS):
         y = tl.load(x + (row * TERMS + term) * x_stride + item % WIDTH, row < rows).to(tl.float32)
-        if weights is not None:
-            weight = tl.load(weights + row * weight_stride + term, row < rows)
-            y *= tl.sigmoid(weight) if SIGMOID else weight
-        total += y
-    tl.store(residual + item, tl.load(residual + item, row < rows) + scale * total, row < rows)
+        weight = tl.load(weights + row * weight_stride + term, row < rows)
+        total = tl.fma(y, tl.sigmoid(weight) if SIGMOID else weight, total)
+    before = tl.load(residual + item, row < rows).to(tl.float32)
+    tl.store(residual + item, tl.fma(total, scale, before), row < rows)
 
 
 def add_weighted(
-    residual: Tensor, x: Tensor, weights: Tensor | None, scale: float, *, sigmoid: bool = False
+    residual: Tensor, x: Tensor, weights: Tensor, scale: float, *, sigmoid: bool = False
 ) -> None:
     """residual += scale * (each row's k rows of x [rows * k, width], times weights [rows, k])."""
     rows, width = residual.shape
     _add_weighted[(ceil_div(rows * width, 1024),)](
-        residual, x, weights, rows, float(scale), x.stride(0), 0 if weights is None else weights.stride(0),
+        residual, x, weights, rows, float(scale), x.stride(0), weights.stride(0),
         WIDTH=width, TERMS=x.shape[0] // rows, SIGMOID=sigmoid, ITEMS=1024,
     )  # fmt: skip

@@ -1,7 +1,16 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Matrices on the device, where quantized ones stay packed, and the narrow numbers that kernels widen."""
+"""Matrices on the device, where quantized ones stay packed, and how a kernel widens them.
 
-from typing import Any, NamedTuple
+A quantized row is padded to whole strips of 128 inputs, and a strip is four pieces of 32. Word j of a strip's
+16-bit words holds code j of several pieces: of all four, or of two if codes have eight bits. So a shift and a
+mask give a whole piece, two elements to an instruction, and no element needs an index of its own.
+
+A strip's terms are the scales of its groups and then their zero points, in the activations' dtype. They are
+loaded as 32-bit words, which is the least that a card can fetch ahead of the loop that needs it.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,87 +19,191 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import Activation
-from disagg.kernels.weight import Kind, Weight
+from disagg.kernels.weight import MIDDLE, Kind, Weight
+from linear_attn.triton.parts import INTERPRETED
+
+STRIP = tl.constexpr(128)
+PIECE = tl.constexpr(32)
 
 
 class Matrix(NamedTuple):
-    """Experts' rows follow each other, and their `weight` has a first dimension for them."""
+    """For "swiglu", the rows of the gate lie above those of the up projection. Experts follow each other."""
 
-    weight: Tensor  # [rows, inputs] floats or bytes. Four-bit codes are two a byte, the first in the low half
-    scales: Tensor | None  # fp16 [rows, groups]
-    factors: Tensor | None  # [rows]
-    zeros: Tensor | None  # [rows, groups]
+    weight: Tensor  # [rows, inputs] floats; or int16 words of codes; or e4m3, for the FP8 tensor cores
+    terms: Tensor | None  # int32 [strips, words, rows]; beside e4m3, the strips' scales in fp32
     bias: Tensor | None
-    order: Tensor | None
+    order: Tensor | None  # the input that each column takes
     activation: Activation | None
     kind: Kind
-    group: int
+    group: int  # the inputs that share a scale: a divisor of a strip
+    has_zeros: bool
+    inputs: int
+    experts: int
+    form: str  # says all that decides which tile is fastest, such as "4096 x 1024 bfloat16 swiglu"
+
+    @property
+    def rows(self) -> int:
+        """The rows of one expert, or of a dense matrix."""
+        return len(self.weight) // self.experts
 
     @property
     def outputs(self) -> int:
         """The width of a result, after the activation."""
-        return self.weight.shape[-2] // (2 if self.activation == "swiglu" else 1)
+        return self.rows // (2 if self.activation == "swiglu" else 1)
 
     @property
-    def constants(self) -> dict[str, Any]:
-        return {"ACTIVATION": self.activation, "KIND": self.kind, "GROUP": self.group or 1}
+    def takes_fp8(self) -> bool:
+        """Whether its products round their inputs to e4m3, for the FP8 tensor cores."""
+        return self.weight.dtype == torch.float8_e4m3fn
 
 
-def stored(weight: Weight) -> tuple[Tensor | None, ...]:
-    """The first four tensors of a `Matrix`."""
-    if weight.kind == "float":
-        return weight.codes, None, None, None
-    codes = weight.codes
+def pack(weight: Weight, dtype: torch.dtype, *, fp8_cores: bool) -> tuple[Tensor, Tensor | None, int]:
+    """Return a `Matrix`'s weight, terms and group. A group that does not divide a strip becomes several."""
+    strip = STRIP.value
+    if weight.scales is None:
+        return weight.codes, None, strip
+    group = strip if weight.group >= weight.inputs else math.gcd(weight.group, strip)
+    codes = F.pad(weight.codes, (0, -weight.inputs % strip))
+    firsts = torch.arange(0, codes.shape[1], group, device=codes.device)
+    sources = (firsts.clamp(max=weight.inputs - 1) // weight.group).view(-1, strip // group)
+    terms = weight.scales[:, sources]  # [rows, strips, groups of a strip]
+    if weight.kind == "fp8" and fp8_cores and group == strip:
+        return codes.view(torch.float8_e4m3fn), terms.permute(1, 2, 0), group
+    if weight.zeros is not None:
+        terms = torch.cat([terms, weight.zeros[:, sources].float() - MIDDLE[weight.kind]], 2)
+    terms = F.pad(terms, (0, terms.shape[2] * dtype.itemsize % 4 // 2)).to(dtype).contiguous()
     if weight.bits == 4:
-        codes = F.pad(codes, (0, weight.inputs % 2))
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes, *weight.half_scales(), weight.zeros
+        low, high = codes.unflatten(1, (-1, 2, PIECE.value)).unbind(2)
+        codes = (low | high << 4).flatten(1)
+    words = torch.stack(codes.unflatten(1, (-1, 2, PIECE.value)).unbind(2), 3).flatten(1).view(torch.int16)
+    return words, terms.view(torch.int32).permute(1, 2, 0), group
 
 
-def as_bytes(cache: Tensor) -> Tensor:
-    """Triton has e4m3 only on cards after the A100."""
-    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
+def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return some rows, in fp32, of a matrix of floats or of symmetric int8 codes."""
+    rows = table.weight.index_select(0, tokens)
+    if table.terms is None:
+        return rows.float()
+    codes = rows.view(torch.uint8).unflatten(1, (-1, PIECE.value, 2)).mT.flatten(1)
+    terms = table.terms.index_select(2, tokens).permute(2, 0, 1).flatten().view(dtype)
+    scales = terms.view(len(tokens), len(table.terms), -1)[:, :, : STRIP.value // table.group].flatten(1)
+    values = (codes.float() - MIDDLE["int8"]) * scales.repeat_interleave(table.group, 1)
+    return values[:, : table.inputs].contiguous()
 
 
-@triton.jit
-def widen_fp8(codes):
-    bits = codes.to(tl.uint16)
-    return ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(
-        tl.float32
-    ) * 256
-
-
-@triton.jit
-def narrow_to_fp8(x):
-    """As in the native kernels' fp8.h."""
-    size = tl.where(tl.abs(x) < 448.0, tl.abs(x), 448.0)
-    bits, small = size.to(tl.int32, bitcast=True), (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-    return (tl.where(size < 1 / 64, small, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.uint8)
+@triton.constexpr_function
+def _format(dtype):
+    """A float dtype's number of fraction bits, the bias of its exponent, and the integers of its size."""
+    return dtype.fp_mantissa_width, dtype.exponent_bias, tl.uint32 if dtype == tl.float32 else tl.uint16
 
 
 @triton.jit
-def load_weights(
-    weight, scales, factors, zeros, row, column, live,
-    KIND: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """A tile's values. `row` is int64, and counts through all the experts."""
-    if KIND == "float":
-        values = tl.load(weight + row * INPUTS + column, live, 0.0)
-    else:
-        if KIND == "int4" or KIND == "fp4":
-            codes = tl.load(weight + row * ((INPUTS + 1) // 2) + column // 2, live, 0).to(tl.int32)
-            codes = codes >> column % 2 * 4 & 15
-        else:
-            codes = tl.load(weight + row * INPUTS + column, live, 0).to(tl.int32)
-        group = row * ((INPUTS + GROUP - 1) // GROUP) + column // GROUP
-        if KIND == "fp8":
-            values = widen_fp8(codes)
-        elif KIND == "fp4":  # its bits are those of an e4m3 number 64 times smaller
-            values = widen_fp8((codes & 7) << 2 | (codes & 8) << 4) * 64
-        elif zeros is not None:
-            values = (codes - tl.load(zeros + group, live, 0).to(tl.int32)).to(tl.float32)
-        else:
-            values = (codes - (128 if KIND == "int8" else 8)).to(tl.float32)
-        values *= tl.load(scales + group, live, 0.0).to(tl.float32) * tl.load(factors + row)
+def _from_bits(bits, DTYPE: tl.constexpr):
+    return bits.to(_format(DTYPE)[2]).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _constant(words, VALUE: tl.constexpr, DTYPE: tl.constexpr):
+    """Return a value for each word.
+
+    The compiler widens in the tensor cores' own layout only what it can trace to loads and whole constant
+    tensors. A scalar or a range on the way would send every widened weight through shared memory.
+    """
+    return tl.full(words.shape, VALUE, DTYPE)
+
+
+@triton.constexpr_function
+def field_assembly(source, count, target):
+    """Return PTX that does to both halves of a register what `_field` does to one word."""
+    shift = f"shr.b32 t, $1, {source - target}" if source >= target else f"shl.b32 t, $1, {target - source}"
+    mask = (((1 << count) - 1) << target) * 0x10001
+    return f"{{ .reg .b32 t; {shift}; lop3.b32 $0, t, {mask:#x}, $2, 0x6a; }}"  # (t & mask) ^ $2
+
+
+@triton.jit
+def _field(words, SOURCE: tl.constexpr, COUNT: tl.constexpr, TARGET: tl.constexpr, rest, DTYPE: tl.constexpr):
+    """Move COUNT bits of each word from bit SOURCE to bit TARGET, and return them XOR the bits of `rest`."""
+    if INTERPRETED or DTYPE == tl.float32:
+        field = (words.to(tl.int32) >> SOURCE & ((1 << COUNT) - 1)) << TARGET
+        values = _from_bits(field ^ rest.to(_format(DTYPE)[2], bitcast=True).to(tl.int32), DTYPE)
+    else:  # Triton would take the two halves of each register apart, at three times the instructions
+        values = tl.inline_asm_elementwise(
+            field_assembly(SOURCE, COUNT, TARGET), "=r,r,r", [words, rest], rest.dtype, True, 2
+        )
     return values
+
+
+@triton.jit
+def _integers(words, LOW: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Return unsigned codes less their middle. Written into a power of two's fraction, a code adds to it."""
+    FRACTION: tl.constexpr = _format(DTYPE)[0]
+    middle = _constant(words, 2.0**FRACTION + 2 ** (BITS - 1), DTYPE)
+    if BITS > FRACTION:  # bfloat16 has room for 7 bits. The eighth decides between taking off 128 and 256
+        middle = _field(words, LOW + 7, 1, 7, middle, DTYPE)
+    return _field(words, LOW, min(BITS, FRACTION), 0, _constant(words, 2.0**FRACTION, DTYPE), DTYPE) - middle
+
+
+@triton.jit
+def _floats(words, LOW: tl.constexpr, EXPONENT: tl.constexpr, FRACTION: tl.constexpr, DTYPE: tl.constexpr):
+    """Return the values of narrow floats. With their bits in place, only the exponent's bias is wrong."""
+    SIZE: tl.constexpr = EXPONENT + FRACTION
+    factor = _constant(words, 2.0 ** (_format(DTYPE)[1] + 1 - 2 ** (EXPONENT - 1)), DTYPE)
+    signed_factor = _field(words, LOW + SIZE, 1, DTYPE.primitive_bitwidth - 1, factor, DTYPE)
+    return (
+        _field(words, LOW, SIZE, _format(DTYPE)[0] - FRACTION, _constant(words, 0, DTYPE), DTYPE)
+        * signed_factor
+    )
+
+
+@triton.jit
+def _term(terms, stride, NUMBER: tl.constexpr, DTYPE: tl.constexpr):
+    EACH: tl.constexpr = 32 // DTYPE.primitive_bitwidth
+    return _from_bits(tl.load(terms + NUMBER // EACH * stride) >> (NUMBER % EACH * 16), DTYPE)[:, None]
+
+
+@triton.jit
+def _piece_terms(terms, stride, FIRST: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr):
+    """Return the terms of a piece's inputs: term FIRST, and the next if the piece has two groups."""
+    values = _term(terms, stride, FIRST, DTYPE)
+    if GROUP < PIECE:
+        both = tl.permute(tl.join(values, _term(terms, stride, FIRST + 1, DTYPE)), (0, 2, 1))
+        values = tl.reshape(tl.broadcast_to(both, (both.shape[0], 2, GROUP)), (both.shape[0], PIECE))
+    return values
+
+
+@triton.jit
+def _piece(
+    weight, terms, stride, strip, NUMBER: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    BITS: tl.constexpr = 4 if KIND == "int4" or KIND == "fp4" else 8
+    GROUPS: tl.constexpr = STRIP // GROUP
+    first = strip * (STRIP * BITS // 16) + NUMBER * BITS // 16 * PIECE
+    words = tl.load(weight[:, None] + first + tl.arange(0, PIECE)[None, :])
+    LOW: tl.constexpr = NUMBER * BITS % 16
+    terms += strip * ((GROUPS * (2 if ZEROS else 1) * DTYPE.primitive_bitwidth + 31) // 32) * stride
+    if KIND == "fp8":
+        values = _floats(words, LOW, 4, 3, DTYPE)
+    elif KIND == "fp4":
+        values = _floats(words, LOW, 2, 1, DTYPE)
+    else:
+        values = _integers(words, LOW, BITS, DTYPE)
+    if ZEROS:
+        values -= _piece_terms(terms, stride, GROUPS + NUMBER * PIECE // GROUP, GROUP, DTYPE)
+    return values * _piece_terms(terms, stride, NUMBER * PIECE // GROUP, GROUP, DTYPE)
+
+
+@triton.jit
+def load_strip(
+    weight, terms, stride, strip, KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr
+):  # fmt: skip
+    """Return the values of a strip as [rows, 128] in DTYPE. Only the product with the scale is rounded.
+
+    `weight` and `terms` point to each row's first word, and a row's words of terms lie `stride` apart.
+    """
+    first = _piece(weight, terms, stride, strip, 0, KIND, GROUP, ZEROS, DTYPE)
+    second = _piece(weight, terms, stride, strip, 1, KIND, GROUP, ZEROS, DTYPE)
+    third = _piece(weight, terms, stride, strip, 2, KIND, GROUP, ZEROS, DTYPE)
+    fourth = _piece(weight, terms, stride, strip, 3, KIND, GROUP, ZEROS, DTYPE)
+    pieces = tl.join(tl.join(first, third), tl.join(second, fourth))
+    return tl.reshape(tl.permute(pieces, (0, 2, 3, 1)), (first.shape[0], STRIP))

@@ -21,7 +21,7 @@ SEQUENCES = 16  # that it drafts for at once
 CHUNK = 512  # the most tokens that it catches up on in a step
 
 _NEAR = 16  # a sequence that is no more tokens behind gets drafts in the same step
-_GREEDY = SeqSetup(SamplingParams(temperature=0, logprobs=0), 0)
+_GREEDY = SamplingParams(temperature=0, logprobs=0)
 
 
 @dataclass
@@ -132,7 +132,8 @@ class DraftModel:
             tokens = allocation.tokens[start:][:count]
             pages = allocation.pages[: -(-(start + len(tokens)) // self._runner.layout.page_size)]
             requests = [] if count else [SampleRequest(len(tokens) - 1)]
-            inputs.append(SeqInput(number, start, tokens, pages, allocation.slot, requests, _GREEDY))
+            setup = SeqSetup(_GREEDY, start + (count or 0))  # catching up is quickest in a prompt's form
+            inputs.append(SeqInput(number, start, tokens, pages, allocation.slot, requests, setup))
             allocation.mark_computed(start + len(tokens))
         copies = self._manager.take_copies()
         outputs = self._runner.launch(Step(inputs, list(copies.pages), list(copies.slots)))()

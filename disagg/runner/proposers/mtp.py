@@ -32,7 +32,8 @@ class Mtp:
         for item, output, first in zip(rows.inputs, outputs, rows.fields.starts, strict=False):
             count = output.computed - item.start
             following = output.drawn[-1].token if output.drawn else item.following or 0
-            fields.add(runner.rows.index(item), item.slot, item.start, [*item.tokens[1:count], following])
+            shifted, answer = [*item.tokens[1:count], following], runner.rows.in_answer(item)
+            fields.add(runner.rows.index(item), item.slot, item.start, shifted, answer=answer)
             sources += range(first, first + count)
             if item.proposal:
                 lasts.append(len(sources) - 1)

@@ -6,8 +6,9 @@ from disagg.kernels.interface import Batch
 from tests.linear_attn.cases import ints
 
 
-def make_batch(spans, tables=None, slots=None, tokens=None):
-    """Sequence s has the positions spans[s][0] to spans[s][1]."""
+def make_batch(spans, tables=None, slots=None, tokens=None, answers=None):
+    """Sequence s has the positions spans[s][0] to spans[s][1]. By default a single row is an answer's."""
+    answers = answers or [end - start == 1 for start, end in spans]
     positions = [position for span in spans for position in range(*span)]
     return Batch(
         tokens=ints(tokens or [0] * len(positions)),
@@ -18,5 +19,8 @@ def make_batch(spans, tables=None, slots=None, tokens=None):
         page_table=ints(tables or [[0]] * len(spans)),
         slots=ints(slots or [0] * len(spans)),
         fresh=ints(start == 0 for start, _ in spans),
+        stepwise=ints(answers),
         longest=max(end - start for start, end in spans),
+        stepwise_rows=len(positions),
+        chunked=not all(answers),
     )

@@ -1,0 +1,250 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""The one matrix product, for any number of tokens, dense or with experts, in every weight format.
+
+Each output is one chain of tensor-core steps over the inputs, from the first to the last, and no sum is ever
+split. So its bits depend on neither the other tokens nor the tile. The weights are always the left operand:
+Hopper's `wgmma` needs 64 rows there, and so serves one token with the same instruction as thousands.
+
+A pair is a token and one of its experts. For a dense matrix it is just a token.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.triton.fp8 import quantize_rows
+from disagg.kernels.triton.tiles import Tile
+from disagg.kernels.triton.weights import STRIP, Matrix, load_strip
+from linear_attn.triton.parts import (
+    ceil_div,
+    count_tiles,
+    dot,
+    follow,
+    kernel,
+    locate,
+    overlapping,
+    silu,
+)
+
+_BAND = tl.constexpr(8)  # tiles of tokens that run side by side, and so share weights in the L2 cache
+
+
+class Choices(NamedTuple):
+    """The experts of a batch's pairs."""
+
+    ids: Tensor  # each pair's expert; or, with `starts`, the pairs in order of expert
+    starts: Tensor | None = None  # [experts + 1] where each expert's pairs begin in `ids`
+
+
+@triton.jit
+def _prefetch(weight, row_length):
+    """Start to fetch the first KiB of each row into the L2 cache, while the kernel before still runs."""
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    lines = weight[:, None] + tl.minimum(tl.arange(0, 8) * LINE, row_length - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
+def _vectors(x, live, first, inputs, COLUMNS: tl.constexpr, WHOLE: tl.constexpr):
+    """Load some inputs of each pair, as the right operand [COLUMNS, pairs]."""
+    column = first + tl.arange(0, COLUMNS)[:, None]
+    return tl.load(x[None, :] + column, live[None, :] if WHOLE else live[None, :] & (column < inputs), 0.0)
+
+
+@triton.jit
+def _float_sums(y, x, live, weight, inputs, COLUMNS: tl.constexpr, WHOLE: tl.constexpr):
+    for first in range(0, inputs, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        if WHOLE:
+            weights = tl.load(weight[:, None] + column)
+        else:
+            weights = tl.load(weight[:, None] + column, column < inputs, 0.0)
+        y = dot(weights, _vectors(x, live, first, inputs, COLUMNS, WHOLE), y)
+    return y
+
+
+@triton.jit
+def _fp8_sums(y, x, live, x_scales, tokens, weight, scales, stride, inputs, STAGES: tl.constexpr):
+    """Multiply each strip on the FP8 tensor cores, and add the strips in fp32, each with its two scales."""
+    for strip in tl.range(tl.cdiv(inputs, STRIP), num_stages=STAGES):
+        weights = tl.load(weight[:, None] + strip * STRIP + tl.arange(0, STRIP)[None, :])
+        part = tl.dot(weights, _vectors(x, live, strip * STRIP, inputs, STRIP, True))
+        part *= tl.load(scales + strip * stride)[:, None]
+        y = tl.fma(part, tl.load(x_scales + strip * tokens)[None, :], y)
+    return y
+
+
+@triton.jit
+def _widened_sums(
+    y, x, live, weight, terms, stride, inputs,
+    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    for strip in tl.range(tl.cdiv(inputs, STRIP), num_stages=STAGES):
+        weights = load_strip(weight, terms, stride, strip, KIND, GROUP, ZEROS, x.dtype.element_ty)
+        y = dot(weights, _vectors(x, live, strip * STRIP, inputs, STRIP, WHOLE), y)
+    return y
+
+
+@triton.jit
+def _rows(block, outputs, ROWS: tl.constexpr, ACTIVATION: tl.constexpr):
+    """The matrix's rows in one block. For "swiglu", eight of the gate alternate with eight of up.
+
+    In the tensor cores' layout one thread holds rows r and r + 8, so it has both factors of an output.
+    """
+    i = tl.arange(0, ROWS)
+    if ACTIVATION == "swiglu":
+        row = tl.minimum(block * (ROWS // 2) + i // 16 * 8 + i % 8, outputs - 1) + i // 8 % 2 * outputs
+    else:
+        row = tl.minimum(block * ROWS + i, outputs - 1)
+    return row
+
+
+@triton.jit
+def _activate(y, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "swiglu":
+        alternating = tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1]))
+        gate, up = tl.split(tl.permute(alternating, (0, 2, 3, 1)))
+        y = tl.reshape(silu(gate) * up, (y.shape[0] // 2, y.shape[1]))
+    elif ACTIVATION == "relu2":
+        y = tl.maximum(y, 0) * tl.maximum(y, 0)
+    return y
+
+
+@triton.jit
+def _pairs(order, first, end, COUNT: tl.constexpr):
+    """Return a tile's pairs, and which of them exist. `order` lists the pairs by expert, if they are sorted."""
+    rank = first + tl.arange(0, COUNT)
+    pair = tl.minimum(rank, end - 1)
+    if order is not None:
+        pair = tl.load(order + pair)
+    return pair, rank < end
+
+
+@triton.jit
+def _write(out, y, scale, order, first, end, block, outputs):
+    pair, live = _pairs(order, first, end, y.shape[1])
+    output = block * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
+    place, inside = out + pair.to(tl.int64)[None, :] * outputs + output, live[None, :] & (output < outputs)
+    if scale is not None:
+        y = tl.fma(y, scale, tl.load(place, inside).to(tl.float32))
+    tl.store(place, y, inside)
+
+
+@kernel("pairs", "tokens")
+def _product(
+    x, x_scales, weight, terms, bias, ids, starts, out, scale,
+    pairs, tokens, x_stride, weight_stride, inputs, outputs,
+    EXPERTS: tl.constexpr, REPEATS: tl.constexpr, ACTIVATION: tl.constexpr, KIND: tl.constexpr,
+    GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A program computes one block of the matrix's rows, for one tile of pairs that have the same expert."""
+    rows = outputs * (2 if ACTIVATION == "swiglu" else 1)
+    program, blocks = tl.program_id(0), tl.cdiv(rows, ROWS)
+    if ids is None:
+        band, within = program // (_BAND * blocks) * _BAND, program % (_BAND * blocks)
+        height = tl.minimum(tl.cdiv(pairs, PAIRS) - band, _BAND)
+        expert, first, end, block = 0, (band + within % height) * PAIRS, pairs, within // height
+        if PAIRS <= 64 and overlapping():
+            _prefetch(
+                weight + _rows(block, outputs, ROWS, ACTIVATION).to(tl.int64) * weight_stride, weight_stride
+            )
+        follow()
+    else:
+        follow()
+        block = program % blocks
+        if starts is None:
+            first = program // blocks
+            expert, end = tl.load(ids + first), first + 1
+        else:
+            expert, _, first, end = locate(starts, EXPERTS, program // blocks, PAIRS)
+            if first >= end:
+                return
+    order = None if starts is None else ids
+    pair, live = _pairs(order, first, end, PAIRS)
+    token, row = pair // REPEATS, expert * rows + _rows(block, outputs, ROWS, ACTIVATION)
+    x += token.to(tl.int64) * x_stride
+    weight += row.to(tl.int64) * weight_stride
+
+    y = tl.full((ROWS, PAIRS), 0, tl.float32)
+    if KIND == "float":
+        y = _float_sums(y, x, live, weight, inputs, COLUMNS, WHOLE)
+    elif x_scales is not None:
+        y = _fp8_sums(
+            y, x, live, x_scales + token, tokens, weight, terms + row, EXPERTS * rows, inputs, STAGES
+        )
+    else:
+        y = _widened_sums(
+            y, x, live, weight, terms + row, EXPERTS * rows, inputs, KIND, GROUP, ZEROS, WHOLE, STAGES
+        )
+    if bias is not None:
+        y += tl.load(bias + row).to(tl.float32)[:, None]
+    y = _activate(y, ACTIVATION)
+    if scale is not None and ROWS * PAIRS > 128 * 128:  # the registers would not hold all of `out` beside y
+        early, late = tl.split(tl.permute(tl.reshape(y, (y.shape[0], 2, PAIRS // 2)), (0, 2, 1)))
+        _write(out, early, scale, order, first, end, block, outputs)
+        _write(out, late, scale, order, first + PAIRS // 2, end, block, outputs)
+    else:
+        _write(out, y, scale, order, first, end, block, outputs)
+
+
+def product(
+    out: Tensor,
+    x: Tensor,
+    matrix: Matrix,
+    tile: Tile,
+    choices: Choices | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Set `out` to activation(x @ weight.T + bias), or with `scale` add so many times that to it.
+
+    `out` is contiguous, with a row for each pair. If x has fewer, each of its rows serves several in turn.
+    """
+    if matrix.order is not None:
+        x = x.index_select(1, matrix.order)
+    x_scales = None
+    if matrix.takes_fp8:
+        x, x_scales = quantize_rows(x, STRIP.value)
+    pairs, tokens = len(out), len(x)
+    ids, starts = choices or (None, None)
+    if ids is None:
+        tiles = ceil_div(pairs, tile.pairs)
+    else:
+        tiles = pairs if starts is None else count_tiles(pairs, matrix.experts, tile.pairs)
+    _product[(tiles * ceil_div(matrix.rows, tile.rows),)](
+        x, x_scales, matrix.weight, matrix.terms, matrix.bias, ids, starts, out,
+        scale, pairs, tokens, x.stride(0), matrix.weight.stride(0), matrix.inputs, matrix.outputs,
+        EXPERTS=matrix.experts, REPEATS=pairs // tokens, ACTIVATION=matrix.activation, KIND=matrix.kind,
+        GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
+        PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+@kernel("pairs")
+def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
+    """A counting sort, with a program for each expert. One more writes where the last expert's pairs end."""
+    follow()
+    expert, earlier = tl.program_id(0), tl.full((ITEMS,), 0, tl.int32)
+    for base in range(0, pairs, ITEMS):
+        pair = base + tl.arange(0, ITEMS)
+        earlier += (tl.load(ids + pair, pair < pairs, expert) < expert).to(tl.int32)
+    rank = tl.sum(earlier)
+    tl.store(starts + expert, rank)
+    for base in range(0, pairs, ITEMS):
+        pair = base + tl.arange(0, ITEMS)
+        own = (tl.load(ids + pair, pair < pairs, -1) == expert).to(tl.int32)
+        tl.store(order + rank + tl.cumsum(own, 0) - 1, pair, own > 0)
+        rank += tl.sum(own)
+
+
+def arrange(ids: Tensor, experts: int) -> Choices:
+    """Turn the tokens' experts [tokens, top_k] into `Choices`, sorted once tokens begin to share experts."""
+    if len(ids) == 1 or 4 * ids.numel() <= experts:
+        return Choices(ids.contiguous())
+    order, starts = ids.new_empty(ids.numel()), ids.new_empty(experts + 1)
+    _group[(experts + 1,)](ids.contiguous(), order, starts, ids.numel(), ITEMS=2048)
+    return Choices(order, starts)
