@@ -47,7 +47,7 @@ test-gpu:
 compile-kernels: install
 	for version in $(TRITONS); do \
 		$(BIN)/pip install -q --no-deps --upgrade --target build/triton-$$version triton==$$version || exit; \
-		for card in 80 90; do PYTHONPATH=build/triton-$$version $(BIN)/python -m tests.gpu.compiling $$card || exit; done; \
+		for card in 80 90 120; do PYTHONPATH=build/triton-$$version $(BIN)/python -m tests.gpu.compiling $$card || exit; done; \
 	done
 
 soak: install

@@ -26,6 +26,7 @@ _COMMANDS = {
     "drain": ("disagg.cli.manage:drain", "Move a worker's requests elsewhere, then stop it."),
     "role": ("disagg.cli.manage:role", "Change a worker's role."),
     "plan": ("disagg.cli.plan:command", "Work out how many prefill and decode workers a load needs."),
+    "tune": ("disagg.cli.tune:command", "Find the fastest tiles for a model on this GPU, and keep them."),
     "doctor": ("disagg.cli.doctor:command", "Report the kernels, devices and transports that work here."),
 }
 _BENCHMARKS = {

@@ -30,7 +30,7 @@ class Batch:
     Padding changes no page and no slot. Only the Triton kernels are given any, and then `longest`,
     `stepwise_rows` and `chunked` are only upper bounds.
 
-    A kernel set with two forms computes a prompt's rows in the chunked form, and an answer's in the step form.
+    A kernel set with two forms gives a prompt's rows the chunked form, and an answer's the step form.
     """
 
     tokens: Tensor  # [T]

@@ -1,7 +1,7 @@
 """Makes a kernel set from its name."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -12,6 +12,9 @@ from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.traits import choose
 from linear_attn.runtime import NativeUnavailable
 
+if TYPE_CHECKING:
+    from disagg.kernels.triton import TritonKernels
+
 logger = logging.getLogger(__name__)
 
 
@@ -20,6 +23,8 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise DisaggError("device cuda is not available: torch sees no GPU")
+    if device.type == "cuda" and (device.index or 0) >= (cards := torch.cuda.device_count()):
+        raise DisaggError(f"device {device} is not available: torch sees {cards} GPU(s)")
     suits_native = device.type == "cpu" and dtype == torch.bfloat16
     if name == "auto":
         name = choose(name, str(dtype).removeprefix("torch."), gpu=device.type == "cuda")
@@ -42,3 +47,11 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
             raise DisaggError(f"{error}: in the clone, pip install '.[triton]'") from None
         return TritonKernels(dtype, device)
     raise DisaggError(f"kernels must be auto, native, triton or torch, not {name!r}")
+
+
+def load_tunable_kernels(dtype: torch.dtype, device: str) -> "TritonKernels":
+    """Load the kernel set that has tiles, and make its card the current one."""
+    kernels = cast("TritonKernels", load_kernels("triton", dtype, device))
+    if (index := kernels.device.index) is not None:
+        torch.cuda.set_device(index)
+    return kernels

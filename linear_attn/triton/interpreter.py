@@ -25,6 +25,7 @@ _patched: set[Any] = set()
 def install() -> None:
     """Change the interpreter, for every kernel of this process."""
     _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op = _ordered_dot, _rounding_cast, _arithmetic
+    _Builder.get_bf16 = lambda builder, value: _rounding_cast(builder, builder.get_fp32(value), tl.bfloat16)
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
 
 

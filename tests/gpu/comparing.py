@@ -31,3 +31,7 @@ def close(found, expected, dtype):
     found, expected = found.float().cpu(), expected.float()
     typical = expected.nan_to_num().square().mean().sqrt().item()
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=2 * tolerance * typical, equal_nan=True)
+
+
+def call(kernels, name, *arguments):
+    return getattr(kernels, name)(*(moved(each, kernels.device) for each in arguments))

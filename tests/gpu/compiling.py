@@ -50,6 +50,12 @@ def resources(compiled):
     return dict(zip(RESOURCES, (int(registers), int(stack), compiled.metadata.shared), strict=True))
 
 
+def waits_first(ptx):
+    """Whether a kernel waits for the one before it, ahead of its first use of global memory."""
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\.\S*global|cp\.async", ptx)
+    return first[0] == "griddepcontrol.wait"
+
+
 def compile_all(architecture, models, dtype):
     """`models` are names, each perhaps with `/` and a tensor-parallel size, or `:` and a kind of weight."""
     target, found = GPUTarget("cuda", architecture, 32), {}
@@ -63,9 +69,13 @@ def compile_all(architecture, models, dtype):
         compiled = run(function, *arguments, grid=grid, warmup=True, **options)
         assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False))
         if compiled.hash not in found:
+            ptx = compiled.asm["ptx"]
             facts = {
                 "name": function.__name__,
-                "tensor_cores": "mma" in compiled.asm["ptx"],
+                "tensor_cores": sorted({*re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx)}),
+                "fp8_cores": bool(re.search(r"mma\S*\.e4m3", ptx)),
+                "overlaps": compiled.metadata.launch_pdl,
+                "waits_first": waits_first(ptx),
                 "options": str(options),
             }
             found[compiled.hash] = facts | resources(compiled)
@@ -82,7 +92,7 @@ def compile_all(architecture, models, dtype):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", type=int, help="80 or 90")
+    parser.add_argument("architecture", type=int, help="80, 90 or 120")
     parser.add_argument(
         "models",
         nargs="*",

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from disagg.kernels.triton import TritonKernels
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -23,3 +25,8 @@ def device(request):
 def dtype(device):
     """Under the interpreter fp32, where a small mistake shows; on a card the one that is served."""
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+@pytest.fixture
+def kernels(device, dtype):
+    return TritonKernels(dtype, device)

@@ -126,7 +126,7 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float")
 
 
 def step(lengths, params, start=5):
-    """A stream for each length of 1, and a prompt for each other. With `prompt_logprobs`, every row is scored."""
+    """A stream for each length of 1, and a prompt for each other. `prompt_logprobs` scores every row."""
     inputs = []
     for sequence, length in enumerate(lengths):
         setup = SeqSetup(params, start if length == 1 else start + length, [0] * start)

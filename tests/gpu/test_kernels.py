@@ -13,22 +13,13 @@ from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.triton import TritonKernels, attention
 from disagg.runner.rows import Fields, Shape
 from tests.disagg.kernels.batches import make_batch
-from tests.disagg.kernels.weights import CASES, random_weight
-from tests.gpu.comparing import MARKS, close, moved, rows
+from tests.disagg.kernels.weights import random_weight
+from tests.gpu.comparing import MARKS, call, close, moved, rows
 from transfer import blocks
 
 pytestmark = MARKS
 
 REFERENCE = TorchKernels(torch.float32)
-
-
-@pytest.fixture
-def kernels(device, dtype):
-    return TritonKernels(dtype, device)
-
-
-def call(kernels, name, *arguments):
-    return getattr(kernels, name)(*(moved(each, kernels.device) for each in arguments))
 
 
 def padded(batch, device, extra=2):
@@ -42,42 +33,6 @@ def padded(batch, device, extra=2):
     flat = shape.pack(fields)
     tables = torch.cat([torch.zeros_like(batch.page_table[:1]), batch.page_table])
     return shape.view(torch.from_numpy(flat).to(device), tables.to(device), drafts=True)
-
-
-@pytest.mark.parametrize("count", [1, 37])
-@pytest.mark.parametrize(
-    ("activation", "outputs", "inputs", "biased"),
-    [(None, 150, 77, True), ("swiglu", 150, 77, True), ("relu2", 6, 2100, False), ("swiglu", 2, 1, False)],
-)
-def test_products(kernels, dtype, count, activation, outputs, inputs, biased):
-    weight, x = rows(outputs, inputs, dtype) * inputs**-0.5, rows(count, inputs, dtype)
-    weights = weight, torch.randn(outputs).to(dtype) if biased else None, activation
-    matrix, expected = kernels.matrix(*weights), REFERENCE.linear(x, REFERENCE.matrix(*weights))
-    close(call(kernels, "linear", x, matrix), expected, dtype)
-    if not activation:
-        close(call(kernels, "logits", x, matrix), expected, torch.float32)
-        residual = torch.ones(expected.shape, device=kernels.device)
-        kernels.linear_add(residual, moved(x, kernels.device), matrix, 0.5)
-        close(residual, 1 + expected / 2, dtype)
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_quantized_products_and_experts(kernels, dtype, case):
-    weights = random_weight(70, 109, *case), torch.randn(70).to(dtype), "swiglu"
-    matrix, x = kernels.side_by_side([kernels.matrix(*weights)] * 2), rows(19, 109, dtype)
-    expected = REFERENCE.linear(x, REFERENCE.matrix(*weights)).repeat(1, 2)
-    for count in (1, 19):
-        close(kernels.linear(moved(x[:count], kernels.device), matrix), expected[:count], dtype)
-    up, down = (
-        [random_weight(*shape, *case[:3], False) for _ in range(3)] for shape in ((36, 109), (109, 18))
-    )
-    for count in (1, 19):
-        chosen = torch.randint(3, (count, 2), dtype=torch.int32), torch.rand(count, 2)
-        found, expected = torch.zeros(count, 109, device=kernels.device), torch.zeros(count, 109)
-        REFERENCE.experts_add(expected, x[:count], REFERENCE.experts(up, down, "swiglu"), *chosen)
-        here = [moved(each, kernels.device) for each in (x[:count], *chosen)]
-        kernels.experts_add(found, here[0], kernels.experts(up, down, "swiglu"), *here[1:])
-        close(found, expected, dtype)
 
 
 def test_an_int8_table_and_e4m3_pages(kernels, dtype, device):
@@ -167,23 +122,6 @@ def test_routing_with_ties_and_with_padding(kernels, experts, spec):
     assert set(ids[-1].tolist()) <= set(range(experts))
 
 
-@pytest.mark.parametrize(
-    ("count", "experts", "activation"),
-    [(1, 5, "swiglu"), (2, 16, "relu2"), (21, 5, "swiglu"), (150, 3, "relu2"), (150, 3, "swiglu")],
-)
-def test_experts(kernels, dtype, count, experts, activation):
-    hidden, inner = 135, 70
-    up = torch.randn(experts, inner * (1 + (activation == "swiglu")), hidden).to(dtype) * hidden**-0.5
-    layer = up, torch.randn(experts, hidden, inner).to(dtype) * inner**-0.5, activation
-    merit = torch.rand(count, experts).index_fill(1, torch.tensor(1), 0)  # nobody chooses expert 1
-    x, (weights, ids) = rows(count, hidden, dtype), merit.topk(2)
-    expected, found = torch.ones(count, hidden), torch.ones(count, hidden, device=kernels.device)
-    REFERENCE.experts_add(expected, x, REFERENCE.experts(*layer), ids, weights, 0.7)
-    x, ids, weights = (moved(each, kernels.device) for each in (x, ids.int(), weights))
-    kernels.experts_add(found, x, kernels.experts(*layer), ids, weights, 0.7)
-    close(found, expected, dtype)
-
-
 def test_pages_and_slots_beyond_two_to_the_31_elements(device):
     kernels, dim, taps = TritonKernels(torch.float16, device), 16, torch.randn(2, 48).to(device)
     spec = AttentionSpec(1, 1, dim, 16, 0.25, None)
@@ -234,14 +172,50 @@ def test_adding_and_clearing_a_part_in_the_norm(kernels, dtype):
     assert (torch.equal(total.cpu(), x + part), cleared.any().item()) == (True, False)
 
 
-def test_a_long_context_in_a_large_batch_gets_splits_in_proportion(kernels, dtype, monkeypatch):
-    monkeypatch.setattr(attention, "_PROGRAMS", 24)
-    merge, given = attention._merge.run, []
-    monkeypatch.setattr(attention._merge, "run", lambda *a, **o: given.append(a[2]) or merge(*a, **o))
-    lengths = [3] * 258 + [4000, 2]
-    batch = make_batch([(end - 1, end) for end in lengths], [list(range(250))] * len(lengths))
-    spec = AttentionSpec(1, 1, 16, 16, 0.25, None)
-    q, cache = torch.randn(len(lengths), 16).to(dtype), torch.randn(250, 1, 2, 256).to(dtype)
-    found = call(kernels, "attention", q, spec, cache, batch)
-    close(found, REFERENCE.attention(q.float(), spec, cache.float(), batch), dtype)
-    assert given[0][:, 1].tolist() == [1] * 258 + [16, 1]
+def attend(kernels, spec, cache, q, spans, answers):
+    """Each span's rows, which all read the same pages. `q` has a row for each position."""
+    batch = make_batch(spans, [list(range(len(cache)))] * len(spans), answers=answers)
+    found = kernels.attention(
+        moved(q[batch.positions], kernels.device), spec, cache, padded(batch, kernels.device, 0)
+    )
+    return found.cpu().split([end - start for start, end in spans])
+
+
+@pytest.mark.parametrize(("heads", "edge"), [(3, 256), (16, 128), (4, 8192)])
+def test_an_answers_row_has_the_same_bits_alone_and_among_drafts(kernels, dtype, monkeypatch, heads, edge):
+    """The rows cross the edge of a split, or that at which splits grow, and the edges of tiles and slabs."""
+    monkeypatch.setattr(attention, "_SLAB", 6)
+    spec, span = AttentionSpec(heads, 1, 16, 16, 0.25, None), (edge - 3, edge + 2)
+    q, cache = torch.randn(edge + 2, heads * 16).to(dtype), torch.randn(edge // 16 + 1, 1, 2, 256).to(dtype)
+    given = kernels, spec, cache.to(kernels.device), q
+    _, _, together = attend(*given, [(5, 6), (0, 3), span], [1, 0, 1])
+    for position in (edge - 3, edge - 1, edge):
+        (alone,) = attend(*given, [(position, position + 1)], [1])
+        assert torch.equal(alone[0], together[position - span[0]])
+    batch = make_batch([span], [list(range(len(cache)))])
+    close(together, REFERENCE.attention(q[batch.positions].float(), spec, cache.float(), batch), dtype)
+
+
+def test_a_prompts_row_has_the_same_bits_in_any_chunk(kernels, dtype):
+    spec = AttentionSpec(3, 1, 16, 16, 0.25, None)
+    given = (
+        kernels,
+        spec,
+        torch.randn(10, 1, 2, 256).to(kernels.device, dtype),
+        torch.randn(150, 48).to(dtype),
+    )
+    (whole,) = attend(*given, [(0, 150)], [0])
+    chunks = attend(*given, [(0, 1), (1, 70), (70, 149), (149, 150)], [0] * 4)
+    assert torch.equal(torch.cat(chunks), whole)
+
+
+def test_a_context_is_split_by_its_own_length_and_drafts_share_its_splits(kernels, dtype, monkeypatch):
+    plan, lists = attention._plan.run, []
+    monkeypatch.setattr(attention._plan, "run", lambda *a, **o: lists.append(a[0]) or plan(*a, **o))
+    spec, spans = AttentionSpec(4, 1, 16, 16, 0.25, None), [(2, 3)] * 40 + [(1000, 1004), (0, 9)]
+    cache, q = torch.randn(63, 1, 2, 256).to(kernels.device, dtype), torch.randn(1004, 64).to(dtype)
+    attend(kernels, spec, cache, q, spans, [1] * 41 + [0])
+    count, *items = lists[0].tolist()
+    assert [divmod(item, 64) for item in items[:count]] == [(row, 0) for row in range(40)] + [
+        (40, split) for split in range(8)
+    ]

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -56,9 +58,34 @@ def test_a_decode_batch_with_padding(device, dtype, layer, sizes):
 
 @pytest.mark.parametrize(("layer", "sizes"), REAL)
 def test_real_heads_in_half_precision(device, layer, sizes):
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # the interpreter truncates to bf16
     batch = cases.sequences([129, 1], slots=[3, 1], fresh=[0, 0])
-    compare(layer, getattr(cases, layer)(130, **sizes), batch, device, dtype)
+    compare(layer, getattr(cases, layer)(130, **sizes), batch, device, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("layer", "sizes"), [AWKWARD[0], AWKWARD[3], AWKWARD[5]])
+@pytest.mark.parametrize(
+    ("answer", "edges"), [(1, [0, 1, 4, 5, 9]), (0, [0, 64, 128, 129])], ids=["step", "chunked"]
+)
+def test_a_form_gives_the_same_bits_however_its_rows_are_divided(device, dtype, layer, sizes, answer, edges):
+    per_token, fixed, state = getattr(cases, layer)(edges[-1], **sizes)
+
+    def run(cuts):
+        own, results = state.to(device, copy=True), []
+        for first, end in pairwise(cuts):
+            given = {name: x[first:end].to(dtype) for name, x in per_token.items()} | fixed
+            given |= cases.sequences([end - first], slots=[1], fresh=[0])
+            if layer != "causal_conv":
+                given["stepwise"] = cases.ints([answer])
+            results.append(getattr(fast, layer)(**moved(given, device), state=own, longest=end - first))
+        return torch.cat(results), own
+
+    (whole, whole_state), (divided, divided_state) = run([0, edges[-1]]), run(edges)
+    assert torch.equal(divided, whole)
+    assert torch.equal(divided_state, whole_state)
+    inputs = (
+        {name: x.to(dtype) for name, x in per_token.items()} | fixed | cases.sequences(edges[-1:], [1], [0])
+    )
+    close(whole, getattr(reference, layer)(**inputs, state=state), dtype)
 
 
 def test_a_key_that_repeats_is_solved_stably(device, dtype):

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Causal attention that reads the pages in place, once for all the query heads that share a KV head.
 
-A prompt's rows go to `_prefill`, which takes the keys in blocks that start at position 0, so that a row's bits
-do not depend on where its chunk begins.
+A prompt's rows go to `_prefill`, which takes the keys in blocks that start at position 0, so that a row's
+bits do not depend on where its chunk begins.
 
 An answer's rows would keep too few multiprocessors busy there. Each one's context is cut into splits, by that
 row's own length alone: `_plan` lists the splits, `_decode` computes them, and `_merge` joins their results.

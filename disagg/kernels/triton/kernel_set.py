@@ -39,7 +39,6 @@ class TritonKernels:
 
     name = "triton"
     traits = TRAITS[name]
-    isa = "cuda"
     packed_kv = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

@@ -114,7 +114,7 @@ def _activate(y, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _pairs(order, first, end, COUNT: tl.constexpr):
-    """Return a tile's pairs, and which of them exist. `order` lists the pairs by expert, if they are sorted."""
+    """Return a tile's pairs, and which of them exist. If pairs are sorted by expert, `order` lists them."""
     rank = first + tl.arange(0, COUNT)
     pair = tl.minimum(rank, end - 1)
     if order is not None:

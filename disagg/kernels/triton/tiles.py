@@ -17,6 +17,7 @@ import msgspec
 import torch
 import triton
 
+from disagg.errors import DisaggError
 from disagg.kernels.triton.weights import STRIP, Matrix
 from linear_attn.triton.parts import INTERPRETED, architecture, block, ceil_div
 
@@ -68,7 +69,7 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> Self:
         if INTERPRETED or device.type != "cuda":
-            return cls("", architecture())
+            return cls("no card", architecture())
         facts = torch.cuda.get_device_properties(device)
         return cls(facts.name, 10 * facts.major + facts.minor, facts.multi_processor_count)
 
@@ -103,13 +104,14 @@ class Tiles:
 
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
         self.card, self._dtype = card, dtype
-        self.tuned = _read(card.tiles_file) if card.name else {}  # by `Matrix.form` and `size_class`
+        self._tuned = _read(card.tiles_file)  # by `Matrix.form` and `size_class`
         self._chosen: dict[tuple[str, int], Tile] = {}
 
     def choose(self, matrix: Matrix, pairs: int) -> Tile:
         size = size_class(matrix, pairs)
         if (key := (matrix.form, size)) not in self._chosen:
-            self._chosen[key] = self.tuned.get(matrix.form, {}).get(size) or self.built_in(matrix, size)
+            tuned, candidates = self._tuned.get(matrix.form, {}).get(size), self.candidates(matrix, size)
+            self._chosen[key] = tuned if tuned in candidates else candidates[0]
         return self._chosen[key]
 
     def built_in(self, matrix: Matrix, size: int) -> Tile:
@@ -125,17 +127,24 @@ class Tiles:
 
     def candidates(self, matrix: Matrix, size: int) -> list[Tile]:
         """The tiles that are worth timing, beginning with the built-in one."""
-        others = _OTHER_LARGE if size > 64 else _OTHER_SMALL
-        tiles = self._fitting(matrix, size, (*self._ladder(matrix), *others))
-        return [*dict.fromkeys([self.built_in(matrix, size), *tiles])]
+        tiles = self._ladder(matrix)
+        if tiles is not _FP32_LADDER:
+            tiles += _OTHER_LARGE if size > 64 else _OTHER_SMALL
+        return [*dict.fromkeys([self.built_in(matrix, size), *self._fitting(matrix, size, tiles)])]
 
-    def save(self) -> None:
-        """Write the tuned tiles, at once, so that a worker which starts meanwhile reads a whole file."""
+    def keep(self, form: str, best: dict[int, Tile]) -> None:
+        """Add a matrix's tuned tiles to the card's file. A starting worker never reads half of it."""
         path = self.card.tiles_file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(msgspec.json.encode(self.tuned))
-        partial.replace(path)
+        self._tuned, partial = _read(path) | {form: best}, path.with_suffix(f".{os.getpid()}")
+        self._chosen.clear()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(msgspec.json.encode(self._tuned))
+            partial.replace(path)
+        except OSError as error:
+            raise DisaggError(
+                f"cannot keep the tiles in {path}: {error}; XDG_CACHE_HOME moves them"
+            ) from None
 
     def _input_bytes(self, matrix: Matrix) -> int:
         """The size of one input, as the product multiplies it."""
@@ -149,8 +158,8 @@ class Tiles:
     def _fitting(self, matrix: Matrix, size: int, tiles: Sequence[Tile]) -> list[Tile]:
         """Cut tiles down to a size class, and to the card's shared memory."""
         fitted = []
-        weight_bytes = sum(part.nbytes for part in (matrix.weight, matrix.terms) if part is not None)
-        weight_bytes /= len(matrix.weight) * max(matrix.inputs, STRIP.value)  # of one element
+        nbytes = sum(part.nbytes for part in (matrix.weight, matrix.terms) if part is not None)
+        weight_bytes = nbytes / (len(matrix.weight) * max(matrix.inputs, STRIP.value))  # of one element
         for tile in tiles:
             if tile.pairs > max(size, 64):
                 continue

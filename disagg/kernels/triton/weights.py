@@ -87,7 +87,7 @@ def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
     codes = rows.view(torch.uint8).unflatten(1, (-1, PIECE.value, 2)).mT.flatten(1)
     terms = table.terms.index_select(2, tokens).permute(2, 0, 1).flatten().view(dtype)
     scales = terms.view(len(tokens), len(table.terms), -1)[:, :, : STRIP.value // table.group].flatten(1)
-    values = (codes.float() - MIDDLE["int8"]) * scales.repeat_interleave(table.group, 1)
+    values: Tensor = (codes.float() - MIDDLE["int8"]) * scales.repeat_interleave(table.group, 1)
     return values[:, : table.inputs].contiguous()
 
 
@@ -123,7 +123,7 @@ def field_assembly(source, count, target):
 @triton.jit
 def _field(words, SOURCE: tl.constexpr, COUNT: tl.constexpr, TARGET: tl.constexpr, rest, DTYPE: tl.constexpr):
     """Move COUNT bits of each word from bit SOURCE to bit TARGET, and return them XOR the bits of `rest`."""
-    if INTERPRETED or DTYPE == tl.float32:
+    if INTERPRETED or tl.float32 == DTYPE:
         field = (words.to(tl.int32) >> SOURCE & ((1 << COUNT) - 1)) << TARGET
         values = _from_bits(field ^ rest.to(_format(DTYPE)[2], bitcast=True).to(tl.int32), DTYPE)
     else:  # Triton would take the two halves of each register apart, at three times the instructions
@@ -195,7 +195,8 @@ def _piece(
 
 @triton.jit
 def load_strip(
-    weight, terms, stride, strip, KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr
+    weight, terms, stride, strip,
+    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Return the values of a strip as [rows, 128] in DTYPE. Only the product with the scale is rounded.
 
