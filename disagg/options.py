@@ -134,9 +134,9 @@ class EngineOptions:
     kv_cache_memory_bytes: Annotated[int | None, "Budget for the pages and slots of each rank."] = None
     gpu_memory_utilization: Annotated[float, "Share of a GPU's memory that its workers use together."] = 0.9
     max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
-    max_num_batched_tokens: Annotated[int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU."] = (
-        None
-    )
+    max_num_batched_tokens: Annotated[
+        int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU, where a hybrid takes at least 64."
+    ] = None
     enable_prefix_caching: Annotated[bool, "Reuse the pages and state of earlier requests."] = True
     enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
     verify_transfers: Annotated[bool, "Checksum every block that is pulled."] = False

@@ -26,6 +26,7 @@ class Machine:
     bandwidth: float  # bytes a second
     peak: float  # FLOP a second
     method: str
+    counts_writes: bool = False  # the bandwidth is a copy's, so a slot counts as read and as written
 
     def seconds(self, nbytes: float, flops: float) -> float:
         return max(nbytes / self.bandwidth, flops / self.peak)
@@ -61,7 +62,9 @@ def measure_machine(device: torch.device, cores: Sequence[int]) -> Machine:
     copying = best(*[partial(torch.empty_like(source).copy_, source)] * 8)
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     multiplying = best(*[partial(torch.matmul, matrix, matrix)] * 8)
-    return Machine(2 * len(source) / copying, 2 * size**3 / multiplying, "torch's copy and matrix product")
+    return Machine(
+        2 * len(source) / copying, 2 * size**3 / multiplying, "torch's copy and matrix product", True
+    )
 
 
 class Tally:
@@ -82,7 +85,8 @@ class Tally:
         self._weights = self._products = self._attention_products = 0
         run()
         token_bytes = layout.page_bytes / layout.page_size
-        cached = sum(item.end * token_bytes + layout.slot_bytes for item in step.inputs)
+        slot_bytes = layout.slot_bytes * (2 if machine.counts_writes else 1)
+        cached = sum(item.end * token_bytes + slot_bytes for item in step.inputs)
         weights = machine.seconds(self._weights, 2 * self._products)
         return weights + machine.seconds(cached, 2 * self._attention_products)
 

@@ -79,7 +79,7 @@ class Cuda(Host):
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         with _whole_device:
-            # Compiling, and cuBLAS's setting up for this stream, must be over before the capture.
+            # The kernels must have been compiled and loaded before the capture.
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 compute()

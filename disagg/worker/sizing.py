@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _CPU_BUDGET = 2 << 30
 _ROUTER_BYTES = 128 << 20
 _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
-_CUDA_OVERHEAD = 1 << 30  # the context, cuBLAS's workspaces, the graphs and the buffers of transfers
+_CUDA_OVERHEAD = 1 << 30  # the context, the graphs and the buffers of transfers
 _DRAFT_MODEL_BYTES = 2 << 30  # its cache, graphs and steps
 _BITS: dict[str | None, int] = {"int8": 8, "fp8": 8, "int4": 4}
 _SCALE_BYTES = 0.1  # for each quantized weight

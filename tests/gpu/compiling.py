@@ -1,13 +1,15 @@
 """Compiles, with no driver, the very kernels that published models launch: `python -m tests.gpu.compiling`.
 
 Tensors are on torch's meta device. They have no values, so a step that reads one on the host, which a graph
-could not hold, fails here too. For each kernel it prints the most that any of its variants takes.
+could not hold, fails here too. For each kernel it prints the most that any of its variants takes. It
+fails if one breaks a rule of `faults`.
 """
 
 import argparse
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -24,6 +26,8 @@ from tests.gpu.published import META, MODELS, loader, step
 from transfer.blocks import copy_blocks
 
 QUANTIZED = ("Qwen3-30B-A3B:fp8", "Llama-3.1-8B:int8", "Qwen3.5-35B-A3B:int4", "Qwen3.6-27B:fp4")
+SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
+PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
 
 
@@ -90,9 +94,28 @@ def compile_all(architecture, models, dtype):
     return list(found.values())
 
 
+def faults(kernels, architecture):
+    """What is wrong with these compiled kernels, in words."""
+    found = []
+    for kernel in kernels:
+        name = kernel["name"]
+        rules = {
+            "takes too much shared memory": kernel["shared"] > SHARED_KIB[architecture] * 1024,
+            "spills in a decode step": kernel["spilled"] and name not in PREFILL_ONLY,
+            "uses no tensor cores": name in ("_prefill", "_decode", "_scan") and not kernel["tensor_cores"],
+            "is launched wrongly": kernel["overlaps"] != (architecture >= 90 and name != "_copy"),
+            "does not wait for the kernel before it": kernel["waits_first"] != kernel["overlaps"],
+            # Two instructions might round differently, so all the built-in tiles must use the same.
+            "uses another tensor-core instruction": name == "_product"
+            and kernel["tensor_cores"] not in ([], ["wgmma" if architecture == 90 else "mma"]),
+        }
+        found += [f"{name} {fault}: {kernel}" for fault, broken in rules.items() if broken]
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", type=int, help="80, 90 or 120")
+    parser.add_argument("architecture", type=int, choices=SHARED_KIB)
     parser.add_argument(
         "models",
         nargs="*",
@@ -110,6 +133,7 @@ def main():
     for name in sorted({kernel["name"] for kernel in kernels}):
         variants = [kernel for kernel in kernels if kernel["name"] == name]
         print(row(name, len(variants), *(max(each[key] for each in variants) for key in RESOURCES)))
+    sys.exit("\n".join(faults(kernels, given.architecture)) or 0)
 
 
 if __name__ == "__main__":

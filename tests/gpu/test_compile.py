@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.compiling import faults
+
 pytestmark = pytest.mark.triton
 
 ROOT = Path(__file__).parents[2]
-SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 MODELS = {80: ["Nemotron-3-Nano-30B-A3B/2"], 90: ["Qwen3.5-35B-A3B:int4"], 120: ["Qwen3.5-35B-A3B:fp8"]}
 UNUSED = {80: {"_quantize"}, 90: {"_quantize"}, 120: set()}  # by those models
-PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
 
 
 def our_kernels():
@@ -33,7 +33,7 @@ def our_kernels():
     }
 
 
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize("architecture", MODELS)
 def test_kernels_compile_within_shared_memory_and_decode_without_spills(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compiling", str(architecture), "--json"]
@@ -42,15 +42,5 @@ def test_kernels_compile_within_shared_memory_and_decode_without_spills(architec
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     assert {kernel["name"] for kernel in compiled} == our_kernels() - UNUSED[architecture]
-    for kernel in compiled:
-        assert kernel["shared"] <= SHARED_KIB[architecture] * 1024, kernel
-        assert not kernel["spilled"] or kernel["name"] in PREFILL_ONLY, kernel
-        assert kernel["tensor_cores"] or kernel["name"] not in ("_prefill", "_decode", "_scan"), kernel
-        assert kernel["overlaps"] == (architecture >= 90 and kernel["name"] != "_copy"), kernel
-        assert kernel["waits_first"] == kernel["overlaps"], kernel
-
-    # Two tensor-core instructions might round differently, so all the built-in tiles must use the same.
-    products = [kernel for kernel in compiled if kernel["name"] == "_product"]
-    instructions = {name for kernel in products for name in kernel["tensor_cores"]}
-    assert instructions == {"wgmma" if architecture == 90 else "mma"}
-    assert any(kernel["fp8_cores"] for kernel in products) == (architecture == 120)
+    assert faults(compiled, architecture) == []
+    assert any(kernel["fp8_cores"] for kernel in compiled) == (architecture == 120)

@@ -137,7 +137,7 @@ def test_no_built_in_tile_and_no_other_token_changes_a_bit(device, case, monkeyp
     cards = [replace(kernels.card, multiprocessors=count) for count in (1, 4, 6, 10, 1000)]
     ladders = [tiles.Tiles(card, torch.bfloat16) for card in cards]
     built_in = {each.built_in(matrix, size) for each in ladders for size in (16, 32, 256)}
-    assert len(built_in) >= 5
+    assert len(built_in) >= (5 if kernels.card.architecture == 90 else 3)
     for tile in built_in:
         first = 0 if tile.pairs > 32 else 115
         found = product(residual[first:].clone(), x[first:], matrix, tile, scale=0.3)

@@ -220,6 +220,7 @@ def product(
         GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
         PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
+        maxnreg=255,  # or else the assembler may spill a few values to save registers
     )  # fmt: skip
     return out
 

@@ -153,7 +153,10 @@ class Tiles:
     def _ladder(self, matrix: Matrix) -> tuple[Tile, ...]:
         if self._input_bytes(matrix) == 4:
             return _FP32_LADDER
-        return _LADDER if matrix.kind == "float" and self.card.architecture == 90 else _LADDER[1:]
+        if self.card.architecture == 90:
+            return _LADDER if matrix.kind == "float" else _LADDER[1:]
+        # `mma.sync` needs both operands in registers, which leaves too few for the larger tiles.
+        return _LADDER[1:] if matrix.kind == "float" else _LADDER[3:]
 
     def _fitting(self, matrix: Matrix, size: int, tiles: Sequence[Tile]) -> list[Tile]:
         """Cut tiles down to a size class, and to the card's shared memory."""
@@ -166,8 +169,9 @@ class Tiles:
             pairs, columns = min(tile.pairs, size), tile.columns if matrix.kind == "float" else STRIP.value
             stage = columns * (pairs * self._input_bytes(matrix) + tile.rows * weight_bytes)
             # Two programs of a small tile share a multiprocessor, so that one hides the other's start.
-            room = self.card.shared_bytes // (2 if pairs < 64 and self.card.architecture >= 90 else 1)
-            stages = max(2, min(tile.stages, int((room - _SPARE_BYTES) / stage)))
+            room = self.card.shared_bytes // (2 if pairs < 64 and self.card.architecture == 90 else 1)
+            in_registers = self.card.architecture < 90 or self.card.architecture >= 120  # the stage in use
+            stages = max(2, min(tile.stages, int((room - _SPARE_BYTES) / stage) + in_registers))
             fitted.append(Tile(pairs, tile.rows, columns, tile.warps, stages))
         return fitted
 
