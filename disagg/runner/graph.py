@@ -58,7 +58,9 @@ class GraphRunner(Runner):
         sizes = [len(shape.pack(None)) for shape in self._shapes]
         self._inputs = self._page_tables.new_zeros(max(sizes, default=0))
         self._graphs: dict[Shape, Callable[[], Tensor]] = {}
-        self._working_bytes = self._device.peak_bytes(functools.partial(self._rehearse, largest))
+        self._working_bytes = 0
+        if device.type != "cpu":  # the interpreter compiles nothing, and the host's memory is not budgeted
+            self._working_bytes = self._device.peak_bytes(functools.partial(self._rehearse, largest))
 
     def device_bytes(self) -> int:
         kept = self.kernels.weight_bytes + self._sampler.counts.nbytes + self._page_tables.nbytes

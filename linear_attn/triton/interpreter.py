@@ -68,7 +68,7 @@ def _arithmetic(builder: Any, left: Any, right: Any, operation: Any) -> Any:
 
 def _run_alone(function: Any, *arguments: Any, **options: Any) -> None:
     """Run one kernel at a time, since the interpreter keeps the running program in globals."""
-    with _running:
+    with _running, np.errstate(all="ignore"):  # a card does not warn of what padding computes
         _run(function, *arguments, **options)
 
 
