@@ -187,9 +187,16 @@ class TorchKernels:
 
 
 def split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
-    """Split the columns of x into consecutive parts, each as [T, heads, dim]."""
-    parts = x.split_with_sizes([heads * dim for heads, dim in shapes], 1)
-    return [part.view(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
+    """Split the columns of x into consecutive parts, each as [T, heads, dim] with the row stride of x.
+
+    `view` would give a single row another stride. Triton compiles a kernel for whether 16 divides a stride,
+    so a row would then take another kernel alone than in a batch, and that kernel may sum in another order.
+    """
+    parts, (row, column) = x.split_with_sizes([heads * dim for heads, dim in shapes], 1), x.stride()
+    return [
+        part.as_strided((len(x), heads, dim), (row, dim * column, column))
+        for part, (heads, dim) in zip(parts, shapes, strict=True)
+    ]
 
 
 def _indexable(x: Tensor) -> Tensor:

@@ -79,6 +79,10 @@ class GraphRunner(Runner):
             self._sampler.choose(self.model.logits(hidden[:count]), [pick] * count)
         if not INTERPRETED:
             self._compile_tiles(largest, hidden[:count])
+        if self.speculation:  # applying accepted drafts to a slot takes variants that no step does
+            shape = Shape(longest=2, rows=2, sequences=1, stepwise_rows=2, chunked=False)
+            accepted = shape.view(self.upload(shape.pack(None)), self._page_tables, drafts=False)
+            self.model.stack.settle(accepted, self.upload(np.arange(shape.rows)))
 
     def _compile_tiles(self, largest: Shape, hidden: Tensor) -> None:
         """Run each size of product that no graph holds, so that no request waits for its tile to compile."""

@@ -1,0 +1,77 @@
+"""Which compiled variants of the kernels a runner launches, on meta tensors.
+
+Triton compiles a variant for each pattern of arguments that are None, 1 or multiples of 16. A new variant
+stalls a request while it compiles, and may order its sums differently. The interpreter shows neither.
+"""
+
+import inspect
+from collections import defaultdict
+
+import pytest
+import torch
+import triton
+from triton.runtime.interpreter import InterpretedFunction
+
+from cache_manager import KVPool
+from disagg.protocol.sampling_params import SamplingParams
+from disagg.protocol.speculation import Speculation
+from disagg.runner.graph import GraphRunner
+from disagg.runner.rows import Fields
+from tests.gpu.published import META, MODELS, loader, step
+
+pytestmark = pytest.mark.triton
+
+# A row of q, k and v is 56 wide. 16 does not divide that, but it divides the width of q.
+HYBRID = MODELS["Qwen3.5-0.8B"] | {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+
+
+def variant(name, value):
+    """What Triton knows of a pointer or a stride when it compiles. Other numbers are left out."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.storage_offset() * value.itemsize % 16 == 0
+    return (value == 1, value % 16 == 0) if name.endswith("_stride") else value is None
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """The variants launched so far, by the kernel's name. No kernel runs."""
+    launched = defaultdict(set)
+
+    def launcher(kernel, _grid):
+        def launch(*arguments, **_):
+            names = inspect.signature(kernel.fn).parameters
+            launched[kernel.fn.__name__].add(tuple(map(variant, names, arguments)))
+
+        return launch
+
+    for kind in (triton.JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "__getitem__", launcher, raising=False)
+    return launched
+
+
+def start(speculation=None):
+    runner = GraphRunner(loader(HYBRID), 4, speculation, graphs=False, max_prefill_tokens=64)
+    runner.attach(KVPool(runner.layout, 8, 1, device=META))  # one slot has the strides of the rehearsal's
+    return runner
+
+
+def test_a_row_takes_the_same_recurrence_alone_as_in_a_batch(variants):
+    runner = start()
+    for lengths in ([1], [1, 1, 1], [1, 20]):
+        runner.launch(step(lengths, SamplingParams()))
+    assert len(variants["_step"]) == 1
+
+
+@torch.inference_mode()
+def test_the_first_accepted_drafts_compile_nothing(variants):
+    runner, accepted = start(Speculation("ngram")), Fields()
+    rehearsed = {name: set(each) for name, each in variants.items()}
+    accepted.add(0, 0, 5, [0, 0, 0])
+    runner.model.stack.settle(runner.batch(accepted), torch.arange(3, device=META))
+    assert variants == rehearsed
