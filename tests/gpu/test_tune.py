@@ -66,8 +66,8 @@ def test_a_later_start_uses_the_tile_that_was_fastest(tune, device):
 
 
 def test_a_tile_that_changes_a_bit_is_not_kept(tune, device, monkeypatch):
-    def product(out, x, matrix, tile, choices):
-        real(out, x, matrix, tile, choices)
+    def product(out, x, matrix, tile, choices, **options):
+        real(out, x, matrix, tile, choices, **options)
         if tile.rows == 16 and matrix.form == HEAD:
             out[0, 0] = out[0, 0].float().nextafter(out.new_tensor(1e9).float())
         return out

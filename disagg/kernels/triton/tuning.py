@@ -46,14 +46,20 @@ def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> 
     def multiply(tile: Tile, out: Tensor) -> Tensor:
         return product(out, x, matrix, tile, choices)
 
-    # Bits are compared in fp32, since rounding to `dtype` would hide most differences.
-    out, exact = x.new_empty(pairs, matrix.outputs), x.new_empty(pairs, matrix.outputs, dtype=torch.float32)
+    def results(tile: Tile) -> Tensor:
+        """Both of the kernel's endings, in fp32, since rounding to `dtype` would hide most differences."""
+        written, added = both = x.new_ones(2, pairs, matrix.outputs, dtype=torch.float32)
+        multiply(tile, written)
+        product(added, x, matrix, tile, choices, scale=0.5)
+        return both
+
+    out = x.new_empty(pairs, matrix.outputs)
     built_in, *others = tiles.candidates(matrix, size)
-    expected = multiply(built_in, exact).clone()
+    expected = results(built_in)
     seconds, rejected = {built_in: _seconds(partial(multiply, built_in, out))}, 0
     for tile in others:
         try:
-            if torch.equal(multiply(tile, exact.fill_(torch.nan)), expected):
+            if torch.equal(results(tile), expected):
                 seconds[tile] = _seconds(partial(multiply, tile, out))
             else:
                 rejected += 1
