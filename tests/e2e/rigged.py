@@ -4,6 +4,7 @@ They are forked from a server that has imported torch, so that one starts in a f
 """
 
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -20,7 +21,7 @@ CHUNK = 32
 COSTS = Costs(step=1e-2, token=1e-3, sequence=1e-4, context=1e-6, pair=1e-7)
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__])
+_CONTEXT.set_forkserver_preload([__name__, "disagg.runner.graph"])  # which is skipped without Triton
 
 
 def arm(trigger, phase, pid, number):
@@ -30,15 +31,19 @@ def arm(trigger, phase, pid, number):
     draft.rename(trigger)
 
 
-def start(role, model, control, trigger, **options):
-    sizes = {"num_pages": 256, "num_state_slots": 16, "max_num_batched_tokens": CHUNK}
-    engine = EngineOptions(kernels="native", **sizes | options)
-    worker = _CONTEXT.Process(target=_run, args=(role, str(model), engine, control, trigger), daemon=True)
+def start(role, model, control, trigger, *, runner_class=EagerRunner, gpus=(), prepare=(), **options):
+    """Start a worker. It first calls each function in `prepare`."""
+    usual = {"kernels": "native", "num_pages": 256, "num_state_slots": 16, "max_num_batched_tokens": CHUNK}
+    engine = EngineOptions(**usual | options)
+    spec = WorkerSpec(id=role, role=role, model=str(model), options=engine, router=control, gpus=[*gpus])
+    worker = _CONTEXT.Process(target=_run, args=(spec, trigger, runner_class, prepare), daemon=True)
     worker.start()
     return worker
 
 
-def _run(role, model, options, control, trigger):
+def _run(spec, trigger, runner_class, prepare):
+    for function in prepare:
+        function()
     prompts = {}  # each sequence's length
 
     def strike(phase, wanted=lambda pid: True):
@@ -48,7 +53,7 @@ def _run(role, model, options, control, trigger):
                 trigger.unlink()
                 os.kill(pid, number)
 
-    def launch(runner, step, launch=EagerRunner.launch):
+    def launch(runner, step, launch=runner_class.launch):
         for item in step.inputs:
             if item.setup:
                 prompts[item.sequence] = item.setup.num_prompt
@@ -65,8 +70,7 @@ def _run(role, model, options, control, trigger):
         strike("transfer")
         return started
 
-    EagerRunner.launch, Endpoint.pull = launch, pull
+    runner_class.launch, Endpoint.pull = launch, pull
     workers.calibrate = Costs.updated = lambda *_: COSTS
-    spec = WorkerSpec(id=f"{role}-{os.getpid()}", role=role, model=model, options=options, router=control)
-    workers.serve(spec, lambda _: process.exit_now(1))
+    workers.serve(dataclasses.replace(spec, id=f"{spec.role}-{os.getpid()}"), lambda _: process.exit_now(1))
     process.exit_now(0)

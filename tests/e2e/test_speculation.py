@@ -29,9 +29,9 @@ REQUESTS = [
 ]
 
 
-def make_narrow(family, folder, seed=0):
+def make_narrow(family, folder, seed=0, **options):
     """A random model that writes little but three digits, so that any proposer is often right."""
-    make_checkpoint(family, folder, seed=seed)
+    make_checkpoint(family, folder, seed=seed, **options)
     for path in weight_files(folder):
         if "lm_head.weight" in (tensors := load_file(path)):
             head = tensors["lm_head.weight"]
