@@ -22,6 +22,9 @@ _PYTEST = "pytest -q -rfEs --tb=short -m gpu"
 _KERNELS = "torch triton msgspec huggingface_hub psutil xxhash"
 _SERVER = f"{_KERNELS} zmq tokenizers jinja2"
 _BENCH = f"{_SERVER} typer rich"
+_HTTP = f"{_BENCH} starlette uvicorn uvloop"
+# It kills the prefill worker, freezes the decode worker, and fails if any answer differs from the calm one's.
+_CHAOS = "disagg bench chaos hybrid --policy strict --streams 32 --duration 40 --interval 20"
 _STEP = "disagg bench step qwen3.5-0.8b --device cuda --no-torch --cases 1/256,16/256,64/1024,+2048,+8192"
 
 
@@ -34,16 +37,23 @@ class Part(NamedTuple):
 
 PARTS = {
     "kernels": Part(
-        f"{_PYTEST} tests/gpu/test_kernels.py tests/gpu/test_recurrent.py tests/gpu/test_sampler.py",
+        f"{_PYTEST} tests/gpu/test_kernels.py tests/gpu/test_recurrent.py tests/gpu/test_sampler.py"
+        " tests/gpu/test_rank_sums.py",
         f"{_KERNELS} pytest transformers",
     ),
+    "products": Part(
+        f"{_PYTEST} tests/gpu/test_product.py tests/gpu/test_tune.py", f"{_BENCH} pytest transformers"
+    ),
     "models": Part(f"{_PYTEST} tests/gpu/test_runner.py", f"{_KERNELS} pytest transformers"),
+    "bits": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k not(drafts)", f"{_HTTP} pytest transformers"),
+    "drafts": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k drafts", f"{_HTTP} pytest transformers"),
     "transports": Part(f"{_PYTEST} tests/transfer/test_contract.py", f"{_KERNELS} pytest transformers"),
     "handoff": Part(
         f"{_PYTEST} tests/gpu/test_handoff.py -k not(two_cards)", f"{_SERVER} pytest transformers"
     ),
     "cards": Part(f"{_PYTEST} tests/gpu/test_handoff.py -k two_cards", f"{_SERVER} pytest transformers", 2),
     "doctor": Part("disagg doctor", _BENCH, 1, ("cuda yes", "triton yes", "tcp yes", "auto yes")),
+    "server": Part(_CHAOS, f"{_HTTP} aiohttp", 1, ("pause for a kill", "pause for a freeze")),
     "steps": Part(_STEP, _BENCH),
     "peer": Part(f"{_STEP} --transformers", f"{_BENCH} transformers"),
     "transfers": Part("disagg bench transfer --device cuda", _BENCH),
