@@ -47,6 +47,7 @@ def command(
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_preset(model, Path(scratch)) if model in PRESETS else hub.fetch(model)
         flags = ["--policy", policy, "--transport", transport, "--store-dir", f"{scratch}/store"]
+        flags += ["--prefill", "1"]  # which a machine with one card would not start unasked
         flags += ["--store-disk", "1G", "--chat-template", _TEMPLATE, "--tool-call-parser", "hermes"]
         with spawn(
             "serve", folder, "--load-format", "dummy" if model in PRESETS else "auto", *flags
