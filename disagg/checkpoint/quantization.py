@@ -28,7 +28,8 @@ class Quantization:
     bits: int  # of the narrowest matrices
     blocks: tuple[Block, ...]  # that its matrices may have
     zero_offset: int = 0  # what must be added to the stored zero points
-    asymmetric: bool = False  # all its integers have zero points
+    # True if no matrix has zero points, whatever is stored; False if all have; None if each matrix decides.
+    symmetric: bool | None = None
 
     def __str__(self) -> str:
         return f"{self.method} of {self.bits} bits" + " (version 1)" * self.zero_offset
@@ -53,12 +54,13 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
                 version = _only(declared, spelling, "gptq", "gptq_v2")
                 _only(declared, "pack_dtype", "int32")
                 _only(declared, "rotation", None)
-                exceptions = (declared.get("dynamic") or {}).values()
-                groups = _group(declared), *(_group(declared | each) for each in exceptions)
-                return Quantization("gptq", _only(declared, "bits", 4, 8), groups, int(version == "gptq"))
+                schemes = [declared, *(declared | each for each in (declared.get("dynamic") or {}).values())]
+                bits, groups = _only(declared, "bits", 4, 8), tuple(map(_group, schemes))
+                return Quantization("gptq", bits, groups, int(version == "gptq"), _agreed(schemes, "sym"))
             case "awq":
                 _only(declared, "version", "gemm", "GEMM")
-                return Quantization("awq", _only(declared, "bits", 4), (_group(declared),))
+                symmetric = declared.get("zero_point") is False
+                return Quantization("awq", _only(declared, "bits", 4), (_group(declared),), 0, symmetric)
             case "compressed-tensors":
                 return _compressed(declared)
             case "modelopt":
@@ -83,8 +85,7 @@ def _compressed(declared: Json) -> Quantization | None:
         for block in ([_group(each)] if each.get("group_size") else _blocks(each.get("block_structure")))
     ]
     bits = min(_only(each, "num_bits", 4, 8) for each in schemes)
-    asymmetric = all(each.get("symmetric") is False for each in schemes)
-    return Quantization("compressed-tensors", bits, tuple(blocks), asymmetric=asymmetric)
+    return Quantization("compressed-tensors", bits, tuple(blocks), symmetric=_agreed(schemes, "symmetric"))
 
 
 def _modelopt(declared: Json) -> Quantization | None:
@@ -102,6 +103,11 @@ def _only(table: Json, name: str, *implemented: Any) -> Any:
     if value not in implemented:
         _refuse(f"{name} {json.dumps(value)}")
     return value
+
+
+def _agreed(schemes: list[Json], name: str) -> bool | None:
+    """Returns the value that every scheme gives a switch, or None if they differ or leave it out."""
+    return next((value for value in (True, False) if all(each.get(name) is value for each in schemes)), None)
 
 
 def _group(table: Json) -> Block:

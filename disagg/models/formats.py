@@ -18,6 +18,7 @@ _UNUSED = {
     *("bias", "weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
     *("activation_scale", "output_scale", "k_scale", "v_scale", "e_score_correction_bias"),
 }
+_ZERO_POINTS = ("qzeros", "weight_zero_point")
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in which each of eight columns lies
 
@@ -30,6 +31,9 @@ class StoredMatrix:
     ) -> None:
         self._name, self._tensors, self._declared = name, tensors, declared
         self._outputs, self._inputs = shape
+        self._symmetric = declared.symmetric if declared else None
+        if self._symmetric:  # zero is the middle code; writers disagree on what to store for that
+            self._tensors = {last: each for last, each in tensors.items() if last not in _ZERO_POINTS}
 
     def read(self) -> Weight:
         weight = self._reader()()
@@ -80,29 +84,37 @@ class StoredMatrix:
         return self._sorted("weight_g_idx", _integers(codes, bits, scales, zeros, group))
 
     def _has_zero_points(self) -> bool:
-        return "weight_zero_point" in self._tensors or bool(self._declared and self._declared.asymmetric)
+        return "weight_zero_point" in self._tensors or self._symmetric is False
 
     def _gptq(self) -> Weight:
         """Everything is [inputs, outputs]. Words hold inputs in `qweight`, and outputs in `qzeros`."""
-        assert self._declared
         bits = 8 if self._peek("qweight").shape[:1] == (-(-self._inputs // 4),) else 4
         codes = self._unpack("qweight", bits, self._outputs, self._inputs, transposed=True)
         scales, group = self._scales("scales", transposed=True)
-        if self._peek("qzeros").dtype == torch.int32:  # to whole words, since a zero point of 0 has borrowed
-            self._tensors["qzeros"] = self._peek("qzeros") + self._declared.zero_offset * _ONES[bits]
-        zeros = self._unpack("qzeros", bits, *scales.T.shape).T
+        zeros = None if self._symmetric else self._gptq_zeros(bits, *scales.shape)
         return self._sorted("g_idx", _integers(codes, bits, scales, zeros, group))
+
+    def _gptq_zeros(self, bits: int, outputs: int, groups: int) -> Tensor | None:
+        """Returns the zero points, or None if the declaration leaves it open and the matrix is symmetric."""
+        assert self._declared
+        offset, middle = self._declared.zero_offset, 1 << bits - 1
+        if self._peek("qzeros").dtype == torch.int32:  # to whole words, since a zero point of 0 has borrowed
+            self._tensors["qzeros"] = self._peek("qzeros") + offset * _ONES[bits]
+        zeros = self._unpack("qzeros", bits, groups, outputs).T
+        # A symmetric matrix stores the middle code or the one below it, under either version's name.
+        uniform = any((zeros == stored + offset).all() for stored in (middle - 1, middle))
+        return None if uniform and self._symmetric is None else zeros
 
     def _awq(self) -> Weight:
         """Everything is [inputs, outputs], and words hold outputs, in an order of their own."""
         scales, group = self._scales("scales", transposed=True)
-        codes, zeros = (
-            self._unpack(name, 4, rows, self._outputs + -self._outputs % 8)
-            .unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES]
-            .flatten(1)
-            .T[: self._outputs]
-            for name, rows in (("qweight", self._inputs), ("qzeros", scales.shape[1]))
-        )
+
+        def unpack(name: str, rows: int) -> Tensor:
+            nibbles = self._unpack(name, 4, rows, self._outputs + -self._outputs % 8)
+            return torch.unflatten(nibbles, 1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1).T[: self._outputs]
+
+        codes = unpack("qweight", self._inputs)
+        zeros = None if self._symmetric else unpack("qzeros", scales.shape[1])
         return _integers(codes, 4, scales, zeros, group)
 
     def _nvfp4(self, name: str) -> Weight:

@@ -2,19 +2,22 @@
 
 import functools
 import shutil
+from itertools import product
 
 import pytest
 import torch
 
 from disagg.bench import accuracy
+from disagg.checkpoint.quantization import read_quantization
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.weight import Weight
+from disagg.models.formats import StoredMatrix
 from disagg.models.loader import Formats
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
 from tests.disagg.models.test_weights import refused, rewrite
-from tests.quantizing import FORMATS, GPTQ, SIZES, W4, compressed, quantize
+from tests.quantizing import FORMATS, GPTQ, SIZES, W4, compressed, gptq, integers, quantize, words
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -151,6 +154,45 @@ def test_zero_points_that_are_declared_must_be_there(quantized, tmp_path):
         folder, quantization_config=compressed("pack-quantized", num_bits=4, group_size=32, symmetric=False)
     )
     refused(folder, "lack .*weight_zero_point")
+
+
+def values_of(tensors, declared):
+    return StoredMatrix(DOWN, tensors, (16, 64), read_quantization(declared, None)).read().values().float()
+
+
+MIXED = {"sym": False, "dynamic": {r"+:.*down_proj": {"sym": True}}}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(
+    ("declared", "below_middle"),
+    [*product([{"sym": True}, MIXED, {}], [0, 1]), ({"sym": True}, 8), ({"sym": True}, None)],
+    ids=str,
+)
+def test_symmetric_gptq_has_the_middle_code_whatever_it_stores(bits, version, declared, below_middle):
+    codes, scales, zeros, _, values = integers((16, 64), bits, symmetric=True)
+    tensors = {"qweight": words(codes, bits).T, "scales": scales.T}
+    if below_middle is not None:
+        tensors["qzeros"] = words(zeros.T - below_middle, bits)
+    found = values_of(tensors, GPTQ | {"bits": bits, "checkpoint_format": version} | declared)
+    torch.testing.assert_close(found, values)
+
+
+def test_an_asymmetric_exception_in_symmetric_gptq_keeps_its_zero_points():
+    tensors, values = gptq((16, 64))
+    declared = GPTQ | {"sym": True, "dynamic": {r"+:.*down_proj": {"sym": False}}}
+    torch.testing.assert_close(values_of(tensors, declared), values)
+
+
+def test_other_symmetric_formats_ignore_stored_zero_points():
+    codes, scales, zeros, _, values = integers((16, 64), 4, symmetric=True)
+    unset = words(0 * zeros.T, 4)
+    packed = {"weight_packed": words(codes, 4), "weight_scale": scales, "weight_zero_point": unset.T}
+    declared = compressed("pack-quantized", num_bits=4, group_size=32, symmetric=True)
+    torch.testing.assert_close(values_of(packed, declared), values)
+    awq = {"qweight": words(codes.T, 4, (0, 2, 4, 6, 1, 3, 5, 7)), "scales": scales.T, "qzeros": unset}
+    torch.testing.assert_close(values_of(awq, FORMATS["awq"][1] | {"zero_point": False}), values)
 
 
 def test_a_pruned_fp8_group_stays_zero():
