@@ -6,7 +6,7 @@ from cache_manager.allocation import PageAllocation
 from cache_manager.blocks import Copies
 from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
 from cache_manager.index import CacheEvent
-from cache_manager.layout import CacheLayout, StateSpec
+from cache_manager.layout import CacheLayout, LayerGroup, StateSpec
 from cache_manager.manager import KVCacheManager
 from cache_manager.remote import RemoteHandle
 from cache_manager.tokens import page_digests
@@ -32,6 +32,7 @@ __all__ = [
     "InvalidHandle",
     "KVCacheManager",
     "KVPool",
+    "LayerGroup",
     "LeaseLost",
     "OutOfPages",
     "PageAllocation",

@@ -1,6 +1,6 @@
 """Where every byte of a cache lies. A buffer holds all the pages, then all the state slots."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import prod
 
 _ALIGNMENT = 64
@@ -31,12 +31,24 @@ class StateSpec:
 
 
 @dataclass(frozen=True)
+class LayerGroup:
+    """Adjacent attention layers whose KV heads are alike."""
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     """The shape of one page and of one state slot, each a contiguous block.
 
     A page is [kv_head][layer][K, V][page_size * head_dim], where the last part is [token][dim]. When
     `packed`, it is [dim / 2][token][2] for K and [token / 2][dim][2] for V, the order that paired dot
     product instructions want. A slot is `states` back to back.
+
+    If the layers' heads differ, the three sizes describe the first group of layers, and `more_layers` the
+    later groups. A page then holds one group after another, each in the order above.
     """
 
     num_layers: int  # attention layers only
@@ -46,13 +58,14 @@ class CacheLayout:
     dtype: str = "bfloat16"
     packed: bool = False
     states: tuple[StateSpec, ...] = ()
+    more_layers: tuple[LayerGroup, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.page_size < 1 or min(self.num_layers, self.num_kv_heads, self.head_dim) < 0:
+        if self.page_size < 1 or any(min(astuple(group)) < 0 for group in self.groups):
             raise ValueError(f"page_size must be positive, and no size negative: {self}")
         if not self.page_bytes + self.slot_bytes:
             raise ValueError("a layout needs attention layers or states")
-        if self.packed and (self.page_size % 2 or self.head_dim % 2):
+        if self.packed and (self.page_size % 2 or any(group.head_dim % 2 for group in self.groups)):
             raise ValueError("a packed layout needs an even page_size and head_dim")
         if len({state.name for state in self.states}) < len(self.states):
             raise ValueError("two states have the same name")
@@ -63,9 +76,16 @@ class CacheLayout:
             offset += state.nbytes
 
     @property
+    def groups(self) -> tuple[LayerGroup, ...]:
+        return LayerGroup(self.num_layers, self.num_kv_heads, self.head_dim), *self.more_layers
+
+    def head_bytes(self, group: LayerGroup) -> int:
+        """Returns the bytes of a page that one KV head takes, over all of a group's layers."""
+        return group.num_layers * 2 * self.page_size * group.head_dim * _item_bytes(self.dtype)
+
+    @property
     def page_bytes(self) -> int:
-        items = self.num_kv_heads * self.num_layers * 2 * self.page_size * self.head_dim
-        return items * _item_bytes(self.dtype)
+        return sum(group.num_kv_heads * self.head_bytes(group) for group in self.groups)
 
     @property
     def slot_bytes(self) -> int:

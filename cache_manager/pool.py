@@ -1,6 +1,7 @@
 """The tensors behind a manager's page and slot numbers."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -38,9 +39,12 @@ class KVPool:
         pages = buffer[: num_pages * layout.page_bytes]
         self._pages = pages.view(num_pages, layout.page_bytes)
         self._slots = buffer[layout.slot_offset(num_pages) : nbytes].view(num_slots, layout.slot_bytes)
-        shape = (num_pages, layout.num_kv_heads, layout.num_layers, 2, layout.page_size * layout.head_dim)
-        typed = pages.view(self.dtype).view(shape)
-        self._layers = [typed[:, :, layer] for layer in range(layout.num_layers)]
+        self._layers: list[Tensor] = []
+        typed = pages.view(self.dtype).view(num_pages, layout.page_bytes // self.dtype.itemsize)
+        for group in layout.groups:
+            shape = (group.num_kv_heads, group.num_layers, 2, layout.page_size * group.head_dim)
+            own, typed = typed[:, : prod(shape)], typed[:, prod(shape) :]
+            self._layers += [own.view(num_pages, *shape)[:, :, layer] for layer in range(group.num_layers)]
         self._states: dict[str, Tensor] = {}
         offset = 0
         for state in layout.states:
@@ -101,9 +105,14 @@ class KVPool:
             keys, values = keys.flatten(3).clone(), values.flatten(1, 2).clone()
         return keys.permute(2, 0, 1, 3), values.permute(2, 0, 1, 3)
 
+    def _heads(self, layer: int) -> tuple[int, int]:
+        """Returns a layer's number of KV heads, and their head_dim."""
+        _, heads, _, items = self.layer(layer).shape
+        return heads, items // self.layout.page_size
+
     def _by_token(self, layer: int) -> tuple[Tensor, ...]:
         """Views [page, token, head, dim]. When packed, K's dim and V's token are each split into pairs."""
-        size, dim = self.layout.page_size, self.layout.head_dim
+        size, dim = self.layout.page_size, self._heads(layer)[1]
         keys, values = self.layer(layer).unbind(2)
         if self.layout.packed:
             return (
@@ -123,7 +132,7 @@ class KVPool:
         return torch.tensor(pages, dtype=torch.int64, device=self.device)[positions // size], positions % size
 
     def _write(self, layer: int, page: Tensor, row: Tensor, k: Tensor, v: Tensor) -> None:
-        shape = (len(page), self.layout.num_kv_heads, self.layout.head_dim)
+        shape = (len(page), *self._heads(layer))
         if k.shape != shape or v.shape != shape:
             raise ValueError(f"K and V must be [tokens, heads, head_dim] = {shape}, not {k.shape}, {v.shape}")
         k, v = k.to(self.device, self.dtype), v.to(self.device, self.dtype)

@@ -27,7 +27,7 @@ class Config:
     """The text model's options in one flat table, RoPE's among them. A null counts as left out."""
 
     def __init__(self, folder: Path) -> None:
-        outer = read_json(folder / "config.json")
+        self.folder, outer = folder, read_json(folder / "config.json")
         self.model_type = str(outer.get("model_type")).removesuffix("_text")
         if self.model_type not in FAMILIES:
             raise DisaggError(

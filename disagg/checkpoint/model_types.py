@@ -13,6 +13,7 @@ class Family:
     reads: str = ""  # its other options, beside `SHARED`
     only: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # overrides `ONLY`
     aliases: dict[str, str] = field(default_factory=dict)  # another spelling: ours
+    embedding: str = "model.embed_tokens"  # the module's name among the weights
 
 
 ROPE = """
@@ -131,6 +132,7 @@ FAMILIES = {
             "mamba_dt_limit": "time_step_limit",
             "mamba_conv_bias": "use_conv_bias",
         },
+        embedding="model.embeddings",
     ),
     "granitemoehybrid": Family(
         "granitemoehybrid",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cache_manager import CacheLayout, StateSpec
+from cache_manager import CacheLayout, LayerGroup, StateSpec
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
@@ -192,7 +192,7 @@ class Loader:
             [self.linear(name, self.hidden, bias and not self.ranks.rank, inputs.whole).columns(inputs)]
         )
 
-    def table(self, name: str, rows: range, *, multiplies: bool) -> Any:
+    def table(self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False) -> Any:
         """Rows of an embedding or a head, padded with zeros. One that `multiplies` may be quantized."""
 
         def pack() -> Any:
@@ -202,9 +202,7 @@ class Loader:
                 weight = weight.map_rows(lambda held: F.pad(held, (0, 0, 0, missing)))
             if weight.kind == "float" and multiplies and self.formats.weights in ("int8", "int4"):
                 weight = weight.quantized("int8")
-            elif (
-                weight.kind != "float" and name != "lm_head"
-            ):  # the kernels look rows up only in our own int8
+            elif weight.kind != "float" and embeds:  # the kernels look rows up only in our own int8
                 weight = Weight(weight.values())
             return self.kernels.matrix(weight)
 
@@ -254,15 +252,21 @@ class Loader:
 
     def cache(self) -> tuple[CacheLayout, list[Run], list[Run]]:
         """This rank's layout of all that was declared, and the runs of a whole page and a whole slot."""
-        kv = self._attention[0] if self._attention else Heads(0, 0, range(0))
+        # Layers are grouped by the whole model's heads, so every tensor-parallel size has the same groups.
+        alike = [(kv, len([*layers])) for kv, layers in groupby(self._attention)]
+        groups = [LayerGroup(count, len(kv.held), kv.width) for kv, count in alike]
         states = sorted(self._states, key=lambda state: state[0].dtype != "float32")  # for alignment
         packed = self.kernels.packed_kv
-        if packed and (self.page_size % 2 or kv.width % 2):
+        if packed and (self.page_size % 2 or any(group.head_dim % 2 for group in groups)):
             raise DisaggError(f"the {self.kernels.name} kernels need an even page size and head_dim")
         specs = tuple(spec for spec, _ in states)
-        sizes = len(self._attention), len(kv.held), kv.width, self.page_size
-        layout = CacheLayout(*sizes, "float8_e4m3fn" if self.formats.fp8_pages else self.dtype, packed, specs)
-        page_runs = [Run(kv.total, layout.page_bytes // len(kv.held))] if self._attention else []
+        first, *more = groups or [LayerGroup(0, 0, 0)]
+        sizes = first.num_layers, first.num_kv_heads, first.head_dim, self.page_size
+        dtype = "float8_e4m3fn" if self.formats.fp8_pages else self.dtype
+        layout = CacheLayout(*sizes, dtype, packed, specs, tuple(more))
+        page_runs = [
+            Run(kv.total, layout.head_bytes(group)) for (kv, _), group in zip(alike, groups, strict=True)
+        ]
         return layout, page_runs, [run for _, runs in states for run in runs]
 
 

@@ -106,7 +106,6 @@ class Model:
         load: Loader,
         blocks: Iterable[Block],
         *,
-        embedding: str = "model.embed_tokens",
         norm: str = "model.norm",
         norm_offset: float = 0,
         embedding_scale: float = 1.0,
@@ -117,15 +116,15 @@ class Model:
         self.embedding_scale, self.logit_divisor = embedding_scale, logit_divisor
         self.vocab_size = load.config.size("vocab_size")
         self.vocab_shard = -(-self.vocab_size // self.ranks.size)
-        # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
-        head = embedding if load.config.flag("tie_word_embeddings") else "lm_head"
+        tables = load.weights.tables(load.config)
         own = range(self.ranks.rank * self.vocab_shard, (self.ranks.rank + 1) * self.vocab_shard)
-        self.head = load.table(head, own, multiplies=True)
+        # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
+        self.head = load.table(tables.head, own, multiplies=True, embeds=tables.tied)
         self._replicated = _fusing(load) is not None and self.vocab_size * load.hidden <= _SMALL_TABLE
         if self._replicated:
-            self.embedding = load.table(embedding, range(self.vocab_size), multiplies=False)
+            self.embedding = load.table(tables.embedding, range(self.vocab_size), embeds=True)
         else:
-            self.embedding = self.head if head == embedding else load.table(embedding, own, multiplies=False)
+            self.embedding = self.head if tables.tied else load.table(tables.embedding, own, embeds=True)
         self.stack = Stack(load, blocks, load.norm(norm, offset=norm_offset), residual_scale)
 
     def attach(self, pool: KVPool) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disagg.checkpoint.config import Config
 from disagg.checkpoint.quantization import Quantization
+from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.weight import Weight
@@ -43,6 +45,9 @@ class StoredWeights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def tables(self, config: Config) -> Tables:
+        return find_tables(config, self._entries)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A tensor that no format quantizes."""
@@ -79,6 +84,9 @@ class DummyWeights:
 
     def __contains__(self, name: str) -> bool:
         return True
+
+    def tables(self, config: Config) -> Tables:
+        return find_tables(config, {})
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         start, count = zlib.crc32(name.encode()) % _NOISE_LENGTH, math.prod(shape)

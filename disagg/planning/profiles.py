@@ -84,12 +84,13 @@ def of_card(spec: WorkerSpec, name: str) -> Profile:
     tables = config.size("vocab_size") * config.size("hidden_size")
     body = count_weights(config, 1) - tables * (1 if config.flag("tie_word_embeddings") else 2)
     layers = len(config.layer_types()) * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (spec.tp > 1))
+    attending = sum(group.num_layers for group in layout.groups)
     costs = Costs(
         step=weights * count_weights(config, _TYPICAL_BATCH) / count_weights(config) / bandwidth + layers,
         token=2 * body / flops,
         sequence=2 * tables / flops + 2 * layout.slot_bytes / bandwidth + _SEQUENCE_SECONDS,
         context=(layout.page_bytes / layout.page_size or 1) / bandwidth,
-        pair=(4 * layout.num_layers * config.size("num_attention_heads") * config.head_dim or 1) / flops,
+        pair=(4 * attending * config.size("num_attention_heads") * config.head_dim or 1) / flops,
     )
     sizes = (
         options.num_pages or pages,

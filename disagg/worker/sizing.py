@@ -1,11 +1,14 @@
 """Whether a model fits a worker's share of the memory, and how many pages and state slots fit beside it."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.size import count_weights
+from disagg.checkpoint.tables import find_tables
+from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.options import WorkerSpec
@@ -116,10 +119,20 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
         bits = each.quantization.bits if each.quantization else _BITS.get(options.quantization)
         narrow = bits / 8 + _SCALE_BYTES if bits and not widened else plain
         head = 1 + _SCALE_BYTES if narrow < plain and options.quantization in ("int8", "int4") else plain
-        tables = [head] if each.flag("tie_word_embeddings") else [head, plain]
         table = each.size("vocab_size") * each.size("hidden_size")
-        nbytes += int((count_weights(each) - len(tables) * table) * narrow + table * sum(tables))
+        body = count_weights(each) - table * (1 if each.flag("tie_word_embeddings") else 2)
+        embedding = 0 if _has_one_table(each, options.load_format) else plain
+        nbytes += int(body * narrow + table * (head + embedding))
     return nbytes
+
+
+def _has_one_table(config: Config, load_format: str) -> bool:
+    """Whether the embedding is also the head. Until the weights are downloaded, the config decides."""
+    tensors = {}
+    if config.flag("tie_word_embeddings") and load_format != "dummy":
+        with contextlib.suppress(DisaggError):
+            tensors = stored_tensors(config.folder)
+    return find_tables(config, tensors).tied
 
 
 def _gib(nbytes: int) -> str:

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from cache_manager import CacheLayout, KVPool, StateSpec
+from cache_manager import CacheLayout, KVPool, LayerGroup, StateSpec
 
 STATES = (StateSpec("matrix", (2, 3), "float32"), StateSpec("window", (5,), "bfloat16"))
 HEADS, DIM, SIZE = 3, 6, 4
@@ -123,3 +123,16 @@ def test_misuse_is_named(pool, misuse, message):
 def test_only_the_pool_needs_torch():
     code = "import sys, cache_manager; sys.exit('torch' in sys.modules or 'disagg' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_each_layer_has_its_own_heads(packed):
+    more = LayerGroup(1, 1, 6), LayerGroup(1, 3, 4)
+    pool = KVPool(CacheLayout(2, 2, 4, 2, "float32", packed, more_layers=more), 2)
+    pool.buffer.fill_(255)
+    written = [torch.rand(2, 4, heads, dim) for heads, dim in [(2, 4), (2, 4), (1, 6), (3, 4)]]
+    for layer, (k, v) in enumerate(written):
+        pool.insert(layer, [1, 0], k, v)
+    for layer, both in enumerate(written):
+        assert torch.equal(torch.stack(pool.gather(layer, [1, 0], 4)), both)
+    assert not pool.buffer[: 2 * pool.layout.page_bytes].view(torch.float32).isnan().any()

@@ -11,7 +11,7 @@ from disagg.models.model import Block, Layer, Model
 
 
 def build(load: Loader) -> Model:
-    return Model(load, _blocks(load), embedding="model.embeddings", norm="model.norm_f")
+    return Model(load, _blocks(load), norm="model.norm_f")
 
 
 def _blocks(load: Loader) -> Iterator[Block]:

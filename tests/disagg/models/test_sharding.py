@@ -1,18 +1,23 @@
 """Moves a page and a slot between workers of unlike tensor-parallel sizes, with real models' layouts."""
 
 import os
+import shutil
+from copy import copy
 from itertools import product
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from disagg.models.families import llama
+from disagg.models.layers.attention import Attention
 from disagg.models.parallel.sharding import divisible, share
 from disagg.options import EngineOptions, WorkerSpec
 from disagg.worker.engine.actions import Grant, Pull
 from disagg.worker.rank import Rank
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, start, step_logits, together, work
+from tests.disagg.models.test_weights import rewrite
 
 # The (heads, width) of each section of a convolution's channels: q, k, v, or x, B, C.
 SECTIONS = {
@@ -113,6 +118,39 @@ def test_a_sequence_continues_at_another_size(checkpoint, worker, family, source
     hand_off(sources, targets, list(zip(pages_of(1), pages_of(2), strict=True)), (head.slot, tail.slot))
     logits, *_ = together(lambda rank: step_logits(rank.runner, [tail]), targets)
     assert (logits - reference_logits(folder, TOKENS)[40:]).abs().max() < 2e-4
+
+
+@pytest.fixture
+def unlike_layers(dense_model, tmp_path, monkeypatch):
+    """The dense model, with each KV head of its second layer stored twice, which changes no logit."""
+    folder = shutil.copytree(dense_model, tmp_path / "model")
+
+    def double(tensors):
+        for name in (f"model.layers.1.self_attn.{part}_proj.weight" for part in "kv"):
+            tensors[name] = tensors[name].unflatten(0, (2, -1)).repeat_interleave(2, 0).flatten(0, 1)
+
+    def attention(load, **options):
+        if ".1." in load._prefix:
+            load.config = copy(load.config)
+            load.config._options = load.config._options | {"num_key_value_heads": 4}
+        return Attention(load, **options)
+
+    rewrite(folder, double)
+    monkeypatch.setattr(llama, "Attention", attention)
+    return folder
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("auto", 0.3)])
+@pytest.mark.parametrize(("source_size", "size"), [(1, 4), (4, 2)])
+def test_layers_with_unlike_heads_continue_at_another_size(
+    dense_model, unlike_layers, worker, source_size, size, dtype, tolerance
+):
+    sources, targets = worker(unlike_layers, source_size, dtype), worker(unlike_layers, size, dtype)
+    assert sources[0].runner.fingerprint == targets[0].runner.fingerprint
+    together(lambda rank: step_logits(rank.runner, [work(1, TOKENS[:40])]), sources)
+    hand_off(sources, targets, list(zip(pages_of(1), pages_of(2), strict=True)), None)
+    logits, *_ = together(lambda rank: step_logits(rank.runner, [work(2, TOKENS[40:], 40)]), targets)
+    assert (logits - reference_logits(dense_model, TOKENS)[40:]).abs().max() < tolerance
 
 
 def test_heads_are_split_or_replicated():
