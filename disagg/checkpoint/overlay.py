@@ -27,6 +27,7 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
 ]
 
+_TOKENIZER_LINK = ".disagg-tokenizer"
 _ROPE_TABLES = ("rope_parameters", "rope_scaling")
 
 Json = dict[str, Any]
@@ -45,14 +46,14 @@ def overlay(model: Path, tokenizer: Path, options: FileOptions) -> Path:
     config = _overridden(read_json(model / "config.json"), json.loads(options.hf_overrides or "{}"))
     files["config.json"] = json.dumps(config).encode()
     files["generation_config.json"] = json.dumps(_generation_config(model, options)).encode()
-    digest = xxhash.xxh3_128(os.fsencode(model))
+    digest = xxhash.xxh3_128(os.fsencode(f"{model}\0{tokenizer}"))
     for name, content in sorted(files.items()):
         digest.update(f"{name} {len(content)}".encode() + content)
     cache = Path(options.download_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     folder = cache.absolute() / "disagg" / f"{model.name}-{digest.hexdigest()}"
     try:
         if not folder.exists():
-            _write(folder, files, model)
+            _write(folder, files, model, tokenizer)
     except OSError as error:
         if not folder.exists():  # or another process was quicker
             cause = f"{error.strerror}; --download-dir names another place"
@@ -60,7 +61,12 @@ def overlay(model: Path, tokenizer: Path, options: FileOptions) -> Path:
     return folder
 
 
-def _write(folder: Path, files: dict[str, bytes], model: Path) -> None:
+def tokenizer_source(folder: Path) -> Path:
+    """Returns the folder that a model's tokenizer came from, whose config.json bears on its class."""
+    return link.readlink() if (link := folder / _TOKENIZER_LINK).is_symlink() else folder
+
+
+def _write(folder: Path, files: dict[str, bytes], model: Path, tokenizer: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
         draft = Path(temporary, "model")
@@ -68,6 +74,8 @@ def _write(folder: Path, files: dict[str, bytes], model: Path) -> None:
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
         (draft / WEIGHTS_LINK).symlink_to(model)
+        if tokenizer != model:
+            (draft / _TOKENIZER_LINK).symlink_to(tokenizer)
         draft.rename(folder)
 
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models
 
+from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.text.template import ChatTemplate, Message
+from disagg.text.tokenizer_classes import follow_class
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -52,8 +54,8 @@ class Tokenizer:
             config = _read(folder / "tokenizer_config.json")
             if "added_tokens_decoder" not in config:
                 config |= _read(folder / "special_tokens_map.json")
-            special_tokens = _add_tokens(backend, config)
-            _follow_class(backend, config, _read(folder / "config.json").get("model_type", ""))
+            usual_tokens = follow_class(backend, config, _read(tokenizer_source(folder) / "config.json"))
+            special_tokens = _add_tokens(backend, usual_tokens | config)
             sources = {"default": chat_template} if chat_template else _template_sources(folder, config)
         except Exception as error:  # `tokenizers` raises no narrower type
             raise DisaggError(f"cannot read the tokenizer in {folder}: {error}") from error
@@ -179,22 +181,6 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[s
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([token for token in named.values() if token not in added])
     return named
-
-
-def _follow_class(backend: tokenizers.Tokenizer, config: dict[str, Any], model_type: str) -> None:
-    """transformers splits text by the rules of the class that the config names, not by the file's.
-
-    These are the classes whose published files differ from them.
-    """
-    name = (config.get("tokenizer_class") or "").removesuffix("Fast")
-    prefix_space = config.get("add_prefix_space")
-    if name == "GPT2Tokenizer" and not model_type.startswith("granite"):
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif name == "LlamaTokenizer" and not isinstance(backend.decoder, decoders.ByteLevel):
-        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:

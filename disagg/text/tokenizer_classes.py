@@ -1,0 +1,94 @@
+"""What transformers' tokenizer classes put in place of the rules in tokenizer.json.
+
+`AutoTokenizer` takes only the vocabulary, the merges and the added tokens from that file, if it picks one of
+the classes here. A file that was saved again by other software may hold other rules than the model's.
+"""
+
+from typing import Any, NamedTuple
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+Json = dict[str, Any]
+
+
+class _Class(NamedTuple):
+    tokens: dict[str, str]  # the named tokens, where tokenizer_config.json leaves one out
+    byte_level: bool = True  # otherwise it has SentencePiece's space marker
+    composes: bool = False  # it normalizes text to NFC
+    pattern: str | None = None  # of the words that a text is split into; None for GPT-2's
+
+
+def _qwen_pattern(letters: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2_TOKENS = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_CLASSES = {
+    "GPT2Tokenizer": _Class(_GPT2_TOKENS),
+    "GPTNeoXTokenizer": _Class(_GPT2_TOKENS | {"pad_token": "<|padding|>"}, composes=True),
+    "Qwen2Tokenizer": _Class(_QWEN_TOKENS, composes=True, pattern=_qwen_pattern(r"\p{L}")),
+    # Qwen3.5 keeps combining marks, such as the vowels of Hindi and Thai, within their word.
+    "Qwen3_5Tokenizer": _Class(_QWEN_TOKENS, composes=True, pattern=_qwen_pattern(r"\p{L}\p{M}")),
+    "LlamaTokenizer": _Class(_LLAMA_TOKENS, byte_level=False),
+    "CodeLlamaTokenizer": _Class(_LLAMA_TOKENS, byte_level=False),
+}
+# By model type, the class of a model whose files name none.
+_USUAL_CLASS = {
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    "granitemoehybrid": "TokenizersBackend",
+}
+# These model types get their usual class even if their files name another.
+_ALWAYS_USUAL = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "granitemoehybrid")
+
+
+def follow_class(backend: Tokenizer, config: Json, model_config: Json) -> dict[str, str]:
+    """Gives `backend` the rules of the class that `AutoTokenizer` picks. Returns that class's named tokens.
+
+    The file's own rules stay if the class is for another kind of vocabulary, and so could not spell a text.
+    """
+    name = _class_name(config, model_config)
+    chosen = _CLASSES.get(name)
+    if not chosen or chosen.byte_level != ("ByteLevel" in repr((backend.pre_tokenizer, backend.decoder))):
+        return {}
+    backend.normalizer = normalizers.NFC() if chosen.composes else None
+    if isinstance(model := backend.model, models.BPE):
+        model.dropout, model.ignore_merges, model.byte_fallback = None, False, not chosen.byte_level
+    prefix_space = config.get("add_prefix_space")
+    if chosen.byte_level:
+        _split_bytes(backend, chosen.pattern, bool(prefix_space))
+    else:
+        legacy = name == "LlamaTokenizer" and config.get("legacy")
+        scheme = "never" if prefix_space is False else "always" if legacy else "first"
+        _mark_spaces(backend, scheme, strips=scheme != "never" or name == "CodeLlamaTokenizer")
+    if name == "GPTNeoXTokenizer":  # it adds no start or end token, whatever the file says
+        backend.post_processor = processors.ByteLevel()
+    return chosen.tokens
+
+
+def _class_name(config: Json, model_config: Json) -> str:
+    model_type = model_config.get("model_type", "")
+    named = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    code = config.get("auto_map") or {}
+    has_own_code = isinstance(code, list) or "AutoTokenizer" in code
+    if not named or (model_type in _ALWAYS_USUAL and not has_own_code):
+        return _USUAL_CLASS.get(model_type, "")
+    return str(named).removesuffix("Fast")
+
+
+def _split_bytes(backend: Tokenizer, pattern: str | None, prefix_space: bool) -> None:
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=not pattern)
+    words = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*words, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+
+
+def _mark_spaces(backend: Tokenizer, scheme: str, strips: bool) -> None:
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)] if strips else steps)
