@@ -57,7 +57,7 @@ _IGNORED_SWITCHES = """
 _IGNORED = """
     all2all_backend allowed_local_media_path allowed_media_domains attention_backend attention_config
     chat_template_content_format code_revision collect_detailed_traces compilation_config
-    cuda_graph_sizes cudagraph_capture_sizes disable_access_log_for_endpoints distributed_executor_backend
+    cuda_graph_sizes cudagraph_capture_sizes disable_access_log_for_endpoints
     distributed_timeout_seconds eplb_config gdn_prefill_backend guided_decoding_backend kernel_config
     kv_offloading_backend limit_mm_per_prompt linear_backend log_level long_prefill_token_threshold
     mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
@@ -66,7 +66,7 @@ _IGNORED = """
     mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
-    data_parallel_address data_parallel_backend data_parallel_rpc_port data_parallel_size_local
+    data_parallel_address data_parallel_rpc_port data_parallel_size_local
     expert_placement_strategy master_addr master_port max_cpu_loras max_lora_rank max_loras
     stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
 """
@@ -76,7 +76,9 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "config_format": ("auto hf", "only config.json is read"),
     "convert": ("auto none", "it only generates text"),
     "cpu_offload_gb": ("0 0.0", "weights stay on the card; quantize them, or divide them with -tp"),
+    "data_parallel_backend": ("mp", "-dp starts workers on this host; docs/deployment.md shows Ray"),
     "decode_context_parallel_size": ("1", _ONE_HOST),
+    "distributed_executor_backend": ("mp ray uni", "a worker starts its own ranks, so run one process"),
     "enable_force_include_usage": ("False", "a stream has its usage if stream_options asks for it"),
     "enable_lora": ("False", "there are no adapters; merge them into the weights"),
     "enable_prompt_embeds": ("False", "prompts are text or token ids"),
@@ -126,6 +128,7 @@ NAMES = {
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
     """Ours win over vLLM's. A value may be a command line's text. `hf_token` goes to the environment."""
+    _refuse_other_meanings(given)
     ours = {name: value for name, value in given.items() if name not in NAMES}
     for name, value in given.items():
         if name not in NAMES or value is None:
@@ -151,6 +154,27 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         else:
             _drop(name, value)
     return ours
+
+
+def _refuse_other_meanings(given: dict[str, Any]) -> None:
+    """Refuses options that are harmless alone, but together would do something else than in vLLM."""
+    replicas = str(given.get("data_parallel_size") or 1)
+    if replicas != "1" and given.get("enable_expert_parallel"):
+        raise DisaggError(
+            f"vLLM's -dp {replicas} with --enable-expert-parallel cannot be honoured: it divides the experts "
+            f"among the cards, and here each of {replicas} workers would hold them all. To divide the model, "
+            f"give -tp {replicas} in place of both, multiplied by any -tp that you gave"
+        )
+    if (local := given.get("data_parallel_size_local")) is not None and str(local) != replicas:
+        raise DisaggError(
+            f"vLLM's --data-parallel-size-local {local} cannot be honoured: -dp starts all its workers on "
+            "this host; on other hosts, `disagg decode` starts more"
+        )
+    dtype = str(given.get("dtype") or "auto").removeprefix("torch.")
+    if given.get("kv_cache_dtype") == "bfloat16" and dtype not in ("auto", "bfloat16"):
+        raise DisaggError(
+            f"vLLM's --kv-cache-dtype bfloat16 cannot be honoured: the cache is fp8, or has --dtype ({dtype})"
+        )
 
 
 def _drop(name: str, value: Any) -> None:

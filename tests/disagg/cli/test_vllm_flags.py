@@ -69,6 +69,29 @@ def test_a_flag_that_cannot_be_honoured_is_refused_with_its_reason(flags):
         parse(f"M {flags}")
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-dp 8 --enable-expert-parallel", "give -tp 8"),
+        ("-ep --data_parallel_size=8", "give -tp 8"),
+        ("-dp 4 --data-parallel-size-local 2", "all its workers on this host"),
+        ("-dp 4 --data-parallel-backend ray", "workers on this host"),
+        ("--distributed-executor-backend external_launcher", "its own ranks"),
+        ("--dtype half --kv-cache-dtype bfloat16", "has --dtype"),
+    ],
+)
+def test_flags_that_would_take_another_meaning_are_refused(flags, cause):
+    with pytest.raises(DisaggError, match=cause):
+        parse(f"M {flags}")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-dp 1 -ep", "-dp 2 --no-enable-expert-parallel", "-dp 2 --data-parallel-size-local 2"]
+)
+def test_replicas_that_mean_the_same_are_accepted(flags):
+    assert parse(f"M {flags}")["decode"] == int(flags.split()[1])
+
+
 def test_vllms_config_file(tmp_path):
     path = tmp_path / "vllm.yaml"
     path.write_text(
