@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import queue
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -10,11 +11,12 @@ from os import PathLike, fspath
 from typing import Any, NamedTuple, Self, TypeVar
 
 from disagg import vllm_options
-from disagg.api.chat import Chat
+from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked
 from disagg.api.grammars import refuse_if
 from disagg.api.openai.bodies import validate
-from disagg.errors import DisaggError, InvalidRequestError
+from disagg.checkpoint.overlay import tokenizer_source
+from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
 from disagg.options import Policy
 from disagg.outputs import Completion, Output, TokenLogprobs
@@ -28,6 +30,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 512
+
+log = logging.getLogger(__name__)
 
 
 class _Request(NamedTuple):
@@ -76,6 +80,7 @@ class LLM:
     ) -> list[Output]:
         """An output for each prompt, in order. If any prompt is invalid, none is run.
 
+        A prompt that fails as it runs has the reason in its output's `error`. If all fail, that is raised.
         The callbacks get a prompt's index, and its first sample's new text or its finished output. They
         run on the calling thread.
         """
@@ -84,7 +89,7 @@ class LLM:
         def check(prompt: Any, own: SamplingParams) -> _Request:
             given, changes = _read_prompt(prompt)
             own = own.clone(**cut | changes)
-            checked = self._frontend.check(self._frontend.encode(given, own, special), own)
+            checked = self._check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
 
         requests = self._checked(_listed(prompts), sampling_params or params or SamplingParams(), check)
@@ -119,11 +124,19 @@ class LLM:
             body, own = validate(Chat, given | {"messages": conversation}), own.clone(**cut)
             turn = body.turn(tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs))
             prompt = frontend.encode(turn.text, own, body.add_special_tokens or special)
-            return _Request(frontend.check(prompt, own, turn), turn.text)
+            return _Request(self._check(prompt, own, turn), turn.text)
 
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
         requests = self._checked(listed, sampling_params or params or SamplingParams(max_tokens=None), check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
+
+    def _check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
+        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused."""
+        room = self._frontend.max_model_len - len(prompt)
+        if room > 0:
+            most = params.max_tokens and min(params.max_tokens, room)
+            params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, room))
+        return self._frontend.check(prompt, params, turn)
 
     def _checked(
         self,
@@ -172,9 +185,15 @@ class LLM:
             with progress_bar("Generating", len(requests), shown=with_bar and not on_text) as advance:
                 while call := calls.get():
                     call()
-            return future.result()
+            outputs = future.result()
         finally:
             future.cancel()  # on Ctrl-C, or a callback's exception
+        errors = {number: output.error for number, output in enumerate(outputs, 1) if output.error}
+        if errors and len(errors) == len(outputs):
+            raise errors[1]
+        for number, error in errors.items():
+            log.warning("prompt %d failed: %s", number, error)
+        return outputs
 
     async def _generate(
         self,
@@ -202,6 +221,7 @@ class LLM:
         params, name = request.checked.params, str(next(self._names))
         [generation] = self._frontend.submit(f"llm-{name}", [request.checked])
         samples, answers = [Completion(index=n) for n in range(params.n)], [Answer() for _ in range(params.n)]
+        failure = None
         try:
             async for updates in generation:
                 for update in updates:
@@ -215,10 +235,15 @@ class LLM:
                         sample.logprobs.append(TokenLogprobs(update.choice, self.tokenizer))
                     if update.text and not update.sample:
                         on_text(update.text)
+        except UnavailableError:  # every other prompt would wait for a worker in vain too
+            raise
+        except DisaggError as error:
+            failure = error
         finally:
             generation.cancel()
         for sample, answer in zip(samples, answers, strict=True):
             sample.reasoning, sample.tool_calls = answer.reasoning, answer.calls
+            sample.finish_reason = sample.finish_reason or "error"
         scores = [TokenLogprobs(choice, self.tokenizer) for choice in generation.prompt_logprobs()]
         return Output(
             **vars(samples[0]),
@@ -229,10 +254,11 @@ class LLM:
             handoff=generation.handoff,
             prompt=request.text,
             request_id=name,
+            error=failure,
         )
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
-        """Raise unless the request can be served; return the most tokens that it may generate."""
+        """Raise unless the request fits with all its `max_tokens`; return the most that it may generate."""
         params = params.clone()
         return self._frontend.check(self._frontend.encode(list(prompt), params, False), params).max_tokens
 
@@ -247,7 +273,7 @@ class LLM:
             from transformers import AutoTokenizer
         except ImportError:
             raise DisaggError("get_tokenizer needs transformers: pip install transformers") from None
-        return AutoTokenizer.from_pretrained(self._server.checkpoint.folder)
+        return AutoTokenizer.from_pretrained(tokenizer_source(self._server.checkpoint.folder))
 
     def status(self) -> dict[str, Any]:
         """What a server answers at /status."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg.errors import DisaggError
 from disagg.protocol.frontend import HandoffReport
 from disagg.protocol.step import Choice
 from disagg.text import Tokenizer
@@ -43,7 +44,7 @@ class Completion:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: str | None = None  # "stop" or "length"; in a chat also "tool_calls"
+    finish_reason: str | None = None  # "stop" or "length"; in a chat also "tool_calls"; or "error"
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     index: int = field(default=0, compare=False)
@@ -65,6 +66,7 @@ class Output(Completion):
     handoff: HandoffReport | None
     prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
     request_id: str = field(default="", compare=False)
+    error: DisaggError | None = None  # why a sample's `finish_reason` is "error"
     finished = True
 
     @property

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ Json = dict[str, Any]
 
 
 async def answer_all(app: ASGIApp, records: dict[int, Any], done: Callable[[int, Json], None]) -> None:
-    """`records` are by line; one that could not be read is its error."""
+    """`records` are by line; one that could not be read is its error. Results have no `id` yet."""
     pending = iter(records.items())
 
     async def work() -> None:
@@ -34,10 +33,18 @@ async def answer_all(app: ASGIApp, records: dict[int, Any], done: Callable[[int,
 
 async def _answer(app: ASGIApp, line: int, record: Any) -> Json:
     custom_id = record.get("custom_id") if isinstance(record, dict) else None
-    result = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": custom_id, "response": None, "error": None}
+    result: Json = {
+        "custom_id": custom_id if isinstance(custom_id, str | int) else None,
+        "response": None,
+        "error": None,
+    }
     if problem := _problem(record):
         return result | {"error": {"code": "invalid_request", "message": f"line {line}: {problem}"}}
-    response = await _post(app, record["url"], json.dumps(record["body"]).encode())
+    try:
+        body = json.dumps(record["body"]).encode()
+    except RecursionError:
+        return result | {"error": {"code": "invalid_request", "message": f"line {line}: nested too deeply"}}
+    response = await _post(app, record["url"], body)
     if response["status_code"] != 200:
         error = response["body"]["error"]
         result["error"] = {"code": error["type"], "message": f"line {line}: {error['message']}"}

@@ -77,6 +77,8 @@ def command(
             outputs = llm.generate(tokens, each_params, on_output=_Printer([*named.values()], as_json).add)
     if not as_json:
         print(_summary(outputs), file=sys.stderr)
+    if failed := sum(output.error is not None for output in outputs):
+        raise DisaggError(f"{failed} of {len(outputs)} prompts failed")
 
 
 def _prepare(llm: LLM, where: str, line: Line, chat: bool) -> tuple[list[int], SamplingParams]:

@@ -2,17 +2,15 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import sys
-from collections import deque
-from collections.abc import Callable
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from disagg.api.app import Api
 from disagg.api.batch import Json, answer_all
+from disagg.cli.batch_results import ResultFile, ResultStream, result_ids
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, given, with_flags
 from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
@@ -24,6 +22,13 @@ _Settings = dataclasses.make_dataclass(
     "_Settings",
     [(f.name, f.type, f.default) for f in dataclasses.fields(ServerOptions) if f.name in SETTINGS],
 )
+
+# A run goes on from another's results only if these flags are the same, since they change the answers.
+_ANSWER_FLAGS = {
+    *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
+    *("tokenizer", "tokenizer_revision", "hf_overrides", "generation_config", "override_generation_config"),
+    *("dtype", "quantization", "kv_cache_dtype", "load_format"),
+}
 
 
 @with_flags(server=_Settings, files=FileOptions, engine=EngineOptions, store=StoreOptions)
@@ -43,31 +48,60 @@ def command(
     engine: Given,
     store: Given,
 ) -> None:
-    """Answer a batch file in OpenAI's format. A bad line gets its own error, and the rest are answered."""
+    """Answer a batch file in OpenAI's format. A bad line gets its own error, and the rest are answered.
+
+    Run again with the same output file, it answers only the requests that have no answer there.
+    """
     records = {number: _record(line) for number, line in read_lines(source).items()}
     if not records:
         raise DisaggError(f"{name_of(source)} holds no request")
     if "-" not in (source, target) and os.path.exists(target) and os.path.samefile(source, target):
         raise DisaggError(f"the results would overwrite the requests in {source}")
     workers = given(prefill=prefill, decode=decode, tp=tp, prefill_tp=prefill_tp, decode_tp=decode_tp)
-    with contextlib.ExitStack() as stack:
-        try:
-            # It is emptied only once the model has started, so a mistake costs no earlier results.
-            output = sys.stdout if target == "-" else stack.enter_context(open(target, "a", encoding="utf-8"))
-            embedded = Embedded(model, revision, **workers | server | files | engine | store)
-            stack.callback(embedded.close)
-            if os.path.isfile(target) and target != "-":
-                output.truncate(0)
-            writer = _Writer(output, [*records], stack.enter_context(progress_bar("Answering", len(records))))
-            api = Api(embedded.frontend, embedded.frontend.options, ApiKeys())
-            embedded.run(answer_all(api, records, writer.add))
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                stack.close()
-            raise DisaggError(f"cannot write {target}: {error.strerror}") from None
-    print(f"Answered {len(records) - writer.failed} of {len(records)} requests.", file=sys.stderr)
-    if writer.failed == len(records):
+    options = server | files | engine | store
+    deciding = {name: options[name] for name in options.keys() & _ANSWER_FLAGS}
+    ids = result_ids(records, [os.path.abspath(model) if os.path.isdir(model) else model, revision, deciding])
+    failed = 0
+    try:
+        with contextlib.ExitStack() as stack:
+            results = _open(target, ids, stack)
+            if pending := {line: records[line] for line in results.pending}:
+                if earlier := len(records) - len(pending):
+                    print(f"Going on from the {earlier} answers in {target}.", file=sys.stderr)
+                with contextlib.closing(Embedded(model, revision, **workers | options)) as embedded:
+                    failed = _answer(embedded, pending, results)
+            else:
+                print(f"{target} has every answer already; remove it to answer again.", file=sys.stderr)
+            results.tidy()
+    except OSError as error:
+        raise DisaggError(f"cannot write {target}: {error.strerror}") from None
+    print(f"Answered {len(records) - failed} of {len(records)} requests.", file=sys.stderr)
+    if failed == len(records):
         raise DisaggError(f"every line failed; {target} has the reasons")
+
+
+def _open(target: str, ids: dict[int, str], stack: contextlib.ExitStack) -> ResultFile | ResultStream:
+    if target == "-":
+        return ResultStream(sys.stdout, ids)
+    if os.path.exists(target) and not os.path.isfile(target):
+        return ResultStream(stack.enter_context(open(target, "a", encoding="utf-8")), ids)
+    return ResultFile(target, ids)
+
+
+def _answer(embedded: Embedded, records: dict[int, Any], results: ResultFile | ResultStream) -> int:
+    """Answers the records, and returns how many failed."""
+    failures: list[bool] = []
+
+    def finished(line: int, result: Json) -> None:
+        results.add(line, result)
+        failures.append(bool(result["error"]))
+        advance()
+
+    results.tidy()  # drops a torn line, which the next result would join
+    with progress_bar("Answering", len(records)) as advance:
+        api = Api(embedded.frontend, embedded.frontend.options, ApiKeys())
+        embedded.run(answer_all(api, records, finished))
+    return sum(failures)
 
 
 def _record(line: str) -> Any:
@@ -75,19 +109,3 @@ def _record(line: str) -> Any:
         return parse(line)
     except DisaggError as error:
         return error
-
-
-class _Writer:
-    """Writes results in the order of their requests, as early as it can."""
-
-    def __init__(self, output: IO[str], lines: list[int], advance: Callable[[], None]) -> None:
-        self._output, self._lines, self._advance = output, deque(lines), advance
-        self._early: dict[int, Json] = {}
-        self.failed = 0
-
-    def add(self, line: int, result: Json) -> None:
-        self._advance()
-        self._early[line] = result
-        self.failed += bool(result["error"])
-        while self._lines and self._lines[0] in self._early:
-            print(json.dumps(self._early.pop(self._lines.popleft())), file=self._output, flush=True)

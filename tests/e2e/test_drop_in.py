@@ -10,6 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from disagg import LLM, InvalidRequestError, RequestOutput, SamplingParams, TokensPrompt
+from disagg.api.generation import Generation
 from tests.e2e.cluster import Server, run, serve, wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -98,6 +99,31 @@ def test_parameters_can_be_changed_and_the_operator_caps_answers(llm):
         llm.generate("a", params)
 
 
+def test_an_answer_that_reaches_the_end_of_the_context_ends_with_length(llm):
+    params = SamplingParams(max_tokens=8, min_tokens=8, ignore_eos=True)
+    outputs = llm.generate([[5] * 509, [5]], params)
+    assert [len(output.token_ids) for output in outputs] == [3, 8]
+    assert outputs[0].finish_reason == "length"
+
+
+def test_a_prompt_that_fails_as_it_runs_loses_no_other_answer(llm, monkeypatch):
+    push = Generation.push
+
+    def failing(self, *arguments):
+        push(self, *arguments)
+        if self.prompt == [6]:
+            self.cancel()
+            self.fail(InvalidRequestError("its grammar met a limit"))
+
+    monkeypatch.setattr(Generation, "push", failing)
+    params = SamplingParams(max_tokens=4, ignore_eos=True)
+    outputs = llm.generate([[5], [6], [7]], params)
+    assert [output.finish_reason for output in outputs] == ["length", "error", "length"]
+    assert "met a limit" in str(outputs[1].error)
+    with pytest.raises(InvalidRequestError, match="met a limit"):
+        llm.generate([6], params)
+
+
 def test_bans_hold_through_a_hand_off_drafts_and_a_grammar(llm):
     def answer(**fields):
         [output] = llm.generate("red green blue " * 6 + "red", SamplingParams(temperature=0, **fields))
@@ -130,9 +156,10 @@ def test_a_batch_file_as_people_save_it(dense_model, tmp_path):
     messy.write_bytes("\r\n\r\n".join(good[:1] + bad + good[1:]).encode("utf-8-sig").replace(b"[]", b"\xe9"))
     results = []
     for source in (clean, messy):
-        done = run("run-batch", "-i", source, "-o", tmp_path / "out.jsonl", "--model", dense_model)
+        target = source.with_suffix(".out")
+        done = run("run-batch", "-i", source, "-o", target, "--model", dense_model)
         assert done.returncode == 0, done.stderr
-        results.append([json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()])
+        results.append([json.loads(line) for line in target.read_text().splitlines()])
     answers = [
         [(each["custom_id"], each["response"]["body"]["choices"]) for each in result if not each["error"]]
         for result in results
@@ -151,6 +178,16 @@ def test_a_batch_file_as_people_save_it(dense_model, tmp_path):
     assert "would overwrite" in run("run-batch", "-i", clean, "-o", clean, "--model", dense_model).stderr
     assert run("run-batch", "-i", clean, "-o", messy, "--model", tmp_path / "none").returncode == 1
     assert messy.stat().st_size
+
+    target = clean.with_suffix(".out")
+    first, second, _ = target.read_text().splitlines()
+    target.write_text(f"{second}\n{first[:50]}")
+    assert "from the 1 answers" in run("run-batch", "-i", clean, "-o", target, "--model", dense_model).stderr
+    resumed = [json.loads(line) for line in target.read_text().splitlines()]
+    assert resumed[1] == results[0][1]  # with its random request id, so it was not answered again
+    assert [(each["custom_id"], each["response"]["body"]["choices"]) for each in resumed] == answers[0]
+    refusal = run("run-batch", "-i", clean, "-o", target, "--model", dense_model, "--quantization", "int8")
+    assert "another model or other settings" in refusal.stderr
 
 
 @pytest.fixture
