@@ -2,17 +2,23 @@
 
 import asyncio
 import itertools
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import aiohttp
 import psutil
 
-from disagg.bench.serve.client import Client
-from disagg.bench.spawn import Spawned, private_bytes
+from disagg.bench.isolation.memory import Growth
+from disagg.bench.isolation.sender import Sent
+from disagg.bench.serve.client import Answer, Client
+from disagg.bench.spawn import Spawned
+from disagg.errors import DisaggError
 
-_PROBE_SECONDS = 0.02
+_PROBE_SECONDS, _MEMORY_SECONDS, _ASKING_SECONDS = 0.02, 0.1, 0.2
+_AFTERMATH_SECONDS = 10.0  # the longest wait for the small requests that follow a load
 _STREAM_TOKENS = 8192
 
 
@@ -22,57 +28,92 @@ class Observed:
 
     outcomes: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0  # that the load took
+    label: str = ""
     health: float = 0.0
     gap: float = 0.0
     small_request: float = 0.0
+    small_schema: float = 0.0
     growth: int = 0  # the most bytes by which any process grew
     errors: list[str] = field(default_factory=list)
 
 
+async def ask_small(client: Client, *, schema: bool) -> Answer:
+    """Asks for four tokens. The schema is new each time, so that the server must compile it."""
+    wanted = {"json": {"enum": ["yes", uuid.uuid4().hex]}} if schema else None
+    return await client.ask(0, 4, prompt=client.random_prompt(16), structured_outputs=wanted)
+
+
 class Bystander:
-    """A stream, a probe of /health and a series of small requests, beside one load."""
+    """A stream, a probe of /health and two series of small requests, beside one load."""
 
     def __init__(self, server: Spawned, session: aiohttp.ClientSession, model: str) -> None:
         self._server, self._session = server, session
         self._streaming, self._asking = (Client(session, server.url, model, 1000) for _ in range(2))
         self._seen = Observed()
-        self._before = {process: private_bytes(process) for process in server.children()}
+        self._growth = Growth(psutil.Process(server.pid))
+        self._answered = {False: 0.0, True: 0.0}  # by `schema`: when the latest answered request was sent
 
-    async def watch(self, load: Callable[[], Awaitable[tuple[Counter[str], float]]]) -> Observed:
+    async def watch(self, load: Callable[[], Awaitable[Sent]], drained: int = 0) -> Observed:
+        """Runs a load, and watches until its aftermath is over. It may drain so many workers."""
         seen, streams, before = self._seen, self._streaming.streams, self._server.status()
-        tasks = [asyncio.create_task(self._repeat(each)) for each in (self._stream, self._ask, self._probe)]
+        processes = self._server.children()
+        actions: list[tuple[Callable[[], Awaitable[None]], float]] = [
+            (self._stream, _PROBE_SECONDS),
+            (partial(self._ask, schema=False), _ASKING_SECONDS),
+            (partial(self._ask, schema=True), _ASKING_SECONDS),
+            (self._probe, _PROBE_SECONDS),
+            (partial(asyncio.to_thread, self._growth.sample), _MEMORY_SECONDS),
+        ]
+        tasks = [asyncio.create_task(self._repeat(*each)) for each in actions]
         while not (streams and (streams[0].times or streams[0].error)):
             await asyncio.sleep(_PROBE_SECONDS)
-        seen.outcomes, seen.seconds = await load()
+        seen.outcomes, seen.seconds, seen.label = await load()
+        await self._aftermath()
         ended = self._streaming.now()
         for task in tasks:
             task.cancel()
         results = await asyncio.gather(*tasks, return_exceptions=True)
         streams[-1].times.append(ended)  # a stall that is still open counts
-        seen.gap = max(b - a for stream in streams for a, b in itertools.pairwise(stream.times))
+        seen.gap = max((b - a for each in streams for a, b in itertools.pairwise(each.times)), default=0)
+        seen.growth = self._growth.most
         seen.errors += [repr(result) for result in results if isinstance(result, Exception)]
+        if sum(not each.is_running() for each in processes) > drained:
+            seen.errors.append("a process of the server has ended")
+        try:
+            after = self._server.status()
+            if any(after[name] != before[name] for name in ("router", "failovers", "handoff_failures")):
+                seen.errors.append("a worker, a hand-off or the router was lost")
+        except DisaggError as error:
+            seen.errors.append(f"/status failed: {error}")
         seen.errors += [stream.error for stream in streams + self._asking.streams if stream.error]
-        after = self._server.status()
-        if any(after[name] != before[name] for name in ("router", "failovers", "handoff_failures")):
-            seen.errors.append("a worker, a hand-off or the router was lost")
         return seen
 
+    async def _aftermath(self) -> None:
+        """Waits for a small request of each kind that was sent after the load's clients had gone."""
+        gone, now = self._asking.now(), self._asking.now
+        while min(self._answered.values()) < gone and now() < gone + _AFTERMATH_SECONDS:
+            await asyncio.sleep(_PROBE_SECONDS)
+
     @staticmethod
-    async def _repeat(action: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat(action: Callable[[], Awaitable[None]], pause: float) -> None:
         while True:
             await action()
-            await asyncio.sleep(_PROBE_SECONDS)
+            await asyncio.sleep(pause)
 
     async def _stream(self) -> None:
         await self._streaming.ask(0, _STREAM_TOKENS, prompt=self._streaming.random_prompt(16))
 
-    async def _ask(self) -> None:
-        began = self._asking.now()
+    async def _ask(self, *, schema: bool) -> None:
+        seen, began = self._seen, self._asking.now()
         try:
-            await self._asking.ask(0, 4, prompt=self._asking.random_prompt(16))
+            await ask_small(self._asking, schema=schema)
+            self._answered[schema] = began
         finally:
-            self._seen.small_request = max(self._seen.small_request, self._asking.now() - began)
-        await asyncio.sleep(10 * _PROBE_SECONDS)
+            took = self._asking.now() - began
+            if schema:
+                seen.small_schema = max(seen.small_schema, took)
+            else:
+                seen.small_request = max(seen.small_request, took)
 
     async def _probe(self) -> None:
         seen, began = self._seen, self._asking.now()
@@ -81,7 +122,3 @@ class Bystander:
                 response.raise_for_status()
         finally:
             seen.health = max(seen.health, self._asking.now() - began)
-        try:
-            seen.growth = max(seen.growth, *(private_bytes(p) - size for p, size in self._before.items()))
-        except psutil.NoSuchProcess as error:
-            raise ProcessLookupError(f"process {error.pid} of the server has ended") from None

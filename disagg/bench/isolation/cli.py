@@ -1,81 +1,112 @@
 """The command's options, its table and its targets."""
 
-import asyncio
-import multiprocessing
-import os
-import resource
+import contextlib
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 import uvloop
 
-from disagg.bench.isolation.bystander import Bystander, Observed
-from disagg.bench.isolation.loads import LOADS, send
+from disagg.bench.isolation.bystander import Observed
+from disagg.bench.isolation.loads import DRAINED, FIXED, SCALED, send_named
+from disagg.bench.isolation.rig import Rig
+from disagg.bench.isolation.search import send_case
+from disagg.bench.isolation.sender import UNANSWERED
 from disagg.bench.presets import SMOLLM, copy_tokenizer, write_preset
-from disagg.bench.serve.client import open_session
-from disagg.bench.spawn import Spawned, spawn
 from disagg.errors import DisaggError
 
-_HEALTH_SECONDS, _GAP_SECONDS, _GROWTH_BYTES, _REFUSAL_SECONDS = 0.25, 0.5, 500e6, 1.0
-_MEMORY_CAP = 2 << 30  # beyond what a process has at the start, so that a fault cannot take the machine
-_FACTOR = 10
-_ROW = "{:<40}{:<24}{:>8}{:>9}{:>8}{:>9}{:>8}"
+_HEALTH_SECONDS, _GAP_SECONDS, _SMALL_SECONDS, _GROWTH_BYTES = 0.25, 0.5, 2.0, 500e6
+_FACTOR, _REFUSAL_SECONDS = 10, 1.0
+_CASES = 30
+_ROW = "{:<40}{:<24}{:>8}{:>9}{:>7}{:>7}{:>8}{:>6}"
 
 
 def command(
-    only: Annotated[str, typer.Option(help="Send only the loads whose names hold this text.")] = "",
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Send only the loads whose names hold this text; `search` sends none. Repeatable."),
+    ] = None,
+    cases: Annotated[
+        int | None,
+        typer.Option(min=0, help=f"Cases of the search: {_CASES}, or 0 if --only leaves the search out."),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The seed of the search's first case. Each next adds 1.")] = 0,
 ) -> None:
-    """Send heavy requests to a tiny hybrid, and then ten times their size. Fails if other clients suffer."""
-    if not (names := [name for name in LOADS if only in name]):
-        raise DisaggError(f"no load is named {only!r}; the loads are: {'; '.join(LOADS)}")
+    """Send heavy requests to a tiny hybrid, and search for heavier ones. Fails if other clients suffer."""
+    known, texts = [*SCALED, *FIXED, "search"], only or [""]
+    if unknown := [text for text in texts if not any(text in name for name in known)]:
+        raise DisaggError(f"no load is named {unknown[0]!r}; the loads are: {'; '.join(known)}")
+    names = [name for name in known if any(text in name for text in texts)]
+    if cases is None:
+        cases = _CASES if "search" in names else 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = copy_tokenizer(SMOLLM, write_preset("tiny", Path(scratch)))
-        with spawn("serve", folder, "--load-format", "dummy") as server:
-            for process in server.children():
-                most = process.memory_info().data + _MEMORY_CAP
-                process.rlimit(resource.RLIMIT_DATA, (most, most))
-            found = uvloop.run(_run(server, str(folder), names))
+        with contextlib.closing(Rig(folder)) as rig:
+            print(_ROW.format("load", "outcome", "took, s", "/health", "gap", "small", "schema", "MB"))
+            found = uvloop.run(_send_loads(rig, [name for name in names if name != "search"]))
+            found += uvloop.run(_search(rig, range(seed, seed + cases)))
     if found:
         raise DisaggError("; ".join(found))
 
 
-async def _run(server: Spawned, model: str, names: list[str]) -> list[str]:
-    found, loop = [], asyncio.get_running_loop()
-    print(_ROW.format("load", "outcome", "took, s", "/health", "gap", "small", "MB"))
-    # The sender yields the cores, as if it ran on another host.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (10,)) as sender:
-
-        async def observe(name: str, factor: int) -> Observed:
-            async with open_session(None) as session:
-                bystander = Bystander(server, session, model)
-                seen = await bystander.watch(
-                    lambda: loop.run_in_executor(sender, send, server.url, name, factor)
-                )
-            outcomes = ", ".join(f"{count:,} x {kind}" for kind, count in sorted(seen.outcomes.items()))
-            times = (f"{each:.2f}" for each in (seen.seconds, seen.health, seen.gap, seen.small_request))
-            label = name if factor == 1 else f"  {factor} times that"
-            print(_ROW.format(label, outcomes, *times, f"{seen.growth / 1e6:.0f}"), flush=True)
-            return seen
-
-        for name in names:
-            plain, large = await observe(name, 1), await observe(name, _FACTOR)
-            found += [f"{name}: {problem}" for problem in problems(plain, large)]
+async def _send_loads(rig: Rig, names: list[str]) -> list[str]:
+    found = []
+    for name in names:
+        plain = await rig.observe(partial(send_named, name=name, factor=1), drain=name == DRAINED)
+        _show(name, plain)
+        large = None
+        if name in SCALED:
+            large = await rig.observe(partial(send_named, name=name, factor=_FACTOR))
+            _show(f"  {_FACTOR} times that", large)
+        found += [f"{name}: {problem}" for problem in problems(plain, large)]
     return found
 
 
-def problems(plain: Observed, large: Observed) -> list[str]:
-    """The larger load need only be refused quickly, or cost no more than its size."""
-    missed = {
-        f"/health took {plain.health:.2f} s": plain.health > _HEALTH_SECONDS,
-        f"a stream stalled for {plain.gap:.2f} s": plain.gap > _GAP_SECONDS,
-        f"a process grew by {plain.growth / 1e6:.0f} MB": plain.growth > _GROWTH_BYTES,
-        "a client got no answer": bool({"cut", "failed"} & {*plain.outcomes, *large.outcomes}),
-        f"{_FACTOR} times its size took {large.seconds:.1f} s": large.seconds
-        > max(_REFUSAL_SECONDS, _FACTOR * plain.seconds),
+async def _search(rig: Rig, seeds: range) -> list[str]:
+    results = {}
+    for seed in seeds:
+        results[seed] = seen = await rig.observe(partial(send_case, seed=seed))
+        _show(f"seed {seed}", seen)
+        print(f"  {seen.label}", flush=True)
+    if results:
+        seed = max(results, key=lambda each: _severity(results[each]))
+        share = f"{_severity(results[seed]):.0%} of a target"
+        print(f"The worst case, at {share}, is --only search --cases 1 --seed {seed}: {results[seed].label}")
+    return [f"seed {seed}: {problem}" for seed, seen in results.items() for problem in problems(seen)]
+
+
+def _show(name: str, seen: Observed) -> None:
+    outcomes = ", ".join(f"{count:,} x {kind}" for kind, count in sorted(seen.outcomes.items()))
+    times = seen.seconds, seen.health, seen.gap, seen.small_request, seen.small_schema
+    row = _ROW.format(name, outcomes, *(f"{each:.2f}" for each in times), f"{seen.growth / 1e6:.0f}")
+    print(row, flush=True)
+
+
+def _shares(seen: Observed) -> dict[str, float]:
+    """Returns each measurement in words, with its share of its target."""
+    return {
+        f"/health took {seen.health:.2f} s": seen.health / _HEALTH_SECONDS,
+        f"a stream stalled for {seen.gap:.2f} s": seen.gap / _GAP_SECONDS,
+        f"a small request took {seen.small_request:.2f} s": seen.small_request / _SMALL_SECONDS,
+        f"a small schema took {seen.small_schema:.2f} s": seen.small_schema / _SMALL_SECONDS,
+        f"a process grew by {seen.growth / 1e6:.0f} MB": seen.growth / _GROWTH_BYTES,
     }
+
+
+def _severity(seen: Observed) -> float:
+    return max(_shares(seen).values())
+
+
+def problems(plain: Observed, large: Observed | None = None) -> list[str]:
+    """Returns the missed targets. The larger load need only be refused quickly, or cost its size."""
+    large = large or Observed()
+    found = [text for text, share in _shares(plain).items() if share > 1]
+    if UNANSWERED & {*plain.outcomes, *large.outcomes}:
+        found.append("a client got no answer")
+    if large.seconds > max(_REFUSAL_SECONDS, _FACTOR * plain.seconds):
+        found.append(f"{_FACTOR} times its size took {large.seconds:.1f} s")
     # So many clients fill the server, which must then refuse the small requests too.
     errors = plain.errors + [error for error in large.errors if not error.startswith("429")]
-    return [text for text, failed in missed.items() if failed] + errors[:1]
+    return found + errors[:1]

@@ -1,50 +1,30 @@
-"""The heavy loads. They are sent from a process of their own, so that sending one delays no measurement."""
+"""The heavy loads that have names. Each has hurt other clients, or is a relative of one that has."""
 
-import asyncio
-import contextlib
-import json
 import random
-import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
-import aiohttp
-import uvloop
+from disagg.bench.isolation.sender import CHAT, Json, Load, Sent, send
 
-from disagg.bench.serve.client import open_session
-from disagg.process import raise_file_limit
-
-_VOCABULARY = 49152
+VOCABULARY = 49152
+AMBIGUOUS_GRAMMAR = "start: a\na: a a | /[a-z ]/"
 _LARGEST_TEXT = (4 << 20) - 100
-_DAWDLE_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class Load:
-    body: dict[str, Any]
-    clients: int = 1  # each sends the body
-    path: str = "/v1/completions"
-    sent_share: float = 1.0  # of the body; a client that sends less then stalls
-    reads: bool = True
+def random_prompt(tokens: int) -> list[int]:
+    return random.choices(range(100, VOCABULARY), k=tokens)
 
 
-def _prompt(tokens: int) -> list[int]:
-    return random.choices(range(100, _VOCABULARY), k=tokens)
-
-
-def _text(size: int) -> str:
+def filler(size: int) -> str:
     return ("the quick brown fox, 12 times. " * (size // 31 + 1))[:size]
 
 
 def _echoed(tokens: int, **fields: Any) -> Load:
-    return Load({"prompt": _prompt(tokens), "echo": True, "logprobs": 20, "max_tokens": 1, **fields})
+    return Load({"prompt": random_prompt(tokens), "echo": True, "logprobs": 20, "max_tokens": 1, **fields})
 
 
 def _biased(prompts: int) -> Load:
-    return Load({"prompt": ["Hello"] * prompts, "logit_bias": dict.fromkeys(range(_VOCABULARY), 1)})
+    return Load({"prompt": ["Hello"] * prompts, "logit_bias": dict.fromkeys(range(VOCABULARY), 1)})
 
 
 def _stopped(length: int) -> Load:
@@ -55,21 +35,21 @@ def _stopped(length: int) -> Load:
 
 _STREAM = {"prompt": "Hello", "stream": True, "ignore_eos": True}
 # Each takes a factor for its size. Where a load is refused, the largest of its kind that is served follows.
-LOADS: dict[str, Callable[[int], Load]] = {
+SCALED: dict[str, Callable[[int], Load]] = {
     "30,000 tokens echoed with 20 logprobs": lambda x: _echoed(30_000 * x),
     "4,000 of them, streamed 128 times": lambda x: _echoed(4000 * x, n=128, stream=True),
     "4,000 of them, streamed 36 times": lambda x: _echoed(4000 * x, n=36, stream=True),
     "4,000 of them, 36 times in one reply": lambda x: _echoed(4000 * x, n=36),
     "64 prompts with every token biased": lambda x: _biased(64 * x),
     "5 prompts with every token biased": lambda x: _biased(5 * x),
-    "8 prompts of 4 MiB": lambda x: Load({"prompt": _text(_LARGEST_TEXT * x)}, clients=8),
-    "4 MiB to /tokenize": lambda x: Load({"prompt": _text(_LARGEST_TEXT * x)}, path="/tokenize"),
-    "1.5 MiB to /tokenize": lambda x: Load({"prompt": _text(x * 3 << 19)}, path="/tokenize"),
+    "8 prompts of 4 MiB": lambda x: Load({"prompt": filler(_LARGEST_TEXT * x)}, clients=8),
+    "4 MiB to /tokenize": lambda x: Load({"prompt": filler(_LARGEST_TEXT * x)}, path="/tokenize"),
+    "1.5 MiB to /tokenize": lambda x: Load({"prompt": filler(x * 3 << 19)}, path="/tokenize"),
     "64 stop strings of 1,024 characters": lambda x: _stopped(1024 * x),
     "200 half-sent bodies of 4 MiB": lambda x: Load(
-        {"prompt": _text(_LARGEST_TEXT)}, 200 * x, sent_share=0.5
+        {"prompt": filler(_LARGEST_TEXT)}, 200 * x, sent_share=0.5
     ),
-    "256 prompts in one request": lambda x: Load({"prompt": [_prompt(256) for _ in range(256 * x)]}),
+    "256 prompts in one request": lambda x: Load({"prompt": [random_prompt(256) for _ in range(256 * x)]}),
     "1,500 streams": lambda x: Load(_STREAM, clients=1500 * x),
     "128 samples that nobody reads": lambda x: Load(
         _STREAM | {"n": 128, "max_tokens": 2000 * x}, reads=False
@@ -77,43 +57,82 @@ LOADS: dict[str, Callable[[int], Load]] = {
 }
 
 
-def send(url: str, name: str, factor: int) -> tuple[Counter[str], float]:
-    """How many clients got each outcome, and the seconds that all took."""
-    raise_file_limit()
-    load = LOADS[name](factor)
-    data = json.dumps(load.body, separators=(",", ":")).encode()
-
-    async def run() -> Counter[str]:
-        async with open_session(None) as session:
-            clients = (
-                _ask(session, url + load.path, data)
-                if load.reads and load.sent_share == 1
-                else _dawdle(url, load, data)
-                for _ in range(load.clients)
-            )
-            return Counter(await asyncio.gather(*clients))
-
-    began = time.perf_counter()
-    return uvloop.run(run()), time.perf_counter() - began
+def _grammar(text: str, **fields: Any) -> Json:
+    return {"prompt": "a", "max_tokens": 200, "structured_outputs": {"grammar": text}, **fields}
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, data: bytes) -> str:
-    try:
-        async with session.post(url, data=aiohttp.BytesPayload(data)) as response:
-            tail = b""
-            async for block in response.content.iter_any():
-                tail = (tail + block[-512:])[-512:]
-            return "failed" if b'data: {"error"' in tail else str(response.status)
-    except aiohttp.ClientError:
-        return "cut"
+def _slow_to_compile() -> Load:
+    """Each grammar is new, so that no cache knows it."""
+    grammars = (
+        f'start: "{random.random()}" | T\nT: /(.*a.{{{length}}})+/ & ~/(.*b.{{{length}}})+/ & /.*c.{{40}}/\n'
+        if length % 2
+        else f'start: "{random.random()}" | {" ".join(f"T{k}" for k in range(3000))}\n'
+        + "".join(f"T{k}: /\\w{{{k + 1}}}x{length}/\n" for k in range(3000))
+        for length in range(30, 70)
+    )
+    return Load([*map(_grammar, grammars)], hangs_up_after=1)
 
 
-async def _dawdle(url: str, load: Load, data: bytes) -> str:
-    address = urlsplit(url)
-    _, writer = await asyncio.open_connection(address.hostname, address.port)
-    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-        writer.write(f"POST {load.path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode())
-        writer.write(memoryview(data)[: int(len(data) * load.sent_share)])
-        await writer.drain()
-        await asyncio.sleep(_DAWDLE_SECONDS)
-    return "left"
+def _chat(content: str = "Hi", role: str = "user", **fields: Any) -> Json:
+    return {"messages": [{"role": role, "content": content}], **fields}
+
+
+def _nested_references() -> Load:
+    schema = {
+        "type": "object",
+        "properties": {f"p{number}": {"$ref": "#/$defs/any"} for number in range(300)},
+        "$defs": {
+            "any": {"anyOf": [{"$ref": "#/$defs/name"}] * 120},
+            "name": {"enum": [f"v{number}" for number in range(2500)]},
+        },
+    }
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    return Load(_chat(tools=[tool], tool_choice="required", max_tokens=16), 4, CHAT)
+
+
+def _large_variables() -> Load:
+    variables: Json = {"unused": [{}] * (_LARGEST_TEXT // 3 - 100)}
+    body = _chat(chat_template_kwargs=variables, stream=True, ignore_eos=True, max_tokens=30_000)
+    return Load(body, 12, CHAT, hangs_up_after=10)
+
+
+def _ending_early() -> Load:
+    """One draw in 250 is a stop token, so a few of the 2,048 samples end at once."""
+    body = {"prompt": [random_prompt(4) for _ in range(16)], "n": 128, "max_tokens": 2000, "seed": 0}
+    return Load(body | {"stop_token_ids": list(range(1000, 1200))}, hangs_up_after=6)
+
+
+def _biased_samples(max_tokens: int) -> Load:
+    body = {"prompt": "Hello", "n": 128, "max_tokens": max_tokens, "ignore_eos": True}
+    return Load(body | {"logit_bias": dict.fromkeys(range(VOCABULARY), 1)}, hangs_up_after=8)
+
+
+def _echoed_chat(n: int) -> Load:
+    fields = {"echo": True, "truncate_prompt_tokens": 8, "n": n, "max_tokens": 1}
+    return Load(_chat(" " * 3_900_000 + "a", "assistant", **fields), path=CHAT)
+
+
+# While this load runs, the benchmark drains the decode worker.
+DRAINED = "every token biased, under a drain"
+# These are sent at one size.
+FIXED: dict[str, Callable[[], Load]] = {
+    "a grammar whose mask takes gigabytes": lambda: Load(
+        _grammar('start: ("x"|"y") L{100000}\nL: /a{10000}/')
+    ),
+    "40 grammars that are slow to compile": _slow_to_compile,
+    "an ambiguous grammar, 128 times": lambda: Load(
+        _grammar(AMBIGUOUS_GRAMMAR, n=128, max_tokens=2000, min_tokens=2000), hangs_up_after=6
+    ),
+    "4 tools whose references multiply": _nested_references,
+    "12 streams with 4 MiB of variables": _large_variables,
+    "2,048 samples, of which some end early": _ending_early,
+    "128 samples with every token biased": lambda: _biased_samples(16),
+    DRAINED: lambda: _biased_samples(2000),
+    "a chat of 3.9 MB echoed 128 times": lambda: _echoed_chat(128),
+    "a chat of 3.9 MB echoed 32 times": lambda: _echoed_chat(32),
+}
+
+
+def send_named(url: str, name: str, factor: int) -> Sent:
+    """Builds the load with this name, and sends it."""
+    return send(url, SCALED[name](factor) if name in SCALED else FIXED[name]())

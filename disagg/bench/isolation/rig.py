@@ -1,0 +1,69 @@
+"""The server under test, and the process that sends it loads."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from disagg.bench.isolation import memory
+from disagg.bench.isolation.bystander import Bystander, Observed, ask_small
+from disagg.bench.isolation.sender import Sent
+from disagg.bench.serve.client import Client, open_session
+from disagg.bench.spawn import Spawned, spawn
+
+_SECONDS_BEFORE_DRAIN = 2.0
+_WARMING_REQUESTS = 4
+# The tokenizer's own template has no tools. This one names the XML format of calls.
+_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% if tools %}Call one so: <tool_call><function=NAME><parameter=KEY>\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+)
+
+
+class Rig:
+    """Starts a server when one is needed. A server that a load has drained or harmed is replaced."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._server: Spawned | None = None
+        self._running = contextlib.ExitStack()
+        # The sender yields the cores, as if it ran on another host.
+        self._sender = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (10,))
+
+    def close(self) -> None:
+        self._running.close()
+        self._sender.shutdown()
+
+    async def observe(self, send: Callable[[str], Sent], *, drain: bool = False) -> Observed:
+        """Calls `send` with the server's URL in the sender's process, beside a bystander."""
+        server = self._server = self._server or await self._start()
+        async with open_session(None) as session:
+
+            async def load() -> Sent:
+                sent = asyncio.get_running_loop().run_in_executor(self._sender, send, server.url)
+                if drain:
+                    await asyncio.sleep(_SECONDS_BEFORE_DRAIN)
+                    await session.post(f"{server.url}/workers/decode-0/drain", raise_for_status=True)
+                return await sent
+
+            seen = await Bystander(server, session, str(self._folder)).watch(load, drained=int(drain))
+        if drain or any(not error.startswith("429") for error in seen.errors):
+            self._running.close()
+            self._server = None
+        return seen
+
+    async def _start(self) -> Spawned:
+        flags = "--load-format", "dummy", "--chat-template", _TEMPLATE
+        server = self._running.enter_context(spawn("serve", self._folder, *flags))
+        for process in server.children():
+            memory.cap(process)
+        async with open_session(None) as session:  # the first grammar makes each process read the tokenizer
+            client = Client(session, server.url, str(self._folder), 1000)
+            for _ in range(_WARMING_REQUESTS):
+                await ask_small(client, schema=True)
+        await asyncio.wrap_future(self._sender.submit(os.getpid))  # starts the sender's process
+        return server
