@@ -1,4 +1,4 @@
-"""Listening sockets, the ZeroMQ connections to the router, and the cluster key that protects those."""
+"""Listening sockets, and the ZeroMQ connections to the router, which the cluster key protects."""
 
 import contextlib
 import hashlib
@@ -7,38 +7,22 @@ import os
 import queue
 import socket
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
+from disagg import cluster_key
 from disagg.errors import DisaggError
 from disagg.protocol import wire
 
-KEY_VARIABLE = "DISAGG_CLUSTER_KEY"
 DEFAULT_CONTROL = "127.0.0.1:7100"
-_SHORTEST_KEY = 16
 _REFUSED_HANDSHAKES = 5
 # Arithmetic on ZeroMQ's enums costs more than a send.
 _EVENTS, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
-
-
-def read_key(file: Path | None) -> bytes:
-    """From a file or the environment, never from a flag, which other users could read. Empty for none."""
-    try:
-        key = (file.read_bytes() if file else os.environ.get(KEY_VARIABLE, "").encode()).strip()
-    except OSError as error:
-        raise DisaggError(f"cannot read the cluster key {file}: {error.strerror}") from None
-    key = key.removeprefix(b"\xef\xbb\xbf")
-    if (key or file) and len(key) < _SHORTEST_KEY:
-        raise DisaggError(
-            f"the cluster key needs at least {_SHORTEST_KEY} characters: try `openssl rand -hex 32`"
-        )
-    return key
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -89,15 +73,25 @@ def bind(host: str, port: int, purpose: str = "") -> socket.socket:
     return sock
 
 
-def bind_control(address: str, key: bytes) -> tuple[socket.socket, str]:
-    """The router's listening socket, and the address that it got."""
+def _resolve_control(address: str) -> tuple[str, int]:
     host, port = split_address(address)
     try:
-        host = str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])
+        return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0]), port
     except (OSError, UnicodeError) as error:
         raise DisaggError(f"cannot listen for workers on {address}: {error}") from None
-    if not key and not ipaddress.ip_address(host).is_loopback:
-        raise DisaggError(f"listening for workers on {host} needs a cluster key: set {KEY_VARIABLE}")
+
+
+def control_key(address: str, given: bytes) -> bytes:
+    """Returns the key of a router that listens at `address`. No other host would have the default key."""
+    host, _ = _resolve_control(address)
+    if not given and not ipaddress.ip_address(host).is_loopback:
+        raise DisaggError(f"listening for workers on {host} needs a cluster key: set {cluster_key.VARIABLE}")
+    return given or cluster_key.default()
+
+
+def bind_control(address: str) -> tuple[socket.socket, str]:
+    """Returns the router's listening socket, and the address that it got."""
+    host, port = _resolve_control(address)
     sock = bind(host, port, " for workers")
     return sock, join_address(host, sock.getsockname()[1])
 
@@ -154,7 +148,10 @@ class Dealer(_End):
         host, port = split_address(address)
         super().__init__(zmq.DEALER)
         dealer, self._failures = self.socket, 0
-        self._refusal = f"{address} refuses this {who}: the cluster key differs, or it is no router"
+        self._refusal = (
+            f"{address} refuses this {who}: the cluster key differs, or it is no router. "
+            f"Across users, hosts or containers, give every command the same {cluster_key.VARIABLE}"
+        )
         dealer.ipv6 = ":" in host
         dealer.immediate = True  # nothing queues up for a router that is not there
         # A router whose host has vanished closes no connection.

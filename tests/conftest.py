@@ -13,6 +13,14 @@ if not Hardware.detect().gpus:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and transformers may import Triton early
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """The commands that tests start keep their default cluster key here, and not in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(family) is the folder of a tiny random model of `checkpoints.FAMILIES`, made once."""

@@ -8,7 +8,7 @@ import psutil
 import typer
 import uvloop
 
-from disagg import net
+from disagg import cluster_key
 from disagg.bench.fake_worker import run_fake_worker
 from disagg.bench.presets import SMOLLM
 from disagg.bench.serve.client import Client, open_session
@@ -37,7 +37,7 @@ def command(
     checkpoint = hub.resolve(model)
     identity, vocab_size = identify(checkpoint, DUMMY_WEIGHTS), Config(checkpoint.folder).size("vocab_size")
     with spawn("router", model, "--control", "127.0.0.1:0", "--policy", "strict") as server:
-        arguments = server.control, net.read_key(None), identity, vocab_size, step_ms / 1000
+        arguments = server.control, cluster_key.find(None), identity, vocab_size, step_ms / 1000
         context = multiprocessing.get_context("spawn")
         workers = [context.Process(target=run_fake_worker, args=(r, *arguments)) for r in get_args(Role)]
         for worker in workers:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
-from disagg.net import KEY_VARIABLE
+from disagg import cluster_key
 from disagg.options import SIZES, ApiKeys
 
 Given = dict[str, Any]  # only the flags that were on the command line
@@ -18,7 +18,12 @@ Command = Callable[..., None]
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.", show_default=False)]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of MODEL.", show_default="main")]
-KeyFile = Annotated[Path | None, typer.Option(help=f"The cluster key's file; or set {KEY_VARIABLE}.")]
+KeyFile = Annotated[
+    Path | None,
+    typer.Option(
+        help=f"The cluster key's file; or set {cluster_key.VARIABLE}.", show_default="this user's own key"
+    ),
+]
 Advertise = Annotated[str | None, typer.Option(help="The address that peers use, if not the one bound.")]
 PREFILL_TP = typer.Option(help="Ranks of each prefill worker.", show_default="1")
 DECODE_TP = typer.Option(help="Ranks of each decode worker.", show_default="1")

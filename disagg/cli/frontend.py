@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from disagg import net
+from disagg import cluster_key, net
 from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
@@ -27,7 +27,7 @@ def command(
     """Serve the API for a router that runs elsewhere. Its streams outlive that router."""
     configure_logging("supervisor", logging.INFO)
     net.split_address(router)
-    keys = net.read_key(cluster_key_file), api_keys(api_key, admin_key)
+    keys = cluster_key.find(cluster_key_file), api_keys(api_key, admin_key)
     service = Server(model, revision, FileOptions(**files), FrontEndOptions(**server), *keys)
     logging.getLogger(__name__).info("listening at %s; joining %s", service.url, router)
     service.join(router, lambda _: print(f"Serving {model} at {service.url}", flush=True))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from disagg import net
+from disagg import cluster_key, net
 from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
@@ -29,8 +29,8 @@ def command(
     configure_logging("supervisor", logging.INFO)
     server.setdefault("control", net.DEFAULT_CONTROL)
     settings = ServerOptions(**server)
-    keys = net.read_key(cluster_key_file), api_keys(api_key, admin_key)
-    service = Server(model, revision, FileOptions(**files), settings, *keys)
+    key = net.control_key(server["control"], cluster_key.given(cluster_key_file))
+    service = Server(model, revision, FileOptions(**files), settings, key, api_keys(api_key, admin_key))
 
     def ready(state: ServerState, address: str) -> None:
         print(f"Workers can join at {address}\nServing {model} at {service.url}", flush=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from disagg import net
+from disagg import cluster_key, net
 from disagg.cli.flags import (
     DECODE_TP,
     PREFILL_TP,
@@ -73,9 +73,11 @@ def command(
             print(launch.layout, flush=True)
         private = net.join_address(launch.router_host or "127.0.0.1", 0)
         settings = dataclasses.replace(topology.server, control=topology.server.control or private)
-        # With no control address nobody else is meant to join, so other users are shut out.
-        joinable = bool(topology.server.control)
-        key = net.read_key(cluster_key_file) or (b"" if joinable else secrets.token_bytes(32))
+        key = cluster_key.given(cluster_key_file)
+        if joinable := topology.server.control:
+            key = net.control_key(joinable, key)
+        else:  # no other command is meant to join, so no file need hold the key
+            key = key or secrets.token_bytes(32)
         service = Server(
             topology.model, topology.revision, topology.files, settings, key, api_keys(api_key, admin_key)
         )

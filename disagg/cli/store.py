@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from disagg import net, process
+from disagg import cluster_key, net, process
 from disagg.cli.flags import Advertise, Given, KeyFile, Model, Revision, with_flags
 from disagg.logs import configure_logging
 from disagg.options import FileOptions, StoreOptions, StoreSpec, Transport
@@ -40,7 +40,7 @@ def command(
         options=StoreOptions(**store),
         transport=transport,
         router=router,
-        key=net.read_key(cluster_key_file),
+        key=cluster_key.find(cluster_key_file),
         host=host or net.address_towards(router),
         advertise=advertise,
     )

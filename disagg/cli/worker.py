@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from disagg import net, process
+from disagg import cluster_key, net, process
 from disagg.cli.flags import Advertise, Command, Given, KeyFile, Model, Revision, with_flags
 from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
@@ -55,7 +55,7 @@ def _command(role: Role) -> Command:
             revision=revision,
             files=FileOptions(**files),
             router=router,
-            key=net.read_key(cluster_key_file),
+            key=cluster_key.find(cluster_key_file),
             core_group="",
             host=host or net.address_towards(router),
             advertise=advertise,

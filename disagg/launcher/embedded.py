@@ -103,7 +103,7 @@ class Embedded:
     async def _start(self, specs: list[WorkerSpec], settings: ServerOptions, store: StoreOptions) -> None:
         key = secrets.token_bytes(32)  # other users of this host can neither join nor pull
         spec = router_spec(self.checkpoint, settings, key, specs[0].options.max_model_len, specs)
-        listener, address = net.bind_control("127.0.0.1:0", key)
+        listener, address = net.bind_control("127.0.0.1:0")
         self._closing.enter_context(listener)
         client = RouterClient(address, key, Attach("llm", spec.model, getpid()), settings.worker_wait)
         specs = [dataclasses.replace(each, router=address, key=key) for each in specs]

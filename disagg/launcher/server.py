@@ -86,7 +86,7 @@ class Server:
         from disagg.store.folder import Folder
         from disagg.store.store import folder_of
 
-        with self._socket, net.bind_control(settings.control or "127.0.0.1:0", self._key)[0]:
+        with self._socket, net.bind_control(settings.control or "127.0.0.1:0")[0]:
             checkpoint = self._resolve()
             router_spec(checkpoint, settings, self._key, max_model_len, [])
             read_facts(checkpoint.folder, Tokenizer.load(checkpoint.folder).eos_id)
@@ -105,7 +105,7 @@ class Server:
     ) -> None:
         """With a router of its own. `ready` is also given its address."""
         launch = launch or Launch("", lambda _: [], start_local)
-        listener, address = net.bind_control(settings.control or "127.0.0.1:0", self._key)
+        listener, address = net.bind_control(settings.control or "127.0.0.1:0")
         with self._socket, listener:
             checkpoint = self._resolve()
             remote = net.reachable(address, launch.router_host)

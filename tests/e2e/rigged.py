@@ -9,7 +9,7 @@ import json
 import multiprocessing
 import os
 
-from disagg import process
+from disagg import cluster_key, process
 from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.runner.eager import EagerRunner
@@ -35,7 +35,8 @@ def start(role, model, control, trigger, *, runner_class=EagerRunner, gpus=(), p
     """Start a worker. It first calls each function in `prepare`."""
     usual = {"kernels": "native", "num_pages": 256, "num_state_slots": 16, "max_num_batched_tokens": CHUNK}
     engine = EngineOptions(**usual | options)
-    spec = WorkerSpec(id=role, role=role, model=str(model), options=engine, router=control, gpus=[*gpus])
+    joining = {"router": control, "key": cluster_key.find(None)}
+    spec = WorkerSpec(id=role, role=role, model=str(model), options=engine, gpus=[*gpus], **joining)
     worker = _CONTEXT.Process(target=_run, args=(spec, trigger, runner_class, prepare), daemon=True)
     worker.start()
     return worker

@@ -59,7 +59,7 @@ class Served:
         self.url = f"http://127.0.0.1:{self.port}"
         self.submitted = []
         options = ServerOptions(**{"served_model_name": "tiny"} | settings)
-        listener, address = net.bind_control("127.0.0.1:0", b"")
+        listener, address = net.bind_control("127.0.0.1:0")
         spec = router_spec(checkpoint, options, b"", max_model_len, [])
         self._router = RouterLoop(dataclasses.replace(spec, folder="/nonexistent"))
         self.dispatcher = self._router.dispatcher
