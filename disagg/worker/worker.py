@@ -18,7 +18,7 @@ from disagg.protocol.costs import Costs
 from disagg.protocol.messages import WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
 from disagg.text.grammar.matching import Constraints
-from disagg.worker import affinity
+from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
 from disagg.worker.engine.actions import Action, Pull
 from disagg.worker.engine.drafting import Drafting
@@ -50,7 +50,7 @@ def serve(spec: WorkerSpec, fail: Callable[[str], None]) -> None:
 
 
 class Worker(WorkerLoop):
-    def __init__(self, spec: WorkerSpec, rank_died: Callable[[str], None]) -> None:
+    def __init__(self, spec: WorkerSpec, fail: Callable[[str], None]) -> None:
         super().__init__()
         with contextlib.ExitStack() as stack:
             stack.callback(self.inbox.close)
@@ -59,7 +59,7 @@ class Worker(WorkerLoop):
             files = ModelFiles(spec)
             self._spec = spec = files.spec
             self._followers = [
-                stack.enter_context(contextlib.closing(Follower(spec, index, store, rank_died)))
+                stack.enter_context(contextlib.closing(Follower(spec, index, store, fail)))
                 for index in range(1, spec.tp)
             ]
             self._rank = Rank(spec, 0, store)
@@ -68,6 +68,10 @@ class Worker(WorkerLoop):
             info = self._open(files, note.weights)
             stack.callback(self._exchange.endpoint.close)
             self.depth = self._rank.runner.depth
+            self._costs: Callable[[], Costs | None] = lambda: None
+            self._watchdog = watchdog.Watchdog(self._patience, self._a_rank_is_frozen, fail)
+            self._watchdog.start()
+            stack.callback(self._watchdog.close)  # after the stepper, which waits for its step
             self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
             stack.callback(self._stepper.close)
             manager = KVCacheManager(
@@ -89,6 +93,7 @@ class Worker(WorkerLoop):
             drafting = Drafting(speculation) if speculation else None
             self.engine = Engine(info, manager, costs, constraints, drafting)
             self._finish = lambda outputs, seconds: self.engine.finish(outputs, seconds, time.monotonic())
+            self._costs = lambda: self.engine.costs
             self.close = stack.pop_all().close
 
     def _open(self, files: ModelFiles, digest: str | None) -> WorkerInfo:
@@ -142,6 +147,7 @@ class Worker(WorkerLoop):
         self.run(self.engine, spec.router, spec.key)
 
     def launch(self, step: Step, cores: list[int] | None = None) -> None:
+        self._watchdog.step_began(step)
         for follower in self._followers:
             follower.send(step)
         self._stepper.submit(step, self.engine.cores if cores is None else cores)
@@ -155,7 +161,7 @@ class Worker(WorkerLoop):
 
     def transmit(self, frame: bytes) -> None:
         # With a rank frozen no step can end, so let the router take the whole worker for frozen.
-        if not any(follower.silent for follower in self._followers):
+        if not self._a_rank_is_frozen():
             super().transmit(frame)
 
     def _time_step(self, cores: list[int], step: Step) -> float:
@@ -167,9 +173,16 @@ class Worker(WorkerLoop):
 
     # Other threads call the rest.
 
+    def _a_rank_is_frozen(self) -> bool:
+        return any(follower.silent for follower in self._followers)
+
+    def _patience(self, step: Step) -> float:
+        return watchdog.patience(step, self._costs(), on_gpu=bool(self._spec.gpus))
+
     def _step_done(self, outputs: list[SeqOutput], seconds: float) -> None:
         for follower in self._followers:
             follower.steps_done.acquire()
+        self._watchdog.step_ended()
         self.inbox.post(lambda: self._finish(outputs, seconds))
 
     def _step_crashed(self, error: BaseException) -> None:

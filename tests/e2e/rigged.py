@@ -8,15 +8,18 @@ import dataclasses
 import json
 import multiprocessing
 import os
+import threading
 
 from disagg import cluster_key, process
 from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.runner.eager import EagerRunner
+from disagg.worker import watchdog
 from disagg.worker import worker as workers
 from transfer import Endpoint
 
 CHUNK = 32
+HANG = 0  # in place of a signal: the step that strikes never returns
 # A real model's. A tiny one computes a prefix about as fast as it pulls one, so load would decide which.
 COSTS = Costs(step=1e-2, token=1e-3, sequence=1e-4, context=1e-6, pair=1e-7)
 
@@ -52,6 +55,9 @@ def _run(spec, trigger, runner_class, prepare):
             armed, pid, number = json.loads(trigger.read_text())
             if armed == phase and wanted(pid):
                 trigger.unlink()
+                if number == HANG:
+                    watchdog.MIN_SECONDS = watchdog.SLOWDOWN = 0
+                    threading.Event().wait()
                 os.kill(pid, number)
 
     def launch(runner, step, launch=runner_class.launch):

@@ -36,6 +36,17 @@ def test_streams_outlive_a_worker(cluster, number, role, phase):
     cluster.assert_healthy()
 
 
+@pytest.mark.parametrize("cluster", ["shm"], indirect=True)
+def test_a_worker_whose_step_never_returns_ends_itself_and_its_streams_go_on(cluster):
+    victim = cluster.workers["decode"]
+    rigged.arm(cluster.trigger, "decode", victim.pid, rigged.HANG)
+    assert cluster.ask() == cluster.reference
+    victim.join()
+    assert victim.exitcode == 1
+    cluster.start("decode")
+    cluster.assert_healthy()
+
+
 @pytest.mark.parametrize("how", ["drain", "SIGTERM"])
 def test_a_leaving_worker_hands_its_stream_on_without_recomputing(cluster, how):
     body = REQUESTS[1] | {"max_tokens": 300}

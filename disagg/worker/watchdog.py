@@ -1,0 +1,84 @@
+"""Ends a worker whose step never returns. Its heartbeats go on, so the router would wait for ever."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from disagg.protocol.costs import Costs
+from disagg.protocol.step import Step
+
+# A step is stuck once it has taken this many times its expected seconds, and at least the minimum.
+SLOWDOWN = 100
+MIN_SECONDS = 120.0
+MIN_GPU_SECONDS = 600.0  # any step may be the first to need a kernel, which is then compiled
+UNMEASURED_SECONDS = 1800.0  # for the first steps, from which the costs are estimated
+PERIOD_SECONDS = 1.0
+
+
+def patience(step: Step, costs: Costs | None, *, on_gpu: bool) -> float:
+    """Returns the seconds after which a step counts as stuck."""
+    if costs is None:
+        return UNMEASURED_SECONDS
+    return max(MIN_GPU_SECONDS if on_gpu else MIN_SECONDS, SLOWDOWN * sum(costs.parts(step.inputs)))
+
+
+class Watchdog:
+    """Times the oldest unfinished step, counting only the seconds in which the worker could have run it.
+
+    Those leave out a freeze of this process, the time for which `excused` holds, and waiting for a core.
+    """
+
+    def __init__(
+        self, limit: Callable[[Step], float], excused: Callable[[], bool], fail: Callable[[str], None]
+    ) -> None:
+        self._limit, self._excused, self._fail = limit, excused, fail
+        self._steps: deque[Step] = deque()
+        self._timed: Step | None = None
+        self._seconds = 0.0  # that `_timed` has taken
+        self._closed = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="disagg watchdog", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def step_began(self, step: Step) -> None:
+        self._steps.append(step)
+
+    def step_ended(self) -> None:
+        """Steps end in the order in which they began."""
+        self._steps.popleft()
+
+    def count(self, elapsed: float, starved: float) -> None:
+        """Count a period that took `elapsed` seconds, of which a thread waited `starved` for a core."""
+        try:
+            step: Step | None = self._steps[0]
+        except IndexError:
+            step = None
+        if step is not self._timed:
+            self._timed, self._seconds = step, 0.0
+        elif step is not None and not self._excused():
+            self._seconds += max(0.0, min(elapsed, PERIOD_SECONDS) - starved)  # a longer period was a freeze
+            if self._seconds > self._limit(step):
+                self._fail(f"a step has not returned in {self._seconds:.0f} s, so it is taken to be stuck")
+
+    def _watch(self) -> None:
+        then, waits = time.monotonic(), dict[str, float]()
+        while not self._closed.wait(PERIOD_SECONDS):
+            now, before = time.monotonic(), waits
+            waits = _waits_for_a_core() if self._seconds else {}  # only a long step is worth the reads
+            starved = max((waits[thread] - before[thread] for thread in waits.keys() & before), default=0.0)
+            self.count(now - then, starved)
+            then = now
+
+
+def _waits_for_a_core() -> dict[str, float]:
+    """Returns the seconds that each thread has so far been ready but not run, where the kernel tells."""
+    try:
+        files = Path("/proc/self/task").glob("*/schedstat")
+        return {file.parent.name: int(file.read_text().split()[1]) / 1e9 for file in files}
+    except (OSError, ValueError, IndexError):  # a thread has just ended
+        return {}
