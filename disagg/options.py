@@ -281,6 +281,7 @@ class RouterSpec:
     served_weights: str | None = None  # those of the workers of the router before it
     max_model_len: int | None = None
     workers: list[str] = field(default_factory=list)  # the server is not healthy before these have joined
+    stores: list[str] = field(default_factory=list)  # nor before these, unless they take too long
     key: bytes = field(default=b"", repr=False)
 
 
@@ -294,6 +295,7 @@ class FrontEndSpec:
     router: str
     key: bytes = field(default=b"", repr=False)
     keys: ApiKeys = field(default_factory=ApiKeys)
+    linger: float = 0.0  # seconds after SIGTERM in which it still accepts connections
 
 
 @dataclass(frozen=True, kw_only=True)

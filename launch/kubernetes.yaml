@@ -42,6 +42,7 @@ spec:
     metadata:
       labels: {app: disagg, role: frontend}
     spec:
+      # After SIGTERM it accepts connections for 10 s more, and then gives its requests --shutdown-timeout, 60 s.
       terminationGracePeriodSeconds: 120
       enableServiceLinks: false
       containers:

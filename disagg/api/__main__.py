@@ -16,8 +16,8 @@ from disagg.options import FrontEndSpec
 async def _serve(start: process.Start[FrontEndSpec]) -> None:
     server, loop = HttpServer(start.spec), asyncio.get_running_loop()
     # A service manager signals every process, and so does the parent: a second SIGTERM means no more.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, server.finish)
+    loop.add_signal_handler(signal.SIGTERM, server.leave)
+    loop.add_signal_handler(signal.SIGINT, server.finish)
     loop.add_signal_handler(process.END_NOW, server.end)
     gc.freeze()
     gc.set_threshold(20_000)  # or a burst of connections sets off full collections, each a stall

@@ -149,6 +149,7 @@ class Acceptor(uvicorn.Server):
         """`patience` is the seconds for which a client may read nothing."""
         config = uvicorn.Config(
             app,
+            interface="asgi3",  # uvicorn would take a bound method for an older interface
             http="h11",
             ws="none",
             lifespan="off",

@@ -7,6 +7,9 @@ import os
 import socket
 from pathlib import Path
 
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
 from disagg.api.access import across_origins, tls_context
 from disagg.api.app import Api
 from disagg.api.connections import Acceptor
@@ -33,8 +36,29 @@ class HttpServer:
         self.frontend = FrontEnd(Path(spec.folder), self._client, options)
         self.app = Api(self.frontend, options, spec.keys)
         self._outermost, self._tls = across_origins(self.app, options), tls_context(options)
+        self._linger, self._leaving = spec.linger, False
         self._finishing: asyncio.Future[None] = asyncio.Future()
         self._ending: asyncio.Future[None] = asyncio.Future()
+
+    def leave(self) -> None:
+        """Serve for `linger` seconds more, in which a load balancer turns away, and then `finish`."""
+        if not self._linger:
+            self.finish()
+        elif not self._leaving:
+            self._leaving = True
+            asyncio.get_running_loop().call_later(self._linger, self.finish)
+            log.info("accepting connections for %g s more; signal again to end now", self._linger)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The app. While it is leaving, `/health` fails and each reply tells its client to connect anew."""
+
+        async def send_closing(message: Message) -> None:
+            if self._leaving and message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            await send(message)
+
+        app = Response(status_code=503) if self._leaving and scope["path"] == "/health" else self._outermost
+        await app(scope, receive, send_closing)
 
     def finish(self) -> None:
         """Accept nothing more, and give accepted requests `shutdown_timeout` seconds."""
@@ -67,5 +91,6 @@ class HttpServer:
             async with asyncio.timeout(_JOIN_SECONDS):
                 while not (self._client.session.joined or self._finishing.done()):
                     await asyncio.sleep(0.005)
-        self.acceptor = Acceptor(self._outermost, sock, self._finishing, self._patience, self._tls)
+        app = self._answer if self._linger else self._outermost
+        self.acceptor = Acceptor(app, sock, self._finishing, self._patience, self._tls)
         await self.acceptor.serve([])

@@ -110,12 +110,13 @@ class Embedded:
         workers = [WorkerMember(client, each, start_local) for each in specs]
         for worker in workers:
             self._closing.callback(worker.close)
-        members: list[Member] = [RouterMember(client, spec, listener), *workers]
+        stores: list[Member] = []
         if store.wanted:
             transport = specs[0].options.transport
             own = StoreSpec(model=specs[0].model, options=store, transport=transport, router=address, key=key)
-            members.append(StoreMember(client, own))
-        self.supervisor = Supervisor(members)
+            stores.append(StoreMember(client, own))
+            spec = dataclasses.replace(spec, stores=[own.id])
+        self.supervisor = Supervisor([RouterMember(client, spec, listener), *workers, *stores])
         self._closing.push_async_callback(self.supervisor.close)
         self._closing.callback(client.close)
         self.frontend = FrontEnd(self.checkpoint.folder, client, settings)

@@ -40,10 +40,15 @@ class RouterMember:
         silent = self._client.session.silent(time.monotonic(), self._spec.settings.worker_timeout)
         return self._client.state.pid == self._pid and not silent
 
+    def awaited(self) -> bool:
+        return True
+
     def exited(self) -> None:
         own, served = self._client.state.weights
         model = dataclasses.replace(self._spec.model, weights=own)
-        self._spec = dataclasses.replace(self._spec, model=model, served_weights=served, workers=[])
+        self._spec = dataclasses.replace(
+            self._spec, model=model, served_weights=served, workers=[], stores=[]
+        )
 
     def needed(self) -> bool:
         return True
@@ -69,6 +74,9 @@ class FrontEndMember:
     def joined(self) -> bool:
         name = self.child and frontend_name(socket.gethostname(), self.child.pid)
         return name in self._client.state.frontends
+
+    def awaited(self) -> bool:
+        return True
 
     def exited(self) -> None:
         """The router notices at once."""
@@ -112,6 +120,9 @@ class WorkerMember:
         while self._weights:
             self._weights.pop().close()
 
+    def awaited(self) -> bool:
+        return True
+
     def exited(self) -> None:
         if self._client.session.connected(time.monotonic()):
             self._client.session.worker_exited(self._spec.id)
@@ -134,6 +145,10 @@ class StoreMember:
 
     def joined(self) -> bool:
         return self._spec.id in self._client.state.stores
+
+    def awaited(self) -> bool:
+        """The router gives up on a store that takes too long."""
+        return self._client.state.starting
 
     def exited(self) -> None:
         """The router notices at once."""

@@ -36,6 +36,8 @@ from disagg.text import Tokenizer
 from disagg.text.template import read_template
 
 _EXIT_SECONDS = 1.0  # for a front end that has been told to end, before it is killed
+# Kubernetes sends SIGTERM as it begins to take a pod out of its service, which takes a few seconds.
+_LINGER_SECONDS = 10.0
 
 
 def router_spec(
@@ -111,6 +113,8 @@ class Server:
             remote = net.reachable(address, launch.router_host)
             specs = [dataclasses.replace(s, router=remote, key=self._key) for s in launch.prepare(checkpoint)]
             spec = router_spec(checkpoint, settings, self._key, max_model_len, specs)
+            if launch.store:
+                spec = dataclasses.replace(spec, stores=[launch.store.id])
 
             def members(client: RouterClient) -> list[Member]:
                 workers = [WorkerMember(client, each, launch.start) for each in specs]
@@ -124,11 +128,12 @@ class Server:
             asyncio.run(self._run(frontend, members, lambda state: ready(state, address)))
 
     def join(self, router: str, ready: Callable[[ServerState], None]) -> None:
-        """As front ends alone."""
+        """Run front ends alone. A load balancer stands before those, so they linger after SIGTERM."""
         with self._socket:
             checkpoint = self._resolve()
             frontend = self._frontend(checkpoint, identify(checkpoint, None), router)
-            asyncio.run(self._run(frontend, lambda _: [], ready))
+            linger = min(_LINGER_SECONDS, self._options.shutdown_timeout)
+            asyncio.run(self._run(dataclasses.replace(frontend, linger=linger), lambda _: [], ready))
 
     def _frontend(self, checkpoint: hub.Checkpoint, model: ModelIdentity, router: str) -> FrontEndSpec:
         return FrontEndSpec(
@@ -152,25 +157,26 @@ class Server:
             FrontEndMember(client, spec, self._socket, n) for n in range(spec.options.api_server_count)
         ]
         supervisor = Supervisor([*others(client), *frontends])
-        starting, signals = asyncio.create_task(supervisor.start()), asyncio.Semaphore(0)
+        starting, signals = asyncio.create_task(supervisor.start()), asyncio.Queue[int]()
 
-        def on_signal() -> None:
+        def on_signal(number: int) -> None:
             supervisor.closing = True
             starting.cancel()
-            signals.release()
+            signals.put_nowait(number)
 
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await starting
                 ready(client.state)
-                first = asyncio.create_task(signals.acquire())
+                first = asyncio.create_task(signals.get())
                 await process.first_of(first, client.ended)
                 if not first.done():
                     raise client.ended.result()
                 self._socket.close()
-                await _shut_down(frontends, signals, spec.options.shutdown_timeout)
+                seconds = spec.options.shutdown_timeout + spec.linger * (first.result() == signal.SIGTERM)
+                await _shut_down(frontends, first.result(), signals, seconds)
                 if client.state.stores:
                     await wait_until_saved(client)
         finally:
@@ -178,12 +184,15 @@ class Server:
             client.close()
 
 
-async def _shut_down(frontends: list[FrontEndMember], signals: asyncio.Semaphore, seconds: float) -> None:
+async def _shut_down(
+    frontends: list[FrontEndMember], first: int, signals: asyncio.Queue[int], seconds: float
+) -> None:
+    """Pass the `first` signal on, and end the front ends after `seconds` or at a second signal."""
     children = [each.child for each in frontends if each.child]
     ended = asyncio.gather(*(asyncio.shield(child.ended) for child in children))
     for child in children:
-        child.signal(signal.SIGTERM)
-    second = asyncio.create_task(signals.acquire())
+        child.signal(first)
+    second = asyncio.create_task(signals.get())
     await process.first_of(ended, second, timeout=seconds)
     for child in children:
         child.signal(process.END_NOW)

@@ -38,6 +38,9 @@ class Member(Protocol):
 
     def joined(self) -> bool: ...
 
+    def awaited(self) -> bool:
+        """Whether the server's start still waits for it to join."""
+
     def exited(self) -> None: ...
 
     def needed(self) -> bool:
@@ -61,9 +64,9 @@ class Supervisor:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        """Return when every member has joined, or raise the error of the first that could not."""
+        """Return when every awaited member has joined, or raise the error of the first that could not."""
         self._tasks = [asyncio.create_task(self._keep(member)) for member in self._members]
-        while not all(member.joined() for member in self._members):
+        while any(not member.joined() and member.awaited() for member in self._members):
             done, _ = await asyncio.wait(self._tasks, timeout=_STARTING_POLL_SECONDS)
             for task in done:
                 task.result()

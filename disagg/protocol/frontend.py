@@ -41,6 +41,7 @@ class Attach(Message):
     name: str
     model: ModelIdentity | None  # None from a supervisor
     pid: int = 0
+    store: str = ""  # the id of a store that will join once it knows the form of the workers' blocks
 
 
 class Submit(Message):
@@ -99,7 +100,7 @@ class ServerState(Message):
     """Sent when a front end has joined, and then on every change."""
 
     pid: int = 0
-    starting: bool = True  # until the workers that were launched with the router have joined
+    starting: bool = True  # until the workers and stores that start with the router have joined
     workers: dict[str, WorkerSummary] = {}
     frontends: list[str] = []
     max_model_len: int | None = None  # the router's own limit

@@ -67,6 +67,14 @@ class PoolMap(Value):
         return len(self.addresses) * (pages * self.page_bytes + slots * self.slot_bytes)
 
 
+class Numerics(Value):
+    """What decides how a worker rounds. The defaults stand for a release that recorded none of it."""
+
+    kernels: str = ""
+    isa: str = ""
+    ranks: int = 0
+
+
 class WorkerInfo(Value, kw_only=True):
     """What a worker is, for as long as its process lives."""
 
@@ -95,6 +103,7 @@ class WorkerInfo(Value, kw_only=True):
     invariant: bool = True  # its kernels give a request the same tokens in any batch
     two_forms: bool = False  # its kernels give a token other bits in a prompt than in an answer
     chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
+    filled_by: list[Numerics] = []  # of a store: those of the workers that have written to it
 
     def __post_init__(self) -> None:
         if min(self.page_size, self.num_pages, self.chunk) < 1:
@@ -114,9 +123,13 @@ class WorkerInfo(Value, kw_only=True):
         return num_prompt if self.two_forms else None
 
     @property
+    def numerics(self) -> Numerics:
+        return Numerics(self.kernels, self.isa, len(self.pool.addresses))
+
+    @property
     def cache_form(self) -> "CacheForm":
         runs = self.page_runs, self.slot_runs
-        return CacheForm(self.model, self.fingerprint, self.page_size, *runs, self.verifies, self.two_forms)
+        return CacheForm(self.model, self.fingerprint, self.page_size, *runs, self.verifies)
 
     @property
     def cache_size(self) -> str:
@@ -133,7 +146,6 @@ class CacheForm(Value):
     page_runs: Runs
     slot_runs: Runs
     verifies: bool
-    two_forms: bool = False
 
 
 class Source(Value):
@@ -150,6 +162,8 @@ class Source(Value):
 
 class Welcome(Message):
     """The peer has joined."""
+
+    model: str = ""  # the router's MODEL, as its user gave it
 
 
 class Refused(Message):
@@ -175,6 +189,13 @@ class Keep(Message):
 
     ticket: int
     source: Source
+    numerics: Numerics  # of the worker that offered it
+
+
+class UseForms(Message):
+    """To a store: whether any of its workers has two forms, so that a read must end with the prompt."""
+
+    two: bool
 
 
 class UseCores(Message):
@@ -245,6 +266,7 @@ class Retire(Message):
 class Hello(Message):
     info: WorkerInfo
     costs: Costs
+    served: str = ""  # the `model` of its last `Welcome`, from this router or an earlier one
 
 
 class Started(Message):
@@ -362,7 +384,10 @@ class LeaseStatus(Message):
 
 
 ToSequence = ExtendSource | StopAndExport | Cancel | LeaseStatus
-ToEngine = Order | ToSequence | Acknowledge | Renew | PeerGone | PrefillBudget | UseCores | UseStores | Keep
+ToStore = Keep | UseForms
+ToEngine = (
+    Order | ToSequence | Acknowledge | Renew | PeerGone | PrefillBudget | UseCores | UseStores | ToStore
+)
 ToWorker = Welcome | Refused | Remember | Retire | ToEngine
 ToJob = Started | Progress | Scored | Pulled | PullFailed | OrderFailed
 FromWorker = (

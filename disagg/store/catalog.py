@@ -52,12 +52,15 @@ class Catalog:
         self._unwritten: set[bytes] = set()
         self._busy: Counter[bytes] = Counter()
         taken: set[int] = set()
-        for block in blocks:
+        for block in reversed(
+            [*blocks]
+        ):  # if the index has missed an eviction, the newer block has the cells
             cells = set(block.cells)
             whole = len(cells) == len(block.cells) == geometry.cells(bool(block.after), block.tail) > 0
             if whole and taken.isdisjoint(cells) and 0 <= min(cells) <= max(cells) < self.capacity:
                 taken |= cells
                 self._blocks[block.key] = block
+                self._blocks.move_to_end(block.key, last=False)
                 self._announce(block)
             else:
                 self.dropped.append(block.key)

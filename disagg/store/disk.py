@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from disagg.protocol.messages import PoolMap
+from disagg.protocol.messages import Numerics, PoolMap
 from disagg.store.catalog import Block
 from disagg.store.folder import Folder
 from disagg.store.keeper import Keeper, Move
@@ -47,6 +47,9 @@ class ThreadedDisk:
 
         self._writer.submit(partial(self._write, moves, used, dropped)).add_done_callback(report)
 
+    def record_numerics(self, numerics: Numerics) -> None:
+        self._folder.note_numerics(numerics)
+
     def _read(self, moves: list[Move]) -> list[Block]:
         """The blocks that are damaged. All are tried, so that computing the prefix once mends it."""
         bad = []
@@ -70,7 +73,7 @@ class ThreadedDisk:
         lost = {move.block.key for move in moves[written:]}
         try:
             self._folder.record([block for block in used if block.key not in lost], dropped)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             self._complain("the index cannot be written, so a restart will lose blocks", error)
         return written, full
 

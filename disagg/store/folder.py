@@ -1,19 +1,22 @@
 """The store's folder, in format 1, which docs/store.md describes. Its calls wait for the disk."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import logging
 import os
 import sqlite3
 import struct
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from disagg.errors import DisaggError
+from disagg.protocol.messages import Numerics
 from disagg.store.catalog import Block, Geometry
 
 FORMAT = 1
@@ -28,6 +31,8 @@ _SCHEMA = """
     PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144;
     CREATE TABLE IF NOT EXISTS blocks
         (key BLOB PRIMARY KEY, cells BLOB, after BLOB, tail INTEGER, used INTEGER) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS numerics
+        (kernels TEXT, isa TEXT, ranks INTEGER, PRIMARY KEY (kernels, isa, ranks)) WITHOUT ROWID;
 """
 _NO_DAMAGE = (
     "SQLITE_BUSY",
@@ -38,18 +43,26 @@ _NO_DAMAGE = (
     "SQLITE_NOMEM",
 )
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
 
 
-class OtherModel(DisaggError):
-    """The folder is sound, but of no use to these workers."""
+class UnusableFolder(DisaggError):
+    """The folder is of another model, or does not say which. The store works without it."""
 
 
 class Folder:
-    """Making one locks the folder and checks its format, but changes nothing in it."""
+    """Making one locks the folder and checks its format, but changes nothing in it.
+
+    Without its index no block is found after a restart, so on a full disk the index comes first. The blocks'
+    file grows only while the disk has `_JOURNAL_BYTES` to spare, and is cut if the index needs more.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.filled_by: list[Numerics] = []  # of the workers that wrote its blocks, once `blocks` is called
+        self._damage = ""  # why the manifest names no model
         with contextlib.ExitStack() as stack:
             try:
                 path.mkdir(0o700, parents=True, exist_ok=True)
@@ -66,40 +79,46 @@ class Folder:
         self._closing.close()
 
     def _read_manifest(self) -> dict[str, Any] | None:
-        if not (self.path / _MANIFEST).exists() or not (text := (self.path / _MANIFEST).read_bytes()):
-            if strangers := [name for name in (_BLOCKS, *_INDEX_FILES) if os.path.lexists(self.path / name)]:
-                raise DisaggError(
-                    f"{self.path} has a {strangers[0]}, but no {_MANIFEST}: choose another folder"
-                )
-            return None
+        """Returns None for a new folder, and for one whose `_damage` it sets."""
+        path, names = self.path / _MANIFEST, set(os.listdir(self.path))
         try:
-            manifest = dict(json.loads(text))
-            version = manifest["format"]
-        except (ValueError, TypeError, KeyError):
-            return {}
-        if version != FORMAT:
-            raise DisaggError(
-                f"{self.path} is a store of format {version!r}, and this release reads format {FORMAT}"
-            )
-        return manifest
+            text = path.read_bytes() if _MANIFEST in names else b""
+            manifest = json.loads(text) if text else None
+        except (OSError, ValueError, RecursionError) as error:
+            self._damage = f"is damaged: {error}"
+            return None
+        match manifest:
+            case None if not text:
+                if others := sorted(names & {_BLOCKS, *_INDEX_FILES}):
+                    self._damage = f"is empty or missing, so the model of {others[0]} is unknown"
+            case {"format": int(version)} if version > FORMAT:
+                raise DisaggError(
+                    f"{self.path} is a store of format {version}, and this release reads format {FORMAT}"
+                )
+            case dict({"format": version, "model": dict()}) if version == FORMAT:
+                return manifest
+            case _:
+                self._damage = "is damaged, or no store's"
+        return None
 
     def open(
         self, model: dict[str, str], page_size: int, page_bytes: int, slot_bytes: int, budget: int | None
     ) -> None:
-        """Raises `OtherModel` unless the folder is new, or was made for this very model. Or `OSError`."""
+        """Raises `UnusableFolder` unless the folder is new, or was made for this very model. Or `OSError`."""
         described = model | {"page_bytes": str(page_bytes), "slot_bytes": str(slot_bytes)}
+        if self._damage:
+            raise UnusableFolder(f"{self.path / _MANIFEST} {self._damage}")
         if self._manifest is None:
             self._manifest = {"format": FORMAT, "model": described}
             with open(self.path / _MANIFEST, "w", opener=_private) as file:
                 file.write(json.dumps(self._manifest, indent=2) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-        if not isinstance(theirs := self._manifest.get("model"), dict):
-            raise OtherModel(f"{self.path / _MANIFEST} is damaged, or no store's")
+        theirs = self._manifest["model"]
         if differing := [name for name in described | theirs if described.get(name) != theirs.get(name)]:
             name = differing[0]
             sides = f"its {name} is {theirs.get(name)}, and ours {described.get(name)}"
-            raise OtherModel(f"{self.path} is of another model: {sides}")
+            raise UnusableFolder(f"{self.path} is of another model: {sides}")
         self._seed = xxhash.xxh3_128_digest(json.dumps(described, sort_keys=True).encode())
         self.cell_bytes = cell = max(_LEAST_CELL, _CHECKSUM_BYTES + page_bytes)
         states = (
@@ -116,12 +135,14 @@ class Folder:
         if held > self.geometry.capacity:
             log.warning("%s is larger than store_disk, so it loses %d cells", self.path, held - fitting)
             os.ftruncate(self._file, fitting * cell)
+        self._may_grow = True
+        self._index = sqlite3.connect(":memory:")  # so that there is always one to close
         self._closing.callback(lambda: self._index.close())
 
     def blocks(self) -> list[Block]:
         """The least recently used first. Call it once. A damaged index is begun afresh."""
         try:
-            return self._read_index()
+            return self._with_room(self._read_index)
         except (sqlite3.DatabaseError, struct.error, TypeError, ValueError) as error:
             if getattr(error, "sqlite_errorname", "").startswith(_NO_DAMAGE):
                 raise
@@ -129,10 +150,10 @@ class Folder:
             self._index.close()
             for name in _INDEX_FILES:
                 (self.path / name).unlink(missing_ok=True)
-            return self._read_index()
+            return self._with_room(self._read_index)
 
     def _read_index(self) -> list[Block]:
-        self._index = sqlite3.connect(":memory:")  # so that there is always one to close
+        self._index.close()
         os.close(_private(self.path / _INDEX, os.O_RDWR | os.O_CREAT))
         self._index = sqlite3.connect(self.path / _INDEX, timeout=0.5, check_same_thread=False)
         self._index.executescript(_SCHEMA)
@@ -140,10 +161,20 @@ class Folder:
             "SELECT key, cells, after, tail, used FROM blocks ORDER BY used"
         ).fetchall()
         self._clock = rows[-1][4] + 0 if rows else 0
+        if not rows:
+            with self._index:
+                self._index.execute("DELETE FROM numerics")
+        recorded = self._index.execute("SELECT kernels, isa, ranks FROM numerics").fetchall()
+        self._recorded = [Numerics("" + kernels, "" + isa, int(ranks)) for kernels, isa, ranks in recorded]
+        self.filled_by = [Numerics()] if rows and not recorded else [*self._recorded]
         return [
             Block(b"" + key, [*struct.unpack(f"<{len(cells) // 4}I", cells)], b"" + after, tail + 0)
             for key, cells, after, tail, _ in rows
         ]
+
+    def note_numerics(self, numerics: Numerics) -> None:
+        """Add to `filled_by`, from any thread. The next `record` writes it to the index."""
+        self.filled_by = [*self.filled_by, numerics]
 
     def record(self, used: list[Block], dropped: list[bytes]) -> None:
         """Bring the index up to date. `used` are a prefix's blocks, from its start."""
@@ -158,11 +189,59 @@ class Folder:
             )
             for number, each in enumerate(used)
         ]
-        with self._index:
-            self._index.executemany("DELETE FROM blocks WHERE key = ?", [(key,) for key in dropped])
-            self._index.executemany("REPLACE INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
+        filled_by = self.filled_by
+        new = [(each.kernels, each.isa, each.ranks) for each in filled_by if each not in self._recorded]
+
+        def commit() -> None:
+            with self._index:
+                self._index.executemany("REPLACE INTO numerics VALUES (?, ?, ?)", new)
+                self._index.executemany("DELETE FROM blocks WHERE key = ?", [(key,) for key in dropped])
+                self._index.executemany("REPLACE INTO blocks VALUES (?, ?, ?, ?, ?)", rows)
+
+        self._with_room(commit)
+        self._recorded = filled_by
+
+    def _with_room(self, use_index: Callable[[], T]) -> T:
+        """Make a call on the index. While it fails for a full disk, give up the last cells and try again.
+
+        A block in those cells fails its checksum when it is next read, and is then dropped.
+        """
+        while True:
+            try:
+                return use_index()
+            except sqlite3.OperationalError as error:
+                size = os.fstat(self._file).st_size
+                if not (size and self._is_for_want_of_room(error)):
+                    raise
+            cells = max(0, size - _JOURNAL_BYTES) // self.cell_bytes
+            log.warning("the disk of %s is full, so its blocks give up room for its index", self.path)
+            os.ftruncate(self._file, cells * self.cell_bytes)
+            self._may_grow = False
+
+    def _is_for_want_of_room(self, error: sqlite3.Error) -> bool:
+        """SQLite reports a full quota as it does a broken disk, so ask the file system for some room."""
+        if not (name := getattr(error, "sqlite_errorname", "")).startswith("SQLITE_IOERR"):
+            return name == "SQLITE_FULL"
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as probe:
+                os.posix_fallocate(probe.fileno(), 0, _JOURNAL_BYTES)
+        except OSError as refusal:
+            return refusal.errno in (errno.ENOSPC, errno.EDQUOT)
+        return False
+
+    def _grow(self, cells: int) -> None:
+        """Make the blocks' file hold so many cells. It has no holes, which would take room later."""
+        size = os.fstat(self._file).st_size
+        if (more := cells * self.cell_bytes - size) <= 0:
+            return
+        disk = os.fstatvfs(self._file)
+        too_little = disk.f_blocks and disk.f_bavail * disk.f_frsize < more + _JOURNAL_BYTES  # 0: no limit
+        if too_little or not self._may_grow:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.posix_fallocate(self._file, size, more)
 
     def write(self, block: Block, parts: list[memoryview]) -> None:
+        self._grow(max(block.cells) + 1)
         data = memoryview(b"".join([self._checksum(block, parts), *parts]))
         for offset, piece in self._pieces(block, data):
             while piece:  # a short write means that the next one fails, with the reason

@@ -41,12 +41,16 @@ class Disk(Protocol):
     def write(self, job: int, moves: list[Move], used: list[Block], dropped: list[bytes]) -> None:
         """`used` are a prefix's blocks, from its start. Report to `Keeper.write_ended`, in order."""
 
+    def record_numerics(self, numerics: m.Numerics) -> None:
+        """Note that blocks of a worker with these numerics follow."""
+
 
 @dataclass
 class _Keep:
     """A prefix on its way from a worker."""
 
     source: m.Source
+    numerics: m.Numerics
     allocation: PageAllocation | None = None  # until there is room
     pulling: bool = False
 
@@ -96,8 +100,10 @@ class Keeper:
         match message:
             case m.Order():
                 self._fetch(message, now)
-            case m.Keep(ticket, source):
-                self._keeps[ticket] = _Keep(source)
+            case m.Keep(ticket, source, numerics):
+                self._keeps[ticket] = _Keep(source, numerics)
+            case m.UseForms(two):
+                self.info.two_forms = two
             case m.LeaseStatus(ticket, live) if ticket in self._keeps:
                 self._end_keep(ticket, commit=live)
             case m.Cancel(ticket) if ticket in self._keeps:
@@ -268,6 +274,10 @@ class Keeper:
         if commit:
             keep.allocation.commit()
             keep.allocation.publish()
+            if keep.numerics not in self.info.filled_by:
+                self.info.filled_by.append(keep.numerics)
+                if self._tier:
+                    self._tier[1].record_numerics(keep.numerics)
         if commit and self._tier:
             blocks, new = self._tier[0].add(keep.allocation.tokens, keep.source.handle.salt)
             self._write(keep.allocation, _moves(keep.allocation, blocks, new), blocks)

@@ -24,7 +24,7 @@ from disagg.protocol.step import Step
 from disagg.router.client import RouterClient
 from disagg.store.catalog import Catalog
 from disagg.store.disk import ThreadedDisk
-from disagg.store.folder import Folder, OtherModel
+from disagg.store.folder import Folder, UnusableFolder
 from disagg.store.keeper import Keeper
 from disagg.worker.cgroup import memory_limit
 from disagg.worker.engine.actions import Action, Pull
@@ -64,7 +64,7 @@ def serve(spec: StoreSpec) -> None:
 
 
 async def _cache_form(spec: StoreSpec, model: ModelIdentity) -> CacheForm:
-    client = RouterClient(spec.router, spec.key, Attach("", model), kind="store")
+    client = RouterClient(spec.router, spec.key, Attach("", model, store=spec.id), kind="store")
     try:
         while not client.state.cache:
             if (await asyncio.wait([client.ended], timeout=_POLL_SECONDS))[0]:
@@ -118,10 +118,10 @@ class Store(WorkerLoop):
             max_model_len=0,
             max_num_seqs=0,
             chunk=1,
-            two_forms=form.two_forms,
         )
         manager = KVCacheManager(pages, form.page_size, slots, record_events=True)
         if folder and (catalog := _open(folder, form, pool, spec.options.store_disk)) is not None:
+            info.filled_by = [*folder.filled_by]
             disk = ThreadedDisk(folder, memory.array.data, pool, self.inbox.post)
             stack.callback(disk.close)
             disk.keeper = self.keeper = Keeper(info, manager, (catalog, disk))
@@ -170,7 +170,7 @@ def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) ->
         catalog = Catalog(folder.geometry, folder.blocks())
         folder.record([], catalog.dropped)
         catalog.dropped.clear()
-    except (OtherModel, OSError, sqlite3.Error) as error:
+    except (UnusableFolder, OSError, sqlite3.Error) as error:
         log.error("the store keeps prefixes in memory alone, and leaves its folder as it is: %s", error)
         return None
     return catalog

@@ -6,6 +6,7 @@ import json
 import resource
 import signal
 import socket
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -80,6 +81,22 @@ def test_a_further_front_end_serves_the_same_server_and_its_death_frees_its_requ
         second.expect("restarting front end 0")
         assert collect(second.stream(**FIXED | REQUESTS[0])) == cluster.reference[0]
     cluster.wait_for_members(*ROLES)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
+def test_after_sigterm_a_front_end_serves_while_its_load_balancer_turns_away(cluster, hybrid_model, number):
+    with Server("frontend", hybrid_model, "--router", cluster.server.control) as frontend:
+        frontend.process.send_signal(number)
+        if number == signal.SIGTERM:
+            frontend.expect("accepting connections for 10 s more")
+            with contextlib.closing(send(frontend, {"prompt": [5], "max_tokens": 1})) as late:
+                with pytest.raises(urllib.error.HTTPError, match="503"):
+                    frontend.request("/health")
+                response = late.getresponse()
+                assert response.status == 200
+                assert response.getheader("connection") == "close"
+        assert frontend.wait() == 0
+        assert ("accepting connections" in frontend.output) == (number == signal.SIGTERM)
 
 
 def test_a_front_end_of_another_model_is_refused(cluster, dense_model):
@@ -176,4 +193,5 @@ def test_no_client_keeps_a_server_from_ending(dense_model, how):
                 server.process.terminate()
             assert (server.wait(), waiting.getresponse().status) == (0, 503)
         assert all(map(gone, children))
+        assert "accepting connections" not in server.output
         assert "Traceback" not in server.output

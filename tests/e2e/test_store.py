@@ -1,10 +1,12 @@
 """A real store beside real workers. Every answer is compared with a cold one, bit for bit."""
 
+import contextlib
 import json
 import os
 import resource
 import shutil
 import signal
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -127,6 +129,33 @@ def test_each_fault_of_a_store_costs_only_time_and_is_named(dense_model, tmp_pat
                 assert ask(server) == (other, HIT)
         finally:
             cluster.stop()
+
+
+def test_the_first_request_after_health_hits_and_an_emptied_manifest_stops_nothing(dense_model, tmp_path):
+    flags = "--prefill", 0, "--policy", "strict", "--num-pages", 256, "--store-dir", tmp_path
+    with serve(dense_model, *flags) as server:
+        cold, _ = ask(server)
+
+    port = free_port()
+    with Command("serve", dense_model, "--port", port, *flags) as restarted:
+
+        def healthy():
+            with contextlib.suppress(OSError), contextlib.closing(HTTPConnection("127.0.0.1", port)) as probe:
+                probe.request("GET", "/health")
+                return probe.getresponse().status == 200
+
+        wait_for(healthy, lambda: restarted.output)
+        server.url = f"http://127.0.0.1:{port}"
+        assert server.status()["stores"]
+        assert ask(server) == (cold, HIT)
+        assert "tokens can differ" not in restarted.output
+
+    (tmp_path / "store.json").write_text("")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with serve(dense_model, *flags) as server:
+        assert ask(server) == (cold, 0)
+        server.expect("in memory alone.*store.json is empty")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def test_a_prefix_outlives_the_whole_server_across_unlike_ranks(tmp_path):

@@ -13,6 +13,7 @@ class Platter:
         self.cells = {}  # number: (key, contents)
         self.index = {}  # key: block, the least recently used first
         self.writes = []  # of keys
+        self.filled_by = []
 
 
 class Store(Worker):
@@ -21,6 +22,7 @@ class Store(Worker):
     def make_engine(self, info):
         shape = self.shape
         self.platter = self.world.platters.setdefault(self.name, Platter())
+        info.filled_by, info.two_forms = [*self.platter.filled_by], False  # the router tells it of forms
         self._writing_until = 0
         geometry = Geometry(
             shape.page_size, shape.disk_cells, *(each * bool(shape.num_slots) for each in (2, 3))
@@ -30,6 +32,9 @@ class Store(Worker):
             self.manager,
             (Catalog(geometry, self.platter.index.values()), self) if shape.disk_cells else None,
         )
+
+    def record_numerics(self, numerics):
+        self.platter.filled_by.append(numerics)
 
     def _blocks(self, move):
         return [block for block in (("page", move.page), ("slot", move.slot)) if block[1] is not None]

@@ -90,6 +90,34 @@ def test_new_weights_take_over_one_drain_at_a_time(slots, order, policy, router_
     assert [member.info.model.weights for member in world.dispatcher.workers] == ["other", "other"]
 
 
+def restart_by_hand(world, weights, name=MODEL.name):
+    """The new router knows nothing of the last, and its folder holds `weights`."""
+    world.router_weights = weights
+    world.restart_router(dataclasses.replace(MODEL, name=name, weights=None))
+
+
+def test_a_router_restarted_after_its_link_moved_keeps_the_workers_and_takes_new_ones(slots, caplog):
+    world, p, d = pair(slots, num_pages=64)
+    stream = world.submit(prompt(9), 100)
+    world.run_until(lambda: stream.times)
+    restart_by_hand(world, "other")
+    world.run_until(lambda: not stream.open)
+    assert stream.complete
+    assert "goes on with weights that model no longer holds" in caplog.text
+    new = world.start("new", retrained(d.shape))
+    world.run_until(lambda: world.member(new))
+    world.restart_router()  # as a supervisor does, in the middle of the rollout
+    world.run_for(2)
+    assert all(world.member(worker) for worker in (p, d, new))
+
+
+def test_a_router_restarted_with_another_model_refuses_the_old_workers(slots):
+    world, _, d = pair(slots)
+    restart_by_hand(world, "other", name="a fine-tune")
+    world.run_until(lambda: d.session.refusal)
+    assert "differs in weights" in d.session.refusal
+
+
 def test_an_answer_whose_weights_are_gone_fails_and_one_not_begun_starts_again(slots):
     world = World([Shape("decode", 64, slots)])
     (old,) = world.workers.values()

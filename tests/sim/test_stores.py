@@ -1,11 +1,16 @@
 """The real keeper, router and engines, with pools that forget soon."""
 
+import dataclasses
 import logging
 
 import pytest
 
+from disagg.protocol.frontend import Attach
+from disagg.protocol.messages import Numerics
+from disagg.router.dispatch.startup import STORE_PATIENCE
+from disagg.router.session import ClientSession
 from tests.sim.staging import prompt
-from tests.sim.worker import Shape
+from tests.sim.worker import MODEL, Shape
 from tests.sim.world import World
 
 BOTH = pytest.mark.parametrize("slots", [0, 4], ids=["dense", "hybrid"])
@@ -60,6 +65,74 @@ def test_a_store_is_not_listed_before_the_router_knows_what_it_holds():
     world.start("store-2", store.shape)
     world.run_until(lambda: status()["stores"])
     assert len(world.dispatcher.stores[0].cached) >= 10
+
+
+@pytest.mark.parametrize("store_comes", [True, False])
+def test_a_server_starts_when_the_store_that_waits_for_it_has_joined_or_is_given_up(store_comes, caplog):
+    world = cluster(0)
+    serve(world, LONG)
+    shapes = {name: each.shape for name, each in world.workers.items()}
+    for each in list(world.workers.values()):
+        world.kill(each)
+    world.restart_router(MODEL)
+    waiting = world.start_frontend()  # as a store asks for the form of the blocks
+    waiting.session = ClientSession(Attach("", MODEL, store="store-2"), 60, world.rng, world.now)
+    world.run_for(2 * STORE_PATIENCE)
+    world.start("decode-1", shapes["decode-1"])
+    world.run_for(STORE_PATIENCE / 2)
+    session = world.frontends[0].session
+    assert session.state.workers
+    assert session.state.starting
+    if store_comes:
+        world.start("store-2", shapes["store-2"])
+    world.run_until(lambda: not session.state.starting, limit=STORE_PATIENCE)
+    assert serve(world, LONG) == (40 if store_comes else 0)
+    assert ("store store-2 has not joined" in caplog.text) != store_comes
+
+
+@pytest.mark.parametrize("store_restarts", [True, False])
+def test_a_store_that_another_instruction_set_filled_is_read_and_warned_of(store_restarts, caplog):
+    world = cluster(0)
+    serve(world, LONG)
+    restart(world)
+    assert "tokens can differ" not in caplog.text
+    shape = world.workers["decode-1"].shape
+    for name in ("prefill-0", "decode-1"):
+        world.kill(world.workers[name])
+    world.run_until(lambda: not world.dispatcher.workers)
+    world.start("newer", dataclasses.replace(shape, isa="avx512"))
+    restart(world, "store-2" if store_restarts else "newer")
+    assert (
+        "newer uses avx512 and store store-2 was filled with avx2, so their tokens can differ" in caplog.text
+    )
+    assert serve(world, LONG) == 40
+
+
+@pytest.mark.parametrize(
+    ("numerics", "named"),
+    [
+        (Numerics("slow", "avx2", 1), "the slow kernels"),
+        (Numerics("hash", "avx2", 2), "size 2"),
+        (Numerics(), "kernels that an earlier release did not record"),
+    ],
+)
+def test_other_numerics_in_a_folder_are_named(numerics, named, caplog):
+    world = cluster(0)
+    world.platters["store-2"].filled_by.append(numerics)
+    restart(world, "store-2")
+    assert f"store store-2 was filled with {named}, so their tokens can differ" in caplog.text
+
+
+def test_a_store_follows_the_forms_of_workers_that_join_later():
+    world = cluster(0)
+    store = world.workers["store-2"].engine
+    assert store.info.shareable(5) is None
+    later = world.start("later", Shape("decode", 16, two_forms=True))
+    world.run_for(1)
+    assert store.info.shareable(5) == 5
+    world.kill(later)
+    world.run_for(1)
+    assert store.info.shareable(5) is None
 
 
 def test_a_hit_ends_where_both_pages_and_state_exist():

@@ -36,6 +36,7 @@ class Shape:
     prefix_caching: bool = True
     kernels: str = "hash"
     isa: str = "avx2"
+    two_forms: bool = False  # it says so even in a world of one form
     differs_in: str = ""  # a field of the fingerprint
     other: str = "other"  # its value there
     commit: str | None = None
@@ -128,7 +129,7 @@ class Worker:
             chunk=max(shape.chunk, alignment),
             cores=[number],
             core_group=world.core_group,
-            two_forms=world.forms.two,
+            two_forms=world.forms.two or shape.two_forms,
             chunk_alignment=alignment,
         )
         self.engine = self.make_engine(info)

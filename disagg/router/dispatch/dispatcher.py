@@ -21,6 +21,7 @@ from disagg.router.dispatch.placement import Load, Placement
 from disagg.router.dispatch.relay import Relay
 from disagg.router.dispatch.requests import Requests
 from disagg.router.dispatch.saves import Saves
+from disagg.router.dispatch.startup import Startup
 from disagg.router.dispatch.state import Fetch, FrontEndState, Job, Request, WorkerState
 from disagg.router.dispatch.statistics import Counters, Timings, store_status, worker_status
 
@@ -55,7 +56,7 @@ class Dispatcher:
         self._relay = Relay(self.jobs, self._placement, self.counters, self.timings)
         self._balancer = Balancer(self.workers, self.jobs, self._placement, self._relay, settings)
         self._spec, self._pid = spec, pid
-        self._starting = True
+        self._startup = Startup(spec.workers, spec.stores)
         self._changed = False  # since placement last ran; a plain decode token changes nothing
 
     def receive(self, frame: Frame, now: float) -> None:
@@ -125,6 +126,7 @@ class Dispatcher:
     def tick(self, now: float) -> None:
         """Call every `HEARTBEAT` seconds, after taking the frames that have arrived."""
         self.membership.expire(now, self.settings.worker_timeout)
+        self._startup.tick()
         for store in self.stores:
             self._hurry(store, now)
         for worker in (*self.workers, *self.stores):
@@ -170,7 +172,8 @@ class Dispatcher:
             if isinstance(hello, m.Hello):
                 peer = self._admit_worker(applicant, hello)
             elif isinstance(hello, f.Attach):
-                peer = self.membership.attach(applicant, hello)
+                if (peer := self.membership.attach(applicant, hello)) and hello.store:
+                    self._startup.expect_store(hello.store)
             else:
                 self.membership.refuse(applicant, f"a peer began with {getattr(hello, 'reason', 'no hello')}")
             if peer:
@@ -363,11 +366,10 @@ class Dispatcher:
 
     def _publish(self) -> None:
         workers = {w.info.id: f.WorkerSummary(w.role, w.draining, w.info.cache_size) for w in self._listed()}
-        self._starting = self._starting and not all(name in workers for name in self._spec.workers)
         largest = max((worker.info for worker in self.workers), key=lambda info: info.capacity, default=None)
         state = f.ServerState(
             self._pid,
-            self._starting,
+            self._startup.goes_on(self.workers, self.stores),
             workers,
             [frontend.name for frontend in self.frontends],
             self._spec.max_model_len,

@@ -1,7 +1,8 @@
 """Who has joined, and who may: a worker must have the router's model and the other workers' cache layout.
 
 Weights can be replaced while the server runs. Other weights are let in once the router's own copy holds
-them, or once the operator has drained every worker.
+them, or once the operator has drained every worker. A worker that was serving keeps its place when the router
+is restarted with the same MODEL, whatever weights that name now leads to.
 """
 
 import logging
@@ -15,6 +16,7 @@ from disagg.protocol.frontend import Attach, FromFrontEnd
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.protocol.link import Link
 from disagg.protocol.wire import Frame
+from disagg.router.dispatch.numerics import warn_of_other_workers, warn_of_store
 from disagg.router.dispatch.state import FrontEndState, WorkerState
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Membership:
         self._readings_begun = self._readings_ended = 0
         self._dismissed = False  # whether the operator drained the last worker to leave
         self._has_served = served is not None
+        self._admitted: set[str | None] = set()  # the weights of every worker that has joined this router
         self._rejections: list[Frame] = []
 
     @property
@@ -100,7 +103,7 @@ class Membership:
         """None says that the router has no copy."""
         self._readings_ended += 1
         if weights not in (None, self._own_weights):
-            if self._own_weights:
+            if self._own_weights or any(each.info.model.weights != weights for each in self.workers):
                 log.warning("the weights of %s have been replaced: new workers take over", self.model)
             self._weights = self._own_weights = weights
 
@@ -110,7 +113,11 @@ class Membership:
         if info.role == "store":
             return self._admit_store(applicant, hello)
         difference = self._difference(info.model, info.fingerprint)
-        if difference is None and not self._knows(info.model.weights):
+        if difference is None and self._was_serving(hello):
+            self._weights = self._weights or info.model.weights
+            if info.model.weights != self._weights:
+                log.warning("worker %s goes on with weights that %s no longer holds", info.id, self.model)
+        elif difference is None and not self._knows(info.model.weights):
             applicant.reading = applicant.reading or self._readings_begun + 1
             if applicant.reading > self._readings_ended:
                 return None
@@ -123,11 +130,15 @@ class Membership:
             self._refuse_model(applicant, f"worker {info.id}", difference, info.model)
             return None
         log.info("worker %s joined (%s, pid %d on %s)", info.id, info.role, info.pid, info.host)
-        self._warn_of_other_kernels(info)
         self._has_served = True
+        self._admitted.add(info.model.weights)
         del self.applicants[applicant.link.peer]
-        applicant.link.send(m.Welcome())
+        applicant.link.send(m.Welcome(self.model.name))
         self.workers.append(WorkerState(info, applicant.link, hello.costs, info.role, info.transport))
+        warn_of_other_workers(self.workers[-1], self.workers[:-1])
+        for store in self.stores:
+            warn_of_store(store, self.workers[-1:])
+        self._tell_stores_of_forms()
         return self.workers[-1]
 
     def _admit_store(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
@@ -140,7 +151,17 @@ class Membership:
         del self.applicants[applicant.link.peer]
         applicant.link.send(m.Welcome())
         self.stores.append(WorkerState(info, applicant.link, hello.costs, info.role, info.transport))
+        warn_of_store(self.stores[-1], self.workers)
+        self._tell_stores_of_forms()
         return self.stores[-1]
+
+    def _tell_stores_of_forms(self) -> None:
+        """Keep each store's `two_forms` true while any worker that can read from it has two forms."""
+        for store in self.stores:
+            forms = [worker.info.two_forms for worker in self.workers if worker.variant == store.variant]
+            if forms and any(forms) != store.info.two_forms:
+                store.info.two_forms = any(forms)
+                store.link.send(m.UseForms(any(forms)))
 
     def attach(self, applicant: Applicant, hello: Attach) -> FrontEndState | None:
         """Let a front end join, or refuse it."""
@@ -165,6 +186,7 @@ class Membership:
     def remove(self, worker: WorkerState) -> None:
         self.workers.remove(worker)
         self._dismissed = worker.dismissed
+        self._tell_stores_of_forms()
 
     def _difference(self, model: ModelIdentity, fingerprint: dict[str, str] | None) -> str | None:
         """The first difference other than the weights."""
@@ -177,6 +199,15 @@ class Membership:
             if ours.get(name) != theirs.get(name):
                 return _differs(name, theirs.get(name), ours.get(name))
         return None
+
+    def _was_serving(self, hello: m.Hello) -> bool:
+        """Whether a worker has served this router's MODEL, and no others have taken over from it here."""
+        weights = hello.info.model.weights
+        if not hello.served or weights == DUMMY_WEIGHTS:
+            return False
+        has_successors = any(each.info.model.weights == self._weights for each in self.workers)
+        same_model = hello.served.rstrip("/") == self.model.name.rstrip("/")
+        return same_model and not (weights in self._admitted and has_successors)
 
     def _knows(self, weights: str | None) -> bool:
         return weights == self._weights or any(weights == each.info.model.weights for each in self.workers)
@@ -193,26 +224,6 @@ class Membership:
                 ours, theirs = self.model.commit, model.commit
                 return _differs("revision", theirs, ours) if ours and theirs and ours != theirs else None
         return _differs("weights", model.weights, self._weights)
-
-    def _warn_of_other_kernels(self, info: m.WorkerInfo) -> None:
-        """Warn if a new worker rounds differently from one that has joined."""
-        for other in (worker.info for worker in self.workers):
-            if info.kernels != other.kernels:
-                new, old = f"the {info.kernels} kernels", f"the {other.kernels} kernels"
-                remedy = "give all workers the same --kernels"
-            elif info.isa and other.isa and info.isa != other.isa:
-                new, old = info.isa, other.isa
-                remedy = (
-                    "use one kind of GPU and one version of Triton, or on CPUs set DISAGG_ISA on all workers "
-                    "to an instruction set that all have"
-                )
-            else:
-                continue
-            log.warning(
-                "worker %s uses %s and worker %s uses %s, so their tokens can differ: %s",
-                *(info.id, new, other.id, old, remedy),
-            )
-            return
 
 
 def _differs(name: str, theirs: str | None, ours: str | None) -> str:

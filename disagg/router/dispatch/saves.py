@@ -52,13 +52,16 @@ class Saves:
             holder.link.send(m.Acknowledge(handle.lease, None))
             return
         self.open[ticket := next(self._jobs.tickets)] = _Save(holder, handle.lease, store)
-        store.link.send(m.Keep(ticket, m.Source(holder.info.pool, handle, True, m.YOUNGEST)))
+        source = m.Source(holder.info.pool, handle, True, m.YOUNGEST)
+        store.link.send(m.Keep(ticket, source, holder.info.numerics))
 
     def handle(self, message: m.Pulled | m.PullFailed | m.LeaseStatus) -> None:
         """One about a ticket that is `open`."""
         holder, lease, store = self.open[message.ticket]
         if isinstance(message, m.Pulled):
             self._counters.bytes_stored += message.nbytes
+            if holder.info.numerics not in store.info.filled_by:
+                store.info.filled_by.append(holder.info.numerics)
             holder.link.send(m.Acknowledge(lease, message.ticket))
             return
         del self.open[message.ticket]

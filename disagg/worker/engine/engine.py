@@ -85,7 +85,7 @@ class Engine:
                 self.cores = cores or self.info.cores
             case m.UseStores(enabled):
                 self._offers.enable(enabled)
-            case m.Keep():
+            case m.Keep() | m.UseForms():
                 raise AssertionError("a worker is no store")
             case _:
                 sequences = self._scheduler.find(message.ticket)

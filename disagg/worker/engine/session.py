@@ -79,12 +79,13 @@ class Session:
         self._leaving = False
         self._retire_by: float | None = None
         self._cached = CacheIndex()
+        self._served = ""  # the model of the last router that admitted this peer
         self._join(now)
 
     def _join(self, now: float) -> None:
         self.joined = False
         self._link = Link(self._rng.getrandbits(62) + 1, m.ToWorker, now)
-        self._link.send(m.Hello(self.engine.info, self.engine.costs))
+        self._link.send(m.Hello(self.engine.info, self.engine.costs, self._served))
         self._usage, self._costs = m.Usage(), self.engine.costs
         self._unreported, self._reported = CacheIndex(self._cached), False
 
@@ -107,8 +108,8 @@ class Session:
             return
         for message in self._link.receive(frame, now):
             match message:
-                case m.Welcome():
-                    self.joined = True
+                case m.Welcome(model):
+                    self.joined, self._served = True, model
                 case m.Refused(reason):
                     self.refusal = reason
                 case m.Remember(role, drain):

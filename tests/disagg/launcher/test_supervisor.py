@@ -17,6 +17,9 @@ class Fake:
     def joined(self):
         return self.present
 
+    def awaited(self):
+        return True
+
     def exited(self):
         self.present = False
 

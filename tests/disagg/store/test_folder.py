@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from disagg.errors import DisaggError
+from disagg.protocol.messages import Numerics
 from disagg.store.catalog import Catalog
-from disagg.store.folder import Folder, OtherModel
+from disagg.store.folder import Folder, UnusableFolder
 
 FIXTURE = Path(__file__).with_name("format_1")
 MODEL = {"model_type": '"qwen3_5"', "weights": "0123", "page_size": "4"}
@@ -104,12 +105,16 @@ def test_a_damaged_index_costs_only_its_blocks(path, change):
     [
         (
             lambda text: text.replace("0123", "4567"),
-            OtherModel,
+            UnusableFolder,
             "of another model: its weights is 4567, and ours 0123",
         ),
-        (lambda text: text[:40], OtherModel, "store.json is damaged"),
+        (lambda text: text[:40], UnusableFolder, "store.json is damaged"),
         (lambda text: json.dumps({"format": 2}), DisaggError, "of format 2, and this release reads format 1"),
-        (lambda text: "", DisaggError, "has a store.blocks, but no store.json"),
+        (lambda text: "", UnusableFolder, "store.json is empty or missing"),
+        (lambda text: "\0" * 200, UnusableFolder, "store.json is damaged"),
+        (lambda text: "[" * 100_000, UnusableFolder, "store.json is damaged"),
+        (lambda text: "null", UnusableFolder, "store.json is damaged"),
+        (lambda text: text.replace('"format": 1', '"format": "x"'), UnusableFolder, "store.json is damaged"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_untouched(path, manifest, error, cause):
@@ -118,6 +123,40 @@ def test_a_folder_that_is_not_ours_is_left_untouched(path, manifest, error, caus
     with pytest.raises(DisaggError, match=cause) as raised:
         read(path)
     assert (raised.type, snapshot(path)) == (error, before)
+
+
+@pytest.mark.parametrize("replace", [lambda file: None, Path.mkdir], ids=["missing", "unreadable"])
+def test_a_manifest_that_cannot_be_read_only_makes_the_folder_unusable(path, replace):
+    (path / "store.json").unlink()
+    replace(path / "store.json")
+    before = sorted(path.iterdir())
+    with pytest.raises(UnusableFolder, match=r"store\.json is"):
+        read(path)
+    assert sorted(path.iterdir()) == before
+
+
+def test_a_folder_remembers_the_numerics_that_filled_it_and_that_some_are_unknown(path, tmp_path):
+    native, manifest = Numerics("native", "avx2", 2), (path / "store.json").read_bytes()
+    for folder_path, earlier in ((path, [Numerics()]), (tmp_path / "new", [])):
+        with opened(folder_path) as (folder, catalog):
+            assert folder.filled_by == earlier
+            folder.note_numerics(native)
+            folder.record(catalog.add(range(4), "")[0], [])
+        with opened(folder_path) as (folder, _):
+            assert folder.filled_by == [*earlier, native]
+    assert read(path) == 10
+    assert (path / "store.json").read_bytes() == manifest
+
+
+def test_if_the_index_missed_an_eviction_the_newer_blocks_keep_their_cells(path):
+    with opened(path) as (folder, catalog):
+        for block in catalog.find(TOKENS, "tenant")[1]:
+            catalog.drop(block)
+        blocks, _ = catalog.add(range(10), "tenant")
+        for number, block in enumerate(blocks):
+            folder.write(block, contents(number, block))
+        folder.record(blocks, [])
+    assert read(path, range(10)) == 10
 
 
 def test_no_flipped_bit_in_the_index_stops_a_store(path):

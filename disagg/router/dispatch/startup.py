@@ -1,0 +1,44 @@
+"""Whether a server is still starting. Until it has started, `/health` keeps clients away."""
+
+import logging
+from collections.abc import Iterable
+
+from disagg.protocol.link import HEARTBEAT
+from disagg.router.dispatch.state import WorkerState
+
+STORE_PATIENCE = 30.0  # seconds for which the workers are there and a store is not
+
+log = logging.getLogger(__name__)
+
+
+class Startup:
+    """The start ends when the named workers, at least one worker, and the named stores have joined.
+
+    Without the stores, the first requests would compute what a store holds. But a server works without a
+    store, so one that hangs or has died is waited for only so long.
+    """
+
+    def __init__(self, workers: Iterable[str], stores: Iterable[str]) -> None:
+        self._workers, self._stores = set(workers), set(stores)
+        self._has_workers = self._ended = False
+        self._waited = 0.0
+
+    def expect_store(self, name: str) -> None:
+        """Wait for a store that was started by hand too, unless the start has ended."""
+        self._stores.add(name)
+
+    def tick(self) -> None:
+        """Call every `HEARTBEAT` seconds."""
+        if self._has_workers:
+            self._waited += HEARTBEAT
+
+    def goes_on(self, workers: list[WorkerState], stores: list[WorkerState]) -> bool:
+        """Returns whether the server is still starting, now that it has these members."""
+        if self._ended:
+            return False
+        self._has_workers |= bool(workers) and self._workers <= {each.info.id for each in workers}
+        missing = self._stores - {each.info.id for each in stores if each.cache_known}
+        self._ended = self._has_workers and (not missing or self._waited >= STORE_PATIENCE)
+        if self._ended and missing:
+            log.warning("store %s has not joined in %g s: serving without it", min(missing), STORE_PATIENCE)
+        return not self._ended
