@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+# Without this limit, which is a thread's most, the assembler may spill a few values to save registers.
+MAX_REGISTERS = 255
 
 if INTERPRETED:
     from linear_attn.triton import interpreter

@@ -20,7 +20,7 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.kernels.triton.fp8 import widen_fp8
 from disagg.kernels.triton.tiles import Card
-from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, kernel, locate
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, count_tiles, dot, follow, kernel, locate
 
 _MAX_SPLITS = tl.constexpr(64)  # of one context
 _SPLIT_KEYS = tl.constexpr(128)  # a split has a multiple of this many keys
@@ -251,7 +251,7 @@ class Attention:
             q, *results, items, cache, batch.page_table, *places, batch.starts, rows.start, rows.stop, room,
             spec.scale * math.log2(math.e), q.stride(0), *cache.stride()[:2], *batch.page_table.stride(),
             **sizes, GROUP=group, PAGE=spec.page_size, TOKENS=tokens, ROWS=block(group),
-            KEYS=64 if sizes["DIMS"] * q.itemsize <= 256 else 32,
+            KEYS=64 if sizes["DIMS"] * q.itemsize <= 256 else 32, maxnreg=MAX_REGISTERS,
         )  # fmt: skip
         _merge[len(rows), spec.heads](
             *results, gate, out, *places, batch.stepwise, rows.start, room, _stride(gate), **sizes

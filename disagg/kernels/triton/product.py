@@ -18,6 +18,7 @@ from disagg.kernels.triton.fp8 import quantize_rows
 from disagg.kernels.triton.tiles import Tile
 from disagg.kernels.triton.weights import STRIP, Matrix, load_strip
 from linear_attn.triton.parts import (
+    MAX_REGISTERS,
     ceil_div,
     count_tiles,
     dot,
@@ -219,8 +220,7 @@ def product(
         EXPERTS=matrix.experts, REPEATS=pairs // tokens, ACTIVATION=matrix.activation, KIND=matrix.kind,
         GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
         PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
-        num_warps=tile.warps, num_stages=tile.stages,
-        maxnreg=255,  # or else the assembler may spill a few values to save registers
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return out
 
