@@ -206,7 +206,7 @@ class FrontEndOptions:
     max_body_bytes: Annotated[int, "Largest request body."] = 4 << 20
     body_timeout: Annotated[float, "Seconds that a client has to send a body, or to go on reading."] = 60.0
     max_n: Annotated[int, "Most samples of one prompt."] = 128
-    max_reply_bytes: Annotated[int, "Largest reply, as estimated from the request."] = 128 << 20
+    max_reply_bytes: Annotated[int, "Largest reply, in bytes."] = 128 << 20
     worker_wait: Annotated[float, "Seconds that a request waits for any worker before a 503."] = 60.0
     shutdown_timeout: Annotated[float, "Seconds in which SIGTERM lets accepted requests finish."] = 60.0
     chat_template: Annotated[str | None, "A Jinja file, or its text; the model's by default."] = None

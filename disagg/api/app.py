@@ -32,6 +32,7 @@ from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
 from disagg.api.openai.reply import ChoicesReply
 from disagg.api.reply import Reply, Submitted
+from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.options import ApiKeys, FrontEndOptions
@@ -67,6 +68,7 @@ class Api:
         self._names, self._tracing = options.served_names, open_tracing(options)
         self._created = int(time.time())
         self.intake = Intake(options.max_body_bytes, options.body_timeout)
+        self.replies = ReplyBudget(options.max_reply_bytes)
         endpoints: list[tuple[str, str, Callable[..., Any]]] = [
             ("POST", "/v1/completions", self._complete),
             ("POST", "/v1/chat/completions", self._chat),
@@ -183,7 +185,7 @@ class Api:
         return self._fitted([frontend.check(prompt, params, turn)], form), form
 
     def _fitted(self, checked: list[Checked], form: Format[Any]) -> list[Checked]:
-        return limits.fit_reply(checked, *form.token_bytes(), self._options.max_reply_bytes)
+        return limits.fit_reply(checked, form.sizes(), self._options.max_reply_bytes)
 
     async def _generate(self, request: Request, prefix: str, prepare: Callable[[Json], _Prepared]) -> ASGIApp:
         frontend, trail = self._frontend, request.scope["trail"]
@@ -204,7 +206,7 @@ class Api:
                 await asyncio.shield(asyncio.wrap_future(frontend.grammars.refusal(checked[0].grammar)))
             )
         trail.submitted, trail.generations = time.monotonic(), frontend.submit(trail.name, checked)
-        return reply(Submitted(trail, self._names[0], lambda: frontend.healthy))
+        return reply(Submitted(trail, self._names[0], lambda: frontend.healthy, self.replies))
 
     def _encode(self, body: bodies.TokenizeText | Chat) -> list[int]:
         tokenizer = self._frontend.tokenizer

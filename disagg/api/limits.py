@@ -1,6 +1,9 @@
 """Bounds on what one HTTP request may ask for. Each is on a product, since fields multiply each other."""
 
+from typing import NamedTuple
+
 from disagg.api.generation import Checked
+from disagg.api.reply_budget import too_large
 from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import SamplingParams
 
@@ -9,6 +12,14 @@ MAX_BIASES = 1 << 18  # prompts times the entries of a list of tokens: any vocab
 MAX_TOKENIZED = 1 << 19  # tokens for /tokenize and /detokenize, unless the context is longer
 MAX_GRAMMAR_BYTES = 4 << 20  # prompts times the size of their grammar
 TOKEN_BYTES = 16  # of a reply, for a token's text and id
+
+
+class ChoiceBytes(NamedTuple):
+    """What is known of a reply's size before it is made."""
+
+    texts: int  # of all the echoed texts, which each sample repeats
+    prompt_token: int  # estimated, for each token of a sample's prompt
+    drawn_token: int  # estimated, for each token of its answer
 
 
 def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
@@ -29,21 +40,21 @@ def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
             raise InvalidRequestError(problem, name)
 
 
-def fit_reply(prompts: list[Checked], echoed_bytes: int, drawn_bytes: int, most: int) -> list[Checked]:
-    """The bytes are those of each token of a prompt and of an answer. An answer without a limit gets one."""
-    params = prompts[0].params
+def fit_reply(prompts: list[Checked], sizes: ChoiceBytes, most: int) -> list[Checked]:
+    """Refuses a reply that would be too large, before any work. An answer without a limit gets one.
+
+    `ReplyBudget` counts the real bytes later, so a wrong estimate cannot break the bound.
+    """
+    params, drawn_bytes = prompts[0].params, sizes.drawn_token
     if len(prompts) * len(prompts[0].grammar) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(
             f"{len(prompts)} prompts with this schema are too many for one request", "prompt"
         )
-    fixed = params.n * echoed_bytes * sum(len(each.prompt) for each in prompts)
+    fixed = params.n * (sizes.texts + sizes.prompt_token * sum(len(each.prompt) for each in prompts))
     if params.max_tokens is None:
         room = max(1, params.min_tokens, (most - fixed) // (params.n * drawn_bytes * len(prompts)))
         prompts = [each.limited(room) if room < each.max_tokens else each for each in prompts]
     size = fixed + params.n * drawn_bytes * sum(each.max_tokens for each in prompts)
     if size > most:
-        raise InvalidRequestError(
-            f"the reply could take {size:,} bytes, and the server's --max-reply-bytes is {most:,}: "
-            "ask for fewer prompts, samples (n), tokens or logprobs"
-        )
+        raise too_large(size, most)
     return prompts

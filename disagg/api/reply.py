@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from disagg.api.errors import Failure, report
+from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
@@ -27,6 +28,7 @@ class Submitted(NamedTuple):
     trail: Trail
     model: str
     serving: Callable[[], bool]  # whether any worker is there
+    budget: ReplyBudget
 
 
 class Reply(ABC):
@@ -36,7 +38,7 @@ class Reply(ABC):
     """
 
     def __init__(self, submitted: Submitted, stream: bool) -> None:
-        self._trail, self._model, self._serving = submitted
+        self._trail, self._model, self._serving, self._budget = submitted
         self._name, self._generations = self._trail.name, self._trail.generations
         self._streamed = stream
         self._turn = asyncio.Lock()  # among the prompts
@@ -59,6 +61,12 @@ class Reply(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         try:
+            await self._respond(scope, receive)
+        finally:
+            self._budget.release(self)
+
+    async def _respond(self, scope: Scope, receive: Receive) -> None:
+        try:
             await self._relay(receive)
         except Exception as error:
             if not self._started:
@@ -71,6 +79,7 @@ class Reply(ABC):
         pieces = list(self._ending())
         if not self._streamed:
             size = scope["reply_bytes"] = sum(map(len, pieces))
+            self._budget.check_size(size)
             await self._start({"content-type": "application/json", "content-length": size})
         await self._write_pieces(pieces, last=True)
 

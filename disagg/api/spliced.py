@@ -14,18 +14,23 @@ class Spliced:
     def __init__(self) -> None:
         self._fields: dict[str, Any] = {}  # a Spliced, an encoded value, or the pieces of an unclosed one
 
-    def add(self, part: dict[str, Any]) -> None:
+    def add(self, part: dict[str, Any]) -> int:
+        """Returns the bytes by which the lists and the `_TEXTS` have grown."""
+        grown = 0
         for name, value in part.items():
             if isinstance(value, dict):
-                self._fields.setdefault(name, Spliced()).add(value)
+                grown += self._fields.setdefault(name, Spliced()).add(value)
             elif isinstance(value, list):
                 pieces = self._fields.setdefault(name, [b"["])
                 if value:
                     pieces.append(b"," * (len(pieces) > 1) + to_json(value)[1:-1])
+                    grown += len(pieces[-1])
             elif name in _TEXTS and value is not None:
-                self._fields.setdefault(name, [b'"']).append(to_json(value)[1:-1])
+                self._fields.setdefault(name, [b'"']).append(text := to_json(value)[1:-1])
+                grown += len(text)
             elif not isinstance(self._fields.get(name), list):
                 self._fields[name] = to_json(value)
+        return grown
 
     def pieces(self) -> Iterator[bytes]:
         yield b"{"

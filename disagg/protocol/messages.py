@@ -213,10 +213,25 @@ class Order(Message):
     stop: Stop
     source: Source | None
     settled: int = 0  # the prompt's tokens that a chat's next turn will repeat, if not all
+    keep: bool = False  # for a later `RepeatOrder`, until `ForgetOrder`
 
     def __post_init__(self) -> None:
         if not self.prompt or not self.outputs:
             raise ValueError("an order needs a prompt and a sample")
+
+
+class RepeatOrder(Message):
+    """An order with the prompt and parameters of a kept one, so that samples which move apart share them."""
+
+    ticket: int
+    kept: int  # the ticket of the kept order
+    outputs: Outputs
+    stop: Stop
+    source: Source | None
+
+
+class ForgetOrder(Message):
+    ticket: int
 
 
 class ExtendSource(Message):
@@ -388,7 +403,7 @@ ToStore = Keep | UseForms
 ToEngine = (
     Order | ToSequence | Acknowledge | Renew | PeerGone | PrefillBudget | UseCores | UseStores | ToStore
 )
-ToWorker = Welcome | Refused | Remember | Retire | ToEngine
+ToWorker = Welcome | Refused | Remember | Retire | RepeatOrder | ForgetOrder | ToEngine
 ToJob = Started | Progress | Scored | Pulled | PullFailed | OrderFailed
 FromWorker = (
     Hello

@@ -118,11 +118,8 @@ class SamplingParams:
                 raise InvalidRequestError(f"{name} must be true or false, not {value!r}", name)
             put(name, getattr(SamplingParams, name) if value is None else bool(value))
         biases, ids = self._given("logit_bias", Mapping, {}), self._given("stop_token_ids", Iterable, [])
-        put(
-            "logit_bias",
-            {_id("logit_bias", _unquoted(k)): _number("logit_bias", v, -100, 100) for k, v in biases.items()},
-        )
-        put("stop_token_ids", [_id("stop_token_ids", token) for token in ids])
+        put("logit_bias", _biases(biases))
+        put("stop_token_ids", _id_list("stop_token_ids", ids))
         if self.allowed_token_ids is not None:
             put("allowed_token_ids", _ids("allowed_token_ids", self.allowed_token_ids))
         put("bad_words", [_word(each) for each in self._given("bad_words", list | tuple | set, [])])
@@ -195,8 +192,26 @@ def _unquoted(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() else key
 
 
+def _all_are(kind: type, values: Iterable[Any]) -> bool:
+    """Tests every type in one pass of C. The router and workers check parameters on their main threads."""
+    return set(map(type, values)) <= {kind}
+
+
+def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
+    values = given.values()
+    plain = _all_are(int, given) and _all_are(float, values) and not math.isnan(sum(values))
+    if plain and max(map(abs, values), default=0) <= 100:
+        return dict(given)
+    return {_id("logit_bias", _unquoted(k)): _number("logit_bias", v, -100, 100) for k, v in given.items()}
+
+
+def _id_list(name: str, values: Iterable[Any]) -> list[int]:
+    ids = list(values)
+    return ids if _all_are(int, ids) else [_id(name, value) for value in ids]
+
+
 def _ids(name: str, values: Any) -> list[int]:
-    if not isinstance(values, Iterable) or not (ids := [_id(name, value) for value in values]):
+    if not isinstance(values, Iterable) or not (ids := _id_list(name, values)):
         raise InvalidRequestError(f"{name} must hold at least one token id, not {values!r}", name)
     return ids
 

@@ -16,7 +16,7 @@ DRAFT_ROWS = 128
 class SeqSetup(Value):
     """Introduces a sequence to the runner, which keeps it until a step releases it."""
 
-    params: SamplingParams
+    params: SamplingParams | int  # or a sample of the same request that is set up already, and has them
     num_prompt: int
     history: list[int] = []  # every token known so far, prompt first; empty unless `params.penalized`
 

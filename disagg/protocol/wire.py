@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-VERSION = 2
+VERSION = 3
 FRAME_BYTES = 64 << 10  # of a frame's data
 MAX_BYTES = FRAME_BYTES + 128  # of a whole frame
 

@@ -103,6 +103,8 @@ def test_greedy_choices_and_logprobs_equal_the_cpus(device):
         {"history": [0, 0, 0, a, a, a, b], "frequency_penalty": 0.6, "presence_penalty": -0.1},
         {"history": [c, 0, 0], "repetition_penalty": 2, "logit_bias": {c: 4}},
         {"logit_bias": {5: 100}, "logprobs": 3},
+        {"logit_bias": dict.fromkeys(range(1500), -1) | {9: 100}},
+        {"logit_bias": dict.fromkeys(range(1500), 50)},
         {"mask": np.packbits(np.arange(2112) % 7 == 3, bitorder="little").tobytes(), "logit_bias": {5: 100}},
         {"min_tokens": 1, "stop_token_ids": [a, b, 9999], "logit_bias": {a: 100}},
     ]

@@ -109,7 +109,8 @@ class Memory:
     def _compute(self, item):
         if setup := item.setup:
             assert item.sequence not in self.sequences, "a sequence is set up twice"
-            self.sequences[item.sequence] = Resident(setup.params, setup.num_prompt, list(setup.history), [])
+            params = self.sequences[setup.params].params if isinstance(setup.params, int) else setup.params
+            self.sequences[item.sequence] = Resident(params, setup.num_prompt, list(setup.history), [])
         own = self.sequences[item.sequence]
         own.pages[-(-item.reach // self.page_size) - len(item.pages) :] = item.pages
         pages = [self.blocks["page", page] for page in own.pages]

@@ -218,6 +218,7 @@ class World:
             return False
         routed = any(member.jobs or member.leases for member in self._members)
         routed |= any(worker.engine.usage().unsaved for worker in self.workers.values())
+        routed |= any(worker.session.kept_orders for worker in self.workers.values())
         return not routed and all(worker.manager.empty() for worker in self.workers.values())
 
     def finish(self):

@@ -150,7 +150,7 @@ class Sampling(Body):
     @field_validator("logit_bias")
     @classmethod
     def _clamped(cls, biases: dict[int, float]) -> dict[int, float]:
-        return {token: min(max(bias, -100), 100) for token, bias in biases.items()}
+        return {token: min(max(bias, -100.0), 100.0) for token, bias in biases.items()}
 
     @property
     def structure(self) -> dict[str, Any] | None:

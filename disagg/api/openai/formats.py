@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from pydantic_core import to_json
+
 from disagg.api.generation import Generation, Update
-from disagg.api.limits import TOKEN_BYTES
+from disagg.api.limits import TOKEN_BYTES, ChoiceBytes
 from disagg.api.openai.bodies import ChatCompletion, Completion, Sampling
 from disagg.protocol.step import Choice
 from disagg.text import Tokenizer
@@ -38,8 +40,7 @@ class Format(ABC, Generic[_S]):
     def object_name(self) -> str: ...
 
     @abstractmethod
-    def token_bytes(self) -> tuple[int, int]:
-        """About how much of a choice each token of its prompt takes, and each of its answer."""
+    def sizes(self) -> ChoiceBytes: ...
 
     @abstractmethod
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
@@ -112,10 +113,11 @@ class CompletionFormat(Format[Completion]):
             else [""] * len(prompts)
         )
 
-    def token_bytes(self) -> tuple[int, int]:
+    def sizes(self) -> ChoiceBytes:
         body = self.body
         drawn = TOKEN_BYTES + (0 if body.logprobs is None else 40 * (body.logprobs + 1))
-        return self._ranked_bytes + (drawn if body.echo else TOKEN_BYTES * body.return_token_ids), drawn
+        echoed = drawn if body.echo and body.logprobs is not None else TOKEN_BYTES * body.return_token_ids
+        return ChoiceBytes(sum(map(_text_bytes, self._echoes)), self._ranked_bytes + echoed, drawn)
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
         body, tokens, text = self.body, self.prompts[prompt], self._echoes[prompt]
@@ -163,7 +165,8 @@ class CompletionFormat(Format[Completion]):
 class ChatFormat(Format[ChatCompletion]):
     def __init__(self, body: ChatCompletion, prompt: list[int], text: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, [prompt], tokenizer)
-        self._text = text
+        self._text, self._echo = text, body.echoed
+        self.has_preface = bool(self._echo)
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # of the choices that are parsed
 
     @property
@@ -177,10 +180,13 @@ class ChatFormat(Format[ChatCompletion]):
     def closing(self, generation: Generation) -> Iterator[Json]:
         return self._prompt_logprobs(generation)
 
-    def token_bytes(self) -> tuple[int, int]:
-        return self._ranked_bytes + TOKEN_BYTES * self.body.echo, TOKEN_BYTES + 80 * self.body.logprobs * (
-            self.body.top_logprobs + 1
-        )
+    def sizes(self) -> ChoiceBytes:
+        drawn = TOKEN_BYTES + 80 * self.body.logprobs * (self.body.top_logprobs + 1)
+        return ChoiceBytes(_text_bytes(self._echo), self._ranked_bytes, drawn)
+
+    def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
+        if self._echo:
+            yield {"delta" if self.body.stream else "message": {"role": "assistant", "content": self._echo}}
 
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
         message: Json = {} if self.completion_tokens[index] else {"role": "assistant"}
@@ -195,8 +201,6 @@ class ChatFormat(Format[ChatCompletion]):
                 answer.add(parts)
                 message |= self._message(answer) if choice["finish_reason"] else {}
             choice["finish_reason"] = answer.finish_reason(choice["finish_reason"])
-        if "role" in message and (echoed := self.body.echoed):
-            message["content"] = echoed + (message.get("content") or "")
         choice["delta" if self.body.stream else "message"] = message
         if self.body.logprobs:
             choice["logprobs"] = {"content": [self._scored(update.choice) for update in updates]}
@@ -241,6 +245,10 @@ class ChatFormat(Format[ChatCompletion]):
 
 def _call(call: ToolCall, arguments: str) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _text_bytes(text: str) -> int:
+    return len(to_json(text)) - len('""')
 
 
 def _finite(logprob: float | None) -> float | None:

@@ -15,6 +15,7 @@ from disagg.api.reply import Reply, Submitted
 from disagg.api.spliced import Spliced
 
 _DONE = b"data: [DONE]\n\n"
+_CHUNK_BYTES = 256  # the most that a chunk repeats beside its head: its fields' names, and the usage
 
 
 class ChoicesReply(Reply):
@@ -29,6 +30,19 @@ class ChoicesReply(Reply):
         }
         self._choices: dict[int, Spliced] = {}  # of a reply that is not streamed
         self._closing = Spliced()
+        self._size = 0  # the bytes so far, without what each choice or chunk repeats
+        self._repeated = len(to_json(self._head)) + _CHUNK_BYTES
+
+    def _count(self, more: int) -> None:
+        """Adds to the reply's size, and raises if it is then too large."""
+        self._size += more
+        self._budget.check_size(self._size)
+
+    def _keep(self, whole: Spliced, part: Json, copies: int = 1) -> None:
+        """Adds a part that stays in memory. The reply will repeat it `copies` times."""
+        grown = whole.add(part)
+        self._count(grown * copies)
+        self._budget.hold(self, grown)
 
     async def _read(self, prompt: int) -> None:
         await (self._stream if self._streamed else self._gather)(prompt)
@@ -52,7 +66,7 @@ class ChoicesReply(Reply):
         """What each sample of a prompt begins with."""
         preface = Spliced()
         for part in self._form.preface(prompt, self._generations[prompt]):
-            preface.add(part)
+            self._keep(preface, part, self._form.body.n)
             await asyncio.sleep(0)
         return preface
 
@@ -67,11 +81,11 @@ class ChoicesReply(Reply):
                         preface = preface or await self._preface(prompt)
                         if (index := first_index + update.sample) not in self._choices:
                             self._choices[index] = copy.deepcopy(preface)
-                        self._choices[index].add(form.choice(index, block))
+                        self._keep(self._choices[index], form.choice(index, block))
                         block.clear()
                         await asyncio.sleep(0)
         for part in form.closing(self._generations[prompt]):
-            self._closing.add(part)
+            self._keep(self._closing, part)
             await asyncio.sleep(0)
 
     async def _stream(self, prompt: int) -> None:
@@ -89,13 +103,14 @@ class ChoicesReply(Reply):
                         chunk["usage"] = _usage(len(form.prompts[prompt]), form.completion_tokens[index])
                     if not begun[update.sample]:
                         begun[update.sample], preface = True, preface or await self._preface(prompt)
-                        (whole := copy.deepcopy(preface)).add(choice)
+                        self._count((whole := copy.deepcopy(preface)).add(choice))
                         await self._write_pieces(
                             [*events, b"data: ", *_with_choices(chunk, [whole]), b"\n\n"]
                         )
                     else:
                         chunk["choices"] = [choice]
                         events.append(_event(chunk))
+                        self._count(max(0, len(events[-1]) - self._repeated))
                         if len(events) < TOKENS_AT_ONCE:
                             continue
                         await self._write(b"".join(events))

@@ -43,6 +43,11 @@ class Jobs:
         job.ticket, job.worker, job.hands_off = next(self.tickets), worker, stop == "prefill"
         worker.jobs[job.ticket] = job
         request, source = job.request, job.inbound.source() if job.inbound else None
+        if first := request.kept_orders.get(worker):
+            worker.link.send(m.RepeatOrder(job.ticket, first, job.outputs, stop, source))
+            return
+        if keep := len(request.outputs) > 1:
+            request.kept_orders[worker] = job.ticket
         worker.link.send(
             m.Order(
                 job.ticket,
@@ -53,8 +58,16 @@ class Jobs:
                 stop,
                 source,
                 request.settled,
+                keep,
             )
         )
+
+    @staticmethod
+    def forget_orders(request: Request) -> None:
+        """Tell the workers that keep an order of this request that no other will repeat it."""
+        for worker, ticket in request.kept_orders.items():
+            worker.link.send(m.ForgetOrder(ticket))
+        request.kept_orders.clear()
 
     def withdraw(self, job: Job, samples: set[int], *, tell: bool = True) -> None:
         """Take samples from a job. With the last one goes the job, and any hand-off that it is part of."""

@@ -11,14 +11,12 @@ from disagg.router.dispatch.phases import Event
 from disagg.router.dispatch.placement import Placement
 from disagg.router.dispatch.state import FrontEndState, Job, Request
 from disagg.router.dispatch.statistics import Counters, Timings
+from disagg.router.dispatch.turns import Turns
 
 log = logging.getLogger(__name__)
 
 
 class Requests:
-    """Clients take turns. A request's first sample gets the turn after the latest that has been served, and
-    each further sample the next one. So a small request waits for few of a large one's samples."""
-
     def __init__(
         self, jobs: Jobs, placement: Placement, counters: Counters, timings: Timings, most: int
     ) -> None:
@@ -27,7 +25,7 @@ class Requests:
         self._counters, self._timings = counters, timings
         self._most = most
         self._arrivals = itertools.count()
-        self._served_turn = 0
+        self._turns = Turns()
 
     def submit(self, frontend: FrontEndState, message: f.Submit, now: float) -> None:
         if not message.resumed:
@@ -35,9 +33,10 @@ class Requests:
                 frontend.fail(message.id, overloaded(self._most))
                 return
             self._counters.prompt_tokens += len(message.prompt)
-        request = Request(
-            frontend, message, (self._served_turn + 1 + message.place, next(self._arrivals)), now
-        )
+        priority = self._turns.current() + message.place, next(self._arrivals)
+        request = Request(frontend, message, priority, now)
+        for turn in request.further_turns(request.outputs):
+            self._turns.add(turn)
         frontend.requests[request.id] = request
         self.live[request] = None
         self._jobs.enqueue(request, set(request.outputs))
@@ -70,13 +69,15 @@ class Requests:
 
     def end(self, request: Request, sample: int | None = None, now: float | None = None) -> None:
         """End one sample, or all. Harmless if they have ended. Only with `now` is the request timed."""
-        samples = set(request.outputs) if sample is None else {sample}
+        samples = set(request.outputs) if sample is None else request.outputs.keys() & {sample}
         for job in list(request.jobs):
             self._jobs.withdraw(job, samples)
         for each in samples:
-            if request.outputs.pop(each, None):
-                self._served_turn = max(self._served_turn, request.priority[0] + each)
+            del request.outputs[each]
+        for turn in request.further_turns(samples):
+            self._turns.remove(turn)
         if not request.outputs:
+            self._jobs.forget_orders(request)
             if now is not None and request.answering and request in self.live:
                 self._timings.request.observe(now - request.submitted_at)
             self.live.pop(request, None)

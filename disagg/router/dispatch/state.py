@@ -1,6 +1,7 @@
 """What the router knows about front ends, requests, workers and hand-offs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -63,7 +64,8 @@ class Request:
         self.frontend, self.priority, self.submitted_at = frontend, priority, now
         self.id, self.name, self.fills_context = message.id, message.name, message.fills_context
         self.prompt, self.params, self.outputs = message.prompt, message.params, message.outputs
-        self.settled = message.settled
+        self.settled, self._place = message.settled, message.place
+        self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
         self.variant = message.variant  # that of the workers that have computed its tokens
         self.answering = message.variant is not None  # whether a token has gone to its client
@@ -87,6 +89,10 @@ class Request:
         """The longest that its cache can get: the last token is never computed."""
         assert self.params.max_tokens is not None
         return len(self.prompt) + self.params.max_tokens - 1
+
+    def further_turns(self, samples: Iterable[int]) -> list[int]:
+        """Returns the turns of these samples, without that of the client's very first sample."""
+        return [self.priority[0] + sample for sample in samples if self._place + sample]
 
     def length(self, samples: set[int]) -> int:
         return len(self.prompt) + max(len(self.outputs[sample]) for sample in samples)

@@ -48,7 +48,7 @@ class DeviceSampler:
     def choose(self, logits: Tensor, picks: Sequence[Pick]) -> Callable[[], list[Choice]]:
         """Queue a choice for each row. The result reads the choices, after the next fence."""
         device, plan = self._device, make_plan(picks, self._vocab_size)
-        stages = plan.bias, plan.penalties, plan.banned, plan.masked, plan.filters
+        stages = plan.bias, plan.dense, plan.penalties, plan.banned, plan.masked, plan.filters
         staged = any(len(stage) for stage in stages)
         adjusted = self._adjusted(logits, plan) if staged else logits
         floors = self._floors(adjusted, plan) if len(plan.filters) else None
@@ -82,6 +82,8 @@ class DeviceSampler:
         logits, upload = clip(logits), self._device.upload
         if len(plan.bias):
             logits.put_(upload(plan.biased), upload(plan.bias), accumulate=True)
+        for bias, rows in plan.dense:
+            logits.index_add_(0, upload(np.array(rows)), upload(bias).expand(len(rows), -1))
         if len(plan.uncounted):
             indices, tokens = upload(plan.uncounted).unbind(1)
             tokens = self.tokens.index_select(0, tokens)

@@ -74,9 +74,9 @@ class Distribution:
 def _adjusted(logits: Floats, pick: Pick) -> Floats:
     """After the bias, the penalties and the ban on stopping early. The same array if none applies."""
     rules, bans = pick.rules, pick.position < pick.rules.ban_until
-    if not (len(rules.bias) or rules.penalties or bans):
+    if rules.dense_bias is None and not (len(rules.bias) or rules.penalties or bans):
         return logits
-    logits = logits.copy()
+    logits = logits.copy() if rules.dense_bias is None else logits + rules.dense_bias
     logits[rules.biased] += rules.bias
     if rules.penalties:
         for token in pick.uncounted or ():

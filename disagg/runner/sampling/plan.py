@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     given: NDArray[np.int64]  # [rows, 2]: the token to score or -1, and the sequence's index
     biased: NDArray[np.int64]  # places in the flat block
     bias: NDArray[np.float32]
+    dense: list[tuple[NDArray[np.float32], list[int]]]  # each bias over the vocabulary, and its rows
     uncounted: NDArray[np.int64]  # (sequence's index, token)
     penalties: NDArray[np.float64]  # (row, sequence's index, *Penalties)
     banned: NDArray[np.int64]  # places in the flat block
@@ -33,6 +34,7 @@ def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
     penalties: list[float] = []
     filters: list[float] = []
     biased, bias, banned = [], [], []
+    dense: dict[int, tuple[NDArray[np.float32], list[int]]] = {}
     for row, pick in enumerate(picks):
         rules = pick.rules
         if pick.token is not None:
@@ -45,6 +47,8 @@ def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
         if len(rules.bias):
             biased.append(row * vocab_size + rules.biased)
             bias.append(rules.bias)
+        if rules.dense_bias is not None:
+            dense.setdefault(id(rules.dense_bias), (rules.dense_bias, []))[1].append(row)
         if rules.penalties:
             penalties += row, pick.index, *rules.penalties
             for token in pick.uncounted or ():
@@ -59,6 +63,7 @@ def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
         np.array(given, np.int64).reshape(-1, 2),
         _joined(biased),
         _joined(bias),
+        list(dense.values()),
         np.array(uncounted, np.int64).reshape(-1, 2),
         np.array(penalties, np.float64).reshape(-1, 5),
         _joined(banned),

@@ -4,6 +4,7 @@ A draw adds the bias, applies the penalties, removes banned and masked tokens, a
 top-k, min-p and top-p leave in at the temperature. Logprobs are those of the logits before all that.
 """
 
+import copy
 import hashlib
 import struct
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SeqSetup
 from disagg.protocol.wire import Value
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a lower temperature counts as 0, as in vLLM
+_SPARSE_BIASES = 1024  # more are kept as one vector over the vocabulary
 
 
 class Filters(NamedTuple):
@@ -31,13 +34,14 @@ class Penalties(NamedTuple):
 
 
 class Rules:
-    """One sequence's, made once."""
+    """One sequence's rules. The samples of a request share their arrays, but for the penalties' counts."""
 
     def __init__(self, setup: SeqSetup, vocab_size: int) -> None:
         def known(tokens: list[int] | dict[int, float]) -> list[int]:
             return [token for token in tokens if 0 <= token < vocab_size]
 
         params = setup.params
+        assert isinstance(params, SamplingParams)
         self.seed = params.seed or 0
         self.logprobs, self.prompt_logprobs = params.logprobs, params.prompt_logprobs or 0
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
@@ -47,6 +51,11 @@ class Rules:
         self.filters = None if greedy or filters == (vocab_size, 1, 0) else filters
         self.biased = np.array(known(params.logit_bias), np.int64)
         self.bias = np.array([params.logit_bias[token] for token in self.biased.tolist()], np.float32)
+        self.dense_bias: NDArray[np.float32] | None = None
+        if len(self.bias) > _SPARSE_BIASES:
+            self.dense_bias = np.zeros(vocab_size, np.float32)
+            self.dense_bias[self.biased] = self.bias
+            self.biased, self.bias = np.empty(0, np.int64), np.empty(0, np.float32)
         # The stop tokens would end the request too early at the positions before `ban_until`.
         self.banned = np.array(known(params.stop_token_ids), np.int64)
         self.ban_until = setup.num_prompt + (
@@ -54,7 +63,16 @@ class Rules:
         )  # masks hold it
         penalties = Penalties(params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self.penalties = penalties if params.penalized else None
-        # The distinct tokens so far, in order, and how often each is in the output.
+        self._count_history(setup)
+
+    def for_sibling(self, setup: SeqSetup) -> "Rules":
+        """Returns the rules of another sample of the same request."""
+        rules = copy.copy(self)
+        rules._count_history(setup)
+        return rules
+
+    def _count_history(self, setup: SeqSetup) -> None:
+        """Note the distinct tokens so far, in order, and how often each is in the output."""
         history = np.array(setup.history, np.int64)
         self.seen: NDArray[np.int64] = np.flatnonzero(np.bincount(history))
         output = history[setup.num_prompt :]

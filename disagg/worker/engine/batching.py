@@ -5,6 +5,7 @@ import math
 from disagg.errors import GrammarError
 from disagg.protocol.costs import SMALLEST_SHARE, Costs
 from disagg.protocol.messages import PrefillBudget, WorkerInfo
+from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Proposal, SampleRequest, SeqInput, SeqSetup
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.phases import Phase
@@ -24,7 +25,7 @@ class Batcher:
         self._drafting = drafting
         self._info = info
         self._capacity = info.capacity
-        self.resident: set[int] = set()  # the sequences that the runner has been set up with
+        self.resident: dict[int, SamplingParams] = {}  # the sequences that the runner has been set up with
         self._released: list[int] = []
         self._short_first = False
 
@@ -49,7 +50,8 @@ class Batcher:
             )
         tokens = self._info.chunk
         least = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
-        while len(planned) < most and tokens > 0 and (least or seconds > costs.token):
+        draws = 0  # of the prompts: a shared prompt draws once for each of its samples
+        while len(planned) < most and draws < most and tokens > 0 and (least or seconds > costs.token):
             prompt = prompts.pop(0) if prompts else scheduler.admit(*_WAITING)
             if prompt is None:
                 break
@@ -64,7 +66,8 @@ class Batcher:
             mask = None
             if prompt.scheduled + count == len(prompt.tokens) and (mask := self._mask(prompt)) == _NOT_READY:
                 continue
-            planned.append((prompt, self._schedule(prompt, count, mask)))
+            planned.append((prompt, item := self._schedule(prompt, count, mask)))
+            draws += len(prompt.samples) if item.end == len(prompt.tokens) else 0
             tokens, seconds, least = tokens - count, seconds - count * token_seconds, 0
         return planned
 
@@ -101,16 +104,29 @@ class Batcher:
         """The sequences that the runner must forget before this step. It keeps at most `max_num_seqs`."""
         self._forget_freed()
         if len(self.resident) > self._info.max_num_seqs:
-            self._forget(self.resident - {seq.id for seq, _ in planned})
+            self._forget(self.resident.keys() - {seq.id for seq, _ in planned})
         released, self._released = self._released, []
         return released
 
+    def share_params(self, planned: Planned) -> None:
+        """Where the runner already has a new sequence's parameters, name the sequence that has them.
+
+        Call it after `take_released`, since a released sequence has nothing to share.
+        """
+        if not (new := {seq.id: item.setup for seq, item in planned if item.setup}):
+            return
+        holders = {id(params): each for each, params in self.resident.items() if each not in new}
+        for sequence, setup in new.items():
+            if (holder := holders.setdefault(id(setup.params), sequence)) != sequence:
+                setup.params = holder
+
     def _forget_freed(self) -> None:
-        self._forget(self.resident.intersection(self._scheduler.freed))
+        self._forget(self.resident.keys() & self._scheduler.freed)
         self._scheduler.freed.clear()
 
     def _forget(self, sequences: set[int]) -> None:
-        self.resident -= sequences
+        for sequence in sequences:
+            del self.resident[sequence]
         self._released += sequences
 
     def _ready(self) -> tuple[_Masks, list[Sequence]]:
@@ -203,7 +219,7 @@ class Batcher:
             self._forget_freed()
         setup, first_page = None, start // page_size
         if seq.id not in self.resident:
-            self.resident.add(seq.id)
+            self.resident[seq.id] = seq.params
             history = list(seq.tokens) if seq.params.penalized else []
             setup, first_page = SeqSetup(seq.params, seq.num_prompt, history), 0
             seq.proposed_from = 0

@@ -207,6 +207,7 @@ class Engine:
             if planned or copies:
                 self._launched.append((planned, copies, speed))
                 released = self._batcher.take_released(planned)
+                self._batcher.share_params(planned)
                 return Step([item for _, item in planned], list(copies.pages), list(copies.slots), released)
             if self._launched or not (
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
@@ -308,4 +309,4 @@ class Engine:
                 assert not seq.steps_in_flight
         growing = sum(seq.outbound is not None for seq in known)
         assert self.manager.num_leases <= len(self._exports.finished) + growing, "nobody will free a lease"
-        assert self._batcher.resident <= {*(seq.id for seq in known), *scheduler.freed}
+        assert self._batcher.resident.keys() <= {*(seq.id for seq in known), *scheduler.freed}

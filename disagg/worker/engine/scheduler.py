@@ -7,9 +7,10 @@ younger than the eldest that waits, final leases too. So the eldest request anyw
 
 import bisect
 import operator
+import sys
 
 from cache_manager import InvalidHandle, KVCacheManager, OutOfPages
-from disagg.protocol.messages import FromWorker, OrderFailed, PullFailed, Started
+from disagg.protocol.messages import Age, FromWorker, OrderFailed, PullFailed, Started
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.offers import Offers
 from disagg.worker.engine.phases import TRANSITIONS, Event, Phase
@@ -67,10 +68,17 @@ class Scheduler:
         return None
 
     def admit_elders(self) -> None:
-        """Those older than a running sequence get memory before it can take what has come free."""
-        while self.waiting and self.running and self.waiting[0].age < self.running[-1].age:
-            if not self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
+        """Those older than a running sequence get memory before it can take what has come free.
+
+        One that finds none preempts the samples of later turns, so one request cannot hold the whole pool.
+        """
+        while self.waiting and self.running and (eldest := self.waiting[0]).age < self.running[-1].age:
+            if self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
+                continue
+            end_of_turn = eldest.age[0], sys.maxsize
+            if self.blocked is not eldest or self._offers.leases or not self._preempt_after(end_of_turn):
                 break
+            self.blocked = None
 
     def start(self, seq: Sequence) -> None:
         """Tell the router how much of a sequence is cached, now that it is RUNNING."""
@@ -109,22 +117,24 @@ class Scheduler:
         """
         if self._offers.leases:
             return self._offers.revoke_overdue()
-        for victim in reversed(self.running):
-            if (
-                victim.age > seq.age
-                and Event.PREEMPT in TRANSITIONS[victim.phase]
-                and not victim.steps_in_flight
-            ):
-                self._move(victim, Event.PREEMPT)
-                self._free(victim)
-                break
-        else:
-            younger = [(age, lease) for lease, age in self._exports.finished.items() if age > seq.age]
-            if not leases or not younger:
-                return False
-            self._exports.revoke(max(younger)[1])
+        if self._preempt_after(seq.age):
+            return True
+        younger = [(age, lease) for lease, age in self._exports.finished.items() if age > seq.age]
+        if not leases or not younger:
+            return False
+        self._exports.revoke(max(younger)[1])
         self.preemptions += 1
         return True
+
+    def _preempt_after(self, age: Age) -> bool:
+        """Preempt the youngest sequence at rest that is younger than `age`, if there is one."""
+        for victim in reversed(self.running):
+            if victim.age > age and Event.PREEMPT in TRANSITIONS[victim.phase] and not victim.steps_in_flight:
+                self._move(victim, Event.PREEMPT)
+                self._free(victim)
+                self.preemptions += 1
+                return True
+        return False
 
     def fail_pull(self, seq: Sequence, reason: str) -> None:
         self._outbox.append(PullFailed(seq.ticket, reason))

@@ -4,6 +4,8 @@ import logging
 import random
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from cache_manager import CacheEvent
 from disagg.protocol import messages as m
 from disagg.protocol import wire
@@ -87,6 +89,7 @@ class Session:
         self._link = Link(self._rng.getrandbits(62) + 1, m.ToWorker, now)
         self._link.send(m.Hello(self.engine.info, self.engine.costs, self._served))
         self._usage, self._costs = m.Usage(), self.engine.costs
+        self.kept_orders: dict[int, m.Order] = {}  # by ticket
         self._unreported, self._reported = CacheIndex(self._cached), False
 
     def _rejoin(self, why: str, now: float) -> None:
@@ -118,10 +121,24 @@ class Session:
                 case m.Retire():
                     self._leaving, self._retire_by = True, now + _SAVING_SECONDS
                     self.engine.retire()
+                case m.Order(keep=True):
+                    self.kept_orders[message.ticket] = message
+                    self.engine.handle(message, now)
+                case m.RepeatOrder():
+                    self._repeat(message, now)
+                case m.ForgetOrder(ticket):
+                    self.kept_orders.pop(ticket, None)
                 case Unreadable(raw, reason):  # anything but an order raises
                     self.engine.outbox.append(m.OrderFailed(wire.decode(raw, _Order).ticket, reason))
                 case _:
                     self.engine.handle(message, now)
+
+    def _repeat(self, repeat: m.RepeatOrder, now: float) -> None:
+        if kept := self.kept_orders.get(repeat.kept):
+            own = {name: getattr(repeat, name) for name in ("ticket", "outputs", "stop", "source")}
+            self.engine.handle(replace(kept, **own), now)
+        else:
+            self.engine.outbox.append(m.OrderFailed(repeat.ticket, "its first order was unreadable"))
 
     def leave(self) -> None:
         """Ask to be drained; `retired` follows."""

@@ -33,6 +33,8 @@ class ScriptedWorker(FakeWorker):
         self.answer, self.before_token, self._setups = answer, lambda count: None, {}
 
     def compute(self, item):
+        if item.setup and isinstance(sibling := item.setup.params, int):
+            item.setup.params = self._setups[sibling].params
         setup = self._setups[item.sequence] = item.setup or self._setups[item.sequence]
         output, logprobs = SeqOutput(item.end), setup.params.logprobs
         for request in item.requests:

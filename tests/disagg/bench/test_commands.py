@@ -1,13 +1,19 @@
 """The benchmarks run to their end, at small sizes. No test looks at a speed."""
 
+import random
 import re
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from disagg.bench.chaos import report
 from disagg.bench.chaos.run import Fault, Record
+from disagg.bench.isolation import search
 from disagg.bench.isolation.bystander import Observed
 from disagg.bench.isolation.cli import problems
+from disagg.bench.isolation.memory import Growth
 from disagg.bench.serve.results import Stream
 from tests.e2e.cluster import run
 
@@ -43,8 +49,37 @@ def test_chaos(hybrid_model):
 
 
 def test_isolation():
-    done = run("bench", "isolation", "--only", "streamed 128 times")  # its status depends on speed
-    assert done.stdout.count("1 x 400") == 2, done.stderr
+    done = run(
+        "bench", "isolation", "--only", "streamed 128 times", "--cases", 1
+    )  # its status depends on speed
+    rows = done.stdout.splitlines()
+    assert len(rows) == 6, done.stderr
+    assert "1 x 400" in rows[1]
+    assert "1 x 400" in rows[2]
+    assert re.search("1 x (200|left)", rows[3])
+    assert rows[5].startswith("The worst case")
+
+
+def test_the_search_reaches_every_limit_and_lowers_any_case_to_the_smallest():
+    cases = [search.draw_case(random.Random(seed)) for seed in range(30)]
+    for name, levels in search.LEVELS.items():
+        assert any(case[name] == levels[-1] for case in cases), name
+    for case in cases:
+        for _ in range(sum(search.LEVELS[name].index(level) for name, level in case.items())):
+            case = search.lowered(case, random.Random(0))
+        assert search.raised(case) == []
+
+
+def test_a_process_that_starts_during_a_load_counts_as_growth():
+    growth = Growth(psutil.Process())
+    code = "held = b'x' * (200 << 20); print(flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        growth.sample()
+        child.communicate(b"\n")
+    assert growth.most > 200 << 20
 
 
 @pytest.mark.parametrize(
@@ -52,6 +87,9 @@ def test_isolation():
     [
         ({"health": 0.3}, {}, "/health took 0.30 s"),
         ({"gap": 0.6}, {}, "a stream stalled for 0.60 s"),
+        ({"small_request": 2.5}, {}, "a small request took 2.50 s"),
+        ({"small_schema": 2.5}, {}, "a small schema took 2.50 s"),
+        ({"outcomes": {"late": 1}}, {}, "a client got no answer"),
         ({"growth": 6e8}, {}, "a process grew by 600 MB"),
         ({}, {"outcomes": {"cut": 1}}, "a client got no answer"),
         ({"seconds": 0.2}, {"seconds": 2.5}, "10 times its size took 2.5 s"),

@@ -1,3 +1,4 @@
+import cProfile
 import random
 
 import pytest
@@ -5,6 +6,7 @@ from msgspec import msgpack
 
 from cache_manager import KVCacheManager
 from disagg.bench.fake_worker import fake_engine
+from disagg.errors import InvalidRequestError
 from disagg.options import RouterSpec, ServerOptions
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
@@ -42,6 +44,20 @@ def every_kind():
         m.Usage(1, 2, 3),
         m.Leaving(),
     ]
+
+
+@pytest.mark.parametrize("bias", [float("nan"), float("inf"), -100.5, True])
+def test_one_bad_bias_among_plain_ones_is_refused(bias):
+    with pytest.raises(InvalidRequestError, match="logit_bias"):
+        SamplingParams(logit_bias={1: 0.5, 2: bias, 3: 0.5})
+
+
+def test_parameters_that_arrive_are_checked_without_a_call_for_each_entry():
+    ids = list(range(5000))
+    data = wire.encode(SamplingParams(logit_bias=dict.fromkeys(ids, 1), allowed_token_ids=ids))
+    with cProfile.Profile() as profile:
+        wire.decode(data, SamplingParams)
+    assert sum(entry.callcount for entry in profile.getstats()) < 1000
 
 
 def mutated(value, rng):

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import SeqSetup
+from disagg.protocol.step import SeqInput, SeqSetup, Step
+from disagg.runner.rows import RowBuilder
 from disagg.runner.sampling.host import Distribution
+from disagg.runner.sampling.plan import make_plan
 from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules
 
 NUM_PROMPT = 3
@@ -151,3 +153,23 @@ def test_no_logits_or_parameters_give_an_invalid_token(fields):
 def test_a_nan_is_never_preferred_to_a_number():
     logits = np.array([np.nan, -50, np.nan], np.float32)
     assert {choose(logits, seed=seed, temperature=seed % 2).token for seed in range(20)} == {1}
+
+
+def test_a_bias_of_many_tokens_gives_the_same_choices_as_adding_it_to_the_logits():
+    logits, bias = logits_of(3000), logits_of(2000, seed=1)
+    biased = logits.copy()
+    biased[:2000] += bias
+    for sample in range(20):
+        found = choose(logits, sample=sample, logit_bias=dict(enumerate(bias.tolist())))
+        assert found == choose(biased, sample=sample)
+
+
+def test_siblings_share_their_bias_and_count_their_own_tokens():
+    params = SamplingParams(logit_bias=dict.fromkeys(range(3000), 1), presence_penalty=1)
+    first = SeqInput(0, 0, [1], [0], None, setup=SeqSetup(params, 1, [1, 5]))
+    others = [SeqInput(k, 0, [1], [k], None, setup=SeqSetup(0, 1, [1, 5 + k])) for k in range(1, 8)]
+    started = RowBuilder(16, 3000, 8, 64).build(Step([first, *others])).started
+    assert [rules.seen.tolist() for _, rules in started] == [[1, 5 + k] for k in range(8)]
+    plan = make_plan([Pick(rules, index, 2) for index, rules in started], 3000)
+    assert [rows for _, rows in plan.dense] == [list(range(8))]
+    assert len(plan.bias) == 0
