@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from disagg import LLM, SamplingParams
 from tests.checkpoints import END_OF_TEXT, EOS, edit_config, make_checkpoint
 from tests.disagg.checkpoint.fake_hub import FakeHub, files_of
-from tests.e2e.cluster import router, run, serve, wait_for, worker
+from tests.e2e.cluster import free_port, router, run, serve, wait_for, worker
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 CHAT = "/v1/chat/completions"
@@ -83,6 +83,20 @@ def test_new_weights_take_over_while_requests_arrive(dense_model, tmp_path):
         params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True)
         assert llm.generate([5, 6, 7], params)[0].token_ids == new != old
     assert {tuple(answer) for answer in answers} == {tuple(old), tuple(new)}
+
+
+def test_a_router_restarted_by_hand_after_the_link_moved_keeps_its_worker(dense_model, tmp_path):
+    link, control = tmp_path / "current", f"127.0.0.1:{free_port()}"
+    link.symlink_to(dense_model)
+    with worker("decode", link, control, *POOL) as old:
+        with router(link, control=control) as server:
+            expected = server.tokens([5, 6, 7])
+        link.unlink()
+        link.symlink_to(make_checkpoint("llama", tmp_path / "retrained", seed=1))
+        with router(link, control=control) as server:
+            server.expect("no longer holds|have been replaced")
+            assert server.tokens([5, 6, 7]) == expected
+            assert [each["pid"] for each in server.workers(1)] == [old.pid]
 
 
 def test_a_restarted_worker_keeps_the_commit_that_the_server_started_with(dense_model, tmp_path):

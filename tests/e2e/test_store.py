@@ -131,7 +131,7 @@ def test_each_fault_of_a_store_costs_only_time_and_is_named(dense_model, tmp_pat
             cluster.stop()
 
 
-def test_the_first_request_after_health_hits_and_an_emptied_manifest_stops_nothing(dense_model, tmp_path):
+def test_restarts_with_a_sound_folder_other_ranks_and_an_emptied_manifest(dense_model, tmp_path):
     flags = "--prefill", 0, "--policy", "strict", "--num-pages", 256, "--store-dir", tmp_path
     with serve(dense_model, *flags) as server:
         cold, _ = ask(server)
@@ -149,6 +149,10 @@ def test_the_first_request_after_health_hits_and_an_emptied_manifest_stops_nothi
         assert server.status()["stores"]
         assert ask(server) == (cold, HIT)
         assert "tokens can differ" not in restarted.output
+
+    with serve(dense_model, *flags, "--decode-tp", 2) as server:
+        server.expect("uses tensor-parallel size 2 and store store-0 was filled with size 1")
+        assert ask(server)[1] == HIT
 
     (tmp_path / "store.json").write_text("")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}

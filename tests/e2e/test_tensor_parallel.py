@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import os
+from http.client import HTTPConnection
+from pathlib import Path
 
 import psutil
 import pytest
@@ -83,3 +86,39 @@ def test_killing_one_rank_loses_no_request(mamba_model):
         for read, choice in zip(chunks, server.call("/v1/completions", undisturbed)["choices"], strict=True):
             assert [chunk["choices"][0]["token_ids"][0] for chunk in read] == choice["token_ids"]
         check_hand_offs(server, mamba_model, 0.2)
+
+
+# Once the trigger exists, the second rank takes no more steps, and the first has no patience.
+HANGING_RANK = """
+import os
+from disagg.worker import followers, watchdog
+
+class Hanging(followers.Stepper):
+    def submit(self, step, cores):
+        if not os.path.exists(os.environ["TRIGGER"]):
+            super().submit(step, cores)
+
+def patience(*arguments, usual=watchdog.patience, **options):
+    return 0 if os.path.exists(os.environ["TRIGGER"]) else usual(*arguments, **options)
+
+followers.Stepper, watchdog.patience = Hanging, patience
+"""
+
+
+def test_a_step_that_never_returns_on_the_second_rank_ends_both(dense_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANGING_RANK)
+    paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2])])
+    env = {"PYTHONPATH": paths, "TRIGGER": str(tmp_path / "trigger")}
+    with (
+        cluster.router(dense_model) as server,
+        cluster.worker("decode", dense_model, server.control, "--decode-tp", 2, *POOL, env=env) as worker,
+    ):
+        server.workers(1)
+        (follower,) = worker.children()
+        (tmp_path / "trigger").touch()
+        with contextlib.closing(HTTPConnection(server.url.removeprefix("http://"))) as client:
+            client.request("POST", "/v1/completions", '{"prompt": [5, 6, 7]}')
+            assert worker.wait() == 1
+            assert "error: a step has not returned" in worker.output
+            cluster.wait_for(lambda: server.status()["failovers"] == 1, "the request to fail over")
+        cluster.wait_for(lambda: cluster.gone(follower), "the other rank to end")
