@@ -21,6 +21,10 @@ class GrammarError(DisaggError):
     """A grammar cannot be compiled, or has met a limit in the middle of an answer."""
 
 
+class OverBudgetError(DisaggError):
+    """Work that a request asked for took more time or memory than its sandbox allows."""
+
+
 class OverloadedError(DisaggError):
     """The queue is full; the same request may succeed later."""
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple, Self, TypeVar
 from disagg import vllm_options
 from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked
-from disagg.api.grammars import refuse_if
 from disagg.api.openai.bodies import validate
 from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
@@ -22,6 +22,7 @@ from disagg.options import Policy
 from disagg.outputs import Completion, Output, TokenLogprobs
 from disagg.progress import progress_bar
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.text.answer import AnswerForm
 from disagg.text.parsers.parts import Answer
 from disagg.text.template import Message, read_template
 
@@ -122,7 +123,10 @@ class LLM:
 
         def check(conversation: Sequence[Message], own: SamplingParams) -> _Request:
             body, own = validate(Chat, given | {"messages": conversation}), own.clone(**cut)
-            turn = body.turn(tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs))
+            rendered = _result(body.render(frontend.renderer, tokenizer, frontend.options))
+            turn = body.turn(
+                rendered, tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs)
+            )
             prompt = frontend.encode(turn.text, own, body.add_special_tokens or special)
             return _Request(self._check(prompt, own, turn), turn.text)
 
@@ -136,7 +140,11 @@ class LLM:
         if room > 0:
             most = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, room))
-        return self._frontend.check(prompt, params, turn)
+        return self._frontend.check(prompt, params, self._grammar(params, turn), turn)
+
+    def _grammar(self, params: SamplingParams, turn: Turn | None = None) -> str:
+        form = turn.form if turn else AnswerForm()
+        return _result(self._frontend.grammars.write(params.structured_outputs, form))
 
     def _checked(
         self,
@@ -154,9 +162,7 @@ class LLM:
             try:
                 if not isinstance(own, SamplingParams):
                     raise InvalidRequestError(f"it needs disagg's SamplingParams, not a {type(own)}")
-                requests.append(request := check(prompt, own))
-                if request.checked.grammar:
-                    refuse_if(self._frontend.grammars.refusal(request.checked.grammar).result())
+                requests.append(check(prompt, own))
             except InvalidRequestError as error:
                 where = f"prompt {index + 1}: " if len(prompts) > 1 else ""
                 raise type(error)(f"{where}{error}", error.field) from None
@@ -260,7 +266,8 @@ class LLM:
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Raise unless the request fits with all its `max_tokens`; return the most that it may generate."""
         params = params.clone()
-        return self._frontend.check(self._frontend.encode(list(prompt), params, False), params).max_tokens
+        tokens = self._frontend.encode(list(prompt), params, False)
+        return self._frontend.check(tokens, params, self._grammar(params)).max_tokens
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json."""
@@ -288,6 +295,14 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _result(future: Future[T]) -> T:
+    """Wait for a sandbox's job, and end it on Ctrl-C."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Who may call what: API keys, the origins of browsers, and TLS."""
 
+import functools
+import hashlib
 import hmac
 import ssl
 
@@ -15,20 +17,31 @@ _OPEN_PATHS = ("/health", "/metrics", "/version")  # for probes and scrapers, as
 _ADMIN_PREFIX = "/workers/"
 
 
-def authorize(path: str, headers: Headers, keys: ApiKeys) -> None:
-    """The admin key opens every route. If there is one, no other changes a worker."""
+def authorize(path: str, headers: Headers, keys: ApiKeys) -> str:
+    """Return the caller's tenant, which begins each of its cache salts: "" unless there are several keys.
+
+    The admin key opens every route. If there is one, no other changes a worker.
+    """
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
 
     def has(key: str) -> bool:
         return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
 
-    if path in _OPEN_PATHS or (keys.admin and has(keys.admin)):
-        return
-    if keys.clients and not any(map(has, keys.clients)):
+    if path in _OPEN_PATHS:
+        return ""
+    key = next(filter(has, filter(None, [keys.admin, *keys.clients])), None)
+    if keys.clients and not key:
         raise HTTPException(401, "the API key is missing or wrong", {"www-authenticate": "Bearer"})
-    if keys.admin and path.startswith(_ADMIN_PREFIX):
+    if keys.admin and key != keys.admin and path.startswith(_ADMIN_PREFIX):
         raise HTTPException(403, "this route needs the server's --admin-key")
+    return _tenant(key) if key and len(set(keys.clients)) > 1 else ""
+
+
+@functools.cache
+def _tenant(key: str) -> str:
+    """Return a key's name, the same in every front end. The router and stores see it, so the hash is slow."""
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"disagg prefix cache", 20_000, 16).hex() + ":"
 
 
 def across_origins(app: ASGIApp, options: FrontEndOptions) -> ASGIApp:

@@ -1,10 +1,11 @@
 """The routes, and the guards in front of them."""
 
-import asyncio
 import re
 import time
+import traceback
 import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,12 +22,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg.api import anthropic, limits
 from disagg.api.access import authorize
-from disagg.api.chat import Chat
+from disagg.api.charges import parsed_bytes
+from disagg.api.chat import Chat, Turn
 from disagg.api.errors import report
 from disagg.api.frontend import FrontEnd
 from disagg.api.generation import Checked
-from disagg.api.grammars import refuse_if
-from disagg.api.intake import Intake
+from disagg.api.intake import Intake, Stay
 from disagg.api.metrics import Metrics
 from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
@@ -38,6 +39,8 @@ from disagg.errors import DisaggError, InvalidRequestError
 from disagg.options import ApiKeys, FrontEndOptions
 from disagg.protocol.frontend import Drain, GetStatus, SetRole
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.text.answer import AnswerForm
+from disagg.text.rendering import Rendered
 
 if TYPE_CHECKING:
     from disagg.api.tracing import Tracing
@@ -46,7 +49,11 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound=bodies.Body)
-_Prepared = tuple[list[Checked], Callable[[Submitted], Reply]]
+_Encoded = TypeVar("_Encoded", bound=bodies.TokenizeText | bodies.TokenizeChat | bodies.ChatCompletion)
+_ReplyFor = Callable[[ChatFormat, Json], Callable[[Submitted], Reply]]  # given the fields that are kept
+
+# The fields, in any of the APIs, that are dropped once the prompt is made. A request is charged for the rest.
+_PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents", "chat_template_kwargs"}
 
 
 def open_tracing(options: FrontEndOptions) -> "Tracing | None":
@@ -58,6 +65,15 @@ def open_tracing(options: FrontEndOptions) -> "Tracing | None":
         return Tracing(options.otlp_traces_endpoint, options.served_names[0])
     except ImportError as error:
         raise DisaggError(f"traces need {error.name}: in the clone, pip install '.[otel]'") from None
+
+
+def _stay(request: Request) -> Stay:
+    stay: Stay = request.scope["stay"]
+    return stay
+
+
+def _kept(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if name not in _PROMPT_FIELDS}
 
 
 class Api:
@@ -100,8 +116,9 @@ class Api:
         given = headers.get("x-request-id", "")
         trail = scope["trail"] = Trail(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, headers)
         scope["app"] = self  # which makes the router raise for an unknown path or method
+        stay = scope["stay"] = self.intake.stay(receive)
         try:
-            authorize(scope["path"], headers, self._keys)
+            scope["tenant"] = authorize(scope["path"], headers, self._keys)
             await self._routes(scope, receive, send)
         except Exception as error:
             trail.status = (failure := report(error, trail.name)).status
@@ -110,6 +127,9 @@ class Api:
             )
             extra = {"x-request-id": trail.name, **(getattr(error, "headers", None) or {})}
             await JSONResponse(body, failure.status, extra)(scope, receive, send)
+            traceback.clear_frames(error.__traceback__)  # or a cycle keeps the body beyond its charge
+        finally:
+            stay.close()
         end = time.monotonic()
         if trail.generations or trail.status != 200:
             trail.log(end)
@@ -117,7 +137,9 @@ class Api:
             self._tracing.record(trail, end)
 
     async def _read(self, request: Request, interpret: Callable[[Json], _T]) -> _T:
-        return await self.intake.read(request, lambda data: interpret(bodies.read_fields(data)))
+        return await self.intake.read(
+            request, _stay(request), lambda data: interpret(bodies.read_fields(data))
+        )
 
     def _validate(self, kind: type[_B], fields: Json) -> _B:
         body = bodies.validate(kind, {name: value for name, value in fields.items() if value is not None})
@@ -138,94 +160,138 @@ class Api:
         return asked
 
     async def _complete(self, request: Request) -> ASGIApp:
-        frontend = self._frontend
+        frontend, stay, name = self._frontend, _stay(request), self._namer(request, "cmpl-")
 
-        def prepare(fields: Json) -> _Prepared:
-            body, checked = self._validate(bodies.Completion, fields), []
+        def begin(fields: Json) -> tuple[bodies.Completion, SamplingParams, Future[str], int]:
+            name(fields)
+            body = self._validate(bodies.Completion, fields)
             asked = self._asked(body, len(body.prompts))
+            grammar = stay.own(frontend.grammars.write(asked.structured_outputs, AnswerForm()))
+            return body, asked, grammar, parsed_bytes(to_json(_kept(fields))) * len(body.prompts)
+
+        def finish() -> tuple[list[Checked], CompletionFormat]:
+            checked = []
             for each in body.prompts:
                 prompt = frontend.encode(each, asked, body.add_special_tokens)
                 params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
-                checked.append(frontend.check(prompt, params))
+                checked.append(frontend.check(prompt, params, grammar, tenant=request.scope["tenant"]))
             form = CompletionFormat(body, [each.prompt for each in checked], frontend.tokenizer)
-            return self._fitted(checked, form), partial(ChoicesReply, form=form)
+            body.prompt = ""
+            return self._fitted(checked, form), form
 
-        return await self._generate(request, "cmpl-", prepare)
+        body, asked, writing, held = await self._read(request, begin)
+        grammar = await stay.wait(writing)
+        checked, form = await stay.run(finish)
+        stay.keep(held + len(grammar) + stay.size * body.echo)
+        return ChoicesReply(self._submit(request, checked), form=form)
 
     async def _chat(self, request: Request) -> ASGIApp:
-        def prepare(fields: Json) -> _Prepared:
-            checked, form = self._check_chat(fields, split_reasoning=False)
-            return checked, partial(ChoicesReply, form=form)
-
-        return await self._generate(request, "chatcmpl-", prepare)
+        return await self._converse(
+            request, "chatcmpl-", None, lambda form, _: partial(ChoicesReply, form=form)
+        )
 
     async def _respond(self, request: Request) -> ASGIApp:
-        def prepare(fields: Json) -> _Prepared:
-            checked, form = self._check_chat(responses.as_chat(fields), split_reasoning=True)
-            return checked, partial(responses.ResponsesReply, fields=fields, stream=form.body.stream)
+        def reply(form: ChatFormat, fields: Json) -> Callable[[Submitted], Reply]:
+            return partial(responses.ResponsesReply, fields=fields, stream=form.body.stream)
 
-        return await self._generate(request, "resp_", prepare)
+        return await self._converse(request, "resp_", responses.as_chat, reply)
 
     async def _message(self, request: Request) -> ASGIApp:
-        def prepare(fields: Json) -> _Prepared:
-            checked, form = self._check_chat(anthropic.as_chat(fields), split_reasoning=True)
-            return checked, partial(anthropic.MessagesReply, stream=form.body.stream)
+        def reply(form: ChatFormat, fields: Json) -> Callable[[Submitted], Reply]:
+            return partial(anthropic.MessagesReply, stream=form.body.stream)
 
-        return await self._generate(request, "msg_", prepare)
+        return await self._converse(request, "msg_", anthropic.as_chat, reply)
 
-    def _check_chat(self, fields: Json, *, split_reasoning: bool) -> tuple[list[Checked], ChatFormat]:
-        frontend, body = self._frontend, self._validate(bodies.ChatCompletion, fields)
-        asked = self._asked(body, 1)
-        turn = body.turn(
-            frontend.tokenizer, self._options, split_reasoning=split_reasoning or bool(body.structure)
-        )
-        prompt = frontend.encode(turn.text, asked, body.add_special_tokens)
-        params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
-        form = ChatFormat(body, prompt, turn.text, frontend.tokenizer)
-        return self._fitted([frontend.check(prompt, params, turn)], form), form
+    async def _converse(
+        self, request: Request, prefix: str, as_chat: Callable[[Json], Json] | None, reply: _ReplyFor
+    ) -> ASGIApp:
+        """Serve a chat. Another API's body is translated by `as_chat`, and always has its reasoning split."""
+        frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
+
+        def begin(fields: Json) -> tuple[bodies.ChatCompletion, SamplingParams, Future[Rendered], Json, int]:
+            name(fields)
+            body = self._validate(bodies.ChatCompletion, as_chat(fields) if as_chat else fields)
+            asked, kept = self._asked(body, 1), _kept(fields)
+            return body, asked, self._render(stay, body), kept, parsed_bytes(to_json(kept))
+
+        def encode() -> tuple[Turn, list[int], Future[str]]:
+            split = bool(as_chat or body.structure)
+            turn = body.turn(rendered, frontend.tokenizer, self._options, split_reasoning=split)
+            prompt = frontend.encode(turn.text, asked, body.add_special_tokens)
+            return turn, prompt, stay.own(frontend.grammars.write(asked.structured_outputs, turn.form))
+
+        def finish() -> tuple[list[Checked], ChatFormat]:
+            params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
+            body.messages[-1].content = body.echoed
+            form = ChatFormat(body, prompt, turn.text if body.return_prompt_text else "", frontend.tokenizer)
+            checked = frontend.check(prompt, params, grammar, turn, request.scope["tenant"])
+            return self._fitted([checked], form), form
+
+        body, asked, rendering, kept, held = await self._read(request, begin)
+        rendered = await stay.wait(rendering)
+        turn, prompt, writing = await stay.run(encode, len(rendered.text))
+        grammar = await stay.wait(writing)
+        checked, form = await stay.run(finish, len(turn.generation_prompt))
+        stay.keep(held + len(grammar) + len(body.echoed) + len(turn.text) * body.return_prompt_text)
+        return reply(form, kept)(self._submit(request, checked))
+
+    def _render(self, stay: Stay, chat: Chat) -> Future[Rendered]:
+        return stay.own(chat.render(self._frontend.renderer, self._frontend.tokenizer, self._options))
 
     def _fitted(self, checked: list[Checked], form: Format[Any]) -> list[Checked]:
         return limits.fit_reply(checked, form.sizes(), self._options.max_reply_bytes)
 
-    async def _generate(self, request: Request, prefix: str, prepare: Callable[[Json], _Prepared]) -> ASGIApp:
-        frontend, trail = self._frontend, request.scope["trail"]
+    def _namer(self, request: Request, prefix: str) -> Callable[[Json], None]:
+        """Name the request, and return a function that renames it after its body's `request_id`."""
+        trail = request.scope["trail"]
         trail.name = prefix + trail.name
 
-        def interpret(fields: Json) -> _Prepared:
-            if (
-                isinstance(own := fields.get("request_id"), str)
-                and own
-                and "x-request-id" not in trail.headers
-            ):
+        def rename(fields: Json) -> None:
+            own = fields.get("request_id")
+            if isinstance(own, str) and own and "x-request-id" not in trail.headers:
                 trail.name = prefix + quote(own[:128], safe=":/")
-            return prepare(fields)
 
-        checked, reply = await self._read(request, interpret)
-        if checked[0].grammar:
-            refuse_if(
-                await asyncio.shield(asyncio.wrap_future(frontend.grammars.refusal(checked[0].grammar)))
-            )
+        return rename
+
+    def _submit(self, request: Request, checked: list[Checked]) -> Submitted:
+        frontend, trail = self._frontend, request.scope["trail"]
         trail.submitted, trail.generations = time.monotonic(), frontend.submit(trail.name, checked)
-        return reply(Submitted(trail, self._names[0], lambda: frontend.healthy, self.replies))
+        return Submitted(trail, self._names[0], lambda: frontend.healthy, self.replies)
 
-    def _encode(self, body: bodies.TokenizeText | Chat) -> list[int]:
-        tokenizer = self._frontend.tokenizer
-        text = body.turn(tokenizer, self._options).text if isinstance(body, Chat) else body.prompt
-        if tokenizer.exceeds(text, most := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
-            raise InvalidRequestError(f"the text has more than {most:,} tokens: send it in parts", "prompt")
-        return tokenizer.encode(text, body.add_special_tokens)
+    async def _encode(
+        self, request: Request, validate: Callable[[Json], _Encoded]
+    ) -> tuple[_Encoded, list[int]]:
+        """Return the body, and the tokens of its text or chat."""
+        tokenizer, stay = self._frontend.tokenizer, _stay(request)
+
+        def begin(fields: Json) -> tuple[_Encoded, str | Future[Rendered]]:
+            body = validate(fields)
+            return body, self._render(stay, body) if isinstance(body, Chat) else body.prompt
+
+        def encode() -> list[int]:
+            if tokenizer.exceeds(text, most := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
+                raise InvalidRequestError(
+                    f"the text has more than {most:,} tokens: send it in parts", "prompt"
+                )
+            return tokenizer.encode(text, body.add_special_tokens)
+
+        body, given = await self._read(request, begin)
+        text = given if isinstance(given, str) else (await stay.wait(given)).text
+        return body, await stay.run(encode, len(text))
 
     async def _count_tokens(self, request: Request) -> Response:
-        def count(fields: Json) -> int:
-            return len(self._encode(self._validate(bodies.ChatCompletion, anthropic.as_chat(fields))))
+        def validate(fields: Json) -> bodies.ChatCompletion:
+            return self._validate(bodies.ChatCompletion, anthropic.as_chat(fields))
 
-        return JSONResponse({"input_tokens": await self._read(request, count)})
+        return JSONResponse({"input_tokens": len((await self._encode(request, validate))[1])})
 
     async def _tokenize(self, request: Request) -> Response:
-        def answer(fields: Json) -> Response:
-            kind: type[bodies.TokenizeChat | bodies.TokenizeText]
-            kind = bodies.TokenizeChat if "messages" in fields else bodies.TokenizeText
-            tokens = self._encode(body := self._validate(kind, fields))
+        def validate(fields: Json) -> bodies.TokenizeChat | bodies.TokenizeText:
+            if "messages" in fields:
+                return self._validate(bodies.TokenizeChat, fields)
+            return self._validate(bodies.TokenizeText, fields)
+
+        def answer() -> Response:
             spellings = (
                 list(map(self._frontend.tokenizer.spelling, tokens)) if body.return_token_strs else None
             )
@@ -233,7 +299,8 @@ class Api:
             content = to_json({**sizes, "tokens": tokens, "token_strs": spellings})
             return Response(content, media_type="application/json")
 
-        return await self._read(request, answer)
+        body, tokens = await self._encode(request, validate)
+        return await _stay(request).run(answer, len(tokens))
 
     async def _detokenize(self, request: Request) -> Response:
         def answer(fields: Json) -> Response:

@@ -1,8 +1,7 @@
 """A chat with its tools: the one request that every API and `LLM.chat` are translated into."""
 
-import contextlib
 import json
-import os
+from concurrent.futures import Future
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -14,6 +13,7 @@ from disagg.text.answer import PARSERS, AnswerForm, Tool, parser_for
 from disagg.text.parsers import reasoning
 from disagg.text.parsers.calls import strict_json
 from disagg.text.parsers.json_calls import LlamaCalls
+from disagg.text.rendering import Rendered, Renderer
 
 MAX_TOOLS = 1024
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -124,8 +124,8 @@ class Chat(BaseModel):
     chat_template_kwargs: Json = {}
     documents: list[dict[str, str]] = Field([], fail_fast=True)
 
-    def turn(self, tokenizer: Tokenizer, options: FrontEndOptions, *, split_reasoning: bool = False) -> Turn:
-        """With `split_reasoning`, it is split whether or not the server has a reasoning parser."""
+    def render(self, renderer: Renderer, tokenizer: Tokenizer, options: FrontEndOptions) -> Future[Rendered]:
+        """Start rendering the prompt, and drop the fields that nothing else needs."""
         template, variables = tokenizer.template(bool(self.tools)), self._variables(options)
         if self.tools and not template.renders_tools:
             raise InvalidRequestError(
@@ -134,17 +134,17 @@ class Chat(BaseModel):
             )
         if self.documents and "documents" not in template.source:
             raise InvalidRequestError("the chat template cannot render documents", "documents")
-        messages = [message.model_dump() for message in self.messages]
-        try:
-            text = template.render(messages, variables)
-        except InvalidRequestError:
-            if all(message["role"] != "system" for message in messages[1:]):
-                raise
-            text = template.render(messages := _with_one_system_message(messages), variables)
-        history, bare = text, variables | {"add_generation_prompt": False, "continue_final_message": False}
-        with contextlib.suppress(InvalidRequestError):  # a template need not take a part of the chat
-            history = template.render(messages[: len(messages) - self.continue_final_message], bare)
-        generation_prompt = text[len(os.path.commonprefix([text, history])) :]  # noqa: RUF071
+        rendered = renderer.render(template, [message.model_dump() for message in self.messages], variables)
+        last = self.messages[-1]
+        self.messages = [_Message(role=last.role, content=last.content)]  # which a reply may echo
+        self.chat_template_kwargs, self.documents = {}, []
+        return rendered
+
+    def turn(
+        self, rendered: Rendered, tokenizer: Tokenizer, options: FrontEndOptions, *, split_reasoning: bool
+    ) -> Turn:
+        """With `split_reasoning`, it is split whether or not the server has a reasoning parser."""
+        template, (text, generation_prompt) = tokenizer.template(bool(self.tools)), rendered
         thinking = reasoning.thinking_after(generation_prompt)
         may_think = reasoning.OPEN in template.source or options.reasoning_parser not in ("none", "auto")
         if thinking == "optional" and not may_think:
@@ -205,9 +205,3 @@ class Chat(BaseModel):
         return AnswerForm(
             thinking, split, parser, tools, mode == "required", len(tools) < len(offered), parallel
         )
-
-
-def _with_one_system_message(messages: list[Json]) -> list[Json]:
-    """For a template that takes only one, at the start."""
-    system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-    return [{"role": "system", "content": system}, *(each for each in messages if each["role"] != "system")]

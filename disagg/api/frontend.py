@@ -9,7 +9,7 @@ from typing import Any
 
 from disagg.api.chat import Turn
 from disagg.api.generation import Checked, Generation
-from disagg.api.grammars import GrammarChecks
+from disagg.api.grammars import Grammars
 from disagg.api.limits import MAX_TOKENIZED
 from disagg.checkpoint.facts import read_facts
 from disagg.errors import (
@@ -25,7 +25,7 @@ from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsPar
 from disagg.router.client import RouterClient
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
-from disagg.text.grammar.writing import answer_grammar
+from disagg.text.rendering import Renderer
 
 
 @functools.lru_cache(16)  # each prompt of a request has the same
@@ -38,11 +38,17 @@ class FrontEnd:
 
     def __init__(self, folder: Path, client: RouterClient, options: FrontEndOptions) -> None:
         self.tokenizer = Tokenizer.load(folder, options.chat_template)
-        self.grammars = GrammarChecks(folder)
+        self.grammars = Grammars(folder)
+        self.renderer = Renderer(self.tokenizer.templates)
         self.facts = read_facts(folder, self.tokenizer.eos_id)
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
+
+    def close(self) -> None:
+        """End the sandboxes' processes."""
+        self.grammars.sandbox.close()
+        self.renderer.sandbox.close()
 
     @property
     def healthy(self) -> bool:
@@ -95,8 +101,19 @@ class FrontEnd:
         listed = [word for word in words if isinstance(word, list)]
         return [*listed, *filter(None, _encode_all(self.tokenizer, tuple(texts)))]
 
-    def check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
-        """`turn` is the chat that the prompt spells. A grammar must still pass `grammars`."""
+    def check(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        grammar: str,
+        turn: Turn | None = None,
+        tenant: str = "",
+    ) -> Checked:
+        """Return a prompt with its parameters as the workers need them, or refuse it.
+
+        `grammar` comes from `grammars`, `turn` is the chat that the prompt spells, and `tenant` names the
+        client's own prefix cache.
+        """
         if not prompt:
             raise InvalidRequestError("the prompt is empty", "prompt")
         room = self.max_model_len - len(prompt)
@@ -116,7 +133,6 @@ class FrontEnd:
             if (more := getattr(params, name) or 0) > room:
                 raise self._too_long(f"{len(prompt)} tokens, and {name} is {more}", name)
         form = turn.form if turn else AnswerForm()
-        grammar = answer_grammar(params.structured_outputs, form)
         ends = (
             () if params.ignore_eos and not grammar else self.facts.eos_token_ids
         )  # nothing follows a grammar's end
@@ -127,6 +143,7 @@ class FrontEnd:
             min_tokens=min(params.min_tokens, most),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             stop=[],
+            cache_salt=tenant + params.cache_salt,
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
+from disagg.api.charges import Charge, Charges, parsed_bytes
 from disagg.errors import OverloadedError
+from disagg.process import first_of
 
 BODIES_IN_FLIGHT = 16  # all bodies together may take the bytes of this many of the largest
 _INLINE_BYTES = 2048  # a larger body takes over a millisecond to tokenize
@@ -20,22 +23,88 @@ _LANES = ((_SMALL_BYTES, 4), (512 << 10, 2), (float("inf"), 1))
 T = TypeVar("T")
 
 
+class Stay:
+    """One request's time in a front end: its charge, and its waits, which end if its client leaves."""
+
+    def __init__(
+        self, receive: Receive, charge: Charge, lanes: list[tuple[float, ThreadPoolExecutor]]
+    ) -> None:
+        self._receive, self.charge, self._lanes = receive, charge, lanes
+        self.size = 0  # of its body
+        self._left: asyncio.Task[None] | None = None
+        self._started: list[Future[Any]] = []
+        self._closed = False
+
+    async def run(self, work: Callable[[], T], size: int = 0) -> T:
+        """Do work that is linear in the body, or in a text of `size`, on a thread if that is large."""
+        if (size := max(size, self.size)) <= _INLINE_BYTES:
+            return work()
+        return await self.wait(next(lane for most, lane in self._lanes if size <= most).submit(work))
+
+    def own(self, future: Future[T]) -> Future[T]:
+        """Have a sandbox's job ended with this stay. Any thread may call it."""
+        self._started.append(future)
+        if self._closed:
+            future.cancel()
+        return future
+
+    async def wait(self, future: Future[T] | asyncio.Future[T], seconds: float | None = None) -> T:
+        """Return the future's result. Cancel it, and raise, if the client leaves or the time passes."""
+        if future.done():
+            return future.result()
+        waited = asyncio.wrap_future(future)
+        self._left = self._left or asyncio.create_task(self._until_left())
+        try:
+            await first_of(waited, self._left, timeout=seconds)
+            if not waited.done():
+                raise ClientDisconnect if self._left.done() else TimeoutError
+            return waited.result()
+        finally:
+            waited.cancel()
+            del future, waited  # an exception that they hold would refer back to this frame
+
+    def keep(self, nbytes: int) -> None:
+        """End the preparation: the request now holds these bytes, and its reply watches the client."""
+        self.charge.keep(nbytes)
+        if self._left:
+            self._left.cancel()
+        while self._started:
+            self._started.pop().cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        self.keep(0)
+
+    async def _until_left(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
 class Intake:
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes, self._seconds = max_bytes, seconds
         self._budget = BODIES_IN_FLIGHT * max(max_bytes, 4 << 20)
         self.held = 0  # bytes
         self._arriving: dict[asyncio.Timeout, bytearray] = {}  # eldest first
+        self.charges = Charges()
         self._lanes = [(most, ThreadPoolExecutor(threads, "disagg body")) for most, threads in _LANES]
 
-    async def read(self, request: Request, interpret: Callable[[bytes], T]) -> T:
+    def stay(self, receive: Receive) -> Stay:
+        """Begin a request's stay. Close it when the response has ended."""
+        return Stay(receive, Charge(self.charges), self._lanes)
+
+    async def read(self, request: Request, stay: Stay, interpret: Callable[[bytes], T]) -> T:
+        """Receive a body, wait for room to parse it, and interpret it."""
         data = bytearray()
         try:
             await self._receive(request, data)
-            if len(data) <= _INLINE_BYTES:
-                return interpret(bytes(data))
-            lane = next(lane for most, lane in self._lanes if len(data) <= most)
-            return await asyncio.get_running_loop().run_in_executor(lane, lambda: interpret(bytes(data)))
+            stay.size = len(data)
+            admitted = self.charges.admit(stay.charge, parsed_bytes(data))
+            try:
+                await stay.wait(admitted, self._seconds)
+            except TimeoutError:
+                raise OverloadedError("the server has no room for so large a body; try again later") from None
+            return await stay.run(lambda: interpret(bytes(data)))
         finally:
             self._free(data)
 

@@ -120,7 +120,7 @@ class Embedded:
         self._closing.push_async_callback(self.supervisor.close)
         self._closing.callback(client.close)
         self.frontend = FrontEnd(self.checkpoint.folder, client, settings)
-        self._closing.callback(self.frontend.grammars.close)
+        self._closing.callback(self.frontend.close)
         await self.supervisor.start()
         if store.store_dir:
             self._closing.push_async_callback(wait_until_saved, client)

@@ -26,7 +26,7 @@ def read_template(given: str) -> str:
     """The source that `--chat-template` names, once it is known to parse."""
     try:
         source = given if "{" in given else Path(given).read_text(encoding="utf-8-sig")
-        _ = ChatTemplate(source, {})._template
+        _ = ChatTemplate(source, {}).compiled
     except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
         raise DisaggError(f"cannot read the chat template: {error}") from None
     return source
@@ -35,10 +35,10 @@ def read_template(given: str) -> str:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
-        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self.defaults = {"tools": None, "documents": None, **special_tokens}
 
     @cached_property
-    def _template(self) -> jinja2.Template:
+    def compiled(self) -> jinja2.Template:
         # A template is code from the model's author, hence the sandbox.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -63,9 +63,11 @@ class ChatTemplate:
         try:
             if continued:
                 chat[-1]["content"] += _END + " "
-            text = self._template.render({**self._defaults, **variables, "messages": chat})
+            text = self.compiled.render({**self.defaults, **variables, "messages": chat})
+        except MemoryError:
+            raise  # a sandbox's budget is spent
         except Exception as error:  # a template can raise anything that Python can
-            raise InvalidRequestError(f"the chat template failed: {error}", "messages") from error
+            raise InvalidRequestError(f"the chat template failed: {error!s:.1000}", "messages") from error
         if continued and _END not in text:
             raise InvalidRequestError("the chat template drops the last message", "continue_final_message")
         if not continued:

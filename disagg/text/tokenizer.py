@@ -114,6 +114,10 @@ class Tokenizer:
             characters += len(decoder.decode(data[at : at + len(piece)]))
             at += len(piece)
 
+    @property
+    def templates(self) -> list[ChatTemplate]:
+        return list(self._templates.values())
+
     def template(self, tools: bool = False) -> ChatTemplate:
         if template := (tools and self._templates.get("tool_use")) or self._templates.get("default"):
             return template

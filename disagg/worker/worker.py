@@ -17,7 +17,7 @@ from disagg.options import WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.protocol.messages import WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
-from disagg.text.grammar.matching import Constraints
+from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
 from disagg.worker.engine.actions import Action, Pull

@@ -67,8 +67,10 @@ class Constraint:
 
     def __init__(self, worker, params):
         self.worker, self.params, self.ready_at = worker, params, {}
+        self.closed = False
 
     def mask(self, tokens, start):
+        assert not self.closed
         world = self.worker.world
         if len(tokens) not in self.ready_at:
             delay = world.mask_seconds()
@@ -83,6 +85,12 @@ class Constraint:
 
     def masks_after(self, drafts):
         return [mask_after(self.answer + drafts[:count]) for count in range(1, min(len(drafts), 2) + 1)]
+
+    def expect(self, tokens, start, drafts):
+        assert not self.closed
+
+    def close(self):
+        self.closed = True
 
 
 class Worker:

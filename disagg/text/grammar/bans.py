@@ -1,6 +1,6 @@
 """`allowed_token_ids` and `bad_words`, as masks. A request that has a grammar too must satisfy both."""
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -14,26 +14,57 @@ class _Grammar(Protocol):
 
     def masks_after(self, drafts: list[int]) -> list[bytes]: ...
 
+    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None: ...
 
-class Bans:
-    """A bad word's last token is banned wherever the answer ends in its other tokens."""
+    def close(self) -> None: ...
 
-    def __init__(self, params: SamplingParams, vocab_size: int, grammar: _Grammar | None) -> None:
-        self._params, self._grammar = params, grammar
+
+@dataclass(slots=True)
+class _Ending:
+    """An ending of the answer, in a tree that reads the answer backwards."""
+
+    banned: list[int] = field(default_factory=list)  # the tokens that would complete a bad word
+    longer: dict[int, "_Ending"] = field(default_factory=dict)  # by the token before this ending
+
+
+class BanTable:
+    """A request's bans, which its samples share."""
+
+    def __init__(self, params: SamplingParams, vocab_size: int) -> None:
+        self.params = params
         bits = np.zeros(vocab_size, np.bool_)
         bits[params.allowed_token_ids or slice(None)] = True
-        self._allowed = np.packbits(bits, bitorder="little")
-        self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        self._endings, self.longest = _Ending(), max(map(len, params.bad_words), default=0)
         for word in params.bad_words:
             assert isinstance(word, list), "a front end tokenizes them"
-            self._banned_after[tuple(word[:-1])].append(word[-1])
-        self._ban(self._allowed, self._banned_after.pop((), []))
-        self._lengths = {len(start) for start in self._banned_after}
+            ending = self._endings
+            for token in reversed(word[:-1]):
+                ending = ending.longer.setdefault(token, _Ending())
+            ending.banned.append(word[-1])
+        bits[self._endings.banned] = False
+        self.allowed = np.packbits(bits, bitorder="little")
+
+    def banned_after(self, tokens: list[int]) -> list[int]:
+        """Return the last token of each longer bad word whose other tokens end `tokens`."""
+        banned, ending = [], self._endings
+        for token in reversed(tokens):
+            if token not in ending.longer:
+                break
+            ending = ending.longer[token]
+            banned += ending.banned
+        return banned
+
+
+class Bans:
+    """One sample's bans. A bad word's last token is banned wherever the answer ends in its other tokens."""
+
+    def __init__(self, table: BanTable, grammar: _Grammar | None) -> None:
+        self._table, self._grammar = table, grammar
         self._count, self._end = 0, list[int]()  # the answer's length and last tokens, at the latest `mask`
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
         self._count = len(tokens) - start
-        self._end = tokens[max(start, len(tokens) - max(self._lengths, default=0)) :]
+        self._end = tokens[max(start, len(tokens) - self._table.longest) :]
         grammatical = self._grammar.mask(tokens, start) if self._grammar else b""
         if grammatical is None:
             return None
@@ -49,18 +80,27 @@ class Bans:
             masks.append(mask)
         return masks
 
-    def _after(self, drafts: list[int], grammatical: bytes) -> bytes:
-        """Empty if no token is left."""
-        mask, end = self._allowed.copy(), self._end + drafts
-        if grammatical:
-            mask &= np.frombuffer(grammatical, np.uint8)
-        elif self._count + len(drafts) < self._params.min_tokens:
-            self._ban(mask, self._params.stop_token_ids)
-        for length in self._lengths:
-            self._ban(mask, self._banned_after.get(tuple(end[-length:]), []))
-        return mask.tobytes() if mask.any() else b""
+    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
+        if self._grammar:
+            self._grammar.expect(tokens, start, drafts)
 
-    @staticmethod
-    def _ban(mask: np.ndarray, tokens: list[int]) -> None:
-        for token in tokens:
-            mask[token >> 3] &= 0xFF ^ 1 << (token & 7)
+    def close(self) -> None:
+        if self._grammar:
+            self._grammar.close()
+
+    def _after(self, drafts: list[int], grammatical: bytes) -> bytes:
+        """Return the mask after these drafts: empty if no token is left."""
+        mask, params = self._table.allowed, self._table.params
+        banned = self._table.banned_after(self._end + drafts)
+        if grammatical:
+            mask = mask & np.frombuffer(grammatical, np.uint8)
+        elif self._count + len(drafts) < params.min_tokens:
+            banned += params.stop_token_ids
+        return without(mask.tobytes(), banned)
+
+
+def without(mask: bytes, tokens: list[int]) -> bytes:
+    """Return the mask with these tokens' bits cleared: empty if no token is left."""
+    left, ids = np.frombuffer(mask, np.uint8).copy(), np.array(tokens, np.int64)
+    np.bitwise_and.at(left, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
+    return left.tobytes() if left.any() else b""

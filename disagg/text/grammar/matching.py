@@ -1,28 +1,29 @@
-"""Compiles grammars against a model's vocabulary, and gives the tokens that may come next."""
+"""Compiles grammars against a model's vocabulary, and gives the tokens that may come next.
+
+A grammar can make llguidance take any time or memory, or crash, so all of this runs in a sandbox.
+"""
 
 import contextlib
 import functools
 import json
-import threading
+import pickle
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import llguidance
-import numpy as np
 from llguidance.gbnf_to_lark import any_to_lark
 
 from disagg.checkpoint.facts import read_facts
 from disagg.errors import GrammarError
-from disagg.protocol.sampling_params import SamplingParams
+from disagg.sandbox.inside import SLICE_SECONDS
 from disagg.text.answer import MARKERS
-from disagg.text.grammar.bans import Bans
+from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_SLOW_SECONDS = 0.002  # a sequence whose mask took longer has its next one made on a thread
-_TOKENS_INLINE = 256  # to catch up on
+_DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
+_TOKENS_AT_ONCE = 16
 
 
 class _Vocabulary:
@@ -49,28 +50,20 @@ class _Vocabulary:
 
 
 class Compiler:
-    """Any thread may call it. It reads the tokenizer at the first call."""
-
     def __init__(self, folder: Path) -> None:
-        self._folder, self._loading = folder, threading.Lock()
-        self._vocabulary: llguidance.LLTokenizer | None = None
-        self._compiled = functools.lru_cache(32)(self._compile)
-
-    def load(self) -> llguidance.LLTokenizer:
-        with self._loading:
-            if self._vocabulary is None:
-                tokenizer = Tokenizer.load(self._folder)
-                facts = read_facts(self._folder, tokenizer.eos_id)
-                if not (facts.eos_token_ids and tokenizer.piece(0)):
-                    raise GrammarError("the model needs a tokenizer.json and an end token")
-                wrapper = llguidance.TokenizerWrapper(
-                    _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
-                )
-                self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=list(facts.eos_token_ids))
-            return self._vocabulary
+        tokenizer = Tokenizer.load(folder)
+        facts = read_facts(folder, tokenizer.eos_id)
+        if not (facts.eos_token_ids and tokenizer.piece(0)):
+            raise GrammarError("the model needs a tokenizer.json and an end token")
+        wrapper = llguidance.TokenizerWrapper(
+            _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
+        )
+        self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=list(facts.eos_token_ids))
+        self.mask_bytes = -(-facts.vocab_size // 8)
+        self.compiled = functools.lru_cache(32)(self._compile)
 
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
-        return self._compiled(grammar).deep_copy()
+        return self.compiled(grammar).deep_copy()
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         parts = json.loads(grammar)["grammars"]
@@ -80,10 +73,12 @@ class Compiler:
             elif "grammar" in part:
                 try:
                     part["lark_grammar"] = any_to_lark(part.pop("grammar"))
+                except MemoryError:
+                    raise
                 except Exception as error:  # it raises no narrower type
                     raise GrammarError(f"it is neither Lark nor GBNF: {error}") from None
         matcher = llguidance.LLMatcher(
-            self.load(), json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS
+            self._vocabulary, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS
         )
         matcher.compute_bitmask()
         _check(matcher)
@@ -95,97 +90,71 @@ def _check(matcher: llguidance.LLMatcher) -> None:
         raise GrammarError(" ".join(matcher.get_error().partition("<state>")[0].split())[:500])
 
 
-class Constraints:
-    """A worker's. `wake` is called, on any thread, when a constraint that was not ready has become so."""
+class Advance(NamedTuple):
+    """Asks for a sample's masks after some more tokens."""
 
-    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
-        self._compiler, self._vocab_size, self._wake = Compiler(folder), vocab_size, wake
-        self._threads = ThreadPoolExecutor(4, "disagg grammar")
-
-    def __call__(self, params: SamplingParams) -> "Constraint | Bans":
-        if not params.structured_outputs:
-            return Bans(params, self._vocab_size, None)
-        grammar = Constraint(params, self._compiler, self._later)
-        return (
-            Bans(params, self._vocab_size, grammar)
-            if params.allowed_token_ids or params.bad_words
-            else grammar
-        )
-
-    def _later(self, work: Callable[[], None]) -> Future[None]:
-        future = self._threads.submit(work)
-        future.add_done_callback(lambda _: self._wake())
-        return future
-
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+    sample: int
+    grammar: str | None  # given if the sample is to start afresh
+    tokens: list[int]
+    drafts: list[int] | None  # None if more tokens follow, so that no mask is wanted yet
 
 
-class Constraint:
-    """One sample's place in its grammar. What may take long happens on a thread, so no step waits for it."""
+class Advanced(NamedTuple):
+    consumed: int  # of the tokens: fewer than all if they take long
+    masks: list[bytes]  # once all are consumed: the mask after them, and after each of the first drafts
+    spoiled: bool = False  # the drafts could not be taken back, so the sample must start afresh
 
-    def __init__(
-        self, params: SamplingParams, compiler: Compiler, later: Callable[[Callable[[], None]], Future[None]]
-    ):
-        self._params, self._compiler, self._later = params, compiler, later
-        self._rewinds = True
-        self._start()
 
-    def _start(self) -> None:
-        self._consumed, self._slow = 0, False
-        self._mask: tuple[int, bytes] = -1, b""  # after so many tokens
+class Matchers:
+    """The service of a worker's sandbox: each sample's place in its grammar."""
 
-        def start() -> None:
-            assert self._params.structured_outputs
-            self._matcher = self._compiler.matcher(str(self._params.structured_outputs.grammar))
+    def __init__(self, folder: Path) -> None:
+        self.compiler = Compiler(folder)
+        self._matchers: dict[int, llguidance.LLMatcher] = {}
 
-        self._job: Future[None] | None = self._later(start)
+    def __call__(self, asked: Advance | int) -> Advanced | None:
+        """A bare number is that of a sample to forget."""
+        if isinstance(asked, int):
+            self._matchers.pop(asked, None)
+            return None
+        if asked.grammar is not None:
+            self._matchers[asked.sample] = self.compiler.matcher(asked.grammar)
+        matcher, deadline = self._matchers[asked.sample], time.thread_time() + SLICE_SECONDS
+        for start in range(0, len(asked.tokens), _TOKENS_AT_ONCE):
+            if start and time.thread_time() > deadline:
+                return Advanced(start, [])
+            matcher.consume_tokens(asked.tokens[start : start + _TOKENS_AT_ONCE])
+        masks = [] if asked.drafts is None else self._masks(matcher, asked.drafts)
+        return Advanced(len(asked.tokens), masks, bool(masks) and matcher.is_error())
 
-    def mask(self, tokens: list[int], start: int) -> bytes | None:
-        """A bit for each token that may follow the answer `tokens[start:]`; None until that is known."""
-        if self._job:
-            if not self._job.done():
-                return None
-            self._job.result()
-            self._job = None
-        if self._mask[0] != len(tokens) - start:
-            new = tokens[start + self._consumed :]
-            if self._slow or len(new) > _TOKENS_INLINE:
-                self._job = self._later(lambda: self._advance(new))
-                return None
-            self._advance(new)
-        return self._mask[1]
-
-    def masks_after(self, drafts: list[int]) -> list[bytes]:
-        """After a `mask`: the mask after each draft, up to one that it rules out, or for fewer."""
-        masks, deadline = [self._mask[1]], time.thread_time() + _SLOW_SECONDS
-        with contextlib.suppress(GrammarError):
-            for token in drafts if self._rewinds and not self._slow else ():
+    def _masks(self, matcher: llguidance.LLMatcher, drafts: list[int]) -> list[bytes]:
+        """Return the next mask, and the mask after each draft, up to one that is ruled out or slow."""
+        deadline = time.thread_time() + _DRAFT_SECONDS
+        masks = [self._mask(matcher)]
+        with contextlib.suppress(GrammarError):  # a draft's error is not the answer's
+            for token in drafts:
                 if not masks[-1][token >> 3] >> (token & 7) & 1 or time.thread_time() > deadline:
                     break
-                self._matcher.consume_token(token)
-                masks.append(self._allowed(self._consumed + len(masks)))
-        self._matcher.rollback(len(masks) - 1)
-        if self._matcher.is_error():  # some grammars cannot go back, and a draft's error is not the answer's
-            self._rewinds = False
-            self._start()
-        return masks[1:]
+                matcher.consume_token(token)
+                masks.append(self._mask(matcher))
+        if len(masks) > 1:
+            matcher.rollback(len(masks) - 1)
+        return masks
 
-    def _advance(self, new: list[int]) -> None:
-        began = time.thread_time()
-        self._matcher.consume_tokens(new)
-        self._consumed += len(new)
-        self._mask = self._consumed, self._allowed(self._consumed)
-        self._slow = time.thread_time() - began > _SLOW_SECONDS
+    def _mask(self, matcher: llguidance.LLMatcher) -> bytes:
+        mask = matcher.compute_bitmask()[: self.compiler.mask_bytes]  # as wide as any other
+        _check(matcher)
+        return mask
 
-    def _allowed(self, count: int) -> bytes:
-        """`min_tokens` keeps an answer from ending only while the grammar lets it go on."""
-        mask = self._matcher.compute_bitmask()[
-            : -(-self._compiler.load().vocab_size // 8)
-        ]  # as wide as any other
-        _check(self._matcher)
-        if count >= self._params.min_tokens:
-            return mask
-        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-        bits[self._params.stop_token_ids] = 0
-        return np.packbits(bits, bitorder="little").tobytes() if bits.any() else mask
+
+class Trials:
+    """The service of a front end's sandbox: it writes a request's grammar, and proves that it compiles."""
+
+    def __init__(self, folder: Path) -> None:
+        self._compiler = Compiler(folder)
+
+    def __call__(self, pickled: bytes) -> str:
+        """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free."""
+        if grammar := answer_grammar(*pickle.loads(pickled)):
+            self._compiler.compiled(grammar)
+        return grammar or ""

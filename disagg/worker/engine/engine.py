@@ -240,6 +240,8 @@ class Engine:
                 seq.on(Event.STOP)  # it has outgrown this worker
             elif seq.hands_off or type(seq) is SharedPrompt:
                 self._after_prefill(seq, drew=bool(output.drawn))
+            elif seq.constraint:
+                seq.constraint.expect(seq.tokens, seq.num_prompt, seq.drafts)
         if drawn:
             self.outbox.append(m.Tokens(drawn))
 

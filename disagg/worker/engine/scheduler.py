@@ -147,6 +147,8 @@ class Scheduler:
     def end(self, seq: Sequence) -> None:
         self._queue_of(seq).remove(seq)
         seq.samples.clear()
+        if seq.constraint:
+            seq.constraint.close()
         seq.on(Event.END)
         self.release_if_at_rest(seq)
 

@@ -51,6 +51,12 @@ class Constraint(Protocol):
     def masks_after(self, drafts: list[int]) -> list[bytes]:
         """After a `mask`: the mask after each draft, up to one that it rules out, or for fewer."""
 
+    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
+        """Say what the next `mask` and `masks_after` will ask, so that a step's masks are made together."""
+
+    def close(self) -> None:
+        """The sequence has ended: stop the work on its masks."""
+
 
 Constrain = Callable[[SamplingParams], Constraint]
 

@@ -18,7 +18,7 @@ from disagg.launcher.server import router_spec
 from disagg.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.router.loop import RouterLoop
-from disagg.text.grammar.matching import Constraints
+from disagg.text.grammar.constraints import Constraints
 
 
 class ScriptedWorker(FakeWorker):
@@ -26,7 +26,9 @@ class ScriptedWorker(FakeWorker):
 
     def __init__(self, checkpoint, answer):
         fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
-        constraints = Constraints(checkpoint.folder, 49152, lambda: self.inbox.post(lambda: None))
+        self.constraints = constraints = Constraints(
+            checkpoint.folder, 49152, lambda: self.inbox.post(lambda: None)
+        )
         super().__init__(
             fake_engine("decode", identify(checkpoint, "dummy"), 49152, 1e-6, constraints, **fields)
         )
@@ -106,9 +108,10 @@ class Served:
     def close(self):
         self._loop.call_soon_threadsafe(self.http.end)
         self.thread.join(30)
-        self.frontend.grammars.close()
+        self.frontend.close()
         self._router.stop()
         self.worker.stop()
+        self.worker.constraints.close()
         self._loop.close()
 
     def send(self, path, body=None, headers=None):

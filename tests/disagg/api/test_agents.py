@@ -6,7 +6,6 @@ import anthropic
 import openai
 import pytest
 
-from disagg.api import grammars
 from tests import templates
 from tests.disagg.api.served import lose_the_worker_at
 from tests.schemas import record
@@ -312,8 +311,7 @@ def test_with_tool_choice_none_the_tools_are_shown_and_no_call_is_read(serve):
     )
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause_and_hurts_nobody(server, monkeypatch):
-    monkeypatch.setattr(grammars, "COMPILE_SECONDS", 0.3)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause_and_hurts_nobody(server):
     chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d20000": {}}
     deep = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
     for wanted, cause in (
@@ -323,7 +321,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause_and_hurts_nobo
         ({"json": deep}, "64 levels"),
         ({"json": {"$ref": "#/$defs/d0", "$defs": chain}}, "too deep"),
         ({"json": {"const": "a" * 2**20}}, "the limit is 1,048,576"),
-        ({"regex": "a?" * 100_000}, "too complex"),
+        ({"regex": "a?" * 100_000}, "it is too"),
         ({"regex": "("}, "regex"),
         ({"grammar": "start: absent"}, "absent"),
     ):

@@ -3,7 +3,7 @@ import pytest
 
 from disagg import SamplingParams
 from disagg.errors import GrammarError
-from disagg.text.grammar.bans import Bans
+from disagg.text.grammar.bans import Bans, BanTable
 
 
 def allowed(mask):
@@ -11,7 +11,7 @@ def allowed(mask):
 
 
 def test_a_word_is_banned_only_after_its_beginning_in_the_answer():
-    bans = Bans(SamplingParams(bad_words=[[9], [1, 2, 3], [2, 4]]), 10, None)
+    bans = Bans(BanTable(SamplingParams(bad_words=[[9], [1, 2, 3], [2, 4]]), 10), None)
     banned = [set(range(10)) - allowed(bans.mask([1, 2, 1, 2][:end], 2)) for end in (2, 3, 4)]
     assert banned == [{9}, {9}, {9, 3, 4}]
     bans.mask([7, 1], 1)
@@ -20,7 +20,7 @@ def test_a_word_is_banned_only_after_its_beginning_in_the_answer():
 
 def test_bans_that_leave_nothing_fail():
     params = SamplingParams(allowed_token_ids=[1, 2], bad_words=[[1, 1]], stop_token_ids=[2], min_tokens=2)
-    bans = Bans(params, 10, None)
+    bans = Bans(BanTable(params, 10), None)
     assert allowed(bans.mask([0], 1)) == {1}
     assert bans.masks_after([1]) == []
     with pytest.raises(GrammarError, match="no token"):

@@ -2,8 +2,6 @@
 
 import json
 import re
-import threading
-from concurrent.futures import Future
 
 import jsonschema
 import numpy as np
@@ -14,13 +12,13 @@ from disagg import SamplingParams, StructuredOutputsParams
 from disagg.errors import GrammarError
 from disagg.text import Tokenizer
 from disagg.text.answer import MARKERS, AnswerForm, AnswerStream, Tool
-from disagg.text.grammar import matching
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Answer
 from disagg.text.parsers.xml_calls import XmlCalls
 from tests.checkpoints import END_OF_TEXT, EOS, write_tokenizer
 from tests.disagg.text.test_parsers import xml as write_xml
+from tests.disagg.text.unboxed import unboxed_constraints
 from tests.schemas import SCHEMAS, record
 
 PARSERS = pytest.mark.parametrize("parser", [XmlCalls, HermesCalls, LlamaCalls])
@@ -41,20 +39,14 @@ def model(request, tmp_path_factory):
     (folder / "config.json").write_text(
         json.dumps({"model_type": "llama", "vocab_size": 530, "eos_token_id": END_OF_TEXT})
     )
-    return Tokenizer.load(folder), matching.Compiler(folder)
+    return Tokenizer.load(folder), unboxed_constraints(folder, 530)
 
 
-def at_once(work):
-    work()
-    (done := Future()).set_result(None)
-    return done
-
-
-def constrain(model, form, wanted=None, later=at_once, **params):
+def constrain(model, form, wanted=None, **params):
     grammar = answer_grammar(wanted and StructuredOutputsParams(**wanted), form)
-    return matching.Constraint(
-        SamplingParams(structured_outputs={"grammar": grammar}, **params), model[1], later
-    )
+    constraint = model[1](SamplingParams(structured_outputs={"grammar": grammar}, **params))
+    constraint.mask([], 0)
+    return constraint
 
 
 def allowed(constraint, tokens):
@@ -168,24 +160,6 @@ def test_min_tokens_holds_only_while_the_grammar_can_go_on(model):
     assert [allowed(constraint, [one] * count) for count in (1, 2)] == [[one], [END_OF_TEXT, EOS]]
 
 
-def test_compiling_and_slow_masks_happen_off_the_engines_thread(model, monkeypatch):
-    monkeypatch.setattr(matching, "_SLOW_SECONDS", -1)
-    woken, [one] = threading.Semaphore(0), model[0].encode("1")
-    constraints = matching.Constraints(model[1]._folder, 49152, woken.release)
-    with constraints._compiler._loading:
-        constraint = constrain(
-            (None, constraints._compiler), AnswerForm(), {"regex": "1+"}, constraints._later
-        )
-        assert constraint.mask([], 0) is None
-    assert (woken.acquire(timeout=30), bool(constraint.mask([], 0)), constraint.mask([one], 0)) == (
-        True,
-        True,
-        None,
-    )
-    assert (woken.acquire(timeout=30), bool(constraint.mask([one], 0))) == (True, True)
-    constraints.close()
-
-
 @pytest.mark.parametrize(
     "wanted",
     [{"json": each} for each in SCHEMAS[:6]] + [{"grammar": 'start: text "!"\ntext[stop="."]: /[a-c]*/'}],
@@ -201,10 +175,10 @@ def test_the_masks_of_drafts_are_those_of_the_same_tokens_and_leave_no_trace(mod
         tokens.append(planned.pop(0) if planned else int(rng.choice(choices)))
     drafting, seen = constrain(model, form, wanted), 0
     for at in range(len(tokens) - 1):
-        allowed(drafting, tokens[:at])
-        assert drafting.mask(tokens[:at], 0) == masks[at]
         drafts = tokens[at:-1][:4]
-        after = drafting.masks_after([*drafts, int(rng.integers(3, 500))])[: len(drafts)]
+        drafting.expect(tokens[:at], 0, guessed := [*drafts, int(rng.integers(3, 500))])
+        assert drafting.mask(tokens[:at], 0) == masks[at]
+        after = drafting.masks_after(guessed)[: len(drafts)]
         assert after == masks[at + 1 : at + 1 + len(after)]
         seen += len(after)
     assert seen

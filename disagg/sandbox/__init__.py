@@ -1,0 +1,1 @@
+"""Child processes for work whose cost a client chooses. The kernel holds each job to a budget."""

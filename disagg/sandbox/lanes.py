@@ -1,0 +1,276 @@
+"""Decides where and when a sandbox's jobs run, and whose fault it is when a fork dies.
+
+Nothing can interrupt a job but the end of its process, and nobody knows its cost in advance. So there are a
+few lanes, each a thread and a fork, with growing budgets. An account's jobs start in the first lane. When one
+exceeds the budget, the kernel ends the fork, and the account moves on to the next lane, where the job starts
+again. Beyond the last lane the job fails. So a cheap job never waits for more than a few small budgets.
+
+A fork may keep state between jobs, but only what its jobs can make again in a new fork.
+"""
+
+import contextlib
+import itertools
+import signal
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from disagg.errors import GrammarError, InvalidRequestError, OverBudgetError, UnavailableError
+from disagg.sandbox.forks import Fork, ForkServer
+from disagg.sandbox.inside import SLICE_SECONDS, Budget, Outcome, Service
+
+CALL_BUDGETS = (Budget(0.05, 64 << 20), Budget(0.25, 128 << 20), Budget(1.5, 256 << 20, niceness=5))
+_IDLE_SECONDS = 30.0  # after which a lane ends its fork, and so frees what the fork held
+_MAX_ACCIDENTS = 3  # deaths of a job's fork that no limit explains
+
+
+class Account:
+    """Whom some jobs are charged to: one request."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, lane: int = 0) -> None:
+        self.lane, self.number = lane, next(self._numbers)
+        self.seconds: float | None = None  # that its latest job took
+        self.failure: Exception | None = None  # set when it holds too much memory even for the last lane
+
+
+class Job(ABC):
+    """A lane's thread calls these methods, with the sandbox's lock held."""
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+        self.suspect = False  # its batch died, so it runs alone until it has an outcome
+        self.accidents = 0
+
+    @abstractmethod
+    def argument(self, fork: Fork) -> Any:
+        """Return what to call the service with, in this fork."""
+
+    @abstractmethod
+    def finish(self, outcome: Outcome) -> bool:
+        """Take an outcome, and return whether the job is done. If not, it gets another turn."""
+
+
+class _Lane:
+    def __init__(self, budget: Budget, lock: "threading.RLock") -> None:
+        self.budget, self.has_work = budget, threading.Condition(lock)
+        self.waiting: dict[Job, None] = {}  # the longest waiting first
+        self.running: list[Job] = []
+        self.thread: threading.Thread | None = None
+        self.fork: Fork | None = None
+        self.grown: Counter[Account] = Counter()  # the fork's bytes, by whose jobs took them
+        self._cheapest_first = False
+
+    def next_batch(self) -> list[Job]:
+        """Take the cheapest accounts' jobs and the longest waiting in turns, as many as fill a slice.
+
+        A new account counts as costly, and the newest of equals goes first: a burst does not bury it.
+        """
+
+        def seconds(job: Job) -> float:
+            known = job.account.seconds
+            return self.budget.seconds if known is None or job.suspect else known
+
+        jobs = list(self.waiting)
+        self._cheapest_first = not self._cheapest_first
+        if self._cheapest_first:
+            counts = Counter(job.account for job in jobs)
+            jobs.sort(key=lambda job: (seconds(job) * counts[job.account], -job.account.number))
+        totals = itertools.accumulate(map(seconds, jobs))
+        batch = jobs[: max(1, sum(total <= SLICE_SECONDS for total in totals))]
+        for job in batch:
+            del self.waiting[job]
+        return batch
+
+
+class Sandbox:
+    """Runs jobs on the service that `load` returns. No process starts before the first job.
+
+    Accounts skip the lanes that are `reserved`, unless their owner puts them there. `on_news` is called on a
+    lane's thread after each batch, and `news` is notified. Any thread may call the methods.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[], Service],
+        budgets: Sequence[Budget] = CALL_BUDGETS,
+        reserved: Iterable[int] = (),
+        on_news: Callable[[], None] = lambda: None,
+    ) -> None:
+        lock = threading.RLock()
+        self.news = threading.Condition(lock)
+        self._server, self._on_news = ForkServer(load), on_news
+        self._lanes, self._reserved = [_Lane(budget, lock) for budget in budgets], set(reserved)
+        self._jobs: set[Job] = set()  # waiting or running, and still wanted
+        self._closed = False
+
+    def call(self, argument: Any, what: str, field: str | None = None) -> "Future[Any]":
+        """Run one job on an account of its own. Cancelling the future ends the job.
+
+        An error about the budget begins with `what`, and names the request's `field`.
+        """
+        job = _Call(argument, what, field)
+        known = weakref.ref(job)  # a cycle would keep the argument until the next collection
+
+        def withdraw(_: object) -> None:
+            if live := known():
+                self.withdraw(live)
+
+        job.future.add_done_callback(withdraw)
+        self.submit([job])
+        return job.future
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        with self.news:
+            for job in jobs:
+                self._jobs.add(job)
+                self._queue(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Drop a job. If it is running on the largest budget, end it too."""
+        with self.news:
+            self._jobs.discard(job)
+            for lane in self._lanes:
+                lane.waiting.pop(job, None)
+            last = self._lanes[-1]
+            if last.running == [job] and last.fork:
+                last.fork.kill()
+
+    def close(self) -> None:
+        """Fail the jobs, and end the processes. Harmless twice."""
+        with self.news:
+            self._closed = True
+            for job in list(self._jobs):
+                self._queue(job)
+            for lane in self._lanes:
+                lane.has_work.notify()
+        self._server.kill()
+        for lane in self._lanes:
+            if lane.thread:
+                lane.thread.join()
+        self._server.close()
+
+    def _queue(self, job: Job) -> None:
+        if failure := UnavailableError("the server is stopping") if self._closed else job.account.failure:
+            self._fail(job, failure)
+        elif job in self._jobs:
+            lane = self._lanes[job.account.lane]
+            lane.waiting[job] = None
+            lane.has_work.notify()
+            if not lane.thread:
+                lane.thread = threading.Thread(None, self._serve, "disagg sandbox", [lane], daemon=True)
+                lane.thread.start()
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+            job.finish(Outcome(None, error, 0.0, 0))
+
+    def _serve(self, lane: _Lane) -> None:
+        while not self._closed:
+            with self.news:
+                busy = lane.has_work.wait_for(lambda: lane.waiting or self._closed, _IDLE_SECONDS)
+            if busy and not self._closed:
+                self._take_turn(lane)
+                self._on_news()
+            else:
+                self._end_fork(lane)
+        self._end_fork(lane)
+
+    def _take_turn(self, lane: _Lane) -> None:
+        try:
+            fork = lane.fork = lane.fork or self._server.fork(lane.budget)
+        except Exception as error:
+            with self.news:
+                while lane.waiting:
+                    self._fail(lane.waiting.popitem()[0], error)
+            return
+        with self.news:
+            batch = lane.running = lane.next_batch()
+            arguments = [job.argument(fork) for job in batch]
+        if not batch:
+            return
+        if outcomes := fork.run(arguments):
+            self._record(lane, batch, outcomes)
+            return
+        grown, code = lane.grown, self._end_fork(lane)
+        with self.news:
+            lane.running = []
+            self._blame(lane, batch, code, grown)
+            again, lane.waiting = [*lane.waiting, *batch], {}  # an account that moves takes all of its jobs
+            for job in again:
+                self._queue(job)
+
+    def _record(self, lane: _Lane, batch: list[Job], outcomes: list[Outcome]) -> None:
+        with self.news:
+            lane.running = []
+            for job in batch[len(outcomes) :]:
+                self._queue(job)
+            for job, outcome in zip(batch, outcomes, strict=False):
+                job.account.seconds, job.suspect, job.accidents = outcome.seconds, False, 0
+                if outcome.grown:
+                    lane.grown[job.account] += outcome.grown
+                if job in self._jobs and job.finish(outcome):
+                    self._jobs.discard(job)
+                else:
+                    self._queue(job)
+            self.news.notify_all()
+
+    def _end_fork(self, lane: _Lane) -> int:
+        with self.news:
+            fork, lane.fork, lane.grown = lane.fork, None, Counter()
+        return self._server.end(fork) if fork else 0
+
+    def _blame(self, lane: _Lane, batch: list[Job], code: int, grown: Counter[Account]) -> None:
+        """Move or fail whoever made the lane's fork die with this exit code."""
+        job, budget = batch[0], lane.budget
+        too_large = OverBudgetError(f"it is too large: it takes over {budget.nbytes >> 20} MiB of memory")
+        unexplained = budget.nbytes - grown.total()  # the most that the batch itself can have taken
+        if code == -signal.SIGABRT and grown and max(grown.values()) > unexplained:
+            [(largest, _)] = grown.most_common(1)
+            if not self._move_on(largest, lane):
+                largest.failure = too_large
+        elif len(batch) > 1:
+            for each in batch:
+                each.suspect = True
+        elif code == -signal.SIGSEGV:
+            self._fail(job, OverBudgetError("it is too deep: its parts or references nest too far"))
+        elif code not in (-signal.SIGPROF, -signal.SIGABRT):
+            job.accidents += 1
+            if job.accidents >= _MAX_ACCIDENTS:
+                self._fail(job, OverBudgetError(f"its process keeps ending, with exit code {code}"))
+        elif not self._move_on(job.account, lane):
+            too_slow = OverBudgetError(f"it is too complex: it takes over {budget.seconds:g} s")
+            self._fail(job, too_slow if code == -signal.SIGPROF else too_large)
+
+    def _move_on(self, account: Account, lane: _Lane) -> bool:
+        """Put the account in a later lane than this one, and return whether there is any."""
+        later = set(range(self._lanes.index(lane) + 1, len(self._lanes))) - self._reserved
+        if later:
+            account.lane, account.seconds = max(account.lane, min(later)), None
+        return bool(later)
+
+
+class _Call(Job):
+    def __init__(self, argument: Any, what: str, field: str | None) -> None:
+        super().__init__(Account())
+        self._argument, self._what, self._field = argument, what, field
+        self.future: Future[Any] = Future()
+
+    def argument(self, fork: Fork) -> Any:
+        return self._argument
+
+    def finish(self, outcome: Outcome) -> bool:
+        with contextlib.suppress(InvalidStateError):  # it has just been cancelled
+            if isinstance(outcome.error, GrammarError | OverBudgetError):
+                self.future.set_exception(InvalidRequestError(f"{self._what}: {outcome.error}", self._field))
+            elif outcome.error:
+                self.future.set_exception(outcome.error)
+            else:
+                self.future.set_result(outcome.value)
+        return True

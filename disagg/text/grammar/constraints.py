@@ -1,0 +1,219 @@
+"""A worker's side of its samples' grammars. The matchers live in a sandbox, and only masks come back."""
+
+import functools
+import hashlib
+import itertools
+import logging
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from disagg.errors import DisaggError, GrammarError
+from disagg.protocol.sampling_params import SamplingParams
+from disagg.sandbox.forks import Fork
+from disagg.sandbox.inside import Budget, Outcome
+from disagg.sandbox.lanes import Account, Job, Sandbox
+from disagg.text.grammar.bans import Bans, BanTable, without
+from disagg.text.grammar.matching import Advance, Matchers
+
+# The last budget is above a front end's, so that a grammar which compiled there compiles here.
+BUDGETS = (
+    Budget(0.05, 64 << 20),
+    Budget(0.1, 128 << 20),
+    Budget(0.25, 128 << 20),
+    Budget(2.5, 288 << 20, niceness=5),
+)
+# Long answers are slow to replay, so they move to a lane whose fork no new grammar can end.
+_FIRST_LANE, _PROVEN_LANE, _MASKS_TO_PROVE = 0, 1, 64
+_QUICK_SECONDS = 0.004  # a step waits only for the samples whose last masks took less
+_MIN_WAIT, _MAX_WAIT = 0.005, 0.03
+_EARLY_STARTS = 64  # while there are fewer requests, a new one is compiled before its first mask is needed
+_TOKENS_AT_ONCE = 8192
+_REMEMBERED = 4096
+
+log = logging.getLogger(__name__)
+
+
+class _Request:
+    """What the samples of a request share."""
+
+    def __init__(self, params: SamplingParams) -> None:
+        self.params, self.account = params, Account()
+        self.grammar = (params.structured_outputs and params.structured_outputs.grammar) or ""
+        self.digest = hashlib.blake2b(self.grammar.encode()).digest()
+
+
+class Constraints:
+    """Makes a worker's constraints. `wake` is called, on any thread, when a mask may have become ready."""
+
+    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
+        self.sandbox = Sandbox(functools.partial(Matchers, folder), BUDGETS, [_PROVEN_LANE], wake)
+        self._vocab_size = vocab_size
+        self._requests: weakref.WeakValueDictionary[int, _Request] = weakref.WeakValueDictionary()
+        self._tables: weakref.WeakValueDictionary[int, BanTable] = weakref.WeakValueDictionary()
+        self._lanes: dict[bytes, int] = {}  # where each grammar that is slow to compile succeeded
+        self.unsent: dict[_Masks, None] = {}
+
+    def __call__(self, params: SamplingParams) -> "Constraint | Bans":
+        """The samples of a request have one `params` object, by which they find what they share."""
+        grammar = self._grammar(params) if params.structured_outputs else None
+        if grammar and not (params.allowed_token_ids or params.bad_words):
+            return grammar
+        table = self._tables.get(id(params)) or BanTable(params, self._vocab_size)
+        return Bans(self._tables.setdefault(id(params), table), grammar)
+
+    def _grammar(self, params: SamplingParams) -> "Constraint":
+        if request := self._requests.get(id(params)):
+            return Constraint(request, self)
+        request = self._requests[id(params)] = _Request(params)
+        request.account.lane = self._lanes.get(request.digest, _FIRST_LANE)
+        constraint = Constraint(request, self)
+        if len(self._requests) <= _EARLY_STARTS:
+            constraint.expect([], 0, [])
+            self.sandbox.submit([self.unsent.popitem()[0]])
+        return constraint
+
+    def send(self) -> None:
+        """Submit all the masks that are expected, and wait a moment for those that should be quick."""
+        jobs, self.unsent = self.unsent, {}
+        quick = [job for job in jobs if job.expected_seconds < _QUICK_SECONDS]
+        self.sandbox.submit(jobs)
+        if quick:
+            seconds = min(_MAX_WAIT, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
+            with self.sandbox.news:
+                self.sandbox.news.wait_for(lambda: all(job.done for job in quick), seconds)
+
+    def remember_lane(self, request: _Request) -> None:
+        """Start this grammar's later requests in the lane where it compiled, so that they end no fork."""
+        if request.account.lane > _PROVEN_LANE:
+            self._lanes[request.digest] = request.account.lane
+            if len(self._lanes) > _REMEMBERED:
+                del self._lanes[next(iter(self._lanes))]
+
+    def close(self) -> None:
+        self.sandbox.close()
+
+
+class _Place:
+    """Where a sample's matcher is, and how far it has come. The sandbox's lock guards it."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number, self.consumed = next(self._numbers), 0
+        self.fork: Fork | None = None
+        self.started = False  # a fork may not reach a job of its batch, so only an outcome proves it
+        self.rewinds = True  # some grammars cannot take a draft back
+
+    def leave(self) -> None:
+        if self.fork:
+            self.fork.notes.append(self.number)
+        self.fork, self.consumed, self.started = None, 0, False
+
+
+class _Masks(Job):
+    """Makes the mask after the first `count` tokens of an answer, and the masks after its drafts."""
+
+    def __init__(self, constraint: "Constraint", count: int, drafts: list[int]) -> None:
+        super().__init__(constraint.request.account)
+        self._grammar, self._place, self._answer = (
+            constraint.request.grammar,
+            constraint.place,
+            constraint.answer,
+        )
+        self.count, self.drafts, self.expected_seconds = count, drafts, constraint.seconds
+        self.masks: list[bytes] = []
+        self.error: Exception | None = None
+        self.done, self.seconds = False, 0.0
+
+    def argument(self, fork: Fork) -> Advance:
+        place = self._place
+        if fork is not place.fork:
+            place.leave()
+            place.fork = fork
+        end = min(self.count, place.consumed + _TOKENS_AT_ONCE)
+        # A new matcher gets no drafts, since a draft's mask may be what ended the last fork.
+        drafts = self.drafts if place.started and place.rewinds else []
+        grammar, tokens = None if place.started else self._grammar, self._answer[place.consumed : end]
+        return Advance(place.number, grammar, tokens, drafts if end == self.count else None)
+
+    def finish(self, outcome: Outcome) -> bool:
+        self.error, self.seconds = outcome.error, outcome.seconds
+        if not self.error:
+            consumed, self.masks, spoiled = outcome.value
+            self._place.started = True
+            self._place.consumed += consumed
+            if spoiled:
+                self._place.rewinds = False
+                self._place.leave()
+        self.done = bool(self.error or self.masks)
+        return self.done
+
+
+class Constraint:
+    """One sample's place in its grammar. It has at most one job in the sandbox."""
+
+    def __init__(self, request: _Request, constraints: Constraints) -> None:
+        self.request, self._constraints, self.place = request, constraints, _Place()
+        self.answer: list[int] = []
+        self.seconds = 0.0  # that its last masks took
+        self._job: _Masks | None = None
+        self._made = 0
+
+    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
+        job, request = self._job, self.request
+        if job and (not job.done or job.error or job.count == len(tokens) - start):
+            return
+        if job:
+            self._made += 1
+            self.seconds = job.seconds if self._made > 1 else 0.0  # the first included compiling
+            if not job.count:
+                self._constraints.remember_lane(request)
+            if self._made == _MASKS_TO_PROVE and request.account.lane == _FIRST_LANE:
+                request.account.lane = _PROVEN_LANE
+        self.answer += tokens[start + len(self.answer) :]
+        stops = request.params.stop_token_ids  # a matcher could not take one back
+        self._job = _Masks(self, len(self.answer), [*itertools.takewhile(lambda t: t not in stops, drafts)])
+        self._constraints.unsent[self._job] = None
+
+    def mask(self, tokens: list[int], start: int) -> bytes | None:
+        """Return a bit for each token that may follow the answer `tokens[start:]`; None until known."""
+        self.expect(tokens, start, [])
+        job = self._job
+        assert job
+        if job in self._constraints.unsent:
+            self._constraints.send()
+        if not job.done:
+            return None
+        if isinstance(job.error, DisaggError):
+            raise GrammarError(str(job.error))
+        if job.error:
+            log.warning("%s", job.error)
+            raise GrammarError("the matcher crashed; see the worker's log")
+        if job.count != len(tokens) - start:  # that job has only just ended
+            return self.mask(tokens, start)
+        return self._unless_too_early(job.masks[0], job.count)
+
+    def masks_after(self, drafts: list[int]) -> list[bytes]:
+        """After a `mask`: return the mask after each of the drafts that `expect` was told, or for fewer."""
+        job = self._job
+        assert job
+        masks: list[bytes] = []
+        for draft, expected, mask in zip(drafts, job.drafts, job.masks[1:], strict=False):
+            if draft != expected:
+                break
+            masks.append(self._unless_too_early(mask, job.count + len(masks) + 1))
+        return masks
+
+    def close(self) -> None:
+        sandbox = self._constraints.sandbox
+        with sandbox.news:
+            if self._job:
+                self._constraints.unsent.pop(self._job, None)
+                sandbox.withdraw(self._job)
+            self.place.leave()
+
+    def _unless_too_early(self, mask: bytes, count: int) -> bytes:
+        """Ban the stop tokens before `min_tokens`, but only while the grammar lets the answer go on."""
+        params = self.request.params
+        return (count < params.min_tokens and without(mask, params.stop_token_ids)) or mask

@@ -1,0 +1,38 @@
+"""A worker's real constraints, whose jobs run at once in this process: for tests of what a grammar allows."""
+
+import threading
+from collections import deque
+
+from disagg.errors import GrammarError
+from disagg.sandbox.inside import Outcome
+from disagg.text.grammar.constraints import Constraints
+from disagg.text.grammar.matching import Matchers
+
+
+class _Unboxed:
+    """It is both the sandbox and its one fork."""
+
+    def __init__(self, service):
+        self.service, self.news, self.notes = service, threading.Condition(), deque()
+
+    def submit(self, jobs):
+        for job in jobs:
+            while not job.finish(self._run(job.argument(self))):
+                pass
+
+    def withdraw(self, job):
+        pass
+
+    def _run(self, argument):
+        while self.notes:
+            self.service(self.notes.popleft())
+        try:
+            return Outcome(self.service(argument), None, 0.0, 0)
+        except GrammarError as error:
+            return Outcome(None, error, 0.0, 0)
+
+
+def unboxed_constraints(folder, vocab_size):
+    constraints = Constraints(folder, vocab_size, lambda: None)
+    constraints.sandbox = _Unboxed(Matchers(folder))
+    return constraints
