@@ -2,12 +2,12 @@
 
 import functools
 import hashlib
-import pickle
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
 from disagg.protocol.sampling_params import StructuredOutputsParams
+from disagg.sandbox.forks import pack
 from disagg.sandbox.inside import Service
 from disagg.sandbox.lanes import Sandbox
 from disagg.text.answer import AnswerForm
@@ -40,7 +40,7 @@ class Grammars:
         """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work."""
         if not (wanted or form.must_call or form.only_these or any(t.strict for t in form.tools.values())):
             return _ready("")
-        pickled = pickle.dumps((wanted, form))
+        pickled = pack((wanted, form))
         key = hashlib.blake2b(pickled).digest()
         with self._lock:
             if key in self._known:

@@ -1,6 +1,7 @@
 """A sandbox's processes, as their owner sees them: the fork server, and its forks."""
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -14,11 +15,22 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from disagg import process
-from disagg.errors import UnavailableError
+from disagg.errors import InvalidRequestError, UnavailableError
 from disagg.sandbox.inside import Budget, Outcome, Service
 
 _STALLED_SECONDS = 60.0  # a process that is silent for this long has been stopped, or is deadlocked
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # a fork copies only one
+
+
+def pack(value: object) -> bytes:
+    """Pickle a client's data for a job. Fast mode keeps no table of objects, so it frees the GIL soon."""
+    pickler = pickle.Pickler(packed := io.BytesIO())
+    pickler.fast = True
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InvalidRequestError(f"a chat or schema must be plain data: {error}") from None
+    return packed.getvalue()
 
 
 class Fork:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from disagg.errors import InvalidRequestError
+from disagg.sandbox.forks import pack
 from disagg.sandbox.inside import unmetered
 from disagg.sandbox.lanes import Sandbox
 from disagg.text.template import ChatTemplate, Message
@@ -31,10 +32,7 @@ class Renderer:
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> Future[Rendered]:
         """Return the chat's prompt. Cancelling the future ends the work."""
-        try:
-            pickled = pickle.dumps((template.source, messages, {**template.defaults, **variables}))
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-            raise InvalidRequestError(f"a chat must be plain data: {error}", "messages") from None
+        pickled = pack((template.source, messages, {**template.defaults, **variables}))
         return self.sandbox.call(pickled, "the chat template cannot render this chat", "messages")
 
 

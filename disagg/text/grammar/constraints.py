@@ -24,8 +24,11 @@ BUDGETS = (
     Budget(2.5, 288 << 20, niceness=5),
 )
 # Long answers are slow to replay, so they move to a lane whose fork no new grammar can end.
-_FIRST_LANE, _PROVEN_LANE, _MASKS_TO_PROVE = 0, 1, 64
+_FIRST_LANE, _PROVEN_LANE, _SLOW_LANE = 0, 1, 2
+_MASKS_TO_PROVE = 64
 _QUICK_SECONDS = 0.004  # a step waits only for the samples whose last masks took less
+_SLOW_STEP_SECONDS = 0.1  # a request whose masks for one step usually take longer moves to the slow lane
+_FADING = 0.9
 _MIN_WAIT, _MAX_WAIT = 0.005, 0.03
 _EARLY_STARTS = 64  # while there are fewer requests, a new one is compiled before its first mask is needed
 _TOKENS_AT_ONCE = 8192
@@ -41,6 +44,22 @@ class _Request:
         self.params, self.account = params, Account()
         self.grammar = (params.structured_outputs and params.structured_outputs.grammar) or ""
         self.digest = hashlib.blake2b(self.grammar.encode()).digest()
+        self.samples = 0  # that have not ended
+        self.compiled = False
+        self._mask_seconds = 0.0  # a fading mean
+
+    @property
+    def step_seconds(self) -> float:
+        """The usual time of a mask for each of its samples."""
+        return self._mask_seconds * self.samples
+
+    def note(self, seconds: float, made: int) -> None:
+        """Learn the time of a sample's mask number `made`, and choose the request's lane."""
+        self._mask_seconds = _FADING * self._mask_seconds + (1 - _FADING) * seconds
+        if self.step_seconds > _SLOW_STEP_SECONDS:
+            self.account.lane = max(self.account.lane, _SLOW_LANE)
+        elif made == _MASKS_TO_PROVE:
+            self.account.lane = max(self.account.lane, _PROVEN_LANE)
 
 
 class Constraints:
@@ -76,7 +95,7 @@ class Constraints:
     def send(self) -> None:
         """Submit all the masks that are expected, and wait a moment for those that should be quick."""
         jobs, self.unsent = self.unsent, {}
-        quick = [job for job in jobs if job.expected_seconds < _QUICK_SECONDS]
+        quick = [job for job in jobs if job.quick]
         self.sandbox.submit(jobs)
         if quick:
             seconds = min(_MAX_WAIT, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
@@ -85,7 +104,7 @@ class Constraints:
 
     def remember_lane(self, request: _Request) -> None:
         """Start this grammar's later requests in the lane where it compiled, so that they end no fork."""
-        if request.account.lane > _PROVEN_LANE:
+        if request.account.lane >= _SLOW_LANE:
             self._lanes[request.digest] = request.account.lane
             if len(self._lanes) > _REMEMBERED:
                 del self._lanes[next(iter(self._lanes))]
@@ -122,6 +141,7 @@ class _Masks(Job):
             constraint.answer,
         )
         self.count, self.drafts, self.expected_seconds = count, drafts, constraint.seconds
+        self.quick = constraint.seconds < _QUICK_SECONDS and constraint.request.step_seconds < _MAX_WAIT
         self.masks: list[bytes] = []
         self.error: Exception | None = None
         self.done, self.seconds = False, 0.0
@@ -159,6 +179,7 @@ class Constraint:
         self.seconds = 0.0  # that its last masks took
         self._job: _Masks | None = None
         self._made = 0
+        request.samples += 1
 
     def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
         job, request = self._job, self.request
@@ -167,10 +188,10 @@ class Constraint:
         if job:
             self._made += 1
             self.seconds = job.seconds if self._made > 1 else 0.0  # the first included compiling
-            if not job.count:
+            if not (job.count or request.compiled):
                 self._constraints.remember_lane(request)
-            if self._made == _MASKS_TO_PROVE and request.account.lane == _FIRST_LANE:
-                request.account.lane = _PROVEN_LANE
+            request.compiled = True
+            request.note(self.seconds, self._made)
         self.answer += tokens[start + len(self.answer) :]
         stops = request.params.stop_token_ids  # a matcher could not take one back
         self._job = _Masks(self, len(self.answer), [*itertools.takewhile(lambda t: t not in stops, drafts)])
@@ -207,6 +228,7 @@ class Constraint:
 
     def close(self) -> None:
         sandbox = self._constraints.sandbox
+        self.request.samples -= 1
         with sandbox.news:
             if self._job:
                 self._constraints.unsent.pop(self._job, None)

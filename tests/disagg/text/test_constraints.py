@@ -82,3 +82,14 @@ def test_a_closed_samples_matcher_is_freed(constraints):
     fork = constraint.place.fork
     constraint.close()
     assert constraint.place.number in fork.notes
+
+
+def test_a_request_whose_samples_together_are_slow_leaves_the_first_lane_and_holds_up_no_step(constraints):
+    shared = params()
+    samples = [constraints(shared) for _ in range(128)]
+    for _ in range(20):
+        samples[0].request.note(0.002, 2)
+    samples[1].expect([], 0, [])
+    assert not any(job.quick for job in constraints.unsent)
+    assert mask(samples[1], [])
+    assert samples[1].request.account.lane == module._SLOW_LANE
