@@ -1,6 +1,7 @@
 """The command's options, its table and its targets."""
 
 import contextlib
+import dataclasses
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import typer
 import uvloop
 
 from disagg.bench.isolation.bystander import Observed
-from disagg.bench.isolation.loads import DRAINED, FIXED, SCALED, send_named
+from disagg.bench.isolation.loads import CROWD, DRAINED, FIXED, SCALED, send_named
 from disagg.bench.isolation.rig import Rig
 from disagg.bench.isolation.search import send_case
 from disagg.bench.isolation.sender import UNANSWERED
@@ -56,6 +57,8 @@ async def _send_loads(rig: Rig, names: list[str]) -> list[str]:
     for name in names:
         plain = await rig.observe(partial(send_named, name=name, factor=1), drain=name == DRAINED)
         _show(name, plain)
+        if name == CROWD:
+            plain = dataclasses.replace(plain, small_request=0, small_schema=0)
         large = None
         if name in SCALED:
             large = await rig.observe(partial(send_named, name=name, factor=_FACTOR))

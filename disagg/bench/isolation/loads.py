@@ -34,6 +34,8 @@ def _stopped(length: int) -> Load:
 
 
 _STREAM = {"prompt": "Hello", "stream": True, "ignore_eos": True}
+# These clients are each as small as a bystander's request, which must therefore queue behind them.
+CROWD = "1,500 streams"
 # Each takes a factor for its size. Where a load is refused, the largest of its kind that is served follows.
 SCALED: dict[str, Callable[[int], Load]] = {
     "30,000 tokens echoed with 20 logprobs": lambda x: _echoed(30_000 * x),
@@ -50,7 +52,7 @@ SCALED: dict[str, Callable[[int], Load]] = {
         {"prompt": filler(_LARGEST_TEXT)}, 200 * x, sent_share=0.5
     ),
     "256 prompts in one request": lambda x: Load({"prompt": [random_prompt(256) for _ in range(256 * x)]}),
-    "1,500 streams": lambda x: Load(_STREAM, clients=1500 * x),
+    CROWD: lambda x: Load(_STREAM, clients=1500 * x),
     "128 samples that nobody reads": lambda x: Load(
         _STREAM | {"n": 128, "max_tokens": 2000 * x}, reads=False
     ),

@@ -13,6 +13,7 @@ from disagg.bench.isolation.bystander import Bystander, Observed, ask_small
 from disagg.bench.isolation.sender import Sent
 from disagg.bench.serve.client import Client, open_session
 from disagg.bench.spawn import Spawned, spawn
+from disagg.process import die_with_parent
 
 _SECONDS_BEFORE_DRAIN = 2.0
 _WARMING_REQUESTS = 4
@@ -24,6 +25,11 @@ _TEMPLATE = (
 )
 
 
+def _become_sender() -> None:
+    die_with_parent()
+    os.nice(10)  # the sender yields the cores, as if it ran on another host
+
+
 class Rig:
     """Starts a server when one is needed. A server that a load has drained or harmed is replaced."""
 
@@ -31,8 +37,7 @@ class Rig:
         self._folder = folder
         self._server: Spawned | None = None
         self._running = contextlib.ExitStack()
-        # The sender yields the cores, as if it ran on another host.
-        self._sender = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (10,))
+        self._sender = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_sender)
 
     def close(self) -> None:
         self._running.close()
