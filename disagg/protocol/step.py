@@ -18,7 +18,8 @@ class SeqSetup(Value):
 
     params: SamplingParams | int  # or a sample of the same request that is set up already, and has them
     num_prompt: int
-    history: list[int] = []  # every token known so far, prompt first; empty unless `params.penalized`
+    # Every token known so far, if the parameters are `penalized`. If another sample has those, only the output.
+    history: list[int] = []
 
 
 class SampleRequest(Value):

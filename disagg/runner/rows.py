@@ -234,12 +234,12 @@ class RowBuilder:
             self._free.append(earlier.index)
         if not self._free:
             raise ValueError(f"a step has more than the {len(self.latest)} sequences that were loaded for")
+        counted = len(item.setup.history)
         if isinstance(sibling := item.setup.params, int):
-            rules = self._residents[sibling].rules.for_sibling(item.setup)
+            rules = self._residents[sibling].rules.for_sibling(item.setup.history)
+            counted += item.setup.num_prompt
         else:
             rules = Rules(item.setup, self._vocab_size)
         index = self._free.pop()
-        self._residents[item.sequence] = _Resident(
-            index, rules, item.setup.num_prompt, len(item.setup.history)
-        )
+        self._residents[item.sequence] = _Resident(index, rules, item.setup.num_prompt, counted)
         return index, rules

@@ -109,8 +109,12 @@ class Memory:
     def _compute(self, item):
         if setup := item.setup:
             assert item.sequence not in self.sequences, "a sequence is set up twice"
-            params = self.sequences[setup.params].params if isinstance(setup.params, int) else setup.params
-            self.sequences[item.sequence] = Resident(params, setup.num_prompt, list(setup.history), [])
+            params, history = setup.params, list(setup.history)
+            if isinstance(params, int):
+                sibling = self.sequences[params]
+                params = sibling.params
+                history[:0] = sibling.history[: setup.num_prompt] if params.penalized else []
+            self.sequences[item.sequence] = Resident(params, setup.num_prompt, history, [])
         own = self.sequences[item.sequence]
         own.pages[-(-item.reach // self.page_size) - len(item.pages) :] = item.pages
         pages = [self.blocks["page", page] for page in own.pages]

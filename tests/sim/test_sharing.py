@@ -75,6 +75,14 @@ def test_a_new_request_takes_a_slot_from_the_later_samples_of_another():
     assert large.complete
 
 
+def test_penalized_samples_share_one_copy_of_their_prompt():
+    world = unaudited(Shape("decode", 512, chunk=64))
+    steps = steps_of(*world.workers.values())
+    world.serve(prompt(200), 3, n=8, presence_penalty=1)
+    setups = [item.setup for step in steps for item in step.inputs if item.setup]
+    assert sum(len(setup.history) for setup in setups) < 3 * 200
+
+
 def test_a_step_draws_for_a_bounded_number_of_samples():
     world = unaudited(Shape("decode", 512, chunk=64, max_num_seqs=16))
     steps = steps_of(*world.workers.values())

@@ -63,20 +63,22 @@ class Rules:
         )  # masks hold it
         penalties = Penalties(params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self.penalties = penalties if params.penalized else None
-        self._count_history(setup)
+        self._in_prompt = np.bincount(np.array(setup.history[: setup.num_prompt], np.int64)) > 0
+        self._count(setup.history[setup.num_prompt :])
 
-    def for_sibling(self, setup: SeqSetup) -> "Rules":
-        """Returns the rules of another sample of the same request."""
+    def for_sibling(self, output: list[int]) -> "Rules":
+        """Returns the rules of another sample of the same request, which has drawn `output` so far."""
         rules = copy.copy(self)
-        rules._count_history(setup)
+        rules._count(output)
         return rules
 
-    def _count_history(self, setup: SeqSetup) -> None:
+    def _count(self, output: list[int]) -> None:
         """Note the distinct tokens so far, in order, and how often each is in the output."""
-        history = np.array(setup.history, np.int64)
-        self.seen: NDArray[np.int64] = np.flatnonzero(np.bincount(history))
-        output = history[setup.num_prompt :]
-        self.counts = np.bincount(self.seen.searchsorted(output), minlength=len(self.seen))
+        counts = np.bincount(np.array(output, np.int64), minlength=len(self._in_prompt))
+        present = counts > 0
+        present[: len(self._in_prompt)] |= self._in_prompt
+        self.seen: NDArray[np.int64] = np.flatnonzero(present)
+        self.counts = counts[self.seen]
 
 
 class Pick(Value):

@@ -109,7 +109,7 @@ class Batcher:
         return released
 
     def share_params(self, planned: Planned) -> None:
-        """Where the runner already has a new sequence's parameters, name the sequence that has them.
+        """Where the runner already has a new sequence's parameters and prompt, name the sequence that has them.
 
         Call it after `take_released`, since a released sequence has nothing to share.
         """
@@ -118,7 +118,7 @@ class Batcher:
         holders = {id(params): each for each, params in self.resident.items() if each not in new}
         for sequence, setup in new.items():
             if (holder := holders.setdefault(id(setup.params), sequence)) != sequence:
-                setup.params = holder
+                setup.params, setup.history = holder, setup.history[setup.num_prompt :]
 
     def _forget_freed(self) -> None:
         self._forget(self.resident.keys() & self._scheduler.freed)
