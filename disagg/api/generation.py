@@ -18,6 +18,7 @@ from disagg.text.answer import AnswerForm, AnswerStream
 from disagg.text.parsers.parts import Part
 
 MAX_UNREAD_TOKENS = 1024  # for each sample
+MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their logprobs' alternatives
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Generation(Submission):
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
         self._updates: list[Update] = []
-        self._most_unread = MAX_UNREAD_TOKENS * len(self._texts)
+        entries = 1 + (checked.params.logprobs or 0)
+        self._most_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
         self.paused = False
         self._error: DisaggError | None = None
         self._news = asyncio.Event()

@@ -18,7 +18,7 @@ class SeqSetup(Value):
 
     params: SamplingParams | int  # or a sample of the same request that is set up already, and has them
     num_prompt: int
-    # Every token known so far, if the parameters are `penalized`. If another sample has those, only the output.
+    # For `penalized` parameters, every token known so far. If `params` names a sample, only the output.
     history: list[int] = []
 
 

@@ -13,6 +13,7 @@ from disagg.bench.isolation.loads import AMBIGUOUS_GRAMMAR, VOCABULARY, filler, 
 from disagg.bench.isolation.sender import CHAT, COMPLETIONS, Json, Load, Sent, send
 
 _SECONDS = 4.0  # after which a case's client hangs up
+_MOST_TOKENS = 1 << 20  # more fit in no body, and are slow to write
 _REFUSALS = {"400", "413"}
 
 # Each field's levels, from the cheapest to its limit.
@@ -50,6 +51,8 @@ def draw_case(rng: random.Random) -> Case:
     case["grammar"] = case["grammar"] and rng.choice(LEVELS["grammar"][1:])
     if case["prompts"] > 1:  # only a chat has tools, and it has one prompt
         case["tools"] = 0
+    while case["prompts"] * case["prompt_tokens"] > _MOST_TOKENS:
+        case |= lowered({name: case[name] for name in ("prompts", "prompt_tokens")}, rng)
     return case
 
 

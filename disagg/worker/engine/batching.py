@@ -109,7 +109,7 @@ class Batcher:
         return released
 
     def share_params(self, planned: Planned) -> None:
-        """Where the runner already has a new sequence's parameters and prompt, name the sequence that has them.
+        """If the runner already has a new sequence's parameters and prompt, name the sequence with them.
 
         Call it after `take_released`, since a released sequence has nothing to share.
         """

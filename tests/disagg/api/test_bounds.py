@@ -126,8 +126,9 @@ def test_half_sent_bodies_hold_a_bounded_sum_and_keep_nobody_out(server, monkeyp
     until(lambda: reader.held == 0)
 
 
-def test_a_slow_readers_request_is_paused_and_then_goes_on_where_it_was(serve, monkeypatch):
-    monkeypatch.setattr(generation, "MAX_UNREAD_TOKENS", 4)
+@pytest.mark.parametrize(("bound", "value"), [("MAX_UNREAD_TOKENS", 4), ("MAX_UNREAD_ENTRIES", 4 * 16 * 3)])
+def test_a_slow_readers_request_is_paused_and_then_goes_on_where_it_was(serve, monkeypatch, bound, value):
+    monkeypatch.setattr(generation, bound, value)
     server, n, length = serve(), 16, 1500
     body = {"prompt": "a", "n": n, "max_tokens": length, "logprobs": 2, "return_token_ids": True}
     stalled = threading.Event()
