@@ -36,3 +36,107 @@ SCHEMAS = [
         pet={"oneOf": [record(kind={"const": "cat"}, lives=SMALL), record(kind={"const": "dog"}, name=WORD)]}
     ),
 ]
+
+
+# Random schemas, each with a value that is meant to fit it. A part that overlaps may spoil that.
+
+TEXTS = [
+    "",
+    "a",
+    "José",
+    "a/b",
+    'say "hi"\\',
+    "猫🙂",
+    "x\ny",
+    "12",
+    "true",
+    "#include <functional>",
+    " a ",
+    "\x1b",
+]
+KEYS = ["a", "b", "path", "é", "x/y", "type", "$ref", "skip"]
+NUMBERS = [0, 1, -1, 7, 10, 99, 100, -250, 0.5, -0.5, 0.05, 0.125, 9.99, -12.001, 2**53 + 1, -(2**63), 10**19]
+PATTERNS = {
+    r"^[A-Z]{2}-\d{3}$": "AB-123",
+    r"^\w+(\.\w+)?$": "a_1.b",
+    r"^Jos.$": "José",
+    r"b|^c$": "abba",
+    r"^[^\s,]{1,4}$": '猫/"',
+    r"^(x|)y*?$": "yy",
+}
+
+
+def random_object(rng, definitions, depth=0):
+    """`definitions` gets the parts that are referred to."""
+    fields = {key: random_schema(rng, definitions, depth + 1) for key in rng.sample(KEYS, rng.randrange(4))}
+    required = [key for key in fields if rng.random() < 0.6]
+    schema = record(**{key: part for key, (part, _) in fields.items()}) | {"required": required}
+    value = {key: each for key, (_, each) in fields.items() if key in required or rng.random() < 0.5}
+    if rng.random() < 0.3:
+        others, value["z9"] = random_schema(rng, definitions, depth + 1)
+        others = others or {"type": "array"}  # in the XML format, a parameter with no schema is a text
+        schema |= rng.choice([{"additionalProperties": others}, {"patternProperties": {r"^z\d$": others}}])
+    if rng.random() < 0.2:
+        schema |= rng.choice([{"minProperties": len(value)}, {"maxProperties": len(value)}])
+    return schema, value
+
+
+def _random_number(rng):
+    value = rng.choice(NUMBERS)
+    schema = {"type": rng.choice(["integer", "number"]) if isinstance(value, int) else "number"}
+    for inclusive, exclusive, sign in (
+        ("minimum", "exclusiveMinimum", -1),
+        ("maximum", "exclusiveMaximum", 1),
+    ):
+        bound = rng.choice([each for each in NUMBERS if sign * each >= sign * value])
+        if rng.random() < 0.7:
+            schema[exclusive if bound != value and rng.random() < 0.5 else inclusive] = bound
+    if abs(value) < 1000 and rng.random() < 0.2:
+        schema |= {"multipleOf": rng.choice([step for step in (1, 5, 7, 0.25) if value % step == 0] or [0.5])}
+        schema |= {"minimum": -5000, "maximum": 5000} if rng.random() < 0.5 else {}
+    return schema, value
+
+
+def _random_text(rng):
+    text, pattern = rng.choice(TEXTS), rng.choice(list(PATTERNS))
+    keywords, value = rng.choice(
+        [
+            ({}, text),
+            ({"minLength": rng.randint(0, len(text)), "maxLength": len(text) + rng.randrange(2)}, text),
+            ({"pattern": pattern}, PATTERNS[pattern]),
+            ({"pattern": pattern, "maxLength": 6}, PATTERNS[pattern]),
+            ({"format": "date"}, "2024-02-29"),
+        ]
+    )
+    return {"type": rng.choice(["string", ["string", "null"]])} | keywords, value
+
+
+def random_schema(rng, definitions, depth=0):
+    kinds = ["number", "number", "text", "text", "enum", "plain"]
+    kind = rng.choice(kinds + ["object", "array", "choice", "both", "reference"] * (depth < 3))
+    if kind in ("number", "text"):
+        return _random_number(rng) if kind == "number" else _random_text(rng)
+    if kind == "enum":
+        values = rng.sample(rng.choice([TEXTS, [*TEXTS, *NUMBERS, None, True, [1, "a"], {"a": [None]}]]), 3)
+        return rng.choice(
+            [{"enum": values}, {"const": values[0]}, {"enum": values, "const": values[0]}]
+        ), values[0]
+    if kind == "plain":
+        return rng.choice(
+            [({"type": "boolean"}, True), ({"type": "null"}, None), ({}, [1.5e300, {"é": "/"}])]
+        )
+    if kind == "object":
+        return random_object(rng, definitions, depth)
+    (first, value), (second, other) = (random_schema(rng, definitions, depth + 1) for _ in range(2))
+    if kind == "array":
+        values = [value] + [other] * rng.randrange(3)
+        return array(second, prefixItems=[first], minItems=rng.randint(0, len(values))), values
+    if kind == "choice":
+        return {rng.choice(["anyOf", "oneOf"]): [first, second]}, rng.choice([value, other])
+    if kind == "both":
+        return {"allOf": [first, {"anyOf": [second, {"const": value}]}]}, value
+    definitions[name := f"d{len(definitions)}"] = first
+    beside = rng.choice(
+        [{}, {"anyOf": [second, first]}, {"if": second, "then": {"const": value}}][: 2 + depth % 2]
+    )
+    return {"$ref": f"#/$defs/{name}"} | beside, value

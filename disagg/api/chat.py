@@ -11,8 +11,8 @@ from disagg.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.answer import PARSERS, AnswerForm, Tool, parser_for
 from disagg.text.parsers import reasoning
-from disagg.text.parsers.calls import strict_json
 from disagg.text.parsers.json_calls import LlamaCalls
+from disagg.text.parsers.loose_json import strict_json
 from disagg.text.rendering import Rendered, Renderer
 
 MAX_TOOLS = 1024

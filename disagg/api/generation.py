@@ -3,22 +3,26 @@
 import asyncio
 import dataclasses
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from disagg.errors import DisaggError
+from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol import wire
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.client import RouterClient
 from disagg.router.session import Submission
-from disagg.text import TextStream, Tokenizer
-from disagg.text.answer import AnswerForm, AnswerStream
+from disagg.text import TextStream, Tokenizer, guard
+from disagg.text.answer import AnswerForm, AnswerStream, schema_of
 from disagg.text.parsers.parts import Part
+from disagg.text.schema.document import TooComplexError
 
 MAX_UNREAD_TOKENS = 1024  # for each sample
 MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their logprobs' alternatives
+
+_SLOW_CHECKS = ThreadPoolExecutor(1, "disagg guard")
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,10 @@ class Update:
 
 
 class Generation(Submission):
-    """Yields the updates since the last read. While too many are unread, no worker computes more."""
+    """Yields the updates since the last read. While too many are unread, no worker computes more.
+
+    An update that completes a structured answer, or a strict or forced call, comes only if that is valid.
+    """
 
     def __init__(self, name: str, checked: Checked, place: int, tokenizer: Tokenizer, client: RouterClient):
         super().__init__(name, checked.prompt, checked.resolved, checked.fills_context, place)
@@ -66,6 +73,9 @@ class Generation(Submission):
         self.settled, self._parsed = checked.settled, not checked.form.plain
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
+        schema, self._piece = schema_of(checked.params.structured_outputs), tokenizer.piece
+        guarded = schema is not None or checked.form.constrains_calls
+        self._claims = [guard.Claims(checked.form, schema) for _ in self.outputs if guarded]
         self._updates: list[Update] = []
         entries = 1 + (checked.params.logprobs or 0)
         self._most_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
@@ -116,4 +126,26 @@ class Generation(Submission):
             self._client.session.submit(self)
             self._client.wake()
         updates, self._updates = self._updates, []
+        for update in updates if self._claims else ():
+            await self._check(update)
         return updates
+
+    async def _check(self, update: Update) -> None:
+        follower = self._claims[update.sample]
+        claims = list(
+            follower.of_calls([Part("content", update.text)] if update.parts is None else update.parts)
+        )
+        if update.finish_reason == "stop":
+            end_token = self._piece(update.choice.token).decode(errors="replace")
+            claims += follower.at_stop("" if isinstance(update.stop_reason, str) else end_token)
+        for claim in claims:
+            try:
+                objection = guard.objection(claim, guard.QUICK_STEPS)
+                await asyncio.sleep(0)  # many samples may end at once
+            except TooComplexError:
+                loop = asyncio.get_running_loop()
+                objection = await loop.run_in_executor(_SLOW_CHECKS, guard.objection, claim)
+            if objection:
+                self.cancel()
+                cause = "" if update.stop_reason is None else ": a stop string or stop token ended it"
+                raise InvalidRequestError(objection + cause)

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from disagg.protocol.sampling_params import FinishReason, SamplingParams
+from disagg.protocol.sampling_params import FinishReason, SamplingParams, StructuredOutputsParams
 from disagg.text.parsers import calls, reasoning
 from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.json_calls import PYTHON_TAG, HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Part
 from disagg.text.parsers.reader import Reader, Reading, Sink
 from disagg.text.parsers.reasoning import Thinking, pass_reasoning, read_reasoning
-from disagg.text.parsers.schemas import Schema
 from disagg.text.parsers.xml_calls import XmlCalls
+from disagg.text.schema.document import Schema
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
 
@@ -35,6 +35,13 @@ def parser_for(template: str) -> type[CallParser] | None:
     return LlamaCalls if "ipython" in template and '"parameters"' in template else None
 
 
+def schema_of(wanted: StructuredOutputsParams | None) -> Schema | None:
+    """The schema of a structured answer, if that is JSON."""
+    if wanted and wanted.json_object:
+        return {"type": "object"}
+    return wanted.json if wanted and isinstance(wanted.json, dict) else None
+
+
 class Tool(NamedTuple):
     parameters: Schema
     strict: bool
@@ -49,6 +56,11 @@ class AnswerForm:
     must_call: bool = False
     only_these: bool = False  # the prompt shows other tools too
     parallel: bool = True
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Whether the calls need a grammar even if the answer is not structured."""
+        return self.must_call or self.only_these or any(tool.strict for tool in self.tools.values())
 
     @property
     def plain(self) -> bool:
@@ -69,14 +81,23 @@ class AnswerStream(TextStream):
         self._most_calls, self._calls = math.inf if form.parallel else 1, 0
         self._thoughts, self._answer = Reader(), Reader()
         self._thinking: Reading[None] | None = None
-        openers = form.parser.in_reasoning if form.parser else ()
-        if form.thinking != "none" and form.split_reasoning:
-            self._thinking = read_reasoning(self._thoughts, form.thinking, self._sink("reasoning"), openers)
-        elif form.thinking != "none":
-            self._thinking = pass_reasoning(self._thoughts, form.thinking, self._sink("content"), openers)
         schemas = {name: tool.parameters for name, tool in form.tools.items()}
-        parser = form.parser(self._answer, schemas, self._emit) if form.parser else None
-        self._answering = parser.read_answer() if parser else self._answer.until(self._sink("content"))
+        structured = bool(params.structured_outputs)
+        exact = structured or form.constrains_calls
+        drafts = form.parser(self._thoughts, schemas, exact, lambda _: None) if form.parser else None
+        if form.thinking != "none" and form.split_reasoning:
+            self._thinking = read_reasoning(self._thoughts, form.thinking, self._sink("reasoning"), drafts)
+        elif form.thinking != "none":
+            self._thinking = pass_reasoning(self._thoughts, form.thinking, self._sink("content"), drafts)
+        self._answering: Reading[object] = self._answer.until(self._sink("content"))
+        if form.parser:
+            emit = self._emit_call if form.must_call else self._emit
+            self._answering = form.parser(self._answer, schemas, exact, emit).read_answer(structured)
+
+    def _emit_call(self, part: Part) -> None:
+        """An answer that must be calls has no content: what looks like some is a call that was cut off."""
+        if part.kind != "content":
+            self._emit(part)
 
     def _sink(self, kind: Literal["reasoning", "content"]) -> Sink:
         return lambda text: self._emit(Part(kind, text))

@@ -1,35 +1,72 @@
 """What the formats of tool calls have in common."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from disagg.text.parsers.parts import Part
+from disagg.text.parsers.prose import Prose
 from disagg.text.parsers.reader import Reader, Reading, Trimmed
-from disagg.text.parsers.schemas import Schema
+from disagg.text.schema.document import Schema
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
 class CallParser(ABC):
-    """`tools` has each function's parameters. Whitespace around calls is not content."""
+    """`tools` has each function's parameters. Whitespace around calls is not content.
+
+    With `exact`, a grammar has kept the model to the format, so no missing tag is guessed at.
+    """
 
     openers: ClassVar[tuple[str, ...]]
     in_reasoning: ClassVar[tuple[str, ...]]  # stricter, since a model may only be thinking about the tag
 
-    def __init__(self, reader: Reader, tools: dict[str, Schema], emit: Callable[[Part], None]) -> None:
-        self._reader, self._tools, self._emit = reader, tools, emit
+    def __init__(
+        self, reader: Reader, tools: dict[str, Schema], exact: bool, emit: Callable[[Part], None]
+    ) -> None:
+        self._reader, self._tools, self._exact, self._emit = reader, tools, exact, emit
         self._content = Trimmed(lambda text: emit(Part("content", text)))
+        self._prose = Prose(self._content)
+        self._unused = 0  # where the text begins that is in no complete call
 
-    def read_answer(self) -> Reading[None]:
-        while (yield from self._reader.until(self._content, *self.openers)):
-            yield from self._read_calls()
+    def read_answer(self, structured: bool = False) -> Reading[None]:
+        """A `structured` answer is either calls or a value, in which no tag counts."""
+        reader = self._reader
+        self._prose((yield from reader.spaces()))
+        called = yield from self._read_start()
+        if structured and not (called or (yield from reader.peek(*self.in_reasoning))):
+            yield from reader.until(self._content)
+        while opener := (yield from reader.until(self._prose, *self.openers)):
+            if self._prose.shows or not self._may_open(opener):
+                self._prose(reader.take(len(opener)))
+            else:
+                yield from self.read_calls()
         self._emit(Part("content", self._content.held))
+
+    def _read_start(self) -> Reading[bool]:
+        """Reads calls that have no opener, and returns whether there were any."""
+        yield from ()
+        return False
+
+    def _may_open(self, opener: str) -> bool:
+        return True
+
+    def read_calls(self, tagged: bool = True) -> Reading[bool]:
+        """Reads from an opener on, and returns whether all was calls. What is no call is content."""
+        reader = self._reader
+        with reader.recording() as taken:
+            self._unused = reader.position
+            try:
+                yield from self._read_calls()
+            except ValueError:
+                cut_off = tagged and reader.end == "length" and not reader.text
+                self._prose("" if cut_off else taken(self._unused))
+                return False
+        return True
 
     @abstractmethod
     def _read_calls(self) -> Reading[None]:
-        """From an opener on."""
+        """Takes at least the opener. Raises ValueError where the text stops being a call."""
 
     def _begin(self, name: str) -> None:
         self._content.held = ""
@@ -42,25 +79,13 @@ class CallParser(ABC):
         """The closing brace comes only now, so the arguments of a call that is cut off are never valid."""
         self._arguments(rest)
         self._emit(Part("end"))
+        self._unused = self._reader.position
+        self._prose.restart()
 
     def _close_block(self) -> Reading[None]:
         """The closing tag may be missing, or cut off."""
         reader = self._reader
         yield from reader.spaces()
         if not (yield from reader.skip(CLOSE)) and CLOSE.startswith(reader.text):
-            reader.text = ""
+            reader.take(len(reader.text))
         yield from reader.spaces()
-
-    def _give_up(self, text: str) -> None:
-        """What is no call is content, unless the token limit has cut it off."""
-        if self._reader.text or self._reader.end != "length":
-            self._content(text)
-
-
-def strict_json(text: str) -> Any:
-    """Raises ValueError for what a client's parser may not take, such as NaN or half a surrogate pair."""
-    try:
-        json.dumps(value := json.loads(text), ensure_ascii=False, allow_nan=False).encode()
-    except RecursionError as error:
-        raise ValueError(error) from None
-    return value

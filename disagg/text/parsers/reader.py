@@ -1,20 +1,43 @@
 """Lets a parser be plain code: it is a generator that reads text, and yields when it must wait for more."""
 
-from collections.abc import Callable, Generator
+import contextlib
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+SPACES = " \t\r\n"
+
 
 class Reader:
     def __init__(self) -> None:
         self.text = ""  # arrived, and not yet taken
         self.end: str | None = None  # the finish reason, once no more will arrive
+        self._fed = 0
+        self._recordings: list[list[str]] = []
+
+    @property
+    def position(self) -> int:
+        """How many characters have been taken."""
+        return self._fed - len(self.text)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Callable[[int], str]]:
+        """Gives a function that returns the text taken since a position, which must not lie before now."""
+        start, pieces = self.position, [self.text]
+        self._recordings.append(pieces)
+        try:
+            yield lambda position: "".join(pieces)[position - start : self.position - start]
+        finally:
+            self._recordings.pop()
 
     def feed(self, text: str, end: str | None) -> None:
         self.text, self.end = self.text + text, end
+        self._fed += len(text)
+        for pieces in self._recordings:
+            pieces.append(text)
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -40,7 +63,7 @@ class Reader:
         """Takes whitespace. After that, no text means the end."""
         taken = ""
         while True:
-            taken += self.take(len(self.text) - len(self.text.lstrip()))
+            taken += self.take(len(self.text) - len(self.text.lstrip(SPACES)))
             if self.text or self.end:
                 return taken
             yield
@@ -48,8 +71,11 @@ class Reader:
     def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Passes text on up to the first marker, which it leaves and returns; None at the end."""
         while True:
-            found = [at for marker in markers if (at := self.text.find(marker)) >= 0]
-            sink(self.take(min([*found, self._possible_start(markers)])))
+            first = self._possible_start(markers)
+            for each in markers:
+                if (at := self.text.find(each, 0, first + len(each))) >= 0:
+                    first = at
+            sink(self.take(first))
             if self.text and (marker := (yield from self.peek(*markers))):
                 return marker
             if self.text:

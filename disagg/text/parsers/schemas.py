@@ -1,77 +1,68 @@
 """What a tool's JSON Schema says of a parameter's type, for a format that writes values as bare text."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Schema = dict[str, Any]
+from disagg.text.schema.document import Document, Schema, listed_values
+from disagg.text.schema.validation import Validator
+
+NARROWING = {"pattern", "format", "minLength", "maxLength"}
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-_NARROWING = {"pattern", "format", "minLength", "maxLength", "enum", "const", "not"}
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+_COMBINERS = ("allOf", "anyOf", "oneOf")
 _MOST_BRANCHES = 256
 
 
-def type_of(value: object) -> str:
-    return _JSON_TYPES.get(type(value), "null")
+def json_type(kind: type) -> str:
+    return _JSON_TYPES.get(kind, "null")
 
 
 class ValueType(NamedTuple):
-    types: set[str]  # empty for any; an integer is a "number"
-    is_text: bool  # any string will do, and nothing else but perhaps null
-    texts: list[str]  # if only these strings will
-    nullable: bool = False
+    types: frozenset[str]  # empty for any; an integer is a "number"
+    bare: bool  # a text or perhaps a null, which a grammar writes with no quotes
+    parts: tuple[object, ...] = ()
 
 
-def branches(schema: object, root: Schema, combiners: tuple[str, ...] = _COMBINERS) -> list[Schema]:
-    """A schema, and those that it refers to or combines."""
-    found = [schema] if isinstance(schema, dict) else []
-    for each in found:
-        inner = [part for key in combiners if isinstance(each.get(key), list) for part in each[key]]
-        inner.append(referred(each.get("$ref"), root))
-        found += [part for part in inner if isinstance(part, dict)][: max(0, _MOST_BRANCHES - len(found))]
-    return found
+class Parameters:
+    """The grammar and the parser both ask this, so they agree on which values are bare."""
 
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.nodes = self._branches([document.root])
+        self._types: dict[tuple[int, ...], ValueType] = {}
 
-def referred(reference: object, root: Any) -> object:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for key in reference.split("/")[1:]:
-        root = root.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
+    def _branches(self, parts: list[object]) -> list[Schema]:
+        """The first of the schemas that the parts are, refer to or combine."""
+        found = list({id(part): part for part in parts}.values())
+        seen = set(map(id, found))
+        for part in found:
+            for keyword in _COMBINERS:
+                for inner in self._document.read(part).get(keyword, [])[:_MOST_BRANCHES]:
+                    self._document.spend(1)
+                    if id(inner) not in seen and len(found) < _MOST_BRANCHES:
+                        seen.add(id(inner))
+                        found.append(inner)
+        return list(map(self._document.read, found))
 
+    def type(self, key: str | None, pattern: str | None = None) -> ValueType:
+        """The arguments are those of `Document.member`. A parameter with no schema is a text."""
+        parts = [part for part in self._document.member(self.nodes, key, pattern) if part is not False]
+        if len(parts) == 1 and (node := self._document.read(parts[0])).keys() == {"allOf"}:
+            parts = node["allOf"]  # so that references to one schema share the work
+        if (identity := tuple(map(id, parts))) not in self._types:
+            self._types[identity] = self._type(parts) if parts else ValueType(frozenset({"string"}), True)
+        return self._types[identity]
 
-def properties(parameters: Schema) -> Schema:
-    listed = [each.get("properties") for each in branches(parameters, parameters)]
-    return {name: schema for each in listed if isinstance(each, dict) for name, schema in each.items()}
+    def _type(self, parts: list[object]) -> ValueType:
+        types: set[str] = set()
+        plain = len(nodes := self._branches(parts)) < _MOST_BRANCHES
+        for node in nodes:
+            own = {"number" if name == "integer" else name for name in node.get("type", ())}
+            if (values := listed_values([node])) is not None:
+                self._document.spend(len(values) // 20)
+                own = set(map(json_type, set(map(type, values))))
+            types |= own
+            plain &= not node.keys() & NARROWING and bool(own or node.keys() & set(_COMBINERS))
+        return ValueType(frozenset(types), plain and types - {"null"} == {"string"}, tuple(parts))
 
-
-def undeclared(parameters: Schema) -> Schema:
-    """The schema of a parameter that is not among the properties."""
-    others = parameters.get("additionalProperties")
-    return others if isinstance(others, dict) and others else {"type": "string"}
-
-
-def value_type(schema: object, root: Schema) -> ValueType:
-    types: set[str] = set()
-    values: list[object] = []
-    free = nullable = narrowed = False
-    exact = True  # the value fits if it fits any one branch
-    for each in branches(schema, root):
-        named = each.get("type", [])
-        own = {"number" if name == "integer" else str(name) for name in _listed(named)}
-        listed = _listed(each["enum"]) if "enum" in each else [each["const"]] if "const" in each else None
-        narrowing = each.keys() & _NARROWING
-        types |= own | set(map(type_of, listed or ()))
-        if each.keys() & {"$ref", *_COMBINERS}:
-            exact &= not narrowing and len(_listed(each.get("allOf"))) == 1
-        else:
-            values += [value for value in listed or () if not own or type_of(value) in own]
-            nullable |= "null" in own and listed is None
-            free |= "string" in own and not narrowing
-            narrowed |= bool(narrowing - {"enum", "const"})
-    textual = exact and types - {"null"} == {"string"}
-    texts = [each for each in values if textual and not (free or narrowed) and isinstance(each, str)]
-    return ValueType(types, textual and free, texts, nullable or None in values)
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+    def nullable(self, kind: ValueType) -> bool:
+        return "null" in kind.types and not Validator(self._document).fault(kind.parts, None)

@@ -13,79 +13,82 @@ import json
 import re
 from collections.abc import Callable
 
-from disagg.text.parsers.calls import CLOSE, OPEN, CallParser, strict_json
+from disagg.text.parsers.calls import CLOSE, OPEN, CallParser
+from disagg.text.parsers.loose_json import mended
 from disagg.text.parsers.reader import Reading, Sink
-from disagg.text.parsers.schemas import ValueType, properties, type_of, undeclared, value_type
+from disagg.text.parsers.schemas import Parameters, ValueType, json_type
+from disagg.text.schema.document import Document, TooComplexError
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # the templates write these in the history
 _CLOSED_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"')
+_CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
+_STEPS = 50_000  # to find the type of one parameter
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _as_json(text: str, kind: ValueType) -> str:
-    literal = _PYTHON.get(text.strip(), text.strip())
-    try:
-        found = type_of(strict_json(literal))
-    except ValueError:
-        return _quoted(text)
-    if text in kind.texts or (kind.is_text and found == "string"):
-        return _quoted(text)
-    return literal if found in kind.types or "string" not in kind.types else _quoted(text)
-
-
 class XmlCalls(CallParser):
     openers = (OPEN, FUNCTION)
     in_reasoning = (OPEN + FUNCTION, f"{OPEN}\n{FUNCTION}")
 
+    def _may_open(self, opener: str) -> bool:
+        """Models may leave the outer tag out, but then they begin a line."""
+        return opener == OPEN or self._prose.at_line_start
+
     def _read_calls(self) -> Reading[None]:
         reader = self._reader
-        opener = (yield from reader.skip(OPEN)) + (yield from reader.spaces())
+        tagged = yield from reader.skip(OPEN)
+        yield from reader.spaces()
         if not (yield from reader.peek(FUNCTION)):
-            self._give_up(opener)
-            return
+            if reader.end == "length" and FUNCTION.startswith(reader.text):
+                reader.take(len(reader.text))
+            raise ValueError("no function")
         while (yield from reader.peek(FUNCTION)):
-            if (name := (yield from self._read_name(FUNCTION))) is None:
-                return
+            name = yield from self._read_name(FUNCTION)
+            if not (tagged or name in self._tools):
+                raise ValueError("no such tool")
             yield from self._read_function(name)
             yield from reader.spaces()
         yield from self._close_block()
 
-    def _read_name(self, tag: str) -> Reading[str | None]:
-        pieces = [self._reader.take(len(tag))]
-        if (yield from self._reader.until(pieces.append, ">", "\n")) == ">" and (
-            name := "".join(pieces[1:]).strip()
-        ):
-            self._reader.take(1)
-            return name
-        self._give_up("".join(pieces))
-        return None
+    def _read_name(self, tag: str) -> Reading[str]:
+        pieces: list[str] = []
+        self._reader.take(len(tag))
+        end = yield from self._reader.until(pieces.append, ">", "\n")
+        if end != ">" or not (name := "".join(pieces).strip()):
+            raise ValueError("no name")
+        self._reader.take(1)
+        return name
+
+    def _next_tag(self) -> Reading[str]:
+        reader, tags = self._reader, (PARAMETER, END_FUNCTION, CLOSE)
+        yield from reader.spaces()
+        if tag := (yield from reader.peek(*tags)):
+            return tag
+        if any(tag.startswith(reader.text) for tag in tags):  # the answer ends within one
+            reader.take(len(reader.text))
+        raise ValueError("no tag")
 
     def _read_function(self, name: str) -> Reading[None]:
-        reader, root, separator = self._reader, self._tools.get(name, {}), ""
-        declared = properties(root)
-        missing = dict.fromkeys(declared)
+        document, separator = Document(self._tools.get(name, {}), False, _STEPS), ""
+        tag = yield from self._next_tag()
         self._begin(name)
         self._arguments("{")
-        yield from reader.spaces()
-        while (yield from reader.peek(PARAMETER)):
-            if (key := (yield from self._read_name(PARAMETER))) is None:
-                return
-            missing.pop(key, None)
+        while tag == PARAMETER:
+            key = yield from self._read_name(PARAMETER)
             self._arguments(f"{separator}{_quoted(key)}: ")
-            yield from self._read_value(value_type(declared.get(key, undeclared(root)), root), list(missing))
-            yield from reader.spaces()
-            separator = ", "
-        if (yield from reader.skip(END_FUNCTION)) or (yield from reader.peek(CLOSE)):
-            self._end()
+            yield from self._read_value(document, key)
+            tag, separator = (yield from self._next_tag()), ", "
+        yield from self._reader.skip(END_FUNCTION)
+        self._end()
 
-    def _read_value(self, kind: ValueType, missing: list[str]) -> Reading[None]:
+    def _read_value(self, document: Document, key: str) -> Reading[None]:
         """A text is passed on as it comes, once it is too long to be a null."""
+        kind, nullable = _type_of_parameter(document, key)
         held: list[str] = []
         streaming = False
 
@@ -95,32 +98,72 @@ class XmlCalls(CallParser):
                 self._arguments(_quoted(piece)[1:-1])
                 return
             held.append(piece)
-            if streaming := kind.is_text and len("".join(held).strip()) > len("null"):
+            if streaming := kind.bare and len("".join(held).strip()) > len("null"):
                 self._arguments(_quoted("".join(held))[:-1])
 
         def in_json_string() -> bool:
-            text = "" if kind.is_text else "".join(held).lstrip()
+            text = "" if kind.bare else "".join(held).lstrip()
             return text.startswith(("[", "{", '"')) and '"' in _CLOSED_STRINGS.sub("", text)
 
-        yield from self._read_raw(take, missing, in_json_string)
-        self._arguments('"' if streaming else _as_json("".join(held), kind))
+        yield from self._reader.skip("\n")
+        yield from self._read_exact(take) if self._exact else self._read_loose(take, in_json_string)
+        self._arguments('"' if streaming else self._as_json("".join(held), kind, nullable))
 
-    def _read_raw(self, sink: Sink, missing: list[str], quoted: Callable[[], bool]) -> Reading[None]:
-        """Up to the value's end, without the newline on either side. The closing tag may be missing."""
-        reader = self._reader
-        yield from reader.skip("\n")
-        closers = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
-        while marker := (
-            yield from reader.until(sink, *closers, *(f"\n{PARAMETER}{key}>" for key in missing))
-        ):
-            if marker not in closers:
-                return
-            reader.take(len(marker))
-            in_string = marker[0] != "\n" and quoted()
-            if not in_string and (yield from self._ends_the_value(marker.endswith(CLOSE))):
-                reader.unread("" if marker.endswith(END_PARAMETER) else marker)
-                return
-            sink(marker)
+    def _as_json(self, text: str, kind: ValueType, nullable: bool) -> str:
+        if kind.bare:  # the templates write None in the history
+            is_null = text == "null" if self._exact else text.strip() in ("null", "None")
+            return "null" if is_null and nullable else _quoted(text)
+        try:
+            literal = mended(text)
+        except ValueError:
+            return _quoted(text)
+        found = json_type(type(json.loads(literal)))
+        if found == "string" and literal != text.strip():  # the apostrophes may belong to the text
+            return _quoted(text)
+        fits = self._exact or found in kind.types or "string" not in kind.types
+        return literal if fits else _quoted(text)
+
+    def _read_exact(self, sink: Sink) -> Reading[None]:
+        """Reads a value as the grammar writes it: other parameters lie only within a call that it shows."""
+        reader, close = self._reader, "\n" + END_PARAMETER
+        while (yield from reader.until(sink, close, "\n" + PARAMETER)) not in (close, None):
+            yield from reader.until(sink, END_FUNCTION)
+        yield from reader.skip(close)
+
+    def _read_loose(self, sink: Sink, quoted: Callable[[], bool]) -> Reading[None]:
+        """Reads up to the value's end, without the newline before it. The closing tag may be missing."""
+        reader, balanced = self._reader, True
+        while marker := (yield from reader.until(sink, *_CLOSERS, "\n" + PARAMETER, PARAMETER)):
+            if marker[0] != "\n" and quoted():
+                sink(reader.take(len(marker)))
+            elif marker not in _CLOSERS:
+                if balanced and (shown := (yield from self._read_shown())):
+                    sink(shown)
+                elif marker[0] == "\n":
+                    return
+                else:
+                    balanced = False
+                    sink(reader.take(len(marker)))
+            else:
+                reader.take(len(marker))
+                if (yield from self._ends_the_value(marker.endswith(CLOSE))):
+                    reader.unread("" if marker.endswith(END_PARAMETER) else marker)
+                    return
+                sink(marker)
+
+    def _read_shown(self) -> Reading[str]:
+        """Takes the rest of a value that shows parameters, up to a closing tag that closes none of them.
+
+        With no such tag it takes nothing.
+        """
+        reader, pieces, depth = self._reader, list[str](), 0
+        while tag := (yield from reader.until(pieces.append, PARAMETER, "\n" + END_PARAMETER, END_PARAMETER)):
+            depth += 1 if tag == PARAMETER else -1
+            if depth < 0:
+                return "".join(pieces)
+            pieces.append(reader.take(len(tag)))
+        reader.unread("".join(pieces))
+        return ""
 
     def _ends_the_value(self, last: bool) -> Reading[bool]:
         """A closing tag is part of the value if text follows it, or if the parameter is closed further on.
@@ -133,9 +176,19 @@ class XmlCalls(CallParser):
         if tag in (PARAMETER, FUNCTION):
             ends = True
         elif tag or last:
-            next_call = "\n" + FUNCTION, ">" + FUNCTION
-            ends = (yield from reader.until(ahead.append, END_PARAMETER, *next_call)) != END_PARAMETER
+            openers = PARAMETER, "\n" + FUNCTION, ">" + FUNCTION
+            ends = (yield from reader.until(ahead.append, END_PARAMETER, *openers)) != END_PARAMETER
         else:
             ends = not reader.text
         reader.unread("".join(ahead))
         return ends
+
+
+def _type_of_parameter(document: Document, key: str) -> tuple[ValueType, bool]:
+    """The parameter's type, and whether it may be null. In a schema that is too complex, it has any type."""
+    document.steps = _STEPS
+    try:
+        kind = (parameters := Parameters(document)).type(key)
+        return kind, kind.bare and parameters.nullable(kind)
+    except (TooComplexError, RecursionError):
+        return ValueType(frozenset(), False), False

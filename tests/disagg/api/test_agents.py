@@ -312,14 +312,14 @@ def test_with_tool_choice_none_the_tools_are_shown_and_no_call_is_read(serve):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause_and_hurts_nobody(server):
-    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d20000": {}}
+    chain = "".join(f"d{n}: d{n + 1}\n" for n in range(20_000)) + 'd20000: "a"\nstart: d0'
     deep = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
     for wanted, cause in (
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "unsatisfiable"),
         ({"json": {"$ref": "https://example.invalid/schema"}}, "example.invalid"),
         ({"json": deep}, "64 levels"),
-        ({"json": {"$ref": "#/$defs/d0", "$defs": chain}}, "too deep"),
+        ({"grammar": chain}, "too deep"),
         ({"json": {"const": "a" * 2**20}}, "the limit is 1,048,576"),
         ({"regex": "a?" * 100_000}, "it is too"),
         ({"regex": "("}, "regex"),

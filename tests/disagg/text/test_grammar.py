@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from disagg import SamplingParams, StructuredOutputsParams
-from disagg.errors import GrammarError
+from disagg.errors import InvalidRequestError
 from disagg.text import Tokenizer
 from disagg.text.answer import MARKERS, AnswerForm, AnswerStream, Tool
 from disagg.text.grammar.writing import answer_grammar
@@ -69,7 +69,7 @@ def babble(model, form, seed, wanted=None):
     tokenizer, rng, tokens, answer = model[0], np.random.default_rng(seed), [], Answer()
     constraint, reader = constrain(model, form, wanted), AnswerStream(tokenizer, [], SamplingParams(), form)
     phrases, planned = (
-        ["</think>", "<tool_call>", "<|python_tag|>", "\n</parameter>", "<function=", "<think>", '"', "{"],
+        ["</think>", "<tool_call>\n", "<|python_tag|>", "\n</parameter>", "<function=", "<think>", '"', "{"],
         [],
     )
     planned += tokenizer.encode("<think>") * (seed % 2)
@@ -148,7 +148,7 @@ def test_only_strict_refuses_what_cannot_be_enforced(model):
         for strict in (False, True)
     ]
     assert allowed(constrain(model, forms[0]), [])
-    with pytest.raises(GrammarError, match="uniqueItems"):
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
         constrain(model, forms[1])
 
 
@@ -205,7 +205,7 @@ TAGS = ["</parameter><parameter=b>x"]
     [
         ({"type": "array"}, json.dumps(TAGS), TAGS),
         ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, "a", ...),
-        ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, '"b"', "b"),
+        ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, "b", "b"),
         ({"type": ["string", "null"], "enum": ["a"]}, "null", ...),
         ({"anyOf": [{"enum": ["a"]}, {"type": "null"}]}, "null", None),
         ({"anyOf": [{"const": "auto"}, {"type": "string"}]}, "other", "other"),
@@ -243,7 +243,7 @@ def test_a_tool_that_is_not_strict_takes_what_its_schema_does(model, schema, val
 
 
 def test_a_pattern_that_cannot_be_enforced_is_refused_with_its_cause(model):
-    with pytest.raises(GrammarError, match="look-around"):
+    with pytest.raises(InvalidRequestError, match="look-around"):
         constrain(model, AnswerForm(), {"json": {"type": "string", "pattern": "^(?!a)b"}})
 
 

@@ -235,3 +235,68 @@ def test_the_template_picks_the_parser():
         "plain",
     )
     assert list(map(parser_for, sources)) == [XmlCalls, HermesCalls, LlamaCalls, None, None]
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    "showing",
+    ["So:\n```xml\n{}\n```\nDone.", "~~~~\n~~~\n{}\n~~~~", "Say `{}`.", "``` `{}` ```", "a\n\n> {}"],
+)
+def test_a_call_that_is_shown_stays_text(parser, write, showing):
+    call = write(count=1)
+    text = showing.format(call if "\n{}\n" in showing else call.replace("\n", ""))
+    assert parse(text, parser) == ("", text, [], "stop")
+    assert parse(f"{text}\nI run `f`.{call}", parser)[2] == [("f", {"count": 1})]
+    assert parse(f"{text}\n", parser, "open")[:3] == (text, "", [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write `<function=f>` first.",
+        "The tag <function=f></function>",
+        "<function=f>\nis a tag",
+        function("h"),
+    ],
+)
+def test_a_function_tag_in_prose_stays_text(text):
+    assert parse(text, XmlCalls) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Call it so:\n{xml(text='a', count=2)}\nThat is all.",
+        xml(text=xml(note="a", count=1)),
+        "<parameter=x>",
+    ],
+)
+def test_a_value_that_shows_a_call_is_whole(text):
+    calls = [("f", {"text": text, "exact": True}), ("f", {"count": 1})]
+    assert parse(xml(text=text, exact=True) + xml(count=1), XmlCalls)[1:3] == ("", calls)
+
+
+@FORMATS
+def test_a_call_in_the_reasoning_is_a_draft_if_an_answer_follows(parser, write):
+    draft, calls = f"Hm.\n{write(count=1)}", [("f", {"count": 1})]
+    assert parse(f"{draft}\n</think>\n\n", parser, "open")[:3] == ("Hm.", "", calls)
+    assert parse(f"{draft}\n</think>\n\n{write(count=1)}", parser, "open")[:3] == (draft, "", calls)
+    assert parse(f"{draft}\nNo.</think>Four.", parser, "open")[:3] == (f"{draft}\nNo.", "Four.", [])
+    broken = write(text="a|").partition("|")[0]
+    assert parse(f"{broken}</think>Four.", parser, "open")[:3] == (broken, "Four.", [])
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("[{'id': 1, 'done': True}]", [{"id": 1, "done": True}]),
+        ("""['it\\'s "so"', None, 'True', '\\xe9']""", ['it\'s "so"', None, "True", "é"]),
+        ('[1, {"a": "\\d\n",}, ]', [1, {"a": "\\d\n"}]),
+    ],
+)
+def test_nearly_right_json_is_repaired(written, value):
+    expected = ("", "", [("f", {"names": value})], "tool_calls")
+    assert parse(xml(names=written), XmlCalls) == expected
+    assert parse(hermes(names=0).replace("0", written), HermesCalls) == expected
+    assert parse(hermes(names=0).replace("0}", written), HermesCalls) == expected
+    assert parse(llama(names=0).replace("0", written), LlamaCalls) == expected

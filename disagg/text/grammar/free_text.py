@@ -1,0 +1,80 @@
+"""Rules for text that a model writes freely, a line at a time. They find a call wherever `Prose` does."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from disagg.text.grammar.rules import Rules, quoted
+from disagg.text.parsers import calls, prose, reasoning
+from disagg.text.parsers.calls import CallParser
+from disagg.text.parsers.json_calls import PYTHON_TAG, LlamaCalls
+from disagg.text.parsers.xml_calls import FUNCTION, XmlCalls
+
+_LINE, _SPACES = r"/[^\n]*/", r"/[ \t\r]*/"
+
+
+class _Place(NamedTuple):
+    """A kind of line outside fences, as the bodies of terminals."""
+
+    harmless: str  # a line in which no call begins
+    before_call: str  # the part of a line after which a tag opens a call
+    lines_before: str  # the rule for all the lines before it
+
+
+class FreeText:
+    """`reserved` are the beginnings that the text must not have."""
+
+    def __init__(self, rules: Rules, parser: type[CallParser], reserved: list[str]) -> None:
+        self._rules, self._parser = rules, parser
+        # Whitespace at the start means nothing, so the first line with more in it has a place of its own.
+        blank = rules.rule(r"/[ \t\r]*\n/*")
+        first = self._place(blank, r"[ \t\r]*>[ \t>]*", r"[ \t\r]*")
+        if reserved:
+            starts = " | ".join(map(quoted, reserved))
+            first = first._replace(harmless=f"{first.harmless} & ~({_SPACES} ({starts}) {_LINE})")
+        later = self._place(rules.rule(), prose.QUOTING, prose.BLANK)
+        self._places, self._in_fences = (first, later), rules.rule()
+        openings = " | ".join(f"/{fence.opening}/" for fence in prose.FENCES)
+        for place in self._places:
+            plain = f"{place.harmless} & ~({openings})" + f" & ~{_SPACES}" * (place is first)
+            rules.add(later.lines_before, f"{place.lines_before} {self._whole(plain)}")
+            for fence in prose.FENCES:
+                opening = self._whole(f"/{fence.opening}/ & {place.harmless}")
+                inside = rules.rule(
+                    f"{place.lines_before} {opening} {self._whole(f'{_LINE} & ~/{fence.closing}/')}*"
+                )
+                rules.add(self._in_fences, inside)
+                rules.add(later.lines_before, f"{inside} {self._whole(f'/{fence.closing}/')}")
+
+    def _whole(self, line: str) -> str:
+        return self._rules.terminal(rf'({line}) "\n"')
+
+    def _place(self, lines_before: str, quoting: str, blank: str) -> _Place:
+        before_call = f"(/{prose.LINE_BEFORE_CALL}/ & ~/{quoting}/)"
+        if self._parser is LlamaCalls:
+            calling = f"{before_call} {quoted(PYTHON_TAG)} {_LINE}"
+        else:
+            calling = rf"{before_call} {quoted(calls.OPEN)} /[ \t\r]*([\[{{<][^\n]*)?/"
+        if self._parser is XmlCalls:
+            calling += f" | (/{blank}/ & ~/{quoting}/) {quoted(FUNCTION)} {_LINE}"
+        return _Place(f"{_LINE} & ~({calling})", before_call, lines_before)
+
+    def _ending(self, last_line: Callable[[str], str]) -> str:
+        bodies = [f"{place.lines_before} {last_line(place.harmless)}" for place in self._places]
+        return self._rules.rule(*bodies, f"{self._in_fences} {last_line(_LINE)}")
+
+    def to_the_end(self) -> str:
+        return self._ending(lambda line: self._rules.terminal(rf"{line} & /[^\n]+/") + "?")
+
+    def through_reasoning(self) -> str:
+        """The text up to and with the first tag that closes the reasoning."""
+        return self._ending(
+            lambda line: self._rules.shortest(f"({_LINE} {quoted(reasoning.CLOSE)}) & {line}")
+        )
+
+    def through(self, opening: str) -> str:
+        """The text up to and with the `opening` of a call."""
+        name = self._rules.rule()
+        for place in self._places:
+            line = self._rules.shortest(f"({place.harmless} & {place.before_call}) {quoted(opening)}")
+            self._rules.add(name, f"{place.lines_before} {line}")
+        return name

@@ -1,0 +1,109 @@
+"""Rules for the members of an object or the parameters of a call: in the schema's order, or in any."""
+
+from typing import NamedTuple
+
+from disagg.text.grammar.rules import Rules
+
+_BITS, _COUNTER_BITS = 64, 16  # of a rule's parameter, in llguidance
+_COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"
+
+
+class Members(NamedTuple):
+    declared: list[tuple[str, bool]]  # each one's rule, and whether it is required
+    other: str | None  # the rule of an undeclared one
+    least: int  # how many there must be besides the required ones
+    most: int | None
+
+    @property
+    def counted(self) -> bool:
+        return bool(self.least) or self.most is not None
+
+    @property
+    def fit_a_parameter(self) -> bool:
+        return len(self.declared) <= _BITS - _COUNTER_BITS * self.counted
+
+
+def repeated(symbols: str, least: int, most: int | None) -> str:
+    return "" if most == 0 else f"({symbols}){{{least},{'' if most is None else most}}}"
+
+
+def in_order(rules: Rules, members: Members, separator: str) -> str:
+    """A rule for one or more members. It counts only the undeclared ones."""
+    listed = list(members.declared)
+    if members.other and members.most != 0:
+        most = None if members.most is None else members.most - 1
+        more = repeated(f"{separator} {members.other}", max(members.least - 1, 0), most)
+        listed.append((rules.rule(f"{members.other} {more}"), members.least > 0))
+
+    def some(part: list[tuple[str, bool]]) -> str:
+        """Halving keeps the grammar shallow, and linear in size."""
+        if len(part) == 1:
+            return part[0][0]
+        if all(required for _, required in part):
+            return rules.rule(f" {separator} ".join(name for name, _ in part))
+        halves = part[: len(part) // 2], part[len(part) // 2 :]
+        names = [some(half) for half in halves]
+        alone = [names[side] for side in (0, 1) if not any(required for _, required in halves[1 - side])]
+        return rules.rule(f" {separator} ".join(names), *alone)
+
+    return some(listed) if listed else rules.rule()
+
+
+def in_any_order(rules: Rules, members: Members, separator: str) -> str:
+    """A rule for one or more members.
+
+    The parameter of `rest` has a bit for each declared member that was written, and then counts the others.
+    It refers only to itself: llguidance panics on parametric rules that refer to each other.
+    """
+    required = [name for name, needed in members.declared if needed]
+    optional = [name for name, needed in members.declared if not needed]
+    counts = _Counts(len(required), len(optional), bool(members.other))
+    first, rest = rules.rule(), rules.rule(options="::_")
+    complete = [f"is_ones([0:{len(required)}])"] * bool(required)
+    if members.least:
+        complete.append(counts.at_least(members.least))
+    rules.add(rest, f'"" %if {_joined("and", complete or ["ge(_, 0)"])}', needs=required)
+    room = [counts.below(members.most)] if members.most else []
+    for bit, name in enumerate(required + optional * (members.most != 0)):
+        free = _joined("and", [f"bit_clear({bit})", *room * (bit >= len(required))])
+        rules.add(first, f"{name} {rest}::{1 << bit:#x}")
+        rules.add(rest, f"{separator} {name} {rest}::set_bit({bit}) %if {free}")
+    if members.other and members.most != 0:
+        one, more = (1 << _BITS - _COUNTER_BITS, f"incr({_COUNTER})") if members.counted else (0, "_")
+        rules.add(first, f"{members.other} {rest}::{one:#x}")
+        rules.add(rest, " %if ".join([f"{separator} {members.other} {rest}::{more}", *room]))
+    return first
+
+
+class _Counts(NamedTuple):
+    """Writes conditions on the number of optional and undeclared members so far."""
+
+    required: int
+    optional: int
+    undeclared: bool
+
+    def _bits(self, comparison: str, count: int) -> list[str]:
+        bits = f"[{self.required}:{self.required + self.optional}]"
+        return [f"bit_count_{comparison}({bits}, {count})"] * bool(self.optional)
+
+    def at_least(self, count: int) -> str:
+        """One undeclared member is taken for enough, since further ones may only repeat its key."""
+        return _joined(
+            "or", self._bits("ge", min(count, self.optional)) + [f"ge({_COUNTER}, 1)"] * self.undeclared
+        )
+
+    def below(self, count: int) -> str:
+        count = min(count, (1 << _COUNTER_BITS) - 1)
+        largest = min(self.optional, count - 1)
+        splits = range(largest + 1) if self.undeclared else [largest]
+        ways = [
+            _joined("and", [*self._bits("le", some), f"lt({_COUNTER}, {count - some})"]) for some in splits
+        ]
+        return _joined("or", ways)
+
+
+def _joined(operator: str, conditions: list[str]) -> str:
+    if len(conditions) == 1:
+        return conditions[0]
+    half = len(conditions) // 2
+    return f"{operator}({_joined(operator, conditions[:half])}, {_joined(operator, conditions[half:])})"

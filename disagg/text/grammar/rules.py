@@ -1,0 +1,115 @@
+"""Collects the rules of a Lark grammar, and leaves out those that no text can finish.
+
+A client's text goes only into terminals. So the names of rules can be read from the body of a rule.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from disagg.errors import InvalidRequestError
+
+MAX_BYTES = 1 << 20
+TEXT = "/(?s:.*)/"
+
+_RULE_NAME = re.compile(r"\br\d+\b")
+
+quoted = json.dumps  # a Lark literal
+
+
+def check_size(nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
+        raise InvalidRequestError(
+            f"the schemas take {nbytes:,} bytes or more, and the limit is {MAX_BYTES:,}"
+        )
+
+
+def without(*regexes: str) -> str:
+    """A terminal's body for any text in which none of the regexes occurs."""
+    return f"({TEXT} & ~/(?s:.*)({'|'.join(regexes)})(?s:.*)/)"
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._heads: dict[str, str] = {}
+        self._alternatives: list[
+            tuple[str, str, set[str]]
+        ] = []  # a rule, a body, and the rules that it needs
+        self._terminals: dict[str, str] = {}  # by their bodies
+        self._lazy: dict[str, str] = {}
+        self._others: dict[str, dict[str, Any]] = {}  # by their text
+        self._bytes = 0
+
+    def _count(self, text: str) -> None:
+        self._bytes += len(text) + 3
+        check_size(self._bytes)
+
+    def rule(self, *bodies: str, options: str = "") -> str:
+        """The name of a new rule, to which `add` can give more alternatives."""
+        name = f"r{len(self._heads)}"
+        self._heads[name] = name + options
+        self._count(name)
+        for body in bodies:
+            self.add(name, body)
+        return name
+
+    def add(self, name: str, body: str, needs: Iterable[str] = ()) -> None:
+        """The alternative is kept only if the rules in its body, and those in `needs`, can be finished."""
+        self._count(body)
+        self._alternatives.append((name, body, set(_RULE_NAME.findall(" ".join([body, *needs])))))
+
+    def terminal(self, body: str) -> str:
+        if body not in self._terminals:
+            self._count(body)
+            self._terminals[body] = f"T{len(self._terminals)}"
+        return self._terminals[body]
+
+    def literal(self, *texts: str) -> str:
+        """A terminal for any one of the texts."""
+        return self.terminal(" | ".join(map(quoted, dict.fromkeys(texts))))
+
+    def shortest(self, body: str) -> str:
+        """A rule for a terminal that ends as soon as it matches."""
+        if body not in self._lazy:
+            self._lazy[body] = self.rule(self.terminal(body), options="[lazy]")
+        return self._lazy[body]
+
+    def other(self, **grammar: Any) -> str:
+        """A reference to a grammar that llguidance reads itself."""
+        if (text := json.dumps(grammar)) not in self._others:
+            self._count(text)
+            self._others[text] = {"name": f"g{len(self._others)}", **grammar}
+        return f"@{self._others[text]['name']}"
+
+    def finish(self, start: str, needed: dict[str, str]) -> str:
+        """llguidance's list of grammars, in JSON. `needed` describes the rules that must not be left out."""
+        bodies = self._finishable()
+        for name, what in needed.items():
+            if name not in bodies:
+                raise InvalidRequestError(f"the schema cannot be enforced: it is unsatisfiable, as {what}")
+        lines = [f"{self._heads[name]}: {' | '.join(each)}" for name, each in bodies.items()]
+        lines += [f"{name}: {body}" for body, name in self._terminals.items()]
+        lark = "\n".join([f"start: {start}", *lines, ""])
+        grammar = json.dumps({"grammars": [{"name": "answer", "lark_grammar": lark}, *self._others.values()]})
+        check_size(len(grammar))
+        return grammar
+
+    def _finishable(self) -> dict[str, list[str]]:
+        missing = [len(needs) for _, _, needs in self._alternatives]
+        waiting = defaultdict(list)
+        for index, (_, _, needs) in enumerate(self._alternatives):
+            for name in needs:
+                waiting[name].append(index)
+        ready = [index for index, count in enumerate(missing) if not count]
+        for index in ready:
+            for other in waiting.pop(self._alternatives[index][0], ()):
+                missing[other] -= 1
+                if not missing[other]:
+                    ready.append(other)
+        bodies: dict[str, list[str]] = {}
+        for index in sorted(ready):
+            name, body, _ = self._alternatives[index]
+            bodies.setdefault(name, []).append(body)
+        return bodies

@@ -1,0 +1,187 @@
+"""Writes the rules for the values that a schema allows.
+
+llguidance's own translation of schemas rounds numbers, lets some invalid values through and forbids some
+escapes. Here each combination of a schema's parts gets one rule, however many references lead to it.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from disagg.text.grammar import numbers
+from disagg.text.grammar.members import Members, in_any_order, in_order, repeated
+from disagg.text.grammar.rules import Rules
+from disagg.text.grammar.strings import QUOTE, Strings
+from disagg.text.schema.document import Conjunction, Document, Schema, item, listed_values, types_of
+from disagg.text.schema.overlap import Overlaps
+from disagg.text.schema.validation import Validator
+
+Nodes = tuple[Schema, ...]
+Notation = Callable[[Nodes], Iterable[str | None]]  # the bodies of a rule for what all the nodes allow
+
+# Unbounded whitespace would let a model that is lost fill its answer with it.
+_COMMA, _COLON = "/, ?/", "/: ?/"
+_NEVER = 1 << 30  # a count that no answer reaches
+
+
+class Values:
+    def __init__(self, rules: Rules, document: Document, *, ordered: bool) -> None:
+        self.rules, self.document, self._ordered = rules, document, ordered
+        self.strings, self.validator = Strings(rules, document), Validator(document)
+        self._overlaps = Overlaps(document, self.validator)
+        self._names: dict[Hashable, str] = {}
+        self._unwritten: deque[tuple[str, Conjunction, Notation]] = deque()
+
+    def write(self, parts: list[object], notation: Notation) -> str:
+        """The rule for the values that fit all the parts, with every rule that it needs."""
+        start = self.rule(parts, notation)
+        while self._unwritten:
+            name, whole, notation = self._unwritten.popleft()
+            bodies = self._branches(whole, notation) if whole.choices else notation(whole.nodes)
+            for body in dict.fromkeys(filter(None, bodies)):
+                self.rules.add(name, body)
+        return start
+
+    def rule(self, parts: list[object], notation: Notation) -> str:
+        """The name of such a rule, which `write` will get to."""
+        return self._named(self.document.conjoin(parts), notation)
+
+    def _named(self, whole: Conjunction, notation: Notation) -> str:
+        key = (
+            notation,
+            frozenset(map(id, whole.nodes)),
+            frozenset(id(each.branches) for each in whole.choices),
+        )
+        if key not in self._names:
+            self.document.spend(10)
+            self._names[key] = self.rules.rule()
+            self._unwritten.append((self._names[key], whole, notation))
+        return self._names[key]
+
+    def _branches(self, whole: Conjunction, notation: Notation) -> list[str]:
+        branches = self.document.alternatives(whole)
+        if whole.choices[0].exclusive and self.document.strict and self._overlaps.may_overlap(branches):
+            self.document.cannot_enforce("a oneOf whose branches may overlap")
+        return [self._named(branch, notation) for branch in branches]
+
+    def listed(self, nodes: Nodes) -> list[Any] | None:
+        """All the values that the nodes allow, if one of them lists its values."""
+        values = listed_values(nodes)
+        return None if values is None else self.validator.admitted(nodes, values)
+
+    def json(self, nodes: Nodes) -> Iterable[str | None]:
+        if (values := self.listed(nodes)) is not None:
+            yield from self._constants(values)
+            return
+        types = types_of(nodes)
+        if words := ["null"] * ("null" in types) + ["true", "false"] * ("boolean" in types):
+            yield self.rules.literal(*words)
+        if "integer" in types:
+            yield numbers.number(self.rules, nodes, "number" not in types)
+        if "string" in types:
+            yield self.strings.string(nodes)
+        if "array" in types:
+            yield from self._array(nodes)
+        if "object" in types:
+            yield from self._object(nodes)
+
+    def _constants(self, values: list[Any]) -> Iterable[str]:
+        if texts := [value for value in values if isinstance(value, str)]:
+            yield self.strings.one_of(texts)
+        words = [json.dumps(value) for value in values if value is None or isinstance(value, bool)]
+        words += [
+            text for value in values if type(value) in (int, float) for text in numbers.spellings(value)
+        ]
+        if words:
+            yield self.rules.literal(*words)
+        for value in values:
+            if isinstance(value, list | dict):
+                yield self.rule([exactly(value)], self.json)
+
+    def _array(self, nodes: Nodes) -> Iterable[str]:
+        least, most = _counts(nodes, "Items")
+        if most is not None and least > most:
+            return
+        if not least:
+            yield '"[" "]"'
+        if most == 0:
+            return
+        # Each item before `last` has a schema of its own, and all from `last` on share one.
+        last = max((len(node.get("prefixItems", ())) for node in nodes), default=0)
+        last = last if most is None else min(last, most - 1)
+        each = self.rule(item(nodes, last), self.json)
+        more = repeated(
+            f"{_COMMA} {each}", max(least - last - 1, 0), None if most is None else most - last - 1
+        )
+        items = self.rules.rule(f"{each} {more}")
+        for index in reversed(range(last)):
+            each = self.rule(item(nodes, index), self.json)
+            items = self.rules.rule(f"{each} {_COMMA} {items}", *[each] * (index + 1 >= least))
+        yield f'"[" {items} "]"'
+
+    def _object(self, nodes: Nodes) -> Iterable[str]:
+        def member(key: str, parts: list[object]) -> str:
+            return f"{key} {_COLON} {self.rule(parts, self.json)}"
+
+        keys, others = declared_keys(nodes), []
+        for pattern, matching in self.key_classes(nodes):
+            if False not in (parts := self.document.member(nodes, None, pattern)):
+                key = self.rules.terminal(f"{QUOTE} ({self.strings.key_except(keys)}{matching}) {QUOTE}")
+                others.append(member(key, parts))
+        declared = {key: member(self.strings.one_of([key]), self.document.member(nodes, key)) for key in keys}
+        return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, _COMMA)]
+
+    def key_classes(self, nodes: Iterable[Schema]) -> Iterable[tuple[str | None, str]]:
+        """Each pattern of undeclared keys, and None, with conditions for a terminal that matches no other."""
+        listed = dict.fromkeys(pattern for node in nodes for pattern in node.get("patternProperties", ()))
+        self.document.spend(len(listed) ** 2)
+        sure = {pattern: self.strings.containing(pattern) for pattern in listed}
+        possible = {pattern: self.strings.containing(pattern, surely=False) for pattern in listed}
+        if None in (*sure.values(), *possible.values()):
+            self.document.cannot_enforce("a pattern of unusual syntax in patternProperties")
+            yield None, ""
+            return
+        for pattern in (*listed, None):
+            others = "".join(f" & ~{name}" for other, name in possible.items() if other != pattern)
+            yield pattern, others if pattern is None else f" & {sure[pattern]}{others}"
+
+    def members(self, nodes: Nodes, declared: dict[str, str], others: list[str], separator: str) -> list[str]:
+        """The bodies for an object's inside, given those of its declared members and of any others."""
+        required = {key for node in nodes for key in node.get("required", ())}
+        optional = len(declared) - len(required)
+        least, most = _counts(nodes, "Properties")
+        least, most = max(least - len(required), 0), None if most is None else most - len(required)
+        if (most is not None and most < least) or (not others and least > optional):
+            return []
+        if others and least > 1:  # a grammar cannot keep a model from writing one key twice
+            self.document.cannot_enforce("a minProperties that needs several undeclared keys")
+        listed = [(self.rules.rule(body), key in required) for key, body in declared.items()]
+        members = Members(listed, self.rules.rule(*others) if others else None, least, most)
+        counts_declared = members.counted and optional > 0
+        if counts_declared and not members.fit_a_parameter:
+            self.document.cannot_enforce("a minProperties or maxProperties on too many properties")
+        any_order = counts_declared or (not self._ordered and len(listed) + bool(others) > 1)
+        write = in_any_order if any_order and members.fit_a_parameter else in_order
+        return [write(self.rules, members, separator), *[""] * (not required and not least)]
+
+
+def declared_keys(nodes: Iterable[Schema]) -> list[str]:
+    nodes = list(nodes)
+    keys = (key for keyword in ("properties", "required") for node in nodes for key in node.get(keyword, ()))
+    return list(dict.fromkeys(keys))
+
+
+def exactly(value: list[Any] | dict[str, Any]) -> Schema:
+    """A schema for one array or object, in terms of its members."""
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "minItems": len(value), "maxItems": len(value)}
+    properties = {key: {"const": each} for key, each in value.items()}
+    return {"type": "object", "properties": properties, "required": [*value], "additionalProperties": False}
+
+
+def _counts(nodes: Nodes, what: str) -> tuple[int, int | None]:
+    least = max((node.get(f"min{what}", 0) for node in nodes), default=0)
+    most = min((node.get(f"max{what}", _NEVER) for node in nodes), default=_NEVER)
+    return least, None if most >= _NEVER else most

@@ -1,0 +1,58 @@
+"""The last check of a finished answer against its schema, in case a grammar let a wrong one through."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from disagg.text.answer import AnswerForm
+from disagg.text.parsers.loose_json import strict_json
+from disagg.text.parsers.parts import Answer, Part
+from disagg.text.schema.document import Document, Schema, TooComplexError
+from disagg.text.schema.validation import Validator
+
+QUICK_STEPS, MAX_STEPS = 4_000, 2_000_000  # a step takes about a microsecond
+
+
+class Claim(NamedTuple):
+    """That `text` is JSON which keeps to `schema`. `subject` names the text in an error."""
+
+    subject: str
+    text: str
+    schema: Schema
+    strict: bool
+
+
+class Claims:
+    """Follows one sample, and yields what must be checked before its client is told of a success."""
+
+    def __init__(self, form: AnswerForm, schema: Schema | None) -> None:
+        self._form, self._schema, self._answer = form, schema, Answer()
+
+    def of_calls(self, parts: list[Part]) -> Iterator[Claim]:
+        for part in parts:
+            if part.kind != "reasoning":
+                self._answer.add([part])
+            if part.kind == "end":
+                call = self._answer.calls[-1]
+                tool = self._form.tools.get(call.name)
+                if tool and (tool.strict or self._form.must_call):
+                    yield Claim(f"the call of {call.name}", call.arguments, tool.parameters, tool.strict)
+
+    def at_stop(self, end_token: str) -> Iterator[Claim]:
+        """`end_token` is the text of the last token, which a client may have asked to keep."""
+        if self._schema is not None and not (self._answer.begun or self._form.must_call):
+            yield Claim("the answer", self._answer.content.removesuffix(end_token), self._schema, True)
+
+
+def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
+    """Why the claim is false, or None. Raises TooComplexError if `steps` do not decide it."""
+    document = Document(claim.schema, claim.strict, steps)
+    document.spend(len(claim.text) // 50)
+    try:
+        value = strict_json(claim.text)
+    except ValueError:
+        return f"{claim.subject} is not complete JSON"
+    try:
+        keyword = Validator(document).fault([claim.schema], value)
+    except RecursionError:
+        raise TooComplexError(f"{claim.subject} is nested too deeply to be checked") from None
+    return keyword and f"{claim.subject} breaks the keyword {keyword} of its schema"

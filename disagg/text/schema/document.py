@@ -1,0 +1,244 @@
+"""Reads the keywords of a schema and of its parts, within a budget of steps. Nothing is ever fetched."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from disagg.errors import InvalidRequestError
+from disagg.text.schema import patterns
+
+Schema = dict[str, Any]
+
+TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_NOTHING: Schema = {"enum": []}
+_MAX_PATTERN_SIZE, _MAX_SEARCH = 20_000, 20_000_000  # a search cannot be interrupted
+_UNENFORCEABLE = {
+    *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef"),
+}
+_HARMLESS = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+
+
+def _is_schema(value: object) -> bool:
+    return isinstance(value, dict | bool)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value == int(value)
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_pattern(value: object) -> bool:
+    return isinstance(value, str) and not patterns.looks_around(value)
+
+
+def _list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_WELL_FORMED: dict[str, Callable[[Any], bool]] = {
+    "type": _list_of(lambda name: isinstance(name, str) and name in TYPES),
+    "enum": lambda value: isinstance(value, list),
+    "const": lambda _: True,
+    "pattern": _is_pattern,
+    "required": _list_of(_is_text),
+    "multipleOf": lambda value: _is_number(value) and value > 0,
+    "properties": lambda value: isinstance(value, dict),
+    "patternProperties": lambda value: isinstance(value, dict) and all(map(_is_pattern, value)),
+    **dict.fromkeys(("$ref", "format"), _is_text),
+    **dict.fromkeys(("items", "additionalProperties"), _is_schema),
+    **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems"), _list_of(_is_schema)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
+    **dict.fromkeys(_COUNTS, _is_count),
+}
+
+
+class TooComplexError(InvalidRequestError):
+    """The work on a schema has used up its steps."""
+
+
+class Choice(NamedTuple):
+    branches: list[object]
+    exclusive: bool  # a oneOf
+
+
+class Conjunction(NamedTuple):
+    """A value must keep to the own keywords of each node, and to a branch of each choice."""
+
+    nodes: tuple[Schema, ...] = ()
+    choices: tuple[Choice, ...] = ()
+
+
+class Document:
+    """A keyword that cannot be enforced raises if the schema is `strict`, and is otherwise left out."""
+
+    def __init__(self, root: Schema, strict: bool, steps: int) -> None:
+        self.root, self.strict, self.steps = root, strict, steps
+        self._read: dict[int, tuple[object, Schema]] = {}  # holding the part keeps its id from being reused
+        self._sizes: dict[str, int] = {}
+
+    def spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise TooComplexError("the schema is too complex: its parts combine in too many ways")
+
+    def cannot_enforce(self, what: str) -> None:
+        if self.strict:
+            raise InvalidRequestError(f"the schema cannot be enforced: it has {what}")
+
+    def read(self, part: object) -> Schema:
+        """The keywords that constrain, as draft 2020-12 has them. `$ref` becomes one more part of `allOf`."""
+        if not isinstance(part, dict):
+            if not _is_schema(part):
+                self.cannot_enforce("a part that is neither an object nor a boolean")
+            return _NOTHING if part is False else {}
+        if id(part) not in self._read:
+            self._read[id(part)] = part, self._keywords(part)
+        return self._read[id(part)][1]
+
+    def _keywords(self, part: Schema) -> Schema:
+        self.spend(len(part))
+        node: Schema = {}
+        for keyword, value in _modern(part).items():
+            if keyword in _WELL_FORMED and keyword not in ("enum", "const", "properties"):
+                self.spend(len(value) if isinstance(value, list | dict | str) else 0)
+            if keyword in _WELL_FORMED and _WELL_FORMED[keyword](value):
+                node[keyword] = int(value) if keyword in _COUNTS else value
+            elif keyword in ("pattern", "patternProperties") and isinstance(value, str | dict):
+                self.cannot_enforce(f"a look-around or a back-reference in {keyword}")
+            elif keyword in _WELL_FORMED:
+                self.cannot_enforce(f"a malformed {keyword}")
+            elif keyword in _UNENFORCEABLE and (keyword, value) not in _HARMLESS:
+                self.cannot_enforce(f"the keyword {keyword}")
+        if "patternProperties" in part and "patternProperties" not in node:
+            node.pop("additionalProperties", None)  # which keys it covers is now unknown
+        if "$ref" in node:
+            node["allOf"] = [self._referred(node.pop("$ref")), *node.get("allOf", ())]
+        return node
+
+    def _referred(self, reference: str) -> object:
+        base, _, fragment = reference.partition("#")
+        target: Any = self._named.get(base) if base else self.root
+        if fragment and not fragment.startswith("/"):
+            target = self._named.get(f"#{fragment}")
+        for step in unquote(fragment).split("/")[1:]:
+            if isinstance(target, list) and step.isdecimal() and len(step) < 9 and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target.get(key) if isinstance(target, dict) else None
+        if not _is_schema(target):
+            self.cannot_enforce(f"a $ref to {reference[:200]!r}, which is not a part of it")
+            return True
+        return target
+
+    @functools.cached_property
+    def _named(self) -> dict[str, Schema]:
+        """The parts that have an `$id` or an `$anchor`."""
+        named: dict[str, Schema] = {}
+        parts: list[Any] = [self.root]
+        for part in parts:
+            self.spend(len(part))
+            if isinstance(part, dict):
+                if isinstance(name := part.get("$id"), str):
+                    named |= {name: part, name.rpartition("/")[2]: part}
+                if isinstance(name := part.get("$anchor"), str):
+                    named[f"#{name}"] = part
+            inner = part.values() if isinstance(part, dict) else part
+            parts += [each for each in inner if isinstance(each, dict | list)]
+        return named
+
+    def conjoin(self, parts: Iterable[object], given: Conjunction | None = None) -> Conjunction:
+        """`given` and all the parts, with `allOf` and `$ref` followed."""
+        nodes = {id(node): node for node in (given.nodes if given else ())}
+        choices = {id(choice.branches): choice for choice in (given.choices if given else ())}
+        pending, seen = list(parts)[::-1], set()
+        self.spend(len(nodes) + len(choices))
+        while pending:
+            self.spend(1)
+            node = self.read(pending.pop())
+            if node and id(node) not in seen:
+                seen.add(id(node))
+                pending += node.get("allOf", [])[::-1]
+                for keyword in ("anyOf", "oneOf"):
+                    if keyword in node:
+                        choices[id(node[keyword])] = Choice(node[keyword], keyword == "oneOf")
+                if node.keys() - {"allOf", "anyOf", "oneOf"}:
+                    nodes[id(node)] = node
+        return Conjunction(tuple(nodes.values()), tuple(choices.values()))
+
+    def alternatives(self, whole: Conjunction) -> list[Conjunction]:
+        """`whole` with each branch in the place of its first choice."""
+        rest = Conjunction(whole.nodes, whole.choices[1:])
+        return [self.conjoin([branch], rest) for branch in whole.choices[0].branches]
+
+    def search(self, pattern: str, text: str) -> bool | None:
+        """Whether the pattern occurs in the text; None if that cannot be found in bounded time."""
+        if (size := self._sizes.get(pattern)) is None:
+            size = self._sizes[pattern] = patterns.unrolled_size(pattern)
+            self.spend(50 + 5 * min(size, _MAX_PATTERN_SIZE))  # to compile it
+        if size > _MAX_PATTERN_SIZE or size * len(text) > _MAX_SEARCH:
+            return None
+        self.spend(1 + size * len(text) // 200)
+        return patterns.search(pattern, text)
+
+    def member(self, nodes: Iterable[Schema], key: str | None, pattern: str | None = None) -> list[object]:
+        """The schemas of a key's value. With no key, those of any other that matches only `pattern`."""
+        found = []
+        for node in nodes:
+            by_pattern = node.get("patternProperties", {})
+            self.spend(1 + len(by_pattern))
+            own = [node["properties"][key]] if key in node.get("properties", ()) else []
+            for each, schema in by_pattern.items():
+                if each == pattern if key is None else self.search(each, key):
+                    own.append(schema)
+            others = node.get("additionalProperties", True)
+            found += own or ([] if others is True or others == {} else [others])
+        return found
+
+
+def _modern(part: Schema) -> Schema:
+    """The same keywords, with the forms of older drafts rewritten."""
+    part = dict(part)
+    if isinstance(part.get("type"), str):
+        part["type"] = [part["type"]]
+    if isinstance(part.get("items"), list):
+        part["prefixItems"], part["items"] = part["items"], part.get("additionalItems", True)
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
+            part[flag] = part.pop(bound)
+    return part
+
+
+def types_of(nodes: Iterable[Schema]) -> frozenset[str]:
+    """The types that all the nodes allow. "number" brings "integer" with it."""
+    types = TYPES
+    for node in nodes:
+        if "type" in node:
+            types &= {*node["type"], *["integer"] * ("number" in node["type"])}
+    return types
+
+
+def listed_values(nodes: Iterable[Schema]) -> list[Any] | None:
+    """The shortest `enum` or `const` of the nodes, if any has one."""
+    lists = [[node["const"]] if "const" in node else node.get("enum") for node in nodes]
+    return min((each for each in lists if each is not None), key=len, default=None)
+
+
+def item(nodes: Iterable[Schema], index: int) -> list[object]:
+    """The schemas of an array's item."""
+    return [
+        node["prefixItems"][index] if index < len(node.get("prefixItems", ())) else node.get("items", True)
+        for node in nodes
+    ]

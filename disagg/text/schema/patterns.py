@@ -1,0 +1,54 @@
+"""Splits a schema's regular expression into tokens, and searches with it in linear time."""
+
+import functools
+import re
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{\w{1,40}\}|.)"
+REPEAT = re.compile(r"(?:[*+?]|\{(\d{1,9})(?:,(\d{0,9}))?\})\??")
+_TOKEN = re.compile(
+    rf"\[(?:\\.|[^\]\\])*\]?|{_ESCAPE}|\((?:\?(?::|<?[=!]|P?<\w{{1,64}}>))?|{REPEAT.pattern}|.", re.DOTALL
+)
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
+# JSON Schema's classes are ASCII, and Rust's are not.
+_ASCII = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
+
+
+def tokens(pattern: str) -> list[str]:
+    """Each token is a bracket, a bar, an anchor, a repetition, or what matches one character."""
+    return [match[0] for match in _TOKEN.finditer(pattern)]
+
+
+def looks_around(pattern: str) -> bool:
+    """Whether the pattern looks ahead or back, which no grammar can."""
+    return any(map(_LOOKS_AROUND.fullmatch, tokens(pattern)))
+
+
+def unrolled_size(pattern: str) -> int:
+    """The pattern's tokens with its counted repetitions written out. A search may try all at each byte."""
+    groups, last = [0], 0
+    for token in tokens(pattern):
+        if token[0] == "(":
+            groups.append(0)
+        elif repeat := REPEAT.fullmatch(token):
+            groups[-1] = min(groups[-1] + last * int(repeat[2] or repeat[1] or 0), 1 << 40)
+        else:
+            last = groups.pop() if token == ")" and len(groups) > 1 else 20 if r"\p" in token.lower() else 1
+            groups[-1] += last
+    return sum(groups) + 1
+
+
+@functools.lru_cache(64)
+def _compiled(pattern: str) -> SchemaValidator | None:
+    in_rust = re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=in_rust, regex_engine="rust-regex"))
+    except (SchemaError, UnicodeError):
+        return None
+
+
+def search(pattern: str, text: str) -> bool | None:
+    """Whether the pattern occurs in the text; None if Rust's linear-time engine cannot read it."""
+    compiled = _compiled(pattern)
+    return compiled.isinstance_python(text) if compiled else None

@@ -1,0 +1,122 @@
+"""Checks a value against the keywords that grammars enforce, within the document's budget of steps.
+
+The `jsonschema` package has no such bound: its patterns backtrack, and it follows a shared `$ref` once for
+each path to it. Here each part of the schema meets each part of the value once.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from fractions import Fraction
+from typing import Any
+
+from disagg.text.schema.document import Document, Schema, item
+
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_NUMBER_RULES: dict[str, Callable[[Any, Any], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: Fraction(str(value)) % Fraction(str(step)) == 0,
+}
+_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
+
+
+def type_of(value: object) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPES.get(type(value), "null")
+
+
+class Validator:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._faults: dict[tuple[int, int], tuple[object, str | None]] = {}  # holds the value, for its id
+        self._enums: dict[int, set[Hashable]] = {}
+
+    def fault(self, parts: Iterable[object], value: object) -> str | None:
+        """A keyword of these schemas that the value breaks, or None."""
+        for part in parts:
+            self._document.spend(1)
+            if not (node := self._document.read(part)):
+                continue
+            key = id(node), id(value)
+            if key not in self._faults:
+                self._faults[key] = value, "$ref"  # what a schema finds if it refers to itself
+                self._faults[key] = value, self.own_fault(node, value) or self._combined_fault(node, value)
+            if fault := self._faults[key][1]:
+                return fault
+        return None
+
+    def _combined_fault(self, node: Schema, value: object) -> str | None:
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in node:
+                fitting = (True for branch in node[keyword] if not self.fault([branch], value))
+                exclusive = keyword == "oneOf" and self._document.strict
+                if not next(fitting, False) or (exclusive and next(fitting, False)):
+                    return keyword
+        return self.fault(node.get("allOf", ()), value)
+
+    def own_fault(self, node: Schema, value: Any) -> str | None:
+        """As `fault`, for a node that was read, without its `allOf`, `anyOf` and `oneOf`."""
+        self._document.spend(3)
+        kind = type_of(value)
+        if (
+            "type" in node
+            and kind not in node["type"]
+            and not (kind == "integer" and "number" in node["type"])
+        ):
+            return "type"
+        if "const" in node and self.identity(value) != self.identity(node["const"]):
+            return "const"
+        if "enum" in node:
+            if id(node) not in self._enums:
+                self._enums[id(node)] = set(map(self.identity, node["enum"]))
+            if self.identity(value) not in self._enums[id(node)]:
+                return "enum"
+        if kind in ("integer", "number"):
+            broken = (
+                name for name, holds in _NUMBER_RULES.items() if name in node and not holds(value, node[name])
+            )
+            return next(broken, None)
+        if size := _SIZES.get(kind):
+            if len(value) < node.get(f"min{size}", 0):
+                return f"min{size}"
+            if len(value) > node.get(f"max{size}", len(value)):
+                return f"max{size}"
+        if kind == "string" and "pattern" in node and self._document.search(node["pattern"], value) is False:
+            return "pattern"
+        return self._inner_fault(node, value)
+
+    def _inner_fault(self, node: Schema, value: object) -> str | None:
+        members: Iterable[tuple[list[object], object]] = ()
+        if isinstance(value, list):
+            members = ((item([node], index), each) for index, each in enumerate(value))
+        elif isinstance(value, dict):
+            self._document.spend(len(node.get("required", ())))
+            if any(key not in value for key in node.get("required", ())):
+                return "required"
+            members = ((self._document.member([node], key), each) for key, each in value.items())
+        for parts, each in members:
+            if any(part is False for part in parts):
+                return "items" if isinstance(value, list) else "additionalProperties"
+            if fault := self.fault(parts, each):
+                return fault
+        return None
+
+    def identity(self, value: Any) -> Hashable:
+        """A key that is equal for equal JSON values: 1 is 1.0, and is not true."""
+        self._document.spend(1)
+        if isinstance(value, list):
+            return "array", tuple(map(self.identity, value))
+        if isinstance(value, dict):
+            return "object", frozenset((key, self.identity(each)) for key, each in value.items())
+        # A number is keyed by its text, since a client can choose integers whose hashes collide.
+        return (kind := type_of(value)), hex(int(value)) if kind == "integer" else value
+
+    def admitted(self, nodes: tuple[Schema, ...], values: list[Any]) -> list[Any]:
+        """The values that keep to the own keywords of all the nodes."""
+        others = [node for node in nodes if node.get("enum") is not values or node.keys() - {"enum", "type"}]
+        types = [node["type"] for node in nodes if "type" in node]
+        if not others and set(map(type, values)) == {str} and all("string" in each for each in types):
+            self._document.spend(len(values))
+            return values  # a plain list of words, which may be long
+        return [value for value in values if not any(self.own_fault(node, value) for node in nodes)]

@@ -1,0 +1,274 @@
+"""Properties of grammars and parsers, each checked for one seed at a time.
+
+To search for longer: python -m tests.disagg.text.properties {schemas,texts,fuzz} SECONDS [FIRST_SEED]
+"""
+
+import functools
+import itertools
+import json
+import random
+import re
+import sys
+import time
+import traceback
+from collections import Counter
+
+import jsonschema
+import llguidance
+import numpy as np
+
+from disagg import StructuredOutputsParams
+from disagg.errors import InvalidRequestError
+from disagg.text import guard
+from disagg.text.answer import AnswerForm, Tool
+from disagg.text.grammar.writing import answer_grammar
+from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
+from disagg.text.parsers.schemas import Parameters
+from disagg.text.parsers.xml_calls import XmlCalls
+from disagg.text.schema.document import Document
+from tests.disagg.text.test_parsers import TOOLS, hermes, llama, stream, xml
+from tests.schemas import random_object, random_schema
+
+WRITERS = {XmlCalls: xml, HermesCalls: hermes, LlamaCalls: llama}
+END = 256
+MARKUP = [
+    *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=text>", "<parameter=count>"),
+    *(
+        "</parameter>",
+        "\n</parameter>",
+        "<think>",
+        "</think>",
+        "<|python_tag|>",
+        '{"name": "f", "arguments": ',
+    ),
+    *(
+        "`",
+        "``",
+        "```",
+        "\n```\n",
+        "\n~~~~\n",
+        "    ",
+        "> ",
+        "\n",
+        "\n",
+        " ",
+        "\\",
+        "\\u00",
+        "\\ud83d",
+        "word",
+    ),
+    *"\"'{}[],:<1é",
+]
+
+
+class _Bytes:
+    """A vocabulary of the 256 bytes and an end token."""
+
+    tokens = (*(bytes([byte]) for byte in range(256)), b"\xff<end>")
+    bos_token_id, eos_token_id = None, END
+
+    def __call__(self, text):
+        return list(text.encode())
+
+
+@functools.cache
+def _vocabulary():
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
+
+
+class Model:
+    """Writes under the grammar of a request, and reads an answer as the server would."""
+
+    def __init__(self, form, schema=None):
+        self._form, self._wanted = form, None if schema is None else StructuredOutputsParams(json=schema)
+        self._matcher = llguidance.LLMatcher(_vocabulary(), answer_grammar(self._wanted, form), log_level=0)
+        if "Regex is empty" in self._matcher.get_error():  # a format and a pattern that exclude each other
+            raise InvalidRequestError(self._matcher.get_error())
+        assert not self._matcher.is_error(), self._matcher.get_error()[:300]
+
+    def accepts(self, text):
+        matcher = self._matcher.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    def babble(self, rng, phrases=MARKUP, most=600):
+        """Draws any byte that it may, and likes the phrases. None if the answer does not end."""
+        matcher, written, planned = self._matcher.deep_copy(), [], []
+        while len(written) < most:
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            assert not matcher.is_error(), (bytes(written), matcher.get_error())
+            may = np.flatnonzero(bits).tolist()
+            if not planned or planned[0] not in may:
+                options = [list(phrase.encode()) for phrase in phrases if phrase.encode()[0] in may]
+                options += [[END]] * (END in may)
+                planned = rng.choice(options) if options and rng.random() < 0.7 else [rng.choice(may)]
+            if (token := planned.pop(0)) == END:
+                return bytes(written).decode()
+            matcher.consume_token(token)
+            written.append(token)
+        return None
+
+    def read(self, text, reason="stop"):
+        return stream([text], self._form, reason, structured_outputs=self._wanted)[0]
+
+
+def spelled(parser, schema, value, escaped=False):
+    """The value as an answer, or as the arguments of a call."""
+    dumps = functools.partial(json.dumps, ensure_ascii=escaped)
+    if parser is XmlCalls:
+        kinds = Parameters(Document(schema, False, 10**6))
+        bare = {key: kinds.type(key).bare and each is not None for key, each in value.items()}
+        return xml(**{key: each if bare[key] else dumps(each) for key, each in value.items()})
+    if parser is HermesCalls:
+        return f'<tool_call>\n{{"name": "f", "arguments": {dumps(value)}}}\n</tool_call>'
+    return f'{{"name": "f", "parameters": {dumps(value)}}}' if parser else dumps(value)
+
+
+def model_for(parser, schema, strict=True):
+    if parser is None:
+        return Model(AnswerForm(), schema)
+    return Model(AnswerForm(parser=parser, tools={"f": Tool(schema, strict)}, must_call=True, parallel=False))
+
+
+def value_in(model, text):
+    answer = model.read(text)
+    assert answer.calls == answer.begun, text
+    return json.loads(answer.calls[0].arguments if answer.calls else answer.content)
+
+
+def schemas(seed):
+    """Every finished answer is valid, a valid value is allowed, and the guard agrees with `jsonschema`."""
+    rng, definitions, counts = random.Random(seed), {}, Counter()
+    parser = [None, *WRITERS][seed % 4]
+    schema, value = (random_object if parser else random_schema)(rng, definitions)
+    schema = schema | {"$defs": definitions}
+    validator = jsonschema.Draft202012Validator(schema)
+    try:
+        model = model_for(parser, schema)
+    except InvalidRequestError as error:
+        if validator.is_valid(value) and not re.search("oneOf|keyword if|minProperties|is empty", str(error)):
+            raise AssertionError(schema) from error
+        return Counter(refused=1)
+    if validator.is_valid(value):
+        shuffled = dict(rng.sample(list(value.items()), len(value))) if parser else value
+        text = spelled(parser, schema, shuffled, rng.random() < 0.5)
+        assert model.accepts(text), (schema, text)
+        assert value_in(model, text) == value, (schema, text)
+        counts["allowed"] += 1
+    for other in (value, random_schema(rng, {})[1], random_object(rng, {})[1]):
+        objection = guard.objection(guard.Claim("it", json.dumps(other), schema, True))
+        assert (objection is None) == validator.is_valid(other), (schema, other, objection)
+    for text in filter(None, (model.babble(rng) for _ in range(4))):
+        found = value_in(model, text)
+        assert validator.is_valid(found), (schema, text)
+        assert not guard.objection(guard.Claim("it", json.dumps(found), schema, True)), (schema, text)
+        counts["finished"] += 1
+    return counts
+
+
+def _parsed(text, form, rng, reason="stop"):
+    """The answer, which must be the same whole, a character at a time and cut at random."""
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(1, 6)))
+    results = []
+    for pieces in ([text], list(text), [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]):
+        answer, _ = stream(pieces, form, reason)
+        begun = [(call.name, call.arguments) for call in answer.begun]
+        results.append((answer.reasoning, answer.content, begun))
+        assert results[-1] == results[0], (text, pieces)
+    return answer
+
+
+def _visible(text):
+    return "".join(text.split())
+
+
+def _shown(rng, write):
+    """Text that shows a call without making it."""
+    call = write(text="rm -rf", count=2)
+    line, fence = call.replace("\n", ""), rng.choice(["```", "````", "~~~"])
+    return rng.choice(
+        [
+            f"{rng.choice(['', '- ', '1. '])}{fence}{rng.choice(['', 'xml'])}\n{call}\n{fence}\n",
+            f"````\n```\n{call}\n```\n````\n",
+            f"Write `{line}` or `` `{line}` ``.\n",
+            "Like so:\n"
+            + "".join(
+                f"{prefix}{each}\n" for prefix in [rng.choice(["    ", "> "])] for each in call.split("\n")
+            ),
+            "The tag <function=f> names it, and `ls` < 2.\n",
+        ]
+    )
+
+
+def texts(seed):
+    """Only the calls that are made are found, and every other character is kept, also under a grammar."""
+    rng = random.Random(seed)
+    parser, write = rng.choice(list(WRITERS.items()))
+    before, thought, value = ("".join(_shown(rng, write) for _ in range(rng.randrange(3))) for _ in range(3))
+    value = rng.choice([value, write(text="a", count=1), "</think>", "#include <functional>"])
+    made = [{"text": value, "count": 3}, {"count": 4}][: rng.randrange(2 if parser is LlamaCalls else 3)]
+    calls = "\n".join(write(**arguments) for arguments in made)
+    if rng.random() < 0.3:
+        thought += f"{write(count=9)}\nOr not."
+    text = f"{thought}</think>\n\n{before}{calls}"
+    answer = _parsed(text, AnswerForm("open", True, parser, TOOLS), rng)
+    assert [json.loads(call.arguments) for call in answer.begun] == made, text
+    assert answer.reasoning == thought.strip(), text
+    assert answer.content == (before.strip() if made else before.lstrip()), text
+    model = _with_strict_tools(parser)
+    if "</parameter>" not in value or value.startswith("<tool_call>"):  # it shows a call in the usual layout
+        assert model.accepts(text), text
+        assert [json.loads(call.arguments) for call in model.read(text).begun] == made, text
+    if text := model.babble(rng, [*MARKUP, calls or "x"]):
+        answer = model.read(text)
+        assert answer.calls == answer.begun, text
+        for call in answer.calls:
+            jsonschema.validate(json.loads(call.arguments), TOOLS[call.name].parameters)
+    return Counter(calls=len(made), finished=bool(text))
+
+
+@functools.cache
+def _with_strict_tools(parser):
+    return Model(AnswerForm("open", True, parser, {"f": TOOLS["f"]._replace(strict=True)}))
+
+
+def fuzz(seed):
+    """No jumble raises, depends on its cuts, gives a call that is not JSON, or loses a word."""
+    rng = random.Random(seed)
+    parser, write = rng.choice(list(WRITERS.items()))
+    pieces = []
+    for _ in range(rng.randrange(1, 12)):
+        call = write(text=rng.choice(MARKUP), names=[rng.choice(MARKUP)])
+        start, end = sorted(rng.choices(range(len(call) + 1), k=2))
+        pieces.append(
+            rng.choice([call, call[:end], call[start:], call[:start] + call[end:], *rng.sample(MARKUP, 6)])
+        )
+    text, reason = "".join(pieces), rng.choice(["stop", "stop", "length"])
+    thinking = rng.choice(["none", "open", "optional"])
+    form = AnswerForm(thinking, rng.random() < 0.5, parser, TOOLS, only_these=rng.random() < 0.3)
+    answer = _parsed(text, form, rng, reason)
+    for call in answer.calls:
+        assert isinstance(json.loads(call.arguments), dict), text
+    if reason == "stop" and not answer.calls:
+        kept, given = (
+            re.sub("</?think>", "", _visible(each)) for each in (answer.reasoning + answer.content, text)
+        )
+        assert kept == given, text
+    return Counter(calls=len(answer.calls), broken=len(answer.begun) - len(answer.calls))
+
+
+def main(name, seconds, first_seed=0):
+    check, totals = {"schemas": schemas, "texts": texts, "fuzz": fuzz}[name], Counter()
+    deadline, seeds = time.monotonic() + float(seconds), itertools.count(int(first_seed))
+    while time.monotonic() < deadline and totals["failed"] < 5:
+        seed = next(seeds)
+        try:
+            totals += check(seed) + Counter(seeds=1)
+        except Exception:
+            totals["failed"] += 1
+            print(f"seed {seed}: {traceback.format_exc(-1)}")
+    print(dict(totals))
+    return bool(totals["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
