@@ -7,9 +7,13 @@ import sys
 from typing import Annotated, Any
 
 import typer
+import xxhash
 
 from disagg.api.app import Api
 from disagg.api.batch import Json, answer_all
+from disagg.checkpoint import hub
+from disagg.checkpoint.identity import hash_weights
+from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES
 from disagg.cli.batch_results import ResultFile, ResultStream, result_ids
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, given, with_flags
 from disagg.cli.json_lines import name_of, parse, read_lines
@@ -17,6 +21,7 @@ from disagg.errors import DisaggError
 from disagg.launcher.embedded import SETTINGS, Embedded
 from disagg.options import ApiKeys, EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.progress import progress_bar
+from disagg.text.template import read_template
 
 _Settings = dataclasses.make_dataclass(
     "_Settings",
@@ -24,9 +29,9 @@ _Settings = dataclasses.make_dataclass(
 )
 
 # A run goes on from another's results only if these flags are the same, since they change the answers.
+# Flags such as --tokenizer and --hf-overrides show in the model's files.
 _ANSWER_FLAGS = {
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
-    *("tokenizer", "tokenizer_revision", "hf_overrides", "generation_config", "override_generation_config"),
     *("dtype", "quantization", "kv_cache_dtype", "load_format"),
 }
 
@@ -59,8 +64,7 @@ def command(
         raise DisaggError(f"the results would overwrite the requests in {source}")
     workers = given(prefill=prefill, decode=decode, tp=tp, prefill_tp=prefill_tp, decode_tp=decode_tp)
     options = server | files | engine | store
-    deciding = {name: options[name] for name in options.keys() & _ANSWER_FLAGS}
-    ids = result_ids(records, [os.path.abspath(model) if os.path.isdir(model) else model, revision, deciding])
+    ids = result_ids(records, _origin(hub.resolve(model, revision, FileOptions(**files)), options))
     failed = 0
     try:
         with contextlib.ExitStack() as stack:
@@ -78,6 +82,20 @@ def command(
     print(f"Answered {len(records) - failed} of {len(records)} requests.", file=sys.stderr)
     if failed == len(records):
         raise DisaggError(f"every line failed; {target} has the reasons")
+
+
+def _origin(checkpoint: hub.Checkpoint, options: Given) -> list[object]:
+    """Returns what decides the answers. A name would not do: a folder may get new weights between runs."""
+    flags = {name: options[name] for name in options.keys() & _ANSWER_FLAGS}
+    if "chat_template" in flags:
+        flags["chat_template"] = read_template(flags["chat_template"])
+    folder, is_dummy = checkpoint.folder, flags.get("load_format") == "dummy"
+    paths = (folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES))
+    try:
+        files = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths if path.exists()]
+        return [flags, files, checkpoint.commit or is_dummy or hash_weights(folder)]
+    except OSError as error:
+        raise DisaggError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _open(target: str, ids: dict[int, str], stack: contextlib.ExitStack) -> ResultFile | ResultStream:

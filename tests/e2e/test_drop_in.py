@@ -3,6 +3,7 @@
 import http.server
 import json
 import re
+import shutil
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from disagg import LLM, InvalidRequestError, RequestOutput, SamplingParams, TokensPrompt
 from disagg.api.generation import Generation
+from tests.disagg.models.test_weights import rewrite
 from tests.e2e.cluster import Server, run, serve, wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -188,6 +190,12 @@ def test_a_batch_file_as_people_save_it(dense_model, tmp_path):
     assert [(each["custom_id"], each["response"]["body"]["choices"]) for each in resumed] == answers[0]
     refusal = run("run-batch", "-i", clean, "-o", target, "--model", dense_model, "--quantization", "int8")
     assert "another model or other settings" in refusal.stderr
+
+    retrained = shutil.copytree(dense_model, tmp_path / "retrained")
+    again = "run-batch", "-i", clean, "-o", target, "--model", retrained
+    assert "has every answer already" in run(*again).stderr
+    rewrite(retrained, lambda tensors: tensors["model.norm.weight"].neg_())
+    assert "another model or other settings" in run(*again).stderr
 
 
 @pytest.fixture
