@@ -52,9 +52,8 @@ class Catalog:
         self._unwritten: set[bytes] = set()
         self._busy: Counter[bytes] = Counter()
         taken: set[int] = set()
-        for block in reversed(
-            [*blocks]
-        ):  # if the index has missed an eviction, the newer block has the cells
+        # Newest first: if the index has missed an eviction, the newer of two blocks has their cells.
+        for block in reversed([*blocks]):
             cells = set(block.cells)
             whole = len(cells) == len(block.cells) == geometry.cells(bool(block.after), block.tail) > 0
             if whole and taken.isdisjoint(cells) and 0 <= min(cells) <= max(cells) < self.capacity:

@@ -26,6 +26,7 @@ _INDEX_FILES = (_INDEX, f"{_INDEX}-wal", f"{_INDEX}-shm")
 _DEFAULT_BYTES = 16 << 30
 _CHECKSUM_BYTES, _LEAST_CELL = 16, 4096
 _ROW_BYTES, _JOURNAL_BYTES = 160, 1 << 20  # that the index takes for each cell, and beside them
+_MAX_CUTS = 8  # of the blocks' file, by `_JOURNAL_BYTES` each, while the index still finds no room
 _SCHEMA = """
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
     PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144;
@@ -135,7 +136,7 @@ class Folder:
         if held > self.geometry.capacity:
             log.warning("%s is larger than store_disk, so it loses %d cells", self.path, held - fitting)
             os.ftruncate(self._file, fitting * cell)
-        self._may_grow = True
+        self._may_grow, self._cuts = True, 0
         self._index = sqlite3.connect(":memory:")  # so that there is always one to close
         self._closing.callback(lambda: self._index.close())
 
@@ -204,19 +205,23 @@ class Folder:
     def _with_room(self, use_index: Callable[[], T]) -> T:
         """Make a call on the index. While it fails for a full disk, give up the last cells and try again.
 
-        A block in those cells fails its checksum when it is next read, and is then dropped.
+        A block in those cells fails its checksum when it is next read, and is then dropped. A cut may
+        free nothing, as under a snapshot or within root's reserve, so only `_MAX_CUTS` are tried.
         """
         while True:
             try:
-                return use_index()
+                result = use_index()
             except sqlite3.OperationalError as error:
                 size = os.fstat(self._file).st_size
-                if not (size and self._is_for_want_of_room(error)):
+                if not (size and self._cuts < _MAX_CUTS and self._is_for_want_of_room(error)):
                     raise
+            else:
+                self._cuts = 0
+                return result
             cells = max(0, size - _JOURNAL_BYTES) // self.cell_bytes
             log.warning("the disk of %s is full, so its blocks give up room for its index", self.path)
             os.ftruncate(self._file, cells * self.cell_bytes)
-            self._may_grow = False
+            self._may_grow, self._cuts = False, self._cuts + 1
 
     def _is_for_want_of_room(self, error: sqlite3.Error) -> bool:
         """SQLite reports a full quota as it does a broken disk, so ask the file system for some room."""

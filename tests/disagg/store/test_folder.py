@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -201,3 +202,20 @@ def test_it_keeps_within_its_size_even_a_smaller_one_and_leaves_other_files(tmp_
             0,
         )
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_disk_that_stays_full_however_much_is_cut_keeps_most_blocks(tmp_path):
+    fill(tmp_path, budget=64 << 20)
+    os.truncate(tmp_path / "store.blocks", 60 << 20)
+
+    def full():
+        error = sqlite3.OperationalError("database or disk is full")
+        error.sqlite_errorname = "SQLITE_FULL"
+        raise error
+
+    with opened(tmp_path, budget=64 << 20) as (folder, _):
+        for _ in range(10):
+            with pytest.raises(sqlite3.OperationalError):
+                folder._with_room(full)
+    assert (tmp_path / "store.blocks").stat().st_size > 48 << 20
+    assert read(tmp_path, budget=64 << 20) == len(TOKENS)
