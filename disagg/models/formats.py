@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from disagg.checkpoint.quantization import NVFP4_GROUP, TENSOR, Block, Quantization
+from disagg.checkpoint.zero_points import ZERO_POINTS
 from disagg.errors import DisaggError
 from disagg.kernels.weight import LEAST_GROUP, MIDDLE, Kind, Weight, whole_group
 
@@ -18,7 +19,6 @@ _UNUSED = {
     *("bias", "weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
     *("activation_scale", "output_scale", "k_scale", "v_scale", "e_score_correction_bias"),
 }
-_ZERO_POINTS = ("qzeros", "weight_zero_point")
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in which each of eight columns lies
 
@@ -33,7 +33,7 @@ class StoredMatrix:
         self._outputs, self._inputs = shape
         self._symmetric = declared.symmetric if declared else None
         if self._symmetric:  # zero is the middle code; writers disagree on what to store for that
-            self._tensors = {last: each for last, each in tensors.items() if last not in _ZERO_POINTS}
+            self._tensors = {last: each for last, each in tensors.items() if last not in ZERO_POINTS}
 
     def read(self) -> Weight:
         weight = self._reader()()

@@ -9,6 +9,7 @@ from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
 from disagg.checkpoint.tensors import stored_tensors
+from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.options import WorkerSpec
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
@@ -81,6 +82,13 @@ class ModelFiles:
         self._identity = pool.submit(identify, checkpoint, None)
         self._hashing = pool.submit(lambda: self._digest or hash_weights(folder, lambda: not self._digest))
         pool.shutdown(wait=False)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Returns what sets these files' pages apart from those that an earlier release computed wrongly."""
+        declared = self.config.quantization
+        if self._stamp and declared and has_misleading_zero_points(declared, stored_tensors(self.folder)):
+            return {"zero point": "the middle code"}
+        return {}
 
     def identity(self, digest: str | None) -> ModelIdentity:
         """Call it once every rank has loaded. `digest` is that of the weights, if it is known already."""

@@ -117,7 +117,7 @@ class Worker(WorkerLoop):
             transport=self._exchange.endpoint.transports[0],
             pool=msgspec.structs.replace(pool, addresses=addresses),
             model=files.identity(digest),
-            fingerprint=runner.fingerprint,
+            fingerprint=runner.fingerprint | files.fingerprint(),
             page_runs=[*runner.page_runs],
             slot_runs=[*runner.slot_runs],
             verifies=spec.options.verify_transfers,

@@ -13,10 +13,11 @@ import psutil
 import pytest
 
 from disagg import LLM, SamplingParams
-from tests.checkpoints import make_checkpoint
+from tests.checkpoints import edit_config, make_checkpoint
 from tests.disagg.models.driving import random_tokens
 from tests.e2e.cluster import Command, free_port, router, run, serve, wait_for
 from tests.e2e.failing import FIXED, Cluster, collect
+from tests.quantizing import GPTQ, quantize
 
 PROMPT = random_tokens(1500, 3)
 BODY = FIXED | {"prompt": PROMPT, "max_tokens": 12, "seed": 1}
@@ -160,6 +161,14 @@ def test_restarts_with_a_sound_folder_other_ranks_and_an_emptied_manifest(dense_
         assert ask(server) == (cold, 0)
         server.expect("in memory alone.*store.json is empty")
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_folder_says_that_misleading_zero_points_were_ignored(tmp_path):
+    """So a folder of a release that obeyed them is another model's, and its wrong pages never hit."""
+    model, _ = quantize(make_checkpoint("llama", tmp_path / "source"), "gptq", tmp_path)
+    edit_config(model, quantization_config=GPTQ | {"sym": True})
+    LLM(model, prefill=0, store_dir=tmp_path / "store", store_memory="32M").close()
+    assert json.loads((tmp_path / "store/store.json").read_text())["model"]["zero point"] == "the middle code"
 
 
 def test_a_prefix_outlives_the_whole_server_across_unlike_ranks(tmp_path):
