@@ -23,7 +23,8 @@ from disagg.options import FrontEndOptions
 from disagg.protocol.frontend import GetStatus
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 from disagg.router.client import RouterClient
-from disagg.text import Tokenizer
+from disagg.sandbox.lanes import Sandbox
+from disagg.text import Tokenizer, guard
 from disagg.text.answer import AnswerForm
 from disagg.text.rendering import Renderer
 
@@ -40,6 +41,7 @@ class FrontEnd:
         self.tokenizer = Tokenizer.load(folder, options.chat_template)
         self.grammars = Grammars(folder)
         self.renderer = Renderer(self.tokenizer.templates)
+        self.checks = Sandbox(guard.load_service)
         self.facts = read_facts(folder, self.tokenizer.eos_id)
         self.client = client
         self.options, self._max_requests = options, options.max_requests
@@ -49,6 +51,7 @@ class FrontEnd:
         """End the sandboxes' processes."""
         self.grammars.sandbox.close()
         self.renderer.sandbox.close()
+        self.checks.close()
 
     @property
     def healthy(self) -> bool:
@@ -169,7 +172,7 @@ class FrontEnd:
         generations, place = [], 0
         for index, each in enumerate(prompts):
             own_name = f"{name}-{index}" if index else name
-            generations.append(Generation(own_name, each, place, self.tokenizer, self.client))
+            generations.append(Generation(own_name, each, place, self.tokenizer, self.client, self.checks))
             session.submit(generations[-1])
             place += each.params.n
         self.client.wake()

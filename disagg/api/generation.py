@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -14,6 +13,8 @@ from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.client import RouterClient
 from disagg.router.session import Submission
+from disagg.sandbox.forks import pack
+from disagg.sandbox.lanes import Sandbox
 from disagg.text import TextStream, Tokenizer, guard
 from disagg.text.answer import AnswerForm, AnswerStream, schema_of
 from disagg.text.parsers.parts import Part
@@ -21,8 +22,6 @@ from disagg.text.schema.document import TooComplexError
 
 MAX_UNREAD_TOKENS = 1024  # for each sample
 MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their logprobs' alternatives
-
-_SLOW_CHECKS = ThreadPoolExecutor(1, "disagg guard")
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,18 @@ class Generation(Submission):
     An update that completes a structured answer, or a strict or forced call, comes only if that is valid.
     """
 
-    def __init__(self, name: str, checked: Checked, place: int, tokenizer: Tokenizer, client: RouterClient):
+    def __init__(
+        self,
+        name: str,
+        checked: Checked,
+        place: int,
+        tokenizer: Tokenizer,
+        client: RouterClient,
+        checks: Sandbox,
+    ):
         super().__init__(name, checked.prompt, checked.resolved, checked.fills_context, place)
         self._client, self._own_stops = client, checked.params.stop_token_ids
+        self._checks = checks  # runs `guard.objection` where that is not quick
         self.settled, self._parsed = checked.settled, not checked.form.plain
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
@@ -143,8 +151,8 @@ class Generation(Submission):
                 objection = guard.objection(claim, guard.QUICK_STEPS)
                 await asyncio.sleep(0)  # many samples may end at once
             except TooComplexError:
-                loop = asyncio.get_running_loop()
-                objection = await loop.run_in_executor(_SLOW_CHECKS, guard.objection, claim)
+                checking = self._checks.call(pack(claim), f"{claim.subject} cannot be checked")
+                objection = await asyncio.wrap_future(checking)
             if objection:
                 self.cancel()
                 cause = "" if update.stop_reason is None else ": a stop string or stop token ended it"

@@ -38,7 +38,7 @@ class Grammars:
 
     def write(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> Future[str]:
         """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work."""
-        if not (wanted or form.must_call or form.only_these or any(t.strict for t in form.tools.values())):
+        if not (wanted or form.constrains_calls):
             return _ready("")
         pickled = pack((wanted, form))
         key = hashlib.blake2b(pickled).digest()

@@ -1,6 +1,7 @@
 """The last check of a finished answer against its schema, in case a grammar let a wrong one through."""
 
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from disagg.text.answer import AnswerForm
@@ -56,3 +57,8 @@ def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
     except RecursionError:
         raise TooComplexError(f"{claim.subject} is nested too deeply to be checked") from None
     return keyword and f"{claim.subject} breaks the keyword {keyword} of its schema"
+
+
+def load_service() -> Callable[[bytes], str | None]:
+    """Return `objection` as a sandbox's service, which takes a pickled claim."""
+    return lambda pickled: objection(pickle.loads(pickled))

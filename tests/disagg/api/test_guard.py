@@ -51,13 +51,14 @@ def test_no_api_returns_an_invalid_answer_or_call(serve, monkeypatch):
     for bodies, valid in ((STRUCTURED, VALID), (CALLING, CALL)):
         for path, body in bodies.items():
             for stream in (False, True):
-                monkeypatch.setattr(guard, "QUICK_STEPS", 0 if stream else 4000)  # on a thread, and inline
+                monkeypatch.setattr(guard, "QUICK_STEPS", 0 if stream else 4000)  # sandboxed, and inline
                 say(server, "</think>" + valid)
                 assert "of its schema" not in reply(server, path, body | {"stream": stream})
                 say(server, "</think>" + valid.replace("3", "3.5"))
                 text = reply(server, path, body | {"stream": stream})
                 assert "breaks the keyword type of its schema" in text
                 assert not any(success in text for success in SUCCESSES)
+    assert server.frontend.checks._lanes[0].thread
 
 
 def test_only_the_token_limit_may_cut_a_structured_answer(server):
