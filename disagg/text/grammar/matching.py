@@ -16,14 +16,16 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from disagg.checkpoint.facts import read_facts
 from disagg.errors import GrammarError
+from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
-from disagg.text.answer import MARKERS
+from disagg.text.answer import MARKERS, AnswerForm
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
+_COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}
 
 
 class _Vocabulary:
@@ -152,6 +154,8 @@ class Trials:
 
     def __init__(self, folder: Path) -> None:
         self._compiler = Compiler(folder)
+        # The writer builds its tables of characters once, here, and not on some job's budget in each fork.
+        answer_grammar(StructuredOutputsParams(json=_COMMON_CLASSES), AnswerForm())
 
     def __call__(self, pickled: bytes) -> str:
         """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free."""
