@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -72,6 +73,7 @@ class Constraints:
         self._tables: weakref.WeakValueDictionary[int, BanTable] = weakref.WeakValueDictionary()
         self._lanes: dict[bytes, int] = {}  # where each grammar that is slow to compile succeeded
         self.unsent: dict[_Masks, None] = {}
+        self.patience = _MAX_WAIT  # the seconds that the next step may still wait, for all its masks together
 
     def __call__(self, params: SamplingParams) -> "Constraint | Bans":
         """The samples of a request have one `params` object, by which they find what they share."""
@@ -97,10 +99,12 @@ class Constraints:
         jobs, self.unsent = self.unsent, {}
         quick = [job for job in jobs if job.quick]
         self.sandbox.submit(jobs)
-        if quick:
-            seconds = min(_MAX_WAIT, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
+        if quick and self.patience > 0:
+            seconds = min(self.patience, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
+            began = time.monotonic()
             with self.sandbox.news:
                 self.sandbox.news.wait_for(lambda: all(job.done for job in quick), seconds)
+            self.patience -= time.monotonic() - began
 
     def remember_lane(self, request: _Request) -> None:
         """Start this grammar's later requests in the lane where it compiled, so that they end no fork."""
@@ -182,6 +186,11 @@ class Constraint:
         request.samples += 1
 
     def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
+        """Prepare the masks that the next step will ask for, and let that step wait for them."""
+        self._constraints.patience = _MAX_WAIT
+        self._ask(tokens, start, drafts)
+
+    def _ask(self, tokens: list[int], start: int, drafts: list[int]) -> None:
         job, request = self._job, self.request
         if job and (not job.done or job.error or job.count == len(tokens) - start):
             return
@@ -199,7 +208,7 @@ class Constraint:
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
         """Return a bit for each token that may follow the answer `tokens[start:]`; None until known."""
-        self.expect(tokens, start, [])
+        self._ask(tokens, start, [])
         job = self._job
         assert job
         if job in self._constraints.unsent:

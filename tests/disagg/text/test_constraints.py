@@ -93,3 +93,17 @@ def test_a_request_whose_samples_together_are_slow_leaves_the_first_lane_and_hol
     assert not any(job.quick for job in constraints.unsent)
     assert mask(samples[1], [])
     assert samples[1].request.account.lane == module._SLOW_LANE
+
+
+def test_one_step_waits_a_bounded_time_however_many_samples_are_new(constraints, monkeypatch):
+    shared, waits, wait_for = params(), [], constraints.sandbox.news.wait_for
+    monkeypatch.setattr(constraints.sandbox, "submit", lambda jobs: None)
+    monkeypatch.setattr(
+        constraints.sandbox.news,
+        "wait_for",
+        lambda done, seconds: waits.append(seconds) or wait_for(done, seconds),
+    )
+    for sample in [constraints(shared) for _ in range(128)]:
+        assert sample.mask([], 0) is None
+    assert waits
+    assert sum(waits) < 2 * module._MAX_WAIT
