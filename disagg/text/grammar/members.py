@@ -42,9 +42,10 @@ def in_order(rules: Rules, members: Members, separator: str) -> str:
         if all(required for _, required in part):
             return rules.rule(f" {separator} ".join(name for name, _ in part))
         halves = part[: len(part) // 2], part[len(part) // 2 :]
-        names = [some(half) for half in halves]
-        alone = [names[side] for side in (0, 1) if not any(required for _, required in halves[1 - side])]
-        return rules.rule(f" {separator} ".join(names), *alone)
+        left, right = map(some, halves)
+        left_optional, right_optional = (not any(required for _, required in half) for half in halves)
+        rest = rules.rule(f"{separator} {right}", *['""'] * right_optional)
+        return rules.rule(f"{left} {rest}", *[right] * left_optional)
 
     return some(listed) if listed else rules.rule()
 

@@ -27,21 +27,19 @@ class Parameters:
 
     def __init__(self, document: Document) -> None:
         self._document = document
-        self.nodes = self._branches([document.root])
+        self.nodes, _ = self._branches([document.root])
         self._types: dict[tuple[int, ...], ValueType] = {}
 
-    def _branches(self, parts: list[object]) -> list[Schema]:
-        """The first of the schemas that the parts are, refer to or combine."""
-        found = list({id(part): part for part in parts}.values())
-        seen = set(map(id, found))
+    def _branches(self, parts: list[object]) -> tuple[list[Schema], bool]:
+        """The first of the schemas that the parts are, refer to or combine, and whether that is all."""
+        found, nodes = parts[:_MOST_BRANCHES], dict[int, Schema]()
         for part in found:
-            for keyword in _COMBINERS:
-                for inner in self._document.read(part).get(keyword, [])[:_MOST_BRANCHES]:
-                    self._document.spend(1)
-                    if id(inner) not in seen and len(found) < _MOST_BRANCHES:
-                        seen.add(id(inner))
-                        found.append(inner)
-        return list(map(self._document.read, found))
+            self._document.spend(1)
+            if id(part) not in nodes:
+                nodes[id(part)] = node = self._document.read(part)
+                for keyword in _COMBINERS:
+                    found += node.get(keyword, [])[: _MOST_BRANCHES - len(found)]
+        return list(nodes.values()), len(found) < _MOST_BRANCHES
 
     def type(self, key: str | None, pattern: str | None = None) -> ValueType:
         """The arguments are those of `Document.member`. A parameter with no schema is a text."""
@@ -54,7 +52,7 @@ class Parameters:
 
     def _type(self, parts: list[object]) -> ValueType:
         types: set[str] = set()
-        plain = len(nodes := self._branches(parts)) < _MOST_BRANCHES
+        nodes, plain = self._branches(parts)
         for node in nodes:
             own = {"number" if name == "integer" else name for name in node.get("type", ())}
             if (values := listed_values([node])) is not None:

@@ -9,6 +9,7 @@ VALUE
 </tool_call>
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -24,7 +25,7 @@ PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
 _CLOSED_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"')
 _CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
-_STEPS = 50_000  # to find the type of one parameter
+_STEPS = 20_000  # to find the type of one parameter
 
 
 def _quoted(text: str) -> str:
@@ -132,17 +133,16 @@ class XmlCalls(CallParser):
 
     def _read_loose(self, sink: Sink, quoted: Callable[[], bool]) -> Reading[None]:
         """Reads up to the value's end, without the newline before it. The closing tag may be missing."""
-        reader, balanced = self._reader, True
+        reader = self._reader
         while marker := (yield from reader.until(sink, *_CLOSERS, "\n" + PARAMETER, PARAMETER)):
             if marker[0] != "\n" and quoted():
                 sink(reader.take(len(marker)))
             elif marker not in _CLOSERS:
-                if balanced and (shown := (yield from self._read_shown())):
+                if shown := (yield from self._read_shown()):
                     sink(shown)
                 elif marker[0] == "\n":
                     return
                 else:
-                    balanced = False
                     sink(reader.take(len(marker)))
             else:
                 reader.take(len(marker))
@@ -157,13 +157,25 @@ class XmlCalls(CallParser):
         With no such tag it takes nothing.
         """
         reader, pieces, depth = self._reader, list[str](), 0
+        if reader.position + reader.text.startswith("\n") in self._unclosed:
+            return ""
+        tags = []  # where each is, and the depth before it
         while tag := (yield from reader.until(pieces.append, PARAMETER, "\n" + END_PARAMETER, END_PARAMETER)):
+            tags.append((reader.position, depth))
             depth += 1 if tag == PARAMETER else -1
             if depth < 0:
                 return "".join(pieces)
             pieces.append(reader.take(len(tag)))
+        for position, before in reversed(tags):
+            if (depth := min(depth, before)) == before:
+                self._unclosed.add(position)
         reader.unread("".join(pieces))
         return ""
+
+    @functools.cached_property
+    def _unclosed(self) -> set[int]:
+        """The positions from which `_read_shown` is known to find nothing, so that it looks only once."""
+        return set()
 
     def _ends_the_value(self, last: bool) -> Reading[bool]:
         """A closing tag is part of the value if text follows it, or if the parameter is closed further on.

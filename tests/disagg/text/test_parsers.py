@@ -10,6 +10,7 @@ from disagg import SamplingParams
 from disagg.text.answer import AnswerForm, AnswerStream, Tool, parser_for
 from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Answer
+from disagg.text.parsers.reader import Reader
 from disagg.text.parsers.reasoning import thinking_after
 from disagg.text.parsers.xml_calls import XmlCalls
 from tests import templates
@@ -300,3 +301,12 @@ def test_nearly_right_json_is_repaired(written, value):
     assert parse(hermes(names=0).replace("0", written), HermesCalls) == expected
     assert parse(hermes(names=0).replace("0}", written), HermesCalls) == expected
     assert parse(llama(names=0).replace("0", written), LlamaCalls) == expected
+
+
+def test_a_model_that_never_closes_its_parameters_costs_linear_work(monkeypatch):
+    takes, take = [], Reader.take
+    monkeypatch.setattr(Reader, "take", lambda *arguments: takes.append(1) or take(*arguments))
+    text = "<function=f>" + "\n<parameter=text>\na" * 300 + "\n</function>"
+    answer, _ = stream([text], AnswerForm(parser=XmlCalls, tools=TOOLS))
+    assert answer.calls
+    assert len(takes) < 30 * 300
