@@ -68,6 +68,12 @@ def llm(hybrid_model):
         yield made
 
 
+def test_llm_returns_no_answer_that_breaks_its_schema(llm):
+    params = SamplingParams(max_tokens=200, stop=":", structured_outputs={"json": SCHEMAS[0]})
+    with pytest.raises(ValueError, match="not complete JSON: a stop string"):
+        llm.generate("Hi", params)
+
+
 def test_llm_chat_calls_tools_and_keeps_to_a_schema(llm):
     named = {"type": "function", "function": {"name": "g"}}
     [output] = llm.chat(HI, tools=TOOLS, tool_choice=named, reasoning_effort="none")

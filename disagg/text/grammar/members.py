@@ -63,7 +63,8 @@ def in_any_order(rules: Rules, members: Members, separator: str) -> str:
     complete = [f"is_ones([0:{len(required)}])"] * bool(required)
     if members.least:
         complete.append(counts.at_least(members.least))
-    rules.add(rest, f'"" %if {_joined("and", complete or ["ge(_, 0)"])}', needs=required)
+    enough = rules.some_of(optional, 0 if members.other else members.least)
+    rules.add(rest, f'"" %if {_joined("and", complete or ["ge(_, 0)"])}', needs=[*required, enough])
     room = [counts.below(members.most)] if members.most else []
     for bit, name in enumerate(required + optional * (members.most != 0)):
         free = _joined("and", [f"bit_clear({bit})", *room * (bit >= len(required))])

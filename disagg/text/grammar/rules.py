@@ -7,7 +7,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from disagg.errors import InvalidRequestError
 
@@ -31,12 +31,17 @@ def without(*regexes: str) -> str:
     return f"({TEXT} & ~/(?s:.*)({'|'.join(regexes)})(?s:.*)/)"
 
 
+class _Alternative(NamedTuple):
+    rule: str
+    body: str
+    needs: set[str]  # rules
+    enough: int  # how many of them must be finishable
+
+
 class Rules:
     def __init__(self) -> None:
         self._heads: dict[str, str] = {}
-        self._alternatives: list[
-            tuple[str, str, set[str]]
-        ] = []  # a rule, a body, and the rules that it needs
+        self._alternatives: list[_Alternative] = []
         self._terminals: dict[str, str] = {}  # by their bodies
         self._lazy: dict[str, str] = {}
         self._others: dict[str, dict[str, Any]] = {}  # by their text
@@ -58,7 +63,13 @@ class Rules:
     def add(self, name: str, body: str, needs: Iterable[str] = ()) -> None:
         """The alternative is kept only if the rules in its body, and those in `needs`, can be finished."""
         self._count(body)
-        self._alternatives.append((name, body, set(_RULE_NAME.findall(" ".join([body, *needs])))))
+        rules = set(_RULE_NAME.findall(" ".join([body, *needs])))
+        self._alternatives.append(_Alternative(name, body, rules, len(rules)))
+
+    def some_of(self, names: list[str], count: int) -> str:
+        """A rule to name in `needs`, which can be finished if `count` of these rules can."""
+        self._alternatives.append(_Alternative(name := self.rule(), '""', set(names), count))
+        return name
 
     def terminal(self, body: str) -> str:
         if body not in self._terminals:
@@ -97,19 +108,19 @@ class Rules:
         return grammar
 
     def _finishable(self) -> dict[str, list[str]]:
-        missing = [len(needs) for _, _, needs in self._alternatives]
+        missing = [each.enough for each in self._alternatives]
         waiting = defaultdict(list)
-        for index, (_, _, needs) in enumerate(self._alternatives):
-            for name in needs:
+        for index, each in enumerate(self._alternatives):
+            for name in each.needs:
                 waiting[name].append(index)
         ready = [index for index, count in enumerate(missing) if not count]
         for index in ready:
-            for other in waiting.pop(self._alternatives[index][0], ()):
+            for other in waiting.pop(self._alternatives[index].rule, ()):
                 missing[other] -= 1
                 if not missing[other]:
                     ready.append(other)
         bodies: dict[str, list[str]] = {}
         for index in sorted(ready):
-            name, body, _ = self._alternatives[index]
+            name, body, *_ = self._alternatives[index]
             bodies.setdefault(name, []).append(body)
         return bodies

@@ -73,6 +73,7 @@ def test_a_grammar_allows_what_is_valid_and_nothing_else(schema, allowed, forbid
         ({"oneOf": [TEXT, {"const": "a"}]}, "oneOf"),
         (TEXT | {"if": {"const": "a"}, "then": False}, "keyword if"),
         (record(again={"$ref": "#"}), "unsatisfiable"),
+        (record(a=TEXT, b=False) | {"required": [], "minProperties": 2}, "unsatisfiable"),
         ({"$ref": "other.json"}, "other.json"),
         ({"minimum": "1"}, "malformed minimum"),
     ],
