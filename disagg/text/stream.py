@@ -45,7 +45,9 @@ class TextStream:
         self._count = 0
         self._held = ""
         # A prompt given as ids may end inside a character, which the output then completes.
-        tail = b"".join(map(self._piece, prompt[-_LONGEST_PARTIAL_CHARACTER:]))
+        # A structured answer never does: its grammar starts with a whole character.
+        last = [] if params.structured_outputs else prompt[-_LONGEST_PARTIAL_CHARACTER:]
+        tail = b"".join(map(self._piece, last))
         self._bytes = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
 
     def push(self, token: int, finish_reason: FinishReason | None) -> str:

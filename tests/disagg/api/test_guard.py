@@ -66,3 +66,12 @@ def test_only_the_token_limit_may_cut_a_structured_answer(server):
     body = {"prompt": "Hi", "max_tokens": 99, "structured_outputs": {"json": SCHEMA}}
     assert "a stop string or stop token ended it" in reply(server, "/v1/completions", body | {"stop": ","})
     assert server.ask("/v1/completions", body | {"max_tokens": 3})[0] == 200
+
+
+def test_a_prompt_that_ends_inside_a_character_adds_nothing_to_a_structured_answer(server):
+    say(server, VALID)
+    prompt = server.frontend.tokenizer.encode("🦩")[:1]
+    body = {"prompt": prompt, "max_tokens": 99, "structured_outputs": {"json": SCHEMA}}
+    status, answer = server.ask("/v1/completions", body)
+    assert status == 200
+    assert answer["choices"][0]["text"] == VALID
