@@ -6,7 +6,7 @@ from disagg.errors import GrammarError
 from disagg.protocol.costs import SMALLEST_SHARE, Costs
 from disagg.protocol.messages import PrefillBudget, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import Proposal, SampleRequest, SeqInput, SeqSetup
+from disagg.protocol.step import DRAFT_ROWS, Proposal, SampleRequest, SeqInput, SeqSetup
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.phases import Phase
 from disagg.worker.engine.scheduler import Scheduler
@@ -17,6 +17,7 @@ Planned = list[tuple[Sequence, SeqInput]]
 _Masks = dict[Sequence, bytes | None]
 _NOT_READY = b""
 _WAITING = Phase.WAITING, Phase.WAITING_TO_PULL
+_CATCH_UP_TOKENS = 1 << 15  # after so many in one step, other sequences that are new to the proposer wait
 
 
 class Batcher:
@@ -159,7 +160,10 @@ class Batcher:
         slack = costs.slack(len(streams), sum(seq.scheduled for seq in streams), budget.target, speed)
         counts = drafting.plan([*streams], self._draft_room, costs, slack)
         planned: Planned = []
-        for (seq, mask), (verified, asked) in zip(streams.items(), counts, strict=False):
+        given = 0  # tokens, to the proposer
+        for (seq, mask), (verified, wanted) in zip(streams.items(), counts, strict=False):
+            unread = len(seq.tokens) - seq.proposed_from * (seq.id in self.resident)
+            asked = wanted if given < _CATCH_UP_TOKENS or unread <= DRAFT_ROWS else 0
             if not (verified + asked and self._scheduler.reserve(seq, verified + asked)):
                 planned.append((seq, self._schedule(seq, 1, mask)))
                 continue
@@ -177,7 +181,7 @@ class Batcher:
                 item.proposal = Proposal(
                     asked, seq.tokens[seq.proposed_from :], slack / speed, seq.params.cache_salt
                 )
-                seq.proposed_from = len(seq.tokens)
+                seq.proposed_from, given = len(seq.tokens), given + unread
             planned.append((seq, item))
         return planned
 
@@ -191,7 +195,7 @@ class Batcher:
         return min(limit, self._capacity) - len(seq.tokens)
 
     def _mask(self, seq: Sequence) -> bytes | None:
-        """For its next draw. While its grammar is at work on a thread, the others go on without it."""
+        """For its next draw. While the sandbox is making it, the others go on without it."""
         if not seq.constraint:
             return None
         try:
