@@ -9,12 +9,24 @@ BUDGET_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10  # a request that holds no more than this never waits for room
 _MAX_UNPREPARED = 4096  # requests that are waiting, or being parsed, rendered or compiled
 _VALUE_BYTES, _CONTAINER_BYTES = 48, 128
+_SCAN_BYTES = 64 << 10
 
 
 def parsed_bytes(json: bytes | bytearray) -> int:
     """Estimate the memory of a JSON text once it is parsed, without parsing it."""
     values, containers = json.count(b",") + json.count(b":"), json.count(b"{") + json.count(b"[")
     return min(2 * len(json) + _VALUE_BYTES * values + _CONTAINER_BYTES * containers, 40 * len(json))
+
+
+def count_containers(json: bytes) -> int:
+    """Count the objects and arrays of a JSON text, in steps that each hold the GIL briefly."""
+    unescaped, count, in_string = json.replace(b"\\\\", b"").replace(b'\\"', b""), 0, 0
+    for start in range(0, len(unescaped), _SCAN_BYTES):
+        parts = unescaped[start : start + _SCAN_BYTES].split(b'"')
+        outside = b"".join(parts[in_string::2])
+        count += outside.count(b"{") + outside.count(b"[")
+        in_string = (in_string + len(parts) - 1) % 2
+    return count
 
 
 class Charges:

@@ -9,13 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from disagg.api.charges import Charge, Charges, parsed_bytes
+from disagg.api.charges import Charge, Charges, count_containers, parsed_bytes
 from disagg.errors import OverloadedError
 from disagg.process import first_of
 
 BODIES_IN_FLIGHT = 16  # all bodies together may take the bytes of this many of the largest
 _INLINE_BYTES = 2048  # a larger body takes over a millisecond to tokenize
 _SMALL_BYTES = 64 << 10  # such a body is never refused for want of room
+# Parsing holds the GIL throughout, and longest for objects and arrays. A body may have one for every so many
+# bytes of the largest body. Chats and schemas spend more bytes than this on each.
+_BYTES_A_CONTAINER = 16
 # (Largest body, threads). A body waits only behind others of its class, and tokenizing takes about 100 times
 # the memory of its text.
 _LANES = ((_SMALL_BYTES, 4), (512 << 10, 2), (float("inf"), 1))
@@ -84,6 +87,7 @@ class Intake:
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes, self._seconds = max_bytes, seconds
         self._budget = BODIES_IN_FLIGHT * max(max_bytes, 4 << 20)
+        self._max_containers = max(max_bytes, 4 << 20) // _BYTES_A_CONTAINER
         self.held = 0  # bytes
         self._arriving: dict[asyncio.Timeout, bytearray] = {}  # eldest first
         self.charges = Charges()
@@ -104,7 +108,7 @@ class Intake:
                 await stay.wait(admitted, self._seconds)
             except TimeoutError:
                 raise OverloadedError("the server has no room for so large a body; try again later") from None
-            return await stay.run(lambda: interpret(bytes(data)))
+            return await stay.run(lambda: interpret(self._parsable(bytes(data))))
         finally:
             self._free(data)
 
@@ -132,6 +136,13 @@ class Intake:
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
             raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes")
+
+    def _parsable(self, body: bytes) -> bytes:
+        """Return the body, unless parsing it would stall the other requests."""
+        most = self._max_containers
+        if body.count(b"{") + body.count(b"[") > most and count_containers(body) > most:
+            raise HTTPException(413, f"the body has more than {most:,} JSON objects and arrays")
+        return body
 
     def _make_room(self) -> None:
         """Drop the large bodies that have been arriving for longest, so stalled ones keep nobody out."""

@@ -92,8 +92,8 @@ def _nested_references() -> Load:
     return Load(_chat(tools=[tool], tool_choice="required", max_tokens=16), 4, CHAT)
 
 
-def _large_variables() -> Load:
-    variables: Json = {"unused": [{}] * (_LARGEST_TEXT // 3 - 100)}
+def _large_variables(item: Json, count: int) -> Load:
+    variables = {"unused": [item] * count}
     body = _chat(chat_template_kwargs=variables, stream=True, ignore_eos=True, max_tokens=30_000)
     return Load(body, 12, CHAT, hangs_up_after=10)
 
@@ -126,7 +126,8 @@ FIXED: dict[str, Callable[[], Load]] = {
         _grammar(AMBIGUOUS_GRAMMAR, n=128, max_tokens=2000, min_tokens=2000), hangs_up_after=6
     ),
     "4 tools whose references multiply": _nested_references,
-    "12 streams with 4 MiB of variables": _large_variables,
+    "12 streams with 4 MiB of variables": lambda: _large_variables({}, _LARGEST_TEXT // 3 - 100),
+    "12 streams with 260,000 variables": lambda: _large_variables({"key": "value"}, 260_000),
     "2,048 samples, of which some end early": _ending_early,
     "128 samples with every token biased": lambda: _biased_samples(16),
     DRAINED: lambda: _biased_samples(2000),

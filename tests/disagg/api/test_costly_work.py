@@ -129,6 +129,18 @@ def test_a_template_that_a_client_makes_costly_is_refused(server, path, variable
     assert f"the chat template cannot render this chat: it is {cause}" in answer["error"]["message"]
 
 
+def test_a_body_of_too_many_objects_is_refused_unparsed(server):
+    variables = {"quote": '\\"', "backslash": "\\", "unused": [{}, []] * 140_000}
+    status, answer = server.ask(CHAT, {"messages": HI, "chat_template_kwargs": variables})
+    assert status == 413
+    assert "262,144 JSON objects and arrays" in answer["error"]["message"]
+
+
+def test_brackets_in_a_text_are_no_objects(server):
+    variables = {"unused": '{"a\\": [' * 200_000}
+    assert server.ask(CHAT, {"messages": HI, "chat_template_kwargs": variables, "max_tokens": 1})[0] == 200
+
+
 MANY = [{"a": []}] * 50_000
 
 
