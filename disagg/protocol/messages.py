@@ -198,6 +198,10 @@ class UseForms(Message):
     two: bool
 
 
+class ExpectGrammars(Message):
+    """Some client uses grammars, so start the sandbox now, before a request here must wait for it."""
+
+
 class UseCores(Message):
     cores: list[int]
 
@@ -400,9 +404,8 @@ class LeaseStatus(Message):
 
 ToSequence = ExtendSource | StopAndExport | Cancel | LeaseStatus
 ToStore = Keep | UseForms
-ToEngine = (
-    Order | ToSequence | Acknowledge | Renew | PeerGone | PrefillBudget | UseCores | UseStores | ToStore
-)
+Advice = PrefillBudget | UseCores | UseStores | ExpectGrammars
+ToEngine = Order | ToSequence | Acknowledge | Renew | PeerGone | Advice | ToStore
 ToWorker = Welcome | Refused | Remember | Retire | RepeatOrder | ForgetOrder | ToEngine
 ToJob = Started | Progress | Scored | Pulled | PullFailed | OrderFailed
 FromWorker = (

@@ -23,7 +23,7 @@ from disagg.errors import GrammarError, InvalidRequestError, OverBudgetError, Un
 from disagg.sandbox.forks import Fork, ForkServer
 from disagg.sandbox.inside import SLICE_SECONDS, Budget, Outcome, Service
 
-CALL_BUDGETS = (Budget(0.05, 64 << 20), Budget(0.25, 128 << 20), Budget(1.5, 256 << 20, niceness=5))
+CALL_BUDGETS = (Budget(0.05, 64 << 20), Budget(0.25, 128 << 20), Budget(3.0, 256 << 20, niceness=5))
 _IDLE_SECONDS = 30.0  # after which a lane ends its fork, and so frees what the fork held
 _MAX_ACCIDENTS = 3  # deaths of a job's fork that no limit explains
 
@@ -89,7 +89,7 @@ class _Lane:
 
 
 class Sandbox:
-    """Runs jobs on the service that `load` returns. No process starts before the first job.
+    """Runs jobs on the service that `load` returns. No process starts before `start` or the first job.
 
     Accounts skip the lanes that are `reserved`, unless their owner puts them there. `on_news` is called on a
     lane's thread after each batch, and `news` is notified. Any thread may call the methods.
@@ -124,6 +124,12 @@ class Sandbox:
         job.future.add_done_callback(withdraw)
         self.submit([job])
         return job.future
+
+    def start(self) -> None:
+        """Load the service in the background, so that the first job need not wait for it."""
+        with self.news:
+            if not self._closed:
+                self._open(self._lanes[0])
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.news:
@@ -162,9 +168,12 @@ class Sandbox:
             lane = self._lanes[job.account.lane]
             lane.waiting[job] = None
             lane.has_work.notify()
-            if not lane.thread:
-                lane.thread = threading.Thread(None, self._serve, "disagg sandbox", [lane], daemon=True)
-                lane.thread.start()
+            self._open(lane)
+
+    def _open(self, lane: _Lane) -> None:
+        if not lane.thread:
+            lane.thread = threading.Thread(None, self._serve, "disagg sandbox", [lane], daemon=True)
+            lane.thread.start()
 
     def _fail(self, job: Job, error: Exception) -> None:
         if job in self._jobs:
@@ -172,6 +181,8 @@ class Sandbox:
             job.finish(Outcome(None, error, 0.0, 0))
 
     def _serve(self, lane: _Lane) -> None:
+        self._take_turn(lane)  # makes the fork, even if no job has come yet
+        self._on_news()
         while not self._closed:
             with self.news:
                 busy = lane.has_work.wait_for(lambda: lane.waiting or self._closed, _IDLE_SECONDS)
@@ -232,9 +243,7 @@ class Sandbox:
         too_large = OverBudgetError(f"it is too large: it takes over {budget.nbytes >> 20} MiB of memory")
         unexplained = budget.nbytes - grown.total()  # the most that the batch itself can have taken
         if code == -signal.SIGABRT and grown and max(grown.values()) > unexplained:
-            [(largest, _)] = grown.most_common(1)
-            if not self._move_on(largest, lane):
-                largest.failure = too_large
+            self._make_room(lane, grown, too_large)
         elif len(batch) > 1:
             for each in batch:
                 each.suspect = True
@@ -247,6 +256,19 @@ class Sandbox:
         elif not self._move_on(job.account, lane):
             too_slow = OverBudgetError(f"it is too complex: it takes over {budget.seconds:g} s")
             self._fail(job, too_slow if code == -signal.SIGPROF else too_large)
+
+    def _make_room(self, lane: _Lane, grown: Counter[Account], too_large: Exception) -> None:
+        """Move the accounts that held most of a full fork, or in the last lane fail the largest.
+
+        If only one of many small accounts moved, the next fork would fill again at once.
+        """
+        to_free = grown.total() / 2
+        for account, nbytes in grown.most_common():
+            if not self._move_on(account, lane):
+                account.failure = too_large
+                return
+            if (to_free := to_free - nbytes) <= 0:
+                return
 
     def _move_on(self, account: Account, lane: _Lane) -> bool:
         """Put the account in a later lane than this one, and return whether there is any."""

@@ -15,7 +15,7 @@ import msgspec
 from cache_manager import KVCacheManager
 from disagg.options import WorkerSpec
 from disagg.protocol.costs import Costs
-from disagg.protocol.messages import WorkerInfo
+from disagg.protocol.messages import ExpectGrammars, WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
@@ -85,6 +85,7 @@ class Worker(WorkerLoop):
             self._finish: Callable[[list[SeqOutput], float], None]
             constraints = Constraints(files.folder, info.vocab_size, lambda: self.inbox.post(lambda: None))
             stack.callback(constraints.close)
+            self._sandbox = constraints.sandbox
             costs = note.costs if note.cores == len(info.cores) else None
             costs = costs or calibrate(info, functools.partial(self._time_step, info.cores))
             if shared:
@@ -153,6 +154,9 @@ class Worker(WorkerLoop):
         self._stepper.submit(step, self.engine.cores if cores is None else cores)
 
     def perform(self, action: Action) -> None:
+        if isinstance(action, ExpectGrammars):
+            self._sandbox.start()
+            return
         started = self._exchange.perform(action)
         for follower in self._followers:
             started += follower.send(action)

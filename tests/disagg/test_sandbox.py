@@ -98,6 +98,15 @@ def test_a_full_fork_is_blamed_on_whoever_holds_the_most(patient):
     assert large.account.lane == 1
 
 
+def test_a_fork_that_many_small_jobs_have_filled_sheds_half_of_them(patient):
+    jobs = [Holding(2) for _ in range(20)]
+    for job in jobs:
+        patient.submit([job])
+        until(lambda job=job: job.outcome)
+    assert not any(job.outcome.error for job in jobs)
+    assert 6 <= sum(job.account.lane for job in jobs) <= 8
+
+
 def test_a_cheap_job_overtakes_a_burst_of_endless_ones_and_those_end_when_cancelled(patient):
     run(patient, "0")
     with patient.news:
@@ -113,6 +122,13 @@ def test_a_cheap_job_overtakes_a_burst_of_endless_ones_and_those_end_when_cancel
         future.cancel()
     until(lambda: not fork.is_running())
     until(lambda: not any(lane.waiting or lane.running for lane in patient._lanes))
+
+
+def test_a_sandbox_that_is_started_early_has_a_fork_for_its_first_job(patient):
+    patient.start()
+    until(lambda: patient._lanes[0].fork)
+    ready = patient._lanes[0].fork.pid
+    assert run(patient, PID) == ready
 
 
 def test_no_process_starts_before_the_first_job_or_outlives_the_sandbox(patient):

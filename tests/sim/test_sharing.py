@@ -3,7 +3,10 @@
 import pytest
 
 from disagg.protocol import wire
+from disagg.protocol.messages import ExpectGrammars
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.protocol.speculation import Speculation
+from disagg.worker.engine import batching
 from tests.sim.staging import prompt
 from tests.sim.test_traffic import sent_bytes
 from tests.sim.worker import Shape
@@ -100,3 +103,29 @@ def test_small_requests_that_keep_coming_do_not_starve_a_large_one():
         world.run_until(lambda: sum(bool(each.open) for each in small) <= 6)
         assert len(small) < 400
     world.finish()
+
+
+def test_a_proposer_reads_the_prompts_of_many_samples_over_several_steps(monkeypatch):
+    monkeypatch.setattr(batching, "_CATCH_UP_TOKENS", 500)
+    world = unaudited(Shape("decode", 1024, chunk=256, speculation=Speculation("ngram", tune=False)))
+    steps = steps_of(*world.workers.values())
+    client = world.submit(prompt(300), 40, n=12)
+    world.run_until(lambda: client.complete)
+    asking = [[item for item in step.inputs if item.proposal] for step in steps]
+    assert max(sum(len(item.proposal.tokens) for item in items) for items in asking) < 1000
+    assert len({item.sequence for items in asking for item in items}) == 12
+
+
+def test_the_first_grammar_tells_every_worker_once_to_start_its_sandbox():
+    world, told = World([Shape("decode", 256) for _ in range(3)]), []
+    for name, worker in world.workers.items():
+
+        def perform(action, name=name, perform=worker.perform):
+            told.append(name) if isinstance(action, ExpectGrammars) else perform(action)
+
+        worker.perform = perform
+    world.serve(prompt(9), 4)
+    assert not told
+    for _ in range(2):
+        world.serve(prompt(9), 4, structured_outputs={"grammar": "any"})
+    assert sorted(told) == sorted(world.workers)

@@ -315,11 +315,19 @@ class Dispatcher:
 
     # Messages from front ends.
 
+    def _announce_grammars(self) -> None:
+        for worker in self.workers:
+            if not worker.expects_grammars:
+                worker.expects_grammars = True
+                worker.link.send(m.ExpectGrammars())
+
     def _serve(self, frontend: FrontEndState, message: f.FromFrontEnd, now: float) -> None:
         self._changed = True
         match message:
             case f.Submit():
                 self._requests.submit(frontend, message, now)
+                if message.params.structured_outputs:
+                    self._announce_grammars()
             case f.Abort(request_id, sample) if request_id in frontend.requests:
                 self._requests.end(frontend.requests[request_id], sample, now)
             case f.WorkerExited(name) if worker := self.membership.by_id(name):

@@ -177,6 +177,7 @@ class WorkerState:
     signalled_at: float = -math.inf  # when it asked to be drained
     retired: bool = False
     offers: bool = False  # whether a worker has been told of stores
+    expects_grammars: bool = False  # whether a worker has been told that clients use them
     disk: DiskUsage = field(default_factory=DiskUsage)  # a store's
     seconds_per_byte: float = 0.0  # of a store's reads, from the order to the confirmation
 

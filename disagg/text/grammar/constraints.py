@@ -22,7 +22,7 @@ BUDGETS = (
     Budget(0.05, 64 << 20),
     Budget(0.1, 128 << 20),
     Budget(0.25, 128 << 20),
-    Budget(2.5, 288 << 20, niceness=5),
+    Budget(4.0, 288 << 20, niceness=5),
 )
 # Long answers are slow to replay, so they move to a lane whose fork no new grammar can end.
 _FIRST_LANE, _PROVEN_LANE, _SLOW_LANE = 0, 1, 2

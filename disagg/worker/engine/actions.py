@@ -1,6 +1,6 @@
-"""What the engine asks of the transport."""
+"""What the engine asks of its worker, mostly of the transport."""
 
-from disagg.protocol.messages import PeerGone, PoolMap
+from disagg.protocol.messages import ExpectGrammars, PeerGone, PoolMap
 from disagg.protocol.wire import Message
 
 
@@ -26,4 +26,4 @@ class Pull(Message):
     slots: list[tuple[int, int]]
 
 
-Action = Grant | Revoke | Pull | PeerGone
+Action = Grant | Revoke | Pull | PeerGone | ExpectGrammars

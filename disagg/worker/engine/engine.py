@@ -79,6 +79,8 @@ class Engine:
             case m.PeerGone(addresses):
                 self._pulls.sources.difference_update(addresses)
                 self.actions.append(message)
+            case m.ExpectGrammars():
+                self.actions.append(message)
             case m.PrefillBudget():
                 self._budget = message
             case m.UseCores(cores):
