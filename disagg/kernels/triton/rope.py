@@ -6,7 +6,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.kernels.triton.fp8 import narrow_to_fp8
-from linear_attn.triton.parts import block, ceil_div, follow, kernel
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, follow, kernel
 
 
 @kernel("rows", "sequence_stride", "table_stride")
@@ -60,5 +60,6 @@ def rope_store(qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) ->
         qkv.stride(0), *cache.stride()[:2], *batch.page_table.stride(),
         HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAGE=spec.page_size,
         HALF=0 if spec.rotary is None else spec.rotary.shape[2], ITEMS=items, DIMS=dims,
+        maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return q
