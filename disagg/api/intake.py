@@ -1,6 +1,7 @@
 """Reads request bodies, within bounds on each and on all together, and interprets them off the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -16,12 +17,14 @@ from disagg.process import first_of
 BODIES_IN_FLIGHT = 16  # all bodies together may take the bytes of this many of the largest
 _INLINE_BYTES = 2048  # a larger body takes over a millisecond to tokenize
 _SMALL_BYTES = 64 << 10  # such a body is never refused for want of room
+_LARGE_BYTES = 512 << 10
 # Parsing holds the GIL throughout, and longest for objects and arrays. A body may have one for every so many
 # bytes of the largest body. Chats and schemas spend more bytes than this on each.
 _BYTES_A_CONTAINER = 16
 # (Largest body, threads). A body waits only behind others of its class, and tokenizing takes about 100 times
 # the memory of its text.
-_LANES = ((_SMALL_BYTES, 4), (512 << 10, 2), (float("inf"), 1))
+_LANES = ((_SMALL_BYTES, 4), (_LARGE_BYTES, 2), (float("inf"), 1))
+_PAUSE_SECONDS = 0.03  # before a large body is parsed, so that the event loop catches up after the last one
 
 T = TypeVar("T")
 
@@ -138,7 +141,9 @@ class Intake:
             raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes")
 
     def _parsable(self, body: bytes) -> bytes:
-        """Return the body, unless parsing it would stall the other requests."""
+        """Return the body when it may be parsed. Raise if that would stall the other requests."""
+        if len(body) > _LARGE_BYTES:
+            time.sleep(_PAUSE_SECONDS)
         most = self._max_containers
         if body.count(b"{") + body.count(b"[") > most and count_containers(body) > most:
             raise HTTPException(413, f"the body has more than {most:,} JSON objects and arrays")
