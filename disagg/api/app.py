@@ -255,6 +255,9 @@ class Api:
 
     def _submit(self, request: Request, checked: list[Checked]) -> Submitted:
         frontend, trail = self._frontend, request.scope["trail"]
+        state = frontend.client.state
+        self.intake.fit_pools(len(state.workers) * state.largest[1] if state.largest else 0)
+        _stay(request).keep_prompts(sum(len(each.prompt) for each in checked))
         trail.submitted, trail.generations = time.monotonic(), frontend.submit(trail.name, checked)
         return Submitted(trail, self._names[0], lambda: frontend.healthy, self.replies)
 

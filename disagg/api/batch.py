@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from collections import deque
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any
 
 from starlette.types import ASGIApp, Message
@@ -16,14 +18,26 @@ Json = dict[str, Any]
 
 
 async def answer_all(app: ASGIApp, records: dict[int, Any], done: Callable[[int, Json], None]) -> None:
-    """`records` are by line; one that could not be read is its error. Results have no `id` yet."""
-    pending = iter(records.items())
+    """Answer each record, and pass its line and result to `done`. Results have no `id` yet.
+
+    `records` are by line, and one that could not be read is its error. A record that finds the server full
+    waits for another task, and the batch goes on with one task less.
+    """
+    pending = deque(records.items())
+    working = min(_AT_ONCE, len(records))
 
     async def work() -> None:
-        for line, record in pending:
-            done(line, await _answer(app, line, record))
+        nonlocal working
+        while pending:
+            line, record = pending.popleft()
+            result = await _answer(app, line, record)
+            if working > 1 and (result["response"] or {}).get("status_code") == HTTPStatus.TOO_MANY_REQUESTS:
+                pending.appendleft((line, record))
+                break
+            done(line, result)
+        working -= 1
 
-    tasks = [asyncio.create_task(work()) for _ in range(min(_AT_ONCE, len(records)))]
+    tasks = [asyncio.create_task(work()) for _ in range(working)]
     try:
         await asyncio.gather(*tasks)
     finally:

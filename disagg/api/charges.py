@@ -7,6 +7,10 @@ from disagg.errors import OverloadedError
 
 BUDGET_BYTES = 256 << 20
 SMALL_BYTES = 32 << 10  # a request that holds no more than this never waits for room
+PROMPT_TOKEN_BYTES = 36  # an integer in a list, which the router holds too
+# Prompts have a budget of their own. It grows to so many times the tokens that the workers' pools hold, since
+# prompts that share a prefix all run at once.
+POOLS_OF_PROMPTS = 8
 _MAX_UNPREPARED = 4096  # requests that are waiting, or being parsed, rendered or compiled
 _VALUE_BYTES, _CONTAINER_BYTES = 48, 128
 _SCAN_BYTES = 64 << 10
@@ -33,6 +37,7 @@ class Charges:
     """A request may take at most half of the room that is left, so large ones leave some for smaller."""
 
     def __init__(self) -> None:
+        self.budget = BUDGET_BYTES
         self.held = 0  # bytes, of the requests that are not small
         self.unprepared = 0
         self._waiting: dict[tuple[int, int], tuple[Charge, asyncio.Future[None]]] = {}  # by (bytes, arrival)
@@ -41,7 +46,7 @@ class Charges:
     def fits(self, nbytes: int, own: int = 0) -> bool:
         """Return whether a request that has `own` bytes may have `nbytes`. Alone, it may have any."""
         others = self.held - own
-        return nbytes <= max(SMALL_BYTES, own) or not others or 2 * nbytes <= BUDGET_BYTES - others
+        return nbytes <= max(SMALL_BYTES, own) or not others or 2 * nbytes <= self.budget - others
 
     def admit(self, charge: "Charge", nbytes: int) -> asyncio.Future[None]:
         """Charge these bytes once there is room. Cancelling the future gives up the place."""

@@ -10,7 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
-from disagg.api.charges import Charge, Charges, count_containers, parsed_bytes
+from disagg.api.charges import (
+    BUDGET_BYTES,
+    POOLS_OF_PROMPTS,
+    PROMPT_TOKEN_BYTES,
+    Charge,
+    Charges,
+    count_containers,
+    parsed_bytes,
+)
 from disagg.errors import OverloadedError
 from disagg.process import first_of
 
@@ -33,9 +41,10 @@ class Stay:
     """One request's time in a front end: its charge, and its waits, which end if its client leaves."""
 
     def __init__(
-        self, receive: Receive, charge: Charge, lanes: list[tuple[float, ThreadPoolExecutor]]
+        self, receive: Receive, charge: Charge, prompts: Charge, lanes: list[tuple[float, ThreadPoolExecutor]]
     ) -> None:
         self._receive, self.charge, self._lanes = receive, charge, lanes
+        self._prompts = prompts
         self.size = 0  # of its body
         self._left: asyncio.Task[None] | None = None
         self._started: list[Future[Any]] = []
@@ -77,8 +86,13 @@ class Stay:
         while self._started:
             self._started.pop().cancel()
 
+    def keep_prompts(self, tokens: int) -> None:
+        """Charge the request for its prompts' tokens, or refuse it."""
+        self._prompts.keep(tokens * PROMPT_TOKEN_BYTES)
+
     def close(self) -> None:
         self._closed = True
+        self.keep_prompts(0)
         self.keep(0)
 
     async def _until_left(self) -> None:
@@ -93,12 +107,16 @@ class Intake:
         self._max_containers = max(max_bytes, 4 << 20) // _BYTES_A_CONTAINER
         self.held = 0  # bytes
         self._arriving: dict[asyncio.Timeout, bytearray] = {}  # eldest first
-        self.charges = Charges()
+        self.charges, self.prompt_charges = Charges(), Charges()
         self._lanes = [(most, ThreadPoolExecutor(threads, "disagg body")) for most, threads in _LANES]
 
     def stay(self, receive: Receive) -> Stay:
         """Begin a request's stay. Close it when the response has ended."""
-        return Stay(receive, Charge(self.charges), self._lanes)
+        return Stay(receive, Charge(self.charges), Charge(self.prompt_charges), self._lanes)
+
+    def fit_pools(self, tokens: int) -> None:
+        """Size the budget of prompts for workers whose pools hold this many tokens."""
+        self.prompt_charges.budget = max(BUDGET_BYTES, POOLS_OF_PROMPTS * tokens * PROMPT_TOKEN_BYTES)
 
     async def read(self, request: Request, stay: Stay, interpret: Callable[[bytes], T]) -> T:
         """Receive a body, wait for room to parse it, and interpret it."""

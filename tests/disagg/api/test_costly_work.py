@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from disagg.api import charges
+from disagg.api.batch import answer_all
 from disagg.checkpoint.hub import resolve
 from disagg.errors import OverloadedError
 from tests.disagg.api.served import Served, until
@@ -170,6 +171,38 @@ def test_a_running_request_is_charged_for_the_tools_that_it_keeps(server, hold):
     with contextlib.closing(server.send(CHAT, {"messages": HI, "tools": [tool], "stream": True})) as sent:
         assert sent.getresponse().status == 200
         assert server.http.app.intake.charges.held > 5000 * sys.getsizeof(MANY[0])
+
+
+def test_long_prompts_share_a_budget_that_a_short_one_does_not_need(server, hold, monkeypatch):
+    monkeypatch.setattr("disagg.api.intake.BUDGET_BYTES", 5000 * charges.PROMPT_TOKEN_BYTES)
+    monkeypatch.setattr("disagg.api.intake.POOLS_OF_PROMPTS", 0)
+    release, path, long = hold(server, 2), "/v1/completions", {"prompt": [5] * 2000, "max_tokens": 4}
+    with contextlib.closing(server.send(path, long | {"stream": True})) as first:
+        assert first.getresponse().status == 200
+        assert server.ask(path, long)[0] == 429
+        release.set()
+        assert server.ask(path, {"prompt": [5] * 10, "max_tokens": 1})[0] == 200
+    until(lambda: server.http.app.intake.prompt_charges.held == 0)
+    assert server.ask(path, long)[0] == 200
+
+
+@pytest.mark.parametrize(("room", "statuses"), [(2, {200}), (0, {429})])
+def test_a_batch_waits_for_room_unless_there_never_is_any(room, statuses):
+    running, results = set(), {}
+
+    async def app(scope, receive, send):
+        status = 200 if len(running) < room else 429
+        if status == 200:
+            running.add(send)
+            await asyncio.sleep(0)
+            running.remove(send)
+        await send({"status": status, "headers": [(b"x-request-id", b"")]})
+        await send({"body": b'{"error": {"type": "full", "message": "full"}}'})
+
+    records = {line: {"custom_id": line, "url": CHAT, "body": {}} for line in range(9)}
+    asyncio.run(answer_all(app, records, results.__setitem__))
+    assert results.keys() == records.keys()
+    assert {result["response"]["status_code"] for result in results.values()} == statuses
 
 
 def test_large_bodies_wait_for_room_and_leave_some_for_smaller_ones():
