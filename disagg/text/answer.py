@@ -1,5 +1,6 @@
 """How a chat's answer is to be read, and the stream that reads it."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from disagg.text.parsers.json_calls import PYTHON_TAG, HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Part
 from disagg.text.parsers.reader import Reader, Reading, Sink
 from disagg.text.parsers.reasoning import Thinking, pass_reasoning, read_reasoning
+from disagg.text.parsers.tools import ToolSchemas
 from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import Schema
 from disagg.text.stream import TextStream
@@ -57,6 +59,10 @@ class AnswerForm:
     only_these: bool = False  # the prompt shows other tools too
     parallel: bool = True
 
+    @functools.cached_property
+    def schemas(self) -> ToolSchemas:
+        return ToolSchemas({name: tool.parameters for name, tool in self.tools.items()})
+
     @property
     def constrains_calls(self) -> bool:
         """Whether the calls need a grammar even if the answer is not structured."""
@@ -81,8 +87,7 @@ class AnswerStream(TextStream):
         self._most_calls, self._calls = math.inf if form.parallel else 1, 0
         self._thoughts, self._answer = Reader(), Reader()
         self._thinking: Reading[None] | None = None
-        schemas = {name: tool.parameters for name, tool in form.tools.items()}
-        structured = bool(params.structured_outputs)
+        schemas, structured = form.schemas, bool(params.structured_outputs)
         exact = structured or form.constrains_calls
         drafts = form.parser(self._thoughts, schemas, exact, lambda _: None) if form.parser else None
         if form.thinking != "none" and form.split_reasoning:

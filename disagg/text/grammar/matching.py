@@ -22,7 +22,8 @@ from disagg.text.answer import MARKERS, AnswerForm
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# An optional property takes 2.5 items of a row, so the default of 2,000 would end an answer at 800 of them.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
 _COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}

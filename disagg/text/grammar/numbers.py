@@ -27,6 +27,8 @@ def number(rules: Rules, nodes: tuple[Schema, ...], integer: bool) -> str | None
         step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
         if (fractions := _fractions(step)) is None:
             return _multiples(rules, low, high, step)
+        if low is not None and high is not None and math.ceil(low / step) * step > high:
+            return None
         ending = fractions
     elif low is None and high is None:
         return rules.terminal(f"/-?{_WHOLE}/" if integer else _ANY)

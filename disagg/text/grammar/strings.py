@@ -104,7 +104,8 @@ class Strings:
                 piece = '"" ' * empty + token[0] if depth >= 0 else None
             elif patterns.REPEAT.fullmatch(token):
                 repeatable = before[0] not in "(|^" and not patterns.REPEAT.fullmatch(before)
-                piece = (token[0] + token[1:].rstrip("?")) if repeatable else None
+                never = re.fullmatch(r"\{(0+,)?0+\}\??", token)  # which Lark cannot say
+                piece = (token[0] + token[1:].rstrip("?")) if repeatable and not never else None
             else:
                 piece = self._atom(token, surely)
             if piece is None:
@@ -135,7 +136,7 @@ def _code_points(token: str, surely: bool) -> Ranges:
     """What a class matches; nothing if Python would misread it. One code point stands for planes 2 to 16."""
     if token == ".":
         token = r"[^\n\r\u2028\u2029]" if surely else r"[^\n]"
-    if re.search(r"\[:|&&|\\[AZzU]|[^\x00-\U0001ffff]", token):
+    if re.search(r"^\[\^?\]$|\[:|&&|\\[AZzU]|[^\x00-\U0001ffff]", token):
         return []
     both = f"(?={token})(?a:{token})" if surely else f"{token}|(?a:{token})"
     try:

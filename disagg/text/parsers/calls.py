@@ -4,16 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-from disagg.text.parsers.parts import Part
+from disagg.text.parsers.parts import Answer, Part
 from disagg.text.parsers.prose import Prose
 from disagg.text.parsers.reader import Reader, Reading, Trimmed
-from disagg.text.schema.document import Schema
+from disagg.text.parsers.tools import ToolSchemas
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_FREE_REREADING = 1 << 16  # characters
 
 
 class CallParser(ABC):
-    """`tools` has each function's parameters. Whitespace around calls is not content.
+    """Splits an answer into content and calls. Whitespace around calls is not content.
 
     With `exact`, a grammar has kept the model to the format, so no missing tag is guessed at.
     """
@@ -21,13 +22,12 @@ class CallParser(ABC):
     openers: ClassVar[tuple[str, ...]]
     in_reasoning: ClassVar[tuple[str, ...]]  # stricter, since a model may only be thinking about the tag
 
-    def __init__(
-        self, reader: Reader, tools: dict[str, Schema], exact: bool, emit: Callable[[Part], None]
-    ) -> None:
+    def __init__(self, reader: Reader, tools: ToolSchemas, exact: bool, emit: Callable[[Part], None]) -> None:
         self._reader, self._tools, self._exact, self._emit = reader, tools, exact, emit
         self._content = Trimmed(lambda text: emit(Part("content", text)))
         self._prose = Prose(self._content)
         self._unused = 0  # where the text begins that is in no complete call
+        self._reread = 0  # characters that `pass_shown` has read and put back
 
     def read_answer(self, structured: bool = False) -> Reading[None]:
         """A `structured` answer is either calls or a value, in which no tag counts."""
@@ -37,11 +37,40 @@ class CallParser(ABC):
         if structured and not (called or (yield from reader.peek(*self.in_reasoning))):
             yield from reader.until(self._content)
         while opener := (yield from reader.until(self._prose, *self.openers)):
-            if self._prose.shows or not self._may_open(opener):
+            if not self._may_open(opener):
                 self._prose(reader.take(len(opener)))
-            else:
+            elif not (yield from self.pass_shown(self._prose, opener)):
                 yield from self.read_calls()
         self._emit(Part("content", self._content.held))
+
+    def pass_shown(self, prose: Prose, opener: str, *last_tags: str) -> Reading[bool]:
+        """If the next opener is only shown, passes it on as text and returns True.
+
+        Models forget to close code. So valid calls in code are made if the model then stops, or writes one
+        of `last_tags` and stops.
+        """
+        reader, calls = self._reader, Answer()
+        if not (prose.in_code or prose.quotes):
+            return False
+        if prose.quotes or self._reread > _FREE_REREADING + reader.position:
+            prose(reader.take(len(opener)))
+            return True
+        trial = type(self)(reader, self._tools, True, lambda part: calls.add([part]))
+        start = end = reader.position
+        with reader.recording() as taken:
+            while (yield from reader.peek(*self.openers)) and (yield from trial.read_calls()):
+                yield from reader.spaces()
+                end = reader.position
+            whole = reader.position == end
+            yield from reader.skip(*last_tags)
+            yield from reader.spaces()
+            text = taken(start)
+        made = whole and not reader.text and reader.end == "stop" and all(map(self._tools.allow, calls.calls))
+        reader.unread(text)
+        if not made:
+            prose(reader.take(end - start or len(opener)))
+            self._reread += start + len(text) - reader.position
+        return not made
 
     def _read_start(self) -> Reading[bool]:
         """Reads calls that have no opener, and returns whether there were any."""

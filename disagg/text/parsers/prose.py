@@ -74,9 +74,14 @@ class Prose:
         return not self._has_words and bool(re.fullmatch(regex, "".join(self._line)))
 
     @property
-    def shows(self) -> bool:
-        """Whether a tag here is only shown: in a fence, in inline code or in a quotation."""
-        return bool(self._fence or self._runs % 2 or self._after_backtick or self._line_is(QUOTING))
+    def in_code(self) -> bool:
+        """Whether a tag here is in a fence or in inline code."""
+        return bool(self._fence or self._runs % 2 or self._after_backtick)
+
+    @property
+    def quotes(self) -> bool:
+        """Whether a tag here begins a line of a quotation or of an indented block."""
+        return self._line_is(QUOTING)
 
     @property
     def at_line_start(self) -> bool:

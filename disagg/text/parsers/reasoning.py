@@ -43,8 +43,7 @@ def _read_block(reader: Reader, sink: Sink, on_close: Sink, calls: CallParser | 
     prose, markers = Prose(sink), calls.in_reasoning if calls else ()
     while (marker := (yield from reader.until(prose, CLOSE, *markers))) not in (CLOSE, None):
         assert calls
-        if prose.shows:
-            prose(reader.take(len(marker)))
+        if (yield from calls.pass_shown(prose, marker, CLOSE)):
             continue
         start, whole = reader.position, True
         with reader.recording() as taken:

@@ -11,30 +11,51 @@ VALUE
 
 import functools
 import json
-import re
 from collections.abc import Callable
 
 from disagg.text.parsers.calls import CLOSE, OPEN, CallParser
 from disagg.text.parsers.loose_json import mended
 from disagg.text.parsers.reader import Reading, Sink
-from disagg.text.parsers.schemas import Parameters, ValueType, json_type
-from disagg.text.schema.document import Document, TooComplexError
+from disagg.text.parsers.schemas import ValueType, json_type
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
-_CLOSED_STRINGS = re.compile(r'"(?:[^"\\]|\\.)*"')
 _CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
-_STEPS = 20_000  # to find the type of one parameter
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+class _HeldValue:
+    """The text of a value so far. It follows the quotes as they come, so that no text is scanned twice."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._first = ""  # character that is not whitespace
+        self._in_string = self._escaped = False
+
+    def add(self, piece: str) -> None:
+        self._pieces.append(piece)
+        self._first = self._first or piece.lstrip()[:1]
+        for character in piece:
+            self._in_string ^= character == '"' and not self._escaped
+            self._escaped = self._in_string and character == "\\" and not self._escaped
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def in_json_string(self) -> bool:
+        return self._in_string and self._first in '[{"'
+
+
 class XmlCalls(CallParser):
     openers = (OPEN, FUNCTION)
     in_reasoning = (OPEN + FUNCTION, f"{OPEN}\n{FUNCTION}")
+    _value_goes_on_to = 0  # the position of a closing tag that `_ends_the_value` has seen ahead
 
     def _may_open(self, opener: str) -> bool:
         """Models may leave the outer tag out, but then they begin a line."""
@@ -75,40 +96,36 @@ class XmlCalls(CallParser):
         raise ValueError("no tag")
 
     def _read_function(self, name: str) -> Reading[None]:
-        document, separator = Document(self._tools.get(name, {}), False, _STEPS), ""
-        tag = yield from self._next_tag()
+        tag, separator = (yield from self._next_tag()), ""
         self._begin(name)
         self._arguments("{")
         while tag == PARAMETER:
             key = yield from self._read_name(PARAMETER)
             self._arguments(f"{separator}{_quoted(key)}: ")
-            yield from self._read_value(document, key)
+            yield from self._read_value(*self._tools.parameter(name, key))
             tag, separator = (yield from self._next_tag()), ", "
         yield from self._reader.skip(END_FUNCTION)
         self._end()
 
-    def _read_value(self, document: Document, key: str) -> Reading[None]:
+    def _read_value(self, kind: ValueType, nullable: bool) -> Reading[None]:
         """A text is passed on as it comes, once it is too long to be a null."""
-        kind, nullable = _type_of_parameter(document, key)
-        held: list[str] = []
-        streaming = False
+        held, streaming = _HeldValue(), False
 
         def take(piece: str) -> None:
             nonlocal streaming
             if streaming:
                 self._arguments(_quoted(piece)[1:-1])
                 return
-            held.append(piece)
-            if streaming := kind.bare and len("".join(held).strip()) > len("null"):
-                self._arguments(_quoted("".join(held))[:-1])
+            held.add(piece)
+            if streaming := kind.bare and bool(piece.strip()) and len(held.text.strip()) > len("null"):
+                self._arguments(_quoted(held.text)[:-1])
 
         def in_json_string() -> bool:
-            text = "" if kind.bare else "".join(held).lstrip()
-            return text.startswith(("[", "{", '"')) and '"' in _CLOSED_STRINGS.sub("", text)
+            return not kind.bare and held.in_json_string
 
         yield from self._reader.skip("\n")
         yield from self._read_exact(take) if self._exact else self._read_loose(take, in_json_string)
-        self._arguments('"' if streaming else self._as_json("".join(held), kind, nullable))
+        self._arguments('"' if streaming else self._as_json(held.text, kind, nullable))
 
     def _as_json(self, text: str, kind: ValueType, nullable: bool) -> str:
         if kind.bare:  # the templates write None in the history
@@ -187,20 +204,13 @@ class XmlCalls(CallParser):
         tag = yield from reader.peek(PARAMETER, FUNCTION, END_FUNCTION, OPEN, CLOSE)
         if tag in (PARAMETER, FUNCTION):
             ends = True
+        elif (tag or last) and reader.position < self._value_goes_on_to:
+            ends = False
         elif tag or last:
             openers = PARAMETER, "\n" + FUNCTION, ">" + FUNCTION
             ends = (yield from reader.until(ahead.append, END_PARAMETER, *openers)) != END_PARAMETER
+            self._value_goes_on_to = 0 if ends else reader.position
         else:
             ends = not reader.text
         reader.unread("".join(ahead))
         return ends
-
-
-def _type_of_parameter(document: Document, key: str) -> tuple[ValueType, bool]:
-    """The parameter's type, and whether it may be null. In a schema that is too complex, it has any type."""
-    document.steps = _STEPS
-    try:
-        kind = (parameters := Parameters(document)).type(key)
-        return kind, kind.bare and parameters.nullable(kind)
-    except (TooComplexError, RecursionError):
-        return ValueType(frozenset(), False), False

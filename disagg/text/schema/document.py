@@ -213,6 +213,8 @@ def _modern(part: Schema) -> Schema:
     part = dict(part)
     if isinstance(part.get("type"), str):
         part["type"] = [part["type"]]
+    if isinstance(part.get("required"), bool):  # draft 3's note on a property, which later drafts dropped
+        del part["required"]
     if isinstance(part.get("items"), list):
         part["prefixItems"], part["items"] = part["items"], part.get("additionalItems", True)
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):

@@ -8,7 +8,8 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 _ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{\w{1,40}\}|.)"
 REPEAT = re.compile(r"(?:[*+?]|\{(\d{1,9})(?:,(\d{0,9}))?\})\??")
 _TOKEN = re.compile(
-    rf"\[(?:\\.|[^\]\\])*\]?|{_ESCAPE}|\((?:\?(?::|<?[=!]|P?<\w{{1,64}}>))?|{REPEAT.pattern}|.", re.DOTALL
+    rf"\[\^?\]?(?:\\.|[^\]\\])*\]?|{_ESCAPE}|\((?:\?(?::|<?[=!]|P?<\w{{1,64}}>))?|{REPEAT.pattern}|.",
+    re.DOTALL,
 )
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
 # JSON Schema's classes are ASCII, and Rust's are not.

@@ -31,6 +31,9 @@ CALLS = pytest.mark.parametrize("parser", WRITERS)
         (TEXT | {"maxLength": 4}, [r'"Jos\u00e9"', r'"abc\ud83d\ude42"'], [r'"Jos\u00e9s"']),
         (TEXT | {"pattern": "^Jos[à-ÿ]$"}, [r'"Jos\u00E9"', '"José"'], [r'"Jos\u001b"', '"Josh"']),
         (TEXT | {"pattern": r"^\p{Lu}$"}, ['"É"'], ['"é"']),
+        (TEXT | {"pattern": "^[^]]+[]a]$"}, ['"b]"', '"ba"'], ['"]a"', '"b]a]"']),
+        (TEXT | {"pattern": "^a{0}b"}, ['"b"'], ['"ab"']),
+        (record(a=TEXT | {"required": True}), ['{"a":""}'], ['{"a":1}']),
         ({"enum": ["José", "Josh"]}, [r'"Jos\u00e9"', '"José"'], ['"Jos"']),
         (
             {"properties": {"a": INTEGER, "é": INTEGER}},
@@ -74,6 +77,10 @@ def test_a_grammar_allows_what_is_valid_and_nothing_else(schema, allowed, forbid
         (TEXT | {"if": {"const": "a"}, "then": False}, "keyword if"),
         (record(again={"$ref": "#"}), "unsatisfiable"),
         (record(a=TEXT, b=False) | {"required": [], "minProperties": 2}, "unsatisfiable"),
+        (
+            {"type": "number", "multipleOf": 0.5, "exclusiveMinimum": 0, "maximum": 0.125},
+            "unsatisfiable",
+        ),
         ({"$ref": "other.json"}, "other.json"),
         ({"minimum": "1"}, "malformed minimum"),
     ],

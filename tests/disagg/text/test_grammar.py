@@ -265,3 +265,9 @@ def test_thinking_about_the_tags_makes_no_call(model, split):
     assert accepts(model, form, text)
     assert [call.name for call in answer.begun] == [call.name for call in answer.calls] == ["f"]
     assert (answer.reasoning, answer.content) == ((thought, "") if split else ("", f"{thought}\n</think>"))
+
+
+@pytest.mark.parametrize("model", ["added"], indirect=True)
+def test_an_object_may_have_a_thousand_optional_properties(model):
+    schema = record(**{f"p{n}": {"type": "integer"} for n in range(1000)}) | {"required": []}
+    assert accepts(model, AnswerForm(), '{"p1":1,"p999":2}', {"json": schema})

@@ -13,6 +13,7 @@ from disagg.text.parsers.parts import Answer
 from disagg.text.parsers.reader import Reader
 from disagg.text.parsers.reasoning import thinking_after
 from disagg.text.parsers.xml_calls import XmlCalls
+from disagg.text.schema.document import Document
 from tests import templates
 
 PARAMETERS = {
@@ -301,6 +302,58 @@ def test_nearly_right_json_is_repaired(written, value):
     assert parse(hermes(names=0).replace("0", written), HermesCalls) == expected
     assert parse(hermes(names=0).replace("0}", written), HermesCalls) == expected
     assert parse(llama(names=0).replace("0", written), LlamaCalls) == expected
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    "before",
+    [
+        "So:\n```python\nprint(1)\n",
+        "```python\nprint(1)```\n",
+        "```python\nprint(1)\n```",
+        "```md\n```sh\nls\n```\n```\n",
+        "I read `a.py`",
+        "It`s there. ",
+        "It's \"there. ",
+        "~~~\n<tool_call>\n<function=f>\n<parameter=text>\n...\n",
+    ],
+)
+def test_a_call_that_ends_the_answer_is_made_though_code_was_left_open(parser, write, before):
+    values = [{"text": "```\n`"}, {"count": 1}]
+    text, calls = before + "\n".join(write(**each) for each in values), [("f", each) for each in values]
+    assert parse(text, parser) == ("", before.rstrip(), calls, "tool_calls")
+    assert parse(f"{text}\n</think>", parser, "open")[:3] == (before.rstrip(), "", calls)
+
+
+@FORMATS
+def test_open_code_stays_text_if_it_is_cut_off_or_holds_no_valid_call(parser, write):
+    for call, reason in [(write(count=1), "length"), (write("h"), "stop"), (write(size="3"), "stop")]:
+        assert parse(f"```\n{call}", parser, reason=reason) == ("", f"```\n{call}", [], reason)
+
+
+def test_the_samples_of_a_request_share_one_budget_for_its_schemas(monkeypatch):
+    spent, spend = [], Document.spend
+    monkeypatch.setattr(Document, "spend", lambda self, steps: spent.append(steps) or spend(self, steps))
+    costly = {"patternProperties": {f"^a{n}": {} for n in range(5000)}}
+    form = AnswerForm(parser=XmlCalls, tools={"f": Tool(costly, False)})
+    for sample in range(128):
+        answer, _ = stream([xml(**{f"b{sample}": "c"})], form)
+        assert json.loads(answer.calls[0].arguments) == {f"b{sample}": "c"}
+    assert sum(spent) < 250_000
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "end"),
+    [
+        ("<function=f><parameter=text>", "</function>", "</parameter>"),
+        ("```\n", "<tool_call><function=f><parameter=text>" + "a" * 400, ""),
+    ],
+)
+def test_looking_ahead_costs_linear_work(monkeypatch, start, repeated, end):
+    unread, original = [], Reader.unread
+    monkeypatch.setattr(Reader, "unread", lambda self, text: unread.append(len(text)) or original(self, text))
+    stream([start, *[repeated] * 300, end], AnswerForm(parser=XmlCalls, tools=TOOLS))
+    assert sum(unread) < 5 * 300 * len(repeated)
 
 
 def test_a_model_that_never_closes_its_parameters_costs_linear_work(monkeypatch):
