@@ -1,15 +1,17 @@
 """What the formats of tool calls have in common."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
-from disagg.text.parsers.parts import Answer, Part
+from disagg.text.parsers.parts import Answer, Part, ToolCall
 from disagg.text.parsers.prose import Prose
 from disagg.text.parsers.reader import Reader, Reading, Trimmed
 from disagg.text.parsers.tools import ToolSchemas
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_AT_MARGIN = re.compile(r"\n[^\s>]")  # a line that is neither indented nor quoted
 _FREE_REREADING = 1 << 16  # characters
 
 
@@ -37,40 +39,51 @@ class CallParser(ABC):
         if structured and not (called or (yield from reader.peek(*self.in_reasoning))):
             yield from reader.until(self._content)
         while opener := (yield from reader.until(self._prose, *self.openers)):
-            if not self._may_open(opener):
-                self._prose(reader.take(len(opener)))
-            elif not (yield from self.pass_shown(self._prose, opener)):
+            if not (yield from self.pass_shown(self._prose, opener)):
                 yield from self.read_calls()
         self._emit(Part("content", self._content.held))
 
-    def pass_shown(self, prose: Prose, opener: str, *last_tags: str) -> Reading[bool]:
+    def pass_shown(self, prose: Prose, opener: str, closing: str = "") -> Reading[bool]:
         """If the next opener is only shown, passes it on as text and returns True.
 
-        Models forget to close code. So valid calls in code are made if the model then stops, or writes one
-        of `last_tags` and stops.
+        Models forget to close code, or misplace a tag. So valid calls are made after all if they are the
+        answer's last, and either their code is never closed or they go on at the margin of the next line.
+        `closing` is the tag that ends the reasoning, if the opener lies there.
         """
-        reader, calls = self._reader, Answer()
-        if not (prose.in_code or prose.quotes):
+        reader, misplaced = self._reader, prose.quotes or not self._may_open(opener)
+        if not (misplaced or prose.code_closers):
             return False
-        if prose.quotes or self._reread > _FREE_REREADING + reader.position:
+        if self._reread > _FREE_REREADING + reader.position:
             prose(reader.take(len(opener)))
             return True
-        trial = type(self)(reader, self._tools, True, lambda part: calls.add([part]))
-        start = end = reader.position
+        start = reader.position
         with reader.recording() as taken:
-            while (yield from reader.peek(*self.openers)) and (yield from trial.read_calls()):
-                yield from reader.spaces()
-                end = reader.position
-            whole = reader.position == end
-            yield from reader.skip(*last_tags)
+            lengths, calls = yield from self._try_calls()
+            made = bool(lengths) and reader.position == start + lengths[-1]
+            if made and not (misplaced or closing):
+                yield from reader.until(lambda _: None, *prose.code_closers, *self.openers)
+            yield from reader.skip(closing)
             yield from reader.spaces()
             text = taken(start)
-        made = whole and not reader.text and reader.end == "stop" and all(map(self._tools.allow, calls.calls))
+        made &= not reader.text and reader.end == "stop"
+        if made and misplaced:
+            made = bool(_AT_MARGIN.search(text, 0, lengths[0]))
         reader.unread(text)
-        if not made:
-            prose(reader.take(end - start or len(opener)))
-            self._reread += start + len(text) - reader.position
-        return not made
+        if made and all(map(self._tools.allow, calls)):
+            return False
+        prose(reader.take(lengths[0] if lengths else len(opener)))
+        self._reread += start + len(text) - reader.position
+        return True
+
+    def _try_calls(self) -> Reading[tuple[list[int], list[ToolCall]]]:
+        """Reads whole blocks of calls silently. Returns the length read after each, and the calls."""
+        reader, answer = self._reader, Answer()
+        trial = type(self)(reader, self._tools, True, lambda part: answer.add([part]))
+        start, lengths = reader.position, []
+        while (yield from reader.peek(*self.openers)) and (yield from trial.read_calls()):
+            yield from reader.spaces()
+            lengths.append(reader.position - start)
+        return lengths, answer.calls
 
     def _read_start(self) -> Reading[bool]:
         """Reads calls that have no opener, and returns whether there were any."""

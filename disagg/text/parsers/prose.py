@@ -74,9 +74,11 @@ class Prose:
         return not self._has_words and bool(re.fullmatch(regex, "".join(self._line)))
 
     @property
-    def in_code(self) -> bool:
-        """Whether a tag here is in a fence or in inline code."""
-        return bool(self._fence or self._runs % 2 or self._after_backtick)
+    def code_closers(self) -> tuple[str, ...]:
+        """The marks that may close the fence or the inline code that a tag here is in; none outside code."""
+        if self._fence:
+            return "```", "~~~"
+        return ("`",) if self._runs % 2 or self._after_backtick else ()
 
     @property
     def quotes(self) -> bool:

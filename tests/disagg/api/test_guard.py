@@ -1,9 +1,13 @@
 """An answer that breaks its schema is never a success."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
 
+from disagg.api.app import Api
+from disagg.api.batch import answer_all
+from disagg.options import ApiKeys
 from disagg.text import guard
 from tests import templates
 from tests.disagg.api.test_agents import CALL, CHAT, HI, MESSAGES, RESPONSES, SCHEMA, WEATHER, say
@@ -66,6 +70,20 @@ def test_only_the_token_limit_may_cut_a_structured_answer(server):
     body = {"prompt": "Hi", "max_tokens": 99, "structured_outputs": {"json": SCHEMA}}
     assert "a stop string or stop token ended it" in reply(server, "/v1/completions", body | {"stop": ","})
     assert server.ask("/v1/completions", body | {"max_tokens": 3})[0] == 200
+
+
+def test_an_invalid_answer_fails_only_its_own_line_of_a_batch(server):
+    say(server, VALID)
+    body = {"prompt": "Hi", "max_tokens": 99, "structured_outputs": {"json": SCHEMA}}
+    records = {
+        line: {"custom_id": line, "url": "/v1/completions", "body": each}
+        for line, each in enumerate([body | {"stop": ","}, body])
+    }
+    api, results = Api(server.frontend, server.frontend.options, ApiKeys()), {}
+    asyncio.run_coroutine_threadsafe(answer_all(api, records, results.__setitem__), server._loop).result(60)
+    assert "not complete JSON" in results[0]["error"]["message"]
+    assert results[0]["response"]["status_code"] == 400
+    assert results[1]["response"]["body"]["choices"][0]["text"] == VALID
 
 
 def test_a_prompt_that_ends_inside_a_character_adds_nothing_to_a_structured_answer(server):

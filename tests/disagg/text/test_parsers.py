@@ -326,6 +326,25 @@ def test_a_call_that_ends_the_answer_is_made_though_code_was_left_open(parser, w
 
 
 @FORMATS
+def test_words_may_follow_a_call_in_a_fence_that_is_never_closed(parser, write):
+    assert parse(f"```\nls\n{write(count=1)}\nI ran `f`.", parser)[2] == [("f", {"count": 1})]
+    assert not parse(f"```\nls\n{write(count=1)}\nI ran `f`.\n```", parser)[2]
+
+
+@pytest.mark.parametrize(
+    ("parser", "before", "call"),
+    [
+        (HermesCalls, "1. Look.\n    ", hermes(count=1)),
+        (XmlCalls, "1. Look.\n\t", xml(count=1)),
+        (XmlCalls, "I look. ", function(count=1)),
+    ],
+)
+def test_a_misplaced_call_is_made_if_it_goes_on_at_the_margin(parser, before, call):
+    assert parse(before + call, parser)[1:3] == (before.rstrip(), [("f", {"count": 1})])
+    assert not parse(before + call.replace("\n", "\n    "), parser)[2]
+
+
+@FORMATS
 def test_open_code_stays_text_if_it_is_cut_off_or_holds_no_valid_call(parser, write):
     for call, reason in [(write(count=1), "length"), (write("h"), "stop"), (write(size="3"), "stop")]:
         assert parse(f"```\n{call}", parser, reason=reason) == ("", f"```\n{call}", [], reason)
