@@ -21,6 +21,8 @@ def number(rules: Rules, nodes: tuple[Schema, ...], integer: bool) -> str | None
     low = max(_lower_bounds(nodes, "minimum", "exclusiveMinimum", 1), default=None)
     high = max(_lower_bounds(nodes, "maximum", "exclusiveMaximum", -1), default=None)
     high = None if high is None else -high
+    # A client would round a number this large if it had a fraction, perhaps to beyond its bound.
+    integer |= (low or 0) >= _EXACT or (high or 0) <= -_EXACT
     ending = "" if integer else _FRACTION
     if steps:
         steps += [Fraction(1)] * integer

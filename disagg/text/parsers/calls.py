@@ -11,7 +11,7 @@ from disagg.text.parsers.reader import Reader, Reading, Trimmed
 from disagg.text.parsers.tools import ToolSchemas
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_AT_MARGIN = re.compile(r"\n[^\s>]")  # a line that is neither indented nor quoted
+_GOES_ON_AT_MARGIN = re.compile(r"<[^<>\n]*>\n[^\s>]")  # a tag, and then a line neither indented nor quoted
 _FREE_REREADING = 1 << 16  # characters
 
 
@@ -66,12 +66,15 @@ class CallParser(ABC):
             yield from reader.spaces()
             text = taken(start)
         made &= not reader.text and reader.end == "stop"
-        if made and misplaced:
-            made = bool(_AT_MARGIN.search(text, 0, lengths[0]))
         reader.unread(text)
-        if made and all(map(self._tools.allow, calls)):
+        first = text[: lengths[0]] if lengths else ""
+        # A call shown in another layout may seem to run on, past the end of its code, into a real one.
+        runs_on = any(tag in first.partition(mark)[2] for mark in prose.code_closers for tag in self.openers)
+        if runs_on or (misplaced and not _GOES_ON_AT_MARGIN.match(first)):
+            first = ""
+        if first and made and all(map(self._tools.allow, calls)):
             return False
-        prose(reader.take(lengths[0] if lengths else len(opener)))
+        prose(reader.take(len(first or opener)))
         self._reread += start + len(text) - reader.position
         return True
 

@@ -344,6 +344,12 @@ def test_a_misplaced_call_is_made_if_it_goes_on_at_the_margin(parser, before, ca
     assert not parse(before + call.replace("\n", "\n    "), parser)[2]
 
 
+@pytest.mark.parametrize("showing", ["Say `{}`.", "Say `` `{}` ``.", "So:\n    {}"])
+def test_a_shown_call_does_not_run_on_into_a_real_one(showing):
+    before, value = showing.format(xml(text="a").replace("\n", "")), xml(count=1)
+    assert parse(f"{before}\n{xml(note=value)}", XmlCalls)[1:3] == (before, [("f", {"note": value})])
+
+
 @FORMATS
 def test_open_code_stays_text_if_it_is_cut_off_or_holds_no_valid_call(parser, write):
     for call, reason in [(write(count=1), "length"), (write("h"), "stop"), (write(size="3"), "stop")]:
