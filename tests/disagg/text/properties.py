@@ -135,13 +135,22 @@ def value_in(model, text):
     return json.loads(answer.calls[0].arguments if answer.calls else answer.content)
 
 
+def _pattern(validator, pattern, value, schema):
+    """In JSON Schema's dialect, unlike Python's, \\w and \\d match ASCII alone."""
+    if isinstance(value, str) and not re.search(pattern, value, re.ASCII):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": _pattern})
+
+
 def schemas(seed):
     """Every finished answer is valid, a valid value is allowed, and the guard agrees with `jsonschema`."""
     rng, definitions, counts = random.Random(seed), {}, Counter()
     parser = [None, *WRITERS][seed % 4]
     schema, value = (random_object if parser else random_schema)(rng, definitions)
     schema = schema | {"$defs": definitions}
-    validator = jsonschema.Draft202012Validator(schema)
+    validator = Validator(schema)
     try:
         model = model_for(parser, schema)
     except InvalidRequestError as error:
