@@ -23,7 +23,7 @@ def load(monkeypatch):
         if kernels == "torch":
             return start(folder, kernels="torch", dtype=dtype)
         with monkeypatch.context() as patch:
-            patch.setattr("disagg.kernels.NativeKernels", lambda: copy.copy(native_sets.load(kernels)))
+            patch.setattr("disagg.kernels.load.NativeKernels", lambda: copy.copy(native_sets.load(kernels)))
             runner = start(folder, kernels="native", dtype=dtype)
         assert runner.kernels.isa == kernels
         return runner

@@ -131,14 +131,16 @@ def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
             ]
         ),
         Step(
-            [SeqInput(8, 0, [5, 6, 7], [4, 9], 2, [], setup()), SeqInput(9, 4, [], [6], None)], released=[7]
+            [SeqInput(8, 0, [5, 6, 7], [4, 9], 2, [], setup(3)), SeqInput(9, 4, [], [6], None)], released=[7]
         ),
     ):
         rows = builder.build(step)
         places, pages = torch.from_numpy(rows.page_writes)
         tables.put_(places.long(), pages)
     batch = rows.fields.shape.view(torch.from_numpy(rows.fields.shape.pack(rows.fields)), tables, drafts=True)
-    assert {name: value if name == "longest" else value.tolist() for name, value in vars(batch).items()} == {
+    assert {
+        name: value if isinstance(value, int) else value.tolist() for name, value in vars(batch).items()
+    } == {
         "tokens": [5, 6, 7, 44],
         "positions": [0, 1, 2, 4],
         "sequences": [0, 0, 0, 1],
@@ -148,7 +150,10 @@ def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
         "slots": [2, 0],
         "fresh": [1, 0],
         "trial": [0, 0],
+        "stepwise": [0, 1],
         "longest": 3,
+        "stepwise_rows": 4,
+        "chunked": True,
     }
 
 
