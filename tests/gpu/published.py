@@ -13,6 +13,7 @@ from disagg.kernels.triton import TritonKernels
 from disagg.kernels.weight import Weight
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
+from disagg.models.weights import DummyWeights
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 
 META = torch.device("meta")
@@ -84,12 +85,9 @@ MODELS = {
 }
 
 
-class _NoWeights:
+class _NoWeights(DummyWeights):
     def __init__(self, kind):
         self.kind = kind
-
-    def __contains__(self, name):
-        return True
 
     def read(self, name, shape):
         return torch.empty(shape, device=META)

@@ -76,7 +76,8 @@ def launches(monkeypatch):
 
 
 def worker(tp):
-    return WorkerSpec(id="", role="decode", model="", options=EngineOptions(), tp=tp, gpus=["0"] * tp)
+    options = EngineOptions(load_format="dummy")
+    return WorkerSpec(id="", role="decode", model="", options=options, tp=tp, gpus=["0"] * tp)
 
 
 def start(name, tp=1, **sizes):
