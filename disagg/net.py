@@ -19,6 +19,7 @@ from disagg.protocol import wire
 
 DEFAULT_CONTROL = "127.0.0.1:7100"
 _REFUSED_HANDSHAKES = 5
+_BACKLOG = 1 << 16  # connections that may wait to be accepted; the kernel lowers it to net.core.somaxconn
 # Arithmetic on ZeroMQ's enums costs more than a send.
 _EVENTS, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
@@ -63,7 +64,9 @@ def bind(host: str, port: int, purpose: str = "") -> socket.socket:
     """A listening socket, which outlives the processes that serve on it. Port 0 takes a free one."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        sock = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
+        sock = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
     except (OSError, OverflowError, ValueError) as error:
         code = getattr(error, "errno", None) or 0
         reason = os.strerror(code).lower() if code > 0 else error

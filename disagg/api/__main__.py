@@ -20,7 +20,9 @@ async def _serve(start: process.Start[FrontEndSpec]) -> None:
     loop.add_signal_handler(signal.SIGINT, server.finish)
     loop.add_signal_handler(process.END_NOW, server.end)
     gc.freeze()
-    gc.set_threshold(20_000)  # or a burst of connections sets off full collections, each a stall
+    # A collection stalls every stream. Young ones are kept small, and full ones rare, so that a burst of
+    # connections sets off none.
+    gc.set_threshold(20_000, 1, 100)
     await server.serve(socket.socket(fileno=start.descriptor))
     process.exit_now(0)  # a thread may still be tokenizing
 

@@ -1,8 +1,10 @@
 """Reads request bodies, within bounds on each and on all together, and interprets them off the event loop."""
 
 import asyncio
+import contextlib
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -32,7 +34,7 @@ _BYTES_A_CONTAINER = 16
 # (Largest body, threads). A body waits only behind others of its class, and tokenizing takes about 100 times
 # the memory of its text.
 _LANES = ((_SMALL_BYTES, 4), (_LARGE_BYTES, 2), (float("inf"), 1))
-_PAUSE_SECONDS = 0.03  # before a large body is parsed, so that the event loop catches up after the last one
+_REST = 2  # after a body that is not small, parsing rests for so many times the time that the body took
 
 T = TypeVar("T")
 
@@ -100,6 +102,26 @@ class Stay:
             pass
 
 
+class ParsingShare:
+    """Keeps the parsing of bodies to a share of the GIL, so that the event loop catches up after each.
+
+    Bodies are parsed one at a time, and the loop stalls for no longer than one takes.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._rested = threading.Lock(), 0.0
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._lock:
+            time.sleep(max(0.0, self._rested - time.monotonic()))
+            began = time.thread_time()
+            try:
+                yield
+            finally:
+                self._rested = time.monotonic() + _REST * (time.thread_time() - began)
+
+
 class Intake:
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes, self._seconds = max_bytes, seconds
@@ -109,6 +131,7 @@ class Intake:
         self._arriving: dict[asyncio.Timeout, bytearray] = {}  # eldest first
         self.charges, self.prompt_charges = Charges(), Charges()
         self._lanes = [(most, ThreadPoolExecutor(threads, "disagg body")) for most, threads in _LANES]
+        self._parsing = ParsingShare()
 
     def stay(self, receive: Receive) -> Stay:
         """Begin a request's stay. Close it when the response has ended."""
@@ -129,7 +152,7 @@ class Intake:
                 await stay.wait(admitted, self._seconds)
             except TimeoutError:
                 raise OverloadedError("the server has no room for so large a body; try again later") from None
-            return await stay.run(lambda: interpret(self._parsable(bytes(data))))
+            return await stay.run(lambda: self._parse(bytes(data), interpret))
         finally:
             self._free(data)
 
@@ -158,14 +181,15 @@ class Intake:
         if size > self._max_bytes:
             raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes")
 
-    def _parsable(self, body: bytes) -> bytes:
-        """Return the body when it may be parsed. Raise if that would stall the other requests."""
-        if len(body) > _LARGE_BYTES:
-            time.sleep(_PAUSE_SECONDS)
-        most = self._max_containers
-        if body.count(b"{") + body.count(b"[") > most and count_containers(body) > most:
-            raise HTTPException(413, f"the body has more than {most:,} JSON objects and arrays")
-        return body
+    def _parse(self, body: bytes, interpret: Callable[[bytes], T]) -> T:
+        """Interpret a body in its turn. Refuse one that would stall the other requests."""
+        if len(body) <= _SMALL_BYTES:
+            return interpret(body)
+        with self._parsing.taken():
+            most = self._max_containers
+            if body.count(b"{") + body.count(b"[") > most and count_containers(body) > most:
+                raise HTTPException(413, f"the body has more than {most:,} JSON objects and arrays")
+            return interpret(body)
 
     def _make_room(self) -> None:
         """Drop the large bodies that have been arriving for longest, so stalled ones keep nobody out."""

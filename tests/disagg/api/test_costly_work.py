@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from disagg.api import charges
+from disagg.api import charges, intake
 from disagg.api.batch import answer_all
 from disagg.checkpoint.hub import resolve
 from disagg.errors import OverloadedError
@@ -140,6 +141,17 @@ def test_a_body_of_too_many_objects_is_refused_unparsed(server):
 def test_brackets_in_a_text_are_no_objects(server):
     variables = {"unused": '{"a\\": [' * 200_000}
     assert server.ask(CHAT, {"messages": HI, "chat_template_kwargs": variables, "max_tokens": 1})[0] == 200
+
+
+def test_parsing_rests_in_proportion_to_the_last_body(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100.0, thread_time=iter([0, 0.25, 1, 1.001, 2, 2]).__next__)
+    rests = []
+    monkeypatch.setattr(intake, "time", SimpleNamespace(sleep=rests.append, **vars(clock)))
+    share = intake.ParsingShare()
+    for _ in range(3):
+        with share.taken():
+            pass
+    assert rests == pytest.approx([0, 0.5, 0.002])
 
 
 MANY = [{"a": []}] * 50_000
