@@ -49,6 +49,7 @@ class PageAllocation:
         self._published = 0  # how many leading pages are in the prefix cache
         # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
         self._junction = self._prompt_snapshot = 0
+        self._marks: tuple[int, ...] = ()  # and where the caller expects later prompts to diverge
         self._pull: Pull | None = None
         self._uncommitted = self._released = False
 
@@ -84,7 +85,7 @@ class PageAllocation:
     @property
     def next_snapshot(self) -> int | None:
         """The next position at which to end a chunk and `publish`, if a snapshot is wanted."""
-        wanted = self._junction, self._prompt_snapshot
+        wanted = self._junction, self._prompt_snapshot, *self._marks
         if self._live()._computed >= max(wanted):
             return None
         return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
@@ -110,6 +111,20 @@ class PageAllocation:
         """Want the prompt's snapshot within `n` tokens, since the later ones will not recur."""
         with self._ledger.lock:
             self._live()._prompt_snapshot = min(self._prompt_snapshot, self._ledger.snapshot_boundary(n))
+
+    def snapshot_at(self, positions: Iterable[int]) -> None:
+        """Want snapshots at these positions too, since later prompts will diverge there.
+
+        Each is rounded down to a page boundary. Snapshots that are already there count as used.
+        """
+        with self._ledger.lock:
+            if not (self._live()._ledger.prefix_caching and self._index.max_snapshots):
+                return
+            ends = (clamped(_within("a position", at, 0, math.inf), self._shareable) for at in positions)
+            self._marks = tuple(map(self._ledger.snapshot_boundary, ends))
+            for at in self._marks:
+                if 0 < at <= self._published * self._page_size:
+                    self._index.use_snapshot(self._pages[at // self._page_size - 1])
 
     def mark_computed(self, n: int) -> None:
         """The cache now covers the first `n` tokens, or will before any later copy or step runs."""
@@ -168,6 +183,7 @@ class PageAllocation:
                 child._published = min(child._published, self._published)
             child._tokens = self._tokens[:end]
             child._junction, child._prompt_snapshot = self._junction, self._prompt_snapshot
+            child._marks = self._marks
             return child
 
     def publish(self, *, snapshot: bool = True) -> None:
@@ -189,7 +205,8 @@ class PageAllocation:
             reusable = 0 < end == shared and end % self._ledger.snapshot_alignment == 0
             if snapshot and reusable and self._slot is not None and self._index.max_snapshots:
                 pages, rest = self._pages[: self._pages_for(end)], self._tokens[whole * size : end]
-                self._index.add_snapshot(self._salt, pages, rest, self._slot, end == self._junction)
+                junction = end == self._junction or end in self._marks
+                self._index.add_snapshot(self._salt, pages, rest, self._slot, junction)
                 if self._room > end:
                     self._make_writable(self._room)  # cannot fail: at worst it takes the snapshot back
 

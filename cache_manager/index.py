@@ -140,6 +140,13 @@ class PrefixIndex:
         elif node.slot in self.slots.idle:
             self._park_slot(node.slot)
 
+    def use_snapshot(self, page: int) -> None:
+        """Note that prompts diverge after a cached page, and count its snapshot, if any, as just used."""
+        if node := self.pages.entries[page]:
+            node.junction = True
+            if node.slot is not None and node.slot in self.slots.idle:
+                self._park_slot(node.slot)
+
     def yield_slot(self, slot: int) -> None:
         """Drop the snapshot in `slot`, which is to be overwritten, unless a free or cheaper slot exists."""
         if self.slots.free:

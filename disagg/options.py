@@ -202,6 +202,10 @@ class FrontEndOptions:
     port: Annotated[int, "The API's port; 0 takes a free one."] = 8000
     api_server_count: Annotated[int, "Front-end processes on that port."] = 1
     served_model_name: Annotated[list[str] | None, "The model's names in the API; MODEL by default."] = None
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"],
+        "priority lets a request overtake others by a negative `priority`; with fcfs it may only give way.",
+    ] = "fcfs"
     max_requests: Annotated[int, "Most requests running or queued; more get a 429."] = 2048
     max_body_bytes: Annotated[int, "Largest request body."] = 4 << 20
     body_timeout: Annotated[float, "Seconds that a client has to send a body, or to go on reading."] = 60.0

@@ -101,7 +101,6 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "return_tokens_as_token_ids": ("False", "it is a field of each request"),
     "root_path": ("", "have the proxy remove its prefix"),
     "runner": ("auto generate", "it only generates text"),
-    "scheduling_policy": ("fcfs", "requests take turns, and have no priorities"),
     "skip_tokenizer_init": ("False", "the tokenizer is always read; requests may still give token ids"),
     "structured_outputs_config": ("", "llguidance enforces every grammar, after any reasoning"),
     "task": ("auto generate", "it only generates text"),

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from disagg.api.blocks import Block, BlocksReply
-from disagg.api.chat import Json, join_parts
+from disagg.api.chat import join_parts
 from disagg.api.errors import Failure
 from disagg.api.openai.bodies import translated
+from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
 
 _Joined = Annotated[str, BeforeValidator(lambda content: join_parts(content))]

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette import routing
 from starlette.datastructures import Headers
@@ -28,22 +27,19 @@ from disagg.api.errors import report
 from disagg.api.frontend import FrontEnd
 from disagg.api.generation import Checked
 from disagg.api.intake import Intake, Stay
-from disagg.api.metrics import Metrics
+from disagg.api.monitor import Monitor
 from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
 from disagg.api.openai.reply import ChoicesReply
 from disagg.api.reply import Reply, Submitted
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
-from disagg.errors import DisaggError, InvalidRequestError
+from disagg.errors import InvalidRequestError
 from disagg.options import ApiKeys, FrontEndOptions
-from disagg.protocol.frontend import Drain, GetStatus, SetRole
+from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.text.answer import AnswerForm
 from disagg.text.rendering import Rendered
-
-if TYPE_CHECKING:
-    from disagg.api.tracing import Tracing
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -54,17 +50,6 @@ _ReplyFor = Callable[[ChatFormat, Json], Callable[[Submitted], Reply]]  # given 
 
 # The fields, in any of the APIs, that are dropped once the prompt is made. A request is charged for the rest.
 _PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents", "chat_template_kwargs"}
-
-
-def open_tracing(options: FrontEndOptions) -> "Tracing | None":
-    if not options.otlp_traces_endpoint:
-        return None
-    try:
-        from disagg.api.tracing import Tracing
-
-        return Tracing(options.otlp_traces_endpoint, options.served_names[0])
-    except ImportError as error:
-        raise DisaggError(f"traces need {error.name}: in the clone, pip install '.[otel]'") from None
 
 
 def _stay(request: Request) -> Stay:
@@ -81,7 +66,7 @@ class Api:
 
     def __init__(self, frontend: FrontEnd, options: FrontEndOptions, keys: ApiKeys) -> None:
         self._frontend, self._options, self._keys = frontend, options, keys
-        self._names, self._tracing = options.served_names, open_tracing(options)
+        self._names, self._monitor = options.served_names, Monitor(frontend, options)
         self._created = int(time.time())
         self.intake = Intake(options.max_body_bytes, options.body_timeout)
         self.replies = ReplyBudget(options.max_reply_bytes)
@@ -99,7 +84,7 @@ class Api:
             ("GET", "/version", self._version),
             ("GET", "/health", self._health),
             ("GET", "/status", self._status),
-            ("GET", "/metrics", self._scrape),
+            ("GET", "/metrics", self._monitor.scrape),
             ("POST", "/workers/{worker}/drain", self._drain),
             ("POST", "/workers/{worker}/role", self._role),
         ]
@@ -108,8 +93,7 @@ class Api:
         )
 
     def close(self) -> None:
-        if self._tracing:
-            self._tracing.close()
+        self._monitor.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -121,7 +105,7 @@ class Api:
             scope["tenant"] = authorize(scope["path"], headers, self._keys)
             await self._routes(scope, receive, send)
         except Exception as error:
-            trail.status = (failure := report(error, trail.name)).status
+            trail.failure = failure = report(error, trail.name)
             body = (
                 failure.for_anthropic() if scope["path"].startswith("/v1/messages") else failure.for_openai()
             )
@@ -130,11 +114,7 @@ class Api:
             traceback.clear_frames(error.__traceback__)  # or a cycle keeps the body beyond its charge
         finally:
             stay.close()
-        end = time.monotonic()
-        if trail.generations or trail.status != 200:
-            trail.log(end)
-        if trail.generations and self._tracing:
-            self._tracing.record(trail, end)
+        self._monitor.record(scope, trail)
 
     async def _read(self, request: Request, interpret: Callable[[Json], _T]) -> _T:
         return await self.intake.read(
@@ -231,7 +211,7 @@ class Api:
         rendered = await stay.wait(rendering)
         turn, prompt, writing = await stay.run(encode, len(rendered.text))
         grammar = await stay.wait(writing)
-        checked, form = await stay.run(finish, len(turn.generation_prompt))
+        checked, form = await stay.run(finish, len(turn.text))
         stay.keep(held + len(grammar) + len(body.echoed) + len(turn.text) * body.return_prompt_text)
         return reply(form, kept)(self._submit(request, checked))
 
@@ -344,10 +324,6 @@ class Api:
 
     async def _status(self, request: Request) -> Response:
         return JSONResponse(await self._frontend.status())
-
-    async def _scrape(self, request: Request) -> Response:
-        metrics = Metrics(self._names[0], *await self._frontend.client.ask(GetStatus))
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def _drain(self, request: Request) -> Response:
         worker = request.path_params["worker"]

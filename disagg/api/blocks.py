@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic_core import to_json
 
-from disagg.api.chat import Json
 from disagg.api.generation import Update
 from disagg.api.reply import Reply, Submitted
+from disagg.api.tools import Json
 from disagg.text.parsers.parts import Answer, Part, ToolCall
 
 

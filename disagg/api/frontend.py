@@ -26,6 +26,7 @@ from disagg.router.client import RouterClient
 from disagg.sandbox.lanes import Sandbox
 from disagg.text import Tokenizer, guard
 from disagg.text.answer import AnswerForm
+from disagg.text.marks import token_marks
 from disagg.text.rendering import Renderer
 
 
@@ -146,16 +147,18 @@ class FrontEnd:
             min_tokens=min(params.min_tokens, most),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             stop=[],
+            # Unless the operator allows it, no client may put itself ahead of the others.
+            priority=params.priority
+            if self.options.scheduling_policy == "priority"
+            else max(0, params.priority),
             cache_salt=tenant + params.cache_salt,
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
         )
-        # One token less, since the last of the history may join with what follows it.
-        settled = (
-            max(0, len(prompt) - len(self.tokenizer.encode(turn.generation_prompt, False)) - 1) if turn else 0
-        )
-        return Checked(prompt, params, resolved, resolved.max_tokens == room, form, settled)
+        hybrid = (cache := self.client.state.cache) is None or bool(cache.slot_runs)
+        marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer) if turn and hybrid else []
+        return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks)
 
     def submit(self, name: str, prompts: list[Checked]) -> list[Generation]:
         """The prompts of one client's request: all of them, or none."""

@@ -33,7 +33,7 @@ class Checked:
     resolved: SamplingParams  # the workers': with a seed, a token limit and every end token, and no text
     fills_context: bool
     form: AnswerForm
-    settled: int  # the prompt's tokens that a chat's next turn will repeat; 0 for a bare prompt
+    marks: list[int]  # as in an `Order`
 
     @property
     def grammar(self) -> str:
@@ -78,13 +78,14 @@ class Generation(Submission):
         super().__init__(name, checked.prompt, checked.resolved, checked.fills_context, place)
         self._client, self._own_stops = client, checked.params.stop_token_ids
         self._checks = checks  # runs `guard.objection` where that is not quick
-        self.settled, self._parsed = checked.settled, not checked.form.plain
+        self.marks, self._parsed = checked.marks, not checked.form.plain
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
         schema, self._piece = schema_of(checked.params.structured_outputs), tokenizer.piece
         guarded = schema is not None or checked.form.constrains_calls
         self._claims = [guard.Claims(checked.form, schema) for _ in self.outputs if guarded]
         self._updates: list[Update] = []
+        self.finished: dict[int, FinishReason] = {}  # why each sample that has ended did
         entries = 1 + (checked.params.logprobs or 0)
         self._most_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
         self.paused = False
@@ -108,6 +109,8 @@ class Generation(Submission):
         if stream.stop_string is not None:
             reason, stop = "stop", stream.stop_string
             self._client.session.cancel(self, sample)
+        if reason:
+            self.finished[sample] = reason
         self._updates.append(
             Update(sample, choice, text, offset, reason, stop, stream.parts if self._parsed else None)
         )

@@ -71,7 +71,7 @@ class Reply(ABC):
         except Exception as error:
             if not self._started:
                 raise
-            self._trail.status = (failure := report(error, self._name)).status
+            self._trail.failure = failure = report(error, self._name)
             await self._write(self._failure_event(failure), last=True)
             return
         finally:

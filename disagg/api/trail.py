@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg.api.errors import Failure
 from disagg.api.generation import Generation
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,12 @@ class Trail:
     submitted: float = 0.0
     generations: list[Generation] = field(default_factory=list)
     tokens_out: int = 0
-    status: int = 200
+    failure: Failure | None = None
+
+    @property
+    def status(self) -> int:
+        """The status that the reply had, or would have had if its stream had not begun."""
+        return self.failure.status if self.failure else 200
 
     @property
     def tokens_in(self) -> tuple[int, int]:

@@ -56,7 +56,7 @@ class HostOnly:
         self._launched: deque[Callable[[], list[SeqOutput]]] = deque()
         prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=context)
         for stream in range(streams):
-            order = Order(stream, (0, stream), [stream, *prompt[1:]], {0: []}, _PARAMS, "never", None)
+            order = Order(stream, (0, 0, stream), [stream, *prompt[1:]], {0: []}, _PARAMS, "never", None)
             self._engine.handle(order, 0)
         self._session.turn(0)
         for _ in range(streams + 2):

@@ -84,7 +84,7 @@ class Server:
     def rehearse(self, settings: ServerOptions, launch: Launch, max_model_len: int | None) -> None:
         """Raise what `run` would, short of downloading and loading the weights."""
         from disagg.api.access import tls_context
-        from disagg.api.app import open_tracing
+        from disagg.api.monitor import open_tracing
         from disagg.store.folder import Folder
         from disagg.store.store import folder_of
 

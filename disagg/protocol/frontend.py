@@ -54,7 +54,7 @@ class Submit(Message):
     place: int  # how many samples of the same client's request come before it
     variant: str | None  # of the workers that drew its tokens so far
     resumed: bool  # it was accepted before
-    settled: int = 0  # as in an `Order`
+    marks: list[int] = []  # as in an `Order`
 
 
 class Abort(Message):

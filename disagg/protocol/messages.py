@@ -28,14 +28,15 @@ Role = Literal["prefill", "decode"]
 Stop = Literal["never", "prefill", "now"]
 Runs = list[tuple[int, int]]  # a whole block, as (heads, bytes of each)
 Outputs = dict[int, list[int]]  # each sample's tokens so far
-# A place in line: (turn, arrival). Under pressure the earliest wins, on every worker.
-Age = tuple[int, int]
-YOUNGEST: Age = (1 << 62, 0)
+# A place in line: (priority, turn, arrival). Under pressure the lowest wins, on every worker.
+Age = tuple[int, int, int]
+YOUNGEST: Age = (1 << 62, 0, 0)
 
 
-def age_of(priority: Age, sample: int) -> Age:
-    """Each further sample of a request waits one more turn."""
-    return priority[0] + sample, priority[1]
+def age_of(first: Age, sample: int) -> Age:
+    """Returns a sample's age, given that of its request's first. Each further sample waits one more turn."""
+    priority, turn, arrival = first
+    return priority, turn + sample, arrival
 
 
 def handle_increment(handle: RemoteHandle, earlier: RemoteHandle | None) -> RemoteHandle:
@@ -210,13 +211,15 @@ class Order(Message):
     """Continue these tokens."""
 
     ticket: int
-    priority: Age  # that of the request's first sample
+    age: Age  # that of the request's first sample
     prompt: list[int]
     outputs: Outputs
     params: SamplingParams
     stop: Stop
     source: Source | None
-    settled: int = 0  # the prompt's tokens that a chat's next turn will repeat, if not all
+    marks: list[
+        int
+    ] = []  # where later prompts may diverge from this one; what follows the last will not recur
     keep: bool = False  # for a later `RepeatOrder`, until `ForgetOrder`
 
     def __post_init__(self) -> None:

@@ -33,8 +33,17 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "logprobs": (0, MAX_LOGPROBS, True),
     "prompt_logprobs": (0, MAX_LOGPROBS, True),
     "truncate_prompt_tokens": (-1, _INT64, True),
+    "priority": (-(1 << 61), 1 << 61, True),
+    "thinking_token_budget": (-1, _INT64, True),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
+_OPTIONAL = (
+    "max_tokens",
+    "seed",
+    "logprobs",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+    "thinking_token_budget",
+)
 _SWITCHES = (
     *("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("detokenize", "spaces_between_special_tokens"),
@@ -96,6 +105,8 @@ class SamplingParams:
     bad_words: list[str | list[int]] = field(default_factory=list)  # texts, or their tokens
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
     truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; left by default
+    priority: int = 0  # the lowest is served first
+    thinking_token_budget: int | None = None  # the most tokens of reasoning; -1 for no limit
     detokenize: bool = True
     spaces_between_special_tokens: bool = True  # no tokenizer that we read adds any
 

@@ -40,7 +40,7 @@ class Submission(ABC):
         self.name, self.prompt, self.params = name, prompt, params
         self.fills_context, self.place = fills_context, place
         self.outputs: Outputs = {sample: [] for sample in range(params.n)}  # of the unfinished samples
-        self.settled = 0
+        self.marks: list[int] = []
         self.variant: str | None = None
         self.cached_tokens = 0
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
@@ -145,7 +145,7 @@ class ClientSession:
             self._sent[each.id] = each
             fields = each.name, each.prompt, each.params, each.outputs, each.fills_context
             place = 0 if each.variant else each.place  # an answer that has begun has had its turn
-            self._link.send(f.Submit(each.id, *fields, place, each.variant, each.resumed, each.settled))
+            self._link.send(f.Submit(each.id, *fields, place, each.variant, each.resumed, each.marks))
             each.resumed = True
         self._unsent.clear()
         if self.questions:

@@ -156,9 +156,7 @@ class Keeper:
             with manager.acquire(tokens[:hit], salt=salt, need_logits=False) as allocation:
                 handle = self._exports.lease(allocation, now)
         self._touch(blocks)
-        self.outbox.append(
-            m.Exported(order.ticket, samples, handle, True, m.age_of(order.priority, min(samples)))
-        )
+        self.outbox.append(m.Exported(order.ticket, samples, handle, True, m.age_of(order.age, min(samples))))
 
     def _load(self, order: m.Order, tokens: list[int], blocks: list[Block]) -> bool:
         """False if the pool has no room."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,12 +13,15 @@ from disagg.errors import InvalidRequestError
 from disagg.sandbox.forks import pack
 from disagg.sandbox.inside import unmetered
 from disagg.sandbox.lanes import Sandbox
+from disagg.text.marks import shared_length, text_marks
 from disagg.text.template import ChatTemplate, Message
 
 
 class Rendered(NamedTuple):
     text: str
-    generation_prompt: str  # the end of the text, which the template may write otherwise in the next turn
+    marks: list[
+        int
+    ]  # offsets in the text, as `marks.py` describes them; the last starts the generation prompt
 
 
 class Renderer:
@@ -58,20 +60,10 @@ class _Templates:
 
 def render_turn(template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> Rendered:
     """Render a chat, and again without its generation prompt, to learn where that begins."""
-    try:
-        text = template.render(messages, variables)
-    except InvalidRequestError:
-        if all(message["role"] != "system" for message in messages[1:]):
-            raise
-        text = template.render(messages := _with_one_system_message(messages), variables)
+    text = template.render(messages, variables)
     history, bare = text, variables | {"add_generation_prompt": False, "continue_final_message": False}
     with contextlib.suppress(InvalidRequestError):  # a template need not take a part of the chat
         history = template.render(messages[:-1] if variables["continue_final_message"] else messages, bare)
-    shared = history if text.startswith(history) else os.path.commonprefix([text, history])  # noqa: RUF071
-    return Rendered(text, text[len(shared) :])
-
-
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """For a template that takes only one, at the start."""
-    system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-    return [{"role": "system", "content": system}, *(each for each in messages if each["role"] != "system")]
+    end = shared_length(text, history)
+    marks = [at for at in text_marks(text, template, messages, bare) if 0 < at < end]
+    return Rendered(text, [*marks, end])

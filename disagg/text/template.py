@@ -18,6 +18,8 @@ from disagg.errors import DisaggError, InvalidRequestError
 
 Message = Mapping[str, Any]
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the levels of reasoning, but for "none"
+
 _END = "\ue000end of the message\ue000"  # private-use characters, which no template trims
 _PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -54,6 +56,35 @@ class ChatTemplate:
         variables = {"tools": [{"type": "function", "function": _PROBE_TOOL}], "add_generation_prompt": True}
         with contextlib.suppress(InvalidRequestError):
             return "probe_tool" in self.render([{"role": "user", "content": "Hi"}], variables)
+        return False
+
+    @cached_property
+    def takes_several_systems(self) -> bool:
+        """Whether it shows each of several system messages at the start."""
+        return self._shows_in_order("system", "system", "user")
+
+    @cached_property
+    def takes_late_systems(self) -> bool:
+        """Whether it shows a system message in the middle of a chat, in its place."""
+        return self._shows_in_order("system", "user", "assistant", "system", "user")
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [each for each in EFFORTS if self._shows_in_order("user", reasoning_effort=each)]
+
+    def nearest_effort(self, effort: str) -> str:
+        """Returns the nearest level of reasoning that the template takes; of two, the higher."""
+        wanted = EFFORTS.index(effort)
+        return min(
+            reversed(self._efforts), key=lambda each: abs(EFFORTS.index(each) - wanted), default=effort
+        )
+
+    def _shows_in_order(self, *roles: str, **variables: Any) -> bool:
+        chat = [{"role": role, "content": f"probe_{index}"} for index, role in enumerate(roles)]
+        with contextlib.suppress(InvalidRequestError):
+            text = self.render(chat, {"add_generation_prompt": True, **variables})
+            places = [text.find(message["content"]) for message in chat]
+            return places[0] >= 0 and places == sorted(places)
         return False
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -97,7 +97,8 @@ def _request(world, rng, longest):
         prompt_logprobs=rng.choice([None] * 7 + [0]),
         cache_salt=rng.choice(["", "", "", "other"]),
         structured_outputs=rng.choice([None, None, None, {"grammar": "any"}]),
-        settled=rng.choice([0, 0, rng.randrange(len(prompt))]),
+        marks=sorted(rng.randrange(len(prompt)) for _ in range(rng.choice([0, 0, 1, 3]))),
+        priority=rng.choice([0, 0, 0, -1, 1]),
     )
     if rng.random() < 0.2:
         world.after(rng.expovariate(6), world.cancel, client, rng.choice([None, 0]))

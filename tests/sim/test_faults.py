@@ -356,7 +356,9 @@ def test_the_eldest_gets_the_only_place_from_a_sequence_that_an_older_lease_keep
     d.session._link.send = lambda message: draws.extend(getattr(message, "drawn", ()))
 
     def order(arrival, length, stop="never"):
-        message = m.Order(arrival, (arrival, arrival), prompt(length, arrival), {0: []}, params, stop, None)
+        message = m.Order(
+            arrival, (0, arrival, arrival), prompt(length, arrival), {0: []}, params, stop, None
+        )
         d.post(lambda: engine.handle(message, world.now))
 
     order(2, 20, "prefill")

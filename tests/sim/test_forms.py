@@ -56,7 +56,9 @@ def test_the_budget_that_rounding_leaves_goes_to_the_next_prompt():
     world = World([Shape("decode", 64, 8, chunk=14)], forms=TWO)
     engine = world.workers["decode-0"].engine
     for ticket, length in enumerate([100, 5]):
-        order = Order(ticket, (0, ticket), prompt(length, ticket), {0: []}, SamplingParams(), "never", None)
+        order = Order(
+            ticket, (0, 0, ticket), prompt(length, ticket), {0: []}, SamplingParams(), "never", None
+        )
         engine.handle(order, world.now)
     step = engine.advance(world.now, launch=True)
     assert [(item.start, item.end) for item in step.inputs] == [(0, 8), (0, 5)]

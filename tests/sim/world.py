@@ -179,12 +179,12 @@ class World:
     # Clients.
 
     def submit(
-        self, prompt, max_tokens=6, *, fills_context=False, frontend=None, place=0, settled=0, **params
+        self, prompt, max_tokens=6, *, fills_context=False, frontend=None, place=0, marks=(), **params
     ):
         params = SamplingParams(**{"max_tokens": max_tokens, "seed": 1} | params)
         frontend = frontend or self.frontends[0]
         client = Client(frontend, f"r{len(self.clients)}", list(prompt), params, fills_context, place)
-        client.settled = settled
+        client.marks = list(marks)
         self.clients.append(client)
         frontend.session.submit(client)
         frontend.pump()

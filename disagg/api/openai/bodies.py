@@ -28,10 +28,8 @@ _INERT: dict[str, list[object]] = {
     "kv_transfer_params": [{}],
     "logprob_token_ids": [[]],
     "modalities": [["text"]],
-    "priority": [0],
     "return_token_offsets": [False],
     "routed_experts_prompt_start": [0],
-    "thinking_token_budget": [-1],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
@@ -132,6 +130,8 @@ class Sampling(Body):
     bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=256)
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    priority: int = 0
+    thinking_token_budget: int | None = None
     prompt_logprobs: _Top | None = None
     request_id: _Short = ""
     cache_salt: _Short = ""

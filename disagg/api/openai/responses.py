@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag
 
 from disagg.api.blocks import Block, BlocksReply
-from disagg.api.chat import Json, join_parts
+from disagg.api.chat import join_parts
 from disagg.api.errors import Failure
 from disagg.api.openai.bodies import translated
 from disagg.api.reply import Submitted
+from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
 
 _KINDS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")

@@ -17,9 +17,7 @@ class Jobs:
         request.jobs.append(job := Job(request, set(samples), Phase.QUEUED))
         if not request.answering and len(request.jobs) == 1:
             request.variant = None  # its client has seen nothing yet
-        bisect.insort(
-            self.queue, job, key=lambda queued: m.age_of(queued.request.priority, min(queued.samples))
-        )
+        bisect.insort(self.queue, job, key=lambda queued: m.age_of(queued.request.age, min(queued.samples)))
 
     def place(self, job: Job, worker: WorkerState, stop: m.Stop) -> None:
         self.queue.remove(job)
@@ -51,13 +49,13 @@ class Jobs:
         worker.link.send(
             m.Order(
                 job.ticket,
-                request.priority,
+                request.age,
                 request.prompt,
                 job.outputs,
                 request.params,
                 stop,
                 source,
-                request.settled,
+                request.marks,
                 keep,
             )
         )

@@ -33,10 +33,11 @@ class Requests:
                 frontend.fail(message.id, overloaded(self._most))
                 return
             self._counters.prompt_tokens += len(message.prompt)
-        priority = self._turns.current() + message.place, next(self._arrivals)
-        request = Request(frontend, message, priority, now)
+        priority = message.params.priority
+        age = priority, self._turns.current(priority) + message.place, next(self._arrivals)
+        request = Request(frontend, message, age, now)
         for turn in request.further_turns(request.outputs):
-            self._turns.add(turn)
+            self._turns.add(priority, turn)
         frontend.requests[request.id] = request
         self.live[request] = None
         self._jobs.enqueue(request, set(request.outputs))
@@ -75,7 +76,7 @@ class Requests:
         for each in samples:
             del request.outputs[each]
         for turn in request.further_turns(samples):
-            self._turns.remove(turn)
+            self._turns.remove(request.params.priority, turn)
         if not request.outputs:
             self._jobs.forget_orders(request)
             if now is not None and request.answering and request in self.live:

@@ -60,11 +60,11 @@ class Fetch(NamedTuple):
 
 
 class Request:
-    def __init__(self, frontend: FrontEndState, message: Submit, priority: Age, now: float) -> None:
-        self.frontend, self.priority, self.submitted_at = frontend, priority, now
+    def __init__(self, frontend: FrontEndState, message: Submit, age: Age, now: float) -> None:
+        self.frontend, self.age, self.submitted_at = frontend, age, now
         self.id, self.name, self.fills_context = message.id, message.name, message.fills_context
         self.prompt, self.params, self.outputs = message.prompt, message.params, message.outputs
-        self.settled, self._place = message.settled, message.place
+        self.marks, self._place = message.marks, message.place
         self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
         self.variant = message.variant  # that of the workers that have computed its tokens
@@ -92,7 +92,7 @@ class Request:
 
     def further_turns(self, samples: Iterable[int]) -> list[int]:
         """Returns the turns of these samples, without that of the client's very first sample."""
-        return [self.priority[0] + sample for sample in samples if self._place + sample]
+        return [self.age[1] + sample for sample in samples if self._place + sample]
 
     def length(self, samples: set[int]) -> int:
         return len(self.prompt) + max(len(self.outputs[sample]) for sample in samples)

@@ -6,6 +6,8 @@ gets the current turn. Its further samples, of the same prompt or of later ones,
 The current turn is that of the earliest further sample that has not ended. So a new request has only a few
 samples of any other request ahead of it, in whatever order those end. And once that earliest sample has
 ended the turn moves on, so new requests cannot overtake a large one for ever.
+
+A request's priority comes before all of that, so each priority has turns of its own.
 """
 
 from collections import Counter
@@ -13,21 +15,29 @@ from collections import Counter
 
 class Turns:
     def __init__(self) -> None:
-        self._current = 0
-        self._further: Counter[int] = Counter()  # how many unfinished further samples have each turn
+        self._current: dict[int, int] = {}  # by priority, while it has unfinished further samples
+        self._further: dict[int, Counter[int]] = {}  # how many of those samples have each turn
+        self._idle = 0  # the turn of any other priority: no earlier than a turn that was current
 
-    def current(self) -> int:
+    def current(self, priority: int) -> int:
         """Returns the turn of a new request's first sample."""
-        if self._further and self._current not in self._further:
-            self._current = min(self._further)
-        return self._current
+        if (further := self._further.get(priority)) is None:
+            return self._idle
+        if self._current[priority] not in further:
+            self._current[priority] = min(further)
+        return self._current[priority]
 
-    def add(self, turn: int) -> None:
+    def add(self, priority: int, turn: int) -> None:
         """Notes a further sample."""
-        self._further[turn] += 1
+        self._current.setdefault(priority, self._idle)
+        self._further.setdefault(priority, Counter())[turn] += 1
 
-    def remove(self, turn: int) -> None:
+    def remove(self, priority: int, turn: int) -> None:
         """Notes the end of a further sample."""
-        self._further[turn] -= 1
-        if not self._further[turn]:
-            del self._further[turn]
+        further = self._further[priority]
+        further[turn] -= 1
+        if not further[turn]:
+            del further[turn]
+        if not further:
+            del self._further[priority]
+            self._idle = max(self._idle, self._current.pop(priority))

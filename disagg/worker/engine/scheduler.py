@@ -75,7 +75,7 @@ class Scheduler:
         while self.waiting and self.running and (eldest := self.waiting[0]).age < self.running[-1].age:
             if self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
                 continue
-            end_of_turn = eldest.age[0], sys.maxsize
+            end_of_turn = eldest.age[0], eldest.age[1], sys.maxsize
             if self.blocked is not eldest or self._offers.leases or not self._preempt_after(end_of_turn):
                 break
             self.blocked = None
@@ -185,8 +185,9 @@ class Scheduler:
                 seq.tokens, salt=salt, reuse=not seq.scoring, shareable=seq.shareable
             )
             self.start(seq)
-        if seq.settled and not seq.has_output:
-            seq.allocation.snapshot_within(seq.settled)
+        if seq.marks and not seq.has_output:
+            seq.allocation.snapshot_at(seq.marks[:-1])
+            seq.allocation.snapshot_within(seq.marks[-1])
         self._move(seq, Event.ADMIT)
 
     def _free(self, seq: Sequence) -> None:

@@ -66,13 +66,13 @@ class Sequence(ABC):
 
     def __init__(self, sequence_id: int, order: Order, constrain: Constrain, shareable: int | None) -> None:
         self.id, self.ticket, self.params = sequence_id, order.ticket, order.params
-        self.priority, self.first_sample = order.priority, min(order.outputs)
-        self.age = order.source.age if order.source else age_of(order.priority, self.first_sample)
+        self.request_age, self.first_sample = order.age, min(order.outputs)
+        self.age = order.source.age if order.source else age_of(order.age, self.first_sample)
         self.phase = Phase.WAITING_TO_PULL if order.source else Phase.WAITING
         self.tokens = list(order.prompt)  # what its cache is to cover
         self.num_prompt = len(order.prompt)
         self.shareable = shareable  # how many leading tokens it may share through a cache; None for all
-        self.settled = order.settled
+        self.marks = order.marks
         self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # those that have not ended
         self.hands_off = order.stop == "prefill"  # it leaves as soon as it could decode
@@ -159,7 +159,7 @@ class SharedPrompt(Sequence):
 
     def fork(self, sequence_id: int, sample: int, constrain: Constrain) -> Sample:
         outputs = {sample: self.outputs[sample]}
-        order = Order(self.ticket, self.priority, self.tokens, outputs, self.params, "never", None)
+        order = Order(self.ticket, self.request_age, self.tokens, outputs, self.params, "never", None)
         seq = Sample(sequence_id, order, constrain, self.shareable)
         seq.on(Event.ADMIT)
         seq.allocation, seq.scheduled = self.allocation.fork(), self.scheduled

@@ -111,11 +111,12 @@ def test_every_sampling_field_reaches_the_router(server):
         "logprobs": 1,
     }
     fields |= {"allowed_token_ids": [5, 6], "bad_words": ["y"], "spaces_between_special_tokens": False}
-    fields |= {"truncate_prompt_tokens": 9, "truncation_side": "right", "prompt_logprobs": 2}
+    fields |= {"truncate_prompt_tokens": 9, "truncation_side": "right", "prompt_logprobs": 2, "priority": 3}
     server.ask(COMPLETE, {"prompt": "a", "echo": True, **fields})
     assert dataclasses.asdict(server.submitted[0].params) == fields | {
         "detokenize": True,
         "structured_outputs": None,
+        "thinking_token_budget": None,
     }
 
 

@@ -33,7 +33,7 @@ def every_kind():
     source = m.Source(POOL, handle, True, (0, 0))
     return [
         m.Hello(INFO, Costs(0.1, 0.1, 0.1, 0.1, 0.1)),
-        m.Order(1, (0, 0), [1, 2], {0: [7]}, params, "prefill", source),
+        m.Order(1, (0, 0, 0), [1, 2], {0: [7]}, params, "prefill", source),
         m.Started(1, 0, 0, 2),
         m.Progress(1, 1, 1),
         m.Tokens([(1, 0, Choice(5, -0.25, [(5, -0.25)]))]),

@@ -1,0 +1,85 @@
+"""Finds the marks of a chat's prompt: the places at which later prompts are likely to diverge from it.
+
+A hybrid model can resume only from a snapshot of its state, so a worker takes one at each mark. They are:
+
+- the ends of the tools and of the system prompt, which other conversations share;
+- the places that the client names, with `cache_control`;
+- where the template will rewrite the history once the user speaks again, by dropping a tool loop's reasoning;
+- the start of the generation prompt, which the next turn may write otherwise.
+
+A wrong mark costs a snapshot, and changes no answer.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from disagg.errors import InvalidRequestError
+from disagg.text.template import ChatTemplate, Message
+from disagg.text.tokenizer import Tokenizer
+
+MARKS = "disagg_marks"  # a message's key for the offsets in its content that the client has marked
+_MAX_CLIENT_MARKS = 4  # Anthropic's limit; the latest count
+_MIN_GAIN = 64  # tokens; a snapshot that is nearer to the one before it is not worth its slot and its step
+_FLAG = "\ue000mark\ue000"  # private-use characters, which no template trims
+_COMPARED_CHARS = 1024
+
+
+def shared_length(text: str, other: str) -> int:
+    """Returns the length of the longest beginning that two texts share."""
+    at, most = 0, min(len(text), len(other))
+    for step in (_COMPARED_CHARS, 1):
+        while at + step <= most and text[at : at + step] == other[at : at + step]:
+            at += step
+    return at
+
+
+def text_marks(
+    text: str, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> list[int]:
+    """Returns the marks in `text`, the rendered chat, but for the last.
+
+    It renders the chat as it would be after another question, with a flag at each place of interest.
+    """
+    places = [(index, at) for index, each in enumerate(messages) for at in each.get(MARKS, ())]
+    first = next((index for index, each in enumerate(messages) if each["role"] != "system"), 0)
+    flagged = [dict(each) for each in messages]
+    for index, at in sorted({(0, 0), (first, 0), *places[-_MAX_CLIENT_MARKS:]}, reverse=True):
+        if (content := flagged[index]["content"]).strip():  # a template may treat an empty one otherwise
+            # The flag goes inside any whitespace at the content's ends, which the template may trim.
+            at = max(len(content) - len(content.lstrip()), min(at, len(content.rstrip())))
+            flagged[index]["content"] = content[:at] + _FLAG + content[at:]
+    if messages[-1]["role"] != "assistant":
+        flagged.append({"role": "assistant", "content": "."})
+    flagged.append({"role": "user", "content": "."})
+    marks = [0]
+    with contextlib.suppress(InvalidRequestError):
+        for piece in template.render(flagged, variables).split(_FLAG):
+            shared = shared_length(text[marks[-1] : marks[-1] + len(piece)], piece)
+            marks.append(marks[-1] + shared)
+            if shared < len(piece):
+                break
+    return marks[1:]
+
+
+def token_marks(marks: Sequence[int], text: str, num_tokens: int, tokenizer: Tokenizer) -> list[int]:
+    """Converts the marks of a prompt's text to numbers of tokens, and drops those that gain little.
+
+    The stretches between marks are tokenized again, but for the longest, whose tokens follow from the total.
+    """
+    stretches = [text[start:end] for start, end in itertools.pairwise([0, *marks, len(text)])]
+    longest = max(range(len(stretches)), key=lambda index: len(stretches[index]))
+    counts = [len(tokenizer.encode(each, False)) if i != longest else 0 for i, each in enumerate(stretches)]
+    counts[longest] = num_tokens - sum(counts)
+    if counts[longest] < 0:  # the prompt was truncated
+        return []
+    # Each cut may have split a token, and the last token before a mark may join with what follows it.
+    *earlier, last = (
+        max(0, end - 1 - min(i, longest)) for i, end in enumerate(itertools.accumulate(counts[:-1]))
+    )
+    kept = [0]
+    for at in earlier:
+        if kept[-1] + _MIN_GAIN <= at < last:
+            kept.append(at)
+    return [*kept[1:], last] if last else []
