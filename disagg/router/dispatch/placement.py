@@ -63,6 +63,23 @@ def cached_tokens(worker: WorkerState, request: Request) -> int:
     return pages * info.page_size
 
 
+def _current(workers: list[WorkerState]) -> list[WorkerState]:
+    return [worker for worker in workers if not worker.outdated]
+
+
+def _current_have_seats(prefillers: list[WorkerState], decoders: list[WorkerState], length: int) -> bool:
+    """Whether a worker with the newest weights could decode one more sequence of this length.
+
+    Early in a rollout those workers are few. What they have no room for goes to the others.
+    """
+    for worker in _current(decoders) or _current(prefillers):
+        load, info = Load.of(worker), worker.info
+        seats = min(info.max_num_seqs, info.num_slots or info.max_num_seqs)
+        if load.streams < seats and load.context + length <= info.num_pages * info.page_size:
+            return True
+    return False
+
+
 class Placement:
     def __init__(
         self, workers: list[WorkerState], stores: list[WorkerState], settings: ServerOptions
@@ -98,6 +115,10 @@ class Placement:
         request, length = job.request, job.length
         decoders = self.eligible(request, length, "decode")
         prefillers = [] if decoders and request.pull_failed else self.eligible(request, length, "prefill")
+        if any(worker.outdated for worker in self._workers) and _current_have_seats(
+            prefillers, decoders, length
+        ):
+            prefillers, decoders = _current(prefillers), _current(decoders)
         either = self._settings.policy == "adaptive" or request.continued
         # Failing all others, a draining worker finishes an answer, and what was accepted before its signal.
         return (prefillers + decoders if either else prefillers or decoders) or [

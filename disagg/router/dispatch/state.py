@@ -176,6 +176,7 @@ class WorkerState:
     dismissed: bool = False  # the operator asked for the drain, not a signal
     signalled_at: float = -math.inf  # when it asked to be drained
     retired: bool = False
+    outdated: bool = False  # a rollout is replacing its weights
     offers: bool = False  # whether a worker has been told of stores
     expects_grammars: bool = False  # whether a worker has been told that clients use them
     disk: DiskUsage = field(default_factory=DiskUsage)  # a store's
