@@ -75,18 +75,21 @@ class FrontEnd:
                 return pool + 1, f", because the pool holds {pool} (raise --num-pages)"
         return context, ""
 
-    def _too_long(self, what: str, field: str) -> ContextLengthError:
-        """Clients know this error by its words: the first sentence is Anthropic's, the second OpenAI's."""
+    def _too_long(self, cause: str, field: str) -> ContextLengthError:
+        """Return the error for a request beyond the context.
+
+        Clients know it by its words: "prompt is too long" is Anthropic's, and the last sentence OpenAI's.
+        """
         limit, hint = self._limit()
         rule = f"This model's maximum context length is {limit} tokens, the answer included{hint}"
-        return ContextLengthError(f"the prompt is too long: it has {what}. {rule}", field)
+        return ContextLengthError(f"{cause}. {rule}", field)
 
     def encode(self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool) -> list[int]:
         """Cut as `params` asks. A text far too long is refused before all of it is tokenized."""
         keep, tokens = params.truncate_prompt_tokens, prompt
         if isinstance(tokens, str):
             if self.tokenizer.exceeds(tokens, limit := max(self.max_model_len, MAX_TOKENIZED if keep else 0)):
-                raise self._too_long(f"more than {limit} tokens", "prompt")
+                raise self._too_long(f"the prompt is too long: it has more than {limit} tokens", "prompt")
             tokens = self.tokenizer.encode(tokens, add_special_tokens)
         if keep == -1:
             keep = max(1, self.max_model_len - (params.max_tokens or 1))
@@ -122,7 +125,7 @@ class FrontEnd:
             raise InvalidRequestError("the prompt is empty", "prompt")
         room = self.max_model_len - len(prompt)
         if room < 1:
-            raise self._too_long(f"{len(prompt)} tokens", "prompt")
+            raise self._too_long(f"the prompt is too long: it has {len(prompt)} tokens", "prompt")
         vocabulary, bad_words = self.facts.vocab_size, self._bad_words(params.bad_words)
         for name, ids in (
             ("prompt", prompt),
@@ -135,7 +138,8 @@ class FrontEnd:
                 raise InvalidRequestError(f"{name} must hold token ids from 0 to {vocabulary - 1}", name)
         for name in ("max_tokens", "min_tokens"):
             if (more := getattr(params, name) or 0) > room:
-                raise self._too_long(f"{len(prompt)} tokens, and {name} is {more}", name)
+                fit = f"only {room} tokens fit after the prompt's {len(prompt)}"
+                raise self._too_long(f"{name} is too large: it is {more}, and {fit}", name)
         form = turn.form if turn else AnswerForm()
         ends = (
             () if params.ignore_eos and not grammar else self.facts.eos_token_ids

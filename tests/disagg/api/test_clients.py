@@ -38,12 +38,21 @@ def test_with_no_worker_a_stream_keeps_its_status_for_the_error(serve, monkeypat
     assert server.ask(COMPLETE, {"prompt": "a", "stream": True})[0] == 503
 
 
-@pytest.mark.parametrize(("words", "more"), [(3000, {}), (100_000, {}), (100, {"max_tokens": 2000})])
-def test_an_overlong_chat_has_openais_code_and_words(server, words, more):
-    status, answer = server.ask(CHAT, {"messages": [{"role": "user", "content": "word " * words}], **more})
+@pytest.mark.parametrize("words", [3000, 100_000])
+def test_an_overlong_chat_has_openais_code_and_words(server, words):
+    status, answer = server.ask(CHAT, {"messages": [{"role": "user", "content": "word " * words}]})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
     langchain, litellm = "prompt is too long", "This model's maximum context length is 2048 tokens"
     assert re.search(f"{langchain}.*{litellm}", answer["error"]["message"])
+
+
+def test_an_answer_that_cannot_fit_is_blamed_on_max_tokens(server):
+    status, answer = server.ask(COMPLETE, {"prompt": [5] * 21, "max_tokens": 2028})
+    message = answer["error"]["message"]
+    assert status == 400
+    assert answer["error"]["code"] == "context_length_exceeded"
+    assert message.startswith("max_tokens is too large: it is 2028, and only 2027 tokens fit")
+    assert "This model's maximum context length is 2048 tokens" in message
 
 
 def has_ipv6():
