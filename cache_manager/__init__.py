@@ -9,7 +9,7 @@ from cache_manager.index import CacheEvent
 from cache_manager.layout import CacheLayout, LayerGroup, StateSpec
 from cache_manager.manager import KVCacheManager
 from cache_manager.remote import RemoteHandle
-from cache_manager.tokens import page_digests
+from cache_manager.tokens import page_digests, snapshot_digest
 
 if TYPE_CHECKING:
     from cache_manager.pool import KVPool
@@ -39,4 +39,5 @@ __all__ = [
     "RemoteHandle",
     "StateSpec",
     "page_digests",
+    "snapshot_digest",
 ]

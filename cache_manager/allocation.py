@@ -49,7 +49,9 @@ class PageAllocation:
         self._published = 0  # how many leading pages are in the prefix cache
         # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
         self._junction = self._prompt_snapshot = 0
-        self._marks: tuple[int, ...] = ()  # and where the caller expects later prompts to diverge
+        self._marks: tuple[int, ...] | None = (
+            None  # all the places where the caller expects prompts to diverge
+        )
         self._pull: Pull | None = None
         self._uncommitted = self._released = False
 
@@ -85,7 +87,7 @@ class PageAllocation:
     @property
     def next_snapshot(self) -> int | None:
         """The next position at which to end a chunk and `publish`, if a snapshot is wanted."""
-        wanted = self._junction, self._prompt_snapshot, *self._marks
+        wanted = self._junction, self._prompt_snapshot, *(self._marks or ())
         if self._live()._computed >= max(wanted):
             return None
         return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
@@ -115,13 +117,17 @@ class PageAllocation:
     def snapshot_at(self, positions: Iterable[int]) -> None:
         """Want snapshots at these positions too, since later prompts will diverge there.
 
-        Each is rounded down to a page boundary. Snapshots that are already there count as used.
+        Each is rounded down to a page boundary. Snapshots that are already there count as used. Once the
+        prompt's own snapshot is taken, those between it and the last of these are the first to be evicted.
         """
         with self._ledger.lock:
             if not (self._live()._ledger.prefix_caching and self._index.max_snapshots):
                 return
             ends = (clamped(_within("a position", at, 0, math.inf), self._shareable) for at in positions)
             self._marks = tuple(map(self._ledger.snapshot_boundary, ends))
+            # A chat's turn diverges from the last just after its snapshot. That is no shared prefix.
+            if self._ledger.snapshot_boundary(max(0, self._junction - 1)) <= self._computed:
+                self._junction = 0
             for at in self._marks:
                 if 0 < at <= self._published * self._page_size:
                     self._index.use_snapshot(self._pages[at // self._page_size - 1])
@@ -205,10 +211,12 @@ class PageAllocation:
             reusable = 0 < end == shared and end % self._ledger.snapshot_alignment == 0
             if snapshot and reusable and self._slot is not None and self._index.max_snapshots:
                 pages, rest = self._pages[: self._pages_for(end)], self._tokens[whole * size : end]
-                junction = end == self._junction or end in self._marks
+                junction = end == self._junction or end in (self._marks or ())
                 self._index.add_snapshot(self._salt, pages, rest, self._slot, junction)
                 if self._room > end:
                     self._make_writable(self._room)  # cannot fail: at worst it takes the snapshot back
+                if self._marks is not None and end == self._prompt_snapshot:
+                    self._index.outgrow(pages[-1])
 
     def export(
         self, *, deadline: float | None = None, partial: bool = False, extending: RemoteHandle | None = None

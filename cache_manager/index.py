@@ -15,7 +15,7 @@ from itertools import count
 from typing import NamedTuple
 
 from cache_manager.blocks import Blocks
-from cache_manager.tokens import TOKEN_BYTES, chain, pack, salt_digest, unpack
+from cache_manager.tokens import TOKEN_BYTES, chain, pack, salt_digest, snapshot_digest, unpack
 
 
 class CacheEvent(NamedTuple):
@@ -24,6 +24,7 @@ class CacheEvent(NamedTuple):
     digest: bytes
     snapshot: bool
     stored: bool
+    exact: bytes = b""  # of a snapshot: its `snapshot_digest`, which covers the tokens beyond that page too
 
 
 class Prefix(NamedTuple):
@@ -46,7 +47,8 @@ class Node:
     children: dict[bytes, "Node"] = field(default_factory=dict)
     tails: int = 0  # how many children are tails
     slot: int | None = None
-    junction: bool = False  # prompts were seen to diverge here
+    junction: bool = False  # prompts were seen to diverge here, or are expected to
+    outgrown: bool = False  # the conversation that its snapshot served has gone on to a later one
 
 
 class _Rank(NamedTuple):
@@ -133,7 +135,7 @@ class PrefixIndex:
             if not node.pages:
                 self.pages.entries[pages[-1]] = node
                 node.pages.append(pages[-1])
-        node.junction |= junction
+        node.junction, node.outgrown = node.junction or junction, False
         if node.slot is None:
             self.slots.entries[slot], node.slot = node, slot
             self._report(node, snapshot=True, stored=True)
@@ -146,6 +148,20 @@ class PrefixIndex:
             node.junction = True
             if node.slot is not None and node.slot in self.slots.idle:
                 self._park_slot(node.slot)
+
+    def outgrow(self, page: int) -> None:
+        """Have the snapshots before the one after a page evicted first, back to a junction."""
+        node = _entry(self.pages, page)
+        if node.slot is None:  # there was no slot for the later one
+            return
+        while node.parent:
+            earlier, node = _snapshot_from(node.parent, node.key[:-TOKEN_BYTES]), node.parent
+            if earlier and (earlier.junction or earlier.outgrown):
+                return
+            if earlier:
+                earlier.outgrown = True
+                if earlier.slot is not None and earlier.slot in self.slots.idle:
+                    self._park_slot(earlier.slot)
 
     def yield_slot(self, slot: int) -> None:
         """Drop the snapshot in `slot`, which is to be overwritten, unless a free or cheaper slot exists."""
@@ -194,7 +210,9 @@ class PrefixIndex:
 
     def _report(self, node: Node, *, snapshot: bool, stored: bool) -> None:
         if node.digest:
-            self.events.append(CacheEvent(node.digest, snapshot, stored))
+            tail = unpack(node.key) if node.end % self.page_size else []
+            exact = snapshot_digest(node.digest, tail) if snapshot else b""
+            self.events.append(CacheEvent(node.digest, snapshot, stored, exact))
 
     def _park_page(self, page: int) -> None:
         if len(_entry(self.pages, page).pages) > 1:
@@ -256,8 +274,10 @@ class PrefixIndex:
             heapq.heappop(self._heap)
 
     def _saves(self, slot: int) -> int:
-        """The tokens since the snapshot before. They count double where two prompts have wanted them."""
+        """Returns the tokens since the snapshot before: twice those at a junction, and none if outgrown."""
         node = step = _entry(self.slots, slot)
+        if node.outgrown and not node.junction:
+            return 0
         while step.parent and not (earlier := _snapshot_from(step.parent, step.key[:-TOKEN_BYTES])):
             step = step.parent
         return (node.end - (earlier.end if earlier else 0)) * (1 + node.junction)

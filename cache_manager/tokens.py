@@ -37,6 +37,11 @@ def chain(previous: bytes, page: bytes) -> bytes:
     return blake2b(previous + page, digest_size=16).digest()
 
 
+def snapshot_digest(last_page: bytes, tail: Sequence[int]) -> bytes:
+    """Returns the exact name of a state, from the digest of its last whole page and the tokens beyond."""
+    return blake2b(last_page + pack(tail), digest_size=16, person=b"state").digest()
+
+
 def page_digests(tokens: Sequence[int], page_size: int, salt: str = "") -> list[bytes]:
     """For each whole page, a digest of the salt and of all tokens up to its end, as in `CacheEvent`."""
     if page_size < 1:

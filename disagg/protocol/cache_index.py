@@ -1,8 +1,18 @@
 """What one worker has cached, as the router follows it: by changes, never as a whole."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-CacheChange = tuple[bytes, bool, int]  # a page's digest, whether it is a snapshot, how many more there are
+from cache_manager import CacheEvent, snapshot_digest
+
+CacheChange = tuple[bytes, bool, int]  # a digest, whether it is a snapshot's, how many more there are
+
+
+def changes_of(events: Iterable[CacheEvent]) -> Iterator[CacheChange]:
+    """A snapshot has two entries: one that says which page to look after, and one with its exact name."""
+    for digest, snapshot, stored, exact in events:
+        yield digest, snapshot, 1 if stored else -1
+        if snapshot:
+            yield exact, True, 1 if stored else -1
 
 
 class CacheIndex(dict[tuple[bytes, bool], int]):
@@ -17,3 +27,19 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
         """Remove some entries, the latest first."""
         entries = (self.popitem() for _ in range(min(most, len(self))))
         return [(*key, count) for key, count in entries]
+
+    def last_snapshot(
+        self, digests: Sequence[bytes], tokens: Sequence[int], limit: int, page_size: int
+    ) -> int:
+        """Returns how many of the first `limit` tokens the furthest snapshot covers.
+
+        `digests` are those of the tokens' cached pages. The state at the end of an answer often lies in the
+        same page as a match ends in, but after other tokens, so the tokens beyond that page are compared too.
+        """
+        for pages in range(len(digests), 0, -1):
+            if (digest := digests[pages - 1], True) in self:
+                start = pages * page_size
+                for end in range(min(limit, start + page_size - 1), start - 1, -1):
+                    if (snapshot_digest(digest, tokens[start:end]), True) in self:
+                        return end
+        return 0

@@ -3,23 +3,26 @@
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b
 from typing import NamedTuple
 
-from cache_manager import CacheEvent, page_digests
+from cache_manager import CacheEvent, page_digests, snapshot_digest
 from disagg.protocol.wire import Value
 
 
 class Block(Value):
     """A page; or a state, together with the part of a page that it covers."""
 
-    key: bytes  # a page's digest, or `state_key`
+    key: bytes  # a page's digest, or a `snapshot_digest`
     cells: list[int]
     after: bytes = b""  # of a state: the digest of its last whole page
     tail: int = 0  # and its tokens beyond that
 
     def event(self, stored: bool) -> CacheEvent:
-        return CacheEvent(self.after or self.key, bool(self.after), stored)
+        return (
+            CacheEvent(self.after, True, stored, self.key)
+            if self.after
+            else CacheEvent(self.key, False, stored)
+        )
 
 
 class Geometry(NamedTuple):
@@ -32,11 +35,6 @@ class Geometry(NamedTuple):
 
     def cells(self, state: bool, tail: int) -> int:
         return (self.state_with_tail if tail else self.state) if state else 1
-
-
-def state_key(after: bytes, tail: Sequence[int]) -> bytes:
-    tokens = b"".join(token.to_bytes(8, "little") for token in tail)
-    return blake2b(after + tokens, digest_size=16, person=b"state").digest()
 
 
 class Catalog:
@@ -86,7 +84,7 @@ class Catalog:
             after, start = pages[count - 1].key, count * size
             for tail in sorted(self._tails.get(after, ()), reverse=True):
                 fits = start + tail <= len(tokens)
-                if fits and (state := self._readable(state_key(after, tokens[start : start + tail]))):
+                if fits and (state := self._readable(snapshot_digest(after, tokens[start : start + tail]))):
                     return start + tail, [*pages[:count], state]
         return 0, []
 
@@ -103,7 +101,7 @@ class Catalog:
         wanted = [Block(digest, []) for digest in page_digests(tokens, size, salt)]
         if self.geometry.state and wanted:
             after, tail = wanted[-1].key, tokens[len(wanted) * size :]
-            wanted.append(Block(state_key(after, tail), [], after, len(tail)))
+            wanted.append(Block(snapshot_digest(after, tail), [], after, len(tail)))
         self.use(held := [self._blocks[each.key] for each in wanted if each.key in self._blocks])
         self.hold(held)
         blocks: list[Block] = []

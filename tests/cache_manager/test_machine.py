@@ -110,6 +110,8 @@ class Model:
             allocation = manager.acquire(tokens, salt=salt, reuse=reuse, need_logits=logits)
             self.sequences.append(Sequence(side, allocation, tokens, salt, hit))
             self.seen["hit"] += hit > 0
+            if len(tokens) % 3 == 0:
+                allocation.snapshot_at([len(tokens) // 2] * (len(tokens) % 2))
             if rng.random() < 0.7:
                 self.compute(self.sequences[-1], rng)
 

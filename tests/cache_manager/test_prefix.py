@@ -2,7 +2,7 @@
 
 import pytest
 
-from cache_manager import CacheEvent, OutOfPages, page_digests
+from cache_manager import CacheEvent, OutOfPages, page_digests, snapshot_digest
 from tests.cache_manager.engine import Engine
 
 both = pytest.mark.parametrize("slots", [0, 8], ids=["dense", "hybrid"])
@@ -152,6 +152,7 @@ def test_events_name_pages_and_snapshots_by_their_digests():
     assert page_digests(text(1, 9), 4)[0] != first
     engine.serve(text(1, 9), salt="salt")
     stored = engine.manager.take_events()
-    assert stored == [CacheEvent(first, False, True), (second, False, True), (second, True, True)]
+    assert stored[:2] == [CacheEvent(first, False, True), CacheEvent(second, False, True)]
+    assert stored[2:] == [CacheEvent(second, True, True, snapshot_digest(second, []))]
     engine.manager.acquire(text(2, 16))
     assert engine.manager.take_events() == [event._replace(stored=False) for event in reversed(stored)]

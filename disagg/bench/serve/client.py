@@ -5,6 +5,7 @@ import json
 import random
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,22 +64,33 @@ class Client:
         return random.choices(self._vocabulary, k=length)
 
     async def ask(self, lane: int, max_tokens: int, *, intruder: bool = False, **fields: Any) -> Answer:
-        """`fields` holds `prompt` or `messages`. A failure is recorded in the stream, not raised."""
-        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        """Sends one request. A failure is recorded in the stream, not raised.
+
+        `fields` holds `prompt` or `messages`. With `system` too, the request goes to Anthropic's API.
+        """
+        path, note = "/v1/chat/completions" if "messages" in fields else "/v1/completions", _note
         body = {**self._fields, **fields, "max_tokens": max_tokens}
+        if "system" in fields:
+            path, note = "/v1/messages", _note_message_event
+            del body["stream_options"]
         answer = Answer(stream := Stream(lane, self.now(), intruder=intruder))
         self.streams.append(stream)
         try:
             async with self._session.post(self._url + path, json=body) as response:
                 if response.status != 200:
                     stream.error = f"{response.status}: {error_message(await response.read())}"
-                elif not await self._read(response, answer):
+                elif not await self._read(response, answer, note):
                     stream.error = stream.error or "the stream ended early"
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             stream.error = str(error) or type(error).__name__
         return answer
 
-    async def _read(self, response: aiohttp.ClientResponse, answer: Answer) -> bool:
+    async def _read(
+        self,
+        response: aiohttp.ClientResponse,
+        answer: Answer,
+        note: Callable[[dict[str, Any], float, Answer], bool],
+    ) -> bool:
         rest, finished = b"", False
         async for data in response.content.iter_any():
             now = self.now()
@@ -89,7 +101,7 @@ class Client:
                     if "error" in event:
                         answer.stream.error = error_message(line[5:])
                         return False
-                    finished |= _note(event, now, answer)
+                    finished |= note(event, now, answer)
         return finished
 
 
@@ -107,3 +119,19 @@ def _note(event: dict[str, Any], now: float, answer: Answer) -> bool:
         stream.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     stream.times += [now] * count
     return bool(choice.get("finish_reason"))
+
+
+def _note_message_event(event: dict[str, Any], now: float, answer: Answer) -> bool:
+    """As `_note`, for Anthropic's API. A delta counts as one token, until the end brings the true count."""
+    stream = answer.stream
+    usage = event.get("usage") or event.get("message", {}).get("usage") or {}
+    if usage.get("input_tokens") is not None:
+        stream.cached_tokens = usage.get("cache_read_input_tokens")
+        written = usage.get("cache_creation_input_tokens") or 0
+        stream.prompt_tokens = usage["input_tokens"] + (stream.cached_tokens or 0) + written
+    if event.get("type") == "content_block_delta":
+        answer.text += event["delta"].get("text", "")
+        stream.times.append(now)
+    elif event.get("type") == "message_delta" and (count := usage.get("output_tokens")):
+        stream.times = (stream.times + [now] * count)[:count]
+    return event.get("type") == "message_stop"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
@@ -142,27 +141,27 @@ async def _chat_text(trial: Trial) -> None:
 
 
 async def _agent(trial: Trial) -> None:
-    """The calls in the history are made up, so any model will do, and all servers get the same work."""
-    parameters = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
-    functions = [
-        {"name": name, "description": _words(40), "parameters": parameters} for name in _WORDS.split()[:8]
-    ]
-    tools = [{"type": "function", "function": function} for function in functions]
+    """Sends tool loops as Claude Code does: a billing line that changes, and a reminder after each result.
+
+    The calls in the history are made up, so any model will do, and all servers get the same work.
+    """
+    schema = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
+    names = _WORDS.split()[:8]
+    tools = [{"name": name, "description": _words(40), "input_schema": schema} for name in names]
+    instructions = {"type": "text", "text": _words(1000), "cache_control": {"type": "ephemeral"}}
 
     async def converse(client: Client, ask: Ask) -> None:
-        messages: list[object] = [
-            {"role": "system", "content": _words(1000)},
-            {"role": "user", "content": _words(40)},
-        ]
+        messages: list[object] = [{"role": "user", "content": _words(40)}]
         for turn in range(6):
-            await ask(32, messages=messages, tools=tools)
-            function = {
-                "name": functions[turn]["name"],
-                "arguments": json.dumps({"query": _words(8), "limit": 5}),
-            }
-            call = {"id": f"call_{turn}", "type": "function", "function": function}
-            messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": _words(100)})
+            billing = f"x-anthropic-billing-header: cc_entrypoint=cli; cch={uuid.uuid4().hex[:5]};"
+            await ask(
+                32, system=[{"type": "text", "text": billing}, instructions], messages=messages, tools=tools
+            )
+            call = {"id": f"call_{turn}", "name": names[turn], "input": {"query": _words(8), "limit": 5}}
+            result = {"type": "tool_result", "tool_use_id": call["id"], "content": _words(100)}
+            messages.append({"role": "assistant", "content": [{"type": "tool_use", **call}]})
+            messages.append({"role": "user", "content": [result]})
+            messages.append({"role": "system", "content": _words(12)})
 
     await _conversations(trial, converse)
 

@@ -46,7 +46,7 @@ class Decision:
 
 
 def cached_tokens(worker: WorkerState, request: Request) -> int:
-    """How much of a request a worker is believed to have, in whole pages. The worker checks the tokens."""
+    """Returns how many of a request's tokens a worker is believed to have. The worker checks the tokens."""
     info = worker.info
     if request.params.prompt_logprobs is not None and not request.answering:
         return 0
@@ -54,13 +54,15 @@ def cached_tokens(worker: WorkerState, request: Request) -> int:
         request.digests[size] = page_digests(request.prefix[:-1], size, request.params.cache_salt)
     digests = request.digests[size]
     pages = bisect.bisect(digests, False, key=lambda digest: (digest, False) not in worker.cached)
-    # With two forms, no cache serves an answer. For a hybrid, a snapshot inside the answer may cover tokens
-    # that the front end never received.
-    if info.two_forms or info.num_slots:
-        pages = min(pages, len(request.prompt) // size)
-    while info.num_slots and pages and (digests[pages - 1], True) not in worker.cached:
-        pages -= 1
-    return pages * info.page_size
+    limit = len(request.prefix) - 1
+    if info.two_forms:  # no cache serves an answer
+        limit = min(limit, len(request.prompt))
+    pages = min(pages, limit // size)
+    return (
+        worker.cached.last_snapshot(digests[:pages], request.prefix, limit, size)
+        if info.num_slots
+        else pages * size
+    )
 
 
 def _current(workers: list[WorkerState]) -> list[WorkerState]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cache_manager import CacheEvent
 from disagg.protocol import messages as m
 from disagg.protocol import wire
-from disagg.protocol.cache_index import CacheIndex
+from disagg.protocol.cache_index import CacheIndex, changes_of
 from disagg.protocol.costs import Costs
 from disagg.protocol.link import HEARTBEAT, WINDOW_BYTES, Link, Unreadable
 from disagg.protocol.step import Step
@@ -176,9 +176,7 @@ class Session:
     def _report(self) -> None:
         """Cache changes and usage go first, so that whoever sees a request end sees its effects too."""
         engine, link = self.engine, self._link
-        if changes := [
-            (digest, snapshot, 1 if new else -1) for digest, snapshot, new in engine.take_events()
-        ]:
+        if changes := list(changes_of(engine.take_events())):
             self._cached.apply(changes)
             self._unreported.apply(changes)
         # A new router learns of a large cache a piece at a time, so that no token waits behind it.

@@ -30,14 +30,14 @@ def every_kind():
         allocation.mark_computed(5)
         handle = allocation.export()
     params = SamplingParams(seed=1, logit_bias={3: 1.5}, stop=["x"], max_tokens=4)
-    source = m.Source(POOL, handle, True, (0, 0))
+    source = m.Source(POOL, handle, True, (0, 0, 0))
     return [
         m.Hello(INFO, Costs(0.1, 0.1, 0.1, 0.1, 0.1)),
         m.Order(1, (0, 0, 0), [1, 2], {0: [7]}, params, "prefill", source),
         m.Started(1, 0, 0, 2),
         m.Progress(1, 1, 1),
         m.Tokens([(1, 0, Choice(5, -0.25, [(5, -0.25)]))]),
-        m.Exported(1, [0], handle, True, (0, 0)),
+        m.Exported(1, [0], handle, True, (0, 0, 0)),
         m.Pulled(1, 2, 128, 0.01, "shm"),
         m.LeaseStatus(1, True),
         m.PrefillBudget(True, None),
