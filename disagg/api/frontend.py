@@ -27,6 +27,7 @@ from disagg.sandbox.lanes import Sandbox
 from disagg.text import Tokenizer, guard
 from disagg.text.answer import AnswerForm
 from disagg.text.marks import token_marks
+from disagg.text.reasoning_limit import reasoning_limit
 from disagg.text.rendering import Renderer
 
 
@@ -159,6 +160,7 @@ class FrontEnd:
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+            reasoning_limit=reasoning_limit(params, most, prompt, turn and turn.form, self.tokenizer),
         )
         hybrid = (cache := self.client.state.cache) is None or bool(cache.slot_runs)
         marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer) if turn and hybrid else []

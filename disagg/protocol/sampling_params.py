@@ -73,6 +73,16 @@ class StructuredOutputsParams:
             raise InvalidRequestError(problem, "structured_outputs")
 
 
+@dataclass(frozen=True)
+class ReasoningLimit:
+    """A `thinking_token_budget` as a worker needs it, with how the answer will be parsed."""
+
+    tokens: int  # that the answer may spend on reasoning
+    open: bool  # the prompt has opened the reasoning; otherwise the answer may begin by opening it
+    parser: str = ""  # the name of the parser of tool calls, if there is one
+    exact: bool = False  # a grammar keeps the calls to their format
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The names and meanings are vLLM's. `max_tokens=None` runs to the end of the context.
@@ -109,6 +119,7 @@ class SamplingParams:
     thinking_token_budget: int | None = None  # the most tokens of reasoning; -1 for no limit
     detokenize: bool = True
     spaces_between_special_tokens: bool = True  # no tokenizer that we read adds any
+    reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # a front end overwrites it
 
     def __post_init__(self) -> None:
         """Whatever passes here can be sent to a worker: numpy's numbers become Python's."""
@@ -179,8 +190,10 @@ class SamplingParams:
 
     @property
     def masked(self) -> bool:
-        """Whether each draw needs a mask of the tokens that may come next."""
-        return bool(self.structured_outputs or self.allowed_token_ids or self.bad_words)
+        """Whether a draw may need a mask of the tokens that may come next."""
+        return bool(
+            self.structured_outputs or self.allowed_token_ids or self.bad_words or self.reasoning_limit
+        )
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:
         """Why output number `count` (from 1), `token`, is the last; None if more follow.

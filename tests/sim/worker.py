@@ -69,6 +69,9 @@ class Constraint:
         self.worker, self.params, self.ready_at = worker, params, {}
         self.closed = False
 
+    def is_free(self, count):
+        return False
+
     def mask(self, tokens, start):
         assert not self.closed
         world = self.worker.world

@@ -9,7 +9,9 @@ from disagg.errors import GrammarError
 from disagg.protocol.sampling_params import SamplingParams
 
 
-class _Grammar(Protocol):
+class Masking(Protocol):
+    """A constraint that another one wraps."""
+
     def mask(self, tokens: list[int], start: int) -> bytes | None: ...
 
     def masks_after(self, drafts: list[int]) -> list[bytes]: ...
@@ -58,9 +60,12 @@ class BanTable:
 class Bans:
     """One sample's bans. A bad word's last token is banned wherever the answer ends in its other tokens."""
 
-    def __init__(self, table: BanTable, grammar: _Grammar | None) -> None:
+    def __init__(self, table: BanTable, grammar: Masking | None) -> None:
         self._table, self._grammar = table, grammar
         self._count, self._end = 0, list[int]()  # the answer's length and last tokens, at the latest `mask`
+
+    def is_free(self, count: int) -> bool:
+        return False
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
         self._count = len(tokens) - start

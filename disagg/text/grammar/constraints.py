@@ -3,19 +3,18 @@
 import functools
 import hashlib
 import itertools
-import logging
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from disagg.errors import DisaggError, GrammarError
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.sandbox.forks import Fork
 from disagg.sandbox.inside import Budget, Outcome
-from disagg.sandbox.lanes import Account, Job, Sandbox
+from disagg.sandbox.lanes import Account, Sandbox
 from disagg.text.grammar.bans import Bans, BanTable, without
 from disagg.text.grammar.matching import Advance, Matchers
+from disagg.text.grammar.pending import MAX_WAIT, Outbox, Pending, Place
+from disagg.text.grammar.thinking import ThinkingBudget
 
 # The last budget is above a front end's, so that a grammar which compiled there compiles here.
 BUDGETS = (
@@ -30,12 +29,9 @@ _MASKS_TO_PROVE = 64
 _QUICK_SECONDS = 0.004  # a step waits only for the samples whose last masks took less
 _SLOW_STEP_SECONDS = 0.1  # a request whose masks for one step usually take longer moves to the slow lane
 _FADING = 0.9
-_MIN_WAIT, _MAX_WAIT = 0.005, 0.03
 _EARLY_STARTS = 64  # while there are fewer requests, a new one is compiled before its first mask is needed
 _TOKENS_AT_ONCE = 8192
 _REMEMBERED = 4096
-
-log = logging.getLogger(__name__)
 
 
 class _Request:
@@ -63,25 +59,27 @@ class _Request:
             self.account.lane = max(self.account.lane, _PROVEN_LANE)
 
 
-class Constraints:
+class Constraints(Outbox):
     """Makes a worker's constraints. `wake` is called, on any thread, when a mask may have become ready."""
 
     def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
-        self.sandbox = Sandbox(functools.partial(Matchers, folder), BUDGETS, [_PROVEN_LANE], wake)
+        super().__init__(Sandbox(functools.partial(Matchers, folder), BUDGETS, [_PROVEN_LANE], wake))
         self._vocab_size = vocab_size
         self._requests: weakref.WeakValueDictionary[int, _Request] = weakref.WeakValueDictionary()
         self._tables: weakref.WeakValueDictionary[int, BanTable] = weakref.WeakValueDictionary()
         self._lanes: dict[bytes, int] = {}  # where each grammar that is slow to compile succeeded
-        self.unsent: dict[_Masks, None] = {}
-        self.patience = _MAX_WAIT  # the seconds that the next step may still wait, for all its masks together
 
-    def __call__(self, params: SamplingParams) -> "Constraint | Bans":
+    def __call__(self, params: SamplingParams) -> "Constraint | Bans | ThinkingBudget":
         """The samples of a request have one `params` object, by which they find what they share."""
         grammar = self._grammar(params) if params.structured_outputs else None
-        if grammar and not (params.allowed_token_ids or params.bad_words):
-            return grammar
-        table = self._tables.get(id(params)) or BanTable(params, self._vocab_size)
-        return Bans(self._tables.setdefault(id(params), table), grammar)
+        inner: Constraint | Bans | None = grammar
+        if params.allowed_token_ids or params.bad_words:
+            table = self._tables.get(id(params)) or BanTable(params, self._vocab_size)
+            inner = Bans(self._tables.setdefault(id(params), table), grammar)
+        if params.reasoning_limit:
+            return ThinkingBudget(params, inner, grammar, self._vocab_size, self)
+        assert inner
+        return inner
 
     def _grammar(self, params: SamplingParams) -> "Constraint":
         if request := self._requests.get(id(params)):
@@ -94,18 +92,6 @@ class Constraints:
             self.sandbox.submit([self.unsent.popitem()[0]])
         return constraint
 
-    def send(self) -> None:
-        """Submit all the masks that are expected, and wait a moment for those that should be quick."""
-        jobs, self.unsent = self.unsent, {}
-        quick = [job for job in jobs if job.quick]
-        self.sandbox.submit(jobs)
-        if quick and self.patience > 0:
-            seconds = min(self.patience, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
-            began = time.monotonic()
-            with self.sandbox.news:
-                self.sandbox.news.wait_for(lambda: all(job.done for job in quick), seconds)
-            self.patience -= time.monotonic() - began
-
     def remember_lane(self, request: _Request) -> None:
         """Start this grammar's later requests in the lane where it compiled, so that they end no fork."""
         if request.account.lane >= _SLOW_LANE:
@@ -117,44 +103,20 @@ class Constraints:
         self.sandbox.close()
 
 
-class _Place:
-    """Where a sample's matcher is, and how far it has come. The sandbox's lock guards it."""
-
-    _numbers = itertools.count()
-
-    def __init__(self) -> None:
-        self.number, self.consumed = next(self._numbers), 0
-        self.fork: Fork | None = None
-        self.started = False  # a fork may not reach a job of its batch, so only an outcome proves it
-        self.rewinds = True  # some grammars cannot take a draft back
-
-    def leave(self) -> None:
-        if self.fork:
-            self.fork.notes.append(self.number)
-        self.fork, self.consumed, self.started = None, 0, False
-
-
-class _Masks(Job):
+class _Masks(Pending):
     """Makes the mask after the first `count` tokens of an answer, and the masks after its drafts."""
 
     def __init__(self, constraint: "Constraint", count: int, drafts: list[int]) -> None:
-        super().__init__(constraint.request.account)
-        self._grammar, self._place, self._answer = (
-            constraint.request.grammar,
-            constraint.place,
-            constraint.answer,
-        )
+        super().__init__(constraint.request.account, constraint.place)
+        self._grammar, self._answer = constraint.request.grammar, constraint.answer
         self.count, self.drafts, self.expected_seconds = count, drafts, constraint.seconds
-        self.quick = constraint.seconds < _QUICK_SECONDS and constraint.request.step_seconds < _MAX_WAIT
+        self.quick = constraint.seconds < _QUICK_SECONDS and constraint.request.step_seconds < MAX_WAIT
         self.masks: list[bytes] = []
-        self.error: Exception | None = None
-        self.done, self.seconds = False, 0.0
+        self.seconds = 0.0
 
     def argument(self, fork: Fork) -> Advance:
-        place = self._place
-        if fork is not place.fork:
-            place.leave()
-            place.fork = fork
+        place = self.place
+        place.enter(fork)
         end = min(self.count, place.consumed + _TOKENS_AT_ONCE)
         # A new matcher gets no drafts, since a draft's mask may be what ended the last fork.
         drafts = self.drafts if place.started and place.rewinds else []
@@ -165,11 +127,11 @@ class _Masks(Job):
         self.error, self.seconds = outcome.error, outcome.seconds
         if not self.error:
             consumed, self.masks, spoiled = outcome.value
-            self._place.started = True
-            self._place.consumed += consumed
+            self.place.started = True
+            self.place.consumed += consumed
             if spoiled:
-                self._place.rewinds = False
-                self._place.leave()
+                self.place.rewinds = False
+                self.place.leave()
         self.done = bool(self.error or self.masks)
         return self.done
 
@@ -178,16 +140,19 @@ class Constraint:
     """One sample's place in its grammar. It has at most one job in the sandbox."""
 
     def __init__(self, request: _Request, constraints: Constraints) -> None:
-        self.request, self._constraints, self.place = request, constraints, _Place()
+        self.request, self._constraints, self.place = request, constraints, Place()
         self.answer: list[int] = []
         self.seconds = 0.0  # that its last masks took
         self._job: _Masks | None = None
         self._made = 0
         request.samples += 1
 
+    def is_free(self, count: int) -> bool:
+        return False
+
     def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
         """Prepare the masks that the next step will ask for, and let that step wait for them."""
-        self._constraints.patience = _MAX_WAIT
+        self._constraints.renew_patience()
         self._ask(tokens, start, drafts)
 
     def _ask(self, tokens: list[int], start: int, drafts: list[int]) -> None:
@@ -211,15 +176,8 @@ class Constraint:
         self._ask(tokens, start, [])
         job = self._job
         assert job
-        if job in self._constraints.unsent:
-            self._constraints.send()
-        if not job.done:
+        if not self._constraints.has_ended(job):
             return None
-        if isinstance(job.error, DisaggError):
-            raise GrammarError(str(job.error))
-        if job.error:
-            log.warning("%s", job.error)
-            raise GrammarError("the matcher crashed; see the worker's log")
         if job.count != len(tokens) - start:  # that job has only just ended
             return self.mask(tokens, start)
         return self._unless_too_early(job.masks[0], job.count)
@@ -236,13 +194,9 @@ class Constraint:
         return masks
 
     def close(self) -> None:
-        sandbox = self._constraints.sandbox
         self.request.samples -= 1
-        with sandbox.news:
-            if self._job:
-                self._constraints.unsent.pop(self._job, None)
-                sandbox.withdraw(self._job)
-            self.place.leave()
+        if self._job:
+            self._constraints.drop(self._job)
 
     def _unless_too_early(self, mask: bytes, count: int) -> bytes:
         """Ban the stop tokens before `min_tokens`, but only while the grammar lets the answer go on."""

@@ -19,6 +19,7 @@ from disagg.errors import GrammarError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
 from disagg.text.answer import MARKERS, AnswerForm
+from disagg.text.grammar.closing import Closer, Follow, Verdict
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
@@ -39,6 +40,11 @@ class _Vocabulary:
         self.tokens = [b"\xff" * (token in special) + tokenizer.piece(token) for token in range(size)]
         self.eos_token_id, self._tokenizer = end, tokenizer
 
+    def piece(self, token: int) -> bytes:
+        """Return the bytes that a token adds to an answer's text: none for a special one."""
+        piece = self.tokens[token]
+        return b"" if len(piece) > 1 and piece[0] == 0xFF else piece
+
     def __call__(self, text: str) -> list[int]:
         """The tokens of a text that the grammar forces, as in the middle of an answer."""
         tokens = self._tokenizer.encode(text, False)
@@ -58,9 +64,8 @@ class Compiler:
         facts = read_facts(folder, tokenizer.eos_id)
         if not (facts.eos_token_ids and tokenizer.piece(0)):
             raise GrammarError("the model needs a tokenizer.json and an end token")
-        wrapper = llguidance.TokenizerWrapper(
-            _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
-        )
+        self.spellings = _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
+        wrapper = llguidance.TokenizerWrapper(self.spellings)
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=list(facts.eos_token_ids))
         self.mask_bytes = -(-facts.vocab_size // 8)
         self.compiled = functools.lru_cache(32)(self._compile)
@@ -109,17 +114,24 @@ class Advanced(NamedTuple):
 
 
 class Matchers:
-    """The service of a worker's sandbox: each sample's place in its grammar."""
+    """The service of a worker's sandbox: each sample's place in its grammar, and in its reasoning."""
 
     def __init__(self, folder: Path) -> None:
         self.compiler = Compiler(folder)
         self._matchers: dict[int, llguidance.LLMatcher] = {}
+        self._closers: dict[int, Closer] = {}
 
-    def __call__(self, asked: Advance | int) -> Advanced | None:
+    def __call__(self, asked: Advance | Follow | int) -> Advanced | Verdict | None:
         """A bare number is that of a sample to forget."""
         if isinstance(asked, int):
             self._matchers.pop(asked, None)
+            self._closers.pop(asked, None)
             return None
+        if isinstance(asked, Follow):
+            if asked.limit:
+                spellings = self.compiler.spellings
+                self._closers[asked.sample] = Closer(asked.limit, spellings.piece, spellings)
+            return self._closers[asked.sample].follow(asked.tokens)
         if asked.grammar is not None:
             self._matchers[asked.sample] = self.compiler.matcher(asked.grammar)
         matcher, deadline = self._matchers[asked.sample], time.thread_time() + SLICE_SECONDS

@@ -174,7 +174,7 @@ class Batcher:
             item = self._schedule(seq, 1, mask, ahead=len(masks) + asked)
             for row, (token, after) in enumerate(zip(drafts, masks, strict=False), 1):
                 item.tokens.append(token)
-                item.requests += seq.draws(row, after)
+                item.requests += seq.draws(row, after or None)
             item.drafts = len(masks)
             seq.scheduled = item.end
             if asked:
@@ -199,17 +199,19 @@ class Batcher:
         if not seq.constraint:
             return None
         try:
-            return seq.constraint.mask(seq.tokens, seq.num_prompt) or _NOT_READY
+            mask = seq.constraint.mask(seq.tokens, seq.num_prompt)
         except GrammarError as error:
             self._scheduler.refuse(seq, f"its grammar failed: {error}")
             return _NOT_READY
+        return _NOT_READY if mask is None else mask or None
 
     def _can_run_ahead(self, seq: Sequence) -> bool:
         """Whether to compute the token that the running step is still drawing."""
         length = len(seq.tokens)
         last = length + 1 - seq.num_prompt == seq.params.max_tokens or length == self._capacity
-        stays = type(seq) is Sample and not (seq.hands_off or last or seq.constraint)
-        return seq.scheduled == length and stays and not seq.scoring
+        stays = type(seq) is Sample and not (seq.hands_off or last)
+        free = not seq.constraint or seq.constraint.is_free(length + 1 - seq.num_prompt)
+        return seq.scheduled == length and stays and free and not seq.scoring
 
     def _schedule(self, seq: Sequence, count: int, mask: bytes | None, ahead: int = 0) -> SeqInput:
         """It gets the pages of `ahead` more positions too."""

@@ -43,7 +43,13 @@ class Acceptance:
 
 
 class Constraint(Protocol):
-    """A sample's grammar and bans. It follows from the tokens, so it is made anew wherever one lands."""
+    """A sample's grammar, bans and budget for reasoning.
+
+    It follows from the tokens, so it is made anew wherever a sample lands. An empty mask allows every token.
+    """
+
+    def is_free(self, count: int) -> bool:
+        """Whether any token may follow an answer of `count` tokens, whatever its last one turns out to be."""
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
         """What may follow the answer `tokens[start:]`; None until that is known. Raises `GrammarError`."""

@@ -10,6 +10,7 @@ from disagg.sandbox.forks import Fork
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
 from disagg.text.grammar import constraints as module
+from disagg.text.grammar import pending
 from disagg.text.grammar.writing import answer_grammar
 from tests.checkpoints import END_OF_TEXT, write_tokenizer
 from tests.disagg.api.served import until
@@ -58,8 +59,8 @@ def test_masks_are_the_same_after_a_fork_dies_and_after_a_move_to_another_lane(
 def test_a_steps_masks_and_drafts_take_one_message_and_are_ready_for_that_step(
     folder, constraints, monkeypatch
 ):
-    monkeypatch.setattr(module, "_MIN_WAIT", 60)
-    monkeypatch.setattr(module, "_MAX_WAIT", 60)
+    monkeypatch.setattr(pending, "_MIN_WAIT", 60)
+    monkeypatch.setattr(pending, "MAX_WAIT", 60)
     tokens = Tokenizer.load(folder).encode("[1, 2, 3]")
     streams, batches, run = [constraints(params()) for _ in range(8)], [], Fork.run
     for stream in streams:
@@ -106,4 +107,4 @@ def test_one_step_waits_a_bounded_time_however_many_samples_are_new(constraints,
     for sample in [constraints(shared) for _ in range(128)]:
         assert sample.mask([], 0) is None
     assert waits
-    assert sum(waits) < 2 * module._MAX_WAIT
+    assert sum(waits) < 2 * pending.MAX_WAIT

@@ -1,0 +1,94 @@
+"""Decides which token must come next, so that an answer's reasoning ends at its budget.
+
+It reads the answer with the front end's own parser, so a forced tag falls only where that parser takes it
+for the end of the reasoning. A client chooses what the parser costs, so this runs in a sandbox.
+"""
+
+import codecs
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from disagg.protocol.sampling_params import ReasoningLimit
+from disagg.text.answer import PARSERS
+from disagg.text.parsers.reader import Reader
+from disagg.text.parsers.reasoning import CLOSE, pass_reasoning
+from disagg.text.parsers.tools import ToolSchemas
+
+
+class Follow(NamedTuple):
+    """Asks for a sample's verdict after some more tokens."""
+
+    sample: int
+    limit: ReasoningLimit | None  # given if the sample is to start afresh
+    tokens: list[int]
+
+
+class Verdict(NamedTuple):
+    free_until: int  # the limit forces nothing while the answer has fewer tokens
+    forced: int | None = None  # the next token
+
+
+class Closer:
+    """Follows one sample's reasoning. `piece` gives a token's bytes, and `spell` gives a text's tokens."""
+
+    def __init__(
+        self, limit: ReasoningLimit, piece: Callable[[int], bytes], spell: Callable[[str], list[int]]
+    ) -> None:
+        self._limit, self._piece, self._spell = limit, piece, spell
+        self._reader, self._decoder = Reader(), codecs.getincrementaldecoder("utf-8")("replace")
+        calls = None
+        if limit.parser:  # always exact: the loose parser may look ahead to the end of the answer
+            calls = PARSERS[limit.parser](self._reader, ToolSchemas({}), True, lambda _: None)
+        self._call_openers = calls.in_reasoning if calls else ()
+        self._parsing = pass_reasoning(self._reader, "open" if limit.open else "optional", self._pass, calls)
+        self._count, self._over = 0, False
+        self._opened_at = 0 if limit.open else None  # how many tokens come before the reasoning
+        self._held = ""  # the text that the parser has not yet passed on as reasoning
+        self._tail = ""  # the last characters of the text
+
+    def _pass(self, text: str) -> None:
+        self._held = self._held[len(text) :]
+        if self._opened_at is None:
+            self._opened_at = self._count
+
+    def follow(self, tokens: list[int]) -> Verdict:
+        """Read the answer's next tokens, and say what may follow them."""
+        start = 0
+        while start < len(tokens) and not self._over:
+            end = start + 1 if self._opened_at is None else len(tokens)
+            self._read(tokens[start:end])
+            start = end
+        if self._over:
+            return Verdict(sys.maxsize)
+        if self._opened_at is None:
+            return Verdict(self._count + 1)
+        if (deadline := self._opened_at + self._limit.tokens) > self._count:
+            return Verdict(deadline)
+        if self._in_character or self._held.lstrip().startswith(self._call_openers):
+            return Verdict(self._count + 1)  # a tag here would spoil the character or the call
+        return Verdict(self._count, self._spell(self._rest_of_close())[0])
+
+    def _read(self, tokens: list[int]) -> None:
+        text = self._decoder.decode(b"".join(map(self._piece, tokens)))
+        self._count += len(tokens)
+        self._held += text
+        # With no grammar a call may be malformed, and then even a tag within it ends the reasoning.
+        closed = not self._limit.exact and CLOSE in self._tail + text
+        self._tail = (self._tail + text)[-len(CLOSE) :]
+        self._reader.feed(text, None)
+        self._over = closed or next(self._parsing, "over") == "over"
+
+    @property
+    def _in_character(self) -> bool:
+        """Whether a character is unfinished. After a broken one, the next is not waited for."""
+        return bool(self._decoder.getstate()[0]) and not self._tail.endswith("\N{REPLACEMENT CHARACTER}")
+
+    def _rest_of_close(self) -> str:
+        """Return the text to force. The tag gets a line of its own, as templates write it in history."""
+        if self._decoder.getstate()[0]:
+            return "\n"
+        for size in range(len(CLOSE) - 1, 0, -1):
+            if self._tail.endswith(CLOSE[:size]):
+                return CLOSE[size:]
+        return CLOSE if self._tail.endswith("\n") else "\n"

@@ -1,0 +1,90 @@
+"""The jobs that a worker's samples have in its sandbox, and how long a step waits for them."""
+
+import itertools
+import logging
+import time
+
+from disagg.errors import DisaggError, GrammarError
+from disagg.sandbox.forks import Fork
+from disagg.sandbox.lanes import Account, Job, Sandbox
+
+MAX_WAIT, _MIN_WAIT = 0.03, 0.005
+
+log = logging.getLogger(__name__)
+
+
+class Place:
+    """Which fork follows a sample's tokens, and how far it has come. The sandbox's lock guards it."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number, self.consumed = next(self._numbers), 0
+        self.fork: Fork | None = None
+        self.started = False  # a fork may not reach a job of its batch, so only an outcome proves it
+        self.rewinds = True  # some grammars cannot take a draft back
+
+    def enter(self, fork: Fork) -> None:
+        if fork is not self.fork:
+            self.leave()
+            self.fork = fork
+
+    def leave(self) -> None:
+        if self.fork:
+            self.fork.notes.append(self.number)
+        self.fork, self.consumed, self.started = None, 0, False
+
+
+class Pending(Job):
+    """A job that a sample's next draw needs. A step waits for it only if it is `quick`."""
+
+    def __init__(self, account: Account, place: Place) -> None:
+        super().__init__(account)
+        self.place = place
+        self.quick, self.expected_seconds = True, 0.0
+        self.done = False
+        self.error: Exception | None = None
+
+
+class Outbox:
+    """Collects the jobs of one step, so that they go to the sandbox together."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.unsent: dict[Pending, None] = {}
+        self._patience = MAX_WAIT  # the seconds that the next step may still wait, for all its jobs together
+
+    def renew_patience(self) -> None:
+        self._patience = MAX_WAIT
+
+    def send(self) -> None:
+        """Submit all the jobs, and wait a moment for those that should be quick."""
+        jobs, self.unsent = self.unsent, {}
+        quick = [job for job in jobs if job.quick]
+        self.sandbox.submit(jobs)
+        if quick and self._patience > 0:
+            seconds = min(self._patience, _MIN_WAIT + 2 * sum(job.expected_seconds for job in quick))
+            began = time.monotonic()
+            with self.sandbox.news:
+                self.sandbox.news.wait_for(lambda: all(job.done for job in quick), seconds)
+            self._patience -= time.monotonic() - began
+
+    def has_ended(self, job: Pending) -> bool:
+        """Return whether a job has its result, after sending it if need be. Raises if it failed."""
+        if job in self.unsent:
+            self.send()
+        if not job.done:
+            return False
+        if isinstance(job.error, DisaggError):
+            raise GrammarError(str(job.error))
+        if job.error:
+            log.warning("%s", job.error)
+            raise GrammarError("the matcher crashed; see the worker's log")
+        return True
+
+    def drop(self, job: Pending) -> None:
+        """End a sample's last job, and let its fork forget the sample."""
+        with self.sandbox.news:
+            self.unsent.pop(job, None)
+            self.sandbox.withdraw(job)
+            job.place.leave()

@@ -1,0 +1,46 @@
+"""Turns a request's `thinking_token_budget` into what a worker needs to enforce it."""
+
+from disagg.protocol.sampling_params import ReasoningLimit, SamplingParams
+from disagg.text.answer import MARKERS, PARSERS, AnswerForm
+from disagg.text.parsers.reasoning import CLOSE, OPEN
+from disagg.text.tokenizer import Tokenizer
+
+
+def reasoning_limit(
+    params: SamplingParams, max_tokens: int, prompt: list[int], form: AnswerForm | None, tokenizer: Tokenizer
+) -> ReasoningLimit | None:
+    """Return None if the budget cannot change the answer. `form` is None for a prompt that is not a chat."""
+    budget, structured = params.thinking_token_budget, bool(params.structured_outputs)
+    if budget is None or budget < 0 or not tokenizer.piece(0):
+        return None
+    # A completion's grammar starts at its first token, so it leaves no room for reasoning.
+    if form.thinking == "none" if form else structured:
+        return None
+    spent = None if form and form.thinking == "optional" else _reasoning_in(prompt, tokenizer)
+    left = max(0, budget - (spent or 0))
+    if left >= max_tokens:
+        return None
+    if not form:
+        return ReasoningLimit(left, spent is not None)
+    parser = next((name for name, kind in PARSERS.items() if kind is form.parser), "")
+    return ReasoningLimit(left, form.thinking == "open", parser, structured or form.constrains_calls)
+
+
+def _reasoning_in(prompt: list[int], tokenizer: Tokenizer) -> int | None:
+    """Return how many tokens follow the tag that opens the reasoning; None if none is open.
+
+    Only the last message counts, which begins after the last special token.
+    """
+    borders = tokenizer.special_ids - tokenizer.ids_of(MARKERS)
+    pieces = []  # the last first
+    for token in reversed(prompt):
+        if token in borders:
+            break
+        pieces.append(tokenizer.piece(token))
+    text = b"".join(reversed(pieces))
+    if (opened := text.rfind(OPEN.encode())) <= text.rfind(CLOSE.encode()):
+        return None
+    after, count = len(text) - opened - len(OPEN), 0
+    while (after := after - len(pieces[count])) >= 0:
+        count += 1
+    return count
