@@ -1,5 +1,6 @@
-"""Prometheus metrics, from what the router answers when they are scraped."""
+"""Prometheus metrics. The whole server's come from the router at each scrape, so all front ends agree."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from disagg.router.dispatch.statistics import BOUNDS
+from disagg.router.dispatch.statistics import Figures, Histogram
+from disagg.router.session import ClientSession
 
 _HISTOGRAMS = {
     "first_token": "Time from a request's arrival to its first token.",
@@ -66,6 +68,18 @@ _VLLM_HISTOGRAMS = {
     "request_queue_time": "queue",
     "e2e_request_latency": "request",
 }
+# vLLM's histograms of requests that have ended: the field of `Answers`, and its meaning.
+_VLLM_ANSWER_HISTOGRAMS = {
+    "request_prompt_tokens": ("prompt_tokens", "Tokens of a sample's prompt."),
+    "request_generation_tokens": ("tokens", "Tokens generated for a sample."),
+    "request_max_num_generation_tokens": ("longest_sample", "Tokens of a request's longest sample."),
+    "request_params_max_tokens": ("max_tokens", "Tokens that a sample was allowed."),
+    "request_params_n": ("samples", "Samples of a request."),
+    "request_prefill_time_seconds": ("prefill", "Time from the start on a worker to the first token."),
+    "request_decode_time_seconds": ("decode", "Time from the first token to a sample's last."),
+    "request_inference_time_seconds": ("inference", "Time from the start on a worker to the last token."),
+    "request_time_per_output_token_seconds": ("mean_gap", "A sample's mean time between tokens."),
+}
 _VLLM_COUNTERS = {
     "prompt_tokens": "prompt_tokens",
     "generation_tokens": "generated_tokens",
@@ -77,26 +91,75 @@ _VLLM_COUNTERS = {
 }
 
 
-class Metrics(Collector):
-    def __init__(self, model: str, status: dict[str, Any], timings: dict[str, Any]) -> None:
-        self._model, self._status, self._timings = model, status, timings
+def _histogram(name: str, text: str, histogram: Histogram, labels: dict[str, str]) -> Metric:
+    buckets = list(zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True))
+    family = HistogramMetricFamily(name, text, labels=[*labels])
+    family.add_metric([*labels.values()], buckets, histogram.total)
+    return family
+
+
+class FrontEndMetrics(Collector):
+    """What a front end always has, and `server` if the router has answered."""
+
+    def __init__(self, session: ClientSession, server: "ServerMetrics | None") -> None:
+        self._session, self._server = session, server
+
+    def collect(self) -> Iterator[Metric]:
+        session, server = self._session, self._server
+        yield GaugeMetricFamily("disagg_router_up", "1 if the router answered this scrape.", bool(server))
+        held = GaugeMetricFamily(
+            "disagg_frontend_requests", "Requests in progress in a front end.", labels=["frontend"]
+        )
+        for name, count in (server.held() if server else {session.name: len(session.requests)}).items():
+            held.add_metric([name], count)
+        yield held
+        responses = CounterMetricFamily(
+            "http_requests",
+            "HTTP requests that have ended. A stream that failed counts with its error's status.",
+            labels=["frontend", "handler", "method", "status", "code"],
+        )
+        own = [(session.name, kind, count) for kind, count in session.responses.items()]
+        for name, (route, method, status), count in server.figures.responses if server else own:
+            responses.add_metric([name, route, method, f"{status // 100}xx", str(status)], count)
+        yield responses
+        if server:
+            yield from server.collect()
+
+
+class ServerMetrics(Collector):
+    def __init__(self, model: str, status: dict[str, Any], figures: Figures) -> None:
+        self._model, self._status, self.figures = model, status, figures
+
+    def held(self) -> Counter[str]:
+        """Return how many requests the router has from each front end."""
+        counts = Counter[str]()
+        for frontend in self._status["frontends"]:
+            counts[frontend["id"]] += frontend["requests"]
+        return counts
 
     def collect(self) -> Iterator[Metric]:
         yield from self._own()
         yield from self._of_vllm()
 
-    def _histogram(self, name: str, timing: str, labels: dict[str, str]) -> Metric:
-        counts, total = self._timings[timing]["counts"], self._timings[timing]["total"]
-        buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(counts), strict=True))
-        family = HistogramMetricFamily(f"{name}_seconds", _HISTOGRAMS[timing], labels=[*labels])
-        family.add_metric([*labels.values()], buckets, total)
-        return family
+    def _timing(self, name: str, timing: str, labels: dict[str, str]) -> Metric:
+        histogram = getattr(self.figures.timings, timing)
+        return _histogram(f"{name}_seconds", _HISTOGRAMS[timing], histogram, labels)
 
     def _of_vllm(self) -> Iterator[Metric]:
         """The whole server is one engine, whose cache is that of the decode workers."""
         status, labels = self._status, {"model_name": self._model, "engine": "0"}
         for name, own in _VLLM_HISTOGRAMS.items():
-            yield self._histogram(f"vllm:{name}", own, labels)
+            yield self._timing(f"vllm:{name}", own, labels)
+        for name, (own, text) in _VLLM_ANSWER_HISTOGRAMS.items():
+            yield _histogram(f"vllm:{name}", text, getattr(self.figures.answers, own), labels)
+        ended = CounterMetricFamily(
+            "vllm:request_success",
+            "Samples that have ended, in any way.",
+            labels=[*labels, "finished_reason"],
+        )
+        for reason, count in self.figures.answers.reasons.items():
+            ended.add_metric([*labels.values(), reason], count)
+        yield ended
         for name, own in _VLLM_COUNTERS.items():
             counter = CounterMetricFamily(f"vllm:{name}", _COUNTERS[own], labels=[*labels])
             counter.add_metric([*labels.values()], status[own])
@@ -129,7 +192,7 @@ class Metrics(Collector):
     def _own(self) -> Iterator[Metric]:
         status = self._status
         for name in _HISTOGRAMS:
-            yield self._histogram(f"disagg_{name}", name, {})
+            yield self._timing(f"disagg_{name}", name, {})
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"disagg_{name}", text, status[name])
         for name, text in _GAUGES.items():
@@ -139,6 +202,14 @@ class Metrics(Collector):
             for worker in status["workers"]:
                 gauge.add_metric([str(worker["id"]), worker["role"]], worker[name])
             yield gauge
+        outdated = GaugeMetricFamily(
+            "disagg_worker_outdated",
+            "0 if a worker has the newest weights, and 1 if not.",
+            labels=["worker", "role", "weights"],
+        )
+        for worker in status["workers"]:
+            outdated.add_metric([worker["id"], worker["role"], str(worker["weights"])], worker["outdated"])
+        yield outdated
         for name, text in _STORE_GAUGES.items():
             gauge = GaugeMetricFamily(f"disagg_store_{name}", text, labels=["store"])
             for store in status["stores"]:

@@ -1,13 +1,20 @@
 """What an answered request leaves behind: one line in the log, and perhaps a trace. Neither has its text."""
 
 import logging
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import NamedTuple
 
 from disagg.api.errors import Failure
 from disagg.api.generation import Generation
+from disagg.protocol.frontend import Ended, EndedSample, EndReason
+
+CLIENT_LEFT = 499
+_MAX_QUOTED = 200  # characters of a reason or a path in a log line
+_LITERAL = re.compile(r"""(?<!\w)['"`\[{].*""", re.DOTALL)  # from the first quoted value on
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +68,36 @@ class Trail:
         ends = [start for _, start, _ in starts[1:]] + [end]
         return [Phase(name, start, stop, on) for (name, start, on), stop in zip(starts, ends, strict=True)]
 
-    def log(self, end: float) -> None:
-        outcome = {200: "answered", 499: "the client left"}.get(self.status) or (
-            f"{'refused' if self.status < 500 else 'failed'} with {self.status}"
-        )
+    def ends(self) -> Iterator[Ended]:
+        """Yield each prompt's figures. All the samples of a request that failed count as errors."""
+        for generation in self.generations:
+            timeline = generation.timeline
+            if self.status == HTTPStatus.TOO_MANY_REQUESTS and not timeline.workers:
+                continue  # the router had no room, so it never began
+            first_token = timeline.first_token or 0.0
+            samples = []
+            for sample in range(generation.params.n):
+                reason: EndReason = "error"
+                if self.status in (HTTPStatus.OK, CLIENT_LEFT):
+                    reason = generation.finished.get(sample) or "abort"
+                tokens, last_token = timeline.latest.get(sample, (0, first_token))
+                samples.append(EndedSample(reason, tokens, last_token - first_token))
+            prefill = first_token - min([*timeline.workers.values(), first_token])
+            yield Ended(len(generation.prompt), generation.params.max_tokens or 0, prefill, samples)
+
+    def _outcome(self) -> str:
+        if self.failure is None:
+            return "answered"
+        if self.status == CLIENT_LEFT:
+            return "the client left"
+        verb = "refused" if self.status < 500 else "failed"
+        return f"{verb} with {self.status}: {_one_line(_reason(self.failure))}"
+
+    def log(self, target: str, end: float) -> None:
+        """Write the request's line. `target` is its method and path."""
+        outcome = self._outcome()
         if not self.generations:
-            log.info("%s: %s", self.name, outcome)
+            log.info("%s: %s; %s", self.name, outcome, _one_line(target))
             return
         phases = ", ".join(
             f"{each.name} {1000 * (each.end - each.start):.0f} ms"
@@ -76,6 +107,25 @@ class Trail:
         counts = "%d tokens in (%d cached), %d out, %.2f s"
         figures = *self.tokens_in, self.tokens_out, end - self.arrived
         log.info(f"%s: %s; {counts}; %s", self.name, outcome, *figures, phases)
+
+
+def _reason(failure: Failure) -> str:
+    """Return the part of a failure's message that has no text of the request, and the field at fault.
+
+    A 400's message begins with our own words, perhaps after a field's path. What follows a colon or a
+    quotation mark may come from a template, a grammar's compiler or the client, so it is left out.
+    """
+    reason = failure.message
+    if failure.status == HTTPStatus.BAD_REQUEST and failure.code != "context_length_exceeded":
+        clauses = reason.split(": ", 2)
+        begins_with_path = " " not in clauses[0]
+        reason = _LITERAL.sub("...", ": ".join(clauses[: 1 + begins_with_path]))
+    return reason if not failure.field or failure.field in reason else f"{reason} ({failure.field})"
+
+
+def _one_line(text: str) -> str:
+    escaped = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[: _MAX_QUOTED + 1])
+    return escaped if len(escaped) <= _MAX_QUOTED else escaped[:_MAX_QUOTED] + "..."
 
 
 def _listed(workers: list[str]) -> str:

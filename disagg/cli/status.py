@@ -95,4 +95,15 @@ def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
         summary += "\n           {store_hit_tokens:,} tokens read, {store_failures:,} failures".format(
             **status
         )
-    return Group(table, Text(summary))
+    return Group(table, Text("\n".join([summary, *_weights_lines(status)])))
+
+
+def _weights_lines(status: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each set of weights, with its workers. The newest is first, even if none has it."""
+    newest = status.get("weights")
+    holders: dict[str | None, list[str]] = {newest: []} if newest else {}
+    for worker in status["workers"]:
+        holders.setdefault(worker["weights"], []).append(worker["id"])
+    for weights, workers in holders.items():
+        age = "" if len(holders) == 1 else " (newest)" if weights == newest else " (outdated)"
+        yield f"weights    {weights!s:.12}{age} on {', '.join(workers) or 'no worker'}"

@@ -5,7 +5,7 @@ tokens, so it can submit the request again under a new id, to this router or the
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from disagg.errors import DisaggError, InvalidRequestError, OverloadedError, UnavailableError
 from disagg.protocol.identity import ModelIdentity
@@ -28,6 +28,17 @@ class HandoffReport:
     pages: int
     bytes: int
     ms: float
+
+
+class ResponseKind(NamedTuple):
+    """What HTTP responses are counted by. Each field has few values, and none is a client's own text."""
+
+    route: str
+    method: str
+    status: int
+
+
+EndReason = Literal[FinishReason, "abort", "error"]
 
 
 def frontend_name(host: str, pid: int) -> str:
@@ -68,6 +79,27 @@ class WorkerExited(Message):
     worker: str
 
 
+class Responded(Message):
+    """How many HTTP responses a front end has sent since it started, of the kinds that have changed."""
+
+    totals: list[tuple[ResponseKind, int]]
+
+
+class EndedSample(Value):
+    reason: EndReason
+    tokens: int
+    decode_seconds: float  # from the prompt's first token to this sample's last
+
+
+class Ended(Message):
+    """A prompt's figures for the metrics. Only its front end knows them across pauses and routers."""
+
+    prompt_tokens: int
+    max_tokens: int
+    prefill_seconds: float  # from the start on a worker to the first token
+    samples: list[EndedSample]
+
+
 class GetStatus(Message):
     id: int
 
@@ -84,7 +116,7 @@ class SetRole(Message):
 
 
 Question = GetStatus | Drain | SetRole
-FromFrontEnd = Attach | Submit | Abort | WorkerExited | Question
+FromFrontEnd = Attach | Submit | Abort | WorkerExited | Responded | Ended | Question
 
 
 # From the router.

@@ -13,6 +13,7 @@ from disagg.protocol.link import HEARTBEAT
 from disagg.router.session import ClientSession
 
 _ANSWER_SECONDS = 10.0
+_ABSENT_SECONDS = 1.0  # of silence, after which `ask_if_present` gives up
 _LEAST_WAIT = 10.0  # a router's restart fails no request, however short `wait` is
 
 
@@ -61,6 +62,21 @@ class RouterClient:
         if answer.refusal:
             raise InvalidRequestError(answer.refusal)
         return answer.value
+
+    async def ask_if_present(self, question: Callable[[int], f.Question]) -> Any:
+        """Like `ask`, but return None as soon as the router is known to be down or frozen."""
+        asking = asyncio.create_task(self.ask(question))
+        try:
+            while not asking.done():
+                self._pump()  # so that a stall of this process is not taken for the router's silence
+                if not self.session.joined or self.session.silent(time.monotonic(), _ABSENT_SECONDS):
+                    return None
+                await asyncio.wait([asking], timeout=HEARTBEAT / 2)
+            return asking.result()
+        except UnavailableError:
+            return None
+        finally:
+            asking.cancel()
 
     def wake(self) -> None:
         if not self._awake:

@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import dataclass, field
 
 from disagg.errors import DisaggError, UnavailableError
@@ -22,6 +23,7 @@ MAX_STRIKES = 8
 SILENCE = 3.0  # seconds after which the router counts as absent
 # A new router gets no request until the old one's workers are back and have told it of their caches.
 _WORKERS_SECONDS, _CACHES_SECONDS = 1.0, 0.05
+_MAX_UNSENT_ENDS = 4096  # kept for the metrics of the next router
 
 
 @dataclass(slots=True)
@@ -31,6 +33,9 @@ class Timeline:
     workers: dict[str, float] = field(default_factory=dict)  # when each began, in order
     first_token: float | None = None
     handoff: tuple[float, float] | None = None  # the start and end of the first after that token
+    latest: dict[int, tuple[int, float]] = field(
+        default_factory=dict
+    )  # by sample: its length, and since when
 
 
 class Submission(ABC):
@@ -67,6 +72,9 @@ class ClientSession:
         self.questions: dict[int, f.Question] = {}  # unanswered
         self.answers: list[f.Answer] = []  # the caller empties it
         self.ids = itertools.count()
+        self.name = hello.name
+        self.responses: dict[f.ResponseKind, int] = {}  # since this front end started
+        self._unsent_ends: deque[f.Ended] = deque(maxlen=_MAX_UNSENT_ENDS)
         self._hello, self._wait, self._rng = hello, wait, rng
         self._unsent: dict[Submission, None] = {}
         self._sent: dict[int, Submission] = {}
@@ -79,6 +87,7 @@ class ClientSession:
         self._link.send(self._hello)
         self._join_at, self._next_state = math.inf, self.state
         self._asked: set[int] = set()
+        self._unsent_responses = dict(self.responses)
         sent, self._sent = self._sent, {}
         self._unsent = dict.fromkeys(sent.values()) | self._unsent
         for request in sent.values():
@@ -126,6 +135,14 @@ class ClientSession:
     def worker_exited(self, worker_id: str) -> None:
         self._link.send(f.WorkerExited(worker_id))
 
+    # Figures for the metrics. The router gathers them, so that any front end can show the whole server's.
+
+    def count_responses(self, kind: f.ResponseKind, count: int) -> None:
+        self.responses[kind] = self._unsent_responses[kind] = self.responses.get(kind, 0) + count
+
+    def count_end(self, ended: f.Ended) -> None:
+        self._unsent_ends.append(ended)
+
     # Frames.
 
     def frames(self, now: float) -> list[bytes]:
@@ -148,6 +165,11 @@ class ClientSession:
             self._link.send(f.Submit(each.id, *fields, place, each.variant, each.resumed, each.marks))
             each.resumed = True
         self._unsent.clear()
+        if self._unsent_responses:
+            self._link.send(f.Responded([*self._unsent_responses.items()]))
+            self._unsent_responses.clear()
+        while self._unsent_ends:
+            self._link.send(self._unsent_ends.popleft())
         if self.questions:
             for number in sorted(self.questions.keys() - self._asked):
                 self._link.send(self.questions[number])
@@ -167,7 +189,7 @@ class ClientSession:
         for message in self._link.receive(frame, now):
             match message:
                 case f.Drawn(tokens):
-                    self._take(tokens)
+                    self._take(tokens, now)
                 case f.ServerState():
                     self._take_state(message, now)
                 case f.Answer():
@@ -178,10 +200,12 @@ class ClientSession:
                 case _:
                     self._update(message, now)
 
-    def _take(self, tokens: list[tuple[int, int, Choice, FinishReason | None]]) -> None:
+    def _take(self, tokens: list[tuple[int, int, Choice, FinishReason | None]], now: float) -> None:
         for number, sample, choice, reason in tokens:
             if (request := self._sent.get(number)) and sample in request.outputs:
-                request.outputs[sample].append(choice.token)
+                output = request.outputs[sample]
+                output.append(choice.token)
+                request.timeline.latest[sample] = len(output), now
                 request.strikes = 0
                 if reason:
                     del request.outputs[sample]

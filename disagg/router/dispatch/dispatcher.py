@@ -13,6 +13,7 @@ from disagg.protocol import messages as m
 from disagg.protocol.costs import Costs
 from disagg.protocol.link import Unreadable
 from disagg.protocol.wire import Frame
+from disagg.router.dispatch import statistics
 from disagg.router.dispatch.balance import Balancer
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.membership import Applicant, Membership
@@ -23,7 +24,6 @@ from disagg.router.dispatch.requests import Requests
 from disagg.router.dispatch.saves import Saves
 from disagg.router.dispatch.startup import Startup
 from disagg.router.dispatch.state import Fetch, FrontEndState, Job, Request, WorkerState
-from disagg.router.dispatch.statistics import Counters, Timings, store_status, worker_status
 
 # A front end that is silent for this long loses its requests, and submits them again if it wakes.
 FRONTEND_PATIENCE = 10.0
@@ -42,7 +42,8 @@ log = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(self, spec: RouterSpec, rng: random.Random, pid: int) -> None:
         self.settings = settings = spec.settings
-        self.counters, self.timings = Counters(), Timings()
+        self.counters, self.timings = statistics.Counters(), statistics.Timings()
+        self._answers, self._responses = statistics.Answers(), statistics.Responses()
         self.membership = Membership(rng, spec.model, spec.served_weights)
         self.workers, self.frontends = self.membership.workers, self.membership.frontends
         self.stores = self.membership.stores
@@ -76,6 +77,7 @@ class Dispatcher:
             return
         log.log(logging.WARNING if peer.requests else logging.DEBUG, "front end %s left: %s", peer.name, why)
         self.frontends.remove(peer)
+        self._responses.forget(peer)
         for request in list(peer.requests.values()):
             self._requests.end(request)
 
@@ -310,7 +312,7 @@ class Dispatcher:
             case m.PullFailed(_, reason):
                 self._relay.failed(job, reason)
             case m.OrderFailed(_, reason, invalid):
-                reason = f"worker {job.worker.info.id} cannot serve this request: {reason}"
+                reason = f"worker {job.worker.info.id} cannot serve this request, because {reason}"
                 self._requests.fail(request, (InvalidRequestError if invalid else DisaggError)(reason))
 
     # Messages from front ends.
@@ -322,8 +324,13 @@ class Dispatcher:
                 worker.link.send(m.ExpectGrammars())
 
     def _serve(self, frontend: FrontEndState, message: f.FromFrontEnd, now: float) -> None:
-        self._changed = True
         match message:
+            case f.Responded():
+                self._responses.update(frontend, message)
+                return
+            case f.Ended():
+                self._answers.observe(message)
+                return
             case f.Submit():
                 self._requests.submit(frontend, message, now)
                 if message.params.structured_outputs:
@@ -336,10 +343,12 @@ class Dispatcher:
                 answer = self._answer(message)
                 self._publish()  # so that a client that has the answer finds /health to agree
                 frontend.send(answer)
+        self._changed = True
 
     def _answer(self, question: f.Question) -> f.Answer:
         if isinstance(question, f.GetStatus):
-            return f.Answer(question.id, (self.status(), self.timings))
+            figures = statistics.Figures(self.timings, self._answers, self._responses.rows())
+            return f.Answer(question.id, (self.status(), figures))
         worker = self.membership.by_id(question.worker)
         if worker is None or worker.role == "store":
             known = ", ".join(each.info.id for each in self.workers) or "none"
@@ -359,14 +368,15 @@ class Dispatcher:
             "requests": len(self.requests),
             "waiting": len(self.jobs.queue),
             "waiting_tokens": sum(job.length for job in self.jobs.queue),
+            "weights": self.membership.newest_weights,
             "router": {"pid": self._pid},
             "frontends": [
                 {"id": each.name, "pid": each.pid, "requests": len(each.requests)}
                 for each in self.frontends
                 if each.name
             ],
-            "workers": [worker_status(worker) for worker in self._listed()],
-            "stores": [store_status(store) for store in self.stores if store.cache_known],
+            "workers": [statistics.worker_status(worker) for worker in self._listed()],
+            "stores": [statistics.store_status(store) for store in self.stores if store.cache_known],
         }
 
     def _listed(self) -> list[WorkerState]:

@@ -3,6 +3,9 @@
 Weights can be replaced while the server runs. Other weights are let in once the router's own copy holds
 them, or once the operator has drained every worker. A worker that was serving keeps its place when the router
 is restarted with the same MODEL, whatever weights that name now leads to.
+
+The newest weights are those that the router's copy changed to last, or that took over after a drain of every
+worker. Workers with any others are `outdated`, and placement avoids them.
 """
 
 import logging
@@ -46,6 +49,7 @@ class Membership:
         self._own_weights = model.weights  # the router's copy
         self._weights = served or model.weights  # those that workers should have
         self._readings_begun = self._readings_ended = 0
+        self._readings_wanted = 1
         self._dismissed = False  # whether the operator drained the last worker to leave
         self._has_served = served is not None
         self._admitted: set[str | None] = set()  # the weights of every worker that has joined this router
@@ -55,6 +59,10 @@ class Membership:
     def weights(self) -> tuple[str | None, str | None]:
         """What the next router needs, to admit these workers without reading the weights first."""
         return self._own_weights, self._weights if self._has_served else None
+
+    @property
+    def newest_weights(self) -> str | None:
+        return self._weights
 
     def by_session(self, session: int) -> WorkerState | FrontEndState | None:
         peers: list[WorkerState | FrontEndState] = [*self.workers, *self.stores, *self.frontends]
@@ -94,8 +102,7 @@ class Membership:
 
     def begin_reading(self) -> bool:
         """Whether the router should now hash its copy of the weights, and call `end_reading`."""
-        wanted = max((each.reading or 1 for each in self.applicants.values()), default=1)
-        begins = self._readings_ended == self._readings_begun < wanted
+        begins = self._readings_ended == self._readings_begun < self._readings_wanted
         self._readings_begun += begins
         return begins
 
@@ -106,6 +113,16 @@ class Membership:
             if self._own_weights or any(each.info.model.weights != weights for each in self.workers):
                 log.warning("the weights of %s have been replaced: new workers take over", self.model)
             self._weights = self._own_weights = weights
+            self._mark_outdated()
+
+    def _want_reading(self) -> int:
+        """Ask for a reading that begins after now, and return its number."""
+        self._readings_wanted = self._readings_begun + 1
+        return self._readings_wanted
+
+    def _mark_outdated(self) -> None:
+        for worker in self.workers:
+            worker.outdated = worker.info.model.weights != self._weights
 
     def admit(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
         """Let a worker join, refuse it, or leave it to wait until the router has read its weights again."""
@@ -118,7 +135,7 @@ class Membership:
             if info.model.weights != self._weights:
                 log.warning("worker %s goes on with weights that %s no longer holds", info.id, self.model)
         elif difference is None and not self._knows(info.model.weights):
-            applicant.reading = applicant.reading or self._readings_begun + 1
+            applicant.reading = applicant.reading or self._want_reading()
             if applicant.reading > self._readings_ended:
                 return None
             difference = self._weights_difference(info.model)
@@ -135,6 +152,9 @@ class Membership:
         del self.applicants[applicant.link.peer]
         applicant.link.send(m.Welcome(self.model.name))
         self.workers.append(WorkerState(info, applicant.link, hello.costs, info.role, info.transport))
+        self._mark_outdated()
+        if self.workers[-1].outdated:  # perhaps the operator has gone back to the earlier weights
+            self._want_reading()
         warn_of_other_workers(self.workers[-1], self.workers[:-1])
         for store in self.stores:
             warn_of_store(store, self.workers[-1:])

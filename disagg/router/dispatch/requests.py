@@ -3,7 +3,7 @@
 import itertools
 import logging
 
-from disagg.errors import DisaggError, overloaded
+from disagg.errors import DisaggError, InvalidRequestError, overloaded
 from disagg.protocol import frontend as f
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.jobs import Jobs
@@ -85,6 +85,7 @@ class Requests:
             request.frontend.requests.pop(request.id, None)
 
     def fail(self, request: Request, error: DisaggError) -> None:
-        log.warning("request %s failed: %s", request.name, error)
+        if not isinstance(error, InvalidRequestError):  # whose message may quote the client's text
+            log.warning("request %s failed: %s", request.name, error)
         request.frontend.fail(request.id, error)
         self.end(request)

@@ -1,14 +1,17 @@
 """What the router counts, and the status that any front end can ask for."""
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
-from disagg.router.dispatch.state import WorkerState
+from disagg.protocol.frontend import Ended, EndReason, Responded, ResponseKind
+from disagg.router.dispatch.state import FrontEndState, WorkerState
 
-BOUNDS = [float(f"{lead}e{power}") for power in range(-3, 2) for lead in (1, 1.5, 2, 3, 5, 7.5)]
+_SECONDS = [float(f"{lead}e{power}") for power in range(-3, 4) for lead in (1, 1.5, 2, 3, 5, 7.5)]
+_COUNTS = [float(f"{lead}e{power}") for power in range(7) for lead in (1, 2, 5)]
 
 
 @dataclass
@@ -35,12 +38,16 @@ class Counters:
 class Histogram:
     """It is told of every token. Prometheus's own takes two locks and walks its buckets."""
 
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    bounds: list[float] = field(default_factory=lambda: _SECONDS)
+    counts: list[int] = field(default_factory=list)  # up to each bound, and then beyond the last
     total: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
-        self.total += seconds
+    def __post_init__(self) -> None:
+        self.counts = self.counts or [0] * (len(self.bounds) + 1)
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 @dataclass
@@ -50,6 +57,68 @@ class Timings:
     queue: Histogram = field(default_factory=Histogram)
     transfer: Histogram = field(default_factory=Histogram)
     request: Histogram = field(default_factory=Histogram)
+
+
+@dataclass
+class Answers:
+    """How answers ended, and their sizes and times. As in vLLM, each sample counts as a request."""
+
+    reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(EndReason), 0))
+    prompt_tokens: Histogram = field(default_factory=lambda: Histogram(_COUNTS))
+    tokens: Histogram = field(default_factory=lambda: Histogram(_COUNTS))
+    max_tokens: Histogram = field(default_factory=lambda: Histogram(_COUNTS))
+    longest_sample: Histogram = field(default_factory=lambda: Histogram(_COUNTS))
+    samples: Histogram = field(default_factory=lambda: Histogram(_COUNTS))
+    prefill: Histogram = field(default_factory=Histogram)
+    decode: Histogram = field(default_factory=Histogram)
+    inference: Histogram = field(default_factory=Histogram)
+    mean_gap: Histogram = field(default_factory=Histogram)
+
+    def observe(self, ended: Ended) -> None:
+        """Count a prompt's samples. One that never had a token counts only in `reasons`."""
+        if longest := max(sample.tokens for sample in ended.samples):
+            self.longest_sample.observe(longest)
+            self.samples.observe(len(ended.samples))
+        for sample in ended.samples:
+            self.reasons[sample.reason] += 1
+            if sample.tokens:
+                self.prompt_tokens.observe(ended.prompt_tokens)
+                self.tokens.observe(sample.tokens)
+                self.max_tokens.observe(ended.max_tokens)
+                self.prefill.observe(ended.prefill_seconds)
+                self.decode.observe(sample.decode_seconds)
+                self.inference.observe(ended.prefill_seconds + sample.decode_seconds)
+            if sample.tokens > 1:
+                self.mean_gap.observe(sample.decode_seconds / (sample.tokens - 1))
+
+
+class Responses:
+    """The HTTP responses of each front end that has joined. The front ends own the counts."""
+
+    def __init__(self) -> None:
+        self._totals: dict[FrontEndState, dict[ResponseKind, int]] = {}
+
+    def update(self, frontend: FrontEndState, message: Responded) -> None:
+        self._totals.setdefault(frontend, {}).update(message.totals)
+
+    def forget(self, frontend: FrontEndState) -> None:
+        self._totals.pop(frontend, None)
+
+    def rows(self) -> list[tuple[str, ResponseKind, int]]:
+        """Return (front end, kind, count). Containers may give two front ends one name, so those add up."""
+        counts = Counter[tuple[str, ResponseKind]]()
+        for frontend, totals in self._totals.items():
+            counts.update({(frontend.name, kind): count for kind, count in totals.items()})
+        return [(name, kind, count) for (name, kind), count in counts.items()]
+
+
+@dataclass
+class Figures:
+    """The answer to `GetStatus`, after the status itself: what only `/metrics` shows."""
+
+    timings: Timings
+    answers: Answers
+    responses: list[tuple[str, ResponseKind, int]]
 
 
 def worker_status(worker: WorkerState) -> dict[str, Any]:
@@ -64,6 +133,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "isa": info.isa,
         "invariant": info.invariant,
         "weights": info.model.weights,
+        "outdated": worker.outdated,
         "tp": len(info.pool.addresses),
         "cores": len(info.cores),
         "core_group": info.core_group,

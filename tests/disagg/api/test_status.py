@@ -23,6 +23,16 @@ def test_the_table_and_the_json(serve, capsys):
     assert json.loads(capsys.readouterr().out) == server.dispatcher.status()
 
 
+def test_a_rollout_shows_who_has_which_weights(server, capsys):
+    status.command(url=server.url)
+    assert "weights    dummy on decode-0\n" in capsys.readouterr().out
+    server.dispatcher.membership.end_reading("0123456789abcdef")
+    status.command(url=server.url)
+    *_, newest, outdated = capsys.readouterr().out.splitlines()
+    assert newest == "weights    0123456789ab (newest) on no worker"
+    assert outdated == "weights    dummy (outdated) on decode-0"
+
+
 @pytest.mark.parametrize(("as_json", "expected"), [(False, "500 out, "), (True, '"generated_tokens": 500')])
 def test_watching_refreshes_until_ctrl_c(server, capsys, monkeypatch, as_json, expected):
     def sleep(seconds):
