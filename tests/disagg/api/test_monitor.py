@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+import re
 import threading
+from pathlib import Path
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.disagg.api.served import lose_the_worker_at, until
@@ -62,6 +65,15 @@ def test_every_series_of_vllms_dashboard_is_there_with_its_meaning(server):
     assert scrape.total("vllm:request_params_n_sum") == 2
     decode = scrape.total("vllm:request_decode_time_seconds_sum")
     assert scrape.total("vllm:request_time_per_output_token_seconds_sum") == pytest.approx(decode / 6)
+
+
+def test_the_alerts_ask_only_for_series_that_exist(server):
+    [group] = yaml.safe_load((Path(__file__).parents[3] / "launch/alerts.yaml").read_text())["groups"]
+    scrape = Scrape(server)
+    for rule in group["rules"]:
+        asked = set(re.findall(r"(?:disagg|http)_\w+", rule["expr"]))
+        assert asked
+        assert asked <= {sample.name for sample in scrape.samples}
 
 
 def test_a_stop_string_is_a_stop_though_the_router_sees_an_abort(server):
