@@ -1,15 +1,17 @@
 """A chat's tools: those that it offers, the choice among them, and the calls in its history."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from disagg.errors import InvalidRequestError
 from disagg.options import FrontEndOptions
-from disagg.text.answer import PARSERS, AnswerForm, Tool, parser_for
+from disagg.text.answer import PARSERS, AnswerForm, InputGrammar, Tool, parser_for
 from disagg.text.parsers import reasoning
+from disagg.text.parsers.custom_input import INPUT
 from disagg.text.parsers.json_calls import LlamaCalls
 from disagg.text.parsers.loose_json import strict_json
+from disagg.text.parsers.parts import Callee
 
 MAX_TOOLS = 1024
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -40,23 +42,96 @@ class _Called(Open):
 class PastCall(Open):
     function: _Called
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, call: object) -> object:
+        """The model knows a custom tool as a function of its input."""
+        if not (isinstance(call, dict) and isinstance(custom := call.get("custom"), dict)):
+            return call
+        function = {"name": custom.get("name"), "arguments": {INPUT: custom.get("input") or ""}}
+        return {"id": call.get("id"), "type": "function", "function": function}
+
+
+_Name = Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,256}$')]
+
 
 class _Function(BaseModel):
-    name: Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,256}$')]
+    name: _Name
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
+class _Grammar(BaseModel):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class _InputFormat(BaseModel):
+    type: Literal["text", "grammar"] = "text"
+    grammar: _Grammar | None = None
+
+
+class _Custom(BaseModel):
+    name: _Name
+    description: str | None = None
+    format: _InputFormat | None = None
+
+    @property
+    def grammar(self) -> InputGrammar | None:
+        if not self.format or self.format.type == "text":
+            return None
+        if not (given := self.format.grammar):
+            raise InvalidRequestError(f"{self.name}: its format needs a syntax and a definition", "tools")
+        return InputGrammar(given.syntax, given.definition)
+
+    def as_function(self) -> _Function:
+        """Returns the function that the model is shown, since chat templates know only functions."""
+        about = "The tool's whole input, as plain text."
+        if grammar := self.grammar:
+            kind = "Lark grammar" if grammar.syntax == "lark" else "regular expression"
+            about += f" It must match this {kind}:\n{grammar.definition}"
+        properties = {INPUT: {"type": "string", "description": about}}
+        parameters = _NO_PARAMETERS | {"properties": properties, "required": [INPUT]}
+        return _Function(name=self.name, description=self.description, parameters=parameters, strict=True)
+
+
 class _Tool(BaseModel):
-    type: Literal["function"] = "function"
-    function: _Function
+    type: Literal["function", "custom"] = "function"
+    function: _Function | None = None
+    custom: _Custom | None = None
+    member_of: tuple[str, str] | None = None  # from the Responses API: a namespace, and the name within it
+
+    @model_validator(mode="after")
+    def _is_defined(self) -> Self:
+        if not getattr(self, self.type):
+            raise ValueError(f"a {self.type} tool needs the field {self.type}")
+        self.custom = self.custom if self.type == "custom" else None
+        self.function = self.custom.as_function() if self.custom else self.function
+        return self
+
+    @property
+    def _function(self) -> _Function:
+        assert self.function
+        return self.function
+
+    @property
+    def name(self) -> str:
+        return self._function.name
 
     def shown(self) -> Json:
-        return {
-            "type": self.type,
-            "function": self.function.model_dump(exclude={"strict"}, exclude_none=True),
-        }
+        function = self._function.model_dump(exclude={"strict"}, exclude_none=True)
+        return {"type": "function", "function": function}
+
+    def parsed(self) -> Tool:
+        """Returns the tool as the parser and the grammar need it."""
+        namespace, name = self.member_of or (None, self.name)
+        return Tool(
+            self._function.parameters or _NO_PARAMETERS,
+            bool(self._function.strict),
+            Callee(name, namespace, bool(self.custom)) if self.custom or self.member_of else None,
+            self.custom.grammar if self.custom else None,
+        )
 
 
 class _Allowed(BaseModel):
@@ -83,7 +158,7 @@ class ToolUse(BaseModel):
         self, thinking: reasoning.Thinking, split: bool, template: str, options: FrontEndOptions
     ) -> AnswerForm:
         """Returns what the answer may hold. `template` is the chat template's source."""
-        choice, offered = self.tool_choice, {tool.function.name: tool.function for tool in self.tools}
+        choice, offered = self.tool_choice, {tool.name: tool for tool in self.tools}
         if len(offered) < len(self.tools):
             raise InvalidRequestError("two tools have one name", "tools")
         mode, chosen = choice, self.tools
@@ -91,7 +166,7 @@ class ToolUse(BaseModel):
             mode, chosen = "required", [choice]
         elif isinstance(choice, _AllowedTools):
             mode, chosen = choice.allowed_tools.mode, choice.allowed_tools.tools
-        names = [tool.function.name for tool in chosen]
+        names = [tool.name for tool in chosen]
         if unknown := [name for name in names if name not in offered]:
             raise InvalidRequestError(
                 f"tool_choice names {unknown[0]}, which is not among the tools", "tool_choice"
@@ -104,10 +179,7 @@ class ToolUse(BaseModel):
             raise InvalidRequestError(
                 "the chat template's format of calls is unknown: give the server --tool-call-parser", "tools"
             )
-        tools = {
-            name: Tool(offered[name].parameters or _NO_PARAMETERS, bool(offered[name].strict))
-            for name in names
-        }
+        tools = {name: offered[name].parsed() for name in names}
         # Llama's templates refuse a history with two calls in a turn.
         parallel = self.parallel_tool_calls and not isinstance(choice, _Tool) and parser is not LlamaCalls
         return AnswerForm(

@@ -1,5 +1,6 @@
 """How a chat's answer is to be read, and the stream that reads it."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import Literal, NamedTuple
 from disagg.protocol.sampling_params import FinishReason, SamplingParams, StructuredOutputsParams
 from disagg.text.parsers import calls, reasoning
 from disagg.text.parsers.calls import CallParser
+from disagg.text.parsers.custom_input import CustomInput
 from disagg.text.parsers.json_calls import PYTHON_TAG, HermesCalls, LlamaCalls
-from disagg.text.parsers.parts import Part
+from disagg.text.parsers.parts import Callee, Part
 from disagg.text.parsers.reader import Reader, Reading, Sink
 from disagg.text.parsers.reasoning import Thinking, pass_reasoning, read_reasoning
 from disagg.text.parsers.tools import ToolSchemas
@@ -44,9 +46,18 @@ def schema_of(wanted: StructuredOutputsParams | None) -> Schema | None:
     return wanted.json if wanted and isinstance(wanted.json, dict) else None
 
 
+class InputGrammar(NamedTuple):
+    """What a custom tool's input must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Tool(NamedTuple):
     parameters: Schema
     strict: bool
+    callee: Callee | None = None
+    grammar: InputGrammar | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class AnswerForm:
     must_call: bool = False
     only_these: bool = False  # the prompt shows other tools too
     parallel: bool = True
+    loose: bool = False  # the grammar allows any arguments for the tools that are not strict
 
     @functools.cached_property
     def schemas(self) -> ToolSchemas:
@@ -67,6 +79,13 @@ class AnswerForm:
     def constrains_calls(self) -> bool:
         """Whether the calls need a grammar even if the answer is not structured."""
         return self.must_call or self.only_these or any(tool.strict for tool in self.tools.values())
+
+    def loosened(self) -> "AnswerForm | None":
+        """Returns the form to try if this one's grammar cannot be compiled; None if all tools are strict."""
+        if all(tool.strict for tool in self.tools.values()):
+            return None
+        tools = {name: tool if tool.strict else Tool({}, False) for name, tool in self.tools.items()}
+        return dataclasses.replace(self, tools=tools, loose=True)
 
     @property
     def plain(self) -> bool:
@@ -85,6 +104,8 @@ class AnswerStream(TextStream):
         super().__init__(tokenizer, prompt, params)
         self._skipped = self._skipped - tokenizer.ids_of(MARKERS)
         self._most_calls, self._calls = math.inf if form.parallel else 1, 0
+        self._tools = form.tools
+        self._input: CustomInput | None = None  # within a call of a custom tool
         self._thoughts, self._answer = Reader(), Reader()
         self._thinking: Reading[None] | None = None
         schemas, structured = form.schemas, bool(params.structured_outputs)
@@ -108,7 +129,16 @@ class AnswerStream(TextStream):
         return lambda text: self._emit(Part(kind, text))
 
     def _emit(self, part: Part) -> None:
-        self._calls += part.kind == "call"
+        if part.kind == "call":
+            self._calls += 1
+            callee = self._tools[part.text].callee if part.text in self._tools else None
+            self._input = CustomInput() if callee and callee.custom else None
+            part = part._replace(callee=callee)
+        elif self._input and part.kind == "arguments":
+            part = Part("arguments", self._input.add(part.text))
+        elif self._input and part.kind == "end":
+            rest, self._input = self._input.rest(), None
+            self._emit(Part("arguments", rest))
         unwanted = self._calls > self._most_calls and part.kind != "content"
         if (part.text or part.kind == "end") and not unwanted:
             self.parts.append(part)

@@ -35,7 +35,7 @@ class Claims:
             if part.kind == "end":
                 call = self._answer.calls[-1]
                 tool = self._form.tools.get(call.name)
-                if tool and (tool.strict or self._form.must_call):
+                if tool and not call.custom and (tool.strict or self._form.must_call):
                     yield Claim(f"the call of {call.name}", call.arguments, tool.parameters, tool.strict)
 
     def at_stop(self, end_token: str) -> Iterator[Claim]:

@@ -223,8 +223,9 @@ class ChatFormat(Format[ChatCompletion]):
             if part.kind == "call":
                 calls[number] = {"index": number, **_call(answer.begun[-1], "")}
             elif part.kind == "arguments":
-                calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
-                calls[number]["function"]["arguments"] += part.text
+                kind, key = _call_fields(answer.begun[-1])
+                calls.setdefault(number, {"index": number, kind: {key: ""}})
+                calls[number][kind][key] += part.text
             elif part.kind != "end":
                 texts[part.kind] += part.text
         delta = {"content": texts["content"], "tool_calls": [*calls.values()]}
@@ -243,8 +244,14 @@ class ChatFormat(Format[ChatCompletion]):
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": piece}
 
 
+def _call_fields(call: ToolCall) -> tuple[str, str]:
+    """Returns the call's type, and the name of the field for what the model gave the tool."""
+    return ("custom", "input") if call.custom else ("function", "arguments")
+
+
 def _call(call: ToolCall, arguments: str) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    kind, key = _call_fields(call)
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: arguments}}
 
 
 def _text_bytes(text: str) -> int:

@@ -207,7 +207,7 @@ def test_each_api_has_its_own_errors(serve):
             )
         for field, value in (
             ("previous_response_id", "resp_1"),
-            ("tools", [{"type": "web_search"}]),
+            ("tool_choice", {"type": "web_search_preview"}),
             ("top_logprobs", 2),
         ):
             with pytest.raises(openai.BadRequestError) as raised:

@@ -176,7 +176,9 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
         with pytest.raises(json.JSONDecodeError):
             json.loads(
                 "".join(
-                    text for kind, text in streamed[streamed.index(("call", "f")) :] if kind == "arguments"
+                    text
+                    for kind, text, _ in streamed[streamed.index(("call", "f", None)) :]
+                    if kind == "arguments"
                 )
             )
 
@@ -185,7 +187,7 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
 def test_arguments_stream_as_they_come(parser, write):
     head, tail = write(text="a long text|more").split("|more")
     _, parts = stream([head, "more", tail], AnswerForm(parser=parser, tools=TOOLS))
-    assert (parts[0][0], parts[1]) == (("call", "f"), [("arguments", "more")])
+    assert (parts[0][0], parts[1]) == (("call", "f", None), [("arguments", "more", None)])
 
 
 @FORMATS

@@ -1,0 +1,157 @@
+"""A reply of OpenAI's Responses API: output items, whole or as events."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from disagg.api.blocks import Block, BlocksReply
+from disagg.api.errors import Failure
+from disagg.api.openai.responses.items import packed_reasoning
+from disagg.api.reply import Submitted
+from disagg.api.tools import Json
+from disagg.text.parsers.parts import Part
+
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc", "custom": "ctc"}
+_EVENTS = {
+    "reasoning": "reasoning_text",
+    "content": "output_text",
+    "call": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+}
+
+
+class ResponsesReply(BlocksReply):
+    def __init__(self, submitted: Submitted, fields: Json, stream: bool) -> None:
+        super().__init__(submitted, stream)
+        self._numbers = itertools.count()
+        self._packs_reasoning = "reasoning.encrypted_content" in fields.get("include", ())
+        self._shows_reasoning = fields.get("include_reasoning", True)
+        self._head = {
+            "id": self._name,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self._model,
+        }
+        self._head |= {name: fields.get(name, default) for name, default in _ECHOED.items()}
+        self._head |= {"store": False, "error": None, "incomplete_details": None, "output": [], "usage": None}
+
+    def _event(self, event: Json) -> bytes:
+        return super()._event(event | {"sequence_number": next(self._numbers)})
+
+    def _add(self, part: Part) -> Iterator[Json]:
+        if self._shows_reasoning or part.kind != "reasoning":
+            yield from super()._add(part)
+
+    def _finished(self, block: Block) -> Json:
+        packs = self._packs_reasoning and block.kind == "reasoning"
+        return _item(block) | ({"encrypted_content": packed_reasoning(block.text)} if packs else {})
+
+    def _begun(self) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield {"type": f"response.{name}", "response": self._head | {"status": "in_progress"}}
+
+    def _opened(self, block: Block) -> Iterator[Json]:
+        item: Json = _item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if not block.call:
+            yield _about(block, "content_part.added", part=_part(block))
+
+    def _grown(self, block: Block, text: str) -> Json:
+        return _about(block, f"{_EVENTS[_kind(block)]}.delta", delta=text)
+
+    def _closed(self, block: Block) -> Iterator[Json]:
+        if not block.call:
+            yield _about(block, f"{_EVENTS[block.kind]}.done", text=block.text)
+            yield _about(block, "content_part.done", part=_part(block))
+        elif block.complete and block.call.custom:
+            yield _about(block, "custom_tool_call_input.done", input=block.text)
+        elif block.complete:
+            yield _about(
+                block, "function_call_arguments.done", name=_item(block)["name"], arguments=block.text
+            )
+        # Codex runs every call whose item is done, whatever its status, and a cut-off input may look whole.
+        if block.complete or _kind(block) != "custom":
+            item = self._finished(block)
+            yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def _ended(self) -> Iterator[Json]:
+        whole = self._whole()
+        yield {"type": f"response.{whole['status']}", "response": whole}
+
+    def _whole(self) -> Json:
+        (prompt, cached), cut = self._trail.tokens_in, self._last.finish_reason == "length"
+        usage = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": self._count,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": prompt + self._count,
+        }
+        return self._head | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": list(map(self._finished, self._kept())),
+            "usage": usage,
+        }
+
+    def _failure_event(self, failure: Failure) -> bytes:
+        error = {
+            "code": "rate_limit_exceeded" if failure.status == 429 else "server_error",
+            "message": failure.message,
+        }
+        events = [] if self._count else list(self._begun())
+        events.append(
+            {"type": "response.failed", "response": self._head | {"status": "failed", "error": error}}
+        )
+        return b"".join(map(self._event, events))
+
+
+def _kind(block: Block) -> str:
+    return "custom" if block.call and block.call.custom else block.kind
+
+
+def _about(block: Block, name: str, /, **fields: Any) -> Json:
+    where = {"item_id": f"{_PREFIXES[_kind(block)]}_{block.id}", "output_index": block.index}
+    where |= {} if block.call else {"content_index": 0}
+    return {"type": f"response.{name}", **where, **fields} | (
+        {"logprobs": []} if name.startswith("output_text") else {}
+    )
+
+
+def _part(block: Block) -> Json:
+    return {"type": _EVENTS[block.kind], "text": block.text} | (
+        {"annotations": []} if block.kind == "content" else {}
+    )
+
+
+def _item(block: Block) -> Json:
+    item = {
+        "id": f"{_PREFIXES[_kind(block)]}_{block.id}",
+        "status": "completed" if block.complete else "incomplete",
+    }
+    if call := block.call:
+        item |= {"call_id": call.id, "name": (call.callee or call).name}
+        if call.callee and call.callee.namespace:
+            item["namespace"] = call.callee.namespace
+        if call.custom:
+            return item | {"type": "custom_tool_call", "input": block.text}
+        return item | {"type": "function_call", "arguments": block.text}
+    kind: Json = (
+        {"type": "reasoning", "summary": []}
+        if block.kind == "reasoning"
+        else {"type": "message", "role": "assistant"}
+    )
+    return item | kind | {"content": [_part(block)]}

@@ -1,0 +1,78 @@
+"""Translates the body of a Responses request into a chat's."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from disagg.api.openai.bodies import translated
+from disagg.api.openai.responses.items import Configuration, Effort, Item, MoreTools, as_messages
+from disagg.api.openai.responses.toolbox import OfferedTools, Toolbox, ToolChoice
+from disagg.api.tools import Json
+from disagg.errors import InvalidRequestError
+
+_STATELESS = "the server stores no responses: send the whole history as input"
+_NO_LOGPROBS = "responses have no logprobs: ask /v1/chat/completions for them"
+# The fields that are refused if they ask for anything, and what to do instead.
+REFUSED = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "previous_input_messages": _STATELESS,
+    "prompt": "the server stores no prompts: send the text as instructions and input",
+    "background": "the server runs nothing in the background: leave background out, and stream the response",
+    "moderation": "the server has no moderation model: leave moderation out",
+    "enable_response_messages": "the server has no raw messages: leave enable_response_messages out",
+    "top_logprobs": _NO_LOGPROBS,
+}
+# The fields that cannot change an answer. The last two would shorten an input that is too long for the
+# context, and such an input is refused.
+IGNORED = {
+    *("access_programs", "background_options", "client_metadata", "image", "storage_routing"),
+    "max_tool_calls",  # which counts only the calls of hosted tools
+    "prompt_cache_options",
+    *("context_management", "truncation"),
+}
+
+
+class _TextOptions(BaseModel):
+    format: Json | None = None
+
+
+class _Body(BaseModel):
+    input: Annotated[
+        list[Item],
+        Field(fail_fast=True),
+        BeforeValidator(lambda x: [{"role": "user", "content": x}] if isinstance(x, str) else x),
+    ]
+    instructions: str | None = None
+    tools: OfferedTools = Field([])
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    text: _TextOptions = _TextOptions()
+    reasoning: Effort = Effort()
+    max_output_tokens: int | None = None
+    include: list[str] = Field([], fail_fast=True)
+
+
+def as_chat(fields: Json) -> Json:
+    for name, remedy in REFUSED.items():
+        if fields.get(name):
+            raise InvalidRequestError(remedy, name)
+    fields = {name: value for name, value in fields.items() if name not in REFUSED and name not in IGNORED}
+    body, chat = translated(_Body, fields, "response_format", "reasoning_effort", "max_tokens")
+    if "message.output_text.logprobs" in body.include:
+        raise InvalidRequestError(_NO_LOGPROBS, "include")
+    toolbox = Toolbox(body.tools, [item.tools for item in body.input if isinstance(item, MoreTools)])
+    effort = body.reasoning.effort
+    for item in body.input:
+        if isinstance(item, Configuration) and item.reasoning:
+            effort = item.reasoning.effort or effort
+    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    wanted = body.text.format
+    return chat | {
+        "messages": instructions + as_messages(body.input, toolbox),
+        "tools": toolbox.for_chat(),
+        "tool_choice": toolbox.choice(body.tool_choice),
+        "response_format": wanted
+        and {"type": wanted.get("type"), "json_schema": wanted if "schema" in wanted else None},
+        "reasoning_effort": effort,
+        "max_tokens": body.max_output_tokens,
+    }

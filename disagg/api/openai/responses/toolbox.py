@@ -1,0 +1,146 @@
+"""The tools of a Responses request, as a chat's: one flat list, without those that a host would run."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from disagg.api.tools import MAX_TOOLS, Json
+from disagg.errors import InvalidRequestError
+
+_CALLABLE = ("function", "custom")
+
+_Key = tuple[str | None, str]  # a tool's namespace, and its name there
+
+
+class _Reference(BaseModel):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class ToolChoice(_Reference):
+    """One tool, or with the type `allowed_tools` several."""
+
+    mode: str = "auto"
+    tools: list[_Reference] = Field([], fail_fast=True, max_length=MAX_TOOLS)
+
+
+class _Tool(BaseModel):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if self.type in (*_CALLABLE, "namespace") and not self.name:
+            raise ValueError(f"a {self.type} tool needs a name, beside its type")
+        return self
+
+    def for_chat(self, name: str) -> Json:
+        fields: Json = {"name": name, "description": self.description}
+        if self.type == "function":
+            fields |= {"parameters": self.parameters, "strict": self.strict}
+        elif self.format:
+            kind = self.format.get("type")
+            fields["format"] = {"type": kind, "grammar": self.format if kind == "grammar" else None}
+        return {"type": self.type, self.type: fields}
+
+
+class _Offered(_Tool):
+    """A tool, or a namespace of tools."""
+
+    tools: list[_Tool] = Field([], fail_fast=True, max_length=MAX_TOOLS)
+
+
+OfferedTools = Annotated[list[_Offered], Field(fail_fast=True, max_length=MAX_TOOLS)]
+
+
+class Toolbox:
+    """`added` are the tools that items of the input bring. Each replaces an earlier one of its name."""
+
+    def __init__(self, offered: list[_Offered], added: list[list[_Offered]]) -> None:
+        self._tools: dict[_Key, _Tool] = {}
+        for tools in (offered, *added):
+            members = [member for tool in tools for member in _members(tool)]
+            if len(dict(members)) < len(members):
+                raise InvalidRequestError("two tools have one name", "tools")
+            self._tools.update(members)
+            if len(self._tools) > MAX_TOOLS:
+                raise InvalidRequestError(f"there are more than {MAX_TOOLS} tools", "tools")
+        self._names: dict[_Key, str] = {key: key[1] for key in self._tools if key[0] is None}
+        taken = set(self._names.values())
+        for key in (key for key in self._tools if key[0] is not None):
+            name, number = _joined(key), 1
+            while name in taken:
+                number += 1
+                name = f"{_joined(key)}_{number}"
+            self._names[key] = name
+            taken.add(name)
+
+    def name(self, namespace: str | None, name: str) -> str:
+        """Returns the name by which the model knows a tool, also one that is no longer offered."""
+        key = namespace or None, name
+        return self._names.get(key) or _joined(key)
+
+    def for_chat(self) -> list[Json]:
+        return [
+            tool.for_chat(self._names[key]) | ({"member_of": key} if key[0] else {})
+            for key, tool in self._tools.items()
+        ]
+
+    def choice(self, choice: str | ToolChoice) -> str | Json:
+        """Returns the chat's `tool_choice`."""
+        if isinstance(choice, str):
+            return choice
+        mode, references = (
+            (choice.mode, choice.tools) if choice.type == "allowed_tools" else ("required", [choice])
+        )
+        names = dict.fromkeys(name for reference in references for name in self._named_by(reference))
+        chosen = [{"function": {"name": name}} for name in names]
+        if chosen:
+            return (
+                chosen[0] if choice.type in _CALLABLE else {"allowed_tools": {"mode": mode, "tools": chosen}}
+            )
+        if mode == "auto":
+            return "none"
+        raise InvalidRequestError(
+            "tool_choice requires a hosted tool, and the server has none: choose a function or a custom tool",
+            "tool_choice",
+        )
+
+    def _named_by(self, reference: _Reference) -> list[str]:
+        """Returns the flat names of the tools that are meant. A name that only one tool has is enough."""
+        if reference.type == "namespace":
+            keys = [key for key in self._names if key[0] == reference.name]
+        elif reference.type not in _CALLABLE:
+            return []
+        elif (key := (reference.namespace or None, reference.name)) in self._names:
+            keys = [key]
+        else:
+            keys = [key for key in self._names if key[1] == reference.name and not reference.namespace]
+            if len(keys) > 1:
+                message = f"tool_choice names {reference.name}, which several namespaces have: add namespace"
+                raise InvalidRequestError(message, "tool_choice")
+        if not keys:
+            message = f"tool_choice names {reference.name or 'nothing'}, which is not among the tools"
+            raise InvalidRequestError(message, "tool_choice")
+        return [self._names[key] for key in keys]
+
+
+def _joined(key: _Key) -> str:
+    namespace, name = key
+    return name if namespace is None else f"{namespace.removesuffix('__')}__{name}"
+
+
+def _members(tool: _Offered) -> list[tuple[_Key, _Tool]]:
+    """Returns the tools that the model can call. A namespace's description goes with its first tool."""
+    if tool.type != "namespace":
+        return [((None, tool.name), tool)] if tool.type in _CALLABLE else []
+    members = [member for member in tool.tools if member.type in _CALLABLE]
+    if members and tool.description:
+        about = f"{members[0].description or ''}\n\nAbout all {tool.name} tools: {tool.description}"
+        members[0] = members[0].model_copy(update={"description": about.lstrip()})
+    return [((tool.name, member.name), member) for member in members]

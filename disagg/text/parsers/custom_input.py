@@ -1,0 +1,38 @@
+"""Takes a custom tool's input out of its call, which a model writes as that of a function with one text."""
+
+import json
+import re
+
+INPUT = "input"  # the name of that one parameter
+
+_HEAD = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"')
+_LONGEST_HEAD = 64
+# Whole characters of a JSON string. The first half of a surrogate pair waits for the second.
+_CHARACTERS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+'
+)
+
+
+class CustomInput:
+    """Is given the JSON arguments in pieces, and returns the input in pieces."""
+
+    def __init__(self) -> None:
+        self._unread, self._begun = "", False
+
+    def add(self, piece: str) -> str:
+        self._unread += piece
+        if not self._begun:
+            if not (head := _HEAD.match(self._unread, 0, _LONGEST_HEAD)):
+                return ""
+            self._unread, self._begun = self._unread[head.end() :], True
+        whole = _CHARACTERS.match(self._unread)
+        assert whole
+        self._unread = self._unread[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False))
+
+    def rest(self) -> str:
+        """Returns the input of a finished call whose arguments began otherwise: their one text, or all."""
+        if self._begun:
+            return ""
+        values = list(json.loads(self._unread).values())
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else self._unread
