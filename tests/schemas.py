@@ -78,7 +78,26 @@ def random_object(rng, definitions, depth=0):
         schema |= rng.choice([{"additionalProperties": others}, {"patternProperties": {r"^z\d$": others}}])
     if rng.random() < 0.2:
         schema |= rng.choice([{"minProperties": len(value)}, {"maxProperties": len(value)}])
+    if rng.random() < 0.2:
+        schema["propertyNames"] = rng.choice(
+            [{"maxLength": 4}, {"enum": [*value, "b"]}, {"pattern": "^(?!x)"}]
+        )
     return schema, value
+
+
+def random_pattern(rng, depth=0):
+    """A regex over "ab.", with look-aheads and `$` anywhere but under a repetition."""
+    pieces = []
+    for _ in range(rng.randrange(1, 4)):
+        if depth < 2 and rng.random() < 0.4:
+            opening, ending = rng.choice([("(?=", ")"), ("(?!", ")"), ("(", ")"), ("(?:", ")?")])
+            branches = [random_pattern(rng, depth + 1) for _ in range(rng.randrange(1, 3))]
+            pieces.append(opening + "|".join(branches) + ending)
+        else:
+            pieces.append(
+                rng.choice(["a", "b", ".", r"\.", "[ab]"]) + rng.choice(["", "", "*", "?", "{1,2}"])
+            )
+    return "".join(pieces) + "$" * (rng.random() < 0.25)
 
 
 def _random_number(rng):
@@ -113,7 +132,7 @@ def _random_text(rng):
 
 def random_schema(rng, definitions, depth=0):
     kinds = ["number", "number", "text", "text", "enum", "plain"]
-    kind = rng.choice(kinds + ["object", "array", "choice", "both", "reference"] * (depth < 3))
+    kind = rng.choice(kinds + ["object", "array", "set", "choice", "both", "reference"] * (depth < 3))
     if kind in ("number", "text"):
         return _random_number(rng) if kind == "number" else _random_text(rng)
     if kind == "enum":
@@ -131,6 +150,10 @@ def random_schema(rng, definitions, depth=0):
     if kind == "array":
         values = [value] + [other] * rng.randrange(3)
         return array(second, prefixItems=[first], minItems=rng.randint(0, len(values))), values
+    if kind == "set":
+        values = rng.sample([*TEXTS, 1, True, None, [1]], 4)
+        items = rng.choice([{"enum": values}, {}])
+        return array(items, uniqueItems=True, minItems=rng.randrange(3)), values[: rng.randrange(2, 4)]
     if kind == "choice":
         return {rng.choice(["anyOf", "oneOf"]): [first, second]}, rng.choice([value, other])
     if kind == "both":

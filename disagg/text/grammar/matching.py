@@ -4,6 +4,7 @@ A grammar can make llguidance take any time or memory, or crash, so all of this 
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import pickle
@@ -15,7 +16,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from disagg.checkpoint.facts import read_facts
-from disagg.errors import GrammarError
+from disagg.errors import GrammarError, InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
 from disagg.text.answer import MARKERS, AnswerForm
@@ -27,6 +28,7 @@ from disagg.text.tokenizer import Tokenizer
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}
 
 
@@ -172,6 +174,20 @@ class Trials:
 
     def __call__(self, pickled: bytes) -> str:
         """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free."""
-        if grammar := answer_grammar(*pickle.loads(pickled)):
+        wanted, form = pickle.loads(pickled)
+        try:
+            return self._proven(wanted, form)
+        except (InvalidRequestError, GrammarError):
+            # A tool that is not strict is never refused: the grammar then takes any arguments for it.
+            tools = {
+                name: tool if tool.strict else tool._replace(parameters=_ANY_ARGUMENTS)
+                for name, tool in form.tools.items()
+            }
+            if all(tool.strict for tool in tools.values()):
+                raise
+            return self._proven(wanted, dataclasses.replace(form, tools=tools))
+
+    def _proven(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> str:
+        if grammar := answer_grammar(wanted, form):
             self._compiler.compiled(grammar)
         return grammar or ""

@@ -5,9 +5,11 @@ import json
 import re
 import warnings
 
+from disagg.text.grammar import searches
 from disagg.text.grammar.rules import Rules, quoted
 from disagg.text.schema import patterns
 from disagg.text.schema.document import Document, Schema
+from disagg.text.schema.formats import FORMATS
 
 Ranges = list[tuple[int, int]]  # of code points, with both ends
 
@@ -21,6 +23,9 @@ _ALL = [(0, 0x10FFFF)]
 # In a key, only "/" and what is not ASCII have several spellings. So a declared key cannot be disguised.
 _ESCAPED_IN_KEYS = [(0, 7), (0xB, 0xB), (0xE, 0x1F), (0x7F, 0xFFFF)]
 _STEPS_FOR_A_CLASS = 5_000
+_LONGER_THAN_ANSWERS = 1 << 30
+_PROPERTY = re.compile(r"\\[pP]\{")
+_IN_LARK = {"/": r"\/", "\n": r"\n"}
 
 
 class Strings:
@@ -34,22 +39,39 @@ class Strings:
 
     def string(self, nodes: tuple[Schema, ...]) -> str | None:
         """What matches the strings that all the nodes allow; None if there are none."""
-        least = max((node.get("minLength", 0) for node in nodes), default=0)
-        most = min((node["maxLength"] for node in nodes if "maxLength" in node), default=None)
-        most = None if most is not None and most >= 1 << 30 else most  # longer than any answer
+        least, most = _lengths(nodes)
         if most is not None and least > most:
             return None
-        bodies = [self.containing(node["pattern"]) for node in nodes if "pattern" in node]
-        if None in bodies or any("format" in node for node in nodes):
+        if (inside := self.inside(nodes)) is None:
             return self._by_llguidance(nodes)
+        return self._rules.terminal(f"{QUOTE} ({inside}) {QUOTE}")
+
+    def inside(self, nodes: tuple[Schema, ...]) -> str | None:
+        """A terminal's body for what lies between the quotes of those strings; None for unusual syntax."""
+        bodies = [self._for_pattern(node["pattern"]) for node in nodes if "pattern" in node]
+        bodies += [self._rules.terminal(f"/{FORMATS[node['format']]}/") for node in nodes if "format" in node]
+        least, most = _lengths(nodes)
+        if None in bodies or (most is not None and least > most):
+            return None
         if least or most is not None or not bodies:
             bodies.append(f"{self._any}{{{least},{'' if most is None else most}}}" if most != 0 else '""')
-        return self._rules.terminal(f"{QUOTE} ({' & '.join(map(str, bodies))}) {QUOTE}")
+        return " & ".join(map(str, bodies))
+
+    def _for_pattern(self, pattern: str) -> str | None:
+        """As `containing`. A look-around that no grammar can say is left to the check of the answer."""
+        if (exact := self.containing(pattern)) or not patterns.looks_around(pattern):
+            return exact
+        if self._document.strict and not patterns.backtracking(pattern):
+            self._document.cannot_enforce("a look-around or a back-reference in a pattern of unusual syntax")
+        return self.containing(patterns.loosened(pattern))
 
     def _by_llguidance(self, nodes: tuple[Schema, ...]) -> str:
-        """llguidance knows the formats, and more of the syntax of patterns. It allows no \\u there."""
+        """llguidance knows more of the syntax of patterns. It allows no \\u there."""
         keywords = ("minLength", "maxLength", "pattern", "format")
         parts = [{keyword: node[keyword] for keyword in keywords if keyword in node} for node in nodes]
+        for part in parts:
+            if "pattern" in part:
+                part["pattern"] = patterns.loosened(part["pattern"])
         options = {
             "whitespace_flexible": False,
             "lenient": not self._document.strict,
@@ -58,9 +80,7 @@ class Strings:
         return self._rules.other(json_schema={"type": "string", "allOf": parts, "x-guidance": options})
 
     def one_of(self, texts: list[str]) -> str:
-        spelled = [
-            json.dumps(text, ensure_ascii=escaped)[1:-1] for text in texts for escaped in (False, True)
-        ]
+        spelled = spellings(texts)
         if len(texts) == 1:
             return self._rules.literal(*(f'"{each}"' for each in spelled))
         return self._rules.terminal(f"{QUOTE} {self._rules.literal(*spelled)} {QUOTE}")
@@ -88,42 +108,50 @@ class Strings:
         Validators differ on classes such as \\w. The pattern occurs under all of them if `surely`, and
         otherwise under any.
         """
-        tokens = ["|", *patterns.tokens(pattern), "|"]
-        self._document.spend(len(tokens))
-        rest, pieces, depth = f"{self._any}*", list[str](), 0
-        for before, token, after in zip(["", *tokens[:-1]], tokens, [*tokens[1:], ""], strict=True):
-            piece: str | None
-            if token == "|" and not depth:
-                ending, beginning = before not in ("", "$"), after not in ("", "^")
-                piece = " ".join([rest] * ending + ["|"] * bool(before and after) + [rest] * beginning)
-            elif token in ("^", "$"):
-                piece = '""' if not depth and (before if token == "^" else after) == "|" else None
-            elif token[0] in "()|":
-                depth += (token[0] == "(") - (token == ")")
-                empty = token in ")|" and before[0] in "(|"
-                piece = '"" ' * empty + token[0] if depth >= 0 else None
-            elif patterns.REPEAT.fullmatch(token):
-                repeatable = before[0] not in "(|^" and not patterns.REPEAT.fullmatch(before)
-                never = re.fullmatch(r"\{(0+,)?0+\}\??", token)  # which Lark cannot say
-                piece = (token[0] + token[1:].rstrip("?")) if repeatable and not never else None
-            else:
-                piece = self._atom(token, surely)
-            if piece is None:
-                return None
-            pieces.append(piece)
-        return None if depth else self._rules.terminal(" ".join(pieces))
+        self._document.spend(len(pattern))
+        return searches.containing(self._rules, self._atom, f"{self._any}*", pattern, surely)
 
     def _atom(self, token: str, surely: bool) -> str | None:
         if (token, surely) not in self._atoms:
-            if token != "." and (len(token) == 1 or (token[0] == "\\" and not token[1].isalnum())):
-                ranges = [(ord(token[-1]), ord(token[-1]))]
-            else:
-                self._document.spend(_STEPS_FOR_A_CLASS)
-                ranges = _code_points(token, surely)
-            plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # and so in no need of \u
-            body = _character(ranges, [] if plain else _ALL) if ranges else None
+            body = (
+                self._by_properties(token, surely)
+                if _PROPERTY.search(token)
+                else self._by_ranges(token, surely)
+            )
             self._atoms[token, surely] = body and self._rules.terminal(body)
         return self._atoms[token, surely]
+
+    def _by_ranges(self, token: str, surely: bool) -> str | None:
+        if token != "." and (len(token) == 1 or (token[0] == "\\" and not token[1].isalnum())):
+            ranges = [(ord(token[-1]), ord(token[-1]))]
+        else:
+            self._document.spend(_STEPS_FOR_A_CLASS)
+            ranges = _code_points(token, surely)
+        # Plain characters need no \u. But what is to be excluded must be so in every spelling.
+        plain = surely and all(low >= 0x20 and high < 0x7F for low, high in ranges)
+        return _character(ranges, [] if plain else _ALL) if ranges else None
+
+    def _by_properties(self, token: str, surely: bool) -> str | None:
+        """Write a class with \\p, which only Rust knows. It has no \\u, so it cannot serve to exclude."""
+        self._document.spend(_STEPS_FOR_A_CLASS)
+        if not surely or patterns.search(token, "") is None:
+            return None
+        spelled = re.sub(
+            r"\\.|[/\n]", lambda found: _IN_LARK.get(found[0], found[0]), patterns.in_rust(token)
+        )
+        short = [quoted(json.dumps(each)[1:-1]) for each in _SHORT if patterns.search(token, each)]
+        return " | ".join([rf'(/{spelled}/ & /[^"\\\x00-\x1f]/)', *short])
+
+
+def spellings(texts: list[str]) -> list[str]:
+    """Return what lies between the quotes of each text, with and without \\u."""
+    return [json.dumps(text, ensure_ascii=escaped)[1:-1] for text in texts for escaped in (False, True)]
+
+
+def _lengths(nodes: tuple[Schema, ...]) -> tuple[int, int | None]:
+    least = max((node.get("minLength", 0) for node in nodes), default=0)
+    most = min((node.get("maxLength", _LONGER_THAN_ANSWERS) for node in nodes), default=_LONGER_THAN_ANSWERS)
+    return least, None if most >= _LONGER_THAN_ANSWERS else most
 
 
 @functools.cache

@@ -12,9 +12,8 @@ from typing import Any
 from disagg.text.grammar import numbers
 from disagg.text.grammar.members import Members, in_any_order, in_order, repeated
 from disagg.text.grammar.rules import Rules
-from disagg.text.grammar.strings import QUOTE, Strings
+from disagg.text.grammar.strings import QUOTE, Strings, spellings
 from disagg.text.schema.document import Conjunction, Document, Schema, item, listed_values, types_of
-from disagg.text.schema.overlap import Overlaps
 from disagg.text.schema.validation import Validator
 
 Nodes = tuple[Schema, ...]
@@ -23,13 +22,13 @@ Notation = Callable[[Nodes], Iterable[str | None]]  # the bodies of a rule for w
 # Unbounded whitespace would let a model that is lost fill its answer with it.
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _NEVER = 1 << 30  # a count that no answer reaches
+_MOST_DISTINCT = 64  # values of a set's items, which a grammar remembers in a bit each
 
 
 class Values:
     def __init__(self, rules: Rules, document: Document, *, ordered: bool) -> None:
         self.rules, self.document, self._ordered = rules, document, ordered
         self.strings, self.validator = Strings(rules, document), Validator(document)
-        self._overlaps = Overlaps(document, self.validator)
         self._names: dict[Hashable, str] = {}
         self._unwritten: deque[tuple[str, Conjunction, Notation]] = deque()
 
@@ -60,10 +59,7 @@ class Values:
         return self._names[key]
 
     def _branches(self, whole: Conjunction, notation: Notation) -> list[str]:
-        branches = self.document.alternatives(whole)
-        if whole.choices[0].exclusive and self.document.strict and self._overlaps.may_overlap(branches):
-            self.document.cannot_enforce("a oneOf whose branches may overlap")
-        return [self._named(branch, notation) for branch in branches]
+        return [self._named(branch, notation) for branch in self.document.alternatives(whole)]
 
     def listed(self, nodes: Nodes) -> list[Any] | None:
         """All the values that the nodes allow, if one of them lists its values."""
@@ -107,6 +103,10 @@ class Values:
             yield '"[" "]"'
         if most == 0:
             return
+        if (members := self._distinct_items(nodes, least, most)) and members.fit_a_parameter:
+            if least <= len(members.declared):
+                yield f'"[" {in_any_order(self.rules, members, _COMMA)} "]"'
+            return
         # Each item before `last` has a schema of its own, and all from `last` on share one.
         last = max((len(node.get("prefixItems", ())) for node in nodes), default=0)
         last = last if most is None else min(last, most - 1)
@@ -120,17 +120,49 @@ class Values:
             items = self.rules.rule(f"{each} {_COMMA} {items}", *[each] * (index + 1 >= least))
         yield f'"[" {items} "]"'
 
+    def _distinct_items(self, nodes: Nodes, least: int, most: int | None) -> Members | None:
+        """Return the items of a set, if they are listed. Other sets are left to the check of the answer."""
+        if not any(node.get("uniqueItems") for node in nodes) or any("prefixItems" in node for node in nodes):
+            return None
+        whole = self.document.conjoin(item(nodes, 0))
+        values = [True, False] if types_of(whole.nodes) == {"boolean"} else listed_values(whole.nodes)
+        if whole.choices or not values or len(values) > _MOST_DISTINCT:
+            return None
+        distinct = {
+            self.validator.identity(each): each for each in self.validator.admitted(whole.nodes, values)
+        }
+        rules = [self.rule([{"const": each}], self.json) for each in distinct.values()]
+        return Members([(rule, False) for rule in rules], None, least, most)
+
     def _object(self, nodes: Nodes) -> Iterable[str]:
         def member(key: str, parts: list[object]) -> str:
             return f"{key} {_COLON} {self.rule(parts, self.json)}"
 
-        keys, others = declared_keys(nodes), []
-        for pattern, matching in self.key_classes(nodes):
+        keys, others, names = declared_keys(nodes), [], self.key_names(nodes)
+        for pattern, matching in self.key_classes(nodes) if names is not None else ():
             if False not in (parts := self.document.member(nodes, None, pattern)):
-                key = self.rules.terminal(f"{QUOTE} ({self.strings.key_except(keys)}{matching}) {QUOTE}")
-                others.append(member(key, parts))
+                inside = f"{self.strings.key_except(keys)}{matching}{names}"
+                others.append(member(self.rules.terminal(f"{QUOTE} ({inside}) {QUOTE}"), parts))
         declared = {key: member(self.strings.one_of([key]), self.document.member(nodes, key)) for key in keys}
         return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, _COMMA)]
+
+    def key_names(self, nodes: Nodes) -> str | None:
+        """Return what `propertyNames` adds to the terminal of an undeclared key; None if it allows none."""
+        if not (parts := _name_schemas(nodes)):
+            return ""
+        pending, ways, declared = [self.document.conjoin(parts)], [], set(declared_keys(nodes))
+        for whole in pending:
+            if whole.choices:
+                pending += self.document.alternatives(whole)
+            elif (values := self.listed(whole.nodes)) is not None:
+                texts = [each for each in values if isinstance(each, str) and each not in declared]
+                ways += [self.rules.literal(*spellings(texts))] if texts else []
+            elif "string" in types_of(whole.nodes):
+                if (inside := self.strings.inside(whole.nodes)) is None:
+                    self.document.cannot_enforce("a pattern of unusual syntax in propertyNames")
+                    return ""
+                ways.append(self.rules.terminal(inside))
+        return f" & ({' | '.join(ways)})" if ways else None
 
     def key_classes(self, nodes: Iterable[Schema]) -> Iterable[tuple[str | None, str]]:
         """Each pattern of undeclared keys, and None, with conditions for a terminal that matches no other."""
@@ -149,13 +181,15 @@ class Values:
     def members(self, nodes: Nodes, declared: dict[str, str], others: list[str], separator: str) -> list[str]:
         """The bodies for an object's inside, given those of its declared members and of any others."""
         required = {key for node in nodes for key in node.get("required", ())}
+        if names := _name_schemas(nodes):
+            declared = {key: body for key, body in declared.items() if not self.validator.fault(names, key)}
+            if not required <= declared.keys():
+                return []
         optional = len(declared) - len(required)
         least, most = _counts(nodes, "Properties")
         least, most = max(least - len(required), 0), None if most is None else most - len(required)
         if (most is not None and most < least) or (not others and least > optional):
             return []
-        if others and least > 1:  # a grammar cannot keep a model from writing one key twice
-            self.document.cannot_enforce("a minProperties that needs several undeclared keys")
         listed = [(self.rules.rule(body), key in required) for key, body in declared.items()]
         members = Members(listed, self.rules.rule(*others) if others else None, least, most)
         counts_declared = members.counted and optional > 0
@@ -170,6 +204,10 @@ def declared_keys(nodes: Iterable[Schema]) -> list[str]:
     nodes = list(nodes)
     keys = (key for keyword in ("properties", "required") for node in nodes for key in node.get(keyword, ()))
     return list(dict.fromkeys(keys))
+
+
+def _name_schemas(nodes: Nodes) -> list[object]:
+    return [node["propertyNames"] for node in nodes if "propertyNames" in node]
 
 
 def exactly(value: list[Any] | dict[str, Any]) -> Schema:

@@ -1,17 +1,18 @@
-"""Splits a schema's regular expression into tokens, and searches with it in linear time."""
+"""Splits a schema's regular expression into tokens, and searches with it."""
 
 import functools
 import re
+import warnings
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{\w{1,40}\}|.)"
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[pPux]\{[\w=]{1,40}\}|k<\w{1,64}>|.)"
 REPEAT = re.compile(r"(?:[*+?]|\{(\d{1,9})(?:,(\d{0,9}))?\})\??")
 _TOKEN = re.compile(
     rf"\[\^?\]?(?:\\.|[^\]\\])*\]?|{_ESCAPE}|\((?:\?(?::|<?[=!]|P?<\w{{1,64}}>))?|{REPEAT.pattern}|.",
     re.DOTALL,
 )
-_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB1-9]|\\k.*")
 # JSON Schema's classes are ASCII, and Rust's are not.
 _ASCII = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 
@@ -22,8 +23,38 @@ def tokens(pattern: str) -> list[str]:
 
 
 def looks_around(pattern: str) -> bool:
-    """Whether the pattern looks ahead or back, which no grammar can."""
+    """Whether the pattern looks ahead or back, which no search in linear time can."""
     return any(map(_LOOKS_AROUND.fullmatch, tokens(pattern)))
+
+
+def loosened(pattern: str) -> str:
+    """Return a pattern that occurs wherever this one does, and does not look around."""
+    kept, depth = [], 0  # `depth` counts the open groups of a look-around
+    for token in tokens(pattern):
+        if depth:
+            depth += (token[0] == "(") - (token == ")")
+        elif _LOOKS_AROUND.fullmatch(token):
+            kept.append("()" if token[0] == "(" or token[1] in "bB" else r"([\s\S]*)")
+            depth = int(token[0] == "(")
+        else:
+            kept.append(token)
+    return "".join(kept)
+
+
+@functools.lru_cache(64)
+def backtracking(pattern: str) -> re.Pattern[str] | None:
+    """Return the pattern for Python's engine, which may take any time; None if that cannot read it."""
+    spelled = (re.sub(r"^\(\?<(?=\w)", "(?P<", token) for token in tokens(pattern))
+    spelled = (re.sub(r"^\\k<(\w+)>", r"(?P=\1)", token) for token in spelled)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of syntax that a later Python may read otherwise
+            return re.compile("".join(spelled), re.ASCII)
+    except (re.error, OverflowError, ValueError):
+        return None
+
+
+def in_rust(pattern: str) -> str:
+    return re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
 
 
 def unrolled_size(pattern: str) -> int:
@@ -42,9 +73,8 @@ def unrolled_size(pattern: str) -> int:
 
 @functools.lru_cache(64)
 def _compiled(pattern: str) -> SchemaValidator | None:
-    in_rust = re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
     try:
-        return SchemaValidator(core_schema.str_schema(pattern=in_rust, regex_engine="rust-regex"))
+        return SchemaValidator(core_schema.str_schema(pattern=in_rust(pattern), regex_engine="rust-regex"))
     except (SchemaError, UnicodeError):
         return None
 

@@ -1,4 +1,4 @@
-"""Checks a value against the keywords that grammars enforce, within the document's budget of steps.
+"""Checks a value against a schema, within the document's budget of steps.
 
 The `jsonschema` package has no such bound: its patterns backtrack, and it follows a shared `$ref` once for
 each path to it. Here each part of the schema meets each part of the value once.
@@ -72,6 +72,8 @@ class Validator:
                 self._enums[id(node)] = set(map(self.identity, node["enum"]))
             if self.identity(value) not in self._enums[id(node)]:
                 return "enum"
+        if self._document.strict and (keyword := self._fault_beyond_grammars(node, value)):
+            return keyword
         if kind in ("integer", "number"):
             broken = (
                 name for name, holds in _NUMBER_RULES.items() if name in node and not holds(value, node[name])
@@ -85,6 +87,16 @@ class Validator:
         if kind == "string" and "pattern" in node and self._document.search(node["pattern"], value) is False:
             return "pattern"
         return self._inner_fault(node, value)
+
+    def _fault_beyond_grammars(self, node: Schema, value: object) -> str | None:
+        """Check the keywords that a grammar enforces only in part. They bind only a strict schema."""
+        if "not" in node and not self.fault([node["not"]], value):
+            return "not"
+        if node.get("uniqueItems") and isinstance(value, list):
+            return "uniqueItems" if len(set(map(self.identity, value))) < len(value) else None
+        if "propertyNames" in node and isinstance(value, dict):
+            return "propertyNames" if any(self.fault([node["propertyNames"]], key) for key in value) else None
+        return None
 
     def _inner_fault(self, node: Schema, value: object) -> str | None:
         members: Iterable[tuple[list[object], object]] = ()

@@ -315,7 +315,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause_and_hurts_nobo
     chain = "".join(f"d{n}: d{n + 1}\n" for n in range(20_000)) + 'd20000: "a"\nstart: d0'
     deep = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
     for wanted, cause in (
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "unsatisfiable"),
         ({"json": {"$ref": "https://example.invalid/schema"}}, "example.invalid"),
         ({"json": deep}, "64 levels"),

@@ -1,6 +1,6 @@
 """Properties of grammars and parsers, each checked for one seed at a time.
 
-To search for longer: python -m tests.disagg.text.properties {schemas,texts,fuzz} SECONDS [FIRST_SEED]
+To search longer: python -m tests.disagg.text.properties {schemas,patterns,texts,fuzz} SECONDS [FIRST_SEED]
 """
 
 import functools
@@ -27,7 +27,7 @@ from disagg.text.parsers.schemas import Parameters
 from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import Document
 from tests.disagg.text.test_parsers import TOOLS, hermes, llama, stream, xml
-from tests.schemas import random_object, random_schema
+from tests.schemas import random_object, random_pattern, random_schema
 
 WRITERS = {XmlCalls: xml, HermesCalls: hermes, LlamaCalls: llama}
 END = 256
@@ -144,8 +144,11 @@ def _pattern(validator, pattern, value, schema):
 Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": _pattern})
 
 
+_LEFT_TO_THE_GUARD = "oneOf|uniqueItems|minProperties"
+
+
 def schemas(seed):
-    """Every finished answer is valid, a valid value is allowed, and the guard agrees with `jsonschema`."""
+    """A valid value is allowed, the guard agrees with `jsonschema`, and it is seldom needed."""
     rng, definitions, counts = random.Random(seed), {}, Counter()
     parser = [None, *WRITERS][seed % 4]
     schema, value = (random_object if parser else random_schema)(rng, definitions)
@@ -154,7 +157,7 @@ def schemas(seed):
     try:
         model = model_for(parser, schema)
     except InvalidRequestError as error:
-        if validator.is_valid(value) and not re.search("oneOf|keyword if|minProperties|is empty", str(error)):
+        if validator.is_valid(value) and not re.search("keyword if|is empty", str(error)):
             raise AssertionError(schema) from error
         return Counter(refused=1)
     if validator.is_valid(value):
@@ -168,9 +171,22 @@ def schemas(seed):
         assert (objection is None) == validator.is_valid(other), (schema, other, objection)
     for text in filter(None, (model.babble(rng) for _ in range(4))):
         found = value_in(model, text)
-        assert validator.is_valid(found), (schema, text)
-        assert not guard.objection(guard.Claim("it", json.dumps(found), schema, True)), (schema, text)
-        counts["finished"] += 1
+        objection = guard.objection(guard.Claim("it", json.dumps(found), schema, True))
+        assert (objection is None) == validator.is_valid(found), (schema, text)
+        assert not objection or re.search(_LEFT_TO_THE_GUARD, json.dumps(schema)), (schema, text)
+        counts["objected" if objection else "finished"] += 1
+    return counts
+
+
+def patterns(seed):
+    """A grammar allows exactly the strings in which Python finds a pattern with look-aheads."""
+    rng = random.Random(seed)
+    pattern = rng.choice(["", "^"]) + random_pattern(rng)
+    model, counts = model_for(None, {"type": ["string", "null"], "pattern": pattern}), Counter()
+    for text in ("".join(each) for size in range(5) for each in itertools.product("ab.", repeat=size)):
+        found = bool(re.search(pattern, text))
+        assert model.accepts(json.dumps(text)) == found, (pattern, text)
+        counts["found" if found else "missed"] += 1
     return counts
 
 
@@ -266,7 +282,7 @@ def fuzz(seed):
 
 
 def main(name, seconds, first_seed=0):
-    check, totals = {"schemas": schemas, "texts": texts, "fuzz": fuzz}[name], Counter()
+    check, totals = {"schemas": schemas, "patterns": patterns, "texts": texts, "fuzz": fuzz}[name], Counter()
     deadline, seeds = time.monotonic() + float(seconds), itertools.count(int(first_seed))
     while time.monotonic() < deadline and totals["failed"] < 5:
         seed = next(seeds)

@@ -72,9 +72,6 @@ def test_a_grammar_allows_what_is_valid_and_nothing_else(schema, allowed, forbid
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "object", "minProperties": 2, "patternProperties": {"^a": INTEGER}}, "minProperties"),
-        ({"oneOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, "oneOf"),
-        ({"oneOf": [TEXT, {"const": "a"}]}, "oneOf"),
         (TEXT | {"if": {"const": "a"}, "then": False}, "keyword if"),
         (record(again={"$ref": "#"}), "unsatisfiable"),
         (record(a=TEXT, b=False) | {"required": [], "minProperties": 2}, "unsatisfiable"),
@@ -199,6 +196,7 @@ def test_the_guard_stops_when_its_steps_are_spent():
     ("check", "seeds", "seen"),
     [
         (properties.schemas, 80, ["allowed", "finished", "refused"]),
+        (properties.patterns, 30, ["found", "missed"]),
         (properties.texts, 40, ["calls", "finished"]),
         (properties.fuzz, 150, ["calls", "broken"]),
     ],

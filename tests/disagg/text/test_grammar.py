@@ -142,13 +142,13 @@ def test_the_published_ways_to_call_are_allowed(model):
 
 
 def test_only_strict_refuses_what_cannot_be_enforced(model):
-    schema = record(a={"type": "array", "uniqueItems": True})
+    schema = record(a={"type": "array", "contains": {"const": 1}})
     forms = [
         AnswerForm(parser=HermesCalls, tools={"f": Tool(schema, strict)}, must_call=True)
         for strict in (False, True)
     ]
     assert allowed(constrain(model, forms[0]), [])
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+    with pytest.raises(InvalidRequestError, match="contains"):
         constrain(model, forms[1])
 
 
@@ -244,7 +244,7 @@ def test_a_tool_that_is_not_strict_takes_what_its_schema_does(model, schema, val
 
 def test_a_pattern_that_cannot_be_enforced_is_refused_with_its_cause(model):
     with pytest.raises(InvalidRequestError, match="look-around"):
-        constrain(model, AnswerForm(), {"json": {"type": "string", "pattern": "^(?!a)b"}})
+        constrain(model, AnswerForm(), {"json": {"type": "string", "pattern": r"(?<!\p{Lu})b"}})
 
 
 def test_an_xml_grammar_grows_with_its_schema_and_not_with_its_square():
