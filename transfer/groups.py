@@ -14,8 +14,9 @@ from transfer.cuda import CudaMemory
 from transfer.errors import TransportUnavailable
 from transfer.interface import Link
 from transfer.memory import Memory
+from transfer.nccl_group import nccl_group
 from transfer.rendezvous import ChannelStore, GlooStore
-from transfer.settings import environment
+from transfer.settings import shared_environment
 from transfer.spans import Table
 from transfer.staging import Stage, windows
 
@@ -161,21 +162,23 @@ class NcclLink(_GroupLink):
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
         options.config.blocking = 0  # or a peer that dies while the communicator forms hangs this side
-        # In this mode torch starts no watchdog. That thread ends the process on an error, or in its mildest
-        # mode sleeps for a minute before it aborts the communicator; and it would poll the store.
-        with environment(TORCH_NCCL_BLOCKING_WAIT="1"):
-            self._group = _c10d.ProcessGroupNCCL(self._store, self._rank, 2, options)
-        self._held = (
-            contextlib.ExitStack()
-        )  # this thread belongs to this peer, so the stream can stay current
+        self._group = None
+        self._held = contextlib.ExitStack()  # this thread belongs to this peer, so the stream stays current
         self._stream = self._held.enter_context(memory.stream())
         try:
-            # The communicator forms on the first message, which must come while the channel is the store's.
+            # In this mode torch starts no watchdog. That thread ends the process on an error, or in its
+            # mildest mode sleeps for a minute before it aborts the communicator; and it would poll the store.
+            with shared_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
+                self._group = nccl_group(self._store, self._rank, 2, options, memory.device)
+            # The communicator has formed after the first message, while the channel is still the store's.
             self._wait(self._post([torch.empty(1, dtype=torch.uint8, device=memory.device)]))
             self._store.finish()
         except Exception as error:
             self.close()
-            if isinstance(error, _c10d.DistBackendError):
+            # From torch 2.16, NCCL's errors have no class of their own.
+            if isinstance(error, _c10d.DistBackendError) or (
+                type(error) is RuntimeError and "NCCL" in str(error)
+            ):
                 raise TransportUnavailable(f"nccl cannot join the pair: {error}") from error
             raise
 
@@ -201,5 +204,6 @@ class NcclLink(_GroupLink):
             time.sleep(min(0.02, max(2e-5, waited / 32)))
 
     def _halt(self) -> None:
-        self._group.abort()
+        if self._group is not None:
+            self._group.abort()
         self._stream.wait()

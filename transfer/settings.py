@@ -4,25 +4,42 @@ import contextlib
 import ipaddress
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 
 from transfer.errors import TransportUnavailable
 
-_lock = threading.Lock()
+_lock, _turn = threading.Lock(), threading.Lock()
+_holders: Counter[str] = Counter()  # for each variable that we have set, the threads that need it
 _nccl_interface: list[str | None] = []  # the one that we have chosen, if we have
 
 
 @contextlib.contextmanager
 def environment(**defaults: str) -> Iterator[None]:
-    """Sets the variables that the user has not, for as long as a library takes to read them."""
+    """Sets the variables that the user has not, for as long as a library takes to read them.
+
+    Threads take turns, since each may want other values.
+    """
+    with _turn, shared_environment(**defaults):
+        yield
+
+
+@contextlib.contextmanager
+def shared_environment(**defaults: str) -> Iterator[None]:
+    """Like `environment`, for values that all threads agree on, so that no thread waits for another."""
     with _lock:
-        added = {name: value for name, value in defaults.items() if name not in os.environ}
-        os.environ.update(added)
-        try:
-            yield
-        finally:
-            for name in added:
-                del os.environ[name]
+        ours = [name for name in defaults if _holders[name] or name not in os.environ]
+        _holders.update(ours)
+        for name in ours:
+            os.environ.setdefault(name, defaults[name])
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders.subtract(ours)
+            for name in ours:
+                if not _holders[name]:
+                    del os.environ[name]
 
 
 def interface_of(host: str) -> str | None:

@@ -19,7 +19,7 @@ from disagg.runner.graph import GraphRunner
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS, work
 from tests.gpu.comparing import MARKS, moved
-from tests.gpu.fakes import Machine
+from tests.gpu.fakes import TORCH_2_16, Machine
 
 pytestmark = MARKS
 
@@ -27,9 +27,9 @@ RANKS = 4
 WIDE = 1 << 18  # fp32 elements, of which four ranks have more than they would gather
 
 
-def on_fake_cards(folder, job, *arguments):
+def on_fake_cards(folder, job, *arguments, plant=""):
     """Runs job(ranks, device, *arguments) in a process for each rank. Returns the machine and the results."""
-    machine = Machine(folder, RANKS)
+    machine = Machine(folder, RANKS, plant=plant)
     program = f"import sys, {__name__} as tests; tests.run_ranks(*sys.argv[1:])"
     command = [sys.executable, "-c", program, folder, job.__name__, *arguments]
     done = subprocess.run(command, env=os.environ | machine.environment, capture_output=True, text=True)
@@ -40,7 +40,7 @@ def on_fake_cards(folder, job, *arguments):
 
 def run_ranks(folder, job, *arguments):
     def run(rank):
-        torch.cuda.set_device(device := torch.device("cuda", rank))
+        torch.cuda.set_device(device := torch.device("cuda", RANKS - 1 - rank))  # no rank has its own number
         ranks = Collectives.connect(rank, RANKS, Path(folder) / "store", device)
         torch.save(globals()[job](ranks, device, *arguments), Path(folder) / f"{rank}.pt")
 
@@ -64,8 +64,9 @@ def add_parts(ranks, device):
     return [total.cpu().tolist() for total in totals]
 
 
-def test_small_and_large_parts_are_added_in_rank_order(tmp_path):
-    machine, results = on_fake_cards(tmp_path, add_parts)
+@pytest.mark.parametrize("plant", ["", TORCH_2_16], ids=["connects at first use", "connects when made"])
+def test_small_and_large_parts_are_added_in_rank_order(tmp_path, plant):
+    machine, results = on_fake_cards(tmp_path, add_parts, plant=plant)
     expected = 1 + (part_of(0) + part_of(1) + part_of(2) + part_of(3))
     for small, large in results:
         assert torch.equal(torch.tensor(small), expected[:64])

@@ -12,15 +12,15 @@ import pytest
 import torch
 import triton
 
-from tests.gpu.fakes import Machine
+from tests.gpu.fakes import TORCH_2_16, Machine
 from transfer import Endpoint, TransportUnavailable, allocate, driver, settings
 from transfer.ucx_agent import nixl_package, rdma_ports
 
 ROOT = Path(__file__).parents[2]
 
 
-def on_fake_cards(folder, *arguments):
-    machine = Machine(folder, 2)
+def on_fake_cards(folder, *arguments, plant=""):
+    machine = Machine(folder, 2, plant=plant)
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=ROOT,
@@ -49,6 +49,46 @@ def test_nccl_links_never_share_a_stream_or_load_a_kernel_behind_a_receive(tmp_p
         sink.pull(lasting, [[0, n << 20, 1 << 19] for n in range(24)] * 2).result()
     """
     on_fake_cards(tmp_path, "-c", program)
+
+
+@pytest.mark.parametrize("plant", ["", TORCH_2_16], ids=["connects at first use", "connects when made"])
+def test_an_nccl_pair_forms_on_its_own_cards_while_another_waits_for_its_peer(tmp_path, plant):
+    """The source is rank 0 on card 1. A second pair is left half formed: its other rank never comes."""
+    program = """if True:
+        import os, threading, numpy, pytest, transfer
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.transfer.peers import WAIT, Node, expected
+        from transfer.groups import NcclLink
+
+        class Silent:
+            asked, hung = threading.Event(), threading.Event()
+            def send(self, *frame): pass
+            def reply(self):
+                self.asked.set()
+                self.hung.wait()
+                raise ConnectionError
+
+        def form_in_vain():
+            with pytest.raises(ConnectionError):
+                NcclLink(sink.memory, Silent(), False, WAIT)
+
+        source, sink = Node("nccl", "cuda:1", 1), Node("nccl", "cuda:0")
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(form_in_vain)
+            try:
+                assert Silent.asked.wait(WAIT)
+                sink.pull(source, [[0, 0, 64]]).result(WAIT)
+            finally:
+                Silent.hung.set()
+            waiting.result()
+        assert numpy.array_equal(sink.read(), expected(1, [[0, 0, 64]]))
+        assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+
+        with pytest.raises(transfer.TransferError, match="nccl cannot join the pair.*Duplicate GPU"):
+            transfer.pairwise.Nccl.reaches = lambda self, peer: True
+            Node("nccl", "cuda:1").pull(source, [[0, 0, 64]]).result(WAIT)
+    """
+    on_fake_cards(tmp_path, "-c", program, plant=plant)
 
 
 def test_auto_prefers_tcp_to_nccl(tmp_path):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, AllToAllOptions
 
 from disagg.errors import DisaggError
+from transfer.nccl_group import nccl_group
 
 # Long enough for ranks that load at different speeds. A dead rank is noticed by its closed connection.
 _TIMEOUT = timedelta(minutes=10)
@@ -39,8 +40,8 @@ class Collectives:
                 raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
-            ranks = cls(rank, size, c10d.ProcessGroupNCCL(store, rank, size, options))
-            # NCCL meets at its first use, and needs the file then.
+            ranks = cls(rank, size, nccl_group(store, rank, size, options, device))
+            # Before torch 2.16, NCCL meets at its first use, and needs the file then.
             ranks.gather(torch.zeros(1, device=device))
             return ranks
         # By default Gloo listens on the address that the host's name resolves to.

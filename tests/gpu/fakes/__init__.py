@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 _HERE = Path(__file__).parent
+# A `plant` with which NCCL's groups bind a card and connect as they are made.
+TORCH_2_16 = "from tests.gpu.fakes import nccl; nccl.as_in_torch_2_16()"
 
 
 class Machine:

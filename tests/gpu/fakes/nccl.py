@@ -39,7 +39,7 @@ class ProcessGroupNCCL:
             False,
         )
 
-    def _form(self):
+    def _form(self, card):
         """At the first use, through the store. No two ranks may share a card ("Creating a Communicator")."""
         with _choosing:  # the cache alone lets two threads in
             _choose_interface()
@@ -47,7 +47,7 @@ class ProcessGroupNCCL:
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout, options._threads = self._timeout, 1
         self._gloo = dist.ProcessGroupGloo(self._store, self._rank, self._size, options)
-        if len(set(self._exchange(cards.visible()[cards.thread.device]))) < self._size:
+        if len(set(self._exchange(cards.visible()[card]))) < self._size:
             raise dist.DistBackendError("Duplicate GPU detected")
 
     def _exchange(self, number):
@@ -69,7 +69,7 @@ class ProcessGroupNCCL:
                 )
             with torch._C.DisableTorchFunction():
                 if not self._gloo:
-                    self._form()
+                    self._form(cards.thread.device)
                 yield
         finally:
             self._user.release()
@@ -175,6 +175,27 @@ class ProcessGroupNCCL:
             self._gloo.recv([torch.zeros(1)], 1 - self._rank, 1).wait(timedelta(milliseconds=1))
         with contextlib.suppress(AttributeError):
             self._talker.join(1)
+
+
+class ProcessGroupNCCL2(ProcessGroupNCCL):
+    """What torch 2.16 calls ProcessGroupNCCL (c10d's init.cpp, and nccl2/ProcessGroupNCCLBackend.cpp)."""
+
+    def __init__(self, store, rank, size, options, device_id=None):
+        super().__init__(store, rank, size, options)
+        self._card = rank % len(cards.visible()) if device_id is None else device_id.index
+        try:
+            with torch._C.DisableTorchFunction():
+                self._form(self._card)
+        except dist.DistBackendError as error:
+            raise RuntimeError(f"Failed to initialize NCCL communicator: {error}") from None
+
+    def _launch(self, options):
+        require(self._card == cards.thread.device, "NCCL ran on a card that its group is not bound to")
+        return super()._launch(options)
+
+
+def as_in_torch_2_16():
+    dist.ProcessGroupNCCL = torch._C._distributed_c10d.ProcessGroupNCCL2 = ProcessGroupNCCL2
 
 
 def install():

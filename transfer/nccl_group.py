@@ -1,0 +1,21 @@
+"""Makes a torch.distributed group on NCCL, with any torch that the project admits."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_c10d: Any = dist  # CPU builds lack NCCL
+
+
+def nccl_group(store: Any, rank: int, size: int, options: Any, device: torch.device | str) -> Any:
+    """Returns a group on this card. It may wait for the other ranks, so hold no lock around it.
+
+    Up to torch 2.15, a group takes its first tensor's card, and connects then. From 2.16 the class is
+    `ProcessGroupNCCL2`, which connects in its constructor, and unless it is told a card takes its rank's.
+    """
+    if _c10d.ProcessGroupNCCL is not getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None):
+        return _c10d.ProcessGroupNCCL(store, rank, size, options)
+    if (card := torch.device(device).index) is None:
+        card = torch.cuda.current_device()
+    return _c10d.ProcessGroupNCCL(store, rank, size, options, device_id=torch.device("cuda", card))
