@@ -4,6 +4,7 @@ Codes and scales are random. Each writer returns a module's tensors, and the mat
 """
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -101,8 +102,39 @@ def modelopt_fp8(shape):
     return e4m3(shape, "weight_scale", 4096, 4096, input_scale=torch.ones(()))
 
 
+def modelopt_blocks(shape):
+    """The scales have four dimensions. The offset of a quantized cache lies beside them."""
+    tensors, values = e4m3(shape, "weight_scale", 32, 32, v_bias=torch.ones(1, 2, 1, 16))
+    scales = tensors["weight_scale"].view(-(-shape[0] // 32), 1, -1, 1)
+    return tensors | {"weight_scale": scales}, values
+
+
+def modelopt_int8(shape):
+    codes, scales = torch.randint(-128, 128, shape), random_scales(shape, 74)
+    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * spread(scales, shape)
+
+
+def each_expert(write, shape):
+    """Quantizes a stack of experts' matrices. Each of the module's tensors is then a stack too."""
+    experts, values = zip(*(write(shape[1:]) for _ in range(shape[0])), strict=True)
+    return {last: torch.stack([each[last] for each in experts]) for last in experts[0]}, torch.stack(values)
+
+
 W4 = compressed("pack-quantized", num_bits=4, group_size=GROUP)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+AUTO_ROUND = GPTQ | {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:auto_gptq",
+    "block_name_to_quantize": "model.layers",
+    "data_type": "int",
+    "sym": False,
+}
+MIXED_LAYERS = {
+    "model.layers.0.mlp.up_proj": {"quant_algo": "fp8_pb_wo", "group_size": 32},
+    "model.layers.0.mlp.down_proj": {"quant_algo": "INT8_PB_WO", "group_size": GROUP},
+    "model.visual.blocks.0.mlp.linear_fc1": {"quant_algo": "MXFP8"},
+    "mtp.layers.0.mlp.experts": {"quant_algo": "W4A8_AWQ"},
+}
 # Name: (the writer, or several that take turns; the declaration). No ignore list is true.
 FORMATS = {
     "block-fp8": (
@@ -128,15 +160,32 @@ FORMATS = {
         [partial(nvfp4, modelopt=True), modelopt_fp8],
         {"quant_algo": "NVFP4", "group_size": 16},
     ),
+    "modelopt-blocks": (
+        [modelopt_blocks, modelopt_int8],
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED_LAYERS},
+    ),
+    "auto-round": (
+        [gptq, partial(gptq, bits=8)],
+        AUTO_ROUND
+        | {"extra_config": {".*down_proj": {"bits": 8}, ".*k_proj": {"bits": 16, "data_type": "float"}}},
+    ),
 }
 # The sizes with which a tiny model's matrices hold whole groups, and two ranks can divide them.
 SIZES = {
     "llama": {},
     "qwen3_5": {},
+    "qwen3_5_moe": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
+    "granitemoehybrid": {"intermediate_size": 64, "shared_intermediate_size": 96},
     "qwen3_next": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
     "nemotron_h_moe": {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
 }
+_QUANTIZED = re.compile("_proj|lm_head|put_linear")
 _LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj", "mtp.")
+
+
+def _name(key, last):
+    """transformers' stacks are parameters, such as `down_proj` with `down_proj_scale_inv`."""
+    return key.removesuffix("weight") + last if key.endswith(".weight") else key + last.removeprefix("weight")
 
 
 def quantize(source, name, folder):
@@ -149,17 +198,12 @@ def quantize(source, name, folder):
         tensors = load_file(path)
         values = dict(tensors)
         for key, tensor in sorted(tensors.items()):
-            if (
-                ("_proj" in key or "lm_head" in key)
-                and tensor.ndim == 2
-                and not any(map(key.__contains__, _LEFT_OUT))
-            ):
-                own, values[key] = writers[("down" in key or "out" in key) % len(writers)](
-                    tuple(tensors.pop(key).shape)
-                )
-                tensors |= {
-                    key.removesuffix("weight") + last: each.contiguous() for last, each in own.items()
-                }
+            if not _QUANTIZED.search(key) or tensor.ndim < 2 or any(map(key.__contains__, _LEFT_OUT)):
+                continue
+            write = writers[("down" in key or "out" in key) % len(writers)]
+            shape = tuple(tensors.pop(key).shape)
+            own, values[key] = write(shape) if tensor.ndim == 2 else each_expert(write, shape)
+            tensors |= {_name(key, last): each.contiguous() for last, each in own.items()}
         save_file(tensors, quantized / path.name, {"format": "pt"})
         save_file({key: each.float() for key, each in values.items()}, plain / path.name, {"format": "pt"})
     if "quant_algo" in declaration:

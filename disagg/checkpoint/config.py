@@ -20,6 +20,12 @@ _LAYER_SPELLINGS = {
     "-": "mlp",
     "E": "moe",
 }
+_ROPE_NEEDS = {
+    "default": (),
+    "linear": ("factor",),
+    "yarn": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+}
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
 
@@ -42,6 +48,7 @@ class Config:
         self.quantization = read_quantization(declared, modelopt)
         self._names = {*SHARED.split(), *family.reads.split(), *family.defaults}
         self._options = family.defaults | given
+        self._complete_rope()
         known = {*self._names, *INERT.split(), *ONLY, *family.only, *family.aliases}
         self.unknown = sorted(given.keys() - known)
         self.eos_token_ids = [outer.get("eos_token_id"), given.get("eos_token_id")]  # each an id or a list
@@ -54,6 +61,14 @@ class Config:
         classes = given.get("architectures")
         if isinstance(classes, list) and classes and not any(str(c).endswith(_GENERATORS) for c in classes):
             raise DisaggError(f"config.json: architectures names {classes[0]}, which generates no text")
+
+    def _complete_rope(self) -> None:
+        """Derives YaRN's factor if it is left out, as transformers does, and checks the scaling's options."""
+        if self.get("rope_type") == "yarn" and self.get("factor") is None:
+            positions = self.size("max_position_embeddings")
+            self._options["factor"] = positions / self.size("original_max_position_embeddings", positions)
+        for name in _ROPE_NEEDS[self.get("rope_type")]:
+            self.number(name)
 
     def get(self, name: str, default: Any = None) -> Any:
         assert name in self._names, f"{name} must be listed for its family, or a model's identity omits it"

@@ -4,13 +4,17 @@ The declaration gives only what the tensors cannot tell. They themselves say whi
 """
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from disagg.errors import DisaggError
 
-_METHODS = "fp8, compressed-tensors, gptq, awq and modelopt"
-_MODELOPT = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "NVFP4": 4, "W4A16_NVFP4": 4}
+_METHODS = "fp8, compressed-tensors, gptq, awq, auto-round and modelopt"
+_GROUP_MULTIPLE = 16  # the inputs that the kernels read with one scale
+# Modules that a model may be served without: a vision tower, and the layers that only draft.
+_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|mtp)($|\W)")
 _COMPRESSED = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mixed-precision"),
@@ -21,6 +25,32 @@ Block = tuple[int, int]  # the outputs and the inputs that share a scale; 0 for 
 
 TENSOR, ROW, NVFP4_GROUP = (0, 0), (1, 0), (1, 16)
 
+# ModelOpt's `quant_algo`: (its bits, the dimensions of a block that `group_size` gives).
+_MODELOPT = {
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16_FP8", "W8A16"), (8, 0)),
+    **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), (8, 2)),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), (4, 0)),
+    "INT8_PB_WO": (8, 1),
+}
+
+
+class _Packing(NamedTuple):
+    """What one of auto-round's `packing_format`s stores."""
+
+    method: str  # whose layout it has
+    data_type: str
+    bits: tuple[int, ...]
+    zero_offset: int = 0
+
+
+_AUTO_ROUND = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), _Packing("gptq", "int", (4, 8), 1)),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), _Packing("gptq", "int", (4, 8))),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), _Packing("awq", "int", (4,))),
+    **dict.fromkeys(("auto_round:fp8", "auto_round:fp8_static"), _Packing("fp8", "fp", (8,))),
+    "auto_round:llm_compressor": _Packing("compressed-tensors", "nv_fp", (4,)),
+}
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -30,6 +60,11 @@ class Quantization:
     zero_offset: int = 0  # what must be added to the stored zero points
     # True if no matrix has zero points, whatever is stored; False if all have; None if each matrix decides.
     symmetric: bool | None = None
+
+    def __post_init__(self) -> None:
+        for _, inputs in self.blocks:
+            if inputs % _GROUP_MULTIPLE:
+                _refuse(f"a group of {inputs} inputs", f"; multiples of {_GROUP_MULTIPLE} are")
 
     def __str__(self) -> str:
         return f"{self.method} of {self.bits} bits" + " (version 1)" * self.zero_offset
@@ -50,24 +85,83 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
                 _only(declared, "weight_scale_semantics", None)  # GPTQModel's scales divide
                 return Quantization("fp8", 8, _blocks(declared.get("weight_block_size")))
             case "gptq":
-                spelling = "checkpoint_format" if "checkpoint_format" in declared else "format"
-                version = _only(declared, spelling, "gptq", "gptq_v2")
-                _only(declared, "pack_dtype", "int32")
-                _only(declared, "rotation", None)
-                schemes = [declared, *(declared | each for each in (declared.get("dynamic") or {}).values())]
-                bits, groups = _only(declared, "bits", 4, 8), tuple(map(_group, schemes))
-                return Quantization("gptq", bits, groups, int(version == "gptq"), _agreed(schemes, "sym"))
+                return _gptq(declared)
             case "awq":
                 _only(declared, "version", "gemm", "GEMM")
                 symmetric = declared.get("zero_point") is False
                 return Quantization("awq", _only(declared, "bits", 4), (_group(declared),), 0, symmetric)
+            case "auto-round":
+                return _auto_round(declared)
             case "compressed-tensors":
                 return _compressed(declared)
             case "modelopt":
                 return _modelopt(declared)
         _refuse(f"quant_method {json.dumps(declared.get('quant_method'))}", f"; {_METHODS} are")
-    except (AssertionError, AttributeError, TypeError, ValueError):
+    except (AssertionError, AttributeError, KeyError, TypeError, ValueError):
         raise DisaggError("the model's quantization_config is malformed") from None
+
+
+def _gptq(declared: Json) -> Quantization:
+    spelling = "checkpoint_format" if "checkpoint_format" in declared else "format"
+    version = _only(declared, spelling, "gptq", "gptq_v2")
+    _only(declared, "pack_dtype", "int32")
+    _only(declared, "rotation", None)
+    bits = _only(declared, "bits", 4, 8)
+    schemes = _schemes(declared, "dynamic", lambda scheme: _only(scheme, "bits", 4, 8))
+    groups = tuple(map(_group, schemes))
+    return Quantization("gptq", bits, groups, int(version == "gptq"), _agreed(schemes, "sym"))
+
+
+def _auto_round(declared: Json) -> Quantization:
+    """Returns the method whose layout auto-round has packed. Its FP8 of weights alone names no packing."""
+    default = "auto_round:fp8" if declared.get("data_type") == "fp" else "auto_round:auto_gptq"
+    packing = _AUTO_ROUND[_only(declared, "packing_format", default, *_AUTO_ROUND)]
+    integers = packing.data_type == "int"
+
+    def check(scheme: Json) -> None:
+        _only(scheme, "data_type", packing.data_type)
+        _only(scheme, "bits", *packing.bits)
+        _only(scheme, "fmt", "e4m3")
+        if integers:  # with narrow activations, it packs integers in another way
+            _only(scheme, "act_bits", 16, 32)
+        for rotation in ("rotation_config", "spinquant_config"):
+            if scheme.get(rotation):
+                _refuse(f"auto-round's {rotation}")
+
+    schemes = _schemes(declared, "extra_config", check)
+    bits = min(_only(scheme, "bits", *packing.bits) for scheme in schemes)
+    if integers:
+        groups = tuple(map(_group, schemes))
+        return Quantization(packing.method, bits, groups, packing.zero_offset, _agreed(schemes, "sym"))
+    blocks = [TENSOR]
+    for scheme in schemes:
+        size = scheme.get("group_size")
+        blocks += _blocks(size) if isinstance(size, list) else [_group(scheme)]
+    return Quantization(packing.method, bits, tuple(blocks))
+
+
+def _schemes(declared: Json, exceptions: str, check: Callable[[Json], object]) -> list[Json]:
+    """Returns the default scheme, and those of the quantized modules that the table `exceptions` names."""
+    check(declared)
+    schemes = {
+        module: declared | {name: value for name, value in own.items() if value is not None}
+        for module, own in (declared.get(exceptions) or {}).items()
+    }
+    quantized = {module: scheme for module, scheme in schemes.items() if (scheme.get("bits") or 0) < 16}
+    return [declared, *_readable(quantized, check)]
+
+
+def _readable(schemes: dict[str, Json], check: Callable[[Json], object]) -> list[Json]:
+    """Returns the modules' schemes that pass `check`. Only an optional module's scheme may fail it."""
+    readable = []
+    for module, scheme in schemes.items():
+        try:
+            check(scheme)
+            readable.append(scheme)
+        except DisaggError:
+            if not _OPTIONAL_MODULE.search(module):
+                raise
+    return readable
 
 
 def _compressed(declared: Json) -> Quantization | None:
@@ -91,10 +185,20 @@ def _compressed(declared: Json) -> Quantization | None:
 def _modelopt(declared: Json) -> Quantization | None:
     if declared.get("quant_algo") is None:
         return None
-    mixed = declared["quant_algo"] == "MIXED_PRECISION"
-    layers = list(declared.get("quantized_layers", {}).values()) if mixed else [declared]
-    bits = min((_MODELOPT[_only(each, "quant_algo", *_MODELOPT)] for each in layers), default=8)
-    return Quantization("modelopt", bits, (TENSOR, ROW))
+
+    def traits(layer: Json) -> tuple[int, int]:
+        return _MODELOPT[_only({"quant_algo": str(layer["quant_algo"]).upper()}, "quant_algo", *_MODELOPT)]
+
+    mixed = declared["quant_algo"].upper() == "MIXED_PRECISION"
+    layers = _readable(declared.get("quantized_layers", {}), traits) if mixed else [declared]
+    narrowest, blocks = 8, [TENSOR, ROW]
+    for layer in layers:
+        bits, dimensions = traits(layer)
+        narrowest = min(narrowest, bits)
+        if dimensions:
+            size = int(layer.get("group_size") or 128)
+            blocks += _blocks([size if dimensions == 2 else 1, size])
+    return Quantization("modelopt", narrowest, tuple(dict.fromkeys(blocks)))
 
 
 def _only(table: Json, name: str, *implemented: Any) -> Any:

@@ -9,15 +9,17 @@ from torch import Tensor
 from disagg.checkpoint.quantization import NVFP4_GROUP, TENSOR, Block, Quantization
 from disagg.checkpoint.zero_points import ZERO_POINTS
 from disagg.errors import DisaggError
-from disagg.kernels.weight import LEAST_GROUP, MIDDLE, Kind, Weight, whole_group
+from disagg.kernels.weight import MIDDLE, Kind, Weight, whole_group
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _E4M3 = torch.float8_e4m3fn
-# Activations and pages are not quantized as the checkpoint's writer planned, so their scales go unused.
-# Biases are read elsewhere.
+# Activations and pages are not quantized as the checkpoint's writer planned, so their scales and offsets go
+# unused. ModelOpt's `k_bias` and `v_bias` are such offsets. A projection's own bias is read elsewhere.
 _UNUSED = {
     *("bias", "weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
-    *("activation_scale", "output_scale", "k_scale", "v_scale", "e_score_correction_bias"),
+    *("activation_scale", "output_scale", "output_zero_point", "e_score_correction_bias"),
+    *(f"{vector}_{last}" for vector in "qkv" for last in ("scale", "zero_point")),
+    *("k_bias", "v_bias"),
 }
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in which each of eight columns lies
@@ -41,10 +43,6 @@ class StoredMatrix:
             self._refuse(unused[0], f"has no meaning beside a weight of kind {weight.kind}")
         if weight.scales is not None and not weight.scales.isfinite().all():
             raise DisaggError(f"a scale of {self._name} is not finite")
-        if weight.group % LEAST_GROUP:
-            raise DisaggError(
-                f"{self._name} has groups of {weight.group}, which is no multiple of {LEAST_GROUP}"
-            )
         return weight
 
     def _reader(self) -> Callable[[], Weight]:
@@ -142,6 +140,8 @@ class StoredMatrix:
     ) -> tuple[Tensor, int]:
         """A row of them for each output, and the inputs that share one."""
         stored = self._take(name, (*_FLOATS, _E4M3))
+        if stored.ndim == 4 and stored.shape[1::2] == (1, 1):  # ModelOpt's blocks
+            stored = stored[:, 0, :, 0]
         if stored.ndim > 2 or not stored.numel():
             self._refuse(name, f"has shape {list(stored.shape)}")
         scales = (
@@ -180,6 +180,22 @@ class StoredMatrix:
 
     def _refuse(self, name: str, problem: str) -> NoReturn:
         raise DisaggError(f"{self._name}.{name} {problem}")
+
+
+def unstack(name: str, tensors: dict[str, Tensor], count: int) -> list[dict[str, Tensor]]:
+    """Returns each expert's tensors, from tensors that have a slice for each. All may share one scale."""
+    slices = {}
+    for last, tensor in tensors.items():
+        if last in _UNUSED:
+            continue
+        if tensor.numel() == 1:
+            tensor = tensor.reshape(1).expand(count)
+        if len(tensor) != count:
+            raise DisaggError(
+                f"{name}.{last} has shape {list(tensor.shape)}, but config.json implies {count} experts"
+            )
+        slices[last] = tensor.unbind()
+    return [{last: each[expert] for last, each in slices.items()} for expert in range(count)]
 
 
 def _nibbles(octets: Tensor) -> Tensor:

@@ -165,6 +165,11 @@ class Loader:
         read = partial(self.weights.matrix, self._prefix + name, outputs, inputs or self.hidden)
         return Linear(self._prefix + name, read, self.read(f"{name}.bias", outputs) if bias else None, exact)
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
+        """The projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
+        name = self._prefix + name
+        return [Linear(name, read) for read in self.weights.stacked(name, count, outputs, inputs)]
+
     def rows(self, name: str, *sections: Heads, bias: bool = False, exact: bool = False) -> list[Linear]:
         """This rank's rows of a projection from the residual stream."""
         return self.linear(name, sum(heads.whole for heads in sections), bias, exact=exact).take(*sections)

@@ -4,6 +4,8 @@ import math
 import mmap
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.weight import Weight
-from disagg.models.formats import StoredMatrix
+from disagg.models.formats import StoredMatrix, unstack
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _DTYPES = _FLOATS | {
@@ -63,6 +65,18 @@ class StoredWeights:
         tensors = {last: self._map(f"{module}.{last}", _DTYPES) for last in self._modules[module]}
         return StoredMatrix(module, tensors, (outputs, inputs), self._quantization).read()
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Callable[[], Weight]]:
+        """Returns a reader for each expert, where the tensor `name` and its scales stack their matrices."""
+        if (module := name.removesuffix(".weight")) != name:
+            names = {last: f"{module}.{last}" for last in self._modules[module]}
+        else:  # transformers' stacks are parameters, not modules
+            names = {"weight": name, "weight_scale_inv": f"{name}_scale_inv"}
+        tensors = {last: self._map(each, _DTYPES) for last, each in names.items() if each in self}
+        return [
+            StoredMatrix(module, own, (outputs, inputs), self._quantization).read
+            for own in unstack(module, tensors, count)
+        ]
+
     def _map(self, name: str, dtypes: dict[str, torch.dtype]) -> Tensor:
         path, dtype, shape, start, end = self._entries[name]
         if dtype not in dtypes or start == end:
@@ -100,6 +114,9 @@ class DummyWeights:
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return Weight(self.read(f"{module}.weight", (outputs, inputs)))
+
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Callable[[], Weight]]:
+        return [partial(Weight, each) for each in self.read(name, (count, outputs, inputs))]
 
 
 Weights = StoredWeights | DummyWeights

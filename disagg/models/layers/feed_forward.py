@@ -8,7 +8,6 @@ from torch import Tensor
 
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Batch, RoutingSpec
-from disagg.kernels.weight import Weight
 from disagg.models.loader import Heads, Linear, Loader
 
 _PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
@@ -109,14 +108,10 @@ def _each_expert(
 ) -> list[tuple[list[Linear], Linear]]:
     names = _PROJECTIONS[activation]
     if stacked[0] in load:
-        ups = load.read(stacked[0], count, len(names) * inner.whole, hidden)
-        downs = load.read(stacked[1], count, hidden, inner.whole)
+        ups = load.stacked(stacked[0], count, len(names) * inner.whole, hidden)
+        downs = load.stacked(stacked[1], count, hidden, inner.whole)
         return [
-            (
-                Linear(stacked[0], partial(Weight, up)).take(*[inner] * len(names)),
-                Linear(stacked[1], partial(Weight, down)).columns(inner),
-            )
-            for up, down in zip(ups, downs, strict=True)
+            (up.take(*[inner] * len(names)), down.columns(inner)) for up, down in zip(ups, downs, strict=True)
         ]
     return [
         (

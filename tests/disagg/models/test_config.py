@@ -70,6 +70,14 @@ def test_what_is_not_implemented_is_refused_by_name(checkpoint, tmp_path, family
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.parametrize("rope_type", ["linear", "llama3"])
+def test_a_scaling_that_lacks_an_option_is_refused_from_the_config_alone(dense_model, tmp_path, rope_type):
+    shutil.copy(dense_model / "config.json", tmp_path)
+    edit_config(tmp_path, rope_scaling={"rope_type": rope_type, "factor": None})
+    with pytest.raises(DisaggError, match="lacks factor"):
+        Config(tmp_path)
+
+
 @pytest.mark.parametrize(("content", "cause"), [(None, "cannot read"), ("{", "not valid"), ("[]", "object")])
 def test_an_unreadable_config_is_named(tmp_path, content, cause):
     if content:

@@ -90,6 +90,7 @@ VARIANTS = [
     ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "num_key_value_heads": 4}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
     ("qwen2", {"rope_parameters": YARN}),
+    ("qwen2", {"rope_parameters": YARN | {"factor": None, "original_max_position_embeddings": 384}}),
     ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.3, "truncate": False, "beta_fast": 16}}),
     ("qwen3_moe", {"published": False, "norm_topk_prob": True, "decoder_sparse_step": 3}),
     ("qwen3_next", {"published": False, "norm_topk_prob": False, "attention_bias": True}),

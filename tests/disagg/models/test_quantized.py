@@ -17,7 +17,7 @@ from disagg.models.loader import Formats
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
 from tests.disagg.models.test_weights import refused, rewrite
-from tests.quantizing import FORMATS, GPTQ, SIZES, W4, compressed, gptq, integers, quantize, words
+from tests.quantizing import AUTO_ROUND, FORMATS, GPTQ, SIZES, W4, compressed, gptq, integers, quantize, words
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -37,7 +37,10 @@ def typical_error(found, expected):
 @pytest.mark.parametrize(
     ("family", "name"),
     [
-        *((family, name) for family in ("llama", "qwen3_next") for name in FORMATS),
+        *(("llama", name) for name in FORMATS),
+        *(("qwen3_next", name) for name in FORMATS if name not in ("auto-round", "modelopt-blocks")),
+        ("granitemoehybrid", "compressed-fp8"),  # these two stack their experts
+        ("qwen3_5_moe", "block-fp8"),
         *(("qwen3_5", name) for name in ("block-fp8", "awq")),
         ("nemotron_h_moe", "modelopt-mixed"),
     ],
@@ -104,6 +107,15 @@ def test_an_inconsistent_tensor_is_named(quantized, tmp_path, name, last, change
         ({"quant_method": "bitsandbytes"}, 'quant_method "bitsandbytes" is not implemented; fp8, '),
         (GPTQ | {"bits": 3}, "bits 3"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "bits 2"),
+        (GPTQ | {"group_size": 8}, "a group of 8 inputs"),
+        (AUTO_ROUND | {"bits": 2}, "bits 2"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 3}}}, "bits 3"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"data_type": "mx_fp"}}}, "mx_fp"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "data_type": "mx_fp"}, "mx_fp"),
+        (AUTO_ROUND | {"packing_format": "mlx"}, "mlx"),
+        (AUTO_ROUND | {"act_bits": 8}, "act_bits 8"),
+        (AUTO_ROUND | {"spinquant_config": {"r1": True}}, "spinquant_config"),
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
@@ -193,6 +205,42 @@ def test_other_symmetric_formats_ignore_stored_zero_points():
     torch.testing.assert_close(values_of(packed, declared), values)
     awq = {"qweight": words(codes.T, 4, (0, 2, 4, 6, 1, 3, 5, 7)), "scales": scales.T, "qzeros": unset}
     torch.testing.assert_close(values_of(awq, FORMATS["awq"][1] | {"zero_point": False}), values)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gptq-8-v2", {"packing_format": "auto_round", "bits": 8}),
+        ("gptq-8-v2", {"packing_format": "auto_round:gptqmodel", "bits": 8}),
+        ("gptq", {"packing_format": None}),
+        ("gptq", {"group_size": 128, "sym": True, "extra_config": {DOWN: {"group_size": 32, "sym": False}}}),
+        ("awq", {"packing_format": "auto_round:auto_awq"}),
+        ("modelopt-fp8", {"packing_format": None, "data_type": "fp", "bits": 8, "group_size": 0}),
+        (
+            "block-fp8",
+            {"packing_format": "auto_round:fp8", "data_type": "fp", "bits": 8, "group_size": [64, 64]},
+        ),
+        ("compressed-nvfp4", {"packing_format": "auto_round:llm_compressor", "data_type": "nv_fp"}),
+    ],
+    ids=str,
+)
+def test_each_packing_of_auto_round_is_read_as_the_format_that_it_borrows(name, options):
+    tensors, values = FORMATS[name][0]((16, 64))
+    torch.testing.assert_close(values_of(tensors, AUTO_ROUND | options), values)
+
+
+@pytest.mark.parametrize("last", ["k_bias", "v_bias", "k_scale", "k_zero_point"])
+def test_what_a_quantized_cache_stores_beside_a_projection_is_ignored(last):
+    weight = torch.randn(16, 64)
+    found = values_of({"weight": weight, last: torch.ones(1, 2, 1, 8)}, FORMATS["block-fp8"][1])
+    assert torch.equal(found, weight)
+
+
+def test_a_stack_of_scales_that_lacks_an_expert_is_named(quantized, tmp_path):
+    name = "model.layers.0.block_sparse_moe.input_linear.weight_scale"
+    folder = shutil.copytree(quantized("granitemoehybrid", "compressed-fp8")[0], tmp_path / "model")
+    rewrite(folder, lambda tensors: tensors.update({name: tensors[name][1:].clone()}))
+    refused(folder, f"{name} has shape .5, 128, 1., but config.json implies 6 experts")
 
 
 def test_a_pruned_fp8_group_stays_zero():
