@@ -7,37 +7,13 @@ import pydantic_core
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
 
 from disagg.api.chat import Chat
+from disagg.api.problems import explain
+from disagg.api.unserved import IGNORED, REFUSED, Refusal, log_ignored
 from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 
 MAX_PROMPTS = 256
 
-# Fields that cannot change the output.
-_IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "include_reasoning"),
-    *("stream_interval", "media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
-    "length_penalty",  # of beam search alone
-}
-# Fields that we do not implement, and the values that ask for nothing.
-_INERT: dict[str, list[object]] = {
-    "best_of": [1],
-    "ec_transfer_params": [{}],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "kv_transfer_params": [{}],
-    "logprob_token_ids": [[]],
-    "modalities": [["text"]],
-    "return_token_offsets": [False],
-    "routed_experts_prompt_start": [0],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
-    "use_beam_search": [False],
-    "vllm_xargs": [{}],
-    "watermarking": [False],
-}
 # Fields of a chat that only its own reply can honour, with their defaults.
 _OF_CHOICES = {
     "n": 1,
@@ -239,32 +215,49 @@ _B = TypeVar("_B", bound=BaseModel)
 
 
 def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
-    """A field that we do not know is refused, since it may have been meant to change the output."""
-    unknown = fields.keys() - kind.model_fields.keys() - _IGNORED
-    if refused := sorted(name for name in unknown if fields[name] not in _INERT.get(name, [])):
-        raise InvalidRequestError(f"unsupported field: {', '.join(refused[:8])}", refused[0])
+    """Return the fields as a `kind`. A field that it lacks is refused if it may change the answer."""
+    unserved = [name for name in fields if name not in kind.model_fields]
+    for name in unserved:
+        if (refusal := _refusal(kind, name)) and fields[name] not in refusal.harmless:
+            raise _unsupported(name, refusal.remedy)
+    log_ignored(name for name in unserved if name not in REFUSED)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-    name, message = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
-    if name == "tool_choice" and (issubclass(kind, Chat) or problem["loc"][1:] == ("str",)):
-        raise InvalidRequestError(
-            "tool_choice must be none, auto, required, a function or allowed_tools", name
-        )
-    if name == "prompt" and kind is Completion:  # pydantic would describe each of the four forms
+        problem = explain(error, fields)
+    # These fields have so many forms that a list of the forms says more than the problem with one.
+    if problem.field == "tool_choice" and issubclass(kind, Chat):
+        message = "tool_choice must be none, auto, required, a function or allowed_tools"
+        raise InvalidRequestError(message, "tool_choice")
+    if problem.field == "prompt" and kind is Completion:
         message = f"prompt must be a text, a list of token ids, or a list of up to {MAX_PROMPTS} of either"
-        raise InvalidRequestError(message, name)
-    raise InvalidRequestError(f"{'.'.join(map(str, problem['loc']))}: {message}", name)
+        raise InvalidRequestError(message, "prompt")
+    raise problem
+
+
+def _refusal(kind: type[BaseModel], name: str) -> Refusal | None:
+    """Return why a field that `kind` lacks is refused, or None if it is ignored."""
+    if name in IGNORED or name in REFUSED:
+        return REFUSED.get(name)
+    if not issubclass(kind, Body):  # the keywords of `LLM.chat`, where a typo must raise
+        return Refusal("check its spelling; how to sample belongs in SamplingParams")
+    if issubclass(kind, Sampling) and name in ChatCompletion.model_fields:
+        default = ChatCompletion.model_fields[name].default
+        return Refusal("send a chat to /v1/chat/completions", (default,))
+    return None
+
+
+def _unsupported(name: str, remedy: str) -> InvalidRequestError:
+    return InvalidRequestError(f"unsupported field: {name}; {remedy}", name)
 
 
 def translated(kind: type[_B], fields: dict[str, Any], *replaced: str) -> tuple[_B, dict[str, Any]]:
-    """For an API that is translated into a chat: its own fields, and the others, which are the chat's.
+    """For an API that is translated into a chat: return its own fields, and the others, which are the chat's.
 
-    It has fields of its own for those of the chat that are `replaced`.
+    The API has fields of its own for those of the chat that are `replaced`.
     """
     others = {name: value for name, value in fields.items() if name not in kind.model_fields}
     unwanted = _OF_CHOICES | dict.fromkeys(replaced)
     if refused := sorted(name for name in others.keys() & unwanted if others[name] != unwanted[name]):
-        raise InvalidRequestError(f"unsupported field: {', '.join(refused)}", refused[0])
+        raise _unsupported(refused[0], "only /v1/chat/completions takes it")
     return validate(kind, {name: fields[name] for name in fields.keys() - others.keys()}), others

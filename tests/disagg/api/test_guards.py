@@ -26,7 +26,7 @@ REFUSED = [
     *((COMPLETE, "stop", value) for value in ([""], ["a"] * 65, "a" * 1025, 5)),
     (COMPLETE, "best_of", 2),
     (COMPLETE, "suffix", "x"),
-    (COMPLETE, "temprature", 0),
+    (COMPLETE, "guided_json", {}),
     (COMPLETE, "temperature", -1),
     (COMPLETE, "top_p", "high"),
     (COMPLETE, "max_tokens", 0),

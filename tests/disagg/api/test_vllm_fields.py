@@ -60,7 +60,6 @@ def test_prompt_logprobs_have_vllms_shape(server):
         {"bad_words": [" "]},
         {"documents": [{"text": "which this template would drop"}]},
         {"chat_template": "{{ 1 }}"},
-        {"thinking_token_budget": 10},
         {"logprob_token_ids": [1]},
         {"repetition_detection": {"max_pattern_size": 3}},
         {"vllm_xargs": {"a": 1}},

@@ -1,0 +1,108 @@
+"""The request fields that a route does not serve: which are ignored, and which are refused with a remedy."""
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+MAX_LOGGED = 256  # names of ignored fields, in the life of a front end
+_MAX_NAME = 64  # characters of a name in the log
+
+# Fields of the SDKs and of vLLM that cannot change the answer here.
+IGNORED = {
+    # Accounts, billing and where a hosted service runs
+    *("user", "metadata", "client_metadata", "store", "safety_identifier", "request_id", "session_id"),
+    *("service_tier", "speed", "inference_geo", "billing_policy", "access_programs", "storage_routing"),
+    *("diagnostics", "server_timeout_minutes", "background_options"),
+    # Prefixes are cached unasked, and drafts change no token.
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
+    # Options of things that never happen here: refusals by policy, hosted tools, images, beam search
+    *("fallbacks", "fallback_credit_token", "max_tool_calls", "image", "length_penalty", "early_stopping"),
+    *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+    "context_management",  # which allows a server to shorten the history; this one never does
+    "verbosity",  # a hint that only OpenAI's models were trained on
+    *("parallel_tool_calls", "include_reasoning", "stream_interval", "guided_decoding_backend"),
+}
+
+
+class Refusal(NamedTuple):
+    remedy: str
+    harmless: tuple[object, ...] = ()  # values that leave the answer as it is, and so pass
+
+
+_TEXT_ONLY = "the server writes only text"
+_HOSTED = "the server runs no tools: give the model your own, in tools"
+_THINKING = 'set reasoning_effort, or chat_template_kwargs such as {"enable_thinking": false}'
+_BEST = "ask for n answers with logprobs, and choose among them"
+_TRANSFER = "the server moves caches between its workers by itself, so leave it out"
+
+# Fields that would change the answer, wherever a route does not have them.
+REFUSED = {
+    # OpenAI's
+    "audio": Refusal(_TEXT_ONLY + ", so leave it out"),
+    "modalities": Refusal(_TEXT_ONLY + ', so set it to ["text"]', (["text"],)),
+    "best_of": Refusal(_BEST, (1,)),
+    "functions": Refusal("use tools", ([],)),
+    "function_call": Refusal("use tool_choice", ("none", "auto")),
+    "moderation": Refusal("the server has no moderation model, so check the text before and after"),
+    "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt", ("",)),
+    "web_search_options": Refusal(_HOSTED),
+    # Anthropic's
+    "compaction": Refusal("ask for a summary in a message of your own"),
+    "container": Refusal(_HOSTED),
+    "mcp_servers": Refusal(_HOSTED, ([],)),
+    "resumption": Refusal("to continue an answer, send it as the last message", ({"type": "disabled"},)),
+    "thread": Refusal("the server stores no conversations, so send the whole history"),
+    # vLLM's, present and past
+    **{
+        f"guided_{name}": Refusal(f"use structured_outputs.{name}")
+        for name in ("json", "regex", "choice", "grammar", "whitespace_pattern")
+    },
+    "structural_tag": Refusal("use structured_outputs.grammar"),
+    "chat_template": Refusal("start the server with --chat-template"),
+    "ec_transfer_params": Refusal(_TRANSFER, ({},)),
+    "kv_transfer_params": Refusal(_TRANSFER, ({},)),
+    "logits_processors": Refusal("use logit_bias, bad_words or structured_outputs", ([],)),
+    "logprob_token_ids": Refusal("use logprobs, or score a prompt with prompt_logprobs", ([],)),
+    "previous_input_messages": Refusal("send the whole history as input", ([],)),
+    "enable_response_messages": Refusal("read the answer from output", (False,)),
+    "prompt_embeds": Refusal("send the prompt as text or token ids"),
+    "repetition_detection": Refusal("use repetition_penalty and max_tokens"),
+    "return_token_offsets": Refusal("use return_token_ids", (False,)),
+    "return_weight_versions": Refusal("/status shows the weights of each worker", (False,)),
+    "routed_experts_prompt_start": Refusal("the server does not report experts, so leave it out", (0,)),
+    "use_beam_search": Refusal(_BEST, (False,)),
+    "vllm_xargs": Refusal("the server has no plugins, so leave it out", ({},)),
+    "watermarking": Refusal("the server cannot watermark, so leave it out", (False,)),
+    # Fields of one API that a client has sent to another
+    "tools": Refusal("send a chat to /v1/chat/completions", ([],)),
+    "tool_choice": Refusal("send a chat to /v1/chat/completions", ("none", "auto")),
+    "top_logprobs": Refusal("use logprobs", (0,)),
+    "prompt": Refusal("write the prompt into the messages, or send it to /v1/completions"),
+    "input": Refusal("send it to /v1/responses"),
+    "text": Refusal("use response_format"),
+    "stop_sequences": Refusal("use stop", ([],)),
+    **dict.fromkeys(("system", "instructions"), Refusal("send it as a system message", ("",))),
+    **dict.fromkeys(("output_config", "output_format"), Refusal("use response_format and reasoning_effort")),
+    **dict.fromkeys(("thinking", "reasoning", "enable_thinking"), Refusal(_THINKING)),
+    **dict.fromkeys(
+        ("max_completion_tokens", "max_output_tokens", "max_new_tokens"), Refusal("use max_tokens")
+    ),
+    **dict.fromkeys(("previous_response_id", "conversation"), Refusal("send the whole history")),
+}
+
+_logged: set[str] = set()
+
+
+def log_ignored(names: Iterable[str]) -> None:
+    """Log each name the first time that a request has it."""
+    for name in names:
+        if len(_logged) >= MAX_LOGGED:
+            return
+        if (short := name[:_MAX_NAME]) not in _logged:
+            _logged.add(short)
+            if name in IGNORED:
+                log.info("ignoring the request field %r, which cannot change an answer", short)
+            else:
+                log.warning("ignoring the request field %r, which this route does not know", short)
