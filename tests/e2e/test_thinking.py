@@ -27,6 +27,14 @@ KINDS = [
 BODIES = [kind | {"thinking_token_budget": budget} for kind in KINDS for budget in (0, 5, 11, 25)]
 
 
+def assert_the_other_apis_close_it(server):
+    body = {"thinking_token_budget": 4, "allowed_token_ids": [70]}
+    response = server.call("/v1/responses", body | {"input": "Hi", "max_output_tokens": 30})
+    assert [item["type"] for item in response["output"]] == ["reasoning", "message"]
+    message = server.call("/v1/messages", body | {"messages": HI, "max_tokens": 30})
+    assert [block["type"] for block in message["content"]] == ["thinking", "text"]
+
+
 def test_answers_are_the_same_unsplit_handed_off_and_through_a_death(hybrid_model, tmp_path):
     def ask(seed):
         body = {"messages": HI, "seed": seed, "return_token_ids": True, "cache_salt": next(SALTS)}
@@ -47,6 +55,7 @@ def test_answers_are_the_same_unsplit_handed_off_and_through_a_death(hybrid_mode
             cluster.start("decode")
             unsplit = list(pool.map(ask, seeds))
             cluster.start("prefill")
+            assert_the_other_apis_close_it(server)
             assert list(pool.map(ask, seeds)) == unsplit
             rigged.arm(cluster.trigger, "decode", cluster.workers["decode"].pid, signal.SIGKILL)
             assert list(pool.map(ask, seeds)) == unsplit

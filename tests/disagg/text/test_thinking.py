@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from disagg import SamplingParams, StructuredOutputsParams
+from disagg.bench.fake_worker import fake_engine
+from disagg.protocol.messages import Order
+from disagg.protocol.step import Choice, SeqOutput
 from disagg.text.answer import AnswerForm
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.json_calls import HermesCalls
@@ -112,6 +115,25 @@ def test_a_sample_far_from_its_budget_has_no_mask_and_no_job(thinker, monkeypatc
     assert constraint.masks_after([5] * 4) == [b""] * 2
     assert constraint.is_free(9)
     assert not constraint.is_free(10)
+
+
+def test_an_engine_runs_ahead_except_around_the_close(thinker):
+    engine = fake_engine("decode", None, 530, 1e-3, thinker.constraints)
+    params = thinker.params(10, OPENED, max_tokens=40)
+    engine.handle(Order(1, (0, 0, 0), [70], {0: []}, params, "never", None), 0)
+    launched, ahead, tokens = [], [], []
+    while len(tokens) < 40:
+        while len(launched) < 2 and (step := engine.advance(0, launch=True)):
+            launched += step.inputs
+        item = launched.pop(0)
+        mask = item.requests[0].mask
+        tokens.append(int.from_bytes(mask, "little").bit_length() - 1 if mask else 70)
+        ahead.append(not item.tokens)
+        engine.finish([SeqOutput(item.end, [Choice(tokens[-1])])], 1e-3, 0)
+    close = thinker.encode("\n</think>")
+    assert tokens == [70] * 10 + close + [70] * (30 - len(close))
+    assert all(ahead[1:10])
+    assert all(ahead[11 + len(close) :])
 
 
 def test_reasoning_in_the_prompt_counts(thinker):

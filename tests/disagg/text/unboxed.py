@@ -20,6 +20,9 @@ class _Unboxed:
             while not job.finish(self._run(job.argument(self))):
                 pass
 
+    def start(self):
+        pass
+
     def withdraw(self, job):
         pass
 
