@@ -1,5 +1,6 @@
 """Schemas and tools on real workers. The model is random, so only the grammar makes its answers valid."""
 
+import itertools
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -103,3 +104,35 @@ def test_a_second_turn_hits_at_every_length_though_the_think_block_is_dropped(ll
             [*first, {"role": "assistant", "content": turn.text}, *HI], params, **NO_THINKING
         )
         assert following.cached_tokens > len(llm.tokenizer.encode_chat(first, False)) - 18
+
+
+@pytest.mark.parametrize("shared", ["system prompt", "marked part"])
+def test_a_second_conversation_hits_what_it_shares_and_gets_the_same_tokens(llm, shared):
+    def ask(question, salt):
+        messages = [{"role": "system", "content": "1" * 300}, {"role": "user", "content": question * 40}]
+        if shared == "marked part":
+            parts = [{"text": "1" * 300, "cache_control": {"type": "ephemeral"}}, {"text": question * 40}]
+            messages = [{"role": "user", "content": parts}]
+        return llm.chat(messages, SamplingParams(max_tokens=4, seed=1, logprobs=0, cache_salt=salt))[0]
+
+    ask("2", shared)
+    second, uncached = ask("3", shared), ask("3", f"other {shared}")
+    assert second.cached_tokens >= 288
+    assert uncached.cached_tokens == 0
+    assert second.logprobs == uncached.logprobs
+
+
+def test_a_question_after_a_tool_loop_hits_up_to_the_reasoning_that_the_template_drops(llm):
+    params = SamplingParams(max_tokens=2, cache_salt="loop")
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    step = [
+        {"role": "assistant", "reasoning": "2" * 30, "tool_calls": [call]},
+        {"role": "tool", "content": "3" * 30},
+        {"role": "system", "content": "4"},
+    ]
+    question = [{"role": "user", "content": "1" * 200}]
+    turns = [llm.chat(question + step * count, params)[0] for count in range(1, 11)]
+    for before, turn in itertools.pairwise(turns):
+        assert turn.cached_tokens > len(before.prompt_token_ids) - 40
+    [last] = llm.chat([*question, *step * 10, {"role": "assistant", "content": "5"}, *HI], params)
+    assert last.cached_tokens >= 200

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from disagg.bench.serve.results import Results, Run, Settings, Stream, summarize
 from disagg.bench.serve.trace import read_trace
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
+from tests import templates
 from tests.disagg.api.conftest import serve, server, tokenizer  # noqa: F401
 from tests.disagg.api.served import lose_the_worker_at
 
@@ -95,6 +97,17 @@ def test_a_text_chat_sends_its_answers_back(bench):
         bench.server.frontend.tokenizer.decode(sent(bench.server)[-1].prompt).count("assistant\nHello 🦩")
         == 5
     )
+
+
+def test_each_turn_of_the_agent_extends_the_last_despite_its_billing_line_and_reminders(serve, tmp_path):  # noqa: F811
+    served = serve(chat_template=templates.XML, tool_call_parser="qwen3_xml", max_model_len=8192)
+    command(url=[served.url], repeats=1, conversations=1, workload="agent", output=tmp_path / "out.json")
+    [run] = Results.load(tmp_path / "out.json").runs
+    turns = [each.prompt for each in sent(served)]
+    assert [stream.prompt_tokens for stream in run.streams] == list(map(len, turns))
+    assert [len(stream.times) for stream in run.streams] == [32] * 6
+    for before, turn in pairwise(turns):
+        assert turn[: len(before) - 4] == before[:-4]
 
 
 def test_poisson_arrivals_keep_their_rate_and_spread_their_lengths(bench):
