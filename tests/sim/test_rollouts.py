@@ -45,6 +45,17 @@ def test_new_requests_get_the_new_weights_and_a_stream_finishes_on_the_old(slots
     assert stream.weights == 0
 
 
+@pytest.mark.parametrize(("length", "max_tokens"), [(4, 100), (400, 1)], ids=["streams", "prompts"])
+def test_outdated_workers_take_what_the_newest_have_no_room_or_time_for(length, max_tokens):
+    world, _, d = pair(0, num_pages=256)
+    world.audit = lambda _: None
+    start(world, "new", d, "other")
+    clients = [world.submit(prompt(length, number), max_tokens) for number in range(40)]
+    world.finish()
+    assert clients[0].weights == 1
+    assert {client.weights for client in clients} == {0, 1}
+
+
 def test_a_rollback_makes_the_first_weights_the_newest_again():
     world, _, d = pair(0, num_pages=64)
     start(world, "new", d, "other")

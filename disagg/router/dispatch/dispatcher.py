@@ -33,6 +33,7 @@ MAX_STRIKES = 4
 _SUSPECT_STRIKES = 2
 # How far into the queue placement looks for a job that suits a worker with room.
 _LOOKAHEAD = 32
+_NEWEST_WEIGHTS_WAIT = 2.0  # seconds for which a request waits in a rollout, while outdated workers are free
 _STORE_PATIENCE = 0.5  # seconds, at least
 _FADING = 0.99  # at each tick, so that a store that was slow is tried again
 
@@ -140,6 +141,7 @@ class Dispatcher:
             self.lose(frontend, f"no answer for {FRONTEND_PATIENCE:g} s")
         wait, variants = self.settings.worker_wait, {worker.variant for worker in self.workers}
         for job in list(self.jobs.queue):
+            job.overdue = now - job.request.submitted_at > _NEWEST_WEIGHTS_WAIT
             if job.phase is Phase.ENDED or self._placement.candidates(job):
                 job.stranded_at = None
             elif variants and job.request.variant not in (None, *variants):

@@ -117,9 +117,8 @@ class Placement:
         request, length = job.request, job.length
         decoders = self.eligible(request, length, "decode")
         prefillers = [] if decoders and request.pull_failed else self.eligible(request, length, "prefill")
-        if any(worker.outdated for worker in self._workers) and _current_have_seats(
-            prefillers, decoders, length
-        ):
+        choosy = not job.overdue and any(worker.outdated for worker in self._workers)
+        if choosy and _current_have_seats(prefillers, decoders, length):
             prefillers, decoders = _current(prefillers), _current(decoders)
         either = self._settings.policy == "adaptive" or request.continued
         # Failing all others, a draining worker finishes an answer, and what was accepted before its signal.

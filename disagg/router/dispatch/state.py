@@ -117,6 +117,7 @@ class Job:
     inbound: "Handoff | None" = None  # until it is confirmed
     outbound: "Handoff | None" = None  # only while it is still being extended
     stranded_at: float | None = None  # since when no worker could take it
+    overdue: bool = False  # it has been queued for so long that an outdated worker will do
 
     def on(self, event: Event) -> None:
         self.phase = transition(TRANSITIONS, self.phase, event)
