@@ -42,7 +42,7 @@ class FrontEnd:
     def __init__(self, folder: Path, client: RouterClient, options: FrontEndOptions) -> None:
         self.tokenizer = Tokenizer.load(folder, options.chat_template)
         self.grammars = Grammars(folder)
-        self.renderer = Renderer(self.tokenizer.templates)
+        self.renderer = Renderer(self.tokenizer.templates, self._takes_snapshots)
         self.checks = Sandbox(guard.load_service)
         self.facts = read_facts(folder, self.tokenizer.eos_id)
         self.client = client
@@ -54,6 +54,10 @@ class FrontEnd:
         self.grammars.sandbox.close()
         self.renderer.sandbox.close()
         self.checks.close()
+
+    def _takes_snapshots(self) -> bool:
+        """Whether the model has recurrent state, or may have, if no worker has joined yet."""
+        return (cache := self.client.state.cache) is None or bool(cache.slot_runs)
 
     @property
     def healthy(self) -> bool:
@@ -162,8 +166,9 @@ class FrontEnd:
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             reasoning_limit=reasoning_limit(params, most, prompt, turn and turn.form, self.tokenizer),
         )
-        hybrid = (cache := self.client.state.cache) is None or bool(cache.slot_runs)
-        marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer) if turn and hybrid else []
+        marks = []
+        if turn and self._takes_snapshots():
+            marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer)
         return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks)
 
     def submit(self, name: str, prompts: list[Checked]) -> list[Generation]:

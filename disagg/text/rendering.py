@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -25,16 +25,20 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    """Any thread may call it. `templates` are compiled as the sandbox starts, others when first used."""
+    """Any thread may call it. `templates` are compiled as the sandbox starts, others when first used.
 
-    def __init__(self, templates: Iterable[ChatTemplate]) -> None:
+    Finding a chat's marks takes one more rendering, which is left out unless `wants_marks` says otherwise.
+    """
+
+    def __init__(self, templates: Iterable[ChatTemplate], wants_marks: Callable[[], bool]) -> None:
+        self._wants_marks = wants_marks
         self.sandbox = Sandbox(functools.partial(_Templates, [each.source for each in templates]))
 
     def render(
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> Future[Rendered]:
         """Return the chat's prompt. Cancelling the future ends the work."""
-        pickled = pack((template.source, messages, {**template.defaults, **variables}))
+        pickled = pack((template.source, messages, {**template.defaults, **variables}, self._wants_marks()))
         return self.sandbox.call(pickled, "the chat template cannot render this chat", "messages")
 
 
@@ -54,16 +58,18 @@ class _Templates:
         return template
 
     def __call__(self, pickled: bytes) -> Rendered:
-        source, messages, variables = pickle.loads(pickled)
-        return render_turn(self._compiled(source), messages, variables)
+        source, messages, variables, marked = pickle.loads(pickled)
+        return render_turn(self._compiled(source), messages, variables, marked=marked)
 
 
-def render_turn(template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> Rendered:
+def render_turn(
+    template: ChatTemplate, messages: list[Message], variables: dict[str, Any], *, marked: bool
+) -> Rendered:
     """Render a chat, and again without its generation prompt, to learn where that begins."""
     text = template.render(messages, variables)
     history, bare = text, variables | {"add_generation_prompt": False, "continue_final_message": False}
     with contextlib.suppress(InvalidRequestError):  # a template need not take a part of the chat
         history = template.render(messages[:-1] if variables["continue_final_message"] else messages, bare)
     end = shared_length(text, history)
-    marks = [at for at in text_marks(text, template, messages, bare) if 0 < at < end]
-    return Rendered(text, [*marks, end])
+    marks = text_marks(text, template, messages, bare) if marked else []
+    return Rendered(text, [*(at for at in marks if 0 < at < end), end])

@@ -20,7 +20,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments":
 
 class InProcess:
     def render(self, template, messages, variables):
-        return render_turn(template, messages, {**template.defaults, **variables})
+        return render_turn(template, messages, {**template.defaults, **variables}, marked=True)
 
 
 @pytest.fixture(scope="module")
