@@ -1,11 +1,15 @@
 """Writes each request's grammar and tries it, in a sandbox, so that no schema can hurt another request."""
 
+import contextlib
 import functools
 import hashlib
 import threading
-from concurrent.futures import Future
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from pathlib import Path
 
+from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.forks import pack
 from disagg.sandbox.inside import Service
@@ -14,6 +18,7 @@ from disagg.text.answer import AnswerForm
 
 _REMEMBERED = 1024
 _REMEMBERED_CHARS = 16 << 20
+_REFUSAL = "the schema or grammar cannot be enforced"
 
 
 def _load_trials(folder: Path) -> Service:
@@ -28,6 +33,27 @@ def _ready(grammar: str) -> Future[str]:
     return future
 
 
+def _follow(attempt: Future[str], result: Future[str], retry: Callable[[], Future[str]] | None) -> None:
+    """Give `result` the attempt's outcome, or if that is a refusal, the retry's. Cancelling ends either."""
+    known = weakref.ref(attempt)  # a cycle would keep the retry's arguments until the next collection
+
+    def cancel(_: object) -> None:
+        if live := known():
+            live.cancel()
+
+    def settle(done: Future[str]) -> None:
+        with contextlib.suppress(InvalidStateError, CancelledError):  # the result has been cancelled
+            if not (error := done.exception()):
+                result.set_result(done.result())
+            elif retry and isinstance(error, InvalidRequestError):
+                _follow(retry(), result, None)
+            else:
+                result.set_exception(error)
+
+    result.add_done_callback(cancel)
+    attempt.add_done_callback(settle)
+
+
 class Grammars:
     """Any thread may call it."""
 
@@ -37,7 +63,10 @@ class Grammars:
         self._chars, self._lock = 0, threading.Lock()
 
     def write(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> Future[str]:
-        """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work."""
+        """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work.
+
+        If it does not compile, the tools that are not strict get a grammar that allows any arguments.
+        """
         if not (wanted or form.constrains_calls):
             return _ready("")
         pickled = pack((wanted, form))
@@ -46,7 +75,10 @@ class Grammars:
             if key in self._known:
                 self._known[key] = self._known.pop(key)
                 return _ready(self._known[key])
-        future = self.sandbox.call(pickled, "the schema or grammar cannot be enforced")
+        future = self.sandbox.call(pickled, _REFUSAL)
+        if looser := form.loosened():
+            exact, future = future, Future()
+            _follow(exact, future, lambda: self.sandbox.call(pack((wanted, looser)), _REFUSAL))
         future.add_done_callback(functools.partial(self._remember, key))
         return future
 

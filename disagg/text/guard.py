@@ -1,10 +1,10 @@
-"""The last check of a finished answer against its schema, in case a grammar let a wrong one through."""
+"""The last check of a finished answer or call, in case a grammar let a wrong one through."""
 
 import pickle
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from disagg.text.answer import AnswerForm
+from disagg.text.answer import AnswerForm, InputGrammar
 from disagg.text.parsers.loose_json import strict_json
 from disagg.text.parsers.parts import Answer, Part
 from disagg.text.schema.document import Document, Schema, TooComplexError
@@ -14,12 +14,11 @@ QUICK_STEPS, MAX_STEPS = 4_000, 2_000_000  # a step takes about a microsecond
 
 
 class Claim(NamedTuple):
-    """That `text` is JSON which keeps to `schema`. `subject` names the text in an error."""
+    """That `text` is JSON which keeps to a schema, or matches a grammar. `subject` names it in an error."""
 
     subject: str
     text: str
-    schema: Schema
-    strict: bool
+    rule: Schema | InputGrammar
 
 
 class Claims:
@@ -35,25 +34,33 @@ class Claims:
             if part.kind == "end":
                 call = self._answer.calls[-1]
                 tool = self._form.tools.get(call.name)
-                if tool and not call.custom and (tool.strict or self._form.must_call):
-                    yield Claim(f"the call of {call.name}", call.arguments, tool.parameters, tool.strict)
+                if tool and tool.grammar:
+                    yield Claim(f"the input of {call.name}", call.arguments, tool.grammar)
+                elif tool and tool.strict and not call.custom:
+                    yield Claim(f"the call of {call.name}", call.arguments, tool.parameters)
 
     def at_stop(self, end_token: str) -> Iterator[Claim]:
         """`end_token` is the text of the last token, which a client may have asked to keep."""
         if self._schema is not None and not (self._answer.begun or self._form.must_call):
-            yield Claim("the answer", self._answer.content.removesuffix(end_token), self._schema, True)
+            yield Claim("the answer", self._answer.content.removesuffix(end_token), self._schema)
 
 
 def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
     """Why the claim is false, or None. Raises TooComplexError if `steps` do not decide it."""
-    document = Document(claim.schema, claim.strict, steps)
+    if isinstance(claim.rule, InputGrammar):
+        if steps < MAX_STEPS:
+            raise TooComplexError("only a sandbox may compile a client's grammar")
+        from disagg.text.grammar.inputs.check import matches  # only the sandbox needs llguidance
+
+        return None if matches(claim.rule, claim.text) else f"{claim.subject} breaks the tool's grammar"
+    document = Document(claim.rule, True, steps)
     document.spend(len(claim.text) // 50)
     try:
         value = strict_json(claim.text)
     except ValueError:
         return f"{claim.subject} is not complete JSON"
     try:
-        keyword = Validator(document).fault([claim.schema], value)
+        keyword = Validator(document).fault([claim.rule], value)
     except RecursionError:
         raise TooComplexError(f"{claim.subject} is nested too deeply to be checked") from None
     return keyword and f"{claim.subject} breaks the keyword {keyword} of its schema"
@@ -61,4 +68,5 @@ def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
 
 def load_service() -> Callable[[bytes], str | None]:
     """Return `objection` as a sandbox's service, which takes a pickled claim."""
+    objection(Claim("", "a", InputGrammar("regex", "[a]")))  # loads llguidance, on no request's budget
     return lambda pickled: objection(pickle.loads(pickled))

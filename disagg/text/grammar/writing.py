@@ -1,5 +1,6 @@
 """Writes one grammar for a whole answer: its reasoning, and then its calls or its structured output."""
 
+import functools
 import json
 from typing import Any
 
@@ -7,10 +8,12 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.text.answer import AnswerForm, Tool, schema_of
 from disagg.text.grammar.free_text import FreeText
+from disagg.text.grammar.inputs.terminal import as_itself, in_json_string, input_terminal
 from disagg.text.grammar.rules import TEXT, Rules, check_size, quoted
 from disagg.text.grammar.values import Values
-from disagg.text.grammar.xml_parameters import XmlParameters
+from disagg.text.grammar.xml_parameters import XmlParameters, any_parameters, only_input
 from disagg.text.parsers import calls, reasoning
+from disagg.text.parsers.custom_input import INPUT
 from disagg.text.parsers.json_calls import PYTHON_TAG, LlamaCalls
 from disagg.text.parsers.xml_calls import FUNCTION, XmlCalls
 from disagg.text.schema.document import Document, Schema
@@ -104,8 +107,25 @@ class _Writer:
         one, opening = rules.rule(f"{head} {tail} {close}"), calls.OPEN + "\n"
         return opening, rules.rule(one + rf' ("\n" {quoted(opening)} {one})*' * form.parallel)
 
+    @functools.cached_property
+    def _any_arguments(self) -> str:
+        if self._form.parser is XmlCalls:
+            return any_parameters(self._rules)
+        return self._value({}, strict=False, tool="a tool that is not strict")
+
+    def _arguments(self, name: str, tool: Tool) -> str:
+        rules = self._rules
+        if self._form.loose and not tool.strict:
+            return self._any_arguments
+        if not tool.grammar:
+            return self._value(tool.parameters, tool.strict, name)
+        if self._form.parser is XmlCalls:
+            return only_input(rules, input_terminal(rules, name, tool.grammar, as_itself))
+        text = input_terminal(rules, name, tool.grammar, in_json_string)
+        return rules.rule(rules.terminal(rf'/\{{"{INPUT}": ?"/ {text} /"\}}/'))
+
     def _tail(self, name: str, tool: Tool) -> str:
-        arguments = self._value(tool.parameters, tool.strict, name)
+        arguments = self._arguments(name, tool)
         if self._form.parser is XmlCalls:
             return f"{self._rules.literal(name + '>' + chr(10))} {arguments}"
         key = "parameters" if self._form.parser is LlamaCalls else "arguments"

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from disagg.text.grammar.rules import quoted, without
+from disagg.text.grammar.rules import Rules, quoted, without
 from disagg.text.grammar.values import Nodes, Values, declared_keys, exactly
+from disagg.text.parsers.custom_input import INPUT
 from disagg.text.parsers.schemas import NARROWING, Parameters, ValueType
 from disagg.text.parsers.xml_calls import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
 from disagg.text.schema.document import types_of
@@ -16,6 +17,20 @@ _PLAIN = without(_END_PARAMETER, rf"\n{PARAMETER}", rf"[^>]\n{_END_FUNCTION}")
 _SHOWN = rf"/{FUNCTION}[^<>\n]*>\n{PARAMETER}/ {without(_END_FUNCTION)} {quoted(END_FUNCTION)}"
 _TEXT = f"{_PLAIN} ({_SHOWN} {_PLAIN})* {quoted(_CLOSE)}"
 _NAME = "/[A-Za-z0-9_.-]{1,64}/"
+
+
+def only_input(rules: Rules, text: str) -> str:
+    """Returns the rule for the parameters of a custom tool, whose input must match the terminal `text`."""
+    untagged = without(rf"\n{_END_PARAMETER}", rf"\n{PARAMETER}")
+    value = rules.terminal(f"({text} & {untagged}) {quoted(_CLOSE)}")
+    tag = rules.literal(f"{PARAMETER}{INPUT}>\n")
+    return rules.rule(rf'{tag} {value} "\n" {quoted(END_FUNCTION)}')
+
+
+def any_parameters(rules: Rules) -> str:
+    """Returns the rule for parameters of any names and values."""
+    tag = rules.terminal(rf"{quoted(PARAMETER)} /[^<>\s]([^<>\n]*[^<>\s])?>\n/")
+    return rules.rule(rf'({tag} {rules.shortest(_TEXT)} "\n")* {quoted(END_FUNCTION)}')
 
 
 class XmlParameters:

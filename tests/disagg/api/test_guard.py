@@ -23,12 +23,12 @@ STRUCTURED = {
     },
 }
 CALLING = {
-    CHAT: {"messages": HI, "tools": [{"type": "function", "function": WEATHER}], "tool_choice": "required"},
+    CHAT: {"messages": HI, "tools": [{"function": WEATHER | {"strict": True}}], "tool_choice": "required"},
     RESPONSES: {"input": HI, "tools": [{"type": "function", "strict": True, **WEATHER}]},
     MESSAGES: {
         "messages": HI,
         "max_tokens": 200,
-        "tools": [{"name": "weather", "input_schema": SCHEMA}],
+        "tools": [{"name": "weather", "input_schema": SCHEMA, "strict": True}],
         "tool_choice": {"type": "any"},
     },
 }

@@ -116,7 +116,10 @@ class _Reasoning(BaseModel):
 
 
 class _Hosted(Open):
-    """A call of a hosted tool, its result, or both, from a history that began on another server."""
+    """A call of a hosted tool, its result, or both, from a history that began on another server.
+
+    The calls of a client's own `tool_search` are such items too.
+    """
 
     type: str
 
@@ -130,6 +133,8 @@ class _Hosted(Open):
 
     @property
     def arguments(self) -> Json:
+        if isinstance(own := self._fields.get("arguments"), dict):
+            return own
         return {name: value for name, value in self._fields.items() if name not in _BOOKKEEPING | _OUTCOMES}
 
     @property

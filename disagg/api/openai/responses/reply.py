@@ -1,6 +1,7 @@
 """A reply of OpenAI's Responses API: output items, whole or as events."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from disagg.api.blocks import Block, BlocksReply
 from disagg.api.errors import Failure
 from disagg.api.openai.responses.items import packed_reasoning
+from disagg.api.openai.responses.toolbox import SEARCH
 from disagg.api.reply import Submitted
 from disagg.api.tools import Json
 from disagg.text.parsers.parts import Part
@@ -39,6 +41,8 @@ class ResponsesReply(BlocksReply):
         self._numbers = itertools.count()
         self._packs_reasoning = "reasoning.encrypted_content" in fields.get("include", ())
         self._shows_reasoning = fields.get("include_reasoning", True)
+        kinds = [(tool["type"], tool.get("execution")) for tool in fields.get("tools", ())]
+        self._client_searches = (SEARCH, "client") in kinds
         self._head = {
             "id": self._name,
             "object": "response",
@@ -52,19 +56,30 @@ class ResponsesReply(BlocksReply):
         return super()._event(event | {"sequence_number": next(self._numbers)})
 
     def _add(self, part: Part) -> Iterator[Json]:
-        if self._shows_reasoning or part.kind != "reasoning":
+        if part.kind == "arguments" and self._open and self._is_search(self._open):
+            self._open.pieces.append(part.text)  # no event carries a search's arguments
+        elif self._shows_reasoning or part.kind != "reasoning":
             yield from super()._add(part)
 
-    def _finished(self, block: Block) -> Json:
-        packs = self._packs_reasoning and block.kind == "reasoning"
-        return _item(block) | ({"encrypted_content": packed_reasoning(block.text)} if packs else {})
+    def _is_search(self, block: Block) -> bool:
+        return self._client_searches and block.call is not None and block.call.name == SEARCH
+
+    def _output(self, block: Block) -> Json:
+        item = _item(block)
+        if self._is_search(block):
+            arguments = json.loads(block.text) if block.complete else {}
+            item = {name: item[name] for name in ("id", "status", "call_id")}
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+        if self._packs_reasoning and block.kind == "reasoning" and block.text:
+            item["encrypted_content"] = packed_reasoning(block.text)
+        return item
 
     def _begun(self) -> Iterator[Json]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._head | {"status": "in_progress"}}
 
     def _opened(self, block: Block) -> Iterator[Json]:
-        item: Json = _item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        item: Json = self._output(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield _about(block, "content_part.added", part=_part(block))
@@ -78,13 +93,13 @@ class ResponsesReply(BlocksReply):
             yield _about(block, "content_part.done", part=_part(block))
         elif block.complete and block.call.custom:
             yield _about(block, "custom_tool_call_input.done", input=block.text)
-        elif block.complete:
+        elif block.complete and not self._is_search(block):
             yield _about(
                 block, "function_call_arguments.done", name=_item(block)["name"], arguments=block.text
             )
         # Codex runs every call whose item is done, whatever its status, and a cut-off input may look whole.
-        if block.complete or _kind(block) != "custom":
-            item = self._finished(block)
+        if block.complete or not (_kind(block) == "custom" or self._is_search(block)):
+            item = self._output(block)
             yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def _ended(self) -> Iterator[Json]:
@@ -103,7 +118,7 @@ class ResponsesReply(BlocksReply):
         return self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": list(map(self._finished, self._kept())),
+            "output": list(map(self._output, self._kept())),
             "usage": usage,
         }
 

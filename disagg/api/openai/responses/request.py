@@ -28,13 +28,16 @@ REFUSED = {
 IGNORED = {
     *("access_programs", "background_options", "client_metadata", "image", "storage_routing"),
     "max_tool_calls",  # which counts only the calls of hosted tools
-    "prompt_cache_options",
     *("context_management", "truncation"),
 }
 
 
 class _TextOptions(BaseModel):
     format: Json | None = None
+
+
+class _CacheOptions(BaseModel):
+    prewarm: bool | None = None  # only the prompt is wanted, and one token is the least that can be drawn
 
 
 class _Body(BaseModel):
@@ -49,6 +52,7 @@ class _Body(BaseModel):
     text: _TextOptions = _TextOptions()
     reasoning: Effort = Effort()
     max_output_tokens: int | None = None
+    prompt_cache_options: _CacheOptions = _CacheOptions()
     include: list[str] = Field([], fail_fast=True)
 
 
@@ -74,5 +78,5 @@ def as_chat(fields: Json) -> Json:
         "response_format": wanted
         and {"type": wanted.get("type"), "json_schema": wanted if "schema" in wanted else None},
         "reasoning_effort": effort,
-        "max_tokens": body.max_output_tokens,
+        "max_tokens": 1 if body.prompt_cache_options.prewarm else body.max_output_tokens,
     }

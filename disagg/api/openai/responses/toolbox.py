@@ -8,6 +8,7 @@ from disagg.api.tools import MAX_TOOLS, Json
 from disagg.errors import InvalidRequestError
 
 _CALLABLE = ("function", "custom")
+SEARCH = "tool_search"  # a kind of tool, and the name of the function that stands for it
 
 _Key = tuple[str | None, str]  # a tool's namespace, and its name there
 
@@ -32,6 +33,7 @@ class _Tool(BaseModel):
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None
+    execution: str | None = None
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
@@ -137,6 +139,8 @@ def _joined(key: _Key) -> str:
 
 def _members(tool: _Offered) -> list[tuple[_Key, _Tool]]:
     """Returns the tools that the model can call. A namespace's description goes with its first tool."""
+    if tool.type == SEARCH and tool.execution == "client":
+        return [((None, SEARCH), tool.model_copy(update={"type": "function"}))]
     if tool.type != "namespace":
         return [((None, tool.name), tool)] if tool.type in _CALLABLE else []
     members = [member for member in tool.tools if member.type in _CALLABLE]

@@ -1,0 +1,93 @@
+"""Writes one terminal for all the inputs that a custom tool's grammar allows."""
+
+from collections.abc import Callable
+
+from disagg.errors import InvalidRequestError
+from disagg.text.answer import InputGrammar
+from disagg.text.grammar.inputs.expressions import (
+    Character,
+    Either,
+    Expression,
+    Name,
+    Repeat,
+    Series,
+    without_end_recursion,
+)
+from disagg.text.grammar.inputs.lark import read_lark
+from disagg.text.grammar.inputs.regexes import read_regex
+from disagg.text.grammar.rules import Rules
+from disagg.text.grammar.strings import Ranges, _character
+
+# A terminal cannot refer to itself, so a rule that does is written out to this depth.
+MAX_NESTING = 16
+
+Spelling = Callable[[Ranges], str]  # gives a terminal's body for one character
+
+_EMPTY = '""'
+
+
+def as_itself(ranges: Ranges) -> str:
+    return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]/"
+
+
+def in_json_string(ranges: Ranges) -> str:
+    plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # and so in no need of \u
+    return _character(ranges, [] if plain else ranges)
+
+
+def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spelling) -> str:
+    """Returns the terminal's name, or refuses the grammar."""
+    try:
+        if grammar.syntax == "lark":
+            start, definitions = read_lark(grammar.definition)
+        else:
+            start, definitions = "start", {"start": read_regex(grammar.definition)}
+        terminal = _Terminals(rules, definitions, spelling).named(start, MAX_NESTING)
+        cause = "no text matches it"
+    except ValueError as error:
+        terminal, cause = None, str(error)
+    except RecursionError:
+        terminal, cause = None, "its rules nest too deeply"
+    if terminal is None:
+        raise InvalidRequestError(f"{tool}: the grammar cannot be enforced: {cause}", "tools")
+    return terminal
+
+
+class _Terminals:
+    """Its methods return None for an expression that matches no text."""
+
+    def __init__(self, rules: Rules, definitions: dict[str, Expression], spelling: Spelling) -> None:
+        self._rules, self._spelling = rules, spelling
+        self._definitions = {name: without_end_recursion(name, body) for name, body in definitions.items()}
+        self._written: dict[tuple[str, int], str | None] = {}
+        self._open: list[tuple[str, int]] = []  # the rules that are being written, each within the last
+
+    def named(self, name: str, depth: int) -> str | None:
+        """Returns the terminal for a rule, in which rules may lie within themselves `depth` more times."""
+        if (name, depth) in self._open:
+            depth -= 1
+        if depth < 0:
+            return None
+        if (name, depth) not in self._written:
+            self._open.append((name, depth))
+            body = self._body(self._definitions[name], depth)
+            self._open.pop()
+            self._written[name, depth] = body and self._rules.terminal(body)
+        return self._written[name, depth]
+
+    def _body(self, expression: Expression, depth: int) -> str | None:
+        match expression:
+            case Character(ranges):
+                return self._rules.terminal(self._spelling(list(ranges))) if ranges else None
+            case Name(name):
+                return self.named(name, depth)
+            case Series(parts):
+                bodies = [self._body(part, depth) for part in parts]
+                return None if None in bodies else " ".join(map(str, bodies)) or _EMPTY
+            case Either(parts):
+                branches = [body for part in parts if (body := self._body(part, depth))]
+                return f"({' | '.join(branches)})" if branches else None
+            case Repeat(part, least, most):
+                if most == 0 or not (body := self._body(part, depth)):
+                    return None if least else _EMPTY
+                return f"({body}){{{least},{most or ''}}}"
