@@ -13,7 +13,7 @@ from disagg.errors import InvalidRequestError
 _STATELESS = "the server stores no responses: send the whole history as input"
 _NO_LOGPROBS = "responses have no logprobs: ask /v1/chat/completions for them"
 # The fields that are refused if they ask for anything, and what to do instead.
-REFUSED = {
+_REFUSED = {
     "previous_response_id": _STATELESS,
     "conversation": _STATELESS,
     "previous_input_messages": _STATELESS,
@@ -25,7 +25,7 @@ REFUSED = {
 }
 # The fields that cannot change an answer. The last two would shorten an input that is too long for the
 # context, and such an input is refused.
-IGNORED = {
+_IGNORED = {
     *("access_programs", "background_options", "client_metadata", "image", "storage_routing"),
     "max_tool_calls",  # which counts only the calls of hosted tools
     *("context_management", "truncation"),
@@ -34,6 +34,11 @@ IGNORED = {
 
 class _TextOptions(BaseModel):
     format: Json | None = None
+
+
+class _Reasoning(Effort):
+    context: Literal["auto", "current_turn", "all_turns"] | None = None  # whose reasoning the prompt keeps
+    mode: str | None = None
 
 
 class _CacheOptions(BaseModel):
@@ -50,20 +55,25 @@ class _Body(BaseModel):
     tools: OfferedTools = Field([])
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     text: _TextOptions = _TextOptions()
-    reasoning: Effort = Effort()
+    reasoning: _Reasoning = _Reasoning()
     max_output_tokens: int | None = None
     prompt_cache_options: _CacheOptions = _CacheOptions()
+    chat_template_kwargs: Json = Field({})
     include: list[str] = Field([], fail_fast=True)
 
 
 def as_chat(fields: Json) -> Json:
-    for name, remedy in REFUSED.items():
+    for name, remedy in _REFUSED.items():
         if fields.get(name):
             raise InvalidRequestError(remedy, name)
-    fields = {name: value for name, value in fields.items() if name not in REFUSED and name not in IGNORED}
+    fields = {name: value for name, value in fields.items() if name not in _REFUSED and name not in _IGNORED}
     body, chat = translated(_Body, fields, "response_format", "reasoning_effort", "max_tokens")
     if "message.output_text.logprobs" in body.include:
         raise InvalidRequestError(_NO_LOGPROBS, "include")
+    if body.reasoning.mode not in (None, "standard"):
+        raise InvalidRequestError("the model reasons in one way: leave mode out, and set effort", "reasoning")
+    context = body.reasoning.context or "auto"
+    variables = {} if context == "auto" else {"preserve_thinking": context == "all_turns"}
     toolbox = Toolbox(body.tools, [item.tools for item in body.input if isinstance(item, MoreTools)])
     effort = body.reasoning.effort
     for item in body.input:
@@ -78,5 +88,6 @@ def as_chat(fields: Json) -> Json:
         "response_format": wanted
         and {"type": wanted.get("type"), "json_schema": wanted if "schema" in wanted else None},
         "reasoning_effort": effort,
+        "chat_template_kwargs": variables | body.chat_template_kwargs,
         "max_tokens": 1 if body.prompt_cache_options.prewarm else body.max_output_tokens,
     }
