@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from disagg.api.errors import WrongKeyError
+from disagg.api.reply import ID_HEADERS
 from disagg.errors import DisaggError
 from disagg.options import ApiKeys, FrontEndOptions
 
@@ -32,7 +34,7 @@ def authorize(path: str, headers: Headers, keys: ApiKeys) -> str:
         return ""
     key = next(filter(has, filter(None, [keys.admin, *keys.clients])), None)
     if keys.clients and not key:
-        raise HTTPException(401, "the API key is missing or wrong", {"www-authenticate": "Bearer"})
+        raise WrongKeyError
     if keys.admin and key != keys.admin and path.startswith(_ADMIN_PREFIX):
         raise HTTPException(403, "this route needs the server's --admin-key")
     return _tenant(key) if key and len(set(keys.clients)) > 1 else ""
@@ -53,7 +55,7 @@ def across_origins(app: ASGIApp, options: FrontEndOptions) -> ASGIApp:
         allow_methods=options.allowed_methods or ["*"],
         allow_headers=options.allowed_headers or ["*"],
         allow_credentials=options.allow_credentials,
-        expose_headers=["x-request-id"],
+        expose_headers=ID_HEADERS,
     )
 
 

@@ -6,6 +6,7 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
 from typing import Any, TypeVar
@@ -14,16 +15,17 @@ from urllib.parse import quote
 from pydantic_core import to_json
 from starlette import routing
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from disagg.api import anthropic, limits
+from disagg.api import limits
 from disagg.api.access import authorize
+from disagg.api.anthropic import request as anthropic
+from disagg.api.anthropic.reply import MessagesReply
 from disagg.api.charges import parsed_bytes
 from disagg.api.chat import Chat, Turn
-from disagg.api.errors import report
+from disagg.api.errors import UnknownModelError, report
 from disagg.api.frontend import FrontEnd
 from disagg.api.generation import Checked
 from disagg.api.intake import Intake, Stay
@@ -31,7 +33,7 @@ from disagg.api.monitor import Monitor
 from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
 from disagg.api.openai.reply import ChoicesReply
-from disagg.api.reply import Reply, Submitted
+from disagg.api.reply import ID_HEADERS, Reply, Submitted
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 from disagg.errors import InvalidRequestError
@@ -55,6 +57,17 @@ _PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents", "chat_te
 def _stay(request: Request) -> Stay:
     stay: Stay = request.scope["stay"]
     return stay
+
+
+def _id_headers(scope: Scope) -> dict[str, str]:
+    return dict.fromkeys(ID_HEADERS, scope["trail"].name)
+
+
+def _is_anthropics(scope: Scope) -> bool:
+    """Whether to answer in Anthropic's shapes. Both APIs have `/v1/models`, so there a header decides."""
+    path: str = scope["path"]
+    shared = path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+    return shared or path.startswith("/v1/messages")
 
 
 def _kept(fields: Json) -> Json:
@@ -106,10 +119,8 @@ class Api:
             await self._routes(scope, receive, send)
         except Exception as error:
             trail.failure = failure = report(error, trail.name)
-            body = (
-                failure.for_anthropic() if scope["path"].startswith("/v1/messages") else failure.for_openai()
-            )
-            extra = {"x-request-id": trail.name, **(getattr(error, "headers", None) or {})}
+            body = failure.for_anthropic(trail.name) if _is_anthropics(scope) else failure.for_openai()
+            extra = _id_headers(scope) | dict(getattr(error, "headers", None) or {})
             await JSONResponse(body, failure.status, extra)(scope, receive, send)
             traceback.clear_frames(error.__traceback__)  # or a cycle keeps the body beyond its charge
         finally:
@@ -128,8 +139,7 @@ class Api:
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in self._names:
-            known = ", ".join(self._names)
-            raise HTTPException(404, f"the model {name} does not exist; this server has {known}")
+            raise UnknownModelError(name, self._names)
 
     def _asked(self, body: bodies.Completion | bodies.ChatCompletion, prompts: int) -> SamplingParams:
         """Its parameters before any prompt is tokenized, with no default limit but that of the API."""
@@ -178,19 +188,24 @@ class Api:
 
     async def _message(self, request: Request) -> ASGIApp:
         def reply(form: ChatFormat, fields: Json) -> Callable[[Submitted], Reply]:
-            return partial(anthropic.MessagesReply, stream=form.body.stream)
+            return partial(MessagesReply, stream=form.body.stream, max_tokens=form.body.limit)
 
-        return await self._converse(request, "msg_", anthropic.as_chat, reply)
+        return await self._converse(request, "msg_", anthropic.as_chat, reply, anthropic.MessagesChat)
 
     async def _converse(
-        self, request: Request, prefix: str, as_chat: Callable[[Json], Json] | None, reply: _ReplyFor
+        self,
+        request: Request,
+        prefix: str,
+        as_chat: Callable[[Json], Json] | None,
+        reply: _ReplyFor,
+        kind: type[bodies.ChatCompletion] = bodies.ChatCompletion,
     ) -> ASGIApp:
         """Serve a chat. Another API's body is translated by `as_chat`, and always has its reasoning split."""
         frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
 
         def begin(fields: Json) -> tuple[bodies.ChatCompletion, SamplingParams, Future[Rendered], Json, int]:
             name(fields)
-            body = self._validate(bodies.ChatCompletion, as_chat(fields) if as_chat else fields)
+            body = self._validate(kind, as_chat(fields) if as_chat else fields)
             asked, kept = self._asked(body, 1), _kept(fields)
             return body, asked, self._render(stay, body), kept, parsed_bytes(to_json(kept))
 
@@ -264,9 +279,10 @@ class Api:
 
     async def _count_tokens(self, request: Request) -> Response:
         def validate(fields: Json) -> bodies.ChatCompletion:
-            return self._validate(bodies.ChatCompletion, anthropic.as_chat(fields))
+            return self._validate(anthropic.MessagesChat, anthropic.as_chat(fields))
 
-        return JSONResponse({"input_tokens": len((await self._encode(request, validate))[1])})
+        _, tokens = await self._encode(request, validate)
+        return JSONResponse({"input_tokens": len(tokens)}, headers=_id_headers(request.scope))
 
     async def _tokenize(self, request: Request) -> Response:
         def validate(fields: Json) -> bodies.TokenizeChat | bodies.TokenizeText:
@@ -308,16 +324,28 @@ class Api:
     async def _version(self, request: Request) -> Response:
         return JSONResponse({"version": metadata.version("disagg")})
 
-    def _card(self, name: str) -> Json:
+    def _card(self, request: Request, name: str) -> Json:
+        longest = self._frontend.max_model_len
         card = {"id": name, "object": "model", "created": self._created}
-        return card | {"owned_by": "disagg", "max_model_len": self._frontend.max_model_len}
+        card |= {"owned_by": "disagg", "max_model_len": longest}
+        if _is_anthropics(request.scope):
+            card |= {"type": "model", "display_name": name, "lifecycle": "active"}
+            card |= {"created_at": datetime.fromtimestamp(self._created, UTC).isoformat()}
+            card |= {
+                "max_input_tokens": longest,
+                "max_tokens": self._frontend.facts.longest_answer or longest,
+            }
+        return card
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(self._card, self._names)]})
+        page: Json = {"object": "list", "data": [self._card(request, name) for name in self._names]}
+        if _is_anthropics(request.scope):
+            page |= {"has_more": False, "first_id": self._names[0], "last_id": self._names[-1]}
+        return JSONResponse(page, headers=_id_headers(request.scope))
 
     async def _model(self, request: Request) -> Response:
         self._check_model(name := request.path_params["model"])
-        return JSONResponse(self._card(name or self._names[0]))
+        return JSONResponse(self._card(request, name or self._names[0]), headers=_id_headers(request.scope))
 
     async def _health(self, request: Request) -> Response:
         return Response(status_code=200 if self._frontend.healthy else 503)

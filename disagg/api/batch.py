@@ -58,11 +58,17 @@ async def _answer(app: ASGIApp, line: int, record: Any) -> Json:
         body = json.dumps(record["body"]).encode()
     except RecursionError:
         return result | {"error": {"code": "invalid_request", "message": f"line {line}: nested too deeply"}}
-    response = await _post(app, record["url"], body)
+    response = await _post(app, _route(record), body)
     if response["status_code"] != 200:
         error = response["body"]["error"]
         result["error"] = {"code": error["type"], "message": f"line {line}: {error['message']}"}
     return result | {"response": response}
+
+
+def _route(record: Json) -> str:
+    """Return the path of a record's `url`, which in Azure's files lacks the version."""
+    url = record.get("url")
+    return "/v1" + url.removeprefix("/v1") if isinstance(url, str) else ""
 
 
 def _problem(record: Any) -> str | None:
@@ -74,7 +80,7 @@ def _problem(record: Any) -> str | None:
         return "custom_id must be a string"
     if record.get("method", "POST") != "POST":
         return "method must be POST"
-    if record.get("url") not in ROUTES:
+    if _route(record) not in ROUTES:
         return f"url must be one of {', '.join(ROUTES)}"
     return "a batch cannot be streamed" if record["body"].get("stream") else None
 

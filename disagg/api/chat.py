@@ -17,6 +17,9 @@ from disagg.text.rendering import Rendered, Renderer
 from disagg.text.system_messages import fit_system_messages
 from disagg.text.template import ChatTemplate
 
+TEXT_ONLY = "the server takes only text, so describe it in words or leave it out"
+_BILLING = "x-anthropic-billing-header"
+
 
 class _Message(Open):
     role: str
@@ -25,24 +28,10 @@ class _Message(Open):
     reasoning: str | None = None
     reasoning_content: str | None = None
 
-    @field_validator("role")
-    @classmethod
-    def _older_name(cls, role: str) -> str:
-        return "system" if role == "developer" else role
-
     @model_validator(mode="before")
     @classmethod
-    def _note_marks(cls, message: object) -> object:
-        """A client marks the end of a part of the content, or of the whole message, as worth caching."""
-        if not isinstance(message, dict):
-            return message
-        content, marks, end = message.get("content"), [], -1
-        for part in content if isinstance(content, list) else [content]:
-            text = part.get("text") if isinstance(part, dict) else part
-            end += 1 + (len(text) if isinstance(text, str) else 0)
-            marks += [end] if _is_marked(part) else []
-        marks += [end] if _is_marked(message) else []
-        return message | {MARKS: marks} if marks or MARKS in message else message
+    def _as_text(cls, message: object) -> object:
+        return _note_marks(_in_current_form(message)) if isinstance(message, dict) else message
 
     @field_validator("content", mode="before")
     @classmethod
@@ -56,6 +45,73 @@ class _Message(Open):
         return self
 
 
+def _in_current_form(message: Json) -> Json:
+    """Return a message with one form for each thing: its role, its calls, its reasoning and its text."""
+    if message.get("audio"):
+        raise ValueError(f"audio cannot be read: {TEXT_ONLY}")
+    role, content = message.get("role"), message.get("content") or message.get("refusal")
+    message = dict(message)
+    if role in ("developer", "function"):
+        message["role"] = "system" if role == "developer" else "tool"
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [{"type": "function", "function": call}]
+    if not isinstance(content, str | list):
+        return message
+    parts = [_as_part(each) for each in (content if isinstance(content, list) else [content])]
+    if thoughts := [part.get("thinking") for part in parts if _is_thought(part)]:
+        message["reasoning"] = join_parts(thoughts)
+        parts = [part for part in parts if not _is_thought(part)]
+    return message | {"content": without_billing_line(parts) if role in ("system", "developer") else parts}
+
+
+def _is_thought(part: Json) -> bool:
+    return part.get("type") == "thinking"
+
+
+def _as_part(part: object) -> Json:
+    """Return a part of a message's content, as a text part if it is any kind of text."""
+    if not isinstance(part, dict):
+        return {"type": "text", "text": part}
+    match part.get("type"):
+        case "input_text" | "output_text":
+            return part | {"type": "text"}
+        case "refusal":
+            return part | {"type": "text", "text": part.get("refusal")}
+        case "tool_reference":
+            return part | {"type": "text", "text": tool_found(part.get("name"))}
+    return part
+
+
+def tool_found(name: object) -> str:
+    """Return what the model is told of a `tool_reference`, the result of a search for tools."""
+    return f"The tool {name} is available."
+
+
+def without_billing_line(parts: list[Json]) -> list[Json]:
+    """Return a system message's parts without Claude Code's billing line.
+
+    That line differs in each request, so no prefix would ever be cached. A gateway passes it on to any API.
+    """
+    kept = []
+    for part in parts:
+        if not (isinstance(text := part.get("text"), str) and text.startswith(_BILLING)):
+            kept.append(part)
+        elif rest := text.partition("\n")[2]:
+            kept.append(part | {"text": rest})
+    return kept
+
+
+def _note_marks(message: Json) -> Json:
+    """Add the offsets that a client marked as worth caching: the end of a part, or of the whole message."""
+    content, marks, end = message.get("content"), [], -1
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text") if isinstance(part, dict) else part
+        end += 1 + (len(text) if isinstance(text, str) else 0)
+        marks += [end] if _is_marked(part) else []
+    marks += [max(0, end)] if _is_marked(message) else []
+    return message | {MARKS: marks} if marks or MARKS in message else message
+
+
 def _is_marked(block: object) -> bool:
     return isinstance(block, dict) and any(map(block.get, ("cache_control", "prompt_cache_breakpoint")))
 
@@ -65,8 +121,10 @@ def join_parts(content: object, kinds: tuple[str, ...] = ("text",)) -> object:
         return "" if content is None else content
     parts = [part if isinstance(part, dict) else {"text": part} for part in content]
     for part in parts:
-        if part.get("type", kinds[0]) not in kinds or not isinstance(part.get("text"), str):
-            raise ValueError(f"only text parts are supported, and this {part.get('type')} part has none")
+        if (kind := part.get("type", kinds[0])) not in kinds:
+            raise ValueError(f"a part of type {str(kind)[:64]!r} cannot be read: {TEXT_ONLY}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("the text of a part must be a string")
     return "\n".join(part["text"] for part in parts)
 
 

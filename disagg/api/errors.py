@@ -1,6 +1,7 @@
 """Failures, in each API's shape."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -25,11 +26,29 @@ _TYPES = {
 }
 
 
+class UnknownModelError(HTTPException):
+    def __init__(self, name: str, known: Sequence[str]) -> None:
+        super().__init__(404, f"the model {name} does not exist; this server has {', '.join(known)}")
+
+
+class WrongKeyError(HTTPException):
+    def __init__(self) -> None:
+        super().__init__(401, "the API key is missing or wrong", {"www-authenticate": "Bearer"})
+
+
+# OpenAI's codes, which clients look for. The code of any other failure is its status, as a string.
+_CODES = {
+    ContextLengthError: "context_length_exceeded",
+    UnknownModelError: "model_not_found",
+    WrongKeyError: "invalid_api_key",
+}
+
+
 class Failure(NamedTuple):
     status: int
     message: str
     field: str | None
-    code: str | int
+    code: str
 
     def _type(self, of_servers: str) -> str:
         return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else of_servers)
@@ -38,9 +57,9 @@ class Failure(NamedTuple):
         kind = self._type("server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}}
 
-    def for_anthropic(self) -> dict[str, Any]:
+    def for_anthropic(self, request_id: str) -> dict[str, Any]:
         kind = {413: "request_too_large", 503: "overloaded_error"}.get(self.status) or self._type("api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        return {"type": "error", "error": {"type": kind, "message": self.message}, "request_id": request_id}
 
 
 def report(error: Exception, name: str) -> Failure:
@@ -55,5 +74,5 @@ def report(error: Exception, name: str) -> Failure:
         log.warning(
             "%s: %d, %s", name, status, message, exc_info=None if isinstance(error, DisaggError) else error
         )
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), str(status))
     return Failure(status, message, field, code)

@@ -60,7 +60,8 @@ def _path(problem: ErrorDetails, fields: dict[str, Any]) -> list[str]:
         if isinstance(node[step], dict | list) or not goes_on_here:
             path.append(step)
             node = node[step]
-    return [str(step)[:_MAX_QUOTED] for step in (*path, *(steps[-1:] if missing else ()))]
+    names = [str(step)[:_MAX_QUOTED] for step in (*path, *(steps[-1:] if missing else ()))]
+    return [name if name.isidentifier() or name.isdigit() else repr(name) for name in names]
 
 
 def _holds(node: object, step: int | str) -> bool:

@@ -16,6 +16,7 @@ from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's and Anthropic's
 _BYTES_AT_ONCE = 256 << 10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -113,7 +114,7 @@ class Reply(ABC):
 
     async def _start(self, headers: dict[str, Any]) -> None:
         self._started = True
-        named = {**headers, "x-request-id": self._name}
+        named = headers | dict.fromkeys(ID_HEADERS, self._name)
         encoded = [(name.encode(), str(value).encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 

@@ -184,6 +184,11 @@ class ChatCompletion(Sampling, Chat):
     return_prompt_text: bool = False
 
     @property
+    def limit(self) -> int | None:
+        """The most tokens that the client wants, under either name."""
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
     def echoed(self) -> str:
         """What each answer begins with: the last message, if the answer goes on in its role."""
         last = self.messages[-1]
@@ -196,8 +201,7 @@ class ChatCompletion(Sampling, Chat):
     def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs: true", "top_logprobs")
-        limit = self.max_completion_tokens or self.max_tokens
-        return self._params(defaults, room, limit, logprobs=self.top_logprobs if self.logprobs else None)
+        return self._params(defaults, room, self.limit, logprobs=self.top_logprobs if self.logprobs else None)
 
 
 def read_fields(data: bytes) -> dict[str, Any]:

@@ -81,7 +81,8 @@ def test_other_errors_have_the_same_shape(serve):
         (413, COMPLETE, iter([b" " * 60] * 2)),  # chunked, so with no length to go by
     ]:
         status, answer = server.ask(path, body)
-        assert (status, answer["error"]["code"]) == (expected, expected)
+        assert status == expected
+        assert answer["error"]["code"] == ("model_not_found" if "other" in f"{path}{body}" else str(expected))
         assert answer["error"].keys() == {"message", "type", "param", "code"}
 
 
@@ -129,7 +130,7 @@ def test_a_later_failure_ends_the_stream_with_an_error_event(serve, hold, monkey
         release = hold(server, 3)
         monkeypatch.setattr(CompletionFormat, "choice", buggy)
     status, events = server.ask(COMPLETE, {"prompt": "a", "stream": True})
-    assert (status, len(events), events[-1]["error"]["code"]) == (200, 3, code)
+    assert (status, len(events), events[-1]["error"]["code"]) == (200, 3, str(code))
     assert "a bug" not in events[-1]["error"]["message"]
 
 

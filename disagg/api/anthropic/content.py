@@ -1,0 +1,170 @@
+"""The blocks of a Messages request, and the text that the model is shown for each."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from disagg.api.chat import TEXT_ONLY, tool_found
+from disagg.api.tools import Json
+
+_REFUSED = {
+    "image": f"an image cannot be read: {TEXT_ONLY}",
+    "container_upload": "the server has no containers: send the file's text as a document",
+}
+
+
+def _listed(content: object) -> object:
+    """Return content as a list of blocks. Refuse a block that has no text to show."""
+    if not isinstance(content, list):
+        return [] if content is None else [{"type": "text", "text": content}]
+    for block in content:
+        if isinstance(block, dict) and (remedy := _REFUSED.get(str(block.get("type")))):
+            raise ValueError(remedy)
+    return content
+
+
+LISTED, TYPED = BeforeValidator(_listed), Field(discriminator="type")
+
+
+class Marked(BaseModel):
+    cache_control: Json | None = None
+
+    def _part(self, text: str) -> Json:
+        return {"type": "text", "text": text, "cache_control": self.cache_control}
+
+
+class Text(Marked):
+    type: Literal["text"]
+    text: str
+
+    def part(self) -> Json:
+        return self._part(self.text)
+
+
+Texts = Annotated[list[Text], Field(fail_fast=True), LISTED]
+
+
+def _quoted(tag: str, texts: list[Text], **about: str | None) -> str:
+    lines = [f"{name}: {value}" for name, value in about.items() if value]
+    return "\n".join([f"<{tag}>", *lines, *(each.text for each in texts), f"</{tag}>"])
+
+
+def _blocks_of_source(source: object) -> object:
+    if not isinstance(source, dict) or source.get("type") not in ("text", "content"):
+        raise ValueError(
+            "a PDF, a URL or a stored file cannot be read: send its text, in a source of type text"
+        )
+    return source.get("data" if source["type"] == "text" else "content")
+
+
+class Document(Marked):
+    type: Literal["document"]
+    source: Annotated[Texts, BeforeValidator(_blocks_of_source)]
+    title: str | None = None
+    context: str | None = None
+
+    def part(self) -> Json:
+        return self._part(_quoted("document", self.source, title=self.title, context=self.context))
+
+
+class SearchResult(Marked):
+    type: Literal["search_result"]
+    content: Texts
+    source: str
+    title: str
+
+    def part(self) -> Json:
+        return self._part(_quoted("search_result", self.content, title=self.title, source=self.source))
+
+
+class _ToolReference(Marked):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def part(self) -> Json:
+        return self._part(tool_found(self.tool_name))
+
+
+class _BrowserState(Marked):
+    type: Literal["browser_state"]
+    tabs: Any
+    state_changes: Any = None
+
+    def part(self) -> Json:
+        return self._part(_as_json({"tabs": self.tabs, "state_changes": self.state_changes}))
+
+
+class Thinking(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class Call(Marked):
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
+    id: str
+    name: str
+    input: Json
+
+    def as_chat(self) -> Json:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
+
+
+class Result(Marked):
+    tool_use_id: str
+
+    def _message(self, parts: list[Json]) -> Json:
+        marked = {"cache_control": self.cache_control}
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts, **marked}
+
+
+_InResult = Annotated[Text | Document | SearchResult | _ToolReference | _BrowserState, TYPED]
+_STATES = {"failed": "The tool call failed.", "running": "The tool call is still running."}
+
+
+class ToolResult(Result):
+    type: Literal["tool_result", "mcp_tool_result"]
+    content: Annotated[list[_InResult], Field(fail_fast=True), LISTED] = []
+    is_error: bool | None = None
+    status: Literal["running", "completed", "failed"] | None = None
+
+    def as_chat(self) -> Json:
+        state = _STATES.get("failed" if self.is_error else self.status or "completed")
+        notice = [{"type": "text", "text": state}] if state else []
+        return self._message(notice + [block.part() for block in self.content])
+
+
+class HostedResult(Result):
+    """What a tool of Anthropic's returned, in a conversation that began there."""
+
+    type: Literal[
+        "advisor_tool_result",
+        "bash_code_execution_tool_result",
+        "code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "web_fetch_tool_result",
+        "web_search_tool_result",
+    ]
+    content: Any
+
+    def as_chat(self) -> Json:
+        return self._message([{"type": "text", "text": _as_json(self.content)}])
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(_readable(value), ensure_ascii=False)
+
+
+def _readable(value: object) -> object:
+    """Return a JSON value without its nulls, and without the encrypted or binary data that no model reads."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    binary = value.get("type") == "base64" or value.get("file_type") in ("image", "pdf")
+    return {
+        key: _readable(item)
+        for key, item in value.items()
+        if not (item is None or key.startswith("encrypted_") or (binary and key in ("data", "content")))
+    }

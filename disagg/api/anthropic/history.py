@@ -1,0 +1,120 @@
+"""Translates the messages of a Messages request into a chat's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from disagg.api.anthropic.content import (
+    LISTED,
+    TYPED,
+    Call,
+    Document,
+    HostedResult,
+    Marked,
+    SearchResult,
+    Text,
+    Thinking,
+    ToolResult,
+)
+from disagg.api.anthropic.toolbox import ToolChange
+from disagg.api.chat import without_billing_line
+from disagg.api.tools import Json
+
+
+class _Compaction(Marked):
+    """A summary that takes the place of all that came before it. One that failed has no content."""
+
+    type: Literal["compaction"]
+    content: str | None = None
+    tool_changes: list[ToolChange] | None = Field(None, fail_fast=True)
+
+    def as_chat(self) -> Json:
+        return {
+            "role": "user",
+            "content": [self._part(f"A summary of the conversation so far:\n{self.content}")],
+        }
+
+
+class _Note(BaseModel):
+    """A record that Anthropic's servers keep in a history, and that says nothing to a model here."""
+
+    type: Literal["fallback", "mcp_tool_listing"]
+
+
+_Shown = Text | Document | SearchResult
+_Result = ToolResult | HostedResult
+_Block = _Shown | _Result | Thinking | Call | ToolChange | _Compaction | _Note
+
+
+class Effort(BaseModel):
+    effort: str | None = None
+
+
+class Message(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Annotated[_Block, TYPED]], Field(fail_fast=True), LISTED] = []
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: Effort | None = None
+
+
+def tool_changes(messages: list[Message]) -> Iterator[ToolChange]:
+    for message in messages:
+        for block in message.content:
+            if isinstance(block, ToolChange):
+                yield block
+            elif isinstance(block, _Compaction):
+                yield from block.tool_changes or ()
+
+
+def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
+    last_question = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
+    chat: list[Json] = []
+    for at, message in enumerate(messages):
+        if message.clear_at == "next_user_message" and at < last_question:
+            continue
+        blocks = message.content
+        summaries = [
+            (i, each) for i, each in enumerate(blocks) if isinstance(each, _Compaction) and each.content
+        ]
+        if summaries:
+            place, summary = summaries[-1]
+            chat, blocks = [summary.as_chat()], blocks[place + 1 :]
+        if blocks or not summaries:
+            chat += _system(blocks) if message.role == "system" else _turn(message.role, blocks)
+    return _system(system) + chat
+
+
+def _system(blocks: Sequence[_Block]) -> list[Json]:
+    """Return a system message, unless it would have no text."""
+    parts = without_billing_line([block.part() for block in blocks if isinstance(block, _Shown)])
+    return [{"role": "system", "content": parts}] if any(part["text"] for part in parts) else []
+
+
+def _turn(role: str, blocks: Sequence[_Block]) -> list[Json]:
+    """Return a message's blocks as chat messages, in which each tool result is a message of its own.
+
+    A user's results come before the user's words. A hosted tool's result divides the assistant's message.
+    """
+    chat: list[Json] = []
+    pending: list[_Block] = []
+    for block in blocks:
+        if not isinstance(block, _Result):
+            pending.append(block)
+            continue
+        if pending and role == "assistant":
+            chat.append(_message(role, pending))
+            pending = []
+        chat.append(block.as_chat())
+    return [*chat, _message(role, pending)] if pending or not chat else chat
+
+
+def _message(role: str, blocks: Sequence[_Block]) -> Json:
+    calls = [block for block in blocks if isinstance(block, Call)]
+    return {
+        "role": role,
+        "content": [block.part() for block in blocks if isinstance(block, _Shown)],
+        "reasoning": "".join(block.thinking for block in blocks if isinstance(block, Thinking)),
+        "tool_calls": [call.as_chat() for call in calls],
+        "cache_control": next((call.cache_control for call in calls if call.cache_control), None),
+    }

@@ -1,0 +1,88 @@
+"""Translates the body of a Messages request into a chat's."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from disagg.api.anthropic.content import Texts
+from disagg.api.anthropic.history import Effort, Message, as_messages, tool_changes
+from disagg.api.anthropic.toolbox import Tool, ToolChoice, offered
+from disagg.api.openai.bodies import ChatCompletion, translated
+from disagg.api.tools import Json
+from disagg.errors import InvalidRequestError
+from disagg.protocol.sampling_params import SamplingParams
+
+# The fields of a chat that this API has fields of its own for.
+_REPLACED = (
+    "stop",
+    "reasoning_effort",
+    "parallel_tool_calls",
+    "continue_final_message",
+    "add_generation_prompt",
+)
+
+
+class _ThinkingOptions(BaseModel):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+    @property
+    def enabled(self) -> bool:
+        """As in vLLM, `between_tools` is off: it asks for short notes between calls, and no reasoning."""
+        return self.type in ("enabled", "adaptive")
+
+
+class _Format(BaseModel):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class _OutputConfig(Effort):
+    format: _Format | None = None
+
+
+class _Body(BaseModel):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    system: Texts = []
+    stop_sequences: list[str] = Field([], fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: _ThinkingOptions | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    chat_template_kwargs: Json = {}
+
+
+class MessagesChat(ChatCompletion):
+    """The chat that `as_chat` describes. Its `max_tokens` may be 0, or more than the context has room for."""
+
+    max_tokens: int | None = Field(None, ge=0)
+
+    def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
+        # For a limit of 0, which only fills the cache, one token is drawn and the reply drops it.
+        limit = None if self.limit is None else max(1, min(self.limit, room))
+        return self._params(defaults, room, limit)
+
+
+def as_chat(fields: Json) -> Json:
+    body, chat = translated(_Body, fields, *_REPLACED)
+    if not (messages := as_messages(body.system, body.messages)):
+        raise InvalidRequestError("messages must hold some text", "messages")
+    if wanted := body.output_config.format or body.output_format:
+        chat["structured_outputs"] = {"json": wanted.json_schema}
+    if body.thinking and body.thinking.budget_tokens is not None:
+        chat["thinking_token_budget"] = body.thinking.budget_tokens
+    thinking = {"enable_thinking": body.thinking.enabled} if body.thinking else {}
+    configs = [body.output_config, *(message.output_config for message in body.messages)]
+    continued = messages[-1]["role"] == "assistant"
+    return chat | {
+        "messages": messages,
+        "continue_final_message": continued,
+        "add_generation_prompt": not continued,
+        "stop": body.stop_sequences,
+        "tools": offered(body.tools, tool_changes(body.messages)),
+        "tool_choice": body.tool_choice.as_chat(body.tools),
+        "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
+        "reasoning_effort": next((each.effort for each in reversed(configs) if each and each.effort), None),
+        "chat_template_kwargs": thinking | body.chat_template_kwargs,
+    }

@@ -1,0 +1,96 @@
+"""The tools of a Messages request: those that the model is shown, and the choice among them."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from disagg.api.tools import Json
+from disagg.errors import InvalidRequestError
+
+# How the types of the tools begin that Anthropic's servers run. The model is not shown these.
+_HOSTED = (
+    "advisor_",
+    "code_execution_",
+    "mcp_toolset",
+    "tool_search_tool_",
+    "wait_",
+    "web_fetch_",
+    "web_search_",
+)
+
+
+class Tool(BaseModel):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+    input_examples: list[Json] | None = Field(None, fail_fast=True)
+    strict: bool | None = None
+
+    @property
+    def hosted(self) -> bool:
+        return (self.type or "").startswith(_HOSTED)
+
+    @model_validator(mode="after")
+    def _described(self) -> Self:
+        """Refuse a tool such as `bash_20250124`: the client runs it, but only Claude knows its parameters."""
+        if not self.hosted and (self.input_schema is None or not self.name):
+            raise ValueError("the model knows no tool by its type: give the tool a name and an input_schema")
+        return self
+
+    def as_chat(self) -> Json:
+        examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples])) if examples else self.description
+        function = {"name": self.name, "description": description, "parameters": self.input_schema}
+        return {"function": function | {"strict": self.strict}}
+
+
+class _Definition(BaseModel):
+    type: Literal["tool_definition"]
+    definition: Tool
+
+
+class _Reference(BaseModel):
+    type: Literal["tool_reference", "mcp_tool_reference", "mcp_toolset_reference"]
+    name: str = ""
+
+
+class ToolChange(BaseModel):
+    """A block that offers a tool, or withdraws one, in the middle of a conversation."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[_Definition | _Reference, Field(discriminator="type")]
+
+
+def offered(tools: list[Tool], changes: Iterable[ToolChange]) -> list[Json]:
+    """Return the tools that the model may call after all the changes, as a chat has them."""
+    defined: dict[str, Tool] = {}
+    withdrawn: dict[str, bool] = {}
+    for change in changes:
+        if isinstance(tool := change.tool, _Definition):
+            defined[tool.definition.name] = tool.definition
+            withdrawn[tool.definition.name] = change.type == "tool_removal"
+        elif tool.type == "tool_reference":
+            withdrawn[tool.name] = change.type == "tool_removal"
+    known = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+    return [tool.as_chat() for tool in known if not (tool.hosted or withdrawn.get(tool.name))]
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def as_chat(self, tools: list[Tool]) -> Json | str:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if not self.name:
+            raise InvalidRequestError("a tool_choice of type tool needs a name", "tool_choice")
+        if any(tool.hosted and tool.name == self.name for tool in tools):
+            raise InvalidRequestError(
+                "tool_choice names a hosted tool, and the server runs none: give the model your own",
+                "tool_choice",
+            )
+        return {"function": {"name": self.name}}
