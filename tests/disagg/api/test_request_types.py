@@ -204,7 +204,7 @@ def test_every_anthropic_block_is_shown_unless_it_is_not_text():
         got = outcome(read_message, "messages", [*HI, json.loads(sent.replace("<name>", "mine"))])
         hosted = re.search(r'"(?!mcp_)\w+_tool_result"', sent)
         if not hosted and re.search(
-            r'"type": "(image|container_upload)"|"source": {[^}]*(base64|url|file)', sent
+            r'"type": "(image|container_upload)"|"source": {[^{}]*"type": "(base64|url|file)"', sent
         ):
             assert re.search("takes only text|send (its|the file's) text", str(got)), sent
         elif re.search(CLAUDES_OWN_TOOL, sent):
