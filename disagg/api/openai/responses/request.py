@@ -16,19 +16,9 @@ _NO_LOGPROBS = "responses have no logprobs: ask /v1/chat/completions for them"
 _REFUSED = {
     "previous_response_id": _STATELESS,
     "conversation": _STATELESS,
-    "previous_input_messages": _STATELESS,
     "prompt": "the server stores no prompts: send the text as instructions and input",
     "background": "the server runs nothing in the background: leave background out, and stream the response",
-    "moderation": "the server has no moderation model: leave moderation out",
-    "enable_response_messages": "the server has no raw messages: leave enable_response_messages out",
     "top_logprobs": _NO_LOGPROBS,
-}
-# The fields that cannot change an answer. The last two would shorten an input that is too long for the
-# context, and such an input is refused.
-_IGNORED = {
-    *("access_programs", "background_options", "client_metadata", "image", "storage_routing"),
-    "max_tool_calls",  # which counts only the calls of hosted tools
-    *("context_management", "truncation"),
 }
 
 
@@ -59,6 +49,7 @@ class _Body(BaseModel):
     max_output_tokens: int | None = None
     prompt_cache_options: _CacheOptions = _CacheOptions()
     chat_template_kwargs: Json = Field({})
+    truncation: Literal["auto", "disabled"] = "disabled"  # under both, an input that is too long is refused
     include: list[str] = Field([], fail_fast=True)
 
 
@@ -66,7 +57,7 @@ def as_chat(fields: Json) -> Json:
     for name, remedy in _REFUSED.items():
         if fields.get(name):
             raise InvalidRequestError(remedy, name)
-    fields = {name: value for name, value in fields.items() if name not in _REFUSED and name not in _IGNORED}
+    fields = {name: value for name, value in fields.items() if name not in _REFUSED}
     body, chat = translated(_Body, fields, "response_format", "reasoning_effort", "max_tokens")
     if "message.output_text.logprobs" in body.include:
         raise InvalidRequestError(_NO_LOGPROBS, "include")
