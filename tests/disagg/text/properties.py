@@ -167,11 +167,11 @@ def schemas(seed):
         assert value_in(model, text) == value, (schema, text)
         counts["allowed"] += 1
     for other in (value, random_schema(rng, {})[1], random_object(rng, {})[1]):
-        objection = guard.objection(guard.Claim("it", json.dumps(other), schema, True))
+        objection = guard.objection(guard.Claim("it", json.dumps(other), schema))
         assert (objection is None) == validator.is_valid(other), (schema, other, objection)
     for text in filter(None, (model.babble(rng) for _ in range(4))):
         found = value_in(model, text)
-        objection = guard.objection(guard.Claim("it", json.dumps(found), schema, True))
+        objection = guard.objection(guard.Claim("it", json.dumps(found), schema))
         assert (objection is None) == validator.is_valid(found), (schema, text)
         assert not objection or re.search(_LEFT_TO_THE_GUARD, json.dumps(schema)), (schema, text)
         counts["objected" if objection else "finished"] += 1

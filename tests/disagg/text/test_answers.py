@@ -182,14 +182,14 @@ def test_choices_that_multiply_are_refused():
 def test_the_guard_neither_backtracks_nor_follows_a_reference_twice():
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"} for _ in range(2)]} for n in range(50)}
     schema = {"$ref": "#/$defs/d0", "$defs": doubling | {"d50": {"pattern": "^(a+)+$"}}}
-    assert objection(Claim("it", json.dumps("a" * 99 + "!"), schema, True), 5_000)
-    assert not objection(Claim("it", json.dumps("a" * 99), schema, True), 5_000)
+    assert objection(Claim("it", json.dumps("a" * 99 + "!"), schema), 5_000)
+    assert not objection(Claim("it", json.dumps("a" * 99), schema), 5_000)
 
 
 def test_the_guard_stops_when_its_steps_are_spent():
     schema = {"items": {"anyOf": [{"const": n} for n in range(1000)]}}
     with pytest.raises(TooComplexError):
-        objection(Claim("it", json.dumps(list(range(1000))), schema, True), 10_000)
+        objection(Claim("it", json.dumps(list(range(1000))), schema), 10_000)
 
 
 @pytest.mark.parametrize(
