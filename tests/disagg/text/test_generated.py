@@ -20,6 +20,7 @@ from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
 from disagg.text.grammar.matching import Trials
+from disagg.text.parsers.parts import Part
 from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import TooComplexError
 from disagg.text.schema.formats import FORMATS
@@ -32,8 +33,8 @@ BEYOND_JSONSCHEMA = "emoji", "relative"  # it reads neither \p nor a relative po
 TEXT = {"type": "string"}
 
 
-def objection(schema, value, strict=True, steps=guard.MAX_STEPS):
-    return guard.objection(guard.Claim("it", json.dumps(value), schema, strict), steps)
+def objection(schema, value, steps=guard.MAX_STEPS):
+    return guard.objection(guard.Claim("it", json.dumps(value), schema), steps)
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -87,7 +88,9 @@ def test_what_no_grammar_can_say_is_left_to_the_guard(schema, right, wrong, keyw
     assert model_for(None, schema).accepts(json.dumps(right))
     assert not objection(schema, right)
     assert f"keyword {keyword}" in objection(schema, wrong)
-    assert not objection(schema, wrong, strict=False)
+    lenient = AnswerForm(tools={"f": Tool(record(a=schema), False)}, must_call=True)
+    call = [Part("call", "f"), Part("arguments", json.dumps({"a": wrong})), Part("end")]
+    assert not list(guard.Claims(lenient, None).of_calls(call))
 
 
 def test_a_search_that_may_backtrack_is_left_to_a_sandbox():
