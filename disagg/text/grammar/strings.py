@@ -35,7 +35,7 @@ class Strings:
 
     @functools.cached_property
     def _any(self) -> str:
-        return self._rules.terminal(_character(_ALL, _ALL))
+        return self._rules.terminal(json_character(_ALL, _ALL))
 
     def string(self, nodes: tuple[Schema, ...]) -> str | None:
         """What matches the strings that all the nodes allow; None if there are none."""
@@ -87,7 +87,7 @@ class Strings:
 
     def key_except(self, keys: list[str]) -> str:
         """A terminal's body for what lies between the quotes of any other key."""
-        body = f"{self._rules.terminal(_character(_ALL, _ESCAPED_IN_KEYS))}*"
+        body = f"{self._rules.terminal(json_character(_ALL, _ESCAPED_IN_KEYS))}*"
         return f"{body} & ~({' | '.join(map(self._key, keys))})" if keys else body
 
     def _key(self, key: str) -> str:
@@ -96,7 +96,7 @@ class Strings:
             " ".join(
                 quoted(json.dumps(piece)[1:-1])
                 if " " <= piece[0] <= "~" and piece != "/"
-                else self._rules.terminal(_character([(ord(piece), ord(piece))], _ALL))
+                else self._rules.terminal(json_character([(ord(piece), ord(piece))], _ALL))
                 for piece in pieces
             )
             or '""'
@@ -129,7 +129,7 @@ class Strings:
             ranges = _code_points(token, surely)
         # Plain characters need no \u. But what is to be excluded must be so in every spelling.
         plain = surely and all(low >= 0x20 and high < 0x7F for low, high in ranges)
-        return _character(ranges, [] if plain else _ALL) if ranges else None
+        return json_character(ranges, [] if plain else _ALL) if ranges else None
 
     def _by_properties(self, token: str, surely: bool) -> str | None:
         """Write a class with \\p, which only Rust knows. It has no \\u, so it cannot serve to exclude."""
@@ -182,7 +182,7 @@ def _within(ranges: Ranges, limits: Ranges) -> Ranges:
     return [(low, high) for low, high in cut if low <= high]
 
 
-def _character(ranges: Ranges, escaped: Ranges) -> str:
+def json_character(ranges: Ranges, escaped: Ranges) -> str:
     """A regex for one character of `ranges` in a JSON string. Those in `escaped` may be written with \\u."""
     ways = []
     if unescaped := _within(ranges, _UNESCAPED):

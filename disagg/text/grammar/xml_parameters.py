@@ -61,10 +61,11 @@ class XmlParameters:
             for node in nodes
         )
         everywhere = [*nodes, *self._parameters.nodes]
-        for pattern, matching in self._values.key_classes(everywhere) if invited else ():
+        names = self._values.key_names(nodes) if invited else None
+        for pattern, matching in self._values.key_classes(everywhere) if names is not None else ():
             if False not in (parts := self._document.member(nodes, None, pattern)):
                 name = f"{_NAME} & {self._values.strings.key_except(declared_keys(everywhere))}{matching}"
-                tag = self._rules.terminal(rf'{quoted(PARAMETER)} ({name}) ">\n"')
+                tag = self._rules.terminal(rf'{quoted(PARAMETER)} ({name}{names}) ">\n"')
                 yield self._one(tag, parts, self._parameters.type(None, pattern))
 
     def _one(self, tag: str, parts: list[object], kind: ValueType) -> str:

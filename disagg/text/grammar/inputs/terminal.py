@@ -16,7 +16,7 @@ from disagg.text.grammar.inputs.expressions import (
 from disagg.text.grammar.inputs.lark import read_lark
 from disagg.text.grammar.inputs.regexes import read_regex
 from disagg.text.grammar.rules import Rules
-from disagg.text.grammar.strings import Ranges, _character
+from disagg.text.grammar.strings import Ranges, json_character
 
 # A terminal cannot refer to itself, so a rule that does is written out to this depth.
 MAX_NESTING = 16
@@ -32,7 +32,7 @@ def as_itself(ranges: Ranges) -> str:
 
 def in_json_string(ranges: Ranges) -> str:
     plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # and so in no need of \u
-    return _character(ranges, [] if plain else ranges)
+    return json_character(ranges, [] if plain else ranges)
 
 
 def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spelling) -> str:
