@@ -14,7 +14,8 @@ def nccl_group(store: Any, rank: int, size: int, options: Any, device: torch.dev
     Up to torch 2.15, a group takes its first tensor's card, and connects then. From 2.16 the class is
     `ProcessGroupNCCL2`, which connects in its constructor, and unless it is told a card takes its rank's.
     """
-    if _c10d.ProcessGroupNCCL is not getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None):
+    successor: Any = getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None)
+    if _c10d.ProcessGroupNCCL is not successor:
         return _c10d.ProcessGroupNCCL(store, rank, size, options)
     if (card := torch.device(device).index) is None:
         card = torch.cuda.current_device()
