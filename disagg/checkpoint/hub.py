@@ -44,7 +44,7 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
         if not (tokenizer / "tokenizer.json").exists():
             raise DisaggError(f"cannot load the tokenizer of {name}: it has no tokenizer.json")
     checkpoint = replace(checkpoint, folder=overlay(checkpoint.folder, tokenizer, files))
-    Config(checkpoint.folder)
+    Config(checkpoint.folder).layer_types()  # both refuse what we do not implement
     return checkpoint
 
 

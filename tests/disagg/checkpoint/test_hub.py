@@ -119,6 +119,10 @@ def test_weights_are_downloaded_last_and_only_if_they_can_run(hub, files):
     assert "'bert' is not supported" in refusal(REPO)
     hub.publish(REPO, files | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "INT4_AWQ"}}'})
     assert "INT4_AWQ" in refusal(REPO)
+    hub.publish(
+        REPO, files | {"config.json": b'{"model_type": "qwen3", "layer_types": ["sliding_attention"]}'}
+    )
+    assert "sliding_attention" in refusal(REPO)
     assert "model.safetensors" not in hub.downloads
 
 
