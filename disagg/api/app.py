@@ -113,6 +113,8 @@ class Api:
         given = headers.get("x-request-id", "")
         trail = scope["trail"] = Trail(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, headers)
         scope["app"] = self  # which makes the router raise for an unknown path or method
+        routes = (each for each in self._routes.routes if each.matches(scope)[0] is not routing.Match.NONE)
+        scope["route"] = next(routes, None)  # for the metrics, also of a request without the key
         stay = scope["stay"] = self.intake.stay(receive)
         try:
             scope["tenant"] = authorize(scope["path"], headers, self._keys)

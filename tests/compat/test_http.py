@@ -228,10 +228,10 @@ def test_tokenize_and_detokenize(server):
     assert server.post("/detokenize", tokens=tokens).json()["prompt"] == RENDERED
 
 
-@pytest.mark.parametrize(("field", "value"), [("temperature", -1), ("no_such_field", 1), ("n", 9)])
+@pytest.mark.parametrize(("field", "value"), [("temperature", -1), ("guided_json", {}), ("n", 9)])
 def test_a_wrong_field(server, field, value):
     error = server.post(COMPLETIONS, prompt="a", **{field: value}).json(400)["error"]
-    assert error.items() >= {"type": "invalid_request_error", "param": field, "code": 400}.items()
+    assert error.items() >= {"type": "invalid_request_error", "param": field, "code": "400"}.items()
     assert error["message"]
 
 

@@ -99,6 +99,12 @@ def test_refusals_are_counted_by_route_with_no_text_of_the_clients(server):
     }
 
 
+def test_a_request_without_the_key_is_counted_under_its_route(serve):
+    server = serve(api_key="secret")
+    server.ask(COMPLETE, {"prompt": [5]})
+    assert Scrape(server).responses == {f"POST {COMPLETE} 401": 1}
+
+
 def test_a_stream_that_fails_after_its_200_counts_as_failed(serve, caplog):
     caplog.set_level(logging.INFO, "disagg")
     server = serve(worker_wait=0.01)

@@ -117,6 +117,7 @@ def test_every_sampling_field_reaches_the_router(server):
         "detokenize": True,
         "structured_outputs": None,
         "thinking_token_budget": None,
+        "reasoning_limit": None,
     }
 
 
