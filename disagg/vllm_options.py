@@ -30,7 +30,8 @@ _KEYS = {
     "spec_tokens": ("speculative_config", "num_speculative_tokens"),
 }
 _PUBLISHED = (
-    "awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors modelopt modelopt_fp4 modelopt_mixed"
+    "auto-round inc awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors modelopt modelopt_fp4 "
+    "modelopt_mixed"
 )
 _VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},

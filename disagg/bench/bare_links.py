@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from transfer import Memory, allocate
+from transfer.nccl_group import nccl_group
 from transfer.settings import choose_nccl_interface, environment
 from transfer.ucx import Ucx
 
@@ -67,7 +68,10 @@ def _group(name: str, tensor: torch.Tensor, rank: int, store_path: str) -> Move:
         options = c10d.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=60)
     with environment(TORCH_NCCL_DUMP_ON_TIMEOUT="0"):  # or it polls the store's file after that is deleted
-        group = (c10d.ProcessGroupGloo if name == "gloo" else c10d.ProcessGroupNCCL)(store, rank, 2, options)
+        if name == "gloo":
+            group = c10d.ProcessGroupGloo(store, rank, 2, options)
+        else:
+            group = nccl_group(store, rank, 2, options, tensor.device)
 
     def move(nbytes: int) -> None:
         (group.recv if rank else group.send)([tensor[:nbytes]], 1 - rank, 0).wait()
