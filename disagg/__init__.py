@@ -8,7 +8,7 @@ from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsPar
 
 if TYPE_CHECKING:
     from disagg.llm import LLM
-    from disagg.outputs import Completion, Output
+    from disagg.outputs import Completion, Output, UnfinishedError
 
     CompletionOutput, RequestOutput = Completion, Output
 
@@ -24,6 +24,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "UnfinishedError",
 ]
 
 _VLLM_NAMES = {"CompletionOutput": "Completion", "RequestOutput": "Output"}

@@ -1,6 +1,7 @@
 """Generate from Python. A script for vLLM's class of the same name needs only another import."""
 
 import asyncio
+import dataclasses
 import itertools
 import logging
 import queue
@@ -9,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from disagg import vllm_options
 from disagg.api.chat import Chat, Turn
@@ -19,7 +20,7 @@ from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
 from disagg.options import Policy
-from disagg.outputs import Completion, Output, TokenLogprobs
+from disagg.outputs import Completion, Output, TokenLogprobs, UnfinishedError
 from disagg.progress import progress_bar
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.text.answer import AnswerForm
@@ -28,6 +29,7 @@ from disagg.text.template import Message, read_template
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 512
@@ -54,9 +56,15 @@ class LLM:
         decode_tp: int | None = None,
         tensor_parallel_size: int | None = None,
         revision: str | None = None,
+        scheduling_policy: Literal["fcfs", "priority"] = "priority",
         **options: Any,
     ) -> None:
-        """With `tensor_parallel_size`, there is no prefill worker by default where it would share a GPU."""
+        """With `tensor_parallel_size`, there is no prefill worker by default where it would share a GPU.
+
+        Priorities count under either `scheduling_policy`, since there are no other clients to protect.
+        """
+        if scheduling_policy not in ("fcfs", "priority"):
+            raise DisaggError(f"scheduling_policy must be fcfs or priority, not {scheduling_policy!r}")
         options = vllm_options.translate(options) | ({} if decode is None else {"decode": decode})
         if tensor_parallel_size is not None:
             options["tp"] = tensor_parallel_size
@@ -76,12 +84,15 @@ class LLM:
         use_tqdm: object = True,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
+        priority: Priority = None,
         on_text: Callable[[int, str], None] | None = None,
         on_output: Callable[[int, Output], None] | None = None,
     ) -> list[Output]:
         """An output for each prompt, in order. If any prompt is invalid, none is run.
 
         A prompt that fails as it runs has the reason in its output's `error`. If all fail, that is raised.
+        If no worker is left, `UnfinishedError` is raised, with the outputs that had finished.
+        `priority` is one for all prompts or one for each, in place of their parameters'. The lowest is first.
         The callbacks get a prompt's index, and its first sample's new text or its finished output. They
         run on the calling thread.
         """
@@ -93,7 +104,8 @@ class LLM:
             checked = self._check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
 
-        requests = self._checked(_listed(prompts), sampling_params or params or SamplingParams(), check)
+        params = sampling_params or params or SamplingParams()
+        requests = self._checked(_listed(prompts), params, priority, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def chat(
@@ -107,6 +119,7 @@ class LLM:
         chat_template_content_format: str = "auto",
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
+        priority: Priority = None,
         on_text: Callable[[int, str], None] | None = None,
         on_output: Callable[[int, Output], None] | None = None,
         **fields: Any,
@@ -131,16 +144,23 @@ class LLM:
             return _Request(self._check(prompt, own, turn), turn.text)
 
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        requests = self._checked(listed, sampling_params or params or SamplingParams(max_tokens=None), check)
+        params = sampling_params or params or SamplingParams(max_tokens=None)
+        requests = self._checked(listed, params, priority, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def _check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
-        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused."""
+        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused.
+
+        A negative priority stays, though a server's front end would raise it to 0.
+        """
         room = self._frontend.max_model_len - len(prompt)
         if room > 0:
             most = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, room))
-        return self._frontend.check(prompt, params, self._grammar(params, turn), turn)
+        checked = self._frontend.check(prompt, params, self._grammar(params, turn), turn)
+        if checked.resolved.priority == params.priority:
+            return checked
+        return dataclasses.replace(checked, resolved=checked.resolved.clone(priority=params.priority))
 
     def _grammar(self, params: SamplingParams, turn: Turn | None = None) -> str:
         form = turn.form if turn else AnswerForm()
@@ -150,18 +170,18 @@ class LLM:
         self,
         prompts: Sequence[T],
         params: SamplingParams | Sequence[SamplingParams],
+        priority: Priority,
         check: Callable[[T, SamplingParams], _Request],
     ) -> list[_Request]:
-        each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each_params) != len(prompts):
-            raise InvalidRequestError(
-                f"there are {len(prompts)} prompts and {len(each_params)} SamplingParams"
-            )
+        each_params = _for_each_prompt(params, len(prompts), "SamplingParams")
+        priorities = _for_each_prompt(_plain(priority), len(prompts), "priorities")
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each_params, strict=True)):
             try:
                 if not isinstance(own, SamplingParams):
                     raise InvalidRequestError(f"it needs disagg's SamplingParams, not a {type(own)}")
+                if priorities[index] is not None:
+                    own = own.clone(priority=_plain(priorities[index]))
                 requests.append(check(prompt, own))
             except InvalidRequestError as error:
                 where = f"prompt {index + 1}: " if len(prompts) > 1 else ""
@@ -208,7 +228,7 @@ class LLM:
         on_output: Callable[[int, Output], None],
     ) -> list[Output]:
         outputs: dict[int, Output] = {}
-        pending = enumerate(requests)
+        pending = iter(sorted(enumerate(requests), key=lambda each: each[1].checked.params.priority))
 
         async def work() -> None:
             for index, request in pending:
@@ -218,6 +238,8 @@ class LLM:
         tasks = [asyncio.create_task(work()) for _ in requests[:_REQUESTS_AT_ONCE]]
         try:
             await asyncio.gather(*tasks)
+        except UnavailableError as error:
+            raise UnfinishedError(str(error), [*map(outputs.get, range(len(requests)))]) from None
         finally:
             for task in tasks:
                 task.cancel()
@@ -255,7 +277,7 @@ class LLM:
             **vars(samples[0]),
             outputs=samples,
             prompt_token_ids=generation.prompt,
-            prompt_logprobs=None if params.prompt_logprobs is None else scores,
+            prompt_logprobs=None if params.prompt_logprobs is None else [None, *scores],
             cached_tokens=generation.cached_tokens,
             handoff=generation.handoff,
             prompt=request.text,
@@ -308,6 +330,14 @@ def _result(future: Future[T]) -> T:
 def _plain(value: Any) -> Any:
     """An array or a tensor as a list."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _for_each_prompt(given: Any, count: int, name: str) -> Sequence[Any]:
+    """Returns a list that has an item for each prompt, from such a list or from one item for all."""
+    each = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
+    if len(each) != count:
+        raise InvalidRequestError(f"there are {count} prompts and {len(each)} {name}")
+    return each
 
 
 def _listed(prompts: Any) -> list[Any]:

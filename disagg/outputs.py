@@ -1,10 +1,10 @@
 """What `LLM` returns. Each class has the attributes of vLLM's too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from disagg.errors import DisaggError
+from disagg.errors import DisaggError, UnavailableError
 from disagg.protocol.frontend import HandoffReport
 from disagg.protocol.step import Choice
 from disagg.text import Tokenizer
@@ -61,14 +61,24 @@ class Output(Completion):
 
     outputs: list[Completion]
     prompt_token_ids: list[int]
-    prompt_logprobs: list[TokenLogprobs] | None  # for every token but the first
+    # An entry for each prompt token. The first is None, since nothing predicts that token.
+    prompt_logprobs: list[TokenLogprobs | None] | None
     cached_tokens: int
     handoff: HandoffReport | None
     prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
     request_id: str = field(default="", compare=False)
     error: DisaggError | None = None  # why a sample's `finish_reason` is "error"
     finished = True
+    metrics = lora_request = None  # as in vLLM with no statistics and no adapters
 
     @property
     def num_cached_tokens(self) -> int:
         return self.cached_tokens
+
+
+class UnfinishedError(UnavailableError):
+    """The workers were lost during a call. `outputs` has None for each prompt that did not finish."""
+
+    def __init__(self, message: str, outputs: Sequence[Output | None] = ()) -> None:
+        super().__init__(message)
+        self.outputs = list(outputs)

@@ -86,8 +86,8 @@ def test_every_field_means_what_it_does_over_http(llm, server):
     for sample, choice in zip(output.outputs, answer["choices"], strict=True):
         assert PROMPT + sample.text == choice["text"]
         assert [entry.token for entry in sample.logprobs] == sample.token_ids
-        logprobs = [entry.logprob for entry in [*output.prompt_logprobs, *sample.logprobs]]
-        assert [None, *logprobs] == choice["logprobs"]["token_logprobs"]
+        logprobs = [entry and entry.logprob for entry in [*output.prompt_logprobs, *sample.logprobs]]
+        assert logprobs == choice["logprobs"]["token_logprobs"]
     (_, best), (_, second) = output.logprobs[0].top
     assert best >= second
 

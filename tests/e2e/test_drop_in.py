@@ -85,7 +85,7 @@ def test_a_vllm_script(llm):
     assert "".join(entry.decoded_token for entry in entries) == sample.text
     assert sum(entry.logprob for entry in entries) == sample.cumulative_logprob
     assert [[each.rank for each in own.values()] for own in sample.logprobs] == [[1, 2]] * 6
-    assert max(own[own.token].rank for own in outputs[0].prompt_logprobs) > 2
+    assert max(own[own.token].rank for own in outputs[0].prompt_logprobs[1:]) > 2
     with pytest.raises(InvalidRequestError, match="512 tokens"):
         llm.generate([5] * 600)
     with pytest.raises(InvalidRequestError, match="multi_modal_data"):
