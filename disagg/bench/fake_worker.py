@@ -29,8 +29,15 @@ _SIZES: dict[str, Any] = {
 }
 
 
-def _no_grammars(params: SamplingParams) -> NoReturn:
+def no_grammars(params: SamplingParams) -> NoReturn:
     raise NotImplementedError("a fake worker has no tokenizer")
+
+
+def fake_info(role: Role, model: ModelIdentity, vocab_size: int, **fields: Any) -> WorkerInfo:
+    """Describes a fake worker. `fields` override the defaults."""
+    names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
+    names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
+    return WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
 
 
 def fake_engine(
@@ -38,13 +45,11 @@ def fake_engine(
     model: ModelIdentity,
     vocab_size: int,
     step_seconds: float,
-    constrain: Constrain = _no_grammars,
+    constrain: Constrain = no_grammars,
     **fields: Any,
 ) -> Engine:
     """`fields` override those of its `WorkerInfo`."""
-    names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
-    names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
-    info = WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
+    info = fake_info(role, model, vocab_size, **fields)
     manager = KVCacheManager(
         info.num_pages,
         info.page_size,

@@ -1,6 +1,7 @@
 """`disagg plan`: how many prefill and decode workers a load needs."""
 
 import json
+import math
 import os
 import re
 from dataclasses import replace
@@ -18,43 +19,100 @@ from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
 from disagg.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec, parse_size
 from disagg.planning import profiles, report
-from disagg.planning.search import GOOD_SHARE, Workload, choices, predict
+from disagg.planning.estimates import GOOD_SHARE
+from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
+from disagg.planning.workload import Workload
 from disagg.worker.files import fetch_for
 
 _PACED_SHARE = 0.85  # of the gap target, for --itl-target-ms
+_TURN_SECONDS = 30  # from one turn of a conversation to the next, unless --conversations is given
 _OF_THE_SERVER = {
     *("page_size", "num_pages", "num_state_slots", "kv_cache_memory_bytes", "gpu_memory_utilization"),
     *("max_num_seqs", "max_num_batched_tokens"),
 }
 
 
-def _option(text: str, panel: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, **more)
+def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
 @with_flags(files=FileOptions, engine=EngineOptions)
 def command(
     model: Model,
-    rate: Annotated[float | None, _option("Requests a second.", "Load", min=1e-3, max=1e7)] = None,
-    streams: Annotated[int | None, _option("Or clients that send two each.", "Load", min=1)] = None,
-    prompt_tokens: Annotated[str, _option("Those that no cache has: N or LOW-HIGH.", "Load")] = "1024",
-    output_tokens: Annotated[str, _option("N or LOW-HIGH.", "Load")] = "256",
-    ttft_target_ms: Annotated[float, _option("First-token target.", "Load", min=1)] = 2000,
-    gap_target_ms: Annotated[float, _option("A request's p99 gap target.", "Load", min=1)] = 50,
-    card: Annotated[
-        str | None, _option(f"Estimate for one of: {', '.join(profiles.CARDS)}.", "Step costs")
+    rate: Annotated[
+        float | None, _option("Requests a second, at random times.", "Load", min=1e-3, max=1e7)
     ] = None,
-    costs: Annotated[str | None, _option("A server's URL, or a file of its /status.", "Step costs")] = None,
-    link_gb_per_s: Annotated[float, _option("The speed of a rank's pulls.", "Step costs", min=1e-3)] = 10,
+    streams: Annotated[
+        int | None, _option("Instead of --rate: clients that each send two requests in turn.", "Load", min=1)
+    ] = None,
+    prompt_tokens: Annotated[
+        str,
+        _option("A prompt's new tokens, without a shared prefix or earlier turns: N or LOW-HIGH.", "Load"),
+    ] = "1024",
+    output_tokens: Annotated[str, _option("An answer's tokens: N or LOW-HIGH.", "Load")] = "256",
+    prefix_len: Annotated[
+        int,
+        _option(
+            "Tokens that all prompts begin with, such as a system prompt. They add to --prompt-tokens.",
+            "Load",
+            *("--prefix-len", "--random-prefix-len"),
+            min=0,
+        ),
+    ] = 0,
+    turns: Annotated[
+        int,
+        _option("Requests in a conversation. Each repeats the earlier prompts and answers.", "Load", min=1),
+    ] = 1,
+    conversations: Annotated[
+        int | None,
+        _option(
+            "With --turns: the conversations that are open at once, and compete for the caches.",
+            "Load",
+            min=1,
+            show_default=f"--streams, or {_TURN_SECONDS} times --rate",
+        ),
+    ] = None,
+    ttft_target_ms: Annotated[
+        float, _option("The longest that a request should wait for its first token.", "Load", min=1)
+    ] = 2000,
+    gap_target_ms: Annotated[
+        float, _option("The longest that the p99 gap between a request's tokens should be.", "Load", min=1)
+    ] = 50,
+    card: Annotated[
+        str | None,
+        _option(
+            f"Estimate step costs from this GPU's data sheet: {', '.join(profiles.CARDS)}.", "Step costs"
+        ),
+    ] = None,
+    costs: Annotated[
+        str | None,
+        _option("Take step costs from a server: its URL, or a file of its /status.", "Step costs"),
+    ] = None,
+    link_gb_per_s: Annotated[
+        float,
+        _option("The speed at which each rank pulls a cache from another worker.", "Step costs", min=1e-3),
+    ] = 10,
     tp: Annotated[int, TP] = 1,
     prefill: Annotated[
-        int | None, typer.Option(min=0, help="Predict for so many, and do not search.")
+        int | None, typer.Option(min=0, help="Predict for so many prefill workers, and do not search.")
     ] = None,
-    decode: Annotated[int | None, typer.Option(min=1, help="Likewise.")] = None,
-    itl_target_ms: Annotated[float | None, typer.Option(help="As in serve; a search sets one.")] = None,
-    output: Annotated[Path | None, typer.Option(help="Write the choice here, as a topology file.")] = None,
-    picture: Annotated[Path | None, typer.Option(help="Draw the choices here: .png, .svg or .pdf.")] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=1, help="Predict for so many decode workers, and do not search.")
+    ] = None,
+    itl_target_ms: Annotated[
+        float | None,
+        typer.Option(
+            help="Size a decode worker's prefill chunks to keep its steps within this time.",
+            show_default=f"in a search, {_PACED_SHARE} times --gap-target-ms",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write the chosen cluster here, for `disagg serve --config`.")
+    ] = None,
+    picture: Annotated[
+        Path | None, typer.Option(help="Draw the clusters that were tried here: .png, .svg or .pdf.")
+    ] = None,
     revision: Revision = None,
     api_key: ApiKey = None,
     *,
@@ -71,12 +129,19 @@ def command(
         raise DisaggError(f"with --costs, {own[0]} is that of the server")
     if picture and picture.suffix not in (".png", ".svg", ".pdf"):
         raise DisaggError(f"--picture must be a .png, .svg or .pdf file, not {picture}")
+    if conversations and turns == 1:
+        raise DisaggError("--conversations needs --turns of 2 or more")
+    if turns > 1:
+        conversations = conversations or streams or math.ceil((rate or 0) * _TURN_SECONDS)
     lengths = _range("--prompt-tokens", prompt_tokens), _range("--output-tokens", output_tokens)
-    load = Workload(*lengths, rate or 0, streams or 0, ttft_target_ms / 1000, gap_target_ms / 1000)
+    targets = ttft_target_ms / 1000, gap_target_ms / 1000
+    load = Workload(*lengths, rate or 0, streams or 0, *targets, prefix_len, turns, conversations or 1)
     checkpoint, options = hub.resolve(model, revision, FileOptions(**files)), EngineOptions(**engine)
     context = options.context_length(Config(checkpoint.folder).max_positions)
-    if load.prompt[1] + load.output[1] > context:
-        raise DisaggError(f"the longest prompt and answer do not fit the context of {context} tokens")
+    if load.longest > context:
+        raise DisaggError(
+            f"the longest prompt and answer, of {load.longest} tokens, do not fit the context of {context}"
+        )
     spec = WorkerSpec(
         id="", role="decode", model=model, options=options, tp=tp, gpus=["0"] * bool(card or costs)
     )
@@ -95,11 +160,17 @@ def command(
         Console(highlight=False, markup=False),
     )
     console.print(f"Step costs: {profile.origin}.")
+    if turns > 1:
+        console.print(
+            f"{load.conversations:,} conversations have {load.own_tokens:,} tokens of their own on average. "
+            f"A worker's cache holds {profile.cache_tokens:,} tokens"
+            + (f" and {profile.num_slots:,} states." if profile.num_slots else ".")
+        )
     with console.status("Simulating"):
         found = [*choices(cluster, load)] if searching else [predict(cluster, load)]
     good = [each for each in found if each.met >= GOOD_SHARE or not searching]
     best = min(good, key=lambda each: (each.workers, -each.met), default=None)
-    console.print(report.table(found, best))
+    console.print(report.table(found, best, with_cached=load.shares_prefixes))
     if not all(each.whole for each in found):
         console.print("Large clusters were simulated by a few workers of each role.")
     try:

@@ -65,6 +65,10 @@ class Profile:
     cores: int = 0  # of a CPU worker
     host_cores: int = 0  # workers that fit one host lend each other theirs
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.num_pages * self.layout.page_size
+
 
 def of_card(spec: WorkerSpec, name: str) -> Profile:
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:

@@ -9,17 +9,20 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from disagg.launcher.topology import VERSION
-from disagg.planning.search import GOOD_SHARE, Prediction, Workload
+from disagg.planning.estimates import GOOD_SHARE
+from disagg.planning.search import Prediction
+from disagg.planning.workload import Workload
 
-_BAR = 12  # characters, for the largest cluster
+_BAR, _SHORT_BAR = 12, 5  # characters, for the largest cluster
 
 
-def table(found: list[Prediction], best: Prediction | None) -> Table:
-    titles = "prefill", "decode", "tokens/s", "first ms\np50 / p90", "gap ms\np50 / p99", "in time"
+def table(found: list[Prediction], best: Prediction | None, *, with_cached: bool) -> Table:
+    titles = ["prefill", "decode", "tokens/s", "first ms\np50 / p90", "gap ms\np50 / p99", "in time"]
+    titles += ["cached"] * with_cached
     shown = Table(
         *(Column(title, justify="right") for title in titles), "", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
     )
-    scale = min(1, _BAR / max(each.workers for each in found))
+    scale = min(1, (_SHORT_BAR if with_cached else _BAR) / max(each.workers for each in found))
     for each in sorted(found, key=lambda each: each.workers):
         counts = each.cluster.prefill, each.cluster.decode
         bar = Text.assemble(
@@ -28,7 +31,8 @@ def table(found: list[Prediction], best: Prediction | None) -> Table:
         latencies = (
             " / ".join(f"{1000 * seconds:,.0f}" for seconds in pair) for pair in (each.first_token, each.gap)
         )
-        cells = *map(str, counts), f"{each.tokens_per_s:,.0f}", *latencies, f"{each.met:.0%}"
+        cells = [*map(str, counts), f"{each.tokens_per_s:,.0f}", *latencies, f"{each.met:.0%}"]
+        cells += [f"{each.cached:.0%}"] * with_cached
         shown.add_row(*cells, bar + " <" * (each is best), style="bold" if each is best else None)
     return shown
 

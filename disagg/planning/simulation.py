@@ -3,33 +3,26 @@
 import heapq
 import itertools
 import random
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from disagg.bench.fake_worker import fake_engine
-from disagg.bench.serve.results import Stream
 from disagg.errors import DisaggError
 from disagg.options import RouterSpec, ServerOptions
 from disagg.planning.profiles import Profile
+from disagg.planning.scale import Scale
+from disagg.planning.worker import END_TOKEN, Record, Worker
+from disagg.planning.workload import Conversations, Workload
 from disagg.protocol import wire
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.link import HEARTBEAT
-from disagg.protocol.messages import PoolMap, Role
+from disagg.protocol.messages import Role
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
-from disagg.protocol.step import Choice, SeqOutput, Step
+from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.router.session import ClientSession, Submission
-from disagg.worker.engine.actions import Action, Pull
-from disagg.worker.engine.session import Session
 
-_MODEL = ModelIdentity("simulated", None, {}, None, "simulated")
 _HOP_SECONDS = 0.0005  # of a message
-# What the engine, the router and a front end take from a CPU worker's cores.
-_HOST_STEP_SECONDS, _HOST_TOKEN_SECONDS = 0.0012, 0.0001
-_TOKEN = Choice(0)
 
 
 @dataclass(frozen=True)
@@ -42,41 +35,105 @@ class Cluster:
 
 
 class Simulation:
-    def __init__(self, cluster: Cluster) -> None:
-        self.now, self.rng, self.cluster = 0.0, random.Random(0), cluster
-        self.streams: list[Stream] = []
+    """A cluster that has served this load for a while, so its caches hold what they can of the prefixes."""
+
+    model = ModelIdentity("simulated", None, {}, None, "simulated")
+
+    def __init__(self, cluster: Cluster, load: Workload, scale: Scale) -> None:
+        self.now, self.rng, self.cluster, self.scale = 0.0, random.Random(0), cluster, scale
+        self.records: list[Record] = []
+        self.delivered: list[tuple[float, int]] = []  # when tokens came, and how many
         self.open = 0  # requests that have been sent, and have not ended
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._routes: dict[int, Callable[[bytes], None]] = {}
         self._flushing = False
-        self.dispatcher = Dispatcher(RouterSpec(settings=cluster.settings, model=_MODEL), self.rng, 0)
+        self._tick_at = self._skipped = 0.0
+        self._conversations = Conversations(load, scale)
+        self._dispatcher = Dispatcher(RouterSpec(settings=cluster.settings, model=self.model), self.rng, 0)
         self._client = ClientSession(Attach("simulated", None), 1e9, self.rng, 0.0)
         roles: list[Role] = [*["prefill"] * cluster.prefill, *["decode"] * cluster.decode]  # type: ignore[list-item]
-        self._workers = [_Worker(self, number, role) for number, role in enumerate(roles)]
+        # Rounding must not keep a request out of a pool that holds it.
+        pages = max(cluster.profile.cache_tokens // scale.page_tokens, load.longest // scale.page_tokens + 4)
+        self._workers = [Worker(self, number, role, pages) for number, role in enumerate(roles)]
+        self._fill_caches()
         self._tick()
-        self.run(lambda: len(self._client.state.workers) == len(roles))
+        workers = self._dispatcher.workers
+        self.run(
+            lambda: len(self._client.state.workers) == len(roles) and all(w.cache_known for w in workers)
+        )
+        costs = {worker.info.id: worker.costs for worker in self._workers}
+        for state in workers:
+            state.costs = costs[state.info.id]
+
+    def _fill_caches(self) -> None:
+        """Gives every worker the shared prefix, and one worker of each role each conversation."""
+        prefix, computers = self._conversations.prefix, self.cluster.prefill or self.cluster.decode
+        for first, workers in enumerate((self._workers[:computers], self._workers[computers:])):
+            room = sum(worker.info.num_pages * worker.info.page_size - len(prefix) for worker in workers)
+            for worker in workers if prefix else ():
+                worker.remember([*prefix, 0], [len(prefix)], snapshots=True)
+            for worker, prompt in zip(itertools.cycle(workers), self._conversations.earlier_prompts(room)):
+                worker.remember(prompt, [len(prefix)], snapshots=first == 0)  # a receiver takes none
+
+    @property
+    def clock(self) -> float:
+        """The time that the engines and the dispatcher are told. It leaves out long quiet stretches."""
+        return self.now - self._skipped
 
     def after(self, seconds: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), event))
 
     def run(self, until: Callable[[], bool]) -> None:
         while not until():
-            self.now, _, event = heapq.heappop(self._events)
-            event()
+            due = self._events[0][0] if self._events else self._tick_at
+            if due < self._tick_at:
+                self.now, _, event = heapq.heappop(self._events)
+                event()
+                continue
+            # Between two events one heartbeat does as much as many. A pull is timed, so its time must pass.
+            pulling = any(worker.pulling for worker in self._workers)
+            quiet = 0.0 if pulling else max(0.0, due - self._tick_at - HEARTBEAT)
+            self.now, self._skipped = self._tick_at + quiet, self._skipped + quiet
+            self._tick()
 
-    def submit(self, prompt_tokens: int, output_tokens: int, then: Callable[[], None] = lambda: None) -> None:
-        """No two prompts share a prefix. `then` is called at its end."""
-        self.streams.append(stream := Stream(0, self.now, prompt_tokens=prompt_tokens))
+    def submit(self, new_tokens: int, output_tokens: int, then: Callable[[], None]) -> None:
+        """Sends a conversation's next turn. `then` is called at its end.
+
+        Without decode workers, it ends with its first token.
+        """
+        conversation, prompt = self._conversations.next_turn(new_tokens, output_tokens)
+        wanted = output_tokens if self.cluster.decode else 1
+        params = SamplingParams(max_tokens=wanted, seed=len(self.records), stop_token_ids=[END_TOKEN])
+        self.records.append(Record(self.now, len(prompt) * self.scale.grain, wanted))
+
+        def ended() -> None:
+            self.open -= 1
+            conversation.answering -= 1
+            then()
+
         self.open += 1
-        self._client.submit(_Request(self, stream, output_tokens, then))
+        conversation.answering += 1
+        request = _Request(prompt, params, ended)
+        if shared := len(self._conversations.prefix):
+            request.marks = [shared, len(prompt) - 1]
+        self._client.submit(request)
         self._pump()
+
+    def record_of(self, params: SamplingParams) -> Record:
+        """A request's seed is its number."""
+        return self.records[params.seed or 0]
+
+    def deliver(self, record: Record, count: int, step_seconds: float) -> None:
+        """Notes that a request has drawn a token in each of the last `count` steps."""
+        record.draw(count, self.now + 2 * _HOP_SECONDS, step_seconds)
+        self.delivered.append((record.last_at - (count - 1) / 2 * step_seconds, count))
 
     def to_router(self, reply: Callable[[bytes], None], data: bytes) -> None:
         def arrive() -> None:
             frame = wire.unpack(data)
             self._routes[frame.sender] = reply
-            self.dispatcher.receive(frame, self.now)
+            self._dispatcher.receive(frame, self.clock)
             if not self._flushing:  # as the router's loop does, it takes all that has come before it answers
                 self._flushing = True
                 self.after(_HOP_SECONDS, self._flush)
@@ -85,106 +142,36 @@ class Simulation:
 
     def _flush(self) -> None:
         self._flushing = False
-        if self.dispatcher.membership.begin_reading():
-            self.dispatcher.membership.end_reading(_MODEL.weights)
-        for frame in self.dispatcher.frames(self.now):
+        if self._dispatcher.membership.begin_reading():
+            self._dispatcher.membership.end_reading(self.model.weights)
+        for frame in self._dispatcher.frames(self.clock):
             self._routes[frame.receiver](wire.pack(frame))
 
     def _receive(self, data: bytes) -> None:
-        self._client.receive(data, self.now)
+        self._client.receive(data, self.clock)
         self._pump()
 
     def _pump(self) -> None:
-        for data in self._client.frames(self.now):
+        for data in self._client.frames(self.clock):
             self.to_router(self._receive, data)
 
     def _tick(self) -> None:
-        self.after(HEARTBEAT, self._tick)
-        self.dispatcher.tick(self.now)
+        self._tick_at = self.now + HEARTBEAT
+        self._dispatcher.tick(self.clock)
         for worker in self._workers:
-            worker.session.turn(self.now)
+            worker.session.turn(self.clock)
         self._pump()
         self._flush()
 
 
 class _Request(Submission):
-    def __init__(self, world: Simulation, stream: Stream, tokens: int, then: Callable[[], None]) -> None:
-        params = SamplingParams(max_tokens=tokens, seed=0)
-        super().__init__("", [len(world.streams)] * stream.prompt_tokens, params, False, 0)
-        self._world, self._times, self._then = world, stream.times, then
+    def __init__(self, prompt: list[int], params: SamplingParams, ended: Callable[[], None]) -> None:
+        super().__init__("", prompt, params, False, 0)
+        self._ended = ended
 
     def push(self, sample: int, choice: Choice, reason: FinishReason | None) -> None:
-        self._times.append(self._world.now)
         if reason:
-            self._world.open -= 1
-            self._then()
+            self._ended()
 
     def fail(self, error: DisaggError) -> None:
         raise DisaggError(f"a simulated request failed: {error}")
-
-
-class _Worker:
-    """A `Host`."""
-
-    depth = 1
-
-    def __init__(self, world: Simulation, number: int, role: Role) -> None:
-        cluster, profile = world.cluster, world.cluster.profile
-        layout, own = profile.layout, profile.cores
-        self._world, self._costs = world, profile.prefill if role == "prefill" else profile.decode
-        self._pool = PoolMap([number.to_bytes(4)], layout.page_bytes, layout.slot_bytes, 0)
-        self._engine = engine = fake_engine(
-            role,
-            _MODEL,
-            1 << 30,
-            1.0,
-            id=f"{role}-{number}",
-            pool=self._pool,
-            page_size=layout.page_size,
-            num_pages=profile.num_pages,
-            num_slots=profile.num_slots,
-            chunk=profile.chunk,
-            max_num_seqs=profile.max_num_seqs,
-            cores=[*range(number * own, (number + 1) * own)],
-            core_group="host" * (0 < own * (cluster.prefill + cluster.decode) <= profile.host_cores),
-        )
-        engine.costs = self._costs
-        self._pulls: deque[Pull] = deque()
-        self.session = Session(engine, self, world.rng, world.now)
-
-    def transmit(self, frame: bytes) -> None:
-        self._world.to_router(self._receive, frame)
-
-    def _receive(self, data: bytes) -> None:
-        self.session.receive(data, self._world.now)
-        self.session.turn(self._world.now)
-
-    def launch(self, step: Step) -> None:
-        engine, seconds = self._engine, sum(self._costs.parts(step.inputs)) if step.inputs else 0.0
-        if engine.cores:
-            seconds *= len(engine.info.cores) / len(engine.cores)
-        host = _HOST_STEP_SECONDS + _HOST_TOKEN_SECONDS * len(step.inputs) if engine.cores else 0
-        self._world.after(seconds + host, partial(self._finish, step, seconds))
-
-    def _finish(self, step: Step, seconds: float) -> None:
-        outputs = [SeqOutput(item.end, [_TOKEN] * len(item.requests)) for item in step.inputs]
-        self._engine.finish(outputs, seconds, self._world.now)
-        self.session.turn(self._world.now)
-
-    def perform(self, action: Action) -> None:
-        if isinstance(action, Pull):
-            self._pulls.append(action)
-            if len(self._pulls) == 1:
-                self._start_pull()
-
-    def _start_pull(self) -> None:
-        pull = self._pulls[0]
-        self._world.after(
-            self._pool.nbytes(len(pull.pages), len(pull.slots)) / self._world.cluster.link, self._end_pull
-        )
-
-    def _end_pull(self) -> None:
-        self._engine.pull_ended(self._pulls.popleft().id, None, self._world.now, "simulated")
-        if self._pulls:
-            self._start_pull()
-        self.session.turn(self._world.now)

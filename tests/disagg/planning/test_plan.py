@@ -12,8 +12,9 @@ from disagg.launcher.topology import read_topology, resolve
 from disagg.options import ServerOptions
 from disagg.planning import search
 from disagg.planning.profiles import Profile
-from disagg.planning.search import Workload, choices, predict
+from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
+from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 from tests.e2e.cluster import run
 

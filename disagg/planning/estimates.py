@@ -1,0 +1,85 @@
+"""Arithmetic on a load and a worker's costs. It says where a search begins, and how much to simulate."""
+
+import bisect
+import math
+
+from disagg.errors import DisaggError
+from disagg.planning.profiles import Profile
+from disagg.planning.simulation import Cluster
+from disagg.planning.workload import Workload
+
+GOOD_SHARE = 0.9  # of the requests must meet both targets
+_FIRST_LOAD = 0.9  # the share of its time that a worker is busy, in the first cluster that is tried
+
+
+def fewest_workers(profile: Profile, load: Workload) -> tuple[int, int, int]:
+    """Returns how many could keep up: prefill workers, decode workers, and workers that do both."""
+    new = load.prompt[0] + int(GOOD_SHARE * (load.prompt[1] - load.prompt[0]))
+    cached = load.prefix + load.own_tokens - load.fresh_tokens
+    if (alone := _prefill_seconds(profile, cached, new)) > load.first_token:
+        what = f"{new} tokens" + (f" after {cached} cached ones" if cached else "")
+        raise DisaggError(
+            f"no number of workers meets the first-token target: a prompt of {what} takes "
+            f"{1000 * alone:,.0f} ms on an idle one. Raise the target, or -tp"
+        )
+    answer = _answer_seconds(profile, load)
+    misses_are_late = _prefill_seconds(profile, load.prefix, load.own_tokens) > load.first_token
+
+    def fewest(other_seconds: float) -> int:
+        def enough(workers: int) -> bool:
+            busy = load.rate * (_prompt_seconds(profile, load, workers) + other_seconds)
+            in_time = not misses_are_late or _hit_share(profile, load, workers) >= GOOD_SHARE
+            return in_time and busy <= _FIRST_LOAD * workers
+
+        return bisect.bisect_left(range(1 << 48), True, lo=1, key=enough)
+
+    return fewest(0), math.ceil(load.rate * answer / _FIRST_LOAD), fewest(answer)
+
+
+def streams(cluster: Cluster, load: Workload) -> int:
+    """Returns how many streams run at once, by Little's law."""
+    if not cluster.decode:
+        return 0
+    profile, rate = cluster.profile, load.rate / cluster.decode
+    costs, tokens = profile.decode, rate * load.mean_output
+    busy = tokens * (costs.decode(1, load.context) - costs.step)
+    if not cluster.prefill:
+        busy += rate * _prompt_seconds(profile, load, cluster.decode)
+    return int(cluster.decode * min(_most_streams(profile, load), tokens * costs.step / max(1 - busy, 1e-9)))
+
+
+def _prefill_seconds(profile: Profile, cached: int, tokens: int) -> float:
+    costs, steps = profile.prefill, math.ceil(tokens / profile.chunk)
+    return steps * (costs.step + cached * costs.context) + tokens * costs.prefill_token(cached + tokens / 2)
+
+
+def _hit_share(profile: Profile, load: Workload, workers: int) -> float:
+    """Returns the share of the conversations whose histories so many workers can cache."""
+    if load.turns == 1:
+        return 1.0
+    held = (profile.cache_tokens - load.prefix) / (load.own_tokens + load.mean_output)
+    return min(1.0, workers * min(held, profile.num_slots or held) / load.conversations)
+
+
+def _prompt_seconds(profile: Profile, load: Workload, workers: int) -> float:
+    """Returns a prompt's mean time on one of so many workers, whose caches may have lost its history."""
+    hit = _prefill_seconds(profile, load.prefix + load.own_tokens - load.fresh_tokens, load.fresh_tokens)
+    miss = _prefill_seconds(profile, load.prefix, load.own_tokens)
+    return miss + (hit - miss) * _hit_share(profile, load, workers)
+
+
+def _most_streams(profile: Profile, load: Workload) -> int:
+    fitting = (profile.cache_tokens - load.prefix) // (load.context - load.prefix)
+    return max(1, min(profile.max_num_seqs, fitting, profile.num_slots or fitting))
+
+
+def _answer_seconds(profile: Profile, load: Workload) -> float:
+    """Returns a decode worker's time for one answer, in the largest batch that keeps the gap target."""
+    costs = profile.decode
+    if (alone := costs.decode(1, load.context)) > load.gap:
+        raise DisaggError(
+            f"no number of workers meets the gap target: one stream's step takes {1000 * alone:,.1f} ms. "
+            "Raise the target, or -tp"
+        )
+    batch = min(_most_streams(profile, load), int((load.gap - costs.step) / (alone - costs.step)))
+    return load.mean_output * costs.decode(batch, batch * load.context) / batch

@@ -1,0 +1,259 @@
+"""A simulated worker: the real engine, whose steps and pulls only take time.
+
+While nothing happens, a worker's steps are all alike. So one planned step stands for a *run* of up to `grain`
+real steps, which ends early if a message comes. A stream draws a real token in each real step, and the engine
+gets one simulated token for each `grain` of those.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from cache_manager import KVCacheManager, OutOfPages
+from disagg.bench.fake_worker import fake_info, no_grammars
+from disagg.planning.scale import ScaledCosts
+from disagg.protocol import messages as m
+from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
+from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.batching import Planned
+from disagg.worker.engine.engine import Engine
+from disagg.worker.engine.phases import Phase
+from disagg.worker.engine.sequence import Sequence
+from disagg.worker.engine.session import Session
+
+if TYPE_CHECKING:
+    from disagg.planning.simulation import Simulation
+
+VOCAB_SIZE = 1 << 30
+END_TOKEN = VOCAB_SIZE - 1
+_ANY, _END = Choice(0), Choice(END_TOKEN)
+# What the engine, the router and a front end take from a CPU worker's cores.
+_HOST_STEP_SECONDS, _HOST_TOKEN_SECONDS = 0.0012, 0.0001
+_RUNS_IN_A_PROMPT = 6  # at least, so that the router sees its progress
+_STEADY_STEPS = 2  # the batcher gives short prompts a chance in every other step
+
+
+@dataclass
+class Record:
+    """What became of a request, in real tokens and seconds."""
+
+    sent: float
+    prompt: int
+    wanted: int  # the length of its answer
+    computed: int = 0  # the prompt's tokens that no cache had
+    drawn: int = 0
+    first_at: float = 0.0
+    last_at: float = 0.0
+    gaps: list[float] = field(default_factory=list)
+    repeats: list[int] = field(default_factory=list)  # how many times each of the gaps came
+
+    def draw(self, count: int, last_at: float, step_seconds: float) -> None:
+        """Notes `count` tokens from steps that follow each other."""
+        if self.drawn:
+            self.gaps += last_at - (count - 1) * step_seconds - self.last_at, step_seconds
+            self.repeats += 1, count - 1
+        else:
+            self.first_at = last_at
+        self.drawn, self.last_at = self.drawn + count, last_at
+
+
+class _Engine(Engine):
+    """An engine whose steps may compute more or less than it planned."""
+
+    disturbed = False  # by a message
+
+    @property
+    def planned(self) -> Planned:
+        """The sequences of the step in flight."""
+        return self._launched[0][0]
+
+    def handle(self, message: m.ToEngine, now: float) -> None:
+        self.disturbed |= not isinstance(message, m.Renew)
+        super().handle(message, now)
+
+    def finish_run(self, outputs: list[SeqOutput | None], now: float) -> None:
+        """As `finish`. A sequence whose output is None gets the same input again in the next step."""
+        planned, kept = self.planned, []
+        for (seq, item), output in zip(planned, outputs, strict=True):
+            if output is None:
+                seq.scheduled, seq.steps_in_flight = item.start, 0
+            else:
+                seq.scheduled = output.computed
+                kept.append((seq, item))
+        planned[:] = kept
+        self.finish([output for output in outputs if output is not None], 0.0, now)
+
+
+@dataclass
+class _Run:
+    began: float
+    steps: int = 1
+    step_seconds: float = 0.0
+    chunk: float = 0.0  # the simulated tokens of its one prompt in each step, if it has several steps
+
+
+def _is_stream(seq: Sequence, item: SeqInput) -> bool:
+    return len(item.tokens) == 1 and bool(item.requests) and seq.has_output
+
+
+class Worker:
+    """A `Host` for the engine."""
+
+    depth = 1
+
+    def __init__(self, world: "Simulation", number: int, role: m.Role, num_pages: int) -> None:
+        cluster, profile, scale = world.cluster, world.cluster.profile, world.scale
+        layout, own = profile.layout, profile.cores
+        self._world, self._real_costs = world, profile.prefill if role == "prefill" else profile.decode
+        self.costs: ScaledCosts = scale.costs(self._real_costs)
+        page_bytes = layout.page_bytes * scale.page_tokens // layout.page_size
+        self.info = info = fake_info(
+            role,
+            world.model,
+            VOCAB_SIZE,
+            id=f"{role}-{number}",
+            pool=m.PoolMap([number.to_bytes(4)], page_bytes, layout.slot_bytes, 0),
+            page_size=scale.page_size,
+            num_pages=num_pages,
+            num_slots=profile.num_slots,
+            chunk=scale.tokens(profile.chunk),
+            max_num_seqs=profile.max_num_seqs,
+            cores=[*range(number * own, (number + 1) * own)],
+            core_group="host" * (0 < own * (cluster.prefill + cluster.decode) <= profile.host_cores),
+        )
+        manager = KVCacheManager(num_pages, info.page_size, info.num_slots, record_events=True)
+        self._engine = _Engine(info, manager, self.costs, no_grammars)
+        self._pulls: deque[Pull] = deque()
+        self._run: _Run | None = None
+        self._prompts: list[int] = []  # the sequences that the last step prefilled
+        self._steady = 0  # how many steps before it had the same, with no message in between
+        self.session = Session(self._engine, self, world.rng, world.clock)
+
+    def remember(self, tokens: list[int], marks: list[int], *, snapshots: bool) -> None:
+        """Leaves in the cache what an earlier request with this prompt would have left."""
+        manager = self._engine.manager
+        try:
+            allocation = manager.acquire(tokens)
+        except OutOfPages:
+            return
+        with allocation:
+            allocation.snapshot_at(marks)
+            while snapshots and (end := allocation.next_snapshot):
+                allocation.mark_computed(end)
+                allocation.publish()
+            allocation.mark_computed(len(tokens))
+            allocation.publish(snapshot=False)
+            manager.take_copies()
+
+    def transmit(self, frame: bytes) -> None:
+        self._world.to_router(self._receive, frame)
+
+    def _receive(self, data: bytes) -> None:
+        self.session.receive(data, self._world.clock)
+        if self._engine.disturbed:
+            self._engine.disturbed, self._steady = False, 0
+            self._cut_run()
+        self.session.turn(self._world.clock)
+
+    # Steps.
+
+    def launch(self, step: Step) -> None:
+        world, engine, costs = self._world, self._engine, self._real_costs
+        grain, streams, prompts = world.scale.grain, [], []
+        for seq, item in engine.planned:
+            if _is_stream(seq, item):
+                streams.append(world.record_of(seq.params))
+            else:
+                prompts.append((seq, item))
+        prefilled = [seq.id for seq, _ in prompts]
+        self._steady, self._prompts = self._steady + 1 if prefilled == self._prompts else 0, prefilled
+
+        steps = min([grain, *(record.wanted - record.drawn for record in streams)]) if step.inputs else 1
+        if prompts:
+            alone = len(prompts) == 1 and self._steady >= _STEADY_STEPS
+            steps = min(steps, self._like_chunks(*prompts[0])) if alone else 1
+        self._run = run = _Run(world.now, max(1, steps))
+
+        context = sum(record.prompt + record.drawn for record in streams) + len(streams) * (run.steps // 2)
+        seconds = costs.decode(len(streams), context) if step.inputs else 0.0
+        for _, item in prompts:
+            count = len(item.tokens)
+            first, middle = (item.start + count / 2) * grain, (item.start + run.steps * count / 2) * grain
+            if count < self.info.chunk:  # a paced chunk keeps its time, and shrinks as the context grows
+                position, run.chunk = first, count * costs.prefill_token(first) / costs.prefill_token(middle)
+            else:
+                position, run.chunk = middle, count
+            seconds += costs.sequence + costs.context * (position + count * grain / 2)
+            seconds += count * grain * costs.prefill_token(position)
+        if engine.cores:
+            seconds *= len(self.info.cores) / len(engine.cores)
+            seconds += _HOST_STEP_SECONDS + _HOST_TOKEN_SECONDS * len(step.inputs)
+        run.step_seconds = seconds
+        world.after(run.steps * seconds, partial(self._finish, run))
+
+    @staticmethod
+    def _like_chunks(seq: Sequence, item: SeqInput) -> int:
+        """Returns how many chunks of this size a run may have: up to halfway to a snapshot or the end."""
+        left = (seq.allocation.next_snapshot or len(seq.tokens)) - item.start
+        return min(left // 2, len(seq.tokens) // _RUNS_IN_A_PROMPT) // len(item.tokens)
+
+    def _cut_run(self) -> None:
+        """Ends the run with the real step that is under way."""
+        if (run := self._run) is None or run.steps == 1:
+            return
+        steps = math.floor((self._world.now - run.began) / run.step_seconds) + 1
+        if steps < run.steps:
+            run.steps = steps
+            end = run.began + steps * run.step_seconds
+            self._world.after(max(0.0, end - self._world.now), partial(self._finish, run))
+
+    def _finish(self, run: _Run) -> None:
+        if run is not self._run:  # it was cut, and has ended already
+            return
+        self._run, world = None, self._world
+        outputs = [self._output(seq, item, run) for seq, item in self._engine.planned]
+        self._engine.finish_run(outputs, world.clock)
+        self.session.turn(world.clock)
+
+    def _output(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput | None:
+        world = self._world
+        record, grain, stream = world.record_of(seq.params), world.scale.grain, _is_stream(seq, item)
+        if not stream:
+            count = max(len(item.tokens), round(run.steps * run.chunk) if run.steps > 1 else 0)
+            record.computed += count * grain
+            if not item.requests:
+                return SeqOutput(item.start + count)
+        if seq.phase is Phase.ENDING:
+            return SeqOutput(item.end, [_ANY])
+        if record.drawn < record.wanted:
+            world.deliver(record, run.steps, run.step_seconds)
+        if record.drawn == record.wanted:
+            return SeqOutput(item.end, [_END])
+        if stream and (len(seq.tokens) - seq.num_prompt) * grain >= record.drawn:
+            return None
+        return SeqOutput(item.end, [_ANY])
+
+    # Pulls.
+
+    def perform(self, action: Action) -> None:
+        if isinstance(action, Pull):
+            self._pulls.append(action)
+            if len(self._pulls) == 1:
+                self._start_pull()
+
+    @property
+    def pulling(self) -> bool:
+        return bool(self._pulls)
+
+    def _start_pull(self) -> None:
+        pull = self._pulls[0]
+        nbytes = self.info.pool.nbytes(len(pull.pages), len(pull.slots))
+        self._world.after(nbytes / self._world.cluster.link, self._end_pull)
+
+    def _end_pull(self) -> None:
+        self._engine.pull_ended(self._pulls.popleft().id, None, self._world.clock, "simulated")
+        if self._pulls:
+            self._start_pull()
+        self.session.turn(self._world.clock)

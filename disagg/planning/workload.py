@@ -1,0 +1,122 @@
+"""The load that a plan is for, and the prompts that make it up."""
+
+import itertools
+import random
+from dataclasses import dataclass, replace
+
+from disagg.planning.scale import Scale
+
+_SHARED_TOKEN = 1  # a conversation's tokens are all one higher number, and an answer's are 0
+_GOLDEN_RATIO = 0.618034  # its multiples' fractions are evenly spread
+_PICKS = 20  # tries to find a conversation that is not waiting for an answer
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Poisson arrivals at `rate`; or else `streams` clients, each of which sends two requests in turn.
+
+    A prompt is the shared prefix, then its conversation's earlier prompts and answers, then its new tokens.
+    """
+
+    prompt: tuple[int, int]  # the fewest new tokens, and the most
+    output: tuple[int, int]
+    rate: float
+    streams: int
+    first_token: float  # the targets, in seconds
+    gap: float
+    prefix: int = 0  # tokens that all prompts begin with
+    turns: int = 1  # requests in a conversation
+    conversations: int = 1  # that are open at once
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.prefix > 0 or self.turns > 1
+
+    @property
+    def mean_output(self) -> float:
+        return sum(self.output) / 2
+
+    @property
+    def turn_tokens(self) -> int:
+        """The tokens by which a turn lengthens its conversation, on average."""
+        return (sum(self.prompt) + sum(self.output)) // 2
+
+    @property
+    def own_tokens(self) -> int:
+        """A prompt's tokens after the shared prefix, on average."""
+        return ((self.turns - 1) * self.turn_tokens + sum(self.prompt)) // 2
+
+    @property
+    def fresh_tokens(self) -> int:
+        """A prompt's tokens that no earlier prompt had, on average: its new ones, and the last answer."""
+        return int(sum(self.prompt) / 2 + self.mean_output * (self.turns - 1) / self.turns)
+
+    @property
+    def context(self) -> int:
+        """A running stream's tokens, on average."""
+        return self.prefix + self.own_tokens + sum(self.output) // 4
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest prompt and answer. The turns before the last are of average length."""
+        return self.prefix + (self.turns - 1) * self.turn_tokens + self.prompt[1] + self.output[1]
+
+    def part(self, share: float) -> "Workload":
+        """Returns the load on such a share of the workers."""
+        conversations = max(1, round(self.conversations * share))
+        return replace(self, rate=self.rate * share, conversations=conversations if self.turns > 1 else 1)
+
+
+@dataclass
+class Conversation:
+    token: int  # of all its own text
+    turns_done: int
+    history: int  # real tokens after the shared prefix
+    answering: int = 0  # its requests that have not ended
+
+
+class Conversations:
+    """Makes the prompts of a load. From the start, the conversations are at all stages of their lives."""
+
+    def __init__(self, load: Workload, scale: Scale) -> None:
+        self._load, self._scale, self._rng = load, scale, random.Random(0)
+        self._tokens = itertools.count(_SHARED_TOKEN + 1)
+        self._seats: dict[int, Conversation] = {}  # one that has ended gives its seat to a new one
+        self.prefix = [_SHARED_TOKEN] * scale.whole_pages(load.prefix)
+
+    def next_turn(self, new_tokens: int, output_tokens: int) -> tuple[Conversation, list[int]]:
+        """Returns a conversation that is picked at random, and its next prompt."""
+        for _ in range(_PICKS):
+            seat = self._rng.randrange(self._load.conversations)
+            if not self._seated(seat).answering:
+                break
+        if self._seats[seat].turns_done == self._load.turns:
+            self._seats[seat] = Conversation(next(self._tokens), 0, 0)
+        conversation = self._seats[seat]
+        prompt = self._prompt(conversation.token, conversation.history + new_tokens)
+        conversation.turns_done += 1
+        conversation.history += new_tokens + output_tokens
+        return conversation, prompt
+
+    def earlier_prompts(self, most_tokens: int) -> list[list[int]]:
+        """Returns each conversation's last prompt before the start, up to so many tokens of their own."""
+        load, prompts = self._load, []
+        for seat in range(load.conversations if load.turns > 1 else 0):
+            if most_tokens <= 0:
+                break
+            conversation = self._seated(seat)
+            prompts.append(self._prompt(conversation.token, conversation.history - int(load.mean_output)))
+            most_tokens -= len(prompts[-1]) - len(self.prefix)
+        return prompts
+
+    def _seated(self, seat: int) -> Conversation:
+        if seat not in self._seats:
+            done = 1 + int((0.5 + seat * _GOLDEN_RATIO) % 1 * self._load.turns)
+            self._seats[seat] = Conversation(next(self._tokens), done, done * self._load.turn_tokens)
+        return self._seats[seat]
+
+    def _prompt(self, token: int, own_tokens: int) -> list[int]:
+        if self._load.turns == 1:
+            return self.prefix + [token] * self._scale.tokens(own_tokens)
+        # The prompt ends just after a page, so that the next turn loses no hits to the scale's large pages.
+        return self.prefix + [token] * (self._scale.whole_pages(own_tokens) + 1)
