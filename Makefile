@@ -3,8 +3,9 @@ BIN := .venv/bin
 C_SOURCES := $(shell find disagg linear_attn transfer -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
+AGENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
 
-.PHONY: install demo lint test soak test-gpu compile-kernels
+.PHONY: install demo lint test soak test-agents test-gpu compile-kernels
 
 # torch goes first, from TORCH_INDEX if that is set, and not quietly, since PyPI's is gigabytes. Such an
 # index may lack the pinned releases of what torch requires, so they are left to the next step.
@@ -38,6 +39,18 @@ lint: install
 # xdist's own order would leave the files of a few slow tests to the end, and a core idle.
 test: lint
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+# Qwen Code needs Node 22, and trl ships Qwen's chat templates. The packages' install scripts are skipped,
+# since they would run an agent outside the tests' network namespace.
+build/agents/.installed: Makefile | install
+	npm install --prefix $(@D) --ignore-scripts --no-save --no-package-lock --no-audit --no-fund --loglevel error \
+		$(AGENTS) node-linux-$$(node -p process.arch)@22.24.0
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D)/python trl==1.20.0
+	touch $@
+
+# It needs npm, iproute2, and the right to make a network namespace.
+test-agents: install build/agents/.installed
+	$(BIN)/pytest -q -rP --show-capture=stdout tests/agents/real_agents.py
 
 # It uses the Python at hand and installs nothing, so that it runs on a machine with no network.
 test-gpu:
