@@ -48,7 +48,7 @@ build/agents/.installed: Makefile | install
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D)/python trl==1.20.0
 	touch $@
 
-# It needs npm, iproute2, and the right to make a network namespace.
+# It needs npm, jq, iproute2, and the right to make a network namespace.
 test-agents: install build/agents/.installed
 	$(BIN)/pytest -q -rP --show-capture=stdout tests/agents/real_agents.py
 
