@@ -162,7 +162,7 @@ def command(
     console.print(f"Step costs: {profile.origin}.")
     if turns > 1:
         console.print(
-            f"{load.conversations:,} conversations have {load.own_tokens:,} tokens of their own on average. "
+            f"Open conversations: {load.conversations:,}, of {load.own_tokens:,} tokens on average. "
             f"A worker's cache holds {profile.cache_tokens:,} tokens"
             + (f" and {profile.num_slots:,} states." if profile.num_slots else ".")
         )

@@ -28,7 +28,7 @@ def fewest_workers(profile: Profile, load: Workload) -> tuple[int, int, int]:
     def fewest(other_seconds: float) -> int:
         def enough(workers: int) -> bool:
             busy = load.rate * (_prompt_seconds(profile, load, workers) + other_seconds)
-            in_time = not misses_are_late or _hit_share(profile, load, workers) >= GOOD_SHARE
+            in_time = not misses_are_late or _room(profile, load, workers) >= GOOD_SHARE
             return in_time and busy <= _FIRST_LOAD * workers
 
         return bisect.bisect_left(range(1 << 48), True, lo=1, key=enough)
@@ -53,19 +53,22 @@ def _prefill_seconds(profile: Profile, cached: int, tokens: int) -> float:
     return steps * (costs.step + cached * costs.context) + tokens * costs.prefill_token(cached + tokens / 2)
 
 
-def _hit_share(profile: Profile, load: Workload, workers: int) -> float:
-    """Returns the share of the conversations whose histories so many workers can cache."""
+def _room(profile: Profile, load: Workload, workers: int) -> float:
+    """Returns how many times over so many workers can cache the histories of all conversations."""
     if load.turns == 1:
-        return 1.0
+        return math.inf
     held = (profile.cache_tokens - load.prefix) / (load.own_tokens + load.mean_output)
-    return min(1.0, workers * min(held, profile.num_slots or held) / load.conversations)
+    return workers * min(held, profile.num_slots or held) / load.conversations
 
 
 def _prompt_seconds(profile: Profile, load: Workload, workers: int) -> float:
     """Returns a prompt's mean time on one of so many workers, whose caches may have lost its history."""
     hit = _prefill_seconds(profile, load.prefix + load.own_tokens - load.fresh_tokens, load.fresh_tokens)
     miss = _prefill_seconds(profile, load.prefix, load.own_tokens)
-    return miss + (hit - miss) * _hit_share(profile, load, workers)
+    room = _room(profile, load, workers)
+    # Among several workers a turn may leave another copy of its history, which evicts the oldest.
+    lost = math.exp(-room) if workers > 1 else max(0.0, 1 - room)
+    return hit + (miss - hit) * lost
 
 
 def _most_streams(profile: Profile, load: Workload) -> int:

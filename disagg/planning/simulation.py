@@ -3,9 +3,10 @@
 import heapq
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from cache_manager import snapshot_digest
 from disagg.errors import DisaggError
 from disagg.options import RouterSpec, ServerOptions
 from disagg.planning.profiles import Profile
@@ -13,6 +14,7 @@ from disagg.planning.scale import Scale
 from disagg.planning.worker import END_TOKEN, Record, Worker
 from disagg.planning.workload import Conversations, Workload
 from disagg.protocol import wire
+from disagg.protocol.cache_index import CacheIndex
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.link import HEARTBEAT
@@ -64,17 +66,17 @@ class Simulation:
         )
         costs = {worker.info.id: worker.costs for worker in self._workers}
         for state in workers:
-            state.costs = costs[state.info.id]
+            state.costs, state.cached = costs[state.info.id], _AlignedIndex(state.cached)
 
     def _fill_caches(self) -> None:
-        """Gives every worker the shared prefix, and one worker of each role each conversation."""
+        """Gives every worker the shared prefix, and the workers of each role the earlier turns."""
         prefix, computers = self._conversations.prefix, self.cluster.prefill or self.cluster.decode
-        for first, workers in enumerate((self._workers[:computers], self._workers[computers:])):
+        for receivers, workers in (False, self._workers[:computers]), (True, self._workers[computers:]):
             room = sum(worker.info.num_pages * worker.info.page_size - len(prefix) for worker in workers)
             for worker in workers if prefix else ():
                 worker.remember([*prefix, 0], [len(prefix)], snapshots=True)
-            for worker, prompt in zip(itertools.cycle(workers), self._conversations.earlier_prompts(room)):
-                worker.remember(prompt, [len(prefix)], snapshots=first == 0)  # a receiver takes none
+            for number, prompt in self._conversations.earlier_prompts(len(workers), room):
+                workers[number].remember(prompt, [len(prefix)], snapshots=not receivers)
 
     @property
     def clock(self) -> float:
@@ -162,6 +164,19 @@ class Simulation:
             worker.session.turn(self.clock)
         self._pump()
         self._flush()
+
+
+class _AlignedIndex(CacheIndex):
+    """Looks for snapshots only at the ends of pages, since simulated prompts share no others."""
+
+    def last_snapshot(
+        self, digests: Sequence[bytes], tokens: Sequence[int], limit: int, page_size: int
+    ) -> int:
+        for pages in range(len(digests), 0, -1):
+            digest = digests[pages - 1]
+            if (digest, True) in self and (snapshot_digest(digest, ()), True) in self:
+                return pages * page_size
+        return 0
 
 
 class _Request(Submission):

@@ -8,6 +8,7 @@ from disagg.planning.scale import Scale
 
 _SHARED_TOKEN = 1  # a conversation's tokens are all one higher number, and an answer's are 0
 _GOLDEN_RATIO = 0.618034  # its multiples' fractions are evenly spread
+_EARLIER_TURNS = 3  # of each conversation, on average, that fill the caches before the start
 _PICKS = 20  # tries to find a conversation that is not waiting for an answer
 
 
@@ -98,16 +99,27 @@ class Conversations:
         conversation.history += new_tokens + output_tokens
         return conversation, prompt
 
-    def earlier_prompts(self, most_tokens: int) -> list[list[int]]:
-        """Returns each conversation's last prompt before the start, up to so many tokens of their own."""
-        load, prompts = self._load, []
-        for seat in range(load.conversations if load.turns > 1 else 0):
-            if most_tokens <= 0:
+    def earlier_prompts(self, workers: int, room: int) -> list[tuple[int, list[int]]]:
+        """Returns the prompts that came before the start, oldest first, each with the number of its worker.
+
+        They fill at most `room` tokens of the caches. A busy cluster moves conversations between workers, and
+        the copies that they leave take room too. So each earlier turn is given to any worker.
+        """
+        count = self._load.conversations if self._load.turns > 1 and workers else 0
+        latest_first = (self._rng.randrange(count) for _ in range(_EARLIER_TURNS * count))
+        prompts: dict[tuple[int, int], list[int]] = {}  # by seat and worker
+        seen = set[int]()
+        unseen = (seat for seat in range(count) if seat not in seen)
+        for turn, seat in enumerate(itertools.chain(latest_first, unseen)):
+            if room <= 0:
                 break
-            conversation = self._seated(seat)
-            prompts.append(self._prompt(conversation.token, conversation.history - int(load.mean_output)))
-            most_tokens -= len(prompts[-1]) - len(self.prefix)
-        return prompts
+            seen.add(seat)
+            if (seat, turn % workers) not in prompts:
+                conversation = self._seated(seat)
+                prompt = self._prompt(conversation.token, conversation.history - int(self._load.mean_output))
+                prompts[seat, turn % workers] = prompt
+                room -= len(prompt) - len(self.prefix)
+        return [(worker, prompt) for (_, worker), prompt in reversed(prompts.items())]
 
     def _seated(self, seat: int) -> Conversation:
         if seat not in self._seats:

@@ -19,7 +19,7 @@ from tests.e2e.cluster import run
 COSTS = Costs(step=0.01, token=1e-4, sequence=1e-4, context=1e-6, pair=1e-8)
 DENSE = Profile(COSTS, COSTS, CacheLayout(1, 1, 256), 4096, 0, 1024, 64, 1, "made up")  # 1 KiB a token
 HYBRID = replace(
-    DENSE, layout=replace(DENSE.layout, states=(StateSpec("s", (16,), "float32"),)), num_slots=64
+    DENSE, layout=replace(DENSE.layout, states=(StateSpec("s", (16,), "float32"),)), num_slots=256
 )
 ONE = Workload((256, 256), (4, 4), 0, 1, 1.0, 0.05)
 TURNS = replace(ONE, rate=0.5, streams=0, turns=8, conversations=16)  # 64k tokens hold them all
@@ -50,7 +50,7 @@ def test_a_hand_off_leaves_out_what_the_receiver_has(profile):
 @both_kinds
 def test_histories_hit_only_while_the_cache_holds_them(profile):
     held = predict(cluster(profile), TURNS)
-    assert held.cached == pytest.approx(1 - TURNS.fresh_tokens / TURNS.own_tokens, abs=0.04)
+    assert held.cached == pytest.approx(1 - TURNS.fresh_tokens / TURNS.own_tokens, abs=0.02)
     crowded = predict(cluster(replace(profile, num_pages=256)), TURNS)
     assert crowded.cached < 0.2
     assert crowded.first_token[0] > 2 * held.first_token[0]
@@ -75,6 +75,6 @@ def test_a_history_that_no_cache_holds_is_refused():
 def test_the_flags(tmp_path):
     plan = "plan", write_preset("hybrid", tmp_path), "--card", "l4", "--decode", 1, "--streams", 2
     done = run(*plan, "--random-prefix-len", 2048, "--turns", 3, "--prompt-tokens", 64, "--output-tokens", 4)
-    assert "2 conversations have 132 tokens of their own" in done.stdout, done.stderr
+    assert "Open conversations: 2, of 132 tokens" in done.stdout, done.stderr
     assert re.search(r"100% +9\d%", done.stdout)
     assert "needs --turns" in run(*plan, "--conversations", 4).stderr
