@@ -4,6 +4,7 @@ It mends only what has one reading: Python's quotes and constants, a comma befor
 newline in a string, and a backslash that begins no escape.
 """
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -25,6 +26,9 @@ def strict_json(text: str) -> Any:
 
 def mended(text: str) -> str:
     """The text as JSON. Raises ValueError if it is not one value."""
+    with contextlib.suppress(ValueError):  # real JSON needs no slow reading
+        strict_json(text)
+        return text.strip()
     reader, pieces = Reader(), list[str]()
 
     def read() -> Reading[None]:

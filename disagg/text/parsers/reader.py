@@ -1,6 +1,8 @@
 """Lets a parser be plain code: it is a generator that reads text, and yields when it must wait for more."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
@@ -71,11 +73,8 @@ class Reader:
     def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Passes text on up to the first marker, which it leaves and returns; None at the end."""
         while True:
-            first = self._possible_start(markers)
-            for each in markers:
-                if (at := self.text.find(each, 0, first + len(each))) >= 0:
-                    first = at
-            sink(self.take(first))
+            found = _possible_marker(markers).search(self.text)
+            sink(self.take(found.start() if found else len(self.text)))
             if self.text and (marker := (yield from self.peek(*markers))):
                 return marker
             if self.text:
@@ -85,12 +84,15 @@ class Reader:
             else:
                 yield
 
-    def _possible_start(self, markers: tuple[str, ...]) -> int:
-        size, firsts = len(self.text), {marker[0] for marker in markers}
-        for at in range(max(0, size - max(map(len, markers), default=0)), size):
-            if self.text[at] in firsts and any(marker.startswith(self.text[at:]) for marker in markers):
-                return at
-        return size
+
+@functools.cache
+def _possible_marker(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches a marker, or the start of one at the text's end. One search reads no text beyond the first."""
+    ways = (
+        re.escape(marker[0]) + "".join(rf"(?:{re.escape(each)}|\Z)" for each in marker[1:])
+        for marker in markers
+    )
+    return re.compile("|".join(ways) or "(?!)")
 
 
 class Trimmed:

@@ -22,6 +22,7 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
 _CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
+_MOST_OPEN = 32  # a value that shows parameters may have so many open at once
 
 
 def _quoted(text: str) -> str:
@@ -171,7 +172,8 @@ class XmlCalls(CallParser):
     def _read_shown(self) -> Reading[str]:
         """Takes the rest of a value that shows parameters, up to a closing tag that closes none of them.
 
-        With no such tag it takes nothing.
+        With no such tag it takes nothing. Nor does it if many parameters are left open, as by a model in a
+        loop: all that was read ahead is then read again in one step.
         """
         reader, pieces, depth = self._reader, list[str](), 0
         if reader.position + reader.text.startswith("\n") in self._unclosed:
@@ -183,6 +185,9 @@ class XmlCalls(CallParser):
             if depth < 0:
                 return "".join(pieces)
             pieces.append(reader.take(len(tag)))
+            if depth == 2 * _MOST_OPEN:
+                depth = _MOST_OPEN  # a parameter that was opened above this depth may yet be closed
+                break
         for position, before in reversed(tags):
             if (depth := min(depth, before)) == before:
                 self._unclosed.add(position)

@@ -8,6 +8,7 @@ import pytest
 
 from disagg import SamplingParams
 from disagg.text.answer import AnswerForm, AnswerStream, Tool, parser_for
+from disagg.text.parsers import loose_json
 from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Answer
 from disagg.text.parsers.reader import Reader
@@ -390,3 +391,16 @@ def test_a_model_that_never_closes_its_parameters_costs_linear_work(monkeypatch)
     answer, _ = stream([text], AnswerForm(parser=XmlCalls, tools=TOOLS))
     assert answer.calls
     assert len(takes) < 30 * 300
+
+
+def test_a_model_that_loops_on_open_parameters_is_read_as_it_writes():
+    pieces = ["<function=f>", *["\n<parameter=text>\na"] * 1000, "\n</function>"]
+    answer, parts = stream(pieces, AnswerForm(parser=XmlCalls, tools=TOOLS))
+    assert answer.calls[0].arguments.count('"text": "a"') == 1000
+    assert max(map(len, parts)) < 200
+
+
+def test_a_value_that_is_real_json_is_not_read_a_second_time(monkeypatch):
+    monkeypatch.delattr(loose_json, "read_value")
+    answer, _ = stream([xml(names="[1, 2]")], AnswerForm(parser=XmlCalls, tools=TOOLS))
+    assert answer.calls[0].arguments == '{"names": [1, 2]}'
