@@ -1,11 +1,13 @@
 """A budget ends the reasoning where the parser reads an end, and the tokens alone decide where."""
 
+import random
+
 import numpy as np
 import pytest
 
 from disagg import SamplingParams, StructuredOutputsParams
 from disagg.bench.fake_worker import fake_engine
-from disagg.protocol.messages import Order
+from disagg.protocol.messages import Order, Tokens
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.text.answer import AnswerForm
 from disagg.text.grammar.writing import answer_grammar
@@ -14,6 +16,7 @@ from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.reasoning_limit import reasoning_limit
 from tests.disagg.text.test_grammar import model  # noqa: F401 (a fixture)
 from tests.disagg.text.test_parsers import TOOLS, hermes, stream, xml
+from tests.disagg.text.unboxed import Late
 
 OPENED, OPTIONAL = AnswerForm("open", True), AnswerForm("optional", True)
 LONG = "so we go on and on " * 4
@@ -134,6 +137,56 @@ def test_an_engine_runs_ahead_except_around_the_close(thinker):
     assert tokens == [70] * 10 + close + [70] * (30 - len(close))
     assert all(ahead[1:10])
     assert all(ahead[11 + len(close) :])
+
+
+def run_together(engine, orders, script, between_steps):
+    """Return each order's tokens. The model writes `script`, or else the last token that it may."""
+    for order in orders:
+        engine.handle(order, 0)
+    launched, answers = [], {order.ticket: [] for order in orders}
+    for _ in range(20_000):
+        between_steps()
+        while len(launched) < 2 and (step := engine.advance(0, launch=True)):
+            launched.append(step)
+        if launched:
+            engine.finish([draw(item, script) for item in launched.pop(0).inputs], 1e-3, 0)
+        for message in engine.outbox:
+            for ticket, _, choice in message.drawn if isinstance(message, Tokens) else ():
+                answers[ticket].append(choice.token)
+        engine.outbox.clear()
+        if all(len(answers[order.ticket]) == order.params.max_tokens for order in orders):
+            return answers
+    raise AssertionError("the engine is stuck")
+
+
+def draw(item, script):
+    choices = []
+    for request in item.requests:
+        may, planned = int.from_bytes(request.mask or b"", "little"), script[item.end - 1]
+        choices.append(Choice(planned if not may or may >> planned & 1 else may.bit_length() - 1))
+    return SeqOutput(item.end, choices)
+
+
+@pytest.mark.parametrize("model", ["spelled"], indirect=True)
+@pytest.mark.parametrize("seed", range(3))
+def test_neither_preemption_nor_a_late_sandbox_moves_the_close(thinker, monkeypatch, seed):
+    rng, script, orders = random.Random(seed), thinker.encode("猫 " * 3 + LONG * 3), []
+    for ticket, budget in enumerate(rng.sample(range(30), 6)):
+        wanted = {"regex": "a{99}"} if ticket % 2 else None
+        params = thinker.params(budget, OPENED, wanted, max_tokens=48)
+        orders.append(Order(ticket, (0, 0, ticket), [70 + ticket], {0: []}, params, "never", None))
+    roomy = fake_engine("decode", None, 530, 1e-3, thinker.constraints)
+    expected = run_together(roomy, orders, script, lambda: None)
+    assert all("\n</think>" in thinker.tokenizer.decode(each, False) for each in expected.values())
+
+    sandbox = Late(thinker.constraints.sandbox.service)
+    monkeypatch.setattr(thinker.constraints, "sandbox", sandbox)
+    monkeypatch.setattr(sandbox.news, "wait_for", lambda *_: None)
+    tight = fake_engine("decode", None, 530, 1e-3, thinker.constraints, page_size=4, num_pages=24)
+    assert (
+        run_together(tight, orders, script, lambda: rng.random() < 0.5 and sandbox.end_one(rng)) == expected
+    )
+    assert tight.usage().preemptions
 
 
 def test_reasoning_in_the_prompt_counts(thinker):

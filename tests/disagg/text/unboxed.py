@@ -35,6 +35,24 @@ class _Unboxed:
             return Outcome(None, error, 0.0, 0)
 
 
+class Late(_Unboxed):
+    """A sandbox whose jobs end only when a test says so."""
+
+    def __init__(self, service):
+        super().__init__(service)
+        self.jobs = []
+
+    def submit(self, jobs):
+        self.jobs += jobs
+
+    def withdraw(self, job):
+        self.jobs = [each for each in self.jobs if each is not job]
+
+    def end_one(self, rng):
+        if self.jobs:
+            super().submit([self.jobs.pop(rng.randrange(len(self.jobs)))])
+
+
 def unboxed_constraints(folder, vocab_size):
     constraints = Constraints(folder, vocab_size, lambda: None)
     constraints.sandbox = _Unboxed(Matchers(folder))
