@@ -63,7 +63,7 @@ class Update:
 class Generation(Submission):
     """Yields the updates since the last read. While too many are unread, no worker computes more.
 
-    An update that completes a structured answer, or a strict or forced call, comes only if that is valid.
+    An update that completes a structured answer, or a strict or custom call, comes only if that is valid.
     """
 
     def __init__(

@@ -65,7 +65,8 @@ class Grammars:
     def write(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> Future[str]:
         """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work.
 
-        If it does not compile, the tools that are not strict get a grammar that allows any arguments.
+        The sandbox allows any arguments for a tool that is not strict and does not compile. If the tools
+        are too much together, or exceed the sandbox's budget, that goes for all that are not strict.
         """
         if not (wanted or form.constrains_calls):
             return _ready("")
@@ -76,8 +77,8 @@ class Grammars:
                 self._known[key] = self._known.pop(key)
                 return _ready(self._known[key])
         future = self.sandbox.call(pickled, _REFUSAL)
-        if looser := form.loosened():
-            exact, future = future, Future()
+        if lenient := form.lenient_tools:
+            exact, future, looser = future, Future(), form.loosened(lenient)
             _follow(exact, future, lambda: self.sandbox.call(pack((wanted, looser)), _REFUSAL))
         future.add_done_callback(functools.partial(self._remember, key))
         return future

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -58,6 +59,7 @@ class Tool(NamedTuple):
     strict: bool
     callee: Callee | None = None
     grammar: InputGrammar | None = None
+    loose: bool = False  # its schema cannot be compiled, so the grammar allows any arguments
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,6 @@ class AnswerForm:
     must_call: bool = False
     only_these: bool = False  # the prompt shows other tools too
     parallel: bool = True
-    loose: bool = False  # the grammar allows any arguments for the tools that are not strict
 
     @functools.cached_property
     def schemas(self) -> ToolSchemas:
@@ -80,12 +81,15 @@ class AnswerForm:
         """Whether the calls need a grammar even if the answer is not structured."""
         return self.must_call or self.only_these or any(tool.strict for tool in self.tools.values())
 
-    def loosened(self) -> "AnswerForm | None":
-        """Returns the form to try if this one's grammar cannot be compiled; None if all tools are strict."""
-        if all(tool.strict for tool in self.tools.values()):
-            return None
-        tools = {name: tool if tool.strict else Tool({}, False) for name, tool in self.tools.items()}
-        return dataclasses.replace(self, tools=tools, loose=True)
+    @property
+    def lenient_tools(self) -> list[str]:
+        """The names of the tools that are not strict."""
+        return [name for name, tool in self.tools.items() if not tool.strict]
+
+    def loosened(self, names: Iterable[str]) -> "AnswerForm":
+        """Returns this form with a grammar that allows any arguments for these tools."""
+        loose = dict.fromkeys(names, Tool({}, strict=False, loose=True))
+        return dataclasses.replace(self, tools=self.tools | loose)
 
     @property
     def plain(self) -> bool:

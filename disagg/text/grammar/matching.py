@@ -4,7 +4,6 @@ A grammar can make llguidance take any time or memory, or crash, so all of this 
 """
 
 import contextlib
-import dataclasses
 import functools
 import json
 import pickle
@@ -28,7 +27,6 @@ from disagg.text.tokenizer import Tokenizer
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}
 
 
@@ -173,19 +171,25 @@ class Trials:
         answer_grammar(StructuredOutputsParams(json=_COMMON_CLASSES), AnswerForm())
 
     def __call__(self, pickled: bytes) -> str:
-        """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free."""
+        """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free.
+
+        A tool that is not strict, and does not compile, may have any arguments.
+        """
         wanted, form = pickle.loads(pickled)
         try:
             return self._proven(wanted, form)
         except (InvalidRequestError, GrammarError):
-            # A tool that is not strict is never refused: the grammar then takes any arguments for it.
-            tools = {
-                name: tool if tool.strict else tool._replace(parameters=_ANY_ARGUMENTS)
-                for name, tool in form.tools.items()
-            }
-            if all(tool.strict for tool in tools.values()):
+            if not (faulty := [name for name in form.lenient_tools if not self._compiles(form, name)]):
                 raise
-            return self._proven(wanted, dataclasses.replace(form, tools=tools))
+            return self._proven(wanted, form.loosened(faulty))
+
+    def _compiles(self, form: AnswerForm, name: str) -> bool:
+        """Whether this one of the form's tools has a grammar."""
+        try:
+            self._proven(None, AnswerForm(parser=form.parser, tools={name: form.tools[name]}, must_call=True))
+        except (InvalidRequestError, GrammarError):
+            return False
+        return True
 
     def _proven(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> str:
         if grammar := answer_grammar(wanted, form):

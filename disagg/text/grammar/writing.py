@@ -115,7 +115,7 @@ class _Writer:
 
     def _arguments(self, name: str, tool: Tool) -> str:
         rules = self._rules
-        if self._form.loose and not tool.strict:
+        if tool.loose:
             return self._any_arguments
         if not tool.grammar:
             return self._value(tool.parameters, tool.strict, name)

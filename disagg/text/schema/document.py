@@ -121,7 +121,7 @@ class Document:
                 self.cannot_enforce(f"the keyword {keyword}")
         if node.get("not") in (True, {}):
             return _NOTHING
-        if node.get("format") not in FORMATS:
+        if node.get("format") not in FORMATS or _spells_its_time(node):
             node.pop("format", None)
         if not self.strict and any(map(patterns.looks_around, node.get("patternProperties", ()))):
             del node["patternProperties"]  # only a strict document searches with such patterns
@@ -273,6 +273,14 @@ class Document:
             others = node.get("additionalProperties", True)
             found += own or ([] if others is True or others == {} else [others])
         return found
+
+
+def _spells_its_time(node: Schema) -> bool:
+    """Whether a pattern describes a whole time. It then overrides the format: zod's may have no zone."""
+    if node["format"] not in ("time", "date-time"):
+        return False
+    tokens = patterns.tokens(node.get("pattern", ""))
+    return ":" in tokens and tokens[0] == "^" and tokens[-1] == "$"
 
 
 def _modern(part: Schema) -> Schema:

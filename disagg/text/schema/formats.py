@@ -10,7 +10,7 @@ _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[1357
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"  # Python has no year 0
 _DATE = f"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"  # Python and zod take no leap second
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
@@ -52,6 +52,10 @@ def _uri() -> str:
     return rf"[a-zA-Z][a-zA-Z0-9+.-]*:(\/\/{authority}{path}|\/?({segment}+{path})?)(\?{rest})?(#{rest})?"
 
 
+def _uuid(version: str, variant: str) -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
+
+
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -62,5 +66,8 @@ FORMATS = {
     "ipv4": _IPV4,
     "ipv6": _ipv6(),
     "uri": _uri(),
-    "uuid": "-".join(f"{_HEX}{{{digits}}}" for digits in (8, 4, 4, 4, 12)),
+    "uuid": _uuid(_HEX, _HEX),
+    # pydantic's own, for its types UUID4 and IPvAnyAddress and their kin
+    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+    "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
 }

@@ -4,12 +4,14 @@ The `jsonschema` package has no such bound: its patterns backtrack, and it follo
 each path to it. Here each part of the schema meets each part of the value once.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from fractions import Fraction
 from typing import Any
 
 from disagg.text.schema.document import Document, Schema, item
+from disagg.text.schema.formats import FORMATS
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _NUMBER_RULES: dict[str, Callable[[Any, Any], bool]] = {
@@ -27,8 +29,10 @@ def type_of(value: object) -> str:
 
 
 class Validator:
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    """A `format` is left to the grammar, except where it tells the branches of a `oneOf` apart."""
+
+    def __init__(self, document: Document, *, checks_formats: bool = False) -> None:
+        self._document, self._checks_formats = document, checks_formats
         self._faults: dict[tuple[int, int], tuple[object, str | None]] = {}  # holds the value, for its id
         self._enums: dict[int, set[Hashable]] = {}
 
@@ -51,9 +55,19 @@ class Validator:
             if keyword in node:
                 fitting = (True for branch in node[keyword] if not self.fault([branch], value))
                 exclusive = keyword == "oneOf" and self._document.strict
-                if not next(fitting, False) or (exclusive and next(fitting, False)):
+                if not next(fitting, False):
+                    return keyword
+                if exclusive and next(fitting, False) and not self._formats_choose(node[keyword], value):
                     return keyword
         return self.fault(node.get("allOf", ()), value)
+
+    def _formats_choose(self, branches: list[object], value: object) -> bool:
+        """Whether the value fits exactly one branch, once formats count."""
+        return sum(not self._with_formats.fault([branch], value) for branch in branches) == 1
+
+    @functools.cached_property
+    def _with_formats(self) -> "Validator":
+        return self if self._checks_formats else Validator(self._document, checks_formats=True)
 
     def own_fault(self, node: Schema, value: Any) -> str | None:
         """As `fault`, for a node that was read, without its `allOf`, `anyOf` and `oneOf`."""
@@ -86,6 +100,8 @@ class Validator:
                 return f"max{size}"
         if kind == "string" and "pattern" in node and self._document.search(node["pattern"], value) is False:
             return "pattern"
+        if kind == "string" and self._checks_formats and "format" in node:
+            return None if self._document.search(f"^({FORMATS[node['format']]})$", value) else "format"
         return self._inner_fault(node, value)
 
     def _fault_beyond_grammars(self, node: Schema, value: object) -> str | None:

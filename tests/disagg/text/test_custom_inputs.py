@@ -10,7 +10,8 @@ import pytest
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import AnswerForm, InputGrammar, Tool
 from disagg.text.grammar.inputs.check import matches
-from disagg.text.grammar.inputs.terminal import MAX_NESTING
+from disagg.text.grammar.inputs.terminal import MAX_NESTING, as_itself, input_terminal
+from disagg.text.grammar.rules import Rules
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.json_calls import HermesCalls
 from disagg.text.parsers.parts import Callee
@@ -135,6 +136,33 @@ def test_a_bad_grammar_is_refused_with_its_cause(definition, cause):
 @PARSERS
 def test_a_loosened_grammar_allows_only_whole_calls(model, parser):
     form = AnswerForm(parser=parser, tools={"f": Tool({"enum": []}, False)}, must_call=True, parallel=False)
-    assert accepts(model, form.loosened(), call(parser, "any text"))
-    assert not accepts(model, form.loosened(), "No call.")
-    assert not accepts(model, form.loosened(), call(parser, "any text")[:-1])
+    assert accepts(model, form.loosened(["f"]), call(parser, "any text"))
+    assert not accepts(model, form.loosened(["f"]), "No call.")
+    assert not accepts(model, form.loosened(["f"]), call(parser, "any text")[:-1])
+
+
+def test_a_grammar_with_many_levels_of_precedence_compiles():
+    levels = [f'e{at}: e{at + 1} ("{operator}" e{at + 1})*' for at, operator in enumerate("|^&=<>+-*/")]
+    grammar = InputGrammar("lark", "\n".join(["start: e0", *levels, 'e10: "1" | "(" e0 ")"']))
+    assert matches(grammar, "(" * MAX_NESTING + "1+1" + ")" * MAX_NESTING)
+    assert not matches(grammar, "(1+)")
+
+
+def test_a_class_is_spelled_once_however_often_it_occurs():
+    spelled, grammar = [], InputGrammar("lark", "start: /[a-z][a-z]/ | /[a-z]/ start /[a-z]/")
+    input_terminal(Rules(), "f", grammar, lambda ranges: spelled.append(ranges) or as_itself(ranges))
+    assert spelled == [[(ord("a"), ord("z"))]]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [
+        (r"\<b[\>]", "<b>", "b"),
+        ("a{1, 2}b{,1}", "aa", "a{1, 2}b"),
+        ("[[a-c][:digit:]]+", "a1", "d"),
+        ("[a-z&&[^b]]", "a", "b"),
+    ],
+)
+def test_rarer_syntax_of_regexes(pattern, valid, invalid):
+    assert matches(InputGrammar("regex", pattern), valid)
+    assert not matches(InputGrammar("regex", pattern), invalid)

@@ -14,17 +14,20 @@ import re
 from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
 from disagg.text.grammar.matching import Trials
+from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.parts import Part
 from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import TooComplexError
 from disagg.text.schema.formats import FORMATS
-from tests.disagg.text.properties import Validator, model_for, spelled, value_in
+from tests.disagg.text.properties import Model, Validator, model_for, spelled, value_in
+from tests.disagg.text.test_parsers import xml
 from tests.schemas import record
 
 LINES = Path(__file__).with_name("generated_schemas.jsonl").read_text(encoding="utf-8").splitlines()
@@ -145,3 +148,42 @@ def test_a_tool_that_is_not_strict_is_never_refused(smollm):
         assert write(schema, strict=False)
         with pytest.raises(InvalidRequestError):
             write(schema, strict=True)
+
+
+def test_a_tool_that_does_not_compile_loosens_no_other(smollm):
+    tools = {"f": Tool(record(count={"type": "integer"}), False), "g": Tool(record(a=False), False)}
+    form = AnswerForm(parser=XmlCalls, tools=tools, must_call=True)
+    assert Trials(smollm)(pickle.dumps((None, form))) == answer_grammar(None, form.loosened(["g"]))
+    model = Model(form.loosened(["g"]))
+    assert model.accepts(xml("g", anything="x"))
+    assert model.accepts(xml("f", count=1))
+    assert not model.accepts(xml("f", count="x"))
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "text", "allowed"),
+    [
+        ("time", r"^\d\d:\d\d(?::\d\d)?$", "12:30", True),
+        ("date-time", r"^[\d-]{10}T\d\d:\d\d:\d\d(?:Z|)$", "2024-02-29T12:30:00", True),
+        ("date-time", "^(?:2024).*$", "2024-02-29T12:30:00", False),
+        ("time", "", "12:30:60Z", False),
+    ],
+)
+def test_a_time_needs_no_zone_if_its_pattern_spells_it_out(name, pattern, text, allowed):
+    model = model_for(None, TEXT | {"format": name, "pattern": pattern})
+    assert model.accepts(json.dumps(text)) == allowed
+
+
+def test_formats_tell_the_branches_of_a_oneof_apart():
+    day, moment = (record(at=TEXT | {"format": name}) for name in ("date", "date-time"))
+    assert not objection({"oneOf": [day, moment]}, {"at": "2024-02-29"})
+    assert not objection({"oneOf": [day, moment]}, {"at": "2024-02-29T12:30:00Z"})
+    assert "oneOf" in objection({"oneOf": [day, record(at=TEXT)]}, {"at": "2024-02-29"})
+
+
+@pytest.mark.parametrize("kind", [pydantic.UUID1, pydantic.UUID4, pydantic.IPvAnyAddress])
+def test_pydantic_reads_what_its_own_formats_allow(kind):
+    adapter, rng = pydantic.TypeAdapter(kind), random.Random(0)
+    model = model_for(None, adapter.json_schema())
+    for _ in range(20):
+        assert adapter.validate_json(model.babble(rng))

@@ -13,7 +13,7 @@ from disagg.text.grammar.inputs.expressions import (
     repeat,
     series,
 )
-from disagg.text.grammar.inputs.regexes import read_literal, read_regex
+from disagg.text.grammar.inputs.regexes import REPEAT, read_literal, read_regex
 
 _STRING, _NAME = r'"(?:\\.|[^"\\\n])*"', r"[A-Za-z_][\w-]*(?<!-)"
 _SPACE = re.compile(r"(?:\s|//[^\n]*|\#[^\n]*)*")
@@ -23,9 +23,7 @@ _IGNORE, _ALIAS = re.compile(r"%ignore\b"), re.compile(rf"->\s*{_NAME}")
 _RANGE = re.compile(rf"({_STRING})\s*\.\.\s*({_STRING})")
 _LITERAL, _REGEX = re.compile(rf"({_STRING})(i?)"), re.compile(r"/((?:\\.|[^/\\])+)/([imslux]*)")
 _REFERENCE = re.compile(_NAME)
-_OPERATOR = re.compile(
-    r"[*+?]|\{ *(?:\d{1,9} *,? *\d{0,9}|, *\d{1,9}) *\}|~\s*(\d{1,9})(?:\s*\.\.\s*(\d{1,9}))?"
-)
+_OPERATOR = re.compile(rf"{REPEAT}|~\s*(\d{{1,9}})(?:\s*\.\.\s*(\d{{1,9}}))?")
 _BAR, _OPENING, _CLOSING = re.compile(r"\|"), re.compile(r"[(\[]"), re.compile(r"[)\]]")
 
 _DECIMAL = r"(\d+\.\d*|\.\d+)"

@@ -9,19 +9,22 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from disagg.text.grammar.inputs.expressions import Character, Expression, either, repeat, series
 
-_REPEAT = r"[*+?]|\{\d{1,9}(?:,\d{0,9})?\}"
+REPEAT = r"[*+?]|\{ *(?:\d{1,9} *(?:, *\d{0,9})?|, *\d{1,9}) *\}"
+_IN_CLASS = r"\\.|[^\[\]\\]"
 _TOKEN = re.compile(
-    rf"(?P<repeat>{_REPEAT})\??"
+    rf"(?P<repeat>{REPEAT})\??"
     r"|\(\?(?P<flags>[a-zA-Z-]*)[:)]"
     r"|(?P<looks>\(\?<?[=!]|\\[bBk1-9])"
     r"|\((?:\?P?<\w+>)?"
-    r"|\[\^?\]?(?:\\.|\[:\^?\w+:\]|(?<=&&|--)\[(?:\\.|[^\]\\])*\]|[^\]\\])*\]"
+    rf"|\[\^?\]?(?:{_IN_CLASS}|\[(?:{_IN_CLASS})*\])*\]"
     r"|\\(?:[pPuUx]\{[^}]*\}|[pP]\w|x\w{2}|u\w{4}|U\w{8}|.)"
     r"|.",
     re.DOTALL,
 )
 _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
 _SCALARS = [(0, 0xD7FF), (0xE000, 0x10FFFF)]
+# A tool that asks for digits is not ready for those of other scripts. To Rust, \< and \> border a word.
+_RESPELLED = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\<": "<", r"\>": ">"}
 
 
 def read_regex(pattern: str, flags: str = "") -> Expression:
@@ -95,8 +98,7 @@ def _character(atom: str, flags: str) -> Character:
     """Returns the characters that a class or an escape matches, as Rust's engine says."""
     if atom == ".":
         return Character(tuple(_SCALARS) if "s" in flags else ((0, 9), (11, 0xD7FF), _SCALARS[1]))
-    # A tool that asks for digits is not ready for those of other scripts.
-    pattern = re.sub(r"\\.", lambda escape: "[0-9]" if escape[0] == r"\d" else escape[0], atom)
+    pattern = re.sub(r"\\.", lambda escape: _RESPELLED.get(escape[0], escape[0]), atom)
     pattern = f"(?{flags}:{pattern})"
     try:
         some, every = (

@@ -1,5 +1,6 @@
 """Writes one terminal for all the inputs that a custom tool's grammar allows."""
 
+import functools
 from collections.abc import Callable
 
 from disagg.errors import InvalidRequestError
@@ -42,7 +43,7 @@ def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spe
             start, definitions = read_lark(grammar.definition)
         else:
             start, definitions = "start", {"start": read_regex(grammar.definition)}
-        terminal = _Terminals(rules, definitions, spelling).named(start, MAX_NESTING)
+        terminal = _Terminals(rules, definitions, spelling).whole(start)
         cause = "no text matches it"
     except ValueError as error:
         terminal, cause = None, str(error)
@@ -57,15 +58,25 @@ class _Terminals:
     """Its methods return None for an expression that matches no text."""
 
     def __init__(self, rules: Rules, definitions: dict[str, Expression], spelling: Spelling) -> None:
-        self._rules, self._spelling = rules, spelling
+        self._rules = rules
+        self._spelling = functools.cache(lambda ranges: spelling(list(ranges)))  # slow for a class like \w
         self._definitions = {name: without_end_recursion(name, body) for name, body in definitions.items()}
         self._written: dict[tuple[str, int], str | None] = {}
         self._open: list[tuple[str, int]] = []  # the rules that are being written, each within the last
+        self._recursive = False  # a rule has been found within itself
 
-    def named(self, name: str, depth: int) -> str | None:
+    def whole(self, start: str) -> str | None:
+        """Returns the terminal for the start rule. Shallow levels come first, so Python's stack stays low."""
+        for depth in range(MAX_NESTING + 1):
+            terminal = self._named(start, depth)
+            if not self._recursive:
+                break
+        return terminal
+
+    def _named(self, name: str, depth: int) -> str | None:
         """Returns the terminal for a rule, in which rules may lie within themselves `depth` more times."""
         if (name, depth) in self._open:
-            depth -= 1
+            depth, self._recursive = depth - 1, True
         if depth < 0:
             return None
         if (name, depth) not in self._written:
@@ -78,9 +89,9 @@ class _Terminals:
     def _body(self, expression: Expression, depth: int) -> str | None:
         match expression:
             case Character(ranges):
-                return self._rules.terminal(self._spelling(list(ranges))) if ranges else None
+                return self._rules.terminal(self._spelling(ranges)) if ranges else None
             case Name(name):
-                return self.named(name, depth)
+                return self._named(name, depth)
             case Series(parts):
                 bodies = [self._body(part, depth) for part in parts]
                 return None if None in bodies else " ".join(map(str, bodies)) or _EMPTY
