@@ -62,9 +62,8 @@ class Quantization:
     symmetric: bool | None = None
 
     def __post_init__(self) -> None:
-        for _, inputs in self.blocks:
-            if inputs % _GROUP_MULTIPLE:
-                _refuse(f"a group of {inputs} inputs", f"; multiples of {_GROUP_MULTIPLE} are")
+        for block in self.blocks:
+            _check_block(block)
 
     def __str__(self) -> str:
         return f"{self.method} of {self.bits} bits" + " (version 1)" * self.zero_offset
@@ -107,7 +106,12 @@ def _gptq(declared: Json) -> Quantization:
     _only(declared, "pack_dtype", "int32")
     _only(declared, "rotation", None)
     bits = _only(declared, "bits", 4, 8)
-    schemes = _schemes(declared, "dynamic", lambda scheme: _only(scheme, "bits", 4, 8))
+
+    def check(scheme: Json) -> None:
+        _only(scheme, "bits", 4, 8)
+        _check_block(_group(scheme))
+
+    schemes = _schemes(declared, "dynamic", check)
     groups = tuple(map(_group, schemes))
     return Quantization("gptq", bits, groups, int(version == "gptq"), _agreed(schemes, "sym"))
 
@@ -118,10 +122,15 @@ def _auto_round(declared: Json) -> Quantization:
     packing = _AUTO_ROUND[_only(declared, "packing_format", default, *_AUTO_ROUND)]
     integers = packing.data_type == "int"
 
+    def block(scheme: Json) -> Block:
+        size = scheme.get("group_size")
+        return _blocks(size)[0] if isinstance(size, list) else _group(scheme)
+
     def check(scheme: Json) -> None:
         _only(scheme, "data_type", packing.data_type)
         _only(scheme, "bits", *packing.bits)
         _only(scheme, "fmt", "e4m3")
+        _check_block(block(scheme))
         if integers:  # with narrow activations, it packs integers in another way
             _only(scheme, "act_bits", 16, 32)
         for rotation in ("rotation_config", "spinquant_config"):
@@ -130,14 +139,10 @@ def _auto_round(declared: Json) -> Quantization:
 
     schemes = _schemes(declared, "extra_config", check)
     bits = min(_only(scheme, "bits", *packing.bits) for scheme in schemes)
+    blocks = tuple(map(block, schemes))
     if integers:
-        groups = tuple(map(_group, schemes))
-        return Quantization(packing.method, bits, groups, packing.zero_offset, _agreed(schemes, "sym"))
-    blocks = [TENSOR]
-    for scheme in schemes:
-        size = scheme.get("group_size")
-        blocks += _blocks(size) if isinstance(size, list) else [_group(scheme)]
-    return Quantization(packing.method, bits, tuple(blocks))
+        return Quantization(packing.method, bits, blocks, packing.zero_offset, _agreed(schemes, "sym"))
+    return Quantization(packing.method, bits, (TENSOR, *blocks))
 
 
 def _schemes(declared: Json, exceptions: str, check: Callable[[Json], object]) -> list[Json]:
@@ -185,20 +190,23 @@ def _compressed(declared: Json) -> Quantization | None:
 def _modelopt(declared: Json) -> Quantization | None:
     if declared.get("quant_algo") is None:
         return None
-
-    def traits(layer: Json) -> tuple[int, int]:
-        return _MODELOPT[_only({"quant_algo": str(layer["quant_algo"]).upper()}, "quant_algo", *_MODELOPT)]
-
     mixed = declared["quant_algo"].upper() == "MIXED_PRECISION"
-    layers = _readable(declared.get("quantized_layers", {}), traits) if mixed else [declared]
-    narrowest, blocks = 8, [TENSOR, ROW]
-    for layer in layers:
-        bits, dimensions = traits(layer)
-        narrowest = min(narrowest, bits)
-        if dimensions:
-            size = int(layer.get("group_size") or 128)
-            blocks += _blocks([size if dimensions == 2 else 1, size])
-    return Quantization("modelopt", narrowest, tuple(dict.fromkeys(blocks)))
+    layers = _readable(declared.get("quantized_layers", {}), _modelopt_layer) if mixed else [declared]
+    formats = [_modelopt_layer(layer) for layer in layers]
+    blocks = dict.fromkeys([TENSOR, ROW, *(block for _, block in formats)])
+    return Quantization("modelopt", min((bits for bits, _ in formats), default=8), tuple(blocks))
+
+
+def _modelopt_layer(layer: Json) -> tuple[int, Block]:
+    """Returns the bits of a layer, and the block that its `group_size` gives, or else `TENSOR`."""
+    algorithm = _only({"quant_algo": str(layer["quant_algo"]).upper()}, "quant_algo", *_MODELOPT)
+    bits, dimensions = _MODELOPT[algorithm]
+    if not dimensions:
+        return bits, TENSOR
+    size = int(layer.get("group_size") or 128)
+    [block] = _blocks([size if dimensions == 2 else 1, size])
+    _check_block(block)
+    return bits, block
 
 
 def _only(table: Json, name: str, *implemented: Any) -> Any:
@@ -223,6 +231,11 @@ def _blocks(size: list[int] | None) -> tuple[Block, ...]:
         return TENSOR, ROW
     outputs, inputs = (max(0, int(each)) for each in size)
     return ((outputs, inputs),)
+
+
+def _check_block(block: Block) -> None:
+    if (inputs := block[1]) % _GROUP_MULTIPLE:
+        _refuse(f"a group of {inputs} inputs", f"; multiples of {_GROUP_MULTIPLE} are")
 
 
 def _refuse(what: str, hint: str = "") -> NoReturn:

@@ -229,6 +229,28 @@ def test_each_packing_of_auto_round_is_read_as_the_format_that_it_borrows(name, 
     torch.testing.assert_close(values_of(tensors, AUTO_ROUND | options), values)
 
 
+@pytest.mark.parametrize(
+    ("declared", "table", "scheme"),
+    [
+        (GPTQ, "dynamic", {}),
+        (AUTO_ROUND, "extra_config", {}),
+        (
+            {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"},
+            "quantized_layers",
+            {"quant_algo": "INT8_PB_WO"},
+        ),
+    ],
+    ids=["gptq", "auto-round", "modelopt"],
+)
+def test_only_a_module_that_is_not_served_may_have_odd_groups(declared, table, scheme):
+    def read(module):
+        return read_quantization(declared | {table: {module: scheme | {"group_size": 72}}}, None)
+
+    assert read("model.visual.blocks.0.attn.qkv") == read_quantization(declared, None)
+    with pytest.raises(DisaggError, match="a group of 72 inputs"):
+        read(DOWN)
+
+
 @pytest.mark.parametrize("last", ["k_bias", "v_bias", "k_scale", "k_zero_point"])
 def test_what_a_quantized_cache_stores_beside_a_projection_is_ignored(last):
     weight = torch.randn(16, 64)
