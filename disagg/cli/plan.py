@@ -153,6 +153,7 @@ def command(
         profile = profiles.of_server(spec, _status(costs, api_key), costs)
     else:
         profile = profiles.of_this_machine(spec, Hardware.detect().cores, sum(counts), load.context)
+    profile = replace(profile, prefix_caching=options.enable_prefix_caching)
     paced = itl_target_ms or (_PACED_SHARE * gap_target_ms if searching else None)
     settings = ServerOptions(itl_target_ms=paced, max_requests=1 << 40)
     cluster, console = (
@@ -160,7 +161,7 @@ def command(
         Console(highlight=False, markup=False),
     )
     console.print(f"Step costs: {profile.origin}.")
-    if turns > 1:
+    if turns > 1 and profile.prefix_caching:
         console.print(
             f"Open conversations: {load.conversations:,}, of {load.own_tokens:,} tokens on average. "
             f"A worker's cache holds {profile.cache_tokens:,} tokens"

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from dataclasses import replace
 
 from disagg.errors import DisaggError
 from disagg.planning.profiles import Profile
@@ -14,6 +15,7 @@ _FIRST_LOAD = 0.9  # the share of its time that a worker is busy, in the first c
 
 def fewest_workers(profile: Profile, load: Workload) -> tuple[int, int, int]:
     """Returns how many could keep up: prefill workers, decode workers, and workers that do both."""
+    load = _as_computed(profile, load)
     new = load.prompt[0] + int(GOOD_SHARE * (load.prompt[1] - load.prompt[0]))
     cached = load.prefix + load.own_tokens - load.fresh_tokens
     if (alone := _prefill_seconds(profile, cached, new)) > load.first_token:
@@ -41,11 +43,20 @@ def streams(cluster: Cluster, load: Workload) -> int:
     if not cluster.decode:
         return 0
     profile, rate = cluster.profile, load.rate / cluster.decode
+    load = _as_computed(profile, load)
     costs, tokens = profile.decode, rate * load.mean_output
     busy = tokens * (costs.decode(1, load.context) - costs.step)
     if not cluster.prefill:
         busy += rate * _prompt_seconds(profile, load, cluster.decode)
     return int(cluster.decode * min(_most_streams(profile, load), tokens * costs.step / max(1 - busy, 1e-9)))
+
+
+def _as_computed(profile: Profile, load: Workload) -> Workload:
+    """Returns the load as the workers see it. Without prefix caching, all of each prompt is new."""
+    if profile.prefix_caching:
+        return load
+    fewest, most = load.prefix + load.prompt[0], load.longest - load.output[1]
+    return replace(load, prompt=(fewest, most), prefix=0, turns=1, conversations=1)
 
 
 def _prefill_seconds(profile: Profile, cached: int, tokens: int) -> float:

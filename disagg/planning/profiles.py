@@ -64,6 +64,7 @@ class Profile:
     origin: str  # for the reader
     cores: int = 0  # of a CPU worker
     host_cores: int = 0  # workers that fit one host lend each other theirs
+    prefix_caching: bool = True
 
     @property
     def cache_tokens(self) -> int:

@@ -123,7 +123,13 @@ class Worker:
             cores=[*range(number * own, (number + 1) * own)],
             core_group="host" * (0 < own * (cluster.prefill + cluster.decode) <= profile.host_cores),
         )
-        manager = KVCacheManager(num_pages, info.page_size, info.num_slots, record_events=True)
+        manager = KVCacheManager(
+            num_pages,
+            info.page_size,
+            info.num_slots,
+            prefix_caching=profile.prefix_caching,
+            record_events=True,
+        )
         self._engine = _Engine(info, manager, self.costs, no_grammars)
         self._pulls: deque[Pull] = deque()
         self._run: _Run | None = None

@@ -56,6 +56,21 @@ def test_histories_hit_only_while_the_cache_holds_them(profile):
     assert crowded.first_token[0] > 2 * held.first_token[0]
 
 
+@both_kinds
+def test_without_prefix_caching_every_prompt_is_computed_whole(profile):
+    uncached = cluster(replace(profile, prefix_caching=False))
+    found = predict(uncached, replace(ONE, prefix=8192))
+    whole = predict(uncached, replace(ONE, prompt=(8448, 8448)))
+    assert found.cached < 0.01
+    assert found.first_token[0] == pytest.approx(whole.first_token[0], rel=0.05)
+
+
+def test_a_search_without_prefix_caching_counts_the_prefix():
+    uncached = cluster(replace(DENSE, prefix_caching=False))
+    with pytest.raises(DisaggError, match="a prompt of 8448 tokens takes"):
+        next(choices(uncached, replace(ONE, prefix=8192, rate=1, streams=0)))
+
+
 def test_a_hybrids_history_hits_only_with_a_snapshot():
     assert predict(cluster(replace(HYBRID, num_slots=3)), TURNS).cached < 0.25
 
@@ -77,4 +92,6 @@ def test_the_flags(tmp_path):
     done = run(*plan, "--random-prefix-len", 2048, "--turns", 3, "--prompt-tokens", 64, "--output-tokens", 4)
     assert "Open conversations: 2, of 132 tokens" in done.stdout, done.stderr
     assert re.search(r"100% +9\d%", done.stdout)
+    uncached = run(*plan, "--prefix-len", 2048, "--output-tokens", 4, "--no-enable-prefix-caching")
+    assert re.search(r"% +0%", uncached.stdout), uncached.stderr
     assert "needs --turns" in run(*plan, "--conversations", 4).stderr
