@@ -82,3 +82,14 @@ def test_a_waiting_request_of_low_priority_does_not_hold_back_the_turns_of_the_o
     turns = {request.name: request.age[1] for request in world.dispatcher.requests}
     assert turns[late.name] >= 5
     world.finish()
+
+
+@pytest.mark.parametrize("length", [4, 30])
+def test_an_urgent_request_does_not_wait_in_the_router_for_a_workers_backlog_of_others(length):
+    world = World([Shape("decode", 200, max_num_seqs=2)])
+    background = [world.submit(prompt(length, number), 60, priority=1) for number in range(16)]
+    world.run_until(lambda: len(background[0].times) > 20)
+    urgent = world.submit(prompt(length, 77), 5)
+    world.run_until(lambda: not urgent.open)
+    assert all(each.open for each in background)
+    world.finish()

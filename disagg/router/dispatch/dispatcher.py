@@ -195,12 +195,18 @@ class Dispatcher:
         return self.membership.admit(applicant, hello)
 
     def _place(self, now: float) -> None:
-        """Prompts for which no worker has room wait here, where they can still go anywhere."""
+        """Place queued jobs. Those for which no worker has room wait here, where they can still go anywhere.
+
+        A worker's less urgent prompts take no room from a job, since the worker lets it overtake them.
+        """
         if not self.jobs.queue:
             return
-        loads = {worker: Load.of(worker) for worker in self.workers if not worker.retired}
+        most_urgent = self.jobs.queue[0].request.params.priority
+        loads = {worker: Load.of(worker, most_urgent) for worker in self.workers if not worker.retired}
         has_room, passed = self._placement.has_room, 0
         for job in list(self.jobs.queue):
+            for worker, load in loads.items():
+                load.count_up_to(job.request.params.priority, worker)
             if passed == _LOOKAHEAD or not any(has_room(worker, load, 1) for worker, load in loads.items()):
                 break
             request, candidates = job.request, self._placement.candidates(job)

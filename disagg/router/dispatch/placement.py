@@ -1,8 +1,9 @@
 """Which worker should compute a prompt or receive a stream, from the costs that the workers measure."""
 
 import bisect
+import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cache_manager import page_digests
 from disagg.options import ServerOptions
@@ -21,16 +22,26 @@ class Load:
     short: int = 0  # those of them in prompts that need one step at most
     streams: int = 0  # samples that decode here, or will
     context: int = 0
+    overtaken: list[tuple[int, int]] = field(default_factory=list)  # a heap of prompts: (priority, tokens)
 
     @staticmethod
-    def of(worker: WorkerState) -> "Load":
+    def of(worker: WorkerState, priority: float = math.inf) -> "Load":
+        """Returns a worker's load. Prompts that a request of this priority would overtake are no backlog."""
         load = Load()
         for job in worker.jobs.values():
-            load.add_prompt(job.prefill_tokens_left, worker)
+            if job.request.params.priority <= priority:
+                load.add_prompt(job.prefill_tokens_left, worker)
+            else:
+                heapq.heappush(load.overtaken, (job.request.params.priority, job.prefill_tokens_left))
             if not job.hands_off and job.phase is not Phase.MOVING and not job.prefill_tokens_left:
                 load.streams += len(job.samples)
                 load.context += len(job.samples) * job.length
         return load
+
+    def count_up_to(self, priority: int, worker: WorkerState) -> None:
+        """Add to the backlog the prompts that a request of this higher `priority` would wait for."""
+        while self.overtaken and self.overtaken[0][0] <= priority:
+            self.add_prompt(heapq.heappop(self.overtaken)[1], worker)
 
     def add_prompt(self, tokens: int, worker: WorkerState) -> None:
         self.backlog += tokens
