@@ -38,14 +38,15 @@ def shared_length(text: str, other: str) -> int:
 def text_marks(
     text: str, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
 ) -> list[int]:
-    """Returns the marks in `text`, the rendered chat, but for the last.
+    """Returns the marks in `text`, the rendered chat, except the one at its generation prompt.
 
     It renders the chat as it would be after another question, with a flag at each place of interest.
     """
-    places = [(index, at) for index, each in enumerate(messages) for at in each.get(MARKS, ())]
+    asked = [(index, at) for index, each in enumerate(messages) for at in each.get(MARKS, ())]
     first = next((index for index, each in enumerate(messages) if each["role"] != "system"), 0)
+    places = {(0, 0), (first, 0), *asked[-_MAX_CLIENT_MARKS:]}
     flagged = [dict(each) for each in messages]
-    for index, at in sorted({(0, 0), (first, 0), *places[-_MAX_CLIENT_MARKS:]}, reverse=True):
+    for index, at in sorted(places, reverse=True):
         if (content := flagged[index]["content"]).strip():  # a template may treat an empty one otherwise
             # The flag goes inside any whitespace at the content's ends, which the template may trim.
             at = max(len(content) - len(content.lstrip()), min(at, len(content.rstrip())))
@@ -55,7 +56,8 @@ def text_marks(
     flagged.append({"role": "user", "content": "."})
     marks = [0]
     with contextlib.suppress(InvalidRequestError):
-        for piece in template.render(flagged, variables).split(_FLAG):
+        # The split is bounded, since the client's own text may hold any number of flags.
+        for piece in template.render(flagged, variables).split(_FLAG, len(places)):
             shared = shared_length(text[marks[-1] : marks[-1] + len(piece)], piece)
             marks.append(marks[-1] + shared)
             if shared < len(piece):

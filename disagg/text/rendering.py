@@ -19,15 +19,13 @@ from disagg.text.template import ChatTemplate, Message
 
 class Rendered(NamedTuple):
     text: str
-    marks: list[
-        int
-    ]  # offsets in the text, as `marks.py` describes them; the last starts the generation prompt
+    marks: list[int]  # offsets in the text, as in `marks.py`; the last starts the generation prompt
 
 
 class Renderer:
     """Any thread may call it. `templates` are compiled as the sandbox starts, others when first used.
 
-    Finding a chat's marks takes one more rendering, which is left out unless `wants_marks` says otherwise.
+    Finding a chat's marks takes one more rendering, which is done only while `wants_marks` returns True.
     """
 
     def __init__(self, templates: Iterable[ChatTemplate], wants_marks: Callable[[], bool]) -> None:

@@ -7,6 +7,8 @@ prompt's beginning in every turn, and no cache would hit. So a late one keeps it
 from disagg.text.marks import MARKS
 from disagg.text.template import ChatTemplate, Message
 
+_BETWEEN = "\n\n"
+
 
 def fit_system_messages(messages: list[Message], template: ChatTemplate) -> list[Message]:
     """Returns a chat whose every system message the template shows, and shows in its place.
@@ -14,23 +16,28 @@ def fit_system_messages(messages: list[Message], template: ChatTemplate) -> list
     A late one joins the user's message or the tool result before it. As a user's message of its own it would
     end a tool loop, whose reasoning a template then drops. After an answer it begins the user's next message.
     """
-    fitted: list[Message] = []
+    groups: list[list[Message]] = []  # each becomes one message
     leading = True
-    began_question = False  # whether the last fitted message was a system message that became the user's
+    began_question = False  # whether the last group began with a system message that became the user's
     for message in messages:
-        role, last = message["role"], fitted[-1]["role"] if fitted else None
+        role, last = message["role"], groups[-1][0]["role"] if groups else None
         leading &= role == "system"
         if role != "system":
             joins, began_question = began_question and role == "user", False
-        elif not fitted or (template.takes_several_systems if leading else template.takes_late_systems):
+        elif not groups or (template.takes_several_systems if leading else template.takes_late_systems):
             joins = False
         elif not (joins := last != "assistant"):
             message, began_question = {**message, "role": "user"}, True
-        fitted.append(_joined(fitted.pop(), message) if joins else message)
-    return fitted
+        if not joins:
+            groups.append([])
+        groups[-1].append(message)
+    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
 
 
-def _joined(first: Message, second: Message) -> Message:
-    head = first["content"] + "\n\n"
-    marks = [*first.get(MARKS, ()), *(len(head) + at for at in second.get(MARKS, ()))]
-    return {**first, "content": head + second["content"], MARKS: marks}
+def _joined(messages: list[Message]) -> Message:
+    """Returns the first message, with the contents and marks of them all."""
+    marks, start = [], 0
+    for message in messages:
+        marks += [start + at for at in message.get(MARKS, ())]
+        start += len(message["content"]) + len(_BETWEEN)
+    return {**messages[0], "content": _BETWEEN.join(each["content"] for each in messages), MARKS: marks}

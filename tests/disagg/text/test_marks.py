@@ -8,8 +8,9 @@ from disagg.api.chat import Chat
 from disagg.checkpoint.hub import resolve
 from disagg.options import FrontEndOptions
 from disagg.text import Tokenizer
-from disagg.text.marks import token_marks
+from disagg.text.marks import _FLAG, token_marks
 from disagg.text.rendering import render_turn
+from disagg.text.system_messages import fit_system_messages
 from tests import templates
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
@@ -74,6 +75,23 @@ def test_a_client_marks_the_end_of_a_part(render, key):
 def test_only_a_clients_last_few_marks_count(render):
     parts = [{"text": f"part {number}", "cache_control": True} for number in range(1000)]
     assert endings(render([said("user", [*parts, "end"])]), 3)[1:-1] == ["996", "997", "998", "999"]
+
+
+def test_flags_in_a_clients_own_text_add_no_marks(render):
+    assert len(render([said("user", "hi" + _FLAG * 1000)]).marks) <= 3
+
+
+def test_joining_many_system_messages_copies_the_text_once(tokenizer):
+    class Counted(str):
+        def __add__(self, other):
+            copies.append(len(self))
+            return Counted(str(self) + other)
+
+    copies = []
+    messages = [said("user", Counted("a" * 1000)), *[said("system", "b", disagg_marks=[1])] * 100]
+    [joined] = fit_system_messages(messages, tokenizer.with_template(SKIPS_LATE).template(False))
+    assert sum(copies) <= len(joined["content"])
+    assert joined["disagg_marks"] == list(range(1003, 1301, 3))
 
 
 def test_a_client_cannot_set_the_offsets_of_marks(render):
