@@ -49,9 +49,7 @@ class PageAllocation:
         self._published = 0  # how many leading pages are in the prefix cache
         # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
         self._junction = self._prompt_snapshot = 0
-        self._marks: tuple[int, ...] | None = (
-            None  # all the places where the caller expects prompts to diverge
-        )
+        self._marks: tuple[int, ...] | None = None  # the positions given to `snapshot_at`, if it was called
         self._pull: Pull | None = None
         self._uncommitted = self._released = False
 
@@ -118,7 +116,7 @@ class PageAllocation:
         """Want snapshots at these positions too, since later prompts will diverge there.
 
         Each is rounded down to a page boundary. Snapshots that are already there count as used. Once the
-        prompt's own snapshot is taken, those between it and the last of these are the first to be evicted.
+        prompt's own snapshot is taken, the snapshots between it and the last position are evicted first.
         """
         with self._ledger.lock:
             if not (self._live()._ledger.prefix_caching and self._index.max_snapshots):

@@ -8,7 +8,10 @@ CacheChange = tuple[bytes, bool, int]  # a digest, whether it is a snapshot's, h
 
 
 def changes_of(events: Iterable[CacheEvent]) -> Iterator[CacheChange]:
-    """A snapshot has two entries: one that says which page to look after, and one with its exact name."""
+    """Yields the changes to a `CacheIndex` that a cache's events make.
+
+    A snapshot has two entries: the digest of its last whole page, and its exact name.
+    """
     for digest, snapshot, stored, exact in events:
         yield digest, snapshot, 1 if stored else -1
         if snapshot:
@@ -33,8 +36,8 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
     ) -> int:
         """Returns how many of the first `limit` tokens the furthest snapshot covers.
 
-        `digests` are those of the tokens' cached pages. The state at the end of an answer often lies in the
-        same page as a match ends in, but after other tokens, so the tokens beyond that page are compared too.
+        `digests` are those of the tokens' cached pages. A snapshot may also cover a part of the next page,
+        such as the end of another answer, so it counts only if its exact name matches too.
         """
         for pages in range(len(digests), 0, -1):
             if (digest := digests[pages - 1], True) in self:

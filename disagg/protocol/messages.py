@@ -217,9 +217,8 @@ class Order(Message):
     params: SamplingParams
     stop: Stop
     source: Source | None
-    marks: list[
-        int
-    ] = []  # where later prompts may diverge from this one; what follows the last will not recur
+    # Where later prompts may diverge from this one. The tokens after the last mark will not recur.
+    marks: list[int] = []
     keep: bool = False  # for a later `RepeatOrder`, until `ForgetOrder`
 
     def __post_init__(self) -> None:

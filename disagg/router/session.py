@@ -33,9 +33,8 @@ class Timeline:
     workers: dict[str, float] = field(default_factory=dict)  # when each began, in order
     first_token: float | None = None
     handoff: tuple[float, float] | None = None  # the start and end of the first after that token
-    latest: dict[int, tuple[int, float]] = field(
-        default_factory=dict
-    )  # by sample: its length, and since when
+    # For each sample: how many tokens it has, and when the last of them came.
+    latest: dict[int, tuple[int, float]] = field(default_factory=dict)
 
 
 class Submission(ABC):
