@@ -1,7 +1,6 @@
 """Generate from Python. A script for vLLM's class of the same name needs only another import."""
 
 import asyncio
-import dataclasses
 import itertools
 import logging
 import queue
@@ -149,18 +148,12 @@ class LLM:
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def _check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
-        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused.
-
-        A negative priority stays, though a server's front end would raise it to 0.
-        """
+        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused."""
         room = self._frontend.max_model_len - len(prompt)
         if room > 0:
             most = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, room))
-        checked = self._frontend.check(prompt, params, self._grammar(params, turn), turn)
-        if checked.resolved.priority == params.priority:
-            return checked
-        return dataclasses.replace(checked, resolved=checked.resolved.clone(priority=params.priority))
+        return self._frontend.check(prompt, params, self._grammar(params, turn), turn)
 
     def _grammar(self, params: SamplingParams, turn: Turn | None = None) -> str:
         form = turn.form if turn else AnswerForm()

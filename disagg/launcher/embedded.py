@@ -63,7 +63,7 @@ class Embedded:
         )
         if "chat_template" in given:
             given["chat_template"] = read_template(fspath(given["chat_template"]))
-        settings = ServerOptions(**given)
+        settings = ServerOptions(**given, scheduling_policy="priority")  # a script has no other clients
         store, files = (
             StoreOptions(**_take(options, StoreOptions)),
             FileOptions(**_take(options, FileOptions)),

@@ -23,6 +23,33 @@ _FOLDERS = [
 ]
 _PATH = [*(str(INSTALLED / "node_modules" / folder) for folder in _FOLDERS), "/usr/bin", "/bin"]
 
+# Agents look for each other's sessions, by sockets in /tmp and /run and among the processes. So each has
+# those to itself, but for the two folders that it is given first.
+_APART = """
+exec 3<"$1" 4<"$2"
+mount -t tmpfs tmp /tmp
+mount -t tmpfs run /run
+mkdir -p "$1" "$2"
+mount --no-canonicalize --bind /proc/self/fd/3 "$1"
+mount --no-canonicalize --bind /proc/self/fd/4 "$2"
+exec 3<&- 4<&-
+cd "$PWD"
+shift 2
+"$@"
+"""
+_UNSHARE = [
+    "unshare",
+    "--mount",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+    "sh",
+    "-ec",
+    _APART,
+    "sh",
+]
+
 
 def call(name, **arguments):
     """Returns a tool call as Qwen3.6 writes it."""
@@ -63,8 +90,9 @@ def _run(command, home, folder):
     (home / "tmp").mkdir(exist_ok=True)  # Codex refuses a home within the temporary folder
     env = {"HOME": str(home), "TMPDIR": str(home / "tmp"), "PATH": ":".join(_PATH)}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    apart = [*_UNSHARE, home.parent, INSTALLED, *command]
     with subprocess.Popen(
-        command, cwd=folder, env=env, text=True, start_new_session=True, **streams
+        apart, cwd=folder, env=env, text=True, start_new_session=True, **streams
     ) as process:
         try:
             printed, log = process.communicate()
