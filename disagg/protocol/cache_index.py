@@ -1,5 +1,6 @@
 """What one worker has cached, as the router follows it: by changes, never as a whole."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from cache_manager import CacheEvent, snapshot_digest
@@ -16,6 +17,12 @@ def changes_of(events: Iterable[CacheEvent]) -> Iterator[CacheChange]:
         yield digest, snapshot, 1 if stored else -1
         if snapshot:
             yield exact, True, 1 if stored else -1
+
+
+@functools.lru_cache(1024)  # placement asks again for each worker, and for as long as a job is queued
+def _snapshot_names(last_page: bytes, tail: tuple[int, ...]) -> list[tuple[int, bytes]]:
+    """Returns the length and the name of a snapshot after each beginning of `tail`, the longest first."""
+    return [(length, snapshot_digest(last_page, tail[:length])) for length in range(len(tail), -1, -1)]
 
 
 class CacheIndex(dict[tuple[bytes, bool], int]):
@@ -42,7 +49,8 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
         for pages in range(len(digests), 0, -1):
             if (digest := digests[pages - 1], True) in self:
                 start = pages * page_size
-                for end in range(min(limit, start + page_size - 1), start - 1, -1):
-                    if (snapshot_digest(digest, tokens[start:end]), True) in self:
-                        return end
+                tail = tuple(tokens[start : min(limit, start + page_size - 1)])
+                for length, name in _snapshot_names(digest, tail):
+                    if (name, True) in self:
+                        return start + length
         return 0
