@@ -101,6 +101,7 @@ class _Tool(BaseModel):
     function: _Function | None = None
     custom: _Custom | None = None
     member_of: tuple[str, str] | None = None  # from the Responses API: a namespace, and the name within it
+    unlisted: bool = False  # the history defines the tool, so the template's list leaves it out
 
     @model_validator(mode="after")
     def _is_defined(self) -> Self:
@@ -152,7 +153,7 @@ class ToolUse(BaseModel):
 
     def shown_tools(self) -> list[Json]:
         """Returns the tools as the chat template is given them."""
-        return [tool.shown() for tool in self.tools]
+        return [tool.shown() for tool in self.tools if not tool.unlisted]
 
     def answer_form(
         self, thinking: reasoning.Thinking, split: bool, template: str, options: FrontEndOptions

@@ -118,7 +118,7 @@ AGENTS = {
         "--continue",
         lambda path: call("Read", file_path=path),
         lambda path, old, new: call("Edit", file_path=path, old_string=old, new_string=new),
-        call("ListAgents"),
+        call("ToolSearch", query="select:NotebookEdit", max_results=1),
     ),
     "opencode": Agent(
         "opencode",

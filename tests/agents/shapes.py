@@ -89,24 +89,22 @@ def claude(rounds):
         thought = {"type": "thinking", "thinking": THOUGHT, "signature": ""}
         call = {"type": "tool_use", "id": f"call_{number}", "name": "read", "input": ARGUMENTS}
         result = {"type": "tool_result", "tool_use_id": f"call_{number}", "content": RESULT}
+        search = {"type": "tool_use", "id": f"search_{number}", "name": "search", "input": {}}
+        reference = {"type": "tool_reference", "tool_name": f"later_{number}"}
+        found = {"type": "tool_result", "tool_use_id": search["id"], "content": [reference]}
         messages += [
-            {"role": "assistant", "content": [thought, _text(REMARK), call]},
-            {"role": "user", "content": [result | (_CACHED if number == rounds - 1 else {})]},
+            {"role": "assistant", "content": [thought, _text(REMARK), call, search]},
+            {"role": "user", "content": [result, found | (_CACHED if number == rounds - 1 else {})]},
         ]
+    # A tool that a search has found joins the list in the next request.
+    deferred = {"description": "Is loaded on demand.", "input_schema": _SCHEMA, "defer_loading": True}
+    later = [deferred | {"name": f"later_{number}"} for number in range(rounds + 1)]
     return {
         "model": MODEL,
         "stream": True,
         "system": [_text(f"x-anthropic-billing-header: cc_version=2.1.{rounds};"), _text(SYSTEM) | _CACHED],
         "messages": messages,
-        "tools": [
-            _READ | {"input_schema": _SCHEMA},
-            {
-                "name": "later",
-                "description": "Is loaded on demand.",
-                "input_schema": record(),
-                "defer_loading": True,
-            },
-        ],
+        "tools": [_READ | {"input_schema": _SCHEMA}, *later, {"name": "search", "input_schema": record()}],
         "metadata": {"user_id": "someone"},
         "max_tokens": 100,
         "thinking": {"type": "adaptive", "display": "omitted"},

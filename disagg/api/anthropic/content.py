@@ -83,7 +83,7 @@ class _ToolReference(Marked):
     tool_name: str
 
     def part(self) -> Json:
-        return self._part(tool_found(self.tool_name))
+        return self._part(tool_found(self.tool_name)) | {"tool_name": self.tool_name}
 
 
 class _BrowserState(Marked):

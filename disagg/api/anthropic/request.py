@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from disagg.api.anthropic.content import Texts
 from disagg.api.anthropic.history import Effort, Message, as_messages, tool_changes
-from disagg.api.anthropic.toolbox import Tool, ToolChoice, offered
+from disagg.api.anthropic.toolbox import Tool, ToolChoice, defer, offered
 from disagg.api.openai.bodies import ChatCompletion, translated
 from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
@@ -74,13 +74,16 @@ def as_chat(fields: Json) -> Json:
         chat["thinking_token_budget"] = body.thinking.budget_tokens
     thinking = {"enable_thinking": body.thinking.enabled} if body.thinking else {}
     configs = [body.output_config, *(message.output_config for message in body.messages)]
+    changes = list(tool_changes(body.messages))
+    tools = offered(body.tools, changes)
+    defer(body.tools, tools, messages, {body.tool_choice.name, *(change.name for change in changes)})
     continued = messages[-1]["role"] == "assistant"
     return chat | {
         "messages": messages,
         "continue_final_message": continued,
         "add_generation_prompt": not continued,
         "stop": body.stop_sequences,
-        "tools": offered(body.tools, tool_changes(body.messages)),
+        "tools": tools,
         "tool_choice": body.tool_choice.as_chat(body.tools),
         "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
         "reasoning_effort": next((each.effort for each in reversed(configs) if each and each.effort), None),

@@ -28,6 +28,7 @@ class Tool(BaseModel):
     input_schema: Json | None = None
     input_examples: list[Json] | None = Field(None, fail_fast=True)
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     @property
     def hosted(self) -> bool:
@@ -63,6 +64,10 @@ class ToolChange(BaseModel):
     type: Literal["tool_addition", "tool_removal"]
     tool: Annotated[_Definition | _Reference, Field(discriminator="type")]
 
+    @property
+    def name(self) -> str:
+        return self.tool.definition.name if isinstance(self.tool, _Definition) else self.tool.name
+
 
 def offered(tools: list[Tool], changes: Iterable[ToolChange]) -> list[Json]:
     """Return the tools that the model may call after all the changes, as a chat has them."""
@@ -76,6 +81,28 @@ def offered(tools: list[Tool], changes: Iterable[ToolChange]) -> list[Json]:
             withdrawn[tool.name] = change.type == "tool_removal"
     known = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
     return [tool.as_chat() for tool in known if not (tool.hosted or withdrawn.get(tool.name))]
+
+
+def defer(
+    tools: list[Tool], callable_tools: list[Json], messages: list[Json], listed: set[str | None]
+) -> None:
+    """Move each `defer_loading` tool from the prompt's list to the first search result that names it.
+
+    That list begins the prompt, so a tool that joined it would have the whole history computed again.
+    The tools named in `listed` stay in it. All do if the search is a hosted one, which is never run here.
+    """
+    deferred = {tool.name for tool in tools if tool.defer_loading} - listed
+    by_name = {tool["function"]["name"]: tool for tool in callable_tools}
+    if deferred >= by_name.keys() or any((tool.type or "").startswith("tool_search_tool_") for tool in tools):
+        return
+    definitions = {}
+    for name in deferred & by_name.keys():
+        by_name[name]["unlisted"] = True
+        definitions[name] = {key: by_name[name]["function"][key] for key in ("description", "parameters")}
+    for message in messages:
+        for part in message["content"]:
+            if definition := definitions.pop(part.get("tool_name"), None):
+                part["text"] += "\n" + json.dumps(definition, ensure_ascii=False)
 
 
 class ToolChoice(BaseModel):

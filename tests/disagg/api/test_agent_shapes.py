@@ -57,3 +57,24 @@ def test_each_prompt_continues_the_one_before(server, path, shape):
         ask(server, path, shape(rounds))
         assert prompt(server).startswith(earlier)
         earlier = prompt(server)
+
+
+def test_a_deferred_tool_is_defined_where_a_search_finds_it(server):
+    ask(server, "/v1/messages", shapes.claude(1))
+    before, after = prompt(server).split(shapes.RESULT)
+    assert "on demand" not in before
+    assert after.count("on demand") == 1
+    assert "later_1" not in before + after
+
+
+def test_a_deferred_tool_is_listed_if_only_a_hosted_search_could_find_it(server):
+    body = shapes.claude(0)
+    body["tools"].append({"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"})
+    ask(server, "/v1/messages", body)
+    assert "on demand" in prompt(server)
+
+
+def test_a_deferred_tool_can_be_called(server):
+    body = shapes.claude(0)
+    body["tools"][0]["defer_loading"] = True
+    assert re.search(CALLED["/v1/messages"], ask(server, "/v1/messages", body))
