@@ -2,10 +2,11 @@
 
 import json
 from concurrent.futures import Future
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from disagg.api.thinking import ThinkingFields
 from disagg.api.tools import Json, Open, PastCall, ToolUse
 from disagg.errors import InvalidRequestError
 from disagg.options import FrontEndOptions
@@ -24,7 +25,7 @@ _BILLING = "x-anthropic-billing-header"
 class _Message(Open):
     role: str
     content: str | None = ""
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
@@ -58,10 +59,25 @@ def _in_current_form(message: Json) -> Json:
     if not isinstance(content, str | list):
         return message
     parts = [_as_part(each) for each in (content if isinstance(content, list) else [content])]
+    if role in ("tool", "function"):
+        parts = [_or_note(part) for part in parts]
     if thoughts := [part.get("thinking") for part in parts if _is_thought(part)]:
         message["reasoning"] = join_parts(thoughts)
         parts = [part for part in parts if not _is_thought(part)]
     return message | {"content": without_billing_line(parts) if role in ("system", "developer") else parts}
+
+
+def _or_note(part: Json) -> Json:
+    kind = part.get("type", "text")
+    return part if kind == "text" else part | {"type": "text", "text": left_out(kind)}
+
+
+def left_out(kind: object) -> str:
+    """Return the note that replaces a part of a tool's result that is not text.
+
+    A client cannot take back what a tool has returned, so a refusal would end its conversation for good.
+    """
+    return f"[{kind}: left out, because this model reads only text]"
 
 
 def _is_thought(part: Json) -> bool:
@@ -134,9 +150,8 @@ class Turn(NamedTuple):
     form: AnswerForm
 
 
-class Chat(ToolUse):
+class Chat(ToolUse, ThinkingFields):
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -178,14 +193,17 @@ class Chat(ToolUse):
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt: false", "continue_final_message"
             )
+        if self.continue_final_message and self.messages[-1].tool_calls:
+            raise InvalidRequestError(
+                "a last message with tool calls cannot be continued: send their results after it", "messages"
+            )
         if taken := self.chat_template_kwargs.keys() & {"self", "messages"}:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs")
         variables: Json = json.loads(options.default_chat_template_kwargs or "{}")
         variables |= self.model_dump(include={"add_generation_prompt", "continue_final_message"})
-        if effort := self.reasoning_effort:
-            thinks = effort != "none"
-            level = template.nearest_effort(effort) if thinks else effort
-            variables |= {"reasoning_effort": level, "enable_thinking": thinks}
+        variables |= self.thinking_switches()
+        if effort := self.effort:
+            variables["reasoning_effort"] = effort if effort == "none" else template.nearest_effort(effort)
         if self.tools:
             variables["tools"] = self.shown_tools()
         if self.documents:

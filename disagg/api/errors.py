@@ -59,20 +59,21 @@ class Failure(NamedTuple):
 
     def for_anthropic(self, request_id: str) -> dict[str, Any]:
         kind = {413: "request_too_large", 503: "overloaded_error"}.get(self.status) or self._type("api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}, "request_id": request_id}
+        error: dict[str, Any] = {"type": kind, "message": self.message}
+        if self.field == "thread":  # on this code, the SDK's tool runner sends the whole history instead
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error, "request_id": request_id}
 
 
 def report(error: Exception, name: str) -> Failure:
-    """Logs a failure of the server's. The message of a client's may quote the prompt."""
+    """Return an error as the client is told it. Log the traceback of one that no code expected."""
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         message = str(error) if isinstance(error, DisaggError) else "internal error; see the server's log"
     field = error.field if isinstance(error, InvalidRequestError) else None
-    if status >= 500:
-        log.warning(
-            "%s: %d, %s", name, status, message, exc_info=None if isinstance(error, DisaggError) else error
-        )
+    if status == 500 and not isinstance(error, DisaggError):
+        log.error("%s: internal error", name, exc_info=error)
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), str(status))
     return Failure(status, message, field, code)

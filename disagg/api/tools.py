@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from disagg.api.problems import explain
 from disagg.errors import InvalidRequestError
 from disagg.options import FrontEndOptions
 from disagg.text.answer import PARSERS, AnswerForm, InputGrammar, Tool, parser_for
@@ -14,6 +15,7 @@ from disagg.text.parsers.loose_json import strict_json
 from disagg.text.parsers.parts import Callee
 
 MAX_TOOLS = 1024
+MAX_NAME = 256  # characters of a tool's name
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 Json = dict[str, Any]
@@ -30,13 +32,17 @@ class _Called(Open):
     @field_validator("arguments", mode="before")
     @classmethod
     def _decode(cls, arguments: object) -> object:
-        """Clients send JSON text, and templates want its value. A cut-off call may be replayed too."""
-        if not (isinstance(arguments, str) and arguments.strip()):
+        """Clients send JSON text, and templates want its value.
+
+        A history keeps a call that was cut off, or whose arguments are no object, so neither is refused.
+        """
+        if not isinstance(arguments, str):
             return arguments or {}
         try:
-            return strict_json(arguments)
+            value = strict_json(arguments.strip() or "{}")
         except ValueError:
             return {"invalid_json": arguments}
+        return value or {} if isinstance(value, dict | None) else {"invalid_json": arguments}
 
 
 class PastCall(Open):
@@ -52,7 +58,7 @@ class PastCall(Open):
         return {"id": call.get("id"), "type": "function", "function": function}
 
 
-_Name = Annotated[str, Field(pattern=r'^[^\s<>"\\]{1,256}$')]
+_Name = Annotated[str, Field(pattern=rf'^[^\s<>"\\]{{1,{MAX_NAME}}}$')]
 
 
 class _Function(BaseModel):
@@ -82,7 +88,7 @@ class _Custom(BaseModel):
         if not self.format or self.format.type == "text":
             return None
         if not (given := self.format.grammar):
-            raise InvalidRequestError(f"{self.name}: its format needs a syntax and a definition", "tools")
+            raise InvalidRequestError("a grammar needs a syntax and a definition", "tools")
         return InputGrammar(given.syntax, given.definition)
 
     def as_function(self) -> _Function:
@@ -135,9 +141,18 @@ class _Tool(BaseModel):
         )
 
 
+def shown_function(tool: Json) -> Json:
+    """Returns the name, description and parameters that the model is shown for a chat's tool."""
+    try:
+        function: Json = _Tool.model_validate(tool).shown()["function"]
+    except ValidationError as error:
+        raise explain(error, tool) from None
+    return function
+
+
 class _Allowed(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[_Tool] = Field(min_length=1)
+    tools: list[_Tool] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
 
 
 class _AllowedTools(BaseModel):
@@ -170,7 +185,7 @@ class ToolUse(BaseModel):
         names = [tool.name for tool in chosen]
         if unknown := [name for name in names if name not in offered]:
             raise InvalidRequestError(
-                f"tool_choice names {unknown[0]}, which is not among the tools", "tool_choice"
+                f"tool_choice names {unknown[0]!r}, which is not among the tools", "tool_choice"
             )
         if mode == "required" and not names:
             raise InvalidRequestError("tool_choice is required, and there are no tools", "tool_choice")

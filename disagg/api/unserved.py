@@ -33,7 +33,6 @@ class Refusal(NamedTuple):
 
 _TEXT_ONLY = "the server writes only text"
 _HOSTED = "the server runs no tools: give the model your own, in tools"
-_THINKING = 'set reasoning_effort, or chat_template_kwargs such as {"enable_thinking": false}'
 _BEST = "ask for n answers with logprobs, and choose among them"
 _TRANSFER = "the server moves caches between its workers by itself, so leave it out"
 
@@ -75,6 +74,13 @@ REFUSED = {
     "use_beam_search": Refusal(_BEST, (False,)),
     "vllm_xargs": Refusal("the server has no plugins, so leave it out", ({},)),
     "watermarking": Refusal("the server cannot watermark, so leave it out", (False,)),
+    # SGLang's, llama.cpp's and Ollama's
+    "regex": Refusal("use structured_outputs.regex"),
+    "json_schema": Refusal("use response_format"),
+    **dict.fromkeys(("ebnf", "grammar"), Refusal("use structured_outputs.grammar", ("",))),
+    "repeat_penalty": Refusal("use repetition_penalty", (1,)),
+    "n_predict": Refusal("use max_tokens", (-1,)),
+    "think": Refusal("use enable_thinking"),
     # Fields of one API that a client has sent to another
     "tools": Refusal("send a chat to /v1/chat/completions", ([],)),
     "tool_choice": Refusal("send a chat to /v1/chat/completions", ("none", "auto")),
@@ -85,7 +91,6 @@ REFUSED = {
     "stop_sequences": Refusal("use stop", ([],)),
     **dict.fromkeys(("system", "instructions"), Refusal("send it as a system message", ("",))),
     **dict.fromkeys(("output_config", "output_format"), Refusal("use response_format and reasoning_effort")),
-    **dict.fromkeys(("thinking", "reasoning", "enable_thinking"), Refusal(_THINKING)),
     **dict.fromkeys(
         ("max_completion_tokens", "max_output_tokens", "max_new_tokens"), Refusal("use max_tokens")
     ),

@@ -1,11 +1,11 @@
 """The blocks of a Messages request, and the text that the model is shown for each."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from disagg.api.chat import TEXT_ONLY, tool_found
+from disagg.api.chat import TEXT_ONLY, left_out, tool_found
 from disagg.api.tools import Json
 
 _REFUSED = {
@@ -22,6 +22,26 @@ def _listed(content: object) -> object:
         if isinstance(block, dict) and (remedy := _REFUSED.get(str(block.get("type")))):
             raise ValueError(remedy)
     return content
+
+
+def with_notes(content: object) -> object:
+    """Return what a tool has returned, with a note in place of each image, PDF and stored file."""
+    return [_or_note(block) for block in content] if isinstance(content, list) else content
+
+
+def _or_note(block: object) -> object:
+    if not isinstance(block, dict):
+        return block
+    kind = block.get("type")
+    if kind == "image" or (kind == "document" and not _is_text(block.get("source"))):
+        return block | {"type": "text", "text": left_out(kind)}
+    if kind == "document":
+        return block | {"source": block["source"] | {"content": with_notes(block["source"].get("content"))}}
+    return block
+
+
+def _is_text(source: object) -> TypeGuard[Json]:
+    return isinstance(source, dict) and source.get("type") in ("text", "content")
 
 
 LISTED, TYPED = BeforeValidator(_listed), Field(discriminator="type")
@@ -51,7 +71,7 @@ def _quoted(tag: str, texts: list[Text], **about: str | None) -> str:
 
 
 def _blocks_of_source(source: object) -> object:
-    if not isinstance(source, dict) or source.get("type") not in ("text", "content"):
+    if not _is_text(source):
         raise ValueError(
             "a PDF, a URL or a stored file cannot be read: send its text, in a source of type text"
         )
@@ -124,7 +144,7 @@ _STATES = {"failed": "The tool call failed.", "running": "The tool call is still
 
 class ToolResult(Result):
     type: Literal["tool_result", "mcp_tool_result"]
-    content: Annotated[list[_InResult], Field(fail_fast=True), LISTED] = []
+    content: Annotated[list[_InResult], Field(fail_fast=True), LISTED, BeforeValidator(with_notes)] = []
     is_error: bool | None = None
     status: Literal["running", "completed", "failed"] | None = None
 

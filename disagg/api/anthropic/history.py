@@ -1,9 +1,10 @@
 """Translates the messages of a Messages request into a chat's."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from disagg.api.anthropic.content import (
     LISTED,
@@ -16,6 +17,7 @@ from disagg.api.anthropic.content import (
     Text,
     Thinking,
     ToolResult,
+    with_notes,
 )
 from disagg.api.anthropic.toolbox import ToolChange
 from disagg.api.chat import without_billing_line
@@ -57,6 +59,14 @@ class Message(BaseModel):
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: Effort | None = None
 
+    @field_validator("content", mode="before")
+    @classmethod
+    def _note_attachments(cls, content: object) -> object:
+        """Treat media beside a tool's result as part of it. Claude Code puts a PDF that it has read there."""
+        blocks = content if isinstance(content, list) else []
+        from_tool = any(isinstance(each, dict) and each.get("type") == "tool_result" for each in blocks)
+        return with_notes(content) if from_tool else content
+
 
 def tool_changes(messages: list[Message]) -> Iterator[ToolChange]:
     for message in messages:
@@ -68,12 +78,14 @@ def tool_changes(messages: list[Message]) -> Iterator[ToolChange]:
 
 
 def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
+    """Return the chat's messages. Neighbours of one role are one turn, as on Anthropic's servers."""
     last_question = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
     chat: list[Json] = []
-    for at, message in enumerate(messages):
-        if message.clear_at == "next_user_message" and at < last_question:
+    for role, turn in groupby(enumerate(messages), lambda numbered: numbered[1].role):
+        current = [each for at, each in turn if each.clear_at != "next_user_message" or at >= last_question]
+        if not current:
             continue
-        blocks = message.content
+        blocks = [block for message in current for block in message.content]
         summaries = [
             (i, each) for i, each in enumerate(blocks) if isinstance(each, _Compaction) and each.content
         ]
@@ -81,7 +93,7 @@ def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
             place, summary = summaries[-1]
             chat, blocks = [summary.as_chat()], blocks[place + 1 :]
         if blocks or not summaries:
-            chat += _system(blocks) if message.role == "system" else _turn(message.role, blocks)
+            chat += _system(blocks) if role == "system" else _turn(role, blocks)
     return _system(system) + chat
 
 

@@ -22,16 +22,6 @@ _REPLACED = (
 )
 
 
-class _ThinkingOptions(BaseModel):
-    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: int | None = Field(None, ge=0)
-
-    @property
-    def enabled(self) -> bool:
-        """As in vLLM, `between_tools` is off: it asks for short notes between calls, and no reasoning."""
-        return self.type in ("enabled", "adaptive")
-
-
 class _Format(BaseModel):
     type: Literal["json_schema"]
     json_schema: Json = Field(alias="schema")
@@ -47,10 +37,8 @@ class _Body(BaseModel):
     stop_sequences: list[str] = Field([], fail_fast=True)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: _ThinkingOptions | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
-    chat_template_kwargs: Json = {}
 
 
 class MessagesChat(ChatCompletion):
@@ -70,9 +58,6 @@ def as_chat(fields: Json) -> Json:
         raise InvalidRequestError("messages must hold some text", "messages")
     if wanted := body.output_config.format or body.output_format:
         chat["structured_outputs"] = {"json": wanted.json_schema}
-    if body.thinking and body.thinking.budget_tokens is not None:
-        chat["thinking_token_budget"] = body.thinking.budget_tokens
-    thinking = {"enable_thinking": body.thinking.enabled} if body.thinking else {}
     configs = [body.output_config, *(message.output_config for message in body.messages)]
     changes = list(tool_changes(body.messages))
     tools = offered(body.tools, changes)
@@ -87,5 +72,4 @@ def as_chat(fields: Json) -> Json:
         "tool_choice": body.tool_choice.as_chat(body.tools),
         "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
         "reasoning_effort": next((each.effort for each in reversed(configs) if each and each.effort), None),
-        "chat_template_kwargs": thinking | body.chat_template_kwargs,
     }

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from disagg.api.anthropic.typed_tools import TYPED_TOOLS
 from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
 
@@ -36,9 +37,10 @@ class Tool(BaseModel):
 
     @model_validator(mode="after")
     def _described(self) -> Self:
-        """Refuse a tool such as `bash_20250124`: the client runs it, but only Claude knows its parameters."""
+        if self.input_schema is None and (known := TYPED_TOOLS.get(self.type or "")):
+            self.description, self.input_schema = known["description"], known["input_schema"]
         if not self.hosted and (self.input_schema is None or not self.name):
-            raise ValueError("the model knows no tool by its type: give the tool a name and an input_schema")
+            raise ValueError("the tool needs a name and an input_schema")
         return self
 
     def as_chat(self) -> Json:

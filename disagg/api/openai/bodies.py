@@ -1,10 +1,13 @@
 """Request bodies. Names, meanings and defaults are vLLM's."""
 
+import contextlib
 import dataclasses
-from typing import Annotated, Any, Literal, TypeVar
+import json
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from disagg.api.chat import Chat
 from disagg.api.problems import explain
@@ -13,6 +16,7 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 
 MAX_PROMPTS = 256
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 # Fields of a chat that only its own reply can honour, with their defaults.
 _OF_CHOICES = {
@@ -72,8 +76,11 @@ class _Schema(BaseModel):
 class _ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+    own_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama.cpp has it
 
     def wanted(self) -> dict[str, Any] | None:
+        if self.type != "text" and self.own_schema and not self.json_schema:
+            return {"json": self.own_schema}
         if self.type != "json_schema":
             return {"json_object": True} if self.type == "json_object" else None
         if not self.json_schema:
@@ -183,6 +190,14 @@ class ChatCompletion(Sampling, Chat):
     echo: bool = False
     return_prompt_text: bool = False
 
+    @model_validator(mode="after")
+    def _take_other_providers_fields(self) -> Self:
+        if self.thinking_token_budget is None and self.reasoning_budget is not None:
+            self.thinking_token_budget = self.reasoning_budget
+        if self.reasoning.exclude:
+            self.include_reasoning = False
+        return self
+
     @property
     def limit(self) -> int | None:
         """The most tokens that the client wants, under either name."""
@@ -204,10 +219,26 @@ class ChatCompletion(Sampling, Chat):
         return self._params(defaults, room, self.limit, logprobs=self.top_logprobs if self.logprobs else None)
 
 
+def _parsed(data: bytes) -> object:
+    """Return a JSON value, in which half of a surrogate pair has become U+FFFD.
+
+    An agent in JavaScript that shortens a tool's output may cut an emoji in two, and its history keeps that.
+    """
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        if not _ESCAPED_SURROGATE.search(data):
+            raise
+    with contextlib.suppress(ValueError, RecursionError):
+        text = json.dumps(json.loads(data.decode()), ensure_ascii=False)
+        data = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+    return pydantic_core.from_json(data, allow_inf_nan=False)
+
+
 def read_fields(data: bytes) -> dict[str, Any]:
     """The body's fields. One that is null counts as left out."""
     try:
-        fields = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        fields = _parsed(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -74,7 +74,7 @@ def test_other_errors_have_the_same_shape(serve):
         (405, COMPLETE, None),
         (400, COMPLETE, b'{"prompt": '),
         (400, COMPLETE, b"[]"),
-        (400, COMPLETE, b'{"prompt": "\\ud800"}'),
+        (400, COMPLETE, b'{"prompt": "\\ud800", "temperature": NaN}'),
         (400, COMPLETE, b'{"prompt": "a", "temperature": NaN}'),
         (400, "/workers/nobody/drain", {}),
         (413, COMPLETE, {"prompt": "a" * 100}),

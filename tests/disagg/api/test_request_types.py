@@ -17,6 +17,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from disagg.api import unserved
 from disagg.api.anthropic import request as messages_api
+from disagg.api.anthropic.typed_tools import TYPED_TOOLS
 from disagg.api.chat import Chat
 from disagg.api.openai.bodies import ChatCompletion, Completion, validate
 from disagg.errors import InvalidRequestError
@@ -194,7 +195,7 @@ def test_every_chat_message_is_shown_unless_it_is_media():
             assert_texts_are_kept(sent, got, "text", "content", "refusal", "name", "arguments", "input")
 
 
-CLAUDES_OWN_TOOL = r'"type": "(bash|browser_toolset|computer|computer_toolset|memory|text_editor)_20\d+"'
+CLAUDES_OWN_TOOL = r'"type": "(browser_toolset|computer|computer_toolset)_20\d+"'
 
 
 def test_every_anthropic_block_is_shown_unless_it_is_not_text():
@@ -206,7 +207,9 @@ def test_every_anthropic_block_is_shown_unless_it_is_not_text():
         if not hosted and re.search(
             r'"type": "(image|container_upload)"|"source": {[^{}]*"type": "(base64|url|file)"', sent
         ):
-            assert re.search("takes only text|send (its|the file's) text", str(got)), sent
+            in_result = 'tool_result"' in sent and '"container_upload"' not in sent
+            expected = "left out" if in_result else "takes only text|send (its|the file's) text"
+            assert re.search(expected, str(got)), sent
         elif re.search(CLAUDES_OWN_TOOL, sent):
             assert "input_schema" in str(got), sent
         else:
@@ -221,7 +224,9 @@ def test_every_anthropic_tool_is_shown_left_out_or_refused():
         if re.search(CLAUDES_OWN_TOOL, json.dumps(tool)):
             assert "input_schema" in str(refusal(read_message, tools=[tool]))
         else:
-            assert len(read_message(tools=[tool]).tools) == ("input_schema" in tool)
+            assert len(read_message(tools=[tool]).tools) == (
+                "input_schema" in tool or tool["type"] in TYPED_TOOLS
+            )
 
 
 @pytest.mark.parametrize("name", ["system", "thinking", "output_config", "tool_choice"])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Discriminator, Tag, model_validator
 
-from disagg.api.chat import join_parts
+from disagg.api.chat import join_parts, left_out
 from disagg.api.openai.responses.toolbox import OfferedTools, Toolbox
 from disagg.api.tools import Json, Open
 from disagg.text.parsers.custom_input import INPUT
@@ -54,15 +54,8 @@ def _text_of(part: Json) -> object:
     return part.get("refusal") if kind == "refusal" else part.get("text") if kind in _TEXTS else None
 
 
-def _unreadable(kind: object) -> str:
-    return f"[{kind}: left out, because this model reads only text]"
-
-
 def _chat_content(content: object, *, from_tool: bool = False) -> object:
-    """Returns a content as a chat has it, with its cache marks.
-
-    A client cannot take back what a tool has returned, so there a note replaces a part that is not text.
-    """
+    """Returns a content as a chat has it, with its cache marks. In a tool's result, media become notes."""
     if not isinstance(content, list):
         return "" if content is None else content
     parts = []
@@ -70,8 +63,9 @@ def _chat_content(content: object, *, from_tool: bool = False) -> object:
         part = given if isinstance(given, dict) else {"text": given}
         if not isinstance(text := _text_of(part), str):
             if not from_tool:
-                raise ValueError(f"only text is supported: send this {part.get('type')} part as input_text")
-            text = _unreadable(part.get("type"))
+                kind = str(part.get("type"))[:64]
+                raise ValueError(f"only text is supported: send this {kind!r} part as input_text")
+            text = left_out(part.get("type"))
         parts.append({"type": "text", "text": text} | {mark: part[mark] for mark in _MARKS if mark in part})
     return parts
 
@@ -143,7 +137,7 @@ class _Hosted(Open):
         if "call_id" in self._fields and not self.type.endswith("_output"):
             return None
         if self.type in _PICTURES:
-            return _unreadable(self.type)
+            return left_out(self.type)
         found = [value for name, value in self._fields.items() if name in _OUTCOMES]
         texts = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in found]
         return "\n".join(texts) or str(self._fields.get("status", ""))
@@ -153,6 +147,10 @@ class MoreTools(BaseModel):
     type: str
     call_id: str | None = None
     tools: OfferedTools
+
+    @property
+    def answers_search(self) -> bool:
+        return self.type == "tool_search_output" and bool(self.call_id)
 
 
 class Effort(BaseModel):
@@ -178,9 +176,9 @@ class _Other(BaseModel):
     type: str | None = None
 
 
-def _left_out(item: _Other) -> _Other:
+def _only_if_left_out(item: _Other) -> _Other:
     if item.type not in _LEFT_OUT:
-        unknown = f"the server knows no item of the type {item.type}: send its text as a message"
+        unknown = f"the server knows no item of the type {str(item.type)[:64]!r}: send its text as a message"
         raise ValueError(_REFUSED.get(item.type or "item_reference", unknown))
     return item
 
@@ -212,7 +210,7 @@ Item = Annotated[
     | Annotated[MoreTools, Tag("tools")]
     | Annotated[Configuration, Tag("configuration")]
     | Annotated[_Time, Tag("time")]
-    | Annotated[_Other, AfterValidator(_left_out), Tag("item")],
+    | Annotated[_Other, AfterValidator(_only_if_left_out), Tag("item")],
     Discriminator(_tag),
 ]
 
@@ -243,8 +241,8 @@ class _History:
                     self._call(item.call_id, item.type.removesuffix("_call"), item.arguments)
                 if (result := item.result) is not None:
                     self._result(item.call_id, result)
-            case MoreTools(type="tool_search_output") if item.call_id:
-                self._result(item.call_id, "Found: " + ", ".join(tool.name for tool in item.tools))
+            case MoreTools() if item.answers_search:
+                self._result(item.call_id, self._toolbox.found(item.tools))
             case _Time():
                 self.messages.append({"role": "system", "content": f"The time is {item.current_time}."})
 

@@ -48,7 +48,6 @@ class _Body(BaseModel):
     reasoning: _Reasoning = _Reasoning()
     max_output_tokens: int | None = None
     prompt_cache_options: _CacheOptions = _CacheOptions()
-    chat_template_kwargs: Json = Field({})
     truncation: Literal["auto", "disabled"] = "disabled"  # under both, an input that is too long is refused
     include: list[str] = Field([], fail_fast=True)
 
@@ -63,9 +62,10 @@ def as_chat(fields: Json) -> Json:
         raise InvalidRequestError(_NO_LOGPROBS, "include")
     if body.reasoning.mode not in (None, "standard"):
         raise InvalidRequestError("the model reasons in one way: leave mode out, and set effort", "reasoning")
-    context = body.reasoning.context or "auto"
-    variables = {} if context == "auto" else {"preserve_thinking": context == "all_turns"}
-    toolbox = Toolbox(body.tools, [item.tools for item in body.input if isinstance(item, MoreTools)])
+    if body.reasoning.context not in (None, "auto"):
+        chat["preserve_thinking"] = body.reasoning.context == "all_turns"
+    added = [(item.tools, item.answers_search) for item in body.input if isinstance(item, MoreTools)]
+    toolbox = Toolbox(body.tools, added)
     effort = body.reasoning.effort
     for item in body.input:
         if isinstance(item, Configuration) and item.reasoning:
@@ -79,6 +79,5 @@ def as_chat(fields: Json) -> Json:
         "response_format": wanted
         and {"type": wanted.get("type"), "json_schema": wanted if "schema" in wanted else None},
         "reasoning_effort": effort,
-        "chat_template_kwargs": variables | body.chat_template_kwargs,
         "max_tokens": 1 if body.prompt_cache_options.prewarm else body.max_output_tokens,
     }

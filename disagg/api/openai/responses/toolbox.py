@@ -1,10 +1,12 @@
 """The tools of a Responses request, as a chat's: one flat list, without those that a host would run."""
 
+import json
 from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from disagg.api.tools import MAX_TOOLS, Json
+from disagg.api.chat import tool_found
+from disagg.api.tools import MAX_NAME, MAX_TOOLS, Json, shown_function
 from disagg.errors import InvalidRequestError
 
 _CALLABLE = ("function", "custom")
@@ -28,7 +30,7 @@ class ToolChoice(_Reference):
 
 class _Tool(BaseModel):
     type: str
-    name: str = ""
+    name: str = Field("", max_length=MAX_NAME)  # a namespace's is repeated for each of its tools
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -61,15 +63,23 @@ OfferedTools = Annotated[list[_Offered], Field(fail_fast=True, max_length=MAX_TO
 
 
 class Toolbox:
-    """`added` are the tools that items of the input bring. Each replaces an earlier one of its name."""
+    """Gives each tool the name by which the model knows it.
 
-    def __init__(self, offered: list[_Offered], added: list[list[_Offered]]) -> None:
+    `added` has the tools that each item of the input brings, and whether a search found them. Each replaces
+    an earlier one of its name. A found tool is defined in the search's result and not in the template's list,
+    because that list begins the prompt, and a change there has the whole history computed again.
+    """
+
+    def __init__(self, offered: list[_Offered], added: list[tuple[list[_Offered], bool]]) -> None:
         self._tools: dict[_Key, _Tool] = {}
-        for tools in (offered, *added):
+        self._listed: set[_Key] = set()
+        for tools, found in ((offered, False), *added):
             members = [member for tool in tools for member in _members(tool)]
             if len(dict(members)) < len(members):
                 raise InvalidRequestError("two tools have one name", "tools")
-            self._tools.update(members)
+            self._tools.update((key, tool) for key, tool in members if not (found and key in self._listed))
+            if not found:
+                self._listed.update(key for key, _ in members)
             if len(self._tools) > MAX_TOOLS:
                 raise InvalidRequestError(f"there are more than {MAX_TOOLS} tools", "tools")
         self._names: dict[_Key, str] = {key: key[1] for key in self._tools if key[0] is None}
@@ -89,9 +99,20 @@ class Toolbox:
 
     def for_chat(self) -> list[Json]:
         return [
-            tool.for_chat(self._names[key]) | ({"member_of": key} if key[0] else {})
+            tool.for_chat(self._names[key])
+            | {"member_of": key if key[0] else None}
+            | {"unlisted": bool(self._listed) and key not in self._listed}  # an empty list explains no calls
             for key, tool in self._tools.items()
         ]
+
+    def found(self, tools: list[_Offered]) -> str:
+        """Returns the result of a search for tools, with the definition of each that is not listed."""
+        lines = []
+        for key, tool in (member for each in tools for member in _members(each)):
+            lines.append(tool_found(name := self._names[key]))
+            if key not in self._listed:
+                lines.append(json.dumps(shown_function(tool.for_chat(name)), ensure_ascii=False))
+        return "\n".join(lines) or "No tool was found."
 
     def choice(self, choice: str | ToolChoice) -> str | Json:
         """Returns the chat's `tool_choice`."""
@@ -124,10 +145,12 @@ class Toolbox:
         else:
             keys = [key for key in self._names if key[1] == reference.name and not reference.namespace]
             if len(keys) > 1:
-                message = f"tool_choice names {reference.name}, which several namespaces have: add namespace"
+                message = (
+                    f"tool_choice names {reference.name!r}, which several namespaces have: add namespace"
+                )
                 raise InvalidRequestError(message, "tool_choice")
         if not keys:
-            message = f"tool_choice names {reference.name or 'nothing'}, which is not among the tools"
+            message = f"tool_choice names {reference.name!r}, which is not among the tools"
             raise InvalidRequestError(message, "tool_choice")
         return [self._names[key] for key in keys]
 

@@ -1,0 +1,75 @@
+"""The fields with which clients of other providers switch and bound a chat's reasoning."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+Level = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Thinking(BaseModel):
+    """Anthropic's `thinking`, which DeepSeek's, Moonshot's and Z.ai's chats have too."""
+
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(None, ge=0)
+    clear_thinking: bool | None = None  # whether the prompt drops the reasoning of earlier turns
+
+    @property
+    def enabled(self) -> bool:
+        """As in vLLM, `between_tools` is off: it asks for short notes between calls, and no reasoning."""
+        return self.type in ("enabled", "adaptive")
+
+
+class _Reasoning(BaseModel):
+    """OpenRouter's `reasoning`."""
+
+    enabled: bool | None = None
+    effort: Level | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+    exclude: bool | None = None  # whether the reply leaves the reasoning out
+
+
+def _as_object(reasoning: object) -> object:
+    return {"enabled": reasoning} if isinstance(reasoning, bool) else reasoning
+
+
+class ThinkingFields(BaseModel):
+    """The fields of a chat that are about its reasoning. A switch wins over a level."""
+
+    enable_thinking: bool | None = None  # this and the next two are Alibaba's
+    preserve_thinking: bool | None = None
+    thinking_budget: int | None = Field(None, ge=0)
+    thinking: Thinking | None = None
+    reasoning_effort: Level | None = None
+    reasoning: Annotated[_Reasoning, BeforeValidator(_as_object)] = _Reasoning()
+
+    @property
+    def effort(self) -> Level | None:
+        """The level, unless it is `none` while a switch turns reasoning on."""
+        level = self.reasoning_effort or self.reasoning.effort
+        return None if level == "none" and self._switched else level
+
+    @property
+    def _switched(self) -> bool | None:
+        given = self.enable_thinking, self.thinking.enabled if self.thinking else None, self.reasoning.enabled
+        return next((each for each in given if each is not None), None)
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        own = self.thinking.budget_tokens if self.thinking else None
+        budgets = self.thinking_budget, own, self.reasoning.max_tokens
+        return next((each for each in budgets if each is not None), None)
+
+    def thinking_switches(self) -> dict[str, bool]:
+        """Return the template's variables that turn reasoning on or off, and keep that of earlier turns."""
+        switches = {}
+        if self._switched is not None:
+            switches["enable_thinking"] = self._switched
+        elif self.effort or self.reasoning.max_tokens:
+            switches["enable_thinking"] = self.effort != "none"
+        keeps = self.preserve_thinking
+        if keeps is None and self.thinking and self.thinking.clear_thinking is not None:
+            keeps = not self.thinking.clear_thinking
+        if keeps is not None:  # Qwen's templates read the first name, and GLM's the second
+            switches |= {"preserve_thinking": keeps, "clear_thinking": not keeps}
+        return switches
