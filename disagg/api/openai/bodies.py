@@ -257,17 +257,24 @@ def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
             raise _unsupported(name, refusal.remedy)
     log_ignored(name for name in unserved if name not in REFUSED)
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
     except ValidationError as error:
-        problem = explain(error, fields)
-    # These fields have so many forms that a list of the forms says more than the problem with one.
+        raise _worded(kind, explain(error, fields)) from None
+    # A chat that is no `Body` holds the keywords of `LLM.chat`.
+    if isinstance(body, Chat) and body.reasoning_budget is not None and not issubclass(kind, Body):
+        raise InvalidRequestError("a budget for reasoning belongs in SamplingParams: thinking_token_budget")
+    return body
+
+
+def _worded(kind: type[BaseModel], problem: InvalidRequestError) -> InvalidRequestError:
+    """Return the problem, or for a field that has many forms, a list of the forms, which says more."""
     if problem.field == "tool_choice" and issubclass(kind, Chat):
         message = "tool_choice must be none, auto, required, a function or allowed_tools"
-        raise InvalidRequestError(message, "tool_choice")
+        return InvalidRequestError(message, "tool_choice")
     if problem.field == "prompt" and kind is Completion:
         message = f"prompt must be a text, a list of token ids, or a list of up to {MAX_PROMPTS} of either"
-        raise InvalidRequestError(message, "prompt")
-    raise problem
+        return InvalidRequestError(message, "prompt")
+    return problem
 
 
 def _refusal(kind: type[BaseModel], name: str) -> Refusal | None:

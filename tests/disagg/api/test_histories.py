@@ -9,9 +9,10 @@ import openai
 import pytest
 from anthropic.lib.tools._beta_builtin_memory_tool import BetaLocalFilesystemMemoryTool
 
+from disagg.api.chat import Chat
 from disagg.api.errors import report
 from disagg.api.openai import responses
-from disagg.api.openai.bodies import read_fields
+from disagg.api.openai.bodies import read_fields, validate
 from disagg.api.trail import Trail
 from disagg.checkpoint.hub import resolve
 from disagg.errors import InvalidRequestError, UnavailableError
@@ -142,6 +143,11 @@ def test_reasoning_may_be_excluded_from_the_reply(server):
         body = {"reasoning": {"exclude": True}}
         reply = client.chat.completions.create(model="tiny", messages=HI, extra_body=body)
     assert reply.choices[0].message.to_dict() == {"role": "assistant", "content": "Sunny."}
+
+
+def test_llm_chat_does_not_ignore_a_budget():
+    with pytest.raises(InvalidRequestError, match="SamplingParams"):
+        validate(Chat, {"messages": HI, "thinking_budget": 7})
 
 
 def test_a_completion_cannot_switch_reasoning():

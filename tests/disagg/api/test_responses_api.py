@@ -380,7 +380,7 @@ def test_every_option_within_a_field(server):
         assert work(server, **{name: {each: example(options[each]) for each in ignored}}) == plain
     assert work(server, max_output_tokens=9, prompt_cache_options={"prewarm": True}) == plain
     kept = request.as_chat({"input": "Hi", "reasoning": {"context": "all_turns"}})
-    assert kept["chat_template_kwargs"] == {"preserve_thinking": True}
+    assert kept["preserve_thinking"] is True
     assert "leave mode out" in ask(server, reasoning={"mode": "pro"})[1]["error"]["message"]
     logprobs = "message.output_text.logprobs"
     others = set(leaves(FIELDS["include"])) - {logprobs, "reasoning.encrypted_content"}
