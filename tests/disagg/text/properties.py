@@ -141,7 +141,16 @@ def _pattern(validator, pattern, value, schema):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": _pattern})
+def _one_of(validator, *arguments):
+    """A value may fit two branches if its format rules one out. Elsewhere, formats are not checked."""
+    check = jsonschema.Draft202012Validator.VALIDATORS["oneOf"]
+    if list(check(validator.evolve(format_checker=jsonschema.FormatChecker()), *arguments)):
+        yield from check(validator, *arguments)
+
+
+Validator = jsonschema.validators.extend(
+    jsonschema.Draft202012Validator, {"pattern": _pattern, "oneOf": _one_of}
+)
 
 
 _LEFT_TO_THE_GUARD = "oneOf|uniqueItems|minProperties"
