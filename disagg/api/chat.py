@@ -12,7 +12,7 @@ from disagg.errors import InvalidRequestError
 from disagg.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
-from disagg.text.marks import MARKS
+from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS
 from disagg.text.parsers import reasoning
 from disagg.text.rendering import Rendered, Renderer
 from disagg.text.system_messages import fit_system_messages
@@ -118,14 +118,18 @@ def without_billing_line(parts: list[Json]) -> list[Json]:
 
 
 def _note_marks(message: Json) -> Json:
-    """Add the offsets that a client marked as worth caching: the end of a part, or of the whole message."""
-    content, marks, end = message.get("content"), [], -1
-    for part in content if isinstance(content, list) else [content]:
+    """Add the offsets that are worth caching: the ends of parts that the client marked, and of a preamble."""
+    content, marks, end, preamble = message.get("content"), [], -1, 0
+    parts = content if isinstance(content, list) else [content]
+    for number, part in enumerate(parts, 1):
         text = part.get("text") if isinstance(part, dict) else part
-        end += 1 + (len(text) if isinstance(text, str) else 0)
+        end += 1 + (length := len(text) if isinstance(text, str) else 0)
         marks += [end] if _is_marked(part) else []
+        if length >= PREAMBLE_CHARS and number < len(parts):
+            preamble = end
     marks += [max(0, end)] if _is_marked(message) else []
-    return message | {MARKS: marks} if marks or MARKS in message else message
+    noted = {MARKS: marks, PREAMBLE: preamble}
+    return message | {key: value for key, value in noted.items() if value or key in message}
 
 
 def _is_marked(block: object) -> bool:

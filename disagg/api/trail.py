@@ -96,8 +96,9 @@ class Trail:
     def log(self, target: str, end: float) -> None:
         """Write the request's line. `target` is its method and path."""
         outcome = self._outcome()
+        level = logging.WARNING if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else logging.INFO
         if not self.generations:
-            log.info("%s: %s; %s", self.name, outcome, _one_line(target))
+            log.log(level, "%s: %s; %s", self.name, outcome, _one_line(target))
             return
         phases = ", ".join(
             f"{each.name} {1000 * (each.end - each.start):.0f} ms"
@@ -106,7 +107,7 @@ class Trail:
         )
         counts = "%d tokens in (%d cached), %d out, %.2f s"
         figures = *self.tokens_in, self.tokens_out, end - self.arrived
-        log.info(f"%s: %s; {counts}; %s", self.name, outcome, *figures, phases)
+        log.log(level, f"%s: %s; {counts}; %s", self.name, outcome, *figures, phases)
 
 
 def _reason(failure: Failure) -> str:

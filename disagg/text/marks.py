@@ -3,6 +3,7 @@
 A hybrid model can resume only from a snapshot of its state, so a worker takes one at each mark. They are:
 
 - the ends of the tools and of the system prompt, which other conversations share;
+- the end of the first question's preamble: the long parts that agents put before it, such as a project's rules;
 - the places that the client names, with `cache_control`;
 - where the template will rewrite the history once the user speaks again, by dropping a tool loop's reasoning;
 - the start of the generation prompt, which the next turn may write otherwise.
@@ -20,6 +21,8 @@ from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer import Tokenizer
 
 MARKS = "disagg_marks"  # a message's key for the offsets in its content that the client has marked
+PREAMBLE = "disagg_preamble"  # a message's key for the end of its last long part that other parts follow
+PREAMBLE_CHARS = 1024  # the length from which a part is long
 _MAX_CLIENT_MARKS = 4  # Anthropic's limit; the latest count
 _MIN_GAIN = 64  # tokens; a snapshot that is nearer to the one before it is not worth its slot and its step
 _FLAG = "\ue000mark\ue000"  # private-use characters, which no template trims
@@ -44,7 +47,7 @@ def text_marks(
     """
     asked = [(index, at) for index, each in enumerate(messages) for at in each.get(MARKS, ())]
     first = next((index for index, each in enumerate(messages) if each["role"] != "system"), 0)
-    places = {(0, 0), (first, 0), *asked[-_MAX_CLIENT_MARKS:]}
+    places = {(0, 0), (first, 0), (first, messages[first].get(PREAMBLE, 0)), *asked[-_MAX_CLIENT_MARKS:]}
     flagged = [dict(each) for each in messages]
     for index, at in sorted(places, reverse=True):
         if (content := flagged[index]["content"]).strip():  # a template may treat an empty one otherwise

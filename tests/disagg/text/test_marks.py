@@ -72,6 +72,13 @@ def test_a_client_marks_the_end_of_a_part(render, key):
     assert "long book. " in endings(render([said("user", parts)]), 11)
 
 
+def test_the_long_parts_before_the_first_question_end_at_a_mark(render):
+    question = said("user", ["skills " * 200, "rules " * 200 + "end", "Today is Monday.", "Why?" * 300])
+    rendered = render([question, said("assistant", "So."), question])
+    assert endings(rendered, 9).count("rules end") == 1
+    assert "s skills " not in endings(rendered, 9)
+
+
 def test_only_a_clients_last_few_marks_count(render):
     parts = [{"text": f"part {number}", "cache_control": True} for number in range(1000)]
     assert endings(render([said("user", [*parts, "end"])]), 3)[1:-1] == ["996", "997", "998", "999"]
@@ -95,7 +102,7 @@ def test_joining_many_system_messages_copies_the_text_once(tokenizer):
 
 
 def test_a_client_cannot_set_the_offsets_of_marks(render):
-    assert render([said("user", "hi", disagg_marks="x")]) == render([said("user", "hi")])
+    assert render([said("user", "hi", disagg_marks="x", disagg_preamble="y")]) == render([said("user", "hi")])
 
 
 @pytest.mark.parametrize("sizes", [(400, 90, 5), (90, 400, 90), (90, 90, 400), (300, 3, 3)])
