@@ -3,7 +3,7 @@
 A hybrid model can resume only from a snapshot of its state, so a worker takes one at each mark. They are:
 
 - the ends of the tools and of the system prompt, which other conversations share;
-- the end of the first question's preamble: the long parts that agents put before it, such as a project's rules;
+- the end of the first question's preamble: the long parts before it, such as a project's rules;
 - the places that the client names, with `cache_control`;
 - where the template will rewrite the history once the user speaks again, by dropping a tool loop's reasoning;
 - the start of the generation prompt, which the next turn may write otherwise.

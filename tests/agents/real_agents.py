@@ -99,9 +99,9 @@ def test_an_agent_edits_a_file_and_keeps_its_cache(name, policy, relay, tmp_path
     shares, overall = list(map(operator.truediv, hits, prompts)), sum(hits) / sum(prompts[:-1])
     print(f"Prompts {prompts}, cached {cached}, {handoffs} hand-offs")
     print(f"Of earlier turns, {overall:.1%} were cached:", *(f"{share:.1%}" for share in shares))
-    assert overall >= 0.95
-    # The third prompt is rewritten for the second task: the template drops its reasoning, and Qwen Code
-    # removes the date from its first message. Every other prompt is continued as it is.
+    assert min(shares) >= 0.95
+    # The third prompt is rewritten for the second task, since the template drops its reasoning. Every other
+    # prompt is continued as it is.
     assert min(shares[:2] + shares[3:]) >= 0.99
 
     _, shape = SHAPES[name]
