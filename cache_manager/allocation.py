@@ -14,7 +14,7 @@ from typing import Self
 
 from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
 from cache_manager.index import Prefix, PrefixIndex
-from cache_manager.remote import LeaseTable, Pull, RemoteHandle, slot_list
+from cache_manager.remote import LeaseTable, PullPlan, RemoteHandle, slot_list
 from cache_manager.tokens import checked
 
 
@@ -50,7 +50,7 @@ class PageAllocation:
         # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
         self._junction = self._prompt_snapshot = 0
         self._marks: tuple[int, ...] | None = None  # the positions given to `snapshot_at`, if it was called
-        self._pull: Pull | None = None
+        self._pull: PullPlan | None = None
         self._uncommitted = self._released = False
 
     def __enter__(self) -> Self:
@@ -291,7 +291,7 @@ class PageAllocation:
         if self._live()._uncommitted:
             raise CacheError("a received allocation cannot be used before commit()")
 
-    def _received(self) -> Pull:
+    def _received(self) -> PullPlan:
         self._live()
         if self._pull is None:
             raise CacheError("the allocation was not made by receive()")

@@ -8,7 +8,7 @@ from cache_manager.audit import audit
 from cache_manager.blocks import Copies
 from cache_manager.errors import InvalidHandle
 from cache_manager.index import CacheEvent, Prefix, PrefixIndex, spelled
-from cache_manager.remote import LeaseTable, Pull, RemoteHandle
+from cache_manager.remote import LeaseTable, PullPlan, RemoteHandle
 from cache_manager.tokens import checked
 
 
@@ -116,7 +116,7 @@ class KVCacheManager:
             if self.num_state_slots:
                 allocation._computed = 0
             allocation._uncommitted = True
-            allocation._pull = Pull(handle, len(cached.pages))
+            allocation._pull = PullPlan(handle, len(cached.pages))
             allocation._pull.advance(handle, allocation.pages, allocation.slot)
             return allocation
 

@@ -86,7 +86,7 @@ class LeaseTable:
 
 
 @dataclass
-class Pull:
+class PullPlan:
     """What a receiver must fetch. Its first `skipped` pages were cached already."""
 
     handle: RemoteHandle

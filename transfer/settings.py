@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from transfer.errors import TransportUnavailable
 
-_lock, _turn = threading.Lock(), threading.Lock()
+_lock, _exclusive = threading.Lock(), threading.Lock()
 _holders: Counter[str] = Counter()  # for each variable that we have set, the threads that need it
 _nccl_interface: list[str | None] = []  # the one that we have chosen, if we have
 
@@ -20,7 +20,7 @@ def environment(**defaults: str) -> Iterator[None]:
 
     Threads take turns, since each may want other values.
     """
-    with _turn, shared_environment(**defaults):
+    with _exclusive, shared_environment(**defaults):
         yield
 
 

@@ -16,7 +16,7 @@ from disagg.text.parsers.parts import Answer, Part, ToolCall
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     kind: Literal["reasoning", "content", "call"]
     index: int
     call: ToolCall | None
@@ -32,8 +32,8 @@ class Block:
 class BlocksReply(Reply):
     def __init__(self, submitted: Submitted, stream: bool) -> None:
         super().__init__(submitted, stream)
-        self._answer, self._blocks, self._count = Answer(), list[Block](), 0
-        self._open: Block | None = None
+        self._answer, self._blocks, self._count = Answer(), list[ReplyBlock](), 0
+        self._open: ReplyBlock | None = None
         self._last: Update
         self._reasoning_tokens = 0
 
@@ -41,13 +41,13 @@ class BlocksReply(Reply):
     def _begun(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterator[Json]: ...
+    def _opened(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> Json: ...
+    def _grown(self, block: ReplyBlock, text: str) -> Json: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> Iterator[Json]: ...
+    def _closed(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def _ended(self) -> Iterator[Json]: ...
@@ -64,7 +64,7 @@ class BlocksReply(Reply):
     def _ending(self) -> Iterable[bytes]:
         return map(self._event, self._ended()) if self._streamed else [to_json(self._whole())]
 
-    def _kept(self) -> list[Block]:
+    def _kept(self) -> list[ReplyBlock]:
         """Without a call that was cut off, which a client might run."""
         return [block for block in self._blocks if block.complete or not block.call]
 
@@ -72,7 +72,7 @@ class BlocksReply(Reply):
         async for updates in self._generations[prompt]:
             events = [event for update in updates for event in self._take(update)]
             if self._streamed and events:
-                async with self._turn:
+                async with self._writing:
                     await self._write_pieces(map(self._event, events))
             await asyncio.sleep(0)
 
@@ -100,7 +100,7 @@ class BlocksReply(Reply):
             part.kind == "call" or not self._open or self._open.kind != part.kind
         ):
             yield from self._close(complete=True)
-            self._open = Block(
+            self._open = ReplyBlock(
                 part.kind, len(self._blocks), self._answer.begun[-1] if part.kind == "call" else None
             )
             self._blocks.append(self._open)

@@ -39,11 +39,11 @@ class _Pacer:
     def _call_some(self) -> None:
         while self._waiting and self._made < _READS_AT_ONCE:
             if not self._made:
-                asyncio.get_running_loop().call_soon(self._next_turn)
+                asyncio.get_running_loop().call_soon(self._next_pass)
             self._made += 1
             self._waiting.popleft()()
 
-    def _next_turn(self) -> None:
+    def _next_pass(self) -> None:
         self._made = 0
         self._call_some()
 

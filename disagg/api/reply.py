@@ -42,12 +42,12 @@ class Reply(ABC):
         self._trail, self._model, self._serving, self._budget = submitted
         self._name, self._generations = self._trail.name, self._trail.generations
         self._streamed = stream
-        self._turn = asyncio.Lock()  # among the prompts
+        self._writing = asyncio.Lock()  # among the prompts
         self._started = self._wrote = False
 
     @abstractmethod
     async def _read(self, prompt: int) -> None:
-        """Take one generation to its end, and if streaming write it while holding `_turn`."""
+        """Take one generation to its end, and if streaming write it while holding `_writing`."""
 
     @abstractmethod
     def _ending(self) -> Iterable[bytes]:
@@ -107,8 +107,8 @@ class Reply(ABC):
             await asyncio.gather(*readers, watcher, return_exceptions=True)
 
     async def _keep_alive(self) -> None:
-        if not (self._wrote or self._turn.locked()) and (self._started or self._serving()):
-            async with self._turn:
+        if not (self._wrote or self._writing.locked()) and (self._started or self._serving()):
+            async with self._writing:
                 await self._write(b": keep-alive\n\n")
         self._wrote = False
 

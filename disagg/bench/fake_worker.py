@@ -15,7 +15,7 @@ from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import PoolMap, Role, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
-from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.sequence import Constrain
 from disagg.worker.loop import WorkerLoop
@@ -84,7 +84,7 @@ class FakeWorker(WorkerLoop):
         self._steps.put(step)
 
     def perform(self, action: Action) -> None:
-        if isinstance(action, Pull):
+        if isinstance(action, StartPull):
             self.inbox.post(lambda: self.engine.pull_ended(action.id, None, time.monotonic()))
 
     def _run_steps(self) -> None:

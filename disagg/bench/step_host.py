@@ -58,13 +58,13 @@ class HostOnly:
         for stream in range(streams):
             order = Order(stream, (0, 0, stream), [stream, *prompt[1:]], {0: []}, _PARAMS, "never", None)
             self._engine.handle(order, 0)
-        self._session.turn(0)
+        self._session.run_once(0)
         for _ in range(streams + 2):
             self.step()
 
     def step(self) -> None:
         self._engine.finish(self._launched.popleft()(), 0.01, 0)
-        self._session.turn(0)
+        self._session.run_once(0)
 
     def launch(self, step: Step) -> None:
         data = wire.encode(step)

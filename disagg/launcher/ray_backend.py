@@ -45,7 +45,7 @@ def connect() -> Iterator[tuple[str, list[Node]]]:
         ray.shutdown()
 
 
-class _Host:
+class _WorkerActor:
     async def run(self, encoded: bytes) -> str | None:
         spec = wire.decode(encoded, WorkerSpec)
         cores = Hardware.detect().cores
@@ -63,7 +63,7 @@ class RayWorker:
     """It prefers its home node, and goes wherever there is room once that node has died."""
 
     def __init__(self, spec: WorkerSpec, home: Node) -> None:
-        actor: Any = ray.remote(_Host).options(
+        actor: Any = ray.remote(_WorkerActor).options(
             num_cpus=len(spec.cores),
             num_gpus=len(spec.gpus),
             scheduling_strategy=NodeAffinitySchedulingStrategy(home.id, soft=True),

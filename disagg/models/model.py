@@ -64,10 +64,10 @@ class Stack:
         self._run(self._tail, residual, batch)
         return self.kernels.rms_norm(residual, self.norm, self.eps)
 
-    def settle(self, batch: Batch, rows: Tensor) -> None:
+    def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         for layer in self._cached:
             if isinstance(layer, Recurrent):
-                layer.settle(batch, rows)
+                layer.apply_accepted(batch, rows)
 
     def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
         if self._fused:

@@ -161,7 +161,7 @@ class Simulation:
         self._tick_at = self.now + HEARTBEAT
         self._dispatcher.tick(self.clock)
         for worker in self._workers:
-            worker.session.turn(self.clock)
+            worker.session.run_once(self.clock)
         self._pump()
         self._flush()
 

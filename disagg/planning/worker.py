@@ -16,7 +16,7 @@ from disagg.bench.fake_worker import fake_info, no_grammars
 from disagg.planning.scale import ScaledCosts
 from disagg.protocol import messages as m
 from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
-from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.batching import Planned
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.phases import Phase
@@ -131,7 +131,7 @@ class Worker:
             record_events=True,
         )
         self._engine = _Engine(info, manager, self.costs, no_grammars)
-        self._pulls: deque[Pull] = deque()
+        self._pulls: deque[StartPull] = deque()
         self._run: _Run | None = None
         self._prompts: list[int] = []  # the sequences that the last step prefilled
         self._steady = 0  # how many steps before it had the same, with no message in between
@@ -161,7 +161,7 @@ class Worker:
         if self._engine.disturbed:
             self._engine.disturbed, self._steady = False, 0
             self._cut_run()
-        self.session.turn(self._world.clock)
+        self.session.run_once(self._world.clock)
 
     # Steps.
 
@@ -221,7 +221,7 @@ class Worker:
         self._run, world = None, self._world
         outputs = [self._output(seq, item, run) for seq, item in self._engine.planned]
         self._engine.finish_run(outputs, world.clock)
-        self.session.turn(world.clock)
+        self.session.run_once(world.clock)
 
     def _output(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput | None:
         world = self._world
@@ -244,7 +244,7 @@ class Worker:
     # Pulls.
 
     def perform(self, action: Action) -> None:
-        if isinstance(action, Pull):
+        if isinstance(action, StartPull):
             self._pulls.append(action)
             if len(self._pulls) == 1:
                 self._start_pull()
@@ -262,4 +262,4 @@ class Worker:
         self._engine.pull_ended(self._pulls.popleft().id, None, self._world.clock, "simulated")
         if self._pulls:
             self._start_pull()
-        self.session.turn(self._world.clock)
+        self.session.run_once(self._world.clock)

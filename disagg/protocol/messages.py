@@ -28,15 +28,15 @@ Role = Literal["prefill", "decode"]
 Stop = Literal["never", "prefill", "now"]
 Runs = list[tuple[int, int]]  # a whole block, as (heads, bytes of each)
 Outputs = dict[int, list[int]]  # each sample's tokens so far
-# A place in line: (priority, turn, arrival). Under pressure the lowest wins, on every worker.
+# A place in line: (priority, round, arrival). Under pressure the lowest wins, on every worker.
 Age = tuple[int, int, int]
 YOUNGEST: Age = (1 << 62, 0, 0)
 
 
 def age_of(first: Age, sample: int) -> Age:
-    """Returns a sample's age, given that of its request's first. Each further sample waits one more turn."""
-    priority, turn, arrival = first
-    return priority, turn + sample, arrival
+    """Returns a sample's age, given that of its request's first. Each further sample waits one more round."""
+    priority, round_number, arrival = first
+    return priority, round_number + sample, arrival
 
 
 def handle_increment(handle: RemoteHandle, earlier: RemoteHandle | None) -> RemoteHandle:

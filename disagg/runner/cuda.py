@@ -1,6 +1,6 @@
 """All that the runner does only on a GPU: pinned copies, events and graphs.
 
-Steps run in order on the default stream. `Host` stands in under Triton's interpreter, where each call has
+Steps run in order on the default stream. `DeviceQueue` stands in under Triton's interpreter, where each call has
 ended when it returns, so that everything else in the runner can be tested without a card.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor
 _whole_device = threading.Lock()
 
 
-class Host:
+class DeviceQueue:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -50,7 +50,7 @@ class Host:
         return 0
 
 
-class Cuda(Host):
+class Cuda(DeviceQueue):
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch.empty(0, device=device).device)  # with an index
         self._capture_stream = torch.cuda.Stream(self.device)

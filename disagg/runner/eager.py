@@ -71,7 +71,7 @@ class EagerRunner(Runner):
             picked = hidden = self.model.forward(self.batch(rows.fields), wanted)
         outputs = rows.outputs(self._choose(picked, [*picks_of.values()]))
         if rows.fields.drafts:
-            self._settle(rows, outputs)
+            self._apply_accepted(rows, outputs)
         if self._proposes(rows):
             self._propose(rows, outputs, hidden)
         return outputs

@@ -17,7 +17,7 @@ from disagg.models.loader import Loader
 from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Choice, SeqOutput, SeqSetup, Step
-from disagg.runner.cuda import Cuda, Host
+from disagg.runner.cuda import Cuda, DeviceQueue
 from disagg.runner.rows import Fields, Rows, Shape
 from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.device import DeviceSampler
@@ -48,7 +48,7 @@ class GraphRunner(Runner):
     ) -> None:
         super().__init__(load, max_num_seqs, speculation)
         device = self.kernels.device
-        self._device = (Cuda if device.type == "cuda" else Host)(device)
+        self._device = (Cuda if device.type == "cuda" else DeviceQueue)(device)
         self._device.enter()
         self._sampler = DeviceSampler(self._device, self.model.vocab_size, max_num_seqs)
         self._picks_at_once = max(1, min(_LOGITS_AT_ONCE // self.model.vocab_size, 4 * max_num_seqs))
@@ -82,7 +82,7 @@ class GraphRunner(Runner):
         if self.speculation:  # applying accepted drafts to a slot takes variants that no step does
             shape = Shape(longest=2, rows=2, sequences=1, stepwise_rows=2, chunked=False)
             accepted = shape.view(self.upload(shape.pack(None)), self._page_tables, drafts=False)
-            self.model.stack.settle(accepted, self.upload(np.arange(shape.rows)))
+            self.model.stack.apply_accepted(accepted, self.upload(np.arange(shape.rows)))
 
     def _compile_tiles(self, largest: Shape, hidden: Tensor) -> None:
         """Run each size of product that no graph holds, so that no request waits for its tile to compile."""
@@ -117,7 +117,7 @@ class GraphRunner(Runner):
         if not (rows.fields.drafts or self._proposes(rows)):
             return functools.partial(_after, self._device.fence(), read_outputs)
         outputs = _after(self._device.fence(), read_outputs)
-        if rows.fields.drafts and (rejected := self._settle(rows, outputs)):
+        if rows.fields.drafts and (rejected := self._apply_accepted(rows, outputs)):
             self._sampler.uncount(rejected)
         if self._proposes(rows):
             self._propose(rows, outputs, hidden)

@@ -102,7 +102,7 @@ class Runner(ABC):
                 self.proposer.forget(sequence)
         return self.rows.build(step)
 
-    def _settle(self, rows: Rows, outputs: list[SeqOutput]) -> list[tuple[int, int]]:
+    def _apply_accepted(self, rows: Rows, outputs: list[SeqOutput]) -> list[tuple[int, int]]:
         """Advance the slots by the accepted drafts. Returns the rejected ones, as `reject` does."""
         accepted, rejected = Fields(), []
         kept: list[int] = []
@@ -113,7 +113,7 @@ class Runner(ABC):
                 kept += range(first, first + count)
                 rejected += self.rows.reject(item, output.computed)
         if self.layout.states:
-            self.model.stack.settle(self.batch(accepted), self.upload(np.array(kept)))
+            self.model.stack.apply_accepted(self.batch(accepted), self.upload(np.array(kept)))
         return rejected
 
     def _proposes(self, rows: Rows) -> bool:

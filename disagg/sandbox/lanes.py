@@ -181,19 +181,19 @@ class Sandbox:
             job.finish(Outcome(None, error, 0.0, 0))
 
     def _serve(self, lane: _Lane) -> None:
-        self._take_turn(lane)  # makes the fork, even if no job has come yet
+        self._run_batch(lane)  # makes the fork, even if no job has come yet
         self._on_news()
         while not self._closed:
             with self.news:
                 busy = lane.has_work.wait_for(lambda: lane.waiting or self._closed, _IDLE_SECONDS)
             if busy and not self._closed:
-                self._take_turn(lane)
+                self._run_batch(lane)
                 self._on_news()
             else:
                 self._end_fork(lane)
         self._end_fork(lane)
 
-    def _take_turn(self, lane: _Lane) -> None:
+    def _run_batch(self, lane: _Lane) -> None:
         try:
             fork = lane.fork = lane.fork or self._server.fork(lane.budget)
         except Exception as error:

@@ -9,7 +9,7 @@ from cache_manager import CacheEvent, page_digests, snapshot_digest
 from disagg.protocol.wire import Value
 
 
-class Block(Value):
+class StoredBlock(Value):
     """A page; or a state, together with the part of a page that it covers."""
 
     key: bytes  # a page's digest, or a `snapshot_digest`
@@ -40,12 +40,12 @@ class Geometry(NamedTuple):
 class Catalog:
     """A prefix is used from its end to its start, so least-recently-used order evicts ends first."""
 
-    def __init__(self, geometry: Geometry, blocks: Iterable[Block]) -> None:
+    def __init__(self, geometry: Geometry, blocks: Iterable[StoredBlock]) -> None:
         """`blocks` come the least recently used first."""
         self.geometry, self.capacity = geometry, geometry.capacity
         self.events: list[CacheEvent] = []
         self.dropped: list[bytes] = []  # keys, which the index on the disk has yet to lose
-        self._blocks: OrderedDict[bytes, Block] = OrderedDict()
+        self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()
         self._tails: dict[bytes, Counter[int]] = {}  # of the states after each page
         self._unwritten: set[bytes] = set()
         self._busy: Counter[bytes] = Counter()
@@ -71,7 +71,7 @@ class Catalog:
     def cells_in_use(self) -> int:
         return self._unused - len(self._free)
 
-    def find(self, tokens: Sequence[int], salt: str) -> tuple[int, list[Block]]:
+    def find(self, tokens: Sequence[int], salt: str) -> tuple[int, list[StoredBlock]]:
         """The longest prefix that can be read, and its blocks. With state, it ends where both exist."""
         size, pages = self.geometry.page_size, []
         for digest in page_digests(tokens, size, salt):
@@ -88,23 +88,23 @@ class Catalog:
                     return start + tail, [*pages[:count], state]
         return 0, []
 
-    def use(self, blocks: list[Block]) -> None:
+    def use(self, blocks: list[StoredBlock]) -> None:
         for block in reversed(blocks):
             self._blocks.move_to_end(block.key)
 
-    def add(self, tokens: Sequence[int], salt: str) -> tuple[list[Block], list[int]]:
+    def add(self, tokens: Sequence[int], salt: str) -> tuple[list[StoredBlock], list[int]]:
         """Find room for a prefix, or for as much of its start as fits.
 
         Returns its blocks, and the numbers of the new ones. Those are unreadable until `written`.
         """
         size = self.geometry.page_size
-        wanted = [Block(digest, []) for digest in page_digests(tokens, size, salt)]
+        wanted = [StoredBlock(digest, []) for digest in page_digests(tokens, size, salt)]
         if self.geometry.state and wanted:
             after, tail = wanted[-1].key, tokens[len(wanted) * size :]
-            wanted.append(Block(snapshot_digest(after, tail), [], after, len(tail)))
+            wanted.append(StoredBlock(snapshot_digest(after, tail), [], after, len(tail)))
         self.use(held := [self._blocks[each.key] for each in wanted if each.key in self._blocks])
         self.hold(held)
-        blocks: list[Block] = []
+        blocks: list[StoredBlock] = []
         new = []
         for block in wanted:
             if block.key not in self._blocks:
@@ -119,21 +119,21 @@ class Catalog:
         self.use(blocks)
         return blocks, new
 
-    def written(self, block: Block, *, well: bool) -> None:
+    def written(self, block: StoredBlock, *, well: bool) -> None:
         if well:
             self._unwritten.remove(block.key)
             self._announce(block)
         else:
             self.drop(block)
 
-    def hold(self, blocks: list[Block]) -> None:
+    def hold(self, blocks: list[StoredBlock]) -> None:
         """Keep them from eviction, while they are read."""
         self._busy.update(block.key for block in blocks)
 
-    def release(self, blocks: list[Block]) -> None:
+    def release(self, blocks: list[StoredBlock]) -> None:
         self._busy -= Counter(block.key for block in blocks)
 
-    def drop(self, block: Block) -> None:
+    def drop(self, block: StoredBlock) -> None:
         if self._blocks.get(block.key) is not block:
             return
         del self._blocks[block.key]
@@ -147,10 +147,10 @@ class Catalog:
         if block.after and (tails := self._tails.pop(block.after) - Counter([block.tail])):
             self._tails[block.after] = tails
 
-    def _readable(self, key: bytes) -> Block | None:
+    def _readable(self, key: bytes) -> StoredBlock | None:
         return None if key in self._unwritten else self._blocks.get(key)
 
-    def _announce(self, block: Block) -> None:
+    def _announce(self, block: StoredBlock) -> None:
         self.events.append(block.event(stored=True))
         if block.after:
             self._tails.setdefault(block.after, Counter())[block.tail] += 1

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from disagg.protocol.messages import Numerics, PoolMap
-from disagg.store.catalog import Block
+from disagg.store.catalog import StoredBlock
 from disagg.store.folder import Folder
 from disagg.store.keeper import Keeper, Move
 
@@ -36,12 +36,12 @@ class ThreadedDisk:
         self._writer.shutdown(cancel_futures=True)
 
     def read(self, job: int, moves: list[Move]) -> None:
-        def report(done: Future[list[Block]]) -> None:
+        def report(done: Future[list[StoredBlock]]) -> None:
             self._post(lambda: self.keeper.read_ended(job, done.result(), time.monotonic()))
 
         self._reader.submit(self._read, moves).add_done_callback(report)
 
-    def write(self, job: int, moves: list[Move], used: list[Block], dropped: list[bytes]) -> None:
+    def write(self, job: int, moves: list[Move], used: list[StoredBlock], dropped: list[bytes]) -> None:
         def report(done: Future[tuple[int, bool]]) -> None:
             self._post(lambda: self.keeper.write_ended(job, done.result()[0], full=done.result()[1]))
 
@@ -50,7 +50,7 @@ class ThreadedDisk:
     def record_numerics(self, numerics: Numerics) -> None:
         self._folder.note_numerics(numerics)
 
-    def _read(self, moves: list[Move]) -> list[Block]:
+    def _read(self, moves: list[Move]) -> list[StoredBlock]:
         """The blocks that are damaged. All are tried, so that computing the prefix once mends it."""
         bad = []
         for move in moves:
@@ -61,7 +61,7 @@ class ThreadedDisk:
                 bad.append(move.block)
         return bad
 
-    def _write(self, moves: list[Move], used: list[Block], dropped: list[bytes]) -> tuple[int, bool]:
+    def _write(self, moves: list[Move], used: list[StoredBlock], dropped: list[bytes]) -> tuple[int, bool]:
         written, full = 0, False
         try:
             for move in moves:

@@ -17,7 +17,7 @@ import xxhash
 
 from disagg.errors import DisaggError
 from disagg.protocol.messages import Numerics
-from disagg.store.catalog import Block, Geometry
+from disagg.store.catalog import Geometry, StoredBlock
 
 FORMAT = 1
 
@@ -140,7 +140,7 @@ class Folder:
         self._index = sqlite3.connect(":memory:")  # so that there is always one to close
         self._closing.callback(lambda: self._index.close())
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[StoredBlock]:
         """The least recently used first. Call it once. A damaged index is begun afresh."""
         try:
             return self._with_room(self._read_index)
@@ -153,7 +153,7 @@ class Folder:
                 (self.path / name).unlink(missing_ok=True)
             return self._with_room(self._read_index)
 
-    def _read_index(self) -> list[Block]:
+    def _read_index(self) -> list[StoredBlock]:
         self._index.close()
         os.close(_private(self.path / _INDEX, os.O_RDWR | os.O_CREAT))
         self._index = sqlite3.connect(self.path / _INDEX, timeout=0.5, check_same_thread=False)
@@ -169,7 +169,7 @@ class Folder:
         self._recorded = [Numerics("" + kernels, "" + isa, int(ranks)) for kernels, isa, ranks in recorded]
         self.filled_by = [Numerics()] if rows and not recorded else [*self._recorded]
         return [
-            Block(b"" + key, [*struct.unpack(f"<{len(cells) // 4}I", cells)], b"" + after, tail + 0)
+            StoredBlock(b"" + key, [*struct.unpack(f"<{len(cells) // 4}I", cells)], b"" + after, tail + 0)
             for key, cells, after, tail, _ in rows
         ]
 
@@ -177,7 +177,7 @@ class Folder:
         """Add to `filled_by`, from any thread. The next `record` writes it to the index."""
         self.filled_by = [*self.filled_by, numerics]
 
-    def record(self, used: list[Block], dropped: list[bytes]) -> None:
+    def record(self, used: list[StoredBlock], dropped: list[bytes]) -> None:
         """Bring the index up to date. `used` are a prefix's blocks, from its start."""
         self._clock += len(used)
         rows = [
@@ -245,7 +245,7 @@ class Folder:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.posix_fallocate(self._file, size, more)
 
-    def write(self, block: Block, parts: list[memoryview]) -> None:
+    def write(self, block: StoredBlock, parts: list[memoryview]) -> None:
         self._grow(max(block.cells) + 1)
         data = memoryview(b"".join([self._checksum(block, parts), *parts]))
         for offset, piece in self._pieces(block, data):
@@ -253,7 +253,7 @@ class Folder:
                 written = os.pwrite(self._file, piece, offset)
                 offset, piece = offset + written, piece[written:]
 
-    def read(self, block: Block, parts: list[memoryview]) -> None:
+    def read(self, block: StoredBlock, parts: list[memoryview]) -> None:
         """Raises `ValueError` unless the bytes are those that were written for this key and this model."""
         data = memoryview(bytearray(_CHECKSUM_BYTES + sum(map(len, parts))))
         for offset, piece in self._pieces(block, data):
@@ -264,11 +264,11 @@ class Folder:
         for part in parts:
             part[:], at = data[at : at + len(part)], at + len(part)
 
-    def _pieces(self, block: Block, data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    def _pieces(self, block: StoredBlock, data: memoryview) -> Iterator[tuple[int, memoryview]]:
         for number, cell in enumerate(block.cells):
             yield cell * self.cell_bytes, data[number * self.cell_bytes : (number + 1) * self.cell_bytes]
 
-    def _checksum(self, block: Block, parts: list[memoryview]) -> bytes:
+    def _checksum(self, block: StoredBlock, parts: list[memoryview]) -> bytes:
         digest = xxhash.xxh3_128(self._seed + block.key)
         for part in parts:
             digest.update(part)

@@ -12,8 +12,8 @@ from cache_manager import CacheEvent, InvalidHandle, KVCacheManager, OutOfPages,
 from disagg.protocol import messages as m
 from disagg.protocol.costs import Costs
 from disagg.protocol.wire import Value
-from disagg.store.catalog import Block, Catalog
-from disagg.worker.engine.actions import Action, Pull
+from disagg.store.catalog import Catalog, StoredBlock
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.exports import Exports
 
 _COSTS = Costs(0.002, 1, 1, 1, 1)  # it answers an order in one short step
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Move(Value):
     """A block on the disk, and where it lies in the pool."""
 
-    block: Block
+    block: StoredBlock
     page: int | None
     slot: int | None
 
@@ -38,7 +38,7 @@ class Disk(Protocol):
     def read(self, job: int, moves: list[Move]) -> None:
         """Report to `Keeper.read_ended`."""
 
-    def write(self, job: int, moves: list[Move], used: list[Block], dropped: list[bytes]) -> None:
+    def write(self, job: int, moves: list[Move], used: list[StoredBlock], dropped: list[bytes]) -> None:
         """`used` are a prefix's blocks, from its start. Report to `Keeper.write_ended`, in order."""
 
     def record_numerics(self, numerics: m.Numerics) -> None:
@@ -60,7 +60,7 @@ class _DiskJob:
     allocation: PageAllocation | None
     moves: list[Move]
     order: m.Order | None = None  # that waits for a read
-    blocks: list[Block] = field(default_factory=list)  # all of the prefix's
+    blocks: list[StoredBlock] = field(default_factory=list)  # all of the prefix's
 
 
 class Keeper:
@@ -158,7 +158,7 @@ class Keeper:
         self._touch(blocks)
         self.outbox.append(m.Exported(order.ticket, samples, handle, True, m.age_of(order.age, min(samples))))
 
-    def _load(self, order: m.Order, tokens: list[int], blocks: list[Block]) -> bool:
+    def _load(self, order: m.Order, tokens: list[int], blocks: list[StoredBlock]) -> bool:
         """False if the pool has no room."""
         assert self._tier
         size, slots = self.info.page_size, int(bool(self.info.num_slots))
@@ -180,7 +180,7 @@ class Keeper:
         self._tier[1].read(job, read.moves)
         return True
 
-    def read_ended(self, job: int, bad: list[Block], now: float) -> None:
+    def read_ended(self, job: int, bad: list[StoredBlock], now: float) -> None:
         """The order gets what comes before the `bad` blocks."""
         assert self._tier
         read = self._reads.pop(job)
@@ -244,7 +244,7 @@ class Keeper:
         self._sources.update(pool.addresses)
         pages, slots = list(keep.allocation.page_map.items()), list(keep.allocation.slot_map.items())
         if pages or slots:
-            self.actions.append(Pull(pull, pool, handle.lease, pages, slots))
+            self.actions.append(StartPull(pull, pool, handle.lease, pages, slots))
         else:  # only its disk lacks them
             self.pull_ended(pull, None, 0)
 
@@ -282,12 +282,12 @@ class Keeper:
         else:
             keep.allocation.release()
 
-    def _touch(self, blocks: list[Block]) -> None:
+    def _touch(self, blocks: list[StoredBlock]) -> None:
         """Put off their eviction."""
         if len(self._writes) < _MOST_WRITES:
             self._write(None, [], blocks)
 
-    def _write(self, allocation: PageAllocation | None, moves: list[Move], used: list[Block]) -> None:
+    def _write(self, allocation: PageAllocation | None, moves: list[Move], used: list[StoredBlock]) -> None:
         if self._tier and (allocation or used or self._tier[0].dropped):
             catalog, disk = self._tier
             catalog.use(used)
@@ -314,7 +314,7 @@ class Keeper:
         assert not self.manager.take_copies(), "a store has no step in which to copy"
 
 
-def _moves(allocation: PageAllocation, blocks: list[Block], numbers: list[int]) -> list[Move]:
+def _moves(allocation: PageAllocation, blocks: list[StoredBlock], numbers: list[int]) -> list[Move]:
     """Block n of a prefix is its page n, and a state comes with the page of its tail."""
     return [
         Move(

@@ -27,7 +27,7 @@ from disagg.store.disk import ThreadedDisk
 from disagg.store.folder import Folder, UnusableFolder
 from disagg.store.keeper import Keeper
 from disagg.worker.cgroup import memory_limit
-from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.exchange import Exchange, when_all_end
 from disagg.worker.loop import WorkerLoop
 from transfer.memory import host_memory
@@ -139,10 +139,10 @@ class Store(WorkerLoop):
 
     def perform(self, action: Action) -> None:
         started = self._exchange.perform(action)
-        if isinstance(action, Pull):
+        if isinstance(action, StartPull):
             when_all_end(started, functools.partial(self._pull_ended, action))
 
-    def _pull_ended(self, pull: Pull, error: str | None) -> None:
+    def _pull_ended(self, pull: StartPull, error: str | None) -> None:
         self.inbox.post(lambda: self.keeper.pull_ended(pull.id, error, time.monotonic()))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import transfer
 from disagg.models.parallel import sharding
 from disagg.protocol.messages import PeerGone, PoolMap
-from disagg.worker.engine.actions import Action, Grant, Pull, Revoke
+from disagg.worker.engine.actions import Action, Grant, Revoke, StartPull
 
 _Runs = Sequence[tuple[int, int]]
 
@@ -40,7 +40,7 @@ class Exchange:
             case PeerGone(addresses):
                 for address in addresses:
                     self.endpoint.forget(address)
-            case Pull(source=source):
+            case StartPull(source=source):
                 spans = self._spans(action)
                 return [
                     self.endpoint.pull(address, action.lease, spans[spans[:, 0] == rank, 1:])
@@ -55,7 +55,7 @@ class Exchange:
         except transfer.TransferError:  # the endpoint has been closed since the pull
             return ""
 
-    def _spans(self, pull: Pull) -> NDArray[np.int64]:
+    def _spans(self, pull: StartPull) -> NDArray[np.int64]:
         """Rows of (source rank, remote offset, local offset, nbytes): this rank's heads of each block."""
         ours, theirs = self.pool, pull.source
         slot_bases = theirs.slot_offset, ours.slot_offset

@@ -22,7 +22,7 @@ from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Step
 from disagg.worker import affinity
-from disagg.worker.engine.actions import Action, Grant, Pull
+from disagg.worker.engine.actions import Action, Grant, StartPull
 from disagg.worker.exchange import when_all_end
 from disagg.worker.rank import Rank, Stepper
 
@@ -81,7 +81,7 @@ class Follower:
 
     def send(self, body: Command) -> list[Future[None]]:
         """Returns the transfer that a pull has started. A grant is in force when this returns."""
-        started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, Pull) else []
+        started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, StartPull) else []
         with contextlib.suppress(ConnectionError):  # the listener reports the death, with its cause
             self._connection.send_bytes(wire.encode(body))
         if isinstance(body, Grant):
@@ -152,7 +152,7 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
                     reply(Opened(exchange.endpoint.address))
                 case Step() as step:
                     stepper.submit(step, cores)
-                case Pull(id=pull) as action:
+                case StartPull(id=pull) as action:
                     when_all_end(exchange.perform(action), functools.partial(pull_ended, pull))
                 case Grant() as action:
                     exchange.perform(action)

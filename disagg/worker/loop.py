@@ -62,4 +62,4 @@ class WorkerLoop(ABC):
                 if session.refusal:
                     kind = "store" if engine.info.role == "store" else "worker"
                     raise DisaggError(f"the router refused this {kind}: {session.refusal}")
-                session.turn(now)
+                session.run_once(now)

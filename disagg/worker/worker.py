@@ -20,7 +20,7 @@ from disagg.protocol.step import SeqOutput, Step
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
-from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
 from disagg.worker.exchange import when_all_end
@@ -160,7 +160,7 @@ class Worker(WorkerLoop):
         started = self._exchange.perform(action)
         for follower in self._followers:
             started += follower.send(action)
-        if isinstance(action, Pull):
+        if isinstance(action, StartPull):
             when_all_end(started, functools.partial(self._pull_ended, action))
 
     def transmit(self, frame: bytes) -> None:
@@ -195,6 +195,6 @@ class Worker(WorkerLoop):
 
         self.inbox.post(raise_it)
 
-    def _pull_ended(self, pull: Pull, error: str | None) -> None:
+    def _pull_ended(self, pull: StartPull, error: str | None) -> None:
         transport = "" if error else self._exchange.transport_from(pull.source)
         self.inbox.post(lambda: self.engine.pull_ended(pull.id, error, time.monotonic(), transport))

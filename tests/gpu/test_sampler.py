@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.runner.cuda import Cuda, Host
+from disagg.runner.cuda import Cuda, DeviceQueue
 from disagg.runner.sampling.device import DeviceSampler
 from disagg.runner.sampling.host import Distribution
 from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick
@@ -38,7 +38,7 @@ def choices(device, logits, picks):
     """`logits` is one row for every pick, or a row for each."""
     rows = np.broadcast_to(logits, (len(picks), logits.shape[-1]))
     logits = rows[0]
-    queue = (Cuda if device.type == "cuda" else Host)(device)
+    queue = (Cuda if device.type == "cuda" else DeviceQueue)(device)
     sampler = DeviceSampler(queue, len(logits), len(picks))
     picks = [make(logits, index) for index, make in enumerate(picks)]
     for each in picks:

@@ -15,7 +15,7 @@ from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
 from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.runner.cuda import Host
+from disagg.runner.cuda import DeviceQueue
 from disagg.runner.graph import GraphRunner
 from disagg.worker.sizing import check_fits_card, pool_size
 from tests.gpu.published import META, MODELS, loader, step
@@ -102,7 +102,7 @@ def start(name, tp=1, **sizes):
     ],
 )
 def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions):
-    monkeypatch.setattr(Host, "peak_bytes", lambda _, action: peak_of(action))
+    monkeypatch.setattr(DeviceQueue, "peak_bytes", lambda _, action: peak_of(action))
     with Meter() as loaded:
         load, runner = start(name, tp)
     assert count_weights(load.config) == pytest.approx(billions * 1e9, rel=0.02)

@@ -73,5 +73,5 @@ def test_the_first_accepted_drafts_compile_nothing(variants):
     runner, accepted = start(Speculation("ngram")), Fields()
     rehearsed = {name: set(each) for name, each in variants.items()}
     accepted.add(0, 0, 5, [0, 0, 0])
-    runner.model.stack.settle(runner.batch(accepted), torch.arange(3, device=META))
+    runner.model.stack.apply_accepted(runner.batch(accepted), torch.arange(3, device=META))
     assert variants == rehearsed

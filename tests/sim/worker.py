@@ -13,7 +13,7 @@ from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.messages import PoolMap, WorkerInfo
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Step
-from disagg.worker.engine.actions import Grant, Pull, Revoke
+from disagg.worker.engine.actions import Grant, Revoke, StartPull
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.session import Session
@@ -168,7 +168,7 @@ class Worker:
             work()
             if self.alive:
                 self.world.check(self.engine)
-                self.session.turn(self.world.now)
+                self.session.run_once(self.world.now)
                 self.world.check(self.engine)
                 if self.session.retired or self.session.refusal:
                     self.world.kill(self)
@@ -235,7 +235,7 @@ class Worker:
                 self.granted.setdefault(lease, set()).update(blocks)
             case Revoke(lease):
                 self.granted.pop(lease, None)
-            case Pull(pull, source, lease, pages, slots):
+            case StartPull(pull, source, lease, pages, slots):
                 pairs = (("page", pages), ("slot", slots))
                 blocks = [((kind, remote), (kind, local)) for kind, each in pairs for remote, local in each]
                 peer = self.world.by_address[source.addresses[0]]

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from disagg.api.blocks import Block, BlocksReply
+from disagg.api.blocks import BlocksReply, ReplyBlock
 from disagg.api.errors import Failure
 from disagg.api.generation import Update
 from disagg.api.reply import Submitted
@@ -34,14 +34,14 @@ class MessagesReply(BlocksReply):
             "message": self._message([], {"stop_reason": None, "stop_sequence": None}),
         }
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: ReplyBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
 
-    def _grown(self, block: Block, text: str) -> Json:
+    def _grown(self, block: ReplyBlock, text: str) -> Json:
         kind, name = _DELTAS[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _closed(self, block: ReplyBlock) -> Iterator[Json]:
         if block.complete or not block.call:
             yield {"type": "content_block_stop", "index": block.index}
 
@@ -78,7 +78,7 @@ class MessagesReply(BlocksReply):
         return 0 if self._max_tokens == 0 else self._count
 
 
-def _block(block: Block) -> Json:
+def _block(block: ReplyBlock) -> Json:
     if block.call:
         return {
             "type": "tool_use",

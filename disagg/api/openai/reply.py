@@ -77,7 +77,7 @@ class ChoicesReply(Reply):
             for update in updates:
                 (block := pending[update.sample]).append(update)
                 if update.finish_reason or len(block) == TOKENS_AT_ONCE:
-                    async with self._turn:
+                    async with self._writing:
                         preface = preface or await self._preface(prompt)
                         if (index := first_index + update.sample) not in self._choices:
                             self._choices[index] = copy.deepcopy(preface)
@@ -94,7 +94,7 @@ class ChoicesReply(Reply):
         counting = options.continuous_usage_stats and options.include_usage
         begun = [not form.has_preface] * form.body.n
         async for updates in self._generations[prompt]:
-            async with self._turn:
+            async with self._writing:
                 events: list[bytes] = []
                 for update in updates:
                     index, chunk, self._opening = first_index + update.sample, self._head | self._opening, {}

@@ -12,7 +12,7 @@ HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 64 << 20
 
 
-class Block(Protocol):
+class Region(Protocol):
     """Its memory lasts for as long as it does."""
 
     @property
@@ -23,7 +23,7 @@ class Block(Protocol):
 
 
 class Arena(Protocol):
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> Region:
         """Aligned to a cache line, if all earlier sizes were multiples of one."""
 
 

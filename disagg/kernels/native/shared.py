@@ -23,7 +23,7 @@ import msgspec
 import xxhash
 from torch import Tensor
 
-from disagg.kernels.native.arena import HUGE_PAGE, Block, PrivateArena
+from disagg.kernels.native.arena import HUGE_PAGE, PrivateArena, Region
 from disagg.kernels.native.weights import Layout, Matrices, Matrix, Packer
 from disagg.process import WEIGHTS_FILE, open_files
 
@@ -176,7 +176,7 @@ class SharedWeights:
             ]
         return matrices
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> Region:
         assert self._mapping
         start, self._end = self._end, self._end + nbytes
         while self._committed < self._end + min(self._end, _AHEAD_BYTES):

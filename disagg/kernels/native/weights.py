@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Activation
-from disagg.kernels.native.arena import Arena, Block, PrivateArena
+from disagg.kernels.native.arena import Arena, PrivateArena, Region
 from disagg.kernels.weight import Kind, Weight
 
 _PIECE_ELEMENTS = 1 << 18  # packed at a time, so that the temporaries stay in the cache
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 @dataclass(frozen=True)
 class Matrix:
     layout: Layout
-    block: Block
+    block: Region
 
     @cached_property
     def fields(self) -> tuple[int, ...]:

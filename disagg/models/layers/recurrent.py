@@ -18,7 +18,7 @@ class Recurrent(ABC):
     """What both kinds have: taps, a window of the latest inputs, a decay and one fp32 matrix a head.
 
     State cannot run backwards, so a sequence with drafts leaves its slot unwritten. The layer keeps the rows'
-    projections, and `settle` applies those that were accepted.
+    projections, and `apply_accepted` applies those that were accepted.
     """
 
     window: Tensor
@@ -52,7 +52,7 @@ class Recurrent(ABC):
     def attach(self, pool: KVPool) -> None:
         self.window, self.state = map(pool.state, self._names)
 
-    def settle(self, batch: Batch, rows: Tensor) -> None:
+    def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         """Advance the slots by these rows of the last batch that had drafts."""
         assert self._tried is not None
         self._recur(self._tried.index_select(0, rows), batch)

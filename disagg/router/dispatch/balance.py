@@ -15,7 +15,7 @@ _WORTH_MOVING = 0.75
 
 
 def _movable(worker: WorkerState) -> list[Job]:
-    return [job for job in worker.jobs.values() if job.settled and not job.request.pull_failed]
+    return [job for job in worker.jobs.values() if job.staying and not job.request.pull_failed]
 
 
 class Balancer:
@@ -40,7 +40,7 @@ class Balancer:
         target = self._settings.itl_target
         paced = target is not None or (self._adaptive and split)
         jobs = (job for worker in self._workers for job in worker.jobs.values())
-        coming = paced and any(not job.settled for job in jobs)
+        coming = paced and any(not job.staying for job in jobs)
         for worker in self._workers:
             budget = m.PrefillBudget(paced, target, expecting=coming and worker.role == "decode")
             if worker.budget != budget:
@@ -110,7 +110,7 @@ class Balancer:
             return  # loads are about to change
         decoders = sorted(self._placement.serving("decode"), key=lambda each: -len(each.jobs))
         for idle in sorted(self._placement.serving("prefill"), key=lambda each: len(each.jobs)):
-            if all(job.settled and not job.prefill_tokens_left for job in idle.jobs.values()):
+            if all(job.staying and not job.prefill_tokens_left for job in idle.jobs.values()):
                 for busy in decoders:
                     if self._take_prompt(idle, busy) or self._take_streams(idle, busy):
                         decoders.remove(busy)

@@ -9,9 +9,9 @@ from disagg.protocol.step import Choice
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.phases import Event
 from disagg.router.dispatch.placement import Placement
+from disagg.router.dispatch.rounds import Rounds
 from disagg.router.dispatch.state import FrontEndState, Job, Request
 from disagg.router.dispatch.statistics import Counters, Timings
-from disagg.router.dispatch.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Requests:
         self._counters, self._timings = counters, timings
         self._most = most
         self._arrivals = itertools.count()
-        self._turns = Turns()
+        self._rounds = Rounds()
 
     def submit(self, frontend: FrontEndState, message: f.Submit, now: float) -> None:
         if not message.resumed:
@@ -34,10 +34,10 @@ class Requests:
                 return
             self._counters.prompt_tokens += len(message.prompt)
         priority = message.params.priority
-        age = priority, self._turns.current(priority) + message.place, next(self._arrivals)
+        age = priority, self._rounds.current(priority) + message.place, next(self._arrivals)
         request = Request(frontend, message, age, now)
-        for turn in request.further_turns(request.outputs):
-            self._turns.add(priority, turn)
+        for round_number in request.further_rounds(request.outputs):
+            self._rounds.add(priority, round_number)
         frontend.requests[request.id] = request
         self.live[request] = None
         self._jobs.enqueue(request, set(request.outputs))
@@ -75,8 +75,8 @@ class Requests:
             self._jobs.withdraw(job, samples)
         for each in samples:
             del request.outputs[each]
-        for turn in request.further_turns(samples):
-            self._turns.remove(request.params.priority, turn)
+        for round_number in request.further_rounds(samples):
+            self._rounds.remove(request.params.priority, round_number)
         if not request.outputs:
             self._jobs.forget_orders(request)
             if now is not None and request.answering and request in self.live:

@@ -90,8 +90,8 @@ class Request:
         assert self.params.max_tokens is not None
         return len(self.prompt) + self.params.max_tokens - 1
 
-    def further_turns(self, samples: Iterable[int]) -> list[int]:
-        """Returns the turns of these samples, without that of the client's very first sample."""
+    def further_rounds(self, samples: Iterable[int]) -> list[int]:
+        """Returns the rounds of these samples, without that of the client's very first sample."""
         return [self.age[1] + sample for sample in samples if self._place + sample]
 
     def length(self, samples: set[int]) -> int:
@@ -123,7 +123,7 @@ class Job:
         self.phase = transition(TRANSITIONS, self.phase, event)
 
     @property
-    def settled(self) -> bool:
+    def staying(self) -> bool:
         """Whether it is on a worker that it is not about to leave."""
         return self.phase is Phase.COMPUTING and not self.hands_off
 

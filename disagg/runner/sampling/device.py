@@ -15,7 +15,7 @@ from disagg.kernels.triton.draw import apply_masks, clip, draw, penalize
 from disagg.kernels.triton.logprobs import logprobs
 from disagg.kernels.triton.nucleus import nucleus_floors, top_k_floors
 from disagg.protocol.step import Choice
-from disagg.runner.cuda import Host
+from disagg.runner.cuda import DeviceQueue
 from disagg.runner.sampling.plan import Plan, make_plan, read_choices
 from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules
 
@@ -27,7 +27,7 @@ class DeviceSampler:
     of the sequence with that index.
     """
 
-    def __init__(self, device: Host, vocab_size: int, max_num_seqs: int) -> None:
+    def __init__(self, device: DeviceQueue, vocab_size: int, max_num_seqs: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         self.tokens = torch.arange(vocab_size + max_num_seqs, dtype=torch.int32, device=device.device)
         # For each sequence and token: twice its count in the output, plus 1 if it was there at the set-up.

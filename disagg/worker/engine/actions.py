@@ -16,7 +16,7 @@ class Revoke(Message):
     lease: int
 
 
-class Pull(Message):
+class StartPull(Message):
     """Copy (remote, local) blocks, and report to `Engine.pull_ended` once no byte can land any more."""
 
     id: int
@@ -26,4 +26,4 @@ class Pull(Message):
     slots: list[tuple[int, int]]
 
 
-Action = Grant | Revoke | Pull | PeerGone | ExpectGrammars
+Action = Grant | Revoke | StartPull | PeerGone | ExpectGrammars

@@ -3,7 +3,7 @@
 import itertools
 
 from disagg.protocol.messages import FromWorker, Pulled, WorkerInfo
-from disagg.worker.engine.actions import Action, Pull
+from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.phases import Event
 from disagg.worker.engine.sequence import Inbound, Sequence
 
@@ -32,7 +32,7 @@ class Pulls:
                 inbound.slots_asked += len(slots)
                 self.open[seq.id] = seq, inbound
                 self.sources.update(source.pool.addresses)
-                self._actions.append(Pull(seq.id, source.pool, source.handle.lease, pages, slots))
+                self._actions.append(StartPull(seq.id, source.pool, source.handle.lease, pages, slots))
         elif source.final:
             seq.on(Event.ALL_PULLED)
             nbytes = self._info.pool.nbytes(inbound.pages_asked, inbound.slots_asked)

@@ -70,13 +70,13 @@ class Scheduler:
     def admit_elders(self) -> None:
         """Those older than a running sequence get memory before it can take what has come free.
 
-        One that finds none preempts the samples of later turns, so one request cannot hold the whole pool.
+        One that finds none preempts the samples of later rounds, so one request cannot hold the whole pool.
         """
         while self.waiting and self.running and (eldest := self.waiting[0]).age < self.running[-1].age:
             if self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
                 continue
-            end_of_turn = eldest.age[0], eldest.age[1], sys.maxsize
-            if self.blocked is not eldest or self._offers.leases or not self._preempt_after(end_of_turn):
+            end_of_round = eldest.age[0], eldest.age[1], sys.maxsize
+            if self.blocked is not eldest or self._offers.leases or not self._preempt_after(end_of_round):
                 break
             self.blocked = None
 

@@ -146,7 +146,7 @@ class Session:
         self._link.send(m.Leaving())
         self.retired = not self.joined
 
-    def turn(self, now: float) -> None:
+    def run_once(self, now: float) -> None:
         """Do all that the events since the last turn allow."""
         engine, host, steps = self.engine, self._host, []
         if now >= self.next_tick:

@@ -13,7 +13,7 @@ from disagg.models.families import llama
 from disagg.models.layers.attention import Attention
 from disagg.models.parallel.sharding import divisible, share
 from disagg.options import EngineOptions, WorkerSpec
-from disagg.worker.engine.actions import Grant, Pull
+from disagg.worker.engine.actions import Grant, StartPull
 from disagg.worker.rank import Rank
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, start, step_logits, together, work
@@ -82,7 +82,7 @@ def hand_off(sources, targets, pages, slot):
     for rank in sources:
         rank.exchange.perform(Grant(7, [remote for remote, _ in pages], [remote for remote, _ in slots]))
     pool = replace(sources[0].exchange.pool, addresses=[rank.exchange.endpoint.address for rank in sources])
-    pull = Pull(0, pool, 7, pages, slots)
+    pull = StartPull(0, pool, 7, pages, slots)
     for transfer in [transfer for rank in targets for transfer in rank.exchange.perform(pull)]:
         transfer.result()
 

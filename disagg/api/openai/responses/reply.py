@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from disagg.api.blocks import Block, BlocksReply
+from disagg.api.blocks import BlocksReply, ReplyBlock
 from disagg.api.errors import Failure
 from disagg.api.openai.responses.items import packed_reasoning
 from disagg.api.openai.responses.toolbox import SEARCH
@@ -61,10 +61,10 @@ class ResponsesReply(BlocksReply):
         elif self._shows_reasoning or part.kind != "reasoning":
             yield from super()._add(part)
 
-    def _is_search(self, block: Block) -> bool:
+    def _is_search(self, block: ReplyBlock) -> bool:
         return self._client_searches and block.call is not None and block.call.name == SEARCH
 
-    def _output(self, block: Block) -> Json:
+    def _output(self, block: ReplyBlock) -> Json:
         item = _item(block)
         if self._is_search(block):
             arguments = json.loads(block.text) if block.complete else {}
@@ -78,16 +78,16 @@ class ResponsesReply(BlocksReply):
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._head | {"status": "in_progress"}}
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: ReplyBlock) -> Iterator[Json]:
         item: Json = self._output(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.call:
             yield _about(block, "content_part.added", part=_part(block))
 
-    def _grown(self, block: Block, text: str) -> Json:
+    def _grown(self, block: ReplyBlock, text: str) -> Json:
         return _about(block, f"{_EVENTS[_kind(block)]}.delta", delta=text)
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _closed(self, block: ReplyBlock) -> Iterator[Json]:
         if not block.call:
             yield _about(block, f"{_EVENTS[block.kind]}.done", text=block.text)
             yield _about(block, "content_part.done", part=_part(block))
@@ -134,11 +134,11 @@ class ResponsesReply(BlocksReply):
         return b"".join(map(self._event, events))
 
 
-def _kind(block: Block) -> str:
+def _kind(block: ReplyBlock) -> str:
     return "custom" if block.call and block.call.custom else block.kind
 
 
-def _about(block: Block, name: str, /, **fields: Any) -> Json:
+def _about(block: ReplyBlock, name: str, /, **fields: Any) -> Json:
     where = {"item_id": f"{_PREFIXES[_kind(block)]}_{block.id}", "output_index": block.index}
     where |= {} if block.call else {"content_index": 0}
     return {"type": f"response.{name}", **where, **fields} | (
@@ -146,13 +146,13 @@ def _about(block: Block, name: str, /, **fields: Any) -> Json:
     )
 
 
-def _part(block: Block) -> Json:
+def _part(block: ReplyBlock) -> Json:
     return {"type": _EVENTS[block.kind], "text": block.text} | (
         {"annotations": []} if block.kind == "content" else {}
     )
 
 
-def _item(block: Block) -> Json:
+def _item(block: ReplyBlock) -> Json:
     item = {
         "id": f"{_PREFIXES[_kind(block)]}_{block.id}",
         "status": "completed" if block.complete else "incomplete",
