@@ -1,1 +1,1 @@
-"""A front end: HTTP, the tokenizer, the templates and each request's tokens."""
+"""The front end, which owns HTTP, the tokenizer, the chat templates and each request's tokens."""

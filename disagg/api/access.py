@@ -1,4 +1,4 @@
-"""Who may call what: API keys, the origins of browsers, and TLS."""
+"""Access control: API keys, CORS and TLS."""
 
 import functools
 import hashlib
@@ -20,9 +20,10 @@ _ADMIN_PREFIX = "/workers/"
 
 
 def authorize(path: str, headers: Headers, keys: ApiKeys) -> str:
-    """Return the caller's tenant, which begins each of its cache salts: "" unless there are several keys.
+    """Checks the request's API key, and returns the caller's tenant.
 
-    The admin key opens every route. If there is one, no other changes a worker.
+    The tenant is a prefix of each of the caller's cache salts, and is "" unless there are several client
+    keys. The admin key opens every route. If an admin key is set, no other key may drain or change a worker.
     """
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
@@ -42,11 +43,15 @@ def authorize(path: str, headers: Headers, keys: ApiKeys) -> str:
 
 @functools.cache
 def _tenant(key: str) -> str:
-    """Return a key's name, the same in every front end. The router and stores see it, so the hash is slow."""
+    """Returns the tenant name for an API key, which is the same in every front end.
+
+    The router and the stores see this name, so the hash is deliberately slow.
+    """
     return hashlib.pbkdf2_hmac("sha256", key.encode(), b"disagg prefix cache", 20_000, 16).hex() + ":"
 
 
 def across_origins(app: ASGIApp, options: FrontEndOptions) -> ASGIApp:
+    """Wraps `app` in CORS middleware, if the options allow any origin."""
     if not options.allowed_origins:
         return app
     return CORSMiddleware(

@@ -1,4 +1,4 @@
-"""The routes, and the guards in front of them."""
+"""The HTTP routes, with the authorization and error handling that all of them share."""
 
 import re
 import time
@@ -48,9 +48,11 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound=bodies.Body)
 _Encoded = TypeVar("_Encoded", bound=bodies.TokenizeText | bodies.TokenizeChat | bodies.ChatCompletion)
-_ReplyFor = Callable[[ChatFormat, Json], Callable[[Submitted], Reply]]  # given the fields that are kept
+# Chooses a request's reply, given its format and the body's fields that `_kept` returns.
+_ReplyFor = Callable[[ChatFormat, Json], Callable[[Submitted], Reply]]
 
-# The fields, in any of the APIs, that are dropped once the prompt is made. A request is charged for the rest.
+# The body fields, in any of the APIs, that are dropped once the prompt is made. A request stays charged for
+# the memory of its other fields.
 _PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents", "chat_template_kwargs"}
 
 
@@ -64,18 +66,22 @@ def _id_headers(scope: Scope) -> dict[str, str]:
 
 
 def _is_anthropics(scope: Scope) -> bool:
-    """Whether to answer in Anthropic's shapes. Both APIs have `/v1/models`, so there a header decides."""
+    """Returns whether to answer in Anthropic's format rather than OpenAI's.
+
+    Both APIs have `/v1/models`, so for that route the `anthropic-version` header decides.
+    """
     path: str = scope["path"]
     shared = path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
     return shared or path.startswith("/v1/messages")
 
 
 def _kept(fields: Json) -> Json:
+    """Returns the body's fields that stay in memory after the prompt is made."""
     return {name: value for name, value in fields.items() if name not in _PROMPT_FIELDS}
 
 
 class Api:
-    """An ASGI application."""
+    """The ASGI application that serves all of a front end's routes."""
 
     def __init__(self, frontend: FrontEnd, options: FrontEndOptions, keys: ApiKeys) -> None:
         self._frontend, self._options, self._keys = frontend, options, keys
@@ -112,9 +118,10 @@ class Api:
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
         trail = scope["trail"] = Trail(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, headers)
-        scope["app"] = self  # which makes the router raise for an unknown path or method
+        scope["app"] = self  # makes Starlette's router raise for an unknown path or method
         routes = (each for each in self._routes.routes if each.matches(scope)[0] is not routing.Match.NONE)
-        scope["route"] = next(routes, None)  # for the metrics, also of a request without the key
+        # The route is found before the key is checked, so that the metrics can label a refused request too.
+        scope["route"] = next(routes, None)
         stay = scope["stay"] = self.intake.stay(receive)
         try:
             scope["tenant"] = authorize(scope["path"], headers, self._keys)
@@ -124,7 +131,8 @@ class Api:
             body = failure.for_anthropic(trail.name) if _is_anthropics(scope) else failure.for_openai()
             extra = _id_headers(scope) | dict(getattr(error, "headers", None) or {})
             await JSONResponse(body, failure.status, extra)(scope, receive, send)
-            traceback.clear_frames(error.__traceback__)  # or a cycle keeps the body beyond its charge
+            # Otherwise a reference cycle would keep the body in memory after its charge is released.
+            traceback.clear_frames(error.__traceback__)
         finally:
             stay.close()
         self._monitor.record(scope, trail)
@@ -144,7 +152,10 @@ class Api:
             raise UnknownModelError(name, self._names)
 
     def _asked(self, body: bodies.Completion | bodies.ChatCompletion, prompts: int) -> SamplingParams:
-        """Its parameters before any prompt is tokenized, with no default limit but that of the API."""
+        """Returns a request's sampling parameters, and checks their counts before any prompt is tokenized.
+
+        The model's default `max_tokens` is left out, so only the API's own default applies.
+        """
         defaults = {**self._frontend.facts.sampling_defaults}
         defaults.pop("max_tokens", None)
         asked = body.params(defaults, self._frontend.max_model_len)
@@ -202,7 +213,11 @@ class Api:
         reply: _ReplyFor,
         kind: type[bodies.ChatCompletion] = bodies.ChatCompletion,
     ) -> ASGIApp:
-        """Serve a chat. Another API's body is translated by `as_chat`, and always has its reasoning split."""
+        """Serves a chat, for any of the three chat APIs.
+
+        `as_chat` translates the body of a Responses or Messages request. The answer to such a request always
+        has its reasoning split from its content. `prefix` begins the request's id.
+        """
         frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
 
         def begin(fields: Json) -> tuple[bodies.ChatCompletion, SamplingParams, Future[Rendered], Json, int]:
@@ -239,7 +254,10 @@ class Api:
         return limits.fit_reply(checked, form.sizes(), self._options.max_reply_bytes)
 
     def _namer(self, request: Request, prefix: str) -> Callable[[Json], None]:
-        """Name the request, and return a function that renames it after its body's `request_id`."""
+        """Adds `prefix` to the request's id, and returns a function that takes the id from the body instead.
+
+        That function uses the body's `request_id`, unless the request has an `x-request-id` header.
+        """
         trail = request.scope["trail"]
         trail.name = prefix + trail.name
 
@@ -251,6 +269,7 @@ class Api:
         return rename
 
     def _submit(self, request: Request, checked: list[Checked]) -> Submitted:
+        """Charges the request for the memory of its prompts, and submits them to the router."""
         frontend, trail = self._frontend, request.scope["trail"]
         state = frontend.client.state
         self.intake.fit_pools(len(state.workers) * state.largest[1] if state.largest else 0)
@@ -261,7 +280,7 @@ class Api:
     async def _encode(
         self, request: Request, validate: Callable[[Json], _Encoded]
     ) -> tuple[_Encoded, list[int]]:
-        """Return the body, and the tokens of its text or chat."""
+        """Reads the body, and returns it with the token ids of its text or chat."""
         tokenizer, stay = self._frontend.tokenizer, _stay(request)
 
         def begin(fields: Json) -> tuple[_Encoded, str | Future[Rendered]]:
@@ -269,9 +288,9 @@ class Api:
             return body, self._render(stay, body) if isinstance(body, Chat) else body.prompt
 
         def encode() -> list[int]:
-            if tokenizer.exceeds(text, most := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
+            if tokenizer.exceeds(text, limit := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
                 raise InvalidRequestError(
-                    f"the text has more than {most:,} tokens: send it in parts", "prompt"
+                    f"the text has more than {limit:,} tokens: send it in parts", "prompt"
                 )
             return tokenizer.encode(text, body.add_special_tokens)
 
@@ -306,9 +325,9 @@ class Api:
     async def _detokenize(self, request: Request) -> Response:
         def answer(fields: Json) -> Response:
             tokens, size = self._validate(bodies.Detokenize, fields).tokens, self._frontend.facts.vocab_size
-            if len(tokens) > (most := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
+            if len(tokens) > (limit := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
                 raise InvalidRequestError(
-                    f"there are more than {most:,} tokens: send them in parts", "tokens"
+                    f"there are more than {limit:,} tokens: send them in parts", "tokens"
                 )
             if not all(0 <= token < size for token in tokens):
                 raise InvalidRequestError(f"tokens must be between 0 and {size - 1}", "tokens")
@@ -327,6 +346,7 @@ class Api:
         return JSONResponse({"version": metadata.version("disagg")})
 
     def _card(self, request: Request, name: str) -> Json:
+        """Returns one model's entry for `/v1/models`."""
         longest = self._frontend.max_model_len
         card = {"id": name, "object": "model", "created": self._created}
         card |= {"owned_by": "disagg", "max_model_len": longest}

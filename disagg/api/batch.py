@@ -1,4 +1,4 @@
-"""Answers the records of an OpenAI batch file through the API's own routes, with no socket in between."""
+"""Answers the records of an OpenAI batch file by calling the ASGI application directly, with no socket."""
 
 import asyncio
 import json
@@ -18,10 +18,10 @@ Json = dict[str, Any]
 
 
 async def answer_all(app: ASGIApp, records: dict[int, Any], done: Callable[[int, Json], None]) -> None:
-    """Answer each record, and pass its line and result to `done`. Results have no `id` yet.
+    """Answers each record, and passes its line number and result to `done`. Results have no `id` yet.
 
-    `records` are by line, and one that could not be read is its error. A record that finds the server full
-    waits for another task, and the batch goes on with one task less.
+    `records` is keyed by line number, and holds an error in place of a record that could not be read. A
+    record that gets a 429 goes back in the queue and its task ends, so the batch goes on with one task fewer.
     """
     pending = deque(records.items())
     working = min(_AT_ONCE, len(records))
@@ -66,12 +66,13 @@ async def _answer(app: ASGIApp, line: int, record: Any) -> Json:
 
 
 def _route(record: Json) -> str:
-    """Return the path of a record's `url`, which in Azure's files lacks the version."""
+    """Returns the route for a record's `url`. Azure's batch files leave out the `/v1`."""
     url = record.get("url")
     return "/v1" + url.removeprefix("/v1") if isinstance(url, str) else ""
 
 
 def _problem(record: Any) -> str | None:
+    """Returns why a record is invalid, or None if it is valid."""
     if isinstance(record, DisaggError):
         return str(record)
     if not (isinstance(record, dict) and isinstance(record.get("body"), dict)):

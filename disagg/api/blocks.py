@@ -1,4 +1,4 @@
-"""One answer as a list of blocks of reasoning, text and calls, as in the Responses and Messages APIs."""
+"""The base of Responses and Messages replies, in which an answer is a list of content blocks."""
 
 import asyncio
 import uuid
@@ -17,10 +17,12 @@ from disagg.text.parsers.parts import Answer, Part, ToolCall
 
 @dataclass
 class ReplyBlock:
+    """One content block of a reply: a run of reasoning, a run of text, or a tool call."""
+
     kind: Literal["reasoning", "content", "call"]
     index: int
     call: ToolCall | None
-    pieces: list[str] = field(default_factory=list)  # a call's are its arguments
+    pieces: list[str] = field(default_factory=list)  # pieces of the text, or of a call's arguments
     complete: bool = False
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -30,6 +32,12 @@ class ReplyBlock:
 
 
 class BlocksReply(Reply):
+    """A reply that groups one answer's parts into content blocks.
+
+    A subclass supplies the stream's events: `_begun` and `_ended` for the reply, and `_opened`, `_grown` and
+    `_closed` for each content block. `_whole` returns the reply as one object.
+    """
+
     def __init__(self, submitted: Submitted, stream: bool) -> None:
         super().__init__(submitted, stream)
         self._answer, self._blocks, self._count = Answer(), list[ReplyBlock](), 0
@@ -65,7 +73,7 @@ class BlocksReply(Reply):
         return map(self._event, self._ended()) if self._streamed else [to_json(self._whole())]
 
     def _kept(self) -> list[ReplyBlock]:
-        """Without a call that was cut off, which a client might run."""
+        """Returns the content blocks, except a tool call that was cut off, which a client might run."""
         return [block for block in self._blocks if block.complete or not block.call]
 
     async def _read(self, prompt: int) -> None:
@@ -77,6 +85,7 @@ class BlocksReply(Reply):
             await asyncio.sleep(0)
 
     def _take(self, update: Update) -> Iterator[Json]:
+        """Adds one token's update to the answer, and yields the stream events that it causes."""
         if not self._count:
             yield from self._begun()
         self._count, self._last = self._count + 1, update
@@ -111,7 +120,10 @@ class BlocksReply(Reply):
             yield self._grown(self._open, part.text)
 
     def _close(self, *, complete: bool) -> Iterator[Json]:
-        """Only its own end completes a call."""
+        """Closes the open content block, if any.
+
+        `complete` is ignored for a call, which needs its "end" part.
+        """
         if block := self._open:
             block.complete |= complete and not block.call
             self._open = None

@@ -1,4 +1,4 @@
-"""A chat with its tools: the one request that every API and `LLM.chat` are translated into."""
+"""`Chat`: the request with messages and tools into which every chat API and `LLM.chat` are translated."""
 
 import json
 from concurrent.futures import Future
@@ -47,7 +47,7 @@ class _Message(Open):
 
 
 def _in_current_form(message: Json) -> Json:
-    """Return a message with one form for each thing: its role, its calls, its reasoning and its text."""
+    """Returns a message with its role, tool calls, reasoning and text each normalized to one form."""
     if message.get("audio"):
         raise ValueError(f"audio cannot be read: {TEXT_ONLY}")
     role, content = message.get("role"), message.get("content") or message.get("refusal")
@@ -73,9 +73,9 @@ def _or_note(part: Json) -> Json:
 
 
 def left_out(kind: object) -> str:
-    """Return the note that replaces a part of a tool's result that is not text.
+    """Returns the note that replaces a non-text part of a tool's result.
 
-    A client cannot take back what a tool has returned, so a refusal would end its conversation for good.
+    A client cannot take back what a tool has returned, so refusing the part would end the conversation.
     """
     return f"[{kind}: left out, because this model reads only text]"
 
@@ -85,7 +85,7 @@ def _is_thought(part: Json) -> bool:
 
 
 def _as_part(part: object) -> Json:
-    """Return a part of a message's content, as a text part if it is any kind of text."""
+    """Returns a part of a message's content, as a text part if it is any kind of text."""
     if not isinstance(part, dict):
         return {"type": "text", "text": part}
     match part.get("type"):
@@ -99,12 +99,12 @@ def _as_part(part: object) -> Json:
 
 
 def tool_found(name: object) -> str:
-    """Return what the model is told of a `tool_reference`, the result of a search for tools."""
+    """Returns the text that the model is shown for a `tool_reference`, the result of a tool search."""
     return f"The tool {name} is available."
 
 
 def without_billing_line(parts: list[Json]) -> list[Json]:
-    """Return a system message's parts without Claude Code's billing line.
+    """Returns a system message's parts without Claude Code's billing line.
 
     That line differs in each request, so no prefix would ever be cached. A gateway passes it on to any API.
     """
@@ -118,7 +118,11 @@ def without_billing_line(parts: list[Json]) -> list[Json]:
 
 
 def _note_marks(message: Json) -> Json:
-    """Add the offsets that are worth caching: the ends of parts that the client marked, and of a preamble."""
+    """Returns the message with the text offsets at which its prefix is worth caching.
+
+    Those are the end of each part that the client marked, and the end of the preamble: the last long part
+    that other parts follow. `text/marks.py` reads them.
+    """
     content, marks, end, preamble = message.get("content"), [], -1, 0
     parts = content if isinstance(content, list) else [content]
     for number, part in enumerate(parts, 1):
@@ -137,6 +141,7 @@ def _is_marked(block: object) -> bool:
 
 
 def join_parts(content: object, kinds: tuple[str, ...] = ("text",)) -> object:
+    """Joins a content's parts with newlines. Refuses a part whose type is not among `kinds`."""
     if not isinstance(content, list):
         return "" if content is None else content
     parts = [part if isinstance(part, dict) else {"text": part} for part in content]
@@ -149,12 +154,16 @@ def join_parts(content: object, kinds: tuple[str, ...] = ("text",)) -> object:
 
 
 class Turn(NamedTuple):
+    """A chat's rendered prompt, and the form that its answer may take."""
+
     text: str
-    marks: list[int]  # as in `Rendered`
+    marks: list[int]  # offsets in `text`; the last one starts the generation prompt
     form: AnswerForm
 
 
 class Chat(ToolUse, ThinkingFields):
+    """The fields of a request that determine a chat's prompt and the form of its answer."""
+
     messages: list[_Message] = Field(min_length=1, fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -163,7 +172,7 @@ class Chat(ToolUse, ThinkingFields):
     documents: list[dict[str, str]] = Field([], fail_fast=True)
 
     def render(self, renderer: Renderer, tokenizer: Tokenizer, options: FrontEndOptions) -> Future[Rendered]:
-        """Start rendering the prompt, and drop the fields that nothing else needs."""
+        """Starts rendering the prompt in the sandbox, and drops the fields that only the rendering needs."""
         template = tokenizer.template(bool(self.tools))
         variables = self._variables(template, options)
         if self.tools and not template.renders_tools:
@@ -176,14 +185,18 @@ class Chat(ToolUse, ThinkingFields):
         messages = fit_system_messages([message.model_dump() for message in self.messages], template)
         rendered = renderer.render(template, messages, variables)
         last = self.messages[-1]
-        self.messages = [_Message(role=last.role, content=last.content)]  # which a reply may echo
+        self.messages = [_Message(role=last.role, content=last.content)]  # kept for `echo`
         self.chat_template_kwargs, self.documents = {}, []
         return rendered
 
     def turn(
         self, rendered: Rendered, tokenizer: Tokenizer, options: FrontEndOptions, *, split_reasoning: bool
     ) -> Turn:
-        """With `split_reasoning`, it is split whether or not the server has a reasoning parser."""
+        """Returns the rendered prompt with the form of its answer.
+
+        With `split_reasoning`, reasoning is split from the content even if the server has no reasoning
+        parser.
+        """
         template, (text, marks) = tokenizer.template(bool(self.tools)), rendered
         thinking = reasoning.thinking_after(text[marks[-1] :])
         may_think = reasoning.OPEN in template.source or options.reasoning_parser not in ("none", "auto")
@@ -193,6 +206,7 @@ class Chat(ToolUse, ThinkingFields):
         return Turn(text, marks, self.answer_form(thinking, split_reasoning, template.source, options))
 
     def _variables(self, template: ChatTemplate, options: FrontEndOptions) -> Json:
+        """Returns the variables for the chat template, apart from the messages."""
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt: false", "continue_final_message"

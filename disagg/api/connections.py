@@ -1,4 +1,4 @@
-"""HTTP connections, on uvicorn. However many clients send at once, a turn of the event loop stays short."""
+"""HTTP connections on uvicorn. A pass of the event loop stays short, however many clients send at once."""
 
 import asyncio
 import contextlib
@@ -16,17 +16,17 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-# Longer than clients keep an idle connection, so that none sends a request into one being closed.
+# Longer than clients keep an idle connection, so that no client sends a request as the server closes it.
 _IDLE_SECONDS = 120
 _HEAD_BYTES = 64 << 10
 _ACCEPTS_AT_ONCE = 128
 _READS_AT_ONCE = 8
-_UNREAD_BYTES = 256 << 20  # of all the replies that wait for their clients
+_UNREAD_BYTES = 256 << 20  # if unread replies total more, stalled clients are dropped sooner
 _WATCH_SECONDS = 1.0
 
 
 class _Pacer:
-    """Makes a few calls in each turn of the loop, and the rest in later turns, in order."""
+    """Runs a few callbacks in each pass of the event loop, and defers the rest to later passes, in order."""
 
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], None]] = deque()
@@ -49,11 +49,15 @@ class _Pacer:
 
 
 class _Readers:
-    """Drops a connection whose client reads nothing for `seconds`, or sooner if much waits unread."""
+    """Drops a connection whose client has read nothing of its reply for `seconds`.
+
+    While unread replies total more than `_UNREAD_BYTES`, the limit is `_WATCH_SECONDS` instead.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.behind: dict[_Connection, tuple[float, int]] = {}  # since when so many bytes have been unsent
+        # For each connection whose writing is paused: when its client last read, and the bytes then unsent.
+        self.behind: dict[_Connection, tuple[float, int]] = {}
 
     async def watch(self) -> None:
         while True:
@@ -68,7 +72,11 @@ class _Readers:
 
 
 class _Connection(H11Protocol):
-    """h11 bounds a request's head, and unlike httptools keeps the body of one that offers an upgrade."""
+    """One HTTP connection, with paced parsing and a timeout for each request's head.
+
+    It uses h11, which bounds the size of a head and, unlike httptools, keeps the body of a request that
+    offers a protocol upgrade.
+    """
 
     def __init__(self, config: uvicorn.Config, state: ServerState, pacer: _Pacer, readers: _Readers) -> None:
         super().__init__(config, state, {})
@@ -78,7 +86,10 @@ class _Connection(H11Protocol):
 
     @property
     def reply_bytes(self) -> int:
-        """A reply that is written in pieces says in its scope how large it is."""
+        """The bytes that this connection's reply holds in memory.
+
+        A reply that is written in pieces records its whole size in the ASGI scope.
+        """
         scope: Mapping[str, Any] = self.scope or {}
         return max(int(scope.get("reply_bytes", 0)), self.transport.get_write_buffer_size())
 
@@ -102,7 +113,7 @@ class _Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         waiting, self._unparsed = bool(self._unparsed), self._unparsed + data
         if data.startswith(b"GET /health ") and len(data) < 1024 and not waiting:
-            self._parse()  # a probe that waited would have a busy server restarted
+            self._parse()  # probes skip the pacer: a late answer would get a busy server restarted
         elif not waiting:
             self._pacer.call(self._parse)
         if self._unparsed:
@@ -120,7 +131,7 @@ class _Connection(H11Protocol):
                 self._await_head()
 
     def _await_head(self) -> None:
-        """uvicorn times only the silence right after a response, not a request's head."""
+        """Starts the timeout for a request's head. uvicorn times only the silence right after a response."""
         self._idle = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
     def _stop_waiting(self) -> None:
@@ -129,13 +140,14 @@ class _Connection(H11Protocol):
         self._idle = None
 
     def _unsupported_upgrade_warning(self) -> None:
-        """Java's client offers HTTP/2 with every request."""
+        """Silences uvicorn's warning, since Java's client offers HTTP/2 with every request."""
 
 
 class Acceptor(uvicorn.Server):
-    """Serves until `finishing` is done and its requests have ended. It leaves signals to its caller.
+    """A uvicorn server that runs until `finishing` is done and its requests have ended.
 
-    It accepts for itself: libuv takes one connection for each turn, so on a busy loop a probe would wait.
+    It leaves signals to its caller. It accepts connections itself, because libuv accepts only one in each
+    pass of the event loop, which would delay a health probe when the loop is busy.
     """
 
     def __init__(
@@ -146,7 +158,7 @@ class Acceptor(uvicorn.Server):
         patience: float,
         tls: ssl.SSLContext | None,
     ) -> None:
-        """`patience` is the seconds for which a client may read nothing."""
+        """`patience` is the seconds for which a client may read nothing before it is disconnected."""
         config = uvicorn.Config(
             app,
             interface="asgi3",  # uvicorn would take a bound method for an older interface
@@ -195,7 +207,7 @@ class Acceptor(uvicorn.Server):
                 self._connecting.add(task)
                 task.add_done_callback(self._connecting.discard)
         except OSError as error:
-            if error.errno != errno.EAGAIN:  # no descriptor is left, so they wait in the kernel
+            if error.errno != errno.EAGAIN:  # out of file descriptors: clients wait in the kernel's backlog
                 loop.remove_reader(self._listener)
                 loop.call_later(0.1, self._listen)
 
@@ -203,5 +215,5 @@ class Acceptor(uvicorn.Server):
         connecting = asyncio.get_running_loop().connect_accepted_socket(
             self._connection, accepted, ssl=self._tls
         )
-        with contextlib.suppress(OSError):  # a handshake that failed
+        with contextlib.suppress(OSError):  # a failed TLS handshake
             await connecting

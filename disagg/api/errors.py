@@ -1,4 +1,4 @@
-"""Failures, in each API's shape."""
+"""Turns exceptions into HTTP statuses, and into error bodies in OpenAI's and Anthropic's formats."""
 
 import logging
 from collections.abc import Sequence
@@ -45,6 +45,8 @@ _CODES = {
 
 
 class Failure(NamedTuple):
+    """An error as the client is told it. `field` names the request's field at fault, if known."""
+
     status: int
     message: str
     field: str | None
@@ -60,13 +62,16 @@ class Failure(NamedTuple):
     def for_anthropic(self, request_id: str) -> dict[str, Any]:
         kind = {413: "request_too_large", 503: "overloaded_error"}.get(self.status) or self._type("api_error")
         error: dict[str, Any] = {"type": kind, "message": self.message}
-        if self.field == "thread":  # on this code, the SDK's tool runner sends the whole history instead
+        if self.field == "thread":  # on this error code, the SDK's tool runner resends the whole history
             error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error, "request_id": request_id}
 
 
 def report(error: Exception, name: str) -> Failure:
-    """Return an error as the client is told it. Log the traceback of one that no code expected."""
+    """Converts an exception to a `Failure`.
+
+    Logs the traceback of an unexpected one, with the request's id.
+    """
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:

@@ -1,4 +1,4 @@
-"""What HTTP and `LLM` share: prompts are checked against the server's limits, and become `Generation`s."""
+"""The code that HTTP and `LLM` share: checks prompts against the server's limits, and submits them."""
 
 import dataclasses
 import functools
@@ -31,13 +31,16 @@ from disagg.text.reasoning_limit import reasoning_limit
 from disagg.text.rendering import Renderer
 
 
-@functools.lru_cache(16)  # each prompt of a request has the same
+@functools.lru_cache(16)  # every prompt of a request has the same `bad_words`
 def _encode_all(tokenizer: Tokenizer, texts: tuple[str, ...]) -> list[list[int]]:
     return [tokenizer.encode(text, False) for text in texts]
 
 
 class FrontEnd:
-    """`encode` and `check` may be called from any thread, and the rest on the client's loop."""
+    """Tokenizes and checks prompts, and submits them to the router as `Generation`s.
+
+    Any thread may call `encode` and `check`. The other methods must run on the `RouterClient`'s event loop.
+    """
 
     def __init__(self, folder: Path, client: RouterClient, options: FrontEndOptions) -> None:
         self.tokenizer = Tokenizer.load(folder, options.chat_template)
@@ -50,13 +53,13 @@ class FrontEnd:
         self._seeds = random.Random(options.seed)
 
     def close(self) -> None:
-        """End the sandboxes' processes."""
+        """Ends the sandboxes' processes."""
         self.grammars.sandbox.close()
         self.renderer.sandbox.close()
         self.checks.close()
 
     def _takes_snapshots(self) -> bool:
-        """Whether the model has recurrent state, or may have, if no worker has joined yet."""
+        """Returns whether the model has recurrent state. Assumes that it has until a worker has joined."""
         return (cache := self.client.state.cache) is None or bool(cache.slot_runs)
 
     @property
@@ -67,11 +70,11 @@ class FrontEnd:
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens of a prompt and its answer that the router and the workers allow."""
+        """The max tokens of a prompt and its answer together that the router and the workers allow."""
         return self._limit()[0]
 
     def _limit(self) -> tuple[int, str]:
-        """That limit, and a hint if the pool sets it."""
+        """Returns `max_model_len`, and a hint for error messages if the size of the page pool sets it."""
         state = self.client.state
         context = state.max_model_len or self.facts.max_positions
         if state.largest:
@@ -81,16 +84,20 @@ class FrontEnd:
         return context, ""
 
     def _too_long(self, cause: str, field: str) -> ContextLengthError:
-        """Return the error for a request beyond the context.
+        """Returns the error for a request that exceeds the context length.
 
-        Clients know it by its words: "prompt is too long" is Anthropic's, and the last sentence OpenAI's.
+        Clients recognize this error by its wording: "prompt is too long" is Anthropic's, and the last
+        sentence is OpenAI's.
         """
         limit, hint = self._limit()
         rule = f"This model's maximum context length is {limit} tokens, the answer included{hint}"
         return ContextLengthError(f"{cause}. {rule}", field)
 
     def encode(self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool) -> list[int]:
-        """Cut as `params` asks. A text far too long is refused before all of it is tokenized."""
+        """Returns the prompt's token ids, truncated as `params` asks.
+
+        A text that is far too long is refused before all of it is tokenized.
+        """
         keep, tokens = params.truncate_prompt_tokens, prompt
         if isinstance(tokens, str):
             if self.tokenizer.exceeds(tokens, limit := max(self.max_model_len, MAX_TOKENIZED if keep else 0)):
@@ -102,13 +109,13 @@ class FrontEnd:
             return tokens
         if params.truncation_side == "right":
             return tokens[:keep]
-        # As in vLLM, the start token that encoding added is cut off only if a side is named.
+        # As in vLLM, the start token that encoding added is cut off only if `truncation_side` is set.
         added = add_special_tokens and isinstance(prompt, str) and not params.truncation_side
         start = int(added and keep > 1 and tokens[:1] == self.tokenizer.encode("")[:1])
         return tokens[:start] + tokens[start - keep :]
 
     def _bad_words(self, words: list[str | list[int]]) -> list[list[int]]:
-        """A text is banned with and without a space before it."""
+        """Returns `bad_words` as lists of token ids. A text is banned with and without a leading space."""
         texts = [space + word.lstrip() for word in words if isinstance(word, str) for space in ("", " ")]
         listed = [word for word in words if isinstance(word, list)]
         return [*listed, *filter(None, _encode_all(self.tokenizer, tuple(texts)))]
@@ -121,10 +128,10 @@ class FrontEnd:
         turn: Turn | None = None,
         tenant: str = "",
     ) -> Checked:
-        """Return a prompt with its parameters as the workers need them, or refuse it.
+        """Validates a prompt, and returns it with its parameters resolved for the workers.
 
-        `grammar` comes from `grammars`, `turn` is the chat that the prompt spells, and `tenant` names the
-        client's own prefix cache.
+        `grammar` comes from `Grammars.write`. `turn` is the rendered chat, if the prompt is one. `tenant` is
+        put before the cache salt, which gives the client a prefix cache of its own.
         """
         if not prompt:
             raise InvalidRequestError("the prompt is empty", "prompt")
@@ -146,14 +153,13 @@ class FrontEnd:
                 fit = f"only {room} tokens fit after the prompt's {len(prompt)}"
                 raise self._too_long(f"{name} is too large: it is {more}, and {fit}", name)
         form = turn.form if turn else AnswerForm()
-        ends = (
-            () if params.ignore_eos and not grammar else self.facts.eos_token_ids
-        )  # nothing follows a grammar's end
-        most = min(params.max_tokens or room, self.facts.longest_answer or room)
+        # With a grammar, EOS ends the answer despite `ignore_eos`, since no token can follow a grammar's end.
+        ends = () if params.ignore_eos and not grammar else self.facts.eos_token_ids
+        max_tokens = min(params.max_tokens or room, self.facts.longest_answer or room)
         resolved = dataclasses.replace(
             params,
-            max_tokens=most,
-            min_tokens=min(params.min_tokens, most),
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             stop=[],
             # Unless the operator allows it, no client may put itself ahead of the others.
@@ -164,7 +170,7 @@ class FrontEnd:
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
-            reasoning_limit=reasoning_limit(params, most, prompt, turn and turn.form, self.tokenizer),
+            reasoning_limit=reasoning_limit(params, max_tokens, prompt, turn and turn.form, self.tokenizer),
         )
         marks = []
         if turn and self._takes_snapshots():
@@ -172,7 +178,10 @@ class FrontEnd:
         return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks)
 
     def submit(self, name: str, prompts: list[Checked]) -> list[Generation]:
-        """The prompts of one client's request: all of them, or none."""
+        """Submits the prompts of one request to the router: either all of them, or none.
+
+        If the front end is full, it makes room by failing streams that are paused because nobody reads them.
+        """
         session = self.client.session
         if self.client.ended.done():
             raise UnavailableError(str(self.client.ended.result()))

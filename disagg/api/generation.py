@@ -1,4 +1,4 @@
-"""One prompt's results, as its client reads them."""
+"""`Generation`: one submitted prompt, whose results its client reads as they arrive."""
 
 import asyncio
 import dataclasses
@@ -26,14 +26,16 @@ MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their 
 
 @dataclass(frozen=True)
 class Checked:
-    """A prompt that can be served."""
+    """A prompt and its parameters, after `FrontEnd.check` has accepted them."""
 
     prompt: list[int]
-    params: SamplingParams  # the client's
-    resolved: SamplingParams  # the workers': with a seed, a token limit and every end token, and no text
-    fills_context: bool
+    params: SamplingParams  # as the client gave them
+    # The parameters for the workers: with a seed, `max_tokens` and every end token, and with no strings to
+    # stop at or to ban.
+    resolved: SamplingParams
+    fills_context: bool  # whether the resolved `max_tokens` reaches the end of the context
     form: AnswerForm
-    marks: list[int]  # as in an `Order`
+    marks: list[int]  # token counts at which a hybrid model takes snapshots
 
     @property
     def grammar(self) -> str:
@@ -51,19 +53,23 @@ class Checked:
 
 @dataclass(slots=True)
 class Update:
+    """One new token of one sample, with the text that it adds."""
+
     sample: int
     choice: Choice
     text: str
-    offset: int  # of the token in its sample's text
+    offset: int  # where the token starts in its sample's text
     finish_reason: FinishReason | None
-    stop_reason: str | int | None  # the stop string or stop token, unless it was the model's own
+    stop_reason: str | int | None  # the client's stop string or stop token; None for the model's EOS
     parts: list[Part] | None  # None unless the answer is parsed
 
 
 class Generation(Submission):
-    """Yields the updates since the last read. While too many are unread, no worker computes more.
+    """An async iterator over one prompt's results. Each item is the list of updates since the last read.
 
-    An update that completes a structured answer, or a strict or custom call, comes only if that is valid.
+    While too many updates are unread, the prompt is paused, and no worker computes it. An update that
+    completes a structured answer, or a call of a strict or custom tool, is yielded only if that answer or
+    call is valid.
     """
 
     def __init__(
@@ -77,7 +83,7 @@ class Generation(Submission):
     ):
         super().__init__(name, checked.prompt, checked.resolved, checked.fills_context, place)
         self._client, self._own_stops = client, checked.params.stop_token_ids
-        self._checks = checks  # runs `guard.objection` where that is not quick
+        self._checks = checks  # the sandbox for `guard.objection` checks too slow for the event loop
         self.marks, self._parsed = checked.marks, not checked.form.plain
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
@@ -85,15 +91,18 @@ class Generation(Submission):
         guarded = schema is not None or checked.form.constrains_calls
         self._claims = [guard.Claims(checked.form, schema) for _ in self.outputs if guarded]
         self._updates: list[Update] = []
-        self.finished: dict[int, FinishReason] = {}  # why each sample that has ended did
+        self.finished: dict[int, FinishReason] = {}  # the finish reason of each sample that has ended
         entries = 1 + (checked.params.logprobs or 0)
-        self._most_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
+        self._max_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
         self.paused = False
         self._error: DisaggError | None = None
         self._news = asyncio.Event()
 
     def prompt_logprobs(self) -> Iterator[Choice]:
-        """For every prompt token but the first. All are here by the first update, if they were asked for."""
+        """Yields the logprobs of every prompt token but the first.
+
+        If the request asked for them, all have arrived by the first update.
+        """
         for block in self.scores:
             yield from wire.decode(block, list[Choice])
 
@@ -103,6 +112,7 @@ class Generation(Submission):
             self._client.wake()
 
     def push(self, sample: int, choice: Choice, reason: FinishReason | None) -> None:
+        """Detokenizes a sample's new token, checks for a stop string, and queues the `Update`."""
         stream = self._texts[sample]
         offset, text = stream.length, stream.push(choice.token, reason)
         stop: str | int | None = choice.token if reason and choice.token in self._own_stops else None
@@ -115,7 +125,7 @@ class Generation(Submission):
             Update(sample, choice, text, offset, reason, stop, stream.parts if self._parsed else None)
         )
         self._news.set()
-        if len(self._updates) >= self._most_unread:
+        if len(self._updates) >= self._max_unread:
             self.paused = True
             self._client.session.pause(self)
 
@@ -142,6 +152,7 @@ class Generation(Submission):
         return updates
 
     async def _check(self, update: Update) -> None:
+        """Raises if the update completes a structured answer or a tool call that is invalid."""
         follower = self._claims[update.sample]
         claims = list(
             follower.of_calls([Part("content", update.text)] if update.parts is None else update.parts)

@@ -1,4 +1,4 @@
-"""Writes each request's grammar and tries it, in a sandbox, so that no schema can hurt another request."""
+"""Builds and test-compiles each request's grammar in a sandbox, so that no schema can hurt other requests."""
 
 import contextlib
 import functools
@@ -34,8 +34,12 @@ def _ready(grammar: str) -> Future[str]:
 
 
 def _follow(attempt: Future[str], result: Future[str], retry: Callable[[], Future[str]] | None) -> None:
-    """Give `result` the attempt's outcome, or if that is a refusal, the retry's. Cancelling ends either."""
-    known = weakref.ref(attempt)  # a cycle would keep the retry's arguments until the next collection
+    """Gives `result` the outcome of `attempt`, or that of `retry()` if the attempt is refused as invalid.
+
+    Cancelling `result` cancels whichever of the two is running.
+    """
+    # A strong reference would make a cycle, and keep the retry's arguments until a garbage collection.
+    known = weakref.ref(attempt)
 
     def cancel(_: object) -> None:
         if live := known():
@@ -55,18 +59,21 @@ def _follow(attempt: Future[str], result: Future[str], retry: Callable[[], Futur
 
 
 class Grammars:
-    """Any thread may call it."""
+    """Builds grammars in a sandbox, and caches the recent ones. Any thread may call it."""
 
     def __init__(self, folder: Path) -> None:
         self.sandbox = Sandbox(functools.partial(_load_trials, folder))
-        self._known: dict[bytes, str] = {}  # the least recently used first
+        self._known: dict[bytes, str] = {}  # grammars by the hash of their inputs, least recently used first
         self._chars, self._lock = 0, threading.Lock()
 
     def write(self, wanted: StructuredOutputsParams | None, form: AnswerForm) -> Future[str]:
-        """Return the answer's grammar once it has compiled: "" if it is free. Cancelling ends the work.
+        """Returns a future of the answer's grammar, which is done once the grammar has compiled.
 
-        The sandbox allows any arguments for a tool that is not strict and does not compile. If the tools
-        are too much together, or exceed the sandbox's budget, that goes for all that are not strict.
+        The grammar is "" if the answer is unconstrained. Cancelling the future ends the sandbox's job.
+
+        If the schema of a non-strict tool does not compile, the grammar allows that tool any arguments. If
+        the tools are too complex together, or exceed the sandbox's budget, every non-strict tool is allowed
+        any arguments.
         """
         if not (wanted or form.constrains_calls):
             return _ready("")

@@ -1,4 +1,4 @@
-"""Reads request bodies, within bounds on each and on all together, and interprets them off the event loop."""
+"""Receives request bodies, within limits on each and on their total, and parses them off the event loop."""
 
 import asyncio
 import contextlib
@@ -24,49 +24,59 @@ from disagg.api.charges import (
 from disagg.errors import OverloadedError
 from disagg.process import first_of
 
-BODIES_IN_FLIGHT = 16  # all bodies together may take the bytes of this many of the largest
+BODIES_IN_FLIGHT = 16  # all bodies together may take this many times the max size of one body
 _INLINE_BYTES = 2048  # a larger body takes over a millisecond to tokenize
-_SMALL_BYTES = 64 << 10  # such a body is never refused for want of room
+_SMALL_BYTES = 64 << 10  # a body up to this size is never dropped to make room for arriving bodies
 _LARGE_BYTES = 512 << 10
-# Parsing holds the GIL throughout, and longest for objects and arrays. A body may have one for every so many
-# bytes of the largest body. Chats and schemas spend more bytes than this on each.
+# Parsing holds the GIL throughout, and longest for JSON objects and arrays. So a body may have only one of
+# those for every this many bytes of the max body size. Real chats and schemas spend more bytes on each.
 _BYTES_A_CONTAINER = 16
-# (Largest body, threads). A body waits only behind others of its class, and tokenizing takes about 100 times
-# the memory of its text.
+# The thread pools, as (max body size, threads). A body waits only behind others of its size class. Large
+# bodies get fewer threads, because tokenizing takes about 100 times the memory of its text.
 _LANES = ((_SMALL_BYTES, 4), (_LARGE_BYTES, 2), (float("inf"), 1))
-_REST = 2  # after a body that is not small, parsing rests for so many times the time that the body took
+# After a body over `_SMALL_BYTES`, parsing pauses for this many times the CPU time that the body took.
+_PAUSE_FACTOR = 2
 
 T = TypeVar("T")
 
 
 class Stay:
-    """One request's time in a front end: its charge, and its waits, which end if its client leaves."""
+    """One request's lifetime in a front end.
+
+    It holds the request's memory charges, and waits for the request's work. A wait ends if the client leaves.
+    """
 
     def __init__(
         self, receive: Receive, charge: Charge, prompts: Charge, lanes: list[tuple[float, ThreadPoolExecutor]]
     ) -> None:
         self._receive, self.charge, self._lanes = receive, charge, lanes
         self._prompts = prompts
-        self.size = 0  # of its body
+        self.size = 0  # bytes of the request's body
         self._left: asyncio.Task[None] | None = None
         self._started: list[Future[Any]] = []
         self._closed = False
 
     async def run(self, work: Callable[[], T], size: int = 0) -> T:
-        """Do work that is linear in the body, or in a text of `size`, on a thread if that is large."""
+        """Runs `work`, on a thread unless its input is small, and returns its result.
+
+        The cost of `work` must be linear in the size of the body, or in `size` if that is larger.
+        """
         if (size := max(size, self.size)) <= _INLINE_BYTES:
             return work()
-        return await self.wait(next(lane for most, lane in self._lanes if size <= most).submit(work))
+        return await self.wait(next(lane for limit, lane in self._lanes if size <= limit).submit(work))
 
     def own(self, future: Future[T]) -> Future[T]:
-        """Have a sandbox's job ended with this stay. Any thread may call it."""
+        """Registers a sandbox job's future, to be cancelled when the stay ends. Any thread may call it."""
         self._started.append(future)
         if self._closed:
             future.cancel()
         return future
 
     async def wait(self, future: Future[T] | asyncio.Future[T], seconds: float | None = None) -> T:
-        """Return the future's result. Cancel it, and raise, if the client leaves or the time passes."""
+        """Returns the future's result.
+
+        Cancels the future and raises if the client leaves or `seconds` pass.
+        """
         if future.done():
             return future.result()
         waited = asyncio.wrap_future(future)
@@ -78,10 +88,13 @@ class Stay:
             return waited.result()
         finally:
             waited.cancel()
-            del future, waited  # an exception that they hold would refer back to this frame
+            del future, waited  # a future's exception would refer back to this frame, making a cycle
 
     def keep(self, nbytes: int) -> None:
-        """End the preparation: the request now holds these bytes, and its reply watches the client."""
+        """Ends the request's preparation, and sets its memory charge to `nbytes`.
+
+        The stay stops watching for a disconnect, since the reply does that from here on.
+        """
         self.charge.keep(nbytes)
         if self._left:
             self._left.cancel()
@@ -89,7 +102,7 @@ class Stay:
             self._started.pop().cancel()
 
     def keep_prompts(self, tokens: int) -> None:
-        """Charge the request for its prompts' tokens, or refuse it."""
+        """Charges the request for its prompts' tokens, or refuses it."""
         self._prompts.keep(tokens * PROMPT_TOKEN_BYTES)
 
     def close(self) -> None:
@@ -103,46 +116,49 @@ class Stay:
 
 
 class ParsingShare:
-    """Keeps the parsing of bodies to a share of the GIL, so that the event loop catches up after each.
+    """Limits the parsing of bodies to a share of the GIL's time, so the event loop catches up after each.
 
-    Bodies are parsed one at a time, and the loop stalls for no longer than one takes.
+    Bodies are parsed one at a time, so the event loop never stalls for longer than one body takes.
     """
 
     def __init__(self) -> None:
-        self._lock, self._rested = threading.Lock(), 0.0
+        self._lock, self._pause_ends = threading.Lock(), 0.0
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
+        """Waits for the previous body and the pause after it, and then lets the caller parse alone."""
         with self._lock:
-            time.sleep(max(0.0, self._rested - time.monotonic()))
+            time.sleep(max(0.0, self._pause_ends - time.monotonic()))
             began = time.thread_time()
             try:
                 yield
             finally:
-                self._rested = time.monotonic() + _REST * (time.thread_time() - began)
+                self._pause_ends = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - began)
 
 
 class Intake:
+    """Receives and parses all of a front end's request bodies, and owns their memory budgets."""
+
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes, self._seconds = max_bytes, seconds
         self._budget = BODIES_IN_FLIGHT * max(max_bytes, 4 << 20)
         self._max_containers = max(max_bytes, 4 << 20) // _BYTES_A_CONTAINER
-        self.held = 0  # bytes
-        self._arriving: dict[asyncio.Timeout, bytearray] = {}  # eldest first
+        self.held = 0  # bytes of the raw bodies now in memory
+        self._arriving: dict[asyncio.Timeout, bytearray] = {}  # bodies being received, oldest first
         self.charges, self.prompt_charges = Charges(), Charges()
-        self._lanes = [(most, ThreadPoolExecutor(threads, "disagg body")) for most, threads in _LANES]
+        self._lanes = [(limit, ThreadPoolExecutor(threads, "disagg body")) for limit, threads in _LANES]
         self._parsing = ParsingShare()
 
     def stay(self, receive: Receive) -> Stay:
-        """Begin a request's stay. Close it when the response has ended."""
+        """Begins a request's stay. The caller must close the stay when the response has ended."""
         return Stay(receive, Charge(self.charges), Charge(self.prompt_charges), self._lanes)
 
     def fit_pools(self, tokens: int) -> None:
-        """Size the budget of prompts for workers whose pools hold this many tokens."""
+        """Sizes the memory budget for prompts, given the `tokens` that all the workers' pools hold."""
         self.prompt_charges.budget = max(BUDGET_BYTES, POOLS_OF_PROMPTS * tokens * PROMPT_TOKEN_BYTES)
 
     async def read(self, request: Request, stay: Stay, interpret: Callable[[bytes], T]) -> T:
-        """Receive a body, wait for room to parse it, and interpret it."""
+        """Receives a body, waits for room to parse it, and returns `interpret` of its bytes."""
         data = bytearray()
         try:
             await self._receive(request, data)
@@ -182,17 +198,20 @@ class Intake:
             raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes")
 
     def _parse(self, body: bytes, interpret: Callable[[bytes], T]) -> T:
-        """Interpret a body in its turn. Refuse one that would stall the other requests."""
+        """Returns `interpret(body)`. A large body first waits for its `ParsingShare`.
+
+        A body with so many objects and arrays that parsing it would stall other requests is refused.
+        """
         if len(body) <= _SMALL_BYTES:
             return interpret(body)
         with self._parsing.taken():
-            most = self._max_containers
-            if body.count(b"{") + body.count(b"[") > most and count_containers(body) > most:
-                raise HTTPException(413, f"the body has more than {most:,} JSON objects and arrays")
+            limit = self._max_containers
+            if body.count(b"{") + body.count(b"[") > limit and count_containers(body) > limit:
+                raise HTTPException(413, f"the body has more than {limit:,} JSON objects and arrays")
             return interpret(body)
 
     def _make_room(self) -> None:
-        """Drop the large bodies that have been arriving for longest, so stalled ones keep nobody out."""
+        """If over budget, drops the oldest large bodies still arriving, so stalled uploads block nobody."""
         for deadline, data in list(self._arriving.items()) if self.held > self._budget else ():
             if self.held > self._budget and len(data) > _SMALL_BYTES and not deadline.expired():
                 del self._arriving[deadline]

@@ -1,4 +1,4 @@
-"""Bounds on what one HTTP request may ask for. Each is on a product, since fields multiply each other."""
+"""Limits on what one HTTP request may ask for. They bound products of fields, such as prompts times `n`."""
 
 from typing import NamedTuple
 
@@ -8,22 +8,24 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import SamplingParams
 
 MAX_SAMPLES = 4096  # prompts times `n`
-MAX_BIASES = 1 << 18  # prompts times the entries of a list of tokens: any vocabulary, once
+# Prompts times the entries of `logit_bias`, `allowed_token_ids` or `bad_words`. One prompt may list a whole
+# vocabulary.
+MAX_BIASES = 1 << 18
 MAX_TOKENIZED = 1 << 19  # tokens for /tokenize and /detokenize, unless the context is longer
 MAX_GRAMMAR_BYTES = 4 << 20  # prompts times the size of their grammar
-TOKEN_BYTES = 16  # of a reply, for a token's text and id
+TOKEN_BYTES = 16  # estimated bytes of a reply for one token's text and id
 
 
 class ChoiceBytes(NamedTuple):
-    """What is known of a reply's size before it is made."""
+    """The terms from which a reply's size in bytes is estimated, before the reply is generated."""
 
-    texts: int  # of all the echoed texts, which each sample repeats
-    prompt_token: int  # estimated, for each token of a sample's prompt
-    drawn_token: int  # estimated, for each token of its answer
+    texts: int  # bytes of all the echoed texts, which each sample repeats
+    prompt_token: int  # estimated bytes for each token of a sample's prompt
+    drawn_token: int  # estimated bytes for each token of a sample's answer
 
 
 def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
-    """Before any prompt is tokenized."""
+    """Refuses a request with too many samples or listed token ids. Runs before any prompt is tokenized."""
     n = params.n
     if n > max_n:
         raise InvalidRequestError(f"n must be at most {max_n}, not {n}", "n")
@@ -40,10 +42,11 @@ def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
             raise InvalidRequestError(problem, name)
 
 
-def fit_reply(prompts: list[Checked], sizes: ChoiceBytes, most: int) -> list[Checked]:
-    """Refuses a reply that would be too large, before any work. An answer without a limit gets one.
+def fit_reply(prompts: list[Checked], sizes: ChoiceBytes, max_bytes: int) -> list[Checked]:
+    """Returns the prompts if their reply is estimated to fit in `max_bytes`, and otherwise refuses them.
 
-    `ReplyBudget` counts the real bytes later, so a wrong estimate cannot break the bound.
+    If the request has no `max_tokens`, its answers are limited to what fits. This runs before any worker
+    computes. `ReplyBudget` counts the real bytes later, so a wrong estimate cannot break the bound.
     """
     params, drawn_bytes = prompts[0].params, sizes.drawn_token
     if len(prompts) * len(prompts[0].grammar) > MAX_GRAMMAR_BYTES:
@@ -52,9 +55,9 @@ def fit_reply(prompts: list[Checked], sizes: ChoiceBytes, most: int) -> list[Che
         )
     fixed = params.n * (sizes.texts + sizes.prompt_token * sum(len(each.prompt) for each in prompts))
     if params.max_tokens is None:
-        room = max(1, params.min_tokens, (most - fixed) // (params.n * drawn_bytes * len(prompts)))
+        room = max(1, params.min_tokens, (max_bytes - fixed) // (params.n * drawn_bytes * len(prompts)))
         prompts = [each.limited(room) if room < each.max_tokens else each for each in prompts]
     size = fixed + params.n * drawn_bytes * sum(each.max_tokens for each in prompts)
-    if size > most:
-        raise too_large(size, most)
+    if size > max_bytes:
+        raise too_large(size, max_bytes)
     return prompts

@@ -1,4 +1,4 @@
-"""Prometheus metrics. The whole server's come from the router at each scrape, so all front ends agree."""
+"""Prometheus metrics. Server-wide ones come from the router at each scrape, so all front ends agree."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -61,14 +61,14 @@ _STORE_GAUGES = {
     "disk_capacity": "Bytes that they may take.",
     "disk_errors": "Reads and writes of its disk that failed, since it started.",
 }
-# vLLM's names for ours.
+# vLLM's name for a histogram, and its key in `_HISTOGRAMS`.
 _VLLM_HISTOGRAMS = {
     "time_to_first_token": "first_token",
     "inter_token_latency": "token_gap",
     "request_queue_time": "queue",
     "e2e_request_latency": "request",
 }
-# vLLM's histograms of requests that have ended: the field of `Answers`, and its meaning.
+# vLLM's histograms of requests that have ended: each one's field of `Answers`, and its help text.
 _VLLM_ANSWER_HISTOGRAMS = {
     "request_prompt_tokens": ("prompt_tokens", "Tokens of a sample's prompt."),
     "request_generation_tokens": ("tokens", "Tokens generated for a sample."),
@@ -99,7 +99,7 @@ def _histogram(name: str, text: str, histogram: Histogram, labels: dict[str, str
 
 
 class FrontEndMetrics(Collector):
-    """What a front end always has, and `server` if the router has answered."""
+    """Collects a front end's own metrics, and those of `server` if the router answered this scrape."""
 
     def __init__(self, session: ClientSession, server: "ServerMetrics | None") -> None:
         self._session, self._server = session, server
@@ -127,11 +127,13 @@ class FrontEndMetrics(Collector):
 
 
 class ServerMetrics(Collector):
+    """Collects the server-wide metrics from the router's status, under disagg's names and under vLLM's."""
+
     def __init__(self, model: str, status: dict[str, Any], figures: Figures) -> None:
         self._model, self._status, self.figures = model, status, figures
 
     def held(self) -> Counter[str]:
-        """Return how many requests the router has from each front end."""
+        """Returns how many requests the router has from each front end."""
         counts = Counter[str]()
         for frontend in self._status["frontends"]:
             counts[frontend["id"]] += frontend["requests"]
@@ -146,7 +148,10 @@ class ServerMetrics(Collector):
         return _histogram(f"{name}_seconds", _HISTOGRAMS[timing], histogram, labels)
 
     def _of_vllm(self) -> Iterator[Metric]:
-        """The whole server is one engine, whose cache is that of the decode workers."""
+        """Yields the metrics that have vLLM's names.
+
+        The whole server appears as one engine, whose KV cache is that of the decode workers.
+        """
         status, labels = self._status, {"model_name": self._model, "engine": "0"}
         for name, own in _VLLM_HISTOGRAMS.items():
             yield self._timing(f"vllm:{name}", own, labels)

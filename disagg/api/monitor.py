@@ -1,4 +1,4 @@
-"""What a front end tells its operator about requests: log lines, traces and metrics."""
+"""Reports a front end's requests to the operator, as log lines, traces and metrics."""
 
 import time
 from http import HTTPMethod
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from disagg.api.tracing import Tracing
 
 _UNCOUNTED_ROUTES = ("/health", "/metrics", "/version")  # as in vLLM
-# These counts start at 0, since Prometheus sees no increase in a series that first appears with a 1.
+# The response counts for these routes and statuses start at 0, since Prometheus sees no increase in a series
+# that first appears with a 1.
 _ANSWERING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 _USUAL_STATUSES = (200, 400, 401, 404, 408, 413, 429, 499, 500, 503)
 
@@ -51,7 +52,7 @@ class Monitor:
             self._tracing.close()
 
     def record(self, scope: Scope, trail: Trail) -> None:
-        """Note a request that has ended, in whatever way."""
+        """Logs, traces and counts a request that has ended, whether or not it succeeded."""
         end = time.monotonic()
         if trail.generations or trail.status != 200:
             trail.log(f"{scope['method']} {scope['path']}", end)
@@ -66,7 +67,7 @@ class Monitor:
             self._client.wake()
 
     async def scrape(self, request: Request) -> Response:
-        """Answer with the whole server's metrics, or while there is no router with this front end's own."""
+        """Serves `/metrics`: the whole server's metrics, or only this front end's if there is no router."""
         answer = await self._client.ask_if_present(GetStatus)
         server = answer and ServerMetrics(self._model, answer[0], msgspec.convert(answer[1], Figures))
         metrics = FrontEndMetrics(self._client.session, server)

@@ -1,4 +1,4 @@
-"""Words the errors that pydantic finds in a request. Its own messages name Python's types and functions."""
+"""Rewords pydantic's validation errors for clients. pydantic's messages name Python types and functions."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -9,8 +9,8 @@ from pydantic_core.core_schema import ErrorType
 
 from disagg.errors import InvalidRequestError
 
-_MAX_COMPARED = 16  # of the errors in one request
-_MAX_QUOTED = 64  # characters of a client's text
+_MAX_COMPARED = 16  # only this many of a request's errors are examined
+_MAX_QUOTED = 64  # max characters of a client's text that a message quotes
 
 # What a value must be, by the type of pydantic's error. The braces are filled from the error's context.
 _EXPECTED = {
@@ -36,9 +36,10 @@ _EXPECTED = {
 
 
 def explain(error: ValidationError, fields: dict[str, Any]) -> InvalidRequestError:
-    """Return an error that says where in `fields` the problem is, and what is expected there.
+    """Returns an error that says where in `fields` the problem is, and what is expected there.
 
-    A union reports a problem for each of its branches. The deepest is in the branch that the client meant.
+    pydantic reports a problem for each branch of a union. The problem with the longest path is taken to be in
+    the branch that the client meant.
     """
     problems = error.errors(include_input=False, include_url=False)[:_MAX_COMPARED]
     located = [(_path(each, fields), each) for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
@@ -48,7 +49,7 @@ def explain(error: ValidationError, fields: dict[str, Any]) -> InvalidRequestErr
 
 
 def _path(problem: ErrorDetails, fields: dict[str, Any]) -> list[str]:
-    """Return the keys and indices that lead to a problem, without the names of unions' branches."""
+    """Returns the keys and indices that lead to a problem, without the names of unions' branches."""
     steps, missing = problem["loc"], problem["type"] == "missing"
     path: list[int | str] = []
     node: Any = fields

@@ -1,6 +1,6 @@
 """Relays a request's generations to its client, and cancels them however the response ends.
 
-A reply is formatted and written in small blocks, one for each turn of the event loop, however large it is.
+However large a reply is, it is formatted and written in small pieces, one in each pass of the event loop.
 """
 
 import asyncio
@@ -21,37 +21,40 @@ _BYTES_AT_ONCE = 256 << 10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx holds tokens back
+    "x-accel-buffering": "no",  # otherwise nginx buffers the stream, which delays tokens
 }
 
 
 class Submitted(NamedTuple):
+    """A request whose prompts have been submitted, with what its `Reply` needs from the front end."""
+
     trail: Trail
     model: str
-    serving: Callable[[], bool]  # whether any worker is there
+    serving: Callable[[], bool]  # returns whether any worker is serving
     budget: ReplyBudget
 
 
 class Reply(ABC):
-    """An ASGI response. Its status line waits for the first token, so an early failure has its own status.
+    """The base of the ASGI responses that carry generated tokens.
 
-    While any worker is there, a stream that waits long begins all the same.
+    The status line is not sent before the first token, so an early failure gets its own HTTP status. But a
+    stream that waits long begins with a keep-alive comment, provided that a worker is serving.
     """
 
     def __init__(self, submitted: Submitted, stream: bool) -> None:
         self._trail, self._model, self._serving, self._budget = submitted
         self._name, self._generations = self._trail.name, self._trail.generations
         self._streamed = stream
-        self._writing = asyncio.Lock()  # among the prompts
+        self._writing = asyncio.Lock()  # lets one prompt's task write at a time
         self._started = self._wrote = False
 
     @abstractmethod
     async def _read(self, prompt: int) -> None:
-        """Take one generation to its end, and if streaming write it while holding `_writing`."""
+        """Reads one prompt's generation to its end. If streaming, writes its events under `_writing`."""
 
     @abstractmethod
     def _ending(self) -> Iterable[bytes]:
-        """A stream's last events, or else the whole reply."""
+        """Returns a stream's last events, or the whole reply if it is not streamed."""
 
     @abstractmethod
     def _failure_event(self, failure: Failure) -> bytes: ...
@@ -85,7 +88,10 @@ class Reply(ABC):
         await self._write_pieces(pieces, last=True)
 
     async def _relay(self, receive: Receive) -> None:
-        """Each prompt has a task that writes for itself, so a token costs one wake-up and no queue."""
+        """Runs `_read` for every prompt, until all have ended, one fails or the client leaves.
+
+        Each prompt has a task that writes its own events, so a token costs one wake-up and no queue.
+        """
         readers = [asyncio.create_task(self._read(prompt)) for prompt in range(len(self._generations))]
         watcher = asyncio.create_task(_until_disconnected(receive))
         try:

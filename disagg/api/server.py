@@ -1,4 +1,4 @@
-"""A front end's life on a listening socket."""
+"""Runs a front end on a listening socket, from joining the router to shutting down."""
 
 import asyncio
 import contextlib
@@ -19,14 +19,16 @@ from disagg.process import first_of
 from disagg.protocol.frontend import Attach, frontend_name
 from disagg.router.client import RouterClient
 
-_JOIN_SECONDS = 2.0  # until then connections wait, so that they meet the server's real limits
-_LAST_WORDS_SECONDS = 0.5  # in which requests that were ended tell their clients so
+# Connections wait up to this long for the front end to join the router, so that their requests are checked
+# against the server's real limits.
+_JOIN_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 0.5  # time for the requests aborted at shutdown to tell their clients
 
 log = logging.getLogger(__name__)
 
 
 class HttpServer:
-    """Make it on a running loop."""
+    """A front end with its HTTP server and its router client. It must be created on a running event loop."""
 
     def __init__(self, spec: FrontEndSpec) -> None:
         options, pid = spec.options, os.getpid()
@@ -41,7 +43,7 @@ class HttpServer:
         self._ending: asyncio.Future[None] = asyncio.Future()
 
     def leave(self) -> None:
-        """Serve for `linger` seconds more, in which a load balancer turns away, and then `finish`."""
+        """Serves for `linger` more seconds, while a load balancer stops routing here, then calls `finish`."""
         if not self._linger:
             self.finish()
         elif not self._leaving:
@@ -50,7 +52,7 @@ class HttpServer:
             log.info("accepting connections for %g s more; signal again to end now", self._linger)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The app. While it is leaving, `/health` fails and each reply tells its client to connect anew."""
+        """Calls the app. After `leave`, `/health` fails and every response has `connection: close`."""
 
         async def send_closing(message: Message) -> None:
             if self._leaving and message["type"] == "http.response.start":
@@ -61,7 +63,7 @@ class HttpServer:
         await app(scope, receive, send_closing)
 
     def finish(self) -> None:
-        """Accept nothing more, and give accepted requests `shutdown_timeout` seconds."""
+        """Stops accepting connections, and gives running requests `shutdown_timeout` seconds to finish."""
         if not self._finishing.done():
             self._finishing.set_result(None)
             asyncio.get_running_loop().call_later(self._timeout, self.end)
@@ -69,12 +71,16 @@ class HttpServer:
                 log.info("finishing %d running requests; signal again to end them", running)
 
     def end(self) -> None:
+        """Shuts down now, aborting the running requests."""
         if not self._ending.done():
             self._ending.set_result(None)
             self.finish()
 
     async def serve(self, sock: socket.socket) -> None:
-        """Raises if the router refuses this front end. Clients that still dawdle are left to the exit."""
+        """Serves on `sock` until shutdown. Raises if the router refuses this front end.
+
+        Connections that are still open at the end are left for the process's exit to close.
+        """
         with contextlib.closing(self._client):
             http = asyncio.create_task(self._serve_http(sock))
             await first_of(http, self._ending, self._client.ended)

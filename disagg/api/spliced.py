@@ -9,13 +9,19 @@ _TEXTS = ("text", "content")
 
 
 class Spliced:
-    """Each part extends the lists and the `_TEXTS` so far, and replaces the other values."""
+    """A JSON object that is built by merging parts, each of which is encoded as it is added.
+
+    A part appends to the lists and to the strings named in `_TEXTS`, merges into nested objects, and replaces
+    any other value.
+    """
 
     def __init__(self) -> None:
-        self._fields: dict[str, Any] = {}  # a Spliced, an encoded value, or the pieces of an unclosed one
+        # Each value is a nested `Spliced`, encoded bytes, or the encoded pieces of an unclosed list or
+        # string.
+        self._fields: dict[str, Any] = {}
 
     def add(self, part: dict[str, Any]) -> int:
-        """Returns the bytes by which the lists and the `_TEXTS` have grown."""
+        """Merges `part` into the object, and returns the bytes by which its lists and `_TEXTS` have grown."""
         grown = 0
         for name, value in part.items():
             if isinstance(value, dict):
@@ -38,6 +44,7 @@ class Spliced:
         yield b"}"
 
     def members(self, *, first: bool = True) -> Iterator[bytes]:
+        """Yields the encoded fields without the braces, after a comma unless they come `first`."""
         for number, (name, value) in enumerate(self._fields.items()):
             yield b'%b"%b":' % (b"," * bool(number or not first), name.encode())
             if isinstance(value, Spliced):

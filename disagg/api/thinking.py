@@ -1,4 +1,4 @@
-"""The fields with which clients of other providers switch and bound a chat's reasoning."""
+"""The request fields with which other providers' clients turn a chat's reasoning on or off, and limit it."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ Level = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Thinking(BaseModel):
-    """Anthropic's `thinking`, which DeepSeek's, Moonshot's and Z.ai's chats have too."""
+    """Anthropic's `thinking` field, which DeepSeek's, Moonshot's and Z.ai's chat APIs have too."""
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = Field(None, ge=0)
@@ -16,7 +16,10 @@ class Thinking(BaseModel):
 
     @property
     def enabled(self) -> bool:
-        """As in vLLM, `between_tools` is off: it asks for short notes between calls, and no reasoning."""
+        """Whether reasoning is on.
+
+        As in vLLM, `between_tools` counts as off: it asks for short notes between calls, and no reasoning.
+        """
         return self.type in ("enabled", "adaptive")
 
 
@@ -34,9 +37,9 @@ def _as_object(reasoning: object) -> object:
 
 
 class ThinkingFields(BaseModel):
-    """The fields of a chat that are about its reasoning. A switch wins over a level."""
+    """A chat's fields about reasoning. An explicit on/off switch overrides an effort level."""
 
-    enable_thinking: bool | None = None  # this and the next two are Alibaba's
+    enable_thinking: bool | None = None  # this field and the next two are Alibaba's
     preserve_thinking: bool | None = None
     thinking_budget: int | None = Field(None, ge=0)
     thinking: Thinking | None = None
@@ -45,7 +48,7 @@ class ThinkingFields(BaseModel):
 
     @property
     def effort(self) -> Level | None:
-        """The level, unless it is `none` while a switch turns reasoning on."""
+        """The reasoning effort, if given. A level of "none" is ignored if a switch turns reasoning on."""
         level = self.reasoning_effort or self.reasoning.effort
         return None if level == "none" and self._switched else level
 
@@ -61,7 +64,7 @@ class ThinkingFields(BaseModel):
         return next((each for each in budgets if each is not None), None)
 
     def thinking_switches(self) -> dict[str, bool]:
-        """Return the template's variables that turn reasoning on or off, and keep that of earlier turns."""
+        """Returns the template variables that turn reasoning on or off, and keep earlier turns' reasoning."""
         switches = {}
         if self._switched is not None:
             switches["enable_thinking"] = self._switched

@@ -1,4 +1,4 @@
-"""A chat's tools: those that it offers, the choice among them, and the calls in its history."""
+"""A chat's tools: their definitions, `tool_choice`, and the tool calls in the chat's history."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +22,9 @@ Json = dict[str, Any]
 
 
 class Open(BaseModel):
-    model_config = ConfigDict(extra="allow")  # templates read further fields
+    """A pydantic model that keeps unknown fields."""
+
+    model_config = ConfigDict(extra="allow")  # chat templates may read the unknown fields
 
 
 class _Called(Open):
@@ -32,9 +34,10 @@ class _Called(Open):
     @field_validator("arguments", mode="before")
     @classmethod
     def _decode(cls, arguments: object) -> object:
-        """Clients send JSON text, and templates want its value.
+        """Parses a call's arguments, since clients send JSON text and templates expect an object.
 
-        A history keeps a call that was cut off, or whose arguments are no object, so neither is refused.
+        A history may hold a call that was cut off, or whose arguments are not an object. Such text is not
+        refused, but wrapped as `{"invalid_json": ...}`.
         """
         if not isinstance(arguments, str):
             return arguments or {}
@@ -46,12 +49,14 @@ class _Called(Open):
 
 
 class PastCall(Open):
+    """A tool call in an assistant's message of the history."""
+
     function: _Called
 
     @model_validator(mode="before")
     @classmethod
     def _as_function(cls, call: object) -> object:
-        """The model knows a custom tool as a function of its input."""
+        """Rewrites a custom tool's call as a function call with one argument, as the model knows the tool."""
         if not (isinstance(call, dict) and isinstance(custom := call.get("custom"), dict)):
             return call
         function = {"name": custom.get("name"), "arguments": {INPUT: custom.get("input") or ""}}
@@ -167,13 +172,16 @@ class ToolUse(BaseModel):
     parallel_tool_calls: bool = True
 
     def shown_tools(self) -> list[Json]:
-        """Returns the tools as the chat template is given them."""
+        """Returns the tool list for the chat template, which leaves out the `unlisted` tools."""
         return [tool.shown() for tool in self.tools if not tool.unlisted]
 
     def answer_form(
         self, thinking: reasoning.Thinking, split: bool, template: str, options: FrontEndOptions
     ) -> AnswerForm:
-        """Returns what the answer may hold. `template` is the chat template's source."""
+        """Validates `tool_choice`, and returns what the answer may hold: reasoning, and which tool calls.
+
+        `split` is whether reasoning is split from the content. `template` is the chat template's source.
+        """
         choice, offered = self.tool_choice, {tool.name: tool for tool in self.tools}
         if len(offered) < len(self.tools):
             raise InvalidRequestError("two tools have one name", "tools")

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces: a span for each request, and one for each phase. It needs the extra `otel`."""
+"""OpenTelemetry traces: a span for each request, and one for each of its phases. Needs the `otel` extra."""
 
 import os
 import time
@@ -16,7 +16,7 @@ _FLUSH_SECONDS = 2.0
 
 
 def _exporter(endpoint: str) -> SpanExporter:
-    """The protocol is chosen as in vLLM."""
+    """Returns an OTLP exporter. As in vLLM, an environment variable chooses between gRPC and HTTP."""
     protocol = os.environ.get(_PROTOCOL, "grpc")
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
@@ -39,7 +39,10 @@ class Tracing:
         self._tracer, self._model = self._provider.get_tracer("disagg"), model
 
     def record(self, trail: Trail, end: float) -> None:
-        """Under the client's `traceparent`. The request's span has vLLM's name and attributes."""
+        """Records the spans of a request that has ended, under the client's `traceparent`.
+
+        The request's span has vLLM's name and attributes.
+        """
         offset = time.time_ns() - time.monotonic_ns()
 
         def stamp(seconds: float) -> int:

@@ -1,4 +1,4 @@
-"""What an answered request leaves behind: one line in the log, and perhaps a trace. Neither has its text."""
+"""The record of one request, for its log line and its trace. Neither includes the request's text."""
 
 import logging
 import re
@@ -13,8 +13,8 @@ from disagg.api.generation import Generation
 from disagg.protocol.frontend import Ended, EndedSample, EndReason
 
 CLIENT_LEFT = 499
-_MAX_QUOTED = 200  # characters of a reason or a path in a log line
-_LITERAL = re.compile(r"""(?<!\w)['"`\[{].*""", re.DOTALL)  # from the first quoted value on
+_MAX_QUOTED = 200  # max characters of a failure's reason or of a path in a log line
+_LITERAL = re.compile(r"""(?<!\w)['"`\[{].*""", re.DOTALL)  # matches from the first quote or bracket on
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,11 @@ class Phase(NamedTuple):
 
 @dataclass
 class Trail:
-    """Times are of the monotonic clock. The phases of several prompts are those of the last to begin."""
+    """One request's id, times, token counts and outcome.
+
+    Times are from the monotonic clock. A request with several prompts has the phases of the prompt whose
+    first token came last.
+    """
 
     name: str
     headers: Mapping[str, str]
@@ -45,12 +49,12 @@ class Trail:
 
     @property
     def tokens_in(self) -> tuple[int, int]:
-        """All, and those that were cached."""
+        """The number of prompt tokens, and how many of them were cached."""
         generations = self.generations
         return sum(len(each.prompt) for each in generations), sum(each.cached_tokens for each in generations)
 
     def phases(self, end: float) -> list[Phase]:
-        """Those that it has reached. They follow each other without a gap."""
+        """Returns the phases that the request has reached by `end`. They follow each other without a gap."""
         starts: list[tuple[str, float, list[str]]] = [("read", self.arrived, [])]
         if self.generations:
             timelines = (each.timeline for each in self.generations)
@@ -69,11 +73,11 @@ class Trail:
         return [Phase(name, start, stop, on) for (name, start, on), stop in zip(starts, ends, strict=True)]
 
     def ends(self) -> Iterator[Ended]:
-        """Yield each prompt's figures. All the samples of a request that failed count as errors."""
+        """Yields each prompt's figures for the metrics. All samples of a failed request count as errors."""
         for generation in self.generations:
             timeline = generation.timeline
             if self.status == HTTPStatus.TOO_MANY_REQUESTS and not timeline.workers:
-                continue  # the router had no room, so it never began
+                continue  # the router had no room, so this prompt never began
             first_token = timeline.first_token or 0.0
             samples = []
             for sample in range(generation.params.n):
@@ -94,7 +98,7 @@ class Trail:
         return f"{verb} with {self.status}: {_one_line(_reason(self.failure))}"
 
     def log(self, target: str, end: float) -> None:
-        """Write the request's line. `target` is its method and path."""
+        """Writes the request's log line. `target` is the request's method and path."""
         outcome = self._outcome()
         level = logging.WARNING if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else logging.INFO
         if not self.generations:
@@ -111,7 +115,7 @@ class Trail:
 
 
 def _reason(failure: Failure) -> str:
-    """Return the part of a failure's message that has no text of the request, and the field at fault.
+    """Returns the part of a failure's message that has no text of the request, and the field at fault.
 
     A 400's message begins with our own words, perhaps after a field's path. What follows a colon or a
     quotation mark may come from a template, a grammar's compiler or the client, so it is left out.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 log = logging.getLogger(__name__)
 
-MAX_LOGGED = 256  # names of ignored fields, in the life of a front end
-_MAX_NAME = 64  # characters of a name in the log
+MAX_LOGGED = 256  # max names of ignored fields that one front end ever logs
+_MAX_NAME = 64  # max characters of a field's name in the log
 
 # Fields of the SDKs and of vLLM that cannot change the answer here.
 IGNORED = {
@@ -15,20 +15,22 @@ IGNORED = {
     *("user", "metadata", "client_metadata", "store", "safety_identifier", "request_id", "session_id"),
     *("service_tier", "speed", "inference_geo", "billing_policy", "access_programs", "storage_routing"),
     *("diagnostics", "server_timeout_minutes", "background_options"),
-    # Prefixes are cached unasked, and drafts change no token.
+    # Prefix caching is automatic, and a `prediction` is only a draft, which changes no token.
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
     # Options of things that never happen here: refusals by policy, hosted tools, images, beam search
     *("fallbacks", "fallback_credit_token", "max_tool_calls", "image", "length_penalty", "early_stopping"),
     *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
-    "context_management",  # which allows a server to shorten the history; this one never does
+    "context_management",  # allows a server to shorten the history, which this server never does
     "verbosity",  # a hint that only OpenAI's models were trained on
     *("parallel_tool_calls", "include_reasoning", "stream_interval", "guided_decoding_backend"),
 }
 
 
 class Refusal(NamedTuple):
+    """How a field is refused: the remedy that the client is told, and the values that are still accepted."""
+
     remedy: str
-    harmless: tuple[object, ...] = ()  # values that leave the answer as it is, and so pass
+    harmless: tuple[object, ...] = ()  # values that do not change the answer
 
 
 _TEXT_ONLY = "the server writes only text"
@@ -36,7 +38,7 @@ _HOSTED = "the server runs no tools: give the model your own, in tools"
 _BEST = "ask for n answers with logprobs, and choose among them"
 _TRANSFER = "the server moves caches between its workers by itself, so leave it out"
 
-# Fields that would change the answer, wherever a route does not have them.
+# Fields that would change the answer. Each is refused by every route that does not serve it.
 REFUSED = {
     # OpenAI's
     "audio": Refusal(_TEXT_ONLY + ", so leave it out"),
@@ -101,7 +103,7 @@ _logged: set[str] = set()
 
 
 def log_ignored(names: Iterable[str]) -> None:
-    """Log each name the first time that a request has it."""
+    """Logs each ignored field's name, the first time that a request has it."""
     for name in names:
         if len(_logged) >= MAX_LOGGED:
             return

@@ -1,1 +1,1 @@
-"""Anthropic's Messages API: a translation to a chat, and back."""
+"""Anthropic's Messages API. A request is translated into a chat, and the answer is translated back."""

@@ -1,4 +1,4 @@
-"""The blocks of a Messages request, and the text that the model is shown for each."""
+"""The content blocks of a Messages request, and the text that the model is shown for each."""
 
 import json
 from typing import Annotated, Any, Literal, TypeGuard
@@ -15,7 +15,7 @@ _REFUSED = {
 
 
 def _listed(content: object) -> object:
-    """Return content as a list of blocks. Refuse a block that has no text to show."""
+    """Returns `content` as a list of content blocks. Refuses images and container uploads."""
     if not isinstance(content, list):
         return [] if content is None else [{"type": "text", "text": content}]
     for block in content:
@@ -25,7 +25,7 @@ def _listed(content: object) -> object:
 
 
 def with_notes(content: object) -> object:
-    """Return what a tool has returned, with a note in place of each image, PDF and stored file."""
+    """Returns a tool's result with a text note in place of each image, PDF and stored file."""
     return [_or_note(block) for block in content] if isinstance(content, list) else content
 
 
@@ -48,6 +48,8 @@ LISTED, TYPED = BeforeValidator(_listed), Field(discriminator="type")
 
 
 class Marked(BaseModel):
+    """A content block that the client may mark for caching, with `cache_control`."""
+
     cache_control: Json | None = None
 
     def _part(self, text: str) -> Json:
@@ -66,6 +68,7 @@ Texts = Annotated[list[Text], Field(fail_fast=True), LISTED]
 
 
 def _quoted(tag: str, texts: list[Text], **about: str | None) -> str:
+    """Returns `texts` inside an XML-like tag, after a "name: value" line for each field of `about`."""
     lines = [f"{name}: {value}" for name, value in about.items() if value]
     return "\n".join([f"<{tag}>", *lines, *(each.text for each in texts), f"</{tag}>"])
 
@@ -155,7 +158,7 @@ class ToolResult(Result):
 
 
 class HostedResult(Result):
-    """What a tool of Anthropic's returned, in a conversation that began there."""
+    """The result of a tool that Anthropic's servers ran, in a conversation that began there."""
 
     type: Literal[
         "advisor_tool_result",
@@ -177,7 +180,7 @@ def _as_json(value: object) -> str:
 
 
 def _readable(value: object) -> object:
-    """Return a JSON value without its nulls, and without the encrypted or binary data that no model reads."""
+    """Returns a JSON value without its nulls, or the encrypted or binary data that no model reads."""
     if isinstance(value, list):
         return [_readable(item) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Translates the messages of a Messages request into a chat's."""
+"""Translates the messages of a Messages request into chat messages."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -25,7 +25,7 @@ from disagg.api.tools import Json
 
 
 class _Compaction(Marked):
-    """A summary that takes the place of all that came before it. One that failed has no content."""
+    """A summary that replaces all of the history before it. A compaction that failed has no content."""
 
     type: Literal["compaction"]
     content: str | None = None
@@ -39,7 +39,7 @@ class _Compaction(Marked):
 
 
 class _Note(BaseModel):
-    """A record that Anthropic's servers keep in a history, and that says nothing to a model here."""
+    """A record that Anthropic's servers keep in a history. The model is not shown it."""
 
     type: Literal["fallback", "mcp_tool_listing"]
 
@@ -62,7 +62,10 @@ class Message(BaseModel):
     @field_validator("content", mode="before")
     @classmethod
     def _note_attachments(cls, content: object) -> object:
-        """Treat media beside a tool's result as part of it. Claude Code puts a PDF that it has read there."""
+        """Replaces media with text notes, if the message has a tool's result.
+
+        Such media count as part of the result: Claude Code puts a PDF that it has read beside the result.
+        """
         blocks = content if isinstance(content, list) else []
         from_tool = any(isinstance(each, dict) and each.get("type") == "tool_result" for each in blocks)
         return with_notes(content) if from_tool else content
@@ -78,7 +81,10 @@ def tool_changes(messages: list[Message]) -> Iterator[ToolChange]:
 
 
 def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
-    """Return the chat's messages. Neighbours of one role are one turn, as on Anthropic's servers."""
+    """Returns the system prompt and the history as chat messages.
+
+    Consecutive messages of one role are merged, as on Anthropic's servers.
+    """
     last_question = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
     chat: list[Json] = []
     for role, turn in groupby(enumerate(messages), lambda numbered: numbered[1].role):
@@ -98,15 +104,16 @@ def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
 
 
 def _system(blocks: Sequence[_Block]) -> list[Json]:
-    """Return a system message, unless it would have no text."""
+    """Returns a list of one system message, or an empty list if the content blocks have no text."""
     parts = without_billing_line([block.part() for block in blocks if isinstance(block, _Shown)])
     return [{"role": "system", "content": parts}] if any(part["text"] for part in parts) else []
 
 
 def _turn(role: str, blocks: Sequence[_Block]) -> list[Json]:
-    """Return a message's blocks as chat messages, in which each tool result is a message of its own.
+    """Converts a message's content blocks to chat messages. Each tool result becomes a message of its own.
 
-    A user's results come before the user's words. A hosted tool's result divides the assistant's message.
+    In a user's message, the results are moved before the text. In an assistant's message, a hosted tool's
+    result splits the message in two.
     """
     chat: list[Json] = []
     pending: list[_Block] = []

@@ -18,6 +18,8 @@ _DELTAS = {
 
 
 class MessagesReply(BlocksReply):
+    """A reply of the Messages API, either whole or streamed."""
+
     def __init__(self, submitted: Submitted, stream: bool, max_tokens: int | None) -> None:
         """`max_tokens` is the client's own limit, before it was fitted to the context."""
         super().__init__(submitted, stream)
@@ -60,6 +62,7 @@ class MessagesReply(BlocksReply):
         return {**head, "content": content, **stop, "usage": self._usage()}
 
     def _stop(self) -> Json:
+        """Returns the message's `stop_reason` and `stop_sequence` fields."""
         reason, stop = self._answer.finish_reason(self._last.finish_reason), self._last.stop_reason
         if reason == "stop" and isinstance(stop, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
@@ -75,6 +78,7 @@ class MessagesReply(BlocksReply):
 
     @property
     def _written(self) -> int:
+        """The number of output tokens to report. With `max_tokens` 0, the one drawn token is dropped."""
         return 0 if self._max_tokens == 0 else self._count
 
 

@@ -1,4 +1,4 @@
-"""Translates the body of a Messages request into a chat's."""
+"""Translates the body of a Messages request into the body of a chat completion."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import SamplingParams
 
-# The fields of a chat that this API has fields of its own for.
+# Chat completion fields that are refused here, because the Messages API has its own way to set them.
 _REPLACED = (
     "stop",
     "reasoning_effort",
@@ -42,17 +42,18 @@ class _Body(BaseModel):
 
 
 class MessagesChat(ChatCompletion):
-    """The chat that `as_chat` describes. Its `max_tokens` may be 0, or more than the context has room for."""
+    """The chat completion body that `as_chat` produces. Its `max_tokens` may be 0, or exceed the context."""
 
     max_tokens: int | None = Field(None, ge=0)
 
     def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
-        # For a limit of 0, which only fills the cache, one token is drawn and the reply drops it.
+        # A `max_tokens` of 0 only fills the prefix cache. One token is still drawn, and the reply drops it.
         limit = None if self.limit is None else max(1, min(self.limit, room))
         return self._params(defaults, room, limit)
 
 
 def as_chat(fields: Json) -> Json:
+    """Validates the fields of a Messages request, and returns the fields of an equivalent `MessagesChat`."""
     body, chat = translated(_Body, fields, *_REPLACED)
     if not (messages := as_messages(body.system, body.messages)):
         raise InvalidRequestError("messages must hold some text", "messages")

@@ -1,4 +1,4 @@
-"""The tools of a Messages request: those that the model is shown, and the choice among them."""
+"""The tools of a Messages request: which ones the model is shown, and `tool_choice`."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from disagg.api.anthropic.typed_tools import TYPED_TOOLS
 from disagg.api.tools import Json
 from disagg.errors import InvalidRequestError
 
-# How the types of the tools begin that Anthropic's servers run. The model is not shown these.
+# Type prefixes of hosted tools, which Anthropic's servers would run. The model is not shown these tools.
 _HOSTED = (
     "advisor_",
     "code_execution_",
@@ -61,7 +61,7 @@ class _Reference(BaseModel):
 
 
 class ToolChange(BaseModel):
-    """A block that offers a tool, or withdraws one, in the middle of a conversation."""
+    """A content block that adds or removes a tool in the middle of a conversation."""
 
     type: Literal["tool_addition", "tool_removal"]
     tool: Annotated[_Definition | _Reference, Field(discriminator="type")]
@@ -72,7 +72,7 @@ class ToolChange(BaseModel):
 
 
 def offered(tools: list[Tool], changes: Iterable[ToolChange]) -> list[Json]:
-    """Return the tools that the model may call after all the changes, as a chat has them."""
+    """Returns the tools that the model may call after all the `changes`, in the chat completion format."""
     defined: dict[str, Tool] = {}
     withdrawn: dict[str, bool] = {}
     for change in changes:
@@ -88,10 +88,11 @@ def offered(tools: list[Tool], changes: Iterable[ToolChange]) -> list[Json]:
 def defer(
     tools: list[Tool], callable_tools: list[Json], messages: list[Json], listed: set[str | None]
 ) -> None:
-    """Move each `defer_loading` tool from the prompt's list to the first search result that names it.
+    """Moves each `defer_loading` tool from the prompt's tool list to the first search result that names it.
 
-    That list begins the prompt, so a tool that joined it would have the whole history computed again.
-    The tools named in `listed` stay in it. All do if the search is a hosted one, which is never run here.
+    The tool list begins the prompt, so adding a tool to it would have the whole history computed again. The
+    tools named in `listed` stay in the list. All tools stay if the list would be empty, or if the search tool
+    is a hosted one, which is never run here.
     """
     deferred = {tool.name for tool in tools if tool.defer_loading} - listed
     by_name = {tool["function"]["name"]: tool for tool in callable_tools}

@@ -16,7 +16,10 @@ def _tool(description: str, required: list[str], **properties: Json) -> Json:
 
 
 def _file_commands(*more: str, inserted: str = "insert_text") -> Json:
-    """Return the parameters that the editors and the memory share. `inserted` names the text to insert."""
+    """Returns the parameters that the text editor tools and the memory tool share.
+
+    `more` has further commands, and `inserted` is the name of the parameter that holds the text to insert.
+    """
     parameters = {
         "command": {"type": "string", "enum": ["view", "create", "str_replace", "insert", *more]},
         "path": _field("string", "The file. For view, it may be a directory."),

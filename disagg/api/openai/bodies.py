@@ -1,4 +1,4 @@
-"""Request bodies. Names, meanings and defaults are vLLM's."""
+"""The request bodies of the OpenAI-compatible routes. Field names, meanings and defaults are vLLM's."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,9 @@ from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 MAX_PROMPTS = 256
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
-# Fields of a chat that only its own reply can honour, with their defaults.
-_OF_CHOICES = {
+# Fields that only `/v1/chat/completions` can honour, with their defaults. The other chat APIs refuse any
+# other value.
+_CHAT_ONLY_FIELDS = {
     "n": 1,
     "top_logprobs": 0,
     "prompt_logprobs": None,
@@ -76,9 +77,10 @@ class _Schema(BaseModel):
 class _ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
-    own_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama.cpp has it
+    own_schema: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's form
 
     def wanted(self) -> dict[str, Any] | None:
+        """Returns the equivalent `structured_outputs`, or None for plain text."""
         if self.type != "text" and self.own_schema and not self.json_schema:
             return {"json": self.own_schema}
         if self.type != "json_schema":
@@ -89,7 +91,10 @@ class _ResponseFormat(BaseModel):
 
 
 class Sampling(Body):
-    """What both kinds of completion take. `SamplingParams` holds the ranges and the last defaults."""
+    """The fields that completions and chat completions share.
+
+    `SamplingParams` checks their ranges, and has the defaults that apply if the model gives none.
+    """
 
     n: int = 1
     max_tokens: int | None = None
@@ -137,6 +142,7 @@ class Sampling(Body):
 
     @property
     def structure(self) -> dict[str, Any] | None:
+        """The structured output that either `response_format` or `structured_outputs` asks for, if any."""
         given = {name: value for name, value in (self.structured_outputs or {}).items() if value is not None}
         if (wanted := self.response_format.wanted()) and given:
             raise InvalidRequestError(
@@ -145,7 +151,11 @@ class Sampling(Body):
         return wanted or given or None
 
     def _params(self, defaults: dict[str, Any], room: int, limit: int | None, **more: Any) -> SamplingParams:
-        """A default limit shrinks to `room`, which the prompt leaves of the context; a given one does not."""
+        """Returns the `SamplingParams` of this body, with `defaults` for the fields that it leaves out.
+
+        `room` is the tokens of context left after the prompt. A default `max_tokens` shrinks to `room`, but
+        the client's own `limit` does not.
+        """
         if self.stream and self.prompt_logprobs:
             raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         fields = defaults | {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
@@ -200,12 +210,12 @@ class ChatCompletion(Sampling, Chat):
 
     @property
     def limit(self) -> int | None:
-        """The most tokens that the client wants, under either name."""
+        """The client's max tokens, from either `max_completion_tokens` or `max_tokens`."""
         return self.max_completion_tokens or self.max_tokens
 
     @property
     def echoed(self) -> str:
-        """What each answer begins with: the last message, if the answer goes on in its role."""
+        """The text that `echo` puts before each answer: the last message, if the answer has the same role."""
         last = self.messages[-1]
         return (
             last.content or ""
@@ -220,9 +230,9 @@ class ChatCompletion(Sampling, Chat):
 
 
 def _parsed(data: bytes) -> object:
-    """Return a JSON value, in which half of a surrogate pair has become U+FFFD.
+    """Parses a JSON text, replacing each unpaired surrogate with U+FFFD.
 
-    An agent in JavaScript that shortens a tool's output may cut an emoji in two, and its history keeps that.
+    A JavaScript agent that shortens a tool's output may cut an emoji in two, and its history keeps the half.
     """
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
@@ -236,7 +246,7 @@ def _parsed(data: bytes) -> object:
 
 
 def read_fields(data: bytes) -> dict[str, Any]:
-    """The body's fields. One that is null counts as left out."""
+    """Parses a JSON body, and returns its fields. A field that is null counts as left out."""
     try:
         fields = _parsed(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
@@ -250,7 +260,10 @@ _B = TypeVar("_B", bound=BaseModel)
 
 
 def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
-    """Return the fields as a `kind`. A field that it lacks is refused if it may change the answer."""
+    """Validates `fields`, and returns them as an instance of `kind`.
+
+    A field that `kind` lacks is refused if it may change the answer, and is otherwise ignored.
+    """
     unserved = [name for name in fields if name not in kind.model_fields]
     for name in unserved:
         if (refusal := _refusal(kind, name)) and fields[name] not in refusal.harmless:
@@ -260,14 +273,14 @@ def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
         body = kind.model_validate(fields)
     except ValidationError as error:
         raise _worded(kind, explain(error, fields)) from None
-    # A chat that is no `Body` holds the keywords of `LLM.chat`.
+    # A `Chat` that is not a `Body` holds the keyword arguments of `LLM.chat`.
     if isinstance(body, Chat) and body.reasoning_budget is not None and not issubclass(kind, Body):
         raise InvalidRequestError("a budget for reasoning belongs in SamplingParams: thinking_token_budget")
     return body
 
 
 def _worded(kind: type[BaseModel], problem: InvalidRequestError) -> InvalidRequestError:
-    """Return the problem, or for a field that has many forms, a list of the forms, which says more."""
+    """Returns `problem`, or for a field with many accepted forms, a clearer error that lists those forms."""
     if problem.field == "tool_choice" and issubclass(kind, Chat):
         message = "tool_choice must be none, auto, required, a function or allowed_tools"
         return InvalidRequestError(message, "tool_choice")
@@ -278,7 +291,7 @@ def _worded(kind: type[BaseModel], problem: InvalidRequestError) -> InvalidReque
 
 
 def _refusal(kind: type[BaseModel], name: str) -> Refusal | None:
-    """Return why a field that `kind` lacks is refused, or None if it is ignored."""
+    """Returns why a field that `kind` lacks is refused, or None if it is ignored."""
     if name in IGNORED or name in REFUSED:
         return REFUSED.get(name)
     if not issubclass(kind, Body):  # the keywords of `LLM.chat`, where a typo must raise
@@ -294,12 +307,13 @@ def _unsupported(name: str, remedy: str) -> InvalidRequestError:
 
 
 def translated(kind: type[_B], fields: dict[str, Any], *replaced: str) -> tuple[_B, dict[str, Any]]:
-    """For an API that is translated into a chat: return its own fields, and the others, which are the chat's.
+    """Splits the body of an API that is translated into a chat (Responses or Messages).
 
-    The API has fields of its own for those of the chat that are `replaced`.
+    Returns the API's own fields validated as a `kind`, and the other fields, which pass on to the chat.
+    `replaced` names chat fields that are refused, because the API has its own way to set them.
     """
     others = {name: value for name, value in fields.items() if name not in kind.model_fields}
-    unwanted = _OF_CHOICES | dict.fromkeys(replaced)
+    unwanted = _CHAT_ONLY_FIELDS | dict.fromkeys(replaced)
     if refused := sorted(name for name in others.keys() & unwanted if others[name] != unwanted[name]):
         raise _unsupported(refused[0], "only /v1/chat/completions takes it")
     return validate(kind, {name: fields[name] for name in fields.keys() - others.keys()}), others

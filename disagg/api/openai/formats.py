@@ -1,4 +1,7 @@
-"""Responses as plain dictionaries. A chunk and a whole response are built alike, from runs of tokens."""
+"""Formats the choices of completions and chat completions as plain dictionaries.
+
+A streamed chunk and a whole response are built in the same way, from runs of tokens.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -25,7 +28,7 @@ _S = TypeVar("_S", bound=Sampling)
 
 
 class Format(ABC, Generic[_S]):
-    """The choices of one request. Choice `p * n + s` is sample `s` of prompt `p`."""
+    """Formats the choices of one request. Choice `p * n + s` is sample `s` of prompt `p`."""
 
     has_preface = False
 
@@ -44,18 +47,18 @@ class Format(ABC, Generic[_S]):
 
     @abstractmethod
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
-        """The next tokens of a choice: one when streaming, otherwise a block."""
+        """Formats the next tokens of choice `index`: one if streaming, else up to `TOKENS_AT_ONCE`."""
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
-        """The blocks with which every choice of a prompt begins."""
+        """Yields the parts with which every choice of a prompt begins, such as the echoed prompt."""
         return iter(())
 
     def opening(self) -> Json:
-        """Further fields of the whole response, or of the first chunk."""
+        """Returns further top-level fields for the whole response, or for a stream's first chunk."""
         return {}
 
     def closing(self, generation: Generation) -> Iterator[Json]:
-        """Blocks of further fields of a whole response."""
+        """Yields, in parts, the top-level fields that follow the choices in an unstreamed response."""
         return iter(())
 
     def _prompt_logprobs(self, generation: Generation) -> Iterator[Json]:
@@ -82,6 +85,7 @@ class Format(ABC, Generic[_S]):
         return 0 if self.body.prompt_logprobs is None else 80 * (self.body.prompt_logprobs + 1)
 
     def _common(self, index: int, updates: Sequence[Update]) -> Json:
+        """Counts the updates' tokens, and returns the fields that both kinds of choice have."""
         self.completion_tokens[index] += len(updates)
         last = updates[-1]
         choice: Json = {
@@ -158,7 +162,8 @@ class CompletionFormat(Format[Completion]):
             return None
         top: Json = {}
         for token, logprob in [*choice.top[: self.body.logprobs], (choice.token, choice.logprob)]:
-            top.setdefault(self._name(token), _finite(logprob))  # of two that read alike, keep the likelier
+            # If two tokens have the same text, the likelier one is kept.
+            top.setdefault(self._name(token), _finite(logprob))
         return top
 
 
@@ -167,7 +172,7 @@ class ChatFormat(Format[ChatCompletion]):
         super().__init__(body, [prompt], tokenizer)
         self._text, self._echo = text, body.echoed
         self.has_preface = bool(self._echo)
-        self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # of the choices that are parsed
+        self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # by index, for the parsed choices
 
     @property
     def object_name(self) -> str:
@@ -232,7 +237,7 @@ class ChatFormat(Format[ChatCompletion]):
         return {name: value for name, value in delta.items() if value} | self._reasoning(texts["reasoning"])
 
     def _reasoning(self, text: str) -> Json:
-        """Under vLLM's name, and under the older one that many clients read."""
+        """Returns the reasoning under vLLM's field name, and under the older name that many clients read."""
         return {"reasoning": text, "reasoning_content": text} if text and self.body.include_reasoning else {}
 
     def _scored(self, choice: Choice) -> Json:

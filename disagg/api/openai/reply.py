@@ -1,4 +1,4 @@
-"""Completions and chat completions: a list of choices, whole or as chunks."""
+"""The reply to a completion or a chat completion: a list of choices, either whole or streamed as chunks."""
 
 import asyncio
 import copy
@@ -15,7 +15,7 @@ from disagg.api.reply import Reply, Submitted
 from disagg.api.spliced import Spliced
 
 _DONE = b"data: [DONE]\n\n"
-_CHUNK_BYTES = 256  # the most that a chunk repeats beside its head: its fields' names, and the usage
+_CHUNK_BYTES = 256  # max bytes that every chunk repeats besides `_head`: its field names, and the usage
 
 
 class ChoicesReply(Reply):
@@ -28,18 +28,18 @@ class ChoicesReply(Reply):
             "created": int(time.time()),
             "model": self._model,
         }
-        self._choices: dict[int, Spliced] = {}  # of a reply that is not streamed
+        self._choices: dict[int, Spliced] = {}  # by index; used only if the reply is not streamed
         self._closing = Spliced()
         self._size = 0  # the bytes so far, without what each choice or chunk repeats
         self._repeated = len(to_json(self._head)) + _CHUNK_BYTES
 
     def _count(self, more: int) -> None:
-        """Adds to the reply's size, and raises if it is then too large."""
+        """Adds `more` bytes to the reply's size, and raises if the reply is then too large."""
         self._size += more
         self._budget.check_size(self._size)
 
     def _keep(self, whole: Spliced, part: Json, copies: int = 1) -> None:
-        """Adds a part that stays in memory. The reply will repeat it `copies` times."""
+        """Adds `part` to `whole`, and charges for its memory. The reply will repeat it `copies` times."""
         grown = whole.add(part)
         self._count(grown * copies)
         self._budget.hold(self, grown)
@@ -63,7 +63,7 @@ class ChoicesReply(Reply):
         return sum(self._form.completion_tokens)
 
     async def _preface(self, prompt: int) -> Spliced:
-        """What each sample of a prompt begins with."""
+        """Returns the fields with which each choice of a prompt begins, such as the echoed prompt."""
         preface = Spliced()
         for part in self._form.preface(prompt, self._generations[prompt]):
             self._keep(preface, part, self._form.body.n)
@@ -71,6 +71,7 @@ class ChoicesReply(Reply):
         return preface
 
     async def _gather(self, prompt: int) -> None:
+        """Collects one prompt's choices in memory, for a reply that is not streamed."""
         form, first_index, preface = self._form, prompt * self._form.body.n, None
         pending: list[list[Update]] = [[] for _ in range(form.body.n)]
         async for updates in self._generations[prompt]:
@@ -89,6 +90,7 @@ class ChoicesReply(Reply):
             await asyncio.sleep(0)
 
     async def _stream(self, prompt: int) -> None:
+        """Writes one chunk for each token of one prompt's samples."""
         form, first_index, preface = self._form, prompt * self._form.body.n, None
         options = form.body.stream_options
         counting = options.continuous_usage_stats and options.include_usage
@@ -125,6 +127,7 @@ class ChoicesReply(Reply):
 
 
 def _with_choices(fields: Json, choices: list[Spliced], more: Spliced | None = None) -> Iterator[bytes]:
+    """Yields the pieces of a JSON object that has `fields`, then `choices`, then the fields of `more`."""
     yield to_json(fields)[:-1] + b',"choices":['
     for number, choice in enumerate(choices):
         yield b"," * bool(number)

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, with no state: a translation to a chat, and back."""
+"""OpenAI's Responses API, without stored state. A request is translated into a chat, and the answer back."""
 
 from disagg.api.openai.responses.reply import ResponsesReply
 from disagg.api.openai.responses.request import as_chat

@@ -21,7 +21,7 @@ _REFUSED = {
     "compaction": _OWN_SUMMARY,
     "compaction_trigger": _OWN_SUMMARY,
 }
-# A host's notes about its own tools, which the model is not offered.
+# Item types that are dropped: another server's notes about its hosted tools, which the model is not offered.
 _LEFT_OUT = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "reasoning_deadline")
 _BOOKKEEPING = {"id", "call_id", "status", "caller", "execution", "fingerprint"}
 _OUTCOMES = {"output", "outputs", "result", "results", "error"}
@@ -29,7 +29,10 @@ _PICTURES = ("image_generation_call", "computer_call_output", "video_read_call_o
 
 
 def packed_reasoning(text: str) -> str:
-    """Returns an `encrypted_content`, which is all that some clients send back. It hides nothing."""
+    """Returns reasoning as an `encrypted_content`, the only form of it that some clients send back.
+
+    The text is only encoded as base64, not encrypted.
+    """
     return _PACKED + base64.b64encode(text.encode()).decode()
 
 
@@ -41,7 +44,7 @@ def _decoded(encoded: str) -> str | None:
 
 
 def _text_of(part: Json) -> object:
-    """Returns the text of a part of a content; None if the part is not text."""
+    """Returns the text of a content part, or None if the part is not text."""
     kind = part.get("type", "text")
     if kind == "input_file":
         head, _, data = str(part.get("file_data") or "").rpartition(",")
@@ -55,7 +58,7 @@ def _text_of(part: Json) -> object:
 
 
 def _chat_content(content: object, *, from_tool: bool = False) -> object:
-    """Returns a content as a chat has it, with its cache marks. In a tool's result, media become notes."""
+    """Converts an item's content to chat parts, with their cache marks. A tool's media become text notes."""
     if not isinstance(content, list):
         return "" if content is None else content
     parts = []
@@ -133,7 +136,7 @@ class _Hosted(Open):
 
     @property
     def result(self) -> str | None:
-        """The text of the result; None if that comes in an item of its own."""
+        """The text of the tool's result, or None if the result comes in an item of its own."""
         if "call_id" in self._fields and not self.type.endswith("_output"):
             return None
         if self.type in _PICTURES:
@@ -144,6 +147,8 @@ class _Hosted(Open):
 
 
 class MoreTools(BaseModel):
+    """An input item that adds tools: `additional_tools`, or the result of a tool search."""
+
     type: str
     call_id: str | None = None
     tools: OfferedTools
@@ -158,6 +163,8 @@ class Effort(BaseModel):
 
 
 class Configuration(BaseModel):
+    """A `configuration_update` item, which may change the reasoning effort but not the tools."""
+
     reasoning: Effort | None = None
     tools: Any = None
 
@@ -194,6 +201,7 @@ _TAGS = {
 
 
 def _tag(item: object) -> str:
+    """Returns the tag of the branch of `Item` that validates an input item."""
     if not isinstance(item, dict):
         return "message"
     kind = str(item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message"))
@@ -216,7 +224,7 @@ Item = Annotated[
 
 
 class _History:
-    """Collects messages. The reasoning, text and calls of one turn are separate items, and one message."""
+    """Converts input items to chat messages. An answer's reasoning, text and calls merge into one message."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.messages: list[Json] = []
@@ -247,6 +255,7 @@ class _History:
                 self.messages.append({"role": "system", "content": f"The time is {item.current_time}."})
 
     def _turn(self) -> Json:
+        """Returns the last message if it is the assistant's, and otherwise starts an assistant message."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant", "content": [], "reasoning": [], "tool_calls": []})
         return self.messages[-1]

@@ -1,4 +1,4 @@
-"""A reply of OpenAI's Responses API: output items, whole or as events."""
+"""The reply of OpenAI's Responses API: a list of output items, either whole or streamed as events."""
 
 import itertools
 import json
@@ -62,6 +62,7 @@ class ResponsesReply(BlocksReply):
             yield from super()._add(part)
 
     def _is_search(self, block: ReplyBlock) -> bool:
+        """Returns whether a content block is a call of the `tool_search` that the client runs."""
         return self._client_searches and block.call is not None and block.call.name == SEARCH
 
     def _output(self, block: ReplyBlock) -> Json:
@@ -139,6 +140,7 @@ def _kind(block: ReplyBlock) -> str:
 
 
 def _about(block: ReplyBlock, name: str, /, **fields: Any) -> Json:
+    """Returns the stream event `response.<name>`, with the fields that identify the content block."""
     where = {"item_id": f"{_PREFIXES[_kind(block)]}_{block.id}", "output_index": block.index}
     where |= {} if block.call else {"content_index": 0}
     return {"type": f"response.{name}", **where, **fields} | (

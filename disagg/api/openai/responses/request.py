@@ -1,4 +1,4 @@
-"""Translates the body of a Responses request into a chat's."""
+"""Translates the body of a Responses request into the body of a chat completion."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ from disagg.errors import InvalidRequestError
 
 _STATELESS = "the server stores no responses: send the whole history as input"
 _NO_LOGPROBS = "responses have no logprobs: ask /v1/chat/completions for them"
-# The fields that are refused if they ask for anything, and what to do instead.
+# The fields that are refused unless they are empty, false or 0, and the remedy that the client is told.
 _REFUSED = {
     "previous_response_id": _STATELESS,
     "conversation": _STATELESS,
@@ -27,12 +27,13 @@ class _TextOptions(BaseModel):
 
 
 class _Reasoning(Effort):
-    context: Literal["auto", "current_turn", "all_turns"] | None = None  # whose reasoning the prompt keeps
+    # Which turns' reasoning the prompt keeps.
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: str | None = None
 
 
 class _CacheOptions(BaseModel):
-    prewarm: bool | None = None  # only the prompt is wanted, and one token is the least that can be drawn
+    prewarm: bool | None = None  # only fills the prefix cache; one token, the minimum, is still drawn
 
 
 class _Body(BaseModel):
@@ -48,11 +49,12 @@ class _Body(BaseModel):
     reasoning: _Reasoning = _Reasoning()
     max_output_tokens: int | None = None
     prompt_cache_options: _CacheOptions = _CacheOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"  # under both, an input that is too long is refused
+    truncation: Literal["auto", "disabled"] = "disabled"  # with either, too long an input is refused
     include: list[str] = Field([], fail_fast=True)
 
 
 def as_chat(fields: Json) -> Json:
+    """Validates the fields of a Responses request, and returns those of an equivalent chat completion."""
     for name, remedy in _REFUSED.items():
         if fields.get(name):
             raise InvalidRequestError(remedy, name)

@@ -1,4 +1,4 @@
-"""The tools of a Responses request, as a chat's: one flat list, without those that a host would run."""
+"""Translates the tools of a Responses request into a chat's flat list of tools, without the hosted ones."""
 
 import json
 from typing import Annotated, Self
@@ -22,7 +22,7 @@ class _Reference(BaseModel):
 
 
 class ToolChoice(_Reference):
-    """One tool, or with the type `allowed_tools` several."""
+    """A `tool_choice` that names one tool, or several if its type is `allowed_tools`."""
 
     mode: str = "auto"
     tools: list[_Reference] = Field([], fail_fast=True, max_length=MAX_TOOLS)
@@ -30,7 +30,7 @@ class ToolChoice(_Reference):
 
 class _Tool(BaseModel):
     type: str
-    name: str = Field("", max_length=MAX_NAME)  # a namespace's is repeated for each of its tools
+    name: str = Field("", max_length=MAX_NAME)  # a namespace's name is repeated for each of its tools
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -63,11 +63,12 @@ OfferedTools = Annotated[list[_Offered], Field(fail_fast=True, max_length=MAX_TO
 
 
 class Toolbox:
-    """Gives each tool the name by which the model knows it.
+    """The tools of a request, each with the flat, unique name by which the model knows it.
 
-    `added` has the tools that each item of the input brings, and whether a search found them. Each replaces
-    an earlier one of its name. A found tool is defined in the search's result and not in the template's list,
-    because that list begins the prompt, and a change there has the whole history computed again.
+    `added` has an entry for each input item that adds tools: those tools, and whether a search found them. An
+    added tool replaces an earlier one of the same name, except that a found tool never replaces a listed one.
+    A found tool is defined in the search's result and not in the template's tool list, because that list
+    begins the prompt, and a change to it would have the whole history computed again.
     """
 
     def __init__(self, offered: list[_Offered], added: list[tuple[list[_Offered], bool]]) -> None:
@@ -93,7 +94,7 @@ class Toolbox:
             taken.add(name)
 
     def name(self, namespace: str | None, name: str) -> str:
-        """Returns the name by which the model knows a tool, also one that is no longer offered."""
+        """Returns the name by which the model knows a tool, even if the tool is no longer offered."""
         key = namespace or None, name
         return self._names.get(key) or _joined(key)
 
@@ -101,12 +102,14 @@ class Toolbox:
         return [
             tool.for_chat(self._names[key])
             | {"member_of": key if key[0] else None}
-            | {"unlisted": bool(self._listed) and key not in self._listed}  # an empty list explains no calls
+            # With an empty tool list, the template would not explain how to call a tool. So in that case the
+            # found tools are listed.
+            | {"unlisted": bool(self._listed) and key not in self._listed}
             for key, tool in self._tools.items()
         ]
 
     def found(self, tools: list[_Offered]) -> str:
-        """Returns the result of a search for tools, with the definition of each that is not listed."""
+        """Returns the text of a tool search's result. It defines each tool that the template's list lacks."""
         lines = []
         for key, tool in (member for each in tools for member in _members(each)):
             lines.append(tool_found(name := self._names[key]))
@@ -135,7 +138,10 @@ class Toolbox:
         )
 
     def _named_by(self, reference: _Reference) -> list[str]:
-        """Returns the flat names of the tools that are meant. A name that only one tool has is enough."""
+        """Returns the flat names of the tools that a reference in `tool_choice` means.
+
+        The reference may leave out the namespace if only one tool has its name.
+        """
         if reference.type == "namespace":
             keys = [key for key in self._names if key[0] == reference.name]
         elif reference.type not in _CALLABLE:
@@ -161,7 +167,10 @@ def _joined(key: _Key) -> str:
 
 
 def _members(tool: _Offered) -> list[tuple[_Key, _Tool]]:
-    """Returns the tools that the model can call. A namespace's description goes with its first tool."""
+    """Returns the callable tools in `tool`, which may be a namespace, each with its key.
+
+    A namespace's description is appended to that of its first tool.
+    """
     if tool.type == SEARCH and tool.execution == "client":
         return [((None, SEARCH), tool.model_copy(update={"type": "function"}))]
     if tool.type != "namespace":
