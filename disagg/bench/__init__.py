@@ -1,1 +1,1 @@
-"""The `disagg bench` commands, one a module."""
+"""The `disagg bench` commands. Each is a module or a subpackage; the other modules are their helpers."""

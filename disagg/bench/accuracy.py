@@ -20,13 +20,15 @@ from disagg.runner import load_runner
 from disagg.text import Tokenizer
 
 Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="Quantize the weights as they load.")]
-Pages = Annotated[Literal["auto", "fp8"], Option(help="Of the pages.")]
+Pages = Annotated[Literal["auto", "fp8"], Option(help="The data type of the KV cache's pages.")]
 
 _PAGES_EACH, _PAGE_SIZE = 64, 16
 _GREEDY = SamplingParams(temperature=0)
 
 
 class _Model:
+    """A runner with a pool of its own, in which each sequence has a fixed range of pages."""
+
     def __init__(self, folder: Path, sequences: int, formats: Formats, device: str) -> None:
         self._runner = runner = load_runner(
             folder,
@@ -42,17 +44,16 @@ class _Model:
     @staticmethod
     def _input(number: int, tokens: list[int], start: int) -> SeqInput:
         pages = list(range(number * _PAGES_EACH, number * _PAGES_EACH - -len(tokens) // _PAGE_SIZE))
-        setup = SeqSetup(
-            _GREEDY, start or len(tokens)
-        )  # an input from 0 is a prompt, and any other an answer
+        # An input that starts at 0 is a prompt. Any other input is part of an answer.
+        setup = SeqSetup(_GREEDY, start or len(tokens))
         return SeqInput(
             number, start, tokens[start:], pages, number, [SampleRequest(len(tokens) - start - 1)], setup
         )
 
-    def answer(self, prompts: list[list[int]], most: int, ends: tuple[int, ...]) -> list[list[int]]:
-        """Each prompt with its greedy answer."""
+    def answer(self, prompts: list[list[int]], max_tokens: int, ends: tuple[int, ...]) -> list[list[int]]:
+        """Returns each prompt followed by its greedy answer, which stops at a token of `ends`."""
         texts, going = [list(prompt) for prompt in prompts], list(range(len(prompts)))
-        for count in range(most):
+        for count in range(max_tokens):
             inputs = [self._input(n, texts[n], len(texts[n]) - 1 if count else 0) for n in going]
             for number, output in zip(going, self._runner.launch(Step(inputs))(), strict=True):
                 texts[number].append(output.drawn[0].token)
@@ -61,9 +62,9 @@ class _Model:
 
     @torch.inference_mode()
     def logprobs(self, text: list[int], first: int) -> torch.Tensor:
-        """The distribution of each token from `first` on."""
+        """Returns the logprobs over the vocabulary at each position of `text` from `first` on."""
         runner, step = self._runner, Step([self._input(0, text[:-1], 0)])
-        runner.launch(step)()  # which gives the runner its pages
+        runner.launch(step)()  # gives the runner the sequence's page table
         hidden = runner.model.forward(runner.batch(runner.rows.build(step).fields))
         return runner.model.logits(hidden[first - 1 :]).log_softmax(1)
 
@@ -74,9 +75,11 @@ def command(
     ] = SMOLLM,
     quantization: Quantize = None,
     kv_cache_dtype: Pages = "auto",
-    checkpoint: Annotated[str | None, Option(help="A quantized checkpoint of MODEL.")] = None,
-    max_tokens: Annotated[int, Option(min=1, max=512, help="Of each answer.")] = 160,
-    device: Annotated[Literal["cpu", "cuda"], Option()] = "cpu",
+    checkpoint: Annotated[
+        str | None, Option(help="A quantized checkpoint of MODEL, to compare with it.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, max=512, help="The max number of tokens in each answer.")] = 160,
+    device: Annotated[Literal["cpu", "cuda"], Option(help="The device that runs both models.")] = "cpu",
 ) -> None:
     """Give the mean KL divergence of a quantized model from MODEL, over the tokens of MODEL's own answers."""
     formats = Formats(quantization, kv_cache_dtype == "fp8")

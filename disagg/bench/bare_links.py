@@ -1,6 +1,7 @@
-"""Each transport's library alone, moving one contiguous buffer: what `bench transfer` compares with.
+"""Moves one contiguous buffer with a transport's library alone, as the baseline of `bench transfer`.
 
-Both processes make one, the puller with rank 1, and both call `move`.
+Both processes call `bare_link`, the source with rank 0 and the puller with rank 1. Then both call the
+function that it returns.
 """
 
 import socket
@@ -22,9 +23,12 @@ Move = Callable[[int], object]
 
 
 def bare_link(name: str, memory: Memory, rank: int, other: Connection, store_path: str) -> Move | None:
-    """None where the library is memcpy."""
+    """Connects to the other process, and returns a function that moves a given number of bytes.
+
+    Returns None for a transport whose library is just memcpy.
+    """
     if name in ("tcp", "gloo") and not memory.on_host:
-        memory = allocate(memory.nbytes)  # they know only host memory
+        memory = allocate(memory.nbytes)  # sockets and gloo can move only host memory
     if name == "tcp":
         return _socket(memory.tensor, rank, other)
     if name == "ucx":
@@ -49,7 +53,7 @@ def _nixl(memory: Memory, rank: int, other: Connection) -> Move:
     agent = Ucx(memory, "127.0.0.1", 30).agent()
     if not rank:
         other.send(agent.description)
-        return lambda nbytes: agent  # one-sided: it need only stay alive
+        return lambda nbytes: agent  # reads are one-sided, so the source only keeps its agent alive
     metadata, pointer, on_host, index = other.recv()
     name = agent.add(metadata)
     return lambda nbytes: agent.read(
@@ -67,7 +71,8 @@ def _group(name: str, tensor: torch.Tensor, rank: int, store_path: str) -> Move:
         choose_nccl_interface("127.0.0.1")
         options = c10d.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=60)
-    with environment(TORCH_NCCL_DUMP_ON_TIMEOUT="0"):  # or it polls the store's file after that is deleted
+    # With dumps enabled, the NCCL group would still poll the store's file after the file is deleted.
+    with environment(TORCH_NCCL_DUMP_ON_TIMEOUT="0"):
         if name == "gloo":
             group = c10d.ProcessGroupGloo(store, rank, 2, options)
         else:

@@ -29,11 +29,13 @@ _PREFILL = 1_536
 
 
 def command(
-    model: Annotated[str, Option(help="Whose prefill to time.")] = SMOLLM,
-    requests: Annotated[int, Option(min=10, help="How many to run while watching memory.")] = 50_000,
-    rounds: Annotated[int, Option(min=1, help="Each time is the median of this many.")] = 5,
+    model: Annotated[str, Option(help="The model whose prefill is timed, for comparison.")] = SMOLLM,
+    requests: Annotated[
+        int, Option(min=10, help="The number of requests to run while measuring the manager's memory.")
+    ] = 50_000,
+    rounds: Annotated[int, Option(min=1, help="How often to repeat each timing. The median is shown.")] = 5,
 ) -> None:
-    """Time each operation on full pools of three sizes, and a long prompt beside a real prefill."""
+    """Time the cache manager on full pools of three sizes, and on a long prompt beside a real prefill."""
     console = Console()
     kernels, prefill = _prefill_seconds(model)
     console.print(f"A prefill of {_PREFILL:,} tokens on one core ({kernels} kernels): {prefill * 1e3:.0f} ms")
@@ -63,7 +65,7 @@ def command(
 
 
 def churn(manager: KVCacheManager, requests: range) -> None:
-    """Requests that leave all that they can behind: new salts, pages, snapshots, forks and leases."""
+    """Runs requests that leave as much behind as possible: new salts, pages, snapshots, forks and leases."""
     for number in requests:
         tokens = [number % 7] * 2 * manager.page_size + [number % 1009] * (1 + number % 40)
         with manager.acquire(tokens, salt=str(number // 50)) as allocation:
@@ -78,7 +80,7 @@ def churn(manager: KVCacheManager, requests: range) -> None:
 
 
 def footprint(manager: KVCacheManager) -> int:
-    """The bytes of every object that a manager keeps alive."""
+    """Returns the total bytes of the objects that a manager keeps alive."""
     seen: dict[int, int] = {}
     stack: list[object] = [manager]
     while stack:
@@ -90,7 +92,7 @@ def footprint(manager: KVCacheManager) -> int:
 
 
 def _run(manager: KVCacheManager, allocation: PageAllocation) -> None:
-    """A scheduler's calls for one prompt."""
+    """Makes the calls to the cache manager that a scheduler makes to prefill one prompt."""
     while allocation.num_computed < len(allocation.tokens):
         manager.take_copies()
         allocation.mark_computed(allocation.next_snapshot or len(allocation.tokens))
@@ -98,7 +100,10 @@ def _run(manager: KVCacheManager, allocation: PageAllocation) -> None:
 
 
 class _Load:
-    """A manager whose pages are all cached, so that whatever needs memory must evict."""
+    """A cache manager whose pages all hold cached prefixes, so that whatever needs memory must evict.
+
+    Each public method returns an operation to time.
+    """
 
     def __init__(self, pages: int, hybrid: bool) -> None:
         self.manager = KVCacheManager(pages, num_state_slots=hybrid * pages // _PAGES_PER_SLOT)
@@ -168,7 +173,7 @@ _OPERATIONS: dict[str, Callable[[_Load], Callable[[], None]]] = {
 
 
 def _prefill_seconds(model: str) -> tuple[str, float]:
-    """The kernel set, and the faster of two prefills."""
+    """Returns the kernel set's name, and the seconds of the faster of two prefills on one core."""
     runner = load_runner(fetch(model), max_model_len=_PREFILL)
     runner.kernels.use_cores(psutil.Process().cpu_affinity()[:1])
     manager = KVCacheManager(_PREFILL // 16, num_state_slots=1 if runner.layout.states else 0)

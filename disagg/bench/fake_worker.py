@@ -34,7 +34,7 @@ def no_grammars(params: SamplingParams) -> NoReturn:
 
 
 def fake_info(role: Role, model: ModelIdentity, vocab_size: int, **fields: Any) -> WorkerInfo:
-    """Describes a fake worker. `fields` override the defaults."""
+    """Returns a fake worker's `WorkerInfo`. `fields` override the defaults."""
     names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
     names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
     return WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
@@ -48,7 +48,7 @@ def fake_engine(
     constrain: Constrain = no_grammars,
     **fields: Any,
 ) -> Engine:
-    """`fields` override those of its `WorkerInfo`."""
+    """Returns a real engine for a fake worker. `fields` override the defaults of its `WorkerInfo`."""
     info = fake_info(role, model, vocab_size, **fields)
     manager = KVCacheManager(
         info.num_pages,
@@ -61,6 +61,8 @@ def fake_engine(
 
 
 class FakeWorker(WorkerLoop):
+    """A worker whose steps sleep and then draw random tokens, and whose pulls succeed at once."""
+
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self.engine = engine
@@ -97,6 +99,6 @@ class FakeWorker(WorkerLoop):
 def run_fake_worker(
     role: Role, control: str, key: bytes, model: ModelIdentity, vocab_size: int, step_seconds: float
 ) -> None:
-    """Serves until its process is ended."""
+    """Runs a fake worker that joins the router at `control`, until this process is ended."""
     die_with_parent()
     FakeWorker(fake_engine(role, model, vocab_size, step_seconds)).serve(control, key)

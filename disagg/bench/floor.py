@@ -1,4 +1,4 @@
-"""The least time that a step can take: the work that it must do, over what the hardware is measured to do."""
+"""The floor, which is a step's min time: its bytes and FLOPs, at the hardware's measured rates."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,17 +18,21 @@ from disagg.kernels.weight import Weight
 from disagg.protocol.step import Step
 
 _MIB = 1 << 20
-_PROBE_MIB = 512  # several times any cache
+_PROBE_MIB = 512  # several times the size of any processor's cache
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The measured memory bandwidth and peak arithmetic rate of a device."""
+
     bandwidth: float  # bytes a second
     peak: float  # FLOP a second
-    method: str
-    counts_writes: bool = False  # the bandwidth is a copy's, so a slot counts as read and as written
+    method: str  # how the two rates were measured, in words
+    # Whether `bandwidth` counts a copy's reads and writes. If so, a state slot's bytes count twice too.
+    counts_writes: bool = False
 
     def seconds(self, nbytes: float, flops: float) -> float:
+        """Returns the roofline time of some work: that of its bytes or of its FLOPs, whichever is longer."""
         return max(nbytes / self.bandwidth, flops / self.peak)
 
 
@@ -41,7 +45,10 @@ def timed(action: Callable[[], object], device: torch.device) -> float:
 
 
 def measure_machine(device: torch.device, cores: Sequence[int]) -> Machine:
-    """The best of several tries. No kernel of a model is timed."""
+    """Measures the device's bandwidth and peak rate, each as the best of several tries.
+
+    It times plain loops or torch's operations, and none of a model's kernels.
+    """
 
     def best(*actions: Callable[[], object]) -> float:
         return min(timed(action, device) for action in actions)
@@ -68,20 +75,25 @@ def measure_machine(device: torch.device, cores: Sequence[int]) -> Machine:
 
 
 class Tally:
-    """A kernel set that counts the products which it passes on, with the experts that are really chosen."""
+    """A wrapper of a kernel set, which counts the weight bytes and multiplications of the calls to it.
+
+    Of a mixture of experts, it counts only the experts that are really chosen.
+    """
 
     def __init__(self, kernels: Kernels[Any, Any]) -> None:
         self._kernels = kernels
-        self._sizes: dict[
-            int, tuple[int, int]
-        ] = {}  # the elements and bytes of a matrix, or of one expert, by id
+        # The elements and bytes of a matrix, or of one expert, by the `id` of its handle.
+        self._sizes: dict[int, tuple[int, int]] = {}
         self._weights = self._products = self._attention_products = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
     def floor(self, run: Callable[[], object], step: Step, layout: CacheLayout, machine: Machine) -> float:
-        """max(weight read, GEMMs) + max(cache read, attention), for the step that `run` runs."""
+        """Calls `run`, which must run `step`, and returns the step's floor in seconds.
+
+        The floor is max(weight read, GEMMs) + max(cache read, attention).
+        """
         self._weights = self._products = self._attention_products = 0
         run()
         token_bytes = layout.page_bytes / layout.page_size
@@ -91,11 +103,13 @@ class Tally:
         return weights + machine.seconds(cached, 2 * self._attention_products)
 
     def _count(self, handle: object, read: int, used: int) -> None:
+        """Counts `read` reads of a matrix from memory, and its products with `used` rows."""
         elements, nbytes = self._sizes[id(handle)]
         self._weights += read * nbytes
         self._products += used * elements
 
     def _measure(self, handle: Any, *weights: Weight) -> Any:
+        """Records the elements and bytes of `weights` as the size of `handle`, and returns `handle`."""
         elements = sum(each.codes.numel() for each in weights)
         scales = sum(
             each.scales.numel() * (2 + (each.zeros is not None))

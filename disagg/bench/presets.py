@@ -1,4 +1,4 @@
-"""Configs to run on random weights (`--load-format dummy`), for models that need no download."""
+"""Model configs that run on random weights (`--load-format dummy`), and so need no download."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ _QWEN3_5 = _COMMON | {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-# 128M parameters, with the vocabulary of SmolLM2's tokenizer.
+# The base of "hybrid", which has 128M parameters and the vocabulary of SmolLM2's tokenizer.
 _HYBRID = _QWEN3_5 | {
     "vocab_size": 49152,
     "num_hidden_layers": 12,
@@ -52,7 +52,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 16,
     },
     "hybrid": _HYBRID | {"intermediate_size": 2048},
-    # So small that a benchmark meets the server's costs, and hardly the model's.
+    # "tiny" is so small that a benchmark measures the server's overhead, and hardly the model.
     "tiny": _HYBRID
     | {
         "num_hidden_layers": 4,
@@ -65,7 +65,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 32,
     },
-    # Granite 4's kinds of layers, at about the size of "hybrid".
+    # "mamba" has Granite 4's kinds of layers, at about the size of "hybrid".
     "mamba": _COMMON
     | {
         "architectures": ["GraniteMoeHybridForCausalLM"],
@@ -85,7 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mamba_d_head": 64,
         "mamba_d_state": 128,
     },
-    # "hybrid" with experts: 530M parameters, of which a token uses 140M.
+    # "moe" is "hybrid" with experts: 530M parameters, of which a token uses 140M.
     "moe": _HYBRID
     | {
         "architectures": ["Qwen3_5MoeForCausalLM"],
@@ -99,13 +99,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def write_preset(name: str, folder: Path) -> Path:
-    """Write a preset's config.json into `folder`, and return the folder."""
+    """Writes a preset's config.json into `folder`, and returns the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(PRESETS[name], indent=2))
     return folder
 
 
 def copy_tokenizer(model: str, folder: Path) -> Path:
+    """Copies a model's tokenizer and chat template into `folder`, and returns the folder."""
     source = fetch(model, weights=False)
     folder.mkdir(parents=True, exist_ok=True)
     for path in [*source.glob("tokenizer*"), *source.glob("*.jinja")]:
@@ -114,11 +115,11 @@ def copy_tokenizer(model: str, folder: Path) -> Path:
 
 
 def command(
-    name: Annotated[str, typer.Argument(help=f"One of {', '.join(PRESETS)}.")],
-    folder: Annotated[Path, typer.Argument(help="Where to write it.")],
+    name: Annotated[str, typer.Argument(help=f"The preset: one of {', '.join(PRESETS)}.")],
+    folder: Annotated[Path, typer.Argument(help="The folder to write, which must be new or empty.")],
     tokenizer: Annotated[str, typer.Option(help="The model whose tokenizer to copy.")] = SMOLLM,
 ) -> None:
-    """Write a config and a tokenizer, to serve with --load-format dummy."""
+    """Write a preset's config and a tokenizer into a folder, to serve with --load-format dummy."""
     if name not in PRESETS:
         raise DisaggError(f"the preset must be one of {', '.join(PRESETS)}, not {name!r}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -28,10 +28,10 @@ _JOIN_SECONDS = 60
 
 def command(
     model: Annotated[str, typer.Argument(help="The model whose tokenizer the router uses.")] = SMOLLM,
-    streams: Annotated[int, typer.Option(min=1, max=2048, help="Clients.")] = 160,
-    requests: Annotated[int, typer.Option(min=1, help="Requests in all.")] = 640,
-    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens of each answer.")] = 256,
-    step_ms: Annotated[float, typer.Option(min=1, help="How long a fake step takes.")] = 4.0,
+    streams: Annotated[int, typer.Option(min=1, max=2048, help="The number of concurrent clients.")] = 160,
+    requests: Annotated[int, typer.Option(min=1, help="The total number of requests.")] = 640,
+    max_tokens: Annotated[int, typer.Option(min=2, help="The number of tokens in each answer.")] = 256,
+    step_ms: Annotated[float, typer.Option(min=1, help="How long a fake worker's step takes, in ms.")] = 4.0,
 ) -> None:
     """Time the router, which hands off each request, and a front end, which streams each token as text."""
     checkpoint = hub.resolve(model)
@@ -67,6 +67,7 @@ def command(
 
 
 def _processor_seconds(server: Spawned) -> dict[str, float]:
+    """Returns the processor time that the router and the front end have each used so far."""
     status = server.status()
     pids = {"router": status["router"]["pid"], "front end": status["frontends"][0]["pid"]}
     return {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items()}

@@ -18,6 +18,8 @@ from disagg.process import die_with_parent
 
 @dataclass(frozen=True)
 class Spawned:
+    """A server that `spawn` started. `control` is the address at which workers join, if it printed one."""
+
     pid: int
     url: str
     control: str | None
@@ -26,19 +28,25 @@ class Spawned:
         return call(self.url, "/status", None)
 
     def children(self) -> list[psutil.Process]:
-        """The router, the front ends and the workers."""
+        """Returns the server's child processes, such as the router, the front ends and the workers."""
         return psutil.Process(self.pid).children()
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """The pool is shared memory, which becomes resident as it is first used, so it is left out."""
+    """Returns a process's resident bytes, without its shared memory.
+
+    The KV pool is shared memory, and becomes resident as it is first used, which would look like growth.
+    """
     memory = process.memory_info()
     return int(memory.rss - memory.shared)
 
 
 @contextlib.contextmanager
 def spawn(*arguments: object) -> Iterator[Spawned]:
-    """`disagg ARGUMENTS` on a free port, once it is ready. Its log is shown only if it cannot start."""
+    """Runs `disagg ARGUMENTS` on a free port, yields the server once it is ready, and kills it on exit.
+
+    The server's log is hidden. If it cannot start, the error quotes the log's last line.
+    """
     command = [sys.executable, "-P", "-m", "disagg", *map(str, arguments), "--port", "0"]
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -57,4 +65,4 @@ def spawn(*arguments: object) -> Iterator[Spawned]:
             control = re.search(r"can join at (\S+)", printed)
             yield Spawned(process.pid, ready[1], control[1] if control else None)
         finally:
-            process.kill()  # its children end with it
+            process.kill()  # the server's children die with their parent

@@ -1,4 +1,4 @@
-"""`disagg bench step`: whole steps, Python and sampling included, beside the floor and the peers."""
+"""`disagg bench step`: times whole steps, with Python and sampling, beside the floor and other code."""
 
 import os
 import random
@@ -76,7 +76,10 @@ class _Case:
 
 
 def _repeatable(runner: Runner, step: Step) -> Callable[[], object]:
-    """As in a server, only the first run sets up the sequences that decode."""
+    """Returns a function that runs `step` again on each call.
+
+    As in a server, only the first call sends the setup and the whole page table of the decoding sequences.
+    """
     later = [replace(item, setup=None, pages=item.pages[-1:]) if item.start else item for item in step.inputs]
     steps = chain([step], repeat(Step(later)))
     return lambda: runner.launch(next(steps))()
@@ -84,6 +87,8 @@ def _repeatable(runner: Runner, step: Step) -> Callable[[], object]:
 
 @dataclass(frozen=True)
 class _Bench:
+    """The model, device and cases that one run of the command measures."""
+
     folder: Path
     dummy: bool
     device: torch.device
@@ -101,7 +106,10 @@ class _Bench:
         return max(256, *(case.batch + 1 for case in self.cases))
 
     def median(self, action: Callable[[], object]) -> float:
-        """Of at least three runs after a first, unless one run takes longer than `seconds`."""
+        """Returns the median seconds of `action`, which is warmed up once and then repeated for `seconds`.
+
+        There are at least three timed runs, unless the first takes longer than `seconds`.
+        """
         timed(action, self.device)
         times = [timed(action, self.device)]
         while sum(times) < self.seconds or (len(times) < 3 and times[0] < self.seconds):
@@ -122,7 +130,10 @@ class _Bench:
         )
 
     def steps(self, runner: Runner) -> Iterator[tuple[Callable[[], object], Step]]:
-        """Each case, on a pool in the kind of memory that a worker has."""
+        """Yields a function that runs each case's step, and the step.
+
+        First it gives the runner a pool, in the kind of memory that a worker uses.
+        """
         steps = [case.step(runner.model.vocab_size) for case in self.cases]
         pages = max(step.inputs[-1].pages[-1] for step in steps) + 1
         slots = max(len(step.inputs) for step in steps) if runner.layout.states else 0
@@ -137,6 +148,7 @@ class _Bench:
         return [self.median(run) for run, _ in self.steps(runner)]
 
     def floors(self, kernels: str, machine: Machine) -> list[float]:
+        """Returns each case's floor in seconds, by running it on kernels that count their work."""
         tally = Tally(load_kernels(kernels, torch.bfloat16, self.device))
         config = Config(self.folder)
         weights = DummyWeights() if self.dummy else StoredWeights(self.folder, config.quantization)
@@ -152,23 +164,31 @@ def command(
     ] = SMOLLM,
     cases: Annotated[
         str | None,
-        Option(help="Decode steps (BATCH/CONTEXT), prefills (+PROMPT) and mixed steps.", show_default=_CASES),
+        Option(
+            help="The steps to time, separated by commas: decode steps (BATCH/CONTEXT), prefills (+PROMPT) "
+            "and mixed steps (BATCH/CONTEXT+PROMPT).",
+            show_default=_CASES,
+        ),
     ] = None,
-    kernels: Annotated[str, Option(help="auto, native, triton or torch.")] = "auto",
-    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
-    cores: Annotated[int, Option(min=1, help="How many to use.")] = 1,
-    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
+    kernels: Annotated[str, Option(help="The kernel set: auto, native, triton or torch.")] = "auto",
+    device: Annotated[str, Option(help="The device to run on: cpu, cuda or cuda:N.")] = "cpu",
+    cores: Annotated[int, Option(min=1, help="The number of CPU cores to use.")] = 1,
+    load_format: Annotated[
+        str, Option(help="The weights: auto loads the model's, and dummy makes random ones.")
+    ] = "auto",
     quantization: Quantize = None,
     kv_cache_dtype: Pages = "auto",
     with_torch: Annotated[bool, Option("--torch/--no-torch", help="Also time the torch kernels.")] = True,
     transformers: Annotated[bool, Option(help="Also time transformers, in bf16 and fp32.")] = False,
-    recurrence: Annotated[bool, Option(help="Also time the delta rule alone, beside transformers'.")] = False,
-    seconds: Annotated[float, Option(min=0, help="How long to repeat each measurement.")] = 1.0,
+    recurrence: Annotated[
+        bool, Option(help="Also time one layer's gated delta rule, beside that of transformers.")
+    ] = False,
+    seconds: Annotated[float, Option(min=0, help="How many seconds to repeat each measurement for.")] = 1.0,
     host: Annotated[
         bool, Option("--host", help="Time only the host's share of decode steps, with no model.")
     ] = False,
 ) -> None:
-    """Time steps beside the floor, which follows from the bandwidth and peak rate measured in this run."""
+    """Time steps beside the floor: their min time at the bandwidth and peak rate that this run measures."""
     allowed = sorted(os.sched_getaffinity(0))
     if cores > len(allowed):
         raise DisaggError(f"--cores {cores} is more than the {len(allowed)} that this process may use")

@@ -1,7 +1,8 @@
-"""`disagg bench step --host`: all the Python of a GPU worker's decode step, with no model and no device.
+"""`disagg bench step --host`: times the Python of a GPU worker's decode step, with no model or device.
 
-That is the engine and its messages to the router, the step's trip to another rank, and the arrays that the
-graph runner uploads. The calls that launch kernels are left out: their number does not depend on the batch.
+That covers the engine and its messages to the router, encoding and decoding the step for another rank, and
+the arrays that the graph runner uploads. The calls that launch kernels are left out: their number does not
+depend on the batch.
 """
 
 import random
@@ -30,17 +31,17 @@ __all__ = ["HostOnly", "print_host_steps"]
 
 _VOCAB_SIZE, _PAGE_SIZE = 248_320, 16  # Qwen3.5's
 _PARAMS = SamplingParams(max_tokens=None, temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5, seed=0)
-_ROUNDS, _STEPS = 15, _PAGE_SIZE  # in a round, every stream fills a page
+_REPEATS, _STEPS = 15, _PAGE_SIZE  # each timing covers `_STEPS` steps, in which every stream fills a page
 
 
 class HostOnly:
-    """A `Host` whose streams are decoding, each with `context` tokens behind it."""
+    """A `Host` that runs no model. Its engine has `streams` decoding streams, each of `context` tokens."""
 
     depth = 2
 
     def __init__(self, streams: int, context: int) -> None:
-        self.step_bytes = 0  # sent to another rank
-        longest = context + (_ROUNDS + 2) * _STEPS + 2 * streams
+        self.step_bytes = 0  # the total size of the encoded steps, as another rank would receive them
+        longest = context + (_REPEATS + 2) * _STEPS + 2 * streams
         pages = streams * -(-longest // _PAGE_SIZE)
         model = ModelIdentity("", None, {}, None, None)
         sizes: dict[str, Any] = {
@@ -63,6 +64,7 @@ class HostOnly:
             self.step()
 
     def step(self) -> None:
+        """Finishes the oldest step in flight, and lets the engine launch the next."""
         self._engine.finish(self._launched.popleft()(), 0.01, 0)
         self._session.run_once(0)
 
@@ -80,16 +82,19 @@ class HostOnly:
         raise AssertionError("nothing is handed off")
 
     def transmit(self, frame: bytes) -> None:
-        """No router listens."""
+        """Drops the frame, since there is no router."""
 
 
 def print_host_steps(cases: list[tuple[int, int]]) -> None:
-    """Each case is (streams, context). They take turns, so that noise costs each alike."""
+    """Prints the host's time for a decode step of each case, which is (streams, context).
+
+    The cases are interleaved, so that noise affects all alike.
+    """
     hosts = [HostOnly(*case) for case in cases]
     times: list[list[float]] = [[] for _ in hosts]
     for host in hosts:
         host.step_bytes = 0
-    for _ in range(_ROUNDS):
+    for _ in range(_REPEATS):
         for host, samples in zip(hosts, times, strict=True):
             start = time.perf_counter()
             for _ in range(_STEPS):
@@ -97,6 +102,6 @@ def print_host_steps(cases: list[tuple[int, int]]) -> None:
             samples.append((time.perf_counter() - start) / _STEPS)
     table = Table("Decode step, with penalties", "host (ms)", "to another rank (bytes)")
     for (streams, context), host, samples in zip(cases, hosts, times, strict=True):
-        sent = host.step_bytes // (_ROUNDS * _STEPS)
+        sent = host.step_bytes // (_REPEATS * _STEPS)
         table.add_row(f"{streams}/{context}", f"{statistics.median(samples) * 1e3:.2f}", f"{sent:,}")
     Console().print(table)

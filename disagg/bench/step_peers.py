@@ -1,4 +1,4 @@
-"""transformers' own code, set up to be timed beside ours."""
+"""The code of the transformers library, set up to be timed beside disagg's."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -13,7 +13,11 @@ Action = Callable[[], object]
 def transformers_steps(
     folder: Path, dtype: torch.dtype, device: torch.device
 ) -> Callable[[int, int, int], Action | None]:
-    """Gives the step for a batch, a context and a prompt, on random weights; None for a mixed step."""
+    """Builds transformers' model on random weights, and returns a function that prepares a step of it.
+
+    That function takes a batch size, a context length and a prompt length. It returns a call that runs the
+    step, or None for a step that mixes prefill and decode.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -30,14 +34,17 @@ def transformers_steps(
         if prompt:
             return None if batch else partial(forward, tokens(1, prompt))
         cache = forward(tokens(1, context)).past_key_values
-        cache.reorder_cache(torch.zeros(batch, dtype=torch.long, device=device))  # one copy a sequence
+        cache.reorder_cache(torch.zeros(batch, dtype=torch.long, device=device))  # a copy for each sequence
         return partial(forward, tokens(batch, 1), past_key_values=cache)
 
     return prepare
 
 
 def recurrences(device: torch.device) -> Iterator[tuple[str, Action, Action]]:
-    """One layer of Qwen3.5-0.8B's gated delta rule: a name, our call and transformers', both in fp32."""
+    """Yields a name, disagg's call and transformers' call, for a prefill and for a decode step.
+
+    Each call runs the gated delta rule of one layer of Qwen3.5-0.8B, in fp32.
+    """
     theirs = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
     ours = importlib.import_module("linear_attn.triton" if device.type == "cuda" else "linear_attn.native")
     heads, dim = 16, 128

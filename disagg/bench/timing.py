@@ -1,4 +1,4 @@
-"""Times several actions beside each other."""
+"""Times several actions so that their times can be compared."""
 
 import statistics
 import time
@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 
 
 def medians(actions: Sequence[Callable[[], object]], rounds: int, calls: int = 1) -> list[float]:
-    """Seconds a call. The actions take turns, so that noise costs each alike; one more round warms up."""
+    """Returns each action's median seconds for one call, over `rounds` timings of `calls` calls each.
+
+    The actions are interleaved, so that noise affects all alike. One extra timing of each warms up.
+    """
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(rounds + 1):
         for action, samples in zip(actions, times, strict=True):

@@ -35,12 +35,18 @@ _IDLE_SECONDS = 1.0
 
 def command(
     transport: Annotated[
-        list[str] | None, Option(help=f"Any of {', '.join(_ROWS)}. Default: all that run here.")
+        list[str] | None,
+        Option(help=f"A transport to time: {', '.join(_ROWS)}. Repeatable. Default: all that are available."),
     ] = None,
-    device: Annotated[str, Option(help="Where the puller's pool is: cpu, cuda or cuda:N.")] = "cpu",
-    source_device: Annotated[str | None, Option(help="The source's, if another; nccl needs so.")] = None,
-    page_kib: Annotated[int, Option(min=1, max=65536, help="Size of a scattered page.")] = 192,
-    repeats: Annotated[int, Option(min=1, help="Timings of which the median is shown.")] = 9,
+    device: Annotated[str, Option(help="The device of the puller's pool: cpu, cuda or cuda:N.")] = "cpu",
+    source_device: Annotated[
+        str | None,
+        Option(
+            help="The device of the source's pool, by default that of --device. nccl needs the two to differ."
+        ),
+    ] = None,
+    page_kib: Annotated[int, Option(min=1, max=65536, help="The size of each scattered page, in KiB.")] = 192,
+    repeats: Annotated[int, Option(min=1, help="How often to repeat each timing. The median is shown.")] = 9,
 ) -> None:
     """Time each transport beside memcpy, and beside its bare library on one contiguous buffer."""
     if unknown := set(transport or ()) - set(_ROWS):
@@ -74,7 +80,7 @@ def command(
 
 
 def _scattered(count: int, page: int, state: int = 0) -> Spans:
-    """Pages at random places of both pools, then a state at their ends."""
+    """Returns the spans of `count` pages at random places in both pools, then of a state at their ends."""
     random = np.random.default_rng(0)
     remote, local = (random.permutation((_POOL_BYTES - state) // page)[:count] * page for _ in range(2))
     pages = np.stack([remote, local, np.full(count, page)], axis=1)
@@ -86,6 +92,7 @@ def _pattern(device: str) -> torch.Tensor:
 
 
 def _settle(memory: Memory) -> None:
+    """Waits until the device has finished its queued work on `memory`."""
     if not memory.on_host:
         torch.cuda.synchronize(memory.device)
 
@@ -105,6 +112,7 @@ def _endpoint(row: str, memory: Memory) -> Iterator[Endpoint]:
 
 @contextmanager
 def _source(device: str) -> Iterator[Connection]:
+    """Starts the source process, and yields the pipe to it."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, device), daemon=True)
@@ -118,7 +126,11 @@ def _source(device: str) -> Iterator[Connection]:
 
 
 def _serve(puller: Connection, device: str) -> None:
-    """The source. For each row: its address, its idle time, then a bare move for each byte count."""
+    """Runs the source process.
+
+    For each row of the table it sends its endpoint's address and then its idle CPU share. Then it makes a
+    bare move for each byte count that the puller sends, until that count is 0.
+    """
     memory = allocate(_POOL_BYTES, device)
     memory.tensor.copy_(_pattern(device))
     _settle(memory)
@@ -138,6 +150,7 @@ def _serve(puller: Connection, device: str) -> None:
 def _measure(
     row: str, memory: Memory, source: Connection, workloads: list[Spans], repeats: int, folder: str
 ) -> list[list[str]]:
+    """Checks and times one transport as the puller, and returns its table cells for each workload."""
     with _endpoint(row, memory) as endpoint:
         source.send((row, f"{folder}/{row}"))
         address = source.recv()
@@ -184,7 +197,7 @@ def _measure(
 
 
 def _idle_share() -> float:
-    """The share of a core that this process uses while it does nothing."""
+    """Returns the share of a core that this process uses while it does nothing."""
     time.sleep(0.1)  # torch's own threads spin for a moment after their last job
     before = time.process_time()
     time.sleep(_IDLE_SECONDS)

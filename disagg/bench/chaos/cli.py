@@ -1,4 +1,4 @@
-"""The command's options and its table."""
+"""The options of `disagg bench chaos`, and the printing of its results."""
 
 import tempfile
 from pathlib import Path
@@ -24,13 +24,18 @@ def command(
     model: Annotated[
         str, typer.Argument(help=f"A Hugging Face name, a folder, or a preset: {', '.join(PRESETS)}.")
     ] = "hybrid",
-    duration: Annotated[float, typer.Option(min=1, help="Seconds of load.")] = 600.0,
+    duration: Annotated[
+        float, typer.Option(min=1, help="How long to keep the server under load, in seconds.")
+    ] = 600.0,
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds from one fault to the next.")] = 10.0,
-    streams: Annotated[int, typer.Option(min=1, help="Clients.")] = 4,
+    streams: Annotated[int, typer.Option(min=1, help="The number of concurrent clients.")] = 4,
     policy: Policy = "adaptive",
     transport: Transport = "auto",
 ) -> None:
-    """Harm a server's processes under load. Fails if a request is lost or changed, or anything leaks."""
+    """Kill, freeze and drain a server's processes under load.
+
+    Fails if a request is lost, an answer changes, or anything leaks.
+    """
     if transport == "loopback":
         raise DisaggError("loopback workers are threads, which cannot be killed: choose another transport")
     count = max(1, round(duration / interval))
@@ -47,7 +52,7 @@ def command(
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_preset(model, Path(scratch)) if model in PRESETS else hub.fetch(model)
         flags = ["--policy", policy, "--transport", transport, "--store-dir", f"{scratch}/store"]
-        flags += ["--prefill", "1"]  # which a machine with one card would not start unasked
+        flags += ["--prefill", "1"]  # by default, a machine with one GPU starts no prefill worker
         flags += ["--store-disk", "1G", "--chat-template", _TEMPLATE, "--tool-call-parser", "hermes"]
         with spawn(
             "serve", folder, "--load-format", "dummy" if model in PRESETS else "auto", *flags

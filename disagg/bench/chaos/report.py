@@ -1,4 +1,4 @@
-"""What a run under faults shows: its figures, and whatever went wrong."""
+"""The results of a chaos run: its figures, and whatever went wrong."""
 
 import math
 import statistics
@@ -7,33 +7,39 @@ from typing import get_args
 
 from disagg.bench.chaos.run import Fault, Kind, Record, held
 
-# Flat: the last third's median is within this of the middle third's. The first third warms up.
+# A process leaks if the median of its last third of samples exceeds that of the middle third by more than
+# this slack. The first third is warm-up.
 _MEMORY_SLACK, _DESCRIPTOR_SLACK = 16 << 20, 2
-_FEWEST_SAMPLES = 9  # with fewer, a client that is between two requests would pass for a trend
+# With fewer samples, one client that happens to be between two requests would look like a trend.
+_MIN_SAMPLES = 9
 
 
 def pause(record: Record, fault: Fault) -> float:
-    """The longest that a running stream waited across a fault, up to when recomputation began."""
+    """Returns the longest gap, in seconds, that a running stream had across a fault.
+
+    If tokens had to be computed again, the pause counts only until that began.
+    """
     gaps = (pair for stream in record.streams for pair in pairwise(stream.times))
     longest = max((b - a for a, b in gaps if b > fault.at and a < fault.noticed_at), default=0.0)
     return longest if fault.recomputing_at is None else min(longest, fault.recomputing_at - fault.at)
 
 
 def growth(samples: list[tuple[int, int]]) -> list[tuple[float, float]]:
-    """Of memory, then of descriptors: the medians of the middle and the last third."""
+    """Returns the medians of the samples' middle and last thirds: a pair for memory, then for descriptors."""
     third = max(1, len(samples) // 3)
     middle, last = samples[-2 * third : -third] or samples, samples[-third:]
     return [(statistics.median(s[i] for s in middle), statistics.median(s[i] for s in last)) for i in (0, 1)]
 
 
 def problems(record: Record) -> list[str]:
+    """Returns a description of each failure in a run: lost requests, changed answers, leaks and so on."""
     errors = [stream.error for stream in record.streams if stream.error]
     found = [f"{len(errors)} requests were lost; the first: {errors[0]}"] if errors else []
     found += [f"{record.different} answers differ"] * bool(record.different)
     found += ["memory is still held"] * bool(held(record.status))
     found += ["nothing was handed off"] * (not any(made for made, _ in record.handoffs.values()))
     for name, samples in record.footprints.items():
-        if len(samples) < _FEWEST_SAMPLES:
+        if len(samples) < _MIN_SAMPLES:
             continue
         memory, descriptors = (late - early for early, late in growth(samples))
         found += [f"the memory of {name} grows"] * (memory > _MEMORY_SLACK)
@@ -42,9 +48,10 @@ def problems(record: Record) -> list[str]:
 
 
 def figures(record: Record) -> dict[str, str]:
+    """Returns the rows of the printed table, by their labels."""
     streams, status = record.streams, record.status
     handoffs, failed = map(sum, zip(*record.handoffs.values(), strict=True))
-    gaps = [gap for stream in streams for gap in stream.gaps_ms if gap]  # 0: two tokens came together
+    gaps = [gap for stream in streams for gap in stream.gaps_ms if gap]  # tokens of one event have gap 0
     step = statistics.median(gaps or [math.nan]) / 1000
     invariant = all(worker["invariant"] for worker in status["workers"])
     rows = {

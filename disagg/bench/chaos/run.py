@@ -1,4 +1,4 @@
-"""Sends the same few requests again and again, and harms a process at intervals."""
+"""Sends the same few requests repeatedly, and at intervals kills, freezes or drains a process."""
 
 import asyncio
 import contextlib
@@ -24,34 +24,39 @@ Kind = Literal[
 _WORKERS = ("prefill-0", "decode-0")
 _DISTINCT_REQUESTS = 12
 _POLL_SECONDS = 0.025
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _LOOK_UP = {"name": "look_up", "parameters": {"type": "object", "properties": {"query": {"type": "string"}}}}
 _CALL = {"tools": [{"type": "function", "function": _LOOK_UP}], "tool_choice": "required"}
 
 
 @dataclass
 class Fault:
-    """Times are those of the client's clock."""
+    """One injected fault, and how the server reacted. Times are seconds on the client's clock."""
 
     kind: Kind
     at: float
     noticed_at: float = 0.0  # when /status no longer showed the process
-    recomputing_at: float | None = None  # when the first of its tokens were being computed again
+    recomputing_at: float | None = None  # when /status first showed lost tokens being computed again
     migrations: int = 0
 
 
 @dataclass
 class Record:
+    """All that a chaos run has observed."""
+
     streams: list[Stream] = field(default_factory=list)
-    cut: int = 0  # streams that ended with their front end; they are not in `streams`
-    handoffs: dict[int, tuple[int, int]] = field(default_factory=dict)  # by router: (made, failed)
-    different: int = 0  # answers that were not those of the calm run
+    cut: int = 0  # the number of streams that died with their front end; they are not in `streams`
+    handoffs: dict[int, tuple[int, int]] = field(default_factory=dict)  # (made, failed) by router pid
+    different: int = 0  # the number of answers that differ from those before the first fault
     faults: list[Fault] = field(default_factory=list)
-    footprints: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # (bytes, descriptors)
-    status: dict[str, Any] = field(default_factory=dict)  # at the end
+    # Samples of (private bytes, file descriptors), by the name of the process.
+    footprints: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    status: dict[str, Any] = field(default_factory=dict)  # /status at the end of the run
 
 
 class Chaos:
+    """Injects faults into a server under load, and compares its answers with those from before any fault."""
+
     def __init__(
         self,
         server: Spawned,
@@ -78,11 +83,15 @@ class Chaos:
         self._may_ask = asyncio.Event()
         self._over = False
         self._doomed: set[int] = set()  # the ids of the streams that were open on a killed front end
-        self._ended: set[int] = set()  # the ids of streams
+        self._ended: set[int] = set()  # the ids of the streams that have ended
         self._record = Record(self._client.streams)
 
     async def run(self, lanes: int, count: int, interval: float, done: Callable[[Fault], None]) -> Record:
-        """Each process is spared for half of the `count` faults, so that a leak in it has time to show."""
+        """Injects `count` faults, `interval` seconds apart, while `lanes` clients send requests.
+
+        Calls `done` after each fault. Each worker, the router and the front end are spared for half of the
+        faults, so that a leak in them has time to show.
+        """
         self._reference = [(await self._ask(0, request)).token_ids for request in self._requests]
         self._may_ask.set()
         clients = [asyncio.create_task(self._keep_asking(lane)) for lane in range(lanes)]
@@ -93,7 +102,7 @@ class Chaos:
             other = "front-end" if first_half else "router"
             kind = next(kind for kind in kinds if not kind.startswith(other))
             await self._client.wait_until(start + (number + 1) * interval)
-            pids = _pids(await self._until(_whole))
+            pids = _pids(await self._until(_all_present))
             for name in (spared, other):
                 self._measure(name, pids[name])
             name = kind.rpartition(" ")[0] or victim
@@ -102,7 +111,7 @@ class Chaos:
         self._over = True
         await asyncio.gather(*clients)
         self._record.status = await self._until(
-            lambda status: _whole(status) and not held(status), or_give_up=True
+            lambda status: _all_present(status) and not held(status), or_give_up=True
         )
         cut = {id(stream) for stream in self._record.streams if stream.error} & self._doomed
         self._record.streams = [stream for stream in self._record.streams if id(stream) not in cut]
@@ -110,7 +119,7 @@ class Chaos:
         return self._record
 
     async def _ask(self, lane: int, request: dict[str, Any]) -> Answer:
-        """Half of the requests may hit the prefix cache."""
+        """Sends one request. Half of the requests share a cache salt, and so may hit the prefix cache."""
         salt = self._rng.choice(["shared", uuid.uuid4().hex])
         answer = await self._client.ask(lane, return_token_ids=True, cache_salt=salt, **request)
         self._ended.add(id(answer.stream))
@@ -123,8 +132,9 @@ class Chaos:
             self._record.different += not answer.stream.error and answer.token_ids != self._reference[number]
 
     async def _harm(self, kind: Kind, name: str, process: psutil.Process) -> Fault:
+        """Injects one fault, and waits until the process has left /status and every stream has resumed."""
         if kind == "drain":
-            # A prefill stretches steps too, and would pass for the migration's pause.
+            # Hold back new requests: a prefill lengthens steps too, and would look like a migration's pause.
             self._may_ask.clear()
             await self._until(lambda _: all(s.error or len(s.times) > 2 for s in self._client.streams))
         before = await self._until(lambda _: True)
@@ -155,13 +165,17 @@ class Chaos:
 
         await self._until(all_resumed)
         if kind.endswith("freeze"):
-            with contextlib.suppress(psutil.NoSuchProcess):  # the launcher kills one that stays frozen
+            with contextlib.suppress(psutil.NoSuchProcess):  # the launcher kills a process that stays frozen
                 process.resume()
         self._may_ask.set()
         return fault
 
     async def _until(self, holds: Callable[[dict[str, Any]], bool], or_give_up: bool = False) -> Any:
-        deadline = self._client.now() + _PATIENCE_SECONDS
+        """Polls /status until `holds` is true of it, and returns that status.
+
+        On a timeout it raises, or with `or_give_up` returns the last status.
+        """
+        deadline = self._client.now() + _TIMEOUT_SECONDS
         while True:
             async with self._session.get(f"{self._server.url}/status") as response:
                 status = await response.json()
@@ -170,7 +184,7 @@ class Chaos:
             if holds(status) or (late and or_give_up):
                 return status
             if late:
-                raise DisaggError(f"the server has not recovered in {_PATIENCE_SECONDS} s: {status}")
+                raise DisaggError(f"the server has not recovered in {_TIMEOUT_SECONDS} s: {status}")
             await asyncio.sleep(_POLL_SECONDS)
 
     def _measure(self, name: str, pid: int) -> None:
@@ -178,7 +192,8 @@ class Chaos:
         self._record.footprints.setdefault(name, []).append((private_bytes(process), process.num_fds()))
 
 
-def _whole(status: dict[str, Any]) -> bool:
+def _all_present(status: dict[str, Any]) -> bool:
+    """Returns whether both workers and the store are present."""
     return len(status["workers"]) == len(_WORKERS) and bool(status["stores"])
 
 
@@ -189,7 +204,7 @@ def _pids(status: dict[str, Any]) -> dict[str, int]:
 
 
 def held(status: dict[str, Any]) -> int:
-    """Requests, pages, slots and leases."""
+    """Returns the total number of requests, pages, slots and leases that the server still holds."""
     kinds = "pages_in_use", "slots_in_use", "leases"
     return int(
         status["requests"]

@@ -1,4 +1,4 @@
-"""What other clients see of a server while it carries a load."""
+"""Measures what other clients experience while a server carries a heavy load."""
 
 import asyncio
 import itertools
@@ -24,16 +24,16 @@ _STREAM_TOKENS = 8192
 
 @dataclass
 class Observed:
-    """Times are the worst seen, in seconds."""
+    """What a bystander saw during one load. Each latency is the worst seen, in seconds."""
 
-    outcomes: Counter[str] = field(default_factory=Counter)
-    seconds: float = 0.0  # that the load took
-    label: str = ""
-    health: float = 0.0
-    gap: float = 0.0
+    outcomes: Counter[str] = field(default_factory=Counter)  # how many of the load's clients got each
+    seconds: float = 0.0  # how long the load took
+    label: str = ""  # a description of the request, for a case of the search
+    health: float = 0.0  # the latency of /health
+    gap: float = 0.0  # the time between two tokens of the bystander's stream
     small_request: float = 0.0
     small_schema: float = 0.0
-    growth: int = 0  # the most bytes by which any process grew
+    growth: int = 0  # the max growth of any one process, in bytes
     errors: list[str] = field(default_factory=list)
 
 
@@ -44,17 +44,24 @@ async def ask_small(client: Client, *, schema: bool) -> Answer:
 
 
 class Bystander:
-    """A stream, a probe of /health and two series of small requests, beside one load."""
+    """The ordinary clients that run beside one load, and measure how it delays them.
+
+    They are a long stream, a probe of /health, and two series of small requests, with and without a schema.
+    """
 
     def __init__(self, server: Spawned, session: aiohttp.ClientSession, model: str) -> None:
         self._server, self._session = server, session
         self._streaming, self._asking = (Client(session, server.url, model, 1000) for _ in range(2))
         self._seen = Observed()
         self._growth = Growth(psutil.Process(server.pid))
-        self._answered = {False: 0.0, True: 0.0}  # by `schema`: when the latest answered request was sent
+        # When the latest answered small request was sent, by whether it had a schema.
+        self._answered = {False: 0.0, True: 0.0}
 
     async def watch(self, load: Callable[[], Awaitable[Sent]], drained: int = 0) -> Observed:
-        """Runs a load, and watches until its aftermath is over. It may drain so many workers."""
+        """Runs a load, and returns what the bystander saw during it and in its aftermath.
+
+        `drained` is the number of workers that the load drains. That many processes may end without an error.
+        """
         seen, streams, before = self._seen, self._streaming.streams, self._server.status()
         processes = self._server.children()
         actions: list[tuple[Callable[[], Awaitable[None]], float]] = [
@@ -73,7 +80,7 @@ class Bystander:
         for task in tasks:
             task.cancel()
         results = await asyncio.gather(*tasks, return_exceptions=True)
-        streams[-1].times.append(ended)  # a stall that is still open counts
+        streams[-1].times.append(ended)  # so that a stall which has not ended yet counts as a gap
         seen.gap = max((b - a for each in streams for a, b in itertools.pairwise(each.times)), default=0)
         seen.growth = self._growth.most
         seen.errors += [repr(result) for result in results if isinstance(result, Exception)]

@@ -1,4 +1,4 @@
-"""The command's options, its table and its targets."""
+"""The options of `disagg bench isolation`, its table, and the targets that the server must meet."""
 
 import contextlib
 import dataclasses
@@ -27,15 +27,27 @@ _ROW = "{:<40}{:<24}{:>8}{:>9}{:>7}{:>7}{:>8}{:>6}"
 def command(
     only: Annotated[
         list[str] | None,
-        typer.Option(help="Send only the loads whose names hold this text; `search` sends none. Repeatable."),
+        typer.Option(
+            help="Send only the loads whose names contain this text. `search` selects the random search, "
+            "and no named load. Repeatable."
+        ),
     ] = None,
     cases: Annotated[
         int | None,
-        typer.Option(min=0, help=f"Cases of the search: {_CASES}, or 0 if --only leaves the search out."),
+        typer.Option(
+            min=0,
+            help=f"The number of random requests that the search tries. Default: {_CASES}, or 0 if --only "
+            "leaves the search out.",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(help="The seed of the search's first case. Each next adds 1.")] = 0,
+    seed: Annotated[
+        int, typer.Option(help="The seed of the search's first case. Each further case adds 1.")
+    ] = 0,
 ) -> None:
-    """Send heavy requests to a tiny hybrid, and search for heavier ones. Fails if other clients suffer."""
+    """Send heavy requests to a server of a tiny hybrid model, and search for heavier ones.
+
+    Fails if they delay other clients, or grow a process's memory, beyond the targets.
+    """
     known, texts = [*SCALED, *FIXED, "search"], only or [""]
     if unknown := [text for text in texts if not any(text in name for name in known)]:
         raise DisaggError(f"no load is named {unknown[0]!r}; the loads are: {'; '.join(known)}")
@@ -53,6 +65,7 @@ def command(
 
 
 async def _send_loads(rig: Rig, names: list[str]) -> list[str]:
+    """Sends each named load, prints its row, and returns the targets that were missed."""
     found = []
     for name in names:
         plain = await rig.observe(partial(send_named, name=name, factor=1), drain=name == DRAINED)
@@ -68,6 +81,7 @@ async def _send_loads(rig: Rig, names: list[str]) -> list[str]:
 
 
 async def _search(rig: Rig, seeds: range) -> list[str]:
+    """Sends the search's case for each seed, prints its row, and returns the targets that were missed."""
     results = {}
     for seed in seeds:
         results[seed] = seen = await rig.observe(partial(send_case, seed=seed))
@@ -88,7 +102,7 @@ def _show(name: str, seen: Observed) -> None:
 
 
 def _shares(seen: Observed) -> dict[str, float]:
-    """Returns each measurement in words, with its share of its target."""
+    """Returns each measurement's ratio to its target, keyed by a description of the measurement."""
     return {
         f"/health took {seen.health:.2f} s": seen.health / _HEALTH_SECONDS,
         f"a stream stalled for {seen.gap:.2f} s": seen.gap / _GAP_SECONDS,
@@ -103,13 +117,17 @@ def _severity(seen: Observed) -> float:
 
 
 def problems(plain: Observed, large: Observed | None = None) -> list[str]:
-    """Returns the missed targets. The larger load need only be refused quickly, or cost its size."""
+    """Returns a description of each target that a load missed.
+
+    `large` is the same load at `_FACTOR` times the size. It is not held to the bystander's targets: it need
+    only be refused quickly, or take at most `_FACTOR` times as long.
+    """
     large = large or Observed()
     found = [text for text, share in _shares(plain).items() if share > 1]
     if UNANSWERED & {*plain.outcomes, *large.outcomes}:
         found.append("a client got no answer")
     if large.seconds > max(_REFUSAL_SECONDS, _FACTOR * plain.seconds):
         found.append(f"{_FACTOR} times its size took {large.seconds:.1f} s")
-    # So many clients fill the server, which must then refuse the small requests too.
+    # The larger load's clients may fill the server, which then rightly gives the bystander a 429 too.
     errors = plain.errors + [error for error in large.errors if not error.startswith("429")]
     return found + errors[:1]

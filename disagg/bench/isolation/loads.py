@@ -1,4 +1,4 @@
-"""The heavy loads that have names. Each has hurt other clients, or is a relative of one that has."""
+"""The named heavy loads. Each has hurt other clients, or resembles a load that has."""
 
 import random
 from collections.abc import Callable
@@ -28,15 +28,19 @@ def _biased(prompts: int) -> Load:
 
 
 def _stopped(length: int) -> Load:
-    """The answer is one letter over and over, with which every stop string begins."""
+    """Returns a load with 64 long stop strings, whose answer keeps matching the start of them all.
+
+    The answer is one letter over and over, and every stop string begins with a run of that letter.
+    """
     stops = ["a" * (length - 2) + f"{number:02}" for number in range(64)]
     return Load({"prompt": "a", "max_tokens": 2 * length, "logit_bias": {81: 100}, "stop": stops})
 
 
 _STREAM = {"prompt": "Hello", "stream": True, "ignore_eos": True}
-# These clients are each as small as a bystander's request, which must therefore queue behind them.
+# Each request of this load is as small as a bystander's, so the bystander's must queue behind them.
 CROWD = "1,500 streams"
-# Each takes a factor for its size. Where a load is refused, the largest of its kind that is served follows.
+# The loads that scale: each function takes a factor for the size. A load that the server refuses is followed
+# by the largest of its kind that the server accepts.
 SCALED: dict[str, Callable[[int], Load]] = {
     "30,000 tokens echoed with 20 logprobs": lambda x: _echoed(30_000 * x),
     "4,000 of them, streamed 128 times": lambda x: _echoed(4000 * x, n=128, stream=True),
@@ -64,7 +68,7 @@ def _grammar(text: str, **fields: Any) -> Json:
 
 
 def _slow_to_compile() -> Load:
-    """Each grammar is new, so that no cache knows it."""
+    """Returns a load of 40 grammars that are slow to compile. Each is new, so that no cache has it."""
     grammars = (
         f'start: "{random.random()}" | T\nT: /(.*a.{{{length}}})+/ & ~/(.*b.{{{length}}})+/ & /.*c.{{40}}/\n'
         if length % 2
@@ -99,7 +103,7 @@ def _large_variables(item: Json, count: int) -> Load:
 
 
 def _ending_early() -> Load:
-    """One draw in 250 is a stop token, so a few of the 2,048 samples end at once."""
+    """Returns a load of 2,048 samples, of which a few end at once: one draw in 250 is a stop token."""
     body = {"prompt": [random_prompt(4) for _ in range(16)], "n": 128, "max_tokens": 2000, "seed": 0}
     return Load(body | {"stop_token_ids": list(range(1000, 1200))}, hangs_up_after=6)
 
@@ -116,7 +120,7 @@ def _echoed_chat(n: int) -> Load:
 
 # While this load runs, the benchmark drains the decode worker.
 DRAINED = "every token biased, under a drain"
-# These are sent at one size.
+# The loads that are sent at one size only.
 FIXED: dict[str, Callable[[], Load]] = {
     "a grammar whose mask takes gigabytes": lambda: Load(
         _grammar('start: ("x"|"y") L{100000}\nL: /a{10000}/')

@@ -1,4 +1,4 @@
-"""Watches the memory of every process of a server, and caps it, so that a fault cannot take the machine."""
+"""Watches and caps the memory of a server's processes, so that a bug cannot exhaust the machine's."""
 
 import contextlib
 import resource
@@ -7,24 +7,26 @@ import psutil
 
 from disagg.bench.spawn import private_bytes
 
-_PROCESS_CAP = 2 << 30  # beyond what a process has when the server is ready
-_TOTAL_CAP = 4 << 30  # on the growth of all processes together
+_PROCESS_CAP = 2 << 30  # the bytes that a process may add to what it has when the server is ready
+_TOTAL_CAP = 4 << 30  # the bytes by which all processes together may grow
 
 
 def cap(process: psutil.Process) -> None:
-    """Limits a process's data. The children that it starts later inherit the limit."""
+    """Limits a process's data segment. The children that it starts later inherit the limit."""
     soft, hard = process.rlimit(resource.RLIMIT_DATA)
-    most = process.memory_info().data + _PROCESS_CAP
-    process.rlimit(resource.RLIMIT_DATA, (most if soft == resource.RLIM_INFINITY else min(most, soft), hard))
+    limit = process.memory_info().data + _PROCESS_CAP
+    process.rlimit(
+        resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+    )
 
 
 class Growth:
-    """The most that any descendant of `root` has grown. One that starts later grows from nothing."""
+    """Tracks the max growth in memory of any descendant of `root`. A new process grows from zero."""
 
     def __init__(self, root: psutil.Process) -> None:
         self._root = root
         self._before = self._sizes()
-        self.most = 0  # bytes
+        self.most = 0  # the max growth so far, in bytes
 
     def _sizes(self) -> dict[psutil.Process, int]:
         sizes = {}
@@ -34,7 +36,7 @@ class Growth:
         return sizes
 
     def sample(self) -> None:
-        """Measures every process. Beyond the total cap, it kills the server and raises."""
+        """Measures every process. If their total growth exceeds the cap, kills the server and raises."""
         grown = [size - self._before.get(process, 0) for process, size in self._sizes().items()]
         self.most = max([self.most, *grown])
         if sum(grown) > _TOTAL_CAP:

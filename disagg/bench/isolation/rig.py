@@ -17,7 +17,7 @@ from disagg.process import die_with_parent
 
 _SECONDS_BEFORE_DRAIN = 2.0
 _WARMING_REQUESTS = 4
-# The tokenizer's own template has no tools. This one names the XML format of calls.
+# The tokenizer's own chat template has no tools. This template has, and shows the XML format of tool calls.
 _TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
     "{% if tools %}Call one so: <tool_call><function=NAME><parameter=KEY>\n{% endif %}"
@@ -31,7 +31,10 @@ def _become_sender() -> None:
 
 
 class Rig:
-    """Starts a server when one is needed. A server that a load has drained or harmed is replaced."""
+    """Owns the server under test and the sender's process.
+
+    It starts a server when one is needed, and replaces a server that a load has drained or harmed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -44,7 +47,10 @@ class Rig:
         self._sender.shutdown()
 
     async def observe(self, send: Callable[[str], Sent], *, drain: bool = False) -> Observed:
-        """Calls `send` with the server's URL in the sender's process, beside a bystander."""
+        """Calls `send` with the server's URL in the sender's process, and returns what a bystander saw.
+
+        With `drain`, it also drains the decode worker while the load runs.
+        """
         server = self._server = self._server or await self._start()
         async with open_session(None) as session:
 
@@ -66,7 +72,8 @@ class Rig:
         server = self._running.enter_context(spawn("serve", self._folder, *flags))
         for process in server.children():
             memory.cap(process)
-        async with open_session(None) as session:  # the first grammar makes each process read the tokenizer
+        # Warm up with schemas, because the first grammar makes each process read the tokenizer.
+        async with open_session(None) as session:
             client = Client(session, server.url, str(self._folder), 1000)
             for _ in range(_WARMING_REQUESTS):
                 await ask_small(client, schema=True)

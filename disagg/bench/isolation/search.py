@@ -1,8 +1,8 @@
-"""A seeded search over the products of a request's fields.
+"""A seeded random search for heavy requests, over combinations of a request's fields.
 
-A case gives each field one of its levels. Most products of high levels are refused, and a refusal is cheap.
-So a refused case is sent again with one field lowered, until the server takes it. What is measured is then
-a request close to the largest that the server serves, and all the refusals on the way there.
+A case gives each field one of its levels. The server refuses most combinations of high levels, and a refusal
+is cheap. So a refused case is sent again with one field lowered, until the server accepts it. The measurement
+then covers a request close to the largest that the server accepts, and all the refusals before it.
 """
 
 import random
@@ -12,8 +12,8 @@ from typing import Any
 from disagg.bench.isolation.loads import AMBIGUOUS_GRAMMAR, VOCABULARY, filler, random_prompt
 from disagg.bench.isolation.sender import CHAT, COMPLETIONS, Json, Load, Sent, send
 
-_SECONDS = 4.0  # after which a case's client hangs up
-_MOST_TOKENS = 1 << 20  # more fit in no body, and are slow to write
+_SECONDS = 4.0  # a case's client hangs up after this long
+_MAX_PROMPT_TOKENS = 1 << 20  # more prompt tokens would fit in no request body, and are slow to generate
 _REFUSALS = {"400", "413"}
 
 # Each field's levels, from the cheapest to its limit.
@@ -51,7 +51,7 @@ def draw_case(rng: random.Random) -> Case:
     case["grammar"] = case["grammar"] and rng.choice(LEVELS["grammar"][1:])
     if case["prompts"] > 1:  # only a chat has tools, and it has one prompt
         case["tools"] = 0
-    while case["prompts"] * case["prompt_tokens"] > _MOST_TOKENS:
+    while case["prompts"] * case["prompt_tokens"] > _MAX_PROMPT_TOKENS:
         case |= lowered({name: case[name] for name in ("prompts", "prompt_tokens")}, rng)
     return case
 
@@ -62,7 +62,7 @@ def raised(case: Case) -> list[str]:
 
 
 def lowered(case: Case, rng: random.Random) -> Case:
-    """Returns the case with one field a level lower. A field with more levels below it is likelier."""
+    """Returns the case with one random field a level lower. Fields at higher levels are chosen more often."""
     heights = [LEVELS[name].index(level) for name, level in case.items()]
     [(name, height)] = rng.choices(list(zip(case, heights, strict=True)), [each**2 for each in heights])
     return case | {name: LEVELS[name][height - 1]}
@@ -94,7 +94,7 @@ def load_of(case: Case) -> Load:
 
 
 def send_case(url: str, seed: int) -> Sent:
-    """Sends the case of this seed, and lowers it until the server takes it."""
+    """Sends the case that this seed draws, and lowers it until the server accepts it."""
     rng, began = random.Random(seed), time.perf_counter()
     case = draw_case(rng)
     outcomes = (sent := send(url, load_of(case))).outcomes

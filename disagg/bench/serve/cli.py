@@ -1,4 +1,4 @@
-"""The command's options and its table."""
+"""The options of `disagg bench serve`, and its table of results."""
 
 import contextlib
 from collections.abc import Callable
@@ -40,47 +40,86 @@ _LABELS = {
     "drafted_tokens": "drafts",
     "accepted_tokens": "drafts accepted",
 }
-_RARE = ("store_hit_tokens", "drafted_tokens", "accepted_tokens")  # shown only if they are not 0
+_RARE = ("store_hit_tokens", "drafted_tokens", "accepted_tokens")  # metrics that are hidden when 0
 
 
 def command(
-    url: Annotated[list[str] | None, Option(help="A server, as URL or NAME=URL. Repeat to compare.")] = None,
+    url: Annotated[
+        list[str] | None,
+        Option(help="A server to measure, as URL or NAME=URL. Repeat it to compare servers."),
+    ] = None,
     workload: Annotated[
         str | None,
         Option(
-            help="Comma-separated: single, batch, interference, chat, chat-text, agent, schema, open, "
-            "edit, open-batch, edit-batch, poisson, goodput.",
+            help="The workloads to run, separated by commas: single, batch, interference, chat, chat-text, "
+            "agent, schema, open, edit, open-batch, edit-batch, poisson, goodput.",
             show_default="single,batch,interference",
         ),
     ] = None,
-    trace: Annotated[Path | None, Option(help="Replay this JSON Lines trace.")] = None,
-    repeats: Annotated[int, Option(min=1, help="The table shows their median.")] = 3,
-    streams: Annotated[int, Option(min=1, help="Clients in batch, and to saturate.")] = Settings.streams,
+    trace: Annotated[Path | None, Option(help="Replay the requests of this JSON Lines file.")] = None,
+    repeats: Annotated[
+        int, Option(min=1, help="How often to run each workload. The table shows the median.")
+    ] = 3,
+    streams: Annotated[
+        int,
+        Option(
+            min=1,
+            help="The number of concurrent clients in the batch, open-batch, edit-batch and schema "
+            "workloads, and when goodput saturates the server.",
+        ),
+    ] = Settings.streams,
     conversations: Annotated[
-        int, Option(min=1, help="In chat, chat-text and agent.")
+        int, Option(min=1, help="The number of conversations in the chat, chat-text and agent workloads.")
     ] = Settings.conversations,
-    long_prompt: Annotated[int, Option(min=1, help="Its tokens, in interference.")] = Settings.long_prompt,
+    long_prompt: Annotated[
+        int, Option(min=1, help="The tokens of each long prompt in the interference workload.")
+    ] = Settings.long_prompt,
     duration: Annotated[
-        float, Option(min=0.1, help="Seconds of interference, and of each rate.")
+        float,
+        Option(
+            min=0.1,
+            help="How many seconds the interference workload lasts, and each rate of the poisson and "
+            "goodput workloads.",
+        ),
     ] = Settings.duration,
     rate: Annotated[
-        list[float] | None, Option(min=0.001, help="Requests a second; repeat for goodput.")
+        list[float] | None,
+        Option(
+            min=0.001,
+            help="Requests a second, for the poisson and goodput workloads. Repeat it to give goodput "
+            "several rates to try.",
+        ),
     ] = None,
-    probes: Annotated[int, Option(min=1, help="Rates that goodput tries without --rate.")] = Settings.probes,
-    ttft_target_ms: Annotated[float, Option(min=0, help="First-token target.")] = Settings.ttft_target_ms,
+    probes: Annotated[
+        int, Option(min=1, help="How many rates the goodput workload tries, if --rate is not given.")
+    ] = Settings.probes,
+    ttft_target_ms: Annotated[
+        float, Option(min=0, help="The target for a request's time to first token, in ms.")
+    ] = Settings.ttft_target_ms,
     gap_target_ms: Annotated[
-        float, Option(min=0, help="A request's p99 gap target.")
+        float, Option(min=0, help="The target for the p99 of a request's gaps between tokens, in ms.")
     ] = Settings.gap_target_ms,
-    vocab_size: Annotated[int, Option(min=2, help="Random token ids stay below this.")] = Settings.vocab_size,
-    model: Annotated[str | None, Option(help="By default, the first that each server lists.")] = None,
+    vocab_size: Annotated[
+        int, Option(min=2, help="The token ids of random prompts stay below this.")
+    ] = Settings.vocab_size,
+    model: Annotated[
+        str | None, Option(help="The model to request. Default: the first that each server lists.")
+    ] = None,
     floor: Annotated[
         str | None,
-        Option(help="The model whose floor to show, or off.", show_default="that of a local server"),
+        Option(
+            help="The model for which to show the floor, which is the min time that the local CPU needs "
+            "for the work. `off` shows none.",
+            show_default="a local server's model",
+        ),
     ] = None,
     api_key: ApiKey = None,
-    output: Annotated[Path | None, Option(help="Write the results here as JSON.")] = None,
-    picture: Annotated[Path | None, Option(help="Draw them here: .png, .svg or .pdf.")] = None,
-    load: Annotated[list[Path] | None, Option(help="Show saved results; repeat to merge.")] = None,
+    output: Annotated[Path | None, Option(help="Write the results to this file as JSON.")] = None,
+    picture: Annotated[Path | None, Option(help="Plot the results in this file: .png, .svg or .pdf.")] = None,
+    load: Annotated[
+        list[Path] | None,
+        Option(help="Show results that --output saved, and measure nothing. Repeat it to merge files."),
+    ] = None,
 ) -> None:
     """Measure and compare OpenAI servers."""
     if bool(url) == bool(load):
@@ -126,6 +165,7 @@ async def _measure(
     repeats: int,
     output: Path | None,
 ) -> None:
+    """Runs the named workloads on every server, and adds each run to `results`."""
     from disagg.bench.serve.compare import Server, compare
     from disagg.bench.serve.workloads import WORKLOADS
 
@@ -145,14 +185,18 @@ async def _measure(
     async for run in compare(servers, names, repeats, results.settings, trace):
         add_floor(run)
         results.runs.append(run)
-        if output:  # after every run, so that Ctrl-C loses only one
+        if output:  # save after every run, so that Ctrl-C loses only the current run
             results.save(output)
         first = [f"{_LABELS[name]} {value:.4g}" for name, value in run.metrics.items() if name in _LABELS][:1]
         echo(f"[{len(results.runs)}/{total}] {run.workload} on {run.server}: {''.join(first)}", err=True)
 
 
 def _floor(given: str | None, served: dict[str, tuple[str, str]]) -> Callable[[Run], None]:
-    """Measures this machine, before any server is busy. `served` has each server's URL and model."""
+    """Returns a function that adds the floor's metrics to a run, if its server's model is known.
+
+    `given` is `--floor`, and `served` has each server's URL and model by its name. This call measures the
+    CPU, so it must come before any server is busy.
+    """
     if given == "off" or (not given and Hardware.detect().gpus):
         return lambda run: None
     import torch
@@ -163,7 +207,7 @@ def _floor(given: str | None, served: dict[str, tuple[str, str]]) -> Callable[[R
     configs = dict.fromkeys(served, Config(hub.fetch(given, weights=False))) if given else {}
     for name, (url, model) in served.items():
         if not given and (folder := local_model(url, model)):
-            with contextlib.suppress(DisaggError):  # a peer may serve a model that we do not know
+            with contextlib.suppress(DisaggError):  # another server may run a model that disagg does not know
                 configs[name] = Config(folder)
     if not configs:
         return lambda run: None
@@ -175,7 +219,7 @@ def _floor(given: str | None, served: dict[str, tuple[str, str]]) -> Callable[[R
 
 
 def _table(results: Results) -> Table:
-    """With several servers, each figure is followed by its ratio to the last server's."""
+    """Returns the table of medians. With several servers, each figure has its ratio to the last server's."""
     columns = [Column(escape(server), justify="right") for server in results.models]
     table = Table("workload", "median", *columns, box=box.SIMPLE_HEAD)
     for workload in results.workloads:
@@ -197,7 +241,10 @@ def _cell(value: float | None, baseline: float | None) -> str:
 
 
 def _check(results: Results) -> None:
-    """Raise if a request or a hand-off failed, since that run's figures would mislead."""
+    """Raises if a request or a hand-off failed, since that run's figures would mislead.
+
+    Also warns if a server accepted drafts on random prompts.
+    """
     from disagg.bench.serve.workloads import REAL_TEXT
 
     made_up = [run for run in results.runs if run.workload not in (*REAL_TEXT, "trace")]

@@ -1,4 +1,4 @@
-"""Streams requests from one OpenAI server, and notes when each token arrives."""
+"""Sends streaming requests to one OpenAI server, and records when each token arrives."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ _SILENCE_SECONDS = 600
 
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # Fresh connections: a server may close an idle one just as a request leaves.
+        # Each request gets a new connection: a server may close an idle one just as a request is sent.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
@@ -35,7 +35,7 @@ class Answer:
 
 
 class Client:
-    """Serves one run: its clock starts when it is made."""
+    """Sends the requests of one run, and keeps their `Stream`s. Its clock starts at 0 when it is made."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str, vocab_size: int) -> None:
         self.streams: list[Stream] = []
@@ -60,7 +60,7 @@ class Client:
         await asyncio.sleep(seconds - self.now())
 
     def random_prompt(self, length: int) -> list[int]:
-        """Unseeded, so that no prefix cache has seen it."""
+        """Returns random token ids. They are unseeded, so that no prefix cache has seen them."""
         return random.choices(self._vocabulary, k=length)
 
     async def ask(self, lane: int, max_tokens: int, *, intruder: bool = False, **fields: Any) -> Answer:
@@ -91,6 +91,7 @@ class Client:
         answer: Answer,
         note: Callable[[dict[str, Any], float, Answer], bool],
     ) -> bool:
+        """Passes each server-sent event to `note`, and returns whether the answer finished properly."""
         rest, finished = b"", False
         async for data in response.content.iter_any():
             now = self.now()
@@ -106,7 +107,7 @@ class Client:
 
 
 def _note(event: dict[str, Any], now: float, answer: Answer) -> bool:
-    """Record an event, and return whether it ends the answer."""
+    """Records an event of OpenAI's API in `answer`, and returns whether the event ends the answer."""
     stream = answer.stream
     [choice] = event.get("choices") or [{}]
     text = choice.get("text") or choice.get("delta", {}).get("content") or ""
@@ -122,7 +123,10 @@ def _note(event: dict[str, Any], now: float, answer: Answer) -> bool:
 
 
 def _note_message_event(event: dict[str, Any], now: float, answer: Answer) -> bool:
-    """As `_note`, for Anthropic's API. A delta counts as one token, until the end brings the true count."""
+    """Records an event of Anthropic's API in `answer`, and returns whether the event ends the answer.
+
+    Each delta counts as one token, until `message_delta` brings the true count.
+    """
     stream = answer.stream
     usage = event.get("usage") or event.get("message", {}).get("usage") or {}
     if usage.get("input_tokens") is not None:

@@ -1,4 +1,4 @@
-"""Runs workloads on several servers in turn, so that a machine's drift falls on all alike."""
+"""Runs each workload on several servers alternately, so that a machine's drift affects all alike."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ class Server:
     url: str
     model: str
     api_key: str | None
-    ours: bool
+    ours: bool  # whether it is a disagg server
 
     @staticmethod
     def find(target: str, model: str | None, api_key: str | None) -> "Server":
-        """`target` is URL or NAME=URL. The model defaults to the first that the server lists."""
+        """Returns the server at `target` (URL or NAME=URL). `model` defaults to the first that it lists."""
         name, _, url = target.rpartition("=")
         url = base_url(url)
         match call(url, "/v1/models", api_key):
@@ -32,7 +32,10 @@ class Server:
         raise DisaggError(f"{url}/v1/models lists no model")
 
     def counters(self) -> dict[str, int]:
-        """The server's own counts: a failed hand-off is recomputed, so no client sees it."""
+        """Returns a disagg server's counters from /status, or nothing for another kind of server.
+
+        Only these show a failed hand-off: its request is computed again, so no client sees the failure.
+        """
         status = call(self.url, "/status", self.api_key) if self.ours else {}
         names = "handoffs", "handoff_failures", "drafted_tokens", "accepted_tokens", "store_hit_tokens"
         return {name: status[name] for name in names if name in status}
@@ -41,6 +44,7 @@ class Server:
 async def compare(
     servers: list[Server], workloads: list[str], repeats: int, settings: Settings, trace: list[Arrival]
 ) -> AsyncIterator[Run]:
+    """Warms up the servers, then yields a run for each repeat, workload and server."""
     for server in servers:
         async with open_session(server.api_key) as session:
             client = Client(session, server.url, server.model, settings.vocab_size)

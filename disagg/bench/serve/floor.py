@@ -1,4 +1,4 @@
-"""The least time that a run's work could take on this machine in bf16, without drafts."""
+"""The floor of a run: the min time that its work could take on the local CPU, in bf16 and without drafts."""
 
 import ipaddress
 import math
@@ -11,12 +11,12 @@ from disagg.bench.serve.results import Run
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.size import count_weights
 
-_BYTES = 2
-_PACED = ("poisson", "trace")  # their arrivals set the rate, not the server
+_BYTES = 2  # of a bf16 value
+_PACED = ("poisson", "trace")  # workloads whose arrivals, and not the server, set the rate
 
 
 def local_model(url: str, model: str) -> Path | None:
-    """The folder of a server's model, if the server is on this machine and nothing needs downloading."""
+    """Returns the folder of a server's model, or None if the server is remote or the model is not on disk."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -32,16 +32,17 @@ def local_model(url: str, model: str) -> Path | None:
 
 
 def add_floor(run: Run, config: Config, machine: Machine) -> None:
-    """Each prompt takes one step, and each decode step has as many streams as ever ran at once.
+    """Adds to a run's metrics the tokens a second that the floor allows, and the run's time over the floor.
 
-    A step takes max(weight read, GEMMs) + max(cache read, attention), as in `disagg bench step`.
+    The floor assumes that each prompt takes one step, and that each decode step has as many streams as ever
+    ran at once. A step takes max(weight read, GEMMs) + max(cache read, attention), as in `disagg bench step`.
     """
     streams = [each for each in run.streams if each.times]
     own = [each for each in streams if not each.intruder]
     if run.workload in _PACED or not own or not (rate := run.metrics.get("tokens_per_s")):
         return
     table = config.size("vocab_size") * config.size("hidden_size")
-    unread = 0 if config.flag("tie_word_embeddings") else table  # the embedding
+    unread = 0 if config.flag("tie_word_embeddings") else table  # a step does not read an untied embedding
     body, heads = count_weights(config, 1) - unread - table, config.size("num_attention_heads")
     width = config.layer_types().count("full_attention") * config.head_dim
     token_bytes, pair_flops = (
@@ -54,7 +55,8 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
         return machine.seconds(weights, 2 * (tokens * body + draws * table))
 
     tokens = sum(len(each.times) for each in own)
-    # A long prompt that was still waiting when the rate's time ended may have taken none of that time.
+    # Leave out a long prompt that ended after the period over which `rate` was measured. It may have waited
+    # throughout, and so have taken none of that time.
     streams = [each for each in streams if not each.intruder or each.times[-1] <= tokens / rate]
     seconds = context = 0.0
     for each in streams:

@@ -60,6 +60,7 @@ def _median_run(runs: list[Run]) -> Run:
 
 
 def _tokens(axes: Axes, run: Run, colour: str) -> None:
+    """Plots a tick for each token, in a row for each lane, and shades the time that long prompts wait."""
     lanes: dict[int, list[float]] = defaultdict(list)
     for stream in run.streams:
         if not stream.intruder:
@@ -89,7 +90,7 @@ def _throughput(axes: Axes, results: Results, workloads: list[str], colours: dic
 def _latency(
     axes: Axes, results: Results, colours: dict[str, str], name: str, title: str, target: float
 ) -> None:
-    """A rate that was tried more than once shows its median."""
+    """Plots the latency `name` against the request rate. A rate that was run repeatedly shows its median."""
     for server, colour in colours.items():
         by_rate: dict[float, list[float]] = defaultdict(list)
         for load in (load for run in results.runs if run.server == server for load in run.loads):

@@ -17,6 +17,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `disagg bench serve` that shape the workloads."""
+
     streams: int = 16
     long_prompt: int = 1536
     duration: float = 16.0
@@ -30,14 +32,14 @@ class Settings:
 
 @dataclass
 class Stream:
-    """One request. Those that a client sends one after another share a lane."""
+    """The timings of one request. `lane` is its client: requests of one lane are sent one after another."""
 
     lane: int
     sent: float
     times: list[float] = field(default_factory=list)  # when each token arrived
     prompt_tokens: int = 0
     cached_tokens: int | None = None
-    intruder: bool = False  # a long prompt sent to disturb the others
+    intruder: bool = False  # whether this is a long prompt, sent to disturb the other streams
     error: str | None = None
 
     @property
@@ -51,7 +53,7 @@ class Stream:
 
 @dataclass
 class Load:
-    """Poisson arrivals at one rate. The latencies are those that 90% of the requests stayed within."""
+    """The result of Poisson arrivals at one rate. The latencies are the p90 over the requests."""
 
     rate: float
     requests: int
@@ -75,7 +77,7 @@ class Run:
 class Results:
     version: int
     settings: Settings
-    models: dict[str, str]  # by server name
+    models: dict[str, str]  # each server's model, by the server's name
     runs: list[Run]
 
     def of(self, server: str, workload: str) -> list[Run]:
@@ -110,6 +112,7 @@ class Results:
 
 
 def first_problem(error: ValidationError) -> str:
+    """Returns the first of pydantic's errors, as `field: message`."""
     problem = error.errors()[0]
     return ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
 
@@ -120,7 +123,11 @@ def percentile(values: Iterable[float], percent: float) -> float | None:
 
 
 def summarize(streams: list[Stream], seconds: float | None = None) -> dict[str, float]:
-    """Rates are over `seconds`, by default until the last token. Intruders have a figure of their own."""
+    """Returns the throughput and latency metrics of a run's streams.
+
+    Throughput is over `seconds`, by default the time until the last token. Intruders count only in
+    `long_first_token_ms`.
+    """
     served = [stream for stream in streams if stream.times]
     own = [stream for stream in served if not stream.intruder]
     seconds = seconds or max((stream.times[-1] for stream in own), default=1.0)

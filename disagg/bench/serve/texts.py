@@ -1,4 +1,4 @@
-"""The prompts of the workloads of real text, on which drafts are as right or wrong as they are in use."""
+"""The prompts of the real-text workloads, on which drafts have a realistic acceptance rate."""
 
 OPEN = [
     "Why do some trees lose their leaves in autumn, while others keep them?",

@@ -1,4 +1,4 @@
-"""A trace: JSON Lines, one request a line."""
+"""Reads a trace, which is a JSON Lines file with one request on each line."""
 
 import io
 import json
@@ -12,14 +12,14 @@ from disagg.errors import DisaggError
 
 
 class Arrival(BaseModel):
-    at: float = Field(allow_inf_nan=False)  # seconds
+    at: float = Field(allow_inf_nan=False)  # when the request is sent, in seconds
     max_tokens: int = Field(ge=1)
     prompt: Annotated[str | list[StrictInt], Field(min_length=1)] | None = None
-    prompt_tokens: int | None = Field(None, ge=1)  # the length of a random prompt
+    prompt_tokens: int | None = Field(None, ge=1)  # the length of a random prompt, in place of `prompt`
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    """In order of time, with the first at 0."""
+    """Returns a trace's requests in order of time, shifted so that the first arrives at 0."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))

@@ -1,4 +1,7 @@
-"""The workloads. All are greedy and streamed. Only those of real text heed the end-of-sequence token."""
+"""The workloads of `disagg bench serve`.
+
+All requests are greedy and streamed. Only the real-text workloads stop at the end-of-sequence token.
+"""
 
 import asyncio
 import contextlib
@@ -15,7 +18,7 @@ from disagg.bench.serve.results import Load, Run, Settings, Stream, percentile, 
 from disagg.bench.serve.texts import EDIT, OPEN
 from disagg.bench.serve.trace import Arrival
 
-GOOD_PERCENT = 90
+GOOD_PERCENT = 90  # a rate counts as goodput if this percentage of its requests meets the targets
 
 Ask = Callable[..., Awaitable[Answer]]
 
@@ -24,7 +27,10 @@ _WORDS = "time river stone light paper music green house north water glass field
 
 @dataclass
 class Trial:
-    """Fills in `run`. A seed fixes arrival times and lengths, but never the prompts."""
+    """What a workload needs for one repeat on one server, and the `run` that it fills in.
+
+    `seed` fixes the arrival times and the lengths, but never the prompts' tokens.
+    """
 
     run: Run
     settings: Settings
@@ -40,7 +46,10 @@ class Trial:
 async def closed_loop(
     client: Client, lanes: int, lengths: Iterable[int], max_tokens: int, **fields: Any
 ) -> list[Stream]:
-    """Each lane sends the next request as soon as its last has ended."""
+    """Sends a random prompt of each length from `lanes` clients, and returns the streams.
+
+    Each client sends its next request as soon as its last has ended.
+    """
     remaining = iter(lengths)
 
     async def lane(number: int) -> None:
@@ -52,7 +61,7 @@ async def closed_loop(
 
 
 async def _open_loop(client: Client, arrivals: list[Arrival], intruder: bool = False) -> list[Stream]:
-    """Requests leave on time, however far behind the server is."""
+    """Sends each request at its arrival time, however far behind the server is, and returns the streams."""
     async with asyncio.TaskGroup() as requests:
         for number, arrival in enumerate(arrivals):
             prompt = arrival.prompt or client.random_prompt(arrival.prompt_tokens or 0)
@@ -71,7 +80,7 @@ async def _batch(trial: Trial, **fields: Any) -> None:
 
 
 async def _real_text(prompts: list[str], trial: Trial, *, batch: bool = False) -> None:
-    """One client asks each in turn, or each of a batch of clients asks one."""
+    """Sends the prompts one by one from one client, or with `batch` one prompt from each of many clients."""
     client = trial.connect()
 
     async def lane(number: int) -> None:
@@ -84,7 +93,7 @@ async def _real_text(prompts: list[str], trial: Trial, *, batch: bool = False) -
 
 
 async def _schema(trial: Trial) -> None:
-    """No answer reaches the end of its list."""
+    """Runs the batch workload with a JSON schema, whose list is too long for any answer to finish."""
     fields = {
         "name": {"type": "string", "maxLength": 40},
         "age": {"type": "integer"},
@@ -95,6 +104,7 @@ async def _schema(trial: Trial) -> None:
 
 
 async def _interference(trial: Trial) -> None:
+    """Runs four clients of short prompts, and disturbs them with a long prompt every four seconds."""
     client, seconds, length = trial.connect(), trial.settings.duration, trial.settings.long_prompt
 
     async def lane(number: int) -> None:
@@ -115,7 +125,10 @@ async def _interference(trial: Trial) -> None:
 
 
 async def _chat(trial: Trial) -> None:
-    """Turns are token ids: a random model's answer would not survive being decoded and tokenized again."""
+    """Runs conversations of six turns, whose prompts are token ids.
+
+    Text would not do: the answer of a model with random weights changes if decoded and tokenized again.
+    """
 
     async def converse(client: Client, ask: Ask) -> None:
         history: list[int] = []
@@ -143,7 +156,7 @@ async def _chat_text(trial: Trial) -> None:
 async def _agent(trial: Trial) -> None:
     """Sends tool loops as Claude Code does: a billing line that changes, and a reminder after each result.
 
-    The calls in the history are made up, so any model will do, and all servers get the same work.
+    The tool calls in the history are made up, so any model will do, and all servers get the same work.
     """
     schema = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
     names = _WORDS.split()[:8]
@@ -171,7 +184,10 @@ def _words(count: int) -> str:
 
 
 async def _conversations(trial: Trial, converse: Callable[[Client, Ask], Awaitable[None]]) -> None:
-    """Four turns run at a time, and the conversations wait in a ring."""
+    """Runs `converse` for each conversation, and records the share of earlier turns that was cached.
+
+    Four turns run at a time, and the conversations wait for a place in round-robin order.
+    """
     client, running = trial.connect(), asyncio.Semaphore(4)
 
     async def ask(lane: int, max_tokens: int, **fields: Any) -> Answer:
@@ -193,12 +209,15 @@ async def _conversations(trial: Trial, converse: Callable[[Client, Ask], Awaitab
 
 
 def _lengths(count: int, rng: random.Random) -> list[int]:
-    """From 64 to 1,024, evenly spread, so that a short run is no luckier than a long one."""
+    """Returns shuffled prompt lengths from 64 to 1,024, evenly spread so that a short run is typical too."""
     return rng.sample([64 + round(960 * (index + 0.5) / count) for index in range(count)], count)
 
 
 async def _offer(trial: Trial, rate: float) -> list[Stream]:
-    """Poisson arrivals at exactly `rate`: a fixed number of requests, at uniformly random times."""
+    """Sends Poisson arrivals at `rate`, adds their `Load` to the run, and returns their streams.
+
+    To make the rate exact, it sends a fixed number of requests at uniformly random times.
+    """
     rng, settings = random.Random(trial.seed), trial.settings
     count = max(1, round(rate * settings.duration))
     times = sorted(rng.uniform(0, min(count / rate, settings.duration)) for _ in range(count))
@@ -210,7 +229,10 @@ async def _offer(trial: Trial, rate: float) -> list[Stream]:
 
 
 def judge(streams: list[Stream], rate: float, settings: Settings) -> Load:
-    """A request meets the targets if it succeeds, and its first token and its own p99 gap are in time."""
+    """Returns the `Load` of these streams: the share that met the targets, and their latencies.
+
+    A request meets the targets if it succeeds, and both its first token and its own p99 gap are in time.
+    """
     served = [stream for stream in streams if stream.times and not stream.error]
     firsts = [stream.first_token_ms for stream in served]
     gaps = [percentile(stream.gaps_ms, 99) or 0.0 for stream in served]
@@ -226,7 +248,10 @@ async def _poisson(trial: Trial) -> None:
 
 
 async def _goodput(trial: Trial) -> None:
-    """Tries the given rates, or bisects between zero and the rate that saturates the server."""
+    """Finds the highest rate at which `GOOD_PERCENT` of the requests meet the targets.
+
+    It tries the given rates, or else bisects between zero and the rate that saturates the server.
+    """
     run, lanes = trial.run, trial.settings.streams
     run.streams += await closed_loop(trial.connect(), lanes, _lengths(2 * lanes, random.Random(0)), 64)
     ends = [stream.times[-1] for stream in run.streams if stream.times and not stream.error]
