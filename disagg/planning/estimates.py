@@ -1,4 +1,4 @@
-"""Arithmetic on a load and a worker's costs. It says where a search begins, and how much to simulate."""
+"""Rough estimates from a load and a worker's costs: where the search begins, and how much to simulate."""
 
 import bisect
 import math
@@ -9,12 +9,15 @@ from disagg.planning.profiles import Profile
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 
-GOOD_SHARE = 0.9  # of the requests must meet both targets
-_FIRST_LOAD = 0.9  # the share of its time that a worker is busy, in the first cluster that is tried
+GOOD_SHARE = 0.9  # the share of the requests that must meet both targets
+_FIRST_UTILIZATION = 0.9  # the share of its time that a worker is busy, in the first cluster that is tried
 
 
 def fewest_workers(profile: Profile, load: Workload) -> tuple[int, int, int]:
-    """Returns how many could keep up: prefill workers, decode workers, and workers that do both."""
+    """Returns the min numbers of prefill workers, decode workers and unsplit workers that could keep up.
+
+    An unsplit worker does both prefill and decode. Raises if even an idle worker would miss a target.
+    """
     load = _as_computed(profile, load)
     new = load.prompt[0] + int(GOOD_SHARE * (load.prompt[1] - load.prompt[0]))
     cached = load.prefix + load.own_tokens - load.fresh_tokens
@@ -31,11 +34,11 @@ def fewest_workers(profile: Profile, load: Workload) -> tuple[int, int, int]:
         def enough(workers: int) -> bool:
             busy = load.rate * (_prompt_seconds(profile, load, workers) + other_seconds)
             in_time = not misses_are_late or _room(profile, load, workers) >= GOOD_SHARE
-            return in_time and busy <= _FIRST_LOAD * workers
+            return in_time and busy <= _FIRST_UTILIZATION * workers
 
         return bisect.bisect_left(range(1 << 48), True, lo=1, key=enough)
 
-    return fewest(0), math.ceil(load.rate * answer / _FIRST_LOAD), fewest(answer)
+    return fewest(0), math.ceil(load.rate * answer / _FIRST_UTILIZATION), fewest(answer)
 
 
 def streams(cluster: Cluster, load: Workload) -> int:
@@ -48,15 +51,15 @@ def streams(cluster: Cluster, load: Workload) -> int:
     busy = tokens * (costs.decode(1, load.context) - costs.step)
     if not cluster.prefill:
         busy += rate * _prompt_seconds(profile, load, cluster.decode)
-    return int(cluster.decode * min(_most_streams(profile, load), tokens * costs.step / max(1 - busy, 1e-9)))
+    return int(cluster.decode * min(_max_streams(profile, load), tokens * costs.step / max(1 - busy, 1e-9)))
 
 
 def _as_computed(profile: Profile, load: Workload) -> Workload:
     """Returns the load as the workers see it. Without prefix caching, all of each prompt is new."""
     if profile.prefix_caching:
         return load
-    fewest, most = load.prefix + load.prompt[0], load.longest - load.output[1]
-    return replace(load, prompt=(fewest, most), prefix=0, turns=1, conversations=1)
+    shortest, longest = load.prefix + load.prompt[0], load.longest - load.output[1]
+    return replace(load, prompt=(shortest, longest), prefix=0, turns=1, conversations=1)
 
 
 def _prefill_seconds(profile: Profile, cached: int, tokens: int) -> float:
@@ -65,7 +68,7 @@ def _prefill_seconds(profile: Profile, cached: int, tokens: int) -> float:
 
 
 def _room(profile: Profile, load: Workload, workers: int) -> float:
-    """Returns how many times over so many workers can cache the histories of all conversations."""
+    """Returns the cache capacity of `workers` workers, divided by the size of all conversations."""
     if load.turns == 1:
         return math.inf
     held = (profile.cache_tokens - load.prefix) / (load.own_tokens + load.mean_output)
@@ -73,16 +76,17 @@ def _room(profile: Profile, load: Workload, workers: int) -> float:
 
 
 def _prompt_seconds(profile: Profile, load: Workload, workers: int) -> float:
-    """Returns a prompt's mean time on one of so many workers, whose caches may have lost its history."""
+    """Returns a prompt's mean prefill time among `workers` workers, which may have evicted its history."""
     hit = _prefill_seconds(profile, load.prefix + load.own_tokens - load.fresh_tokens, load.fresh_tokens)
     miss = _prefill_seconds(profile, load.prefix, load.own_tokens)
     room = _room(profile, load, workers)
-    # Among several workers a turn may leave another copy of its history, which evicts the oldest.
+    # With several workers, a turn may leave a second copy of its history, which evicts the oldest history.
     lost = math.exp(-room) if workers > 1 else max(0.0, 1 - room)
     return hit + (miss - hit) * lost
 
 
-def _most_streams(profile: Profile, load: Workload) -> int:
+def _max_streams(profile: Profile, load: Workload) -> int:
+    """Returns how many streams a worker can run at once, given its pages, slots and `max_num_seqs`."""
     fitting = (profile.cache_tokens - load.prefix) // (load.context - load.prefix)
     return max(1, min(profile.max_num_seqs, fitting, profile.num_slots or fitting))
 
@@ -95,5 +99,5 @@ def _answer_seconds(profile: Profile, load: Workload) -> float:
             f"no number of workers meets the gap target: one stream's step takes {1000 * alone:,.1f} ms. "
             "Raise the target, or -tp"
         )
-    batch = min(_most_streams(profile, load), int((load.gap - costs.step) / (alone - costs.step)))
+    batch = min(_max_streams(profile, load), int((load.gap - costs.step) / (alone - costs.step)))
     return load.mean_output * costs.decode(batch, batch * load.context) / batch

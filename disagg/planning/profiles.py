@@ -1,4 +1,4 @@
-"""What a simulated worker is like: timed on this machine, read from a server, or estimated for a card."""
+"""A simulated worker's step costs and sizes: timed locally, read from a server, or estimated for a GPU."""
 
 import dataclasses
 import statistics
@@ -26,7 +26,7 @@ from disagg.worker.sizing import pool_size, weight_bytes
 
 
 class Card(NamedTuple):
-    """From its maker's data sheet."""
+    """A GPU's figures, from its maker's data sheet."""
 
     teraflops: float  # dense, in bf16
     gigabytes_per_s: float
@@ -42,28 +42,30 @@ CARDS = {
     "l40s": Card(362, 864, 48),
     "rtx4090": Card(165, 1008, 24),
 }
-# Guesses at what our kernels reach of a card's figures, and at what else a step takes.
+# Guesses at the share of a card's peak rates that the kernels reach, and at a step's other overheads.
 _COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.5, 0.75
 _LAYER_SECONDS, _ALL_REDUCE_SECONDS, _SEQUENCE_SECONDS = 30e-6, 15e-6, 15e-6
 _RESERVED_BYTES = 3 << 30
-_TYPICAL_BATCH = 64  # whose experts a step reads
+_TYPICAL_BATCH = 64  # a step is assumed to read the experts that this many tokens choose
 
 _TIMED_POOL_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The step costs of each role, and the sizes of a worker's cache and batch."""
+
     prefill: Costs = field(hash=False)
     decode: Costs = field(hash=False)
-    layout: CacheLayout  # of one rank
+    layout: CacheLayout  # the layout of one rank's cache
     num_pages: int
     num_slots: int
     chunk: int
     max_num_seqs: int
     tp: int
-    origin: str  # for the reader
-    cores: int = 0  # of a CPU worker
-    host_cores: int = 0  # workers that fit one host lend each other theirs
+    origin: str  # where the costs came from, in words for the user
+    cores: int = 0  # the number of cores of each CPU worker
+    host_cores: int = 0  # the cores of a host; workers that all fit on one lend each other their cores
     prefix_caching: bool = True
 
     @property
@@ -72,6 +74,7 @@ class Profile:
 
 
 def of_card(spec: WorkerSpec, name: str) -> Profile:
+    """Returns a profile that is estimated from the model's size and the data sheet of the GPU `name`."""
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
         raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
     spec, config = dataclasses.replace(spec, gpus=["0"]), Config(Path(spec.model))
@@ -127,7 +130,10 @@ class _Status(msgspec.Struct):
 
 
 def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
-    """Each role's costs are the medians of those that its workers have measured."""
+    """Returns a profile from a server's /status. `source` says where `status` came from.
+
+    Each role's costs are the medians of those that its workers have measured.
+    """
     try:
         workers = msgspec.convert(status, _Status).workers
         last, costs = workers[-1], {}
@@ -149,16 +155,17 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
 
 
 def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: int) -> Profile:
-    """For one of so many `workers` on these cores, with about so many tokens in a stream's cache.
+    """Returns the profile of one of `workers` workers that share `cores`, by timing steps on random weights.
 
-    Steps are timed on all the cores and scaled, since busy cores share the memory's bandwidth.
+    `context` is the typical number of tokens in a stream's cache. Steps are timed on all the cores and then
+    scaled to one worker's, since busy cores share the memory's bandwidth.
     """
     if spec.tp > 1:
         raise DisaggError("only workers of one rank are timed here: give --costs or --card")
     options, config, own = spec.options, Config(Path(spec.model)), max(1, len(cores) // workers)
     assert options.quantization != "published"
     kind = options.quantization
-    if config.quantization:  # random weights stand in for them
+    if config.quantization:  # random weights, quantized on loading, stand in for the checkpoint's
         kind = "int4" if config.quantization.bits == 4 else "int8"
     torch.set_num_threads(len(cores))
     runner = load_runner(
@@ -184,7 +191,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
             width = -(-(start + count) // layout.page_size)
             pages = [(number * width + page) % num_pages for page in range(width)]
             tokens = [(number + 31 * at) % runner.model.vocab_size for at in range(count)]
-            setup = SeqSetup(params, start + count if count > 1 else start)  # a single token is an answer's
+            setup = SeqSetup(params, start + count if count > 1 else start)  # a single token is a decode step
             inputs.append(SeqInput(number, start, tokens, pages, number, [SampleRequest(count - 1)], setup))
         while len(times) < 3 or sum(times) < 0.3:
             began = time.perf_counter()
@@ -198,10 +205,8 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     token = samples[4][1] / chunk
     costs = Costs(samples[0][1], token, token / 4, token / 500, token / 2000)
     for _ in range(2000):
-        for (
-            inputs,
-            seconds,
-        ) in samples:  # part of the way, so that the last sample has no more say than the others
+        for inputs, seconds in samples:
+            # Move the costs only part of the way, so that the last sample weighs no more than the others.
             costs = costs.updated(inputs, seconds**0.25 * sum(costs.parts(inputs)) ** 0.75)
     runner.max_model_len = options.context_length(config.max_positions)
     sizes = *pool_size(spec, runner, config), chunk, options.max_num_seqs, 1

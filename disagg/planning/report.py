@@ -1,4 +1,4 @@
-"""A plan as a table, a picture and a topology file."""
+"""Presents a plan as a table, a picture and a topology file."""
 
 import json
 from pathlib import Path
@@ -13,10 +13,11 @@ from disagg.planning.estimates import GOOD_SHARE
 from disagg.planning.search import Prediction
 from disagg.planning.workload import Workload
 
-_BAR, _SHORT_BAR = 12, 5  # characters, for the largest cluster
+_BAR, _SHORT_BAR = 12, 5  # the max width of a cluster's bar, without and with the `cached` column
 
 
 def table(found: list[Prediction], best: Prediction | None, *, with_cached: bool) -> Table:
+    """Returns a table with a row for each predicted cluster, in which `best` is marked."""
     titles = ["prefill", "decode", "tokens/s", "first ms\np50 / p90", "gap ms\np50 / p99", "in time"]
     titles += ["cached"] * with_cached
     shown = Table(
@@ -38,6 +39,7 @@ def table(found: list[Prediction], best: Prediction | None, *, with_cached: bool
 
 
 def draw(found: list[Prediction], load: Workload, path: Path) -> None:
+    """Plots first-token times and gaps against the number of workers, and saves the picture to `path`."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.4), dpi=140, layout="constrained")
@@ -62,7 +64,10 @@ def draw(found: list[Prediction], load: Workload, path: Path) -> None:
 
 
 def topology(chosen: Prediction, top: dict[str, Any], tables: dict[str, dict[str, Any]]) -> str:
-    """`top` and `tables` are what the user has said of the model."""
+    """Returns the text of a topology file for the chosen cluster.
+
+    `top` and `tables` are the user's settings for the model: the file's top-level keys, and its other tables.
+    """
     cluster, profile = chosen.cluster, chosen.cluster.profile
     on_one_host = chosen.workers * (profile.cores or profile.tp) <= (profile.host_cores or 8)
     tables = tables | {

@@ -13,14 +13,17 @@ from disagg.protocol.step import SeqInput
 
 @dataclass(frozen=True)
 class Scale:
+    """How many real tokens a simulated token and a simulated page stand for."""
+
     grain: int  # real tokens in a simulated token
     page_size: int  # simulated tokens in a simulated page
 
     @staticmethod
     def choose(*, fresh: int, output: float, longest: int, chunk: int, page_size: int) -> "Scale":
-        """Returns a scale that rounds a prompt's `fresh` tokens and a paced chunk by a few percent.
+        """Returns a scale whose rounding changes a prompt's length and a paced chunk by only a few percent.
 
-        It is coarser only where the `longest` request or the mean `output` would be too much work.
+        `fresh` is a prompt's mean number of uncached tokens. The scale is coarser only if the `longest`
+        request or the mean `output` would otherwise be too much work to simulate.
         """
         accurate = min(fresh / 32, chunk / 128)
         affordable = max(longest / 4096, output / 64)
@@ -34,10 +37,11 @@ class Scale:
         return self.grain * self.page_size
 
     def tokens(self, real: int) -> int:
+        """Returns the simulated tokens that stand for `real` tokens, and at least 1."""
         return max(1, round(real / self.grain))
 
     def whole_pages(self, real: int) -> int:
-        """Returns the simulated tokens of the nearest number of whole pages."""
+        """Rounds `real` tokens to whole simulated pages, and returns the simulated tokens in those."""
         return round(real / self.page_tokens) * self.page_size
 
     def costs(self, real: Costs) -> "ScaledCosts":
@@ -47,12 +51,12 @@ class Scale:
 
 
 class ScaledCosts(Costs, tag="Costs"):
-    """Costs for simulated tokens. They travel as plain `Costs`, and measured steps do not change them."""
+    """Step costs for simulated tokens. They are sent as plain `Costs`, and no measured step changes them."""
 
     grain: int
 
     def decode(self, streams: int, context: int) -> float:
-        """A stream computes one real token in a step, not a simulated one."""
+        """Returns a decode step's seconds. Each stream computes one real token, not a simulated one."""
         per_stream, per_context = self.token / self.grain + self.sequence, self.pair / self.grain
         return self.step + streams * per_stream + context * (self.context + per_context)
 

@@ -1,4 +1,4 @@
-"""Predicts a cluster's latencies under a load, and looks for the smallest that meets the targets."""
+"""Predicts a cluster's latencies under a load, and finds the smallest cluster that meets the targets."""
 
 import functools
 import math
@@ -19,22 +19,24 @@ from disagg.planning.worker import Record
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 
-_WHOLE_WORKERS, _WHOLE_STREAMS = 8, 256  # a larger cluster is simulated by a few of its workers
-_LEAST_REQUESTS = 120
-_LEAST_PROMPTS = 960  # where only first tokens are simulated
-_SHORT_RUN = 360  # requests, which is all that a run has where each of them is much work
-_LONG_PROMPT_STEPS = 8
-_CLEARLY_LATE = 40  # requests
-_GROWTH, _MOST_TRIES = 1.12, 8
+_WHOLE_WORKERS, _WHOLE_STREAMS = 8, 256  # beyond these, only a few of a cluster's workers are simulated
+_MIN_REQUESTS = 120
+_MIN_PROMPTS = 960  # the requests of a run that simulates only first tokens
+_SHORT_RUN = 360  # the requests of a run in which each request is costly to simulate
+_LONG_PROMPT_STEPS = 8  # a prompt of more chunks than this is costly to simulate
+_CLEARLY_LATE = 40  # the min number of late first tokens that ends a run early
+_GROWTH, _MAX_TRIES = 1.12, 8
 _INSTANT = Costs(1e-6, 1e-9, 1e-9, 1e-12, 1e-12)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """How a cluster performed in simulation. Times are in seconds."""
+
     cluster: Cluster
     tokens_per_s: float
-    first_token: tuple[float, float]  # the median, and what `GOOD_SHARE` of the requests stay within
-    gap: tuple[float, float]  # the median, and the p99 gap of their own that so many stay within
+    first_token: tuple[float, float]  # the median, and the `GOOD_SHARE` quantile over the requests
+    gap: tuple[float, float]  # the median gap, and the `GOOD_SHARE` quantile of the requests' p99 gaps
     cached: float  # the share of the prompts' tokens that were not computed
     met: float  # the share of the requests that met both targets
     late_first_tokens: bool  # whether more requests missed the first-token target than the gap target
@@ -46,15 +48,19 @@ class Prediction:
 
 
 def choices(base: Cluster, load: Workload) -> Iterator[Prediction]:
-    """Split and unsplit clusters, each from the fewest workers that could keep up, until one is good."""
+    """Yields a prediction for each cluster that the search tries: split clusters, then unsplit ones.
+
+    Each kind starts from the fewest workers that could keep up, and grows until it meets the targets or has
+    had `_MAX_TRIES` tries. Unsplit clusters also stop at the size of a split one that met the targets.
+    """
     _check_room(base.profile, load)
     prefillers, decoders, unsplit = estimates.fewest_workers(base.profile, load)
-    most = math.inf
+    max_workers = math.inf
     for prefill, decode in (prefillers, decoders), (0, unsplit):
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             yield (found := predict(replace(base, prefill=prefill, decode=decode), load))
-            if found.met >= GOOD_SHARE or found.workers >= most:
-                most = found.workers
+            if found.met >= GOOD_SHARE or found.workers >= max_workers:
+                max_workers = found.workers
                 break
             if prefill and found.late_first_tokens:
                 prefill = math.ceil(prefill * _GROWTH)
@@ -63,6 +69,7 @@ def choices(base: Cluster, load: Workload) -> Iterator[Prediction]:
 
 
 def predict(cluster: Cluster, load: Workload) -> Prediction:
+    """Simulates a cluster under a load, or a few of its workers if it is large, and returns the result."""
     profile, workers = cluster.profile, cluster.prefill + cluster.decode
     _check_room(profile, load)
     scale = Scale.choose(
@@ -119,9 +126,10 @@ def _median_gap(records: list[Record]) -> float:
 def _simulate_parts(
     cluster: Cluster, load: Workload, scale: Scale, streams: int
 ) -> tuple[list[Record], list[Record], float]:
-    """A few workers of each role, with their share of the load. A whole cluster evens out more.
+    """Simulates a few workers of each role, with their share of the load.
 
-    Returns the requests that show first tokens, those that show gaps, and the cluster's tokens a second.
+    Returns the requests from which to take first-token times, those from which to take gaps, and the whole
+    cluster's tokens a second. The whole cluster would even out bursts better than these few workers do.
     """
     decode = cluster.decode
     few = min(decode, max(1, min(4, _WHOLE_STREAMS * decode // max(1, 2 * streams))))
@@ -139,9 +147,12 @@ def _simulate_parts(
     return prompts, answers, min(rate * decode / few, served * cluster.prefill / some * load.mean_output)
 
 
-@functools.lru_cache(8)  # a search changes one role at a time
+@functools.lru_cache(8)  # the search grows one role at a time, so the other role's simulation repeats
 def _simulate(cluster: Cluster, load: Workload, scale: Scale) -> tuple[list[Record], float]:
-    """The requests that count, and the tokens a second. Poisson arrivals count once the server has filled."""
+    """Runs one simulation, and returns the requests that count and the tokens a second.
+
+    With Poisson arrivals, the first third of the requests only fills the server, and does not count.
+    """
     world, rng = Simulation(cluster, load, scale), random.Random(0)
     count = _run_length(cluster, load)
     pending = iter(zip(_lengths(load.prompt, count, rng), _lengths(load.output, count, rng), strict=True))
@@ -172,14 +183,14 @@ def _run_length(cluster: Cluster, load: Workload) -> int:
         return 2 * load.streams
     if cluster.decode:
         turnover = min(_SHORT_RUN, 3 * load.conversations)  # so that the conversations compete for the caches
-        return max(_LEAST_REQUESTS, 3 * estimates.streams(cluster, load), turnover)
+        return max(_MIN_REQUESTS, 3 * estimates.streams(cluster, load), turnover)
     heavy = load.turns > 1 or load.own_tokens > _LONG_PROMPT_STEPS * cluster.profile.chunk
-    return _SHORT_RUN if heavy else _LEAST_PROMPTS
+    return _SHORT_RUN if heavy else _MIN_PROMPTS
 
 
 def _clearly_late(world: Simulation, load: Workload) -> bool:
-    """Whether so many first tokens are late that more requests would only lengthen the queue."""
-    if len(world.records) < _LEAST_REQUESTS:
+    """Returns whether so many first tokens are late that more requests would only lengthen the queue."""
+    if len(world.records) < _MIN_REQUESTS:
         return False
     counted = world.records[len(world.records) // 3 :]
     late = sum((each.first_at or world.now) - each.sent > load.first_token for each in counted)
@@ -187,6 +198,6 @@ def _clearly_late(world: Simulation, load: Workload) -> bool:
 
 
 def _lengths(bounds: tuple[int, int], count: int, rng: random.Random) -> list[int]:
-    """Evenly spread, so that a short run is no luckier than a long one."""
+    """Returns shuffled lengths within `bounds`, evenly spread so that a short run is typical too."""
     low, high = bounds
     return rng.sample([low + round((high - low) * (index + 0.5) / count) for index in range(count)], count)

@@ -24,27 +24,35 @@ from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.router.session import ClientSession, Submission
 
-_HOP_SECONDS = 0.0005  # of a message
+_HOP_SECONDS = 0.0005  # the latency of one message
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """A server to simulate: its workers' profile, the number of workers in each role, and its settings."""
+
     profile: Profile
     prefill: int
     decode: int
     settings: ServerOptions
-    link: float  # bytes a second, of each rank's pulls
+    link: float  # the bandwidth of each rank's pulls, in bytes a second
 
 
 class Simulation:
-    """A cluster that has served this load for a while, so its caches hold what they can of the prefixes."""
+    """A discrete-event simulation of a cluster under a load.
+
+    It starts as if the cluster had served the load for a while: the caches hold what they can of the
+    prefixes.
+    """
 
     model = ModelIdentity("simulated", None, {}, None, "simulated")
 
     def __init__(self, cluster: Cluster, load: Workload, scale: Scale) -> None:
         self.now, self.rng, self.cluster, self.scale = 0.0, random.Random(0), cluster, scale
         self.records: list[Record] = []
-        self.delivered: list[tuple[float, int]] = []  # when tokens came, and how many
+        self.delivered: list[
+            tuple[float, int]
+        ] = []  # (time, number of tokens) of each delivery to the client
         self.open = 0  # requests that have been sent, and have not ended
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -55,7 +63,7 @@ class Simulation:
         self._dispatcher = Dispatcher(RouterSpec(settings=cluster.settings, model=self.model), self.rng, 0)
         self._client = ClientSession(Attach("simulated", None), 1e9, self.rng, 0.0)
         roles: list[Role] = [*["prefill"] * cluster.prefill, *["decode"] * cluster.decode]  # type: ignore[list-item]
-        # Rounding must not keep a request out of a pool that holds it.
+        # Rounding to simulated pages must not shut out a request that the real pool holds.
         pages = max(cluster.profile.cache_tokens // scale.page_tokens, load.longest // scale.page_tokens + 4)
         self._workers = [Worker(self, number, role, pages) for number, role in enumerate(roles)]
         self._fill_caches()
@@ -84,25 +92,28 @@ class Simulation:
         return self.now - self._skipped
 
     def after(self, seconds: float, event: Callable[[], None]) -> None:
+        """Schedules `event` to be called `seconds` from now, in simulated time."""
         heapq.heappush(self._events, (self.now + seconds, next(self._order), event))
 
     def run(self, until: Callable[[], bool]) -> None:
+        """Advances simulated time, through events and heartbeats, until `until()` is true."""
         while not until():
             due = self._events[0][0] if self._events else self._tick_at
             if due < self._tick_at:
                 self.now, _, event = heapq.heappop(self._events)
                 event()
                 continue
-            # Between two events one heartbeat does as much as many. A pull is timed, so its time must pass.
+            # Skip the quiet time before the next event, in which one heartbeat does as much as many. But skip
+            # nothing during a pull: its duration is measured on `clock`.
             pulling = any(worker.pulling for worker in self._workers)
             quiet = 0.0 if pulling else max(0.0, due - self._tick_at - HEARTBEAT)
             self.now, self._skipped = self._tick_at + quiet, self._skipped + quiet
             self._tick()
 
     def submit(self, new_tokens: int, output_tokens: int, then: Callable[[], None]) -> None:
-        """Sends a conversation's next turn. `then` is called at its end.
+        """Sends a conversation's next turn, and calls `then` when that request ends.
 
-        Without decode workers, it ends with its first token.
+        In a cluster without decode workers, the request ends with its first token.
         """
         conversation, prompt = self._conversations.next_turn(new_tokens, output_tokens)
         wanted = output_tokens if self.cluster.decode else 1
@@ -123,7 +134,7 @@ class Simulation:
         self._pump()
 
     def record_of(self, params: SamplingParams) -> Record:
-        """A request's seed is its number."""
+        """Returns the record of the request with these params, whose seed is the record's index."""
         return self.records[params.seed or 0]
 
     def deliver(self, record: Record, count: int, step_seconds: float) -> None:
@@ -132,11 +143,14 @@ class Simulation:
         self.delivered.append((record.last_at - (count - 1) / 2 * step_seconds, count))
 
     def to_router(self, reply: Callable[[bytes], None], data: bytes) -> None:
+        """Delivers a frame to the router after one hop. The router's frames for its sender go to `reply`."""
+
         def arrive() -> None:
             frame = wire.unpack(data)
             self._routes[frame.sender] = reply
             self._dispatcher.receive(frame, self.clock)
-            if not self._flushing:  # as the router's loop does, it takes all that has come before it answers
+            # Like the real router's loop, take every frame that has arrived before answering any.
+            if not self._flushing:
                 self._flushing = True
                 self.after(_HOP_SECONDS, self._flush)
 
@@ -167,7 +181,7 @@ class Simulation:
 
 
 class _AlignedIndex(CacheIndex):
-    """Looks for snapshots only at the ends of pages, since simulated prompts share no others."""
+    """A cache index that looks for snapshots only at page ends, since simulated prompts share no others."""
 
     def last_snapshot(
         self, digests: Sequence[bytes], tokens: Sequence[int], limit: int, page_size: int

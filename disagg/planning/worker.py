@@ -1,8 +1,8 @@
 """A simulated worker: the real engine, whose steps and pulls only take time.
 
 While nothing happens, a worker's steps are all alike. So one planned step stands for a *run* of up to `grain`
-real steps, which ends early if a message comes. A stream draws a real token in each real step, and the engine
-gets one simulated token for each `grain` of those.
+real steps (see `scale.py`), which ends early if a message comes. A stream draws a real token in each real
+step, and the engine gets one simulated token for each `grain` of those.
 """
 
 import math
@@ -29,10 +29,13 @@ if TYPE_CHECKING:
 VOCAB_SIZE = 1 << 30
 END_TOKEN = VOCAB_SIZE - 1
 _ANY, _END = Choice(0), Choice(END_TOKEN)
-# What the engine, the router and a front end take from a CPU worker's cores.
+# The time that the engine, the router and a front end take from a CPU worker's cores, for each step and for
+# each sequence in it.
 _HOST_STEP_SECONDS, _HOST_TOKEN_SECONDS = 0.0012, 0.0001
-_RUNS_IN_A_PROMPT = 6  # at least, so that the router sees its progress
-_STEADY_STEPS = 2  # the batcher gives short prompts a chance in every other step
+_RUNS_IN_A_PROMPT = 6  # a prompt takes at least this many runs, so that the router sees its progress
+# A prompt gets runs of several steps only after it has been the only prompt for this many steps, because the
+# batcher lets short prompts in on every other step.
+_STEADY_STEPS = 2
 
 
 @dataclass
@@ -41,16 +44,16 @@ class Record:
 
     sent: float
     prompt: int
-    wanted: int  # the length of its answer
+    wanted: int  # the length of the request's answer
     computed: int = 0  # the prompt's tokens that no cache had
     drawn: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
     gaps: list[float] = field(default_factory=list)
-    repeats: list[int] = field(default_factory=list)  # how many times each of the gaps came
+    repeats: list[int] = field(default_factory=list)  # how many times each entry of `gaps` occurred
 
     def draw(self, count: int, last_at: float, step_seconds: float) -> None:
-        """Notes `count` tokens from steps that follow each other."""
+        """Records `count` tokens from consecutive steps, of which the last arrived at `last_at`."""
         if self.drawn:
             self.gaps += last_at - (count - 1) * step_seconds - self.last_at, step_seconds
             self.repeats += 1, count - 1
@@ -62,7 +65,7 @@ class Record:
 class _Engine(Engine):
     """An engine whose steps may compute more or less than it planned."""
 
-    disturbed = False  # by a message
+    disturbed = False  # set when a message other than `Renew` arrives
 
     @property
     def planned(self) -> Planned:
@@ -74,7 +77,10 @@ class _Engine(Engine):
         super().handle(message, now)
 
     def finish_run(self, outputs: list[SeqOutput | None], now: float) -> None:
-        """As `finish`. A sequence whose output is None gets the same input again in the next step."""
+        """Finishes the step in flight, as `finish` does, but with outputs that may differ from the plan.
+
+        A sequence whose output is None gets the same input again in the next step.
+        """
         planned, kept = self.planned, []
         for (seq, item), output in zip(planned, outputs, strict=True):
             if output is None:
@@ -88,18 +94,21 @@ class _Engine(Engine):
 
 @dataclass
 class _Run:
+    """Consecutive real steps that are alike, for which the engine has planned one step."""
+
     began: float
     steps: int = 1
     step_seconds: float = 0.0
-    chunk: float = 0.0  # the simulated tokens of its one prompt in each step, if it has several steps
+    chunk: float = 0.0  # the simulated prompt tokens of each step; used only if the run has several steps
 
 
 def _is_stream(seq: Sequence, item: SeqInput) -> bool:
+    """Returns whether this input decodes a token of an answer, rather than prefills."""
     return len(item.tokens) == 1 and bool(item.requests) and seq.has_output
 
 
 class Worker:
-    """A `Host` for the engine."""
+    """A `Host` for the real engine, which turns its steps and pulls into events in simulated time."""
 
     depth = 1
 
@@ -134,7 +143,7 @@ class Worker:
         self._pulls: deque[StartPull] = deque()
         self._run: _Run | None = None
         self._prompts: list[int] = []  # the sequences that the last step prefilled
-        self._steady = 0  # how many steps before it had the same, with no message in between
+        self._steady = 0  # how many steps in a row have repeated `_prompts`, with no message in between
         self.session = Session(self._engine, self, world.rng, world.clock)
 
     def remember(self, tokens: list[int], marks: list[int], *, snapshots: bool) -> None:
@@ -166,6 +175,7 @@ class Worker:
     # Steps.
 
     def launch(self, step: Step) -> None:
+        """Decides how many real steps the planned step stands for, and schedules the end of that run."""
         world, engine, costs = self._world, self._engine, self._real_costs
         grain, streams, prompts = world.scale.grain, [], []
         for seq, item in engine.planned:
@@ -201,12 +211,16 @@ class Worker:
 
     @staticmethod
     def _like_chunks(seq: Sequence, item: SeqInput) -> int:
-        """Returns how many chunks of this size a run may have: up to halfway to a snapshot or the end."""
+        """Returns the max number of chunks like `item` that one run may prefill.
+
+        A run goes at most halfway to the next snapshot or the prompt's end, and covers at most `1 /
+        _RUNS_IN_A_PROMPT` of the prompt.
+        """
         left = (seq.allocation.next_snapshot or len(seq.tokens)) - item.start
         return min(left // 2, len(seq.tokens) // _RUNS_IN_A_PROMPT) // len(item.tokens)
 
     def _cut_run(self) -> None:
-        """Ends the run with the real step that is under way."""
+        """Shortens the current run, so that it ends with the real step that is under way."""
         if (run := self._run) is None or run.steps == 1:
             return
         steps = math.floor((self._world.now - run.began) / run.step_seconds) + 1
@@ -216,7 +230,7 @@ class Worker:
             self._world.after(max(0.0, end - self._world.now), partial(self._finish, run))
 
     def _finish(self, run: _Run) -> None:
-        if run is not self._run:  # it was cut, and has ended already
+        if run is not self._run:  # the run was cut short, and has ended already
             return
         self._run, world = None, self._world
         outputs = [self._output(seq, item, run) for seq, item in self._engine.planned]
@@ -224,6 +238,10 @@ class Worker:
         self.session.run_once(world.clock)
 
     def _output(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput | None:
+        """Records a sequence's progress in a run, and returns its output for the engine.
+
+        Returns None for a stream whose real tokens do not yet make another simulated token.
+        """
         world = self._world
         record, grain, stream = world.record_of(seq.params), world.scale.grain, _is_stream(seq, item)
         if not stream:
