@@ -1,4 +1,6 @@
-"""What a model needs from a kernel set. T is the tokens of a flat batch, and S its sequences.
+"""The operations that a model needs from a kernel set.
+
+In shapes, T is the number of tokens in a flat batch, and S the number of its sequences.
 
 The residual stream and the logits are fp32. Every other activation has whatever dtype the kernel set
 likes: a model only slices such a tensor's columns and hands it back. Inputs are [T, width] with
@@ -19,15 +21,17 @@ ExpertWeights = Sequence[Weight] | Tensor
 Activation = Literal["swiglu", "relu2"]
 
 M = TypeVar("M")  # a weight matrix, in the kernel set's own layout
-E = TypeVar("E")  # one layer's experts, likewise
+E = TypeVar("E")  # one layer's experts, in the kernel set's own layout
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Where each token belongs. The tensors are contiguous int32 on the kernels' device.
+    """One step's tokens as a flat batch, with each token's sequence, position, pages and state slot.
 
-    A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1.
-    Padding changes no page and no slot. Only the Triton kernels are given any, and then `longest`,
+    The tensors are contiguous int32 on the kernels' device.
+
+    A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1. Padding
+    changes no page and no slot. Only the Triton kernels are given padding, and in a padded batch `longest`,
     `stepwise_rows` and `chunked` are only upper bounds.
 
     A kernel set with two forms gives a prompt's rows the chunked form, and an answer's the step form.
@@ -37,20 +41,23 @@ class Batch:
     positions: Tensor  # [T]
     sequences: Tensor  # [T] the sequence of each row
     starts: Tensor  # [S + 1] sequence s has rows starts[s] to starts[s + 1]
-    lengths: Tensor  # [S] tokens in the cache once this step has stored its own
-    page_table: Tensor  # [S, most pages]; entries past a sequence's length name any page
-    slots: Tensor  # [S]; 0 for a model without state
+    lengths: Tensor  # [S] each sequence's cached tokens, including those that this step stores
+    page_table: Tensor  # [S, max pages]; entries past a sequence's length may name any page
+    slots: Tensor  # [S] each sequence's state slot; 0 for a model without recurrent state
     fresh: Tensor  # [S] 1 where the sequence starts at position 0, so its slot's contents are ignored
     stepwise: Tensor  # [S] 1 where the rows are an answer's, and 0 where they are a prompt's
-    longest: int  # the most rows of one sequence
-    stepwise_rows: int  # no row from this one on is an answer's
-    chunked: bool  # whether any row is a prompt's
+    longest: int  # the max number of rows of any one sequence
+    stepwise_rows: int  # all rows of answers have an index below this
+    chunked: bool  # whether any row belongs to a prompt
     trial: Tensor | None = None  # [S] 1 where the sequence has drafts, so its slot is read and not written
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One attention layer. Its `qkv` input is all the query heads, then the key heads, then the values."""
+    """The shape and parameters of one attention layer.
+
+    The layer's `qkv` input is all the query heads, then the key heads, then the value heads.
+    """
 
     heads: int
     kv_heads: int
@@ -65,7 +72,10 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class DeltaSpec:
-    """One Gated DeltaNet layer. Its `qkv` input is all the query heads, then the keys, then the values."""
+    """The shape and parameters of one Gated DeltaNet layer.
+
+    The layer's `qkv` input is all the query heads, then the key heads, then the value heads.
+    """
 
     key_heads: int
     value_heads: int
@@ -77,7 +87,10 @@ class DeltaSpec:
 
 @dataclass(frozen=True)
 class MambaSpec:
-    """One Mamba-2 layer. Its `xbc` input is all the heads of x, then the groups of B, then those of C."""
+    """The shape and parameters of one Mamba-2 layer.
+
+    The layer's `xbc` input is all the heads of x, then the groups of B, then the groups of C.
+    """
 
     heads: int
     groups: int
@@ -91,27 +104,29 @@ class MambaSpec:
 
 @dataclass(frozen=True)
 class RoutingSpec:
-    """How router logits choose experts. Ties go to the lower index."""
+    """The rule by which an MoE layer's router logits choose experts. Ties go to the lower index."""
 
     top_k: int
     score: Literal["softmax", "sigmoid"]
-    normalize: bool  # the chosen scores are divided by their sum
-    scale: float = 1.0  # and then multiplied by this
-    bias: Tensor | None = None  # [experts] added to the scores for the choice alone
+    normalize: bool  # whether the chosen scores are divided by their sum
+    scale: float = 1.0  # multiplies the chosen scores, after any normalization
+    bias: Tensor | None = None  # [experts] added to the scores to choose experts, but not to weight them
     groups: int = 1  # only the `top_groups` groups whose two best scores sum highest are eligible
     top_groups: int = 1
 
 
 class Kernels(Protocol[M, E]):
+    """A kernel set: it packs weights into its own layout, and computes a model's operations on them."""
+
     name: str
     traits: Traits
-    isa: str  # what the set was compiled for; workers that differ in it can give different tokens
+    isa: str  # the target that the set was compiled for; workers that differ in it can give different tokens
     dtype: torch.dtype  # of unquantized weights, K, V and convolution windows
     device: torch.device
     packed_kv: bool  # whether pages have `CacheLayout(packed=True)`'s order
 
     def use_cores(self, cores: Sequence[int]) -> None:
-        """Run later calls on these cores. It is cheap, and changes no result of the native kernels."""
+        """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""
 
     def matrix(
         self,
@@ -121,87 +136,117 @@ class Kernels(Protocol[M, E]):
         *,
         fp32: bool = False,
     ) -> M:
-        """Copy a weight on the CPU. For "swiglu" it is gate above up.
+        """Copies a weight from CPU memory into the set's layout. For "swiglu", gate rows precede up rows.
 
-        With `fp32` it is not rounded to `dtype`. Such a matrix has no bias, and is for `logits` alone.
-        A set may round a quantized matrix's inputs to int8, with scales for each row alone.
+        With `fp32` the weight is not rounded to `dtype`. Such a matrix has no bias, and only `logits` takes
+        it. A set may round a quantized matrix's inputs to int8, with scales that depend only on their own
+        row.
         """
 
     def side_by_side(self, matrices: list[M]) -> M:
-        """A matrix for `linear` alone, whose outputs are those of several in different formats."""
+        """Joins matrices of different formats into one, whose outputs are theirs concatenated.
+
+        Only `linear` takes the joined matrix.
+        """
 
     def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> E:
-        """Copy each expert's matrices. All of `up` are alike, and so are all of `down`. None has an order."""
+        """Copies one layer's experts into the set's layout.
+
+        All of `up` must have one shape and format, and so must all of `down`. No expert may have GPTQ's
+        permutation of columns (`Weight.order`).
+        """
 
     def embed(self, tokens: Tensor, table: M) -> Tensor:
-        """Rows of a matrix in fp32, so that tied weights are held once. It is float, or symmetric int8."""
+        """Returns the tokens' rows of `table`, in fp32. The table must be float or symmetric int8.
+
+        The table is an ordinary packed matrix, so that weights tied to the LM head are held once.
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """x / sqrt(mean(x^2) + eps) * weight, of the fp32 residual stream."""
+        """Returns x / sqrt(mean(x^2) + eps) * weight, where x is the fp32 residual stream."""
 
     def linear(self, x: Tensor, matrix: M) -> Tensor:
-        """activation(x @ weight.T + bias)."""
+        """Returns activation(x @ weight.T + bias)."""
 
     def logits(self, x: Tensor, matrix: M) -> Tensor:
-        """x @ weight.T + bias in contiguous fp32."""
+        """Returns x @ weight.T + bias, in contiguous fp32."""
 
     def linear_add(self, residual: Tensor, x: Tensor, matrix: M, scale: float = 1.0) -> None:
-        """residual += scale * (x @ weight.T + bias)."""
+        """Adds scale * (x @ weight.T + bias) to `residual`, in place."""
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
-        """Normalize and rotate Q and K, write K and V to `cache` (`KVPool.layer`), and return Q.
+        """Normalizes and rotates Q and K, writes K and V to `cache` (`KVPool.layer`), and returns Q.
 
-        In an e4m3 cache they have no scale, and saturate.
+        An e4m3 cache stores K and V without a scale, and values beyond its range saturate.
         """
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
-        """Causal attention over the pages, times sigmoid(gate). Unwritten cache entries may be NaN."""
+        """Returns causal attention over the pages, times sigmoid(gate) if there is a gate.
+
+        Cache entries that were never written may hold NaN, and must not affect the result.
+        """
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
     ) -> Tensor:
-        """SiLU of the convolution with taps [width, channels]; state is [slots, width - 1, channels]."""
+        """Returns SiLU of the causal convolution of x with `taps` [width, channels].
+
+        `state` [slots, width - 1, channels] holds each sequence's latest inputs, and is updated in place.
+        """
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
     ) -> Tensor:
-        """The gated delta rule on fp32 state [slots, value_heads, key_dim, value_dim].
+        """Returns the gated delta rule's outputs, and updates `state` in place.
 
-        Queries and keys are L2-normalized, the log of the decay is rate * softplus(a + dt_bias), and the
-        writing strength is sigmoid(b).
+        `state` is fp32 [slots, value_heads, key_dim, value_dim]. Queries and keys are L2-normalized, the log
+        of the decay is rate * softplus(a + dt_bias), and the writing strength is sigmoid(b).
         """
 
     def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:
-        """The selective scan on fp32 state [slots, heads, state_dim, head_dim], with the skip term.
+        """Returns the selective scan's outputs plus the skip term, and updates `state` in place.
 
-        The time step is softplus(dt + dt_bias), clamped to `dt_limit`.
+        `state` is fp32 [slots, heads, state_dim, head_dim]. The time step is softplus(dt + dt_bias), clamped
+        to `dt_limit`.
         """
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
     ) -> Tensor:
-        """RMSNorm over each `group` columns with weight [width], times SiLU(gate) before or after it."""
+        """Returns the RMSNorm of each `group` columns of x, with `weight` [width], gated by SiLU(gate).
+
+        With `gate_first` the gate multiplies the norm's input, and otherwise its output.
+        """
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
-        """From fp32 logits [T, experts]: int32 expert ids and fp32 weights, both [T, top_k]."""
+        """Returns each token's chosen experts: int32 ids and fp32 weights, both [T, top_k].
+
+        `logits` is fp32 [T, experts].
+        """
 
     def experts_add(
         self, residual: Tensor, x: Tensor, experts: E, ids: Tensor, weights: Tensor, scale: float = 1.0
     ) -> None:
-        """residual += scale * (sum over k of weights[:, k] * expert ids[:, k] of x)."""
+        """Adds scale * (the sum over k of weights[:, k] * expert ids[:, k] applied to x) to `residual`."""
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
-        """residual += x * sigmoid(gate), for fp32 x [T, hidden] and gate [T, 1]."""
+        """Adds x * sigmoid(gate) to `residual`, for fp32 x [T, hidden] and gate [T, 1]."""
 
 
 @runtime_checkable
 class FusesSums(Protocol):
-    """A kernel set whose `..._add` calls can also add to a tensor of its own dtype."""
+    """A kernel set that can fuse the sum of tensor-parallel ranks' parts into the next RMSNorm.
+
+    Its `..._add` calls can add to a tensor of the set's own dtype, as well as to the fp32 residual stream.
+    """
 
     def ordered_sum(self, addends: Tensor) -> Tensor:
-        """addends[0] + addends[1] + ..., added in that order in fp32, and then rounded to their dtype."""
+        """Returns addends[0] + addends[1] + ..., added in that order in fp32 and rounded to their dtype."""
 
     def add_norm(self, x: Tensor, addends: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """x += `ordered_sum(addends)`, and part = 0; then `rms_norm`. `part` may be the one addend."""
+        """Adds `ordered_sum(addends)` to x in place, zeroes `part`, and returns the `rms_norm` of x.
+
+        If there is only one addend, `part` may be the same memory.
+        """

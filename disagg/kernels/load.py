@@ -1,4 +1,4 @@
-"""Makes a kernel set from its name."""
+"""The loading of a kernel set by its name."""
 
 import logging
 from typing import TYPE_CHECKING, Any, cast
@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> Kernels[Any, Any]:
-    """Returns the named set. Only "auto" falls back: a set that is named and cannot run is an error."""
+    """Returns the named kernel set.
+
+    Only "auto" falls back to another set. A set that is asked for by name and cannot run is an error.
+    """
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise DisaggError("device cuda is not available: torch sees no GPU")
@@ -50,7 +53,7 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
 
 
 def load_tunable_kernels(dtype: torch.dtype, device: str) -> "TritonKernels":
-    """Load the kernel set that has tiles, and make its card the current one."""
+    """Returns the Triton kernel set, whose tiles can be tuned, and makes its GPU torch's current device."""
     kernels = cast("TritonKernels", load_kernels("triton", dtype, device))
     if (index := kernels.device.index) is not None:
         torch.cuda.set_device(index)

@@ -28,13 +28,14 @@ class Matrix(NamedTuple):
     activation: Activation | None
 
 
-Experts = list[tuple[Matrix, Matrix]]  # each expert's up and down
+Experts = list[tuple[Matrix, Matrix]]  # each expert's up and down projections
 
 
 class TorchKernels:
-    """Products run in `dtype` and the rest in fp32. Results may vary with the batch and the threads.
+    """The reference kernel set, which runs matrix products in `dtype` and everything else in fp32.
 
-    Quantized weights are widened to `dtype` as they load.
+    Results may vary with the batch and the number of threads. Quantized weights are dequantized to `dtype` as
+    they load.
     """
 
     name = "torch"
@@ -187,10 +188,11 @@ class TorchKernels:
 
 
 def split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
-    """Split the columns of x into consecutive parts, each as [T, heads, dim] with the row stride of x.
+    """Splits the columns of x into consecutive parts, each as [T, heads, dim] with the row stride of x.
 
-    `view` would give a single row another stride. Triton compiles a kernel for whether 16 divides a stride,
-    so a row would then take another kernel alone than in a batch, and that kernel may sum in another order.
+    `view` would change the row stride when x has a single row. Triton specializes a kernel on whether 16
+    divides a stride, so a row alone would then run a different kernel than in a batch, and that kernel may
+    sum in a different order.
     """
     parts, (row, column) = x.split_with_sizes([heads * dim for heads, dim in shapes], 1), x.stride()
     return [
@@ -213,7 +215,10 @@ def _normalize(x: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Turn the leading dimensions of x [T, heads, head_dim] by angles [T, 2, rotary_dim / 2]."""
+    """Rotates the first rotary_dim elements of each head of x [T, heads, head_dim].
+
+    `angles` is [T, 2, rotary_dim / 2]: the cosines and the sines.
+    """
     cos, sin = angles[:, None].unbind(2)
     half = angles.shape[2]
     low, high, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
@@ -221,5 +226,5 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def _highest(values: Tensor, count: int) -> Tensor:
-    """Indices of each row's highest values. Unlike `topk`, ties go to the lower index."""
+    """Returns the indices of each row's `count` highest values. Unlike `topk`, ties go to the lower index."""
     return values.argsort(dim=1, descending=True, stable=True)[:, :count]

@@ -11,18 +11,20 @@ from torch import Tensor
 
 Kind = Literal["float", "fp8", "int8", "int4", "fp4"]
 
-LEAST_GROUP = 16  # the kernels take groups of any multiple of this
+LEAST_GROUP = 16  # the min size of a quantization group; the kernels take any multiple of it
 FP8_MAX = 448.0
 MIDDLE = {"int8": 128, "int4": 8}  # the zero point of symmetric codes
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_GROUPS = {"fp8": 128, "int8": 32, "int4": 32}  # of what we quantize ourselves
-_PIECE_ELEMENTS = 1 << 17  # quantized at a time, so that the temporaries stay in the cache
+_GROUPS = {"fp8": 128, "int8": 32, "int4": 32}  # the group sizes that `Weight.quantized` uses
+_PIECE_ELEMENTS = 1 << 17  # elements quantized at a time, so that the temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
 class Weight:
-    """[outputs, inputs]. An element is its group's scale times its code's value, less the group's zero point.
+    """A weight matrix [outputs, inputs], plain or quantized.
+
+    A quantized element is its group's scale * (its code's value - its group's zero point).
 
     Unless the kind is "float", a code is a uint8: the bits of an e4m3 or e2m1 number, or an unsigned integer.
     """
@@ -30,9 +32,9 @@ class Weight:
     codes: Tensor
     kind: Kind = "float"
     scales: Tensor | None = None  # fp32 [outputs, groups]
-    zeros: Tensor | None = None  # uint8 [outputs, groups]; None for `MIDDLE`
-    group: int = 0  # inputs; the last group may have fewer
-    order: Tensor | None = None  # the input that each column takes, where GPTQ has sorted them
+    zeros: Tensor | None = None  # uint8 [outputs, groups] zero points; None for symmetric codes
+    group: int = 0  # the inputs that share a scale; a row's last group may have fewer
+    order: Tensor | None = None  # GPTQ's permutation (desc_act): the input that each column multiplies
 
     @staticmethod
     def of(weight: "Weight | Tensor") -> "Weight":
@@ -51,12 +53,16 @@ class Weight:
         return {"float": 16, "fp8": 8, "int8": 8, "int4": 4, "fp4": 4}[self.kind]
 
     def map_rows(self, choose: Callable[[Tensor], Tensor]) -> "Weight":
-        """With the rows that `choose` makes of any tensor's."""
+        """Returns the weight with `choose` applied to the rows of its codes, scales and zero points."""
         scales, zeros = (None if each is None else choose(each) for each in (self.scales, self.zeros))
         return replace(self, codes=choose(self.codes), scales=scales, zeros=zeros)
 
     def columns(self, start: int, stop: int) -> "Weight":
-        """Groups that the slice would cut are divided. Raises ValueError if they would be too small."""
+        """Returns the columns from `start` to `stop`, with smaller groups if the slice would cut a group.
+
+        Raises ValueError if those groups would be no multiple of `LEAST_GROUP`, or if GPTQ has permuted the
+        columns.
+        """
         if (start, stop) == (0, self.inputs):
             return self
         if self.scales is None:
@@ -72,7 +78,7 @@ class Weight:
         return Weight(self.codes[:, start:stop], self.kind, self.scales[:, chosen], zeros, group)
 
     def is_like(self, other: "Weight") -> bool:
-        """Whether the two can be rows of one matrix."""
+        """Returns whether the two weights have the same format, and so can be stacked into one matrix."""
         ours, theirs = (
             (each.kind, each.group, each.zeros is None, each.order is None) for each in (self, other)
         )
@@ -80,7 +86,7 @@ class Weight:
 
     @staticmethod
     def stack(parts: Sequence["Weight"]) -> "Weight":
-        """One above another. They must be alike."""
+        """Returns the parts' rows concatenated into one weight. The parts must be alike (`is_like`)."""
 
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(part, name) for part in parts])
@@ -91,7 +97,7 @@ class Weight:
         return replace(first, **{name: joined(name) for name in names if getattr(first, name) is not None})  # type: ignore[arg-type]
 
     def values(self) -> Tensor:
-        """As a plain matrix."""
+        """Returns the dequantized matrix, with any GPTQ permutation of its columns undone."""
         if self.scales is None:
             return self.codes
         groups = torch.arange(self.inputs) // self.group
@@ -105,13 +111,13 @@ class Weight:
         return values if self.order is None else values[:, self.order.argsort()]
 
     def half_scales(self) -> tuple[Tensor, Tensor]:
-        """The scales in fp16, and a power of two for each row by which to multiply them."""
+        """Returns the scales in fp16, and for each row the power of two that they must be multiplied by."""
         assert self.scales is not None
         factors = torch.exp2(self.scales.abs().amax(1).clamp(min=2**-100).log2().ceil() - 14)
         return (self.scales / factors[:, None]).half(), factors
 
     def quantized(self, kind: Kind) -> "Weight":
-        """A float matrix, rounded to the nearest codes."""
+        """Returns this float matrix quantized to `kind`, with each element rounded to the nearest code."""
         group = _GROUPS[kind]
         shape = self.outputs, -(-self.inputs // group)
         codes, scales = torch.empty(*shape, group, dtype=torch.uint8), torch.empty(*shape, 1)
@@ -140,5 +146,5 @@ class Weight:
 
 
 def whole_group(inputs: int) -> int:
-    """The group of a matrix with one scale a row."""
+    """Returns the group size of a matrix with one scale for each row: `inputs`, rounded up."""
     return inputs + -inputs % (2 * LEAST_GROUP)

@@ -13,21 +13,25 @@ _SLAB_BYTES = 64 << 20
 
 
 class Region(Protocol):
-    """Its memory lasts for as long as it does."""
+    """A range of memory for packed weights, which stays mapped for as long as this object lives."""
 
     @property
     def address(self) -> int: ...
 
     def write(self, offset: int, data: Tensor) -> None:
-        """`data` is contiguous."""
+        """Copies `data`, which must be contiguous, to `offset` bytes into the region."""
 
 
 class Arena(Protocol):
+    """An allocator of memory for packed weights."""
+
     def take(self, nbytes: int) -> Region:
-        """Aligned to a cache line, if all earlier sizes were multiples of one."""
+        """Returns a new region. It is aligned to a cache line if all earlier sizes were multiples of one."""
 
 
 class PrivateBlock:
+    """A `Region` in this process's private memory."""
+
     def __init__(self, memory: Tensor) -> None:
         self.memory, self.address = memory, memory.data_ptr()
 
@@ -37,7 +41,10 @@ class PrivateBlock:
 
 
 class PrivateArena:
-    """Hands out adjacent blocks of slabs. A slab is unmapped when its last block has gone."""
+    """An `Arena` that cuts adjacent regions from large private mappings, called slabs.
+
+    A slab is unmapped once no region refers to it.
+    """
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -45,9 +52,9 @@ class PrivateArena:
     def take(self, nbytes: int) -> PrivateBlock:
         if nbytes > len(self._free):
             slab = mmap.mmap(-1, max(nbytes, _SLAB_BYTES) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel without huge pages
+            with contextlib.suppress(OSError):  # Linux may be built without huge pages
                 slab.madvise(mmap.MADV_HUGEPAGE)
-            # Only its start is ever touched, so the rest of the old slab costs no memory.
+            # The unused end of the previous slab was never touched, so abandoning it costs no memory.
             whole = torch.frombuffer(slab, dtype=torch.uint8)
             self._free = whole[-whole.data_ptr() % HUGE_PAGE :]
         block, self._free = self._free[:nbytes], self._free[nbytes:]

@@ -1,4 +1,4 @@
-"""Checks that are made once, for a step's batch or a layer's pages, and kept as fields of C structs."""
+"""Checks of a step's batch and of a layer's pages, each made once and kept as the fields of C structs."""
 
 from itertools import pairwise
 
@@ -10,16 +10,21 @@ from disagg.kernels.interface import AttentionSpec, Batch
 from linear_attn.native import Sequences
 from linear_attn.runtime import address
 
-_SPAN = 32  # tokens that attention takes through the keys together
+_SPAN = 32  # the max tokens of one sequence that attention.c computes in one pass over the keys
 
 
 def check_indices(name: str, indices: Tensor, limit: int) -> None:
-    """For int32 indices: as unsigned numbers, the negative ones are too large."""
+    """Raises ValueError unless every int32 index is from 0 to `limit` - 1.
+
+    The indices are read as unsigned, so a negative one counts as too large.
+    """
     if indices.numpy().view(np.uint32).max(initial=0) >= limit:
         raise ValueError(f"{name} must be from 0 to {limit - 1}")
 
 
 class CheckedLayer:
+    """One attention layer's spec and cache, validated and laid out as fields of the C kernels' structs."""
+
     def __init__(self, spec: AttentionSpec, cache: Tensor) -> None:
         self.spec, self.cache = spec, cache
         heads, kv_heads, dim, page_size = spec.heads, spec.kv_heads, spec.head_dim, spec.page_size
@@ -51,7 +56,10 @@ class CheckedLayer:
 
 
 class CheckedBatch:
-    """The batch must not change while this is in use."""
+    """A `Batch`, validated and laid out as fields of the C kernels' structs.
+
+    The caller must not change the batch's tensors while this object is in use.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -81,14 +89,17 @@ class CheckedBatch:
         self.spans = (self._spans.ctypes.data, len(spans), _SPAN)
         self._length = max(lengths, default=0)
         self._highest_page = int(table.numpy().view(np.uint32).max(initial=0))
-        self._layers: dict[CheckedLayer, None] = {}  # that it has been found to fit
+        self._layers: dict[CheckedLayer, None] = {}  # the layers for which `check_fits` has passed
 
     def form(self) -> tuple[object, ...]:
-        """Two batches of one form differ only in what their tensors hold."""
+        """Returns a key of the batch's shapes. Batches with equal keys differ only in their values."""
         return self.rows, self.batch.page_table.shape, len(self._spans), self.batch.trial is None
 
     def become(self, other: "CheckedBatch") -> None:
-        """Take the contents of a batch of the same form, if that fits all that this was used with."""
+        """Copies the values of `other`, a batch of the same `form`, into this batch's tensors for a replay.
+
+        It first checks that `other` fits every layer and state pool that this batch was used with.
+        """
         for layer in self._layers:
             other.check_fits(layer)
         if self.sequences.state_slots:
@@ -99,6 +110,7 @@ class CheckedBatch:
                 own.copy_(getattr(other.batch, name))
 
     def check_fits(self, layer: CheckedLayer) -> None:
+        """Raises ValueError if the batch would reach beyond the cache, the page table or the rotary table."""
         if self._highest_page >= layer.num_pages:
             raise ValueError(f"the page table names a page outside the cache's {layer.num_pages}")
         if self._length > self._table_width * layer.spec.page_size or self._length > layer.max_positions:

@@ -29,18 +29,20 @@ from linear_attn.runtime import address, rows
 _FOLDER = Path(__file__).parent
 _MAX_CHECKED_LAYERS = 1024
 _FLOAT = 4  # bytes
-# The formats of the structs in gemm.h and pages.h. "Pl" is a `struct rows`.
+# The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
 _MATRIX, _PAGES, _BATCH = "3P7l", "P7l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
 
 
 def instruction_sets() -> list[str]:
-    """Those that can run here, the fastest first; none if the kernels were not built."""
+    """Returns the instruction sets that this CPU can run, fastest first; none if no kernels were built."""
     return runtime.instruction_sets(_FOLDER)
 
 
 class NativeKernels:
-    """For one calling thread at a time, which works alone until `use_cores` gives it helpers.
+    """The kernel set in C, for bfloat16 on a CPU.
+
+    Only one thread may call it at a time. That thread computes alone until `use_cores` adds helper threads.
 
     `isa` defaults to the environment's DISAGG_ISA, and then to the fastest of `instruction_sets()`.
     """
@@ -55,7 +57,8 @@ class NativeKernels:
         self.runtime = runtime.Runtime(isa, _FOLDER)
         self.isa = self.runtime.isa
         library = self.runtime.library(_FOLDER)
-        self.build = library._name, Path(library._name).stat().st_mtime_ns  # which tells installations apart
+        # Identifies this build of the library, so that different installations do not share packed weights.
+        self.build = library._name, Path(library._name).stat().st_mtime_ns
         sizes = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
         self.packer = Packer(*sizes)
         self._recurrent = Layers(self.runtime)
@@ -143,12 +146,13 @@ class NativeKernels:
         )
 
     def checked(self, batch: Batch) -> CheckedBatch:
+        """Returns the batch's `CheckedBatch`. The latest one is kept, so a step's batch is checked once."""
         if self._batch is None or self._batch.batch is not batch:
             self._batch = CheckedBatch(batch)
         return self._batch
 
     def _paged(self, spec: AttentionSpec, cache: Tensor, batch: Batch) -> tuple[CheckedLayer, CheckedBatch]:
-        key = id(spec), id(cache)  # an entry keeps both alive, so neither id can be reused
+        key = id(spec), id(cache)  # a `_layers` entry keeps spec and cache alive, so neither id is reused
         layer = self._layers.get(key)
         if layer is None:
             if len(self._layers) == _MAX_CHECKED_LAYERS:

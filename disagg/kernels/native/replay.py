@@ -1,4 +1,4 @@
-"""Repeats a forward pass's kernel calls with no Python between them, as a CUDA graph does on a card.
+"""Replay of a forward pass's kernel calls with no Python between them, as a CUDA graph does on a GPU.
 
 Python is a fifth of a small model's decode step, during which every other core waits.
 """
@@ -18,9 +18,9 @@ from disagg.kernels.interface import Batch
 from disagg.kernels.native.checks import CheckedBatch, check_indices
 from disagg.kernels.native.kernel_set import NativeKernels
 
-_MOST_RECORDINGS = 256
-# What a pass may ask of torch, since none of it computes.
-_HARMLESS = "__get__ __getitem__ __len__ data_ptr is_contiguous numel numpy split_with_sizes stride view"
+_MAX_RECORDINGS = 256
+# The torch functions that a replayable forward pass may call, since none of them computes anything.
+_ALLOWED_CALLS = "__get__ __getitem__ __len__ data_ptr is_contiguous numel numpy split_with_sizes stride view"
 
 
 class _Recording(NamedTuple):
@@ -30,26 +30,33 @@ class _Recording(NamedTuple):
 
 
 class _Watch(TorchFunctionMode):
+    """A torch mode that notes whether torch itself computed anything, which a replay would leave out."""
+
     torch_computed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         gathers = func.__name__ == "__getitem__" and isinstance(args[1], Tensor)
-        self.torch_computed |= gathers or func.__name__ not in _HARMLESS.split()
+        self.torch_computed |= gathers or func.__name__ not in _ALLOWED_CALLS.split()
         return func(*args, **kwargs or {})
 
 
 class Replays:
-    """For one model on one pool. A pass in which torch computes anything is never replayed."""
+    """The recorded forward passes of one model on one cache pool, with one recording for each batch form.
+
+    A forward pass in which torch computes anything is never replayed.
+    """
 
     def __init__(self, kernels: NativeKernels, forward: Callable[[Batch], Tensor], vocab_size: int) -> None:
         self._kernels, self._forward, self._vocab_size = kernels, forward, vocab_size
         self._recordings: dict[tuple[object, ...], _Recording] = {}
-        self._replayable: dict[bool, bool] = {}  # without and with drafts
-        self._blocks: list[NDArray[np.float32]] = []  # every recording uses these, so they stay in the cache
+        self._replayable: dict[bool, bool] = {}  # keyed by whether the batch has drafts
+        # Buffers for the kernels' outputs. All recordings share them, so that they stay in the CPU's cache.
+        self._blocks: list[NDArray[np.float32]] = []
 
     def forward(self, batch: Batch) -> Tensor:
+        """Returns the forward pass's result, from a replay if a batch of the same form was recorded."""
         step, drafts = self._kernels.checked(batch), batch.trial is not None
-        if drafts not in self._replayable:  # watching is slow, so it is done once
+        if drafts not in self._replayable:  # `_Watch` is slow, so it runs once for each key
             with _Watch() as watch:
                 result = self._record(step).result
             self._replayable[drafts] = not watch.torch_computed
@@ -60,18 +67,19 @@ class Replays:
             check_indices("tokens", batch.tokens, self._vocab_size)
             recording.batch.become(step)
             recording.replay()
-        elif len(self._recordings) == _MOST_RECORDINGS:
+        elif len(self._recordings) == _MAX_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
         self._recordings[form] = recording = recording or self._record(step)
         return recording.result.clone()
 
     def _record(self, step: CheckedBatch) -> _Recording:
+        """Runs the forward pass and records its kernel calls, with their outputs in the shared buffers."""
         free, allocate = defaultdict(list), self._kernels.runtime.empty
         for block in self._blocks:
             free[len(block)].append(block)
 
         def empty(count: int, width: int) -> Tensor:
-            """A block is used again once the last view of it has gone."""
+            """Returns an output tensor in a shared buffer, which is reused once its last view has gone."""
             if not free[size := 1 << (count * width).bit_length()]:
                 self._blocks.append(allocate(1, size).numpy()[0])
                 free[size].append(self._blocks[-1])

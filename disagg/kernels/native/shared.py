@@ -1,8 +1,8 @@
 """One copy of the packed weights for all of a user's workers on a host.
 
 The copy is a memfd, so it has no name in any folder and ends with the last process that has it open. Workers
-find it among their user's open files in /proc. The first to come packs into it under a lock, for which the
-others wait. Everybody maps it read-only.
+find it among their user's open files in /proc. The first worker to start packs the weights into it while it
+holds a lock, and the others wait for that lock. Every worker maps the copy read-only.
 """
 
 import contextlib
@@ -27,15 +27,16 @@ from disagg.kernels.native.arena import HUGE_PAGE, PrivateArena, Region
 from disagg.kernels.native.weights import Layout, Matrices, Matrix, Packer
 from disagg.process import WEIGHTS_FILE, open_files
 
-# The file has the place of its manifest, or zeros until it is whole; then the note; and then the blocks.
+# The file holds a header, then the note, and then the packed matrices. The header is the manifest's offset
+# and size, and is all zeros until the file is complete.
 _HEADER = struct.Struct("2q")
 _NOTE_BYTES, _FIRST_BLOCK = 1024, mmap.PAGESIZE
 _AHEAD_BYTES = 128 << 20
 _STALLED_SECONDS, _POLL_SECONDS = 20.0, 0.01
-_MOST_BYTES = 1 << 41  # it is sparse
+_MAX_BYTES = 1 << 41  # the file's size during packing; it is sparse, so this costs no memory
 _MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
 
-_Manifest = dict[str, list[tuple[Layout, int]]]  # by name: each matrix, and where its block begins
+_Manifest = dict[str, list[tuple[Layout, int]]]  # by weight name: each matrix's layout and file offset
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -54,7 +55,10 @@ log = logging.getLogger(__name__)
 
 
 class _Mapping:
-    """It owns the descriptor. Python's mmap cannot align a file to huge pages."""
+    """A read-only mapping of the weights file, aligned to huge pages. It owns the file's descriptor.
+
+    It calls libc, because Python's mmap cannot align a file's mapping.
+    """
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self.descriptor = descriptor
@@ -66,25 +70,32 @@ class _Mapping:
         self.address = _checked(_libc.mmap(aligned, nbytes, mmap.PROT_READ, flags, descriptor, 0))
 
     def use_huge_pages(self, start: int, stop: int) -> None:
-        """Linux 6.1 does this whatever its setting for shared memory. It may fail, at some cost in speed."""
+        """Asks Linux to back this range with huge pages. A failure is ignored, and only costs speed.
+
+        From 6.1 on, Linux does this whatever its huge page setting for shared memory.
+        """
         _libc.madvise(self.address + start, stop - start, _MADV_COLLAPSE)
 
     def commit(self, start: int, stop: int) -> None:
-        """A huge page can be made only of a range that has a small one."""
-        with contextlib.suppress(OSError):  # which whoever needs the memory will meet again
+        """Allocates this range of the file in huge pages.
+
+        It first writes a byte to each, since Linux makes a huge page only where there is already a small
+        page.
+        """
+        with contextlib.suppress(OSError):  # `SharedWeights.take` gets the error again if it needs the memory
             for at in range(start, stop, HUGE_PAGE):
                 os.pwrite(self.descriptor, b"\0", at + HUGE_PAGE - 1)
         self.use_huge_pages(start, stop)
 
 
 def _use_any_core() -> None:
-    """Of those that the launcher has: the other workers are waiting for this one."""
+    """Lets this thread run on any of the launcher's cores, since other workers wait for this one."""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
 
 
 def _wait_for_packer(descriptor: int) -> None:
-    """For as long as its copy grows."""
+    """Waits until the worker that packs this file unlocks it, or until the file has stopped growing."""
     blocks, deadline = -1, 0.0
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -104,6 +115,8 @@ def _checked(result: int) -> int:
 
 
 class _SharedBlock:
+    """A `Region` of the weights file. Writes go through the descriptor, since the mapping is read-only."""
+
     def __init__(self, mapping: _Mapping, start: int) -> None:
         self._mapping, self.start, self.address = mapping, start, mapping.address + start
 
@@ -112,7 +125,10 @@ class _SharedBlock:
 
 
 class SharedWeights:
-    """A loader's `Keep`. Build the model in its `with` block. `key` is all that the bytes depend on."""
+    """A loader's `Keep` that maps matrices from the host's shared copy, or packs that copy if there is none.
+
+    Build the model inside its `with` block. `key` must cover everything that the packed bytes depend on.
+    """
 
     def __init__(self, packer: Packer, key: object) -> None:
         self._packer, self._private = packer, PrivateArena()
@@ -129,7 +145,7 @@ class SharedWeights:
             self._give_up(error)
 
     def _find(self, prefix: str) -> _Mapping:
-        """The eldest copy, once it is whole; or ours, if that is the eldest."""
+        """Maps the oldest copy with this prefix once it is complete, or else a new one for us to pack."""
         unfinished: set[str] = set()
         while True:
             name = f"{prefix}{time.monotonic_ns():020}"
@@ -141,8 +157,8 @@ class SharedWeights:
                 for descriptor in copies.values():
                     closing.callback(os.close, descriptor)
                 if (eldest := min({name, *copies} - unfinished)) == name:
-                    os.ftruncate(own, _MOST_BYTES)
-                    mapping, self._packing = _Mapping(os.dup(own), _MOST_BYTES), True
+                    os.ftruncate(own, _MAX_BYTES)
+                    mapping, self._packing = _Mapping(os.dup(own), _MAX_BYTES), True
                     return mapping
                 found = os.dup(copies[eldest])
             _wait_for_packer(found)
@@ -152,10 +168,11 @@ class SharedWeights:
                 mapping = _Mapping(found, start + -start % HUGE_PAGE)
                 mapping.use_huge_pages(0, start + -start % HUGE_PAGE)
                 return mapping
-            os.close(found)  # its packer has died, stalled or given up
+            os.close(found)  # the worker that was packing this copy has died, stalled or given up
             unfinished.add(eldest)
 
     def __call__(self, name: str, pack: Callable[[], Matrices]) -> Matrices:
+        """Returns the matrices of this name from the shared copy, or calls `pack` if the copy lacks them."""
         if self._mapping and name in self._manifest:
             return tuple(
                 Matrix(layout, _SharedBlock(self._mapping, at)) for layout, at in self._manifest[name]
@@ -177,6 +194,7 @@ class SharedWeights:
         return matrices
 
     def take(self, nbytes: int) -> Region:
+        """Returns the file's next `nbytes`, as an `Arena` does. The helper thread allocates pages ahead."""
         assert self._mapping
         start, self._end = self._end, self._end + nbytes
         while self._committed < self._end + min(self._end, _AHEAD_BYTES):
@@ -210,7 +228,7 @@ class SharedWeights:
 
     @property
     def note(self) -> bytes:
-        """A few words from the last worker to start on this copy, for the next."""
+        """A short message that the last worker to start on this copy left for the next; empty if none."""
         stored = os.pread(self._mapping.descriptor, _NOTE_BYTES, _HEADER.size) if self._mapping else b""
         return stored.rstrip(b"\0")
 

@@ -1,4 +1,4 @@
-"""Packs weights into the panels that csrc/gemm.h describes."""
+"""The packing of weights into the panels that csrc/gemm.h describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,52 +13,59 @@ from disagg.kernels.interface import Activation
 from disagg.kernels.native.arena import Arena, PrivateArena, Region
 from disagg.kernels.weight import Kind, Weight
 
-_PIECE_ELEMENTS = 1 << 18  # packed at a time, so that the temporaries stay in the cache
+_PIECE_ELEMENTS = 1 << 18  # elements packed at a time, so that the temporaries stay in the CPU's cache
 _ACTIVATIONS = {None: 0, "swiglu": 1, "relu2": 2}
 _CACHE_LINE = 64
 
 
 class Layout(NamedTuple):
-    """All about a packed matrix but where it lies. Its block has the panels, the bias, and then the order."""
+    """The description of a packed matrix, apart from its address.
+
+    The matrix's memory holds the panels, then the bias, and then GPTQ's permutation of columns (the order).
+    """
 
     inputs: int
-    outputs: int  # after the activation
+    outputs: int  # the width of a result, after the activation
     activation: Activation | None
     kind: Kind
     group: int
     has_zeros: bool
     panel_bytes: int
-    bias_at: int  # 0 for none
-    order_at: int
+    bias_at: int  # the bias's offset in bytes; 0 if there is no bias
+    order_at: int  # the order's offset in bytes; 0 if there is no order
     fp32: bool = False  # see `Packer.pack_fp32`
-    experts: int = 1  # whose panels follow each other
+    experts: int = 1  # the number of experts, whose panels are stored one expert after another
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A packed matrix: its layout, and the memory that holds it."""
+
     layout: Layout
     block: Region
 
     @cached_property
     def fields(self) -> tuple[int, ...]:
-        """`struct matrix`."""
+        """The fields of gemm.h's `struct matrix`, in order."""
         own, start = self.layout, self.block.address
         pointers = start, own.bias_at and start + own.bias_at, own.order_at and start + own.order_at
         codes = _ACTIVATIONS[own.activation], get_args(Kind).index(own.kind)
         return *pointers, own.inputs, own.outputs, *codes, own.group, own.has_zeros, own.panel_bytes
 
 
-Matrices = tuple[Matrix, ...]  # one, several side by side, or the experts' up and down
+Matrices = tuple[Matrix, ...]  # one matrix, several side by side, or the experts' up and down
 
 
 class Packer:
+    """A packer of weights into the C library's panels. It takes their memory from `arena`."""
+
     def __init__(self, panel_width: int, chunk_length: int) -> None:
         self._width = panel_width
         self._chunk = chunk_length
         self.arena: Arena = PrivateArena()
 
     def pack_fp32(self, weight: Tensor) -> Matrix:
-        """An fp32 number is exactly the sum of three bf16 ones, so this stacks three such matrices."""
+        """Packs an fp32 matrix without rounding, as three stacked bf16 matrices whose sum is exactly it."""
         high = weight.bfloat16().float()
         middle = (weight.float() - high).bfloat16().float()
         stacked = self.pack([Weight(torch.cat([high, middle, weight.float() - high - middle]))])
@@ -67,7 +74,7 @@ class Packer:
     def pack(
         self, weights: Sequence[Weight], activation: Activation | None = None, bias: Tensor | None = None
     ) -> Matrix:
-        """Pack like weights back to back."""
+        """Packs weights of one shape and format back to back: a single matrix, or a layer's experts."""
         first, parts = weights[0], 2 if activation == "swiglu" else 1
         shape = first.codes.shape
         if len(shape) != 2 or not shape.numel() or shape[0] % parts:
@@ -80,7 +87,7 @@ class Packer:
         num_panels, step = -(-outputs // per_panel), max(1, _PIECE_ELEMENTS // (first.inputs * self._width))
 
         def in_panels(rows: Tensor, start: int = 0, count: int = step) -> Tensor:
-            """Some panels' rows of any tensor, in their order."""
+            """Returns a tensor's rows for `count` panels from panel `start`, padded and in panel order."""
             piece = rows.unflatten(0, (parts, outputs))[:, start * per_panel : (start + count) * per_panel]
             if missing := -piece.shape[1] % per_panel:
                 piece = F.pad(piece, (0, 0, 0, missing))
@@ -130,19 +137,22 @@ class Packer:
         return torch.cat([factors.view(torch.uint8).view(count, -1), body.flatten(1)], 1)
 
     def _by_column(self, rows: Tensor) -> Tensor:
-        """[panels, columns * the panel's width]."""
+        """Groups the rows into panels and transposes each. Returns [panels, columns * panel width]."""
         panels = rows.unflatten(0, (-1, self._width)).mT
         return torch.empty(panels.shape, dtype=rows.dtype).copy_(panels).flatten(1)
 
 
 def _without_subnormals(codes: Tensor) -> Tensor:
-    """For gemm_fp8.c. It moves the four smallest sizes to 2^-7, which is 0.002% of the largest."""
+    """Recodes e4m3 subnormals for gemm_fp8.c, which decodes the lowest exponent like any other.
+
+    The four smallest magnitudes, zero among them, become 2^-7. That is 0.002% of the largest.
+    """
     size = codes & 127
     return codes - (8 - size.clamp(max=8)).minimum(size)
 
 
 def _padded(rows: Tensor, multiple: int) -> Tensor:
-    """Contiguous, and aligned for a view as wider numbers."""
+    """Returns the rows zero-padded to a multiple of columns, contiguous and aligned for a view as int32."""
     missing = -rows.shape[1] % multiple
     aligned = rows.is_contiguous() and not (missing or rows.storage_offset() % 4)
     return rows if aligned else F.pad(rows, (0, missing)).contiguous()

@@ -4,9 +4,10 @@
 A prompt's rows go to `_prefill`, which takes the keys in blocks that start at position 0, so that a row's
 bits do not depend on where its chunk begins.
 
-An answer's rows would keep too few multiprocessors busy there. Each one's context is cut into splits, by that
-row's own length alone: `_plan` lists the splits, `_decode` computes them, and `_merge` joins their results.
-Neighbouring rows of one sequence, such as drafts, have the same splits, and share the reading of them.
+An answer's rows would keep too few multiprocessors busy in `_prefill`. So each such row's context is cut into
+splits, which depend only on that row's own position: `_plan` lists the splits, `_decode` computes them, and
+`_merge` joins their results. Neighbouring rows of one sequence, such as drafts, have the same splits, and
+read their keys and values together.
 """
 
 import math
@@ -22,10 +23,10 @@ from disagg.kernels.triton.fp8 import widen_fp8
 from disagg.kernels.triton.tiles import Card
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, count_tiles, dot, follow, kernel, locate
 
-_MAX_SPLITS = tl.constexpr(64)  # of one context
+_MAX_SPLITS = tl.constexpr(64)  # the max splits of one row's context
 _SPLIT_KEYS = tl.constexpr(128)  # a split has a multiple of this many keys
-_SLAB = 256  # the rows whose splits are computed in one launch, which bounds the memory of their results
-_PROGRAMS_EACH = 8  # of `_decode`, for each multiprocessor. They take the splits in turn
+_SLAB = 256  # the max rows of one `_decode` launch, which bounds the memory of their splits' results
+_PROGRAMS_EACH = 8  # `_decode`'s programs for each multiprocessor; each one loops over the splits
 
 
 @triton.jit
@@ -41,7 +42,11 @@ def _attend(
     query, top, total, result, own, first, last, cache, pages, table_stride, page_stride, scale,
     DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Fold the keys from `first` to `last` into a running softmax in base 2. `own` is each row's position."""
+    """Folds the keys from `first` to `last` into a running softmax in base 2, and returns its new state.
+
+    `top` is each row's max score, `total` its sum of weights, and `result` its weighted sum of values. `own`
+    is each row's position, for the causal mask.
+    """
     d = tl.arange(0, query.shape[1])[None, :]
     for base in range(first, last, KEYS):
         position = base + tl.arange(0, KEYS)
@@ -66,7 +71,10 @@ def _prefill(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A tile's rows are pairs of a token and a query head."""
+    """Computes attention for one KV head and one tile of a prompt's tokens.
+
+    Each row of the tile is a pair of a token and a query head.
+    """
     follow()
     TOKENS: tl.constexpr = ROWS // GROUP
     # A sequence's last tiles have the most keys to read, so they start first.
@@ -80,13 +88,13 @@ def _prefill(
     stop = tl.minimum(first + TOKENS, end)
     live = (row < stop) & (d < DIM)
     query = tl.load(q + row.to(tl.int64) * q_stride + column, live, 0.0)
-    shift = tl.load(lengths + sequence) - end  # from a row to its position
+    shift = tl.load(lengths + sequence) - end  # added to a row's index, this gives its position
     cache += kv_head.to(tl.int64) * head_stride
     table += sequence * sequence_stride
 
     top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
     result = tl.full((ROWS, DIMS), 0, tl.float32)
-    common = (first + shift) // KEYS * KEYS  # every row sees the keys before this one
+    common = (first + shift) // KEYS * KEYS  # every row sees the keys before `common`, with no mask
     top, total, result = _attend(
         query, top, total, result, row + shift, 0, common,
         cache, table, table_stride, page_stride, scale, DIM, PAGE, KEYS, False,
@@ -105,7 +113,7 @@ def _prefill(
 
 @triton.jit
 def _split_keys(position):
-    """The keys in each split of the context of the row at this position."""
+    """Returns the number of keys in each split, for the row at this position."""
     return (position // (_MAX_SPLITS * _SPLIT_KEYS) + 1) * _SPLIT_KEYS
 
 
@@ -118,9 +126,10 @@ def _count_splits(position):
 def _plan(
     items, positions, sequences, starts, stepwise, base, stop, TOKENS: tl.constexpr, ROWS: tl.constexpr
 ):
-    """Write the number of items, and then each as row * _MAX_SPLITS + split, for the rows from base to stop.
+    """Lists `_decode`'s work for the rows from `base` to `stop`, with one item for each split.
 
-    An item also serves the sequence's next rows, up to a position that is a multiple of TOKENS.
+    `items` gets the number of items, and then each item as row * _MAX_SPLITS + split. An item also serves the
+    sequence's next rows, up to a position that is a multiple of TOKENS.
     """
     follow()
     count, split = 0, tl.arange(0, _MAX_SPLITS)[None, :]
@@ -144,9 +153,11 @@ def _decode(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Write parts [rows, room for splits, heads, dim] and their log weights.
+    """Computes attention within each split that `_plan` listed, for one KV head.
 
-    A tile's rows are pairs of a token and a query head, in places that follow from the token's position.
+    The results go to `parts` [rows, room, heads, dim], where `room` is the max splits of a row, and the log2
+    of each split's softmax total goes to `log_totals`. A tile's rows are pairs of a token and a query head,
+    and a token's place in the tile depends only on its position.
     """
     follow()
     kv_head, d = tl.program_id(0), tl.arange(0, DIMS)[None, :]
@@ -179,6 +190,7 @@ def _merge(
     parts, log_totals, gate, out, positions, sequences, stepwise, base, room, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
+    """Joins the splits of one row and head, each weighted by its softmax total, and applies any gate."""
     follow()
     row, head = base + tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
@@ -201,12 +213,13 @@ def _merge(
 
 
 class Attention:
-    """Launches the kernels. It keeps the latest batch's lists of splits, which serve all its layers."""
+    """The launcher of the attention kernels. It keeps the latest batch's lists of splits for all layers."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
         self._batch: Batch | None = None
-        self._items: dict[tuple[int, int], Tensor] = {}  # by a slab's first row, and the tokens of a tile
+        # `_plan`'s lists, keyed by a launch's first row and the number of tokens in a tile.
+        self._items: dict[tuple[int, int], Tensor] = {}
 
     def __call__(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
@@ -270,7 +283,10 @@ class Attention:
         )  # fmt: skip
 
     def _prefill_tile(self, head_bytes: int) -> dict[str, int]:
-        """Hopper has the shared memory for larger tiles. KEYS decides the rounding, so it is never tuned."""
+        """Returns `_prefill`'s tile and launch options. Hopper has the shared memory for larger tiles.
+
+        KEYS affects the rounding, so it is never tuned.
+        """
         if self._card.architecture == 90 and head_bytes <= 512:
             return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
         if head_bytes <= 256:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Penalizes logits, and draws a token from each row: the highest, once each has had Gumbel noise added."""
+"""Sampling kernels: penalties, token masks, and the draw, which is an argmax after adding Gumbel noise."""
 
 import math
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
-HUGE = 1e30  # logits are clipped to this, which the lowest temperature does not overflow
+HUGE = 1e30  # logits are clipped to this, so that dividing by the min temperature cannot overflow
 _HUGE = tl.constexpr(HUGE)
 
 
@@ -21,7 +21,7 @@ def clip(logits: Tensor) -> Tensor:
 
 @triton.jit
 def load_logits(row, token, live, lowest):
-    """Logits clipped to [lowest, HUGE]. A NaN counts as -HUGE, and a lane that is not live as -inf."""
+    """Loads logits, clipped to [lowest, HUGE]. A NaN becomes -HUGE, and a lane that is not `live` -inf."""
     x = tl.load(row + token, live)
     return tl.where(live, tl.where(x == x, tl.minimum(tl.maximum(x, lowest), _HUGE), -_HUGE), -float("inf"))
 
@@ -30,7 +30,7 @@ def load_logits(row, token, live, lowest):
 def _draw(
     logits, settings, floors, scores, tokens, lowest, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """The best score, and its token, of one block of one row."""
+    """Stores the highest score, and its token, among COLUMNS tokens of one row."""
     follow()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
     token = first + tl.arange(0, COLUMNS)
@@ -39,7 +39,8 @@ def _draw(
         x = tl.where(x < tl.load(floors + row), -float("inf"), x)
     inv_temperature = tl.load(settings + 2 * row).to(tl.float32)
     if inv_temperature > 0:
-        # The winners are those with the smallest u, where floats are densest and 1 - u would round it away.
+        # The noise uses 1 - u, so a small u wins, and floats are densest there. Computing 1 - u would round a
+        # tiny u away, so a series gives its -log(1 - u).
         u = tl.maximum(tl.rand(tl.load(settings + 2 * row + 1).to(tl.int64), token), 2.0**-32)
         x = x * inv_temperature - tl.log(tl.where(u < 2.0**-10, u + u * u / 2, -tl.log(1 - u)))
     score, best = tl.max(x, 0, return_indices=True)
@@ -49,10 +50,11 @@ def _draw(
 
 
 def draw(logits: Tensor, settings: Tensor, floors: Tensor | None, clipped: bool) -> Tensor:
-    """Returns a token for each row, as int64 [rows, 1]. Logits below their row's floor are out.
+    """Returns a token for each row, as int64 [rows, 1]. Tokens below their row's floor are never drawn.
 
-    In logits that were `clipped`, -inf rules a token out. Others are read as `clip` would have left them.
-    `settings` is fp64 [rows, 2]: 1 / temperature, or 0 for greedy, and the integer that seeds the noise.
+    If the logits are already `clipped`, -inf rules a token out. Otherwise they are read as `clip` would have
+    left them. `settings` is fp64 [rows, 2]: 1 / temperature, or 0 for greedy, and the integer that seeds the
+    noise.
     """
     rows, vocab = logits.shape
     columns = min(block(vocab), 2048)
@@ -80,9 +82,13 @@ def _penalize(logits, counts, settings, stride, VOCAB: tl.constexpr, COLUMNS: tl
 
 
 def penalize(logits: Tensor, counts: Tensor, settings: Tensor) -> None:
-    """`settings` is fp64 [n, 5]: a row of logits, its row of counts, and the three penalties.
+    """Applies the repetition, frequency and presence penalties to the logits, in place.
 
-    A count is 0 for a token that has not occurred, and half of it is the token's count in the output.
+    `settings` is fp64 [n, 5]: a row of `logits`, its row of `counts`, and those three penalties in that
+    order.
+
+    An entry of `counts` is 0 for a token that has not occurred. Half of the entry, rounded down, is the
+    token's count in the output.
     """
     vocab = logits.shape[1]
     columns = min(block(vocab), 1024)
@@ -101,7 +107,7 @@ def _mask(logits, rows, masks, mask_bytes, stride, VOCAB: tl.constexpr, COLUMNS:
 
 
 def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-    """Rule out the tokens whose bits are clear. `masks` has an equal number of bytes for each of `rows`."""
+    """Sets a logit to -inf where its token's mask bit is 0. `masks` has one equal part for each of `rows`."""
     vocab = logits.shape[1]
     columns = min(block(vocab), 2048)
     _mask[len(rows), ceil_div(vocab, columns)](

@@ -18,7 +18,7 @@ def as_bytes(cache: Tensor) -> Tensor:
 
 @triton.jit
 def widen_fp8(codes):
-    """Return the values of e4m3 codes in fp32."""
+    """Returns the values of e4m3 codes in fp32."""
     bits = codes.to(tl.uint16)
     half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     return half.to(tl.float32) * 256
@@ -26,7 +26,7 @@ def widen_fp8(codes):
 
 @triton.jit
 def narrow_to_fp8(x):
-    """Return the nearest e4m3 codes, saturating as the native kernels' fp8.h does."""
+    """Returns the nearest e4m3 codes, saturating as the native kernels' fp8.h does."""
     size = tl.where(tl.abs(x) < _MAX, tl.abs(x), _MAX)
     bits, small = size.to(tl.int32, bitcast=True), (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
@@ -35,7 +35,7 @@ def narrow_to_fp8(x):
 
 @kernel("tokens")
 def _quantize(x, codes, scales, tokens, x_stride, inputs, groups, GROUP: tl.constexpr, ITEMS: tl.constexpr):
-    """An item is one group of one token's inputs."""
+    """Rounds ITEMS items to e4m3, and stores their scales. An item is one group of one token's inputs."""
     follow()
     item, within = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS), tl.arange(0, GROUP)[None, :]
     token, group = (item // groups).to(tl.int64), item % groups
@@ -48,7 +48,7 @@ def _quantize(x, codes, scales, tokens, x_stride, inputs, groups, GROUP: tl.cons
 
 
 def quantize_rows(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """Round x to e4m3, padded to whole groups. Each token has its own scales, which are [groups, tokens]."""
+    """Returns x rounded to e4m3 and padded to whole groups, and its scales [groups, tokens]."""
     tokens, inputs = x.shape
     groups = ceil_div(inputs, group)
     codes = x.new_empty(tokens, groups * group, dtype=torch.uint8)

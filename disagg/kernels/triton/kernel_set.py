@@ -1,4 +1,4 @@
-"""The kernel interface on Triton. No call waits for the device, so a graph can hold any."""
+"""The kernel interface on Triton. No call waits for the device, so a CUDA graph can capture any of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,11 +31,14 @@ from disagg.kernels.triton.weights import Matrix, pack, table_rows
 from disagg.kernels.weight import Weight
 from linear_attn.triton.parts import INTERPRETED
 
-Experts = tuple[Matrix, Matrix]  # up and down, each a stack of all the experts'
+Experts = tuple[Matrix, Matrix]  # the up and down projections, each with all the experts stacked
 
 
 class TritonKernels:
-    """Activations are in `dtype`, and sums in fp32. A row's bits do not depend on the other rows."""
+    """The kernel set for NVIDIA GPUs, with activations in `dtype` and sums in fp32.
+
+    A row's bits do not depend on the other rows of its batch.
+    """
 
     name = "triton"
     traits = TRAITS[name]
@@ -54,12 +57,12 @@ class TritonKernels:
             else f"sm_{self.card.architecture} under Triton {triton.__version__}"
         )
         self.tiles = Tiles(self.card, dtype)
-        self.forms: dict[str, Matrix] = {}  # one matrix of each form that has been loaded
+        self.forms: dict[str, Matrix] = {}  # one loaded matrix for each `Matrix.form`, to tune tiles on
         self.weight_bytes = 0
         self._attention = Attention(self.card)
 
     def use_cores(self, cores: Sequence[int]) -> None:
-        torch.set_num_threads(1)  # the host only launches
+        torch.set_num_threads(1)  # the CPU only launches kernels
 
     def matrix(
         self,
@@ -210,5 +213,5 @@ def _sequences(batch: Batch) -> dict[str, Any]:
 
 
 def _forms(batch: Batch) -> dict[str, Any]:
-    """The arguments of a recurrence, which also say which form each sequence takes."""
+    """Returns a recurrence's batch arguments, including which sequences take the step or chunked form."""
     return _sequences(batch) | {"stepwise": batch.stepwise, "chunked": batch.chunked}

@@ -2,7 +2,8 @@
 """Each row's logprob and rank of one token, and its likeliest tokens, in one pass over the logits.
 
 The vocabulary's size alone fixes the order of every sum, so a row's results depend on no other row. torch's
-`log_softmax` chooses its order by the block's shape, and `topk` breaks ties as its algorithm happens to.
+`log_softmax` chooses its order by the tensor's shape, and `topk` breaks ties as its algorithm happens to. A
+block here is COLUMNS consecutive logits of one row.
 """
 
 import torch
@@ -18,13 +19,16 @@ _HUGE = tl.constexpr(HUGE)
 
 @triton.jit
 def _logit(row, token):
-    """The logit of one token, clipped as `load_logits` clips it."""
+    """Returns the logit of one token, clipped as `load_logits` clips it."""
     return load_logits(row, token, True, -_HUGE)
 
 
 @kernel()
 def _survey(logits, tokens, peaks, sums, higher, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
-    """Stores a block's highest logit, its mass relative to that, and how many beat the row's token."""
+    """Stores three results for one block of one row's logits.
+
+    They are the max logit, the sum of exp(logit - max), and the number of logits above the chosen token's.
+    """
     follow()
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     logits += row * stride
@@ -40,7 +44,10 @@ def _report(
     logits, tokens, peaks, sums, higher, ids, scores, top, stride,
     VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """Joins the blocks of one row. For each likeliest token it reads again only the block that holds it."""
+    """Joins `_survey`'s results into one row's logprobs, rank and `top` likeliest tokens.
+
+    For each of those tokens, it reads again only the block of logits that holds the token.
+    """
     follow()
     row, blocks, each = tl.program_id(0).to(tl.int64), (VOCAB + COLUMNS - 1) // COLUMNS, tl.arange(0, BLOCKS)
     logits += row * stride
@@ -53,7 +60,7 @@ def _report(
     tl.store(ids, chosen)
     tl.store(scores, _logit(logits, chosen) - peak - log_total)
     tl.store(ids + top + 1, 1 + tl.sum(tl.load(higher + place, live, 0)))
-    # `bests` holds each block's highest logit that is not yet reported, and `taken` the last token that is.
+    # `bests` holds each block's highest unreported logit, and `taken` the token that was reported last.
     taken, taken_logit = -1, float("inf")
     for number in range(1, top + 1):
         logit, winner = tl.max(bests, 0, return_indices=True)
@@ -70,8 +77,8 @@ def _report(
 def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Returns ids [rows, top + 2] and logprobs [rows, top + 1], for the chosen `tokens` [rows, 1].
 
-    A row of either has the chosen token, and then the `top` likeliest, where a tie goes to the lower id.
-    A row of ids ends with the chosen token's rank.
+    Each row of both starts with the chosen token, followed by the `top` likeliest, where a tie goes to the
+    lower id. The last entry of a row of ids is the chosen token's rank.
     """
     rows, vocab = logits.shape
     columns, top = min(block(vocab), 2048), min(top, vocab)

@@ -13,7 +13,7 @@ _SUMS_AT_ONCE = 1024
 
 @triton.jit
 def _add_up(addends, count, stride, live):
-    """The addends' sum, from the first to the last in fp32, rounded to their dtype."""
+    """Returns the addends' sum, added from the first to the last in fp32 and rounded to their dtype."""
     total = tl.zeros(addends.shape, tl.float32)
     for number in range(count):
         total += tl.load(addends + number * stride, live, 0.0).to(tl.float32)
@@ -40,14 +40,14 @@ def ordered_sum(addends: Tensor) -> Tensor:
     return out
 
 
-# One compiled kernel serves every count of addends, so that the count cannot change how it sums the squares.
+# One compiled kernel serves every count of addends, so the count cannot change how the squares are summed.
 @kernel("rows", "count")
 def _normalize(
     x, addends, part, gate, weight, out, rows, count, eps, x_stride, gate_stride,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr,
     ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """An item is one group of one row."""
+    """Computes the RMSNorm of ITEMS items, where an item is one group of columns of one row."""
     follow()
     item, within = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, COLUMNS)[None, :]
     row, column = (item // (WIDTH // GROUP)).to(tl.int64), item % (WIDTH // GROUP) * GROUP + within
@@ -56,7 +56,7 @@ def _normalize(
     if addends is not None:
         y += _add_up(addends + row * WIDTH + column, count, rows.to(tl.int64) * WIDTH, live).to(tl.float32)
         tl.store(x + row * x_stride + column, y, live)
-        tl.debug_barrier()  # `part` may be the one addend
+        tl.debug_barrier()  # `part` may be the only addend, so all loads must end before it is zeroed
         tl.store(part + row * WIDTH + column, 0.0, live)
     factor = tl.load(weight + column, live, 0.0)
     if gate is not None:
@@ -79,7 +79,10 @@ def normalize(
     addends: Tensor | None = None,
     part: Tensor | None = None,
 ) -> Tensor:
-    """Returns the norm of x. With contiguous `addends`, it first adds their sum to x, and zeroes `part`."""
+    """Returns the RMSNorm of each `group` columns of x, gated by SiLU(gate) if there is a gate.
+
+    With `addends`, which must be contiguous, it first adds their sum to x in place, and zeroes `part`.
+    """
     (rows, width), columns = x.shape, block(group)
     out, items = x.new_empty(rows, width, dtype=dtype), max(1, 1024 // columns)
     _normalize[(ceil_div(rows * (width // group), items),)](

@@ -1,12 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Finds the lowest logit that top-k, min-p and top-p keep, with no sort of the vocabulary.
+"""Kernels that find a row's floor, the lowest logit that top-k, min-p and top-p keep, with no full sort.
 
 A row with a top-k needs only its k highest logits. For any other row, each pass over the logits finds four
 bits of the floor's key.
 
-A float's key is an int32 that orders as it does. The floor is the highest key at and above which the tokens
-have `top_p` of the mass. A pass sums the mass above 16 pivots, block by block and with no atomics, so a row's
-result depends on nothing else. The next pass begins by choosing among those pivots.
+A float's key is an int32 that sorts in the same order as the float. The floor is the highest key at and above
+which the tokens have `top_p` of the probability mass. A pass sums the mass above 16 candidate keys (pivots),
+block of logits by block and with no atomics, so a row's result depends on no other row. The next pass begins
+by choosing among those pivots.
 """
 
 import torch
@@ -23,12 +24,13 @@ _PASSES = tl.constexpr(32 // _BITS.value)
 
 @triton.jit
 def _flip(bits):
-    """From a float's bits to its key, and back."""
+    """Converts a float's bits to its key, or a key back to the float's bits."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
 def _masses(sums, done, blocks, BLOCKS: tl.constexpr):
+    """Returns the mass at or above each pivot of pass `done`, summed over the row's blocks of logits."""
     each = tl.arange(0, BLOCKS)[:, None]
     return tl.sum(
         tl.load(sums + (done * blocks + each) * _PIVOTS + tl.arange(0, _PIVOTS), each < blocks, 0.0), 0
@@ -40,7 +42,10 @@ def _narrow(
     logits, filters, tops, sums, found, floors, done, stride,
     VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """One block of one row, after `done` passes. `found` keeps the key's leading bits after each."""
+    """Runs the next pass on one block of one row's logits, or stores the floor once all passes are done.
+
+    `done` counts the finished passes. `found` keeps the leading bits of the floor's key after each of them.
+    """
     follow()
     item, blocks = tl.program_id(0), (VOCAB + COLUMNS - 1) // COLUMNS
     filters += 5 * item
@@ -70,9 +75,10 @@ def _narrow(
 
 
 def nucleus_floors(floors: Tensor, logits: Tensor, filters: Tensor) -> None:
-    """Set the lowest logit that min-p and top-p keep, for the rows in `filters`. Ties stay in together.
+    """Writes to `floors` the lowest logit that min-p and top-p keep, for the rows in `filters`.
 
-    `filters` is fp64 [n, 5]: a row, 1 / temperature, a top-k that is not read, top-p and min-p.
+    Tokens with equal logits are all kept or all dropped. `filters` is fp64 [n, 5]: a row, 1 / temperature, a
+    top-k that is not read, top-p and min-p.
     """
     count, vocab = len(filters), logits.shape[1]
     columns = min(block(vocab), 2048)
@@ -88,7 +94,10 @@ def nucleus_floors(floors: Tensor, logits: Tensor, filters: Tensor) -> None:
 
 @triton.jit
 def _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS: tl.constexpr):
-    """The sorted logits from place `first` on, and their weights: 0 beyond the top-k, and below min-p."""
+    """Returns COLUMNS sorted logits from index `first` on, and their unnormalized probabilities.
+
+    The probability is 0 beyond the top-k, and below min-p.
+    """
     place = first + tl.arange(0, COLUMNS)
     x = tl.load(values + place, place < top_k, -float("inf"))
     weight = tl.exp((x - tl.load(values)) * inv_temperature)
@@ -97,7 +106,10 @@ def _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS: tl.constexpr)
 
 @kernel("stride")
 def _cut(values, filters, floors, stride, COLUMNS: tl.constexpr):
-    """One row's floor, from its highest logits in descending order. It reads only the row's own top-k."""
+    """Stores one row's floor, given its highest logits in descending order.
+
+    It reads only the row's own top-k of `values`, however many the batch's other rows need.
+    """
     follow()
     values += tl.program_id(0).to(tl.int64) * stride
     filters += 5 * tl.program_id(0)
@@ -116,9 +128,10 @@ def _cut(values, filters, floors, stride, COLUMNS: tl.constexpr):
 
 
 def top_k_floors(floors: Tensor, logits: Tensor, filters: Tensor, max_top_k: int) -> None:
-    """Set the floors as `nucleus_floors` does, for rows with a top-k. Top-p divides the mass of k tokens.
+    """Writes `floors` as `nucleus_floors` does, for rows with a top-k. Top-p applies within those k tokens.
 
-    torch selects and sorts the highest logits. Their values, unlike their ids, do not depend on how.
+    torch selects and sorts the highest logits. Only their values are used, which unlike their ids do not
+    depend on how torch breaks ties.
     """
     values = logits.index_select(0, filters[:, 0].long()).topk(max_top_k).values
     _cut[(len(filters),)](values, filters, floors, values.stride(0), COLUMNS=min(block(logits.shape[1]), 512))

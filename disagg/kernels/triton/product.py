@@ -2,8 +2,8 @@
 """The one matrix product, for any number of tokens, dense or with experts, in every weight format.
 
 Each output is one chain of tensor-core steps over the inputs, from the first to the last, and no sum is ever
-split. So its bits depend on neither the other tokens nor the tile. The weights are always the left operand:
-Hopper's `wgmma` needs 64 rows there, and so serves one token with the same instruction as thousands.
+split. So an output's bits depend on neither the other tokens nor the tile. The weights are always the left
+operand: Hopper's `wgmma` needs 64 rows there, so it serves one token with the same instruction as thousands.
 
 A pair is a token and one of its experts. For a dense matrix it is just a token.
 """
@@ -29,19 +29,19 @@ from linear_attn.triton.parts import (
     silu,
 )
 
-_BAND = tl.constexpr(8)  # tiles of tokens that run side by side, and so share weights in the L2 cache
+_BAND = tl.constexpr(8)  # how many tiles of tokens run side by side, to share weights in the L2 cache
 
 
 class Choices(NamedTuple):
-    """The experts of a batch's pairs."""
+    """The expert that each pair of a batch goes to."""
 
-    ids: Tensor  # each pair's expert; or, with `starts`, the pairs in order of expert
+    ids: Tensor  # each pair's expert; or, with `starts`, the pairs' indices sorted by expert
     starts: Tensor | None = None  # [experts + 1] where each expert's pairs begin in `ids`
 
 
 @triton.jit
 def _prefetch(weight, row_length):
-    """Start to fetch the first KiB of each row into the L2 cache, while the kernel before still runs."""
+    """Starts to fetch the first KiB of each row into the L2 cache, while the previous kernel still runs."""
     LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
     lines = weight[:, None] + tl.minimum(tl.arange(0, 8) * LINE, row_length - 1)[None, :]
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
@@ -49,7 +49,7 @@ def _prefetch(weight, row_length):
 
 @triton.jit
 def _vectors(x, live, first, inputs, COLUMNS: tl.constexpr, WHOLE: tl.constexpr):
-    """Load some inputs of each pair, as the right operand [COLUMNS, pairs]."""
+    """Loads COLUMNS inputs of each pair from input `first` on, as the right operand [COLUMNS, pairs]."""
     column = first + tl.arange(0, COLUMNS)[:, None]
     return tl.load(x[None, :] + column, live[None, :] if WHOLE else live[None, :] & (column < inputs), 0.0)
 
@@ -68,7 +68,10 @@ def _float_sums(y, x, live, weight, inputs, COLUMNS: tl.constexpr, WHOLE: tl.con
 
 @triton.jit
 def _fp8_sums(y, x, live, x_scales, tokens, weight, scales, stride, inputs, STAGES: tl.constexpr):
-    """Multiply each strip on the FP8 tensor cores, and add the strips in fp32, each with its two scales."""
+    """Adds the product to y, multiplying each strip of 128 inputs on the FP8 tensor cores.
+
+    The strips are added in fp32, each times its weights' scale and its inputs' scale.
+    """
     for strip in tl.range(tl.cdiv(inputs, STRIP), num_stages=STAGES):
         weights = tl.load(weight[:, None] + strip * STRIP + tl.arange(0, STRIP)[None, :])
         part = tl.dot(weights, _vectors(x, live, strip * STRIP, inputs, STRIP, True))
@@ -82,6 +85,7 @@ def _widened_sums(
     y, x, live, weight, terms, stride, inputs,
     KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Adds the product to y, dequantizing each strip of 128 inputs' weights to the activations' dtype."""
     for strip in tl.range(tl.cdiv(inputs, STRIP), num_stages=STAGES):
         weights = load_strip(weight, terms, stride, strip, KIND, GROUP, ZEROS, x.dtype.element_ty)
         y = dot(weights, _vectors(x, live, strip * STRIP, inputs, STRIP, WHOLE), y)
@@ -90,9 +94,10 @@ def _widened_sums(
 
 @triton.jit
 def _rows(block, outputs, ROWS: tl.constexpr, ACTIVATION: tl.constexpr):
-    """The matrix's rows in one block. For "swiglu", eight of the gate alternate with eight of up.
+    """Returns the indices of the matrix's rows in one block of ROWS rows.
 
-    In the tensor cores' layout one thread holds rows r and r + 8, so it has both factors of an output.
+    For "swiglu", eight gate rows alternate with eight up rows. In the tensor cores' layout one thread holds
+    rows r and r + 8, so that thread has both factors of an output.
     """
     i = tl.arange(0, ROWS)
     if ACTIVATION == "swiglu":
@@ -115,7 +120,7 @@ def _activate(y, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _pairs(order, first, end, COUNT: tl.constexpr):
-    """Return a tile's pairs, and which of them exist. If pairs are sorted by expert, `order` lists them."""
+    """Returns a tile's pairs, and which of them exist. If pairs are sorted by expert, `order` lists them."""
     rank = first + tl.arange(0, COUNT)
     pair = tl.minimum(rank, end - 1)
     if order is not None:
@@ -141,7 +146,7 @@ def _product(
     GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A program computes one block of the matrix's rows, for one tile of pairs that have the same expert."""
+    """Computes one block of the matrix's rows, for one tile of pairs that have the same expert."""
     rows = outputs * (2 if ACTIVATION == "swiglu" else 1)
     program, blocks = tl.program_id(0), tl.cdiv(rows, ROWS)
     if ids is None:
@@ -199,9 +204,10 @@ def product(
     choices: Choices | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Set `out` to activation(x @ weight.T + bias), or with `scale` add so many times that to it.
+    """Writes y = activation(x @ weight.T + bias) to `out`, or adds scale * y to `out` if given a `scale`.
 
-    `out` is contiguous, with a row for each pair. If x has fewer, each of its rows serves several in turn.
+    `out` is contiguous, with a row for each pair, and is returned. If x has fewer rows than `out`, each row
+    of x serves several consecutive pairs.
     """
     if matrix.order is not None:
         x = x.index_select(1, matrix.order)
@@ -227,7 +233,11 @@ def product(
 
 @kernel("pairs")
 def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
-    """A counting sort, with a program for each expert. One more writes where the last expert's pairs end."""
+    """Sorts the pairs by expert into `order`, and writes where each expert's pairs begin to `starts`.
+
+    It is a counting sort, with a program for each expert. One more program writes where the last expert's
+    pairs end.
+    """
     follow()
     expert, earlier = tl.program_id(0), tl.full((ITEMS,), 0, tl.int32)
     for base in range(0, pairs, ITEMS):
@@ -243,7 +253,10 @@ def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
 
 
 def arrange(ids: Tensor, experts: int) -> Choices:
-    """Turn the tokens' experts [tokens, top_k] into `Choices`, sorted once tokens begin to share experts."""
+    """Returns the `Choices` for the tokens' experts [tokens, top_k].
+
+    The pairs are sorted by expert only if there are enough of them that tokens are likely to share experts.
+    """
     if len(ids) == 1 or 4 * ids.numel() <= experts:
         return Choices(ids.contiguous())
     order, starts = ids.new_empty(ids.numel()), ids.new_empty(experts + 1)

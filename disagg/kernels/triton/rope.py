@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-"""From the fused projection to the queries and the pages: the head norms, the rotation and the store."""
+"""The kernel after the fused QKV projection: it normalizes and rotates Q and K, and stores K and V."""
 
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +16,7 @@ def _rope_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     ITEMS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """An item is one token's query, key or value for one head."""
+    """Normalizes, rotates and stores ITEMS items. An item is one token's query, key or value for one head."""
     follow()
     item, d = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, DIMS)[None, :]
     row, head = (item // (HEADS + 2 * KV_HEADS)).to(tl.int64), item % (HEADS + 2 * KV_HEADS)

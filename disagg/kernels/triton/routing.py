@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""The two ends of a mixture of experts: choosing them, and adding results to the residual stream."""
+"""Kernels for a mixture of experts: choosing the experts, and adding their results to the residual stream."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ _OUT = tl.constexpr(float("-inf"))
 
 @triton.jit
 def _best_groups(biased, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
-    """`biased` with the experts outside the best groups ruled out."""
+    """Returns `biased`, with -inf for the experts outside the TOP_GROUPS best groups."""
     group, worth = expert // SIZE, tl.full(biased.shape, _OUT, tl.float32)
     for each in range(GROUPS):
         members = tl.where(group == each, biased, _OUT)
@@ -41,7 +41,8 @@ def _route(
         scores /= tl.sum(scores, 1)[:, None]
     else:
         scores = tl.sigmoid(x)
-    biased = tl.where(scores >= 0, scores, 0.0)  # a row of padding may be NaN, and its ids are used too
+    # A padding row's scores may be NaN, and its expert ids are used too, so they must be valid.
+    biased = tl.where(scores >= 0, scores, 0.0)
     if bias is not None:
         biased += tl.load(bias + expert, expert < EXPERTS, 0.0)
     biased = tl.where(expert < EXPERTS, biased, _OUT)
@@ -92,7 +93,11 @@ def _add_weighted(
 def add_weighted(
     residual: Tensor, x: Tensor, weights: Tensor, scale: float, *, sigmoid: bool = False
 ) -> None:
-    """residual += scale * (each row's k rows of x [rows * k, width], times weights [rows, k])."""
+    """Adds to each row of `residual` scale times the weighted sum of its k rows of x.
+
+    x is [rows * k, width] and `weights` is [rows, k]. With `sigmoid`, the weights first pass through a
+    sigmoid.
+    """
     rows, width = residual.shape
     _add_weighted[(ceil_div(rows * width, 1024),)](
         residual, x, weights, rows, float(scale), x.stride(0), weights.stride(0),

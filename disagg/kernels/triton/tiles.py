@@ -1,7 +1,7 @@
-"""Which tile a product gets: the one that `disagg tune` found fastest on this card, or else a built-in one.
+"""The choice of a product's tile: the fastest that `disagg tune` found on this card, or a built-in one.
 
-No tile changes a bit of a result. The built-in ones of a card all use the same tensor-core instruction, and
-`disagg tune` keeps another only once it has seen it give the same bits.
+No tile changes a bit of a result. A card's built-in tiles all use the same tensor-core instruction, and
+`disagg tune` keeps another tile only once it has seen that tile give the same bits.
 """
 
 import hashlib
@@ -21,29 +21,31 @@ from disagg.errors import DisaggError
 from disagg.kernels.triton.weights import STRIP, Matrix
 from linear_attn.triton.parts import INTERPRETED, architecture, block, ceil_div
 
-MAX_PAIRS = 4096  # more pairs for each expert get the same tile as this many
+MAX_PAIRS = 4096  # the largest size class; a product with more pairs for each expert uses its tile
 
-_SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}  # that one program may take. Other cards have 99
-_SPARE_BYTES = 8 << 10  # of shared memory, for scales and for changes of layout
-_MULTIPROCESSORS = 132  # an H100's, which stands for a card that is not there
+# The shared memory that one program may take, by architecture. Other cards allow 99 KiB.
+_SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}
+_SPARE_BYTES = 8 << 10  # shared memory that is left free for scales and for changes of layout
+_MULTIPROCESSORS = 132  # an H100's count, which is assumed when there is no card
 
 log = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
-    """What one program computes, and how."""
+    """The part of a matrix product that one Triton program computes, and that program's launch options."""
 
     pairs: int
-    rows: int  # of the matrix
-    columns: int  # the inputs of one pass of its loop; a strip if they are quantized
+    rows: int  # rows of the weight matrix
+    columns: int  # the inputs in one pass of the program's loop; a strip for quantized weights
     warps: int
-    stages: int  # the passes whose loads are in flight at once
+    stages: int  # how many passes of that loop have their loads in flight at once
 
 
 # The built-in tiles, largest first. With 64 rows for every four warps, Hopper runs each of them on `wgmma`.
 _LADDER = Tile(256, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 4), Tile(64, 64, 128, 4, 5)
-_FP32_LADDER = Tile(64, 64, 32, 8, 3), Tile(16, 16, 64, 4, 3)  # without tensor cores
-# What `disagg tune` tries beside them. Tiles of fewer rows spread a small matrix over more multiprocessors.
+_FP32_LADDER = Tile(64, 64, 32, 8, 3), Tile(16, 16, 64, 4, 3)  # fp32 uses no tensor cores
+# The further tiles that `disagg tune` tries. Tiles of fewer rows spread a small matrix over more
+# multiprocessors.
 _OTHER_SMALL = (
     Tile(64, 16, 256, 1, 6),
     Tile(64, 32, 256, 2, 5),
@@ -62,6 +64,8 @@ _OTHER_LARGE = (
 
 @dataclass(frozen=True)
 class Card:
+    """The properties of a GPU that decide which tiles and instructions the kernels use."""
+
     name: str
     architecture: int  # 90 for sm_90
     multiprocessors: int = _MULTIPROCESSORS
@@ -83,7 +87,7 @@ class Card:
 
     @property
     def tiles_file(self) -> Path:
-        """Where its tuned tiles are kept. Another Triton, or a changed kernel, starts without them."""
+        """The path of this card's tuned tiles. A new Triton version or kernel source gets a new file."""
         sources = (Path(__file__).with_name(name).read_bytes() for name in ("product.py", "weights.py"))
         kernel = hashlib.sha256(b"".join(sources)).hexdigest()[:8]
         name = re.sub(r"[^\w.]+", "-", f"{self.name} triton {triton.__version__} {kernel}")
@@ -95,19 +99,23 @@ class Card:
 
 
 def size_class(matrix: Matrix, pairs: int) -> int:
-    """The power of two that holds an expert's share of the pairs. One class has one tile."""
+    """Returns a product's size class: the pairs for each expert, rounded up to a power of two.
+
+    All products of one matrix in one size class use the same tile.
+    """
     return min(block(ceil_div(pairs, matrix.experts)), MAX_PAIRS)
 
 
 class Tiles:
-    """The tiles of one card, for activations of one dtype."""
+    """The tuned and built-in tiles of one card, for activations of one dtype."""
 
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
         self.card, self._dtype = card, dtype
-        self._tuned = _read(card.tiles_file)  # by `Matrix.form` and `size_class`
+        self._tuned = _read(card.tiles_file)  # keyed by `Matrix.form`, and then by `size_class`
         self._chosen: dict[tuple[str, int], Tile] = {}
 
     def choose(self, matrix: Matrix, pairs: int) -> Tile:
+        """Returns the tuned tile for this product if it is still a candidate, and else the built-in one."""
         size = size_class(matrix, pairs)
         if (key := (matrix.form, size)) not in self._chosen:
             tuned, candidates = self._tuned.get(matrix.form, {}).get(size), self.candidates(matrix, size)
@@ -115,8 +123,8 @@ class Tiles:
         return self._chosen[key]
 
     def built_in(self, matrix: Matrix, size: int) -> Tile:
-        """The largest tile that still gives nearly every multiprocessor a program, or else the smallest."""
-        if INTERPRETED:  # it takes about as long for a large tile as for a small one
+        """Returns the largest tile that gives nearly every multiprocessor a program, or else the smallest."""
+        if INTERPRETED:  # the interpreter takes about as long for a large tile as for a small one
             columns = min(block(matrix.inputs), 256) if matrix.kind == "float" else STRIP.value
             return Tile(min(size, 64), min(block(matrix.rows), 256), columns, 4, 1)
         for tile in (ladder := self._fitting(matrix, size, self._ladder(matrix))):
@@ -126,14 +134,14 @@ class Tiles:
         return ladder[-1]
 
     def candidates(self, matrix: Matrix, size: int) -> list[Tile]:
-        """The tiles that are worth timing, beginning with the built-in one."""
+        """Returns the tiles that are worth timing, beginning with the built-in one."""
         tiles = self._ladder(matrix)
         if tiles is not _FP32_LADDER:
             tiles += _OTHER_LARGE if size > 64 else _OTHER_SMALL
         return [*dict.fromkeys([self.built_in(matrix, size), *self._fitting(matrix, size, tiles)])]
 
     def keep(self, form: str, best: dict[int, Tile]) -> None:
-        """Add a matrix's tuned tiles to the card's file. A starting worker never reads half of it."""
+        """Adds a matrix's tuned tiles to the card's file, atomically, since a starting worker may read it."""
         path = self.card.tiles_file
         self._tuned, partial = _read(path) | {form: best}, path.with_suffix(f".{os.getpid()}")
         self._chosen.clear()
@@ -147,10 +155,11 @@ class Tiles:
             ) from None
 
     def _input_bytes(self, matrix: Matrix) -> int:
-        """The size of one input, as the product multiplies it."""
+        """Returns the bytes of one input element, in the dtype in which the product multiplies it."""
         return matrix.weight.itemsize if matrix.kind == "float" or matrix.takes_fp8 else self._dtype.itemsize
 
     def _ladder(self, matrix: Matrix) -> tuple[Tile, ...]:
+        """Returns the built-in tiles that suit this matrix and this card, largest first."""
         if self._input_bytes(matrix) == 4:
             return _FP32_LADDER
         if self.card.architecture == 90:
@@ -159,25 +168,28 @@ class Tiles:
         return _LADDER[1:] if matrix.kind == "float" else _LADDER[3:]
 
     def _fitting(self, matrix: Matrix, size: int, tiles: Sequence[Tile]) -> list[Tile]:
-        """Cut tiles down to a size class, and to the card's shared memory."""
+        """Returns the tiles, cut down to a size class and to the card's shared memory."""
         fitted = []
         nbytes = sum(part.nbytes for part in (matrix.weight, matrix.terms) if part is not None)
-        weight_bytes = nbytes / (len(matrix.weight) * max(matrix.inputs, STRIP.value))  # of one element
+        # The bytes of one weight, with its share of the scales and zero points.
+        weight_bytes = nbytes / (len(matrix.weight) * max(matrix.inputs, STRIP.value))
         for tile in tiles:
             if tile.pairs > max(size, 64):
                 continue
             pairs, columns = min(tile.pairs, size), tile.columns if matrix.kind == "float" else STRIP.value
             stage = columns * (pairs * self._input_bytes(matrix) + tile.rows * weight_bytes)
-            # Two programs of a small tile share a multiprocessor, so that one hides the other's start.
+            # Two programs of a small tile share a multiprocessor, so that one computes while the other
+            # starts.
             room = self.card.shared_bytes // (2 if pairs < 64 and self.card.architecture == 90 else 1)
-            in_registers = self.card.architecture < 90 or self.card.architecture >= 120  # the stage in use
+            # On these cards the stage in use is held in registers, so one more stage fits.
+            in_registers = self.card.architecture < 90 or self.card.architecture >= 120
             stages = max(2, min(tile.stages, int((room - _SPARE_BYTES) / stage) + in_registers))
             fitted.append(Tile(pairs, tile.rows, columns, tile.warps, stages))
         return fitted
 
 
 def _read(path: Path) -> dict[str, dict[int, Tile]]:
-    """Read a file of tuned tiles. Tiles only change the speed, so a damaged file stops no server."""
+    """Reads a file of tuned tiles. Tiles only change the speed, so a damaged file counts as empty."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, dict[int, Tile]])
     except FileNotFoundError:

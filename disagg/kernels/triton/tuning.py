@@ -1,4 +1,4 @@
-"""Times a matrix's tiles on the card at hand, and finds the fastest that changes no bit."""
+"""The tuner: it times a matrix's tiles on this card, and finds the fastest that changes no bit."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,23 +13,24 @@ from disagg.kernels.triton.product import arrange, product
 from disagg.kernels.triton.tiles import MAX_PAIRS, Tile, Tiles
 from disagg.kernels.triton.weights import Matrix
 
-_MIN_GAIN = 1.02  # a tile must be this many times faster than the built-in one, or noise would choose
-_MAX_ELEMENTS = 1 << 28  # of the inputs or the result of a product that is timed
+_MIN_GAIN = 1.02  # a tile must be this many times faster than the built-in one, to rule out noise
+_MAX_ELEMENTS = 1 << 28  # the max elements in the inputs or the result of a timed product
 
 
 class Timing(NamedTuple):
-    """The seconds of one matrix's product, for one size class."""
+    """The timings of one matrix's product, for one size class."""
 
     size: int
-    tile: Tile  # the fastest
+    tile: Tile  # the fastest tile
     seconds: float
     built_in_seconds: float
-    cublas_seconds: float | None  # without the activation. cuBLAS has no experts and no quantized weights
-    rejected: int  # the tiles that gave other bits than the built-in one
+    # cuBLAS's time, without the activation; None for experts or quantized weights
+    cublas_seconds: float | None
+    rejected: int  # how many tiles gave different bits from the built-in one
 
 
 def time_tiles(tiles: Tiles, matrix: Matrix, dtype: torch.dtype) -> Iterator[Timing]:
-    """Time each size class of a matrix, on random inputs of `dtype`."""
+    """Times each size class of a matrix, on random inputs of `dtype`."""
     size = 16
     while size <= MAX_PAIRS and size * matrix.experts * max(matrix.rows, matrix.inputs) <= _MAX_ELEMENTS:
         yield _time_class(tiles, matrix, dtype, size)
@@ -37,7 +38,7 @@ def time_tiles(tiles: Tiles, matrix: Matrix, dtype: torch.dtype) -> Iterator[Tim
 
 
 def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> Timing:
-    # The smallest class is that of decoding, where few tokens share an expert.
+    # The smallest size class serves decoding, where few tokens share an expert.
     device, pairs = matrix.weight.device, (2 if size == 16 else size) * matrix.experts
     x = torch.randn(pairs, matrix.inputs, dtype=dtype, device=device)
     ids = torch.randint(matrix.experts, (pairs, 1), dtype=torch.int32, device=device)
@@ -47,7 +48,10 @@ def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> 
         return product(out, x, matrix, tile, choices)
 
     def results(tile: Tile) -> Tensor:
-        """Both of the kernel's endings, in fp32, since rounding to `dtype` would hide most differences."""
+        """Returns the tile's results with both of the kernel's epilogues: writing, and adding.
+
+        They are in fp32, since rounding to `dtype` would hide most differences between tiles.
+        """
         written, added = both = x.new_ones(2, pairs, matrix.outputs, dtype=torch.float32)
         multiply(tile, written)
         product(added, x, matrix, tile, choices, scale=0.5)
@@ -72,5 +76,5 @@ def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> 
 
 
 def _seconds(action: Callable[[], object]) -> float:
-    """The median time of an action on the card. The L2 cache is emptied before each run, as a step does."""
+    """Returns an action's median seconds on the card. Each run starts with a cold L2 cache, as in a step."""
     return float(do_bench(action, warmup=2, rep=20, return_mode="median")) / 1000

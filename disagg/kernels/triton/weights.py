@@ -1,12 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Matrices on the device, where quantized ones stay packed, and how a kernel widens them.
+"""The layout of matrices on the GPU, where quantized ones stay packed, and the code that dequantizes them.
 
-A quantized row is padded to whole strips of 128 inputs, and a strip is four pieces of 32. Word j of a strip's
-16-bit words holds code j of several pieces: of all four, or of two if codes have eight bits. So a shift and a
-mask give a whole piece, two elements to an instruction, and no element needs an index of its own.
+A quantized row is padded to whole strips of 128 inputs, and a strip is four pieces of 32. A strip is stored
+as 16-bit words, and word j holds code j of several pieces: of all four, or of two if codes have eight bits.
+So a shift and a mask give a whole piece, two elements to an instruction, and no element needs an index of its
+own.
 
 A strip's terms are the scales of its groups and then their zero points, in the activations' dtype. They are
-loaded as 32-bit words, which is the least that a card can fetch ahead of the loop that needs it.
+loaded as 32-bit words, the smallest size that a card can fetch ahead of the loop that needs it.
 """
 
 import math
@@ -27,19 +28,22 @@ PIECE = tl.constexpr(32)
 
 
 class Matrix(NamedTuple):
-    """For "swiglu", the rows of the gate lie above those of the up projection. Experts follow each other."""
+    """A weight matrix on the GPU, or one projection of all a layer's experts, stacked by rows.
+
+    For "swiglu", the rows of the gate lie above those of the up projection.
+    """
 
     weight: Tensor  # [rows, inputs] floats; or int16 words of codes; or e4m3, for the FP8 tensor cores
-    terms: Tensor | None  # int32 [strips, words, rows]; beside e4m3, the strips' scales in fp32
+    terms: Tensor | None  # int32 [strips, words, rows]; with e4m3 weights, the strips' scales in fp32
     bias: Tensor | None
-    order: Tensor | None  # the input that each column takes
+    order: Tensor | None  # GPTQ's permutation: the input that each column multiplies
     activation: Activation | None
     kind: Kind
     group: int  # the inputs that share a scale: a divisor of a strip
     has_zeros: bool
     inputs: int
     experts: int
-    form: str  # says all that decides which tile is fastest, such as "4096 x 1024 bfloat16 swiglu"
+    form: str  # the key for tuned tiles: shape, format and activation, as in "4096 x 1024 bfloat16 swiglu"
 
     @property
     def rows(self) -> int:
@@ -53,12 +57,12 @@ class Matrix(NamedTuple):
 
     @property
     def takes_fp8(self) -> bool:
-        """Whether its products round their inputs to e4m3, for the FP8 tensor cores."""
+        """Whether products with this matrix round their inputs to e4m3, for the FP8 tensor cores."""
         return self.weight.dtype == torch.float8_e4m3fn
 
 
 def pack(weight: Weight, dtype: torch.dtype, *, fp8_cores: bool) -> tuple[Tensor, Tensor | None, int]:
-    """Return a `Matrix`'s weight, terms and group. A group that does not divide a strip becomes several."""
+    """Returns a `Matrix`'s weight, terms and group. A group that does not divide a strip becomes several."""
     strip = STRIP.value
     if weight.scales is None:
         return weight.codes, None, strip
@@ -80,7 +84,7 @@ def pack(weight: Weight, dtype: torch.dtype, *, fp8_cores: bool) -> tuple[Tensor
 
 
 def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return some rows, in fp32, of a matrix of floats or of symmetric int8 codes."""
+    """Returns the tokens' rows, in fp32, of a matrix of floats or of symmetric int8 codes."""
     rows = table.weight.index_select(0, tokens)
     if table.terms is None:
         return rows.float()
@@ -93,7 +97,7 @@ def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.constexpr_function
 def _format(dtype):
-    """A float dtype's number of fraction bits, the bias of its exponent, and the integers of its size."""
+    """Returns a float dtype's number of fraction bits, its exponent's bias, and the uint type of its size."""
     return dtype.fp_mantissa_width, dtype.exponent_bias, tl.uint32 if dtype == tl.float32 else tl.uint16
 
 
@@ -104,17 +108,18 @@ def _from_bits(bits, DTYPE: tl.constexpr):
 
 @triton.jit
 def _constant(words, VALUE: tl.constexpr, DTYPE: tl.constexpr):
-    """Return a value for each word.
+    """Returns a tensor of the shape of `words`, filled with VALUE.
 
-    The compiler widens in the tensor cores' own layout only what it can trace to loads and whole constant
-    tensors. A scalar or a range on the way would send every widened weight through shared memory.
+    The compiler dequantizes in the tensor cores' own layout only what it can trace to loads and whole
+    constant tensors. A scalar or a range in the expression would send every dequantized weight through shared
+    memory.
     """
     return tl.full(words.shape, VALUE, DTYPE)
 
 
 @triton.constexpr_function
 def field_assembly(source, count, target):
-    """Return PTX that does to both halves of a register what `_field` does to one word."""
+    """Returns PTX that does to both halves of a register what `_field` does to one word."""
     shift = f"shr.b32 t, $1, {source - target}" if source >= target else f"shl.b32 t, $1, {target - source}"
     mask = (((1 << count) - 1) << target) * 0x10001
     return f"{{ .reg .b32 t; {shift}; lop3.b32 $0, t, {mask:#x}, $2, 0x6a; }}"  # (t & mask) ^ $2
@@ -122,11 +127,11 @@ def field_assembly(source, count, target):
 
 @triton.jit
 def _field(words, SOURCE: tl.constexpr, COUNT: tl.constexpr, TARGET: tl.constexpr, rest, DTYPE: tl.constexpr):
-    """Move COUNT bits of each word from bit SOURCE to bit TARGET, and return them XOR the bits of `rest`."""
+    """Moves COUNT bits of each word from bit SOURCE to bit TARGET, and returns them XOR `rest`'s bits."""
     if INTERPRETED or tl.float32 == DTYPE:
         field = (words.to(tl.int32) >> SOURCE & ((1 << COUNT) - 1)) << TARGET
         values = _from_bits(field ^ rest.to(_format(DTYPE)[2], bitcast=True).to(tl.int32), DTYPE)
-    else:  # Triton would take the two halves of each register apart, at three times the instructions
+    else:  # PTX, as Triton would split each register's halves, at three times the instructions
         values = tl.inline_asm_elementwise(
             field_assembly(SOURCE, COUNT, TARGET), "=r,r,r", [words, rest], rest.dtype, True, 2
         )
@@ -135,17 +140,24 @@ def _field(words, SOURCE: tl.constexpr, COUNT: tl.constexpr, TARGET: tl.constexp
 
 @triton.jit
 def _integers(words, LOW: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """Return unsigned codes less their middle. Written into a power of two's fraction, a code adds to it."""
+    """Returns the BITS-bit unsigned code at bit LOW of each word, minus the middle code, as a float.
+
+    The code is written into the fraction bits of 2^FRACTION, which gives the float 2^FRACTION + code.
+    """
     FRACTION: tl.constexpr = _format(DTYPE)[0]
     middle = _constant(words, 2.0**FRACTION + 2 ** (BITS - 1), DTYPE)
-    if BITS > FRACTION:  # bfloat16 has room for 7 bits. The eighth decides between taking off 128 and 256
+    if BITS > FRACTION:  # bfloat16's fraction holds 7 bits; the eighth chooses to subtract 128 or 256
         middle = _field(words, LOW + 7, 1, 7, middle, DTYPE)
     return _field(words, LOW, min(BITS, FRACTION), 0, _constant(words, 2.0**FRACTION, DTYPE), DTYPE) - middle
 
 
 @triton.jit
 def _floats(words, LOW: tl.constexpr, EXPONENT: tl.constexpr, FRACTION: tl.constexpr, DTYPE: tl.constexpr):
-    """Return the values of narrow floats. With their bits in place, only the exponent's bias is wrong."""
+    """Returns the value of the narrow float (e4m3 or e2m1) at bit LOW of each word.
+
+    Once its bits are moved into place in DTYPE, only the exponent's bias is wrong. A signed factor corrects
+    that.
+    """
     SIZE: tl.constexpr = EXPONENT + FRACTION
     factor = _constant(words, 2.0 ** (_format(DTYPE)[1] + 1 - 2 ** (EXPONENT - 1)), DTYPE)
     signed_factor = _field(words, LOW + SIZE, 1, DTYPE.primitive_bitwidth - 1, factor, DTYPE)
@@ -163,7 +175,7 @@ def _term(terms, stride, NUMBER: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def _piece_terms(terms, stride, FIRST: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr):
-    """Return the terms of a piece's inputs: term FIRST, and the next if the piece has two groups."""
+    """Returns the terms of a piece's inputs: term FIRST, and the next if the piece has two groups."""
     values = _term(terms, stride, FIRST, DTYPE)
     if GROUP < PIECE:
         both = tl.permute(tl.join(values, _term(terms, stride, FIRST + 1, DTYPE)), (0, 2, 1))
@@ -176,6 +188,7 @@ def _piece(
     weight, terms, stride, strip, NUMBER: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
+    """Returns the dequantized values of piece NUMBER of a strip, as [rows, 32] in DTYPE."""
     BITS: tl.constexpr = 4 if KIND == "int4" or KIND == "fp4" else 8
     GROUPS: tl.constexpr = STRIP // GROUP
     first = strip * (STRIP * BITS // 16) + NUMBER * BITS // 16 * PIECE
@@ -198,7 +211,7 @@ def load_strip(
     weight, terms, stride, strip,
     KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
-    """Return the values of a strip as [rows, 128] in DTYPE. Only the product with the scale is rounded.
+    """Returns the values of a strip as [rows, 128] in DTYPE. Only the product with the scale is rounded.
 
     `weight` and `terms` point to each row's first word, and a row's words of terms lie `stride` apart.
     """

@@ -1,8 +1,8 @@
-// Causal attention over pages, read in place. An item is one KV head for a span of one sequence's tokens;
-// its rows are those tokens' query heads.
+// Causal attention over pages, read in place. A work item is one KV head for a span of one sequence's tokens.
+// The item has a row for each of those tokens and each query head that shares the KV head.
 //
-// The softmax is updated once for each block of keys. Blocks lie at fixed positions, and a key that a row
-// may not see adds exactly zero, so a row's result does not depend on the rows beside it.
+// The softmax is updated once for each block of KEY_BLOCK keys. Key blocks lie at fixed positions, and a
+// masked key adds exactly zero, so a row's result does not depend on the rows beside it.
 #include "fp8.h"
 #include "pages.h"
 #include "tile.h"
@@ -16,52 +16,54 @@ struct attention {
     struct pages pages;
     double scale;
     struct batch batch;
-    const int32_t *spans;  // [num_spans + 1] the first row of each
+    const int32_t *spans;  // [num_spans + 1] the first row of each span
     long num_spans, longest_span;
     struct rows q, gate;  // [rows][heads][head_dim]; the gate's data may be NULL
-    float *out;           // likewise
+    float *out;           // [rows][heads][head_dim]
 };
 EXPORT_SIZE(attention);
 
-// Where each group of a block is: in its page, or in a copy.
+// The addresses of a key block's keys and values. Each group is read in its page, or from a copy.
 struct block {
     const pair *keys[GROUPS];    // [head_dim / 2][key_stride]
     const pair *values[GROUPS];  // [LANES / 2][value_stride]
     long key_stride, value_stride;
 };
 
-// The softmax of one row so far.
+// The running state of one row's online softmax.
 struct softmax_state {
-    vec total;  // of the weights, by lane
+    vec total;  // the sum of the weights, in each lane
     float max;
 };
 
+// The state of one work item.
 struct item {
     const struct pages *pages;
     const int32_t *page_table;
-    long kv_head, length;  // length: the tokens that its last row sees
+    long kv_head, length;  // length: the number of tokens that the item's last row attends to
     long width;            // head_dim, padded for both chunks and panels
     pair *copies;          // [GROUPS][keys, values][LANES / 2 * width]
-    pair *widened;         // of e4m3 pages: those of the present block, from `first_page` on, in bf16
+    pair *widened;         // for an e4m3 cache: the current key block's pages in bf16, from `first_page` on
     long first_page;
 };
 
-// The pages to prefetch: those of the coming block. A burst of prefetches would wait for memory while
-// nothing computes, so each turn of an inner loop asks for as many bytes as it reads.
+// The pages of the next key block, which are prefetched during this one. A burst of prefetches would wait for
+// memory while nothing computes, so each pass of an inner loop prefetches as many bytes as it reads.
 struct ahead {
-    const char *pages[KEY_BLOCK / 2 + 1];  // with the smallest pages, and room to overrun
+    const char *pages[KEY_BLOCK / 2 + 1];  // enough for pages of 2 tokens, and one spare entry
     long count, page_bytes;
-    long page, offset;  // the next to ask for
+    long page, offset;  // where the next prefetch starts
 };
 
 INLINE long padded_width(const struct pages *p) { return round_up(round_up(p->head_dim, CHUNK), PANEL); }
 
-INLINE long page_pairs(const struct pages *p) { return p->page_size * p->head_dim; }  // of a head's K and V
+// The number of pairs in one KV head's keys and values, in one page.
+INLINE long page_pairs(const struct pages *p) { return p->page_size * p->head_dim; }
 INLINE long widened_pairs(const struct pages *p) {
     return p->item_bytes == 1 ? round_up((KEY_BLOCK / p->page_size + 2) * page_pairs(p), CACHE_LINE) : 0;
 }
 
-// The keys of the page that holds a token of the present block.
+// Returns the bf16 keys of the page that holds `token`, which must lie in the current key block.
 INLINE const pair *keys_at(const struct item *it, long token) {
     const struct pages *p = it->pages;
     if (p->item_bytes == 1) return it->widened + (token / p->page_size - it->first_page) * page_pairs(p);
@@ -90,7 +92,8 @@ static const pair *copy_keys(const struct item *it, long first, pair *to) {
     return to;
 }
 
-// Zeros replace the tokens past the end: they may be NaN, which a zero weight would not hide.
+// Copies the values of the group at token `first`. Zeros replace the tokens past the sequence's end: their
+// entries may be NaN, which a zero weight would not hide.
 static const pair *copy_values(const struct item *it, long first, pair *to, long stride) {
     const struct pages *p = it->pages;
     long dim = p->head_dim;
@@ -104,6 +107,7 @@ static const pair *copy_values(const struct item *it, long first, pair *to, long
     return to;
 }
 
+// Fills `b` for the key block at token `start`, and copies the groups that cannot be read in place.
 static void locate(const struct item *it, long start, struct block *b) {
     const struct pages *p = it->pages;
     bool in_place = p->page_size % LANES == 0 && p->head_dim % LANES == 0;
@@ -119,7 +123,8 @@ static void locate(const struct item *it, long start, struct block *b) {
     }
 }
 
-// The block after the one at `start`: this item's next, or else the next item's first.
+// Fills `ahead` with the pages of the key block after the one at `start`: this item's next block, or else the
+// next item's first.
 static void look_ahead(const struct attention *a, long index, long start, struct ahead *ahead) {
     const struct pages *p = &a->pages;
     ahead->count = ahead->page = ahead->offset = 0;
@@ -130,13 +135,15 @@ static void look_ahead(const struct attention *a, long index, long start, struct
         for (long at = start; at < least(start + KEY_BLOCK, length); at += p->page_size)
             ahead->pages[ahead->count++] =
                 keys_of(p, page_table_of(&a->batch, row)[at / p->page_size], index / a->num_spans);
-        // Each lies in a memory page of its own, and these translations can overlap.
+        // Each KV page lies in a different page of virtual memory. Touching them all now lets the TLB misses
+        // overlap.
         for (long i = 0; i < ahead->count; i++) prefetch(ahead->pages[i]);
         return;
     }
 }
 
-// The address of the next `bytes` to prefetch. When none are left it is `spare`, which is already cached.
+// Returns the address of the next `bytes` to prefetch. When none are left it returns `spare`, which is
+// already in the CPU's cache.
 INLINE const char *take_ahead(struct ahead *ahead, long bytes, const void *spare) {
     if (ahead->page >= ahead->count) return spare;
     const char *from = ahead->pages[ahead->page] + ahead->offset;
@@ -144,7 +151,8 @@ INLINE const char *take_ahead(struct ahead *ahead, long bytes, const void *spare
     return from;
 }
 
-// Scores [rows][KEY_BLOCK] for the groups from `group` on. Vectors past the last group repeat it.
+// Writes q . k into scores [rows][KEY_BLOCK], for VECTORS groups from `group` on. A vector that would lie
+// past the last group repeats that group.
 INLINE void score(int rows, float *scores, const operand *q, const struct block *b, long group, long groups,
                   long dim, struct ahead *ahead) {
     const pair *keys[VECTORS];
@@ -185,7 +193,7 @@ INLINE void online_softmax(struct softmax_state *row, float *scores, operand *we
     *row = (struct softmax_state){total, max};
 }
 
-// Adds the weighted values to out [rows][width], in the panel at `column`.
+// Adds the weighted values to out [rows][width], for the PANEL columns from `column` on.
 INLINE void add_values(int rows, float *out, long width, const operand *weights, const struct block *b,
                        long groups, long column, struct ahead *ahead) {
     long columns_at[VECTORS];
@@ -222,7 +230,7 @@ static void attend(const void *job, long index, struct thread *thread) {
                       (pair *)thread->scratch + widened_pairs(p),
                       thread->scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
-    operand *q = (operand *)(out + rows * width);           // tiles, `width` for each row
+    operand *q = (operand *)(out + rows * width);           // packed tiles, `width` operands a row
     struct softmax_state *running = (struct softmax_state *)(q + rows * width);
 
     memset(out, 0, rows * width * sizeof(float));
@@ -243,7 +251,8 @@ static void attend(const void *job, long index, struct thread *thread) {
         locate(&it, start, &block);
         look_ahead(a, index, start, &ahead);
         for (long top = 0; top < rows; top += TILE_ROWS) {
-            long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;  // to the first token
+            // `visible` counts the keys from `start` on that the span's first token attends to.
+            long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;
             long groups = least(GROUPS, ceil_div(visible + (top + height - 1) / gqa_ratio, LANES));
             if (groups <= 0) continue;
             for (long g = 0; g < groups; g += VECTORS)

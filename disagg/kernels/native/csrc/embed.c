@@ -1,4 +1,4 @@
-// Rows of a packed matrix of bf16 or of symmetric int8, in fp32.
+// Embedding lookup: reads rows of a packed bf16 or symmetric int8 matrix, and writes them in fp32.
 #include "gemm.h"
 #include "quads.h"
 

@@ -3,7 +3,7 @@
 #include "gemm.h"
 
 struct experts {
-    struct matrix up, down;  // the first expert's; the others' panels follow
+    struct matrix up, down;  // the first expert's matrices; the other experts' panels follow
     long count, rows, top_k;
     struct rows x, residual;
     const int32_t *ids;    // [rows][top_k]

@@ -5,7 +5,8 @@
 
 INLINE int16_t least16(int16_t a, int16_t b) { return a < b ? a : b; }
 
-// Exact. Below the normal numbers, bf16's bits rise by 32, 64 and 128 for each code, and then by 16.
+// Converts e4m3 codes to bf16, exactly. Among the subnormal codes, the bf16 bits rise by 128, then 64, then
+// 32 from one code to the next. Among the normal codes they rise by 16.
 INLINE void widen_fp8(bf16 *restrict to, const uint8_t *restrict from, long count) {
     for (long i = 0; i < count; i++) {
         int16_t code = (int8_t)from[i], size = code & 0x7f;
@@ -15,7 +16,7 @@ INLINE void widen_fp8(bf16 *restrict to, const uint8_t *restrict from, long coun
     }
 }
 
-// To the nearest, ties to even. What is too large becomes 448, and so does NaN.
+// Returns the e4m3 code nearest to x, with ties to even. A magnitude above 448 becomes 448, and so does NaN.
 INLINE uint8_t narrow_to_fp8(float x) {
     float size = fabsf(x) < 448 ? fabsf(x) : 448;
     uint32_t bits = bits_of(size), normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);

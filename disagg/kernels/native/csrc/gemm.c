@@ -1,18 +1,19 @@
-// Products with bf16 weights, and what all kinds of product begin and end with.
+// Matrix products with bf16 weights, and the planning and epilogue that all weight formats share.
 #include "gemm.h"
 
 #include <limits.h>
 
 enum {
-    BLOCK_BYTES = 640 << 10,  // a block's operands stay in the second-level cache beside two panels
-    MIN_BLOCK_ROWS = 48,      // with fewer, reading the weights again costs more than missing that cache
+    BLOCK_BYTES = 640 << 10,  // a row block's operands stay in the L2 cache beside two panels
+    MIN_BLOCK_ROWS = 48,      // with fewer rows, rereading the weights costs more than L2 misses
     MAX_BLOCK_ROWS = 192,
 };
 
 EXPORT const long panel_width = PANEL, chunk_length = CHUNK;
 EXPORT_SIZE(gemm);
 
-// Meanwhile prefetches from `ahead` on, `step` bytes for each pair of inputs.
+// Multiplies a tile of operands `a` by the panel `w`, into out [rows][PANEL]. Meanwhile it prefetches from
+// `ahead` on, `step` bytes for each pair of inputs.
 INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long depth, const char *ahead,
                      long step) {
     enum { LINES = (PAIR_BYTES + CACHE_LINE - 1) / CACHE_LINE };
@@ -30,7 +31,8 @@ INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long
     store_tile(rows, sums, out, PANEL);
 }
 
-// The same for `count` panels, each a stream of its own. `out` gets one's rows after another's.
+// Multiplies a tile of operands by `count` panels at once, each read as its own stream of memory. `out` is
+// [count][rows][PANEL].
 INLINE void multiply_abreast(int rows, int count, float *out, const operand *a, const pair *const *w,
                              long depth) {
     tile sums;
@@ -49,8 +51,9 @@ INLINE void multiply_abreast(int rows, int count, float *out, const operand *a, 
     store_tile(rows * count, sums, out, PANEL);
 }
 
-// A low, narrow tile has too few sums to hide an FMA's latency, and one stream of weights is slower than
-// several. So it takes panels side by side: as many as leave the busiest thread the fewest.
+// Returns how many panels one work item multiplies at once. A narrow tile of few rows has too few sums to
+// hide an FMA's latency, and one stream of weights is slower than several. Of the counts that fit in a tile,
+// this picks the one that gives the busiest thread the fewest panels.
 long abreast(const struct gemm *g, long tile_rows, long threads) {
     long best = 1, fewest = LONG_MAX, panels = num_panels(&g->matrix);
     for (long count = VECTORS > 2 || !g->rows ? 1 : least(MOST_ABREAST, tile_rows / g->rows); count > 1;
@@ -61,6 +64,8 @@ long abreast(const struct gemm *g, long tile_rows, long threads) {
     return 2 * ceil_div(panels, threads) <= fewest ? 1 : best;  // with few panels, no thread may idle
 }
 
+// Applies the bias and the activation to one panel's sums [rows][PANEL], and writes or adds them to the
+// output.
 void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
     const struct matrix m = g->matrix;
     long first = panel * panel_outputs(&m), count = least(panel_outputs(&m), m.outputs - first);
@@ -89,7 +94,8 @@ static void multiply_block(const void *job, long item, struct thread *thread) {
     const operand *packed = thread->scratch;
     pack_block(p, block, thread);
 
-    // A lone tile streams the weights. Several share the work of prefetching the next panel.
+    // A row block with one tile prefetches just ahead in its own panel. Several tiles share the work of
+    // prefetching the next panel.
     long size = g->matrix.panel_bytes / sizeof(pair),
          step = ceil_div(PAIR_BYTES / VECTORS, end - first) * VECTORS;
     const pair *w = (const pair *)panel_of(&g->matrix, panel);
@@ -105,7 +111,8 @@ static void multiply_block(const void *job, long item, struct thread *thread) {
     }
 }
 
-// An item's panels are far apart, so that consecutive items read each stream of weights sequentially.
+// Multiplies all the rows, which fit in one tile, by several panels. A work item's panels are far apart, so
+// that consecutive items read each stream of weights sequentially.
 static void multiply_few_rows(const void *job, long item, struct thread *thread) {
     const struct plan *p = job;
     const struct gemm *g = &p->g;
@@ -126,6 +133,7 @@ static void multiply_few_rows(const void *job, long item, struct thread *thread)
         finish(g, sums + n * g->rows * PANEL, 0, g->rows, item + n * apart);
 }
 
+// Divides a product's rows into tiles, and the tiles into row blocks whose operands fit in the L2 cache.
 struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk) {
     long depth = round_up(round_up(g->matrix.inputs, g->matrix.group), CHUNK),
          tiles = ceil_div(g->rows, tile_rows);

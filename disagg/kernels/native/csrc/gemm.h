@@ -6,20 +6,21 @@
 enum activation { LINEAR, SWIGLU, RELU2 };
 enum kind { BF16, FP8, INT8, INT4, FP4 };
 
-// Zeros pad the inputs to whole groups and the outputs to whole panels. For SWIGLU the first half of each
-// panel is the gate and the second half the same outputs' up projection. A panel is, by its kind:
+// A packed matrix, stored as panels that each hold the weights of PANEL outputs. Zeros pad the inputs to
+// whole groups and the outputs to whole panels. For SWIGLU the first half of each panel is the gate and the
+// second half the same outputs' up projection. A panel's layout depends on the matrix's kind:
 //
 //     BF16        pair [inputs / 2][PANEL]
 //     any other   float factors[PANEL], and then for each group:
 //                     fp16 scales[PANEL]; uint8 zeros[PANEL], if it has any; and the codes, as
 //     FP8             uint8 [group / 2][PANEL][2]
 //     INT8            uint8 [group / 4][PANEL][4]
-//     INT4, FP4       uint8 [group / 8][PANEL][4], with four inputs in the low nibbles and the next in the
-//     high
+//     INT4, FP4       uint8 [group / 8][PANEL][4], with four inputs in the low nibbles
+//                     and the next four in the high nibbles
 struct matrix {
     const char *panels;
     const float *bias;     // [panels][PANEL], or NULL
-    const int32_t *order;  // [inputs] the input that each column takes, or NULL
+    const int32_t *order;  // [inputs] GPTQ's permutation: each column's input, or NULL
     long inputs, outputs, activation, kind, group, has_zeros, panel_bytes;
 };
 
@@ -27,31 +28,35 @@ INLINE long panel_outputs(const struct matrix *m) { return m->activation == SWIG
 INLINE long num_panels(const struct matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 INLINE const char *panel_of(const struct matrix *m, long panel) { return m->panels + panel * m->panel_bytes; }
 
-// y = activation(x @ weight.T + bias), and then out = y, or out += scale * y.
+// The arguments of a product: y = activation(x @ weight.T + bias), and then out = y, or with `add`, out +=
+// scale * y.
 struct gemm {
     struct matrix matrix;
     long rows;
     struct rows x, out;
     long add;
     double scale;
-    const int32_t *x_rows, *out_rows;  // [rows] where each row comes from and goes to, or NULL
-    const float *row_scales;           // [rows] further factors of what is added, or NULL
+    const int32_t *x_rows, *out_rows;  // [rows] each row's index in x and in out, or NULL
+    const float *row_scales;           // [rows] each row's extra factor on `scale`, or NULL
 };
 
 EXPORT void gemm(struct pool *pool, const struct gemm *g);
 
-// What the products of all kinds share. An item is one panel times one block of rows. No sum is ever split
-// between items, so the batch and the threads cannot change a result.
+// The rest of this file is shared by the products of all weight formats. A work item of the thread pool is
+// one panel times one block of rows. No sum is ever split between items, so neither the batch nor the number
+// of threads can change a result.
 
-enum { STREAM_AHEAD = 4096 };  // bytes
+enum { STREAM_AHEAD = 4096 };  // how many bytes ahead a stream of weights is prefetched
+// The max number of panels that one work item multiplies at once.
 enum { MOST_ABREAST = 3 };
 
+// How a product is divided into work items.
 struct plan {
     struct gemm g;
-    long panels, depth;           // depth: the inputs with their padding
-    long tiles, blocks;           // the rows are spread evenly over the tiles, and those over the blocks
-    long row_bytes, block_bytes;  // of packed operands
-    long abreast;                 // the panels of an item, if it has several
+    long panels, depth;           // depth: the number of inputs, with their padding
+    long tiles, blocks;           // rows are spread evenly over tiles, and tiles over row blocks
+    long row_bytes, block_bytes;  // the size of one row's packed operands, and of one row block's
+    long abreast;                 // how many panels a work item takes, if it takes several
 };
 
 struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk);
@@ -69,7 +74,8 @@ INLINE float *target(const struct gemm *g, long row) {
     return row_of(g->out, g->out_rows ? g->out_rows[row] : row);
 }
 
-// Writes a block's tiles, one after another, unless the thread's scratch holds them already.
+// Packs a row block's inputs into the thread's scratch, tile after tile, unless the scratch holds them
+// already.
 INLINE void pack_block(const struct plan *p, long block, struct thread *thread) {
     long base = first_row(p, first_tile(p, block));
     for (long t = first_tile(p, block); thread->memo != block && t < first_tile(p, block + 1); t++) {

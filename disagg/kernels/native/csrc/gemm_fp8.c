@@ -2,11 +2,14 @@
 #include "gemm.h"
 #include "quads.h"
 
-// The packer leaves no subnormal codes: here the lowest exponent is one like any other.
+// Converts CHUNK / 2 inputs of a panel from e4m3 to bf16. The packer has recoded the subnormals, so the
+// lowest exponent is decoded like any other.
 INLINE void widen_chunk(bf16 *restrict to, const int8_t *restrict from) {
     for (int i = 0; i < CHUNK / 2 * PANEL; i++) to[i] = ((uint16_t)from[i] << 4 & 0x87f0) + 0x3c00;
 }
 
+// Multiplies a tile of operands `a` by the panel `w`, into out [rows][PANEL]. `wide` holds the panel in bf16:
+// a call with `widens` fills it, and later calls reuse it.
 INLINE void multiply(int rows, float *out, const operand *a, const char *w, pair *wide, bool widens,
                      const struct matrix *m) {
     const float *factors = (const float *)w;

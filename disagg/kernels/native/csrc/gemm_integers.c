@@ -4,13 +4,14 @@
 #include "gemm.h"
 #include "quads.h"
 
-// A row takes two registers for each vector: for its integer sum, and for its total.
+// LOW_ROWS is the max rows of an integer tile. It is low because a row takes two registers for each vector:
+// one for the run's integer sum, and one for the fp32 total.
 enum { LOW_ROWS = WHOLE_BYTES && VECTORS == 2 ? 6 : 4, LONG_RUN = 32, SHORT_RUN = 16 };
 
-// A tile's operands are [runs][rows].
+// One run of a row of x, rounded to int8. A tile's operands are stored as [runs][rows].
 struct run {
     int8_t codes[LONG_RUN];
-    float scale, sum;  // sum: of the rounded inputs
+    float scale, sum;  // sum: scale times the sum of the codes, for the weights' zero point
 };
 
 INLINE long run_length(const struct matrix *m) {
@@ -51,7 +52,8 @@ INLINE words quad_of(const struct run *run, int quad) {
     return (words){0} + four;
 }
 
-// The products of one run, for the nibbles at this `shift`. Four-bit codes use both, and whole bytes neither.
+// Sets `sums` to one run's integer dot products. If int8 codes are multiplied as two nibbles, `shift` selects
+// the nibble. Four-bit codes use both nibbles of a byte and ignore `shift`, as whole bytes do.
 INLINE void add_run(int rows, int kind, int length, int shift, ints sums[][VECTORS], const struct run *a,
                     const pair *w) {
     UNROLL for (int r = 0; r < rows; r++) { UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = (ints){0}; }
@@ -67,17 +69,20 @@ INLINE void add_run(int rows, int kind, int length, int shift, ints sums[][VECTO
             words operands = quad_of(a + r, quad);
             UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = add_quads(sums[r][j], codes[j], operands);
         }
-        // Without this GCC loads all of a run's operands first, for which only a narrow tile has registers.
+        // Without this barrier GCC loads all of a run's operands first, and only a narrow tile has the
+        // registers for that.
         if (!WHOLE_BYTES || VECTORS > 2) __asm__("" ::: "memory");
     }
 }
 
-// Where to prefetch, from the start of a panel, and how many bytes for each run; with none, just ahead.
+// What to prefetch: `offset` counts from the start of a panel, and `bytes` are fetched for each run. If
+// `bytes` is 0, `multiply` prefetches just ahead of what it reads.
 struct ahead {
     long offset, bytes;
 };
 
-// Adds one run. `group` has its scales.
+// Adds one run's dot products to `totals`, with zero points and scales applied. `group` points to the scales
+// of the run's group of weights.
 INLINE void add_scaled(int rows, int kind, int length, vec totals[][VECTORS], const struct run *a,
                        const char *group, const char *codes, bool has_zeros) {
     const int16_t *scales = (const int16_t *)group;
@@ -99,7 +104,7 @@ INLINE void add_scaled(int rows, int kind, int length, vec totals[][VECTORS], co
     }
 }
 
-// For `count` panels side by side. `out` gets one's rows after another's.
+// Multiplies a tile of runs `a` by `count` panels at once. `out` is [count][rows][PANEL].
 INLINE void multiply(int rows, int count, int kind, int length, float *out, const struct run *a,
                      const char *const *w, const struct matrix *m, struct ahead ahead) {
     const int bytes = length * PANEL / (kind == INT8 ? 1 : 2);
@@ -126,7 +131,8 @@ INLINE void multiply(int rows, int count, int kind, int length, float *out, cons
     }
 }
 
-// An item's panels are far apart, so that consecutive items read each stream of weights sequentially.
+// Computes one work item: a row block times one or more panels. An item's panels are far apart, so that
+// consecutive items read each stream of weights sequentially.
 INLINE void multiply_block(int kind, int length, const struct plan *p, long item, struct thread *thread) {
     const struct matrix *m = &p->g.matrix;
     long apart = ceil_div(p->panels, p->abreast), block = item / apart, panel = item % apart;
@@ -141,7 +147,8 @@ INLINE void multiply_block(int kind, int length, const struct plan *p, long item
 
     const char *w[MOST_ABREAST];
     for (long n = 0; n < p->abreast; n++) w[n] = panel_of(m, least(panel + n * apart, p->panels - 1));
-    // A lone tile streams the weights. Several share the work of prefetching the next panel.
+    // A row block with one tile prefetches just ahead in its own panel. Several tiles share the work of
+    // prefetching the next panel.
     long tiles = end - first,
          share = tiles > 1 ? ceil_div(m->panel_bytes, tiles * ceil_div(m->inputs, length)) : 0;
     for (long t = first; t < end; t++) {

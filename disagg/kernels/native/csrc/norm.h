@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-// `out` may be `x`.
+// Writes x / sqrt(mean(x^2) + eps) * weight to `out`, which may be `x` itself.
 INLINE void normalize(float *out, const float *x, const float *weight, long count, float eps) {
     float scale = 1 / sqrtf(sum_squares(x, count) / count + eps);
     for (long i = 0; i < count; i += LANES)

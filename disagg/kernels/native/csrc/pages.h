@@ -3,8 +3,8 @@
 
 #include "simd.h"
 
-// In a page, a KV head's keys [head_dim / 2][page_size][2] are followed by its values
-// [page_size / 2][head_dim][2]. Both are then columns of pairs, as tile.h wants them.
+// One layer's KV cache. In a page, a KV head's keys [head_dim / 2][page_size][2] are followed by its values
+// [page_size / 2][head_dim][2]. So both are columns of pairs, the layout that tile.h multiplies.
 struct pages {
     char *cache;
     long page_stride, head_stride;  // in bytes

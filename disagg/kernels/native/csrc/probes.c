@@ -1,20 +1,21 @@
-// Loops that only read memory, or only multiply, for the benchmark's floor.
+// Loops that only read memory, or only multiply. The benchmark times them for the hardware's peak rates.
 #include "tile.h"
 
 enum { PIECE = 1 << 20, AHEAD = 4096, SUMS = LANES == 16 ? 24 : 12, ROUNDS = 1 << 16 };
 
-// Processors differ in which way of reading is fastest.
+// A probe of memory bandwidth. `streams` and `prefetches` choose how it reads, because the fastest way
+// differs between processors.
 struct probe_read {
     const char *memory;
     long pieces;
-    long streams;  // a power of two
+    long streams;  // how many ranges of memory are read side by side; a power of two
     long prefetches;
 };
 EXPORT_SIZE(probe_read);
 
 struct probe_peak {
     long pieces;
-    long *flops;  // out
+    long *flops;  // output: the number of floating-point operations done
 };
 EXPORT_SIZE(probe_peak);
 

@@ -21,8 +21,8 @@ INLINE ints add_quads(ints sums, words codes, words operands) {
 
 INLINE ints total_of(ints sums, int factor) { return factor * sums; }
 #else
-// Each lane has two sums of 16 bits. They hold eight quads of codes below 16, or four of codes below 32, so a
-// byte is multiplied as two nibbles.
+// Without VNNI, each lane has two 16-bit sums. They can hold eight quads of codes below 16, or four quads of
+// codes below 32, so an 8-bit code is multiplied as two nibbles.
 enum { WHOLE_BYTES = 0 };
 
 INLINE ints add_quads(ints sums, words codes, words operands) {
@@ -36,7 +36,8 @@ INLINE ints add_quads(ints sums, words codes, words operands) {
 #endif
     sums = (ints)((shorts)sums + products);
 #if LANES == 8
-    __asm__("" : "+x"(sums));  // or GCC reorders the additions, and keeps every product on the stack
+    // Without this barrier GCC reorders the additions, and keeps every product on the stack.
+    __asm__("" : "+x"(sums));
 #endif
     return sums;
 }
@@ -68,7 +69,8 @@ INLINE words fp4_as_integers(words nibbles) {
 #endif
 }
 
-// Finite fp16 numbers. Zero becomes 2^-15, which is nothing beside the largest scale of its row.
+// Loads LANES finite fp16 scales as fp32. Zero becomes 2^-15, which is negligible beside the largest scale of
+// its row.
 INLINE vec load_scales(const int16_t *from) {
 #if LANES == 16
     words bits = (words)_mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)from));

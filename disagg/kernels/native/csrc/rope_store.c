@@ -10,7 +10,7 @@ struct rope_store {
     struct pages pages;
     const float *rotary;           // [positions][cos, sin][half]
     const float *q_norm, *k_norm;  // [head_dim], or NULL
-    long half;                     // of the rotated dimensions; 0 for none
+    long half;                     // half the number of rotated dimensions; 0 without RoPE
     double eps;
     struct batch batch;
     struct rows qkv;
@@ -18,6 +18,7 @@ struct rope_store {
 };
 EXPORT_SIZE(rope_store);
 
+// Writes one head's query or key to `out`: normalized if `norm` is given, and then rotated.
 static void prepare(const struct rope_store *r, float *restrict out, const float *x, const float *norm,
                     long position) {
     long half = r->half;

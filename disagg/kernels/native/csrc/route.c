@@ -14,7 +14,8 @@ struct route {
 };
 EXPORT_SIZE(route);
 
-// The argmax among the entries still `open`, which it closes. Ties go to the first; NaN picks no closed one.
+// Returns the argmax among the entries that are still `open`, and closes it. Ties go to the first. Even with
+// NaN values, it never returns a closed entry.
 static long take_best(const float *values, bool *open, long count) {
     long best = 0;
     while (!open[best]) best++;
@@ -37,7 +38,7 @@ static void score(const struct route *r, const float *logits, float *scores) {
     for (long e = 0; e < count; e++) scores[e] /= total;
 }
 
-// Leaves open only the experts of the groups whose two best sum highest.
+// Leaves open only the experts of the `top_groups` groups whose two best scores have the highest sum.
 static void close_groups(const struct route *r, const float *biased, bool *open) {
     long size = r->experts / r->groups;
     float sums[r->groups];

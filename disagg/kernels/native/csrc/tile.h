@@ -1,8 +1,9 @@
 // The inner product that the GEMM and attention share: a tile of up to TILE_ROWS rows of operands times
 // VECTORS vectors of bf16 columns, summed in fp32 in the order of the inputs.
 //
-// A column holds two consecutive inputs in each 32-bit word, the earlier in the low half. That is what
-// vdpbf16ps takes; elsewhere a shift and a mask widen the two, and the operands stay in fp32.
+// A column holds two consecutive inputs in each 32-bit word, the earlier in the low half, which is the layout
+// that vdpbf16ps takes. Without that instruction, a shift and a mask widen the two to fp32, and the operands
+// stay in fp32.
 #pragma once
 
 #include "pool.h"
@@ -11,10 +12,10 @@
 #if defined(__AVX512BF16__)
 enum { TILE_ROWS = 6, VECTORS = 4 };
 #elif LANES == 16
-// Widening competes with the FMAs for their two ports, so the tile is tall and narrow.
+// Widening bf16 competes with the FMAs for their two ports, so the tile has many rows and few columns.
 enum { TILE_ROWS = 12, VECTORS = 2 };
 #elif LANES == 8
-// With two widened columns, a broadcast operand and the mask, that is all 16 registers.
+// The 12 sums, two widened columns, a broadcast operand and the mask take all 16 registers.
 enum { TILE_ROWS = 6, VECTORS = 2 };
 #else
 enum { TILE_ROWS = 4, VECTORS = 4 };
@@ -26,13 +27,14 @@ enum { PANEL = VECTORS * LANES };  // the columns of a tile
 enum { CHUNK = 32 };
 
 typedef uint32_t pair;
-enum { PAIR_BYTES = PANEL * sizeof(pair) };  // what a tile reads of its columns for two inputs
+enum { PAIR_BYTES = PANEL * sizeof(pair) };  // the bytes of a tile's columns for two inputs
 typedef vec tile[TILE_ROWS][VECTORS];
 
 INLINE words load_pairs(const pair *from) {
     words pairs = *(const words *)from;
 #if LANES == 16
-    __asm__("" : "+v"(pairs));  // or it is loaded again for each use, and loads are what limits a tile
+    // Keeps `pairs` in a register. GCC would load it again for each use, and loads limit a tile's speed.
+    __asm__("" : "+v"(pairs));
 #endif
     return pairs;
 }
@@ -44,7 +46,7 @@ INLINE void store_operands(operand *to, vec x) {
     _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(x));
 }
 
-// Adds the products of two inputs. Row r's operands are at a + r * stride.
+// Adds the products of two consecutive inputs to `sums`. Row r's operands are at a + r * stride.
 INLINE void add_pair(int rows, vec (*sums)[VECTORS], const operand *a, long stride,
                      const pair *const from[VECTORS]) {
     words columns[VECTORS];
@@ -64,7 +66,7 @@ INLINE void store_operands(operand *to, vec x) { store(to, x); }
 
 INLINE void add_row(vec sums[VECTORS], const operand *a, const vec wide[VECTORS]) {
 #if LANES == 8
-    // Given the choice, GCC moves the sums between registers, and then has too few.
+    // This is assembly because GCC would move the sums between registers, and then run out of registers.
     vec x;
     __asm__ volatile("vbroadcastss %3, %2\n vfmadd231ps %4, %2, %0\n vfmadd231ps %5, %2, %1"
                      : "+x"(sums[0]), "+x"(sums[1]), "=&x"(x)
@@ -104,7 +106,7 @@ INLINE void pack_row(operand *packed, long rows, long row, const float *x, long 
     }
 }
 
-// Calls function(rows, ...) with `rows` as a constant.
+// WITH_ROWS(rows, function, ...) calls function(rows, ...) with `rows` as a compile-time constant.
 #define ROWS_CASE(n, function, ...)                                        \
     case n:                                                                \
         if (n <= TILE_ROWS) function(n <= TILE_ROWS ? n : 1, __VA_ARGS__); \
