@@ -1,4 +1,4 @@
-"""A sandbox's fork server, as a child process."""
+"""The entry point of a sandbox's fork server, which runs as a child process."""
 
 from disagg import process
 from disagg.sandbox.inside import serve_forks

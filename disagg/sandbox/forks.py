@@ -1,4 +1,4 @@
-"""A sandbox's processes, as their owner sees them: the fork server, and its forks."""
+"""The owner's handles on a sandbox's processes: the fork server, and its forks."""
 
 import contextlib
 import io
@@ -19,11 +19,15 @@ from disagg.errors import InvalidRequestError, UnavailableError
 from disagg.sandbox.inside import Budget, Outcome, Service
 
 _STALLED_SECONDS = 60.0  # a process that is silent for this long has been stopped, or is deadlocked
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # a fork copies only one
+# Libraries must start no threads, since `fork` copies only the calling thread.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 def pack(value: object) -> bytes:
-    """Pickle a client's data for a job. Fast mode keeps no table of objects, so it frees the GIL soon."""
+    """Pickles a client's data for a job.
+
+    The pickler's fast mode keeps no memo of objects, so it holds the GIL for less time.
+    """
     pickler = pickle.Pickler(packed := io.BytesIO())
     pickler.fast = True
     try:
@@ -34,12 +38,18 @@ def pack(value: object) -> bytes:
 
 
 class Fork:
+    """A child of the fork server that runs jobs, and the connection to it."""
+
     def __init__(self, pid: int, connection: Connection, server: Connection) -> None:
         self.pid, self.connection, self.server = pid, connection, server
-        self.notes: deque[object] = deque()  # calls of the service that go with the next batch, unanswered
+        # Arguments for the service that are sent with the next batch, and get no reply.
+        self.notes: deque[object] = deque()
 
     def run(self, jobs: list[Any]) -> list[Outcome]:
-        """Return the outcomes of the first jobs, or none if the fork has died."""
+        """Runs a batch, and returns the outcomes of the jobs that fit in a time slice.
+
+        Those are the first jobs of the batch. The list is empty if the fork has died.
+        """
         notes = [self.notes.popleft() for _ in range(len(self.notes))]
         with contextlib.suppress(EOFError, OSError):
             self.connection.send((notes, jobs))
@@ -48,20 +58,23 @@ class Fork:
         return []
 
     def kill(self) -> None:
-        """Call it only before `ForkServer.end`, until which the pid stays this fork's."""
+        """Kills the fork. Call it only before `ForkServer.end`, after which the pid may be reused."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, signal.SIGKILL)
 
 
 class ForkServer:
-    """Starts at the first `fork`, and again if it has died. It ends with the thread that started it."""
+    """The process that loads a service once, and forks on request.
+
+    It starts at the first call of `fork`, and again if it has died. It ends with the thread that started it.
+    """
 
     def __init__(self, load: Callable[[], Service]) -> None:
         self._load, self._lock = load, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def fork(self, budget: Budget) -> Fork:
-        """Raises what loading the service raised."""
+        """Returns a new fork under `budget`. If the service cannot load, raises that error."""
         with self._lock:
             try:
                 if not self._process or self._process.poll() is not None:
@@ -84,7 +97,7 @@ class ForkServer:
             raise refusal
 
     def end(self, fork: Fork) -> int:
-        """Kill the fork if it lives, and return its exit code."""
+        """Kills the fork if it is alive, and returns its exit code."""
         with self._lock, fork.connection:
             if not fork.server.closed:
                 try:
@@ -92,10 +105,10 @@ class ForkServer:
                     return int(_answer(fork.server))
                 except (EOFError, OSError):
                     self._stop()
-        return -signal.SIGKILL  # it ended with its server
+        return -signal.SIGKILL  # the fork died with its server
 
     def kill(self) -> None:
-        """End the server and its forks at once, from any thread."""
+        """Kills the server and its forks at once. Any thread may call this."""
         if running := self._process:
             running.kill()
 

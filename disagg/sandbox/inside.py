@@ -27,20 +27,28 @@ Service = Callable[[Any], Any]
 
 
 class Budget(NamedTuple):
-    seconds: float  # of processor time, for each job
-    nbytes: int  # that a fork may grow by, for all that it holds
+    """The limits that a fork runs under."""
+
+    seconds: float  # the processor time that each job may take
+    nbytes: int  # how far the fork's address space may grow, over all of its jobs
     niceness: int = 0
 
 
 class Outcome(NamedTuple):
+    """The result of one job, and what the job cost."""
+
     value: Any
     error: Exception | None
     seconds: float
-    grown: int  # the bytes by which the job raised its fork's greatest size
+    grown: int  # the bytes by which the job raised its fork's peak size
 
 
 def serve_forks(parent: Connection, load: bytes) -> NoReturn:
-    """Answer a budget with a new fork's pid, and a pid with that fork's exit code, once it is killed."""
+    """Runs the fork server: loads the service from the pickled `load`, then answers the parent.
+
+    For a `Budget` it starts a fork and replies with the pid. For a pid it kills that fork and replies with
+    the exit code.
+    """
     try:
         with process.importing():
             service = pickle.loads(load)()
@@ -63,7 +71,7 @@ def serve_forks(parent: Connection, load: bytes) -> NoReturn:
 
 @contextlib.contextmanager
 def unmetered() -> Iterator[None]:
-    """Stop a job's timer, for work that the operator chose and that later jobs reuse."""
+    """Pauses the job's timer, for work that the operator chose and that later jobs reuse."""
     left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
     try:
         yield
@@ -72,10 +80,11 @@ def unmetered() -> Iterator[None]:
 
 
 def _be_fork(service: Service, connection: Connection, budget: Budget) -> NoReturn:
+    """Runs a new fork: applies the budget's limits, then runs batches until the process ends."""
     try:
         process.die_with_parent()
         nothing = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):  # a library's last words may quote a client's text
+        for descriptor in (0, 1, 2):  # a library's crash message may quote a client's text
             os.dup2(nothing, descriptor)
         os.nice(budget.niceness)
         gc.set_threshold(100_000)
@@ -93,10 +102,10 @@ def _be_fork(service: Service, connection: Connection, budget: Budget) -> NoRetu
         os._exit(1)
 
 
-def _limit(kind: int, most: int) -> None:
+def _limit(kind: int, limit: int) -> None:
     _, hard = resource.getrlimit(kind)
-    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
-    resource.setrlimit(kind, (most, most))
+    limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+    resource.setrlimit(kind, (limit, limit))
 
 
 class _Size:
@@ -107,7 +116,7 @@ class _Size:
         self.growth()
 
     def growth(self) -> int:
-        """Return how much `greatest` has risen since the last call."""
+        """Measures the size, and returns how much its peak, `greatest`, has risen since the last call."""
         now = int(os.pread(self._file, 32, 0).split()[0]) * resource.getpagesize()
         before, self.greatest = self.greatest, max(self.greatest, now)
         return self.greatest - before
@@ -116,7 +125,7 @@ class _Size:
 def _run_batch(
     service: Service, budget: Budget, size: _Size, notes: list[Any], jobs: list[Any]
 ) -> list[Outcome]:
-    """Return the outcomes of the first jobs: as many as start within a slice."""
+    """Passes the notes to the service, then runs the jobs that start within `SLICE_SECONDS`."""
     for note in notes:
         service(note)
     outcomes: list[Outcome] = []

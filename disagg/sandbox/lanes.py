@@ -24,36 +24,37 @@ from disagg.sandbox.forks import Fork, ForkServer
 from disagg.sandbox.inside import SLICE_SECONDS, Budget, Outcome, Service
 
 CALL_BUDGETS = (Budget(0.05, 64 << 20), Budget(0.25, 128 << 20), Budget(3.0, 256 << 20, niceness=5))
-_IDLE_SECONDS = 30.0  # after which a lane ends its fork, and so frees what the fork held
-_MAX_ACCIDENTS = 3  # deaths of a job's fork that no limit explains
+_IDLE_SECONDS = 30.0  # a lane that is idle for this long ends its fork, to free the fork's memory
+_MAX_ACCIDENTS = 3  # a job fails once its fork has died this many times for a reason other than a limit
 
 
 class Account:
-    """Whom some jobs are charged to: one request."""
+    """The lane and the recent cost of one request, which all of its jobs share."""
 
     _numbers = itertools.count()
 
     def __init__(self, lane: int = 0) -> None:
         self.lane, self.number = lane, next(self._numbers)
-        self.seconds: float | None = None  # that its latest job took
-        self.failure: Exception | None = None  # set when it holds too much memory even for the last lane
+        self.seconds: float | None = None  # the processor time of the account's latest job
+        self.failure: Exception | None = None  # set when the account holds too much memory for the last lane
 
 
 class Job(ABC):
-    """A lane's thread calls these methods, with the sandbox's lock held."""
+    """A piece of work for a sandbox. A lane's thread calls its methods, with the sandbox's lock held."""
 
     def __init__(self, account: Account) -> None:
         self.account = account
-        self.suspect = False  # its batch died, so it runs alone until it has an outcome
+        # The fork died in this job's batch, so the job runs alone until it has an outcome.
+        self.suspect = False
         self.accidents = 0
 
     @abstractmethod
     def argument(self, fork: Fork) -> Any:
-        """Return what to call the service with, in this fork."""
+        """Returns what to call the service with, in this fork."""
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> bool:
-        """Take an outcome, and return whether the job is done. If not, it gets another turn."""
+        """Takes an outcome, and returns whether the job is done. If it is not, it is queued again."""
 
 
 class _Lane:
@@ -63,13 +64,15 @@ class _Lane:
         self.running: list[Job] = []
         self.thread: threading.Thread | None = None
         self.fork: Fork | None = None
-        self.grown: Counter[Account] = Counter()  # the fork's bytes, by whose jobs took them
+        self.grown: Counter[Account] = Counter()  # the fork's growth in bytes, by the account that caused it
         self._cheapest_first = False
 
     def next_batch(self) -> list[Job]:
-        """Take the cheapest accounts' jobs and the longest waiting in turns, as many as fill a slice.
+        """Removes and returns the next waiting jobs: as many as should fill a time slice, or one.
 
-        A new account counts as costly, and the newest of equals goes first: a burst does not bury it.
+        Batches alternate between the cheapest accounts' jobs and the longest-waiting jobs. A new account
+        counts as costly. Among equals the newest goes first, so that it does not wait behind an earlier
+        burst.
         """
 
         def seconds(job: Job) -> float:
@@ -91,8 +94,8 @@ class _Lane:
 class Sandbox:
     """Runs jobs on the service that `load` returns. No process starts before `start` or the first job.
 
-    Accounts skip the lanes that are `reserved`, unless their owner puts them there. `on_news` is called on a
-    lane's thread after each batch, and `news` is notified. Any thread may call the methods.
+    Accounts skip the `reserved` lanes, unless their owner puts them there. After each batch, the condition
+    `news` is notified and `on_news` is called on the lane's thread. Any thread may call the methods.
     """
 
     def __init__(
@@ -110,12 +113,13 @@ class Sandbox:
         self._closed = False
 
     def call(self, argument: Any, what: str, field: str | None = None) -> "Future[Any]":
-        """Run one job on an account of its own. Cancelling the future ends the job.
+        """Submits one job on a new account, and returns its future. Cancelling the future ends the job.
 
-        An error about the budget begins with `what`, and names the request's `field`.
+        An error about the budget or a grammar begins with `what`, and names the request's `field`.
         """
         job = _Call(argument, what, field)
-        known = weakref.ref(job)  # a cycle would keep the argument until the next collection
+        # A reference cycle would keep `argument` alive until the next garbage collection.
+        known = weakref.ref(job)
 
         def withdraw(_: object) -> None:
             if live := known():
@@ -126,7 +130,7 @@ class Sandbox:
         return job.future
 
     def start(self) -> None:
-        """Load the service in the background, so that the first job need not wait for it."""
+        """Loads the service in the background, so that the first job need not wait for it."""
         with self.news:
             if not self._closed:
                 self._open(self._lanes[0])
@@ -138,7 +142,7 @@ class Sandbox:
                 self._queue(job)
 
     def withdraw(self, job: Job) -> None:
-        """Drop a job. If it is running on the largest budget, end it too."""
+        """Drops a job. If it is running alone in the last lane, also kills that lane's fork."""
         with self.news:
             self._jobs.discard(job)
             for lane in self._lanes:
@@ -148,7 +152,7 @@ class Sandbox:
                 last.fork.kill()
 
     def close(self) -> None:
-        """Fail the jobs, and end the processes. Harmless twice."""
+        """Fails every job, and ends the processes. It is safe to call twice."""
         with self.news:
             self._closed = True
             for job in list(self._jobs):
@@ -162,6 +166,7 @@ class Sandbox:
         self._server.close()
 
     def _queue(self, job: Job) -> None:
+        """Puts a job that is still wanted in its account's lane, or fails it if it can no longer run."""
         if failure := UnavailableError("the server is stopping") if self._closed else job.account.failure:
             self._fail(job, failure)
         elif job in self._jobs:
@@ -238,10 +243,10 @@ class Sandbox:
         return self._server.end(fork) if fork else 0
 
     def _blame(self, lane: _Lane, batch: list[Job], code: int, grown: Counter[Account]) -> None:
-        """Move or fail whoever made the lane's fork die with this exit code."""
+        """Handles the death of a lane's fork: by the exit `code`, moves, isolates or fails the culprit."""
         job, budget = batch[0], lane.budget
         too_large = OverBudgetError(f"it is too large: it takes over {budget.nbytes >> 20} MiB of memory")
-        unexplained = budget.nbytes - grown.total()  # the most that the batch itself can have taken
+        unexplained = budget.nbytes - grown.total()  # an upper bound on the bytes that the batch itself took
         if code == -signal.SIGABRT and grown and max(grown.values()) > unexplained:
             self._make_room(lane, grown, too_large)
         elif len(batch) > 1:
@@ -258,7 +263,9 @@ class Sandbox:
             self._fail(job, too_slow if code == -signal.SIGPROF else too_large)
 
     def _make_room(self, lane: _Lane, grown: Counter[Account], too_large: Exception) -> None:
-        """Move the accounts that held most of a full fork, or in the last lane fail the largest.
+        """Moves the largest accounts of a full fork to a later lane, until half of its growth is freed.
+
+        In the last lane, fails the largest account instead.
 
         If only one of many small accounts moved, the next fork would fill again at once.
         """
@@ -271,7 +278,7 @@ class Sandbox:
                 return
 
     def _move_on(self, account: Account, lane: _Lane) -> bool:
-        """Put the account in a later lane than this one, and return whether there is any."""
+        """Moves the account to a lane after `lane`. Returns False if there is no unreserved one."""
         later = set(range(self._lanes.index(lane) + 1, len(self._lanes))) - self._reserved
         if later:
             account.lane, account.seconds = max(account.lane, min(later)), None
@@ -288,7 +295,7 @@ class _Call(Job):
         return self._argument
 
     def finish(self, outcome: Outcome) -> bool:
-        with contextlib.suppress(InvalidStateError):  # it has just been cancelled
+        with contextlib.suppress(InvalidStateError):  # the future has just been cancelled
             if isinstance(outcome.error, GrammarError | OverBudgetError):
                 self.future.set_exception(InvalidRequestError(f"{self._what}: {outcome.error}", self._field))
             elif outcome.error:
