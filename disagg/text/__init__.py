@@ -1,4 +1,4 @@
-"""Text to tokens and back, without importing torch or transformers."""
+"""Converts text to tokens and back, without importing torch or transformers."""
 
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer

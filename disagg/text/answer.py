@@ -1,4 +1,4 @@
-"""How a chat's answer is to be read, and the stream that reads it."""
+"""Describes how to parse a chat's answer (`AnswerForm`), and parses it (`AnswerStream`)."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from disagg.text.schema.document import Schema
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
 
-# These are text to the parsers and the grammars, even where a tokenizer has them as special tokens.
+# The parsers and the grammars treat these tags as text, even where a tokenizer has them as special tokens.
 MARKERS = (reasoning.OPEN, reasoning.CLOSE, calls.OPEN, calls.CLOSE, PYTHON_TAG)
 PARSERS: dict[str, type[CallParser]] = {
     "hermes": HermesCalls,
@@ -32,7 +32,7 @@ PARSERS: dict[str, type[CallParser]] = {
 
 
 def parser_for(template: str) -> type[CallParser] | None:
-    """By how a template's source writes the calls of earlier turns."""
+    """Returns the parser for the format in which a template's source writes earlier tool calls."""
     if "<function=" in template and "<parameter=" in template:
         return XmlCalls
     if calls.OPEN in template and "<arg_key>" not in template:
@@ -41,35 +41,39 @@ def parser_for(template: str) -> type[CallParser] | None:
 
 
 def schema_of(wanted: StructuredOutputsParams | None) -> Schema | None:
-    """The schema of a structured answer, if that is JSON."""
+    """Returns the JSON Schema of a structured answer, or None if the answer need not be JSON."""
     if wanted and wanted.json_object:
         return {"type": "object"}
     return wanted.json if wanted and isinstance(wanted.json, dict) else None
 
 
 class InputGrammar(NamedTuple):
-    """What a custom tool's input must match."""
+    """The grammar that a custom tool's input must match."""
 
     syntax: Literal["lark", "regex"]
     definition: str
 
 
 class Tool(NamedTuple):
+    """A tool that the model may call, as the parsers and the grammars need it."""
+
     parameters: Schema
     strict: bool
     callee: Callee | None = None
     grammar: InputGrammar | None = None
-    loose: bool = False  # its schema cannot be compiled, so the grammar allows any arguments
+    loose: bool = False  # the tool's schema cannot be compiled, so the grammar allows any arguments
 
 
 @dataclass(frozen=True)
 class AnswerForm:
+    """What a chat's answer may hold (reasoning and tool calls), and how it is parsed."""
+
     thinking: Thinking = "none"
-    split_reasoning: bool = False  # otherwise it stays in the content
+    split_reasoning: bool = False  # if False, the reasoning stays in the content
     parser: type[CallParser] | None = None
-    tools: dict[str, Tool] = field(default_factory=dict)  # those that may be called
+    tools: dict[str, Tool] = field(default_factory=dict)  # the tools that may be called
     must_call: bool = False
-    only_these: bool = False  # the prompt shows other tools too
+    only_these: bool = False  # calls are limited to `tools`, although the prompt shows other tools too
     parallel: bool = True
 
     @functools.cached_property
@@ -93,13 +97,15 @@ class AnswerForm:
 
     @property
     def plain(self) -> bool:
+        """Whether the answer is all content, with no calls to parse and no reasoning to split off."""
         return not (self.parser or (self.split_reasoning and self.thinking != "none"))
 
 
 class AnswerStream(TextStream):
-    """`push` returns the content, and leaves all that is newly certain in `parts`.
+    """A `TextStream` that splits a chat's answer into reasoning, content and tool calls.
 
-    Stop strings do not count in the reasoning.
+    `push` returns the new content, and leaves all the newly certain parts in `parts`. Stop strings do not
+    count in the reasoning.
     """
 
     def __init__(
@@ -107,9 +113,9 @@ class AnswerStream(TextStream):
     ) -> None:
         super().__init__(tokenizer, prompt, params)
         self._skipped = self._skipped - tokenizer.ids_of(MARKERS)
-        self._most_calls, self._calls = math.inf if form.parallel else 1, 0
+        self._max_calls, self._calls = math.inf if form.parallel else 1, 0
         self._tools = form.tools
-        self._input: CustomInput | None = None  # within a call of a custom tool
+        self._input: CustomInput | None = None  # set while a custom tool's call is being read
         self._thoughts, self._answer = Reader(), Reader()
         self._thinking: Reading[None] | None = None
         schemas, structured = form.schemas, bool(params.structured_outputs)
@@ -125,7 +131,7 @@ class AnswerStream(TextStream):
             self._answering = form.parser(self._answer, schemas, exact, emit).read_answer(structured)
 
     def _emit_call(self, part: Part) -> None:
-        """An answer that must be calls has no content: what looks like some is a call that was cut off."""
+        """Emits a part unless it is content. In an answer that must be calls, that is a cut-off call."""
         if part.kind != "content":
             self._emit(part)
 
@@ -143,7 +149,7 @@ class AnswerStream(TextStream):
         elif self._input and part.kind == "end":
             rest, self._input = self._input.rest(), None
             self._emit(Part("arguments", rest))
-        unwanted = self._calls > self._most_calls and part.kind != "content"
+        unwanted = self._calls > self._max_calls and part.kind != "content"
         if (part.text or part.kind == "end") and not unwanted:
             self.parts.append(part)
 

@@ -14,7 +14,10 @@ QUICK_STEPS, MAX_STEPS = 4_000, 2_000_000  # a step takes about a microsecond
 
 
 class Claim(NamedTuple):
-    """That `text` is JSON which keeps to a schema, or matches a grammar. `subject` names it in an error."""
+    """A claim that `text` is JSON which satisfies a schema, or that it matches a grammar.
+
+    `rule` is the schema or the grammar. `subject` names the text in an error message.
+    """
 
     subject: str
     text: str
@@ -28,6 +31,7 @@ class Claims:
         self._form, self._schema, self._answer = form, schema, Answer()
 
     def of_calls(self, parts: list[Part]) -> Iterator[Claim]:
+        """Takes the next parts, and yields a claim for each finished call that is strict or has a grammar."""
         for part in parts:
             if part.kind != "reasoning":
                 self._answer.add([part])
@@ -40,13 +44,16 @@ class Claims:
                     yield Claim(f"the call of {call.name}", call.arguments, tool.parameters)
 
     def at_stop(self, end_token: str) -> Iterator[Claim]:
-        """`end_token` is the text of the last token, which a client may have asked to keep."""
+        """Yields the claim that the finished answer satisfies its schema, if it has one and no calls.
+
+        `end_token` is the text of the last token, which a client may have asked to keep. It is not checked.
+        """
         if self._schema is not None and not (self._answer.begun or self._form.must_call):
             yield Claim("the answer", self._answer.content.removesuffix(end_token), self._schema)
 
 
 def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
-    """Why the claim is false, or None. Raises TooComplexError if `steps` do not decide it."""
+    """Returns why the claim is false, or None. Raises TooComplexError if `steps` do not decide it."""
     if isinstance(claim.rule, InputGrammar):
         if steps < MAX_STEPS:
             raise TooComplexError("only a sandbox may compile a client's grammar")
@@ -67,6 +74,6 @@ def objection(claim: Claim, steps: int = MAX_STEPS) -> str | None:
 
 
 def load_service() -> Callable[[bytes], str | None]:
-    """Return `objection` as a sandbox's service, which takes a pickled claim."""
-    objection(Claim("", "a", InputGrammar("regex", "[a]")))  # loads llguidance, on no request's budget
+    """Returns `objection` as a sandbox's service, which takes a pickled claim."""
+    objection(Claim("", "a", InputGrammar("regex", "[a]")))  # loads llguidance before any job is timed
     return lambda pickled: objection(pickle.loads(pickled))

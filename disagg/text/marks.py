@@ -20,20 +20,21 @@ from disagg.errors import InvalidRequestError
 from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer import Tokenizer
 
-MARKS = "disagg_marks"  # a message's key for the offsets in its content that the client has marked
-PREAMBLE = "disagg_preamble"  # a message's key for the end of its last long part that other parts follow
-PREAMBLE_CHARS = 1024  # the length from which a part is long
-_MAX_CLIENT_MARKS = 4  # Anthropic's limit; the latest count
-_MIN_GAIN = 64  # tokens; a snapshot that is nearer to the one before it is not worth its slot and its step
+MARKS = "disagg_marks"  # the key, in a message, of the offsets in its content that the client has marked
+# The key, in a message, of the end of its last long part that other parts follow.
+PREAMBLE = "disagg_preamble"
+PREAMBLE_CHARS = 1024  # a part of this many characters or more is long
+_MAX_CLIENT_MARKS = 4  # Anthropic's limit; if a client gives more marks, the last ones count
+_MIN_GAIN = 64  # in tokens; a snapshot nearer than this to the previous one is not worth its slot and step
 _FLAG = "\ue000mark\ue000"  # private-use characters, which no template trims
 _COMPARED_CHARS = 1024
 
 
 def shared_length(text: str, other: str) -> int:
     """Returns the length of the longest beginning that two texts share."""
-    at, most = 0, min(len(text), len(other))
+    at, max_length = 0, min(len(text), len(other))
     for step in (_COMPARED_CHARS, 1):
-        while at + step <= most and text[at : at + step] == other[at : at + step]:
+        while at + step <= max_length and text[at : at + step] == other[at : at + step]:
             at += step
     return at
 
@@ -50,7 +51,7 @@ def text_marks(
     places = {(0, 0), (first, 0), (first, messages[first].get(PREAMBLE, 0)), *asked[-_MAX_CLIENT_MARKS:]}
     flagged = [dict(each) for each in messages]
     for index, at in sorted(places, reverse=True):
-        if (content := flagged[index]["content"]).strip():  # a template may treat an empty one otherwise
+        if (content := flagged[index]["content"]).strip():  # a template may treat an empty message specially
             # The flag goes inside any whitespace at the content's ends, which the template may trim.
             at = max(len(content) - len(content.lstrip()), min(at, len(content.rstrip())))
             flagged[index]["content"] = content[:at] + _FLAG + content[at:]
@@ -69,9 +70,9 @@ def text_marks(
 
 
 def token_marks(marks: Sequence[int], text: str, num_tokens: int, tokenizer: Tokenizer) -> list[int]:
-    """Converts the marks of a prompt's text to numbers of tokens, and drops those that gain little.
+    """Converts marks from offsets in a prompt's text to counts of tokens, and drops those that gain little.
 
-    The stretches between marks are tokenized again, but for the longest, whose tokens follow from the total.
+    The stretches between marks are tokenized again, except the longest, whose count follows from the total.
     """
     stretches = [text[start:end] for start, end in itertools.pairwise([0, *marks, len(text)])]
     longest = max(range(len(stretches)), key=lambda index: len(stretches[index]))

@@ -9,7 +9,10 @@ from disagg.text.tokenizer import Tokenizer
 def reasoning_limit(
     params: SamplingParams, max_tokens: int, prompt: list[int], form: AnswerForm | None, tokenizer: Tokenizer
 ) -> ReasoningLimit | None:
-    """Return None if the budget cannot change the answer. `form` is None for a prompt that is not a chat."""
+    """Returns the limit for a worker to enforce, or None if the budget cannot change the answer.
+
+    `form` is None for a prompt that is not a chat.
+    """
     budget, structured = params.thinking_token_budget, bool(params.structured_outputs)
     if budget is None or budget < 0 or not tokenizer.piece(0):
         return None
@@ -27,12 +30,12 @@ def reasoning_limit(
 
 
 def _reasoning_in(prompt: list[int], tokenizer: Tokenizer) -> int | None:
-    """Return how many tokens follow the tag that opens the reasoning; None if none is open.
+    """Returns how many prompt tokens follow the tag that opens the reasoning, or None if none is open.
 
     Only the last message counts, which begins after the last special token.
     """
     borders = tokenizer.special_ids - tokenizer.ids_of(MARKERS)
-    pieces = []  # the last first
+    pieces = []  # the last message's tokens as bytes, in reverse order
     for token in reversed(prompt):
         if token in borders:
             break

@@ -18,12 +18,16 @@ from disagg.text.template import ChatTemplate, Message
 
 
 class Rendered(NamedTuple):
+    """A chat's prompt as text, and its marks."""
+
     text: str
     marks: list[int]  # offsets in the text, as in `marks.py`; the last starts the generation prompt
 
 
 class Renderer:
-    """Any thread may call it. `templates` are compiled as the sandbox starts, others when first used.
+    """Renders chats with their templates in a sandbox. Any thread may call it.
+
+    The given `templates` are compiled as the sandbox starts, and any other when it is first used.
 
     Finding a chat's marks takes one more rendering, which is done only while `wants_marks` returns True.
     """
@@ -35,13 +39,13 @@ class Renderer:
     def render(
         self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> Future[Rendered]:
-        """Return the chat's prompt. Cancelling the future ends the work."""
+        """Returns a future for the chat's prompt. Cancelling the future ends the work."""
         pickled = pack((template.source, messages, {**template.defaults, **variables}, self._wants_marks()))
         return self.sandbox.call(pickled, "the chat template cannot render this chat", "messages")
 
 
 class _Templates:
-    """The sandbox's service."""
+    """The service of the renderer's sandbox: it compiles and caches templates, and renders chats."""
 
     def __init__(self, sources: list[str]) -> None:
         self._compiled = functools.lru_cache(16)(self._compile)
@@ -51,7 +55,7 @@ class _Templates:
     @staticmethod
     def _compile(source: str) -> ChatTemplate:
         template = ChatTemplate(source, {})
-        with unmetered(), contextlib.suppress(jinja2.TemplateError):  # rendering reports it
+        with unmetered(), contextlib.suppress(jinja2.TemplateError):  # `render` reports the error
             _ = template.compiled
         return template
 
@@ -63,10 +67,13 @@ class _Templates:
 def render_turn(
     template: ChatTemplate, messages: list[Message], variables: dict[str, Any], *, marked: bool
 ) -> Rendered:
-    """Render a chat, and again without its generation prompt, to learn where that begins."""
+    """Renders a chat, and finds where its generation prompt begins by rendering it again without one.
+
+    With `marked`, it finds the chat's other marks too.
+    """
     text = template.render(messages, variables)
     history, bare = text, variables | {"add_generation_prompt": False, "continue_final_message": False}
-    with contextlib.suppress(InvalidRequestError):  # a template need not take a part of the chat
+    with contextlib.suppress(InvalidRequestError):  # a template may refuse a partial chat
         history = template.render(messages[:-1] if variables["continue_final_message"] else messages, bare)
     end = shared_length(text, history)
     marks = text_marks(text, template, messages, bare) if marked else []

@@ -1,4 +1,4 @@
-"""One sample's tokens as text, a token at a time, in constant time a token."""
+"""Detokenizes one sample incrementally, in constant time for each token."""
 
 import bisect
 import codecs
@@ -9,38 +9,42 @@ from disagg.text.parsers.parts import Part
 from disagg.text.tokenizer import Tokenizer
 
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so at most as many tokens
-_MARKS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
-_WITHOUT_MARKS = dict.fromkeys(_MARKS)
+_PLACEHOLDERS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
+_WITHOUT_PLACEHOLDERS = dict.fromkeys(_PLACEHOLDERS)
 
 
 @functools.lru_cache(16)
-def _with_marks(tokenizer: Tokenizer, stops: tuple[str, ...]) -> tuple[dict[int, str], dict[str, str]]:
-    """A special token that is left out of the text still counts in a stop string, as one character.
+def _with_placeholders(tokenizer: Tokenizer, stops: tuple[str, ...]) -> tuple[dict[int, str], dict[str, str]]:
+    """Returns a placeholder for each special token in a stop string, and the stop strings by spelling.
 
-    Returns that mark for each such token, and each stop string under all its spellings.
+    A special token that is left out of the text still counts in a stop string, as one placeholder character.
+    The second dict maps each stop string, with and without placeholders, to the string that the client gave.
     """
-    marks: dict[int, str] = {}
-    marked = list(stops)
+    placeholders: dict[int, str] = {}
+    respelled = list(stops)
     for token in sorted(tokenizer.special_ids):
         spelling = tokenizer.spelling(token)
-        if len(marks) < len(_MARKS) and any(spelling in stop for stop in marked):
-            marks[token] = chr(_MARKS[len(marks)])
-            marked = [stop.replace(spelling, marks[token]) for stop in marked]
-    return marks, dict(zip((*marked, *stops), stops * 2, strict=True))
+        if len(placeholders) < len(_PLACEHOLDERS) and any(spelling in stop for stop in respelled):
+            placeholders[token] = chr(_PLACEHOLDERS[len(placeholders)])
+            respelled = [stop.replace(spelling, placeholders[token]) for stop in respelled]
+    return placeholders, dict(zip((*respelled, *stops), stops * 2, strict=True))
 
 
 class TextStream:
-    """Holds back what may be the start of a character or of a stop string."""
+    """Turns one sample's tokens into text, and detects its stop strings.
+
+    It holds back what may be the start of a character or of a stop string.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
         self.stop_string: str | None = None
-        self.parts: list[Part] = []  # of an `AnswerStream`
-        self.length = 0  # the characters so far, with those that are held back
+        self.parts: list[Part] = []  # only an `AnswerStream` fills this
+        self.length = 0  # the count of characters so far, including those that are held back
         self._piece = tokenizer.piece
         self._params = params
         stops = tuple(params.stop_strings)
-        self._marks, self._spellings = _with_marks(tokenizer, stops) if stops else ({}, {})
-        self._stops, self._mark = sorted(self._spellings), ""
+        self._placeholders, self._spellings = _with_placeholders(tokenizer, stops) if stops else ({}, {})
+        self._stops, self._placeholder = sorted(self._spellings), ""
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else set()
         self._count = 0
         self._held = ""
@@ -51,16 +55,19 @@ class TextStream:
         self._bytes = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
 
     def push(self, token: int, finish_reason: FinishReason | None) -> str:
-        """The text that is now certain. Push nothing more once `stop_string` is set."""
+        """Takes the next token, and returns the newly certain text.
+
+        Push no more tokens once `stop_string` is set.
+        """
         self._count += 1
         last = finish_reason is not None
-        data, self._mark = self._bytes, ""
+        data, self._placeholder = self._bytes, ""
         if token not in self._skipped and (
             finish_reason != "stop" or self._params.include_stop_str_in_output
         ):
             data += self._piece(token)
-        elif self._marks and finish_reason != "stop":
-            self._mark = self._marks.get(token, "")
+        elif self._placeholders and finish_reason != "stop":
+            self._placeholder = self._placeholders.get(token, "")
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._bytes = data[used:]
         self.length += len(text)
@@ -68,8 +75,8 @@ class TextStream:
 
     def _release(self, text: str, finish_reason: FinishReason | None) -> str:
         if self._stops:
-            text = self._watch_for_stops(text + self._mark, finish_reason is not None)
-        return text.translate(_WITHOUT_MARKS) if self._marks else text
+            text = self._watch_for_stops(text + self._placeholder, finish_reason is not None)
+        return text.translate(_WITHOUT_PLACEHOLDERS) if self._placeholders else text
 
     def _watch_for_stops(self, new: str, last: bool) -> str:
         text = self._held + new
@@ -87,9 +94,9 @@ class TextStream:
         return text[:certain]
 
     def _partial_start(self, text: str) -> int:
-        """Where the longest end of `text` that begins a stop string starts.
+        """Returns the start of the longest suffix of `text` that is a prefix of a stop string.
 
-        What lies before it is released, so over a whole answer each character is ruled out only once.
+        The text before it is released, so over a whole answer each character is ruled out only once.
         """
         for start in range(len(text)):
             end = text[start:]

@@ -11,12 +11,13 @@ _BETWEEN = "\n\n"
 
 
 def fit_system_messages(messages: list[Message], template: ChatTemplate) -> list[Message]:
-    """Returns a chat whose every system message the template shows, and shows in its place.
+    """Returns the chat, rewritten so that the template shows every system message in its place.
 
-    A late one joins the user's message or the tool result before it. As a user's message of its own it would
-    end a tool loop, whose reasoning a template then drops. After an answer it begins the user's next message.
+    A late system message joins the user's message or the tool result before it. As a user's message of its
+    own it would end a tool loop, whose reasoning a template then drops. After an assistant's message it
+    begins the user's next message.
     """
-    groups: list[list[Message]] = []  # each becomes one message
+    groups: list[list[Message]] = []  # each group becomes one message
     leading = True
     began_question = False  # whether the last group began with a system message that became the user's
     for message in messages:

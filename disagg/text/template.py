@@ -18,14 +18,14 @@ from disagg.errors import DisaggError, InvalidRequestError
 
 Message = Mapping[str, Any]
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the levels of reasoning, but for "none"
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the reasoning efforts, except "none"
 
 _END = "\ue000end of the message\ue000"  # private-use characters, which no template trims
 _PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 def read_template(given: str) -> str:
-    """The source that `--chat-template` names, once it is known to parse."""
+    """Returns the source that `--chat-template` gives as text or as a path, after checking that it parses."""
     try:
         source = given if "{" in given else Path(given).read_text(encoding="utf-8-sig")
         _ = ChatTemplate(source, {}).compiled
@@ -35,13 +35,15 @@ def read_template(given: str) -> str:
 
 
 class ChatTemplate:
+    """A chat template's source, compiled on first use, and probes of what the template supports."""
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
         self.defaults = {"tools": None, "documents": None, **special_tokens}
 
     @cached_property
     def compiled(self) -> jinja2.Template:
-        # A template is code from the model's author, hence the sandbox.
+        # A template is code from the model's author, so it runs in Jinja's sandboxed environment.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -60,12 +62,12 @@ class ChatTemplate:
 
     @cached_property
     def takes_several_systems(self) -> bool:
-        """Whether it shows each of several system messages at the start."""
+        """Whether the template shows each of several system messages at the start of a chat."""
         return self._shows_in_order("system", "system", "user")
 
     @cached_property
     def takes_late_systems(self) -> bool:
-        """Whether it shows a system message in the middle of a chat, in its place."""
+        """Whether the template shows a system message in the middle of a chat, in its place."""
         return self._shows_in_order("system", "user", "assistant", "system", "user")
 
     @cached_property
@@ -73,13 +75,14 @@ class ChatTemplate:
         return [each for each in EFFORTS if self._shows_in_order("user", reasoning_effort=each)]
 
     def nearest_effort(self, effort: str) -> str:
-        """Returns the nearest level of reasoning that the template takes; of two, the higher."""
+        """Returns the nearest reasoning effort that the template accepts. A tie goes to the higher."""
         wanted = EFFORTS.index(effort)
         return min(
             reversed(self._efforts), key=lambda each: abs(EFFORTS.index(each) - wanted), default=effort
         )
 
     def _shows_in_order(self, *roles: str, **variables: Any) -> bool:
+        """Returns whether the template renders a probe chat of these roles, with every message in order."""
         chat = [{"role": role, "content": f"probe_{index}"} for index, role in enumerate(roles)]
         with contextlib.suppress(InvalidRequestError):
             text = self.render(chat, {"add_generation_prompt": True, **variables})
@@ -88,7 +91,10 @@ class ChatTemplate:
         return False
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """With the variable `continue_final_message`, the text stops where the last message's does."""
+        """Returns the chat as prompt text.
+
+        With the variable `continue_final_message`, the text stops where the last message's content does.
+        """
         chat = [{key: value for key, value in message.items() if value is not None} for message in messages]
         continued = variables.get("continue_final_message")
         try:
@@ -96,7 +102,7 @@ class ChatTemplate:
                 chat[-1]["content"] += _END + " "
             text = self.compiled.render({**self.defaults, **variables, "messages": chat})
         except MemoryError:
-            raise  # a sandbox's budget is spent
+            raise  # the sandbox's memory budget is spent, which is not the template's error
         except Exception as error:  # a template can raise anything that Python can
             raise InvalidRequestError(f"the chat template failed: {error!s:.1000}", "messages") from error
         if continued and _END not in text:
@@ -122,5 +128,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Implements `tojson` as transformers does. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, as `AutoTokenizer` would load it. Importing that would import torch."""
+"""A checkpoint's tokenizer, loaded as `AutoTokenizer` would. Importing that class would import torch."""
 
 import codecs
 import json
@@ -20,13 +20,19 @@ _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte !=
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-_PART_CHARS, _CUT_TOKENS = 1 << 15, 64  # cutting a text adds far fewer tokens than that
-_WHOLE_CHARS = 1 << 19  # encoding takes about 400 bytes a token, and a character may be one
+# `exceeds` encodes a text in parts of _PART_CHARS. A cut adds far fewer than _CUT_TOKENS tokens.
+_PART_CHARS, _CUT_TOKENS = 1 << 15, 64
+# A longer text is first counted in parts: encoding takes about 400 bytes a token, and each character may be a
+# token.
+_WHOLE_CHARS = 1 << 19
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    """Safe to share between threads. Encoding and decoding release the GIL."""
+    """A model's tokenizer and chat templates.
+
+    It is safe to share between threads. Encoding and decoding release the GIL.
+    """
 
     def __init__(
         self,
@@ -45,7 +51,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer":
-        """A folder without `tokenizer.json` gives one that encodes nothing and decodes to ""."""
+        """Loads a folder's tokenizer. Without `tokenizer.json`, it refuses to encode and decodes to ""."""
         folder = Path(folder)
         if not (folder / "tokenizer.json").exists():
             return cls(tokenizers.Tokenizer(models.BPE()))
@@ -74,7 +80,7 @@ class Tokenizer:
         )
 
     def describe(self) -> dict[str, Any]:
-        """Its tokenizer_config.json, with the special tokens as text and the template that is in use."""
+        """Returns tokenizer_config.json, with the special tokens as text and the template that is in use."""
         named = {name: token for name, token in self._named.items() if name.endswith("_token")}
         described = {"tokenizer_class": "PreTrainedTokenizerFast"} | self._config | named
         template = self._templates.get("default")
@@ -91,25 +97,28 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def exceeds(self, text: str, most: int) -> bool:
-        """Whether a text surely has more tokens, at the cost of about that many. False if it may not."""
-        if len(text) <= max(min(4 * most, _WHOLE_CHARS), _PART_CHARS):
+    def exceeds(self, text: str, max_tokens: int) -> bool:
+        """Returns True if `text` certainly has more than `max_tokens` tokens, and False if it may not.
+
+        It encodes only about `max_tokens` tokens, however long the text is.
+        """
+        if len(text) <= max(min(4 * max_tokens, _WHOLE_CHARS), _PART_CHARS):
             return False
         count = 0
         for start in range(0, len(text), _PART_CHARS):
             count += len(self.encode(text[start : start + _PART_CHARS], False)) - _CUT_TOKENS
-            if count > most:
+            if count > max_tokens:
                 return True
         return False
 
     def offsets(self, text: str, tokens: Sequence[int]) -> Iterator[int]:
-        """Where each token starts in the text that it is part of. Tokens of one character share a place."""
+        """Yields the offset in `text` at which each token starts. Tokens of one character share an offset."""
         data, at, characters = text.encode(), 0, 0
         decoder = codecs.getincrementaldecoder("utf-8")()
         for token in tokens:
             yield characters
             piece = self.piece(token)
-            if not data.startswith(piece, at):  # encoding added it, or the space before the first word
+            if not data.startswith(piece, at):  # encoding added this token, or a space before the first word
                 piece = b"" if token in self.special_ids else piece.removeprefix(b" " * (not at))
             characters += len(decoder.decode(data[at : at + len(piece)]))
             at += len(piece)
@@ -133,21 +142,21 @@ class Tokenizer:
         self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> list[int]:
         text = self.render_chat(messages, add_generation_prompt, **template_kwargs)
-        return self.encode(text, add_special_tokens=False)  # the template has written them
+        return self.encode(text, add_special_tokens=False)  # the template has written the special tokens
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0])
 
     def ids_of(self, spellings: Sequence[str]) -> set[int]:
-        """Of those that are tokens."""
+        """Returns the ids of those spellings that are tokens of the vocabulary."""
         return {token for token in map(self._backend.token_to_id, spellings) if token is not None}
 
     def spelling(self, token: int) -> str:
-        """The token's entry in the vocabulary."""
+        """Returns the token's entry in the vocabulary."""
         return self._backend.id_to_token(token) or ""
 
     def piece(self, token: int) -> bytes:
-        """The bytes that the token adds in the middle of a text; they may be part of a character."""
+        """Returns the bytes that the token adds in the middle of a text. They may be part of a character."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._find_piece(token)
@@ -169,7 +178,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
-    """Add the tokens that only the config lists, and return the named ones, such as `bos_token`."""
+    """Adds the tokens that only the config lists, and returns the named ones, such as `bos_token`."""
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed])
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
@@ -188,7 +197,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[s
 
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """By name: "default", and perhaps "tool_use"."""
+    """Returns the sources of a folder's chat templates by name: "default", and perhaps "tool_use"."""
     if (path := folder / "chat_template.jinja").exists():
         files = {"default": path} | {
             each.stem: each for each in folder.glob("additional_chat_templates/*.jinja")

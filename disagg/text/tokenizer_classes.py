@@ -1,4 +1,4 @@
-"""What transformers' tokenizer classes put in place of the rules in tokenizer.json.
+"""The rules that transformers' tokenizer classes use in place of those in tokenizer.json.
 
 `AutoTokenizer` takes only the vocabulary, the merges and the added tokens from that file, if it picks one of
 the classes here. A file that was saved again by other software may hold other rules than the model's.
@@ -12,10 +12,10 @@ Json = dict[str, Any]
 
 
 class _Class(NamedTuple):
-    tokens: dict[str, str]  # the named tokens, where tokenizer_config.json leaves one out
-    byte_level: bool = True  # otherwise it has SentencePiece's space marker
-    composes: bool = False  # it normalizes text to NFC
-    pattern: str | None = None  # of the words that a text is split into; None for GPT-2's
+    tokens: dict[str, str]  # defaults for the named tokens that tokenizer_config.json leaves out
+    byte_level: bool = True  # if False, the class uses SentencePiece's space marker
+    composes: bool = False  # the class normalizes text to NFC
+    pattern: str | None = None  # the regex that splits a text into words; None for GPT-2's
 
 
 def _qwen_pattern(letters: str) -> str:
@@ -66,7 +66,7 @@ def follow_class(backend: Tokenizer, config: Json, model_config: Json) -> dict[s
         legacy = name == "LlamaTokenizer" and config.get("legacy")
         scheme = "never" if prefix_space is False else "always" if legacy else "first"
         _mark_spaces(backend, scheme, strips=scheme != "never" or name == "CodeLlamaTokenizer")
-    if name == "GPTNeoXTokenizer":  # it adds no start or end token, whatever the file says
+    if name == "GPTNeoXTokenizer":  # this class adds no start or end token, whatever the file says
         backend.post_processor = processors.ByteLevel()
     return chosen.tokens
 

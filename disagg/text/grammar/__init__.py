@@ -1,1 +1,1 @@
-"""Structured output, on llguidance. A grammar is text, and its state a function of an answer's tokens."""
+"""Structured output, on llguidance. A grammar is text, and its state depends only on an answer's tokens."""

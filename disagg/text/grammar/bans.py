@@ -10,7 +10,7 @@ from disagg.protocol.sampling_params import SamplingParams
 
 
 class Masking(Protocol):
-    """A constraint that another one wraps."""
+    """The interface of a constraint that another one wraps. `constraints.Constraint` explains the methods."""
 
     def mask(self, tokens: list[int], start: int) -> bytes | None: ...
 
@@ -23,10 +23,11 @@ class Masking(Protocol):
 
 @dataclass(slots=True)
 class _Ending:
-    """An ending of the answer, in a tree that reads the answer backwards."""
+    """A node in a trie of bad words: one suffix of the answer, read backwards from its last token."""
 
     banned: list[int] = field(default_factory=list)  # the tokens that would complete a bad word
-    longer: dict[int, "_Ending"] = field(default_factory=dict)  # by the token before this ending
+    # The longer suffixes, by the token that each adds in front.
+    longer: dict[int, "_Ending"] = field(default_factory=dict)
 
 
 class BanTable:
@@ -47,7 +48,7 @@ class BanTable:
         self.allowed = np.packbits(bits, bitorder="little")
 
     def banned_after(self, tokens: list[int]) -> list[int]:
-        """Return the last token of each longer bad word whose other tokens end `tokens`."""
+        """Returns the tokens that would complete a bad word of several tokens, if they followed `tokens`."""
         banned, ending = [], self._endings
         for token in reversed(tokens):
             if token not in ending.longer:
@@ -94,7 +95,10 @@ class Bans:
             self._grammar.close()
 
     def _after(self, drafts: list[int], grammatical: bytes) -> bytes:
-        """Return the mask after these drafts: empty if no token is left."""
+        """Returns the mask after these drafts, or b"" if no token is left.
+
+        `grammatical` is the grammar's mask at that place, or b"" if there is no grammar.
+        """
         mask, params = self._table.allowed, self._table.params
         banned = self._table.banned_after(self._end + drafts)
         if grammatical:
@@ -105,7 +109,7 @@ class Bans:
 
 
 def without(mask: bytes, tokens: list[int]) -> bytes:
-    """Return the mask with these tokens' bits cleared: empty if no token is left."""
+    """Returns the mask with these tokens' bits cleared, or b"" if no token is left."""
     left, ids = np.frombuffer(mask, np.uint8).copy(), np.array(tokens, np.int64)
     np.bitwise_and.at(left, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
     return left.tobytes() if left.any() else b""

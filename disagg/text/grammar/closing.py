@@ -17,7 +17,7 @@ from disagg.text.parsers.tools import ToolSchemas
 
 
 class Follow(NamedTuple):
-    """Asks for a sample's verdict after some more tokens."""
+    """A message to the sandbox: a sample's next tokens, for which it wants a `Verdict`."""
 
     sample: int
     limit: ReasoningLimit | None  # given if the sample is to start afresh
@@ -25,12 +25,17 @@ class Follow(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """What a reasoning limit requires of an answer's next token."""
+
     free_until: int  # the limit forces nothing while the answer has fewer tokens
-    forced: int | None = None  # the next token
+    forced: int | None = None  # the token that must come next, if any
 
 
 class Closer:
-    """Follows one sample's reasoning. `piece` gives a token's bytes, and `spell` gives a text's tokens."""
+    """Follows one sample's reasoning, and decides when to force the tag that closes it.
+
+    `piece` returns a token's bytes, and `spell` returns a text's tokens.
+    """
 
     def __init__(
         self, limit: ReasoningLimit, piece: Callable[[int], bytes], spell: Callable[[str], list[int]]
@@ -53,7 +58,7 @@ class Closer:
             self._opened_at = self._count
 
     def follow(self, tokens: list[int]) -> Verdict:
-        """Read the answer's next tokens, and say what may follow them."""
+        """Reads the answer's next tokens, and returns the verdict on what may follow them."""
         start = 0
         while start < len(tokens) and not self._over:
             end = start + 1 if self._opened_at is None else len(tokens)
@@ -81,11 +86,14 @@ class Closer:
 
     @property
     def _in_character(self) -> bool:
-        """Whether a character is unfinished. After a broken one, the next is not waited for."""
+        """Whether the bytes end inside a character.
+
+        It is False just after an invalid character, so that invalid bytes cannot put the tag off for ever.
+        """
         return bool(self._decoder.getstate()[0]) and not self._tail.endswith("\N{REPLACEMENT CHARACTER}")
 
     def _rest_of_close(self) -> str:
-        """Return the text to force. The tag gets a line of its own, as templates write it in history."""
+        """Returns the text to force. The tag gets a line of its own, as templates write it in history."""
         if self._decoder.getstate()[0]:
             return "\n"
         for size in range(len(CLOSE) - 1, 0, -1):

@@ -1,4 +1,4 @@
-"""Rules for text that a model writes freely, a line at a time. They find a call wherever `Prose` does."""
+"""Grammar rules for text that a model writes freely, line by line. They find a call wherever `Prose` does."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,19 +13,22 @@ _LINE, _SPACES = r"/[^\n]*/", r"/[ \t\r]*/"
 
 
 class _Place(NamedTuple):
-    """A kind of line outside fences, as the bodies of terminals."""
+    """The patterns for one kind of line outside code fences: the answer's first line, or a later one."""
 
-    harmless: str  # a line in which no call begins
-    before_call: str  # the part of a line after which a tag opens a call
-    lines_before: str  # the rule for all the lines before it
+    harmless: str  # a terminal's body for a line in which no call begins
+    before_call: str  # a terminal's body for the part of a line after which a tag opens a call
+    lines_before: str  # the rule for all the lines before this line
 
 
 class FreeText:
-    """`reserved` are the beginnings that the text must not have."""
+    """Writes the rules for free text, up to its end, the end of the reasoning, or a tool call.
+
+    The text must not begin with any of the `reserved` strings.
+    """
 
     def __init__(self, rules: Rules, parser: type[CallParser], reserved: list[str]) -> None:
         self._rules, self._parser = rules, parser
-        # Whitespace at the start means nothing, so the first line with more in it has a place of its own.
+        # Leading whitespace is ignored, so the first line that is not blank has a `_Place` of its own.
         blank = rules.rule(r"/[ \t\r]*\n/*")
         first = self._place(blank, r"[ \t\r]*>[ \t>]*", r"[ \t\r]*")
         if reserved:
@@ -63,16 +66,17 @@ class FreeText:
         return self._rules.rule(*bodies, f"{self._in_fences} {last_line(_LINE)}")
 
     def to_the_end(self) -> str:
+        """Returns the rule for text that runs to the end of the answer, with no call in it."""
         return self._ending(lambda line: self._rules.terminal(rf"{line} & /[^\n]+/") + "?")
 
     def through_reasoning(self) -> str:
-        """The text up to and with the first tag that closes the reasoning."""
+        """Returns the rule for the text up to and including the first tag that closes the reasoning."""
         return self._ending(
             lambda line: self._rules.shortest(f"({_LINE} {quoted(reasoning.CLOSE)}) & {line}")
         )
 
     def through(self, opening: str) -> str:
-        """The text up to and with the `opening` of a call."""
+        """Returns the rule for the text up to and including the `opening` of a call."""
         name = self._rules.rule()
         for place in self._places:
             line = self._rules.shortest(f"({place.harmless} & {place.before_call}) {quoted(opening)}")

@@ -23,7 +23,8 @@ from disagg.text.grammar.closing import Closer, Follow, Verdict
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
-# An optional property takes 2.5 items of a row, so the default of 2,000 would end an answer at 800 of them.
+# An optional property takes 2.5 items of a row of llguidance's parser, so the default limit of 2,000 would
+# end an answer whose schema has 800 of them.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
@@ -31,7 +32,7 @@ _COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}
 
 
 class _Vocabulary:
-    """As llguidance wants a tokenizer. Its own reader would make every added token special."""
+    """A tokenizer in the form that llguidance wants. Its own loader would make every added token special."""
 
     bos_token_id = None
 
@@ -41,12 +42,12 @@ class _Vocabulary:
         self.eos_token_id, self._tokenizer = end, tokenizer
 
     def piece(self, token: int) -> bytes:
-        """Return the bytes that a token adds to an answer's text: none for a special one."""
+        """Returns the bytes that a token adds to an answer's text: none for a special one."""
         piece = self.tokens[token]
         return b"" if len(piece) > 1 and piece[0] == 0xFF else piece
 
     def __call__(self, text: str) -> list[int]:
-        """The tokens of a text that the grammar forces, as in the middle of an answer."""
+        """Returns the tokens of a text that the grammar forces, encoded as in the middle of an answer."""
         tokens = self._tokenizer.encode(text, False)
         if b"".join(map(self.tokens.__getitem__, tokens)) == text.encode():
             return tokens
@@ -59,6 +60,8 @@ class _Vocabulary:
 
 
 class Compiler:
+    """Compiles grammars into llguidance matchers for one model's vocabulary, and caches them."""
+
     def __init__(self, folder: Path) -> None:
         tokenizer = Tokenizer.load(folder)
         facts = read_facts(folder, tokenizer.eos_id)
@@ -83,7 +86,7 @@ class Compiler:
                     part["lark_grammar"] = any_to_lark(part.pop("grammar"))
                 except MemoryError:
                     raise
-                except Exception as error:  # it raises no narrower type
+                except Exception as error:  # `any_to_lark` raises no narrower type
                     raise GrammarError(f"it is neither Lark nor GBNF: {error}") from None
         matcher = llguidance.LLMatcher(
             self._vocabulary, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS
@@ -99,7 +102,7 @@ def _check(matcher: llguidance.LLMatcher) -> None:
 
 
 class Advance(NamedTuple):
-    """Asks for a sample's masks after some more tokens."""
+    """A message to the sandbox: a sample's next tokens, for which it wants masks."""
 
     sample: int
     grammar: str | None  # given if the sample is to start afresh
@@ -108,13 +111,16 @@ class Advance(NamedTuple):
 
 
 class Advanced(NamedTuple):
-    consumed: int  # of the tokens: fewer than all if they take long
-    masks: list[bytes]  # once all are consumed: the mask after them, and after each of the first drafts
-    spoiled: bool = False  # the drafts could not be taken back, so the sample must start afresh
+    """The sandbox's reply to an `Advance`."""
+
+    consumed: int  # how many of the tokens were consumed: fewer than all if they took long
+    # Once all tokens are consumed: the next mask, and the mask after each of the first drafts.
+    masks: list[bytes]
+    spoiled: bool = False  # the drafts could not be rolled back, so the sample must start afresh
 
 
 class Matchers:
-    """The service of a worker's sandbox: each sample's place in its grammar, and in its reasoning."""
+    """The service of a worker's sandbox. It holds each sample's grammar matcher and reasoning `Closer`."""
 
     def __init__(self, folder: Path) -> None:
         self.compiler = Compiler(folder)
@@ -122,7 +128,7 @@ class Matchers:
         self._closers: dict[int, Closer] = {}
 
     def __call__(self, asked: Advance | Follow | int) -> Advanced | Verdict | None:
-        """A bare number is that of a sample to forget."""
+        """Answers an `Advance` or a `Follow`. Given a bare number, forgets that sample."""
         if isinstance(asked, int):
             self._matchers.pop(asked, None)
             self._closers.pop(asked, None)
@@ -143,7 +149,7 @@ class Matchers:
         return Advanced(len(asked.tokens), masks, bool(masks) and matcher.is_error())
 
     def _masks(self, matcher: llguidance.LLMatcher, drafts: list[int]) -> list[bytes]:
-        """Return the next mask, and the mask after each draft, up to one that is ruled out or slow."""
+        """Returns the next mask and one after each draft, until a draft is forbidden or time runs out."""
         deadline = time.thread_time() + _DRAFT_SECONDS
         masks = [self._mask(matcher)]
         with contextlib.suppress(GrammarError):  # a draft's error is not the answer's
@@ -157,7 +163,7 @@ class Matchers:
         return masks
 
     def _mask(self, matcher: llguidance.LLMatcher) -> bytes:
-        mask = matcher.compute_bitmask()[: self.compiler.mask_bytes]  # as wide as any other
+        mask = matcher.compute_bitmask()[: self.compiler.mask_bytes]  # cut to the width of every other mask
         _check(matcher)
         return mask
 
@@ -167,11 +173,11 @@ class Trials:
 
     def __init__(self, folder: Path) -> None:
         self._compiler = Compiler(folder)
-        # The writer builds its tables of characters once, here, and not on some job's budget in each fork.
+        # Build the grammar writer's character tables once, before forking, outside any job's budget.
         answer_grammar(StructuredOutputsParams(json=_COMMON_CLASSES), AnswerForm())
 
     def __call__(self, pickled: bytes) -> str:
-        """Return the grammar for the arguments of `answer_grammar`; "" if the answer is free.
+        """Returns the grammar for the pickled arguments of `answer_grammar`, or "" if the answer is free.
 
         A tool that is not strict, and does not compile, may have any arguments.
         """
@@ -184,7 +190,7 @@ class Trials:
             return self._proven(wanted, form.loosened(faulty))
 
     def _compiles(self, form: AnswerForm, name: str) -> bool:
-        """Whether this one of the form's tools has a grammar."""
+        """Returns whether the form's tool `name` compiles on its own."""
         try:
             self._proven(None, AnswerForm(parser=form.parser, tools={name: form.tools[name]}, must_call=True))
         except (InvalidRequestError, GrammarError):

@@ -9,10 +9,12 @@ _COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"
 
 
 class Members(NamedTuple):
-    declared: list[tuple[str, bool]]  # each one's rule, and whether it is required
-    other: str | None  # the rule of an undeclared one
-    least: int  # how many there must be besides the required ones
-    most: int | None
+    """The members that an object may have, and the bounds on their number."""
+
+    declared: list[tuple[str, bool]]  # each declared member's rule, and whether the member is required
+    other: str | None  # the rule for an undeclared member; None if none is allowed
+    least: int  # the min number of members besides the required ones
+    most: int | None  # the max number of members besides the required ones
 
     @property
     def counted(self) -> bool:
@@ -20,23 +22,24 @@ class Members(NamedTuple):
 
     @property
     def fit_a_parameter(self) -> bool:
+        """Whether a rule's parameter has room for a bit for each declared member, and for any counter."""
         return len(self.declared) <= _BITS - _COUNTER_BITS * self.counted
 
 
-def repeated(symbols: str, least: int, most: int | None) -> str:
-    return "" if most == 0 else f"({symbols}){{{least},{'' if most is None else most}}}"
+def repeated(symbols: str, min_count: int, max_count: int | None) -> str:
+    return "" if max_count == 0 else f"({symbols}){{{min_count},{'' if max_count is None else max_count}}}"
 
 
 def in_order(rules: Rules, members: Members, separator: str) -> str:
-    """A rule for one or more members. It counts only the undeclared ones."""
+    """Returns a rule for one or more members, in the declared order. Only undeclared members are counted."""
     listed = list(members.declared)
     if members.other and members.most != 0:
-        most = None if members.most is None else members.most - 1
-        more = repeated(f"{separator} {members.other}", max(members.least - 1, 0), most)
+        max_count = None if members.most is None else members.most - 1
+        more = repeated(f"{separator} {members.other}", max(members.least - 1, 0), max_count)
         listed.append((rules.rule(f"{members.other} {more}"), members.least > 0))
 
     def some(part: list[tuple[str, bool]]) -> str:
-        """Halving keeps the grammar shallow, and linear in size."""
+        """Returns a rule for one or more of these members. Halving keeps the grammar shallow and linear."""
         if len(part) == 1:
             return part[0][0]
         if all(required for _, required in part):
@@ -51,10 +54,11 @@ def in_order(rules: Rules, members: Members, separator: str) -> str:
 
 
 def in_any_order(rules: Rules, members: Members, separator: str) -> str:
-    """A rule for one or more members.
+    """Returns a rule for one or more members, in any order.
 
-    The parameter of `rest` has a bit for each declared member that was written, and then counts the others.
-    It refers only to itself: llguidance panics on parametric rules that refer to each other.
+    The parameter of the rule `rest` has a bit for each declared member that was written, and a counter of the
+    undeclared ones. `rest` refers only to itself: llguidance panics on parametric rules that refer to each
+    other.
     """
     required = [name for name, needed in members.declared if needed]
     optional = [name for name, needed in members.declared if not needed]
@@ -89,7 +93,10 @@ class _Counts(NamedTuple):
         return [f"bit_count_{comparison}({bits}, {count})"] * bool(self.optional)
 
     def at_least(self, count: int) -> str:
-        """One undeclared member is taken for enough, since further ones may only repeat its key."""
+        """Returns the condition for `count` members or more.
+
+        One undeclared member is taken to be enough, since further ones might only repeat its key.
+        """
         return _joined(
             "or", self._bits("ge", min(count, self.optional)) + [f"ge({_COUNTER}, 1)"] * self.undeclared
         )

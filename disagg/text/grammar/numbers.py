@@ -8,15 +8,15 @@ from disagg.text.grammar.rules import Rules
 from disagg.text.schema.document import Schema
 
 _DIGITS = 40  # of a bound, on each side of the point; a longer bound is rounded inwards
-_EXACT = 2**53  # floats hold every integer up to here
-_MOST_LISTED = 256
+_EXACT = 2**53  # floats hold every integer up to this one
+_MAX_LISTED = 256
 _WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
 _LARGE = "([0-2][0-9]{2}|30[0-7])"  # the exponents of three digits that keep a float finite
 _ANY = rf"/-?({_WHOLE}{_FRACTION}([eE](-[0-9]{{1,3}}|\+?[0-9]{{1,2}}))?|[0-9]{_FRACTION}[eE]\+?{_LARGE})/"
 
 
 def number(rules: Rules, nodes: tuple[Schema, ...], integer: bool) -> str | None:
-    """What matches the numbers that all the nodes allow; None if there are none."""
+    """Returns a grammar symbol for the numbers that all the nodes allow, or None if there are none."""
     steps = [Fraction(str(node["multipleOf"])) for node in nodes if "multipleOf" in node]
     low = max(_lower_bounds(nodes, "minimum", "exclusiveMinimum", 1), default=None)
     high = max(_lower_bounds(nodes, "maximum", "exclusiveMaximum", -1), default=None)
@@ -43,13 +43,13 @@ def number(rules: Rules, nodes: tuple[Schema, ...], integer: bool) -> str | None
     if high is None or high >= 0:
         signs.append(_between(max(low or Fraction(0), Fraction(0)), high, ending))
     if low is None or low < 0:
-        least = max(-(high or Fraction(0)), Fraction(0))
-        signs.append(f'"-" {_between(least, None if low is None else -low, ending)}')
+        min_magnitude = max(-(high or Fraction(0)), Fraction(0))
+        signs.append(f'"-" {_between(min_magnitude, None if low is None else -low, ending)}')
     return rules.terminal(" | ".join(signs))
 
 
 def _lower_bounds(nodes: tuple[Schema, ...], inclusive: str, exclusive: str, sign: int) -> Iterable[Fraction]:
-    """Inclusive bounds on `sign` times the number, which also hold once a client has read it as a float."""
+    """Yields inclusive lower bounds on `sign` times the number, which hold even if it is read as a float."""
     for node in nodes:
         for keyword in node.keys() & {inclusive, exclusive}:
             bound = sign * node[keyword]
@@ -60,11 +60,12 @@ def _lower_bounds(nodes: tuple[Schema, ...], inclusive: str, exclusive: str, sig
 
 
 def _multiples(rules: Rules, low: Fraction | None, high: Fraction | None, step: Fraction) -> str | None:
+    """Returns a symbol for the multiples of `step` in a range: a list if few, else llguidance's own."""
     first = None if low is None else math.ceil(max(low, Fraction(-_EXACT)) / step)
     last = None if high is None else math.floor(min(high, Fraction(_EXACT)) / step)
     whole = step.denominator == 1
     plain = int if whole else float
-    if first is not None and last is not None and last - first < _MOST_LISTED:
+    if first is not None and last is not None and last - first < _MAX_LISTED:
         texts = [text for count in range(first, last + 1) for text in spellings(plain(count * step))]
         return rules.literal(*texts) if texts else None
     schema = {"type": "integer" if whole else "number", "multipleOf": plain(step)}
@@ -75,27 +76,30 @@ def _multiples(rules: Rules, low: Fraction | None, high: Fraction | None, step: 
 
 
 def _fractions(step: Fraction) -> str | None:
-    """A regex for what follows the whole part of a multiple, if that is the same for every whole part."""
+    """Returns a regex for the fraction of a multiple of `step`, or None if it depends on the whole part."""
     places = len(str(step.denominator)) - 1
     if step == 1:
         return ""
     if step == Fraction(1, 10**places):
         return rf"(\.[0-9]{{1,{places}}}0*)?"
-    if step.numerator > 1 or step.denominator > _MOST_LISTED:
+    if step.numerator > 1 or step.denominator > _MAX_LISTED:
         return None
     listed = (_digits(count * step)[1] or "0" for count in range(step.denominator))
     return rf"(\.({'|'.join(listed)})0*)?"
 
 
 def spellings(value: float) -> list[str]:
-    """The ways to write one number."""
+    """Returns the ways to write one number in JSON."""
     if isinstance(value, int):
         return [str(value)]
     return [repr(value), *[str(int(value))] * value.is_integer()] if math.isfinite(value) else []
 
 
 def _between(low: Fraction, high: Fraction | None, ending: str) -> str:
-    """Unsigned numbers from `low` to `high`, in which the regex `ending` follows the whole part."""
+    """Returns a terminal's body for unsigned numbers from `low` to `high`.
+
+    The regex `ending` matches what follows the whole part.
+    """
     bounds = [f"/{_WHOLE}{ending}/"]
     if low:
         whole, fraction = _digits(low)
@@ -114,12 +118,15 @@ def _digits(value: Fraction) -> tuple[str, str]:
 
 
 def _past(digit: str, end: str) -> str:
-    """The class of the digits past `digit`, in the direction of `end`."""
+    """Returns the regex class of the digits past `digit`, in the direction of `end` ("9" or "0")."""
     return f"[{int(digit) + 1}-9]" if end == "9" else f"[0-{int(digit) - 1}]"
 
 
 def _beyond(digits: str, end: str) -> str:
-    """Further alternatives of a regex: numbers as long as `digits`, and past it in the direction of `end`."""
+    """Returns regex alternatives for the numbers as long as `digits` that lie past it, towards `end`.
+
+    Each alternative begins with "|", so that the result can be appended to another regex.
+    """
     return "".join(
         f"|{digits[:at]}{_past(digit, end)}[0-9]{{{len(digits) - at - 1}}}"
         for at, digit in enumerate(digits)

@@ -14,15 +14,17 @@ log = logging.getLogger(__name__)
 
 
 class Place:
-    """Which fork follows a sample's tokens, and how far it has come. The sandbox's lock guards it."""
+    """Which fork holds a sample's state, and how many tokens it has read. The sandbox's lock guards it."""
 
     _numbers = itertools.count()
 
     def __init__(self) -> None:
         self.number, self.consumed = next(self._numbers), 0
         self.fork: Fork | None = None
-        self.started = False  # a fork may not reach a job of its batch, so only an outcome proves it
-        self.rewinds = True  # some grammars cannot take a draft back
+        # The fork has the sample's state; only an outcome proves that, as a fork may not reach every job of a
+        # batch.
+        self.started = False
+        self.rewinds = True  # False once the grammar has failed to roll a draft back
 
     def enter(self, fork: Fork) -> None:
         if fork is not self.fork:
@@ -30,6 +32,7 @@ class Place:
             self.fork = fork
 
     def leave(self) -> None:
+        """Tells the current fork to forget the sample, whose tokens must then be replayed."""
         if self.fork:
             self.fork.notes.append(self.number)
         self.fork, self.consumed, self.started = None, 0, False
@@ -58,7 +61,7 @@ class Outbox:
         self._patience = MAX_WAIT
 
     def send(self) -> None:
-        """Submit all the jobs, and wait a moment for those that should be quick."""
+        """Submits all the unsent jobs, and waits briefly for those that should be quick."""
         jobs, self.unsent = self.unsent, {}
         quick = [job for job in jobs if job.quick]
         self.sandbox.submit(jobs)
@@ -70,7 +73,7 @@ class Outbox:
             self._patience -= time.monotonic() - began
 
     def has_ended(self, job: Pending) -> bool:
-        """Return whether a job has its result, after sending it if need be. Raises if it failed."""
+        """Returns whether a job has its result, after sending it if need be. Raises if the job failed."""
         if job in self.unsent:
             self.send()
         if not job.done:
@@ -83,7 +86,7 @@ class Outbox:
         return True
 
     def drop(self, job: Pending) -> None:
-        """End a sample's last job, and let its fork forget the sample."""
+        """Withdraws a sample's last job, and tells its fork to forget the sample."""
         with self.sandbox.news:
             self.unsent.pop(job, None)
             self.sandbox.withdraw(job)

@@ -27,24 +27,26 @@ def check_size(nbytes: int) -> None:
 
 
 def without(*regexes: str) -> str:
-    """A terminal's body for any text in which none of the regexes occurs."""
+    """Returns a terminal's body for any text in which none of the regexes occurs."""
     return f"({TEXT} & ~/(?s:.*)({'|'.join(regexes)})(?s:.*)/)"
 
 
 class _Alternative(NamedTuple):
     rule: str
     body: str
-    needs: set[str]  # rules
-    enough: int  # how many of them must be finishable
+    needs: set[str]  # the names of the rules that this alternative needs
+    enough: int  # how many of `needs` must be finishable
 
 
 class Rules:
+    """A Lark grammar under construction. It names each rule and terminal, and bounds their total size."""
+
     def __init__(self) -> None:
         self._heads: dict[str, str] = {}
         self._alternatives: list[_Alternative] = []
-        self._terminals: dict[str, str] = {}  # by their bodies
+        self._terminals: dict[str, str] = {}  # each terminal's name, by its body
         self._lazy: dict[str, str] = {}
-        self._others: dict[str, dict[str, Any]] = {}  # by their text
+        self._others: dict[str, dict[str, Any]] = {}  # the grammars that `other` added, by their JSON
         self._bytes = 0
 
     def _count(self, text: str) -> None:
@@ -52,7 +54,7 @@ class Rules:
         check_size(self._bytes)
 
     def rule(self, *bodies: str, options: str = "") -> str:
-        """The name of a new rule, to which `add` can give more alternatives."""
+        """Adds a rule with these alternatives, and returns its name. `add` can give it more."""
         name = f"r{len(self._heads)}"
         self._heads[name] = name + options
         self._count(name)
@@ -61,13 +63,16 @@ class Rules:
         return name
 
     def add(self, name: str, body: str, needs: Iterable[str] = ()) -> None:
-        """The alternative is kept only if the rules in its body, and those in `needs`, can be finished."""
+        """Adds an alternative to the rule `name`.
+
+        The alternative is kept only if the rules in its body, and those in `needs`, can be finished.
+        """
         self._count(body)
         rules = set(_RULE_NAME.findall(" ".join([body, *needs])))
         self._alternatives.append(_Alternative(name, body, rules, len(rules)))
 
     def some_of(self, names: list[str], count: int) -> str:
-        """A rule to name in `needs`, which can be finished if `count` of these rules can."""
+        """Returns a rule for the `needs` of `add`. It can be finished if `count` of these rules can."""
         self._alternatives.append(_Alternative(name := self.rule(), '""', set(names), count))
         return name
 
@@ -78,24 +83,27 @@ class Rules:
         return self._terminals[body]
 
     def literal(self, *texts: str) -> str:
-        """A terminal for any one of the texts."""
+        """Returns a terminal for any one of the texts."""
         return self.terminal(" | ".join(map(quoted, dict.fromkeys(texts))))
 
     def shortest(self, body: str) -> str:
-        """A rule for a terminal that ends as soon as it matches."""
+        """Returns a rule for a terminal that ends as soon as it matches."""
         if body not in self._lazy:
             self._lazy[body] = self.rule(self.terminal(body), options="[lazy]")
         return self._lazy[body]
 
     def other(self, **grammar: Any) -> str:
-        """A reference to a grammar that llguidance reads itself."""
+        """Adds a separate grammar, which llguidance reads itself, and returns a reference to it."""
         if (text := json.dumps(grammar)) not in self._others:
             self._count(text)
             self._others[text] = {"name": f"g{len(self._others)}", **grammar}
         return f"@{self._others[text]['name']}"
 
     def finish(self, start: str, needed: dict[str, str]) -> str:
-        """llguidance's list of grammars, in JSON. `needed` describes the rules that must not be left out."""
+        """Returns llguidance's list of grammars, in JSON.
+
+        `needed` maps each rule that must be finishable to the reason that the error gives if it is not.
+        """
         bodies = self._finishable()
         for name, what in needed.items():
             if name not in bodies:
@@ -108,6 +116,7 @@ class Rules:
         return grammar
 
     def _finishable(self) -> dict[str, list[str]]:
+        """Returns the bodies of the alternatives that some text can finish, by rule."""
         missing = [each.enough for each in self._alternatives]
         waiting = defaultdict(list)
         for index, each in enumerate(self._alternatives):

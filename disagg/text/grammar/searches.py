@@ -13,9 +13,10 @@ from disagg.text.schema import patterns
 
 _EMPTY = '""'
 _AHEAD, _NOT_AHEAD = "(?=", "(?!"
-_DEEPEST = 32  # groups within groups
+_MAX_DEPTH = 32  # the max depth of nested groups
 
-Atom = Callable[[str, bool], str | None]  # a character's terminal, given its token and `surely`
+# Returns the terminal for one character, given its regex token and `surely`.
+Atom = Callable[[str, bool], str | None]
 
 
 class _UnusualError(Exception):
@@ -23,14 +24,17 @@ class _UnusualError(Exception):
 
 
 class _Part(NamedTuple):
-    token: str  # of a group, its opening
-    branches: list[list["_Part"]]  # empty unless it is a group
-    asserts: bool  # it is or holds an anchor or a look-ahead
+    token: str  # a regex token; for a group, its opening bracket
+    branches: list[list["_Part"]]  # empty unless the part is a group
+    asserts: bool  # the part is or holds an anchor or a look-ahead
     repeat: str = ""
 
 
 def containing(rules: Rules, atom: Atom, anything: str, pattern: str, surely: bool) -> str | None:
-    """Return the terminal; None for unusual syntax. `anything` matches any characters."""
+    """Returns a terminal for the strings in which `pattern` occurs, or None for unusual syntax.
+
+    `anything` matches any characters. `Strings.containing` explains `surely`.
+    """
     try:
         branches = _parse(iter(patterns.tokens(pattern)), 0)
         writer = _Writer(rules, atom, anything)
@@ -40,7 +44,7 @@ def containing(rules: Rules, atom: Atom, anything: str, pattern: str, surely: bo
 
 
 def _parse(tokens: Iterator[str], depth: int) -> list[list[_Part]]:
-    """Read the branches of a group, up to its closing bracket."""
+    """Reads the branches of a group, up to its closing bracket."""
     branches: list[list[_Part]] = [[]]
     for token in tokens:
         parts = branches[-1]
@@ -56,7 +60,7 @@ def _parse(tokens: Iterator[str], depth: int) -> list[list[_Part]]:
         elif token == ")" or (patterns.looks_around(token) and token not in (_AHEAD, _NOT_AHEAD)):
             raise _UnusualError
         elif token[0] == "(":
-            if depth == _DEEPEST:
+            if depth == _MAX_DEPTH:
                 raise _UnusualError
             inner = _parse(tokens, depth + 1)
             asserts = token in (_AHEAD, _NOT_AHEAD) or any(part.asserts for each in inner for part in each)
@@ -69,7 +73,7 @@ def _parse(tokens: Iterator[str], depth: int) -> list[list[_Part]]:
 
 
 def _is_anchored(parts: list[_Part]) -> bool:
-    """Whether every match of the parts begins with `^`."""
+    """Returns whether every match of the parts begins with `^`."""
     if not parts or parts[0].repeat or parts[0].token == _NOT_AHEAD:
         return False
     first = parts[0]
@@ -86,7 +90,7 @@ class _Writer:
         return found if anchored else f"{self._anything} {found}"
 
     def _sequence(self, parts: list[_Part], rest: str, at_start: bool, surely: bool) -> str:
-        """Return what matches the parts and then `rest`. With `at_start`, they begin the string."""
+        """Returns what matches the parts and then `rest`. With `at_start`, the parts begin the string."""
         wide = (at for at, part in enumerate(parts) if part.token not in ("^", _AHEAD, _NOT_AHEAD))
         first_wide, pieces = next(wide, len(parts)), [rest]  # the last piece first
         for at, part in reversed(list(enumerate(parts))):

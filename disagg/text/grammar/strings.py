@@ -11,7 +11,7 @@ from disagg.text.schema import patterns
 from disagg.text.schema.document import Document, Schema
 from disagg.text.schema.formats import FORMATS
 
-Ranges = list[tuple[int, int]]  # of code points, with both ends
+Ranges = list[tuple[int, int]]  # inclusive ranges of code points
 
 QUOTE = quoted('"')
 
@@ -29,6 +29,8 @@ _IN_LARK = {"/": r"\/", "\n": r"\n"}
 
 
 class Strings:
+    """Writes the terminals for a schema's strings and keys."""
+
     def __init__(self, rules: Rules, document: Document) -> None:
         self._rules, self._document = rules, document
         self._atoms: dict[tuple[str, bool], str | None] = {}
@@ -38,27 +40,35 @@ class Strings:
         return self._rules.terminal(json_character(_ALL, _ALL))
 
     def string(self, nodes: tuple[Schema, ...]) -> str | None:
-        """What matches the strings that all the nodes allow; None if there are none."""
-        least, most = _lengths(nodes)
-        if most is not None and least > most:
+        """Returns a grammar symbol for the strings that all the nodes allow, or None if there are none."""
+        min_len, max_len = _lengths(nodes)
+        if max_len is not None and min_len > max_len:
             return None
         if (inside := self.inside(nodes)) is None:
             return self._by_llguidance(nodes)
         return self._rules.terminal(f"{QUOTE} ({inside}) {QUOTE}")
 
     def inside(self, nodes: tuple[Schema, ...]) -> str | None:
-        """A terminal's body for what lies between the quotes of those strings; None for unusual syntax."""
+        """Returns a terminal's body for the text between the quotes of the strings that the nodes allow.
+
+        Returns None if a pattern has unusual syntax, or if no length is allowed.
+        """
         bodies = [self._for_pattern(node["pattern"]) for node in nodes if "pattern" in node]
         bodies += [self._rules.terminal(f"/{FORMATS[node['format']]}/") for node in nodes if "format" in node]
-        least, most = _lengths(nodes)
-        if None in bodies or (most is not None and least > most):
+        min_len, max_len = _lengths(nodes)
+        if None in bodies or (max_len is not None and min_len > max_len):
             return None
-        if least or most is not None or not bodies:
-            bodies.append(f"{self._any}{{{least},{'' if most is None else most}}}" if most != 0 else '""')
+        if min_len or max_len is not None or not bodies:
+            bodies.append(
+                f"{self._any}{{{min_len},{'' if max_len is None else max_len}}}" if max_len != 0 else '""'
+            )
         return " & ".join(map(str, bodies))
 
     def _for_pattern(self, pattern: str) -> str | None:
-        """As `containing`. A look-around that no grammar can say is left to the check of the answer."""
+        """Returns `containing(pattern)`, without any look-around that no grammar can express.
+
+        The check of the finished answer enforces such a look-around.
+        """
         if (exact := self.containing(pattern)) or not patterns.looks_around(pattern):
             return exact
         if self._document.strict and not patterns.backtracking(pattern):
@@ -66,7 +76,7 @@ class Strings:
         return self.containing(patterns.loosened(pattern))
 
     def _by_llguidance(self, nodes: tuple[Schema, ...]) -> str:
-        """llguidance knows more of the syntax of patterns. It allows no \\u there."""
+        """Leaves these strings to llguidance, which knows more pattern syntax but allows no \\u escape."""
         keywords = ("minLength", "maxLength", "pattern", "format")
         parts = [{keyword: node[keyword] for keyword in keywords if keyword in node} for node in nodes]
         for part in parts:
@@ -86,7 +96,7 @@ class Strings:
         return self._rules.terminal(f"{QUOTE} {self._rules.literal(*spelled)} {QUOTE}")
 
     def key_except(self, keys: list[str]) -> str:
-        """A terminal's body for what lies between the quotes of any other key."""
+        """Returns a terminal's body for the text between the quotes of any key that is not in `keys`."""
         body = f"{self._rules.terminal(json_character(_ALL, _ESCAPED_IN_KEYS))}*"
         return f"{body} & ~({' | '.join(map(self._key, keys))})" if keys else body
 
@@ -103,10 +113,10 @@ class Strings:
         )
 
     def containing(self, pattern: str, surely: bool = True) -> str | None:
-        """A terminal for the insides of the strings in which the pattern occurs; None for unusual syntax.
+        """Returns a terminal for the unquoted strings in which the pattern occurs; None for unusual syntax.
 
-        Validators differ on classes such as \\w. The pattern occurs under all of them if `surely`, and
-        otherwise under any.
+        Validators differ on classes such as \\w. With `surely`, the pattern must occur for every validator,
+        and otherwise for at least one.
         """
         self._document.spend(len(pattern))
         return searches.containing(self._rules, self._atom, f"{self._any}*", pattern, surely)
@@ -127,12 +137,16 @@ class Strings:
         else:
             self._document.spend(_STEPS_FOR_A_CLASS)
             ranges = _code_points(token, surely)
-        # Plain characters need no \u. But what is to be excluded must be so in every spelling.
+        # Printable ASCII needs no \u escape. But a character that is to be excluded must match in every
+        # spelling.
         plain = surely and all(low >= 0x20 and high < 0x7F for low, high in ranges)
         return json_character(ranges, [] if plain else _ALL) if ranges else None
 
     def _by_properties(self, token: str, surely: bool) -> str | None:
-        """Write a class with \\p, which only Rust knows. It has no \\u, so it cannot serve to exclude."""
+        """Returns a terminal's body for a class with \\p, which Rust's engine knows and Python's does not.
+
+        The body matches no \\u escape, so it cannot serve to exclude characters: without `surely` it is None.
+        """
         self._document.spend(_STEPS_FOR_A_CLASS)
         if not surely or patterns.search(token, "") is None:
             return None
@@ -144,14 +158,16 @@ class Strings:
 
 
 def spellings(texts: list[str]) -> list[str]:
-    """Return what lies between the quotes of each text, with and without \\u."""
+    """Returns each text as it is written between JSON's quotes, with and without \\u escapes."""
     return [json.dumps(text, ensure_ascii=escaped)[1:-1] for text in texts for escaped in (False, True)]
 
 
 def _lengths(nodes: tuple[Schema, ...]) -> tuple[int, int | None]:
-    least = max((node.get("minLength", 0) for node in nodes), default=0)
-    most = min((node.get("maxLength", _LONGER_THAN_ANSWERS) for node in nodes), default=_LONGER_THAN_ANSWERS)
-    return least, None if most >= _LONGER_THAN_ANSWERS else most
+    min_len = max((node.get("minLength", 0) for node in nodes), default=0)
+    max_len = min(
+        (node.get("maxLength", _LONGER_THAN_ANSWERS) for node in nodes), default=_LONGER_THAN_ANSWERS
+    )
+    return min_len, None if max_len >= _LONGER_THAN_ANSWERS else max_len
 
 
 @functools.cache
@@ -161,14 +177,17 @@ def _first_planes() -> str:
 
 @functools.lru_cache(256)
 def _code_points(token: str, surely: bool) -> Ranges:
-    """What a class matches; nothing if Python would misread it. One code point stands for planes 2 to 16."""
+    """Returns the code points that a class matches, or [] if Python would misread the class.
+
+    Planes 2 to 16 are judged as a whole, by their first and last code points.
+    """
     if token == ".":
         token = r"[^\n\r\u2028\u2029]" if surely else r"[^\n]"
     if re.search(r"^\[\^?\]$|\[:|&&|\\[AZzU]|[^\x00-\U0001ffff]", token):
         return []
     both = f"(?={token})(?a:{token})" if surely else f"{token}|(?a:{token})"
     try:
-        with warnings.catch_warnings(action="ignore"):  # of syntax that a later Python may read otherwise
+        with warnings.catch_warnings(action="ignore"):  # Python warns of syntax whose meaning may change
             runs = re.compile(f"(?:{both})+")
     except re.error:
         return []
@@ -178,12 +197,12 @@ def _code_points(token: str, surely: bool) -> Ranges:
 
 
 def _within(ranges: Ranges, limits: Ranges) -> Ranges:
-    cut = [(max(low, least), min(high, most)) for low, high in ranges for least, most in limits]
+    cut = [(max(low, first), min(high, last)) for low, high in ranges for first, last in limits]
     return [(low, high) for low, high in cut if low <= high]
 
 
 def json_character(ranges: Ranges, escaped: Ranges) -> str:
-    """A regex for one character of `ranges` in a JSON string. Those in `escaped` may be written with \\u."""
+    """Returns a regex for one character of `ranges` in a JSON string. Those in `escaped` may use \\u."""
     ways = []
     if unescaped := _within(ranges, _UNESCAPED):
         ways.append("[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in unescaped) + "]")
@@ -200,7 +219,7 @@ def json_character(ranges: Ranges, escaped: Ranges) -> str:
 
 
 def _hexadecimal(low: int, high: int, width: int) -> str:
-    """A regex for the numbers from `low` to `high`, written with `width` digits."""
+    """Returns a regex for the numbers from `low` to `high`, written with `width` hexadecimal digits."""
     if low == high:
         return f"{low:0{width}x}"
     unit = 16 ** (width - 1)

@@ -1,4 +1,4 @@
-"""A worker's side of a budget for reasoning. Until the budget may be spent, a sample costs nothing."""
+"""A worker's side of a budget for reasoning. A sample needs no mask or job until it reaches the budget."""
 
 from disagg.protocol.sampling_params import ReasoningLimit, SamplingParams
 from disagg.sandbox.forks import Fork
@@ -9,11 +9,11 @@ from disagg.text.grammar.closing import Follow, Verdict
 from disagg.text.grammar.pending import Outbox, Pending, Place
 
 _TOKENS_AT_ONCE = 2048
-_WARNING_TOKENS = 1024  # so long before a budget's end, the sandbox starts to load
+_PRELOAD_TOKENS = 1024  # the sandbox starts to load this many tokens before a budget's end
 
 
 class _Judging(Pending):
-    """Gets the verdict after an answer's tokens."""
+    """The job that gets the `Verdict` on what may follow an answer's tokens."""
 
     def __init__(self, account: Account, place: Place, limit: ReasoningLimit, answer: list[int]) -> None:
         super().__init__(account, place)
@@ -36,9 +36,10 @@ class _Judging(Pending):
 
 
 class ThinkingBudget:
-    """One sample's budget, around its other constraints. A forced token overrides bans, but no grammar.
+    """The constraint that enforces one sample's budget for reasoning, and wraps its other constraints.
 
-    `others` holds the bans and the grammar together. An empty mask allows every token.
+    A forced token overrides the bans, but not the grammar. `others` holds the bans and the grammar together.
+    An empty mask allows every token.
     """
 
     def __init__(
@@ -57,23 +58,24 @@ class ThinkingBudget:
         self._job: _Judging | None = None
         self._answer: list[int] = []
         self._free_until = self._limit.tokens
-        self._count = 0  # of the answer's tokens, at the latest `mask`
-        self._warned = False
+        self._count = 0  # the answer's length at the latest `mask`
+        self._preloading = False
 
     def is_free(self, count: int) -> bool:
+        """Returns whether an answer of `count` tokens needs no mask for its next token."""
         return not self._others and count < self._free_until
 
     def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
         if self._others:
             self._others.expect(tokens, start, drafts)
-        if not self._warned and len(tokens) - start + _WARNING_TOKENS >= self._free_until:
-            self._warned = True
+        if not self._preloading and len(tokens) - start + _PRELOAD_TOKENS >= self._free_until:
+            self._preloading = True
             self._outbox.sandbox.start()
         if self._ask(tokens, start):
             self._outbox.renew_patience()
 
     def _ask(self, tokens: list[int], start: int) -> _Judging | None:
-        """Return the job for the verdict after these tokens; None if the next token is surely free."""
+        """Returns the job for the verdict after these tokens, or None if the next token is surely free."""
         count, job = len(tokens) - start, self._job
         if count < self._free_until:
             return None
@@ -88,7 +90,7 @@ class ThinkingBudget:
         if job := self._ask(tokens, start):
             if not self._outbox.has_ended(job):
                 return None
-            if job.count != self._count:  # that job has only just ended
+            if job.count != self._count:  # the job was for a shorter answer, and has only just ended
                 return self.mask(tokens, start)
             self._free_until, forced = job.verdict
         too_early = self._count < self._params.min_tokens and forced in self._params.stop_token_ids

@@ -17,15 +17,18 @@ from disagg.text.schema.document import Conjunction, Document, Schema, item, lis
 from disagg.text.schema.validation import Validator
 
 Nodes = tuple[Schema, ...]
-Notation = Callable[[Nodes], Iterable[str | None]]  # the bodies of a rule for what all the nodes allow
+# A way to write values, such as JSON. It gives the bodies of a rule for the values that all the nodes allow.
+Notation = Callable[[Nodes], Iterable[str | None]]
 
-# Unbounded whitespace would let a model that is lost fill its answer with it.
+# At most one space is allowed: a confused model could fill its answer with unbounded whitespace.
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _NEVER = 1 << 30  # a count that no answer reaches
-_MOST_DISTINCT = 64  # values of a set's items, which a grammar remembers in a bit each
+_MAX_DISTINCT = 64  # the max number of values for which a grammar enforces `uniqueItems`, with a bit each
 
 
 class Values:
+    """Writes the rules for one schema's values. With `ordered`, properties keep the schema's order."""
+
     def __init__(self, rules: Rules, document: Document, *, ordered: bool) -> None:
         self.rules, self.document, self._ordered = rules, document, ordered
         self.strings, self.validator = Strings(rules, document), Validator(document)
@@ -33,7 +36,7 @@ class Values:
         self._unwritten: deque[tuple[str, Conjunction, Notation]] = deque()
 
     def write(self, parts: list[object], notation: Notation) -> str:
-        """The rule for the values that fit all the parts, with every rule that it needs."""
+        """Returns the rule for the values that fit all the parts, and writes every rule that it needs."""
         start = self.rule(parts, notation)
         while self._unwritten:
             name, whole, notation = self._unwritten.popleft()
@@ -43,7 +46,7 @@ class Values:
         return start
 
     def rule(self, parts: list[object], notation: Notation) -> str:
-        """The name of such a rule, which `write` will get to."""
+        """Returns the name of the rule for the values that fit all the parts. `write` writes its bodies."""
         return self._named(self.document.conjoin(parts), notation)
 
     def _named(self, whole: Conjunction, notation: Notation) -> str:
@@ -62,11 +65,12 @@ class Values:
         return [self._named(branch, notation) for branch in self.document.alternatives(whole)]
 
     def listed(self, nodes: Nodes) -> list[Any] | None:
-        """All the values that the nodes allow, if one of them lists its values."""
+        """Returns all the values that the nodes allow, or None if no node has an `enum` or a `const`."""
         values = listed_values(nodes)
         return None if values is None else self.validator.admitted(nodes, values)
 
     def json(self, nodes: Nodes) -> Iterable[str | None]:
+        """Yields the bodies of a rule for the nodes' values in JSON. This is the usual `Notation`."""
         if (values := self.listed(nodes)) is not None:
             yield from self._constants(values)
             return
@@ -96,43 +100,48 @@ class Values:
                 yield self.rule([exactly(value)], self.json)
 
     def _array(self, nodes: Nodes) -> Iterable[str]:
-        least, most = _counts(nodes, "Items")
-        if most is not None and least > most:
+        min_count, max_count = _counts(nodes, "Items")
+        if max_count is not None and min_count > max_count:
             return
-        if not least:
+        if not min_count:
             yield '"[" "]"'
-        if most == 0:
+        if max_count == 0:
             return
-        if (members := self._distinct_items(nodes, least, most)) and members.fit_a_parameter:
-            if least <= len(members.declared):
+        if (members := self._distinct_items(nodes, min_count, max_count)) and members.fit_a_parameter:
+            if min_count <= len(members.declared):
                 yield f'"[" {in_any_order(self.rules, members, _COMMA)} "]"'
             return
         # Each item before `last` has a schema of its own, and all from `last` on share one.
         last = max((len(node.get("prefixItems", ())) for node in nodes), default=0)
-        last = last if most is None else min(last, most - 1)
+        last = last if max_count is None else min(last, max_count - 1)
         each = self.rule(item(nodes, last), self.json)
         more = repeated(
-            f"{_COMMA} {each}", max(least - last - 1, 0), None if most is None else most - last - 1
+            f"{_COMMA} {each}",
+            max(min_count - last - 1, 0),
+            None if max_count is None else max_count - last - 1,
         )
         items = self.rules.rule(f"{each} {more}")
         for index in reversed(range(last)):
             each = self.rule(item(nodes, index), self.json)
-            items = self.rules.rule(f"{each} {_COMMA} {items}", *[each] * (index + 1 >= least))
+            items = self.rules.rule(f"{each} {_COMMA} {items}", *[each] * (index + 1 >= min_count))
         yield f'"[" {items} "]"'
 
-    def _distinct_items(self, nodes: Nodes, least: int, most: int | None) -> Members | None:
-        """Return the items of a set, if they are listed. Other sets are left to the check of the answer."""
+    def _distinct_items(self, nodes: Nodes, min_count: int, max_count: int | None) -> Members | None:
+        """Returns the possible items of a `uniqueItems` array as members, if the schema lists them.
+
+        Otherwise returns None, and uniqueness is left to the check of the finished answer.
+        """
         if not any(node.get("uniqueItems") for node in nodes) or any("prefixItems" in node for node in nodes):
             return None
         whole = self.document.conjoin(item(nodes, 0))
         values = [True, False] if types_of(whole.nodes) == {"boolean"} else listed_values(whole.nodes)
-        if whole.choices or not values or len(values) > _MOST_DISTINCT:
+        if whole.choices or not values or len(values) > _MAX_DISTINCT:
             return None
         distinct = {
             self.validator.identity(each): each for each in self.validator.admitted(whole.nodes, values)
         }
         rules = [self.rule([{"const": each}], self.json) for each in distinct.values()]
-        return Members([(rule, False) for rule in rules], None, least, most)
+        return Members([(rule, False) for rule in rules], None, min_count, max_count)
 
     def _object(self, nodes: Nodes) -> Iterable[str]:
         def member(key: str, parts: list[object]) -> str:
@@ -147,7 +156,7 @@ class Values:
         return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, _COMMA)]
 
     def key_names(self, nodes: Nodes) -> str | None:
-        """Return what `propertyNames` adds to the terminal of an undeclared key; None if it allows none."""
+        """Returns what `propertyNames` adds to an undeclared key's terminal; None if it allows none."""
         if not (parts := _name_schemas(nodes)):
             return ""
         pending, ways, declared = [self.document.conjoin(parts)], [], set(declared_keys(nodes))
@@ -165,7 +174,11 @@ class Values:
         return f" & ({' | '.join(ways)})" if ways else None
 
     def key_classes(self, nodes: Iterable[Schema]) -> Iterable[tuple[str | None, str]]:
-        """Each pattern of undeclared keys, and None, with conditions for a terminal that matches no other."""
+        """Yields each pattern of `patternProperties`, and then None for the keys that match no pattern.
+
+        With each comes a suffix for a key's terminal, which admits only keys that match that pattern and no
+        other.
+        """
         listed = dict.fromkeys(pattern for node in nodes for pattern in node.get("patternProperties", ()))
         self.document.spend(len(listed) ** 2)
         sure = {pattern: self.strings.containing(pattern) for pattern in listed}
@@ -179,25 +192,28 @@ class Values:
             yield pattern, others if pattern is None else f" & {sure[pattern]}{others}"
 
     def members(self, nodes: Nodes, declared: dict[str, str], others: list[str], separator: str) -> list[str]:
-        """The bodies for an object's inside, given those of its declared members and of any others."""
+        """Returns the bodies for an object's inside, given those of its declared and undeclared members."""
         required = {key for node in nodes for key in node.get("required", ())}
         if names := _name_schemas(nodes):
             declared = {key: body for key, body in declared.items() if not self.validator.fault(names, key)}
             if not required <= declared.keys():
                 return []
         optional = len(declared) - len(required)
-        least, most = _counts(nodes, "Properties")
-        least, most = max(least - len(required), 0), None if most is None else most - len(required)
-        if (most is not None and most < least) or (not others and least > optional):
+        min_count, max_count = _counts(nodes, "Properties")
+        min_count, max_count = (
+            max(min_count - len(required), 0),
+            None if max_count is None else max_count - len(required),
+        )
+        if (max_count is not None and max_count < min_count) or (not others and min_count > optional):
             return []
         listed = [(self.rules.rule(body), key in required) for key, body in declared.items()]
-        members = Members(listed, self.rules.rule(*others) if others else None, least, most)
+        members = Members(listed, self.rules.rule(*others) if others else None, min_count, max_count)
         counts_declared = members.counted and optional > 0
         if counts_declared and not members.fit_a_parameter:
             self.document.cannot_enforce("a minProperties or maxProperties on too many properties")
         any_order = counts_declared or (not self._ordered and len(listed) + bool(others) > 1)
         write = in_any_order if any_order and members.fit_a_parameter else in_order
-        return [write(self.rules, members, separator), *[""] * (not required and not least)]
+        return [write(self.rules, members, separator), *[""] * (not required and not min_count)]
 
 
 def declared_keys(nodes: Iterable[Schema]) -> list[str]:
@@ -211,7 +227,7 @@ def _name_schemas(nodes: Nodes) -> list[object]:
 
 
 def exactly(value: list[Any] | dict[str, Any]) -> Schema:
-    """A schema for one array or object, in terms of its members."""
+    """Returns a schema that allows only this array or object, written in terms of its members."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]
         return {"type": "array", "prefixItems": items, "minItems": len(value), "maxItems": len(value)}
@@ -220,6 +236,6 @@ def exactly(value: list[Any] | dict[str, Any]) -> Schema:
 
 
 def _counts(nodes: Nodes, what: str) -> tuple[int, int | None]:
-    least = max((node.get(f"min{what}", 0) for node in nodes), default=0)
-    most = min((node.get(f"max{what}", _NEVER) for node in nodes), default=_NEVER)
-    return least, None if most >= _NEVER else most
+    min_count = max((node.get(f"min{what}", 0) for node in nodes), default=0)
+    max_count = min((node.get(f"max{what}", _NEVER) for node in nodes), default=_NEVER)
+    return min_count, None if max_count >= _NEVER else max_count

@@ -26,7 +26,7 @@ _GAP = r"/[ \n]{1,2}/"
 
 
 def answer_grammar(wanted: StructuredOutputsParams | None, form: AnswerForm) -> str | None:
-    """None if the answer is free. The result is llguidance's list of grammars, in JSON."""
+    """Returns the grammar of an answer, as llguidance's list of grammars in JSON; None if it is free."""
     if not (wanted or form.constrains_calls):
         return None
     return _Writer(form).write(wanted)
@@ -53,7 +53,7 @@ class _Writer:
         if form.thinking != "none" and form.parser:
             thoughts = FreeText(rules, form.parser, [])
             start = rules.rule(f"{thoughts.through_reasoning()} {_GAP}? {answer}")
-            # Calls in the reasoning are the answer if it ends there, and otherwise a draft.
+            # Calls in the reasoning are the answer if the output ends with them. If not, they are reasoning.
             rules.add(start, drafted := rules.rule(f"{thoughts.through(opening)} {rest}"))
             rules.add(start, f"{drafted} {start}")
         elif form.thinking != "none":
@@ -63,7 +63,7 @@ class _Writer:
         return rules.finish(start, self._needed)
 
     def _free(self, opening: str, rest: str) -> str:
-        """The rule for free text, and perhaps calls after it."""
+        """Returns the rule for free text, and perhaps calls after it."""
         form = self._form
         assert form.parser
         reserved = ["{"] * (form.parser is LlamaCalls) + [reasoning.OPEN] * (form.thinking == "optional")
@@ -71,7 +71,7 @@ class _Writer:
         return self._rules.rule(text.to_the_end(), f"{text.through(opening)} {rest}")
 
     def _value(self, schema: Schema, strict: bool, tool: str | None = None) -> str:
-        """The rule for a structured answer, or for the arguments of `tool`."""
+        """Returns the rule for a structured answer, or for the arguments of `tool`."""
         _check_depth(schema)
         self._bytes += len(json.dumps(schema))
         check_size(self._bytes)
@@ -98,10 +98,10 @@ class _Writer:
         return self._rules.other(grammar=wanted.grammar)
 
     def _calls(self) -> tuple[str, str]:
-        """The text that opens a call, and the rule for all that follows it."""
+        """Returns the text that opens a call, and the rule for all that follows it."""
         form, rules = self._form, self._rules
         tail = rules.rule(*(self._tail(name, tool) for name, tool in form.tools.items()))
-        if form.parser is LlamaCalls:  # whose template takes one call a turn
+        if form.parser is LlamaCalls:  # Llama's template takes one call in each turn
             return PYTHON_TAG, rules.rule(f'"{{" {tail}')
         head, close = quoted(FUNCTION if form.parser is XmlCalls else "{"), quoted("\n" + calls.CLOSE)
         one, opening = rules.rule(f"{head} {tail} {close}"), calls.OPEN + "\n"
@@ -125,6 +125,7 @@ class _Writer:
         return rules.rule(rules.terminal(rf'/\{{"{INPUT}": ?"/ {text} /"\}}/'))
 
     def _tail(self, name: str, tool: Tool) -> str:
+        """Returns the body for a call of one tool, from its name to the end of its arguments."""
         arguments = self._arguments(name, tool)
         if self._form.parser is XmlCalls:
             return f"{self._rules.literal(name + '>' + chr(10))} {arguments}"

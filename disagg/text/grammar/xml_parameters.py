@@ -34,12 +34,14 @@ def any_parameters(rules: Rules) -> str:
 
 
 class XmlParameters:
+    """Writes the rules for one tool's parameters in the XML format."""
+
     def __init__(self, values: Values) -> None:
         self._values, self._rules, self._document = values, values.rules, values.document
         self._parameters = Parameters(values.document)
 
     def all(self, nodes: Nodes) -> Iterable[str]:
-        """The notation of a call's arguments."""
+        """Returns the bodies of a rule for all of a call's parameters. This is a `Notation`."""
         if "object" not in types_of(nodes):
             return []
         if (listed := self._values.listed(nodes)) is not None:
@@ -54,7 +56,7 @@ class XmlParameters:
         return [f"{body} {quoted(END_FUNCTION)}" for body in bodies]
 
     def _undeclared(self, nodes: Nodes) -> Iterable[str]:
-        """A model may make up names only where the schema asks for them."""
+        """Yields the bodies for undeclared parameters, but only if the schema explicitly invites them."""
         invited = any(
             node.get("additionalProperties", False) is not False
             or node.keys() & {"patternProperties", "minProperties"}
@@ -77,7 +79,7 @@ class XmlParameters:
         return rf'{tag} {value} {quoted(_CLOSE)} "\n"'
 
     def _bare(self, nodes: Nodes) -> Iterable[str]:
-        """The notation of a text or a null with no quotes, and its closing tag."""
+        """Yields the bodies for an unquoted string or null, and its closing tag. This is a `Notation`."""
         values = self._values.listed(nodes)
         if values is None:
             values = [None] * ("null" in types_of(nodes))
@@ -88,5 +90,5 @@ class XmlParameters:
             yield self._rules.terminal(f"{self._rules.literal(*texts)} {quoted(_CLOSE)}")
 
     def _python_boolean(self, nodes: Nodes) -> Iterable[str]:
-        """The notation in which templates write the booleans of earlier turns."""
+        """Returns the bodies for `True` and `False`, as templates write the booleans of earlier turns."""
         return [quoted(str(value)) for value in self._values.validator.admitted(nodes, [True, False])]

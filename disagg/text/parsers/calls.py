@@ -11,8 +11,10 @@ from disagg.text.parsers.reader import Reader, Reading, Trimmed
 from disagg.text.parsers.tools import ToolSchemas
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_GOES_ON_AT_MARGIN = re.compile(r"<[^<>\n]*>\n[^\s>]")  # a tag, and then a line neither indented nor quoted
-_FREE_REREADING = 1 << 16  # characters
+# A tag, and then a line that is neither indented nor quoted.
+_GOES_ON_AT_MARGIN = re.compile(r"<[^<>\n]*>\n[^\s>]")
+# `pass_shown` may reread this many characters, plus the length of the answer so far.
+_FREE_REREADING = 1 << 16
 
 
 class CallParser(ABC):
@@ -21,18 +23,22 @@ class CallParser(ABC):
     With `exact`, a grammar has kept the model to the format, so no missing tag is guessed at.
     """
 
-    openers: ClassVar[tuple[str, ...]]
-    in_reasoning: ClassVar[tuple[str, ...]]  # stricter, since a model may only be thinking about the tag
+    openers: ClassVar[tuple[str, ...]]  # the tags that begin a call
+    # The openers inside the reasoning: stricter, since a model may only be thinking about the tag.
+    in_reasoning: ClassVar[tuple[str, ...]]
 
     def __init__(self, reader: Reader, tools: ToolSchemas, exact: bool, emit: Callable[[Part], None]) -> None:
         self._reader, self._tools, self._exact, self._emit = reader, tools, exact, emit
         self._content = Trimmed(lambda text: emit(Part("content", text)))
         self._prose = Prose(self._content)
-        self._unused = 0  # where the text begins that is in no complete call
+        self._unused = 0  # the position from which the text belongs to no complete call
         self._reread = 0  # characters that `pass_shown` has read and put back
 
     def read_answer(self, structured: bool = False) -> Reading[None]:
-        """A `structured` answer is either calls or a value, in which no tag counts."""
+        """Reads the whole answer, and emits its parts.
+
+        A `structured` answer is either calls or a value, and a tag inside the value is plain text.
+        """
         reader = self._reader
         self._prose((yield from reader.spaces()))
         called = yield from self._read_start()
@@ -44,11 +50,12 @@ class CallParser(ABC):
         self._emit(Part("content", self._content.held))
 
     def pass_shown(self, prose: Prose, opener: str, closing: str = "") -> Reading[bool]:
-        """If the next opener is only shown, passes it on as text and returns True.
+        """Passes the next opener on as text, and returns True, if the model only shows a call there.
 
-        Models forget to close code, or misplace a tag. So valid calls are made after all if they are the
-        answer's last, and either their code is never closed or they go on at the margin of the next line.
-        `closing` is the tag that ends the reasoning, if the opener lies there.
+        A call is shown, not made, if it lies in Markdown code or a quotation, or if its tag is misplaced. But
+        models forget to close code, and misplace tags. So valid calls count as made if they are the answer's
+        last, and either their code is never closed or they go on at the margin of the next line. `closing` is
+        the tag that ends the reasoning, if the opener lies there.
         """
         reader, misplaced = self._reader, prose.quotes or not self._may_open(opener)
         if not (misplaced or prose.code_closers):
@@ -79,11 +86,14 @@ class CallParser(ABC):
         return True
 
     def _try_calls(self) -> Reading[tuple[list[int], list[ToolCall]]]:
-        """Reads whole blocks of calls silently. Returns the length read after each, and the calls."""
+        """Reads whole blocks of calls, and emits nothing.
+
+        Returns the length read after each, and the calls.
+        """
         reader, answer = self._reader, Answer()
-        trial = type(self)(reader, self._tools, True, lambda part: answer.add([part]))
+        probe = type(self)(reader, self._tools, True, lambda part: answer.add([part]))
         start, lengths = reader.position, []
-        while (yield from reader.peek(*self.openers)) and (yield from trial.read_calls()):
+        while (yield from reader.peek(*self.openers)) and (yield from probe.read_calls()):
             yield from reader.spaces()
             lengths.append(reader.position - start)
         return lengths, answer.calls
@@ -94,10 +104,11 @@ class CallParser(ABC):
         return False
 
     def _may_open(self, opener: str) -> bool:
+        """Returns whether this opener can begin a call at the current place in the text."""
         return True
 
     def read_calls(self, tagged: bool = True) -> Reading[bool]:
-        """Reads from an opener on, and returns whether all was calls. What is no call is content."""
+        """Reads calls from an opener on, and returns whether all were well formed. The rest is content."""
         reader = self._reader
         with reader.recording() as taken:
             self._unused = reader.position
@@ -111,7 +122,7 @@ class CallParser(ABC):
 
     @abstractmethod
     def _read_calls(self) -> Reading[None]:
-        """Takes at least the opener. Raises ValueError where the text stops being a call."""
+        """Reads one block of calls, or at least its opener. Raises ValueError where it stops being a call."""
 
     def _begin(self, name: str) -> None:
         self._content.held = ""
@@ -121,14 +132,21 @@ class CallParser(ABC):
         self._emit(Part("arguments", text))
 
     def _end(self, rest: str = "}") -> None:
-        """The closing brace comes only now, so the arguments of a call that is cut off are never valid."""
+        """Emits the `rest` of a call's arguments, and its end.
+
+        The closing brace is held back until now, so the arguments of a call that is cut off are never valid
+        JSON.
+        """
         self._arguments(rest)
         self._emit(Part("end"))
         self._unused = self._reader.position
         self._prose.restart()
 
     def _close_block(self) -> Reading[None]:
-        """The closing tag may be missing, or cut off."""
+        """Takes the tag that closes a block of calls, and the whitespace around it.
+
+        The tag may be missing, or cut off.
+        """
         reader = self._reader
         yield from reader.spaces()
         if not (yield from reader.skip(CLOSE)) and CLOSE.startswith(reader.text):

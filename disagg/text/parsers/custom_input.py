@@ -1,4 +1,4 @@
-"""Takes a custom tool's input out of its call, which a model writes as that of a function with one text."""
+"""Extracts a custom tool's input from its call, which looks like a function's with one string parameter."""
 
 import json
 import re
@@ -14,12 +14,13 @@ _CHARACTERS = re.compile(
 
 
 class CustomInput:
-    """Is given the JSON arguments in pieces, and returns the input in pieces."""
+    """Turns the pieces of a call's JSON arguments into pieces of a custom tool's input."""
 
     def __init__(self) -> None:
         self._unread, self._begun = "", False
 
     def add(self, piece: str) -> str:
+        """Takes the next piece of the arguments, and returns the newly decoded part of the input."""
         self._unread += piece
         if not self._begun:
             if not (head := _HEAD.match(self._unread, 0, _LONGEST_HEAD)):
@@ -31,7 +32,10 @@ class CustomInput:
         return str(json.loads(f'"{whole[0]}"', strict=False))
 
     def rest(self) -> str:
-        """Returns the input of a finished call whose arguments began otherwise: their one text, or all."""
+        """Returns the input of a finished call whose arguments did not begin with the key "input".
+
+        That is their only value if it is a string, and otherwise all their JSON. For any other call it is "".
+        """
         if self._begun:
             return ""
         values = list(json.loads(self._unread).values())

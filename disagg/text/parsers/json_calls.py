@@ -1,4 +1,4 @@
-"""Calls that are JSON objects: Hermes's, inside tags, and Llama 3's, bare."""
+"""Parsers for tool calls that are JSON objects: Hermes's, inside tags, and Llama 3's, without tags."""
 
 import json
 
@@ -23,10 +23,10 @@ class _JsonCalls(CallParser):
                 return
 
     def _read_call(self, *, tagged: bool) -> Reading[None]:
-        """An object that is not `tagged` is a call only if it names a tool and has arguments."""
+        """Reads one JSON object as a call. If not `tagged`, it must name a known tool and have arguments."""
         fields, streamed = yield from self._read_object(tagged)
         name, arguments = fields.get("name"), fields.get("arguments", {} if tagged else None)
-        if isinstance(arguments, str):  # encoded twice
+        if isinstance(arguments, str):  # the model encoded the arguments as JSON twice
             arguments = json.loads(mended(arguments))
         if not (self._is_name(name, tagged) and isinstance(arguments, dict)):
             raise ValueError("no call")
@@ -38,7 +38,10 @@ class _JsonCalls(CallParser):
         return isinstance(name, str) and bool(name) and (tagged or name in self._tools)
 
     def _read_object(self, tagged: bool) -> Reading[tuple[dict[str, object], bool]]:
-        """Its fields, and whether its arguments have been passed on, as they are if the name comes first."""
+        """Reads a call's object. Returns its fields, and whether its arguments have already been emitted.
+
+        The arguments are streamed if the name comes before them.
+        """
         reader, fields, streamed = self._reader, dict[str, object](), False
         yield from self._expect("{")
         while True:
@@ -87,7 +90,7 @@ class HermesCalls(_JsonCalls):
     in_reasoning = (OPEN + "{", OPEN + "\n{")
 
     def _read_calls(self) -> Reading[None]:
-        """SmolLM2 writes a list of them in one block."""
+        """Reads one `<tool_call>` block. It may hold a list of calls, as SmolLM2 writes them."""
         reader = self._reader
         reader.take(len(OPEN))
         yield from reader.spaces()

@@ -16,7 +16,7 @@ _IN_STRING, _AFTER_WORD = re.compile(r"""["'\\\x00-\x1f]"""), re.compile(r"[^\w.
 
 
 def strict_json(text: str) -> Any:
-    """Raises ValueError for what a client's parser may not take, such as NaN or half a surrogate pair."""
+    """Parses JSON. Raises ValueError for what a client may reject, such as NaN or half a surrogate pair."""
     try:
         json.dumps(value := json.loads(text), ensure_ascii=False, allow_nan=False).encode()
     except RecursionError as error:
@@ -25,7 +25,7 @@ def strict_json(text: str) -> Any:
 
 
 def mended(text: str) -> str:
-    """The text as JSON. Raises ValueError if it is not one value."""
+    """Returns the text as valid JSON. Raises ValueError if it is not one value."""
     with contextlib.suppress(ValueError):  # real JSON needs no slow reading
         strict_json(text)
         return text.strip()
@@ -41,7 +41,10 @@ def mended(text: str) -> str:
 
 
 def read_value(reader: Reader, sink: Sink) -> Reading[str]:
-    """Passes on all of one value but its closing bracket, which it returns. The caller checks the whole."""
+    """Reads one value, and passes it to `sink` as JSON, except its closing bracket, which it returns.
+
+    The caller must check that the whole is valid.
+    """
     depth, held, previous = 0, "", ""
     while True:
         held += yield from reader.spaces()
@@ -93,7 +96,7 @@ def _read_string(reader: Reader, sink: Sink) -> Reading[None]:
             sink(json.dumps(match[0])[1:-1])
         elif reader.text[0] in '"\\/bfnrtu':
             sink("\\" + reader.take(1))
-        elif quote == "'" and reader.text[0] in "xU":  # Python's own, of which JSON has only the first
+        elif quote == "'" and reader.text[0] in "xU":  # Python's escapes; only \x has a direct form in JSON
             sink(r"\u00" if reader.take(1) == "x" else r"\U")
         else:
             sink(reader.take(1) if reader.text[0] == "'" else "\\\\")

@@ -1,4 +1,4 @@
-"""What a parser yields, and the same joined up."""
+"""The parts that a parser emits, and the answer that they add up to."""
 
 import uuid
 from collections.abc import Iterable
@@ -11,15 +11,19 @@ class Callee(NamedTuple):
 
     name: str
     namespace: str | None = None
-    custom: bool = False  # it takes one text, its input, and no JSON arguments
+    custom: bool = False  # the tool takes one string, its input, and no JSON arguments
 
 
 class Part(NamedTuple):
-    """A call is "call" with its name, then pieces of its "arguments". With no "end" it was cut off."""
+    """One piece of a parsed answer.
+
+    A tool call is a "call" with the tool's name, then pieces of its "arguments", then an "end". A call with
+    no "end" was cut off.
+    """
 
     kind: Literal["reasoning", "content", "call", "arguments", "end"]
     text: str = ""
-    callee: Callee | None = None  # of a "call", if its tool is custom or in a namespace
+    callee: Callee | None = None  # set on a "call" whose tool is custom or in a namespace
 
 
 @dataclass
@@ -35,10 +39,12 @@ class ToolCall:
 
 
 class Answer:
+    """Collects parts into an answer's reasoning, content and tool calls."""
+
     def __init__(self) -> None:
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": [], "arguments": []}
         self.begun: list[ToolCall] = []
-        self.calls: list[ToolCall] = []  # those that are complete
+        self.calls: list[ToolCall] = []  # the calls in `begun` that are complete
 
     def add(self, parts: Iterable[Part]) -> None:
         for kind, text, callee in parts:
@@ -60,5 +66,8 @@ class Answer:
         return "".join(self._texts["content"])
 
     def finish_reason(self, reason: str | None) -> str | None:
-        """A client runs the calls on "tool_calls", so that is never said while one was cut off."""
+        """Returns "tool_calls" in place of "stop" if the answer has calls and all are complete.
+
+        A client runs the calls on "tool_calls", so that is never returned if one was cut off.
+        """
         return "tool_calls" if reason == "stop" and 0 < len(self.calls) == len(self.begun) else reason

@@ -28,21 +28,21 @@ BLANK = r"[ \t]*"
 
 
 class Prose:
-    """A sink that passes text on, and knows where the text so far has ended."""
+    """A sink that passes text on, and tracks whether the text so far ends in Markdown code or a quotation."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self.restart()
 
     def restart(self) -> None:
-        """What follows is read like the start of an answer, where whitespace means nothing."""
+        """Resets the state to that of an answer's start, where leading whitespace is ignored."""
         self._begun = False
         self._fence: Fence | None = None
         self._start_line()
 
     def _start_line(self) -> None:
         self._line: list[str] = []
-        self._runs = 0  # of backticks
+        self._runs = 0  # how many runs of backticks the line has so far
         self._has_words = False
 
     def __call__(self, text: str) -> None:
@@ -75,7 +75,7 @@ class Prose:
 
     @property
     def code_closers(self) -> tuple[str, ...]:
-        """The marks that may close the fence or the inline code that a tag here is in; none outside code."""
+        """The strings that may close the fence or the inline code that is open here; empty outside code."""
         if self._fence:
             return "```", "~~~"
         return ("`",) if self._runs % 2 or self._after_backtick else ()

@@ -1,4 +1,4 @@
-"""Lets a parser be plain code: it is a generator that reads text, and yields when it must wait for more."""
+"""A text buffer for parsers that are generators: they read from it, and yield to wait for more text."""
 
 import contextlib
 import functools
@@ -14,9 +14,11 @@ SPACES = " \t\r\n"
 
 
 class Reader:
+    """The text that a parser has yet to read. A method that returns a `Reading` may wait for more."""
+
     def __init__(self) -> None:
-        self.text = ""  # arrived, and not yet taken
-        self.end: str | None = None  # the finish reason, once no more will arrive
+        self.text = ""  # the text that has arrived and is not yet taken
+        self.end: str | None = None  # the finish reason, once no more text will arrive
         self._fed = 0
         self._recordings: list[list[str]] = []
 
@@ -27,7 +29,10 @@ class Reader:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Callable[[int], str]]:
-        """Gives a function that returns the text taken since a position, which must not lie before now."""
+        """Records the text, and gives a function that returns what has been taken since a position.
+
+        That position must not lie before the start of the recording.
+        """
         start, pieces = self.position, [self.text]
         self._recordings.append(pieces)
         try:
@@ -49,7 +54,7 @@ class Reader:
         self.text = text + self.text
 
     def peek(self, *choices: str) -> Reading[str | None]:
-        """The first of these with which the text goes on."""
+        """Returns the first of the choices that comes next in the text, or None. It takes nothing."""
         for choice in choices:
             while not self.end and len(self.text) < len(choice) and choice.startswith(self.text):
                 yield
@@ -58,11 +63,11 @@ class Reader:
         return None
 
     def skip(self, *choices: str) -> Reading[str]:
-        """As `peek`, and takes it; "" for none."""
+        """Takes and returns the first of the choices that comes next in the text, or "" if none does."""
         return self.take(len((yield from self.peek(*choices)) or ""))
 
     def spaces(self) -> Reading[str]:
-        """Takes whitespace. After that, no text means the end."""
+        """Takes and returns whitespace. If `text` is empty afterwards, the answer has ended."""
         taken = ""
         while True:
             taken += self.take(len(self.text) - len(self.text.lstrip(SPACES)))
@@ -71,7 +76,7 @@ class Reader:
             yield
 
     def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
-        """Passes text on up to the first marker, which it leaves and returns; None at the end."""
+        """Passes text to `sink` up to the first marker, and returns that marker untaken; None at the end."""
         while True:
             found = _possible_marker(markers).search(self.text)
             sink(self.take(found.start() if found else len(self.text)))
@@ -87,7 +92,10 @@ class Reader:
 
 @functools.cache
 def _possible_marker(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a marker, or the start of one at the text's end. One search reads no text beyond the first."""
+    """Returns a regex for a marker, or for the start of one at the text's end.
+
+    With one regex for all the markers, a search reads no text beyond the first match.
+    """
     ways = (
         re.escape(marker[0]) + "".join(rf"(?:{re.escape(each)}|\Z)" for each in marker[1:])
         for marker in markers

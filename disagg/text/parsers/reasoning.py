@@ -1,4 +1,4 @@
-"""The think block that begins an answer."""
+"""Parses the think block that begins an answer."""
 
 from typing import Literal
 
@@ -13,12 +13,16 @@ Thinking = Literal["open", "optional", "none"]
 
 
 def thinking_after(generation_prompt: str) -> Thinking:
+    """Returns how an answer begins, judging by the think tags in its generation prompt."""
     opened, closed = generation_prompt.rfind(OPEN), generation_prompt.rfind(CLOSE)
     return "optional" if opened == closed else "open" if opened > closed else "none"
 
 
 def read_reasoning(reader: Reader, thinking: Thinking, sink: Sink, calls: CallParser | None) -> Reading[None]:
-    """Passes the block on without its tags, and leaves the answer. `calls` silently reads `reader`."""
+    """Passes the think block to `sink` without its tags, and leaves the rest of the answer in `reader`.
+
+    `calls` is a parser on the same `reader` that emits nothing. It finds the tool calls inside the block.
+    """
     leading = yield from reader.spaces()
     if not (yield from reader.skip(OPEN)) and thinking == "optional":
         reader.unread(leading)
@@ -29,7 +33,7 @@ def read_reasoning(reader: Reader, thinking: Thinking, sink: Sink, calls: CallPa
 
 
 def pass_reasoning(reader: Reader, thinking: Thinking, sink: Sink, calls: CallParser | None) -> Reading[None]:
-    """As `read_reasoning`, but the sink gets the block as it was written, tags and all."""
+    """Reads like `read_reasoning`, but passes the block to `sink` as it was written, with its tags."""
     leading = yield from reader.spaces()
     if (tag := (yield from reader.skip(OPEN))) or thinking == "open":
         sink(leading + tag)
@@ -39,7 +43,11 @@ def pass_reasoning(reader: Reader, thinking: Thinking, sink: Sink, calls: CallPa
 
 
 def _read_block(reader: Reader, sink: Sink, on_close: Sink, calls: CallParser | None) -> Reading[None]:
-    """Calls that end the reasoning are the answer if no other follows. Any other call here is a draft."""
+    """Reads the think block to its end, and passes the closing tag to `on_close`.
+
+    Calls at the end of the reasoning are the answer if nothing follows them, so they are left in `reader`.
+    Any other call in the block is only reasoning.
+    """
     prose, markers = Prose(sink), calls.in_reasoning if calls else ()
     while (marker := (yield from reader.until(prose, CLOSE, *markers))) not in (CLOSE, None):
         assert calls
@@ -50,7 +58,7 @@ def _read_block(reader: Reader, sink: Sink, on_close: Sink, calls: CallParser | 
             while whole and (yield from reader.peek(*markers)):
                 whole = yield from calls.read_calls()
             text = taken(start)
-        if not whole and CLOSE in text:  # the draft was broken off, and has run on into the answer
+        if not whole and CLOSE in text:  # a call was broken off, and its parser read on into the answer
             reader.unread(text[text.index(CLOSE) :])
             prose(text[: text.index(CLOSE)])
             continue

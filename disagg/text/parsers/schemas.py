@@ -9,7 +9,7 @@ NARROWING = {"pattern", "format", "minLength", "maxLength"}
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _COMBINERS = ("allOf", "anyOf", "oneOf")
-_MOST_BRANCHES = 256
+_MAX_BRANCHES = 256
 
 
 def json_type(kind: type) -> str:
@@ -17,13 +17,18 @@ def json_type(kind: type) -> str:
 
 
 class ValueType(NamedTuple):
-    types: frozenset[str]  # empty for any; an integer is a "number"
-    bare: bool  # a text or perhaps a null, which a grammar writes with no quotes
+    """The types that a parameter's value may have."""
+
+    types: frozenset[str]  # empty for any type; an integer is a "number"
+    bare: bool  # the value is a string or perhaps a null, which a grammar writes with no quotes
     parts: tuple[object, ...] = ()
 
 
 class Parameters:
-    """The grammar and the parser both ask this, so they agree on which values are bare."""
+    """Finds the types of a tool's parameters.
+
+    The grammar and the parser both use this class, so they agree on which values are bare.
+    """
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -31,18 +36,24 @@ class Parameters:
         self._types: dict[tuple[int, ...], ValueType] = {}
 
     def _branches(self, parts: list[object]) -> tuple[list[Schema], bool]:
-        """The first of the schemas that the parts are, refer to or combine, and whether that is all."""
-        found, nodes = parts[:_MOST_BRANCHES], dict[int, Schema]()
+        """Returns the schemas that the parts are, refer to or combine, and whether the list is complete.
+
+        The search stops at `_MAX_BRANCHES` schemas.
+        """
+        found, nodes = parts[:_MAX_BRANCHES], dict[int, Schema]()
         for part in found:
             self._document.spend(1)
             if id(part) not in nodes:
                 nodes[id(part)] = node = self._document.read(part)
                 for keyword in _COMBINERS:
-                    found += node.get(keyword, [])[: _MOST_BRANCHES - len(found)]
-        return list(nodes.values()), len(found) < _MOST_BRANCHES
+                    found += node.get(keyword, [])[: _MAX_BRANCHES - len(found)]
+        return list(nodes.values()), len(found) < _MAX_BRANCHES
 
     def type(self, key: str | None, pattern: str | None = None) -> ValueType:
-        """The arguments are those of `Document.member`. A parameter with no schema is a text."""
+        """Returns a parameter's type, which is a string if it has no schema.
+
+        `key` and `pattern` are as in `Document.member`.
+        """
         parts = [part for part in self._document.member(self.nodes, key, pattern) if part is not False]
         if len(parts) == 1 and (node := self._document.read(parts[0])).keys() == {"allOf"}:
             parts = node["allOf"]  # so that references to one schema share the work

@@ -13,7 +13,7 @@ _QUESTION_STEPS, _REQUEST_STEPS = 20_000, 200_000  # a step takes about a micros
 
 
 class ToolSchemas:
-    """Answers questions about the tools' schemas. All samples share it, and so its cache and its budget."""
+    """Answers questions about the tools' schemas. A request's samples share its cache and its budget."""
 
     def __init__(self, schemas: dict[str, Schema]) -> None:
         self._documents = {name: Document(schema, False, 0) for name, schema in schemas.items()}
@@ -24,7 +24,7 @@ class ToolSchemas:
         return name in self._documents
 
     def parameter(self, tool: str, key: str) -> tuple[ValueType, bool]:
-        """A parameter's type, and whether it may be null. If the schema is too complex, it has any type."""
+        """Returns a parameter's type, and whether it may be null. A too complex schema gives any type."""
         if (tool, key) not in self._types:
             self._types[tool, key] = ValueType(frozenset(), False), False
             with self._reading(tool) as document:
@@ -33,7 +33,7 @@ class ToolSchemas:
         return self._types[tool, key]
 
     def allow(self, call: ToolCall) -> bool:
-        """Whether the call is known to name a tool and to keep to its schema."""
+        """Returns whether the call is known to name a tool and to satisfy that tool's schema."""
         valid = False
         with self._reading(call.name) as document:
             valid = not Validator(document).fault([document.root], json.loads(call.arguments))
@@ -41,7 +41,7 @@ class ToolSchemas:
 
     @contextlib.contextmanager
     def _reading(self, tool: str) -> Iterator[Document]:
-        """Gives the tool's schema for one question, and leaves the block if the steps run out."""
+        """Gives the tool's schema for one question, and exits the `with` block if the steps run out."""
         document = self._documents.get(tool) or Document({}, False, 0)
         document.steps = granted = min(_QUESTION_STEPS, self._steps)
         try:

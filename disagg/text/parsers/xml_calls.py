@@ -1,4 +1,4 @@
-"""The calls of Qwen3-Coder, Qwen3.5 and Nemotron 3. Values are bare, so the schema gives their types.
+"""The XML tool calls of Qwen3-Coder, Qwen3.5 and Nemotron 3. Values are bare, so the schema gives types.
 
 <tool_call>
 <function=NAME>
@@ -22,7 +22,7 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 
 _CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
-_MOST_OPEN = 32  # a value that shows parameters may have so many open at once
+_MAX_OPEN = 32  # a value that shows parameter tags as text may have this many open at once
 
 
 def _quoted(text: str) -> str:
@@ -34,7 +34,7 @@ class _HeldValue:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._first = ""  # character that is not whitespace
+        self._first = ""  # the value's first character that is not whitespace
         self._in_string = self._escaped = False
 
     def add(self, piece: str) -> None:
@@ -59,7 +59,7 @@ class XmlCalls(CallParser):
     _value_goes_on_to = 0  # the position of a closing tag that `_ends_the_value` has seen ahead
 
     def _may_open(self, opener: str) -> bool:
-        """Models may leave the outer tag out, but then they begin a line."""
+        """Returns whether the opener counts here. Without `<tool_call>`, `<function=` must begin a line."""
         return opener == OPEN or self._prose.at_line_start
 
     def _read_calls(self) -> Reading[None]:
@@ -92,7 +92,7 @@ class XmlCalls(CallParser):
         yield from reader.spaces()
         if tag := (yield from reader.peek(*tags)):
             return tag
-        if any(tag.startswith(reader.text) for tag in tags):  # the answer ends within one
+        if any(tag.startswith(reader.text) for tag in tags):  # the answer ends within a tag
             reader.take(len(reader.text))
         raise ValueError("no tag")
 
@@ -109,7 +109,7 @@ class XmlCalls(CallParser):
         self._end()
 
     def _read_value(self, kind: ValueType, nullable: bool) -> Reading[None]:
-        """A text is passed on as it comes, once it is too long to be a null."""
+        """Reads a parameter's value, and emits it as JSON. A bare string streams once it cannot be "null"."""
         held, streaming = _HeldValue(), False
 
         def take(piece: str) -> None:
@@ -129,7 +129,8 @@ class XmlCalls(CallParser):
         self._arguments('"' if streaming else self._as_json(held.text, kind, nullable))
 
     def _as_json(self, text: str, kind: ValueType, nullable: bool) -> str:
-        if kind.bare:  # the templates write None in the history
+        """Returns a parameter's text as JSON: a literal if it parses as one that fits, or else a string."""
+        if kind.bare:  # templates write a null as None in earlier turns, so a model may too
             is_null = text == "null" if self._exact else text.strip() in ("null", "None")
             return "null" if is_null and nullable else _quoted(text)
         try:
@@ -143,14 +144,17 @@ class XmlCalls(CallParser):
         return literal if fits else _quoted(text)
 
     def _read_exact(self, sink: Sink) -> Reading[None]:
-        """Reads a value as the grammar writes it: other parameters lie only within a call that it shows."""
+        """Reads a value as the grammar writes it: a parameter's tag inside it belongs to a call it shows."""
         reader, close = self._reader, "\n" + END_PARAMETER
         while (yield from reader.until(sink, close, "\n" + PARAMETER)) not in (close, None):
             yield from reader.until(sink, END_FUNCTION)
         yield from reader.skip(close)
 
     def _read_loose(self, sink: Sink, quoted: Callable[[], bool]) -> Reading[None]:
-        """Reads up to the value's end, without the newline before it. The closing tag may be missing."""
+        """Reads a value with no grammar, without its last newline. The closing tag may be missing.
+
+        `quoted` returns whether the value so far ends inside a JSON string.
+        """
         reader = self._reader
         while marker := (yield from reader.until(sink, *_CLOSERS, "\n" + PARAMETER, PARAMETER)):
             if marker[0] != "\n" and quoted():
@@ -170,23 +174,23 @@ class XmlCalls(CallParser):
                 sink(marker)
 
     def _read_shown(self) -> Reading[str]:
-        """Takes the rest of a value that shows parameters, up to a closing tag that closes none of them.
+        """Takes and returns the rest of a value that shows parameter tags, up to an unmatched closing tag.
 
-        With no such tag it takes nothing. Nor does it if many parameters are left open, as by a model in a
-        loop: all that was read ahead is then read again in one step.
+        With no such tag it takes nothing. It also gives up if many parameters are left open, as by a model in
+        a loop, because all the text that was read ahead must then be read again in one step.
         """
         reader, pieces, depth = self._reader, list[str](), 0
         if reader.position + reader.text.startswith("\n") in self._unclosed:
             return ""
-        tags = []  # where each is, and the depth before it
+        tags = []  # each tag's position, and the depth before it
         while tag := (yield from reader.until(pieces.append, PARAMETER, "\n" + END_PARAMETER, END_PARAMETER)):
             tags.append((reader.position, depth))
             depth += 1 if tag == PARAMETER else -1
             if depth < 0:
                 return "".join(pieces)
             pieces.append(reader.take(len(tag)))
-            if depth == 2 * _MOST_OPEN:
-                depth = _MOST_OPEN  # a parameter that was opened above this depth may yet be closed
+            if depth == 2 * _MAX_OPEN:
+                depth = _MAX_OPEN  # a parameter that was opened above this depth may yet be closed
                 break
         for position, before in reversed(tags):
             if (depth := min(depth, before)) == before:
@@ -200,9 +204,10 @@ class XmlCalls(CallParser):
         return set()
 
     def _ends_the_value(self, last: bool) -> Reading[bool]:
-        """A closing tag is part of the value if text follows it, or if the parameter is closed further on.
+        """Returns whether the closing tag that was just taken ends the value.
 
-        Text may follow the `last` tag of a call.
+        The tag is part of the value if text follows it, or if the parameter is closed further on. But text
+        may follow the `last` tag of a call.
         """
         reader = self._reader
         ahead = [(yield from reader.spaces())]

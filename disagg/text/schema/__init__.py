@@ -1,1 +1,1 @@
-"""JSON Schemas: what their keywords say, and whether a value keeps to them."""
+"""JSON Schemas: what their keywords say, and whether a value satisfies them."""

@@ -15,8 +15,10 @@ Schema = dict[str, Any]
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _NOTHING: Schema = {"enum": []}
-_MAX_PATTERN_SIZE, _MAX_SEARCH = 20_000, 20_000_000  # a search cannot be interrupted
-_STEPS_TO_BACKTRACK = 50_000  # only a document in a sandbox has so many
+# Limits on a pattern's unrolled size, and on that size times the text's length: a search cannot be
+# interrupted.
+_MAX_PATTERN_SIZE, _MAX_SEARCH = 20_000, 20_000_000
+_STEPS_TO_BACKTRACK = 50_000  # a backtracking search needs this many steps left, which only a sandbox grants
 _UNENFORCEABLE = {
     *("if", "then", "else", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
@@ -67,19 +69,25 @@ class TooComplexError(InvalidRequestError):
 
 
 class Choice(NamedTuple):
+    """The branches of an `anyOf` or a `oneOf`."""
+
     branches: list[object]
-    exclusive: bool  # a oneOf
+    exclusive: bool  # True for a `oneOf`
 
 
 class Conjunction(NamedTuple):
-    """A value must keep to the own keywords of each node, and to a branch of each choice."""
+    """Schemas that all apply: a value must satisfy each node's own keywords, and a branch of each choice."""
 
     nodes: tuple[Schema, ...] = ()
     choices: tuple[Choice, ...] = ()
 
 
 class Document:
-    """A keyword that cannot be enforced raises if the schema is `strict`, and is otherwise left out."""
+    """One JSON Schema, and the budget of `steps` that is left for work on it.
+
+    A *part* is a subschema as the client wrote it, and a *node* is a part as `read` returns it. A keyword
+    that cannot be enforced raises if the schema is `strict`, and is otherwise left out.
+    """
 
     def __init__(self, root: Schema, strict: bool, steps: int) -> None:
         self.root, self.strict, self.steps = root, strict, steps
@@ -98,7 +106,10 @@ class Document:
             raise InvalidRequestError(f"the schema cannot be enforced: it has {what}")
 
     def read(self, part: object) -> Schema:
-        """The keywords that constrain, as draft 2020-12 has them. `$ref` becomes one more part of `allOf`."""
+        """Returns a part's node: its constraining keywords, in the form of draft 2020-12.
+
+        A `$ref` becomes one more part of `allOf`.
+        """
         if not isinstance(part, dict):
             if not _is_schema(part):
                 self.cannot_enforce("a part that is neither an object nor a boolean")
@@ -126,7 +137,8 @@ class Document:
         if not self.strict and any(map(patterns.looks_around, node.get("patternProperties", ()))):
             del node["patternProperties"]  # only a strict document searches with such patterns
         if "patternProperties" in part and "patternProperties" not in node:
-            node.pop("additionalProperties", None)  # which keys it covers is now unknown
+            # Without the patterns, the keys that it covers are unknown.
+            node.pop("additionalProperties", None)
         if "$ref" in node:
             node["allOf"] = [self._referred(node.pop("$ref"), part), *node.get("allOf", ())]
         if (others := node.pop("unevaluatedProperties", True)) not in (True, {}):
@@ -134,7 +146,7 @@ class Document:
         return node
 
     def _unevaluated(self, node: Schema, others: object) -> object:
-        """Return a schema that holds to `others` each key which neither the node nor its parts declare."""
+        """Returns a schema that applies `others` to each key which neither the node nor its parts declare."""
         whole = self.conjoin([node])
         if any("additionalProperties" in each for each in whole.nodes):
             return True
@@ -148,6 +160,7 @@ class Document:
         return declared | {"additionalProperties": others}
 
     def _referred(self, reference: str, holder: Schema) -> object:
+        """Returns the part that a `$ref` in `holder` points to, or True if a lenient schema has none."""
         base, _, fragment = reference.partition("#")
         target: Any = self._named.get(base) if base else self.root
         if target is None and (relative := _RELATIVE_POINTER.fullmatch(reference)):
@@ -169,7 +182,7 @@ class Document:
 
     @functools.cached_property
     def _containers(self) -> list[tuple[Any, Any]]:
-        """Each object and array of the schema, with the one that holds it."""
+        """Each object and array of the schema, paired with its parent."""
         found: list[tuple[Any, Any]] = [(self.root, None)]
         for part, _ in found:
             self.spend(len(part))
@@ -194,7 +207,7 @@ class Document:
         return named
 
     def conjoin(self, parts: Iterable[object], given: Conjunction | None = None) -> Conjunction:
-        """`given` and all the parts, with `allOf` and `$ref` followed."""
+        """Returns the conjunction of `given` and all the parts, with `allOf` and `$ref` followed."""
         nodes = {id(node): node for node in (given.nodes if given else ())}
         choices = {id(choice.branches): choice for choice in (given.choices if given else ())}
         pending, seen = list(parts)[::-1], set()
@@ -213,16 +226,17 @@ class Document:
         return Conjunction(tuple(nodes.values()), tuple(choices.values()))
 
     def alternatives(self, whole: Conjunction) -> list[Conjunction]:
-        """`whole` with each branch in the place of its first choice."""
+        """Returns a copy of `whole` for each branch of its first choice, with the branch in place of it."""
         rest = Conjunction(whole.nodes, whole.choices[1:])
         branches, exclusive = whole.choices[0]
         rivals = self._rivals(branches) if exclusive and self.strict else [True] * len(branches)
         return [self.conjoin(parts, rest) for parts in zip(branches, rivals, strict=True)]
 
     def _rivals(self, branches: list[object]) -> list[object]:
-        """For each branch of a `oneOf`, return a schema that forbids the keys which alone satisfy another.
+        """Returns, for each branch of a `oneOf`, a schema that forbids the keys which alone satisfy another.
 
-        That is how protobuf's `oneof` is written. Other overlaps are left to the check of the answer.
+        Protobuf's `oneof` is written as such branches, each with one required key. Other overlaps are left to
+        the check of the finished answer.
         """
         if id(branches) not in self._exclusions:
             nodes = list(map(self.read, branches))
@@ -237,10 +251,10 @@ class Document:
         return self._exclusions[id(branches)]
 
     def search(self, pattern: str, text: str) -> bool | None:
-        """Whether the pattern occurs in the text; None if that cannot be found in bounded time."""
+        """Returns whether the pattern occurs in the text, or None if that cannot be found in bounded time."""
         if (size := self._sizes.get(pattern)) is None:
             size = self._sizes[pattern] = patterns.unrolled_size(pattern)
-            self.spend(50 + 5 * min(size, _MAX_PATTERN_SIZE))  # to compile it
+            self.spend(50 + 5 * min(size, _MAX_PATTERN_SIZE))  # the cost of compiling the pattern
             if patterns.looks_around(pattern):
                 self._looking.add(pattern)
         if pattern in self._looking:
@@ -251,7 +265,7 @@ class Document:
         return patterns.search(pattern, text)
 
     def _backtrack(self, pattern: str, text: str) -> bool | None:
-        """Search with a pattern that looks around. Only a sandbox's limit on time bounds this."""
+        """Searches with a pattern that looks around. Only a sandbox's time limit bounds this search."""
         if not self.strict:
             return None
         if self.steps < _STEPS_TO_BACKTRACK:
@@ -261,7 +275,10 @@ class Document:
         return compiled and bool(compiled.search(text))
 
     def member(self, nodes: Iterable[Schema], key: str | None, pattern: str | None = None) -> list[object]:
-        """The schemas of a key's value. With no key, those of any other that matches only `pattern`."""
+        """Returns the schemas that the nodes apply to the value of `key`.
+
+        If `key` is None, returns those for any undeclared key that matches `pattern` and no other pattern.
+        """
         found = []
         for node in nodes:
             by_pattern = node.get("patternProperties", {})
@@ -276,7 +293,10 @@ class Document:
 
 
 def _spells_its_time(node: Schema) -> bool:
-    """Whether a pattern describes a whole time. It then overrides the format: zod's may have no zone."""
+    """Returns whether the node's pattern describes a whole time, and so overrides its time format.
+
+    zod's pattern may allow a time with no zone, which the format forbids.
+    """
     if node["format"] not in ("time", "date-time"):
         return False
     tokens = patterns.tokens(node.get("pattern", ""))
@@ -284,7 +304,7 @@ def _spells_its_time(node: Schema) -> bool:
 
 
 def _modern(part: Schema) -> Schema:
-    """The same keywords, with the forms of older drafts and of OpenAPI rewritten."""
+    """Returns the part with the keywords of older JSON Schema drafts and of OpenAPI rewritten."""
     part = dict(part)
     if isinstance(part.get("type"), str):
         part["type"] = [part["type"]]
@@ -302,7 +322,7 @@ def _modern(part: Schema) -> Schema:
 
 
 def types_of(nodes: Iterable[Schema]) -> frozenset[str]:
-    """The types that all the nodes allow. "number" brings "integer" with it."""
+    """Returns the types that all the nodes allow. "number" implies "integer"."""
     types = TYPES
     for node in nodes:
         if "type" in node:
@@ -311,13 +331,13 @@ def types_of(nodes: Iterable[Schema]) -> frozenset[str]:
 
 
 def listed_values(nodes: Iterable[Schema]) -> list[Any] | None:
-    """The shortest `enum` or `const` of the nodes, if any has one."""
+    """Returns the values of the nodes' shortest `enum` or `const`, or None if they have neither."""
     lists = [[node["const"]] if "const" in node else node.get("enum") for node in nodes]
     return min((each for each in lists if each is not None), key=len, default=None)
 
 
 def item(nodes: Iterable[Schema], index: int) -> list[object]:
-    """The schemas of an array's item."""
+    """Returns the schemas that the nodes apply to an array's item at `index`."""
     return [
         node["prefixItems"][index] if index < len(node.get("prefixItems", ())) else node.get("items", True)
         for node in nodes

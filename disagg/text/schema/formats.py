@@ -15,23 +15,26 @@ _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
-_WORD = r"[a-zA-Z0-9!#$%&'*+\/=?^_`{|}~-]+"  # of an email address
+_WORD = r"[a-zA-Z0-9!#$%&'*+\/=?^_`{|}~-]+"  # one word of an email address's local part
 
 
 def _some_in_order(*units: str) -> str:
-    """A regex for one or more of the units, in their order."""
+    """Returns a regex for one or more of the units, in their order."""
     ways = (unit + "".join(f"({later})?" for later in units[at + 1 :]) for at, unit in enumerate(units))
     return f"({'|'.join(ways)})"
 
 
 def _duration() -> str:
-    """ISO 8601's, which pydantic and zod read. Unlike RFC 3339's, it has fractions of a second."""
+    """Returns a regex for ISO 8601's durations, which pydantic and zod read.
+
+    Unlike RFC 3339's, they may have fractions of a second.
+    """
     time = "T" + _some_in_order("[0-9]+H", "[0-9]+M", r"[0-9]+(\.[0-9]+)?S")
     return f"P([0-9]+W|{_some_in_order('[0-9]+Y', '[0-9]+M', '[0-9]+D', time)})"
 
 
 def _ipv6() -> str:
-    """Eight groups, or fewer around "::". An IPv4 address may stand for the last two."""
+    """Returns a regex for eight groups, or fewer around "::". An IPv4 address may be the last two."""
     group = f"{_HEX}{{1,4}}"
     last_two = f"({group}:{group}|{_IPV4})"
     endings = ["", group, *(f"{group}:" * count + last_two for count in range(6))]
@@ -67,7 +70,7 @@ FORMATS = {
     "ipv6": _ipv6(),
     "uri": _uri(),
     "uuid": _uuid(_HEX, _HEX),
-    # pydantic's own, for its types UUID4 and IPvAnyAddress and their kin
+    # pydantic's own formats, for types such as UUID4 and IPvAnyAddress
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
 }

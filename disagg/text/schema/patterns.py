@@ -18,17 +18,20 @@ _ASCII = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A
 
 
 def tokens(pattern: str) -> list[str]:
-    """Each token is a bracket, a bar, an anchor, a repetition, or what matches one character."""
+    """Splits a pattern into brackets, bars, anchors, repetitions, and atoms that match one character."""
     return [match[0] for match in _TOKEN.finditer(pattern)]
 
 
 def looks_around(pattern: str) -> bool:
-    """Whether the pattern looks ahead or back, which no search in linear time can."""
+    """Returns whether the pattern has a look-around, a word boundary or a back-reference.
+
+    These are treated as beyond a search in linear time.
+    """
     return any(map(_LOOKS_AROUND.fullmatch, tokens(pattern)))
 
 
 def loosened(pattern: str) -> str:
-    """Return a pattern that occurs wherever this one does, and does not look around."""
+    """Returns a pattern that occurs wherever this one does, and does not look around."""
     kept, depth = [], 0  # `depth` counts the open groups of a look-around
     for token in tokens(pattern):
         if depth:
@@ -43,22 +46,26 @@ def loosened(pattern: str) -> str:
 
 @functools.lru_cache(64)
 def backtracking(pattern: str) -> re.Pattern[str] | None:
-    """Return the pattern for Python's engine, which may take any time; None if that cannot read it."""
+    """Compiles the pattern for Python's engine, which may take any time. Returns None if it cannot."""
     spelled = (re.sub(r"^\(\?<(?=\w)", "(?P<", token) for token in tokens(pattern))
     spelled = (re.sub(r"^\\k<(\w+)>", r"(?P=\1)", token) for token in spelled)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of syntax that a later Python may read otherwise
+        with warnings.catch_warnings(action="ignore"):  # Python warns of syntax whose meaning may change
             return re.compile("".join(spelled), re.ASCII)
     except (re.error, OverflowError, ValueError):
         return None
 
 
 def in_rust(pattern: str) -> str:
+    """Returns the pattern for Rust's engine, with its classes of digits and word characters made ASCII."""
     return re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern)
 
 
 def unrolled_size(pattern: str) -> int:
-    """The pattern's tokens with its counted repetitions written out. A search may try all at each byte."""
+    """Returns how many tokens the pattern has with its counted repetitions written out.
+
+    That bounds the cost of a search, which may try every token at each byte.
+    """
     groups, last = [0], 0
     for token in tokens(pattern):
         if token[0] == "(":
@@ -80,6 +87,6 @@ def _compiled(pattern: str) -> SchemaValidator | None:
 
 
 def search(pattern: str, text: str) -> bool | None:
-    """Whether the pattern occurs in the text; None if Rust's linear-time engine cannot read it."""
+    """Returns whether the pattern occurs in the text; None if Rust's linear-time engine cannot read it."""
     compiled = _compiled(pattern)
     return compiled.isinstance_python(text) if compiled else None

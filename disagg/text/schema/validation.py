@@ -29,22 +29,27 @@ def type_of(value: object) -> str:
 
 
 class Validator:
-    """A `format` is left to the grammar, except where it tells the branches of a `oneOf` apart."""
+    """Checks values against the parts of one document.
+
+    A `format` is left to the grammar, except where it tells the branches of a `oneOf` apart.
+    """
 
     def __init__(self, document: Document, *, checks_formats: bool = False) -> None:
         self._document, self._checks_formats = document, checks_formats
-        self._faults: dict[tuple[int, int], tuple[object, str | None]] = {}  # holds the value, for its id
+        # Results by the ids of a node and a value; holding the value keeps its id from being reused.
+        self._faults: dict[tuple[int, int], tuple[object, str | None]] = {}
         self._enums: dict[int, set[Hashable]] = {}
 
     def fault(self, parts: Iterable[object], value: object) -> str | None:
-        """A keyword of these schemas that the value breaks, or None."""
+        """Returns a keyword of these schemas that the value breaks, or None."""
         for part in parts:
             self._document.spend(1)
             if not (node := self._document.read(part)):
                 continue
             key = id(node), id(value)
             if key not in self._faults:
-                self._faults[key] = value, "$ref"  # what a schema finds if it refers to itself
+                # The result if the schema refers back to itself for this value.
+                self._faults[key] = value, "$ref"
                 self._faults[key] = value, self.own_fault(node, value) or self._combined_fault(node, value)
             if fault := self._faults[key][1]:
                 return fault
@@ -62,7 +67,7 @@ class Validator:
         return self.fault(node.get("allOf", ()), value)
 
     def _formats_choose(self, branches: list[object], value: object) -> bool:
-        """Whether the value fits exactly one branch, once formats count."""
+        """Returns whether the value fits exactly one branch, once formats count."""
         return sum(not self._with_formats.fault([branch], value) for branch in branches) == 1
 
     @functools.cached_property
@@ -70,7 +75,7 @@ class Validator:
         return self if self._checks_formats else Validator(self._document, checks_formats=True)
 
     def own_fault(self, node: Schema, value: Any) -> str | None:
-        """As `fault`, for a node that was read, without its `allOf`, `anyOf` and `oneOf`."""
+        """Returns a keyword of one node that the value breaks, ignoring `allOf`, `anyOf` and `oneOf`."""
         self._document.spend(3)
         kind = type_of(value)
         if (
@@ -105,7 +110,7 @@ class Validator:
         return self._inner_fault(node, value)
 
     def _fault_beyond_grammars(self, node: Schema, value: object) -> str | None:
-        """Check the keywords that a grammar enforces only in part. They bind only a strict schema."""
+        """Checks the keywords that a grammar enforces only in part. They bind only a strict schema."""
         if "not" in node and not self.fault([node["not"]], value):
             return "not"
         if node.get("uniqueItems") and isinstance(value, list):
@@ -131,17 +136,17 @@ class Validator:
         return None
 
     def identity(self, value: Any) -> Hashable:
-        """A key that is equal for equal JSON values: 1 is 1.0, and is not true."""
+        """Returns a key that is equal for equal JSON values: 1 equals 1.0, but not true."""
         self._document.spend(1)
         if isinstance(value, list):
             return "array", tuple(map(self.identity, value))
         if isinstance(value, dict):
             return "object", frozenset((key, self.identity(each)) for key, each in value.items())
-        # A number is keyed by its text, since a client can choose integers whose hashes collide.
+        # An integer is keyed by its text, since a client can choose integers whose hashes collide.
         return (kind := type_of(value)), hex(int(value)) if kind == "integer" else value
 
     def admitted(self, nodes: tuple[Schema, ...], values: list[Any]) -> list[Any]:
-        """The values that keep to the own keywords of all the nodes."""
+        """Returns those of `values` that satisfy the own keywords of all the nodes."""
         others = [node for node in nodes if node.get("enum") is not values or node.keys() - {"enum", "type"}]
         types = [node["type"] for node in nodes if "type" in node]
         if not others and set(map(type, values)) == {str} and all("string" in each for each in types):

@@ -1,11 +1,11 @@
-"""The parts of a grammar, whatever syntax it came in."""
+"""The expression tree of a custom tool's grammar, whatever syntax it came in."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Character:
-    ranges: tuple[tuple[int, int], ...]  # of code points, with both ends
+    ranges: tuple[tuple[int, int], ...]  # inclusive ranges of code points
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,19 @@ def either(*parts: Expression) -> Expression:
 
 
 def repeat(part: Expression, operator: str) -> Expression:
-    """Returns the part under a regex's operator, such as `+` or `{2,5}`."""
+    """Returns the part repeated as a regex's operator says, such as `+` or `{2,5}`."""
     bounds = {"*": "0,", "+": "1,", "?": "0,1"}.get(operator, operator.strip("{}").replace(" ", ""))
-    least, comma, most = bounds.partition(",")
-    repeated = Repeat(part, int(least or 0), int(most or least) if most or not comma else None)
+    min_count, comma, max_count = bounds.partition(",")
+    repeated = Repeat(
+        part, int(min_count or 0), int(max_count or min_count) if max_count or not comma else None
+    )
     if repeated.most is not None and repeated.most < repeated.least:
         raise ValueError(f"the repetition {operator} ends before it begins")
     return repeated
 
 
 def without_end_recursion(name: str, body: Expression) -> Expression:
-    """Returns the body of the rule `name`, with repetitions where it began or ended with that rule."""
+    """Returns the body of the rule `name`, with its left and right recursion rewritten as repetition."""
     after, body = _peel(body, Name(name), 0)
     before, middle = _peel(body, Name(name), -1)
     operand = series(Repeat(before), middle)
@@ -67,7 +69,7 @@ def without_end_recursion(name: str, body: Expression) -> Expression:
 
 
 def _peel(whole: Expression, name: Name, end: int) -> tuple[Expression, Expression]:
-    """Returns the texts that have the name at this end (0 or -1), less the name, and all the other texts."""
+    """Splits `whole` in two: what has `name` at this `end` (0 or -1), without the name, and the rest."""
     match whole:
         case Name() if whole == name:
             return EMPTY, NOTHING

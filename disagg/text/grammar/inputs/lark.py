@@ -55,7 +55,7 @@ _COMMON = {
     "SQL_COMMENT": "--.*",
     "C_COMMENT": r"/\*([^*]|\*+[^*/])*\*+/",
 }
-_WHOLE, _IGNORED = "%whole", "%ignored"  # no grammar can have these names
+_WHOLE, _IGNORED = "%whole", "%ignored"  # no client's grammar can have these names
 
 
 def read_lark(text: str) -> tuple[str, dict[str, Expression]]:
@@ -69,7 +69,7 @@ def _is_terminal(name: str) -> bool:
 
 def _unquoted(literal: str) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of a backslash that begins no escape
+        with warnings.catch_warnings(action="ignore"):  # Python warns of a backslash that begins no escape
             return str(ast.literal_eval(literal))
     except SyntaxError:
         raise ValueError(f"{literal[:80]} has a bad escape") from None
@@ -135,7 +135,10 @@ class _Lark:
         return series(*parts)
 
     def _atom(self, *, in_rule: bool) -> Expression | None:
-        """In a rule, ignored text may come before each terminal."""
+        """Reads a group, a literal, a regex or a name, or returns None if none comes next.
+
+        In a rule, text that `%ignore` matches may come before each terminal.
+        """
         atom: Expression
         if opening := self._take(_OPENING):
             atom = self._alternatives(in_rule=in_rule)

@@ -23,12 +23,13 @@ _TOKEN = re.compile(
 )
 _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z", r"\Z")
 _SCALARS = [(0, 0xD7FF), (0xE000, 0x10FFFF)]
-# A tool that asks for digits is not ready for those of other scripts. To Rust, \< and \> border a word.
+# \d is made ASCII, since a tool that asks for digits does not expect those of other scripts. \< and \> are
+# made literal, since Rust reads them as word boundaries.
 _RESPELLED = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\<": "<", r"\>": ">"}
 
 
 def read_regex(pattern: str, flags: str = "") -> Expression:
-    """The expression must match a whole text, so anchors at its ends mean nothing."""
+    """Returns the expression for a regex. It must match a whole text, so anchors at its ends are ignored."""
     tokens = list(_TOKEN.finditer(pattern))[::-1]
     whole = _alternatives(tokens, _changed("", flags), at_start=True)
     if tokens:
@@ -43,6 +44,7 @@ def read_literal(text: str, flags: str = "") -> Expression:
 
 
 def _changed(flags: str, change: str) -> str:
+    """Returns the flags `i` and `s` that are on after a change such as "i-s"."""
     on, _, off = change.partition("-")
     if unknown := set(on) - set("ismuU"):
         raise ValueError(f"a regular expression has the flag {min(unknown)}")
@@ -50,7 +52,7 @@ def _changed(flags: str, change: str) -> str:
 
 
 def _alternatives(tokens: list[re.Match[str]], flags: str, *, at_start: bool) -> Expression:
-    """Takes tokens from the end of the list, up to a closing bracket."""
+    """Reads alternatives up to a closing bracket. `tokens` is reversed, and is consumed from its end."""
     branches: list[list[Expression]] = [[]]
     while tokens and tokens[-1][0] != ")":
         token, parts = tokens.pop(), branches[-1]
@@ -80,7 +82,7 @@ def _alternatives(tokens: list[re.Match[str]], flags: str, *, at_start: bool) ->
 
 
 def _at_end(tokens: list[re.Match[str]]) -> bool:
-    """Whether nothing can follow: only closing brackets and other branches are left."""
+    """Returns whether nothing can follow an anchor: only closing brackets and other branches are left."""
     depth, skipping = 0, False
     for token in reversed(tokens):
         text = token[0]

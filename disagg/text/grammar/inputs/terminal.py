@@ -28,16 +28,18 @@ _EMPTY = '""'
 
 
 def as_itself(ranges: Ranges) -> str:
+    """Returns a terminal's body for one character of `ranges`, written with no escape."""
     return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]/"
 
 
 def in_json_string(ranges: Ranges) -> str:
-    plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # and so in no need of \u
+    """Returns a terminal's body for one character of `ranges`, as written inside a JSON string."""
+    plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # printable ASCII needs no \u
     return json_character(ranges, [] if plain else ranges)
 
 
 def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spelling) -> str:
-    """Returns the terminal's name, or refuses the grammar."""
+    """Returns the name of a terminal for a tool's input. Raises if the grammar cannot be enforced."""
     try:
         if grammar.syntax == "lark":
             start, definitions = read_lark(grammar.definition)
@@ -55,18 +57,21 @@ def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spe
 
 
 class _Terminals:
-    """Its methods return None for an expression that matches no text."""
+    """Writes a grammar's expressions as terminals. Methods return None for one that matches no text."""
 
     def __init__(self, rules: Rules, definitions: dict[str, Expression], spelling: Spelling) -> None:
         self._rules = rules
         self._spelling = functools.cache(lambda ranges: spelling(list(ranges)))  # slow for a class like \w
         self._definitions = {name: without_end_recursion(name, body) for name, body in definitions.items()}
         self._written: dict[tuple[str, int], str | None] = {}
-        self._open: list[tuple[str, int]] = []  # the rules that are being written, each within the last
+        self._open: list[tuple[str, int]] = []  # the stack of rules that are being written, with their depths
         self._recursive = False  # a rule has been found within itself
 
     def whole(self, start: str) -> str | None:
-        """Returns the terminal for the start rule. Shallow levels come first, so Python's stack stays low."""
+        """Returns the terminal for the start rule.
+
+        Shallow depths are written first, so that Python's stack stays low.
+        """
         for depth in range(MAX_NESTING + 1):
             terminal = self._named(start, depth)
             if not self._recursive:
@@ -98,7 +103,7 @@ class _Terminals:
             case Either(parts):
                 branches = [body for part in parts if (body := self._body(part, depth))]
                 return f"({' | '.join(branches)})" if branches else None
-            case Repeat(part, least, most):
-                if most == 0 or not (body := self._body(part, depth)):
-                    return None if least else _EMPTY
-                return f"({body}){{{least},{most or ''}}}"
+            case Repeat(part, min_count, max_count):
+                if max_count == 0 or not (body := self._body(part, depth)):
+                    return None if min_count else _EMPTY
+                return f"({body}){{{min_count},{max_count or ''}}}"
