@@ -1,1 +1,1 @@
-"""A model's files: where they are, what their config says, and what identifies them. Needs no torch."""
+"""Finds a model's files, reads their config, and computes the model's identity. Needs no torch."""

@@ -1,6 +1,6 @@
-"""A checkpoint's config.json, in its publisher's spelling or in transformers'.
+"""A reader of config.json, whether it uses the publisher's option names or transformers'.
 
-It is read plainly, because importing transformers would add seconds to every process's start.
+The file is read as plain JSON, because importing transformers would add seconds to every process's start.
 """
 
 import json
@@ -30,7 +30,7 @@ _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
 
 class Config:
-    """The text model's options in one flat table, RoPE's among them. A null counts as left out."""
+    """The text model's options, RoPE's included, in one flat table. A null value counts as absent."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, outer = folder, read_json(folder / "config.json")
@@ -51,7 +51,8 @@ class Config:
         self._complete_rope()
         known = {*self._names, *INERT.split(), *ONLY, *family.only, *family.aliases}
         self.unknown = sorted(given.keys() - known)
-        self.eos_token_ids = [outer.get("eos_token_id"), given.get("eos_token_id")]  # each an id or a list
+        # Each entry is an id, a list of ids, or None.
+        self.eos_token_ids = [outer.get("eos_token_id"), given.get("eos_token_id")]
 
     def _refuse_unimplemented(self, given: dict[str, Any]) -> None:
         for name, implemented in (ONLY | self.family.only).items():
@@ -78,9 +79,11 @@ class Config:
         return bool(self.get(name, False))
 
     def size(self, name: str, default: int | None = None) -> int:
+        """Returns an option that must be a positive integer. Without `default`, it must be present."""
         return int(self._positive(name, default, (int,), "integer"))
 
     def number(self, name: str, default: float | None = None) -> float:
+        """Returns an option that must be a positive number. Without `default`, it must be present."""
         return float(self._positive(name, default, (int, float), "number"))
 
     @property
@@ -96,7 +99,7 @@ class Config:
         return max(positions, int(trained * self.number("factor")))
 
     def layer_types(self, *implemented: str) -> list[str]:
-        """Each layer's kind. With `implemented`, any other kind is refused."""
+        """Returns each layer's kind. If `implemented` lists kinds, any other kind is refused."""
         kinds = [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
         if not kinds:
             # Each `period`-th layer is full attention.
@@ -113,7 +116,7 @@ class Config:
         return kinds
 
     def has_experts(self, layer: int) -> bool:
-        """Whether a layer of Qwen3 or its successors has experts in place of an MLP."""
+        """Returns whether a layer of Qwen3 or its successors has experts in place of an MLP."""
         return (
             "num_experts" in self._names
             and self.get("num_experts") != 0
@@ -122,7 +125,11 @@ class Config:
         )
 
     def computation(self) -> dict[str, Any]:
-        """The options that the outputs depend on, the same in either spelling. What is off is left out."""
+        """Returns the options that the model's outputs depend on.
+
+        The result is the same for the publisher's config and for one that transformers saved. Options that
+        are off, or have a neutral value, are left out.
+        """
         options = {name: self.get(name) for name in sorted(self._names - {"full_attention_interval"})}
         options |= {
             "head_dim": self.head_dim,
@@ -149,7 +156,7 @@ class Config:
 
 def read_json(path: Path) -> dict[str, Any]:
     def untag(table: dict[str, Any]) -> Any:
-        # How transformers writes an infinity.
+        # transformers writes an infinity as an object whose only key is `__float__`.
         return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
     try:
@@ -164,6 +171,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _flatten(outer: dict[str, Any]) -> dict[str, Any]:
+    """Returns one table of the top-level options, those in `text_config` and those of RoPE."""
+
     def table(parent: dict[str, Any], name: str) -> dict[str, Any]:
         inner = parent.get(name) or {}
         if not isinstance(inner, dict):

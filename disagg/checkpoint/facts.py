@@ -1,4 +1,4 @@
-"""What serving a model needs to know from its config and its generation config."""
+"""The facts that the server needs from a model's config.json and generation_config.json."""
 
 import logging
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from disagg.errors import DisaggError
 
 __all__ = ["LONGEST_ANSWER", "SAMPLING_FIELDS", "ModelFacts", "read_facts"]
 
-LONGEST_ANSWER = "disagg_longest_answer"  # a key that overlay.py writes
+LONGEST_ANSWER = "disagg_longest_answer"  # a key that overlay.py adds to generation_config.json
 SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -30,12 +30,15 @@ class ModelFacts:
     vocab_size: int
     max_positions: int
     eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, float | int]  # by the names of `SamplingParams`
+    sampling_defaults: dict[str, float | int]  # keyed by the field names of `SamplingParams`
     longest_answer: int | None = None
 
 
 def read_facts(folder: Path, tokenizer_eos: int | None = None) -> ModelFacts:
-    """Every end token counts, whichever file names it: Qwen3.5 names that of a turn only in its tokenizer."""
+    """Returns the facts of the model in `folder`.
+
+    The end tokens of all files are merged, because Qwen3.5 names its end-of-turn token only in its tokenizer.
+    """
     config = Config(folder)
     if config.unknown:
         log.warning("config.json has options that we do not know, and ignore: %s", config.unknown)

@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, or at one commit on Hugging Face, whose client keeps the cache."""
+"""Finds a model's files: in a local folder, or at one commit on Hugging Face, through the hub's cache."""
 
 import contextlib
 import glob
@@ -18,13 +18,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # as the user gave it
+    """A model's local folder and, for a model from Hugging Face, where to fetch its weights."""
+
+    name: str  # the model's name or path, as the user gave it
     folder: Path
-    commit: str | None = None  # None for a folder of the user's
+    commit: str | None = None  # None for a local folder
     listing: list[str] | None = None  # the hub's files at that commit; None if the hub did not answer
-    cache: str | None = None  # the hub client's folder, if not its default
+    cache: str | None = None  # the hub client's cache folder, or None for its default
 
     def fetch_weights(self) -> None:
+        """Downloads the weights if they are on Hugging Face, and raises if a weight file is missing."""
         if self.commit:
             folder = _download(self.name, self.commit, [INDEX], self.listing, self.cache)
             shards = map(glob.escape, shard_names(folder))
@@ -33,7 +36,10 @@ class Checkpoint:
 
 
 def resolve(model: str, revision: str | None = None, files: FileOptions | None = None) -> Checkpoint:
-    """A model that we can run, with every file but its weights. A branch or tag becomes a commit here."""
+    """Finds a model, checks that it is supported, and fetches every file but its weights.
+
+    A branch or tag is resolved to a commit here.
+    """
     files = files or FileOptions()
     checkpoint = _find(model, revision, [*CONFIG_FILES, *TOKENIZER_FILES], files.download_dir)
     tokenizer = checkpoint.folder
@@ -44,12 +50,15 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
         if not (tokenizer / "tokenizer.json").exists():
             raise DisaggError(f"cannot load the tokenizer of {name}: it has no tokenizer.json")
     checkpoint = replace(checkpoint, folder=overlay(checkpoint.folder, tokenizer, files))
-    Config(checkpoint.folder).layer_types()  # both refuse what we do not implement
+    Config(checkpoint.folder).layer_types()  # `Config` and `layer_types` refuse what is not implemented
     return checkpoint
 
 
 def _find(name: str, revision: str | None, wanted: list[str], cache: str | None) -> Checkpoint:
-    """It must have the first of the files that are `wanted`."""
+    """Finds a model or tokenizer in a folder, or downloads its `wanted` files from Hugging Face.
+
+    The first of the `wanted` files is required, and the others are optional.
+    """
     folder, is_model = Path(name).expanduser(), wanted[0] == "config.json"
     if name and folder.is_dir():
         if revision:
@@ -60,7 +69,8 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
             and (cause := other_format(map(str, folder.iterdir())))
         ):
             raise DisaggError(f"cannot load model {name}: {cause}")
-        # Links stay unresolved, so that pointing one at new weights takes effect when a worker restarts.
+        # Symbolic links stay unresolved, so that pointing one at new weights takes effect when a worker
+        # restarts.
         return Checkpoint(name, folder.absolute())
     if folder.exists() or name.startswith((".", "/", "~")):
         cause = other_format([name]) if folder.exists() else None
@@ -79,7 +89,7 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
 
 
 def fetch(model: str, *, weights: bool = True) -> Path:
-    """The folder of a local or Hugging Face model."""
+    """Returns the folder of a local or Hugging Face model, after downloading it if necessary."""
     checkpoint = resolve(model)
     if weights:
         checkpoint.fetch_weights()
@@ -87,24 +97,30 @@ def fetch(model: str, *, weights: bool = True) -> Path:
 
 
 def _list_files(model: str, revision: str | None, cache: str | None) -> list[str] | None:
-    """Unlike a download, this question has a time limit. Without an answer, only the cache is used."""
+    """Returns the names of a model's files on the hub, or None if only the cache can be used.
+
+    Unlike a download, this request has a time limit, so an unreachable hub cannot hang the start.
+    """
     from huggingface_hub import constants, errors, model_info
 
     try:
         files = model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
-        with contextlib.suppress(DisaggError):  # it may have been cached while it was still to be had
+        with contextlib.suppress(DisaggError):  # the cache may hold a model that the hub no longer has
             _download(model, revision, [], None, cache)
             return None
         raise _explain(error, model, revision) from None
-    except Exception as error:  # the client lets its HTTP library's own errors through
+    except Exception as error:  # the hub's client passes on its HTTP library's errors
         log.info("Hugging Face did not answer, so only its cache is used: %s", _first_line(error))
         return None
     return [file.rfilename for file in files or ()]
 
 
 def _commit(model: str, revision: str | None, file: str, cache: str | None) -> str:
-    """The commit that `file` is served from. A mirror's API may name one that the mirror does not hold."""
+    """Downloads `file`, and returns the commit that it was served from.
+
+    The API is not asked for the commit, because a mirror's API may name one that the mirror does not hold.
+    """
     from huggingface_hub import hf_hub_download
 
     try:
@@ -117,10 +133,14 @@ def _commit(model: str, revision: str | None, file: str, cache: str | None) -> s
 def _download(
     model: str, revision: str | None, patterns: list[str], listing: list[str] | None, cache: str | None
 ) -> Path:
+    """Downloads the files that match `patterns`, and returns their folder.
+
+    If `listing` is None, only the cache is used.
+    """
     from huggingface_hub import snapshot_download
 
     try:
-        # With a file that is sure to exist, the client does not warn that nothing matched.
+        # config.json is sure to exist, so asking for it stops the client's warning that nothing matched.
         wanted, offline = ["config.json", *patterns], listing is None
         folder = snapshot_download(
             model,
@@ -136,6 +156,7 @@ def _download(
 
 
 def _delayed_bar() -> type[Any]:
+    """Returns a progress bar class that shows nothing during a download's first second."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class DelayedBar(tqdm):

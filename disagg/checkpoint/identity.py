@@ -15,11 +15,12 @@ from disagg.protocol.identity import ModelIdentity
 
 __all__ = ["hash_weights", "identify", "weights_stamp"]
 
-_BLOCK_BYTES = 1 << 20  # stays in the processor's cache between the read and the hash
+_BLOCK_BYTES = 1 << 20  # small enough to stay in the CPU's cache between the read and the hash
 _LONGEST_SHOWN = 40
 
 
 def identify(checkpoint: Checkpoint, weights: str | None) -> ModelIdentity:
+    """Returns a checkpoint's identity. `weights` is the digest from `hash_weights`, if it is known."""
     options = {name: _shown(value) for name, value in Config(checkpoint.folder).computation().items()}
     return ModelIdentity(
         checkpoint.name, checkpoint.commit, options, _hash_tokenizer(checkpoint.folder), weights
@@ -27,9 +28,10 @@ def identify(checkpoint: Checkpoint, weights: str | None) -> ModelIdentity:
 
 
 def hash_weights(folder: Path, wanted: Callable[[], bool] = lambda: True) -> str:
-    """A digest of every byte of every tensor, however they are spread over files. It releases the GIL.
+    """Returns a digest of every byte of every tensor, which does not depend on how they are sharded.
 
-    It gives up once the result is no longer `wanted`.
+    Hashing releases the GIL. Once `wanted` returns False, the other tensors are skipped, and the result is
+    meaningless.
     """
     buffer, total = memoryview(bytearray(_BLOCK_BYTES)), xxhash.xxh3_128()
     tensors = stored_tensors(folder)
@@ -42,7 +44,7 @@ def hash_weights(folder: Path, wanted: Callable[[], bool] = lambda: True) -> str
 
 
 def weights_stamp(folder: Path) -> list[tuple[int, ...]]:
-    """Changes when a weight file is written or replaced, and costs no read."""
+    """Returns a value that changes when a weight file is written or replaced. No weights are read."""
     return [(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, weight_files(folder))]
 
 
@@ -62,7 +64,10 @@ def _hash_tensor(stored: Stored, buffer: memoryview) -> str:
 
 
 def _hash_tokenizer(folder: Path) -> str | None:
-    """Of the meaning of each id, which is all that the weights depend on."""
+    """Returns a digest of the vocabulary, the merges and the added tokens, or None without a tokenizer.
+
+    Those give each id its meaning, which is all that the weights depend on.
+    """
     if not (path := folder / "tokenizer.json").exists():
         return None
     try:
@@ -81,7 +86,7 @@ class _Added(msgspec.Struct):
 
 class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
-    merges: list[str | list[str]] = []  # the library has written them in both ways
+    merges: list[str | list[str]] = []  # `tokenizers` has written a merge both as a string and as a pair
 
 
 class _Tokenizer(msgspec.Struct):
@@ -90,7 +95,7 @@ class _Tokenizer(msgspec.Struct):
 
 
 def _shown(value: object) -> str:
-    """10000 and 10000.0 read alike, and a long list is cut to its digest."""
+    """Returns an option's value as text. 10000.0 is written as 10000, and a long list as its digest."""
     text = json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
     return (
         text if len(text) <= _LONGEST_SHOWN else f"a list with digest {xxhash.xxh32_hexdigest(text.encode())}"

@@ -1,4 +1,4 @@
-"""What each option of a config.json means to us: it is implemented, refused, or has no bearing."""
+"""The supported model types, and which options of config.json each reads, refuses or ignores."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +8,12 @@ from typing import Any
 class Family:
     """What must be known about a model type before torch is imported."""
 
-    module: str  # in disagg.models.families
-    defaults: dict[str, Any]  # transformers' own, for options that a config may leave out
-    reads: str = ""  # its other options, beside `SHARED`
+    module: str  # the family's module in disagg.models.families
+    defaults: dict[str, Any]  # transformers' defaults, for options that a config may leave out
+    reads: str = ""  # the options that the family reads beside `SHARED` and `defaults`
     only: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # overrides `ONLY`
-    aliases: dict[str, str] = field(default_factory=dict)  # another spelling: ours
-    embedding: str = "model.embed_tokens"  # the module's name among the weights
+    aliases: dict[str, str] = field(default_factory=dict)  # maps another name of an option to ours
+    embedding: str = "model.embed_tokens"  # the embedding's module name in the checkpoint
 
 
 ROPE = """
@@ -24,7 +24,7 @@ SHARED = f"""
     vocab_size hidden_size intermediate_size num_hidden_layers layer_types num_attention_heads
     num_key_value_heads head_dim max_position_embeddings rms_norm_eps tie_word_embeddings {ROPE}
 """
-# Options of training, of other runtimes, of generation, and of layers that change no answer.
+# Options that are ignored: those of training, other runtimes, generation, and layers that change no answer.
 INERT = """
     _name_or_path _attn_implementation_autoset architectures auto_map model_type transformers_version
     transformers.js_config is_llama_config unsloth_fixed unsloth_version dtype torch_dtype use_cache
@@ -38,7 +38,8 @@ INERT = """
     vision_end_token_id mtp_num_hidden_layers mtp_use_dedicated_embeddings mtp_hybrid_override_pattern
     mtp_layers_block_type num_nextn_predict_layers
 """
-# Options that change the computation, with the values that we implement beside null. None allows any.
+# Options that change the computation, each with the values that are implemented. A null in config.json is
+# always accepted. None in place of the tuple accepts any value.
 ONLY: dict[str, tuple[Any, ...] | None] = {
     "quantization": (),
     "per_layer_config": (),
@@ -78,7 +79,7 @@ _EXPERTS = """
 """
 _DELTA = "attention_bias full_attention_interval linear_num_key_heads linear_num_value_heads"
 _DELTA_EXPERTS = f"{_DELTA} {_EXPERTS} shared_expert_intermediate_size"
-# Qwen's window counts only under use_sliding_window.
+# Qwen's `sliding_window` may have any value, because it has no effect without `use_sliding_window`.
 _QWEN_ONLY: dict[str, tuple[Any, ...] | None] = {"sliding_window": None, "attention_bias": None}
 _GATED_ONLY = _QWEN_ONLY | {
     "attn_output_gate": (True,),

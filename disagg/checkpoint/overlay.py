@@ -1,7 +1,7 @@
-"""A model with another tokenizer or edited configs, as a folder, so that every reader sees the same one.
+"""Writes an overlay: a model folder with another tokenizer or edited configs, for all processes to read.
 
-It holds the small files, and a link to the weights' folder. Its name is a digest of all that, so it is made
-once and never changes.
+An overlay holds the small files, and a link to the weights' folder. Its name has a digest of those contents,
+so it is written once and never changes.
 """
 
 import json
@@ -34,7 +34,7 @@ Json = dict[str, Any]
 
 
 def overlay(model: Path, tokenizer: Path, options: FileOptions) -> Path:
-    """The model's own folder, if the options change nothing."""
+    """Returns the folder of the model as `options` edit it, which is `model` if they change nothing."""
     if options == options.applied():
         return model
     paths = [model / name for name in CONFIG_FILES] + [tokenizer / name for name in TOKENIZER_FILES]
@@ -55,14 +55,14 @@ def overlay(model: Path, tokenizer: Path, options: FileOptions) -> Path:
         if not folder.exists():
             _write(folder, files, model, tokenizer)
     except OSError as error:
-        if not folder.exists():  # or another process was quicker
+        if not folder.exists():  # if it exists, another process wrote it first
             cause = f"{error.strerror}; --download-dir names another place"
             raise DisaggError(f"cannot write the edited model to {folder.parent}: {cause}") from None
     return folder
 
 
 def tokenizer_source(folder: Path) -> Path:
-    """Returns the folder that a model's tokenizer came from, whose config.json bears on its class."""
+    """Returns the folder that a model's tokenizer came from. Its config.json affects the tokenizer class."""
     return link.readlink() if (link := folder / _TOKENIZER_LINK).is_symlink() else folder
 
 
@@ -80,7 +80,11 @@ def _write(folder: Path, files: dict[str, bytes], model: Path, tokenizer: Path) 
 
 
 def _overridden(config: Json, changes: Json) -> Json:
-    """An option reaches the text model whether or not it is nested, and RoPE's in either spelling."""
+    """Returns `config` with `changes`, which are `hf_overrides`, applied.
+
+    A change reaches the text model whether or not the config nests that under `text_config`. RoPE's options
+    may be in `rope_scaling` or in `rope_parameters`.
+    """
     own = {name: value for name, value in changes.items() if name not in ("text_config", *_ROPE_TABLES)}
     inner = changes.get("text_config", {})
     if not isinstance(inner, dict):
@@ -107,7 +111,11 @@ def _overridden(config: Json, changes: Json) -> Json:
 
 
 def _generation_config(model: Path, options: FileOptions) -> Json:
-    """The model's end tokens stay, unless others are named. The operator's `max_new_tokens` is a limit."""
+    """Returns the generation config that `options` choose, with their overrides applied.
+
+    The model's end tokens are kept unless others are named. A `max_new_tokens` from the operator, unlike the
+    model's own, is also a limit on every request.
+    """
     own = read_json(path) if (path := model / "generation_config.json").exists() else {}
     chosen = own if options.generation_config == "auto" else {}
     if options.generation_config not in ("auto", "vllm"):
@@ -122,7 +130,7 @@ def _generation_config(model: Path, options: FileOptions) -> Json:
     values = {SAMPLING_FIELDS[name]: changes[name] for name in changes.keys() & SAMPLING_FIELDS}
     SamplingParams(
         **{name: value for name, value in values.items() if value is not None}
-    )  # raises for a wrong one
+    )  # raises if a value is invalid
     operators = changes if options.generation_config == "auto" else chosen | changes
     fixed = {"eos_token_id": own.get("eos_token_id"), LONGEST_ANSWER: operators.get("max_new_tokens")}
     return fixed | chosen | changes

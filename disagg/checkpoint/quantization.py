@@ -1,6 +1,7 @@
-"""Which published format a checkpoint declares. Any that we cannot read is refused here, before a download.
+"""Reads which quantization format a checkpoint declares, and refuses an unsupported one before a download.
 
-The declaration gives only what the tensors cannot tell. They themselves say which matrices are quantized.
+Only what the tensors cannot tell is taken from the declaration. The tensors themselves show which matrices
+are quantized.
 """
 
 import json
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 from disagg.errors import DisaggError
 
 _METHODS = "fp8, compressed-tensors, gptq, awq, auto-round and modelopt"
-_GROUP_MULTIPLE = 16  # the inputs that the kernels read with one scale
+_GROUP_MULTIPLE = 16  # the kernels apply one scale to this many inputs at a time
 # Modules that a model may be served without: a vision tower, and the layers that only draft.
 _OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|mtp)($|\W)")
 _COMPRESSED = (
@@ -21,11 +22,12 @@ _COMPRESSED = (
 )
 
 Json = dict[str, Any]
-Block = tuple[int, int]  # the outputs and the inputs that share a scale; 0 for all
+Block = tuple[int, int]  # how many outputs and inputs of a matrix share a scale; 0 means all
 
 TENSOR, ROW, NVFP4_GROUP = (0, 0), (1, 0), (1, 16)
 
-# ModelOpt's `quant_algo`: (its bits, the dimensions of a block that `group_size` gives).
+# For each of ModelOpt's `quant_algo`s: its bits, and how many dimensions of a scale's block `group_size`
+# sets.
 _MODELOPT = {
     **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16_FP8", "W8A16"), (8, 0)),
     **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), (8, 2)),
@@ -37,7 +39,7 @@ _MODELOPT = {
 class _Packing(NamedTuple):
     """What one of auto-round's `packing_format`s stores."""
 
-    method: str  # whose layout it has
+    method: str  # the quantization method whose tensor layout this packing uses
     data_type: str
     bits: tuple[int, ...]
     zero_offset: int = 0
@@ -54,9 +56,11 @@ _AUTO_ROUND = {
 
 @dataclass(frozen=True)
 class Quantization:
+    """What a checkpoint declares about its quantized matrices."""
+
     method: str
-    bits: int  # of the narrowest matrices
-    blocks: tuple[Block, ...]  # that its matrices may have
+    bits: int  # the min bits per weight of any quantized matrix
+    blocks: tuple[Block, ...]  # the shapes that a matrix's blocks with one scale may have
     zero_offset: int = 0  # what must be added to the stored zero points
     # True if no matrix has zero points, whatever is stored; False if all have; None if each matrix decides.
     symmetric: bool | None = None
@@ -70,7 +74,11 @@ class Quantization:
 
 
 def read_quantization(declared: object, modelopt: Json | None) -> Quantization | None:
-    """From config.json's `quantization_config`, and from hf_quant_config.json."""
+    """Returns a checkpoint's quantization, or None if its weights are not quantized.
+
+    `declared` is config.json's `quantization_config`. `modelopt` is hf_quant_config.json, which takes
+    precedence.
+    """
     try:
         if modelopt is not None:
             return _modelopt(modelopt.get("quantization", modelopt))
@@ -81,7 +89,8 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
             case "fp8":
                 _only(declared, "fmt", "e4m3")
                 _only(declared, "scale_fmt", "float")
-                _only(declared, "weight_scale_semantics", None)  # GPTQModel's scales divide
+                # GPTQModel sets this, and its scales are divisors.
+                _only(declared, "weight_scale_semantics", None)
                 return Quantization("fp8", 8, _blocks(declared.get("weight_block_size")))
             case "gptq":
                 return _gptq(declared)
@@ -117,7 +126,10 @@ def _gptq(declared: Json) -> Quantization:
 
 
 def _auto_round(declared: Json) -> Quantization:
-    """Returns the method whose layout auto-round has packed. Its FP8 of weights alone names no packing."""
+    """Returns an auto-round checkpoint's quantization, named for the method whose layout it uses.
+
+    auto-round's weight-only FP8 declares no `packing_format`, so the default depends on `data_type`.
+    """
     default = "auto_round:fp8" if declared.get("data_type") == "fp" else "auto_round:auto_gptq"
     packing = _AUTO_ROUND[_only(declared, "packing_format", default, *_AUTO_ROUND)]
     integers = packing.data_type == "int"
@@ -131,7 +143,7 @@ def _auto_round(declared: Json) -> Quantization:
         _only(scheme, "bits", *packing.bits)
         _only(scheme, "fmt", "e4m3")
         _check_block(block(scheme))
-        if integers:  # with narrow activations, it packs integers in another way
+        if integers:  # with quantized activations, auto-round packs integers in another way
             _only(scheme, "act_bits", 16, 32)
         for rotation in ("rotation_config", "spinquant_config"):
             if scheme.get(rotation):
@@ -146,7 +158,10 @@ def _auto_round(declared: Json) -> Quantization:
 
 
 def _schemes(declared: Json, exceptions: str, check: Callable[[Json], object]) -> list[Json]:
-    """Returns the default scheme, and those of the quantized modules that the table `exceptions` names."""
+    """Returns the default scheme, and then the scheme of each quantized module that overrides it.
+
+    A scheme is a table of quantization options. `declared[exceptions]` holds the overrides, by module.
+    """
     check(declared)
     schemes = {
         module: declared | {name: value for name, value in own.items() if value is not None}
@@ -175,7 +190,7 @@ def _compressed(declared: Json) -> Quantization | None:
             _refuse(f"compressed-tensors' {name}")
     groups = (declared.get("config_groups") or {}).values()
     if not (schemes := [group["weights"] for group in groups if group.get("weights")]):
-        return None  # only its cache is quantized
+        return None  # only the KV cache is quantized
     for each in (declared, *groups):
         _only(each, "format", *_COMPRESSED)
     blocks = [
@@ -198,7 +213,7 @@ def _modelopt(declared: Json) -> Quantization | None:
 
 
 def _modelopt_layer(layer: Json) -> tuple[int, Block]:
-    """Returns the bits of a layer, and the block that its `group_size` gives, or else `TENSOR`."""
+    """Returns a layer's bits, and the block of weights that its `group_size` gives, or else `TENSOR`."""
     algorithm = _only({"quant_algo": str(layer["quant_algo"]).upper()}, "quant_algo", *_MODELOPT)
     bits, dimensions = _MODELOPT[algorithm]
     if not dimensions:
@@ -210,7 +225,7 @@ def _modelopt_layer(layer: Json) -> tuple[int, Block]:
 
 
 def _only(table: Json, name: str, *implemented: Any) -> Any:
-    """The value of an option, by default the first of those implemented."""
+    """Returns an option's value, and refuses one that is not `implemented`. The first is the default."""
     value = implemented[0] if table.get(name) is None else table[name]
     if value not in implemented:
         _refuse(f"{name} {json.dumps(value)}")
@@ -218,7 +233,7 @@ def _only(table: Json, name: str, *implemented: Any) -> Any:
 
 
 def _agreed(schemes: list[Json], name: str) -> bool | None:
-    """Returns the value that every scheme gives a switch, or None if they differ or leave it out."""
+    """Returns the value that every scheme gives the flag `name`, or None if they differ or leave it out."""
     return next((value for value in (True, False) if all(each.get(name) is value for each in schemes)), None)
 
 

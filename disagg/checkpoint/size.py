@@ -1,4 +1,4 @@
-"""How many weights a model has, from its config alone, so that one too large is never downloaded."""
+"""Counts a model's weights from its config alone, so that a model that is too large is never downloaded."""
 
 import math
 
@@ -6,9 +6,10 @@ from disagg.checkpoint.config import Config
 
 
 def count_weights(config: Config, tokens: float = math.inf) -> int:
-    """The elements of all matrices, with the experts that so many tokens would choose.
+    """Returns the number of elements in a model's matrices.
 
-    Norms, biases and convolutions add well under a thousandth.
+    Only the experts that a batch of `tokens` tokens is expected to choose are counted: by default, all.
+    Norms, biases and convolutions are left out, since they add well under a thousandth.
     """
     tables = 1 if config.flag("tie_word_embeddings") else 2
     rows = tables * config.size("vocab_size")
@@ -21,7 +22,7 @@ def count_weights(config: Config, tokens: float = math.inf) -> int:
     return rows * config.size("hidden_size")
 
 
-# Each of these counts in rows of the hidden size.
+# Each function below returns a layer's number of weights, divided by the hidden size.
 
 
 def _attention(config: Config) -> int:
@@ -50,6 +51,7 @@ def _feed_forward(config: Config, layer: int, kind: str, tokens: float) -> int:
     size = config.size
 
     def chosen(experts: int) -> int:
+        """Returns how many distinct experts `tokens` tokens choose on average, under uniform routing."""
         passed_over = max(0, 1 - size("num_experts_per_tok") / experts) if experts else 0
         return round(experts * (1 - math.pow(passed_over, tokens)))
 

@@ -1,4 +1,4 @@
-"""Which stored modules are a model's embedding and its head."""
+"""Finds which of a checkpoint's modules to read as the embedding, and which as the LM head."""
 
 import functools
 from typing import NamedTuple
@@ -7,11 +7,13 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.tensors import Stored
 
 _HEAD = "lm_head"
-_CODES = ("weight", "qweight", "weight_packed")  # a matrix has one of these, whatever its format
+_CODES = ("weight", "qweight", "weight_packed")  # a matrix in any format has one of these tensors
 _BLOCK_BYTES = 1 << 20
 
 
 class Tables(NamedTuple):
+    """The names of the modules that hold the embedding and the LM head."""
+
     embedding: str
     head: str
 
@@ -21,7 +23,7 @@ class Tables(NamedTuple):
 
 
 def find_tables(config: Config, tensors: dict[str, Stored]) -> Tables:
-    """Returns the modules to read. With no `tensors`, the config alone decides.
+    """Returns the modules to read as the embedding and the head. With no `tensors`, the config decides.
 
     As in transformers, `tie_word_embeddings` lets either table stand in for the other where only one is
     stored. Two stored tables are both used, unless they are equal.
@@ -51,7 +53,10 @@ def _equal(first: dict[str, Stored], second: dict[str, Stored]) -> bool:
 
 @functools.lru_cache(16)
 def _same_tensor(first: Stored, second: Stored, _changed: tuple[int, ...]) -> bool:
-    """Compares two tensors' bytes. The answer is remembered until their files' change times differ."""
+    """Returns whether two stored tensors are equal, byte for byte.
+
+    `_changed` holds the files' change times, so that a cached answer is not used after a file is rewritten.
+    """
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     with first.path.open("rb") as one, second.path.open("rb") as other:

@@ -12,12 +12,14 @@ from disagg.checkpoint.config import read_json
 from disagg.errors import DisaggError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-WEIGHTS_LINK = ".disagg-weights"  # in a folder that overlay.py has made
+WEIGHTS_LINK = ".disagg-weights"  # a link to the weights' folder, in a folder that overlay.py has made
 
 _PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|backbone)\.")
 
 
 class Stored(NamedTuple):
+    """One tensor's dtype, shape and place in a safetensors file."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -26,7 +28,7 @@ class Stored(NamedTuple):
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that the index lists; none without an index."""
+    """Returns the names of the files that the safetensors index lists, or none if there is no index."""
     if not (folder / INDEX).exists():
         return []
     shards = read_json(folder / INDEX).get("weight_map")
@@ -36,7 +38,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a checkpoint consists of, all of which exist."""
+    """Returns a checkpoint's safetensors files, and raises if one is missing."""
     if (folder / WEIGHTS_LINK).is_symlink():
         folder = (folder / WEIGHTS_LINK).readlink()
     names = [SINGLE] if (folder / SINGLE).exists() else shard_names(folder) or [SINGLE]
@@ -48,7 +50,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def other_format(files: Iterable[str]) -> str | None:
-    """What to tell the user of a model with these files, if its weights are in a format that we lack."""
+    """Returns an explanation for the user if these files hold weights only in an unsupported format."""
     suffixes = {Path(name).suffix for name in files}
     if ".safetensors" in suffixes:
         return None
@@ -60,13 +62,13 @@ def other_format(files: Iterable[str]) -> str | None:
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
-    """Every tensor, under the name that transformers gives it."""
+    """Returns where each tensor of a checkpoint lies, under the name that transformers gives it."""
     return {name: stored for path in weight_files(folder) for name, stored in _header(path).items()}
 
 
 def _header(path: Path) -> dict[str, Stored]:
     try:
-        # Opening checks the header against the file's length; the library does not tell the offsets.
+        # `safe_open` checks the header against the file's length, but does not give the tensors' offsets.
         with safe_open(path, framework="numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             tensors = json.loads(file.read(length))

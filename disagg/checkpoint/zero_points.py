@@ -1,20 +1,21 @@
-"""Whether a symmetric checkpoint stores zero points that contradict it. The loader ignores those.
+"""Detects a checkpoint that is symmetric, but stores zero points other than the middle code.
 
-An earlier release obeyed them, and so computed wrong pages, which a store's folder may still hold.
+The loader ignores those zero points. An earlier release applied them, and so computed wrong pages, which a
+store's folder may still hold.
 """
 
 from disagg.checkpoint.quantization import Quantization
 from disagg.checkpoint.tensors import Stored
 
-ZERO_POINTS = ("qzeros", "weight_zero_point")  # the last parts of their tensors' names
+ZERO_POINTS = ("qzeros", "weight_zero_point")  # the last parts of zero-point tensors' names
 
-# The bytes of a word that holds only the middle code, or only the code below it, for 4 and for 8 bits.
+# The bytes of a packed word that holds only the middle code, or only the code below it, for 4 and 8 bits.
 _MIDDLE, _BELOW_MIDDLE = {0x88, 0x80}, {0x77, 0x7F}
-_SAMPLE_BYTES = 256  # a writer gives a symmetric matrix one zero point throughout
+_SAMPLE_BYTES = 256  # a sample is enough, since a symmetric matrix has one zero point throughout
 
 
 def has_misleading_zero_points(declared: Quantization, tensors: dict[str, Stored]) -> bool:
-    """Returns whether any matrix is read around the middle code, although it stores another zero point."""
+    """Returns whether any matrix stores a zero point that the loader replaces with the middle code."""
     zero_points = (each for name, each in tensors.items() if name.rpartition(".")[2] in ZERO_POINTS)
     return declared.symmetric is not False and any(_misleads(declared, each) for each in zero_points)
 
