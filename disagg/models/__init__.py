@@ -1,1 +1,1 @@
-"""Models: weights, shared layers and one file a family."""
+"""The models: weight loading, the shared layers, and one file for each family."""

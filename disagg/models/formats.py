@@ -1,4 +1,4 @@
-"""The published formats of a matrix, each a short reader that gives a `Weight`."""
+"""Readers that turn a stored matrix, in any supported quantization format, into a `Weight`."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -13,8 +13,9 @@ from disagg.kernels.weight import MIDDLE, Kind, Weight, whole_group
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _E4M3 = torch.float8_e4m3fn
-# Activations and pages are not quantized as the checkpoint's writer planned, so their scales and offsets go
-# unused. ModelOpt's `k_bias` and `v_bias` are such offsets. A projection's own bias is read elsewhere.
+# The tensors of a module that its reader may leave unread. Activations and the KV cache are not quantized as
+# the checkpoint's writer planned, so their scales and offsets go unused. ModelOpt's `k_bias` and `v_bias` are
+# such offsets. A projection's own bias is read elsewhere.
 _UNUSED = {
     *("bias", "weight_shape", "input_scale", "input_global_scale", "input_zero_point"),
     *("activation_scale", "output_scale", "output_zero_point", "e_score_correction_bias"),
@@ -22,11 +23,11 @@ _UNUSED = {
     *("k_bias", "v_bias"),
 }
 _ONES = {4: 0x11111111, 8: 0x01010101}
-_AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in which each of eight columns lies
+_AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # the nibble of a word that holds each of 8 columns
 
 
 class StoredMatrix:
-    """The tensors of one module, by the last part of their names."""
+    """One module's stored tensors, keyed by the last part of their names, which `read` decodes."""
 
     def __init__(
         self, name: str, tensors: dict[str, Tensor], shape: tuple[int, int], declared: Quantization | None
@@ -34,10 +35,11 @@ class StoredMatrix:
         self._name, self._tensors, self._declared = name, tensors, declared
         self._outputs, self._inputs = shape
         self._symmetric = declared.symmetric if declared else None
-        if self._symmetric:  # zero is the middle code; writers disagree on what to store for that
+        if self._symmetric:  # the zero point is the middle code; quantizers disagree on what to store for it
             self._tensors = {last: each for last, each in tensors.items() if last not in ZERO_POINTS}
 
     def read(self) -> Weight:
+        """Returns the decoded matrix, and refuses one with a tensor that its format does not explain."""
         weight = self._reader()()
         if unused := sorted(self._tensors.keys() - _UNUSED):
             self._refuse(unused[0], f"has no meaning beside a weight of kind {weight.kind}")
@@ -59,7 +61,7 @@ class StoredMatrix:
         return self._packed_integers if name == "weight_packed" else self._bytes
 
     def _bytes(self) -> Weight:
-        """e4m3 or int8, with a scale for the tensor, for each row, or for each group or block."""
+        """Reads e4m3 or int8 weights, with a scale for the tensor, or for each row, group or block of it."""
         stored = self._take("weight", (_E4M3, torch.int8), self._outputs, self._inputs)
         scales, group = self._scales(
             "weight_scale_inv" if "weight_scale_inv" in self._tensors else "weight_scale"
@@ -72,7 +74,11 @@ class StoredMatrix:
         return Weight(stored.view(torch.uint8) ^ 128, "int8", scales, zeros, group)
 
     def _packed_integers(self) -> Weight:
-        """compressed-tensors': words of a row's inputs. Zero points are words of a column's outputs."""
+        """Reads compressed-tensors' packed int4 or int8.
+
+        An int32 word of `weight_packed` holds adjacent inputs, and one of the zero points holds adjacent
+        outputs.
+        """
         bits = 8 if self._peek("weight_packed").shape[-1:] == (-(-self._inputs // 4),) else 4
         codes = self._unpack("weight_packed", bits, self._outputs, self._inputs)
         scales, group = self._scales("weight_scale")
@@ -85,7 +91,10 @@ class StoredMatrix:
         return "weight_zero_point" in self._tensors or self._symmetric is False
 
     def _gptq(self) -> Weight:
-        """Everything is [inputs, outputs]. Words hold inputs in `qweight`, and outputs in `qzeros`."""
+        """Reads GPTQ's format, whose tensors are all transposed: [inputs, outputs].
+
+        An int32 word of `qweight` holds adjacent inputs, and one of `qzeros` holds adjacent outputs.
+        """
         bits = 8 if self._peek("qweight").shape[:1] == (-(-self._inputs // 4),) else 4
         codes = self._unpack("qweight", bits, self._outputs, self._inputs, transposed=True)
         scales, group = self._scales("scales", transposed=True)
@@ -93,18 +102,20 @@ class StoredMatrix:
         return self._sorted("g_idx", _integers(codes, bits, scales, zeros, group))
 
     def _gptq_zeros(self, bits: int, outputs: int, groups: int) -> Tensor | None:
-        """Returns the zero points, or None if the declaration leaves it open and the matrix is symmetric."""
+        """Returns GPTQ's zero points, or None if `sym` is undeclared and they show a symmetric matrix."""
         assert self._declared
         offset, middle = self._declared.zero_offset, 1 << bits - 1
-        if self._peek("qzeros").dtype == torch.int32:  # to whole words, since a zero point of 0 has borrowed
+        # The offset is added to whole words, since a zero point of 0 was stored as -1 and borrowed from its
+        # neighbour.
+        if self._peek("qzeros").dtype == torch.int32:
             self._tensors["qzeros"] = self._peek("qzeros") + offset * _ONES[bits]
         zeros = self._unpack("qzeros", bits, groups, outputs).T
-        # A symmetric matrix stores the middle code or the one below it, under either version's name.
+        # A symmetric matrix stores the middle code or the one below it, whichever GPTQ version is declared.
         uniform = any((zeros == stored + offset).all() for stored in (middle - 1, middle))
         return None if uniform and self._symmetric is None else zeros
 
     def _awq(self) -> Weight:
-        """Everything is [inputs, outputs], and words hold outputs, in an order of their own."""
+        """Reads AWQ's format: tensors are [inputs, outputs], and a word holds 8 outputs in AWQ's order."""
         scales, group = self._scales("scales", transposed=True)
 
         def unpack(name: str, rows: int) -> Tensor:
@@ -116,7 +127,10 @@ class StoredMatrix:
         return _integers(codes, 4, scales, zeros, group)
 
     def _nvfp4(self, name: str) -> Weight:
-        """Two codes a byte, e4m3 scales, and one more scale: ModelOpt's multiplies, and the other divides."""
+        """Reads NVFP4: two codes in a byte, an e4m3 scale for each group, and one scale for the tensor.
+
+        ModelOpt's tensor scale multiplies the group scales, and compressed-tensors' divides them.
+        """
         packed = self._take(name, (torch.uint8,), self._outputs, self._inputs // 2)
         scales, group = self._scales("weight_scale", NVFP4_GROUP)
         overall, _ = self._scales("weight_scale_2" if name == "weight" else "weight_global_scale", TENSOR)
@@ -125,7 +139,11 @@ class StoredMatrix:
         )
 
     def _sorted(self, name: str, weight: Weight) -> Weight:
-        """Where each input names its group, sort the inputs so that every group is adjacent."""
+        """Returns `weight` with its inputs sorted so that each group's inputs are adjacent.
+
+        The tensor `name` (GPTQ's `g_idx`) gives each input's group. Without it, `weight` is returned as it
+        is.
+        """
         if name not in self._tensors:
             return weight
         groups, order = self._take(name, (torch.int32, torch.int64), self._inputs).long().sort(stable=True)
@@ -138,9 +156,13 @@ class StoredMatrix:
     def _scales(
         self, name: str, block: Block | None = None, *, transposed: bool = False
     ) -> tuple[Tensor, int]:
-        """A row of them for each output, and the inputs that share one."""
+        """Returns the scales in tensor `name` as [outputs, groups], and the number of inputs in a group.
+
+        The stored shape must fit `block`, or by default one of the block shapes that the checkpoint declares.
+        """
         stored = self._take(name, (*_FLOATS, _E4M3))
-        if stored.ndim == 4 and stored.shape[1::2] == (1, 1):  # ModelOpt's blocks
+        # ModelOpt stores block scales in four dimensions.
+        if stored.ndim == 4 and stored.shape[1::2] == (1, 1):
             stored = stored[:, 0, :, 0]
         if stored.ndim > 2 or not stored.numel():
             self._refuse(name, f"has shape {list(stored.shape)}")
@@ -159,7 +181,7 @@ class StoredMatrix:
         return scales[torch.arange(self._outputs) // rows], group
 
     def _unpack(self, name: str, bits: int, rows: int, columns: int, *, transposed: bool = False) -> Tensor:
-        """[rows, columns], from words that each hold adjacent columns, the first in the lowest bits."""
+        """Returns codes [rows, columns], from int32 words that hold adjacent columns, lowest bits first."""
         shape = rows, -(-columns * bits // 32)
         words = self._take(name, (torch.int32,), *(shape[::-1] if transposed else shape))
         octets = (words.T if transposed else words).flatten().view(torch.uint8).view(rows, -1)
@@ -171,6 +193,7 @@ class StoredMatrix:
         return self._tensors[name]
 
     def _take(self, name: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:
+        """Removes a tensor from the unread ones and returns it, after checking its dtype and shape."""
         tensor = self._peek(name)
         if tensor.dtype not in dtypes:
             self._refuse(name, f"is {tensor.dtype}, and should be {' or '.join(map(str, dtypes))}")
@@ -183,7 +206,7 @@ class StoredMatrix:
 
 
 def unstack(name: str, tensors: dict[str, Tensor], count: int) -> list[dict[str, Tensor]]:
-    """Returns each expert's tensors, from tensors that have a slice for each. All may share one scale."""
+    """Returns each expert's tensors, from tensors that stack all experts. A single value is shared by all."""
     slices = {}
     for last, tensor in tensors.items():
         if last in _UNUSED:
@@ -199,7 +222,7 @@ def unstack(name: str, tensors: dict[str, Tensor], count: int) -> list[dict[str,
 
 
 def _nibbles(octets: Tensor) -> Tensor:
-    """The low one first."""
+    """Splits each byte into its two 4-bit values, the low one first."""
     wide = octets.short()
     return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
 

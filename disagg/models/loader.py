@@ -1,4 +1,4 @@
-"""What layers are built from: the config, this rank's share of the weights, and room in the cache."""
+"""The `Loader`, which gives layers the config, this rank's share of the weights, and room in the cache."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,44 +25,46 @@ from disagg.models.weights import Weights
 
 
 class Heads(NamedTuple):
-    """Adjacent heads along one dimension of a tensor. Ranks divide them, never a head."""
+    """Adjacent heads along one dimension of a tensor. Ranks divide the heads, but never split one."""
 
-    total: int  # in the whole model
+    total: int  # the number of heads in the whole model
     width: int
-    held: range  # by this rank
+    held: range  # the heads that this rank holds
 
     @property
     def whole(self) -> int:
+        """The number of elements in all heads."""
         return self.total * self.width
 
     @property
     def local(self) -> int:
+        """The number of elements in this rank's heads."""
         return len(self.held) * self.width
 
     def take(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """This rank's part of a dimension that holds these heads and nothing else."""
+        """Returns this rank's part of `tensor`, whose dimension `dim` holds these heads and nothing else."""
         return tensor.narrow(dim, self.held.start * self.width, self.local)
 
 
 class Linear(NamedTuple):
-    """Rows of a projection. They are read only if the kernels lack a packed copy."""
+    """A projection, or some of its rows. Its weights are read only if no packed copy of them exists yet."""
 
     name: str
     read: Callable[[], Weight]
     bias: Tensor | None = None
-    exact: bool = False  # `--quantization` leaves it alone
+    exact: bool = False  # if set, `--quantization` does not apply to this projection
 
     def map_rows(self, choose: Callable[[Tensor], Tensor]) -> "Linear":
         bias = None if self.bias is None else choose(self.bias)
         return self._replace(read=lambda: self.read().map_rows(choose), bias=bias)
 
     def take(self, *sections: Heads) -> list["Linear"]:
-        """This rank's rows of each section, where a fused projection stacks several, such as Q, K and V."""
+        """Returns this rank's rows of each section that a fused projection stacks, such as Q, K and V."""
         once = self._replace(read=cache(self.read))
         return [once.map_rows(itemgetter(rows)) for rows in held_rows(sections)]
 
     def deinterleave(self, *widths: int) -> list["Linear"]:
-        """Split rows that repeat in blocks of these widths, such as each head's query and then its gate."""
+        """Splits rows that alternate in runs of these widths, such as each head's query and then its gate."""
 
         def part(number: int, tensor: Tensor) -> Tensor:
             return (
@@ -75,6 +77,8 @@ class Linear(NamedTuple):
         return [once.map_rows(partial(part, number)) for number in range(len(widths))]
 
     def columns(self, inputs: Heads) -> "Linear":
+        """Returns the projection cut to the input columns of this rank's heads."""
+
         def read() -> Weight:
             try:
                 return self.read().columns(inputs.held.start * inputs.width, inputs.held.stop * inputs.width)
@@ -87,7 +91,7 @@ class Linear(NamedTuple):
 
 
 def held_rows(sections: Sequence[Heads]) -> list[slice]:
-    """This rank's part of each section, where they lie one after another."""
+    """Returns the slice that this rank holds of each section, in a tensor that concatenates the sections."""
     starts = accumulate((heads.whole for heads in sections), initial=0)
     return [
         slice(start + heads.held.start * heads.width, start + heads.held.stop * heads.width)
@@ -97,7 +101,7 @@ def held_rows(sections: Sequence[Heads]) -> list[slice]:
 
 @dataclass(frozen=True)
 class Formats:
-    """What `--quantization` and `--kv-cache-dtype` ask for."""
+    """The formats that `--quantization` and `--kv-cache-dtype` ask for."""
 
     weights: Kind | None = None
     fp8_pages: bool = False
@@ -105,11 +109,14 @@ class Formats:
 
 class Keep(Protocol):
     def __call__(self, name: str, pack: Callable[[], Any], /) -> Any:
-        """What `pack` gives, or has given to another process."""
+        """Returns the packed weights called `name`: the result of `pack`, or another process's copy of it."""
 
 
 class Loader:
-    """`load / "name"` is the same loader, with weight names relative to that module."""
+    """Loads a rank's weights into the kernels' layout, and records what the layers need in the cache.
+
+    `load / "name"` is the same loader, with weight names relative to that module.
+    """
 
     def __init__(
         self,
@@ -129,7 +136,7 @@ class Loader:
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
         self._prefix = ""
-        # These are shared with every loader derived from this one.
+        # These three containers are shared with every loader that `/` derives from this one.
         self._rotary: dict[int, Tensor] = {}
         self._attention: list[Heads] = []
         self._states: list[tuple[StateSpec, list[Run]]] = []
@@ -143,10 +150,10 @@ class Loader:
         return self._prefix + name in self.weights
 
     def heads(self, option: str, width: int = 1, *, shared_by: Heads | None = None) -> Heads:
-        """This rank's share of the heads that a config option counts.
+        """Returns this rank's share of the heads that the config option `option` counts.
 
-        KV heads are `shared_by` query heads. With fewer KV heads than ranks, each rank gets a copy of the
-        one its query heads use.
+        KV heads are `shared_by` query heads. With fewer KV heads than ranks, each rank gets a copy of the one
+        that its query heads use.
         """
         total, size = self.config.size(option, shared_by and shared_by.total), self.ranks.size
         if shared_by and shared_by.total % total:
@@ -156,7 +163,7 @@ class Loader:
         return Heads(total, width, share(total, self.ranks.rank, size))
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """A whole tensor, which may be a view of a file: copy what is to be kept."""
+        """Returns a whole tensor. It may be a view of a file, so the caller must copy what it keeps."""
         return self.weights.read(self._prefix + name, shape)
 
     def linear(
@@ -166,18 +173,18 @@ class Loader:
         return Linear(self._prefix + name, read, self.read(f"{name}.bias", outputs) if bias else None, exact)
 
     def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
-        """The projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
+        """Returns the projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
         name = self._prefix + name
         return [Linear(name, read) for read in self.weights.stacked(name, count, outputs, inputs)]
 
     def rows(self, name: str, *sections: Heads, bias: bool = False, exact: bool = False) -> list[Linear]:
-        """This rank's rows of a projection from the residual stream."""
+        """Returns this rank's rows of each section of a projection whose input is the residual stream."""
         return self.linear(name, sum(heads.whole for heads in sections), bias, exact=exact).take(*sections)
 
     def matrix(
         self, parts: Sequence[Linear], activation: Activation | None = None, *, fp32: bool = False
     ) -> Any:
-        """The parts, one above another. They may be in different formats."""
+        """Returns one packed matrix with the rows of all `parts`, in order. Their formats may differ."""
 
         def pack() -> Any:
             weights = [self._weight(part) for part in parts]
@@ -192,13 +199,20 @@ class Loader:
         return self.keep(parts[0].name, pack)
 
     def output(self, name: str, inputs: Heads, bias: bool = False) -> Any:
-        """A projection to the residual stream. The ranks' results are summed, so only rank 0 has bias."""
+        """Returns this rank's columns of a projection into the residual stream, packed.
+
+        The ranks' results are summed, so only rank 0 has the bias.
+        """
         return self.matrix(
             [self.linear(name, self.hidden, bias and not self.ranks.rank, inputs.whole).columns(inputs)]
         )
 
     def table(self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False) -> Any:
-        """Rows of an embedding or a head, padded with zeros. One that `multiplies` may be quantized."""
+        """Returns `rows` of an embedding or an LM head, packed, with zeros for rows beyond the vocabulary.
+
+        A table that `multiplies` is used as a head, and `--quantization` may make it int8. One that `embeds`
+        has its rows looked up. A tied table does both.
+        """
 
         def pack() -> Any:
             whole = self.weights.matrix(self._prefix + name, self.config.size("vocab_size"), self.hidden)
@@ -207,14 +221,14 @@ class Loader:
                 weight = weight.map_rows(lambda held: F.pad(held, (0, 0, 0, missing)))
             if weight.kind == "float" and multiplies and self.formats.weights in ("int8", "int4"):
                 weight = weight.quantized("int8")
-            elif weight.kind != "float" and embeds:  # the kernels look rows up only in our own int8
+            elif weight.kind != "float" and embeds:  # lookups can read no quantized format but our int8
                 weight = Weight(weight.values())
             return self.kernels.matrix(weight)
 
         return self.keep(name, pack)
 
     def experts(self, each: Callable[[], list[tuple[list[Linear], Linear]]], activation: Activation) -> Any:
-        """`each` gives every expert's up projections, and its down projection."""
+        """Returns a layer's experts, packed. `each` gives every expert's up and down projections."""
 
         def pack() -> Any:
             ups, downs = zip(*each(), strict=True)
@@ -231,7 +245,7 @@ class Loader:
         return weight.quantized(kind) if kind and weight.kind == "float" and not part.exact else weight
 
     def fp32_param(self, tensor: Tensor) -> Tensor:
-        """A contiguous fp32 copy on the device."""
+        """Returns a contiguous fp32 copy of `tensor` on the device."""
         return tensor.to(self.kernels.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def norm(self, name: str, width: int | None = None, *, offset: float = 0) -> Tensor:
@@ -244,23 +258,28 @@ class Loader:
         return self._rotary[head_dim]
 
     def declare_attention(self, kv: Heads) -> int:
-        """Make room in every page. Returns the layer's number in the pool."""
+        """Reserves room for an attention layer in every page. Returns the layer's index in the pool."""
         self._attention.append(kv)
         return len(self._attention) - 1
 
     def declare_state(self, name: str, shape: tuple[int, ...], dtype: str, order: Sequence[Heads]) -> str:
-        """Make room in every slot for a tensor whose elements lie in this order. Returns its name there."""
+        """Reserves room for a tensor in every state slot. Returns the tensor's name in the pool.
+
+        `order` lists the heads that the tensor's elements belong to, in memory order. Workers with different
+        tensor-parallel sizes need it to exchange slots.
+        """
         spec = StateSpec(self._prefix + name, shape, dtype)
         item = spec.nbytes // math.prod(shape)
         self._states.append((spec, [Run(heads.total, heads.width * item) for heads in order]))
         return spec.name
 
     def cache(self) -> tuple[CacheLayout, list[Run], list[Run]]:
-        """This rank's layout of all that was declared, and the runs of a whole page and a whole slot."""
+        """Returns this rank's cache layout, and the `Run`s of a page and of a slot of the whole model."""
         # Layers are grouped by the whole model's heads, so every tensor-parallel size has the same groups.
         alike = [(kv, len([*layers])) for kv, layers in groupby(self._attention)]
         groups = [LayerGroup(count, len(kv.held), kv.width) for kv, count in alike]
-        states = sorted(self._states, key=lambda state: state[0].dtype != "float32")  # for alignment
+        # The fp32 tensors go first, so that they are aligned.
+        states = sorted(self._states, key=lambda state: state[0].dtype != "float32")
         packed = self.kernels.packed_kv
         if packed and (self.page_size % 2 or any(group.head_dim % 2 for group in groups)):
             raise DisaggError(f"the {self.kernels.name} kernels need an even page size and head_dim")
@@ -276,6 +295,7 @@ class Loader:
 
 
 def _runs_of_like(weights: list[Weight]) -> list[list[Weight]]:
+    """Splits `weights` into runs of neighbours that have the same format."""
     runs: list[list[Weight]] = []
     for weight in weights:
         if runs and runs[-1][0].is_like(weight):
@@ -286,7 +306,11 @@ def _runs_of_like(weights: list[Weight]) -> list[list[Weight]]:
 
 
 def _alike(weights: list[Weight], *, ordered: bool = True) -> list[Weight]:
-    """For weights that one kernel call must read. If their formats differ, none stays quantized."""
+    """Returns `weights` in one format, so that one kernel call can read them all.
+
+    If their formats differ, all are dequantized. Unless `ordered`, so are weights with GPTQ's permutation of
+    columns.
+    """
     if all(weights[0].is_like(other) for other in weights) and (ordered or weights[0].order is None):
         return weights
     return [Weight(weight.values().float()) for weight in weights]

@@ -1,6 +1,6 @@
-"""The forward pass that all families share. T is the tokens of a flat batch.
+"""The forward pass that all families share. T is the number of tokens in a flat batch.
 
-It never waits for the device or branches on a tensor's values, so that it can be captured in a CUDA graph.
+The pass never waits for the device or branches on a tensor's values, so it can be captured in a CUDA graph.
 """
 
 from collections.abc import Iterable
@@ -14,12 +14,13 @@ from disagg.kernels.interface import Batch, FusesSums
 from disagg.models.layers.recurrent import Recurrent
 from disagg.models.loader import Loader
 
-_SMALL_TABLE = 1 << 29  # elements. Each GPU holds all of such an embedding, which saves a sum over the ranks
+# Each GPU holds all of an embedding with at most this many elements, which saves a sum over the ranks.
+_SMALL_TABLE = 1 << 29
 
 
 class Layer(Protocol):
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        """residual += scale * this rank's part of the layer's output for x [T, hidden]."""
+        """Adds `scale` times this rank's part of the layer's output for x [T, hidden] to `residual`."""
 
 
 @runtime_checkable
@@ -30,7 +31,7 @@ class Cached(Protocol):
 
 
 class Block:
-    """Layers that read one RMSNorm of the residual stream, and add to the stream."""
+    """A residual block: layers that read one RMSNorm of the residual stream, and each add to the stream."""
 
     def __init__(self, norm: Tensor, *layers: Layer) -> None:
         self.norm, self.layers = norm, layers
@@ -38,7 +39,7 @@ class Block:
 
 
 class Stack:
-    """Blocks over one residual stream, and the norm after them."""
+    """Residual blocks over one residual stream, and the final norm after them."""
 
     def __init__(
         self, load: Loader, blocks: Iterable[Block], norm: Tensor, residual_scale: float = 1.0
@@ -56,6 +57,7 @@ class Stack:
             layer.attach(pool)
 
     def forward(self, residual: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
+        """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `residual`."""
         self._run(self._body, residual, batch)
         if rows is not None:
             residual = residual.index_select(0, rows)
@@ -83,7 +85,10 @@ class Stack:
                 self.ranks.add(residual, part)
 
     def _run_fused(self, kernels: FusesSums, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
-        """Run blocks whose norms also add up the ranks' parts of the block before, in the weights' dtype."""
+        """Runs the blocks on several ranks, with each sum over the ranks fused into the next block's norm.
+
+        The ranks exchange their parts of a block's output in the weights' dtype.
+        """
         part = torch.zeros_like(residual, dtype=self.kernels.dtype)
         addends = part[None]
         for block in blocks:
@@ -95,11 +100,15 @@ class Stack:
 
 
 def _fusing(load: Loader) -> FusesSums | None:
+    """Returns the kernels if there are several ranks and the kernels can fuse their sums, or else None."""
     return load.kernels if load.ranks.size > 1 and isinstance(load.kernels, FusesSums) else None
 
 
 class Model:
-    """Each rank scores `vocab_shard` tokens of the vocabulary. All get the same residual and logits."""
+    """One rank's share of a language model: an embedding, a `Stack` of blocks and an LM head.
+
+    Each rank computes the logits of `vocab_shard` tokens. All ranks end with the same residual and logits.
+    """
 
     def __init__(
         self,
@@ -131,11 +140,11 @@ class Model:
         self.stack.attach(pool)
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        """Advance the cache. Returns the input of `logits` for these rows, by default all."""
+        """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""
         return self.stack.forward(self.embed(batch.tokens), batch, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """fp32 [rows, vocab_size]."""
+        """Returns the logits of the whole vocabulary, as fp32 [rows, vocab_size]."""
         logits = self.kernels.logits(hidden, self.head)
         if self.ranks.size > 1:
             logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self.vocab_size]

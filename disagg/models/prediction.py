@@ -11,7 +11,7 @@ from disagg.models.model import Block, Model, Stack
 
 
 class PredictionLayer:
-    """From the hidden state at position i and the token at i + 1, it predicts the token at i + 2."""
+    """A layer that predicts token i + 2 from the model's hidden state at position i and token i + 1."""
 
     def __init__(self, load: Loader, model: Model, blocks: Iterable[Block]) -> None:
         self._model, self._eps = model, load.eps
@@ -20,7 +20,10 @@ class PredictionLayer:
         self.stack = Stack(load, blocks, load.norm("norm", offset=1))
 
     def forward(self, batch: Batch, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
-        """As `Model.forward`. Each of the batch's tokens is the one after its row's position."""
+        """Runs the layer, and returns the input of `Model.logits` for `rows`, by default all.
+
+        For the row at position i, `hidden` has the hidden state at i, and `batch.tokens` has token i + 1.
+        """
         kernels, inputs = self._model.kernels, (self._model.embed(batch.tokens), hidden.float())
         x = [kernels.rms_norm(each, norm, self._eps) for each, norm in zip(inputs, self._norms, strict=True)]
         return self.stack.forward(kernels.logits(torch.cat(x, dim=1), self._join), batch, rows)

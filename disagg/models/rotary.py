@@ -11,12 +11,15 @@ from disagg.errors import DisaggError
 
 
 def rotary_table(config: Config, head_dim: int, positions: int) -> Tensor:
-    """fp32 [positions, 2, rotary_dim / 2]. A position's row does not depend on the table's length."""
+    """Returns the cosines and sines, as fp32 [positions, 2, rotary_dim / 2].
+
+    A position's row does not depend on the table's length.
+    """
     dim = int(head_dim * config.number("partial_rotary_factor", 1))
     if dim % 2 or not dim:
         raise DisaggError(f"config.json: head_dim and partial_rotary_factor give {dim} rotary dimensions")
     theta = config.number("rope_theta")
-    inv_freq = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)  # radians a position
+    inv_freq = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)  # radians per position
     kind = config.get("rope_type")
     attention_factor = 1.0
     if kind != "default":
@@ -30,15 +33,18 @@ def rotary_table(config: Config, head_dim: int, positions: int) -> Tensor:
             kept = _yarn_ramp(config, dim, theta, trained)
             attention_factor = config.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         inv_freq = inv_freq * kept + inv_freq / factor * (1 - kept)
-    # Angles are fp32 products, as in training. numpy's functions, unlike torch's, never depend on threads.
+    # Angles are fp32 products, as in training. numpy's cos and sin, unlike torch's, give the same bits on any
+    # number of threads.
     angles = np.outer(np.arange(positions, dtype=np.float32), inv_freq.numpy())
     return torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)], axis=1)).mul_(attention_factor)
 
 
 def _yarn_ramp(config: Config, dim: int, theta: float, trained: int) -> Tensor:
-    def pair_with(turns: float) -> float:
-        """The pair of dimensions that turns so often over the trained context."""
-        return dim / 2 * math.log(trained / (turns * math.tau), theta)
+    """Returns the share of each frequency that YaRN leaves unscaled: 1 for fast ones, and 0 for slow ones."""
+
+    def pair_with(rotations: float) -> float:
+        """Returns the index of the pair of dimensions that makes `rotations` over the trained context."""
+        return dim / 2 * math.log(trained / (rotations * math.tau), theta)
 
     first, last = pair_with(config.number("beta_fast", 32)), pair_with(config.number("beta_slow", 1))
     if config.get("truncate", True):

@@ -1,4 +1,4 @@
-"""Where tensors come from: a checkpoint's safetensors files, or a seeded generator."""
+"""The two sources of a model's tensors: a checkpoint's safetensors files, and a seeded generator."""
 
 import math
 import mmap
@@ -32,9 +32,10 @@ _NOISE_LENGTH = 1_048_573  # a prime, so that no two rows of a dummy matrix are 
 
 
 class StoredWeights:
-    """Maps one tensor at a time, whereas safetensors maps a whole file and keeps all that was read resident.
+    """A checkpoint's weights, which are memory-mapped one tensor at a time.
 
-    A rank touches only the part that it copies, and the pages leave the process with the last view of them.
+    safetensors would map a whole file, and keep all that was read resident. Here a rank touches only the part
+    that it copies, and a tensor's memory is unmapped when its last view is dropped.
     """
 
     def __init__(self, folder: Path, quantization: Quantization | None = None) -> None:
@@ -52,7 +53,7 @@ class StoredWeights:
         return find_tables(config, self._entries)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A tensor that no format quantizes."""
+        """Returns a floating-point tensor that no format quantizes, such as a norm's weights or a bias."""
         if name not in self._entries:
             raise DisaggError(f"the weights in {self._folder} lack {name}")
         tensor = self._map(name, _FLOATS)
@@ -90,7 +91,7 @@ class StoredWeights:
 
 
 class DummyWeights:
-    """Each tensor is a slice of one fixed cycle of noise, chosen by its name."""
+    """Random weights for `--load-format dummy`: slices of one fixed cycle of noise, chosen by tensor name."""
 
     def __init__(self) -> None:
         uniform = np.random.Generator(np.random.PCG64(0)).random(_NOISE_LENGTH, dtype=np.float32)

@@ -1,1 +1,1 @@
-"""One module a family, each with `build(load: Loader) -> Model`. `model_types.FAMILIES` lists them."""
+"""One module for each family in `model_types.FAMILIES`, with `build(load: Loader) -> Model`."""

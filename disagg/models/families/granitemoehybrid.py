@@ -1,4 +1,7 @@
-"""Granite 4: Mamba-2 or attention, then a shared MLP with or without experts, and four multipliers."""
+"""Granite 4: each layer is Mamba-2 or attention, and then a shared MLP with or without experts.
+
+The config also scales the embedding, the attention scores, each block's output and the logits.
+"""
 
 from collections.abc import Iterator
 
@@ -50,7 +53,7 @@ def _mamba(load: Loader) -> Layer:
 def _experts(load: Loader) -> Layer:
     count = load.config.size("num_local_experts")
     routing = RoutingSpec(load.config.size("num_experts_per_tok"), "softmax", normalize=True)
-    if "router.weight" in load:  # as transformers renames them
+    if "router.weight" in load:  # a checkpoint that transformers saved has renamed the experts' tensors
         return Experts(load, count, routing, "intermediate_size", router="router")
     stacked = "input_linear.weight", "output_linear.weight"
     return Experts(load, count, routing, "intermediate_size", router="router.layer", stacked=stacked)

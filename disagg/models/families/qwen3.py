@@ -23,7 +23,7 @@ def _blocks(load: Loader) -> Iterator[Block]:
 
 
 def feed_forward(load: Loader, index: int, *, shared: bool) -> list[Layer]:
-    """Layer `index`'s MLP or experts, in Qwen3 and its successors."""
+    """Returns layer `index`'s MLP or experts, for Qwen3 and its successors. `shared` adds a shared expert."""
     config = load.config
     if not config.has_experts(index):
         return [MLP(load)]

@@ -1,4 +1,4 @@
-"""Causal attention over the page cache."""
+"""Causal attention over the paged KV cache."""
 
 from torch import Tensor
 
@@ -21,7 +21,11 @@ class Attention:
         gated: bool = False,
         scale: float | None = None,
     ) -> None:
-        """With `norm_offset`, queries and keys are normalized. If `gated`, q_proj also gives output gates."""
+        """Loads this rank's heads of an attention layer.
+
+        With `norm_offset`, queries and keys pass through an RMSNorm, and the offset is added to its weights.
+        If `gated`, q_proj also yields a gate for each head's output.
+        """
         self.kernels = load.kernels
         dim = load.config.head_dim
         q = load.heads("num_attention_heads", dim)

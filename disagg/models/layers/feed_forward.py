@@ -24,7 +24,11 @@ class MLP:
         bias: bool = False,
         fused: tuple[str, str] | None = None,
     ) -> None:
-        """`width` is a config option. `fused` names the two matrices where gate and up are one."""
+        """Loads this rank's share of an MLP.
+
+        `width` names the config option that has the inner width. If the checkpoint stores gate and up as one
+        matrix, `fused` names that matrix and the down projection.
+        """
         self.kernels = load.kernels
         inner = load.heads(width)
         if fused:
@@ -52,6 +56,8 @@ class GatedMLP:
 
 
 class Experts:
+    """A mixture of experts: a router, and the MLPs among which it chooses for each token."""
+
     def __init__(
         self,
         load: Loader,
@@ -65,7 +71,12 @@ class Experts:
         latent: int | None = None,
         fp32_router: bool = False,
     ) -> None:
-        """The checkpoint has a module an expert, or two `stacked` tensors, by default transformers' own."""
+        """Loads the router, and this rank's share of each of `count` experts.
+
+        The checkpoint has either a module for each expert, or two tensors that stack all up and all down
+        projections. `stacked` names those two, and defaults to transformers' names. `latent` is the width of
+        the experts' input and output, if that is not the hidden size.
+        """
         groups, top_groups = routing.groups, routing.top_groups
         if count % groups or top_groups > groups or (top_groups < groups and count < 2 * groups):
             raise DisaggError(f"config.json: n_group and topk_group do not fit {count} experts")
@@ -106,6 +117,7 @@ class LatentExperts:
 def _each_expert(
     load: Loader, count: int, inner: Heads, hidden: int, activation: Activation, stacked: Sequence[str]
 ) -> list[tuple[list[Linear], Linear]]:
+    """Returns this rank's share of each expert: its up projections, and its down projection."""
     names = _PROJECTIONS[activation]
     if stacked[0] in load:
         ups = load.stacked(stacked[0], count, len(names) * inner.whole, hidden)

@@ -1,4 +1,4 @@
-"""The layers that keep a state slot: Gated DeltaNet and Mamba-2, each behind a short convolution."""
+"""The layers that keep a state slot: Gated DeltaNet and Mamba-2, each after a short convolution."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,16 +15,19 @@ from disagg.protocol.step import DRAFT_ROWS
 
 
 class Recurrent(ABC):
-    """What both kinds have: taps, a window of the latest inputs, a decay and one fp32 matrix a head.
+    """The base of Gated DeltaNet and Mamba-2.
 
-    State cannot run backwards, so a sequence with drafts leaves its slot unwritten. The layer keeps the rows'
-    projections, and `apply_accepted` applies those that were accepted.
+    Both have a convolution (its weights `taps`, and a `window` of its latest inputs) and, for each head, a
+    decay rate and an fp32 state matrix.
+
+    A state update cannot be undone, so a sequence with drafts leaves its slot unwritten. The layer saves the
+    projections of the batch's rows, and `apply_accepted` later applies those that were accepted.
     """
 
     window: Tensor
     state: Tensor
     project: Any
-    _tried: Tensor | None = None  # one buffer for good, since a CUDA graph writes it
+    _draft_projections: Tensor | None = None  # never reallocated, since a CUDA graph writes to it
 
     def __init__(
         self, load: Loader, channels: list[Heads], width: int, bias: bool, heads: Heads, state_dim: int
@@ -40,7 +43,7 @@ class Recurrent(ABC):
         self.taps = load.fp32_param(held(load.read("conv1d.weight", whole, 1, width))[:, 0].T)
         self.conv_bias = load.fp32_param(held(load.read("conv1d.bias", whole))) if bias else None
         self.channels = sum(section.local for section in channels)
-        self.per_head = heads._replace(width=1)  # of tensors with one value a head
+        self.per_head = heads._replace(width=1)  # describes tensors with one value for each head
         self.rate = -self._read_per_head(load, "A_log").exp()
         self.dt_bias = self._read_per_head(load, "dt_bias")
         shape = (len(heads.held), state_dim, heads.width)
@@ -53,21 +56,22 @@ class Recurrent(ABC):
         self.window, self.state = map(pool.state, self._names)
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
-        """Advance the slots by these rows of the last batch that had drafts."""
-        assert self._tried is not None
-        self._recur(self._tried.index_select(0, rows), batch)
+        """Advances the state slots by the given `rows` of the last batch that had drafts."""
+        assert self._draft_projections is not None
+        self._recur(self._draft_projections.index_select(0, rows), batch)
 
     def _project(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the input projection of `x`, and saves it for `apply_accepted` if the batch has drafts."""
         projected: Tensor = self.kernels.linear(x, self.project)
         if batch.trial is not None:
-            if self._tried is None:
-                self._tried = projected.new_empty(DRAFT_ROWS, projected.shape[1])
-            self._tried[: len(projected)].copy_(projected[:DRAFT_ROWS])
+            if self._draft_projections is None:
+                self._draft_projections = projected.new_empty(DRAFT_ROWS, projected.shape[1])
+            self._draft_projections[: len(projected)].copy_(projected[:DRAFT_ROWS])
         return projected
 
     @abstractmethod
     def _recur(self, projected: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The convolution and the recurrence. Returns their output, and its gate."""
+        """Runs the convolution and the recurrence. Returns their output, and the gate for that output."""
 
     def _read_per_head(self, load: Loader, name: str) -> Tensor:
         return load.fp32_param(self.per_head.take(load.read(name, self.per_head.total)))
@@ -75,7 +79,10 @@ class Recurrent(ABC):
 
 class GatedDeltaNet(Recurrent):
     def __init__(self, load: Loader, *, fused: bool = False) -> None:
-        """If `fused`, the checkpoint has in_proj_qkvz and in_proj_ba, each ordered by key head."""
+        """Loads this rank's heads of a Gated DeltaNet layer.
+
+        If `fused`, the checkpoint has in_proj_qkvz and in_proj_ba, whose rows are ordered by key head.
+        """
         config = load.config
         v = load.heads("linear_num_value_heads", config.size("linear_value_head_dim"))
         k = load.heads("linear_num_key_heads", config.size("linear_key_head_dim"), shared_by=v)
@@ -115,7 +122,10 @@ class Mamba2(Recurrent):
     def __init__(
         self, load: Loader, heads: Heads, groups: Heads, *, width: int, conv_bias: bool, bias: bool
     ) -> None:
-        """`groups` are those of B and C, whose width is the state's."""
+        """Loads this rank's heads of a Mamba-2 layer.
+
+        `groups` describes the groups of B and C, each as wide as the state. `width` is the convolution's.
+        """
         super().__init__(load, [heads, groups, groups], width, conv_bias, heads, groups.width)
         self.ranks = load.ranks
         parts = load.rows("in_proj", heads, heads, groups, groups, self.per_head, bias=bias)
@@ -125,7 +135,8 @@ class Mamba2(Recurrent):
         self.group = heads.whole // groups.total
         norm = load.read("norm.weight", heads.whole)
         self.norm = load.fp32_param(groups._replace(width=self.group).take(norm))
-        # With fewer groups than ranks, the norm's group is spread over these ranks.
+        # With fewer groups than ranks, each group of the norm spans `spread` ranks. `norm_ranks` are those
+        # that share this rank's group.
         spread = max(1, self.ranks.size // groups.total)
         first = self.ranks.rank // spread * spread
         self.norm_ranks = slice(first, first + spread) if spread > 1 else None

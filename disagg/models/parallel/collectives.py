@@ -1,4 +1,4 @@
-"""The processes that share one model by tensor parallelism, and what they exchange."""
+"""The collective operations between the ranks that share one model by tensor parallelism."""
 
 import functools
 from collections.abc import Callable
@@ -17,22 +17,25 @@ from transfer.nccl_group import nccl_group
 
 # Long enough for ranks that load at different speeds. A dead rank is noticed by its closed connection.
 _TIMEOUT = timedelta(minutes=10)
-# Gathering up to this much takes about as long, over NVLink, as the two launches that it saves.
+# Up to this size, an all-gather over NVLink takes about as long as the two further launches that `addends`
+# needs to sum by shares.
 _GATHER_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class Collectives:
+    """One rank's connection to its tensor-parallel group. The default is a single rank."""
+
     rank: int = 0
     size: int = 1
     group: Any = None  # a torch.distributed backend; only running the model needs one
 
     @classmethod
     def connect(cls, rank: int, size: int, store_path: Path | str, device: torch.device | str) -> Self:
-        """Meet the other ranks of this host through a new file."""
+        """Joins the other ranks on this host. They meet through `store_path`, which must be a new file."""
         if size == 1:
             return cls()
-        c10d: Any = dist  # its stubs lack the stores and the back ends' options
+        c10d: Any = dist  # torch's type stubs lack the stores and the back ends' options
         store = c10d.FileStore(str(store_path), size)
         store.set_timeout(_TIMEOUT)
         if torch.device(device).type == "cuda":
@@ -41,7 +44,7 @@ class Collectives:
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
             ranks = cls(rank, size, nccl_group(store, rank, size, options, device))
-            # Before torch 2.16, NCCL meets at its first use, and needs the file then.
+            # Before torch 2.16, NCCL connects at its first collective, and the file must still exist then.
             ranks.gather(torch.zeros(1, device=device))
             return ranks
         # By default Gloo listens on the address that the host's name resolves to.
@@ -51,16 +54,17 @@ class Collectives:
         return cls(rank, size, gloo(store, rank, size, options))
 
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Every rank's x, in rank order."""
+        """Returns every rank's x, in rank order."""
         return self._stack(x.contiguous()).unbind()
 
     def addends(self, part: Tensor, ordered_sum: Callable[[Tensor], Tensor]) -> Tensor:
-        """Returns [count, *part.shape], whose `ordered_sum` is that of every rank's part, in rank order.
+        """Returns [count, *part.shape], whose `ordered_sum` is the sum of all ranks' parts in rank order.
 
-        It may overwrite `part`, which must be contiguous. NCCL's all-reduce will not do for more than two
-        ranks: its order depends on an element's place in the batch, and on the batch's size.
+        `part` must be contiguous, and may be overwritten. NCCL's all-reduce is not used for more than two
+        ranks, because its order of addition depends on an element's place in the batch, and on the batch's
+        size.
         """
-        if self.size == 2:  # a + b is b + a
+        if self.size == 2:  # a + b equals b + a, so the all-reduce's order does not matter
             _run(self.group.allreduce, AllreduceOptions(), [part])
         elif self.size * part.nbytes <= _GATHER_BYTES or part.numel() % self.size:
             return self._stack(part)
@@ -72,7 +76,7 @@ class Collectives:
         return part[None]
 
     def add(self, total: Tensor, part: Tensor) -> None:
-        """total += every rank's fp32 part, in rank order. It may overwrite `part`."""
+        """Adds every rank's fp32 `part` to `total`, in rank order. `part` may be overwritten."""
         for addend in self.gather(part) if part.is_cpu else [_in_order(self.addends(part, _in_order))]:
             total += addend
 
@@ -87,7 +91,11 @@ def _in_order(addends: Tensor) -> Tensor:
 
 
 def _run(collective: Any, options: Any, *arguments: Any) -> None:
-    """NCCL then queues it on the current stream, which saves two events, and returns nothing to wait for."""
+    """Runs a collective synchronously.
+
+    Without `asyncOp`, NCCL queues the collective on the current stream, which saves two events, and returns
+    nothing to wait for.
+    """
     options.asyncOp = False
     if work := collective(*arguments, options):
         work.wait()

@@ -7,12 +7,12 @@ from typing import NamedTuple
 class Run(NamedTuple):
     """Adjacent heads of equal size. A page or slot is a list of runs, of which a rank holds its share."""
 
-    heads: int  # in the whole model
+    heads: int  # the number of heads in the whole model
     head_bytes: int
 
 
 class Piece(NamedTuple):
-    """Bytes of a block that one rank reads from a rank of another worker."""
+    """A range of bytes of a page or slot, which one rank reads from a rank of another worker."""
 
     source_rank: int
     source_offset: int
@@ -21,18 +21,18 @@ class Piece(NamedTuple):
 
 
 def divisible(heads: int, size: int) -> bool:
-    """Whether `size` ranks can split the heads evenly, or replicate each evenly."""
+    """Returns whether `size` ranks can split the heads evenly, or replicate each head evenly."""
     return heads % size == 0 or size % heads == 0
 
 
 def share(heads: int, rank: int, size: int) -> range:
-    """The heads that a rank holds. With fewer heads than ranks, neighbouring ranks hold the same one."""
+    """Returns the heads that a rank holds. With fewer heads than ranks, neighbouring ranks hold the same."""
     first = rank * heads // size
     return range(first, first + max(1, heads // size))
 
 
 def pieces(runs: Sequence[tuple[int, int]], source_size: int, rank: int, size: int) -> list[Piece]:
-    """What `rank` of `size` must read to fill one block from a worker of `source_size` ranks."""
+    """Returns what `rank` of `size` reads to fill a page or slot from a worker of `source_size` ranks."""
     found: list[Piece] = []
     source_base = offset = 0
     for heads, head_bytes in runs:
