@@ -1,7 +1,7 @@
-"""All that the runner does only on a GPU: pinned copies, events and graphs.
+"""The runner's operations that exist only on a GPU: pinned copies, events and CUDA graphs.
 
-Steps run in order on the default stream. `DeviceQueue` stands in under Triton's interpreter, where each call has
-ended when it returns, so that everything else in the runner can be tested without a card.
+Steps run in order on the default stream. Under Triton's interpreter, where each call has ended when it
+returns, `DeviceQueue` stands in for `Cuda`, so that the rest of the runner can be tested without a GPU.
 """
 
 import threading
@@ -12,19 +12,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Workers can share a process. It allows one capture at a time, and none while the whole device is waited for.
+# Several workers can share a process. CUDA allows a process one graph capture at a time, and none while a
+# thread synchronizes the whole device.
 _whole_device = threading.Lock()
 
 
 class DeviceQueue:
+    """The interface for queueing work on a device, implemented for one that does all work at once."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def enter(self) -> None:
-        """Make the device current on this thread."""
+        """Makes the device current on this thread."""
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queue a copy to the device. The array is free again at once."""
+        """Queues a copy of `array` to the device. The caller may reuse the array at once."""
         source = self._staged(torch.from_numpy(array))
         target = torch.empty_like(source, device=self.device) if into is None else into
         return target.copy_(source, non_blocking=True)
@@ -33,26 +36,29 @@ class DeviceQueue:
         return tensor
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Queue a copy to the host. Read it only after a later fence."""
+        """Queues a copy of `tensor` to the host, which is valid only after waiting for a later `fence`."""
         return tensor.clone()
 
     def fence(self) -> Callable[[], None]:
-        """The result, on any thread, waits for all that has been queued so far."""
+        """Returns a function that waits for all the work queued so far. Any thread may call it."""
         return lambda: None
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The result queues the same kernels on the same memory. What it returns lasts until any replay."""
+        """Captures `compute`, and returns a function that replays its kernels on the same memory.
+
+        The tensor that a replay returns is valid only until the next replay of any graph.
+        """
         return compute
 
     def peak_bytes(self, action: Callable[[], object]) -> int:
-        """Run an action for the device memory that it needs. The host's is not budgeted."""
+        """Runs `action`, and returns the peak device memory that it took. Host memory counts as 0."""
         action()
         return 0
 
 
 class Cuda(DeviceQueue):
     def __init__(self, device: torch.device) -> None:
-        super().__init__(torch.empty(0, device=device).device)  # with an index
+        super().__init__(torch.empty(0, device=device).device)  # resolves "cuda" to a device with an index
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graph_memory = torch.cuda.graph_pool_handle()
 
@@ -60,7 +66,7 @@ class Cuda(DeviceQueue):
         torch.cuda.set_device(self.device)
 
     def _staged(self, tensor: Tensor) -> Tensor:
-        # torch recycles a pinned block only once the copies that were queued from it have ended.
+        # torch reuses a pinned buffer only once the copies that were queued from it have ended.
         return tensor.pin_memory()
 
     def download(self, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs one step at a time on the native or the torch kernels, and samples on the host."""
+"""The runner for the native and the torch kernels. It runs one step at a time, and samples on the host."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.host import Distribution
 from disagg.runner.sampling.rules import Pick
 
-_LOGITS_AT_ONCE = 2**23  # 32 MiB, however many rows are scored
+_LOGITS_AT_ONCE = 2**23  # bounds the logits in memory to 32 MiB, however many rows are scored
 _STEP_BYTES = 2 << 30
 
 
@@ -36,7 +36,7 @@ class EagerRunner(Runner):
     @torch.inference_mode()
     def launch(self, step: Step) -> Collect:
         if on_card := self.kernels.device.type == "cuda":
-            torch.cuda.set_device(self.kernels.device)  # a new thread has card 0
+            torch.cuda.set_device(self.kernels.device)  # a new thread's current device is GPU 0
         rows = self._begin(step)
         outputs = self._compute(rows) if step.inputs else []
         if on_card:  # a peer may read the pages as soon as this returns
@@ -50,14 +50,16 @@ class EagerRunner(Runner):
         return tensor.tolist()
 
     def batch(self, fields: Fields) -> Batch:
-        pages = 1 << (fields.length // self.layout.page_size).bit_length()  # few widths, so few recordings
+        # Rounding the table's width to a power of two keeps the number of recorded passes (`Replays`) small.
+        pages = 1 << (fields.length // self.layout.page_size).bit_length()
         shape, tables = fields.shape, self._page_tables[:, :pages]
         return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts)
 
     def _compute(self, rows: Rows) -> list[SeqOutput]:
         places, pages = self.upload(rows.page_writes)
         self._page_tables.put_(places.long(), pages)
-        picks_of: dict[int, list[Pick]] = {}  # by row: the samples of a shared prompt read one row
+        # Keyed by row, since the samples of a shared prompt read one row.
+        picks_of: dict[int, list[Pick]] = {}
         for row, pick in zip(rows.picked_rows, rows.picks, strict=True):
             picks_of.setdefault(row, []).append(pick)
         every_row = len(picks_of) == len(rows.fields.tokens)
@@ -77,7 +79,10 @@ class EagerRunner(Runner):
         return outputs
 
     def _choose(self, hidden: Tensor, picks: list[list[Pick]]) -> list[Choice]:
-        """The picks after a rejected draft are skipped, so penalties never count one."""
+        """Returns a choice for each pick. `picks` has a list for each row of `hidden`.
+
+        A sequence's picks after a rejected draft get a placeholder, so its penalties never count that draft.
+        """
         choices: list[Choice] = []
         at_once, rejected = max(1, _LOGITS_AT_ONCE // self.model.vocab_size), -1
         for first in range(0, len(picks), at_once):

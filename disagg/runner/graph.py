@@ -1,4 +1,4 @@
-"""Runs steps on the Triton kernels, as CUDA graphs. A step is only queued, and waited for once."""
+"""The runner for the Triton kernels. It queues a step's work, mostly as a CUDA graph, and waits once."""
 
 import functools
 from collections.abc import Callable
@@ -25,13 +25,14 @@ from disagg.runner.sampling.rules import Pick, Rules
 from disagg.runner.shapes import graph_shapes, smallest_holding
 from linear_attn.triton.parts import INTERPRETED
 
-_LOGITS_AT_ONCE = 2**26  # 256 MiB, however many rows are scored
+_LOGITS_AT_ONCE = 2**26  # bounds the logits in memory to 256 MiB, however many rows are scored
 
 
 class GraphRunner(Runner):
-    """A step can be launched before the host has the tokens that the one before it draws.
+    """A runner that can launch a step before the host has read the tokens that the previous step draws.
 
-    That is not so of a step with drafts or a proposer, since what follows its draws depends on them.
+    A step with drafts or a proposer is the exception: `launch` waits for its draws, because the rest of that
+    step depends on them.
     """
 
     depth = 2
@@ -64,12 +65,15 @@ class GraphRunner(Runner):
 
     def device_bytes(self) -> int:
         kept = self.kernels.weight_bytes + self._sampler.counts.nbytes + self._page_tables.nbytes
-        # Half as much again covers the graphs' own activations, and cached blocks that torch cannot reuse.
+        # A further 50% covers the graphs' own activations, and memory that torch has cached but cannot reuse.
         return kept + self._working_bytes * 3 // 2
 
     @torch.inference_mode()
     def _rehearse(self, largest: Shape) -> None:
-        """The largest step with the costliest sampling, on padding alone. It compiles its kernels, too."""
+        """Runs the largest step with the costliest sampling, on a batch of padding.
+
+        The caller measures the peak memory of this run, which also compiles the kernels.
+        """
         self.model.attach(KVPool(self.layout, 1, 1, device=self.kernels.device))
         hidden = self._forward(largest, self._device.upload(largest.pack(None)))
         count, vocab_size = min(self._picks_at_once, largest.rows), self.model.vocab_size
@@ -79,13 +83,13 @@ class GraphRunner(Runner):
             self._sampler.choose(self.model.logits(hidden[:count]), [pick] * count)
         if not INTERPRETED:
             self._compile_tiles(largest, hidden[:count])
-        if self.speculation:  # applying accepted drafts to a slot takes variants that no step does
+        if self.speculation:  # applying accepted drafts uses kernel variants that no step compiles
             shape = Shape(longest=2, rows=2, sequences=1, stepwise_rows=2, chunked=False)
             accepted = shape.view(self.upload(shape.pack(None)), self._page_tables, drafts=False)
             self.model.stack.apply_accepted(accepted, self.upload(np.arange(shape.rows)))
 
     def _compile_tiles(self, largest: Shape, hidden: Tensor) -> None:
-        """Run each size of product that no graph holds, so that no request waits for its tile to compile."""
+        """Runs each size of matmul that no graph covers, so that no request waits for a kernel to compile."""
         graphed = max((shape.rows for shape in self._shapes), default=0)
         for rows in (1 << power for power in range(largest.rows.bit_length())):
             self.model.logits(hidden[:rows])
@@ -97,7 +101,7 @@ class GraphRunner(Runner):
     def attach(self, pool: KVPool) -> None:
         super().attach(pool)
         self._device.enter()
-        # The largest go first, so that the others fit in the memory that they leave.
+        # The largest shapes are captured first, so that the other graphs fit in the memory that those free.
         for shape in sorted(self._shapes, key=lambda shape: -shape.rows):
             self._load(shape, None)
             self._graphs[shape] = self._device.record(functools.partial(self._forward, shape, self._inputs))
@@ -135,6 +139,7 @@ class GraphRunner(Runner):
         return fields.shape.view(self.upload(fields.shape.pack(fields)), self._page_tables, drafts=False)
 
     def _hidden(self, rows: Rows) -> Tensor:
+        """Queues the page table updates and the forward pass, and returns every row's hidden state."""
         places, pages = self._device.upload(rows.page_writes)
         self._page_tables.put_(places.long(), pages)
         fields, exact = rows.fields, rows.fields.shape
@@ -144,6 +149,7 @@ class GraphRunner(Runner):
         return self._forward(exact, self._device.upload(exact.pack(fields)))
 
     def _load(self, shape: Shape, rows: Fields | None) -> None:
+        """Copies a batch, padded to `shape`, into the input buffer that all graphs read."""
         flat = shape.pack(rows)
         self._device.upload(flat, into=self._inputs[: len(flat)])
 
@@ -152,6 +158,7 @@ class GraphRunner(Runner):
         return self.model.forward(replace(batch, tokens=self._sampler.tokens.index_select(0, batch.tokens)))
 
     def _sample(self, hidden: Tensor, rows: Rows) -> list[Callable[[], list[Choice]]]:
+        """Queues the sampling of all picks. Returns functions that read the choices, after a fence."""
         for index, rules in rows.started:
             self._sampler.start(index, rules)
         if rows.picked_rows != list(range(len(rows.picks))):

@@ -22,7 +22,7 @@ from disagg.runner.proposers.ngram import Ngram
 from disagg.runner.runner import Runner
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
-_CONFIDENCE = 0.4  # a model that is less sure of a draft drafts no further
+_CONFIDENCE = 0.4  # a proposer stops after a draft to which it gives a lower probability than this
 
 
 def load_runner(
@@ -43,10 +43,11 @@ def load_runner(
     formats: Formats | None = None,
     share: bool = False,
 ) -> Runner:
-    """`enforce_eager` and `max_prefill_tokens` concern the Triton kernels alone.
+    """Loads the model in `folder`, and returns a runner with its proposer, if any, but no pool yet.
 
-    A draft model must be a folder. With `default_drafts`, the native kernels use `ngram` for want of another.
-    With `share`, they use one copy of the packed weights with this user's other processes.
+    `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
+    must be a local folder. With `default_drafts`, the native kernels use `ngram` if `speculation` is None.
+    With `share`, they share one copy of the packed weights with this user's other processes.
     """
     if dtype not in _DTYPES:
         raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
@@ -90,11 +91,11 @@ def load_runner(
     confidence = _CONFIDENCE if chosen and chosen.tune else 0.0
     if chosen and chosen.method == "mtp":
         runner.proposer = Mtp(runner, confidence)
-    elif chosen and not ranks.rank:  # the other ranks get its drafts with the next step
+    elif chosen and not ranks.rank:  # only rank 0 drafts; the others get its drafts with the next step
         if chosen.model:
             length = min(max_model_len, Config(Path(chosen.model)).max_positions)
             narrow = formats or Formats()
-            if traits.int8_draft_model and chosen.tune:  # it halves a draft's time, and changes few
+            if traits.int8_draft_model and chosen.tune:  # int8 halves a draft's time, and changes few drafts
                 narrow = replace(narrow, weights=narrow.weights or "int8")
             draft = make(Path(chosen.model), Collectives(), length, SEQUENCES, CHUNK, None, narrow)
             runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)

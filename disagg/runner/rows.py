@@ -1,4 +1,4 @@
-"""Turns a step's inputs into the rows of a flat batch, with what the runner keeps of each sequence."""
+"""Turns a step's inputs into the rows of a flat batch, and keeps the runner's record of each sequence."""
 
 import operator
 from dataclasses import dataclass
@@ -28,7 +28,10 @@ _FIELDS = (
 
 
 class Shape(NamedTuple):
-    """The size of a batch in one flat buffer, in which each of the `_FIELDS` has a fixed place."""
+    """The sizes of a batch, which fix where each of the `_FIELDS` lies in one flat buffer.
+
+    `Batch` describes `longest`, `stepwise_rows` and `chunked`.
+    """
 
     longest: int
     rows: int
@@ -40,7 +43,7 @@ class Shape(NamedTuple):
         return all(map(operator.ge, self, other))
 
     def pack(self, rows: "Fields | None") -> NDArray[np.int32]:
-        """The rows, padded to this shape. None is nothing but padding."""
+        """Returns the flat buffer of `rows`, padded to this shape. With None, the buffer is all padding."""
         places = self._places()
         flat = np.zeros(places["indices"].stop, np.int32)
         flat[places["positions"]] = -1
@@ -51,6 +54,7 @@ class Shape(NamedTuple):
         return flat
 
     def view(self, flat: Tensor, page_tables: Tensor, *, drafts: bool) -> Batch:
+        """Returns the `Batch` whose fields are views of `flat`, a buffer from `pack` on the device."""
         fields = {name: flat[place] for name, place in self._places().items()}
         page_table = page_tables.index_select(0, fields.pop("indices"))
         trial = fields.pop("trial")
@@ -64,14 +68,17 @@ class Shape(NamedTuple):
         )
 
     def _places(self) -> dict[str, slice]:
-        """All are aligned, since Triton compiles anew for an unaligned pointer."""
+        """Returns each field's slice of the buffer.
+
+        Each starts at a multiple of 16 bytes, since Triton compiles a kernel anew for an unaligned pointer.
+        """
         sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 6
         firsts = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         return {name: slice(at, at + size) for name, at, size in zip(_FIELDS, firsts, sizes, strict=False)}
 
 
 class Fields:
-    """The `_FIELDS` of a batch, as lists. `indices` are the sequences' rows of the page tables."""
+    """The `_FIELDS` of a batch, as lists. `indices` has each sequence's row in the runner's page tables."""
 
     def __init__(self) -> None:
         self.columns: tuple[list[int], ...] = [], [], [], [0], [], [], [], [], [], []
@@ -89,7 +96,7 @@ class Fields:
         answer: bool = True,
         drafts: bool = False,
     ) -> None:
-        """Add a sequence's rows, which are either all an answer's or all a prompt's."""
+        """Adds a row for each of a sequence's tokens in `own`. All are an answer's, or all a prompt's."""
         tokens, positions, sequences, starts, lengths, slots, fresh, trial, stepwise, indices = self.columns
         end = start + len(own)
         tokens += own
@@ -115,6 +122,8 @@ class Fields:
 
 
 class Rows(NamedTuple):
+    """One step as the runner computes it: the batch, the page table updates, and what to sample."""
+
     inputs: list[SeqInput]
     fields: Fields
     page_writes: NDArray[np.int32]  # [2, changes]: places in the flat page tables, and their new pages
@@ -122,19 +131,23 @@ class Rows(NamedTuple):
     picks: list[Pick]
     picked_rows: list[int]  # the row of the batch that each pick reads
 
-    def blocks(self, most: int) -> list[slice]:
-        """Runs of picks that can be sampled together. A draw's penalties exclude the tokens after it."""
+    def blocks(self, max_picks: int) -> list[slice]:
+        """Splits the picks into runs of at most `max_picks`, each of which can be sampled in one call.
+
+        A pick that adds to its sequence's penalty counts starts a new run if the current one has a pick of
+        that sequence. Otherwise the earlier draw would be penalized for tokens that come after it.
+        """
         edges = [0]
         counting: set[int] = set()
         for number, pick in enumerate(self.picks):
-            if number - edges[-1] == most or (pick.uncounted and pick.index in counting):
+            if number - edges[-1] == max_picks or (pick.uncounted and pick.index in counting):
                 edges.append(number)
                 counting.clear()
             counting.add(pick.index)
         return list(map(slice, edges, [*edges[1:], len(self.picks)])) if self.picks else []
 
     def outputs(self, choices: list[Choice]) -> list[SeqOutput]:
-        """From a choice for each pick. Those after a rejected draft are dropped."""
+        """Returns each input's output, given a choice for each pick. Drops draws after a rejected draft."""
         outputs, remaining = [], iter(choices)
         for item in self.inputs:
             outputs.append(output := SeqOutput(item.end))
@@ -149,18 +162,21 @@ class Rows(NamedTuple):
 
 @dataclass(slots=True)
 class _Resident:
+    """The runner's record of a sequence, from its set-up until its release."""
+
     index: int
     rules: Rules
     num_prompt: int
-    counted: int  # how many of its tokens the penalties have been told of
+    counted: int  # how many of the sequence's tokens its penalty counts include
     pages: int = 0
 
 
 class RowBuilder:
-    """Gives each sequence an index, by which a runner finds its page table and its penalty counts.
+    """Builds each step's `Rows`, and gives each sequence an index for its page table and penalty counts.
 
-    The token of an input that brings none is `latest[index]`. That is `vocab_size + index`, unless the runner
-    puts the token itself there.
+    An input with no tokens continues from its sequence's latest draw, `latest[index]`. The eager runner
+    stores the drawn token there. Otherwise the entry stays `vocab_size + index`, which `DeviceSampler.tokens`
+    maps to the token on the device.
     """
 
     def __init__(self, page_size: int, vocab_size: int, max_num_seqs: int, max_model_len: int) -> None:
@@ -216,11 +232,15 @@ class RowBuilder:
         return self._residents[item.sequence].index
 
     def in_answer(self, item: SeqInput) -> bool:
-        """Whether an input's rows are an answer's, and not a prompt's."""
+        """Returns whether an input's rows are an answer's, and not a prompt's."""
         return item.start >= self._residents[item.sequence].num_prompt
 
     def reject(self, item: SeqInput, computed: int) -> list[tuple[int, int]]:
-        """Forget the drafts from `computed` on. Returns (index, draft) for each that a pick counts."""
+        """Takes back an input's drafts from position `computed` on, which were rejected.
+
+        Returns (sequence's index, token) for each such draft if the sequence has penalties, so that the
+        sampler can subtract them from its counts.
+        """
         resident = self._residents[item.sequence]
         if not resident.rules.penalties:
             return []
@@ -228,7 +248,7 @@ class RowBuilder:
         return [(resident.index, token) for token in item.tokens[computed - item.start :]]
 
     def _set_up(self, item: SeqInput) -> tuple[int, Rules]:
-        """A second set-up of a sequence replaces the first."""
+        """Registers a sequence, and returns its index and rules. A second set-up replaces the first."""
         assert item.setup
         if earlier := self._residents.get(item.sequence):
             self._free.append(earlier.index)

@@ -1,4 +1,4 @@
-"""What both runners are: a model, its pool, and the page tables of the sequences that are set up."""
+"""The base class of both runners: a model, its KV pool, and the page tables of its sequences."""
 
 import contextlib
 import ctypes
@@ -29,18 +29,20 @@ Collect = Callable[[], list[SeqOutput]]
 
 
 class Proposer(Protocol):
-    """Guesses a sequence's next tokens. Nothing that it does can change one."""
+    """A source of drafts: guesses of a sequence's next tokens. It cannot change which tokens are drawn."""
 
-    reads_hidden: bool  # then it is called after every step, and otherwise only if an input has a proposal
+    # If `reads_hidden`, `propose` is called after every step; otherwise only if an input has a `proposal`.
+    reads_hidden: bool
 
     def propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
-        """Set the `drafts` of the outputs whose inputs ask for some."""
+        """Sets the `drafts` of each output whose input has a `proposal`."""
 
-    def forget(self, sequence: int) -> None: ...
+    def forget(self, sequence: int) -> None:
+        """Drops what the proposer keeps for a sequence that is released or set up again."""
 
 
 class Runner(ABC):
-    depth: int  # steps that may be launched before the first is collected
+    depth: int  # how many steps may be launched before the first is collected
     pool: KVPool
     shared: SharedWeights | None = None
 
@@ -79,23 +81,27 @@ class Runner(ABC):
 
     @abstractmethod
     def launch(self, step: Step) -> Collect:
-        """Start a step. The result waits until it has written all its pages, and gives its outputs."""
+        """Starts a step, and returns a function that collects its outputs.
+
+        That function waits until the step has written all its pages.
+        """
 
     @abstractmethod
     def device_bytes(self) -> int:
-        """What it needs on its GPU beside the pool: the weights, and room for a step."""
+        """Returns the GPU memory that the runner needs beside the pool: the weights, and room for a step."""
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Tensor: ...
 
     @abstractmethod
     def read(self, tensor: Tensor) -> list[Any]:
-        """Its values, once the device has computed them."""
+        """Returns a tensor's values, after waiting for the device to compute them."""
 
     @abstractmethod
     def batch(self, fields: Fields) -> Batch: ...
 
     def _begin(self, step: Step) -> Rows:
+        """Does a step's copies, tells the proposer which sequences to forget, and builds the rows."""
         self.pool.copy(step.page_copies, step.slot_copies)
         if self.proposer:
             for sequence in (*step.released, *(item.sequence for item in step.inputs if item.setup)):
@@ -103,7 +109,7 @@ class Runner(ABC):
         return self.rows.build(step)
 
     def _apply_accepted(self, rows: Rows, outputs: list[SeqOutput]) -> list[tuple[int, int]]:
-        """Advance the slots by the accepted drafts. Returns the rejected ones, as `reject` does."""
+        """Advances the slots by the accepted drafts. Returns the rejected ones, from `RowBuilder.reject`."""
         accepted, rejected = Fields(), []
         kept: list[int] = []
         for item, output, first in zip(rows.inputs, outputs, rows.fields.starts, strict=False):
@@ -131,7 +137,7 @@ class Runner(ABC):
 
 @contextlib.contextmanager
 def _recycling_memory() -> Iterator[None]:
-    """Have glibc reuse the temporaries of loading, not map each afresh, and give them back at the end."""
+    """Makes glibc reuse the memory of loading's temporaries, not map each afresh, and frees it at the end."""
     libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
     if not hasattr(libc, "malloc_trim"):
         yield
@@ -140,7 +146,7 @@ def _recycling_memory() -> Iterator[None]:
     libc.mallopt(trim_threshold, 1 << 30)
     try:
         yield
-    finally:  # these are the values that it would reach by itself
+    finally:  # restore the values that glibc's own tuning would reach
         for option, value in ((mmap_max, 1 << 16), (mmap_threshold, 32 << 20), (trim_threshold, 64 << 20)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)

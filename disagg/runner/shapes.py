@@ -1,9 +1,9 @@
-"""The few shapes of batch that are captured as graphs. Every other batch is padded to one of them."""
+"""The few batch shapes that are captured as CUDA graphs. A batch is padded to the first that holds it."""
 
 from disagg.protocol.step import DRAFT_ROWS
 from disagg.runner.rows import Shape
 
-# Beyond the last, the card is busy for longer than Python takes to launch the kernels one by one.
+# A larger batch needs no graph: the GPU is busy for longer than Python takes to launch the kernels.
 _PREFILL_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
 
@@ -12,11 +12,12 @@ def smallest_holding(shapes: list[Shape], exact: Shape) -> Shape | None:
 
 
 def graph_shapes(max_num_seqs: int, max_rows: int) -> list[Shape]:
-    """The shapes to capture. The first that holds a batch is the one that wastes least on it."""
+    """Returns the shapes to capture, sorted so that the first that holds a batch pads it least."""
     counts = [1]
     while counts[-1] < max_num_seqs:
         last = counts[-1]
-        step = last if last < 8 else max(8, 1 << last.bit_length() - 3)  # four for each doubling
+        # At most four sizes for each doubling.
+        step = last if last < 8 else max(8, 1 << last.bit_length() - 3)
         counts.append(min(last + step, max_num_seqs))
     shapes = {Shape(1, count, count, count, False) for count in counts}
     for rows in _PREFILL_ROWS:

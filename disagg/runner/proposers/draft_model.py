@@ -1,7 +1,7 @@
 """Drafts with a smaller model, which has a runner and a small cache of its own.
 
-That cache is rebuilt from the tokens wherever a sequence lands, a little in each step. So it is never handed
-off, and a worker that does not draft never runs the model.
+The draft model's cache is rebuilt from the tokens on whichever worker has the sequence, a little in each
+step. So that cache is never handed off, and a worker that does not draft never runs the draft model.
 """
 
 import math
@@ -17,26 +17,31 @@ from disagg.protocol.step import Choice, SampleRequest, SeqInput, SeqOutput, Seq
 from disagg.runner.rows import Rows
 from disagg.runner.runner import Runner
 
-SEQUENCES = 16  # that it drafts for at once
-CHUNK = 512  # the most tokens that it catches up on in a step
+SEQUENCES = 16  # the max sequences that get drafts in one step
+CHUNK = 512  # the max tokens that the draft model catches up on in one step
 
-_NEAR = 16  # a sequence that is no more tokens behind gets drafts in the same step
+_NEAR = 16  # a sequence gets drafts in this step if the draft cache lacks at most this many of its tokens
 _GREEDY = SamplingParams(temperature=0, logprobs=0)
 
 
 @dataclass
 class _Follower:
+    """The draft model's copy of one sequence."""
+
     salt: str
-    tokens: list[int] = field(default_factory=list)  # all that proposals have brought
+    tokens: list[int] = field(default_factory=list)  # all tokens that the sequence's `Proposal`s brought
     allocation: PageAllocation | None = None
-    verified: int = 0  # how many of the allocation's tokens are no drafts
+    verified: int = 0  # how many of the allocation's first tokens are the sequence's own, and not drafts
 
 
 class DraftModel:
     reads_hidden = False
 
     def __init__(self, runner: Runner, vocab_size: int, confidence: float) -> None:
-        """It drafts no further after a token to which it gave less than `confidence`."""
+        """Gives `runner`, the draft model's, a pool. `vocab_size` is the target model's.
+
+        Drafting stops after a token whose probability under the draft model is below `confidence`.
+        """
         self._runner, self._vocab_size, self._confidence = runner, vocab_size, confidence
         layout, longest = runner.layout, runner.max_model_len
         pages, slots = layout.split(DRAFT_CACHE_BYTES, tokens_per_sequence=4096, max_slots=3 * SEQUENCES)
@@ -44,8 +49,8 @@ class DraftModel:
         runner.attach(KVPool(layout, pages, slots, device=runner.kernels.device))
         self._manager = KVCacheManager(pages, layout.page_size, slots)
         self._followers: dict[int, _Follower] = {}
-        self._token_seconds = math.inf  # of catching up
-        self._caught_up = False  # in the latest step: catching up and drafting take turns
+        self._token_seconds = math.inf  # the time per token of the latest catch-up
+        self._caught_up = False  # whether the latest step caught up; catching up and drafting alternate
 
     def forget(self, sequence: int) -> None:
         follower = self._followers.pop(sequence, None)
@@ -79,11 +84,15 @@ class DraftModel:
             self._draft(near)
 
     def _known(self, token: int) -> int:
-        """Two models with one tokenizer may pad their vocabularies differently."""
+        """Clamps a token to the draft model's vocabulary, which may be padded less than the target's."""
         return min(token, self._runner.model.vocab_size - 1)
 
     def _follow(self, follower: _Follower, tokens: list[int]) -> PageAllocation:
-        """Make its allocation hold these tokens. It keeps its right drafts, but not the last token."""
+        """Makes the follower's allocation hold `tokens`, and returns it.
+
+        The cache of drafts that were accepted is kept. The last token is always left to compute, since the
+        first draft needs its logits.
+        """
         if (allocation := follower.allocation) is None:
             follower.allocation = allocation = self._manager.acquire(tokens, salt=follower.salt)
         else:
@@ -97,13 +106,17 @@ class DraftModel:
         return allocation
 
     def _catch_up(self, allocation: PageAllocation, seconds: float) -> None:
+        """Computes about `seconds`' worth of an allocation's uncomputed tokens, but never its last."""
         count = int(min(CHUNK, max(_NEAR, seconds / self._token_seconds)))
         count, began = min(count, len(allocation.tokens) - allocation.num_computed - 1), time.perf_counter()
         self._run([allocation], count)
         self._token_seconds = (time.perf_counter() - began) / count
 
     def _draft(self, going: list[tuple[PageAllocation, list[int], int]]) -> None:
-        """A recurrent model drafts on a fork, since its state could not take the drafts back."""
+        """Appends drafts to the list in each (allocation, drafts, max count), one in each forward pass.
+
+        A recurrent draft model drafts on a fork of the allocation, since its state cannot be rolled back.
+        """
         forks: list[PageAllocation] = []
         while going:
             choices, current, going = self._run([each[0] for each in going]), going, []
@@ -125,14 +138,18 @@ class DraftModel:
             fork.release()
 
     def _run(self, allocations: list[PageAllocation], count: int | None = None) -> list[Choice]:
-        """Compute `count` more tokens of each; or else all, and draw the next."""
+        """Runs one step of the draft model, which computes `count` more tokens of each allocation.
+
+        Without `count`, the step computes all their remaining tokens, and returns the next token of each.
+        """
         inputs = []
         for number, allocation in enumerate(allocations):
             start = allocation.num_computed
             tokens = allocation.tokens[start:][:count]
             pages = allocation.pages[: -(-(start + len(tokens)) // self._runner.layout.page_size)]
             requests = [] if count else [SampleRequest(len(tokens) - 1)]
-            setup = SeqSetup(_GREEDY, start + (count or 0))  # catching up is quickest in a prompt's form
+            # A catch-up is declared a prompt, since the kernels' chunked form is quickest.
+            setup = SeqSetup(_GREEDY, start + (count or 0))
             inputs.append(SeqInput(number, start, tokens, pages, allocation.slot, requests, setup))
             allocation.mark_computed(start + len(tokens))
         copies = self._manager.take_copies()

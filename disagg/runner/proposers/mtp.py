@@ -1,8 +1,8 @@
-"""Drafts with the checkpoint's prediction layer, whose K and V lie in the model's own pages.
+"""Drafts with the checkpoint's multi-token-prediction layer, whose K and V lie in the model's own pages.
 
-They cannot be rebuilt without the model's hidden states, so the layer runs after every step, on every rank.
-Its entry at position i depends on token i + 1. After a prefix hit one entry may therefore be of another
-continuation, which can cost a draft but not change a token.
+Those K and V cannot be rebuilt without the model's hidden states, so the layer runs after every step, on
+every rank. Its entry at position i depends on token i + 1. After a prefix hit, the last entry may therefore
+belong to another continuation, which can cost a draft but cannot change a token.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ class Mtp:
     reads_hidden = True
 
     def __init__(self, runner: Runner, confidence: float) -> None:
-        """It drafts no further after a token to which it gave less than `confidence`."""
+        """Uses `runner`'s prediction layer. Drafting stops after a token less likely than `confidence`."""
         assert runner.prediction
         self._runner, self._layer, self._confidence = runner, runner.prediction, confidence
 
@@ -26,7 +26,7 @@ class Mtp:
 
     def propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
         runner, fields = self._runner, Fields()
-        sources: list[int] = []  # the rows of `hidden`
+        sources: list[int] = []  # for each row of the layer's batch, the row of `hidden` that it reads
         lasts: list[int] = []
         going: list[tuple[SeqInput, SeqOutput]] = []
         for item, output, first in zip(rows.inputs, outputs, rows.fields.starts, strict=False):
@@ -43,12 +43,12 @@ class Mtp:
             hidden = self._layer.forward(runner.batch(fields), hidden, self._indices(lasts))
             if not going:
                 return
-            chances, tokens = map(runner.read, runner.model.logits(hidden).softmax(1).max(1))
+            probs, tokens = map(runner.read, runner.model.logits(hidden).softmax(1).max(1))
             fields, sources = Fields(), []
-            for row, ((item, output), chance, token) in enumerate(zip(going, chances, tokens, strict=True)):
+            for row, ((item, output), prob, token) in enumerate(zip(going, probs, tokens, strict=True)):
                 position = output.computed + len(output.drafts)
                 output.drafts.append(token)
-                if item.proposal and len(output.drafts) < item.proposal.count and chance >= self._confidence:
+                if item.proposal and len(output.drafts) < item.proposal.count and prob >= self._confidence:
                     fields.add(runner.rows.index(item), item.slot, position, [token])
                     sources.append(row)
             going, lasts = [going[row] for row in sources], list(range(len(sources)))

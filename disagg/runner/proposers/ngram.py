@@ -1,4 +1,4 @@
-"""Drafts what followed the last time that a sequence's latest tokens occurred in it."""
+"""Drafts by prompt lookup: finds a sequence's last tokens earlier in it, and proposes what followed there."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from disagg.runner.rows import Rows
 
 
 class Ngram:
-    """Each token is a character, so `str.rfind` does the search, and no index takes memory."""
+    """The n-gram proposer. It keeps each token as a character, so `str.rfind` searches without an index."""
 
     reads_hidden = False
 
@@ -29,7 +29,10 @@ class Ngram:
                 output.drafts = list(map(ord, self._continue(text, proposal.count)))
 
     def _continue(self, text: str, count: int) -> str:
-        """After the latest of the longest matches. A short match is weak evidence, so it gets few drafts."""
+        """Returns up to `count` tokens that follow the latest of the longest earlier matches of `text`'s end.
+
+        A short match is weak evidence, so with `_tune` there are no more drafts than matched tokens.
+        """
         end, matched, wanted = len(text), 0, self._shortest
         while matched < self._longest and (found := text.rfind(text[-wanted:], 0, end - 1)) >= 0:
             end, matched = found + wanted, wanted
@@ -42,4 +45,5 @@ class Ngram:
         if not matched:
             return ""
         count = min(count, matched) if self._tune else count
-        return (text[end : end + count] * count)[:count]  # a match near the end is a loop, which goes on
+        # A match near the end means that the text is looping, so the drafts repeat the loop.
+        return (text[end : end + count] * count)[:count]

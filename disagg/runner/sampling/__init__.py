@@ -1,1 +1,1 @@
-"""Choosing tokens from logits: one set of rules, and two ways to draw."""
+"""Chooses tokens from logits: one set of rules, and a sampler each for the host and the device."""

@@ -1,7 +1,7 @@
-"""Chooses tokens from logits on the device, without ever waiting for it.
+"""Chooses tokens from logits on the device, without ever waiting for the device.
 
-A row's results are the same bits whatever else is in its block. Every sum of floats is in a Triton kernel
-whose order the row alone fixes, and torch is left only what is exact, or done to each element alone.
+A row's results have the same bits whatever other rows are sampled with it. Every sum of floats is in a Triton
+kernel, in an order that depends only on the row. torch does only exact or elementwise operations.
 """
 
 import math
@@ -21,32 +21,35 @@ from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules
 
 
 class DeviceSampler:
-    """Keeps each sequence's latest draw and penalty counts on the device, so a step can follow unread draws.
+    """A sampler that keeps each sequence's latest draw and penalty counts on the device.
 
-    In `tokens`, the vocabulary's ids stand for themselves, and entry `vocab_size + index` for the latest draw
-    of the sequence with that index.
+    A step can therefore be launched before the host has read the previous draws. `tokens` maps an input id to
+    a token: the vocabulary's ids map to themselves, and `vocab_size + index` to the latest draw of the
+    sequence with that index.
     """
 
     def __init__(self, device: DeviceQueue, vocab_size: int, max_num_seqs: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         self.tokens = torch.arange(vocab_size + max_num_seqs, dtype=torch.int32, device=device.device)
-        # For each sequence and token: twice its count in the output, plus 1 if it was there at the set-up.
+        # For each sequence and token: twice the token's count in the output, plus 1 if the prompt or the
+        # output had the token when the sequence was set up.
         self.counts = self.tokens.new_empty(max_num_seqs, vocab_size)
 
     def start(self, index: int, rules: Rules) -> None:
+        """Initializes the penalty counts of a sequence that has just been set up."""
         if rules.penalties:
             upload = self._device.upload
             self.counts[index].zero_().put_(upload(rules.seen), upload(2 * rules.counts + 1).int())
 
     def uncount(self, rejected: list[tuple[int, int]]) -> None:
-        """Take these (index, draft) out of the penalty counts again."""
+        """Subtracts rejected drafts, each a (sequence's index, token), from the penalty counts."""
         places = self._device.upload(
             np.array([index * self._vocab_size + token for index, token in rejected])
         )
         self.counts.put_(places, torch.full_like(places, -2, dtype=torch.int32), accumulate=True)
 
     def choose(self, logits: Tensor, picks: Sequence[Pick]) -> Callable[[], list[Choice]]:
-        """Queue a choice for each row. The result reads the choices, after the next fence."""
+        """Queues a choice for each row. Returns a function that reads the choices, after the next fence."""
         device, plan = self._device, make_plan(picks, self._vocab_size)
         stages = plan.bias, plan.dense, plan.penalties, plan.banned, plan.masked, plan.filters
         staged = any(len(stage) for stage in stages)
@@ -68,7 +71,7 @@ class DeviceSampler:
         return lambda: read_choices(picks, found[0].tolist(), found[1].tolist())
 
     def _floors(self, logits: Tensor, plan: Plan) -> Tensor:
-        """The lowest logit of each row that top-k, min-p and top-p leave in. Ties stay in together."""
+        """Returns each row's lowest logit that top-k, min-p and top-p keep. Tied logits are kept together."""
         floors, top_k = torch.full_like(logits[:, 0], -math.inf), plan.filters[:, 2]
         if (limited := top_k < self._vocab_size).any():
             filters = self._device.upload(plan.filters[limited])
@@ -78,7 +81,7 @@ class DeviceSampler:
         return floors
 
     def _adjusted(self, logits: Tensor, plan: Plan) -> Tensor:
-        """A clipped copy of the logits, after the bias, the penalties, the bans and the masks."""
+        """Returns a clipped copy of the logits, with the bias, penalties, bans and masks applied."""
         logits, upload = clip(logits), self._device.upload
         if len(plan.bias):
             logits.put_(upload(plan.biased), upload(plan.bias), accumulate=True)

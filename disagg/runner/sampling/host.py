@@ -1,7 +1,7 @@
 """Chooses tokens from logits, on the CPU.
 
-It works on one row at a time in numpy, which has no threads, so a result depends on nothing but that
-row, its request and its position. Nothing here sorts the vocabulary.
+The sampler works on one row at a time in numpy, which has no threads, so a result depends only on that row,
+its request and its position. Nothing here sorts the vocabulary.
 """
 
 import math
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from disagg.protocol.step import Choice
 from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules, uniforms
 
-_HUGE = 1e38  # the difference of two such logits is still finite
-_COLUMNS = 1024  # a row is folded to this width, since numpy reduces across rows fastest
+_HUGE = 1e38  # logits are clipped to this size, so that the difference of two is still finite
+_COLUMNS = 1024  # logits are reshaped to this many columns, since numpy reduces across rows fastest
 
 # What to add to eight logits, for each byte of a mask.
 _MASKED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
@@ -23,7 +23,10 @@ Floats = NDArray[np.float32]
 
 
 class Distribution:
-    """One row of logits, which it never changes. A NaN counts as the lowest logit."""
+    """One row of logits, from which tokens are drawn or scored.
+
+    The caller's array is never changed. A NaN counts as the lowest logit.
+    """
 
     def __init__(self, logits: Floats) -> None:
         self.best = int(logits.argmax())  # the first NaN, if there is one
@@ -72,7 +75,10 @@ class Distribution:
 
 
 def _adjusted(logits: Floats, pick: Pick) -> Floats:
-    """After the bias, the penalties and the ban on stopping early. The same array if none applies."""
+    """Returns the logits with the bias, the penalties and `min_tokens`' ban on stop tokens applied.
+
+    If none of those applies, the result is `logits` itself, not a copy.
+    """
     rules, bans = pick.rules, pick.position < pick.rules.ban_until
     if rules.dense_bias is None and not (len(rules.bias) or rules.penalties or bans):
         return logits
@@ -102,7 +108,7 @@ def _count(rules: Rules, token: int) -> None:
 
 
 def _highest(logits: Floats, k: int) -> NDArray[np.intp]:
-    """In ascending order, the ids of the k highest logits and of any that tie with them."""
+    """Returns the ids of the k highest logits and of any that tie with them, in ascending order of id."""
     folded = len(logits) // _COLUMNS * _COLUMNS
     if folded and k <= _COLUMNS // 2:
         # At least k logits reach the k-th highest of the columns' maxima, and few more do.
@@ -116,7 +122,10 @@ def _highest(logits: Floats, k: int) -> NDArray[np.intp]:
 
 
 def _weights(logits: Floats, peak: float, inv_temperature: float) -> Floats:
-    """exp((logits - peak) / temperature), folded and padded with zeros. The highest is 1."""
+    """Returns exp((logits - peak) / temperature), in rows of up to `_COLUMNS`, padded with zeros.
+
+    `peak` is the highest logit, so the highest weight is 1.
+    """
     size, columns = len(logits), min(len(logits), _COLUMNS)
     folded = np.empty((-(-size // columns), columns), np.float32)
     weights, padding = folded.reshape(-1)[:size], folded.reshape(-1)[size:]
@@ -130,10 +139,11 @@ def _weights(logits: Floats, peak: float, inv_temperature: float) -> Floats:
 
 
 def _nucleus(weights: Floats, top_p: float, counter: tuple[int, int, int]) -> int:
-    """Draw among the tokens for which all likelier ones together have less than `top_p` of the mass.
+    """Draws a token by top-p rejection sampling, and returns its flat index in `weights`, which it changes.
 
-    A token outside that set rules out every token no likelier than itself, and the draw is repeated among
-    the rest. That is exact, and takes at most 1 / top_p attempts on average.
+    The nucleus has each token for which all likelier ones together have less than `top_p` of the mass. A
+    drawn token outside the nucleus rules out every token no likelier than itself, and the draw is repeated
+    among the rest. That is exact, and takes at most 1 / top_p attempts on average.
     """
     edges = weights.sum(axis=0).cumsum(dtype=np.float64)
     limit = top_p * edges[-1]

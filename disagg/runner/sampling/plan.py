@@ -1,4 +1,4 @@
-"""The host's half of sampling on a device: a few arrays for a block of picks, and the choices read back."""
+"""The host's half of sampling on a device: packs picks into a few arrays, and unpacks the choices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,20 +11,23 @@ from disagg.runner.sampling.rules import Pick, uniforms
 
 
 class Plan(NamedTuple):
-    """Each array is for one stage. A stage that no row needs has an empty one, and does not run."""
+    """The arrays that the device needs to sample some rows of logits, grouped by stage of sampling.
+
+    A stage that no row needs has empty arrays, and does not run.
+    """
 
     settings: NDArray[np.float64]  # [rows, 2]: 1 / temperature or 0, and the integer that seeds the noise
     given: NDArray[np.int64]  # [rows, 2]: the token to score or -1, and the sequence's index
-    biased: NDArray[np.int64]  # places in the flat block
+    biased: NDArray[np.int64]  # the indices in the flattened logits to which `bias` is added
     bias: NDArray[np.float32]
     dense: list[tuple[NDArray[np.float32], list[int]]]  # each bias over the vocabulary, and its rows
-    uncounted: NDArray[np.int64]  # (sequence's index, token)
+    uncounted: NDArray[np.int64]  # (sequence's index, token) to add to the penalty counts
     penalties: NDArray[np.float64]  # (row, sequence's index, *Penalties)
-    banned: NDArray[np.int64]  # places in the flat block
-    masked: NDArray[np.int64]  # rows
-    masks: NDArray[np.uint8]  # their masks, end to end
+    banned: NDArray[np.int64]  # the indices in the flattened logits that are set to -inf
+    masked: NDArray[np.int64]  # the rows that have a mask
+    masks: NDArray[np.uint8]  # the masks of those rows, concatenated
     filters: NDArray[np.float64]  # (row, 1 / temperature, *Filters)
-    top: int | None  # the most alternatives that any row reports
+    top: int | None  # the max number of top logprobs that any row reports; None if no row reports logprobs
 
 
 def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
@@ -77,7 +80,11 @@ def make_plan(picks: Sequence[Pick], vocab_size: int) -> Plan:
 def read_choices(
     picks: Sequence[Pick], ids: list[list[int]], logprobs: list[list[float]] | None
 ) -> list[Choice]:
-    """Each row of `ids` is the chosen token, the likeliest ones, and then the chosen one's rank."""
+    """Returns each pick's choice, from the device's results.
+
+    Each row of `ids` has the chosen token and, with `logprobs`, the likeliest tokens and the chosen one's
+    rank.
+    """
     if logprobs is None:
         return [Choice(row[0]) for row in ids]
     return [

@@ -1,7 +1,7 @@
-"""What a request's sampling parameters mean. Both samplers read this, and neither reads the parameters.
+"""What a request's sampling parameters mean. Both samplers read these `Rules`, and never the parameters.
 
-A draw adds the bias, applies the penalties, removes banned and masked tokens, and then keeps those that
-top-k, min-p and top-p leave in at the temperature. Logprobs are those of the logits before all that.
+A draw adds the bias, applies the penalties, removes banned and masked tokens, and then keeps the tokens that
+pass top-k, min-p and top-p at the temperature. Logprobs come from the logits before all of that.
 """
 
 import copy
@@ -18,11 +18,11 @@ from disagg.protocol.wire import Value
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a lower temperature counts as 0, as in vLLM
-_SPARSE_BIASES = 1024  # more are kept as one vector over the vocabulary
+_SPARSE_BIASES = 1024  # a `logit_bias` with more entries is kept as one vector over the vocabulary
 
 
 class Filters(NamedTuple):
-    top_k: int  # the vocabulary's size keeps all
+    top_k: int  # the vocabulary's size if there is no limit
     top_p: float
     min_p: float
 
@@ -30,11 +30,11 @@ class Filters(NamedTuple):
 class Penalties(NamedTuple):
     repetition: float  # divides a positive logit of any token so far, and multiplies a negative one
     frequency: float  # is subtracted for each time that a token is in the output
-    presence: float  # is subtracted once
+    presence: float  # is subtracted once from the logit of each token that is in the output
 
 
 class Rules:
-    """One sequence's rules. The samples of a request share their arrays, but for the penalties' counts."""
+    """One sequence's sampling rules. A request's samples share all arrays but the penalty counts."""
 
     def __init__(self, setup: SeqSetup, vocab_size: int) -> None:
         def known(tokens: list[int] | dict[int, float]) -> list[int]:
@@ -56,11 +56,10 @@ class Rules:
             self.dense_bias = np.zeros(vocab_size, np.float32)
             self.dense_bias[self.biased] = self.bias
             self.biased, self.bias = np.empty(0, np.int64), np.empty(0, np.float32)
-        # The stop tokens would end the request too early at the positions before `ban_until`.
+        # Stop tokens are banned at positions before `ban_until`, for `min_tokens`. With structured outputs,
+        # the grammar's masks enforce `min_tokens` instead.
         self.banned = np.array(known(params.stop_token_ids), np.int64)
-        self.ban_until = setup.num_prompt + (
-            0 if params.structured_outputs else params.min_tokens
-        )  # masks hold it
+        self.ban_until = setup.num_prompt + (0 if params.structured_outputs else params.min_tokens)
         penalties = Penalties(params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self.penalties = penalties if params.penalized else None
         self._in_prompt = np.bincount(np.array(setup.history[: setup.num_prompt], np.int64)) > 0
@@ -73,7 +72,7 @@ class Rules:
         return rules
 
     def _count(self, output: list[int]) -> None:
-        """Note the distinct tokens so far, in order, and how often each is in the output."""
+        """Sets `seen` to the sorted distinct tokens so far, and `counts` to their counts in `output`."""
         counts = np.bincount(np.array(output, np.int64), minlength=len(self._in_prompt))
         present = counts > 0
         present[: len(self._in_prompt)] |= self._in_prompt
@@ -82,24 +81,24 @@ class Rules:
 
 
 class Pick(Value):
-    """What is wanted of one row of logits: a draw for a position, or else the score of a given token."""
+    """A request to the sampler for one row of logits: to draw a token, or to score the given `token`."""
 
     rules: Rules
-    index: int  # the sequence's, among those that the runner keeps
-    position: int  # of the token that is drawn or scored
+    index: int  # the sequence's index in the runner, from `RowBuilder`
+    position: int  # the position of the token that is drawn or scored
     sample: int = 0
     token: int | None = None
     uncounted: list[int] | None = None  # output tokens that the penalties must count before this draw
     mask: bytes | None = None
-    draft: int | None = None  # the sequence's later picks count only if this one draws it
+    draft: int | None = None  # the draft to verify; later picks count only if this pick draws it
 
     @property
     def top(self) -> int | None:
-        """The alternatives to report; None for no logprob at all."""
+        """The number of top logprobs to report, or None to report no logprob at all."""
         return self.rules.logprobs if self.token is None else self.rules.prompt_logprobs
 
 
 def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[float, float]:
-    """Two numbers in [0, 1) that are a pure function of the arguments."""
+    """Returns two uniform random numbers in [0, 1) that are a pure function of the arguments."""
     digest = hashlib.blake2b(struct.pack("<4q", seed, sample, position, attempt), digest_size=12).digest()
     return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:]) / 2**48
