@@ -1,4 +1,4 @@
-"""A store as a child process."""
+"""The entry point of a store that runs as a child process."""
 
 from disagg import process
 from disagg.options import StoreSpec

@@ -1,4 +1,7 @@
-"""Which blocks the disk holds, in which cells, and which to evict. It does no I/O."""
+"""The catalog of a store's disk: which blocks it holds, in which cells, and which to evict. It does no I/O.
+
+A block is a page or a recurrent state. A cell is the fixed-size unit in which the blocks' file is allocated.
+"""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -10,12 +13,12 @@ from disagg.protocol.wire import Value
 
 
 class StoredBlock(Value):
-    """A page; or a state, together with the part of a page that it covers."""
+    """A block on the disk: a page, or a recurrent state with the partial last page that it covers."""
 
     key: bytes  # a page's digest, or a `snapshot_digest`
     cells: list[int]
-    after: bytes = b""  # of a state: the digest of its last whole page
-    tail: int = 0  # and its tokens beyond that
+    after: bytes = b""  # for a state, the digest of its last whole page; empty for a page
+    tail: int = 0  # for a state, the number of tokens that it covers beyond that page
 
     def event(self, stored: bool) -> CacheEvent:
         return (
@@ -26,7 +29,7 @@ class StoredBlock(Value):
 
 
 class Geometry(NamedTuple):
-    """In cells."""
+    """The disk's capacity and the sizes of a state, in cells. `page_size` is in tokens."""
 
     page_size: int
     capacity: int
@@ -38,15 +41,18 @@ class Geometry(NamedTuple):
 
 
 class Catalog:
-    """A prefix is used from its end to its start, so least-recently-used order evicts ends first."""
+    """The blocks on the disk, in least-recently-used order.
+
+    A prefix's blocks are marked as used from the last to the first, so a prefix is evicted from its end.
+    """
 
     def __init__(self, geometry: Geometry, blocks: Iterable[StoredBlock]) -> None:
-        """`blocks` come the least recently used first."""
+        """Starts from the index's `blocks`, least recently used first. Drops those with invalid cells."""
         self.geometry, self.capacity = geometry, geometry.capacity
         self.events: list[CacheEvent] = []
-        self.dropped: list[bytes] = []  # keys, which the index on the disk has yet to lose
+        self.dropped: list[bytes] = []  # keys that have yet to be deleted from the index on the disk
         self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()
-        self._tails: dict[bytes, Counter[int]] = {}  # of the states after each page
+        self._tails: dict[bytes, Counter[int]] = {}  # by page digest: the `tail`s of the states after it
         self._unwritten: set[bytes] = set()
         self._busy: Counter[bytes] = Counter()
         taken: set[int] = set()
@@ -61,7 +67,7 @@ class Catalog:
                 self._announce(block)
             else:
                 self.dropped.append(block.key)
-        self._unused = max(taken, default=-1) + 1  # and all cells after it
+        self._unused = max(taken, default=-1) + 1  # this cell and all after it are unused
         self._free = sorted(set(range(self._unused)) - taken)
 
     def __len__(self) -> int:
@@ -72,7 +78,10 @@ class Catalog:
         return self._unused - len(self._free)
 
     def find(self, tokens: Sequence[int], salt: str) -> tuple[int, list[StoredBlock]]:
-        """The longest prefix that can be read, and its blocks. With state, it ends where both exist."""
+        """Returns the length and the blocks of the longest readable prefix of `tokens`.
+
+        For a model with state, the prefix ends where the disk has both the pages and a state.
+        """
         size, pages = self.geometry.page_size, []
         for digest in page_digests(tokens, size, salt):
             if not (block := self._readable(digest)):
@@ -89,13 +98,15 @@ class Catalog:
         return 0, []
 
     def use(self, blocks: list[StoredBlock]) -> None:
+        """Marks a prefix's blocks as the most recently used."""
         for block in reversed(blocks):
             self._blocks.move_to_end(block.key)
 
     def add(self, tokens: Sequence[int], salt: str) -> tuple[list[StoredBlock], list[int]]:
-        """Find room for a prefix, or for as much of its start as fits.
+        """Allocates cells for a prefix, or for as much of its start as fits.
 
-        Returns its blocks, and the numbers of the new ones. Those are unreadable until `written`.
+        Returns the prefix's blocks, and the indices of the new ones in that list. A new block is unreadable
+        until `written` is called for it.
         """
         size = self.geometry.page_size
         wanted = [StoredBlock(digest, []) for digest in page_digests(tokens, size, salt)]
@@ -120,6 +131,7 @@ class Catalog:
         return blocks, new
 
     def written(self, block: StoredBlock, *, well: bool) -> None:
+        """Makes a new block readable if it was written `well`, and otherwise drops it."""
         if well:
             self._unwritten.remove(block.key)
             self._announce(block)
@@ -127,7 +139,7 @@ class Catalog:
             self.drop(block)
 
     def hold(self, blocks: list[StoredBlock]) -> None:
-        """Keep them from eviction, while they are read."""
+        """Protects blocks from eviction until `release`, such as while they are read."""
         self._busy.update(block.key for block in blocks)
 
     def release(self, blocks: list[StoredBlock]) -> None:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class ThreadedDisk:
-    """A `Disk`. `post` runs a call on the keeper's thread."""
+    """The keeper's `Disk`, with a reader and a writer thread. `post` runs a call on the keeper's thread."""
 
     keeper: Keeper
 
@@ -51,7 +51,10 @@ class ThreadedDisk:
         self._folder.note_numerics(numerics)
 
     def _read(self, moves: list[Move]) -> list[StoredBlock]:
-        """The blocks that are damaged. All are tried, so that computing the prefix once mends it."""
+        """Reads blocks into the pool, and returns those that are damaged.
+
+        It goes on after a damaged block, so that all are found and computing the prefix once repairs them.
+        """
         bad = []
         for move in moves:
             try:
@@ -62,6 +65,7 @@ class ThreadedDisk:
         return bad
 
     def _write(self, moves: list[Move], used: list[StoredBlock], dropped: list[bytes]) -> tuple[int, bool]:
+        """Writes blocks and updates the index. Returns (blocks written, whether the disk is full)."""
         written, full = 0, False
         try:
             for move in moves:

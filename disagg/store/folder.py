@@ -1,4 +1,4 @@
-"""The store's folder, in format 1, which docs/store.md describes. Its calls wait for the disk."""
+"""Reads and writes the store's folder, in format 1 of docs/store.md. Every call waits for the disk."""
 
 import contextlib
 import errno
@@ -24,9 +24,10 @@ FORMAT = 1
 _MANIFEST, _INDEX, _BLOCKS = "store.json", "store.sqlite", "store.blocks"
 _INDEX_FILES = (_INDEX, f"{_INDEX}-wal", f"{_INDEX}-shm")
 _DEFAULT_BYTES = 16 << 30
-_CHECKSUM_BYTES, _LEAST_CELL = 16, 4096
-_ROW_BYTES, _JOURNAL_BYTES = 160, 1 << 20  # that the index takes for each cell, and beside them
-_MAX_CUTS = 8  # of the blocks' file, by `_JOURNAL_BYTES` each, while the index still finds no room
+_CHECKSUM_BYTES, _MIN_CELL_BYTES = 16, 4096
+_ROW_BYTES, _JOURNAL_BYTES = 160, 1 << 20  # the index's size for each cell, and its fixed overhead
+# The max times in a row that the blocks' file is cut by `_JOURNAL_BYTES` to make room for the index.
+_MAX_CUTS = 8
 _SCHEMA = """
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
     PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144;
@@ -50,19 +51,21 @@ log = logging.getLogger(__name__)
 
 
 class UnusableFolder(DisaggError):
-    """The folder is of another model, or does not say which. The store works without it."""
+    """The folder belongs to another model, or does not say which. The store then works without it."""
 
 
 class Folder:
-    """Making one locks the folder and checks its format, but changes nothing in it.
+    """A store's folder: its manifest, its file of blocks (pages and states), and their SQLite index.
 
-    Without its index no block is found after a restart, so on a full disk the index comes first. The blocks'
-    file grows only while the disk has `_JOURNAL_BYTES` to spare, and is cut if the index needs more.
+    The constructor locks the folder and checks its format, but changes nothing in it.
+
+    Without the index no block is found after a restart, so on a full disk the index comes first. The blocks'
+    file grows only while the disk has `_JOURNAL_BYTES` to spare, and is truncated if the index needs more.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.filled_by: list[Numerics] = []  # of the workers that wrote its blocks, once `blocks` is called
+        self.filled_by: list[Numerics] = []  # the numerics of the workers that wrote blocks; set by `blocks`
         self._damage = ""  # why the manifest names no model
         with contextlib.ExitStack() as stack:
             try:
@@ -80,7 +83,7 @@ class Folder:
         self._closing.close()
 
     def _read_manifest(self) -> dict[str, Any] | None:
-        """Returns None for a new folder, and for one whose `_damage` it sets."""
+        """Returns the manifest, or None if the folder is new or damaged. If damaged, it sets `_damage`."""
         path, names = self.path / _MANIFEST, set(os.listdir(self.path))
         try:
             text = path.read_bytes() if _MANIFEST in names else b""
@@ -105,7 +108,11 @@ class Folder:
     def open(
         self, model: dict[str, str], page_size: int, page_bytes: int, slot_bytes: int, budget: int | None
     ) -> None:
-        """Raises `UnusableFolder` unless the folder is new, or was made for this very model. Or `OSError`."""
+        """Opens the blocks' file, sets `geometry`, and writes the manifest if the folder is new.
+
+        Raises `UnusableFolder` unless the folder is new or was made for this very model. May also raise
+        `OSError`.
+        """
         described = model | {"page_bytes": str(page_bytes), "slot_bytes": str(slot_bytes)}
         if self._damage:
             raise UnusableFolder(f"{self.path / _MANIFEST} {self._damage}")
@@ -121,7 +128,7 @@ class Folder:
             sides = f"its {name} is {theirs.get(name)}, and ours {described.get(name)}"
             raise UnusableFolder(f"{self.path} is of another model: {sides}")
         self._seed = xxhash.xxh3_128_digest(json.dumps(described, sort_keys=True).encode())
-        self.cell_bytes = cell = max(_LEAST_CELL, _CHECKSUM_BYTES + page_bytes)
+        self.cell_bytes = cell = max(_MIN_CELL_BYTES, _CHECKSUM_BYTES + page_bytes)
         states = (
             slot_bytes and -(-(_CHECKSUM_BYTES + slot_bytes + more) // cell) for more in (0, page_bytes)
         )
@@ -137,11 +144,14 @@ class Folder:
             log.warning("%s is larger than store_disk, so it loses %d cells", self.path, held - fitting)
             os.ftruncate(self._file, fitting * cell)
         self._may_grow, self._cuts = True, 0
-        self._index = sqlite3.connect(":memory:")  # so that there is always one to close
+        self._index = sqlite3.connect(":memory:")  # a placeholder, so that there is always an index to close
         self._closing.callback(lambda: self._index.close())
 
     def blocks(self) -> list[StoredBlock]:
-        """The least recently used first. Call it once. A damaged index is begun afresh."""
+        """Opens the index, and returns its blocks, least recently used first.
+
+        It must be called only once. A damaged index is replaced by an empty one.
+        """
         try:
             return self._with_room(self._read_index)
         except (sqlite3.DatabaseError, struct.error, TypeError, ValueError) as error:
@@ -174,11 +184,15 @@ class Folder:
         ]
 
     def note_numerics(self, numerics: Numerics) -> None:
-        """Add to `filled_by`, from any thread. The next `record` writes it to the index."""
+        """Adds to `filled_by`, from any thread. The next `record` writes the addition to the index."""
         self.filled_by = [*self.filled_by, numerics]
 
     def record(self, used: list[StoredBlock], dropped: list[bytes]) -> None:
-        """Bring the index up to date. `used` are a prefix's blocks, from its start."""
+        """Updates the index: deletes the `dropped` keys, and adds or refreshes the `used` blocks.
+
+        `used` has a prefix's blocks in order from its start. Later ones are recorded as older, to be evicted
+        first.
+        """
         self._clock += len(used)
         rows = [
             (
@@ -203,10 +217,10 @@ class Folder:
         self._recorded = filled_by
 
     def _with_room(self, use_index: Callable[[], T]) -> T:
-        """Make a call on the index. While it fails for a full disk, give up the last cells and try again.
+        """Calls `use_index`. While that fails for a full disk, cuts the end off the blocks' file and retries.
 
-        A block in those cells fails its checksum when it is next read, and is then dropped. A cut may
-        free nothing, as under a snapshot or within root's reserve, so only `_MAX_CUTS` are tried.
+        A block in the lost cells fails its checksum when it is next read, and is then dropped. A cut may free
+        nothing, as under a file system's snapshot or within root's reserve, so only `_MAX_CUTS` are tried.
         """
         while True:
             try:
@@ -224,7 +238,10 @@ class Folder:
             self._may_grow, self._cuts = False, self._cuts + 1
 
     def _is_for_want_of_room(self, error: sqlite3.Error) -> bool:
-        """SQLite reports a full quota as it does a broken disk, so ask the file system for some room."""
+        """Returns whether a full disk or quota caused an SQLite error.
+
+        SQLite reports a full quota as it does a broken disk, so an I/O error is tested by allocating a file.
+        """
         if not (name := getattr(error, "sqlite_errorname", "")).startswith("SQLITE_IOERR"):
             return name == "SQLITE_FULL"
         try:
@@ -235,12 +252,13 @@ class Folder:
         return False
 
     def _grow(self, cells: int) -> None:
-        """Make the blocks' file hold so many cells. It has no holes, which would take room later."""
+        """Extends the blocks' file to at least `cells` cells, without holes, which would need room later."""
         size = os.fstat(self._file).st_size
         if (more := cells * self.cell_bytes - size) <= 0:
             return
         disk = os.fstatvfs(self._file)
-        too_little = disk.f_blocks and disk.f_bavail * disk.f_frsize < more + _JOURNAL_BYTES  # 0: no limit
+        # `f_blocks` is 0 on a file system without a size limit.
+        too_little = disk.f_blocks and disk.f_bavail * disk.f_frsize < more + _JOURNAL_BYTES
         if too_little or not self._may_grow:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.posix_fallocate(self._file, size, more)
@@ -249,12 +267,15 @@ class Folder:
         self._grow(max(block.cells) + 1)
         data = memoryview(b"".join([self._checksum(block, parts), *parts]))
         for offset, piece in self._pieces(block, data):
-            while piece:  # a short write means that the next one fails, with the reason
+            while piece:  # after a short write, the next write raises with the reason
                 written = os.pwrite(self._file, piece, offset)
                 offset, piece = offset + written, piece[written:]
 
     def read(self, block: StoredBlock, parts: list[memoryview]) -> None:
-        """Raises `ValueError` unless the bytes are those that were written for this key and this model."""
+        """Reads a block into `parts`.
+
+        Raises `ValueError` unless the bytes are those that were written for this key and this model.
+        """
         data = memoryview(bytearray(_CHECKSUM_BYTES + sum(map(len, parts))))
         for offset, piece in self._pieces(block, data):
             os.preadv(self._file, [piece], offset)

@@ -1,6 +1,7 @@
-"""A store's decisions. It is a source for the router's orders, and a receiver of the workers' offers.
+"""A store's decisions: it serves prefixes for the router's orders, and pulls those that workers offer.
 
-Its disk is one more peer: a prefix is received from it, and held for it until it has been written.
+The disk is treated as one more peer. A prefix is read from it with the cache manager's `receive`, and a new
+prefix stays allocated until the disk has written it.
 """
 
 import itertools
@@ -16,14 +17,14 @@ from disagg.store.catalog import Catalog, StoredBlock
 from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.exports import Exports
 
-_COSTS = Costs(0.002, 1, 1, 1, 1)  # it answers an order in one short step
-_MOST_WRITES = 1024  # that wait for a disk which hangs
+_COSTS = Costs(0.002, 1, 1, 1, 1)  # the router sees a store answer an order in one short step
+_MAX_PENDING_WRITES = 1024  # `_touch` queues no more than this, in case the disk hangs
 
 log = logging.getLogger(__name__)
 
 
 class Move(Value):
-    """A block on the disk, and where it lies in the pool."""
+    """A block on the disk, and the page and slot of the pool that it is read into or written from."""
 
     block: StoredBlock
     page: int | None
@@ -31,27 +32,30 @@ class Move(Value):
 
 
 class Disk(Protocol):
-    """No call waits for its work to end."""
+    """The keeper's interface to the disk. No call waits for its work to end."""
 
     cell_bytes: int
 
     def read(self, job: int, moves: list[Move]) -> None:
-        """Report to `Keeper.read_ended`."""
+        """Starts reading blocks into the pool, and reports the end to `Keeper.read_ended`."""
 
     def write(self, job: int, moves: list[Move], used: list[StoredBlock], dropped: list[bytes]) -> None:
-        """`used` are a prefix's blocks, from its start. Report to `Keeper.write_ended`, in order."""
+        """Starts writing `moves` and updating the index. Jobs are reported to `Keeper.write_ended`, in order.
+
+        `used` has a prefix's blocks in order from its start, and `dropped` the keys to delete from the index.
+        """
 
     def record_numerics(self, numerics: m.Numerics) -> None:
-        """Note that blocks of a worker with these numerics follow."""
+        """Notes that blocks from a worker with these numerics are about to be written."""
 
 
 @dataclass
 class _Keep:
-    """A prefix on its way from a worker."""
+    """A prefix that a worker has offered, and that the store has yet to pull and commit."""
 
     source: m.Source
     numerics: m.Numerics
-    allocation: PageAllocation | None = None  # until there is room
+    allocation: PageAllocation | None = None  # None until the pool has room
     pulling: bool = False
 
 
@@ -59,11 +63,14 @@ class _Keep:
 class _DiskJob:
     allocation: PageAllocation | None
     moves: list[Move]
-    order: m.Order | None = None  # that waits for a read
-    blocks: list[StoredBlock] = field(default_factory=list)  # all of the prefix's
+    order: m.Order | None = None  # the order that waits for this read
+    # All blocks of the prefix, not only those to move.
+    blocks: list[StoredBlock] = field(default_factory=list)
 
 
 class Keeper:
+    """A store's counterpart of a worker's engine. `tier` is the disk and its catalog, if it has a folder."""
+
     steps_in_flight = 0
 
     def __init__(
@@ -75,8 +82,9 @@ class Keeper:
         self._exports = Exports(manager, self.outbox, self.actions)
         self._tier = tier
         self._keeps: dict[int, _Keep] = {}  # by ticket
-        self._pulls: dict[int, tuple[int, _Keep]] = {}  # cancelled ones too
-        self._crowded: dict[int, m.Order] = {}  # by ticket: those that wait for room to read into
+        self._pulls: dict[int, tuple[int, _Keep]] = {}  # by pull id: (ticket, keep), even if it was cancelled
+        # By ticket: orders that wait for room in the pool to read into.
+        self._crowded: dict[int, m.Order] = {}
         self._reads: dict[int, _DiskJob] = {}
         self._writes: dict[int, _DiskJob] = {}
         self._sources: set[bytes] = set()
@@ -122,7 +130,7 @@ class Keeper:
         self._exports.expire(now)
 
     def retire(self) -> None:
-        """It saves all that it can anyway."""
+        """Does nothing, since a store already writes to its disk all that it can."""
 
     def reset(self) -> None:
         self.handle(m.PeerGone(sorted(self._sources)), 0)
@@ -139,7 +147,10 @@ class Keeper:
     # Reads.
 
     def _fetch(self, order: m.Order, now: float) -> None:
-        """Lease the longest prefix that leaves a token to compute, once it is in memory."""
+        """Answers an order with a lease of the longest stored prefix that leaves a token to compute.
+
+        If the disk has a longer prefix than the pool, that is read first, and `read_ended` calls this again.
+        """
         output = next(iter(order.outputs.values())) if len(order.outputs) == 1 else []
         tokens, salt, manager = (order.prompt + output)[:-1], order.params.cache_salt, self.manager
         tokens = tokens[: self.info.shareable(len(order.prompt))][: manager.num_pages * manager.page_size]
@@ -159,7 +170,7 @@ class Keeper:
         self.outbox.append(m.Exported(order.ticket, samples, handle, True, m.age_of(order.age, min(samples))))
 
     def _load(self, order: m.Order, tokens: list[int], blocks: list[StoredBlock]) -> bool:
-        """False if the pool has no room."""
+        """Starts reading a prefix from the disk for `order`. Returns False if the pool has no room."""
         assert self._tier
         size, slots = self.info.page_size, int(bool(self.info.num_slots))
         pages = tuple(range(-(-len(tokens) // size)))
@@ -181,7 +192,7 @@ class Keeper:
         return True
 
     def read_ended(self, job: int, bad: list[StoredBlock], now: float) -> None:
-        """The order gets what comes before the `bad` blocks."""
+        """Ends a read, and goes on with its order. The order gets only the prefix before any `bad` block."""
         assert self._tier
         read = self._reads.pop(job)
         assert read.allocation
@@ -216,7 +227,11 @@ class Keeper:
                 self._reported = usage
 
     def _start_keep(self, ticket: int, keep: _Keep) -> None:
-        """It waits while a slow disk holds half of the pool, which reads need too."""
+        """Starts pulling an offered prefix, or declines one that is already stored or too long.
+
+        The pull waits while over half of the pool is in use, as behind a slow disk, since reads need room
+        too.
+        """
         handle, manager = keep.source.handle, self.manager
         if self._tier:
             length, blocks = self._tier[0].find(handle.tokens, handle.salt)
@@ -245,7 +260,7 @@ class Keeper:
         pages, slots = list(keep.allocation.page_map.items()), list(keep.allocation.slot_map.items())
         if pages or slots:
             self.actions.append(StartPull(pull, pool, handle.lease, pages, slots))
-        else:  # only its disk lacks them
+        else:  # the pool already has the whole prefix, and only the disk lacks it
             self.pull_ended(pull, None, 0)
 
     def pull_ended(self, pull: int, error: str | None, now: float, transport: str = "") -> None:
@@ -261,7 +276,7 @@ class Keeper:
             self.outbox.append(m.Pulled(ticket, pages, self.info.pool.nbytes(pages, slots), 0, transport))
 
     def _fail_keep(self, ticket: int, reason: str) -> None:
-        """With no reason, the prefix is just not wanted."""
+        """Tells the router that an offer is not kept. An empty `reason` means unwanted, not failed."""
         self.outbox.append(m.PullFailed(ticket, reason))
         self._end_keep(ticket, commit=False)
 
@@ -283,8 +298,8 @@ class Keeper:
             keep.allocation.release()
 
     def _touch(self, blocks: list[StoredBlock]) -> None:
-        """Put off their eviction."""
-        if len(self._writes) < _MOST_WRITES:
+        """Marks blocks as recently used, in the catalog and the index, which puts off their eviction."""
+        if len(self._writes) < _MAX_PENDING_WRITES:
             self._write(None, [], blocks)
 
     def _write(self, allocation: PageAllocation | None, moves: list[Move], used: list[StoredBlock]) -> None:
@@ -296,7 +311,10 @@ class Keeper:
             disk.write(job, moves, used, dropped)
 
     def write_ended(self, job: int, written: int, *, full: bool) -> None:
-        """So many of its moves were written. On a `full` disk, the store keeps to the cells that it has."""
+        """Ends a write job, of whose moves the first `written` succeeded.
+
+        If the disk is `full`, the catalog's capacity shrinks to the cells that the file already has.
+        """
         assert self._tier
         write, catalog = self._writes.pop(job), self._tier[0]
         for number, move in enumerate(write.moves):
@@ -308,14 +326,18 @@ class Keeper:
             write.allocation.release()
 
     def check(self) -> None:
-        """Assert the invariants. They hold between any two calls of the other methods."""
+        """Asserts the invariants, which hold between any two calls of the other methods."""
         assert self.manager.num_leases == len(self._exports.finished), "nobody will free a lease"
         assert all(keep.pulling for _, keep in self._pulls.values())
         assert not self.manager.take_copies(), "a store has no step in which to copy"
 
 
 def _moves(allocation: PageAllocation, blocks: list[StoredBlock], numbers: list[int]) -> list[Move]:
-    """Block n of a prefix is its page n, and a state comes with the page of its tail."""
+    """Returns the moves of the `blocks` with indices `numbers`.
+
+    Block n of a prefix is page n of `allocation`. A state is its slot, and also page n if the state has a
+    tail.
+    """
     return [
         Move(
             block,

@@ -1,4 +1,4 @@
-"""A store's process. It learns the form of the blocks from the router, once a worker has joined."""
+"""A store's process. It learns the layout of pages and slots from the router, once a worker has joined."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def folder_of(options: StoreOptions) -> Path | None:
-    """Raises if this machine cannot have such a store."""
+    """Returns the store's folder, if it has one. Raises if the host lacks the memory or the path's home."""
     if options.memory > memory_limit():
         raise DisaggError(f"store_memory is more than the {memory_limit() / 2**30:.1f} GiB of this machine")
     if (path := os.path.expanduser(options.store_dir or "")).startswith("~"):
@@ -49,7 +49,7 @@ def folder_of(options: StoreOptions) -> Path | None:
 
 
 def serve(spec: StoreSpec) -> None:
-    """Be a store until SIGTERM. If the workers come to have another model, it starts afresh."""
+    """Runs a store until SIGTERM. If the workers change to another model, the store starts afresh."""
     path = folder_of(spec.options)
     model = identify(hub.resolve(spec.model, spec.revision, spec.files), None)
     while True:
@@ -64,6 +64,7 @@ def serve(spec: StoreSpec) -> None:
 
 
 async def _cache_form(spec: StoreSpec, model: ModelIdentity) -> CacheForm:
+    """Waits until the router knows the layout of the workers' caches, and returns that layout."""
     client = RouterClient(spec.router, spec.key, Attach("", model, store=spec.id), kind="store")
     try:
         while not client.state.cache:
@@ -75,6 +76,8 @@ async def _cache_form(spec: StoreSpec, model: ModelIdentity) -> CacheForm:
 
 
 class Store(WorkerLoop):
+    """A store's I/O: the pool, transfer endpoint and disk that carry out the `Keeper`'s decisions."""
+
     def __init__(
         self, spec: StoreSpec, form: CacheForm, folder: Folder | None, stack: contextlib.ExitStack
     ) -> None:
@@ -151,7 +154,7 @@ def _aligned(nbytes: int) -> int:
 
 
 def _divide(budget: int, page_size: int, page_bytes: int, slot_bytes: int) -> tuple[int, int]:
-    """Into pages and slots."""
+    """Returns how many pages and state slots to make of `budget` bytes."""
     pages_each = -(-_TOKENS_FOR_EACH_STATE // page_size)
     slots = slot_bytes and max(1, budget // (slot_bytes + pages_each * page_bytes))
     pages = (budget - slots * slot_bytes) // page_bytes if page_bytes else 4 * slots * pages_each
@@ -163,6 +166,7 @@ def _divide(budget: int, page_size: int, page_bytes: int, slot_bytes: int) -> tu
 
 
 def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) -> Catalog | None:
+    """Opens the folder for the workers' model. Returns its catalog, or None if the folder is unusable."""
     described = form.model.config | {"weights": form.model.weights or ""} | form.fingerprint
     try:
         model = {name: value for name, value in described.items() if value}
