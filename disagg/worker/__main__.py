@@ -1,4 +1,4 @@
-"""A worker or a rank as a child process. It is pinned before torch is imported."""
+"""The entry point of a worker's or a rank's child process. It pins its cores before it imports torch."""
 
 from collections.abc import Callable
 

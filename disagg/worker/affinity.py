@@ -1,4 +1,4 @@
-"""The cores and cards of a rank's process. Imported before torch, whose set-up it influences."""
+"""The cores and GPUs of a rank's process. This is imported before torch, whose set-up depends on them."""
 
 import os
 
@@ -12,7 +12,10 @@ def rank_cores(spec: WorkerSpec, rank: int) -> list[int]:
 
 
 def rank_device(spec: WorkerSpec, rank: int) -> str:
-    """As torch names it in this process, which under the loopback transport sees other workers' cards too."""
+    """Returns torch's name for a rank's device in this process.
+
+    Under the loopback transport the process sees other workers' GPUs too, so the index is looked up.
+    """
     if not spec.gpus:
         return "cpu"
     card, listed = spec.gpus[rank], os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -20,7 +23,7 @@ def rank_device(spec: WorkerSpec, rank: int) -> str:
 
 
 def environment(spec: WorkerSpec, rank: int) -> dict[str, str]:
-    """Every rank sees all of its worker's cards, and no other."""
+    """Returns the environment variables of a rank's process. It sees all its worker's GPUs, and no other."""
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(spec.gpus)),
         "OMP_NUM_THREADS": str(len(rank_cores(spec, rank)) or 1),
@@ -29,6 +32,6 @@ def environment(spec: WorkerSpec, rank: int) -> dict[str, str]:
 
 
 def pin(cores: list[int]) -> None:
-    """Threads that are started later inherit this."""
+    """Restricts the calling thread to these cores. Threads that it starts later inherit that."""
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)

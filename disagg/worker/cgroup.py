@@ -12,26 +12,29 @@ PROC = Path("/proc/self")
 
 
 def memory_limit() -> int:
-    """In bytes."""
+    """Returns the bytes of memory that this process may use."""
     limits = [*_read("memory", "memory.max"), *_read("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 
 
 def cpu_limit() -> float:
-    """In cores; infinite without a quota."""
+    """Returns this process's CPU quota in cores, or infinity if it has none."""
     quotas = [*_read("cpu", "cpu.max"), *_read("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min((quota / period for quota, period in quotas if quota > 0), default=math.inf)
 
 
 def _read(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group that has them. "max" is no number, and sets no limit."""
+    """Yields the numbers in these files, for each cgroup that has them.
+
+    A cgroup whose file says "max" sets no limit, and is skipped.
+    """
     for folder in _groups(controller):
         with contextlib.suppress(OSError, ValueError):
             yield [int(word) for name in names for word in (folder / name).read_text().split()]
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of its visible ancestors, under cgroup v1 and v2."""
+    """Yields the folders of this process's cgroup and of its visible ancestors, under cgroup v1 and v2."""
     try:
         memberships = [line.split(":", 2) for line in (PROC / "cgroup").read_text().splitlines()]
         mounts = [line.split(" ") for line in (PROC / "mountinfo").read_text().splitlines()]

@@ -1,4 +1,4 @@
-"""A pool's part in transfers: it serves its leased blocks, and pulls its own heads of its peers'."""
+"""A pool's part in transfers: it serves its leased pages and slots, and pulls its heads of its peers'."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,7 +15,10 @@ _Runs = Sequence[tuple[int, int]]
 
 
 class Exchange:
-    """For rank `index` of `size`. `runs` are those of a whole page and of a whole slot."""
+    """Performs the engine's transfer actions on the pool of rank `index` of `size`.
+
+    `runs` gives the layout of a whole page and of a whole slot, each as a list of (heads, bytes of each).
+    """
 
     def __init__(
         self,
@@ -28,7 +31,7 @@ class Exchange:
         self.endpoint, self.pool, self._runs, self._index, self._size = endpoint, pool, runs, index, size
 
     def perform(self, action: Action) -> list[Future[None]]:
-        """Returns the transfers that a pull has started, one for each rank that it reads from."""
+        """Performs an action. For a pull, returns a future for each source rank that it reads from."""
         pool = self.pool
         match action:
             case Grant(lease, pages, slots):
@@ -56,7 +59,10 @@ class Exchange:
             return ""
 
     def _spans(self, pull: StartPull) -> NDArray[np.int64]:
-        """Rows of (source rank, remote offset, local offset, nbytes): this rank's heads of each block."""
+        """Returns the byte ranges that hold this rank's heads of each page and slot of a pull.
+
+        Each row is (source rank, remote offset, local offset, nbytes).
+        """
         ours, theirs = self.pool, pull.source
         slot_bases = theirs.slot_offset, ours.slot_offset
         tables = []
@@ -73,7 +79,7 @@ class Exchange:
 
 
 def when_all_end(futures: list[Future[None]], report: Callable[[str | None], None]) -> None:
-    """Report the first error, or None, but only once every transfer has ended."""
+    """Calls `report` once every transfer has ended, with the first error or None."""
     if not futures:
         report(None)
         return

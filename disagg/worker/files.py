@@ -15,13 +15,13 @@ from disagg.options import WorkerSpec
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.worker.sizing import host_room
 
-_PREDICTION = "mtp.norm.weight"
+_PREDICTION = "mtp.norm.weight"  # a tensor that only a checkpoint with a prediction layer has
 
 
 def fetch_for(
     specs: list[WorkerSpec], checkpoint: hub.Checkpoint, *, download: bool = True
 ) -> list[WorkerSpec]:
-    """Get the weights that these workers of one host need, unless they could not run them.
+    """Downloads the weights that these workers of one host need. Raises first if they could not run them.
 
     Returns the specs with folders in place of the models' names. Without `download`, it only checks.
     """
@@ -69,7 +69,10 @@ def _draft_model(name: str, revision: str | None, spec: WorkerSpec, target: hub.
 
 
 class ModelFiles:
-    """Hashes them on a thread while the model loads, which shares each read from the disk."""
+    """A worker's model folder, with its config and identity.
+
+    A thread hashes the weights while the model loads, so that the two share each read from the disk.
+    """
 
     def __init__(self, spec: WorkerSpec) -> None:
         checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
@@ -91,7 +94,11 @@ class ModelFiles:
         return {}
 
     def identity(self, digest: str | None) -> ModelIdentity:
-        """Call it once every rank has loaded. `digest` is that of the weights, if it is known already."""
+        """Returns the model's identity. Call it once every rank has loaded.
+
+        `digest` is the weights' hash, if that is known already. Raises if the weights changed during the
+        load.
+        """
         self._digest = self._digest or digest or self._hashing.result()
         if self._stamp and self._stamp != weights_stamp(self.folder):
             raise DisaggError(f"the weights in {self.folder} were replaced while they were being loaded")

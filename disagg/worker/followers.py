@@ -30,6 +30,8 @@ _SILENT_SECONDS = 5 * HEARTBEAT
 
 
 class Open(wire.Message):
+    """Tells a follower to allocate its pool. It replies with `Opened`."""
+
     num_pages: int
     num_slots: int
 
@@ -80,9 +82,13 @@ class Follower:
         return time.monotonic() - self._heard_at > _SILENT_SECONDS
 
     def send(self, body: Command) -> list[Future[None]]:
-        """Returns the transfer that a pull has started. A grant is in force when this returns."""
+        """Sends the rank a command.
+
+        For a pull, returns a list with the future of that rank's transfer. For a grant, it waits until the
+        grant is in force.
+        """
         started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, StartPull) else []
-        with contextlib.suppress(ConnectionError):  # the listener reports the death, with its cause
+        with contextlib.suppress(ConnectionError):  # `_listen` reports the rank's death, with its cause
             self._connection.send_bytes(wire.encode(body))
         if isinstance(body, Grant):
             self._granted.acquire()  # or else a quick receiver could be refused by this rank
@@ -118,7 +124,7 @@ class Follower:
 
 
 def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
-    """A follower's life. It never returns."""
+    """Runs a follower rank: it carries out rank 0's commands until the process exits."""
     lock = threading.Lock()
     # A terminal or a service manager signals every rank, and only rank 0 knows when the worker has drained.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -15,7 +15,10 @@ from disagg.worker.engine.session import Peer, Session
 
 
 class WorkerLoop(ABC):
-    """A `Host` for a session, once a subclass says how steps and transfers run."""
+    """The event loop of a worker or a store, and its session's `Host`.
+
+    A subclass says how steps and transfers run.
+    """
 
     depth = 1
 
@@ -33,16 +36,16 @@ class WorkerLoop(ABC):
         self._dealer.send(frame)
 
     def leave(self) -> None:
-        """Ask to be drained, from any thread or a signal handler."""
+        """Asks the router for a drain. Any thread or a signal handler may call it."""
         self.inbox.post(lambda: self._session.leave())
 
     def stop(self) -> None:
-        """End `run` at once, from any thread."""
+        """Ends `run` at once. Any thread may call it."""
         self._stopped = True
         self.inbox.post(lambda: None)
 
     def run(self, engine: Peer, router: str, key: bytes) -> None:
-        """Serve until drained or stopped."""
+        """Serves the router until drained or stopped."""
         self._session = session = Session(engine, self, random.Random(), time.monotonic())
         self._dealer = dealer = net.Dealer(router, key, "worker")
         with contextlib.closing(dealer):

@@ -1,4 +1,4 @@
-"""A child of `disagg doctor`, in a worker's environment. It tries what it is asked to, as a worker would."""
+"""A child process of `disagg doctor`. It runs the parent's checks in the environment of a worker."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ _PULL_SECONDS = 20.0
 
 
 class Probe:
-    """Each public method says what works, or raises with what is missing."""
+    """The checks. Each public method returns a text about what works, or raises with what is missing."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._device = rank_device(spec, 0)
@@ -51,13 +51,13 @@ class Probe:
         return f"on {kernels.device.type}" if traits.on_gpu else ", ".join(instruction_sets())
 
     def offer(self, transport: str) -> str:
-        """Returns the address from which to `pull`."""
+        """Serves a test pattern over a transport, and returns the address from which to `pull` it."""
         endpoint = self._endpoint(transport, self._pattern)
         endpoint.grant(0, [[0, len(self._pattern)]])
         return endpoint.address.hex()
 
     def pull(self, transport: str, address: str) -> str:
-        """Returns the transport that was used."""
+        """Pulls another probe's test pattern and checks its bytes. Returns the transport that was used."""
         endpoint, source = self._endpoint(transport, ~self._pattern), bytes.fromhex(address)
         spans = [[_BLOCK_BYTES * n, _BLOCK_BYTES * (_BLOCKS - 1 - n), _BLOCK_BYTES] for n in range(_BLOCKS)]
         with self._open:  # the source may free its pool only once it is unmapped here
@@ -82,7 +82,8 @@ def _answer(probe: Probe, parent: Connection) -> None:
         method: Callable[..., Any] = getattr(probe, name)
         try:
             reply = True, method(*arguments)
-        except Exception as error:  # a broken driver or library is what this is for
+        # A broken driver or library may raise anything, and the probe is there to report it.
+        except Exception as error:
             reply = False, str(error).partition("\n")[0] or repr(error)
         parent.send_bytes(wire.encode(reply))
 

@@ -26,7 +26,10 @@ from transfer.settings import choose_nccl_interface
 
 
 class Rank:
-    """`spec.model` is a folder. `store` is the open file through which a worker's ranks meet."""
+    """One rank's runner, loaded from the folder `spec.model`.
+
+    `store` is the descriptor of the file through which a worker's ranks find each other.
+    """
 
     def __init__(self, spec: WorkerSpec, index: int, store: int) -> None:
         self._spec, self._index = spec, index
@@ -60,7 +63,7 @@ class Rank:
         )
 
     def open(self, num_pages: int, num_slots: int) -> Exchange:
-        """Make the pool, and offer it to peers."""
+        """Allocates the rank's pool, and opens the transfer endpoint through which peers read it."""
         spec, layout = self._spec, self.runner.layout
         try:
             memory = transfer.allocate(layout.nbytes(num_pages, num_slots), self._device)

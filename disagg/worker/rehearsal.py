@@ -1,4 +1,4 @@
-"""All of a worker's start that needs no weights and no card, for `--dry-run` and `disagg plan`."""
+"""The part of a worker's start that needs no weights and no GPU, for `--dry-run` and `disagg plan`."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from disagg.worker.sizing import pool_size
 
 
 def empty_runner(spec: WorkerSpec) -> Runner:
-    """Rank 0's, on the CPU, with every layer and no matrix. `spec.model` is a folder."""
+    """Returns rank 0's runner on the CPU, with every layer but no weight matrix. `spec.model` is a folder."""
     options, config = spec.options, Config(Path(spec.model))
     dtype = getattr(torch, "bfloat16" if options.dtype == "auto" else options.dtype)
     kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, dtype, "cpu")
@@ -31,7 +31,7 @@ def empty_runner(spec: WorkerSpec) -> Runner:
 
 
 def rehearse(spec: WorkerSpec) -> None:
-    """Raises what the start would."""
+    """Raises the errors that starting this worker would, as far as they show without weights or a GPU."""
     runner = empty_runner(spec)
     if spec.gpus:
         return

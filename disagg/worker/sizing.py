@@ -21,16 +21,19 @@ if TYPE_CHECKING:
 _CPU_BUDGET = 2 << 30
 _ROUTER_BYTES = 128 << 20
 _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
-_CUDA_OVERHEAD = 1 << 30  # the context, the graphs and the buffers of transfers
-_DRAFT_MODEL_BYTES = 2 << 30  # its cache, graphs and steps
+_CUDA_OVERHEAD = 1 << 30  # the CUDA context, the graphs and the buffers of transfers
+_DRAFT_MODEL_BYTES = 2 << 30  # GPU memory for a draft model's cache, graphs and steps
 _BITS: dict[str | None, int] = {"int8": 8, "fp8": 8, "int4": 4}
-_SCALE_BYTES = 0.1  # for each quantized weight
+_SCALE_BYTES = 0.1  # the bytes of scales for each quantized weight
 
 log = logging.getLogger(__name__)
 
 
 def host_room(spec: WorkerSpec, config: Config) -> int:
-    """The host memory that each rank of a CPU worker has left beside the weights. Raises if there is none."""
+    """Returns the bytes of host memory that each rank of a CPU worker has left beside the weights.
+
+    Raises if there are none.
+    """
     limit, weights = memory_limit(), weight_bytes(spec, config)
     needed = spec.host_copies * weights + spec.host_sharers * spec.tp * _PROCESS_BYTES + _ROUTER_BYTES
     if needed >= limit:
@@ -56,12 +59,13 @@ def check_fits_card(spec: WorkerSpec, config: Config, device: str) -> None:
 
 
 def aligned_chunk(spec: WorkerSpec) -> int:
-    """Returns the most prefill tokens of a step, raised if need be to hold one aligned chunk."""
+    """Returns the maximum prefill tokens of a step, raised if need be to hold one aligned chunk."""
     traits = traits_of(spec.options.kernels, spec.options.dtype, gpu=bool(spec.gpus))
     return max(spec.chunk, traits.chunk_alignment)
 
 
 def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, int]:
+    """Returns the numbers of pages and state slots: those in the options, or else as many as fit."""
     options, layout = spec.options, runner.layout
     pages, slots = options.num_pages, options.num_state_slots if layout.states else 0
     if pages is None or slots is None:
@@ -84,6 +88,7 @@ def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, 
 
 
 def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
+    """Returns the bytes that a rank's pool may take by default."""
     if not spec.gpus:
         return min(_CPU_BUDGET, memory_limit() // 8, host_room(spec, config))
     import torch
@@ -102,14 +107,17 @@ def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
 
 
 def _card_share(spec: WorkerSpec, device: str) -> int:
-    """It comes from the card's size, so it is the same whichever of the card's workers starts first."""
+    """Returns the bytes of a GPU's memory that this worker may use.
+
+    They follow from the GPU's total memory, so it does not matter which of its workers starts first.
+    """
     import torch
 
     return int(torch.cuda.mem_get_info(device)[1] * spec.options.gpu_memory_utilization / spec.gpu_sharers)
 
 
 def weight_bytes(spec: WorkerSpec, config: Config) -> int:
-    """With all that a draft model takes."""
+    """Returns an estimate of the loaded weights' bytes, plus a draft model's weights and cache."""
     options, speculation = spec.options, spec.options.speculation()
     configs = [config, Config(Path(speculation.model))] if speculation and speculation.model else [config]
     nbytes = DRAFT_CACHE_BYTES * (len(configs) - 1)
@@ -127,7 +135,10 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
 
 
 def _has_one_table(config: Config, load_format: str) -> bool:
-    """Whether the embedding is also the head. Until the weights are downloaded, the config decides."""
+    """Returns whether the embedding is also the head.
+
+    Until the weights are downloaded, the config decides.
+    """
     tensors = {}
     if config.flag("tie_word_embeddings") and load_format != "dummy":
         with contextlib.suppress(DisaggError):

@@ -1,4 +1,7 @@
-"""Ends a worker whose step never returns. Its heartbeats go on, so the router would wait for ever."""
+"""Ends a worker whose step never returns.
+
+Such a worker still sends heartbeats, so the router would wait for it for ever.
+"""
 
 import threading
 import time
@@ -25,9 +28,10 @@ def patience(step: Step, costs: Costs | None, *, on_gpu: bool) -> float:
 
 
 class Watchdog:
-    """Times the oldest unfinished step, counting only the seconds in which the worker could have run it.
+    """Times the oldest unfinished step, and calls `fail` once it has taken longer than its `limit`.
 
-    Those leave out a freeze of this process, the time for which `excused` holds, and waiting for a core.
+    Only the seconds in which the worker could have run the step count. That leaves out a freeze of this
+    process, the time while `excused` returns true, and waiting for a core.
     """
 
     def __init__(
@@ -36,7 +40,7 @@ class Watchdog:
         self._limit, self._excused, self._fail = limit, excused, fail
         self._steps: deque[Step] = deque()
         self._timed: Step | None = None
-        self._seconds = 0.0  # that `_timed` has taken
+        self._seconds = 0.0  # the seconds that `_timed` has taken so far
         self._closed = threading.Event()
 
     def start(self) -> None:
@@ -49,11 +53,14 @@ class Watchdog:
         self._steps.append(step)
 
     def step_ended(self) -> None:
-        """Steps end in the order in which they began."""
+        """Notes the end of the oldest step. Steps end in the order in which they began."""
         self._steps.popleft()
 
     def count(self, elapsed: float, starved: float) -> None:
-        """Count a period that took `elapsed` seconds, of which a thread waited `starved` for a core."""
+        """Adds a period of `elapsed` seconds to the oldest step's time, and fails the worker at the limit.
+
+        `starved` is how many of those seconds a thread waited for a core.
+        """
         try:
             step: Step | None = self._steps[0]
         except IndexError:
@@ -76,7 +83,7 @@ class Watchdog:
 
 
 def _waits_for_a_core() -> dict[str, float]:
-    """Returns the seconds that each thread has so far been ready but not run, where the kernel tells."""
+    """Returns the seconds that each thread has so far waited for a core, if the OS reports them."""
     try:
         files = Path("/proc/self/task").glob("*/schedstat")
         return {file.parent.name: int(file.read_text().split()[1]) / 1e9 for file in files}

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class _Note(msgspec.Struct):
-    """What a start has found out about shared weights, so that the next is quick."""
+    """The digest and step costs that a worker leaves with shared weights, so that the next start is quick."""
 
     weights: str | None = None
     cores: int = 0
@@ -42,7 +42,7 @@ class _Note(msgspec.Struct):
 
 
 def serve(spec: WorkerSpec, fail: Callable[[str], None]) -> None:
-    """Be a worker until it has been drained, which SIGTERM asks for. `fail` must end the process."""
+    """Runs a worker until it has been drained, which SIGTERM asks for. `fail` must end the process."""
     with contextlib.closing(Worker(spec, fail)) as worker:
         gc.freeze()  # a full collection over torch's objects would stall every stream
         signal.signal(signal.SIGTERM, lambda *_: worker.leave())
@@ -50,11 +50,13 @@ def serve(spec: WorkerSpec, fail: Callable[[str], None]) -> None:
 
 
 class Worker(WorkerLoop):
+    """A worker's rank 0. Making one loads the model, starts the other ranks and calibrates the costs."""
+
     def __init__(self, spec: WorkerSpec, fail: Callable[[str], None]) -> None:
         super().__init__()
         with contextlib.ExitStack() as stack:
             stack.callback(self.inbox.close)
-            store = os.memfd_create("disagg ranks")  # needs no folder that can be written
+            store = os.memfd_create("disagg ranks")  # a memfd, so that no writable folder is needed
             stack.callback(os.close, store)
             files = ModelFiles(spec)
             self._spec = spec = files.spec
@@ -71,7 +73,7 @@ class Worker(WorkerLoop):
             self._costs: Callable[[], Costs | None] = lambda: None
             self._watchdog = watchdog.Watchdog(self._patience, self._a_rank_is_frozen, fail)
             self._watchdog.start()
-            stack.callback(self._watchdog.close)  # after the stepper, which waits for its step
+            stack.callback(self._watchdog.close)  # closes after the stepper, whose `close` waits for its step
             self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
             stack.callback(self._stepper.close)
             manager = KVCacheManager(
@@ -98,6 +100,7 @@ class Worker(WorkerLoop):
             self.close = stack.pop_all().close
 
     def _open(self, files: ModelFiles, digest: str | None) -> WorkerInfo:
+        """Allocates every rank's pool, and returns the description of this worker for the router."""
         spec, rank, runner = self._spec, self._rank, self._rank.runner
         num_pages, num_slots = pool_size(spec, runner, files.config)
         for follower in self._followers:
@@ -164,7 +167,7 @@ class Worker(WorkerLoop):
             when_all_end(started, functools.partial(self._pull_ended, action))
 
     def transmit(self, frame: bytes) -> None:
-        # With a rank frozen no step can end, so let the router take the whole worker for frozen.
+        # No step can end while a rank is frozen. Send nothing, so the router takes the worker for frozen.
         if not self._a_rank_is_frozen():
             super().transmit(frame)
 
@@ -175,7 +178,7 @@ class Worker(WorkerLoop):
         self.inbox.run_next()
         return times[0]
 
-    # Other threads call the rest.
+    # Other threads call the methods below.
 
     def _a_rank_is_frozen(self) -> bool:
         return any(follower.silent for follower in self._followers)

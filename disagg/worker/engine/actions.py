@@ -1,11 +1,11 @@
-"""What the engine asks of its worker, mostly of the transport."""
+"""The actions that the engine asks its worker to perform, mostly on the transport."""
 
 from disagg.protocol.messages import ExpectGrammars, PeerGone, PoolMap
 from disagg.protocol.wire import Message
 
 
 class Grant(Message):
-    """Let the holder of a lease read these blocks too."""
+    """Lets a lease's receiver read these pages and slots, besides those granted earlier."""
 
     lease: int
     pages: list[int]
@@ -13,11 +13,16 @@ class Grant(Message):
 
 
 class Revoke(Message):
+    """Ends all reading under a lease."""
+
     lease: int
 
 
 class StartPull(Message):
-    """Copy (remote, local) blocks, and report to `Engine.pull_ended` once no byte can land any more."""
+    """Starts to copy pages and slots from a peer. Each pair is (remote, local).
+
+    The worker calls `Engine.pull_ended` once the transport can write no more bytes.
+    """
 
     id: int
     source: PoolMap

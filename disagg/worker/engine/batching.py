@@ -1,4 +1,4 @@
-"""What goes into a step: a token for every stream, then prefill chunks within the budget, or else drafts."""
+"""Chooses a step's inputs: a token for each stream, then prefill chunks within the budget, or else drafts."""
 
 import math
 
@@ -17,10 +17,13 @@ Planned = list[tuple[Sequence, SeqInput]]
 _Masks = dict[Sequence, bytes | None]
 _NOT_READY = b""
 _WAITING = Phase.WAITING, Phase.WAITING_TO_PULL
-_CATCH_UP_TOKENS = 1 << 15  # after so many in one step, other sequences that are new to the proposer wait
+# Once a step has given the proposer this many tokens, other sequences that it has yet to read must wait.
+_CATCH_UP_TOKENS = 1 << 15
 
 
 class Batcher:
+    """Plans each step's inputs, and tracks which sequences the runner has been set up with."""
+
     def __init__(self, scheduler: Scheduler, info: WorkerInfo, drafting: Drafting | None) -> None:
         self._scheduler = scheduler
         self._drafting = drafting
@@ -31,14 +34,17 @@ class Batcher:
         self._short_first = False
 
     def plan(self, costs: Costs, budget: PrefillBudget, speed: float) -> Planned:
-        """`speed` is how many times its own cores the worker has now."""
-        scheduler, most = self._scheduler, self._info.max_num_seqs
+        """Returns the next step's sequences with their inputs, and admits waiting sequences that fit.
+
+        `speed` is the worker's current number of cores, borrowed ones included, divided by its own.
+        """
+        scheduler, max_seqs = self._scheduler, self._info.max_num_seqs
         scheduler.blocked = None
         scheduler.admit_elders()
         streams, prompts = self._ready()
-        self._take_turns(prompts)
+        self._alternate_short_prompts(prompts)
         if self._drafting and streams:
-            while not prompts and len(streams) < most and (first := scheduler.admit(*_WAITING)):
+            while not prompts and len(streams) < max_seqs and (first := scheduler.admit(*_WAITING)):
                 prompts += [first] if first.phase is Phase.RUNNING else []
             self._drafting.active = False
             if not prompts and (drafted := self._draft(self._drafting, streams, costs, budget, speed)):
@@ -50,9 +56,14 @@ class Batcher:
                 len(planned), sum(seq.scheduled for seq, _ in planned), budget.target, speed
             )
         tokens = self._info.chunk
-        least = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
-        draws = 0  # of the prompts: a shared prompt draws once for each of its samples
-        while len(planned) < most and draws < most and tokens > 0 and (least or seconds > costs.token):
+        min_tokens = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
+        draws = 0  # the prompts' draws in this step: a shared prompt draws once for each of its samples
+        while (
+            len(planned) < max_seqs
+            and draws < max_seqs
+            and tokens > 0
+            and (min_tokens or seconds > costs.token)
+        ):
             prompt = prompts.pop(0) if prompts else scheduler.admit(*_WAITING)
             if prompt is None:
                 break
@@ -60,7 +71,7 @@ class Batcher:
                 continue
             token_seconds = costs.prefill_token(prompt.scheduled)
             seconds -= costs.sequence + costs.context * prompt.scheduled
-            affordable = int(min(tokens, max(least, seconds / token_seconds)))
+            affordable = int(min(tokens, max(min_tokens, seconds / token_seconds)))
             count = self._chunk_size(prompt, affordable)
             if count < 1:
                 break
@@ -69,7 +80,7 @@ class Batcher:
                 continue
             planned.append((prompt, item := self._schedule(prompt, count, mask)))
             draws += len(prompt.samples) if item.end == len(prompt.tokens) else 0
-            tokens, seconds, least = tokens - count, seconds - count * token_seconds, 0
+            tokens, seconds, min_tokens = tokens - count, seconds - count * token_seconds, 0
         return planned
 
     def _chunk_size(self, seq: Sequence, budget: int) -> int:
@@ -88,8 +99,8 @@ class Batcher:
                 end -= end % self._info.chunk_alignment
         return end - start
 
-    def _take_turns(self, prompts: list[Sequence]) -> None:
-        """While the eldest prompt needs several steps, those that need one go first in every other step."""
+    def _alternate_short_prompts(self, prompts: list[Sequence]) -> None:
+        """Puts the prompts that fit one step first, in every other step while the oldest needs several."""
         chunk = self._info.chunk
 
         def is_long(seq: Sequence) -> bool:
@@ -102,7 +113,10 @@ class Batcher:
             prompts.sort(key=is_long)
 
     def take_released(self, planned: Planned) -> list[int]:
-        """The sequences that the runner must forget before this step. It keeps at most `max_num_seqs`."""
+        """Returns the ids of the sequences that the runner must forget before this step.
+
+        The runner keeps at most `max_num_seqs` sequences.
+        """
         self._forget_freed()
         if len(self.resident) > self._info.max_num_seqs:
             self._forget(self.resident.keys() - {seq.id for seq, _ in planned})
@@ -110,9 +124,10 @@ class Batcher:
         return released
 
     def share_params(self, planned: Planned) -> None:
-        """If the runner already has a new sequence's parameters and prompt, name the sequence with them.
+        """Replaces a new `SeqSetup`'s parameters and prompt with the id of a sequence that has the same.
 
-        Call it after `take_released`, since a released sequence has nothing to share.
+        That sequence must be one that the runner keeps. So call this after `take_released`, since a released
+        sequence has nothing to share.
         """
         if not (new := {seq.id: item.setup for seq, item in planned if item.setup}):
             return
@@ -131,14 +146,17 @@ class Batcher:
         self._released += sequences
 
     def _ready(self) -> tuple[_Masks, list[Sequence]]:
-        """The sequences that need one token and those that need more, each with room for them."""
+        """Returns the streams, with their masks, and the prompts that can run, after making room for them.
+
+        A stream is a running sequence with one token to compute. A prompt has more.
+        """
         streams: _Masks = {}
         prompts: list[Sequence] = []
-        grow, most, running = self._scheduler.grow, self._info.max_num_seqs, Phase.RUNNING
+        grow, max_seqs, running = self._scheduler.grow, self._info.max_num_seqs, Phase.RUNNING
         for seq in list(self._scheduler.running):
-            if len(streams) + len(prompts) == most:
+            if len(streams) + len(prompts) == max_seqs:
                 break
-            # The state must rest at a snapshot's position until the snapshot has been taken.
+            # The recurrent state must stay at a snapshot's position until the snapshot has been taken.
             if seq.phase is not running or (
                 seq.steps_in_flight and seq.scheduled == seq.allocation.next_snapshot
             ):
@@ -156,18 +174,21 @@ class Batcher:
     def _draft(
         self, drafting: Drafting, streams: _Masks, costs: Costs, budget: PrefillBudget, speed: float
     ) -> Planned:
-        """Schedule the streams with their drafts. Nothing, if the batch is to have none."""
+        """Schedules the streams with their drafts.
+
+        Returns an empty list if the batch is too large for any.
+        """
         slack = costs.slack(len(streams), sum(seq.scheduled for seq in streams), budget.target, speed)
         counts = drafting.plan([*streams], self._draft_room, costs, slack)
         planned: Planned = []
-        given = 0  # tokens, to the proposer
+        given = 0  # the tokens that this step gives the proposer to read
         for (seq, mask), (verified, wanted) in zip(streams.items(), counts, strict=False):
             unread = len(seq.tokens) - seq.proposed_from * (seq.id in self.resident)
             asked = wanted if given < _CATCH_UP_TOKENS or unread <= DRAFT_ROWS else 0
             if not (verified + asked and self._scheduler.reserve(seq, verified + asked)):
                 planned.append((seq, self._schedule(seq, 1, mask)))
                 continue
-            # A stop token is left to be drawn: a grammar could not take it back.
+            # Drafts are cut before a stop token, which must be drawn: a grammar could not roll it back.
             stops = [at for at, token in enumerate(seq.drafts) if token in seq.params.stop_token_ids]
             drafts = seq.drafts[: min([verified, *stops])]
             masks = seq.constraint.masks_after(drafts) if seq.constraint else [None] * len(drafts)
@@ -186,7 +207,10 @@ class Batcher:
         return planned
 
     def _draft_room(self, seq: Sequence) -> int:
-        """The positions after its last token that may hold drafts. Only a step's last draw may end it."""
+        """Returns how many positions after a sequence's last token may hold drafts.
+
+        Drafts stop short of the token limit, since only a step's last draw may end a sequence.
+        """
         if type(seq) is not Sample or seq.hands_off or seq.scoring or seq.steps_in_flight:
             return 0
         if seq.allocation.next_snapshot or (self._info.two_forms and not seq.has_output):
@@ -195,7 +219,11 @@ class Batcher:
         return min(limit, self._capacity) - len(seq.tokens)
 
     def _mask(self, seq: Sequence) -> bytes | None:
-        """For its next draw. While the sandbox is making it, the others go on without it."""
+        """Returns the mask for a sequence's next draw, None if any token will do, or `_NOT_READY`.
+
+        While the sandbox makes the mask, steps go on without the sequence. If its grammar fails, the sequence
+        is ended.
+        """
         if not seq.constraint:
             return None
         try:
@@ -206,7 +234,7 @@ class Batcher:
         return _NOT_READY if mask is None else mask or None
 
     def _can_run_ahead(self, seq: Sequence) -> bool:
-        """Whether to compute the token that the running step is still drawing."""
+        """Returns whether the next step may compute the token that the running step is still drawing."""
         length = len(seq.tokens)
         last = length + 1 - seq.num_prompt == seq.params.max_tokens or length == self._capacity
         stays = type(seq) is Sample and not (seq.hands_off or last)
@@ -214,7 +242,10 @@ class Batcher:
         return seq.scheduled == length and stays and free and not seq.scoring
 
     def _schedule(self, seq: Sequence, count: int, mask: bytes | None, ahead: int = 0) -> SeqInput:
-        """It gets the pages of `ahead` more positions too."""
+        """Returns the input for a sequence's next `count` tokens, and counts them as scheduled.
+
+        The input also lists the pages of `ahead` further positions.
+        """
         start, end, page_size = seq.scheduled, seq.scheduled + count, self._info.page_size
         requests = seq.draws(count - 1, mask) if end >= len(seq.tokens) else []
         if start < seq.num_prompt and seq.scoring:

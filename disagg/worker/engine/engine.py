@@ -20,6 +20,11 @@ from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, Sh
 
 
 class Engine:
+    """Turns the router's messages and the results of steps and pulls into steps, actions and replies.
+
+    The caller sends what is in `outbox`, performs what is in `actions`, and empties both.
+    """
+
     def __init__(
         self,
         info: m.WorkerInfo,
@@ -64,6 +69,7 @@ class Engine:
         return self.manager.take_events()
 
     def retire(self) -> None:
+        """Begins to offer every cached prefix to the stores, before the worker exits."""
         self._offers.add_all()
 
     # Messages from the router.
@@ -91,12 +97,13 @@ class Engine:
                 raise AssertionError("a worker is no store")
             case _:
                 sequences = self._scheduler.find(message.ticket)
-                self._stale_messages += not sequences  # it crossed the news of the sequence's end
+                # The router sent the message before it learned that the sequence had ended.
+                self._stale_messages += not sequences
                 for seq in sequences:
                     self._direct(seq, message, now)
 
     def _accept(self, order: m.Order, now: float) -> None:
-        """An order that would crash a step fails here, alone."""
+        """Queues an order's sequence. An order that would crash a whole step is failed here instead."""
         tokens = [order.prompt, *filter(None, order.outputs.values())]
         length = len(order.prompt) + max(map(len, order.outputs.values()))
         if min(map(min, tokens)) < 0 or max(map(max, tokens)) >= self.info.vocab_size:
@@ -165,7 +172,10 @@ class Engine:
                 self._scheduler.fail_pull(seq, "the transfer timed out")
 
     def reset(self) -> None:
-        """Drop every request, and every peer, since nobody will say which have died. The cache stays."""
+        """Drops every request and lease when a session with the router ends. The prefix cache stays.
+
+        All peers are forgotten too, since the router will no longer say which of them have died.
+        """
         self._offers.enable(False)
         self.handle(m.PeerGone(sorted(self._pulls.sources)), 0)
         for seq in (*self._scheduler.running, *self._scheduler.waiting):
@@ -181,13 +191,17 @@ class Engine:
     # Steps.
 
     def advance(self, now: float, *, launch: bool) -> Step | None:
-        """Do all that the events since the last call allow; with `launch`, plan a step too."""
+        """Starts the exports, offers and pulls that have become possible.
+
+        With `launch`, it also plans the next step and returns it, if there is one.
+        """
         scheduler = self._scheduler
         for seq in self._in_phase(Phase.LEAVING):
             if not seq.steps_in_flight and seq.allocation.settled:
                 self._export(seq, now)
-        self._offers.advance(now)  # before an admission can evict what has just been freed
-        # The pipeline drains when it must, since only sequences at rest can be preempted or have drafts.
+        self._offers.advance(now)  # first, or an admission could evict a prefix that has just been freed
+        # Only a sequence with no step in flight can be preempted or have drafts. When either is wanted, the
+        # launched steps must end before the next is planned.
         drains = scheduler.blocked or (self._drafting and self._drafting.active)
         step = self._plan() if launch and not (self._launched and drains) else None
         while scheduler.admit(Phase.WAITING_TO_PULL):
@@ -217,7 +231,7 @@ class Engine:
                 return None
 
     def finish(self, outputs: list[SeqOutput], seconds: float, now: float) -> None:
-        """Take the results of the oldest launched step. Only here do tokens come to count as computed."""
+        """Takes the results of the oldest launched step. Only here are tokens marked as computed."""
         planned, copies, speed = self._launched.popleft()
         copies.release()
         drafting = self._drafting
@@ -239,7 +253,7 @@ class Engine:
             elif not seq.samples:
                 self._scheduler.end(seq)
             elif len(seq.tokens) > self._capacity:
-                seq.on(Event.STOP)  # it has outgrown this worker
+                seq.on(Event.STOP)  # the sequence has outgrown this worker
             elif seq.hands_off or type(seq) is SharedPrompt:
                 self._after_prefill(seq, drew=bool(output.drawn))
             elif seq.constraint:
@@ -248,9 +262,10 @@ class Engine:
             self.outbox.append(m.Tokens(drawn))
 
     def _record(self, seq: Sequence, item: SeqInput, output: SeqOutput, now: float) -> None:
-        """Mark the computed tokens, and make them available to the prefix cache and to a receiver."""
+        """Marks the computed tokens, and makes them available to the prefix cache and to a receiver."""
         allocation, page_size, computed = seq.allocation, self.info.page_size, output.computed
-        if item.drafts:  # the rejected ones stay beyond the allocation's tokens, where the next step writes
+        # Rejected drafts stay beyond the allocation's tokens, where the next step overwrites them.
+        if item.drafts:
             allocation.extend(item.tokens[1 : computed - item.start])
             seq.scheduled = computed
         snapshot = computed == allocation.next_snapshot
@@ -268,7 +283,7 @@ class Engine:
                 self._exports.export(seq, allocation, now, final=False)
 
     def _after_prefill(self, seq: Sequence, *, drew: bool) -> None:
-        """A sequence that could now decode is handed off, or else forks if it is a shared prompt."""
+        """Hands off a sequence that could now decode, if its order says so, or else forks a shared prompt."""
         shared = isinstance(seq, SharedPrompt) and seq.allocation.num_computed == len(seq.tokens)
         if seq.hands_off and (drew or shared):
             seq.on(Event.STOP)
@@ -286,7 +301,7 @@ class Engine:
         self._scheduler.end(seq)
 
     def check(self) -> None:
-        """Assert the invariants. They hold between any two calls of the other methods."""
+        """Asserts the invariants. They hold between any two calls of the other methods."""
         scheduler = self._scheduler
         launched = Counter(seq for planned, _, _ in self._launched for seq, _ in planned)
         pulled = [seq for seq, _ in self._pulls.open.values()]

@@ -1,4 +1,4 @@
-"""The source's side of a hand-off: lease a prefix, and free it on acknowledgement or expiry."""
+"""The source's side of a hand-off: it leases a prefix, and frees it on acknowledgement or expiry."""
 
 import math
 
@@ -24,10 +24,13 @@ class Exports:
         self._manager = manager
         self._outbox = outbox
         self._actions = actions
-        self.finished: dict[int, Age] = {}  # leases that no sequence here extends any more
+        self.finished: dict[int, Age] = {}  # the age of each final lease, which no sequence extends any more
 
     def export(self, seq: Sequence, allocation: PageAllocation, now: float, *, final: bool) -> None:
-        """Lease what an allocation has computed, and tell the router. Until `final`, whole pages only."""
+        """Leases what an allocation has computed, and tells the router.
+
+        Until `final`, the lease covers whole pages only.
+        """
         deadline = now + LEASE_SECONDS if final else math.inf
         handle = allocation.export(deadline=deadline, partial=not final, extending=seq.outbound)
         new = handle_increment(handle, seq.outbound)
@@ -38,7 +41,11 @@ class Exports:
             self.finished[handle.lease] = seq.age
 
     def export_all(self, seq: Sequence, now: float) -> None:
-        """The final export of a sequence at rest: its own cache, or without memory the prefix cache's hit."""
+        """Makes the final export of a sequence that has no step in flight.
+
+        It leases what the sequence has computed or, if the sequence has no memory, its hit in the prefix
+        cache. With neither, or while the prompt is being scored, the export has no lease.
+        """
         salt = seq.params.cache_salt
         if hasattr(seq, "allocation"):
             if (computed := seq.allocation.num_computed) and not seq.scoring:
@@ -50,7 +57,7 @@ class Exports:
         return self._outbox.append(Exported(seq.ticket, list(seq.samples), None, True, seq.age))
 
     def lease(self, allocation: PageAllocation, now: float) -> RemoteHandle:
-        """Lease a cached prefix for no sequence. It is the youngest of all."""
+        """Leases a cached prefix that belongs to no sequence. The lease gets the youngest age of all."""
         handle = allocation.export(deadline=now + LEASE_SECONDS)
         self._grant(handle)
         self.finished[handle.lease] = YOUNGEST
@@ -60,19 +67,22 @@ class Exports:
         self._actions.append(Grant(new.lease, list(new.pages), [] if new.slot is None else [new.slot]))
 
     def free(self, lease: int) -> bool:
-        """End a lease, and say whether it was live."""
+        """Ends a lease, and returns whether it was live."""
         self.finished.pop(lease, None)
         self._actions.append(Revoke(lease))
         return self._manager.acknowledge(lease)
 
     def acknowledge(self, message: Acknowledge) -> None:
-        """A lease that is still growing belongs to its sequence, which frees it."""
+        """Frees a final lease and, if the message has a ticket, replies whether the lease was live.
+
+        A lease that is still growing is left alone: its sequence frees it.
+        """
         live = message.lease in self.finished and self.free(message.lease)
         if message.ticket is not None:
             self._outbox.append(LeaseStatus(message.ticket, live))
 
     def revoke(self, lease: int) -> None:
-        """End a lease that a receiver may be waiting on."""
+        """Ends a lease and tells the router, since a receiver may be waiting for it."""
         self.free(lease)
         self._outbox.append(Revoked(lease))
 

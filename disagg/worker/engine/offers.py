@@ -1,4 +1,4 @@
-"""A worker's side of writing to a store: it leases each new prefix of its cache, behind the request."""
+"""A worker's side of writing to a store: it leases each newly cached prefix, off the request's path."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -7,19 +7,23 @@ from cache_manager import KVCacheManager
 from disagg.protocol.messages import FromWorker, Offered
 from disagg.worker.engine.exports import Exports
 
-_AT_ONCE, _MOST_WAITING = 8, 256
-_GRACE_TICKS = 2  # for which an offer keeps memory that a request wants
+_MAX_LEASES, _MAX_WAITING = 8, 256
+_GRACE_TICKS = 2  # how many ticks an offer may keep memory that a request wants
 
 
 class Offers:
-    """A prefix that waits here holds no memory, so it may be evicted before its turn."""
+    """The prefixes that wait to be offered to a store, and the leases of those on offer.
+
+    A waiting prefix holds no memory, so it may be evicted before it is offered.
+    """
 
     def __init__(self, manager: KVCacheManager, exports: Exports, outbox: list[FromWorker]) -> None:
         self._manager, self._exports, self._outbox = manager, exports, outbox
         self._enabled = False
-        self._waiting: deque[tuple[list[int], str]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[list[int], str]] = deque(maxlen=_MAX_WAITING)
+        # The cached prefixes that `add_all` has yet to offer.
         self._rest: Iterator[tuple[list[int], str]] | None = None
-        self._ticks: dict[int, int] = {}  # each lease's age
+        self._ticks: dict[int, int] = {}  # how many ticks each lease has been on offer
 
     @property
     def unsaved(self) -> int:
@@ -27,6 +31,7 @@ class Offers:
 
     @property
     def leases(self) -> dict[int, int]:
+        """The leases that are still on offer, each with the ticks since it was made."""
         if self._ticks:
             self._ticks = {
                 lease: age for lease, age in self._ticks.items() if lease in self._exports.finished
@@ -48,8 +53,9 @@ class Offers:
             self._rest = self._manager.prefixes()
 
     def advance(self, now: float) -> None:
+        """Leases and offers what is still cached of the waiting prefixes, up to `_MAX_LEASES` at a time."""
         manager = self._manager
-        while (self._waiting or self._rest) and len(self.leases) < _AT_ONCE:
+        while (self._waiting or self._rest) and len(self.leases) < _MAX_LEASES:
             if not (
                 prefix := self._waiting.popleft() if self._waiting else next(self._rest or iter(()), None)
             ):
@@ -64,7 +70,7 @@ class Offers:
         self._ticks = {lease: age + 1 for lease, age in self.leases.items()}
 
     def revoke_overdue(self) -> bool:
-        """If one is overdue the store is slow, so all go."""
+        """Revokes all offers if any is overdue, since the store is then slow. Returns whether it did."""
         if overdue := any(age >= _GRACE_TICKS for age in self.leases.values()):
             for lease in list(self.leases):
                 self._exports.revoke(lease)

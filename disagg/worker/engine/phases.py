@@ -10,11 +10,12 @@ class Phase(StrEnum):
     # With memory for a peer's prefix. Nothing in that memory counts until the lease is confirmed.
     RECEIVING = auto()  # between transfers
     PULLING = auto()  # a transfer is writing, so the memory cannot be taken
-    CONFIRMING = auto()  # all has arrived, and the source is being asked
+    # The whole prefix has arrived, and the source is being asked whether the lease was live.
+    CONFIRMING = auto()
     # With a cache of its own.
     RUNNING = auto()
-    LEAVING = auto()  # it gets no further step, and is exported when the last has ended
-    # Gone for the router, but its memory is not yet free.
+    LEAVING = auto()  # the sequence gets no further step, and is exported when its last step has ended
+    # Ended as far as the router knows, but with memory that is not yet free.
     ABANDONED = auto()  # a transfer is still writing
     ENDING = auto()  # a step may still be writing
     ENDED = auto()
@@ -29,7 +30,7 @@ class Event(StrEnum):
     ALL_PULLED = auto()
     CONFIRM = auto()
     STOP = auto()
-    END = auto()  # it has finished, failed, forked, been exported or been cancelled
+    END = auto()  # the sequence has finished, failed, forked, been exported or been cancelled
     RELEASE = auto()
 
 

@@ -1,4 +1,4 @@
-"""The receiver's side of a hand-off: pull what the source has leased, and say when all of it is here."""
+"""The receiver's side of a hand-off: it pulls what the source has leased, and reports when all is here."""
 
 import itertools
 
@@ -15,11 +15,12 @@ class Pulls:
         self._info = info
         self._outbox = outbox
         self._actions = actions
-        self.open: dict[int, tuple[Sequence, Inbound]] = {}  # by sequence id, abandoned ones too
+        # The pulls in flight by sequence id, abandoned ones too.
+        self.open: dict[int, tuple[Sequence, Inbound]] = {}
         self.sources: set[bytes] = set()  # the addresses that the transport may have mapped
 
     def advance(self, seq: Sequence, inbound: Inbound, now: float) -> None:
-        """Start the next transfer of a RECEIVING sequence, or report that there is none left."""
+        """Starts a RECEIVING sequence's next pull, or tells the router that its whole prefix has arrived."""
         source = inbound.source
         pages = list(itertools.islice(seq.allocation.page_map.items(), inbound.pages_asked, None))
         slots = list(seq.allocation.slot_map.items())[inbound.slots_asked :]
@@ -41,6 +42,7 @@ class Pulls:
             )
 
     def ended(self, pull: int, transport: str, now: float) -> Sequence:
+        """Records the end of a pull, and returns its sequence."""
         seq, inbound = self.open.pop(pull)
         seq.on(Event.PULL_ENDED)
         assert inbound.since is not None
@@ -53,7 +55,11 @@ class Pulls:
         return inbound.since is not None and now - inbound.since > PULL_SECONDS
 
     def _may_pin(self, seq: Sequence, inbound: Inbound) -> bool:
-        """A frozen peer pins all that is being pulled from it, so beyond one pull it gets half the pool."""
+        """Returns whether a sequence may start a pull, which pins its memory until the pull ends.
+
+        A pull from a frozen peer does not end. So several pulls from one peer may pin at most half of the
+        pool, though a single pull may pin more.
+        """
         peer = inbound.source.pool
         pinned = [other for other, theirs in self.open.values() if theirs.source.pool == peer]
         pages = sum(len(each.allocation.pages) for each in (seq, *pinned))

@@ -1,8 +1,8 @@
-"""Who holds memory: admission, preemption, and the one place where a sequence's pages are freed.
+"""Decides which sequences hold memory: admission, preemption, and the one place that frees their pages.
 
-Older requests have priority for memory, and age is the same on every worker. Sequences are admitted in
-order, and one that must grow preempts younger ones. A worker that can do nothing else evicts whatever is
-younger than the eldest that waits, final leases too. So the eldest request anywhere always advances.
+Older requests have priority for memory, and age is the same on every worker. Sequences are admitted in order,
+and one that must grow preempts younger ones. A worker that can do nothing else evicts whatever is younger
+than its oldest blocked sequence, final leases too. So the oldest request anywhere always advances.
 """
 
 import bisect
@@ -32,10 +32,11 @@ class Scheduler:
         self._exports, self._offers = exports, offers
         self._outbox = outbox
         self._max_num_seqs = max_num_seqs
-        self.waiting: list[Sequence] = []  # without memory, eldest first
-        self.running: list[Sequence] = []  # with memory, eldest first
-        self.blocked: Sequence | None = None  # the eldest that was refused memory since the last plan began
-        self.freed: list[int] = []  # sequences whose memory has gone; the batcher empties this
+        self.waiting: list[Sequence] = []  # the sequences without memory, oldest first
+        self.running: list[Sequence] = []  # the sequences with memory, oldest first
+        # The oldest sequence that was refused memory since the last plan began.
+        self.blocked: Sequence | None = None
+        self.freed: list[int] = []  # ids of sequences whose memory was freed; the batcher empties this
         self.preemptions = 0
 
     def add(self, seq: Sequence) -> None:
@@ -45,9 +46,10 @@ class Scheduler:
         return [seq for seq in (*self.running, *self.waiting) if seq.ticket == ticket]
 
     def admit(self, *phases: Phase, most: int | None = None) -> Sequence | None:
-        """Give memory to the eldest sequence in one of these phases, unless an older one is blocked.
+        """Gives memory to the oldest waiting sequence in one of these phases, and returns that sequence.
 
-        With `most`, only a sequence with no more tokens to compute will do.
+        Returns None if there is none, if it does not fit, or if an older sequence is blocked. With `most`,
+        only a sequence with at most that many tokens to compute is admitted.
         """
         for seq in list(self.waiting):
             elders = bisect.bisect(self.running, seq.age, key=_AGE)
@@ -68,9 +70,10 @@ class Scheduler:
         return None
 
     def admit_elders(self) -> None:
-        """Those older than a running sequence get memory before it can take what has come free.
+        """Admits waiting sequences that are older than a running one, before that one can take freed memory.
 
-        One that finds none preempts the samples of later rounds, so one request cannot hold the whole pool.
+        If such a sequence finds no memory, it preempts the samples of later rounds, so that one request
+        cannot hold the whole pool.
         """
         while self.waiting and self.running and (eldest := self.waiting[0]).age < self.running[-1].age:
             if self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
@@ -81,13 +84,16 @@ class Scheduler:
             self.blocked = None
 
     def start(self, seq: Sequence) -> None:
-        """Tell the router how much of a sequence is cached, now that it is RUNNING."""
+        """Tells the router how much of a sequence is cached, as it starts to run."""
         seq.scheduled = seq.allocation.num_computed
         remaining = len(seq.tokens) - seq.scheduled
         self._outbox.append(Started(seq.ticket, seq.first_sample, seq.scheduled, remaining))
 
     def grow(self, seq: Sequence, *, ahead: bool) -> bool:
-        """Make room for its known tokens, preempting younger sequences; or with `ahead`, for one more."""
+        """Makes room for a sequence's known tokens, preempting younger sequences. Returns whether it could.
+
+        With `ahead`, it makes room for the token that is still being drawn, and preempts nothing.
+        """
         allocation = seq.allocation
         while True:
             try:
@@ -103,7 +109,7 @@ class Scheduler:
                 return True
 
     def reserve(self, seq: Sequence, count: int) -> bool:
-        """Make room for drafts, if that takes no memory from another sequence."""
+        """Makes room for `count` drafts without preempting any sequence. Returns whether it could."""
         try:
             seq.allocation.reserve(count)
         except OutOfPages:
@@ -111,9 +117,10 @@ class Scheduler:
         return True
 
     def evict_for(self, seq: Sequence, *, leases: bool) -> bool:
-        """Take the memory of the youngest holder that is younger than `seq`, if there is one.
+        """Preempts the youngest sequence that is younger than `seq`. Returns whether memory was taken back.
 
-        What is leased for a store comes back first, and soon, so nobody is preempted meanwhile.
+        Failing that, and with `leases`, it revokes the youngest final lease that is younger than `seq`. While
+        prefixes are on offer to a store, it only revokes overdue offers: their memory comes back soon.
         """
         if self._offers.leases:
             return self._offers.revoke_overdue()
@@ -127,7 +134,10 @@ class Scheduler:
         return True
 
     def _preempt_after(self, age: Age) -> bool:
-        """Preempt the youngest sequence at rest that is younger than `age`, if there is one."""
+        """Preempts the youngest sequence that is younger than `age` and has no step in flight.
+
+        Returns whether there was one whose phase allows that.
+        """
         for victim in reversed(self.running):
             if victim.age > age and Event.PREEMPT in TRANSITIONS[victim.phase] and not victim.steps_in_flight:
                 self._move(victim, Event.PREEMPT)
@@ -141,6 +151,7 @@ class Scheduler:
         self.end(seq)
 
     def refuse(self, seq: Sequence, reason: str) -> None:
+        """Ends a sequence, and tells the router that the client's request is at fault."""
         self._outbox.append(OrderFailed(seq.ticket, reason, invalid=True))
         self.end(seq)
 
@@ -153,7 +164,7 @@ class Scheduler:
         self.release_if_at_rest(seq)
 
     def release_if_at_rest(self, seq: Sequence) -> None:
-        """Free an ended sequence's memory, unless a step or a transfer may still write it."""
+        """Frees an ended sequence's memory, unless a step or a transfer may still write it."""
         if seq.phase is Phase.ENDING and not seq.steps_in_flight:
             seq.on(Event.RELEASE)
             self._free(seq)
@@ -191,7 +202,10 @@ class Scheduler:
         self._move(seq, Event.ADMIT)
 
     def _free(self, seq: Sequence) -> None:
-        """What it computed stays in the prefix cache. What it pulled without confirmation does not."""
+        """Releases a sequence's memory.
+
+        What it computed stays in the prefix cache, but what it pulled without confirmation does not.
+        """
         allocation = seq.allocation
         if seq.outbound:
             self._exports.revoke(seq.outbound.lease)
@@ -200,7 +214,9 @@ class Scheduler:
         else:
             allocation.pop_n(len(allocation.tokens) - allocation.num_computed)
             allocation.publish()
-            # A prompt's own snapshot has been offered. A store's pull would lengthen a migration's pause.
+            # Offer the prefix to a store, with two exceptions. A hybrid's prompt that is handed off was
+            # offered at its snapshot. And for a migrating sequence, the store's pull would lengthen the
+            # pause.
             if allocation.slot is None if seq.hands_off else not seq.exported:
                 self._offers.add(allocation.tokens, allocation.num_computed, seq.params.cache_salt)
         allocation.release()

@@ -17,7 +17,7 @@ Drawn = list[tuple[int, int, Choice]]  # (ticket, sample, choice)
 
 @dataclass(slots=True)
 class Inbound:
-    """A prefix on its way from a peer."""
+    """The progress of pulling a prefix from a peer."""
 
     source: Source
     pages_asked: int = 0
@@ -29,45 +29,58 @@ class Inbound:
 
 @dataclass(slots=True)
 class Acceptance:
-    """A fading record of drafts."""
+    """Decaying counts of the drafts that were compared with a drawn token, and of those that matched."""
 
-    hits: float = 0.0
-    trials: float = 0.0
+    accepted: float = 0.0
+    compared: float = 0.0
 
-    def note(self, hits: list[bool], memory: float) -> None:
-        self.hits, self.trials = memory * self.hits + sum(hits), memory * self.trials + len(hits)
+    def record(self, hits: list[bool], decay: float) -> None:
+        """Multiplies the counts by `decay`, and then adds drafts: true for each that matched."""
+        self.accepted, self.compared = decay * self.accepted + sum(hits), decay * self.compared + len(hits)
 
-    def chance(self, guess: float) -> float:
-        """That a draft is right if those before it are. The guess counts as two trials."""
-        return (self.hits + 2 * guess) / (self.trials + 2)
+    def rate(self, prior: float) -> float:
+        """Returns the acceptance rate: the probability that a draft is right if those before it are.
+
+        The `prior` rate has the weight of two drafts.
+        """
+        return (self.accepted + 2 * prior) / (self.compared + 2)
 
 
 class Constraint(Protocol):
-    """A sample's grammar, bans and budget for reasoning.
+    """A sample's grammar, banned words and budget for reasoning.
 
-    It follows from the tokens, so it is made anew wherever a sample lands. An empty mask allows every token.
+    A constraint's state follows from the sample's tokens, so each worker that gets the sample builds its own.
+    An empty mask allows every token.
     """
 
     def is_free(self, count: int) -> bool:
-        """Whether any token may follow an answer of `count` tokens, whatever its last one turns out to be."""
+        """Returns whether any token may follow an answer of `count` tokens, whatever its last token is."""
 
     def mask(self, tokens: list[int], start: int) -> bytes | None:
-        """What may follow the answer `tokens[start:]`; None until that is known. Raises `GrammarError`."""
+        """Returns the mask of the tokens that may follow the answer `tokens[start:]`.
+
+        It returns None while the mask is not ready, and raises `GrammarError` if the grammar fails.
+        """
 
     def masks_after(self, drafts: list[int]) -> list[bytes]:
-        """After a `mask`: the mask after each draft, up to one that it rules out, or for fewer."""
+        """Returns the mask after each draft. Call `mask` first.
+
+        The list ends before the first draft that the constraint rules out, and may end sooner.
+        """
 
     def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
-        """Say what the next `mask` and `masks_after` will ask, so that a step's masks are made together."""
+        """Announces the next calls of `mask` and `masks_after`, so that a step's masks are made together."""
 
     def close(self) -> None:
-        """The sequence has ended: stop the work on its masks."""
+        """Stops the work on masks, once the sequence has ended."""
 
 
 Constrain = Callable[[SamplingParams], Constraint]
 
 
 class Sequence(ABC):
+    """One list of tokens in the engine, with its phase and its memory."""
+
     allocation: PageAllocation  # from ADMIT until PREEMPT or RELEASE
 
     def __init__(self, sequence_id: int, order: Order, constrain: Constrain, shareable: int | None) -> None:
@@ -75,19 +88,19 @@ class Sequence(ABC):
         self.request_age, self.first_sample = order.age, min(order.outputs)
         self.age = order.source.age if order.source else age_of(order.age, self.first_sample)
         self.phase = Phase.WAITING_TO_PULL if order.source else Phase.WAITING
-        self.tokens = list(order.prompt)  # what its cache is to cover
+        self.tokens = list(order.prompt)  # the tokens that its cache is to cover
         self.num_prompt = len(order.prompt)
         self.shareable = shareable  # how many leading tokens it may share through a cache; None for all
         self.marks = order.marks
         self.constraint = constrain(order.params) if order.params.masked else None
-        self.samples = list(order.outputs)  # those that have not ended
-        self.hands_off = order.stop == "prefill"  # it leaves as soon as it could decode
-        self.exported = False  # it goes on elsewhere
-        self.inbound = Inbound(order.source) if order.source else None  # until CONFIRM
+        self.samples = list(order.outputs)  # the samples that have not ended
+        self.hands_off = order.stop == "prefill"  # the sequence is exported as soon as it could decode
+        self.exported = False  # the sequence has ended here, and continues on another worker
+        self.inbound = Inbound(order.source) if order.source else None  # None again after CONFIRM
         self.outbound: RemoteHandle | None = None  # the lease that grows while the prompt is computed
         self.scheduled = 0  # tokens that the cache will cover when the launched steps have ended
         self.steps_in_flight = 0
-        self.drafts: list[int] = []  # guesses at the tokens after its last
+        self.drafts: list[int] = []  # the proposer's guesses at the tokens after `tokens`
         self.acceptance = Acceptance()
         self.proposed_from = 0  # how many of its tokens the runner's proposer has
         self.set_outputs(order.outputs)
@@ -97,7 +110,10 @@ class Sequence(ABC):
 
     @property
     def scoring(self) -> bool:
-        """Whether the prompt's logprobs are still to be reported, for which all of it must be computed."""
+        """Whether the prompt's logprobs are still to be reported.
+
+        If so, the whole prompt must be computed.
+        """
         return self.params.prompt_logprobs is not None and not self.has_output
 
     @property
@@ -106,19 +122,19 @@ class Sequence(ABC):
 
     @abstractmethod
     def set_outputs(self, outputs: Outputs) -> None:
-        """Take the tokens that were drawn elsewhere."""
+        """Sets each sample's output to the tokens that were drawn on other workers."""
 
     @abstractmethod
     def draws(self, row: int, mask: bytes | None) -> list[SampleRequest]:
-        """What to ask of the row of its last token."""
+        """Returns the draws to request from `row`, the row of the last token or of a draft."""
 
     @abstractmethod
     def take(self, item: SeqInput, choices: list[Choice], drawn: Drawn) -> None:
-        """Take a step's choices, and add those that the router still wants to `drawn`."""
+        """Appends a step's choices to the output, and adds those that the router still wants to `drawn`."""
 
 
 class Sample(Sequence):
-    """Its tokens are the prompt and then its output."""
+    """The sequence of one sample. Its tokens are the prompt and then the sample's output."""
 
     @property
     def has_output(self) -> bool:
@@ -142,7 +158,11 @@ class Sample(Sequence):
 
 
 class SharedPrompt(Sequence):
-    """Its tokens are the prompt alone. It draws each sample's first token, and then forks into them."""
+    """The sequence of a prompt that several samples share.
+
+    Its tokens are the prompt alone. It draws each sample's first token, and then forks into a `Sample` for
+    each.
+    """
 
     @property
     def has_output(self) -> bool:
@@ -164,6 +184,7 @@ class SharedPrompt(Sequence):
                     self.samples.remove(sample)
 
     def fork(self, sequence_id: int, sample: int, constrain: Constrain) -> Sample:
+        """Returns a running sequence for one sample, which shares the prompt's pages."""
         outputs = {sample: self.outputs[sample]}
         order = Order(self.ticket, self.request_age, self.tokens, outputs, self.params, "never", None)
         seq = Sample(sequence_id, order, constrain, self.shareable)

@@ -17,13 +17,13 @@ from disagg.worker.engine.actions import Action
 
 ROUTER_PATIENCE = 10.0
 _CHANGES_AT_ONCE = 2048
-_SAVING_SECONDS = 30.0  # that a drained peer has to save what it holds
+_SAVING_SECONDS = 30.0  # how long a drained worker or store has to save its cache
 
 log = logging.getLogger(__name__)
 
 
 class Peer(Protocol):
-    """A worker's `Engine`, or a store's `Keeper`."""
+    """What a session drives: a worker's `Engine`, or a store's `Keeper`."""
 
     info: m.WorkerInfo
     costs: Costs
@@ -42,7 +42,7 @@ class Peer(Protocol):
     def reset(self) -> None: ...
 
     def retire(self) -> None:
-        """Begin to save what would otherwise end with the process."""
+        """Begins to save the cached prefixes that would otherwise be lost when the process exits."""
 
     def usage(self) -> m.Usage: ...
 
@@ -50,27 +50,30 @@ class Peer(Protocol):
 
 
 class Host(Protocol):
-    """The runner, the transport and the socket. No call waits for its work to end."""
+    """A session's access to the runner, the transport and the socket. No call waits for its work to end."""
 
     depth: int  # steps that may be in flight at once
 
     def launch(self, step: Step) -> None:
-        """Report the outputs to `Engine.finish`, in the order of the steps."""
+        """Starts a step. The host passes the outputs to `Engine.finish`, in the order of the steps."""
 
     def perform(self, action: Action) -> None:
-        """Report a pull's end to `Engine.pull_ended`."""
+        """Performs an action. The host reports the end of a pull to `Engine.pull_ended`."""
 
     def transmit(self, frame: bytes) -> None: ...
 
 
 class _Order(wire.Value, tag="Order"):
-    """As much of an order as is needed to fail it."""
+    """An order's ticket alone, which is enough to fail an order that cannot be decoded."""
 
     ticket: int
 
 
 class Session:
-    """Its host calls `turn` after every event, and at `next_tick`."""
+    """Connects an engine or a keeper to the router and to its host.
+
+    The host calls `run_once` after every event, and at `next_tick`.
+    """
 
     def __init__(self, engine: Peer, host: Host, rng: random.Random, now: float) -> None:
         self.engine = engine
@@ -128,7 +131,8 @@ class Session:
                     self._repeat(message, now)
                 case m.ForgetOrder(ticket):
                     self.kept_orders.pop(ticket, None)
-                case Unreadable(raw, reason):  # anything but an order raises
+                # An unreadable order is failed; any other unreadable message raises.
+                case Unreadable(raw, reason):
                     self.engine.outbox.append(m.OrderFailed(wire.decode(raw, _Order).ticket, reason))
                 case _:
                     self.engine.handle(message, now)
@@ -141,13 +145,13 @@ class Session:
             self.engine.outbox.append(m.OrderFailed(repeat.ticket, "its first order was unreadable"))
 
     def leave(self) -> None:
-        """Ask to be drained; `retired` follows."""
+        """Asks the router to drain this peer. `retired` becomes true once the process may exit."""
         self._leaving = True
         self._link.send(m.Leaving())
         self.retired = not self.joined
 
     def run_once(self, now: float) -> None:
-        """Do all that the events since the last turn allow."""
+        """Advances the engine, and passes its actions, messages and steps to the host."""
         engine, host, steps = self.engine, self._host, []
         if now >= self.next_tick:
             self._tick(now)
@@ -174,7 +178,10 @@ class Session:
             self._link.send(self._costs)
 
     def _report(self) -> None:
-        """Cache changes and usage go first, so that whoever sees a request end sees its effects too."""
+        """Sends the router the cache's changes, the usage, and then the engine's outbox.
+
+        With that order, whoever sees a request end sees its effects too.
+        """
         engine, link = self.engine, self._link
         if changes := list(changes_of(engine.take_events())):
             self._cached.apply(changes)
