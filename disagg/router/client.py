@@ -1,4 +1,4 @@
-"""A `ClientSession` on a socket and an asyncio loop."""
+"""Runs a `ClientSession` on a socket and an asyncio loop."""
 
 import asyncio
 import random
@@ -13,20 +13,24 @@ from disagg.protocol.link import HEARTBEAT
 from disagg.router.session import ClientSession
 
 _ANSWER_SECONDS = 10.0
-_ABSENT_SECONDS = 1.0  # of silence, after which `ask_if_present` gives up
-_LEAST_WAIT = 10.0  # a router's restart fails no request, however short `wait` is
+_ABSENT_SECONDS = 1.0  # `ask_if_present` gives up once the router has been silent for this long
+_MIN_WAIT = 10.0  # requests wait at least this many seconds for a router, so that its restart fails none
 
 
 class RouterClient:
-    """Make it, use it and close it on one running loop. Call `wake` after changing its session."""
+    """A connection to the router, for a front end or a supervisor.
+
+    Make, use and close it on one running loop. Call `wake` after changing its session.
+    """
 
     def __init__(
         self, address: str, key: bytes, hello: f.Attach, wait: float = 0.0, kind: str = "front end"
     ) -> None:
         self._kind = kind
-        self.session = ClientSession(hello, max(wait, _LEAST_WAIT), random.Random(), time.monotonic())
+        self.session = ClientSession(hello, max(wait, _MIN_WAIT), random.Random(), time.monotonic())
         self._loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[Exception] = self._loop.create_future()  # why it can no longer be used
+        # Resolves to the reason why the client can no longer be used.
+        self.ended: asyncio.Future[Exception] = self._loop.create_future()
         self._dealer = net.Dealer(address, key, kind)
         self._answers: dict[int, asyncio.Future[f.Answer]] = {}
         self._awake = False
@@ -38,7 +42,7 @@ class RouterClient:
         return self.session.state
 
     def close(self, error: Exception | None = None) -> None:
-        """Fail every request. Harmless twice."""
+        """Fails every request and closes the socket. A second call does nothing."""
         if not self.ended.done():
             self.ended.set_result(error or DisaggError("the server has stopped"))
             self.session.fail_all(UnavailableError(str(self.ended.result())))
@@ -47,7 +51,11 @@ class RouterClient:
             self._dealer.close()
 
     async def ask(self, question: Callable[[int], f.Question]) -> Any:
-        """`question` makes one from its id. It is put again to a router that starts meanwhile."""
+        """Sends the router a question, and returns the answer's value.
+
+        `question` builds the message from an id. If the router restarts meanwhile, the question is sent
+        again.
+        """
         number = next(self.session.ids)
         self.session.questions[number] = question(number)
         future = self._answers[number] = self._loop.create_future()
@@ -64,7 +72,7 @@ class RouterClient:
         return answer.value
 
     async def ask_if_present(self, question: Callable[[int], f.Question]) -> Any:
-        """Like `ask`, but return None as soon as the router is known to be down or frozen."""
+        """Asks like `ask`, but returns None as soon as the router is known to be down or frozen."""
         asking = asyncio.create_task(self.ask(question))
         try:
             while not asking.done():
@@ -79,6 +87,7 @@ class RouterClient:
             asking.cancel()
 
     def wake(self) -> None:
+        """Schedules a pass that sends what the session has queued, and reads what has arrived."""
         if not self._awake:
             self._awake = True
             self._loop.call_soon(self._pump)
@@ -90,16 +99,18 @@ class RouterClient:
     def _pump(self, handshakes: bool = False) -> None:
         if self.ended.done():
             return
-        self._awake = True  # what is delivered now needs no turn of its own
+        # This pass also sends what its callbacks queue, so their `wake` need schedule no other.
+        self._awake = True
         try:
             if handshakes:
                 self._dealer.check_handshakes()
             self._exchange(time.monotonic())
-        except Exception as error:  # asyncio would only log it, and every request would hang
+        except Exception as error:  # asyncio would only log the error, and every request would hang
             self.close(error)
             return
         self._awake = False
-        if self._dealer.readable:  # the descriptor signals only changes, and a send may have swallowed one
+        # ZeroMQ's descriptor is edge-triggered, and a send may have consumed the edge.
+        if self._dealer.readable:
             self.wake()
 
     def _exchange(self, now: float) -> None:

@@ -34,12 +34,12 @@ class RouterLoop:
         self._stopped = False
 
     def stop(self) -> None:
-        """End `run`, from any thread."""
+        """Ends `run`. Any thread may call it."""
         self._stopped = True
         self._inbox.post(lambda: None)
 
     def run(self, listener: int) -> None:
-        """Serve on a listening descriptor, and close it at the end. A broken invariant raises."""
+        """Serves on a listening descriptor, and closes it at the end. A broken invariant raises."""
         with contextlib.closing(self._inbox), contextlib.closing(net.Hub(listener, self._spec.key)) as hub:
             poller, next_tick = zmq.Poller(), time.monotonic()
             poller.register(hub.socket, zmq.POLLIN)
@@ -52,7 +52,7 @@ class RouterLoop:
                 for route, data in hub.receive():
                     self._receive(hub, route, data, now)
                 if now >= next_tick:
-                    # After a stall of our own, the peers' heartbeats may not have arrived yet.
+                    # No tick after this process has stalled: the peers' heartbeats may not be here yet.
                     if now - next_tick < 4 * HEARTBEAT:
                         self.dispatcher.tick(now)
                     next_tick = now + HEARTBEAT
@@ -81,14 +81,14 @@ class RouterLoop:
         }
         for peer in filter(None, map(membership.by_session, closed)):
             self.dispatcher.lose(peer, "its connection closed")
-            self._inbox.post(lambda: None)  # for another turn
+            self._inbox.post(lambda: None)  # wakes the loop for another pass, to send what `lose` has queued
         if len(self._routes) > len(membership.workers) + len(membership.stores) + len(membership.frontends):
             self._routes = {link.peer: self._routes[link.peer] for link in membership.links}
 
     def _read_weights(self) -> None:
-        """The router reads its copy only to know what its workers must have."""
+        """Hashes the router's copy of the weights, which it needs only to know what its workers must have."""
         folder, digest = Path(self._spec.folder), None
-        with contextlib.suppress(DisaggError, OSError):  # it has no whole copy
+        with contextlib.suppress(DisaggError, OSError):  # the router has no complete copy
             if (stamp := weights_stamp(folder)) != self._hashed[0]:
                 self._hashed = stamp, hash_weights(folder)
             digest = self._hashed[1]

@@ -18,27 +18,29 @@ from disagg.protocol.messages import Outputs, Refused, Scored
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 
-# A request is failed when this many routers have died under it with no token in between.
+# A request fails once this many routers have died while serving it, with no new token in between.
 MAX_STRIKES = 8
 SILENCE = 3.0  # seconds after which the router counts as absent
-# A new router gets no request until the old one's workers are back and have told it of their caches.
+# A new router gets no request until the old one's workers are back and have reported their caches. The wait
+# is at most `_WORKERS_SECONDS`, and at most `_CACHES_SECONDS` more once they are all back.
 _WORKERS_SECONDS, _CACHES_SECONDS = 1.0, 0.05
-_MAX_UNSENT_ENDS = 4096  # kept for the metrics of the next router
+_MAX_UNSENT_ENDS = 4096  # how many `Ended` messages are kept for the next router's metrics
 
 
 @dataclass(slots=True)
 class Timeline:
-    """When the news of each of a request's phases came."""
+    """The times at which the front end learned of each phase of a request."""
 
-    workers: dict[str, float] = field(default_factory=dict)  # when each began, in order
+    workers: dict[str, float] = field(default_factory=dict)  # when each worker began the request, in order
     first_token: float | None = None
-    handoff: tuple[float, float] | None = None  # the start and end of the first after that token
+    # The start and end of the first hand-off after the first token.
+    handoff: tuple[float, float] | None = None
     # For each sample: how many tokens it has, and when the last of them came.
     latest: dict[int, tuple[int, float]] = field(default_factory=dict)
 
 
 class Submission(ABC):
-    """One prompt, and all that is needed to continue its samples."""
+    """A request as its front end holds it: the prompt, and all that is needed to continue its samples."""
 
     def __init__(self, name: str, prompt: list[int], params: SamplingParams, fills_context: bool, place: int):
         self.name, self.prompt, self.params = name, prompt, params
@@ -50,9 +52,9 @@ class Submission(ABC):
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
         self.handoff: f.HandoffReport | None = None
         self.timeline = Timeline()
-        self.id: int | None = None  # while a router has it
+        self.id: int | None = None  # the request's id at the router; None while no router has it
         self.resumed = False
-        self.strikes = 0
+        self.strikes = 0  # routers that have died while serving it since its last token
 
     @abstractmethod
     def push(self, sample: int, choice: Choice, reason: FinishReason | None) -> None: ...
@@ -62,17 +64,21 @@ class Submission(ABC):
 
 
 class ClientSession:
-    """`wait` is how long requests wait while there is no router."""
+    """A front end's requests and questions, which it sends again to each new router.
+
+    `wait` is how many seconds requests wait while there is no router.
+    """
 
     def __init__(self, hello: f.Attach, wait: float, rng: random.Random, now: float) -> None:
         self.state = f.ServerState()
         self.refusal: str | None = None
         self.requests: dict[Submission, None] = {}
-        self.questions: dict[int, f.Question] = {}  # unanswered
-        self.answers: list[f.Answer] = []  # the caller empties it
+        self.questions: dict[int, f.Question] = {}  # the unanswered questions, by id
+        self.answers: list[f.Answer] = []  # the caller empties this list
         self.ids = itertools.count()
         self.name = hello.name
-        self.responses: dict[f.ResponseKind, int] = {}  # since this front end started
+        # Counts of HTTP responses since this front end started.
+        self.responses: dict[f.ResponseKind, int] = {}
         self._unsent_ends: deque[f.Ended] = deque(maxlen=_MAX_UNSENT_ENDS)
         self._hello, self._wait, self._rng = hello, wait, rng
         self._unsent: dict[Submission, None] = {}
@@ -103,11 +109,11 @@ class ClientSession:
     # Requests.
 
     def submit(self, request: Submission) -> None:
-        """Also continues one that was paused."""
+        """Queues a new request for the router, or continues a paused one."""
         self.requests[request] = self._unsent[request] = None
 
     def pause(self, request: Submission) -> None:
-        """Take it from the router and the workers, and keep its tokens."""
+        """Withdraws a request from the router and the workers, but keeps its tokens for a later `submit`."""
         self._unsent.pop(request, None)
         if request.id is not None:
             self._link.send(f.Abort(request.id, None))
@@ -115,7 +121,7 @@ class ClientSession:
             request.id = None
 
     def cancel(self, request: Submission, sample: int | None = None) -> None:
-        """End one sample, or all. Harmless if they have ended."""
+        """Ends one sample of a request, or all. It does nothing to a sample that has ended."""
         if sample is None or request.outputs.keys() <= {sample}:
             self.pause(request)
             request.outputs.clear()
@@ -145,7 +151,7 @@ class ClientSession:
     # Frames.
 
     def frames(self, now: float) -> list[bytes]:
-        """What to transmit. Call it after every event, and every `HEARTBEAT` seconds."""
+        """Returns the frames to transmit. Call it after every event, and every `HEARTBEAT` seconds."""
         if now >= self._join_at:
             self.joined, self.state = True, self._next_state
         if self.connected(now):
@@ -160,7 +166,8 @@ class ClientSession:
             each.id = next(self.ids)
             self._sent[each.id] = each
             fields = each.name, each.prompt, each.params, each.outputs, each.fills_context
-            place = 0 if each.variant else each.place  # an answer that has begun has had its turn
+            # An answer that has begun has already waited for its round.
+            place = 0 if each.variant else each.place
             self._link.send(f.Submit(each.id, *fields, place, each.variant, each.resumed, each.marks))
             each.resumed = True
         self._unsent.clear()
@@ -208,7 +215,7 @@ class ClientSession:
                 request.strikes = 0
                 if reason:
                     del request.outputs[sample]
-                if not request.outputs:  # the router has ended it already
+                if not request.outputs:  # the router has ended the request already
                     del self._sent[number], self.requests[request]
                     request.id = None
                 request.push(sample, choice, reason)
@@ -224,7 +231,7 @@ class ClientSession:
 
     def _update(self, message: Scored | f.Reached | f.Answering | f.HandedOff | f.Failed, now: float) -> None:
         request = self._sent.get(message.ticket if isinstance(message, Scored) else message.id)
-        if request is None:  # it crossed an `Abort`
+        if request is None:  # the router sent the message before it got our `Abort`
             return
         timeline = request.timeline
         match message:

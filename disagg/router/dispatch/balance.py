@@ -1,4 +1,4 @@
-"""Moving running work between workers, and idle cores to busy workers."""
+"""Moves running work between workers, and lends idle cores to busy workers."""
 
 import itertools
 
@@ -10,7 +10,7 @@ from disagg.router.dispatch.placement import Load, Placement
 from disagg.router.dispatch.relay import Relay
 from disagg.router.dispatch.state import Job, WorkerState
 
-# A move must promise to cut the time to this share: predictions are rough, and moves are not free.
+# A move must be predicted to cut the time to this share, since predictions are rough and moves are not free.
 _WORTH_MOVING = 0.75
 
 
@@ -35,7 +35,10 @@ class Balancer:
         self._adaptive = settings.policy == "adaptive"
 
     def update(self) -> None:
-        """React to any change of jobs or workers."""
+        """Updates prefill budgets, drains, prefill workers' streams and lent cores.
+
+        Call it after any change of jobs or workers.
+        """
         split = len({worker.role for worker in self._workers if not worker.draining}) == 2
         target = self._settings.itl_target
         paced = target is not None or (self._adaptive and split)
@@ -54,9 +57,10 @@ class Balancer:
             self._lend_cores()
 
     def _drain(self, worker: WorkerState) -> None:
-        """What no other worker can take finishes where it is.
+        """Moves a draining worker's jobs to other workers, and retires the worker once it is empty.
 
-        Streams move one at a time, so that none pauses for the transfers of the others.
+        A job that no other worker can take finishes where it is. Streams move one at a time, so that none
+        pauses for the transfers of the others.
         """
         moving = bool(worker.leases) or any(job.phase is Phase.MOVING for job in worker.jobs.values())
         for job in list(worker.jobs.values()):
@@ -72,7 +76,10 @@ class Balancer:
             worker.link.send(m.Retire())
 
     def _shed_streams(self, worker: WorkerState) -> None:
-        """A prefill worker hands its streams over when a prompt would hold them up."""
+        """Moves a prefill worker's streams to decode workers.
+
+        Under the adaptive policy, it does so only when the worker's prompts would hold the streams up.
+        """
         load = Load.of(worker)
         if not load.streams:
             return
@@ -84,7 +91,10 @@ class Balancer:
                 self._jobs.move(job)
 
     def _lend_cores(self) -> None:
-        """Kernels give the same bits on any number of cores, so a busy worker may use an idle one's."""
+        """Divides the cores of idle workers among the busy workers of the same core group.
+
+        That changes no token: their kernels give the same bits on any number of cores.
+        """
         for group in {worker.info.core_group for worker in self._workers} - {""}:
             workers = [worker for worker in self._workers if worker.info.core_group == group]
             busy = [
@@ -103,7 +113,7 @@ class Balancer:
                     worker.link.send(m.UseCores(worker.info.cores + cores))
 
     def rebalance(self) -> None:
-        """Give each prefill worker that has no prompt some of a decode worker's load."""
+        """Gives each prefill worker that has no prompt some of a decode worker's load."""
         if not self._adaptive or self._jobs.queue:
             return
         if any(job.phase is Phase.MOVING for worker in self._workers for job in worker.jobs.values()):
@@ -117,6 +127,10 @@ class Balancer:
                         break
 
     def _take_prompt(self, idle: WorkerState, busy: WorkerState) -> bool:
+        """Moves `busy`'s prompt with the most tokens left to `idle`, if it would end much sooner there.
+
+        Returns whether it did.
+        """
         job = max(_movable(busy), key=lambda each: each.prefill_tokens_left, default=None)
         if job is None or not job.prefill_tokens_left or not job.fits(idle):
             return False
@@ -130,7 +144,10 @@ class Balancer:
         return job.phase is Phase.MOVING
 
     def _take_streams(self, idle: WorkerState, busy: WorkerState) -> bool:
-        """Even out the two workers' steps, if that beats lending the idle one's cores."""
+        """Moves streams from `busy` to `idle` to even out their step times. Returns whether it did.
+
+        The move must beat what `busy` achieves now, with the cores that it has borrowed.
+        """
         ours, theirs = Load.of(idle), Load.of(busy)
         before = busy.costs.decode(theirs.streams, theirs.context) / _speed(busy)
         room = idle.info.num_pages * idle.info.page_size
@@ -158,4 +175,5 @@ class Balancer:
 
 
 def _speed(worker: WorkerState) -> float:
+    """Returns how many times faster its borrowed cores are assumed to make a worker."""
     return 1 + len(worker.borrowed) / max(1, len(worker.info.cores))

@@ -27,20 +27,28 @@ from disagg.router.dispatch.state import Fetch, FrontEndState, Job, Request, Wor
 
 # A front end that is silent for this long loses its requests, and submits them again if it wakes.
 FRONTEND_PATIENCE = 10.0
-# A request is failed when this many workers have died under it with no token in between.
+# A request fails once this many workers have died while computing it, with no new token in between.
 MAX_STRIKES = 4
-# From this many on, suspects run one at a time, so a request that crashes workers takes no other with it.
+# Requests with this many strikes or more run one at a time, so one that crashes workers fails no other.
 _SUSPECT_STRIKES = 2
 # How far into the queue placement looks for a job that suits a worker with room.
 _LOOKAHEAD = 32
-_NEWEST_WEIGHTS_WAIT = 2.0  # seconds for which a request waits in a rollout, while outdated workers are free
-_STORE_PATIENCE = 0.5  # seconds, at least
-_FADING = 0.99  # at each tick, so that a store that was slow is tried again
+# In a rollout, a request waits this many seconds for a worker with the newest weights before an outdated
+# worker may take it.
+_NEWEST_WEIGHTS_WAIT = 2.0
+_STORE_PATIENCE = 0.5  # the minimum seconds that a request waits for a read from a store
+# Each tick multiplies a store's `seconds_per_byte` by this, so that a slow store is tried again.
+_STORE_COST_DECAY = 0.99
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
+    """The router's state machine.
+
+    It takes frames through `receive` and the time through `tick`, and `frames` returns what to send.
+    """
+
     def __init__(self, spec: RouterSpec, rng: random.Random, pid: int) -> None:
         self.settings = settings = spec.settings
         self.counters, self.timings = statistics.Counters(), statistics.Timings()
@@ -59,7 +67,7 @@ class Dispatcher:
         self._balancer = Balancer(self.workers, self.jobs, self._placement, self._relay, settings)
         self._spec, self._pid = spec, pid
         self._startup = Startup(spec.workers, spec.stores)
-        self._changed = False  # since placement last ran; a plain decode token changes nothing
+        self._changed = False  # whether placement must run again; a plain decode token does not set this
 
     def receive(self, frame: Frame, now: float) -> None:
         if (peer := self.membership.by_session(frame.sender)) is None:
@@ -68,7 +76,10 @@ class Dispatcher:
             self._handle_all(peer, peer.link.receive(frame, now), now)
 
     def lose(self, peer: WorkerState | FrontEndState, why: str) -> None:
-        """What a lost worker held goes on elsewhere. A lost front end's requests are cancelled."""
+        """Removes a peer.
+
+        A lost worker's jobs go on elsewhere, and a lost front end's requests are cancelled.
+        """
         self._changed = True
         if isinstance(peer, WorkerState):
             self.saves.close(peer)
@@ -91,9 +102,13 @@ class Dispatcher:
         for handoff in list(store.leases.values()):
             self.jobs.close(handoff)
 
-    def _hurry(self, store: WorkerState, now: float) -> None:
-        """A request waits for a slow disk only for as long as computing would have taken."""
-        store.seconds_per_byte *= _FADING
+    def _abandon_slow_reads(self, store: WorkerState, now: float) -> None:
+        """Requeues the jobs whose read from a store is past its deadline, so that they are computed.
+
+        A request thus waits for a slow disk only about as long as computing would have taken. The store's
+        `seconds_per_byte` decays here too.
+        """
+        store.seconds_per_byte *= _STORE_COST_DECAY
         for job in list(store.jobs.values()):
             if not job.request.fetch or now < job.request.fetch.deadline:
                 continue
@@ -127,11 +142,14 @@ class Dispatcher:
                 self._requests.fail(request, DisaggError(reason))
 
     def tick(self, now: float) -> None:
-        """Call every `HEARTBEAT` seconds, after taking the frames that have arrived."""
+        """Handles timeouts, renews leases and rebalances the workers.
+
+        Call it every `HEARTBEAT` seconds, after taking the frames that have arrived.
+        """
         self.membership.expire(now, self.settings.worker_timeout)
         self._startup.tick()
         for store in self.stores:
-            self._hurry(store, now)
+            self._abandon_slow_reads(store, now)
         for worker in (*self.workers, *self.stores):
             if worker.link.broken(now, self.settings.worker_timeout):
                 self.lose(worker, f"no answer for {self.settings.worker_timeout:g} s")
@@ -157,7 +175,7 @@ class Dispatcher:
         self._changed = True
 
     def frames(self, now: float) -> list[Frame]:
-        """Admit and place what can be, and return what to transmit."""
+        """Admits waiting peers, places queued jobs, and returns the frames to transmit."""
         self._admit(now)
         if self._changed:
             self._changed = False
@@ -195,9 +213,10 @@ class Dispatcher:
         return self.membership.admit(applicant, hello)
 
     def _place(self, now: float) -> None:
-        """Place queued jobs. Those for which no worker has room wait here, where they can still go anywhere.
+        """Places queued jobs on workers.
 
-        A worker's less urgent prompts take no room from a job, since the worker lets it overtake them.
+        A job for which no worker has room stays in the queue, from where it can still go anywhere. A worker's
+        less urgent prompts take no room from a job, since the worker lets the job overtake them.
         """
         if not self.jobs.queue:
             return
@@ -391,6 +410,7 @@ class Dispatcher:
         return sorted(self.workers, key=lambda each: (each.role != "prefill", each.info.id))
 
     def _publish(self) -> None:
+        """Sends the server's state to each front end that has not yet been told it."""
         workers = {w.info.id: f.WorkerSummary(w.role, w.draining, w.info.cache_size) for w in self._listed()}
         largest = max((worker.info for worker in self.workers), key=lambda info: info.capacity, default=None)
         state = f.ServerState(
@@ -410,7 +430,7 @@ class Dispatcher:
                 frontend.send(state)
 
     def check(self) -> None:
-        """Assert the invariants. They hold between any two calls of the other methods."""
+        """Asserts the invariants. They hold between any two calls of the other methods."""
         jobs = [job for request in self.requests for job in request.jobs]
         holders = (*self.workers, *self.stores)
         placed = [job for worker in holders for job in worker.jobs.values()]

@@ -1,4 +1,4 @@
-"""Where every unfinished sample is: each has one job that owns it, queued here or on a worker."""
+"""Tracks where every unfinished sample is: one job owns it, in the router's queue or on a worker."""
 
 import bisect
 import itertools
@@ -10,13 +10,13 @@ from disagg.router.dispatch.state import Handoff, Job, Request, WorkerState
 
 class Jobs:
     def __init__(self) -> None:
-        self.queue: list[Job] = []  # eldest first
+        self.queue: list[Job] = []  # oldest first
         self.tickets = itertools.count(1)
 
     def enqueue(self, request: Request, samples: set[int]) -> None:
         request.jobs.append(job := Job(request, set(samples), Phase.QUEUED))
         if not request.answering and len(request.jobs) == 1:
-            request.variant = None  # its client has seen nothing yet
+            request.variant = None  # the client has seen no token yet, so any variant may serve the request
         bisect.insort(self.queue, job, key=lambda queued: m.age_of(queued.request.age, min(queued.samples)))
 
     def place(self, job: Job, worker: WorkerState, stop: m.Stop) -> None:
@@ -30,7 +30,7 @@ class Jobs:
     def receive(
         self, handoff: Handoff, request: Request, samples: set[int], worker: WorkerState, stop: m.Stop
     ) -> Job:
-        """Have a worker pull a lease."""
+        """Orders a worker to pull a hand-off's lease, and returns the new job on that worker."""
         phase = Phase.PREFETCHING if handoff.sender else Phase.PULLING
         handoff.receiver = job = Job(request, set(samples), phase, inbound=handoff)
         request.jobs.append(job)
@@ -62,13 +62,17 @@ class Jobs:
 
     @staticmethod
     def forget_orders(request: Request) -> None:
-        """Tell the workers that keep an order of this request that no other will repeat it."""
+        """Tells each worker that keeps an order of this request to drop it: no `RepeatOrder` will follow."""
         for worker, ticket in request.kept_orders.items():
             worker.link.send(m.ForgetOrder(ticket))
         request.kept_orders.clear()
 
     def withdraw(self, job: Job, samples: set[int], *, tell: bool = True) -> None:
-        """Take samples from a job. With the last one goes the job, and any hand-off that it is part of."""
+        """Removes samples from a job and, with `tell`, cancels them on its worker.
+
+        A job with no sample left ends. So does its hand-off, unless the job is the receiver and the sender is
+        still extending the lease.
+        """
         samples = samples & job.samples
         if not samples:
             return
@@ -92,7 +96,7 @@ class Jobs:
             self.close(job.outbound)
 
     def close(self, handoff: Handoff) -> None:
-        """Forget a hand-off that will not be committed, and free its lease."""
+        """Drops a hand-off that will not be committed: frees its lease, and requeues its receiver's job."""
         lease = handoff.handle.lease
         if handoff.holder.leases.pop(lease, None):
             handoff.holder.link.send(m.Acknowledge(lease, None))
@@ -102,7 +106,10 @@ class Jobs:
             self.requeue(handoff.receiver)
 
     def requeue(self, job: Job, *, tell: bool = True) -> None:
-        """Take a job from its worker. Its samples go on from their tokens, unless another job owns them."""
+        """Takes a job from its worker, and queues its samples to continue from their tokens.
+
+        The samples of a PREFETCHING job are not queued, since the sender's job still owns them.
+        """
         samples = set() if job.phase is Phase.PREFETCHING else set(job.samples)
         self.withdraw(job, job.samples, tell=tell)
         if samples:
@@ -110,7 +117,7 @@ class Jobs:
 
     @staticmethod
     def move(job: Job, target: WorkerState | None = None) -> None:
-        """Have a job's worker stop and export."""
+        """Tells a job's worker to stop and export it. `target` is the preferred receiver."""
         job.on(Event.MOVE)
         job.target = target
         job.worker.link.send(m.StopAndExport(job.ticket))

@@ -1,4 +1,4 @@
-"""Who has joined, and who may: a worker must have the router's model and the other workers' cache layout.
+"""The router's peers, and who may join. A worker needs the router's model and the others' cache layout.
 
 Weights can be replaced while the server runs. Other weights are let in once the router's own copy holds
 them, or once the operator has drained every worker. A worker that was serving keeps its place when the router
@@ -27,27 +27,30 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Applicant:
-    """A session that has not joined."""
+    """A peer that has opened a session, but has not been admitted."""
 
     link: Link
     inbox: list[Any] = field(default_factory=list)  # its hello, and what followed
-    answered: bool = False  # it has replied to us, so it is not a stray copy of an old frame
-    reading: int | None = None  # the reading of the router's weights that its own wait for
-    warned: bool = False  # that a worker of its name has joined already
+    # The peer has replied to the router, so its hello is no stray copy of an old frame.
+    answered: bool = False
+    # The number of the reading (a hashing of the router's weights) that must end before this worker's unknown
+    # weights are judged.
+    reading: int | None = None
+    warned: bool = False  # whether the log has said that a worker of the same name has joined already
     refused: bool = False
 
 
 class Membership:
     def __init__(self, rng: random.Random, model: ModelIdentity, served: str | None) -> None:
-        """`served` are the weights that the workers of the router before this one had."""
+        """Starts with no members. `served` is the digest of the weights of the previous router's workers."""
         self.workers: list[WorkerState] = []
         self.stores: list[WorkerState] = []
         self.frontends: list[FrontEndState] = []
         self.applicants: dict[int, Applicant] = {}  # by session
         self.model = model
         self._rng = rng
-        self._own_weights = model.weights  # the router's copy
-        self._weights = served or model.weights  # those that workers should have
+        self._own_weights = model.weights  # the digest of the router's own copy
+        self._weights = served or model.weights  # the digest that workers should have
         self._readings_begun = self._readings_ended = 0
         self._readings_wanted = 1
         self._dismissed = False  # whether the operator drained the last worker to leave
@@ -57,7 +60,10 @@ class Membership:
 
     @property
     def weights(self) -> tuple[str | None, str | None]:
-        """What the next router needs, to admit these workers without reading the weights first."""
+        """The digests of the router's own weights and of those that are being served.
+
+        With them, the next router can admit these workers without hashing the weights first.
+        """
         return self._own_weights, self._weights if self._has_served else None
 
     @property
@@ -77,14 +83,17 @@ class Membership:
             yield from (peer.link for peer in peers)
 
     def frames(self, now: float) -> list[Frame]:
-        """Each frame goes to the session that its `receiver` names."""
+        """Returns the frames to transmit. Each goes to the session that its `receiver` names."""
         for frontend in self.frontends:
             frontend.flush()
         frames, self._rejections = self._rejections, []
         return frames + [frame for link in self.links for frame in link.frames(now)]
 
     def greet(self, frame: Frame, now: float) -> None:
-        """Take a frame that is not a member's."""
+        """Takes a frame from a peer that is not a member.
+
+        A new session becomes an applicant, and a frame of an unknown older session is rejected.
+        """
         if not frame.receiver and frame.sender not in self.applicants:
             link = Link(self._rng.getrandbits(62) + 1, m.FromWorker | FromFrontEnd, now)
             self.applicants[frame.sender] = Applicant(link)
@@ -96,18 +105,22 @@ class Membership:
             self._rejections.append(frame.rejection())
 
     def expire(self, now: float, patience: float) -> None:
+        """Drops the applicants that have not answered for `patience` seconds."""
         self.applicants = {
             key: each for key, each in self.applicants.items() if not each.link.broken(now, patience)
         }
 
     def begin_reading(self) -> bool:
-        """Whether the router should now hash its copy of the weights, and call `end_reading`."""
+        """Returns whether the router should now hash its copy of the weights, and then call `end_reading`."""
         begins = self._readings_ended == self._readings_begun < self._readings_wanted
         self._readings_begun += begins
         return begins
 
     def end_reading(self, weights: str | None) -> None:
-        """None says that the router has no copy."""
+        """Takes the digest of the router's copy of the weights, or None if it has no copy.
+
+        If the digest has changed, these become the newest weights.
+        """
         self._readings_ended += 1
         if weights not in (None, self._own_weights):
             if self._own_weights or any(each.info.model.weights != weights for each in self.workers):
@@ -116,7 +129,7 @@ class Membership:
             self._mark_outdated()
 
     def _want_reading(self) -> int:
-        """Ask for a reading that begins after now, and return its number."""
+        """Asks for a hashing of the router's weights that begins after now, and returns its number."""
         self._readings_wanted = self._readings_begun + 1
         return self._readings_wanted
 
@@ -125,7 +138,10 @@ class Membership:
             worker.outdated = worker.info.model.weights != self._weights
 
     def admit(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
-        """Let a worker join, refuse it, or leave it to wait until the router has read its weights again."""
+        """Admits a worker or a store, and returns its state.
+
+        Returns None if it is refused, or must wait until the router has hashed its own weights again.
+        """
         info = hello.info
         if info.role == "store":
             return self._admit_store(applicant, hello)
@@ -162,7 +178,10 @@ class Membership:
         return self.workers[-1]
 
     def _admit_store(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
-        """It serves only workers of its own variant, so its weights are not checked here."""
+        """Admits or refuses a store.
+
+        Its weights are not checked, since it serves only workers of its own variant.
+        """
         info = hello.info
         if difference := self._difference(info.model, None):
             self._refuse_model(applicant, f"store {info.id}", difference, info.model)
@@ -176,7 +195,7 @@ class Membership:
         return self.stores[-1]
 
     def _tell_stores_of_forms(self) -> None:
-        """Keep each store's `two_forms` true while any worker that can read from it has two forms."""
+        """Keeps each store's `two_forms` true while any worker that can read from it has two forms."""
         for store in self.stores:
             forms = [worker.info.two_forms for worker in self.workers if worker.variant == store.variant]
             if forms and any(forms) != store.info.two_forms:
@@ -184,7 +203,7 @@ class Membership:
                 store.link.send(m.UseForms(any(forms)))
 
     def attach(self, applicant: Applicant, hello: Attach) -> FrontEndState | None:
-        """Let a front end join, or refuse it."""
+        """Admits a front end and returns its state, or refuses it and returns None."""
         if hello.model and (difference := self._difference(hello.model, None)):
             self._refuse_model(
                 applicant, f"front end {hello.name}" if hello.name else "it", difference, hello.model
@@ -209,7 +228,10 @@ class Membership:
         self._tell_stores_of_forms()
 
     def _difference(self, model: ModelIdentity, fingerprint: dict[str, str] | None) -> str | None:
-        """The first difference other than the weights."""
+        """Describes the first way in which a peer's model differs from the server's, apart from its weights.
+
+        Returns None if they agree.
+        """
         ours, theirs = dict(self.model.config), dict(model.config)
         if self.model.tokenizer and model.tokenizer:
             ours["tokenizer"], theirs["tokenizer"] = self.model.tokenizer, model.tokenizer
@@ -221,7 +243,7 @@ class Membership:
         return None
 
     def _was_serving(self, hello: m.Hello) -> bool:
-        """Whether a worker has served this router's MODEL, and no others have taken over from it here."""
+        """Returns whether a worker has served this router's MODEL, and has not been replaced here since."""
         weights = hello.info.model.weights
         if not hello.served or weights == DUMMY_WEIGHTS:
             return False
@@ -233,7 +255,10 @@ class Membership:
         return weights == self._weights or any(weights == each.info.model.weights for each in self.workers)
 
     def _weights_difference(self, model: ModelIdentity) -> str | None:
-        """Why a worker with unfamiliar weights may not join. Once it has, they are the server's."""
+        """Returns why a worker with unknown weights may not join, or None if it may.
+
+        Once it has joined, its weights are the server's.
+        """
         if model.weights == self._own_weights and not (self.workers and self._weights == DUMMY_WEIGHTS):
             return None
         if not self.workers:

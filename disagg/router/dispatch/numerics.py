@@ -1,4 +1,4 @@
-"""The warning that two members round differently, so that a request's tokens depend on which serves it."""
+"""Warns when two workers or stores round differently, since a request's tokens then depend on its route."""
 
 import logging
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class _Difference(NamedTuple):
 
 
 def warn_of_other_workers(new: WorkerState, others: list[WorkerState]) -> None:
-    """Warn once if a new worker has other kernels or another instruction set than one of the `others`."""
+    """Warns once if a new worker has other kernels or another instruction set than one of the `others`."""
     for other in others:
         if difference := _kernel_difference(new.info.numerics, other.info.numerics):
             _warn(new, f"worker {other.info.id} uses", difference)
@@ -24,7 +24,7 @@ def warn_of_other_workers(new: WorkerState, others: list[WorkerState]) -> None:
 
 
 def warn_of_store(store: WorkerState, workers: list[WorkerState]) -> None:
-    """Warn once if a store holds blocks that one of its `workers` would have computed differently."""
+    """Warns once if a store holds a cache that one of its `workers` would have computed differently."""
     for worker in (each for each in workers if each.variant == store.variant):
         for filled_by in store.info.filled_by:
             if difference := _difference_from_stored(worker.info.numerics, filled_by):

@@ -8,7 +8,7 @@ class Phase(StrEnum):
     COMPUTING = auto()  # its worker prefills or decodes it
     MOVING = auto()  # its worker has been told to stop and export
     # On the receiver of a hand-off.
-    PREFETCHING = auto()  # it pulls the first pages, while the sender's job still owns the samples
+    PREFETCHING = auto()  # the worker pulls the first pages, while the sender's job still owns the samples
     PULLING = auto()  # the lease is final, and this job owns the samples
     CONFIRMING = auto()  # the source is being asked whether the lease was live
     ENDED = auto()
@@ -16,14 +16,14 @@ class Phase(StrEnum):
 
 class Event(StrEnum):
     PLACE = auto()
-    REPORT = auto()  # its worker sends progress, scores, tokens or an export
+    REPORT = auto()  # the job's worker sends progress, scores, tokens or an export
     MOVE = auto()
     EXTEND = auto()  # the sender has leased more
-    FINAL = auto()  # the sender has let go
+    FINAL = auto()  # the sender has made its final export
     PULLED = auto()
     CONFIRM = auto()
     PULL_FAILED = auto()
-    END = auto()  # its last sample has finished, been cancelled or gone to another job
+    END = auto()  # the job's last sample has finished, been cancelled or gone to another job
 
 
 TRANSITIONS: dict[Phase, dict[Event, Phase]] = {

@@ -1,4 +1,4 @@
-"""Which worker should compute a prompt or receive a stream, from the costs that the workers measure."""
+"""Chooses the worker that computes a prompt or receives a stream, from the costs that the workers measure."""
 
 import bisect
 import heapq
@@ -18,15 +18,18 @@ _DECODE_HANDICAP = 1.25
 
 @dataclass
 class Load:
+    """The prefill and decode work that a worker has been given."""
+
     backlog: int = 0  # tokens to prefill
-    short: int = 0  # those of them in prompts that need one step at most
+    short: int = 0  # the part of `backlog` that is in prompts of at most one chunk
     streams: int = 0  # samples that decode here, or will
-    context: int = 0
-    overtaken: list[tuple[int, int]] = field(default_factory=list)  # a heap of prompts: (priority, tokens)
+    context: int = 0  # the total tokens of those samples
+    # A heap of (priority, tokens) for the less urgent prompts, which `backlog` leaves out.
+    overtaken: list[tuple[int, int]] = field(default_factory=list)
 
     @staticmethod
     def of(worker: WorkerState, priority: float = math.inf) -> "Load":
-        """Returns a worker's load. Prompts that a request of this priority would overtake are no backlog."""
+        """Returns a worker's load. The backlog leaves out prompts that a request of `priority` overtakes."""
         load = Load()
         for job in worker.jobs.values():
             if job.request.params.priority <= priority:
@@ -39,7 +42,7 @@ class Load:
         return load
 
     def count_up_to(self, priority: int, worker: WorkerState) -> None:
-        """Add to the backlog the prompts that a request of this higher `priority` would wait for."""
+        """Adds to the backlog the prompts that a request of this less urgent `priority` would wait for."""
         while self.overtaken and self.overtaken[0][0] <= priority:
             self.add_prompt(heapq.heappop(self.overtaken)[1], worker)
 
@@ -50,6 +53,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Decision:
+    """The worker that is to compute a job, and where it gets the job's prefix."""
+
     worker: WorkerState
     prefill_tokens_left: int
     holder: WorkerState | None  # a worker or store with a longer prefix, which is worth pulling first
@@ -77,18 +82,19 @@ def cached_tokens(worker: WorkerState, request: Request) -> int:
 
 
 def _current(workers: list[WorkerState]) -> list[WorkerState]:
+    """Returns the workers that have the newest weights."""
     return [worker for worker in workers if not worker.outdated]
 
 
-def _current_have_seats(prefillers: list[WorkerState], decoders: list[WorkerState], length: int) -> bool:
-    """Whether a worker with the newest weights could decode one more sequence of this length.
+def _current_have_room(prefillers: list[WorkerState], decoders: list[WorkerState], length: int) -> bool:
+    """Returns whether a worker with the newest weights could decode one more sequence of this length.
 
-    Early in a rollout those workers are few. What they have no room for goes to the others.
+    Early in a rollout those workers are few. A job that they have no room for may go to an outdated worker.
     """
     for worker in _current(decoders) or _current(prefillers):
         load, info = Load.of(worker), worker.info
-        seats = min(info.max_num_seqs, info.num_slots or info.max_num_seqs)
-        if load.streams < seats and load.context + length <= info.num_pages * info.page_size:
+        max_streams = min(info.max_num_seqs, info.num_slots or info.max_num_seqs)
+        if load.streams < max_streams and load.context + length <= info.num_pages * info.page_size:
             return True
     return False
 
@@ -106,15 +112,21 @@ class Placement:
             self._seconds_per_byte += 0.25 * (seconds / nbytes - self._seconds_per_byte)
 
     def serving(self, role: Role | None = None) -> list[WorkerState]:
-        """The workers that take new work."""
+        """Returns the workers that take new work."""
         return [worker for worker in self._workers if not worker.draining and role in (None, worker.role)]
 
     def eligible(self, request: Request, tokens: int, role: Role | None = None) -> list[WorkerState]:
-        """Those of them that can compute so many tokens of a request. It moves on if it outgrows one."""
+        """Returns the serving workers that can compute `tokens` tokens of a request.
+
+        A request that later outgrows its worker moves to another.
+        """
         return [worker for worker in self.serving(role) if worker.fits(request, tokens)]
 
     def stop_for(self, request: Request, samples: set[int], worker: WorkerState) -> Stop:
-        """A prefill worker hands off whatever needs a second token, if a decode worker can take it."""
+        """Returns when `worker` should stop and export these samples.
+
+        A prefill worker hands off whatever needs a second token, if a decode worker can take it.
+        """
         goes_on = request.length(samples) < request.most_tokens
         handing = worker.role == "prefill" and goes_on and not request.pull_failed
         return (
@@ -124,15 +136,16 @@ class Placement:
         )
 
     def candidates(self, job: Job) -> list[WorkerState]:
-        """The workers that may compute a queued job."""
+        """Returns the workers that may compute a queued job."""
         request, length = job.request, job.length
         decoders = self.eligible(request, length, "decode")
         prefillers = [] if decoders and request.pull_failed else self.eligible(request, length, "prefill")
-        choosy = not job.overdue and any(worker.outdated for worker in self._workers)
-        if choosy and _current_have_seats(prefillers, decoders, length):
+        prefer_current = not job.overdue and any(worker.outdated for worker in self._workers)
+        if prefer_current and _current_have_room(prefillers, decoders, length):
             prefillers, decoders = _current(prefillers), _current(decoders)
         either = self._settings.policy == "adaptive" or request.continued
-        # Failing all others, a draining worker finishes an answer, and what was accepted before its signal.
+        # If no other worker can, a draining worker takes an answer that has begun, or a request that was
+        # accepted before the worker's signal.
         return (prefillers + decoders if either else prefillers or decoders) or [
             worker
             for worker in self._workers
@@ -141,12 +154,19 @@ class Placement:
         ]
 
     def has_room(self, worker: WorkerState, load: Load, tokens: int) -> bool:
-        """A worker gets two steps' worth of prompts. Long ones do not count against a short one."""
+        """Returns whether a worker can be given a prompt with `tokens` to prefill.
+
+        It can while its backlog is under two steps' worth. For a prompt of at most one chunk, only other such
+        prompts count.
+        """
         return (load.short if tokens <= worker.info.chunk else load.backlog) < 2 * self.chunk(worker, load)
 
     @staticmethod
     def can_read(store: WorkerState, tokens: int) -> bool:
-        """Beyond one prefix, those that are being read or pulled may take half of a store's memory."""
+        """Returns whether a store has the memory to read one more prefix, of `tokens` tokens.
+
+        One prefix is always allowed. Several that are being read or pulled may take half of its memory.
+        """
         held = [job.length for job in store.jobs.values()]
         held += [len(handoff.handle.tokens) for handoff in store.leases.values()]
         info = store.info
@@ -154,7 +174,10 @@ class Placement:
         return not held or (slots_fit and 2 * (sum(held) + tokens) <= info.num_pages * info.page_size)
 
     def chunk(self, worker: WorkerState, load: Load, position: float = 0) -> float:
-        """The prefill tokens of one of its steps. A prefill worker sheds its streams, and is not paced."""
+        """Returns how many tokens a worker is expected to prefill in one step.
+
+        A prefill worker always takes a full chunk: it sheds its streams instead of pacing its prefill.
+        """
         full = worker.info.chunk
         budget = worker.budget
         if worker.role == "prefill" or not (budget and budget.enabled and (load.streams or budget.expecting)):
@@ -164,7 +187,10 @@ class Placement:
         return min(full, max(full * SMALLEST_SHARE, aligned, slack / worker.costs.prefill_token(position)))
 
     def prefill_seconds(self, worker: WorkerState, load: Load, tokens_left: int, length: int) -> float:
-        """When the last `tokens_left` of `length` tokens would be done, behind the worker's backlog."""
+        """Returns the seconds until a worker would have prefilled the last `tokens_left` of `length` tokens.
+
+        Its backlog comes first.
+        """
         position, tokens = length - tokens_left / 2, load.backlog + tokens_left
         steps = math.ceil(tokens / self.chunk(worker, load, position))
         costs = worker.costs
@@ -175,7 +201,7 @@ class Placement:
         return holder.costs.step + nbytes * max(self._seconds_per_byte, holder.seconds_per_byte)
 
     def decide(self, job: Job, candidates: list[WorkerState], loads: dict[WorkerState, Load]) -> Decision:
-        """The worker that would draw a queued job's next token soonest."""
+        """Chooses the worker that would draw a queued job's next token soonest, and any prefix to pull."""
         request, length = job.request, job.length
         cached = {worker: cached_tokens(worker, request) for worker in self._workers if not worker.retired}
         holders = {worker.variant: worker for worker in sorted(cached, key=cached.__getitem__)}
@@ -205,7 +231,11 @@ class Placement:
     def receiver(
         self, request: Request, samples: set[int], holder: WorkerState, preferred: WorkerState | None
     ) -> WorkerState | None:
-        """Who should pull from `holder`: a decode worker if there is one, with the quickest steps."""
+        """Returns the worker that should pull these samples from `holder`, or None if none can.
+
+        That is `preferred`, if it is eligible. Otherwise decode workers come first, then those with room in
+        their pool, and then the one that would finish the answer soonest.
+        """
         if request.pull_failed:
             return None
         others = [

@@ -1,4 +1,4 @@
-"""The router's part in a hand-off: find a receiver for each lease, and carry messages between the two."""
+"""The router's part in a hand-off: it finds each lease a receiver, and relays between source and receiver."""
 
 import logging
 
@@ -10,7 +10,7 @@ from disagg.router.dispatch.placement import Placement
 from disagg.router.dispatch.state import Handoff, Job, Request, WorkerState
 from disagg.router.dispatch.statistics import Counters, Timings
 
-_MOST_LOST_LEASES = 8
+_MAX_LOST_LEASES = 8
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Relay:
         self._timings = timings
 
     def exported(self, holder: WorkerState, message: m.Exported, now: float) -> None:
-        """Start a hand-off with a lease's first increment, and pass each later one on to its receiver."""
+        """Starts a hand-off with a lease's first increment, and passes each later one on to its receiver."""
         job, increment = holder.jobs.get(message.ticket), message.increment
         if job is None or not (samples := job.samples.intersection(message.samples)):
             self._counters.stale_messages += 1
@@ -50,7 +50,8 @@ class Relay:
         if (receiver := handoff.receiver) is None:
             self._find_receiver(handoff, request, samples, job.target)
         elif message.final and len(handoff.handle.tokens) < request.length(samples) - 1:
-            self.redirect(receiver)  # it stopped early, and the receiver was chosen to decode, not to prefill
+            # The sender stopped early, and the receiver was chosen to decode, not to prefill.
+            self.redirect(receiver)
         else:
             receiver.on(Event.FINAL if message.final else Event.EXTEND)
             outputs = receiver.outputs if message.final else None
@@ -71,7 +72,7 @@ class Relay:
             self._jobs.enqueue(request, samples)
 
     def redirect(self, job: Job) -> None:
-        """Offer the lease that a job has not yet acknowledged to another worker."""
+        """Withdraws a receiver's job, and looks again for a receiver of its unacknowledged lease."""
         handoff, samples = job.inbound, set(job.samples)
         assert handoff is not None
         job.inbound = handoff.receiver = None
@@ -79,19 +80,25 @@ class Relay:
         self._find_receiver(handoff, job.request, samples, None)
 
     def revoked(self, handoff: Handoff) -> None:
-        """That is no failure, and the request tries again: but not for ever."""
+        """Closes a hand-off whose source has revoked the lease.
+
+        That counts as no failure, and the request may be handed off again, until it has lost
+        `_MAX_LOST_LEASES` leases.
+        """
         if job := handoff.receiver:
             job.request.lost_leases += 1
-            job.request.pull_failed |= job.request.lost_leases >= _MOST_LOST_LEASES
+            job.request.pull_failed |= job.request.lost_leases >= _MAX_LOST_LEASES
         self._jobs.close(handoff)
 
     def pulled(self, job: Job, message: m.Pulled) -> None:
+        """Asks the source to free a lease that has been pulled, and to say whether it was still live."""
         job.on(Event.PULLED)
         assert job.inbound is not None
         job.inbound.pulled = message
         job.inbound.holder.link.send(m.Acknowledge(job.inbound.handle.lease, job.ticket))
 
     def lease_status(self, holder: WorkerState, message: m.LeaseStatus, now: float) -> None:
+        """Passes the source's reply on to the receiver, and completes the hand-off if the lease was live."""
         for handoff in holder.leases.values():
             job, pulled = handoff.receiver, handoff.pulled
             if job and pulled and job.ticket == message.ticket:
@@ -130,6 +137,7 @@ class Relay:
             store.seconds_per_byte += 0.25 * (seconds / nbytes - store.seconds_per_byte)
 
     def failed(self, job: Job, reason: str) -> None:
+        """Requeues a job whose pull has failed, so that its tokens are computed instead."""
         job.on(Event.PULL_FAILED)
         if job.inbound and job.inbound.holder.role == "store":
             log.warning(

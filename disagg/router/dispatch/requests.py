@@ -18,19 +18,19 @@ log = logging.getLogger(__name__)
 
 class Requests:
     def __init__(
-        self, jobs: Jobs, placement: Placement, counters: Counters, timings: Timings, most: int
+        self, jobs: Jobs, placement: Placement, counters: Counters, timings: Timings, max_requests: int
     ) -> None:
         self.live: dict[Request, None] = {}  # in order of arrival
         self._jobs, self._placement = jobs, placement
         self._counters, self._timings = counters, timings
-        self._most = most
+        self._max_requests = max_requests
         self._arrivals = itertools.count()
         self._rounds = Rounds()
 
     def submit(self, frontend: FrontEndState, message: f.Submit, now: float) -> None:
         if not message.resumed:
-            if len(self.live) >= self._most:
-                frontend.fail(message.id, overloaded(self._most))
+            if len(self.live) >= self._max_requests:
+                frontend.fail(message.id, overloaded(self._max_requests))
                 return
             self._counters.prompt_tokens += len(message.prompt)
         priority = message.params.priority
@@ -43,7 +43,10 @@ class Requests:
         self._jobs.enqueue(request, set(request.outputs))
 
     def emit(self, job: Job, sample: int, choice: Choice, now: float) -> bool:
-        """Pass a token on. The result says whether placement should look again."""
+        """Records a drawn token and queues it for the front end.
+
+        Returns whether placement should run again.
+        """
         job.on(Event.REPORT)
         request = job.request
         output = request.outputs[sample]
@@ -69,7 +72,11 @@ class Requests:
         return True
 
     def end(self, request: Request, sample: int | None = None, now: float | None = None) -> None:
-        """End one sample, or all. Harmless if they have ended. Only with `now` is the request timed."""
+        """Ends one sample of a request, or all.
+
+        It does nothing to a sample that has ended. The request's duration goes into the metrics only if `now`
+        is given.
+        """
         samples = set(request.outputs) if sample is None else request.outputs.keys() & {sample}
         for job in list(request.jobs):
             self._jobs.withdraw(job, samples)
@@ -85,7 +92,8 @@ class Requests:
             request.frontend.requests.pop(request.id, None)
 
     def fail(self, request: Request, error: DisaggError) -> None:
-        if not isinstance(error, InvalidRequestError):  # whose message may quote the client's text
+        # An invalid request's message may quote the client's text, so it is not logged.
+        if not isinstance(error, InvalidRequestError):
             log.warning("request %s failed: %s", request.name, error)
         request.frontend.fail(request.id, error)
         self.end(request)

@@ -1,11 +1,12 @@
 """The order in which clients' samples are served.
 
-Each sample has a round, and an earlier round wins a seat and memory on every worker. A client's first sample
-gets the current round. Its further samples, of the same prompt or of later ones, get the rounds that follow.
+Each sample has a round. On every worker, an earlier round has priority for the batch and for memory. A
+client's first sample gets the current round. Its further samples, of the same prompt or of later ones, get
+the rounds that follow.
 
 The current round is that of the earliest further sample that has not ended. So a new request has only a few
-samples of any other request ahead of it, in whatever order those end. And once that earliest sample has
-ended the round moves on, so new requests cannot overtake a large one for ever.
+samples of any other request ahead of it, in whatever order those end. And once that earliest sample has ended
+the round moves on, so new requests cannot overtake a large one for ever.
 
 A request's priority comes before all of that, so each priority has rounds of its own.
 """
@@ -15,9 +16,10 @@ from collections import Counter
 
 class Rounds:
     def __init__(self) -> None:
-        self._current: dict[int, int] = {}  # by priority, while it has unfinished further samples
-        self._further: dict[int, Counter[int]] = {}  # how many of those samples have each round
-        self._idle = 0  # the round of any other priority: no earlier than a round that was current
+        # The current round of each priority that has unfinished further samples.
+        self._current: dict[int, int] = {}
+        self._further: dict[int, Counter[int]] = {}  # by priority: how many such samples each round has
+        self._idle = 0  # the current round of every other priority: the highest that has left `_current`
 
     def current(self, priority: int) -> int:
         """Returns the round of a new request's first sample."""
@@ -28,7 +30,7 @@ class Rounds:
         return self._current[priority]
 
     def add(self, priority: int, round_number: int) -> None:
-        """Notes a further sample."""
+        """Counts a further sample (any but a client's first) in its round."""
         self._current.setdefault(priority, self._idle)
         self._further.setdefault(priority, Counter())[round_number] += 1
 

@@ -26,7 +26,10 @@ class Saves:
         self.open: dict[int, _Save] = {}  # by ticket
 
     def update(self) -> None:
-        """Tell workers whether to offer, and retire each store that is drained or of no worker's model."""
+        """Tells workers whether to offer prefixes, and retires each store that has drained.
+
+        A store starts to drain when there are workers, but none of its variant.
+        """
         for store in self._stores:
             store.draining |= bool(self._workers) and all(
                 store.variant != each.variant for each in self._workers
@@ -44,11 +47,14 @@ class Saves:
         return [store for store in self._stores if store.variant == worker.variant and not store.draining]
 
     def offered(self, holder: WorkerState, message: m.Offered) -> None:
-        """Prefixes with one first page go to one store, so that no block is kept twice."""
+        """Tells a store to pull an offered prefix, or frees the lease if there is no store for it.
+
+        Prefixes with the same first page go to the same store, so that no page is kept twice.
+        """
         handle = message.handle
         first = repr((handle.salt, handle.tokens[: handle.page_size])).encode()
         stores = self._stores_for(holder)
-        if not (store := max(stores, key=lambda each: _mix(each.info.id, first), default=None)):
+        if not (store := max(stores, key=lambda each: _rendezvous_hash(each.info.id, first), default=None)):
             holder.link.send(m.Acknowledge(handle.lease, None))
             return
         self.open[ticket := next(self._jobs.tickets)] = _Save(holder, handle.lease, store)
@@ -56,7 +62,7 @@ class Saves:
         store.link.send(m.Keep(ticket, source, holder.info.numerics))
 
     def handle(self, message: m.Pulled | m.PullFailed | m.LeaseStatus) -> None:
-        """One about a ticket that is `open`."""
+        """Relays a message between a save's store and its worker. The message's ticket must be in `open`."""
         holder, lease, store = self.open[message.ticket]
         if isinstance(message, m.Pulled):
             self._counters.bytes_stored += message.nbytes
@@ -79,7 +85,7 @@ class Saves:
         return [save.lease for save in self.open.values() if save.holder is holder]
 
     def close(self, peer: WorkerState, lease: int | None = None) -> None:
-        """End the saves that a lost peer is part of, or that of a lease which it has revoked."""
+        """Ends the saves that a lost peer is part of or, with `lease`, the save of that revoked lease."""
         for ticket, save in list(self.open.items()):
             if (save.holder is peer and lease in (None, save.lease)) or (
                 save.store is peer and lease is None
@@ -89,5 +95,5 @@ class Saves:
                 save.store.link.send(m.Cancel(ticket, []))
 
 
-def _mix(name: str, page: bytes) -> bytes:
+def _rendezvous_hash(name: str, page: bytes) -> bytes:
     return hashlib.blake2b(name.encode() + page, digest_size=8).digest()

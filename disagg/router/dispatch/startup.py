@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from disagg.protocol.link import HEARTBEAT
 from disagg.router.dispatch.state import WorkerState
 
-STORE_PATIENCE = 30.0  # seconds for which the workers are there and a store is not
+STORE_PATIENCE = 30.0  # how many seconds to wait for a missing store, once the workers have joined
 
 log = logging.getLogger(__name__)
 
 
 class Startup:
-    """The start ends when the named workers, at least one worker, and the named stores have joined.
+    """Tracks a server's start, which ends when the named workers (at least one) and stores have joined.
 
     Without the stores, the first requests would compute what a store holds. But a server works without a
-    store, so one that hangs or has died is waited for only so long.
+    store, so the wait for one that hangs or has died ends after `STORE_PATIENCE`.
     """
 
     def __init__(self, workers: Iterable[str], stores: Iterable[str]) -> None:
@@ -24,11 +24,11 @@ class Startup:
         self._waited = 0.0
 
     def expect_store(self, name: str) -> None:
-        """Wait for a store that was started by hand too, unless the start has ended."""
+        """Adds a store that was started by hand to those to wait for. It has no effect after the start."""
         self._stores.add(name)
 
     def tick(self) -> None:
-        """Call every `HEARTBEAT` seconds."""
+        """Counts the time spent waiting for stores. Call it every `HEARTBEAT` seconds."""
         if self._has_workers:
             self._waited += HEARTBEAT
 

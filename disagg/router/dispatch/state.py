@@ -38,8 +38,9 @@ class FrontEndState:
     pid: int
     link: Link
     requests: dict[int, "Request"] = field(default_factory=dict)
-    drawn: list[tuple[int, int, Choice, FinishReason | None]] = field(default_factory=list)  # not yet sent
-    told: ServerState | None = None
+    # The tokens not yet sent, as (request id, sample, choice, finish reason).
+    drawn: list[tuple[int, int, Choice, FinishReason | None]] = field(default_factory=list)
+    told: ServerState | None = None  # the state that this front end was last sent
 
     def flush(self) -> None:
         if self.drawn:
@@ -55,11 +56,15 @@ class FrontEndState:
 
 
 class Fetch(NamedTuple):
+    """The times of a request's read from a store."""
+
     began: float
-    deadline: float  # by which computing the prefix would have been as quick
+    deadline: float  # when the read is given up, since computing the prefix would have been as quick
 
 
 class Request:
+    """A live request: its prompt, its unfinished samples' tokens, and the jobs that own those samples."""
+
     def __init__(self, frontend: FrontEndState, message: Submit, age: Age, now: float) -> None:
         self.frontend, self.age, self.submitted_at = frontend, age, now
         self.id, self.name, self.fills_context = message.id, message.name, message.fills_context
@@ -67,26 +72,28 @@ class Request:
         self.marks, self._place = message.marks, message.place
         self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
-        self.variant = message.variant  # that of the workers that have computed its tokens
+        self.variant = message.variant  # the variant of the workers that have computed its tokens
         self.answering = message.variant is not None  # whether a token has gone to its client
-        self.continued = self.answering  # its cache may be on any worker, whatever the policy
+        # The answer began before this submission, so its cache may be on any worker, whatever the policy.
+        self.continued = self.answering
         self.cached_tokens: int | None = 0 if self.answering else None
         # The tokens to look for in the workers' caches, and the digests of their pages by page size.
         only_output = next(iter(self.outputs.values())) if len(self.outputs) == 1 else []
         self.prefix = self.prompt + only_output if only_output else self.prompt
         self.digests: dict[int, list[bytes]] = {}
         self.prefilled = 0  # the most prompt tokens that any worker has covered
-        self.pull_failed = False  # then it is recomputed on a decode worker, not pulled again
+        self.pull_failed = False  # if set, the request is recomputed on a decode worker, and not pulled again
         self.lost_leases = 0
-        self.fetched = False  # a worker has been asked for its cached prefix, which is tried once
-        self.fetch: Fetch | None = None  # the latest from a store
-        self.strikes = 0  # workers that have died under it since its last token
+        # Whether a worker or store has been asked for its cached prefix, which is tried once.
+        self.fetched = False
+        self.fetch: Fetch | None = None  # the latest read from a store
+        self.strikes = 0  # workers that have died while computing it since its last token
         self.reached: WorkerState | None = None  # the worker that its front end was last told of
         self.token_at: dict[int, float] = {}
 
     @property
     def most_tokens(self) -> int:
-        """The longest that its cache can get: the last token is never computed."""
+        """The maximum number of tokens in a sample's cache. The last token is drawn, but never computed."""
         assert self.params.max_tokens is not None
         return len(self.prompt) + self.params.max_tokens - 1
 
@@ -95,10 +102,11 @@ class Request:
         return [self.age[1] + sample for sample in samples if self._place + sample]
 
     def length(self, samples: set[int]) -> int:
+        """Returns the length of the longest of these samples, with the prompt."""
         return len(self.prompt) + max(len(self.outputs[sample]) for sample in samples)
 
     def next_length(self, samples: set[int]) -> int:
-        """What a worker must hold to go on after the next token."""
+        """Returns how many tokens a worker must hold to continue these samples after their next token."""
         return min(self.length(samples) + 1, self.most_tokens)
 
 
@@ -109,22 +117,22 @@ class Job:
     request: Request
     samples: set[int]
     phase: Phase
-    ticket: int = field(init=False)  # with `worker`, set unless it is queued
+    ticket: int = field(init=False)  # `ticket` and `worker` are unset while the job is queued
     worker: "WorkerState" = field(init=False)
     hands_off: bool = False  # its worker will export it once it could decode
-    prefill_tokens_left: int = 0  # before its next draw
-    target: "WorkerState | None" = None  # who should receive its export
-    inbound: "Handoff | None" = None  # until it is confirmed
-    outbound: "Handoff | None" = None  # only while it is still being extended
-    stranded_at: float | None = None  # since when no worker could take it
-    overdue: bool = False  # it has been queued for so long that an outdated worker will do
+    prefill_tokens_left: int = 0  # the tokens to compute before its next draw
+    target: "WorkerState | None" = None  # the worker that should receive its export
+    inbound: "Handoff | None" = None  # the hand-off that it receives, until that is confirmed
+    outbound: "Handoff | None" = None  # the hand-off that it sends, while that lease still grows
+    stranded_at: float | None = None  # the time since which no worker could take the job
+    overdue: bool = False  # the job has been queued for so long that an outdated worker will do
 
     def on(self, event: Event) -> None:
         self.phase = transition(TRANSITIONS, self.phase, event)
 
     @property
     def staying(self) -> bool:
-        """Whether it is on a worker that it is not about to leave."""
+        """Whether the job is computing on a worker that it is not about to leave."""
         return self.phase is Phase.COMPUTING and not self.hands_off
 
     @property
@@ -136,13 +144,13 @@ class Job:
         return self.request.length(self.samples)
 
     def fits(self, worker: "WorkerState") -> bool:
-        """Whether it could go on there."""
+        """Returns whether the job could continue on this worker."""
         return worker.fits(self.request, self.request.next_length(self.samples))
 
 
 @dataclass(eq=False)
 class Handoff:
-    """A lease, and who is pulling it."""
+    """A lease, with the job that extends it and the job that pulls it."""
 
     holder: "WorkerState"
     handle: RemoteHandle
@@ -165,14 +173,14 @@ class WorkerState:
     link: Link
     costs: Costs
     role: Role | Literal["store"]
-    transport: str  # that of its latest hand-off
+    transport: str  # the transport of its latest hand-off
     usage: Usage = field(default_factory=Usage)
     jobs: dict[int, Job] = field(default_factory=dict)
     leases: dict[int, Handoff] = field(default_factory=dict)
     cached: CacheIndex = field(default_factory=CacheIndex)
-    cache_known: bool = False  # whether `cached` has had all that it held when it joined
+    cache_known: bool = False  # whether `cached` has received all that the peer's cache held when it joined
     budget: PrefillBudget | None = None
-    borrowed: list[int] = field(default_factory=list)
+    borrowed: list[int] = field(default_factory=list)  # the cores that idle workers have lent it
     draining: bool = False
     dismissed: bool = False  # the operator asked for the drain, not a signal
     signalled_at: float = -math.inf  # when it asked to be drained
@@ -180,12 +188,15 @@ class WorkerState:
     outdated: bool = False  # a rollout is replacing its weights
     offers: bool = False  # whether a worker has been told of stores
     expects_grammars: bool = False  # whether a worker has been told that clients use them
-    disk: DiskUsage = field(default_factory=DiskUsage)  # a store's
-    seconds_per_byte: float = 0.0  # of a store's reads, from the order to the confirmation
+    disk: DiskUsage = field(default_factory=DiskUsage)  # only for a store
+    seconds_per_byte: float = 0.0  # the cost of a store's reads, from the order to the confirmation
 
     @cached_property
     def variant(self) -> str:
-        """Workers of one variant compute the same function. No answer comes from two variants."""
+        """A key for the weights and the fingerprint.
+
+        Workers of one variant compute the same function, and no answer mixes two variants.
+        """
         return repr((self.info.model.weights, self.info.fingerprint))
 
     @cached_property
@@ -193,5 +204,5 @@ class WorkerState:
         return self.info.capacity
 
     def fits(self, request: Request, tokens: int) -> bool:
-        """Whether it can compute so many tokens of the request."""
+        """Returns whether this worker can hold `tokens` tokens, and has the request's variant, if any."""
         return self.capacity >= tokens and request.variant in (None, self.variant)

@@ -26,20 +26,23 @@ class Counters:
     failovers: int = 0
     migrations: int = 0
     preemptions: int = 0
-    stale_messages: int = 0  # dropped, since they crossed the end of what they concern
+    stale_messages: int = 0  # messages that were dropped, since their ticket or lease had already ended
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     store_hit_tokens: int = 0
-    store_failures: int = 0  # reads and writes; each costs only time
+    store_failures: int = 0  # failed reads and writes; each costs only time
     bytes_stored: int = 0
 
 
 @dataclass(slots=True)
 class Histogram:
-    """It is told of every token. Prometheus's own takes two locks and walks its buckets."""
+    """A histogram that is cheap enough to update for every token.
+
+    The Prometheus client's own takes two locks and walks its buckets.
+    """
 
     bounds: list[float] = field(default_factory=lambda: _SECONDS)
-    counts: list[int] = field(default_factory=list)  # up to each bound, and then beyond the last
+    counts: list[int] = field(default_factory=list)  # one for each bound's bucket, then one for larger values
     total: float = 0.0
 
     def __post_init__(self) -> None:
@@ -75,7 +78,7 @@ class Answers:
     mean_gap: Histogram = field(default_factory=Histogram)
 
     def observe(self, ended: Ended) -> None:
-        """Count a prompt's samples. One that never had a token counts only in `reasons`."""
+        """Counts a prompt's samples. A sample that never had a token counts only in `reasons`."""
         if longest := max(sample.tokens for sample in ended.samples):
             self.longest_sample.observe(longest)
             self.samples.observe(len(ended.samples))
@@ -105,7 +108,10 @@ class Responses:
         self._totals.pop(frontend, None)
 
     def rows(self) -> list[tuple[str, ResponseKind, int]]:
-        """Return (front end, kind, count). Containers may give two front ends one name, so those add up."""
+        """Returns rows of (front end's name, kind, count).
+
+        Containers may give two front ends one name, and their counts are then added up.
+        """
         counts = Counter[tuple[str, ResponseKind]]()
         for frontend, totals in self._totals.items():
             counts.update({(frontend.name, kind): count for kind, count in totals.items()})
@@ -114,7 +120,7 @@ class Responses:
 
 @dataclass
 class Figures:
-    """The answer to `GetStatus`, after the status itself: what only `/metrics` shows."""
+    """The figures that only `/metrics` shows. They follow the status in the answer to `GetStatus`."""
 
     timings: Timings
     answers: Answers
