@@ -1,7 +1,7 @@
-"""One sequence's hold on pages and a state slot.
+"""`PageAllocation`: the pages and the state slot that one sequence holds.
 
-The rule that everything here keeps: positions from `num_computed` on lie in private pages, and an
-allocation that has such positions has a private slot. Everything else may be shared, and is immutable.
+Every method keeps one invariant: positions from `num_computed` on lie in private pages, and an allocation
+that has such positions has a private slot. All other pages and slots may be shared, and are immutable.
 """
 
 import math
@@ -20,7 +20,7 @@ from cache_manager.tokens import checked
 
 @dataclass
 class Ledger:
-    """What a manager shares with its allocations. Every public call holds the lock throughout."""
+    """The state that a manager shares with its allocations. Every public call holds `lock` throughout."""
 
     index: PrefixIndex
     leases: LeaseTable
@@ -35,7 +35,10 @@ class Ledger:
 
 
 class PageAllocation:
-    """Made by `KVCacheManager.acquire` and `receive`. A call that raises has changed nothing."""
+    """One sequence's tokens, with the pages and the state slot that hold their cache.
+
+    `KVCacheManager.acquire` and `receive` make allocations. A call that raises has changed nothing.
+    """
 
     def __init__(self, ledger: Ledger, salt: str, shareable: int | None) -> None:
         self._ledger, self._index, self._salt = ledger, ledger.index, salt
@@ -45,9 +48,10 @@ class PageAllocation:
         self._pages: list[int] = []  # edited only through `_editable_pages`
         self._slot: int | None = None
         self._computed = 0
-        self._room = 0  # positions that have a place: the tokens, and those reserved
+        self._room = 0  # how many positions are allocated: those of the tokens, and those reserved
         self._published = 0  # how many leading pages are in the prefix cache
-        # Snapshots are wanted where the prompt diverges from a cached one, and at its last boundary.
+        # Two positions that should get a snapshot, or 0 for none: where the prompt diverges from a cached
+        # prompt, and the prompt's last snapshot boundary.
         self._junction = self._prompt_snapshot = 0
         self._marks: tuple[int, ...] | None = None  # the positions given to `snapshot_at`, if it was called
         self._pull: PullPlan | None = None
@@ -65,17 +69,23 @@ class PageAllocation:
 
     @property
     def tokens(self) -> list[int]:
-        """The allocation's own list, which later calls change. Do not edit it."""
+        """The sequence's tokens, as the allocation's own list, which later calls change. Do not edit it."""
         return self._live()._tokens
 
     @property
     def pages(self) -> list[int]:
-        """Read this and `slot` for each step. Later calls leave the list as it is. Do not edit it."""
+        """The sequence's page ids, in order. Do not edit the list.
+
+        Later calls never change a list that was returned, so read `pages` and `slot` again for each step.
+        """
         return self._live()._pages
 
     @property
     def slot(self) -> int | None:
-        """The state after `num_computed` tokens. At 0 it is undefined, and the model starts from zeros."""
+        """The slot that holds the recurrent state after `num_computed` tokens, or None without state slots.
+
+        While `num_computed` is 0 the slot's contents are undefined, and the model must start from zeros.
+        """
         return self._live()._slot
 
     @property
@@ -92,38 +102,43 @@ class PageAllocation:
 
     @property
     def settled(self) -> bool:
-        """False while a copy into one of its blocks is listed or held: a peer must not read them yet."""
+        """Whether no copy into the allocation's pages or slot is pending. Until then no peer may read them.
+
+        A copy is pending until `take_copies` returns it, or with `hold` until `Copies.release`.
+        """
         with self._ledger.lock:
             pages, slots = self._index.pages, self._index.slots
             return not (pages.awaits_copy(self.pages) or slots.awaits_copy(slot_list(self._slot)))
 
     @property
     def page_map(self) -> dict[int, int]:
-        """Remote page: local page, for each page to pull, in order. `follow` adds to it."""
+        """A map from remote page to local page, for each page to pull, in order. `follow` adds entries."""
         return self._received().page_map
 
     @property
     def slot_map(self) -> dict[int, int]:
-        """Remote slot: local slot, once a handle has named one."""
+        """A map from the remote slot to the local slot. It is empty until a handle has named a slot."""
         return self._received().slot_map
 
     def snapshot_within(self, n: int) -> None:
-        """Want the prompt's snapshot within `n` tokens, since the later ones will not recur."""
+        """Moves the prompt's snapshot into the first `n` tokens, for a prompt whose end will not recur."""
         with self._ledger.lock:
             self._live()._prompt_snapshot = min(self._prompt_snapshot, self._ledger.snapshot_boundary(n))
 
     def snapshot_at(self, positions: Iterable[int]) -> None:
-        """Want snapshots at these positions too, since later prompts will diverge there.
+        """Requests extra snapshots at `positions`, where later prompts are expected to diverge.
 
-        Each is rounded down to a page boundary. Snapshots that are already there count as used. Once the
-        prompt's own snapshot is taken, the snapshots between it and the last position are evicted first.
+        Each position is rounded down to a snapshot boundary. A snapshot that is already cached there counts
+        as just used. Once the prompt's own snapshot is taken, the snapshots between it and the last of
+        `positions` are the first to be evicted.
         """
         with self._ledger.lock:
             if not (self._live()._ledger.prefix_caching and self._index.max_snapshots):
                 return
             ends = (clamped(_within("a position", at, 0, math.inf), self._shareable) for at in positions)
             self._marks = tuple(map(self._ledger.snapshot_boundary, ends))
-            # A chat's turn diverges from the last just after its snapshot. That is no shared prefix.
+            # A chat's turn diverges from the previous turn just after that turn's snapshot. Such a junction
+            # does not end a shared prefix, so it gets no snapshot.
             if self._ledger.snapshot_boundary(max(0, self._junction - 1)) <= self._computed:
                 self._junction = 0
             for at in self._marks:
@@ -131,13 +146,13 @@ class PageAllocation:
                     self._index.use_snapshot(self._pages[at // self._page_size - 1])
 
     def mark_computed(self, n: int) -> None:
-        """The cache now covers the first `n` tokens, or will before any later copy or step runs."""
+        """Records that the cache covers the first `n` tokens, or will before any later copy or step runs."""
         with self._ledger.lock:
             self._usable()
             self._computed = _within("n", n, self._computed, len(self._tokens))
 
     def extend(self, tokens: Iterable[int]) -> None:
-        """Add tokens, and make their positions writable."""
+        """Appends tokens, and makes their positions writable."""
         tokens = checked(tokens)
         with self._ledger.lock:
             end = len(self._live()._tokens) + len(tokens)
@@ -146,16 +161,17 @@ class PageAllocation:
             self._tokens += tokens
 
     def reserve(self, n: int) -> None:
-        """Make the `n` positions after the tokens writable, so that extending into them cannot fail."""
+        """Makes the `n` positions after the tokens writable, so that extending into them cannot fail."""
         with self._ledger.lock:
             end = len(self._live()._tokens) + _within("n", n, 0, math.inf)
             if end > self._room:
                 self._make_writable(end)
 
     def pop_n(self, n: int) -> None:
-        """Remove the last `n` tokens, and any reservation.
+        """Removes the last `n` tokens, and any reservation.
 
-        Recurrent state falls back to a snapshot or to 0. Only then can this need memory.
+        If the recurrent state covers a removed token, it falls back to an earlier snapshot or to position 0.
+        Only in that case can the call need memory.
         """
         with self._ledger.lock:
             self._usable()
@@ -171,7 +187,10 @@ class PageAllocation:
             del self._tokens[end:]
 
     def fork(self, at: int | None = None) -> "PageAllocation":
-        """A new allocation of the first `at` tokens, or of all. Recurrent state falls back as in `pop_n`."""
+        """Returns a new allocation of the first `at` tokens, or of all, that shares the computed pages.
+
+        If the recurrent state is beyond `at`, the fork starts from an earlier snapshot or from position 0.
+        """
         with self._ledger.lock:
             self._usable()
             end = len(self._tokens) if at is None else _within("at", at, 0, len(self._tokens))
@@ -191,9 +210,10 @@ class PageAllocation:
             return child
 
     def publish(self, *, snapshot: bool = True) -> None:
-        """Let later sequences reuse the whole computed pages and, if a slot can be spared, the state.
+        """Adds the whole computed pages to the prefix cache, and a snapshot if a slot can be spared.
 
-        Nothing beyond the shareable tokens is published, and no state off the snapshot alignment.
+        Nothing beyond the shareable tokens is published. A snapshot is taken only if `num_computed` is a
+        multiple of `snapshot_alignment`.
         """
         with self._ledger.lock:
             self._usable()
@@ -212,17 +232,20 @@ class PageAllocation:
                 junction = end == self._junction or end in (self._marks or ())
                 self._index.add_snapshot(self._salt, pages, rest, self._slot, junction)
                 if self._room > end:
-                    self._make_writable(self._room)  # cannot fail: at worst it takes the snapshot back
+                    # This cannot fail: at worst it takes the new snapshot's slot and page back from the
+                    # cache.
+                    self._make_writable(self._room)
                 if self._marks is not None and end == self._prompt_snapshot:
                     self._index.outgrow(pages[-1])
 
     def export(
         self, *, deadline: float | None = None, partial: bool = False, extending: RemoteHandle | None = None
     ) -> RemoteHandle:
-        """Lease the computed tokens to one receiver, until it acknowledges or `expire` passes the deadline.
+        """Leases the cache of the computed tokens to one receiver, and returns the lease's handle.
 
-        `partial` leases only whole pages, and no state. `extending` grows the lease of such a handle, whose
-        deadline stands unless one is given.
+        The lease lasts until it is acknowledged, or until `expire` is called at or after `deadline`.
+        `partial` leases only whole pages, and no state. `extending` is the handle of such a partial lease,
+        which then grows. Its deadline stays unless a new one is given.
         """
         with self._ledger.lock:
             self._usable()
@@ -247,7 +270,10 @@ class PageAllocation:
             return handle
 
     def follow(self, handle: RemoteHandle) -> None:
-        """Add a later handle of the same lease to the maps. An earlier or repeated one changes nothing."""
+        """Adds the pages and slot of a later handle of the same lease to `page_map` and `slot_map`.
+
+        An earlier or repeated handle changes nothing.
+        """
         with self._ledger.lock:
             pull = self._received()
             if pull.handle.covers(handle):
@@ -264,7 +290,7 @@ class PageAllocation:
             pull.advance(handle, self._pages, self._slot)
 
     def commit(self) -> None:
-        """Count the pulled tokens as computed. Call it only once the source's `acknowledge` said True."""
+        """Counts the pulled tokens as computed. Call it only after the source's `acknowledge` says True."""
         with self._ledger.lock:
             handle = self._received().handle
             if self._uncommitted:
@@ -274,7 +300,10 @@ class PageAllocation:
                 self._uncommitted = False
 
     def release(self) -> None:
-        """Harmless twice. A receiver must wait until no transfer can write to its blocks any more."""
+        """Gives up the allocation's pages and slot. A second call does nothing.
+
+        A receiver must first wait until no transfer can write to them any more.
+        """
         with self._ledger.lock:
             if not self._released:
                 self._released = True
@@ -301,17 +330,25 @@ class PageAllocation:
         return -(-tokens // self._page_size)
 
     def _editable_pages(self) -> list[int]:
-        """The page list, copied first if a caller has kept it: a copy for each new page would be O(n)."""
-        if sys.getrefcount(self._pages) > 2:  # the attribute and the argument
+        """Returns the page list for editing, copied first if a caller still holds it from `pages`.
+
+        Copying it every time would make each new page cost O(n).
+        """
+        if sys.getrefcount(self._pages) > 2:  # 2 counts the attribute and getrefcount's argument
             self._pages = self._pages.copy()
         return self._pages
 
     def _snapshot_within(self, end: int) -> Prefix:
+        """Returns the longest cached prefix of the first `end` tokens that ends at a snapshot."""
         end = clamped(end, self._shareable)
         return self._index.usable(self._index.path(self._tokens, end, self._salt), self._tokens, end)
 
     def _lend(self, pages: tuple[int, ...], slot: int | None, *, unshare: bool) -> None:
-        """Hold blocks for a lease. It keeps the originals, so that a peer's read waits for no copy."""
+        """Takes references to `pages` and `slot` for a lease.
+
+        With `unshare`, an allocation that has positions left to write moves to copies. The lease keeps the
+        originals, so that a peer's read need not wait for a copy.
+        """
         self._index.pages.hold(pages)
         self._index.slots.hold(slot_list(slot))
         try:
@@ -323,10 +360,11 @@ class PageAllocation:
             raise
 
     def _resume(self, prefix: Prefix, end: int, *, unshare: bool = False) -> None:
-        """Release this allocation's blocks, and hold those of `prefix` plus room for `end` positions.
+        """Replaces the allocation's pages and slot with those of `prefix`, plus room for `end` positions.
 
-        `unshare` copies a shared last page and slot even if no position is left to write. The blocks
-        needed, less those about to be freed, are counted first, so that `OutOfPages` changes nothing.
+        `unshare` copies a shared partial page and a shared slot even if no position is left to write. The
+        pages and slots needed, less those about to be freed, are counted first, so that `OutOfPages` changes
+        nothing.
         """
         pages, slots = self._index.pages, self._index.slots
         length, kept, slot = prefix
@@ -351,7 +389,7 @@ class PageAllocation:
             self._make_writable(end)
 
     def _make_writable(self, end: int) -> None:
-        """Give the positions from `num_computed` to `end` private pages, and make the slot private.
+        """Gives the positions from `num_computed` to `end` private pages, and makes the slot private.
 
         A shared partial page or slot is copied on write. If only the prefix cache shares it and there is no
         room for a copy, it is taken out of the cache. `OutOfPages` is raised before anything changes.
@@ -367,7 +405,8 @@ class PageAllocation:
             slots.require(slots.holders(slot) > 1)
             if slots.holders(slot) == 1:
                 self._index.yield_slot(slot)
-        # Dropping a snapshot can make its page private, and the other way round, so each is asked again.
+        # Dropping a snapshot can make its page private, and uncaching a page can make the slot private, so
+        # `private` is checked again before each copy.
         if page is not None and not pages.private(page) and pages.available == missing:
             pages.forget(page)
 

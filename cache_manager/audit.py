@@ -1,4 +1,4 @@
-"""The invariants behind `KVCacheManager.check`, recounted from who holds what."""
+"""The invariants behind `KVCacheManager.check`, which recounts every reference to a page or slot."""
 
 from collections import Counter
 
@@ -11,6 +11,7 @@ from cache_manager.tokens import pack
 
 
 def audit(ledger: Ledger, held: list[Copies]) -> None:
+    """Raises `CacheError` if an invariant is broken. `held` lists the copies taken and not yet released."""
     index = ledger.index
     holders = [(allocation.pages, allocation.slot) for allocation in ledger.allocations]
     leased = [(list(handle.pages), handle.slot) for handle in ledger.leases.handles.values()]

@@ -12,7 +12,10 @@ Entry = TypeVar("Entry")
 
 @dataclass
 class Copies:
-    """(source, destination) pairs to apply, in order, before the next read or write of the pool."""
+    """Pending copies of pages and of slots, as (source, destination) pairs.
+
+    Apply them in order, before the next read or write of the pool.
+    """
 
     pages: list[tuple[int, int]]
     slots: list[tuple[int, int]]
@@ -22,16 +25,20 @@ class Copies:
         return bool(self.pages or self.slots)
 
     def release(self) -> None:
-        """Report that held copies have been applied. Harmless twice, or if they were not held."""
+        """Reports that copies taken with `hold` have been applied, which unpins their pages and slots.
+
+        It does nothing on a second call, or if the copies were not held.
+        """
         if self._unpin:
             self._unpin()
 
 
 class Blocks(Generic[Entry]):
-    """Each block is free, in use (referenced), or idle (kept only by its entry in the prefix cache).
+    """The allocator of one kind of block: pages, or state slots.
 
-    The prefix cache supplies the policy: `park` hears that a block has become idle, `victim` names the
-    idle block to give up, and `forget` must `uncache` a block.
+    Each block is free, in use (referenced), or idle (kept only by its entry in the prefix cache). The prefix
+    cache supplies the eviction policy as callbacks: `park` is told that a block has become idle, `victim`
+    returns the idle block to evict, and `forget` must `uncache` the block that it is given.
     """
 
     def __init__(
@@ -49,9 +56,10 @@ class Blocks(Generic[Entry]):
         self.free = list(reversed(range(count)))  # a stack, so that few distinct blocks are ever touched
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.entries: list[Entry | None] = [None] * count
-        self.listed: dict[int, int] = {}  # destination: source, of the copies not yet taken
-        self.landing: set[int] = set()  # destinations of the copies taken and held
-        self.pins: Counter[int] = Counter()  # the share of `refs` that belongs to copies
+        # Destination to source, for the copies that `start_copies` has not yet taken.
+        self.listed: dict[int, int] = {}
+        self.landing: set[int] = set()  # the destinations of the copies started and not yet finished
+        self.pins: Counter[int] = Counter()  # how many of each block's `refs` belong to copies
 
     @property
     def available(self) -> int:
@@ -62,10 +70,14 @@ class Blocks(Generic[Entry]):
             raise OutOfPages(f"needs {count} more {self.name}; {self.available} of {self.count} can be had")
 
     def holders(self, block: int) -> int:
-        """Allocations and leases. Copies do not count: they are applied before anyone writes."""
+        """Returns how many allocations and leases hold the block.
+
+        Pending copies do not count, because they are applied before anyone writes.
+        """
         return self.refs[block] - self.pins.get(block, 0)
 
     def private(self, block: int) -> bool:
+        """Returns whether the block may be written: it has one holder, and is not in the prefix cache."""
         return self.entries[block] is None and self.holders(block) == 1
 
     def awaits_copy(self, blocks: Iterable[int]) -> bool:
@@ -73,6 +85,7 @@ class Blocks(Generic[Entry]):
         return bool(pending) and not pending.isdisjoint(blocks)
 
     def take(self) -> int:
+        """Returns a block with one reference, evicting an idle block if none is free."""
         if not self.free:
             self.forget(self._victim())
         block = self.free.pop()
@@ -86,14 +99,15 @@ class Blocks(Generic[Entry]):
             self.refs[block] += 1
 
     def drop(self, blocks: Iterable[int]) -> None:
-        """Give up references, last first, so that a sequence's last page is the first to be evicted."""
+        """Drops a reference to each block, last first, so that a sequence's last page is evicted first."""
         stack = list(blocks)
         while stack:
             block = stack.pop()
             self.refs[block] -= 1
             if self.refs[block]:
                 continue
-            # Nobody is left to read a listed copy's result, so the copy is withdrawn.
+            # If this block is the destination of a listed copy, nobody is left to read it, so the copy is
+            # withdrawn.
             source = self.listed.pop(block, None)
             if self.entries[block] is None:
                 self.free.append(block)
@@ -110,14 +124,17 @@ class Blocks(Generic[Entry]):
             self.free.append(block)
 
     def copy(self, source: int) -> int:
-        """Trade a reference to `source` for a new block. The listed copy inherits that reference."""
+        """Lists a copy of `source` into a new block, and returns the new block.
+
+        The caller's reference to `source` passes to the listed copy.
+        """
         destination = self.take()
         self.listed[destination] = source
         self.pins[source] += 1
         return destination
 
     def start_copies(self) -> list[tuple[int, int]]:
-        """Take the listed copies. Both ends of each stay pinned until `finish_copies`."""
+        """Takes the listed copies as (source, destination) pairs. Both stay pinned until `finish_copies`."""
         listed, self.listed = self.listed, {}
         self.hold(listed)
         self.pins.update(listed.keys())

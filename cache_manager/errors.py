@@ -1,4 +1,4 @@
-"""What the manager raises. Arguments that are simply wrong raise `ValueError` or `TypeError`."""
+"""The cache manager's exceptions. Arguments that are simply wrong raise `ValueError` or `TypeError`."""
 
 
 class CacheError(RuntimeError):

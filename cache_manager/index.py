@@ -1,11 +1,11 @@
-"""The prefix cache: a tree of pages for each salt, the snapshots on it, and what to evict.
+"""The prefix cache: a tree of pages for each salt, the snapshots on its nodes, and the eviction policy.
 
-Whoever holds a page also holds one for each of its ancestors, and lets go of the last first. So plain
+Whoever holds a page also holds a page of each ancestor node, and releases its last page first. So plain
 least-recently-used order evicts leaves first.
 
-Snapshots are evicted by GreedyDual: a snapshot's rank is the clock when it was last used plus the tokens
-it saves, the lowest goes, and the clock moves up to that rank. A valuable snapshot thus outlives cheap
-ones, but only until they have lost as much work as it saves.
+Snapshots are evicted by GreedyDual. A snapshot's rank is the clock at its last use plus the tokens that it
+saves. The snapshot of lowest rank is evicted, and the clock advances to that rank. A valuable snapshot thus
+outlives cheap ones, but only until their evictions have lost as much work as it saves.
 """
 
 import heapq
@@ -19,16 +19,19 @@ from cache_manager.tokens import TOKEN_BYTES, chain, pack, salt_digest, snapshot
 
 
 class CacheEvent(NamedTuple):
-    """A page or snapshot entered or left the cache. A snapshot is named by its last whole page."""
+    """A report that a page or snapshot entered (`stored`) or left the prefix cache.
+
+    For a snapshot, `digest` is that of its last whole page.
+    """
 
     digest: bytes
     snapshot: bool
     stored: bool
-    exact: bytes = b""  # of a snapshot: its `snapshot_digest`, which covers the tokens beyond that page too
+    exact: bytes = b""  # a snapshot's `snapshot_digest`, which also covers the tokens after that page
 
 
 class Prefix(NamedTuple):
-    """The blocks that hold the first `length` tokens of a sequence."""
+    """The pages and the state slot that hold the first `length` tokens of a sequence."""
 
     length: int = 0
     pages: Sequence[int] = ()
@@ -37,18 +40,18 @@ class Prefix(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """A salt's root, a whole page, or a tail: the partial page of a snapshot."""
+    """A node of the prefix tree: a salt's root, a whole page, or a tail (the partial page of a snapshot)."""
 
     parent: "Node | None"
-    key: bytes  # the page's tokens; for a root, the salt
-    end: int  # tokens from the root
+    key: bytes  # the page's packed tokens; for a root, the salt
+    end: int  # the number of tokens from the root to this node's end
     digest: bytes  # empty unless events are recorded
-    pages: list[int]  # duplicates of one page; more than one only while all are in use
+    pages: list[int]  # pages with this node's contents; more than one only while all are in use
     children: dict[bytes, "Node"] = field(default_factory=dict)
     tails: int = 0  # how many children are tails
     slot: int | None = None
     junction: bool = False  # prompts were seen to diverge here, or are expected to
-    outgrown: bool = False  # the conversation that its snapshot served has gone on to a later one
+    outgrown: bool = False  # the conversation that used this snapshot has moved on to a later snapshot
 
 
 class _Rank(NamedTuple):
@@ -59,6 +62,8 @@ class _Rank(NamedTuple):
 
 
 class PrefixIndex:
+    """The trees of cached prefixes, with the allocators of pages and slots that evict from them."""
+
     def __init__(
         self, num_pages: int, page_size: int, num_slots: int, max_snapshots: int, record_events: bool
     ) -> None:
@@ -74,11 +79,14 @@ class PrefixIndex:
         self._record = record_events
         self._clock = 0
         self._serials = count()
-        self._heap: list[_Rank] = []  # entries that `_ranked` rejects are skipped
+        self._heap: list[_Rank] = []  # idle snapshots by rank, and stale entries, which `_ranked` rejects
         self._ranks: dict[int, _Rank] = {}
 
     def path(self, tokens: Sequence[int], limit: int, salt: str) -> list[Node]:
-        """The root and then the cached whole pages of tokens[:limit], or nothing."""
+        """Returns the salt's root and then the nodes of the cached whole pages of tokens[:limit].
+
+        The list is empty if nothing is cached under the salt.
+        """
         node, size = self.roots.get(_salt_key(salt)), self.page_size
         path = []
         while node:
@@ -93,7 +101,10 @@ class PrefixIndex:
         return Prefix(len(pages) * self.page_size, pages)
 
     def usable(self, path: list[Node], tokens: Sequence[int], limit: int) -> Prefix:
-        """How far along a `path` a sequence can resume: with recurrent state, only from a snapshot."""
+        """Returns the longest prefix along `path` from which a sequence can resume.
+
+        With recurrent state, that prefix must end at a snapshot.
+        """
         if not self.slots.count:
             return self.whole_pages(path)
         for node in reversed(path):
@@ -104,30 +115,31 @@ class PrefixIndex:
         return Prefix()
 
     def ends(self) -> list[Node]:
-        """The nodes at which a sequence could resume, and which no other such node covers."""
+        """Returns the nodes that have a snapshot or, without recurrent state, the leaves of the trees."""
         nodes = list(self.roots.values())
         for node in nodes:
             nodes += node.children.values()
         return [node for node in nodes if (node.slot is not None if self.slots.count else not node.children)]
 
     def add_pages(self, salt: str, pages: list[int], first: int, tokens: list[int]) -> None:
-        """Publish the whole pages that hold `tokens`, starting with pages[first]."""
+        """Publishes the whole pages that hold `tokens`, starting with pages[first]."""
         node = self._node_before(salt, pages, first)
         data, step = pack(tokens), self.page_size * TOKEN_BYTES
         for number, start in enumerate(range(0, len(data), step), first):
             page, key = pages[number], data[start : start + step]
             node = node.children.get(key) or self._add_child(node, key)
             if self.pages.entries[page] is None:
-                # A page computed twice joins the same node, which outlasts whichever is released first.
+                # Two pages with the same tokens share a node, so the node survives whichever is released
+                # first.
                 self.pages.entries[page] = node
                 node.pages.append(page)
                 if not self.pages.refs[node.pages[0]]:
                     self.pages.uncache(node.pages.pop(0))
 
     def add_snapshot(self, salt: str, pages: list[int], tokens: list[int], slot: int, junction: bool) -> None:
-        """Share `slot` as the state after `tokens`, the rest of a sequence whose whole pages are published.
+        """Caches `slot` as the snapshot at the end of a sequence whose whole pages are published.
 
-        `pages` ends with the page that holds `tokens`, if there are any.
+        `tokens` are those after the last whole page. If there are any, `pages` ends with their partial page.
         """
         node = self._node_before(salt, pages, len(pages) - bool(tokens))
         if key := pack(tokens):
@@ -143,16 +155,20 @@ class PrefixIndex:
             self._park_slot(node.slot)
 
     def use_snapshot(self, page: int) -> None:
-        """Note that prompts diverge after a cached page, and count its snapshot, if any, as just used."""
+        """Marks a cached page's node as a junction, and counts its snapshot, if any, as just used."""
         if node := self.pages.entries[page]:
             node.junction = True
             if node.slot is not None and node.slot in self.slots.idle:
                 self._park_slot(node.slot)
 
     def outgrow(self, page: int) -> None:
-        """Have the snapshots before the one after a page evicted first, back to a junction."""
+        """Marks as outgrown the snapshots before the one that ends with `page`, back to a junction.
+
+        Outgrown snapshots are evicted first.
+        """
         node = _entry(self.pages, page)
-        if node.slot is None:  # there was no slot for the later one
+        # No slot could be spared for the new snapshot, so the earlier ones keep their rank.
+        if node.slot is None:
             return
         while node.parent:
             earlier, node = _snapshot_from(node.parent, node.key[:-TOKEN_BYTES]), node.parent
@@ -164,7 +180,10 @@ class PrefixIndex:
                     self._park_slot(earlier.slot)
 
     def yield_slot(self, slot: int) -> None:
-        """Drop the snapshot in `slot`, which is to be overwritten, unless a free or cheaper slot exists."""
+        """Drops the snapshot in `slot`, so that the slot's holder can overwrite it in place.
+
+        The snapshot stays if the holder can move to a free slot, or to that of a snapshot worth no more.
+        """
         if self.slots.free:
             return
         if self.slots.idle:
@@ -191,7 +210,7 @@ class PrefixIndex:
         return node
 
     def _remove(self, top: Node) -> None:
-        """Forget a node and all below it. Blocks that are in use stay with their holders."""
+        """Removes a node and its descendants. Pages and slots that are in use stay with their holders."""
         parent = top.parent
         assert parent
         del parent.children[top.key]
@@ -215,6 +234,7 @@ class PrefixIndex:
             self.events.append(CacheEvent(node.digest, snapshot, stored, exact))
 
     def _park_page(self, page: int) -> None:
+        """Uncaches a page that has become idle, if its node has a duplicate that is still in use."""
         if len(_entry(self.pages, page).pages) > 1:
             self._forget_page(page)
 
@@ -230,6 +250,7 @@ class PrefixIndex:
             self._remove(node)
 
     def _park_slot(self, slot: int) -> None:
+        """Ranks an idle snapshot as just used, and evicts the cheapest if over `max_snapshots` are idle."""
         if len(self._heap) > 2 * len(self.slots.idle):
             self._heap = sorted(filter(self._ranked, self._heap))
         self._push(slot, self._clock, self._saves(slot))
@@ -237,6 +258,7 @@ class PrefixIndex:
             self._forget_slot(self._cheapest())
 
     def _cheapest(self) -> int:
+        """Returns the slot of the snapshot to evict, and advances the clock to its rank."""
         lowest = self._lowest()
         self._clock = max(self._clock, lowest.rank)
         return lowest.slot
@@ -259,14 +281,15 @@ class PrefixIndex:
         heapq.heappush(self._heap, self._ranks[slot])
 
     def _ranked(self, entry: _Rank) -> bool:
+        """Returns whether a heap entry is current: its slot is idle, and has not been ranked again since."""
         return entry.slot in self.slots.idle and self._ranks[entry.slot] is entry
 
     def _lowest(self) -> _Rank:
-        """The idle snapshot to evict next. Stale heap entries are dropped or ranked again on the way."""
+        """Returns the heap entry of the idle snapshot to evict next, dropping or re-ranking stale ones."""
         while True:
             entry = self._heap[0]
             if self._ranked(entry):
-                # A snapshot saves more once an earlier one on its path has gone.
+                # A snapshot saves more tokens once an earlier snapshot on its path has been evicted.
                 saves = self._saves(entry.slot)
                 if saves <= entry.saves:
                     return entry
@@ -274,7 +297,10 @@ class PrefixIndex:
             heapq.heappop(self._heap)
 
     def _saves(self, slot: int) -> int:
-        """Returns the tokens since the snapshot before: twice those at a junction, and none if outgrown."""
+        """Returns a snapshot's worth: the number of tokens since the previous snapshot on its path.
+
+        A snapshot at a junction is worth twice that. Elsewhere, an outgrown snapshot is worth 0.
+        """
         node = step = _entry(self.slots, slot)
         if node.outgrown and not node.junction:
             return 0
@@ -284,7 +310,7 @@ class PrefixIndex:
 
 
 def spelled(node: Node) -> tuple[list[int], str]:
-    """The tokens up to a node, and their salt. It may have been evicted since."""
+    """Returns the tokens from the root to a node's end, and their salt. It works on an evicted node too."""
     keys = []
     while node.parent:
         keys.append(node.key)
@@ -305,7 +331,10 @@ def _entry(blocks: Blocks[Node], block: int) -> Node:
 
 
 def _snapshot_from(node: Node, after: bytes) -> Node | None:
-    """The furthest snapshot at `node` or within the tokens `after` it, which are less than a page."""
+    """Returns the furthest node with a snapshot, among `node` and those of its tails that match `after`.
+
+    `after` is the packed tokens that follow `node`, and is shorter than a page.
+    """
     if node.tails:
         for end in range(len(after), 0, -TOKEN_BYTES):
             if tail := node.children.get(after[:end]):

@@ -1,4 +1,4 @@
-"""Where every byte of a cache lies. A buffer holds all the pages, then all the state slots."""
+"""The byte layout of a cache's buffer, which holds all the pages and then all the state slots."""
 
 from dataclasses import astuple, dataclass
 from math import prod
@@ -32,7 +32,7 @@ class StateSpec:
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Adjacent attention layers whose KV heads are alike."""
+    """Consecutive attention layers that have the same number and size of KV heads."""
 
     num_layers: int
     num_kv_heads: int
@@ -47,8 +47,9 @@ class CacheLayout:
     `packed`, it is [dim / 2][token][2] for K and [token / 2][dim][2] for V, the order that paired dot
     product instructions want. A slot is `states` back to back.
 
-    If the layers' heads differ, the three sizes describe the first group of layers, and `more_layers` the
-    later groups. A page then holds one group after another, each in the order above.
+    If the layers' heads differ, `num_layers`, `num_kv_heads` and `head_dim` describe the first group of
+    layers, and `more_layers` the later groups. A page then holds one group after another, each in the order
+    above.
     """
 
     num_layers: int  # attention layers only
@@ -92,7 +93,7 @@ class CacheLayout:
         return _aligned(sum(state.nbytes for state in self.states))
 
     def slot_offset(self, num_pages: int) -> int:
-        """Where the first slot starts."""
+        """Returns the byte offset of the first slot, in a buffer with `num_pages` pages."""
         return _aligned(num_pages * self.page_bytes)
 
     def nbytes(self, num_pages: int, num_slots: int = 0) -> int:
@@ -101,10 +102,11 @@ class CacheLayout:
     def split(
         self, budget_bytes: int, *, tokens_per_sequence: int = 2048, max_slots: int | None = None
     ) -> tuple[int, int]:
-        """The (pages, slots) that fit a budget, so that both run out together.
+        """Returns the numbers of (pages, slots) that fit a budget, in a ratio at which both run out together.
 
         Each sequence is counted as `tokens_per_sequence` tokens and two slots: its state and a snapshot.
-        Without attention layers pages take no memory, and every slot gets a sequence's worth.
+        Without attention layers pages take no memory, and there are a sequence's worth of pages for every
+        slot.
         """
         if tokens_per_sequence < 1 or (self.states and max_slots is not None and max_slots < 1):
             raise ValueError("tokens_per_sequence and max_slots must be positive")

@@ -1,4 +1,4 @@
-"""The manager: where allocations come from, and where leases end. It deals in integers only."""
+"""`KVCacheManager`, which makes allocations and ends leases. It handles page and slot ids, never tensors."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,11 @@ from cache_manager.tokens import checked
 
 
 class KVCacheManager:
-    """Hands out page and slot numbers. Any thread may call it or its allocations.
+    """An allocator of page and slot ids, with a prefix cache. It and its allocations are thread-safe.
 
     With `num_state_slots`, each allocation has a slot for recurrent state, and at most `max_snapshots`
-    otherwise unused slots are kept as snapshots. `incarnation` tells its handles from other managers'.
-    Snapshots are taken only at multiples of `snapshot_alignment` tokens.
+    otherwise unused slots are kept as snapshots. `incarnation` distinguishes this manager's handles from
+    those of other managers. Snapshots are taken only at multiples of `snapshot_alignment` tokens.
     """
 
     def __init__(
@@ -45,11 +45,11 @@ class KVCacheManager:
         self._leases = LeaseTable(self._index, self.incarnation)
         self._ledger = Ledger(self._index, self._leases, prefix_caching, snapshot_alignment)
         self._lock = self._ledger.lock
-        self._held: dict[int, Copies] = {}  # by id
+        self._held: dict[int, Copies] = {}  # the copies taken and not yet released, by their `id()`
 
     @property
     def pages_in_use(self) -> int:
-        """Pages that are neither free nor evictable."""
+        """The number of pages that are neither free nor evictable."""
         with self._lock:
             return self.num_pages - self._index.pages.available
 
@@ -71,14 +71,14 @@ class KVCacheManager:
         need_logits: bool = True,
         shareable: int | None = None,
     ) -> PageAllocation:
-        """Room for all the tokens, starting from the longest cached prefix, or `OutOfPages`.
+        """Allocates room for all the tokens, reusing the longest cached prefix, or raises `OutOfPages`.
 
-        A hit leaves the last token to be computed, unless `need_logits` is false. With `shareable`, the
+        A cache hit leaves the last token to be computed, unless `need_logits` is false. With `shareable`, the
         allocation takes from the prefix cache, and publishes to it, only that many leading tokens.
         """
         with self._lock:
             if need_logits and self.num_state_slots:
-                self._index.slots.require(1)  # with no slot to be had, fail before searching the cache
+                self._index.slots.require(1)  # if no slot is available, fail before searching the cache
             limit = clamped(len(tokens) - need_logits, shareable)
             path = self._index.path(tokens, limit if reuse else 0, salt)
             prefix = self._index.usable(path, tokens, limit) if reuse else Prefix()
@@ -90,7 +90,10 @@ class KVCacheManager:
     def match(
         self, tokens: Sequence[int], *, salt: str = "", need_logits: bool = True, shareable: int | None = None
     ) -> int:
-        """The `num_computed` that `acquire` would give now. It holds nothing, and is not a use."""
+        """Returns the `num_computed` that `acquire` would give now.
+
+        It holds no pages, and does not change the order of eviction.
+        """
         with self._lock:
             limit = clamped(len(tokens) - need_logits, shareable)
             return self._index.usable(self._index.path(tokens, limit, salt), tokens, limit).length
@@ -98,9 +101,10 @@ class KVCacheManager:
     def receive(
         self, handle: RemoteHandle, tokens: Sequence[int] | None = None, *, shareable: int | None = None
     ) -> PageAllocation:
-        """Room for `tokens`, which start with the handle's, and maps of what is not cached here.
+        """Allocates room to pull a lease into. `tokens` must start with the handle's, which are the default.
 
-        `shareable` is as in `acquire`: the pages beyond it are pulled even if they are cached here.
+        The allocation's `page_map` and `slot_map` list what to pull, and leave out the pages that are cached
+        here. `shareable` is as in `acquire`: the pages beyond it are pulled even if they are cached here.
         """
         handle.validate(self.page_size, bool(self.num_state_slots))
         covered = len(handle.tokens)
@@ -109,7 +113,8 @@ class KVCacheManager:
         elif tuple(tokens[:covered]) != handle.tokens:
             raise InvalidHandle("the handle's tokens are not the start of this sequence")
         with self._lock:
-            # Cached pages are immutable, so they must end before the state does.
+            # Computing resumes where the pulled state ends. Cached pages are immutable, so they must not
+            # extend past that position.
             limit = max(covered, len(tokens) - 1) if handle.slot is None else covered
             cached = self._index.whole_pages(self._index.path(tokens, clamped(limit, shareable), handle.salt))
             allocation = self._allocate(tokens, handle.salt, cached, shareable)
@@ -121,7 +126,7 @@ class KVCacheManager:
             return allocation
 
     def acknowledge(self, lease: RemoteHandle | int) -> bool:
-        """End a lease. True if it was live until now, so that everything read under it is sound."""
+        """Ends a lease. Returns whether it was live until now, which makes everything read under it valid."""
         with self._lock:
             if handle := self._leases.find(lease):
                 self._leases.end(handle.lease)
@@ -130,14 +135,17 @@ class KVCacheManager:
     revoke = acknowledge
 
     def renew(self, lease: RemoteHandle | int, deadline: float) -> bool:
-        """Set a lease's deadline. False if it is no longer live."""
+        """Sets a lease's deadline. Returns False if the lease is no longer live."""
         with self._lock:
             if handle := self._leases.find(lease):
                 self._leases.deadlines[handle.lease] = deadline
             return handle is not None
 
     def expire(self, now: float) -> list[int]:
-        """End the leases whose deadline has come, by whatever clock set it, and return their numbers."""
+        """Ends the leases whose deadline has come, and returns their numbers.
+
+        `now` is read from whatever clock the caller used for the deadlines.
+        """
         with self._lock:
             due = [lease for lease, deadline in self._leases.deadlines.items() if deadline <= now]
             for lease in due:
@@ -145,10 +153,10 @@ class KVCacheManager:
             return due
 
     def take_copies(self, *, hold: bool = False) -> Copies:
-        """The copies to apply before the pool is next read or written.
+        """Returns the pending copies, which the caller must apply before the pool is next read or written.
 
-        With `hold`, their blocks are not reused until `Copies.release`: use it if anything, such as an
-        incoming transfer, can write to the pool before they have been applied.
+        With `hold`, their pages and slots are not reused until `Copies.release`. Use it if anything, such as
+        an incoming transfer, can write to the pool before the copies have been applied.
         """
         with self._lock:
             pages, slots = self._index.pages, self._index.slots
@@ -162,26 +170,26 @@ class KVCacheManager:
         return copies
 
     def take_events(self) -> list[CacheEvent]:
-        """What entered and left the prefix cache since the last call, if `record_events` is set."""
+        """Returns what entered and left the prefix cache since the last call, if `record_events` is set."""
         with self._lock:
             events, self._index.events = self._index.events, []
             return events
 
     def prefixes(self) -> Iterator[tuple[list[int], str]]:
-        """The tokens and salt of each cached snapshot, or without state of each longest prefix."""
+        """Returns the tokens and salt of each snapshot or, without slots, of each longest cached prefix."""
         with self._lock:
             ends = self._index.ends()
         return map(spelled, ends)
 
     def empty(self) -> bool:
-        """Whether no allocation or lease lives, and every page and slot is free or evictable."""
+        """Returns whether no allocation or lease is live, and every page and slot is free or evictable."""
         with self._lock:
             unused = self._index.pages.available + self._index.slots.available
             live = self._ledger.allocations or self._leases.handles
             return not live and unused == self.num_pages + self.num_state_slots
 
     def check(self) -> None:
-        """Recount everything, and raise `CacheError` if an invariant is broken. For tests: it is slow."""
+        """Recounts every reference, and raises `CacheError` if an invariant is broken. Slow: for tests."""
         with self._lock:
             audit(self._ledger, list(self._held.values()))
 

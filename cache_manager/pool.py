@@ -10,9 +10,10 @@ from cache_manager.layout import CacheLayout
 
 
 class KVPool:
-    """Views of one flat byte buffer. Nothing is zeroed, so memory that is never used is never touched.
+    """The memory of a cache's pages and state slots, as views of one flat byte buffer.
 
-    K and V go in and come out as [tokens, heads, head_dim], whatever the layout.
+    The buffer is not zeroed, so memory that is never used is never touched. K and V go in and come out as
+    [tokens, heads, head_dim], whatever the layout.
     """
 
     def __init__(
@@ -53,31 +54,31 @@ class KVPool:
             offset += state.nbytes
 
     def layer(self, layer: int) -> Tensor:
-        """A strided view [pages, kv_heads, 2, page_size * head_dim] of an attention layer."""
+        """Returns a strided view [pages, kv_heads, 2, page_size * head_dim] of an attention layer."""
         if not 0 <= layer < len(self._layers):
             raise IndexError(f"no layer {layer}: the pool has {len(self._layers)} attention layers")
         return self._layers[layer]
 
     def state(self, name: str) -> Tensor:
-        """A strided view [slots, *shape] of one of the layout's states."""
+        """Returns a strided view [slots, *shape] of one of the layout's states."""
         return self._states[name]
 
     def copy(
         self, page_copies: Iterable[tuple[int, int]], slot_copies: Iterable[tuple[int, int]] = ()
     ) -> None:
-        """Apply (source, destination) copies, in order: one's destination may be a later one's source."""
+        """Applies (source, destination) copies in order, since a destination may be a later copy's source."""
         for blocks, copies in ((self._pages, page_copies), (self._slots, slot_copies)):
             for source, destination in copies:
                 blocks[destination].copy_(blocks[source])
 
     def insert(self, layer: int, pages: Sequence[int], k: Tensor, v: Tensor, start: int = 0) -> None:
-        """Write one sequence's K and V for the positions from `start` on."""
+        """Writes one sequence's K and V for the positions from `start` on."""
         self._write(layer, *self._locate(pages, start, start + len(k)), k, v)
 
     def append(
         self, layer: int, page_table: Tensor, positions: Tensor | Sequence[int], k: Tensor, v: Tensor
     ) -> None:
-        """Write one token for each row of a `page_table`, at that row's position."""
+        """Writes one token's K and V for each row of `page_table`, at that row's entry in `positions`."""
         at = torch.as_tensor(positions, dtype=torch.int64, device=self.device)
         if at.shape != page_table.shape[:1]:
             raise ValueError(f"a page table of {len(page_table)} rows needs as many positions")
@@ -85,7 +86,7 @@ class KVPool:
         self._write(layer, pages.long(), at % self.layout.page_size, k, v)
 
     def gather(self, layer: int, pages: Sequence[int], length: int) -> tuple[Tensor, Tensor]:
-        """Copies of the K and V of a sequence's first `length` tokens."""
+        """Returns copies of the K and V of a sequence's first `length` tokens."""
         page, row = self._locate(pages, 0, length)
         keys, values = self._by_token(layer)
         if self.layout.packed:
@@ -93,13 +94,13 @@ class KVPool:
         return keys[page, row], values[page, row]
 
     def page_table(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        """Each sequence's pages as a row of int32, padded with 0."""
+        """Returns an int32 table with a row of page ids for each sequence, padded with 0."""
         width = max(map(len, sequences), default=0)
         rows = [[*pages, *[0] * (width - len(pages))] for pages in sequences]
         return torch.tensor(rows, dtype=torch.int32, device=self.device).view(len(rows), width)
 
     def keys_values(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A layer's K and V as [heads, pages, page_size, head_dim]: views, or copies when packed."""
+        """Returns a layer's K and V as [heads, pages, page_size, head_dim]: views, or copies when packed."""
         keys, values = self._by_token(layer)
         if self.layout.packed:
             keys, values = keys.flatten(3).clone(), values.flatten(1, 2).clone()
@@ -111,7 +112,10 @@ class KVPool:
         return heads, items // self.layout.page_size
 
     def _by_token(self, layer: int) -> tuple[Tensor, ...]:
-        """Views [page, token, head, dim]. When packed, K's dim and V's token are each split into pairs."""
+        """Returns views [page, token, head, dim] of a layer's K and V.
+
+        In a packed layout, K's dim axis and V's token axis are each split into pairs.
+        """
         size, dim = self.layout.page_size, self._heads(layer)[1]
         keys, values = self.layer(layer).unbind(2)
         if self.layout.packed:
@@ -122,7 +126,7 @@ class KVPool:
         return tuple(part.unfold(2, dim, dim).transpose(1, 2) for part in (keys, values))
 
     def _locate(self, pages: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:
-        """The page, and the row within it, of each position."""
+        """Returns the page, and the row within that page, of each position from `start` to `end`."""
         size = self.layout.page_size
         if not 0 <= start <= end <= len(pages) * size:
             raise ValueError(f"positions {start} to {end} do not lie in {len(pages)} pages of {size} tokens")

@@ -13,7 +13,10 @@ def slot_list(slot: int | None) -> list[int]:
 
 @dataclass(frozen=True)
 class RemoteHandle:
-    """The leased blocks that hold `tokens` in another manager. Plain values, to send however you like."""
+    """A description of a lease: the pages and slot that hold `tokens` in the source's manager.
+
+    Its fields are plain values, so any serializer can send it.
+    """
 
     incarnation: int
     lease: int
@@ -26,17 +29,17 @@ class RemoteHandle:
     num_slots: int
 
     def __post_init__(self) -> None:
-        # JSON and MessagePack give lists back.
+        # JSON and MessagePack decode tuples as lists.
         object.__setattr__(self, "tokens", tuple(self.tokens))
         object.__setattr__(self, "pages", tuple(self.pages))
 
     @property
     def can_grow(self) -> bool:
-        """A partial page or a state marks the end of what a lease will ever cover."""
+        """Whether the lease can still be extended. A handle with a partial page or a slot is final."""
         return self.slot is None and not len(self.tokens) % self.page_size
 
     def covers(self, other: "RemoteHandle") -> bool:
-        """Whether `other` is this handle, or an earlier one of the same lease."""
+        """Returns whether `other` is this handle, or an earlier handle of the same lease."""
         return self == other or (
             self._source == other._source
             and other.can_grow
@@ -50,7 +53,10 @@ class RemoteHandle:
         return self.incarnation, self.lease, self.salt, self.page_size, self.num_pages, self.num_slots
 
     def validate(self, page_size: int, stateful: bool) -> None:
-        """Raise `InvalidHandle` unless a manager of this kind could have made the handle."""
+        """Raises `InvalidHandle` unless a manager of this `page_size` could have made the handle.
+
+        `stateful` says whether that manager must have state slots or must have none.
+        """
         if self.page_size != page_size:
             raise InvalidHandle(f"the handle's page_size is {self.page_size}, and ours is {page_size}")
         if bool(self.num_slots) != stateful:
@@ -63,7 +69,7 @@ class RemoteHandle:
 
 
 class LeaseTable:
-    """The live leases. Each holds the blocks of its latest handle. Numbers are never used twice."""
+    """A source's live leases. Each holds the pages and slot of its latest handle. No number is reused."""
 
     def __init__(self, index: PrefixIndex, incarnation: int) -> None:
         self._index, self.incarnation = index, incarnation
@@ -72,7 +78,7 @@ class LeaseTable:
         self.deadlines: dict[int, float] = {}
 
     def find(self, lease: RemoteHandle | int) -> RemoteHandle | None:
-        """The latest handle of a live lease. A handle that it never issued finds nothing."""
+        """Returns a live lease's latest handle, or None. A handle that it never issued gives None too."""
         if isinstance(lease, RemoteHandle):
             latest = self.handles.get(lease.lease)
             return latest if latest and latest.covers(lease) else None
@@ -87,7 +93,7 @@ class LeaseTable:
 
 @dataclass
 class PullPlan:
-    """What a receiver must fetch. Its first `skipped` pages were cached already."""
+    """The pages and slot that a receiver must pull. The first `skipped` pages were in its cache already."""
 
     handle: RemoteHandle
     skipped: int
@@ -95,6 +101,7 @@ class PullPlan:
     slot_map: dict[int, int] = field(default_factory=dict)
 
     def advance(self, handle: RemoteHandle, pages: list[int], slot: int | None) -> None:
+        """Maps the pages and slot that are new in `handle` to the receiver's own `pages` and `slot`."""
         self.handle = handle
         first = self.skipped + len(self.page_map)
         self.page_map.update(zip(handle.pages[first:], pages[first:], strict=False))

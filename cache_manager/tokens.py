@@ -10,7 +10,7 @@ _NOT_TOKENS = "tokens must be a sequence of 64-bit integers"
 
 
 def checked(tokens: Iterable[int]) -> list[int]:
-    """A new list of plain integers, from any kind of integer."""
+    """Returns the tokens as a new list of Python ints. Raises `TypeError` unless all are 64-bit integers."""
     try:
         return array("q", list(tokens)).tolist()
     except (TypeError, OverflowError) as error:
@@ -18,7 +18,10 @@ def checked(tokens: Iterable[int]) -> list[int]:
 
 
 def pack(tokens: Sequence[int]) -> bytes:
-    """Python hashes bytes with a secret key, unlike tuples, so a client cannot cause hash collisions."""
+    """Returns the tokens as bytes, for use as a key of the prefix cache.
+
+    Python hashes bytes with a secret key, unlike tuples, so a client cannot cause hash collisions.
+    """
     try:
         return struct.pack(f"<{len(tokens)}q", *tokens)
     except struct.error as error:
@@ -34,16 +37,20 @@ def salt_digest(salt: str) -> bytes:
 
 
 def chain(previous: bytes, page: bytes) -> bytes:
+    """Returns a page's digest, from the previous page's (or the salt's) digest and its own packed tokens."""
     return blake2b(previous + page, digest_size=16).digest()
 
 
 def snapshot_digest(last_page: bytes, tail: Sequence[int]) -> bytes:
-    """Returns the exact name of a state, from the digest of its last whole page and the tokens beyond."""
+    """Returns a snapshot's exact digest, from the digest of its last whole page and the tokens after it."""
     return blake2b(last_page + pack(tail), digest_size=16, person=b"state").digest()
 
 
 def page_digests(tokens: Sequence[int], page_size: int, salt: str = "") -> list[bytes]:
-    """For each whole page, a digest of the salt and of all tokens up to its end, as in `CacheEvent`."""
+    """Returns a digest for each whole page, of the salt and of all tokens up to the page's end.
+
+    These are the digests by which a `CacheEvent` names pages.
+    """
     if page_size < 1:
         raise ValueError(f"page_size must be positive, not {page_size}")
     data, step = pack(tokens), page_size * TOKEN_BYTES
