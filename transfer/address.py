@@ -1,4 +1,4 @@
-"""What an endpoint tells its peers about itself."""
+"""An endpoint's address: what a peer needs to connect to it and to choose a transport."""
 
 import os
 import socket
@@ -12,7 +12,8 @@ from transfer.errors import TransferError
 _VERSION = 1
 _Port = Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)]
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 62)]
-_Encoded = tuple[Literal[1], bytes, str, _Port, _Size, str, dict[str, list[Any]]]  # _VERSION, then the fields
+# _VERSION, then the fields of `Address`.
+_Encoded = tuple[Literal[1], bytes, str, _Port, _Size, str, dict[str, list[Any]]]
 
 
 class Address(NamedTuple):
@@ -20,7 +21,7 @@ class Address(NamedTuple):
     host: str
     port: int
     nbytes: int
-    place: str  # see this_place
+    place: str  # the endpoint's `this_place()`
     offers: dict[str, list[Any]]  # for each transport, what a peer needs to tell whether it can use it
 
     def __str__(self) -> str:
@@ -38,7 +39,7 @@ class Address(NamedTuple):
 
 
 def this_place() -> str:
-    """Equal for processes of one user that share a kernel, process ids and a network."""
+    """Returns a string that is equal for one user's processes that share a kernel, pids and a network."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]

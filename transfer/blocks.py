@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""Gathers and scatters pages on a GPU in one launch, where the driver would take a call for each."""
+"""A Triton kernel that copies many byte ranges on a GPU in one launch. The driver needs a call for each."""
 
 import torch
 import triton
@@ -8,9 +8,9 @@ import triton.language as tl
 from transfer.spans import Table
 
 _ALIGNMENT = tl.constexpr(16)
-_WORDS = 2048  # of 8 bytes, for one program
-_LARGEST = 1 << 20  # a longer copy hides the cost of a call
-_FEWEST = 8
+_WORDS = 2048  # how many 8-byte words one program copies
+_MAX_COPY_BYTES = 1 << 20  # a longer copy goes to the driver, since it hides the cost of the call
+_MIN_COPIES = 8  # fewer copies than this go to the driver too
 
 
 @triton.jit
@@ -24,13 +24,13 @@ def _copy(moves, WORDS: tl.constexpr):
 
 
 def suited(moves: Table) -> tuple[Table, Table]:
-    """Divides rows of (source, destination, nbytes) into those for `copy_blocks` and the rest."""
-    fits = (moves % _ALIGNMENT.value == 0).all(1) & (moves[:, 2] <= _LARGEST)
-    fits &= fits.sum() >= _FEWEST
+    """Splits rows of (source, destination, nbytes) into those that suit `copy_blocks`, and the rest."""
+    fits = (moves % _ALIGNMENT.value == 0).all(1) & (moves[:, 2] <= _MAX_COPY_BYTES)
+    fits &= fits.sum() >= _MIN_COPIES
     return moves[fits], moves[~fits]
 
 
 def copy_blocks(moves: Table, device: str) -> None:
-    """Queues the copies on torch's current stream."""
+    """Queues the copies, rows of (source pointer, destination pointer, nbytes), on torch's current stream."""
     pieces = max(1, -(-int(moves[:, 2].max()) // (8 * _WORDS)))
     _copy[len(moves), pieces](torch.from_numpy(moves).to(device, torch.int64).contiguous(), WORDS=_WORDS)

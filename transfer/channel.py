@@ -31,7 +31,11 @@ for _call in (_libc.sendmsg, _libc.recvmsg):
 
 
 class Channel:
-    """One thread uses and closes it; any may abort it. A wait ends after `timeout` without progress."""
+    """One end of the TCP connection between a puller and a source.
+
+    One thread uses and closes it, but any thread may `abort` it. A send or receive fails after `timeout`
+    seconds without progress.
+    """
 
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self._socket = sock
@@ -40,6 +44,7 @@ class Channel:
         self.aborted = False
 
     def dial(self, target: Any, peer: Address, key: bytes) -> None:
+        """Connects to the source at `target`. In the handshake, both sides prove that they hold `key`."""
         self._socket.settimeout(self._timeout)
         self._socket.connect(target)
         self._configure(self._timeout)
@@ -53,7 +58,7 @@ class Channel:
             raise TransferError("refused: the keys differ, or the peer has restarted")
 
     def admit(self, identity: bytes, key: bytes) -> None:
-        """The source's half of `dial`. Nothing is parsed before the peer has proved that it holds the key."""
+        """Runs the source's half of `dial`. Nothing is parsed until the peer proves that it holds `key`."""
         self._configure(_HANDSHAKE_SECONDS)
         greeting = _GREETING + secrets.token_bytes(_NONCE)
         self._socket.sendall(greeting)
@@ -83,7 +88,7 @@ class Channel:
             raise TransferError("malformed frame") from None
 
     def reply(self) -> list[Any]:
-        """The values of the source's next answer."""
+        """Receives the peer's next reply, and returns the values after its "ok". Any other reply raises."""
         match self.receive():
             case ["ok", *values]:
                 return values
@@ -100,13 +105,13 @@ class Channel:
         self._move(_libc.recvmsg, blocks, socket.MSG_WAITALL)
 
     def readable(self, *, wait: bool) -> bool:
-        """Whether the peer has sent something, or has hung up."""
+        """Returns whether the peer has sent something or has hung up. With `wait`, blocks until it has."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(None if wait else 0))
 
     def hung_up(self) -> bool:
-        """Whether either side has ended it, even if there is still something to read."""
+        """Returns whether either side has ended the connection, even if there is still something to read."""
         poll = select.poll()
         poll.register(self._socket, select.POLLRDHUP)
         return bool(poll.poll(0))
@@ -139,7 +144,10 @@ class Channel:
         return data
 
     def _move(self, call: Any, blocks: Table, flags: int) -> None:
-        """Rows of (pointer, nbytes) are laid out as `struct iovec`, so no Python object is made for a row."""
+        """Sends or receives all the rows of (pointer, nbytes) in `blocks`. `call` is sendmsg or recvmsg.
+
+        The rows have the layout of `struct iovec`, so no Python object is made for a row.
+        """
         rest = np.array(blocks, np.int64, order="C")
         while len(rest):
             header = (ctypes.c_size_t * 7)(0, 0, rest.ctypes.data, min(len(rest), _IOV_MAX))  # struct msghdr

@@ -1,4 +1,4 @@
-// Copies a list of blocks in one call, so that a pull takes the GIL once and not once a block.
+// Copies a list of byte ranges in one call, so that a pull takes the GIL once and not once a range.
 #include <stdint.h>
 #include <string.h>
 
@@ -21,9 +21,10 @@ __attribute__((target("avx2"))) static inline void stream_line(char *to, const c
     _mm256_stream_si256((__m256i *)to + 1, high);
 }
 
-// Stores that bypass the cache. memcpy uses them only for a single huge block, never for many pages.
-// The hardware prefetcher stops at each page's end, so several pages are read side by side.
-// With runs shorter than RUN, some AMD processors write three times slower.
+// Copies with non-temporal stores, which bypass the CPU's cache. memcpy uses them only for one huge range,
+// never for many small ones. The hardware prefetcher stops at the end of each 4 KiB page, so up to WAYS pages
+// are read side by side, RUN bytes at a time. With shorter runs, some AMD processors write three times
+// slower.
 __attribute__((target("avx2"))) static void stream(char *to, const char *from, size_t nbytes) {
     size_t at = -(uintptr_t)to % LINE;
     if (at > nbytes) at = nbytes;

@@ -1,8 +1,8 @@
 """Memory on an NVIDIA GPU.
 
-The pool comes from the driver, not from torch, whose `expandable_segments` have no IPC handle. Copies and IPC
-call the driver too. It takes plain pointers, so a pull makes no tensor for each span, and its IPC handles
-need none of the files in /dev/shm that torch's leave behind after `kill -9`.
+The pool is allocated by the CUDA driver, not by torch, whose `expandable_segments` have no IPC handle. Copies
+and IPC call the driver too. The driver takes plain pointers, so a pull makes no tensor for each span. Its IPC
+handles also need no files in /dev/shm, which torch's handles leave behind after `kill -9`.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _Allocation:
-    """Freed with the last tensor that views it."""
+    """GPU memory from the driver, which is freed with the last tensor that views it."""
 
     def __init__(self, nbytes: int) -> None:
         pointer = c_uint64()
@@ -57,13 +57,14 @@ class CudaMemory(_TensorMemory):
             raise TransferError(f"cannot allocate on {device}: torch finds no GPU")
         self._idle: list[driver.Stream] = []
         try:
-            own = torch.empty(0, device=device).device  # with an index
+            own = torch.empty(0, device=device).device  # unlike `device`, this always has an index
             self.device, self.index = str(own), own.index
             self.card = str(torch.cuda.get_device_properties(self.index).uuid)
             self._context, handle = c_void_p(), c_int()
             driver.call("cuDeviceGet", byref(handle), self.index)
-            driver.call("cuDevicePrimaryCtxRetain", byref(self._context), handle)  # the one that torch uses
-            with torch.cuda.device(own):  # which gives this thread its device back
+            # The context that torch uses.
+            driver.call("cuDevicePrimaryCtxRetain", byref(self._context), handle)
+            with torch.cuda.device(own):  # restores this thread's current device on exit
                 self.enter()
                 torch.cuda.empty_cache()
                 super().__init__(torch.as_tensor(_Allocation(nbytes), device=own))
@@ -72,7 +73,11 @@ class CudaMemory(_TensorMemory):
             raise TransferError(f"cannot allocate {nbytes} bytes on {device}: {error}") from error
 
     def _load_copy_kernel(self) -> ModuleType | None:
-        """A kernel's first load waits for all that runs on the card, and every step would wait for that."""
+        """Loads the Triton copy kernel by an empty copy. Returns its module, or None if Triton does not work.
+
+        A kernel's first load waits for everything that runs on the GPU. If a pull caused that load, every
+        model step would wait behind it.
+        """
         if not importlib.util.find_spec("triton"):
             return None
         with self.stream():
@@ -89,7 +94,7 @@ class CudaMemory(_TensorMemory):
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[driver.Stream]:
-        """One that nobody else uses, which is torch's current one too. Its work has ended on leaving."""
+        """Yields a stream that nobody else uses, as torch's current stream. Waits for its work on exit."""
         self.enter()
         with driver.beside_captures():
             try:
@@ -119,7 +124,8 @@ class CudaMemory(_TensorMemory):
                 driver.call("cuMemcpyAsync", destination, source, nbytes, stream.handle)
 
     def scratch(self, nbytes: int, *, on_host: bool) -> Memory:
-        # torch recycles a block within the stream that allocated it. On ours no step can still be using it.
+        # torch reuses freed memory only within the stream that allocated it. So memory that is allocated on
+        # our own stream cannot still be in use by a model step.
         with self.stream():
             device = "cpu" if on_host else self.device
             return _TensorMemory(torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=on_host))
@@ -131,7 +137,10 @@ class CudaMemory(_TensorMemory):
         return [self.card, bytes(handle), 0]
 
     def can_attach(self, handle: list[Any]) -> bool:
-        """The peer's card need not be visible here, so only opening it can tell."""
+        """Returns whether `handle` is a well-formed CUDA IPC handle.
+
+        The peer's GPU need not be visible to this process, so only `attach` can tell whether it opens.
+        """
         match handle:
             case [str(), bytes(raw), int(offset)]:
                 return len(raw) == 64 and offset >= 0

@@ -1,4 +1,4 @@
-"""Which memory a device gets."""
+"""Allocates the kind of `Memory` that suits a device."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 def allocate(nbytes: int, device: "str | torch.device" = "cpu") -> Memory:
-    """A pool that every transport can serve. Host memory is page-aligned, and costs nothing until used."""
+    """Returns a pool of `nbytes` on `device` that every transport can serve.
+
+    Host memory is page-aligned, and takes no physical memory until it is used.
+    """
     if nbytes <= 0:
         raise TransferError(f"a pool needs at least one byte, not {nbytes}")
     kind = str(device).partition(":")[0]

@@ -9,8 +9,8 @@ from typing import Any
 
 from transfer.errors import TransferError
 
-_STREAM_NON_BLOCKING = 1  # does not wait for the default stream, on which the model computes
-_EVENT_BLOCKING_UNTIMED = 1 | 2  # waiting for it sleeps, where waiting for a stream spins
+_STREAM_NON_BLOCKING = 1  # the stream does not wait for the default stream, on which the model computes
+_EVENT_BLOCKING_UNTIMED = 1 | 2  # a wait for such an event sleeps, whereas a wait for a stream spins
 _CAPTURE_RELAXED = 2
 
 
@@ -44,6 +44,7 @@ def _functions() -> dict[str, Any]:
 
 
 def call(name: str, *arguments: Any, error: type[TransferError] = TransferError) -> None:
+    """Calls the driver's function `name`, and raises `error` if it fails."""
     if code := _functions()[name](*arguments):
         text = c_char_p()
         _functions()["cuGetErrorName"](code, byref(text))
@@ -52,7 +53,10 @@ def call(name: str, *arguments: Any, error: type[TransferError] = TransferError)
 
 @contextlib.contextmanager
 def beside_captures() -> Iterator[None]:
-    """In the default mode, a wait on this thread would spoil a graph that another thread is capturing."""
+    """Puts this thread in the relaxed stream capture mode, and restores its mode on exit.
+
+    In the default mode, a wait on this thread would invalidate a CUDA graph that another thread is capturing.
+    """
     mode = c_int(_CAPTURE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
@@ -62,7 +66,10 @@ def beside_captures() -> Iterator[None]:
 
 
 class Stream:
-    """torch hands out 32 streams in turn, so two users of its streams may wait behind each other."""
+    """A CUDA stream that is created by the driver, and so has no other user.
+
+    torch hands out 32 pooled streams round-robin, so two users of its streams may wait behind each other.
+    """
 
     def __init__(self) -> None:
         self.handle, self._event = c_void_p(), c_void_p()

@@ -1,4 +1,4 @@
-"""Serves this pool's leased blocks to peers, and pulls theirs."""
+"""`Endpoint`, which serves a pool's leased byte ranges to peers and pulls ranges from their pools."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ log = logging.getLogger("transfer")
 
 
 class Endpoint:
-    """Serves `memory` to peers, and pulls from theirs into it. Every method is safe on any thread.
+    """Serves `memory` to peers, and pulls from their pools into `memory`. Every method is thread-safe.
 
     It listens on `host` and `port`, and tells peers to dial `advertise`, by default that host. Peers must
     hold the same `key`. With `verify`, each pull compares checksums with the source. A pull fails when it has
@@ -73,24 +73,29 @@ class Endpoint:
         self._forgotten: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._closed = False
-        # A thread that returns from a C++ library while the interpreter shuts down aborts the process.
+        # Close before exit: a thread that returns from a C++ library while the interpreter shuts down aborts
+        # the process.
         atexit.register(self.close)
 
     def choose(self, peer_address: bytes) -> str:
-        """The transport that pulls from this peer use."""
+        """Returns the name of the transport that is used for pulls from this peer."""
         return self._puller(peer_address).choose().name
 
     def grant(self, lease: int, ranges: ArrayLike) -> None:
-        """Adds rows of (offset, nbytes) to what peers may pull under a lease. They must be fully written."""
+        """Lets peers pull these rows of (offset, nbytes) under `lease`, as well as those granted before.
+
+        The bytes must already be fully written.
+        """
         self._source.grants.grant(lease, checked(ranges, self.memory.nbytes))
 
     def revoke(self, lease: int) -> None:
         self._source.grants.revoke(lease)
 
     def pull(self, peer_address: bytes, lease: int, spans: ArrayLike) -> Future[None]:
-        """Starts to copy rows of (remote offset, local offset, nbytes). Never blocks and never raises.
+        """Starts to copy rows of (remote offset, local offset, nbytes) from a peer. Never blocks or raises.
 
-        The future ends, with None or a TransferError, only once no byte can land any more.
+        The returned future completes, with None or a `TransferError`, only once the pull can write no more
+        bytes to the local pool.
         """
         future: Future[None] = Future()
         try:
@@ -102,7 +107,7 @@ class Endpoint:
         return future
 
     def forget(self, peer_address: bytes) -> None:
-        """Ends the pulls from a peer as early as the transport allows, and drops what is held for it."""
+        """Ends the pulls from a peer as early as the transport allows, and drops their connection."""
         with self._lock:
             puller = self._pullers.pop(peer_address, None)
             if puller and (thread := puller.thread):
@@ -166,8 +171,9 @@ def _make_transports(name: str, memory: Memory, host: str, timeout: float) -> di
         return {name: named}
     if name != "auto":
         raise TransportUnavailable(f"unknown transport {name!r}: use auto, {', '.join(TRANSPORTS)}")
-    # Without RDMA, UCX is TCP again, but slower, without keys, and unable to cancel. NCCL's receive spins on
-    # the card until its source sends, and whatever must wait for the whole card stalls behind it.
+    # Without RDMA, UCX runs over TCP, but is slower than our tcp transport, checks no key, and cannot cancel
+    # a read. NCCL comes last because its receive spins on the GPU until the source sends, which stalls
+    # anything that must wait for the whole GPU.
     order = ("shm", "ucx", "tcp", "gloo", "nccl") if rdma_ports() else ("shm", "tcp", "ucx", "gloo", "nccl")
     made: dict[str, Transport] = {}
     for name in order:

@@ -1,4 +1,4 @@
-"""What can go wrong."""
+"""The transfer library's exceptions."""
 
 
 class TransferError(Exception):
@@ -10,4 +10,4 @@ class TransportUnavailable(TransferError):
 
 
 class Refused(TransferError):
-    """One pull failed, and the connection is good for the next."""
+    """One pull failed, but the connection can still serve the next pull."""

@@ -15,7 +15,8 @@ GRACE_SECONDS = 1.0
 class Grants:
     def __init__(self) -> None:
         self._granted: dict[int, list[Table]] = {}
-        self._revoked: deque[int] = deque(maxlen=1024)  # reads of these are refused without that wait
+        # Recently revoked leases, whose reads are refused without waiting GRACE_SECONDS.
+        self._revoked: deque[int] = deque(maxlen=1024)
         self._changed = threading.Condition()
 
     def grant(self, lease: int, ranges: Table) -> None:

@@ -1,4 +1,7 @@
-"""Messages over a two-rank torch.distributed group, strictly in order, since NCCL ignores tags."""
+"""The Gloo and NCCL links, which send messages over a two-rank torch.distributed group.
+
+Messages go strictly in order, since NCCL ignores tags.
+"""
 
 import contextlib
 import time
@@ -20,12 +23,13 @@ from transfer.settings import shared_environment
 from transfer.spans import Table
 from transfer.staging import Stage, windows
 
-_c10d: Any = dist  # its stubs lack the back ends' options, and CPU builds lack NCCL
+_c10d: Any = dist  # torch's type stubs lack the back ends' options, and CPU builds lack NCCL
 _WINDOW_BYTES = 16 << 20
 _WINDOWS_IN_FLIGHT = 2
-# Gloo gives a dial five times this. The kernel must give up first: a later answer would crash the process.
+# Gloo waits five times this long for a connection. The operating system must give up on the connection first,
+# because an answer that came after Gloo's timeout would crash the process.
 _GLOO_DIAL = timedelta(seconds=60)
-_BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # its value never matters
+_BYTE = torch.zeros(1, dtype=torch.uint8, device="cpu")  # a one-byte signal, whose value never matters
 
 
 class _Posted(NamedTuple):
@@ -35,9 +39,11 @@ class _Posted(NamedTuple):
 
 
 class _GroupLink(Link):
+    """A link that moves ranges in windows of `_WINDOW_BYTES`, staging those that cannot move in place."""
+
     _group: Any
-    _on_host: bool  # where the library wants its tensors
-    _small_bytes: int  # ranges that average less are packed into one message
+    _on_host: bool  # whether the back end needs its tensors in host memory
+    _small_bytes: int  # a window whose ranges average fewer bytes is packed into one message
 
     def __init__(self, memory: Memory, channel: Channel, sending: bool) -> None:
         self._memory, self._channel, self._sending = memory, channel, sending
@@ -92,15 +98,17 @@ class _GroupLink(Link):
         raise NotImplementedError
 
     def _halt(self) -> None:
-        """Breaks the group; once this returns, nothing that was posted touches memory."""
+        """Breaks the group. Once this returns, no posted send or receive touches memory."""
         raise NotImplementedError
 
 
 class GlooLink(_GroupLink):
-    """When its connection breaks, Gloo wakes no one who waits for a message that is partly on the wire.
+    """A link over Gloo, in which one-byte signals follow each window so that a broken connection is noticed.
 
-    So each window ends with one byte, which the puller answers with another, and those are waited for first.
-    The puller never waits for its own answer, whose write may be the one that finds the connection broken.
+    When its connection breaks, Gloo does not wake a thread that waits for a partly transmitted message. So
+    the source ends each window with one byte, the puller answers with another, and both wait for those bytes
+    first. The puller never waits for its own answer, whose write may be the one that finds the connection
+    broken.
     """
 
     _on_host = True
@@ -111,13 +119,14 @@ class GlooLink(_GroupLink):
         options = _c10d.ProcessGroupGloo._Options()
         options._devices, options._timeout, options._threads = [device], _GLOO_DIAL, 1
         self._timeout = timedelta(seconds=timeout)
-        self._answers: list[Any] = []  # Gloo sends only while their works live
+        # The works of the puller's answers: Gloo sends a message only while its work object lives.
+        self._answers: list[Any] = []
         self._store = GlooStore(channel)
         self._group = _c10d.ProcessGroupGloo(self._store, self._rank, 2, options)
         self._store.finish()
 
     def receive(self, spans: Table) -> None:
-        self._answers.clear()  # the source's reply to the last read has confirmed them
+        self._answers.clear()  # the source's reply to the last read shows that the answers arrived
         super().receive(spans)
 
     def abort(self) -> None:
@@ -139,19 +148,20 @@ class GlooLink(_GroupLink):
             raise
 
     def _halt(self) -> None:
-        # Gloo's own abort() does nothing, but any wait that times out closes the pair.
+        # Gloo's own abort() does nothing, but any wait that times out closes the connection.
         with contextlib.suppress(RuntimeError):
             self._group.recv([_BYTE], self._peer, 1).wait(timedelta(milliseconds=1))
 
 
 class NcclLink(_GroupLink):
-    """Each message is a broadcast that is not `asyncOp`: only then does torch use the current stream.
+    """A link over NCCL, which sends each message as a broadcast with `asyncOp` off.
 
-    A send or a receive would go to one of its 32 pooled streams, and wait there behind another link's.
+    Only then does torch use the current stream. A send or a receive would go to one of torch's 32 pooled
+    streams, and might wait there behind another link's messages.
     """
 
     _on_host = False
-    _small_bytes = 4 << 20  # each message is a kernel launch; packing is a copy within the card
+    _small_bytes = 4 << 20  # each message costs a kernel launch; packing is only a copy within the GPU
 
     def __init__(self, memory: Memory, channel: Channel, sending: bool, timeout: float) -> None:
         super().__init__(memory, channel, sending)
@@ -161,16 +171,20 @@ class NcclLink(_GroupLink):
         self._broadcast.rootRank, self._broadcast.asyncOp = 0, False
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=timeout)
-        options.config.blocking = 0  # or a peer that dies while the communicator forms hangs this side
+        # In NCCL's blocking mode, a peer that dies while the communicator forms would hang this side.
+        options.config.blocking = 0
         self._group = None
-        self._held = contextlib.ExitStack()  # this thread belongs to this peer, so the stream stays current
+        # This thread serves only this peer, so the stream can stay current until `close`.
+        self._held = contextlib.ExitStack()
         self._stream = self._held.enter_context(memory.stream())
         try:
-            # In this mode torch starts no watchdog. That thread ends the process on an error, or in its
-            # mildest mode sleeps for a minute before it aborts the communicator; and it would poll the store.
+            # With blocking waits, torch starts no watchdog thread. The watchdog ends the process on an error,
+            # or in its mildest mode sleeps for a minute before it aborts the communicator. It would also poll
+            # the store.
             with shared_environment(TORCH_NCCL_BLOCKING_WAIT="1"):
                 self._group = nccl_group(self._store, self._rank, 2, options, memory.device)
-            # The communicator has formed after the first message, while the channel is still the store's.
+            # Move a first message, so that the communicator finishes forming while the store still has the
+            # channel to itself.
             self._wait(self._post([torch.empty(1, dtype=torch.uint8, device=memory.device)]))
             self._store.finish()
         except Exception as error:

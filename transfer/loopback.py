@@ -1,4 +1,4 @@
-"""Endpoints in one process."""
+"""The transport between endpoints in one process, which copies straight from pool to pool."""
 
 import secrets
 import weakref

@@ -28,12 +28,12 @@ _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as
 
 
 class Memory:
-    """A flat buffer. Subclasses say where it lives."""
+    """A pool's flat byte buffer. Each subclass allocates it in one place: on the host or on a GPU."""
 
     nbytes: int
     pointer: int
     device = "cpu"
-    index = 0  # of the device
+    index = 0  # the device's index
     card = ""  # the GPU's UUID
     on_host = True
 
@@ -42,22 +42,22 @@ class Memory:
         raise NotImplementedError
 
     def enter(self) -> None:
-        """Makes the device current on this thread, for libraries that expect so."""
+        """Makes the pool's device current on this thread, for libraries that expect it."""
 
     def copy(self, moves: Table) -> None:
-        """Copies rows of (source pointer, destination pointer, nbytes), and returns once all have landed."""
+        """Copies rows of (source pointer, destination pointer, nbytes), and returns once all are complete."""
         raise NotImplementedError
 
     def copy_from_any_card(self, moves: Table) -> None:
-        """As `copy`, where the sources are on a card whose memory is not mapped for this one."""
+        """Copies like `copy`, but from a GPU whose memory need not be mapped for this pool's GPU."""
         self.copy(moves)
 
     def scratch(self, nbytes: int, *, on_host: bool) -> "Memory":
-        """A buffer that `copy` reaches quickly: on the host, or else beside this one."""
+        """Returns a staging buffer that `copy` reaches quickly: on the host, or else on the same device."""
         return HostMemory(nbytes)
 
     def checksums(self, ranges: Table) -> bytes:
-        """Four bytes for each (offset, nbytes)."""
+        """Returns the four-byte CRC-32 of each (offset, nbytes) row, concatenated."""
         step = 4 << 20
         stage = None if self.on_host else self.scratch(step, on_host=True)
         sums = np.empty(len(ranges), "<u4")
@@ -73,14 +73,14 @@ class Memory:
         return sums.tobytes()
 
     def share(self) -> list[Any]:
-        """Plain values with which another process on this host can `attach` this memory."""
+        """Returns plain values with which another process on this host can `attach` this memory."""
         raise TransportUnavailable("shm needs Linux")
 
     def can_attach(self, handle: list[Any]) -> bool:
         return False
 
     def attach(self, handle: list[Any], nbytes: int) -> tuple[int, Callable[[], None]]:
-        """Maps a peer's memory where `copy` can read it. Returns its pointer, and what unmaps it."""
+        """Maps a peer's memory for `copy` to read. Returns its pointer and a function that unmaps it."""
         raise NotImplementedError
 
 
@@ -106,7 +106,7 @@ class HostMemory(Memory):
 
 
 class SharedMemory(HostMemory):
-    """A memfd, which the kernel frees when its last user has gone. Peers open it through /proc."""
+    """Host memory in a memfd, which peers open through /proc. It is freed when its last user has gone."""
 
     def __init__(self, nbytes: int) -> None:
         self._name = f"transfer-{secrets.token_hex(8)}"
@@ -137,7 +137,8 @@ class SharedMemory(HostMemory):
 def _open_shared(handle: list[Any]) -> int:
     match handle:
         case [int(pid), int(number), str(name)]:
-            # Process ids are reused. O_PATH holds on to whatever is there without opening it.
+            # Process ids are reused, so the path may now name another file. O_PATH refers to that file
+            # without opening it, so that its name can be checked first.
             found = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)
             try:
                 if os.readlink(f"/proc/self/fd/{found}") == f"/memfd:{name} (deleted)":

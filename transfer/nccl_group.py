@@ -1,4 +1,4 @@
-"""Makes a torch.distributed group on NCCL, with any torch that the project admits."""
+"""Makes a torch.distributed group on NCCL, with any version of torch that the project supports."""
 
 from typing import Any
 
@@ -9,10 +9,11 @@ _c10d: Any = dist  # CPU builds lack NCCL
 
 
 def nccl_group(store: Any, rank: int, size: int, options: Any, device: torch.device | str) -> Any:
-    """Returns a group on this card. It may wait for the other ranks, so hold no lock around it.
+    """Returns an NCCL group on `device`. The call may wait for the other ranks, so hold no lock around it.
 
-    Up to torch 2.15, a group takes its first tensor's card, and connects then. From 2.16 the class is
-    `ProcessGroupNCCL2`, which connects in its constructor, and unless it is told a card takes its rank's.
+    Up to torch 2.15, a group uses the GPU of its first tensor, and connects when it gets that tensor. From
+    2.16 the class is `ProcessGroupNCCL2`, which connects in its constructor, and picks a GPU by its rank
+    unless it is given one.
     """
     successor: Any = getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None)
     if _c10d.ProcessGroupNCCL is not successor:

@@ -1,6 +1,7 @@
-"""Gloo and NCCL: a torch.distributed group of two for each direction, formed when the two first meet.
+"""The Gloo and NCCL transports: a two-rank torch.distributed group for each source and puller.
 
-This file offers them without importing torch; groups.py does the work.
+The group forms at their first pull. This module offers the transports without importing torch; the links are
+in groups.py.
 """
 
 import importlib
@@ -40,7 +41,8 @@ class Gloo(_Pairwise):
 
     def __init__(self, memory: Memory, host: str, timeout: float) -> None:
         super().__init__(memory, host, timeout)
-        # A device is a listener and a thread that wakes every 10 ms, so all groups on an address share one.
+        # A Gloo device has a listener and a thread that wakes every 10 ms, so all groups on one address share
+        # a device.
         self._devices: dict[str, object] = {}
 
     def close(self) -> None:
@@ -51,7 +53,7 @@ class Gloo(_Pairwise):
 
         from transfer.groups import GlooLink
 
-        # Gloo tells the peer the address that it binds, so a wildcard will not do.
+        # Gloo tells the peer the address that it binds, so that address cannot be a wildcard.
         host = channel.local_host if ipaddress.ip_address(self.host).is_unspecified else self.host
         if host not in self._devices:
             self._devices[host] = ProcessGroupGloo.create_device(hostname=host, lazy_init=False)
@@ -72,7 +74,7 @@ class Nccl(_Pairwise):
     def start(self) -> None:
         super().start()
         choose_nccl_interface(self.host)
-        # torch reads this once in a process's life.
+        # torch reads this variable only once in a process.
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(max(30, round(self.timeout))))
 
     def reaches(self, peer: Address) -> bool:

@@ -1,4 +1,4 @@
-"""The pulls from one peer, in order, on a thread of their own, so that a stalled peer delays only itself."""
+"""Runs the pulls from one peer in order, on a thread of their own, so a stalled peer delays no other."""
 
 import logging
 import socket
@@ -25,12 +25,14 @@ class Pull(NamedTuple):
 
 
 class Puller:
+    """The queue of pulls from one peer, with the thread, channel and link that serve it."""
+
     def __init__(
         self, peer: Address, transports: dict[str, Transport], key: bytes, verify: bool, timeout: float
     ) -> None:
         self.peer = peer
         self.thread: threading.Thread | None = None  # runs while there is a link or a pull
-        self.failed = False  # the last pull lost the link
+        self.failed = False  # whether a pull lost the link, and no new link has opened since
         self._transports, self._key, self._verify, self._timeout = transports, key, verify, timeout
         self._chosen: Transport | None = None
         self._unusable: set[str] = set()
@@ -41,6 +43,7 @@ class Puller:
         self._stopped = False
 
     def choose(self) -> Transport:
+        """Returns the first transport that the peer offers, that reaches it, and that is not ruled out."""
         with self._changed:
             if self._chosen:
                 return self._chosen
@@ -94,7 +97,11 @@ class Puller:
                 self._run_pull(pull)
 
     def _next(self) -> Pull | None:
-        """Waits for a pull. None ends the thread: it was stopped, or has neither a link nor a pull."""
+        """Waits for the next pull and returns it.
+
+        Returns None, which ends the thread, if the puller was stopped or has neither a link nor a queued
+        pull.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._stopped or not self._link)
             if not self._stopped:
@@ -109,7 +116,7 @@ class Puller:
         try:
             for first in range(0, len(pull.spans), _SPANS_PER_REQUEST):
                 self._fetch(pull.lease, pull.spans[first : first + _SPANS_PER_REQUEST])
-        except Exception as error:  # the libraries underneath raise many kinds
+        except Exception as error:  # the transports' libraries raise many kinds of exception
             timed_out = isinstance(error, TimeoutError | BlockingIOError)
             cause = f"no progress for {self._timeout:g} s" if timed_out else str(error).partition("\n")[0]
             reason = f"pull from {self.peer} failed: {'it was forgotten' if self._stopped else cause}"
@@ -117,7 +124,7 @@ class Puller:
                 self.failed = True
                 self._disconnect()
             if timed_out:
-                self._fail_queued(reason)  # or each queued pull would wait for its own timeout
+                self._fail_queued(reason)  # otherwise each queued pull would wait for its own timeout
             pull.future.set_exception(TransferError(reason))
         else:
             pull.future.set_result(None)

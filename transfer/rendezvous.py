@@ -12,7 +12,11 @@ from transfer.errors import TransferError
 
 
 class ChannelStore(Store):
-    """A TCPStore would listen on every interface. A group holds only the C++ half of its store."""
+    """A torch.distributed store that exchanges its keys with one peer over a `Channel`.
+
+    A TCPStore would listen on every interface. A group holds only the C++ half of its store, so the caller
+    must keep the Python object alive.
+    """
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -36,12 +40,12 @@ class ChannelStore(Store):
             self.get(key)
 
     def finish(self) -> None:
-        """Says that this side's group has formed, and waits to hear the same."""
+        """Tells the peer that this side's group has formed, and waits until the peer says the same."""
         self._channel.send("ok")
         self._wait_for_peer()
 
     def _wait_for_peer(self) -> None:
-        """Reads past the keys that this side never asked for."""
+        """Waits for the peer's `finish`, reading past any keys that this side never asked for."""
         while not self._peer_finished:
             self._take()
 
@@ -56,10 +60,10 @@ class ChannelStore(Store):
 
 
 class GlooStore(ChannelStore):
-    """Keeps the peer's address from the side that listens until the peer has dialled it.
+    """A store that withholds the peer's address from Gloo's listening side until the peer has connected.
 
-    Gloo's own wait for that call cannot be interrupted and lasts five timeouts. A call that comes
-    later still, from a peer that was frozen, reaches a freed object and crashes the process.
+    Gloo's own wait for that connection cannot be interrupted, and lasts five timeouts. A connection that
+    comes later still, from a peer that was frozen, reaches a freed object and crashes the process.
     """
 
     def set(self, key: str, value: Any) -> None:
@@ -74,10 +78,10 @@ class GlooStore(ChannelStore):
 
 
 def _gloo_address(value: bytes) -> tuple[bytes, int]:
-    """Host and port as Gloo's `Device::isInitiator` compares them: the greater address dials.
+    """Returns the host and port in a Gloo store value, to be compared as `Device::isInitiator` does.
 
-    The value begins with a host name and a `sockaddr`, each after its length. The port stays in
-    network order, as it does there.
+    The side with the greater address connects to the other. The value begins with a host name and a
+    `sockaddr`, each after its length. The port stays in network byte order, as it does in Gloo's comparison.
     """
     (name_bytes,) = struct.unpack_from("=Q", value)
     family, port, rest = struct.unpack_from("=HH20s", value, 8 + name_bytes + 8)

@@ -1,4 +1,7 @@
-"""UCX, NCCL and torch take some settings only from the environment, and hosts only as interface names."""
+"""Sets the environment variables that configure UCX, NCCL and torch.
+
+Those libraries take some settings only from the environment, and take a host only as an interface's name.
+"""
 
 import contextlib
 import ipaddress
@@ -10,15 +13,15 @@ from collections.abc import Iterator
 from transfer.errors import TransportUnavailable
 
 _lock, _exclusive = threading.Lock(), threading.Lock()
-_holders: Counter[str] = Counter()  # for each variable that we have set, the threads that need it
-_nccl_interface: list[str | None] = []  # the one that we have chosen, if we have
+_holders: Counter[str] = Counter()  # for each variable that we have set, how many threads need it
+_nccl_interface: list[str | None] = []  # the interface that we chose for NCCL; empty until we choose
 
 
 @contextlib.contextmanager
 def environment(**defaults: str) -> Iterator[None]:
-    """Sets the variables that the user has not, for as long as a library takes to read them.
+    """Sets the environment variables that the user has not set, for the length of the `with` statement.
 
-    Threads take turns, since each may want other values.
+    Only one thread at a time may be inside, since each may want different values.
     """
     with _exclusive, shared_environment(**defaults):
         yield
@@ -26,7 +29,7 @@ def environment(**defaults: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def shared_environment(**defaults: str) -> Iterator[None]:
-    """Like `environment`, for values that all threads agree on, so that no thread waits for another."""
+    """Sets variables like `environment`, but lets threads overlap. They must all want the same values."""
     with _lock:
         ours = [name for name in defaults if _holders[name] or name not in os.environ]
         _holders.update(ours)
@@ -43,7 +46,7 @@ def shared_environment(**defaults: str) -> Iterator[None]:
 
 
 def interface_of(host: str) -> str | None:
-    """The network interface that has this IP address; None for the wildcard, which means all of them."""
+    """Returns the network interface that has this IP address, or None for the wildcard (all interfaces)."""
     import psutil
 
     address = ipaddress.ip_address(host)
@@ -57,9 +60,11 @@ def interface_of(host: str) -> str | None:
 
 
 def choose_nccl_interface(host: str, *, fix: bool = True) -> None:
-    """Call it before any use of NCCL, which listens on one interface for a process's whole life.
+    """Makes NCCL listen on the interface that has `host`, unless the user has set NCCL_SOCKET_IFNAME.
 
-    Left alone, it takes an external one. The user's own setting stands. Without `fix` this only checks.
+    Call it before any use of NCCL, which keeps one interface for a process's whole life, and by default picks
+    an external one. Raises `TransportUnavailable` if another interface was chosen before. With `fix=False`,
+    it only checks.
     """
     interface = interface_of(host)
     with _lock:

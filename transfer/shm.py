@@ -1,4 +1,7 @@
-"""Processes on one host: the puller maps the peer's pool and copies once. On GPUs that is CUDA IPC."""
+"""The transport between processes on one host: the puller maps the peer's pool and copies once.
+
+On GPUs, the mapping is CUDA IPC.
+"""
 
 from collections.abc import Callable
 
@@ -12,6 +15,11 @@ from transfer.spans import Table
 
 
 class MappedLink(Link):
+    """A link that copies straight from a peer's pool, which this process sees at the pointer `remote`.
+
+    `mapped` is false if that pool is on another GPU, whose memory is not mapped for the local pool's GPU.
+    """
+
     def __init__(self, memory: Memory, remote: int, unmap: Callable[[], None], mapped: bool = True) -> None:
         self._copy = memory.copy if mapped else memory.copy_from_any_card
         self._bases = np.array([remote, memory.pointer, 0])

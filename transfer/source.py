@@ -3,7 +3,7 @@
 After the handshake, the puller asks and the source answers "ok", "refused" or "unavailable":
 
     open, transport       ok; then whatever the transport needs to form its link
-    read, lease, ranges   ok; the bytes, over the link; ok again if the lease outlived them
+    read, lease, ranges   ok; the bytes, over the link; ok again if the lease is still live
     sum, lease, ranges    ok, checksums
 """
 
@@ -25,7 +25,7 @@ from transfer.spans import checked
 
 log = logging.getLogger("transfer")
 
-MAX_UNAUTHENTICATED = 64  # connections; one more closes the oldest
+MAX_UNAUTHENTICATED = 64  # connections still in their handshake; one more closes the oldest
 
 
 class Source:
@@ -45,7 +45,8 @@ class Source:
         self._threads: dict[Channel, threading.Thread] = {}
         self._unauthenticated: dict[Channel, None] = {}
         self._links: dict[Channel, Link] = {}
-        # Closing a listener does not wake its thread everywhere; closing one of a pair of sockets does.
+        # Closing a listener does not wake its thread on every platform, so the thread also polls one end of a
+        # socket pair, and `stop` closes the other end.
         self._stop, stopped = socket.socketpair()
         self._listening = threading.Thread(
             target=self._listen, args=(listener, stopped), name="transfer-listen", daemon=True
@@ -75,7 +76,9 @@ class Source:
                     self._start_serving(*listener.accept())
                 except (OSError, RuntimeError) as error:
                     log.warning("cannot accept a connection: %s", error)
-                    time.sleep(0.1)  # out of descriptors or threads, and the listener stays readable
+                    # We are out of descriptors or threads, and the listener stays readable, so the loop would
+                    # spin.
+                    time.sleep(0.1)
 
     def _start_serving(self, sock: socket.socket, origin: tuple[str, int]) -> None:
         channel = Channel(sock, self._timeout)
@@ -97,7 +100,7 @@ class Source:
             with self._lock:
                 self._unauthenticated.pop(channel, None)
             self._serve(channel)
-        except Exception as error:  # whatever a peer provokes costs only its own connection
+        except Exception as error:  # any error that a peer causes ends only its own connection
             expected = isinstance(error, ConnectionError) or channel.aborted
             (log.debug if expected else log.warning)("dropped the peer at %s: %s", origin[0], error)
         finally:

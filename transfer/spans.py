@@ -9,7 +9,10 @@ Table = NDArray[np.int64]
 
 
 def checked(rows: ArrayLike, *sizes: int) -> Table:
-    """A copy without empty rows, once each column of offsets is known to stay within its pool's size."""
+    """Validates rows of offsets and a length, and returns them as a new table without the empty rows.
+
+    `sizes` has the pool's size for each column of offsets. A range outside its pool raises `TransferError`.
+    """
     table = np.asarray(rows)
     width = len(sizes) + 1
     if not table.size:
@@ -17,7 +20,8 @@ def checked(rows: ArrayLike, *sizes: int) -> Table:
     if table.dtype.kind not in "iu" or table.shape[1:] != (width,):
         raise TransferError(f"expected rows of {width} integers, got {table.dtype}{list(table.shape)}")
     table = table.astype(np.int64, copy=False)
-    # Subtracting cannot overflow where nothing is negative; adding could.
+    # Compare each offset with size - nbytes, which cannot overflow for non-negative values. offset + nbytes
+    # could.
     outside = ((table < 0).any(axis=1)) | (table[:, :-1] > np.array(sizes) - table[:, -1:]).any(axis=1)
     if outside.any():
         pools = " and ".join(map(str, sizes))
@@ -27,7 +31,7 @@ def checked(rows: ArrayLike, *sizes: int) -> Table:
 
 
 def merged(table: Table) -> Table:
-    """Joins each row to the one before, where it continues that row in every pool."""
+    """Returns the table with each row joined to the previous row, if the two are adjacent in every pool."""
     if len(table) < 2:
         return table
     continues = (table[1:, :-1] == table[:-1, :-1] + table[:-1, -1:]).all(axis=1)
@@ -38,7 +42,7 @@ def merged(table: Table) -> Table:
 
 
 def covers(granted: Table, wanted: Table) -> bool:
-    """Whether every wanted byte lies in some granted range."""
+    """Returns whether every wanted byte lies in some granted range."""
     if not len(granted):
         return not len(wanted)
     starts, lengths = granted[np.argsort(granted[:, 0])].T

@@ -9,7 +9,10 @@ from transfer.spans import Table
 
 
 def windows(ranges: Table, size: int) -> Iterator[Table]:
-    """Cuts (offset, nbytes) rows after every `size` bytes. Only lengths decide, so both sides cut alike."""
+    """Splits (offset, nbytes) rows into windows: tables that cover `size` bytes each, or less in the last.
+
+    The cuts depend only on the lengths, so the source and the puller cut at the same places.
+    """
     ends = ranges[:, 1].cumsum()
     total = int(ranges[:, 1].sum())
     for start in range(0, total, size):

@@ -1,4 +1,7 @@
-"""Any two hosts: the bytes follow the request on the channel, gathered and scattered by the kernel."""
+"""The transport between any two hosts, which sends the bytes on the channel itself, after the request.
+
+The operating system gathers and scatters the ranges.
+"""
 
 import numpy as np
 
@@ -25,7 +28,10 @@ class _DirectLink(Link):
 
 
 class _StagedLink(Link):
-    """For device memory. The socket's own buffers keep the wire busy while the stage is copied."""
+    """A link for device memory, which passes each window through a staging buffer on the host.
+
+    The socket's own buffers keep the wire busy while the staging buffer is copied.
+    """
 
     def __init__(self, memory: Memory, channel: Channel) -> None:
         self._stage = Stage(memory, _STAGE_BYTES, on_host=True)

@@ -14,7 +14,8 @@ from transfer.staging import windows
 from transfer.ucx_agent import Agent, nixl_package, rdma_ports
 from transfer.ucx_proxy import Proxy
 
-# A posted read cannot be cancelled, and on one host it holds the agent, so a pull is posted in parts.
+# A pull is posted in parts of this size, because a posted read cannot be cancelled, and between processes on
+# one host it occupies the agent until it ends.
 _PART_BYTES = 32 << 20
 
 
@@ -77,7 +78,11 @@ class Ucx(Transport):
             self._agent = None
 
     def _running_proxy(self) -> Proxy | None:
-        """None where reads need no help from this side, or where another process cannot map the pool."""
+        """Returns the proxy process that serves this pool's reads, starting one if none is alive.
+
+        Returns None if reads need no help from the source (on loopback or RDMA, unless UCX_TLS is set), or if
+        another process cannot map the pool.
+        """
         native = "UCX_TLS" not in os.environ and (ipaddress.ip_address(self.host).is_loopback or rdma_ports())
         if native or not isinstance(self.memory, SharedMemory):
             return None

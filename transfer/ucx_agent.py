@@ -1,4 +1,4 @@
-"""The calls into NIXL."""
+"""The calls into NIXL, the library through which the ucx transport uses UCX."""
 
 import contextlib
 import importlib.util
@@ -19,7 +19,7 @@ from transfer.spans import Table
 
 
 def rdma_ports(root: Path = Path("/")) -> list[str]:
-    """Those that are up and that this process may open, as UCX names them: mlx5_0:1.
+    """Returns the RDMA ports that are up and that this process may open, by UCX's names, such as mlx5_0:1.
 
     A container sees its host's ports in /sys, whether or not it was given their device files.
     """
@@ -36,7 +36,10 @@ def rdma_ports(root: Path = Path("/")) -> list[str]:
 
 
 def nixl_package(on_host: bool) -> str:
-    """NIXL has a build for each major version of CUDA. Host memory can use any."""
+    """Returns the name of the installed NIXL package to use, or raises `TransportUnavailable`.
+
+    NIXL has a build for each major version of CUDA. Host memory can use any, and GPU memory needs torch's.
+    """
     majors = ["13", "12"]
     if not on_host:
         import torch
@@ -75,11 +78,13 @@ class Agent:
         self._region = nixl.nixlRegDList(self._segment(memory.on_host), [pool])
         self._agent.registerMem(self._region, self._backends)
         self.description = [self._agent.getLocalMD(), memory.pointer, memory.on_host, memory.index]
-        # A forgotten link may still be reading when the next one to the same peer opens.
+        # How many links use each remote agent. A link to a forgotten peer may still be reading when the next
+        # link to the same peer opens.
         self._users: Counter[bytes] = Counter()
         self._lock = threading.Lock()
 
     def add(self, metadata: bytes) -> bytes:
+        """Loads a remote agent's metadata, and returns that agent's name. Pair each call with `remove`."""
         with self._lock:
             name: bytes = self._agent.loadRemoteMD(metadata)
             self._users[name] += 1
@@ -94,7 +99,11 @@ class Agent:
                     self._agent.invalidateRemoteMD(name)
 
     def read(self, name: bytes, pointer: int, on_host: bool, index: int, remote: Table, local: Table) -> None:
-        """Returns or raises only when NIXL says that the read is over, however long that takes."""
+        """Reads the `remote` ranges of the agent `name` into the `local` ranges of this pool.
+
+        `pointer`, `on_host` and `index` describe the remote pool. The call returns or raises only when NIXL
+        says that the read is over, however long that takes.
+        """
         self._memory.enter()
         ours = self._descriptors(local, self._memory.pointer, self._memory.on_host, self._memory.index)
         theirs = self._descriptors(remote, pointer, on_host, index)

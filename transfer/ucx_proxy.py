@@ -1,7 +1,8 @@
 """Serves a pool to UCX readers from a child process.
 
 TCP has no remote read, so UCX has the source send the bytes, and aborts the source's process if that send
-meets a reader that has just died. This way it aborts only a child, which the next reader starts again.
+meets a reader that has just died. With the proxy, UCX aborts only the child, which is started again for the
+next reader.
 """
 
 import importlib.util
@@ -28,7 +29,10 @@ _CHILD = (
 
 
 class Proxy:
-    """The child ends when its standard input closes, so also when this process is killed."""
+    """The child process that serves the pool, as its parent sees it.
+
+    The child exits when its standard input closes, so it also exits when the parent is killed.
+    """
 
     def __init__(self, package: str, memory: SharedMemory, host: str) -> None:
         ours, theirs = socket.socketpair()
@@ -52,7 +56,10 @@ class Proxy:
         return self._process.returncode is None
 
     def introduce(self, reader: Channel) -> list[Any]:
-        """The description of the child's agent, once it has started."""
+        """Returns the description of the child's agent for `reader`, waiting for the agent to start.
+
+        If the child exits later, the `reader` channel is aborted.
+        """
         with self._lock:
             self._description = self._description or self._child.reply()
             self._readers.add(reader)
@@ -70,12 +77,13 @@ class Proxy:
         with self._lock:
             self._child.close()
             for reader in self._readers:
-                reader.abort()  # it connects again before its next pull
+                reader.abort()  # the reader reconnects before its next pull
 
 
 def serve(package: str, host: str, fd: str, nbytes: str) -> None:
+    """Runs in the child: serves the memfd `fd` through a NIXL agent until the parent hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the parent
-    # The package's own __init__ would import torch.
+    # Register the NIXL package without running its __init__, which would import torch.
     if spec := importlib.util.find_spec(package):
         sys.modules[package] = importlib.util.module_from_spec(spec)
     parent = Channel(socket.socket(fileno=0), 0)
