@@ -13,7 +13,8 @@ __all__ = ["causal_conv", "gated_delta", "mamba2"]
 
 CHUNK = 64
 
-# From the states [S, ...] and the inputs [S, length, ...] of equally long sequences: outputs, new states.
+# A layer takes the states [S, ...] and the inputs [S, length, ...] of S equally long sequences, and returns
+# their outputs and new states.
 _Layer = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -26,7 +27,10 @@ def _apply(
     fresh: Tensor,
     trial: Tensor | None,
 ) -> Tensor:
-    """Run sequences of one length together, so that all decode tokens share one call."""
+    """Runs `layer` on a flat batch, updates `state`, and returns the outputs.
+
+    Sequences of one length run together, so that all decode tokens share one call.
+    """
     by_length = defaultdict(list)
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):
         by_length[rows.stop - rows.start, writes].append((rows.start, slot, is_fresh))
@@ -45,15 +49,17 @@ def _apply(
 def _chunk(
     memory: Tensor, v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, strength: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """One chunk of decayed linear attention, with the delta rule if `strength` is given.
+    """Computes one chunk of decayed linear attention, and returns its outputs and the new `memory`.
 
-    memory is [S, heads, key_dim, value_dim], and the others are [S, heads, tokens, ...].
+    It applies the delta rule if `strength` is given. `memory` is the recurrent state, [S, heads, key_dim,
+    value_dim], and the other arguments are [S, heads, tokens, ...].
     """
     total = log_decay.cumsum(-1)[..., None]
     since_start = total.exp()
     between = (total - total.mT).tril().exp().tril()  # the decay from token j (column) to token i (row)
     if strength is not None:
-        # Each token writes its error given all earlier writes, which is a triangular system.
+        # Each token writes its error, which depends on all earlier tokens' writes. Together the writes solve
+        # a triangular system.
         v = strength[..., None] * (v - (k * since_start) @ memory)
         if v.shape[2] > 1:
             overlap = strength[..., None] * (k @ k.mT) * between

@@ -1,4 +1,4 @@
-"""The per-token preparation that the two torch forms share."""
+"""The per-token preparation of inputs that `reference` and `chunked` share."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ L2_EPS = 1e-6
 def sequences(
     starts: Tensor, slots: Tensor, fresh: Tensor, trial: Tensor | None
 ) -> Iterator[tuple[slice, int, bool, bool]]:
-    """Of each sequence that has rows: its rows, its slot, whether that is fresh, and whether to write it."""
+    """Yields, for each sequence that has rows: its rows, its slot, `fresh`, and whether to write the slot."""
     edges, trials = starts.tolist(), [0] * len(slots) if trial is None else trial.tolist()
     each = zip(edges[:-1], edges[1:], slots.tolist(), fresh.tolist(), trials, strict=True)
     for start, end, slot, is_fresh, is_trial in each:
@@ -23,7 +23,7 @@ def sequences(
 def delta_inputs(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rate: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """In fp32, for each value head: query, key, value, log of the decay, and writing strength."""
+    """Returns the delta rule's query, key, value, log decay and writing strength, in fp32 per value head."""
 
     def unit(x: Tensor) -> Tensor:
         x = x.float()
@@ -37,7 +37,7 @@ def delta_inputs(
 def mamba_inputs(
     x: Tensor, b: Tensor, c: Tensor, dt: Tensor, rate: Tensor, dt_bias: Tensor, dt_limit: tuple[float, float]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """In fp32, for each head: query (C), key (B), value (x times the time step), and log of the decay."""
+    """Returns Mamba-2's query (C), key (B), value (x times the time step) and log decay, in fp32 per head."""
     step = F.softplus(dt.float() + dt_bias).clamp(*dt_limit)
     q, k = (t.float().repeat_interleave(x.shape[1] // t.shape[1], dim=1) for t in (c, b))
     return q, k, x.float() * step[..., None], rate * step

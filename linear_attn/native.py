@@ -1,7 +1,7 @@
 """The layers of `reference` in C. Results do not depend on the batch, the chunking or the thread count.
 
-The functions use `torch.get_num_threads()` cores. `Layers` is for a caller that has its own `Runtime`, and
-checks a batch once for many layers.
+The module's functions use `torch.get_num_threads()` cores. `Layers` is for a caller that has its own
+`Runtime`, and that checks a batch once, as `Sequences`, for many layers.
 """
 
 import os
@@ -16,12 +16,15 @@ from linear_attn.runtime import Rows, Runtime, address, rows
 
 __all__ = ["Layers", "Scan", "Sequences", "causal_conv", "gated_delta", "mamba2"]
 
-_SEQUENCES = "l4P"  # the format of the struct in sequences.h. "Pl" is a `struct rows`
-_SCAN = f"{_SEQUENCES} Pl Pl Pl P P 5l"  # and of that in scan.h
+_SEQUENCES = "l4P"  # the `struct` format of sequences.h's struct. Below, "Pl" is a `struct rows`
+_SCAN = f"{_SEQUENCES} Pl Pl Pl P P 5l"  # the `struct` format of scan.h's `struct scan`
 
 
 class Sequences:
-    """Checked `starts`, `slots`, `fresh` and `trial` for `count` rows. None may change while in use."""
+    """A batch's `starts`, `slots`, `fresh` and `trial` for `count` rows, validated for the C kernels.
+
+    None of those tensors may change while the object is in use.
+    """
 
     def __init__(
         self, count: int, starts: Tensor, slots: Tensor, fresh: Tensor, trial: Tensor | None = None
@@ -42,7 +45,8 @@ class Sequences:
         used = [slot for slot, (a, b) in zip(slots.tolist(), pairwise(self.edges), strict=True) if a < b]
         self._distinct = len(set(used)) == len(used) and min(used, default=0) >= 0
         self._highest = max(used, default=-1)
-        self.state_slots: int | None = None  # the fewest of any state that it has been used with
+        # The min number of slots among the states that this batch has been checked against.
+        self.state_slots: int | None = None
 
     def check_slots(self, count: int) -> None:
         if not self._distinct or self._highest >= count:
@@ -50,7 +54,7 @@ class Sequences:
         self.state_slots = min(count, self.state_slots or count)
 
     def state(self, state: Tensor, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
-        """The address and slot stride of a state that these sequences can use."""
+        """Checks `state` against `shape` and this batch's slots, and returns its address and slot stride."""
         found, strides = state.shape, state.stride()
         if found[1:] != shape or state.dtype is not dtype or not state.is_cpu:
             raise ValueError(f"state must be {dtype} with slots of {list(shape)} on the CPU")
@@ -64,9 +68,10 @@ class Sequences:
 
 
 class Scan:
-    """What both recurrences take, and their output. For Mamba-2, q is C, k is B and v is x.
+    """The arguments that the gated delta rule and Mamba-2 have in common, and their output tensor.
 
-    `sizes` is the key heads, value heads, key size and value size, which q, k and v were checked against.
+    For Mamba-2, q is C, k is B and v is x. `sizes` is (key heads, value heads, key size, value size), against
+    which the caller has already checked q, k and v.
     """
 
     def __init__(
@@ -90,7 +95,7 @@ class Scan:
 
 
 class Layers:
-    """The kernels on flat fp32 rows: heads lie side by side, in the inputs and in the result."""
+    """The C kernels, bound to a `Runtime`. Inputs and results are flat fp32 rows, heads side by side."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime

@@ -1,9 +1,9 @@
-"""The definitions, one token at a time.
+"""The definitions of the recurrent layers, in plain torch, one token at a time.
 
 A batch is flat: sequence s has rows `starts[s]` to `starts[s + 1]`, and its state is `state[slots[s]]`,
 which is updated in place. Where `fresh[s]` is set, the slot's old contents are ignored, even NaN. A sequence
-with no rows changes nothing. Where `trial[s]` is set, the results are computed and the slot stays as it was.
-Inputs have any float dtype; the arithmetic and the results are fp32.
+with no rows changes nothing. Where `trial[s]` is set, as when drafts are verified, the results are computed
+and the slot stays as it was. Inputs have any float dtype; the arithmetic and the results are fp32.
 """
 
 import torch
@@ -18,7 +18,7 @@ __all__ = ["causal_conv", "gated_delta", "mamba2"]
 def causal_conv(
     *,
     x: Tensor,  # [T, channels]
-    taps: Tensor,  # [width, channels], the oldest input's first
+    taps: Tensor,  # [width, channels]: taps[0] multiplies the oldest input
     bias: Tensor | None,  # [channels]
     state: Tensor,  # [slots, width - 1, channels]: the last inputs
     starts: Tensor,
@@ -26,7 +26,10 @@ def causal_conv(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
-    """SiLU of a depthwise convolution. x is rounded to the state's dtype, so chunking changes nothing."""
+    """Returns the SiLU of a depthwise causal convolution of x.
+
+    x is first rounded to the state's dtype, so the result does not depend on how a sequence is chunked.
+    """
     out = torch.zeros_like(x, dtype=torch.float32)
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):
         past = torch.zeros_like(state[slot]) if is_fresh else state[slot]
@@ -54,7 +57,10 @@ def gated_delta(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
-    """The gated delta rule. Keys are L2-normalized; queries too, and then divided by sqrt(key_dim)."""
+    """Returns the outputs of the gated delta rule, [T, value_heads, value_dim].
+
+    Keys and queries are L2-normalized, and queries are then divided by sqrt(key_dim).
+    """
     q, k, v, log_decay, strength = delta_inputs(q, k, v, a, b, rate, dt_bias)
     out = torch.zeros_like(v)
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):
@@ -85,7 +91,7 @@ def mamba2(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
-    """Mamba-2's selective scan."""
+    """Returns the outputs of Mamba-2's selective scan, [T, heads, head_dim]."""
     q, k, v, log_decay = mamba_inputs(x, b, c, dt, rate, dt_bias, dt_limit)
     out = x.float() * skip[:, None]
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):

@@ -1,4 +1,4 @@
-// SiLU of a depthwise causal convolution. An item is a block of one sequence's channels.
+// SiLU of a depthwise causal convolution. A work item is up to BLOCK channels of one sequence.
 #include "pool.h"
 #include "sequences.h"
 #include "simd.h"
@@ -25,7 +25,8 @@ static void convolve(const void *job, long item, struct thread *thread) {
     long past = c.width - 1, slot = c.sequences.slots[s] * c.slot_stride + first;
     bf16 *state16 = (bf16 *)c.state + slot;
     float *state32 = (float *)c.state + slot;
-    float (*ring)[BLOCK] = thread->scratch;  // input j, counting the state's, is in row j % width
+    // Input j, counted from the oldest input in the state, is in row j % width.
+    float (*ring)[BLOCK] = thread->scratch;
 
     for (long j = 0; j < past; j++)
         if (c.sequences.fresh[s])

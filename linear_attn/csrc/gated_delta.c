@@ -1,4 +1,4 @@
-// The gated delta rule. The lengths of q and k go into the scan's factors, so neither is copied.
+// The gated delta rule. The normalization of q and k goes into the scan's factors, so neither is copied.
 #include "scan.h"
 
 static const float L2_EPS = 1e-6f;

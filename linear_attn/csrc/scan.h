@@ -2,8 +2,8 @@
 //
 //     S = decay S + k (write (v - erase k'S))'        out = read q'S + skip v
 //
-// The columns of S are independent, so a block of them stays in the first-level cache while all tokens
-// pass. One code serves prefill and decode, which is why the two agree to the bit.
+// The columns of S are independent, so SCAN_COLUMNS of them stay in the first-level cache while all tokens
+// pass. The same code serves prefill and decode, which is why the two agree to the bit.
 #pragma once
 
 #include "pool.h"
@@ -23,17 +23,20 @@ struct scan {
     long slot_stride, key_heads, heads, key_dim, value_dim;
 };
 
+// One token's scalars in the recurrence above.
 struct factors {
     float decay, write, erase, read, skip;
 };
 
-// One item: a head of a sequence.
+// One work item: one head of one sequence.
 struct head {
     long index, start, length;
     bool fresh, trial;
-    struct rows q, k, v, out, state;  // from the sequence's first row
-    float *block;                     // [key_dim][SCAN_COLUMNS], since the state's own stride would alias
-    struct factors *factors;          // [length], for the caller to fill
+    struct rows q, k, v, out, state;  // this head's part, from the sequence's first row or in its slot
+    // Scratch [key_dim][SCAN_COLUMNS] for the columns being computed. At the state's own stride, their rows
+    // would alias in the CPU's cache.
+    float *block;
+    struct factors *factors;  // [length], for the caller to fill
 };
 
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
@@ -59,9 +62,9 @@ INLINE struct head find_head(const struct scan *scan, long item, struct thread *
     };
 }
 
-// Token t, for `vectors` vectors of columns from `column` on, with `lanes` columns in each. `recalled` is k'S
-// for this token, and becomes that for the next. The `last` token writes to the slot, unless it is a
-// trial. The others write to the block.
+// Computes token t, for `vectors` vectors of columns from `column` on, with `lanes` columns in each.
+// `recalled` holds k'S for this token on entry, and for the next token on return. The `last` token writes S
+// to the slot, unless `h.trial` is set. Otherwise S goes to the scratch, `h.block`.
 INLINE void scan_token(bool erases, bool last, int vectors, long lanes, long column, long key_dim,
                        struct head h, long t, struct rows from, vec *recalled) {
     struct rows to = last && !h.trial ? (struct rows){h.state.data + column, h.state.stride}
@@ -85,7 +88,7 @@ INLINE void scan_token(bool erases, bool last, int vectors, long lanes, long col
 #pragma GCC unroll 2
     for (long i = 0; i < key_dim; i++) {
         vec key = splat(k[i]), query = splat(q[i]), next_key = splat(last ? 0 : next_k[i]);
-        if (last) prefetch_bytes(row_of(to, key_dim + i), vectors * sizeof(vec));  // the next head's
+        if (last) prefetch_bytes(row_of(to, key_dim + i), vectors * sizeof(vec));  // the next head's state
         UNROLL for (int j = 0; j < vectors; j++) {
             vec s = fmadd(key, written[j], f.decay * load_part(row_of(from, i) + j * LANES, lanes));
             store_part(row_of(to, i) + j * LANES, s, lanes);
@@ -117,7 +120,8 @@ INLINE void scan_columns(bool erases, int vectors, long lanes, long column, long
     scan_token(erases, true, vectors, lanes, column, key_dim, h, h.length - 1, from, recalled);
 }
 
-// The delta rule `erases` and has no skip term; Mamba-2 has no `erase` and no `read`.
+// Runs the recurrence over all of one head's tokens and columns. `erases` selects the delta rule, which has
+// no `skip` term. Otherwise it is Mamba-2, which has no `erase` and no `read`.
 INLINE void scan_head(bool erases, const struct scan *scan, struct head head) {
     if (!head.length) return;
     long column = 0;

@@ -1,4 +1,4 @@
-"""What C kernels run on, here and in other packages: the library loader, and checked tensors as pointers.
+"""The runtime of C kernels, here and in other packages: it loads them, and passes tensors as pointers.
 
 csrc/ has the thread pool (pool.c and pool.h) and the vector helpers (simd.h).
 """
@@ -20,10 +20,10 @@ from torch import Tensor
 __all__ = ["NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
 
 Rows = tuple[int, int]  # the address and row stride of a checked matrix: `struct rows` in C
-Allocate = Callable[[int, int], Tensor]  # an fp32 matrix of so many rows and columns
+Allocate = Callable[[int, int], Tensor]  # returns an fp32 matrix with the given rows and columns
 
 _POOL = Path(__file__).with_name("libpool.so")
-_FOLDER = Path(__file__).parents[1]  # of linear_attn's own kernels
+_FOLDER = Path(__file__).parents[1]  # the folder of linear_attn's own kernel libraries
 _SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 _ISA_VARIABLE = "DISAGG_ISA"
 _LINE_FLOATS = 16
@@ -34,7 +34,10 @@ class NativeUnavailable(RuntimeError):
 
 
 def _empty(count: int, width: int) -> Tensor:
-    """On a cache line. `torch.empty` asks glibc for that, which then cannot reuse a hole of the same size."""
+    """Returns an uninitialized fp32 matrix [count, width] that starts on a cache line.
+
+    `torch.empty` asks glibc for aligned memory, and glibc then cannot reuse a freed hole of the same size.
+    """
     unaligned = np.empty(count * width + _LINE_FLOATS, np.float32)
     first = -(unaligned.ctypes.data // 4) % _LINE_FLOATS
     return torch.from_numpy(unaligned[first : first + count * width].reshape(count, width))
@@ -50,7 +53,10 @@ def _pool_library() -> ctypes.CDLL:
 
 
 def instruction_sets(folder: Path = _FOLDER) -> list[str]:
-    """Those that this processor runs and that were built, for linear_attn and in `folder`, fastest first."""
+    """Returns the instruction sets that can be used, fastest first.
+
+    The processor must support a set, and its library must be built both for linear_attn and in `folder`.
+    """
     if not _POOL.exists():
         return []
     runnable = [*reversed(_SETS[: _pool_library().instruction_sets()])]
@@ -60,9 +66,9 @@ def instruction_sets(folder: Path = _FOLDER) -> list[str]:
 
 
 class Runtime:
-    """An instruction set and a thread pool, for one calling thread at a time.
+    """An instruction set and a thread pool on which to run C kernels, for one calling thread at a time.
 
-    It starts with no helper threads. `folder` holds further libraries that are to share the pool.
+    The pool starts with no helper threads. `folder` holds further kernel libraries that share the pool.
     """
 
     def __init__(self, isa: str | None = None, folder: Path = _FOLDER) -> None:
@@ -75,14 +81,14 @@ class Runtime:
         self._pool = ctypes.c_void_p(_pool_library().pool_create())
         if not self._pool:
             raise MemoryError
-        # Not at exit: a daemon thread may still be inside a kernel.
+        # The pool is not destroyed at exit, because a daemon thread may still be inside a kernel.
         weakref.finalize(self, _pool_library().pool_destroy, self._pool).atexit = False
         self._cores: tuple[int, ...] = ()
         self._recorded: list[tuple[int, bytes]] | None = None
-        self.empty: Allocate = _empty  # for the kernels' outputs
+        self.empty: Allocate = _empty  # allocates the kernels' outputs
 
     def use_cores(self, cores: Sequence[int]) -> None:
-        """Use one thread a core: the caller, whose affinity is left alone, and pinned helpers."""
+        """Runs kernels on one thread a core: the caller, whose affinity is left alone, and pinned helpers."""
         wanted = tuple(dict.fromkeys(cores))
         if not wanted or min(wanted) < 0:
             raise ValueError(f"{list(cores)} is not a list of cores")
@@ -94,9 +100,9 @@ class Runtime:
         return ctypes.CDLL(str(folder / f"lib{self.isa}.so"))
 
     def bind(self, library: ctypes.CDLL, name: str, layout: str) -> Callable[..., None]:
-        """A kernel, as a function of its struct's fields. `layout` is their `struct` format.
+        """Returns the kernel `name` as a function of its struct's fields, whose `struct` format is `layout`.
 
-        ctypes converts one packed argument several times faster than a dozen loose ones.
+        The fields are packed because ctypes converts one argument several times faster than a dozen.
         """
         symbol = f"sizeof_{name}"  # see EXPORT_SIZE in pool.h
         size = ctypes.c_size_t.in_dll(library, symbol).value if hasattr(library, symbol) else "unknown"
@@ -116,7 +122,10 @@ class Runtime:
         return call
 
     def record(self, work: Callable[[], None], empty: Allocate) -> Callable[[], None]:
-        """Do `work`, with its outputs from `empty`. The result calls its kernels again, as they were."""
+        """Runs `work`, and returns a function that replays its kernel calls with the same arguments.
+
+        While `work` runs, the kernels' outputs are allocated by `empty`.
+        """
         recorded: list[tuple[int, bytes]] = []
         self._recorded, self.empty = recorded, empty
         try:
@@ -131,7 +140,10 @@ class Runtime:
 
 
 def _replay(pool: ctypes.c_void_p, calls: NDArray[np.uintp], fields: object) -> None:
-    """`calls` are pool.c's `struct call`, and point into `fields`."""
+    """Runs recorded kernel calls. `calls` are pool.c's `struct call`, and point into `fields`.
+
+    `fields` is passed only to keep its memory alive.
+    """
     _pool_library().pool_replay(pool, calls.ctypes, ctypes.c_long(len(calls)))
 
 
@@ -141,6 +153,7 @@ def _refuse(name: str, x: Tensor, wanted: str) -> ValueError:
 
 
 def rows(name: str, x: Tensor, count: int, width: int) -> Rows:
+    """Checks that x is an fp32 CPU matrix [count, width], and returns its address and row stride."""
     if x.shape == (count, width) and x.dtype is torch.float32 and x.is_cpu:
         stride, step = x.stride()
         if step == 1 or width == 1:
@@ -149,7 +162,7 @@ def rows(name: str, x: Tensor, count: int, width: int) -> Rows:
 
 
 def address(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    """The address of a contiguous tensor, or 0 for None."""
+    """Checks that x is a contiguous CPU tensor of `shape` and `dtype`. Returns its address, or 0 for None."""
     if x is None:
         return 0
     if x.shape == shape and x.dtype is dtype and x.is_cpu and x.is_contiguous():

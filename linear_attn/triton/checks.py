@@ -1,11 +1,11 @@
-"""What can be checked on the host before a pointer goes to a kernel."""
+"""The checks of shapes and strides that the host makes before it passes a tensor to a kernel."""
 
 import torch
 from torch import Tensor
 
 
 def shaped(name: str, x: Tensor, *shape: int) -> Tensor:
-    """x with any distance between its rows, but no gap within one."""
+    """Checks x's shape, and returns x or a copy whose rows are each contiguous. Any row stride is fine."""
     if x.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
     return x if _has_dense_rows(x) and (x.ndim > 1 or x.is_contiguous()) else x.contiguous()

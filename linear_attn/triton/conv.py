@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-"""The causal convolution, a tile of one sequence's rows and some channels to a program."""
+"""The causal convolution in Triton. A program computes a tile of one sequence's rows, for some channels."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def _convolve(
     row = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
     live = inside & (row < end)
     window = state + tl.load(slots + sequence).to(tl.int64) * slot_stride + channel
-    oldest = tl.where(tl.load(fresh + sequence) == 0, start - WIDTH, start)  # rows before it count as 0
+    oldest = tl.where(tl.load(fresh + sequence) == 0, start - WIDTH, start)  # rows before `oldest` count as 0
 
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for tap in tl.static_range(WIDTH):
@@ -39,7 +39,8 @@ def _convolve(
         total += tl.load(bias + channel, inside, 0.0)
     tl.store(out + row * CHANNELS + channel, silu(total), live)
 
-    # Only a sequence's first tile reads the window, so that tile alone may shift it.
+    # Only a sequence's first tile reads the state's window of past inputs, so only that tile can update the
+    # window without a race.
     if first == start:
         entry = tl.arange(0, triton.next_power_of_2(WIDTH))[:, None]
         origin, kept = end.to(tl.int64) - (WIDTH - 1) + entry, inside & (entry < WIDTH - 1)

@@ -1,7 +1,8 @@
-"""Makes Triton's interpreter compute as a card does, in the ways that these kernels rely on.
+"""Makes Triton's interpreter compute as a GPU does, in the ways that these kernels rely on.
 
-As it comes, its matrix product is numpy's, whose order of summation depends on the shapes. It also
-computes with the bits of bfloat16 as if they were integers, and truncates to bfloat16 where a card rounds.
+Unpatched, the interpreter uses numpy's matrix product, whose order of summation depends on the shapes. It
+also computes with the bits of bfloat16 as if they were integers, and truncates to bfloat16 where a GPU
+rounds.
 """
 
 import threading
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}  # numpy holds their bits as integers
-_TERMS_AT_ONCE = 1 << 17  # of a product, which then stay in the processor's cache
+_TERMS_AT_ONCE = 1 << 17  # a matrix product's terms in one pass: few enough to stay in the CPU's cache
 
 _Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
 _dot, _cast, _binary, _run = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op, _Function.run
@@ -23,7 +24,7 @@ _patched: set[Any] = set()
 
 
 def install() -> None:
-    """Change the interpreter, for every kernel of this process."""
+    """Patches the interpreter, for every kernel of this process."""
     _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op = _ordered_dot, _rounding_cast, _arithmetic
     _Builder.get_bf16 = lambda builder, value: _rounding_cast(builder, builder.get_fp32(value), tl.bfloat16)
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
@@ -36,7 +37,7 @@ def _floats(handle: Any) -> NDArray[np.float32]:
 
 
 def _ordered_dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    """Return total + a @ b, adding each element's terms one at a time, from the first to the last."""
+    """Returns total + a @ b, adding each element's terms one at a time, from the first to the last."""
     if total.data.ndim != 2 or total.data.dtype != np.float32:  # a kernel of another library
         return _dot(builder, a, b, total, *precision)
     left, right = np.ascontiguousarray(_floats(a).T), np.ascontiguousarray(_floats(b))
@@ -67,13 +68,16 @@ def _arithmetic(builder: Any, left: Any, right: Any, operation: Any) -> Any:
 
 
 def _run_alone(function: Any, *arguments: Any, **options: Any) -> None:
-    """Run one kernel at a time, since the interpreter keeps the running program in globals."""
-    with _running, np.errstate(all="ignore"):  # a card does not warn of what padding computes
+    """Runs one kernel at a time, since the interpreter keeps the running program in globals."""
+    with _running, np.errstate(all="ignore"):  # a GPU does not warn of overflow or NaN in padding
         _run(function, *arguments, **options)
 
 
 def _call_quickly(function: Any, *arguments: Any, **options: Any) -> Any:
-    """Call a function within a kernel. The interpreter would patch the whole language again each time."""
+    """Calls a jitted function from within a kernel, patching `triton.language` only on its first call.
+
+    The interpreter would patch the whole language again on every call.
+    """
     if function.fn not in _patched:
         _patched.add(function.fn)
         interpreter._patch_lang(function.fn)

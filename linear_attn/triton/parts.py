@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-"""What Triton kernels over flat batches have in common."""
+"""Helpers that the Triton kernels over flat batches share."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-# Without this limit, which is a thread's most, the assembler may spill a few values to save registers.
+# The max number of registers that a thread can have. Unless it is given this limit, the assembler may spill a
+# few values to save registers.
 MAX_REGISTERS = 255
 
 if INTERPRETED:
@@ -19,7 +20,7 @@ if INTERPRETED:
 
 
 def architecture() -> int:
-    """The current card's compute capability, such as 90 for sm_90. The interpreter stands for that card."""
+    """Returns the current GPU's compute capability, such as 90 for sm_90. The interpreter counts as sm_90."""
     return 90 if INTERPRETED else _architecture_of(triton.runtime.driver.active.get_current_device())
 
 
@@ -29,10 +30,12 @@ def _architecture_of(device: int) -> int:
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit` for a kernel that calls `follow` before it touches what another kernel reads or writes.
+    """Returns a decorator like `triton.jit`, for a kernel that may start before the previous one ends.
 
-    The integers named vary from step to step, and must never cause another compilation. The compiler may not
-    fuse a product with a sum, since it could fuse other pairs in another variant of the kernel: use `tl.fma`.
+    The kernel must call `follow` before it touches what another kernel reads or writes. `varying` names the
+    integer arguments that vary from step to step, and must never cause another compilation. The compiler may
+    not fuse a product with a sum, since it could fuse other pairs in another variant of the kernel: use
+    `tl.fma`.
     """
 
     def decorate(function: Callable[..., None]) -> Any:
@@ -51,7 +54,7 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
 @triton.constexpr_function
 def overlapping():
-    """Whether a kernel starts while the one before it still runs, which hides the time of a launch.
+    """Returns whether a kernel starts while the previous one still runs, which hides the time of a launch.
 
     That is programmatic dependent launch, which Hopper and later cards have.
     """
@@ -60,7 +63,7 @@ def overlapping():
 
 @triton.jit
 def follow():
-    """Let the next kernel start, and then wait until the kernel before this one has ended."""
+    """Lets the next kernel start, and then waits until the previous kernel has ended."""
     if overlapping():
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
@@ -72,18 +75,21 @@ def ceil_div(size: int, step: int) -> int:
 
 
 def block(size: int, least: int = 16) -> int:
-    """The power of two that holds `size`. A matrix product needs at least 16 a side."""
+    """Returns the smallest power of two that holds `size`, or `least` if that is larger.
+
+    The default is 16 because a matrix product needs at least 16 on each side.
+    """
     return max(least, 1 << (size - 1).bit_length())
 
 
 def count_tiles(rows: int, sequences: int, tile_rows: int) -> int:
-    """How many programs `locate` needs, however the rows are divided among the sequences."""
+    """Returns how many programs `locate` needs, however the rows are divided among the sequences."""
     return sequences if tile_rows == 1 else rows // tile_rows + sequences
 
 
 @triton.jit
 def locate(starts, sequences, tile, ROWS: tl.constexpr):
-    """A tile's sequence, where that starts, the tile's first row, and where the sequence ends.
+    """Returns a tile's sequence, the sequence's first row, the tile's first row, and the sequence's end.
 
     Sequence s owns the tiles from `starts[s] // ROWS + s` on, so the host need not know any length. A tile
     that is left over has first >= end. With ROWS = 1, no sequence may have more than one row.
@@ -105,7 +111,7 @@ def locate(starts, sequences, tile, ROWS: tl.constexpr):
 
 @triton.jit
 def writable(inside, trial, sequence):
-    """The mask with which to store a sequence's state."""
+    """Returns the mask for storing a sequence's state: `inside`, or all false if `trial` is set for it."""
     if trial is not None:
         inside &= tl.load(trial + sequence) == 0
     return inside
@@ -113,7 +119,7 @@ def writable(inside, trial, sequence):
 
 @triton.jit
 def dot(a, b, total=None):
-    """total + a @ b in fp32, with b rounded to a's dtype."""
+    """Returns total + a @ b in fp32, with b rounded to a's dtype."""
     return tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
 
 

@@ -3,8 +3,8 @@
 
     M = decay * M + outer(k_scale * k, u)        output = (q_scale * q) @ M
 
-For the delta rule the scales normalize, and u is the strength times what M gets wrong about v. For Mamba-2,
-where `b` is None, k_scale is the time step and u is v.
+For the delta rule, the scales normalize q and k, and u is the writing strength times the error: v less what M
+predicts for k. For Mamba-2, where `b` is None, k_scale is the time step and u is v.
 
 There are two forms, which round differently. `_step` takes a row at a time, so its bits do not depend on how
 a sequence's rows are divided among calls. The chunked form takes 64 rows at a time: `_prepare` does, for all
@@ -26,7 +26,9 @@ from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(1 << _LEVELS.value)
 _L2_EPS = tl.constexpr(inputs.L2_EPS)
-_SCANS_AT_ONCE = 8  # sequences. A program for each would be wasted on the many that decode
+# The max number of sequences that `_scan` runs in parallel. A program for each sequence would be wasted on
+# the many that decode.
+_SCANS_AT_ONCE = 8
 
 
 @triton.jit
@@ -87,7 +89,7 @@ def _step(
 
 @triton.jit
 def _invert(lower, PRECISION: tl.constexpr):
-    """The inverse of the identity plus the part of `lower` below its diagonal.
+    """Returns the inverse of (I + L), where L is the part of `lower` below its diagonal.
 
     Each level joins pairs of inverted diagonal blocks. A power series would take as many products, but its
     terms grow huge where keys repeat.
@@ -107,7 +109,10 @@ def _prepare(
     q_stride, k_stride, a_stride, b_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Writes what `_scan` reads: scores and solvers [rows, heads, chunk], and factors [heads, 4, rows]."""
+    """Computes the terms of a chunk that do not depend on the state, for `_scan` to read.
+
+    It writes `scores` and `solvers`, [rows, heads, chunk], and `factors`, [heads, 4, rows].
+    """
     follow()
     sequence, _, first, end = locate(starts, sequences, tl.program_id(0), _CHUNK)
     if (first >= end) | (tl.load(stepwise + sequence) != 0):
@@ -138,7 +143,8 @@ def _prepare(
     tl.store(factor + 2 * rows, k_scale * tl.exp(whole - since_start), live)
     tl.store(factor + 3 * rows, tl.exp(whole), live)
     if b is not None:
-        # Each token writes its error given all earlier writes, which is a triangular system.
+        # Each token writes its error, which depends on all earlier tokens' writes. Together the writes solve
+        # a triangular system.
         strength = tl.sigmoid(tl.load(b + row * b_stride + head, live, 0.0).to(tl.float32))
         overlap = dot(key, tl.trans(key)) * between * (strength * k_scale)[:, None]
         inverse = _invert(overlap, "ieee" if key.dtype == tl.float32 else "tf32")
@@ -190,6 +196,7 @@ def _recur(
     state: Tensor, batch: tuple[Tensor, Tensor, Tensor, Tensor | None], longest: int | None,
     stepwise: Tensor | None, chunked: bool,
 ) -> Tensor:  # fmt: skip
+    """Checks the arguments, launches the step form and if needed the chunked form, and returns the output."""
     (rows, heads, value_dim), (key_heads, key_dim) = v.shape, k.shape[1:]
     if heads % key_heads or state.dtype != torch.float32:
         raise ValueError(f"state must be fp32, and the {key_heads} key heads must divide the {heads} heads")

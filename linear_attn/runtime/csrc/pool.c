@@ -1,7 +1,8 @@
 // The thread pool, and which instruction sets this processor has.
 //
-// Each member starts a job with an equal range of its items, and then helps with the others' ranges. So the
-// caller, member 0, waits only for items that a helper has begun, however late that helper wakes.
+// Each member (a thread) starts a job with an equal range of the job's items, and then takes items from the
+// other members' ranges. So the caller, member 0, waits only for items that a helper has begun, however late
+// a helper wakes.
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -20,11 +21,11 @@
 enum {
     MAX_THREADS = 128,
     HUGE_PAGE = 2 << 20,
-    SPIN_NS = 300000,  // longer than Python takes between two kernels
+    SPIN_NS = 300000,  // how long an idle helper spins: longer than Python takes between two kernels
 };
 
 struct member {
-    _Alignas(128) _Atomic uint64_t range;  // the end in the high half, the next item in the low
+    _Alignas(128) _Atomic uint64_t range;  // unclaimed items: the end in the high half, the next in the low
     atomic_bool asleep;
     _Alignas(128) struct thread thread;
     size_t scratch_bytes;
@@ -36,13 +37,13 @@ struct member {
 
 struct team {
     struct pool pool;
-    task *task;  // this and the next three may be read only while holding an item
+    task *task;  // a helper may read this field and the next three only while it holds an item
     const void *job;
     size_t scratch_bytes;
     long job_number;
     atomic_int size;
     atomic_bool stopping;
-    int started;  // members that have a thread
+    int started;  // how many members have a thread
     int cores[MAX_THREADS];
     _Alignas(128) atomic_long unfinished;
     struct member members[MAX_THREADS];
@@ -69,6 +70,7 @@ static long nanoseconds(clockid_t clock) {
 
 static bool is_empty(uint64_t range) { return (uint32_t)range == range >> 32; }
 
+// Takes the next item of `owner`'s range, or returns -1 if the range is empty.
 static long claim(struct member *owner) {
     uint64_t range = owner->range;
     while (!is_empty(range))
@@ -124,7 +126,7 @@ static void *help(void *member) {
 static void pin(struct team *team, int member, int core) {
     if (team->cores[member] == core) return;
     team->cores[member] = core;
-    if (member == 0) return;  // the caller's affinity is its own, since its children would inherit it
+    if (member == 0) return;  // the caller is never pinned, since its children would inherit the affinity
     cpu_set_t set;
     CPU_ZERO(&set);
     CPU_SET(core, &set);
@@ -179,7 +181,8 @@ EXPORT struct team *pool_create(void) {
     return team;
 }
 
-// Where a thread cannot be started, the pool stays smaller.
+// Sizes the pool to `count` members, and pins each helper to its core. If a thread cannot be started, the
+// pool stays smaller.
 EXPORT void pool_use_cores(struct team *team, const int *cores, int count) {
     for (; team->started < count && team->started < MAX_THREADS; team->started++) {
         struct member *member = &team->members[team->started];
@@ -211,7 +214,7 @@ EXPORT void pool_destroy(struct team *team) {
     free(team);
 }
 
-// How many of portable, avx2, avx512, avx512_vnni and avx512_bf16, in that order, can run here.
+// Returns how many of portable, avx2, avx512, avx512_vnni and avx512_bf16, in that order, can run here.
 EXPORT int instruction_sets(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
@@ -222,7 +225,8 @@ EXPORT int instruction_sets(void) {
 #endif
 }
 
-// Intel's cores start one vdpbf16ps in the time of four FMAs, which do twice its work.
+// Returns whether bf16 dot products are slower than fp32 FMAs. Intel's cores start one vdpbf16ps in the time
+// of four FMAs, which do twice its work.
 EXPORT int bf16_is_slow(void) {
 #ifdef __x86_64__
     return __builtin_cpu_is("intel");

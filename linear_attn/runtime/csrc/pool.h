@@ -16,8 +16,9 @@ struct thread {
 typedef void task(const void *job, long item, struct thread *thread);
 
 struct pool {
-    // Calls `task` once for each item, and returns when all are done. A thread mostly gets consecutive
-    // items, so a task may prefetch for the next. A pointer, so that no kernel library links to the pool's.
+    // Calls `task` once for each item, and returns when all are done. A thread mostly gets consecutive items,
+    // so a task may prefetch for the next item. `run` is a function pointer so that no kernel library has to
+    // link to the pool's library.
     void (*run)(struct pool *pool, task *task, const void *job, long items, size_t scratch_bytes);
-    long threads;  // for a kernel to choose its items by. No result may depend on it.
+    long threads;  // the number of threads, by which a kernel may size its items. No result may depend on it.
 };

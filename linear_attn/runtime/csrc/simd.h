@@ -22,7 +22,7 @@
 #define LANES 4
 #endif
 
-// Together these keep an array of vectors in registers, once its size is a constant at the call.
+// INLINE and UNROLL together keep an array of vectors in registers, if its size is a constant at the call.
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -47,7 +47,8 @@ INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 INLINE long round_up(long a, long b) { return ceil_div(a, b) * b; }
 
-// Into the second-level cache, which can have more misses under way than the first. Any address will do.
+// Prefetches into the second-level cache, which can have more misses under way than the first. The address
+// need not be valid.
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 INLINE void prefetch_bytes(const void *address, long bytes) {
     for (long i = 0; i < bytes; i += CACHE_LINE) prefetch((const char *)address + i);
@@ -66,7 +67,7 @@ INLINE uint32_t bits_of(float x) {
     return bits;
 }
 
-// To the nearest, ties to even.
+// Rounds to the nearest bf16, ties to even.
 INLINE bf16 narrow(float x) {
     uint32_t bits = bits_of(x);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -77,7 +78,8 @@ INLINE vec load(const float *from) { return *(const vec *)from; }
 INLINE void store(float *to, vec x) { *(vec *)to = x; }
 INLINE vec choose(words mask, vec yes, vec no) { return (vec)((mask & (words)yes) | (~mask & (words)no)); }
 
-// These two touch only the first `count` floats, if that is less than a vector. The other lanes load as 0.
+// load_part and store_part touch only the first `count` floats, if that is less than a vector. The other
+// lanes load as 0.
 INLINE vec load_part(const float *from, long count) {
     if (count >= LANES) return load(from);
 #if LANES == 16
@@ -115,7 +117,7 @@ INLINE vec fmadd(vec a, vec b, vec c) {
 #endif
 }
 
-// The maximum of each lane; b's where either is NaN.
+// Returns the max of a and b in each lane, or b's value where either is NaN.
 INLINE vec larger(vec a, vec b) {
 #if LANES == 16
     return _mm512_max_ps(a, b);
@@ -146,7 +148,7 @@ INLINE float max_lanes(vec x) {
 #endif
 }
 
-// e^x for x <= 0, within 3e-7 of it. Exactly 1 at 0, and exactly 0 from -88 down.
+// Returns e^x for x <= 0, within 3e-7 of it. The result is exactly 1 at 0, and exactly 0 from -88 down.
 INLINE vec exp_negative(vec x) {
     const float shift = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
     x = larger(splat(-88), x);
