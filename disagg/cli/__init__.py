@@ -26,24 +26,28 @@ _COMMANDS = {
     "drain": ("disagg.cli.manage:drain", "Move a worker's requests elsewhere, then stop it."),
     "role": ("disagg.cli.manage:role", "Change a worker's role."),
     "plan": ("disagg.cli.plan:command", "Work out how many prefill and decode workers a load needs."),
-    "tune": ("disagg.cli.tune:command", "Find the fastest tiles for a model on this GPU, and keep them."),
+    "tune": ("disagg.cli.tune:command", "Find and save the fastest matmul tiles for a model on this GPU."),
     "doctor": ("disagg.cli.doctor:command", "Report the kernels, devices and transports that work here."),
 }
 _BENCHMARKS = {
-    "step": ("disagg.bench.step:command", "Time forward passes beside the hardware's floor."),
+    "step": ("disagg.bench.step:command", "Time forward passes, and compare them with the hardware's limit."),
     "accuracy": ("disagg.bench.accuracy:command", "Measure how far quantizing moves the predictions."),
     "preset": ("disagg.bench.presets:command", "Write a benchmark model's config, for random weights."),
     "cache": ("disagg.bench.cache:command", "Time the cache manager's operations."),
-    "transfer": ("disagg.bench.transfer:command", "Time each transport beside its bare library."),
+    "transfer": ("disagg.bench.transfer:command", "Time each transport, and the bare library under it."),
     "serve": ("disagg.bench.serve:command", "Measure and compare OpenAI servers."),
     "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
     "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain a server's processes under load."),
-    "isolation": ("disagg.bench.isolation:command", "Send heavy requests beside a bystander's stream."),
+    "isolation": (
+        "disagg.bench.isolation:command",
+        "Measure how heavy requests delay another client's stream.",
+    ),
 }
 _BENCH_EXTRA = ("aiohttp", "matplotlib", "transformers")
 
 
 def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str) -> typer.Typer:
+    """Returns a group of commands. Only those in `named` are imported; the others are stubs for the help."""
     group = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
     for name, (target, short_help) in commands.items():
         module, function = target.split(":")
@@ -55,7 +59,7 @@ def _group(commands: dict[str, tuple[str, str]], named: list[str], summary: str)
 def _print_version(asked: bool) -> None:
     if not asked:
         return
-    from importlib import metadata  # here, since every other command would wait for it
+    from importlib import metadata  # imported here, so that the other commands do not wait for it
 
     try:
         print(f"disagg {metadata.version('disagg')}")
@@ -73,7 +77,7 @@ def _options(
 
 
 def build(arguments: list[str]) -> Any:
-    """The parser, in which only the command that the arguments name is real."""
+    """Returns the parser. Only the command that `arguments` name is imported; the others are stubs."""
     first, second = arguments[:1], arguments[1:2]
     app = _group(_COMMANDS, first, "An LLM server that splits prefill from decode.")
     app.callback()(_options)
@@ -83,7 +87,8 @@ def build(arguments: list[str]) -> Any:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes what the locale may lack
+        # A model may write characters that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build(sys.argv[1:])(prog_name="disagg")
     except ModuleNotFoundError as error:

@@ -1,6 +1,6 @@
-"""Where `run-batch` writes. A file keeps every finished answer, and a later run goes on from it.
+"""The writers of `run-batch`'s results. A file keeps every finished answer, so that a later run can resume.
 
-A result's `id` is a digest of its request and of the model. By that a later run tells its own results from
+A result's `id` is a digest of its request and of the model. By that id a later run tells its own results from
 those of other requests, even if they have the same `custom_id`.
 """
 
@@ -29,7 +29,7 @@ def result_ids(records: dict[int, Any], model: object) -> dict[int, str]:
     for line, record in records.items():
         try:
             text = json.dumps([model, record], sort_keys=True, default=str)
-        except RecursionError:  # its result will be an error, and errors are never kept
+        except RecursionError:  # this record's result will be an error, and a later run never keeps errors
             text = ""
         seen[text] += 1  # a request that is given twice is answered twice
         ids[line] = _ID_PREFIX + xxhash.xxh3_128_hexdigest(f"{seen[text]} {text}".encode())
@@ -51,11 +51,14 @@ class ResultStream:
             print(json.dumps(self._early.pop(self._unwritten.popleft())), file=self._output, flush=True)
 
     def tidy(self) -> None:
-        """A stream is in order as it is."""
+        """Does nothing, since a stream is already in order."""
 
 
 class ResultFile:
-    """Appends each result as it finishes, so that a slow request holds none back. `tidy` sorts them."""
+    """Appends each result to a file as it finishes, so that a slow request delays no other.
+
+    `tidy` sorts the file into the order of the requests.
+    """
 
     def __init__(self, path: str, ids: dict[int, str]) -> None:
         """Reads the answers of an earlier run, and raises if anything else in the file would be lost."""
@@ -73,7 +76,7 @@ class ResultFile:
         """Writes the file again with the results so far, in the order of the requests."""
         try:
             self._replace()
-        except OSError:  # its folder is full or read-only, or the file itself is mounted into a container
+        except OSError:  # the folder is full or read-only, or the file itself is mounted into a container
             with self._path.open("r+", encoding="utf-8") as file:
                 self._write(file)
                 file.truncate()
@@ -92,7 +95,10 @@ class ResultFile:
 
 
 def _earlier_answers(path: str, ids: dict[int, str]) -> dict[int, str]:
-    """Returns them by their requests' lines. Errors and a torn last line are left out, to be tried again."""
+    """Returns the answers that an earlier run left in the file, by the line numbers of their requests.
+
+    Errors and a torn last line are left out, so that their requests are tried again.
+    """
     lines, line_of = read_lines(path), {id_: line for line, id_ in ids.items()}
     answers, last = {}, max(lines, default=0)
     for number, text in lines.items():
@@ -115,5 +121,5 @@ def _earlier_answers(path: str, ids: dict[int, str]) -> dict[int, str]:
 
 
 def _is_torn(text: str) -> bool:
-    """Whether a line is the start of a result. After a power cut, a file may end in zeros."""
+    """Returns whether a line is the start of a result. After a power cut, a file may end in zeros."""
     return _LINE_START.startswith(text.rstrip("\0")[: len(_LINE_START)])

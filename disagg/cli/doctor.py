@@ -1,6 +1,6 @@
 """`disagg doctor`: tries each kernel set and transport, and says how to get those that are missing.
 
-The trials run in two processes that the launcher's plan places, so they see the cards as workers do.
+The checks run in two processes that the launcher's plan places, so they see the GPUs as workers do.
 """
 
 import contextlib
@@ -25,14 +25,14 @@ from disagg.worker import affinity
 from disagg.worker.cgroup import memory_limit
 from transfer.ucx_agent import rdma_ports
 
-Check = Callable[[], str]  # says what works; raises with what is missing
+Check = Callable[[], str]  # returns a description of what works, or raises with what is missing
 
 _TRANSPORTS = ("shm", "tcp", "ucx", "nccl", "gloo", "auto")
 _TRIAL_SECONDS = 120.0
 
 
 class _Child:
-    """A `disagg.worker.probe`. One that crashes or hangs costs only that trial."""
+    """A `disagg.worker.probe` process. If it crashes or hangs it is restarted, and only that check fails."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec

@@ -21,21 +21,32 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of M
 KeyFile = Annotated[
     Path | None,
     typer.Option(
-        help=f"The cluster key's file; or set {cluster_key.VARIABLE}.", show_default="this user's own key"
+        help=f"A file with the key that the cluster's processes share; or set {cluster_key.VARIABLE}.",
+        show_default="this user's own key",
     ),
 ]
-Advertise = Annotated[str | None, typer.Option(help="The address that peers use, if not the one bound.")]
-PREFILL_TP = typer.Option(help="Ranks of each prefill worker.", show_default="1")
-DECODE_TP = typer.Option(help="Ranks of each decode worker.", show_default="1")
-TP = typer.Option("--tensor-parallel-size", "-tp", help="Ranks of every worker.", show_default="1")
+Advertise = Annotated[
+    str | None,
+    typer.Option(help="The address at which peers reach this host, if it differs from the bound address."),
+]
+PREFILL_TP = typer.Option(help="The tensor-parallel size of each prefill worker.", show_default="1")
+DECODE_TP = typer.Option(help="The tensor-parallel size of each decode worker.", show_default="1")
+TP = typer.Option(
+    "--tensor-parallel-size", "-tp", help="The tensor-parallel size of every worker.", show_default="1"
+)
 ServerKeys = Annotated[
-    list[str] | None, typer.Option(help="Clients must send one of these keys; or set DISAGG_API_KEY.")
+    list[str] | None,
+    typer.Option(help="API keys, one of which each client must send; or set DISAGG_API_KEY."),
 ]
 AdminKey = Annotated[
-    str | None, typer.Option(envvar="DISAGG_ADMIN_KEY", help="The only key that may drain or change workers.")
+    str | None,
+    typer.Option(
+        envvar="DISAGG_ADMIN_KEY",
+        help="The admin key. If it is set, only this key may drain workers or change their roles.",
+    ),
 ]
 
-# Help shows a field under the title of the nearest of these before it.
+# Field: the title of the section of --help that starts at this field and runs to the next of these fields.
 _TITLES = {
     "host": "Server",
     "max_requests": "Bounds on requests",
@@ -57,7 +68,10 @@ def given(**values: Any) -> Given:
 
 
 def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
-    """Each named argument of the command is replaced by a flag for each field, and receives a `Given`."""
+    """Returns a decorator that gives a command a flag for each field of these options classes.
+
+    Each keyword names a parameter of the command, which receives that class's flags as a `Given`.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

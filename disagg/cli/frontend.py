@@ -1,4 +1,4 @@
-"""`disagg frontend`: a further HTTP server for a running router."""
+"""`disagg frontend`: an additional HTTP server for a running router."""
 
 import logging
 from typing import Annotated
@@ -15,7 +15,9 @@ from disagg.options import FileOptions, FrontEndOptions
 @with_flags(server=FrontEndOptions, files=FileOptions)
 def command(
     model: Model,
-    router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
+    router: Annotated[
+        str, typer.Option(help="The HOST:PORT of the router to join (its --control).")
+    ] = net.DEFAULT_CONTROL,
     api_key: ServerKeys = None,
     admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
@@ -24,7 +26,7 @@ def command(
     server: Given,
     files: Given,
 ) -> None:
-    """Serve the API for a router that runs elsewhere. Its streams outlive that router."""
+    """Serve the API for a router that runs elsewhere. Running streams survive a restart of that router."""
     configure_logging("supervisor", logging.INFO)
     net.split_address(router)
     keys = cluster_key.find(cluster_key_file), api_keys(api_key, admin_key)

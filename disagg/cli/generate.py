@@ -1,4 +1,4 @@
-"""`disagg generate`: start the workers, answer prompts, and say what was handed off."""
+"""`disagg generate`: starts the workers, answers prompts, and says what was handed off."""
 
 import dataclasses
 import json
@@ -23,22 +23,39 @@ def command(
     model: Model,
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
     source: Annotated[
-        str | None, typer.Option("--input", help='JSON Lines of {"prompt": text or token ids}; - for stdin.')
+        str | None,
+        typer.Option("--input", help='A JSON Lines file of {"prompt": text or token ids}; - for stdin.'),
     ] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's message.")] = False,
+    chat: Annotated[
+        bool,
+        typer.Option("--chat", help="Send each text prompt as a user's message, through the chat template."),
+    ] = False,
     max_tokens: Annotated[
-        int | None, typer.Option(help="Most tokens of an answer.", show_default="256, or as many as fit")
+        int | None, typer.Option(help="Max tokens of an answer.", show_default="256, or as many as fit")
     ] = None,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    temperature: Annotated[
+        float, typer.Option(help="The sampling temperature; 0 takes the likeliest token.")
+    ] = 0.0,
     top_p: float = 1.0,
     seed: int | None = None,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on to --max-tokens.")] = False,
+    ignore_eos: Annotated[
+        bool,
+        typer.Option("--ignore-eos", help="Ignore end-of-sequence tokens, and generate until --max-tokens."),
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
-    prefill: Annotated[int, typer.Option(help="Prefill workers; 0 is no split.")] = 1,
-    decode: Annotated[int, typer.Option(help="Decode workers.")] = 1,
+    prefill: Annotated[
+        int, typer.Option(help="The number of prefill workers. With 0, decode workers prefill too.")
+    ] = 1,
+    decode: Annotated[int, typer.Option(help="The number of decode workers.")] = 1,
     prefill_tp: Annotated[int, PREFILL_TP] = 1,
     decode_tp: Annotated[int, DECODE_TP] = 1,
-    policy: Annotated[Policy, typer.Option(help="strict hands off every request.")] = "strict",
+    policy: Annotated[
+        Policy,
+        typer.Option(
+            help="strict hands every request from a prefill to a decode worker; adaptive decides by measured "
+            "step costs."
+        ),
+    ] = "strict",
     revision: Revision = None,
     *,
     files: Given,
@@ -82,6 +99,7 @@ def command(
 
 
 def _prepare(llm: LLM, where: str, line: Line, chat: bool) -> tuple[list[int], SamplingParams]:
+    """Returns a line's token ids and its checked parameters, with the default `max_tokens` filled in."""
     prompt, params, _ = line
     try:
         if isinstance(prompt, str):

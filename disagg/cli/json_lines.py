@@ -1,4 +1,4 @@
-"""JSON Lines as people save them: in UTF-8 or UTF-16, with a byte-order mark, CRLF or blank lines."""
+"""Reads JSON Lines as people save them: in UTF-8 or UTF-16, with a byte-order mark, CRLF or blank lines."""
 
 import io
 import json
@@ -14,7 +14,10 @@ def name_of(source: str) -> str:
 
 
 def read_lines(source: str) -> dict[int, str]:
-    """Those of a file, or of standard input for `-`, by their numbers. `parse` refuses one with bad bytes."""
+    """Returns the non-blank lines of a file, or of standard input for `-`, by their line numbers.
+
+    A line with invalid UTF-8 is kept, and `parse` refuses it.
+    """
     try:
         data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogateescape")

@@ -21,8 +21,12 @@ _POLL_SECONDS = 0.1
 def drain(
     worker: Worker,
     wait: Annotated[bool, typer.Option(help="Return only when the worker has left.")] = True,
-    replaced: Annotated[bool, typer.Option("--replaced", help="Wait until another has joined, too.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds that the other may take.")] = 600,
+    replaced: Annotated[
+        bool, typer.Option("--replaced", help="Also wait until a replacement worker has joined.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="With --replaced: the seconds to wait for the replacement.")
+    ] = 600,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     admin_key: AdminKey = None,
@@ -55,6 +59,6 @@ def role(
     api_key: ApiKey = None,
     admin_key: AdminKey = None,
 ) -> None:
-    """Change a worker's role, until it next joins."""
+    """Change a worker's role. The change lasts until the worker's process restarts."""
     call(url, f"/workers/{quote(worker, safe='')}/role", admin_key or api_key, {"role": role})
     print(f"{worker} is now a {role} worker")

@@ -1,4 +1,4 @@
-"""Every command's parser. It takes vLLM's spellings too, and groups its help."""
+"""The parser of every command. It also accepts vLLM's spellings, and groups the flags in --help."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ _SHORT = {
     "-sc": "--speculative-config",
     "-tp": "--tensor-parallel-size",
 }
-# These take all the words up to the next flag.
+# These options take all the words up to the next flag.
 _LISTS = "api_key served_model_name allowed_media_domains cuda_graph_sizes cudagraph_capture_sizes"
 
 
@@ -50,7 +50,7 @@ class Command(TyperCommand):
 
 
 class _Line:
-    """A command line, sorted into our flags, the options that need translating, and the other words."""
+    """A command line, sorted into our flags, the options that need translating, and the positional words."""
 
     def __init__(self, params: list[Any], args: list[str]) -> None:
         self._own = {
@@ -59,7 +59,8 @@ class _Line:
         self._flags: list[str] = []
         self._options: dict[str, Any] = {}
         self._words: list[str] = []
-        self._spare: list[int] = []  # flags whose value ended a list, and looks like a MODEL
+        # Indices in `_flags` of each flag whose value ended a list and looks like a MODEL.
+        self._spare: list[int] = []
         self._left = left = deque(args)
         while left:
             if (word := left.popleft()) == "--":
@@ -80,9 +81,9 @@ class _Line:
         elif (own.is_flag if own else name not in (*vllm_options.NAMES, "model")) or not (
             equals or self._left
         ):
-            self._flags.append(flag + equals + attached if own else word)  # the parser deals with it
+            self._flags.append(flag + equals + attached if own else word)  # left for typer to parse or refuse
         elif name == "hf_token" and not equals and self._left[0].startswith("-"):
-            pass  # which asks for the token of `hf auth login`, as is the default
+            pass  # a bare --hf-token asks for the token of `hf auth login`, which is the default
         else:
             value = attached if equals else self._left.popleft()
             if path:
@@ -99,7 +100,7 @@ class _Line:
                 self._spare.append(len(self._flags) - 2)
 
     def _set(self, name: str, keys: list[str], value: Any) -> None:
-        """As in `--speculative-config.method mtp`."""
+        """Sets one nested key of a JSON option, as `--speculative-config.method mtp` does."""
         table = self._options
         for key in (name, *keys[:-1]):
             with contextlib.suppress(TypeError, ValueError):
@@ -115,7 +116,11 @@ class _Line:
         return bool(self._words or self._spare or "model" in self._options)
 
     def as_ours(self) -> list[str]:
-        """With no other MODEL, the word that ends a list is that, also beside a file that names one."""
+        """Returns the command line with our flags only.
+
+        If the line has no other MODEL, a word that ends a list flag and looks like one is taken as MODEL.
+        That holds even if a `--config` file names a model.
+        """
         flags, words = self._flags, self._words
         if (model := self._options.pop("model", None)) is not None:
             words = [model, *words] if words[:1] != [model] else words
@@ -131,7 +136,10 @@ class _Line:
 
 
 def _with_yaml(args: list[str], params: list[Any]) -> list[str]:
-    """vLLM's `--config` is YAML with a key for each flag. The line's own flags win."""
+    """Returns the arguments with vLLM's `--config FILE.yaml` replaced by the flags that the file holds.
+
+    The file has a key for each flag. Flags on the command line win over it.
+    """
     for at, word in enumerate(args):
         flag, equals, path = word.partition("=")
         path = path if equals else "".join(args[at + 1 : at + 2])

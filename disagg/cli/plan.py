@@ -25,7 +25,7 @@ from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.worker.files import fetch_for
 
-_PACED_SHARE = 0.85  # of the gap target, for --itl-target-ms
+_PACED_SHARE = 0.85  # in a search, --itl-target-ms defaults to this share of --gap-target-ms
 _TURN_SECONDS = 30  # from one turn of a conversation to the next, unless --conversations is given
 _OF_THE_SERVER = {
     *("page_size", "num_pages", "num_state_slots", "kv_cache_memory_bytes", "gpu_memory_utilization"),
@@ -41,16 +41,23 @@ def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
 def command(
     model: Model,
     rate: Annotated[
-        float | None, _option("Requests a second, at random times.", "Load", min=1e-3, max=1e7)
+        float | None, _option("Requests per second, which arrive at random times.", "Load", min=1e-3, max=1e7)
     ] = None,
     streams: Annotated[
-        int | None, _option("Instead of --rate: clients that each send two requests in turn.", "Load", min=1)
+        int | None,
+        _option(
+            "Instead of --rate: the number of concurrent clients. Each sends two requests in a row.",
+            "Load",
+            min=1,
+        ),
     ] = None,
     prompt_tokens: Annotated[
         str,
-        _option("A prompt's new tokens, without a shared prefix or earlier turns: N or LOW-HIGH.", "Load"),
+        _option(
+            "New tokens per prompt, not counting a shared prefix or earlier turns: N or LOW-HIGH.", "Load"
+        ),
     ] = "1024",
-    output_tokens: Annotated[str, _option("An answer's tokens: N or LOW-HIGH.", "Load")] = "256",
+    output_tokens: Annotated[str, _option("Tokens per answer: N or LOW-HIGH.", "Load")] = "256",
     prefix_len: Annotated[
         int,
         _option(
@@ -74,10 +81,10 @@ def command(
         ),
     ] = None,
     ttft_target_ms: Annotated[
-        float, _option("The longest that a request should wait for its first token.", "Load", min=1)
+        float, _option("The target for a request's time to first token, in ms.", "Load", min=1)
     ] = 2000,
     gap_target_ms: Annotated[
-        float, _option("The longest that the p99 gap between a request's tokens should be.", "Load", min=1)
+        float, _option("The target for the p99 gap between a request's tokens, in ms.", "Load", min=1)
     ] = 50,
     card: Annotated[
         str | None,
@@ -91,14 +98,18 @@ def command(
     ] = None,
     link_gb_per_s: Annotated[
         float,
-        _option("The speed at which each rank pulls a cache from another worker.", "Step costs", min=1e-3),
+        _option(
+            "The speed, in GB/s, at which each rank pulls KV cache from another worker.",
+            "Step costs",
+            min=1e-3,
+        ),
     ] = 10,
     tp: Annotated[int, TP] = 1,
     prefill: Annotated[
-        int | None, typer.Option(min=0, help="Predict for so many prefill workers, and do not search.")
+        int | None, typer.Option(min=0, help="Predict for this many prefill workers, and do not search.")
     ] = None,
     decode: Annotated[
-        int | None, typer.Option(min=1, help="Predict for so many decode workers, and do not search.")
+        int | None, typer.Option(min=1, help="Predict for this many decode workers, and do not search.")
     ] = None,
     itl_target_ms: Annotated[
         float | None,
@@ -108,10 +119,10 @@ def command(
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(help="Write the chosen cluster here, for `disagg serve --config`.")
+        Path | None, typer.Option(help="Write the chosen cluster to this file, for `disagg serve --config`.")
     ] = None,
     picture: Annotated[
-        Path | None, typer.Option(help="Draw the clusters that were tried here: .png, .svg or .pdf.")
+        Path | None, typer.Option(help="Plot the clusters that were tried in this file: .png, .svg or .pdf.")
     ] = None,
     revision: Revision = None,
     api_key: ApiKey = None,
@@ -119,7 +130,11 @@ def command(
     files: Given,
     engine: Given,
 ) -> None:
-    """Simulate the real scheduler and router. Without --card or --costs, steps are timed on these cores."""
+    """Work out how many prefill and decode workers a load needs.
+
+    The command simulates the real scheduler and router. Without --card or --costs, it measures the step costs
+    on this host's cores.
+    """
     searching = prefill is None and decode is None
     if bool(rate) == bool(streams) or (streams and searching):
         raise DisaggError("give --rate, or else --streams with --prefill and --decode")

@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 
 def read_prompts(source: str, params: SamplingParams) -> dict[str, Line]:
-    """Each under the name of its line, which may change the `params`."""
+    """Returns the prompts of a JSON Lines file, keyed by "FILE, line N". A line may override `params`."""
     prompts = {}
     for number, text in read_lines(source).items():
         where = f"{name_of(source)}, line {number}"

@@ -16,7 +16,9 @@ from disagg.protocol.frontend import ServerState
 @with_flags(server=ServerOptions, files=FileOptions)
 def command(
     model: Model,
-    max_model_len: Annotated[int | None, typer.Option(help="Most tokens of a prompt and its answer.")] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(help="Max tokens of a prompt and its answer together.")
+    ] = None,
     api_key: ServerKeys = None,
     admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,

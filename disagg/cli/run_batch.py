@@ -1,4 +1,4 @@
-"""`disagg run-batch`: an OpenAI batch file in, and its output file out."""
+"""`disagg run-batch`: reads a batch file in OpenAI's format, and writes its output file."""
 
 import contextlib
 import dataclasses
@@ -28,8 +28,8 @@ _Settings = dataclasses.make_dataclass(
     [(f.name, f.type, f.default) for f in dataclasses.fields(ServerOptions) if f.name in SETTINGS],
 )
 
-# A run goes on from another's results only if these flags are the same, since they change the answers.
-# Flags such as --tokenizer and --hf-overrides show in the model's files.
+# A run resumes from another's results only if these flags are the same, since they change the answers.
+# Flags such as --tokenizer and --hf-overrides change the model's files, which `_origin` hashes.
 _ANSWER_FLAGS = {
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
     *("dtype", "quantization", "kv_cache_dtype", "load_format"),
@@ -39,10 +39,20 @@ _ANSWER_FLAGS = {
 @with_flags(server=_Settings, files=FileOptions, engine=EngineOptions, store=StoreOptions)
 def command(
     model: Model,
-    source: Annotated[str, typer.Option("-i", "--input-file", help="A request a line; - for stdin.")],
-    target: Annotated[str, typer.Option("-o", "--output-file", help="A result a line; - for stdout.")],
-    prefill: Annotated[int | None, typer.Option(help="Prefill workers; 0 is no split.")] = None,
-    decode: Annotated[int | None, typer.Option(help="Decode workers.", show_default="1")] = None,
+    source: Annotated[
+        str,
+        typer.Option("-i", "--input-file", help="The batch file, with one request per line; - for stdin."),
+    ],
+    target: Annotated[
+        str,
+        typer.Option("-o", "--output-file", help="The output file, with one result per line; - for stdout."),
+    ],
+    prefill: Annotated[
+        int | None, typer.Option(help="The number of prefill workers. With 0, decode workers prefill too.")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(help="The number of decode workers.", show_default="1")
+    ] = None,
     tp: Annotated[int | None, TP] = None,
     prefill_tp: Annotated[int | None, PREFILL_TP] = None,
     decode_tp: Annotated[int | None, DECODE_TP] = None,
@@ -55,7 +65,7 @@ def command(
 ) -> None:
     """Answer a batch file in OpenAI's format. A bad line gets its own error, and the rest are answered.
 
-    Run again with the same output file, it answers only the requests that have no answer there.
+    A second run with the same output file answers only the requests that have no answer there yet.
     """
     records = {number: _record(line) for number, line in read_lines(source).items()}
     if not records:
@@ -85,7 +95,10 @@ def command(
 
 
 def _origin(checkpoint: hub.Checkpoint, options: Given) -> list[object]:
-    """Returns what decides the answers. A name would not do: a folder may get new weights between runs."""
+    """Returns all that decides the answers: the flags, the digests of the small files, and the weights' id.
+
+    The model's name would not do, since a folder may get new weights between runs.
+    """
     flags = {name: options[name] for name in options.keys() & _ANSWER_FLAGS}
     if "chat_template" in flags:
         flags["chat_template"] = read_template(flags["chat_template"])
@@ -115,7 +128,7 @@ def _answer(embedded: Embedded, records: dict[int, Any], results: ResultFile | R
         failures.append(bool(result["error"]))
         advance()
 
-    results.tidy()  # drops a torn line, which the next result would join
+    results.tidy()  # drops a torn last line, to which the next result would otherwise be appended
     with progress_bar("Answering", len(records)) as advance:
         api = Api(embedded.frontend, embedded.frontend.options, ApiKeys())
         embedded.run(answer_all(api, records, finished))
@@ -123,6 +136,7 @@ def _answer(embedded: Embedded, records: dict[int, Any], results: ResultFile | R
 
 
 def _record(line: str) -> Any:
+    """Returns a line's parsed JSON, or the error, which becomes that line's result."""
     try:
         return parse(line)
     except DisaggError as error:

@@ -37,15 +37,32 @@ def command(
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
     prefill: Annotated[
         int | None,
-        typer.Option(help="Prefill workers; 0 is no split.", show_default="1, if a GPU is left for it"),
+        typer.Option(
+            help="The number of prefill workers. With 0, decode workers prefill too.",
+            show_default="1, if a GPU is left for it",
+        ),
     ] = None,
-    decode: Annotated[int | None, typer.Option(help="Decode workers.", show_default="1")] = None,
+    decode: Annotated[
+        int | None, typer.Option(help="The number of decode workers.", show_default="1")
+    ] = None,
     tp: Annotated[int | None, TP] = None,
     prefill_tp: Annotated[int | None, PREFILL_TP] = None,
     decode_tp: Annotated[int | None, DECODE_TP] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML topology, or vLLM's YAML. Flags win.")] = None,
-    backend: Annotated[Backend | None, typer.Option(help="Where workers run.", show_default="local")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, check it, and stop.")] = False,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="A TOML topology file, or vLLM's YAML config. Flags override the file."),
+    ] = None,
+    backend: Annotated[
+        Backend | None,
+        typer.Option(help="Where workers run: on this host, or on a Ray cluster.", show_default="local"),
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Print where the workers would run, check the settings without loading weights, and exit.",
+        ),
+    ] = False,
     api_key: ServerKeys = None,
     admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
@@ -76,7 +93,7 @@ def command(
         key = cluster_key.given(cluster_key_file)
         if joinable := topology.server.control:
             key = net.control_key(joinable, key)
-        else:  # no other command is meant to join, so no file need hold the key
+        else:  # no other command will join, so a random key needs no file
             key = key or secrets.token_bytes(32)
         service = Server(
             topology.model, topology.revision, topology.files, settings, key, api_keys(api_key, admin_key)

@@ -23,8 +23,15 @@ _PERIOD_SECONDS = 1.0
 def command(
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, one line a refresh.")] = False,
-    worker: Annotated[str | None, typer.Option(help="Fail unless this worker has joined: a probe.")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the status as JSON, on one line for each refresh.")
+    ] = False,
+    worker: Annotated[
+        str | None,
+        typer.Option(
+            help="Fail unless the worker or store with this id has joined. It suits a readiness probe."
+        ),
+    ] = None,
     api_key: ApiKey = None,
 ) -> None:
     """Show a running server's workers and counters."""
@@ -53,7 +60,7 @@ def _views(url: str, api_key: str | None, before: dict[str, Any]) -> Iterator[Re
         time.sleep(_PERIOD_SECONDS)
         try:
             status = call(url, "/status", api_key)
-        except DisaggError as error:  # it may be restarting
+        except DisaggError as error:  # the server may be restarting
             yield Text(str(error), "red")
             continue
         now = time.monotonic()
@@ -99,7 +106,7 @@ def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
 
 
 def _weights_lines(status: dict[str, Any]) -> Iterator[str]:
-    """Yield a line for each set of weights, with its workers. The newest is first, even if none has it."""
+    """Yields a line for each set of weights and its workers. The newest is first, even with no worker."""
     newest = status.get("weights")
     holders: dict[str | None, list[str]] = {newest: []} if newest else {}
     for worker in status["workers"]:

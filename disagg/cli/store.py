@@ -16,13 +16,23 @@ from disagg.options import FileOptions, StoreOptions, StoreSpec, Transport
 @with_flags(store=StoreOptions, files=FileOptions)
 def command(
     model: Model,
-    router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
+    router: Annotated[
+        str, typer.Option(help="The HOST:PORT of the router to join (its --control).")
+    ] = net.DEFAULT_CONTROL,
     store_id: Annotated[
-        str | None, typer.Option("--id", help="Its name; from host and pid by default.")
+        str | None,
+        typer.Option("--id", help="The store's id; by default made from the host's name and the pid."),
     ] = None,
-    transport: Annotated[Transport, typer.Option(help="How pages move.")] = "auto",
+    transport: Annotated[
+        Transport,
+        typer.Option(help="The transport that moves the KV cache between the store and the workers."),
+    ] = "auto",
     host: Annotated[
-        str | None, typer.Option(help="Where peers pull from it; its address towards the router by default.")
+        str | None,
+        typer.Option(
+            help="The address on which the store listens for peers that pull from it; by default this host's "
+            "address on the route to the router."
+        ),
     ] = None,
     advertise: Advertise = None,
     cluster_key_file: KeyFile = None,
@@ -31,7 +41,10 @@ def command(
     store: Given,
     files: Given,
 ) -> None:
-    """Keep a router's prefixes in memory and on disk. It needs no weights. SIGTERM lets it finish writing."""
+    """Start a cache store, which keeps the prefixes of a router's workers in memory and on disk.
+
+    The store needs no weights. On SIGTERM it finishes its writes before it exits.
+    """
     spec = StoreSpec(
         id=store_id or f"store-{socket.gethostname()}-{os.getpid()}",
         model=model,

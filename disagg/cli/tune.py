@@ -1,4 +1,4 @@
-"""`disagg tune`: finds the fastest tiles for a model's matrices on this card, and keeps them."""
+"""`disagg tune`: finds the fastest tiles for a model's matrix products on this GPU, and saves them."""
 
 import re
 import tempfile
@@ -27,20 +27,27 @@ def command(
         str, Argument(help=f"A Hugging Face name, a folder, or a preset: {', '.join(PRESETS)}.")
     ],
     tensor_parallel_size: Annotated[
-        int, Option("--tensor-parallel-size", "-tp", min=1, help="Tune one rank's share of this many.")
+        int,
+        Option(
+            "--tensor-parallel-size",
+            "-tp",
+            min=1,
+            help="Tune for one rank of a worker with this tensor-parallel size.",
+        ),
     ] = 1,
     dtype: Annotated[
         str, Option(help="The dtype of activations: bfloat16, float16 or float32.")
     ] = "bfloat16",
     quantization: Quantize = None,
     load_format: Annotated[
-        str, Option(help="auto, or dummy for random weights in place of a download.")
+        str, Option(help="auto loads the checkpoint's weights; dummy uses random ones, and downloads none.")
     ] = "auto",
-    device: Annotated[str, Option(help="The card to tune, such as cuda:1.")] = "cuda",
+    device: Annotated[str, Option(help="The GPU to tune, such as cuda:1.")] = "cuda",
 ) -> None:
-    """Time the tiles of a model's matrix products on a GPU, beside cuBLAS, and keep the fastest.
+    """Time the tile sizes of a model's matrix products on a GPU, against cuBLAS, and save the fastest.
 
-    Workers that start later on such a card use them. No tile can change a token.
+    Workers that start later on the same kind of GPU use the saved tiles. The choice of tile never changes a
+    token.
     """
     if dtype not in ("bfloat16", "float16", "float32"):
         raise DisaggError(f"--dtype must be bfloat16, float16 or float32, not {dtype!r}")
@@ -49,7 +56,8 @@ def command(
     if not re.fullmatch(r"cuda(:\d+)?", device):
         raise DisaggError(f"only a GPU has tiles to tune: --device must be cuda or cuda:N, not {device!r}")
     kernels = load_tunable_kernels(getattr(torch, dtype), device)
-    from disagg.kernels.triton.tuning import time_tiles  # Triton is optional, and has now been found
+    # Imported late: Triton is optional, and `load_tunable_kernels` has now found it.
+    from disagg.kernels.triton.tuning import time_tiles
 
     dummy = load_format == "dummy" or model in PRESETS
     with tempfile.TemporaryDirectory() as scratch:

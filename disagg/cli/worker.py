@@ -29,14 +29,25 @@ def _command(role: Role) -> Command:
     @with_flags(files=FileOptions, engine=EngineOptions)
     def command(
         model: Model,
-        router: Annotated[str, typer.Option(help="The router's control address.")] = net.DEFAULT_CONTROL,
+        router: Annotated[
+            str, typer.Option(help="The HOST:PORT of the router to join (its --control).")
+        ] = net.DEFAULT_CONTROL,
         worker_id: Annotated[
-            str | None, typer.Option("--id", help="Its name; from host and pid by default.")
+            str | None,
+            typer.Option(
+                "--id", help="The worker's id; by default made from its role, the host's name and the pid."
+            ),
         ] = None,
-        tp: Annotated[int, typer.Option(f"--{role}-tp", "--tensor-parallel-size", help="Its ranks.")] = 1,
+        tp: Annotated[
+            int,
+            typer.Option(f"--{role}-tp", "--tensor-parallel-size", help="The worker's tensor-parallel size."),
+        ] = 1,
         host: Annotated[
             str | None,
-            typer.Option(help="Where peers pull from it; its address towards the router by default."),
+            typer.Option(
+                help="The address on which the worker listens for peers that pull from it; by default "
+                "this host's address on the route to the router."
+            ),
         ] = None,
         advertise: Advertise = None,
         cluster_key_file: KeyFile = None,
@@ -45,7 +56,10 @@ def _command(role: Role) -> Command:
         files: Given,
         engine: Given,
     ) -> None:
-        """Start a worker on the cores and first GPUs that it may use. SIGTERM drains it."""
+        """Start a worker and join a router.
+
+        The worker runs on this process's cores and on the first visible GPUs. SIGTERM drains it.
+        """
         options = EngineOptions(**engine)
         if options.transport == "loopback":
             raise DisaggError("the loopback transport reaches no other process: choose another")
