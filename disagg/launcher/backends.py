@@ -22,12 +22,15 @@ from disagg.worker.files import fetch_for
 
 @dataclass(frozen=True)
 class Launch:
+    """A backend's plan for a server's workers, and the functions that start them."""
+
     layout: str
-    prepare: Callable[[Checkpoint], list[WorkerSpec]]  # may download the weights
+    prepare: Callable[[Checkpoint], list[WorkerSpec]]  # returns the workers' specs; may download the weights
     start: Callable[[WorkerSpec], Running]
-    router_host: str | None = None  # how workers reach this host, if they run elsewhere
-    store: StoreSpec | None = None  # still without its model and router
-    rehearse: Callable[[Checkpoint, bytes], None] = lambda checkpoint, key: None  # raises what workers would
+    router_host: str | None = None  # this host's address for workers that run elsewhere
+    store: StoreSpec | None = None  # its `model` and `router` are filled in later
+    # For --dry-run: raises the errors that starting the workers would raise.
+    rehearse: Callable[[Checkpoint, bytes], None] = lambda checkpoint, key: None
 
 
 @contextlib.contextmanager
@@ -44,7 +47,10 @@ def open_backend(model: str, topology: Topology, advertise: str | None) -> Itera
         homes = {each.spec.id: each.node for each in assignments}
 
         def prepare(checkpoint: Checkpoint) -> list[WorkerSpec]:
-            """Each node downloads the router's commit for itself, or finds a folder at the same path."""
+            """Returns the workers' specs.
+
+            Each node downloads the router's commit for itself, or finds the model's folder at the same path.
+            """
             name = checkpoint.name if checkpoint.commit else os.path.abspath(os.path.expanduser(model))
             return [
                 dataclasses.replace(each.spec, model=name, revision=checkpoint.commit, files=topology.files)
@@ -95,7 +101,7 @@ def _one_of_each(specs: list[WorkerSpec]) -> list[WorkerSpec]:
 
 
 def _store(topology: Topology, host: str, advertise: str | None) -> StoreSpec | None:
-    """It runs beside the router."""
+    """Returns the spec of the store, which runs on the router's host, or None if no store is wanted."""
     if not topology.store.wanted:
         return None
     transport = topology.groups[-1].options.transport

@@ -34,16 +34,21 @@ SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("seed", "served_model_name", "policy"),
 )
-_BOUNDS = ("max_requests", "max_body_bytes", "max_n", "max_reply_bytes")  # they guard clients from each other
+# These limits protect clients from each other, so an embedded server lifts them.
+_BOUNDS = ("max_requests", "max_body_bytes", "max_n", "max_reply_bytes")
 
 
 def _take(options: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """Pops the options that `kind` names (a dataclass or a tuple), and returns those that are not None."""
     names = kind if isinstance(kind, tuple) else [each.name for each in dataclasses.fields(kind)]
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
 class Embedded:
-    """`options` are the engine's, the store's, the files' and the `SETTINGS`."""
+    """A server without HTTP, for `LLM` and `run-batch`.
+
+    `options` are the fields of `EngineOptions`, `StoreOptions` and `FileOptions`, and the `SETTINGS`.
+    """
 
     def __init__(
         self,
@@ -57,7 +62,7 @@ class Embedded:
         decode_tp: int | None = None,
         **options: Any,
     ) -> None:
-        """Unless `prefill` is given, there is such a worker only if it would not share a GPU."""
+        """Starts the server. By default there is one prefill worker, unless it would share a GPU."""
         given: dict[str, Any] = {"served_model_name": model, **dict.fromkeys(_BOUNDS, 1 << 40)} | _take(
             options, SETTINGS
         )
@@ -101,7 +106,7 @@ class Embedded:
             raise
 
     async def _start(self, specs: list[WorkerSpec], settings: ServerOptions, store: StoreOptions) -> None:
-        key = secrets.token_bytes(32)  # other users of this host can neither join nor pull
+        key = secrets.token_bytes(32)  # without this key, other users of the host can neither join nor pull
         spec = router_spec(self.checkpoint, settings, key, specs[0].options.max_model_len, specs)
         listener, address = net.bind_control("127.0.0.1:0")
         self._closing.enter_context(listener)
@@ -126,7 +131,7 @@ class Embedded:
             self._closing.push_async_callback(wait_until_saved, client)
 
     def close(self) -> None:
-        """Harmless twice."""
+        """Stops the server's processes and its thread. A second call does nothing."""
         if self._loop.is_closed():
             return
         atexit.unregister(self.close)

@@ -44,9 +44,9 @@ def usable_cores() -> list[int]:
 
 
 def _within_quota(cores: list[int]) -> list[int]:
-    """As many cores as the container's quota pays for: more threads would be stopped in mid-step.
+    """Returns as many cores as the container's CPU quota allows. More threads would be throttled mid-step.
 
-    It takes the idlest, so that the containers of one host do not all pin themselves to its first cores.
+    It takes the idlest cores, so that the containers of one host do not all pin themselves to the first ones.
     """
     if cpu_limit() >= len(cores):
         return cores
@@ -56,7 +56,7 @@ def _within_quota(cores: list[int]) -> list[int]:
 
 
 def visible_gpus(installed: list[str], environment: Mapping[str, str]) -> list[str]:
-    """CUDA's rule: the listed devices, up to the first entry that names none."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES lists. As in CUDA, the first invalid entry ends the list."""
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return [str(index) for index in range(len(installed))]
@@ -71,7 +71,10 @@ def visible_gpus(installed: list[str], environment: Mapping[str, str]) -> list[s
 
 
 def _installed_gpus() -> list[str]:
-    """A machine with a card never becomes a CPU server unnoticed."""
+    """Returns the UUIDs of the GPUs, or none if they are hidden or torch cannot use them.
+
+    It warns or raises if a GPU is present but unusable, so that no host becomes a CPU server unnoticed.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     has_card, remedy = any(_DEVICES.glob("nvidia[0-9]*")), "set CUDA_VISIBLE_DEVICES= to serve on the CPU"
@@ -97,6 +100,7 @@ def _installed_gpus() -> list[str]:
 
 
 def _position(cpu: int) -> tuple[int, ...]:
+    """Returns (socket, core, cpu), a sort key that puts the hyperthreads of one core side by side."""
     folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
     try:
         return (*(int((folder / name).read_text()) for name in ("physical_package_id", "core_id")), cpu)

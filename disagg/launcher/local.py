@@ -27,7 +27,7 @@ def _on_a_thread(work: Callable[[], str | None]) -> "asyncio.Future[str | None]"
 
 
 class Child:
-    """It ends with the thread that made it."""
+    """A child process on this host. Linux kills it when the thread that started it ends."""
 
     def __init__(self, module: str, spec: object, descriptor: int = -1, **variables: str) -> None:
         start = process.Start(spec, descriptor, logging.getLogger("disagg").getEffectiveLevel())
@@ -41,6 +41,7 @@ class Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _wait(self) -> str | None:
+        """Waits for the process to end, and returns what went wrong, or None after a clean exit."""
         code = self._process.wait()
         with self._connection, contextlib.suppress(EOFError, OSError):
             if self._connection.poll():

@@ -1,4 +1,4 @@
-"""The processes that a supervisor keeps. It follows them through its own session with the router."""
+"""The kinds of process that a supervisor keeps running. It follows them through its own router session."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _SAVING_SECONDS, _POLL_SECONDS = 5.0, 0.02
 
 
 class RouterMember:
-    """Its listening socket stays open here, so peers find the next router at the same address."""
+    """The router. The supervisor keeps its listening socket open, so a restart keeps the same address."""
 
     name, frozen_seconds, cheap = "the router", 0.0, True
 
@@ -44,6 +44,7 @@ class RouterMember:
         return True
 
     def exited(self) -> None:
+        """Gives the next router the digests of the weights, and no workers or stores to wait for."""
         own, served = self._client.state.weights
         model = dataclasses.replace(self._spec.model, weights=own)
         self._spec = dataclasses.replace(
@@ -55,7 +56,7 @@ class RouterMember:
 
 
 class FrontEndMember:
-    """All of a server's front ends accept from one socket, where connections wait while one restarts."""
+    """A front end. They all accept from one socket, where connections wait while a front end restarts."""
 
     cheap = True
 
@@ -79,14 +80,14 @@ class FrontEndMember:
         return True
 
     def exited(self) -> None:
-        """The router notices at once."""
+        """Does nothing: the router notices the exit at once."""
 
     def needed(self) -> bool:
         return False
 
 
 class WorkerMember:
-    """It keeps its worker's packed weights open, so that the next in its place maps them at once."""
+    """A worker. The supervisor keeps its packed weights open, so that a replacement maps them at once."""
 
     cheap = False
 
@@ -129,7 +130,7 @@ class WorkerMember:
             self._client.wake()
 
     def needed(self) -> bool:
-        """Any one worker can finish what is left."""
+        """Returns whether no worker is left. Any one worker can finish the remaining requests."""
         return not self._client.state.workers
 
 
@@ -147,18 +148,21 @@ class StoreMember:
         return self._spec.id in self._client.state.stores
 
     def awaited(self) -> bool:
-        """The router gives up on a store that takes too long."""
+        """Returns whether the router is still starting. It stops waiting for a store that takes too long."""
         return self._client.state.starting
 
     def exited(self) -> None:
-        """The router notices at once."""
+        """Does nothing: the router notices the exit at once."""
 
     def needed(self) -> bool:
         return False
 
 
 async def wait_until_saved(client: RouterClient) -> None:
-    """Before a server ends: give the prefixes that are on their way to a store's disk a moment to arrive."""
+    """Waits, for at most `_SAVING_SECONDS`, until pending prefixes are on a store's disk.
+
+    A server calls this before it ends.
+    """
     with contextlib.suppress(TimeoutError, DisaggError):
         async with asyncio.timeout(_SAVING_SECONDS):
             while True:

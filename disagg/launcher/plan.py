@@ -1,4 +1,4 @@
-"""Which worker gets which cores and GPUs."""
+"""Decides which cores and GPUs each worker on this host gets."""
 
 import dataclasses
 import secrets
@@ -22,10 +22,10 @@ class Group:
     options: EngineOptions = field(default_factory=EngineOptions)
 
     def __post_init__(self) -> None:
-        least = int(self.role == "decode")
-        if type(self.count) is not int or self.count < least:
+        min_count = int(self.role == "decode")
+        if type(self.count) is not int or self.count < min_count:
             raise DisaggError(
-                f"the number of {self.role} workers must be {least} or more, not {self.count!r}"
+                f"the number of {self.role} workers must be {min_count} or more, not {self.count!r}"
             )
         if type(self.tp) is not int or self.tp < 1:
             raise DisaggError(f"{self.role}_tp must be 1 or more, not {self.tp!r}")
@@ -36,7 +36,10 @@ class Group:
 
 
 def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec]:
-    """Ranks divide the cores evenly and take the GPUs in order. Where there are too few, they share."""
+    """Returns a spec for each worker of these groups.
+
+    Ranks divide the cores evenly and take the GPUs in order. If there are too few of either, ranks share.
+    """
     workers = [(group, index) for group in groups for index in range(group.count)]
     ranks = sum(group.tp for group, _ in workers)
     cores, core_group = hardware.cores, secrets.token_hex(8)
@@ -80,14 +83,20 @@ def plan(model: str, groups: list[Group], hardware: Hardware) -> list[WorkerSpec
 
 
 def _weights_of(spec: WorkerSpec) -> object:
-    """Names a CPU worker's copy of the weights. Workers that share one must divide and quantize it alike."""
+    """Returns a key for a CPU worker's copy of the weights.
+
+    Workers with equal keys share one copy. To share, they must shard and quantize the weights alike.
+    """
     options = spec.options
     shares = traits_of(options.kernels, options.dtype, gpu=False).shares_weights
     return (spec.tp, options.quantization) if shares else spec.id
 
 
 def fit_default(groups: list[Group], hardware: Hardware) -> tuple[list[Group], str]:
-    """Leave out a prefill worker that nobody asked for, unless it has cards of its own. The text says why."""
+    """Returns the groups without the default prefill worker if it would share a GPU, and the reason.
+
+    If the worker stays, the reason is empty.
+    """
     prefill, decode = groups
     needed = prefill.tp + decode.count * decode.tp
     if not 0 < len(hardware.gpus) < needed or not (prefill.can_use_gpus and decode.can_use_gpus):
@@ -100,13 +109,14 @@ def fit_default(groups: list[Group], hardware: Hardware) -> tuple[list[Group], s
 
 
 def idle_gpus(specs: list[WorkerSpec], hardware: Hardware) -> str:
+    """Returns a line that names the GPUs that the plan leaves unused, or ""."""
     used = {gpu for spec in specs for gpu in spec.gpus}
     idle = [gpu for gpu in hardware.gpus if used and gpu not in used]
     return f"GPU {','.join(idle)} unused: --prefill and --decode add workers." if idle else ""
 
 
 def describe(specs: list[WorkerSpec]) -> str:
-    """The plan, a line for each worker."""
+    """Returns the plan as text, with a line for each worker."""
     users = Counter(core for spec in specs for core in spec.cores)
     lines = []
     for spec in specs:

@@ -1,6 +1,6 @@
 """Workers on an existing Ray cluster. Each is the child process of an actor that holds its GPUs or cores.
 
-Ray only starts and ends them. Orders go through the router's socket, and cache bytes through a transport.
+Ray only starts and ends workers. Orders go through the router's socket, and cache bytes through a transport.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ except ImportError:
 
 @contextlib.contextmanager
 def connect() -> Iterator[tuple[str, list[Node]]]:
-    """Join the cluster of RAY_ADDRESS, or else this host's. Gives our address in it, and its nodes."""
+    """Joins the Ray cluster of RAY_ADDRESS, or else this host's, and yields our address and the nodes."""
     try:
         ray.init(address="auto", logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
@@ -60,7 +60,7 @@ class _WorkerActor:
 
 
 class RayWorker:
-    """It prefers its home node, and goes wherever there is room once that node has died."""
+    """A worker in a Ray actor. It runs on its `home` node, or wherever there is room once that has died."""
 
     def __init__(self, spec: WorkerSpec, home: Node) -> None:
         actor: Any = ray.remote(_WorkerActor).options(
@@ -79,5 +79,5 @@ class RayWorker:
             why: str | None = await self._actor.run.remote(wire.encode(spec))
         except ray.exceptions.RayError as error:
             why = f"its Ray actor ended: {str(error).strip().splitlines()[-1]}"
-        self.kill()  # frees its GPUs for the next one
+        self.kill()  # frees the actor's GPUs for its replacement
         return why

@@ -1,4 +1,4 @@
-"""Which node of a cluster each worker goes to. A worker's ranks stay on one node."""
+"""Decides which node of a Ray cluster each worker goes to. A worker's ranks stay on one node."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -18,14 +18,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Assignment:
-    """The spec's cores and GPUs count from the node's first. The node turns them into real ones."""
+    """A worker and its node. The spec's cores and GPUs are indices, which the node maps to real ones."""
 
     spec: WorkerSpec
     node: Node
 
 
 def plan_cluster(model: str, groups: list[Group], nodes: list[Node]) -> list[Assignment]:
-    """A rank gets one GPU, or on a cluster without any the most cores that every rank can have."""
+    """Assigns each worker to a node.
+
+    A rank gets one GPU. On a cluster without GPUs, it gets the max number of cores that every rank can have.
+    """
     on_gpus = any(node.gpus for node in nodes) and all(group.can_use_gpus for group in groups)
     sizes = {node: node.gpus if on_gpus else node.cpus for node in nodes}
     for share in range(1 if on_gpus else max(sizes.values(), default=0), 0, -1):
@@ -39,7 +42,10 @@ def plan_cluster(model: str, groups: list[Group], nodes: list[Node]) -> list[Ass
 def _pack(
     model: str, groups: list[Group], sizes: dict[Node, int], share: int, on_gpus: bool
 ) -> list[Assignment]:
-    """The widest workers go first, each to the emptiest node, so that a node's death takes the fewest."""
+    """Returns assignments that give each rank `share` GPUs or cores, or [] if the workers do not fit.
+
+    Workers with the most ranks go first, each to the emptiest node, so that a node's death ends the fewest.
+    """
     used: Counter[Node] = Counter()
     assignments = []
     for group in sorted(groups, key=lambda each: -each.tp):

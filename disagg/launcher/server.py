@@ -1,4 +1,4 @@
-"""A server's life. This process only supervises its children: the router, front ends and workers."""
+"""Starts and stops a server. This process only supervises its children: router, front ends and workers."""
 
 import asyncio
 import contextlib
@@ -35,8 +35,9 @@ from disagg.router.client import RouterClient
 from disagg.text import Tokenizer
 from disagg.text.template import read_template
 
-_EXIT_SECONDS = 1.0  # for a front end that has been told to end, before it is killed
-# Kubernetes sends SIGTERM as it begins to take a pod out of its service, which takes a few seconds.
+_EXIT_SECONDS = 1.0  # how long a front end may take to exit after `END_NOW`, before it is killed
+# How long a front end without its own router still accepts connections after SIGTERM. Kubernetes sends
+# SIGTERM as it begins to take a pod out of its service, which takes a few seconds.
 _LINGER_SECONDS = 10.0
 
 
@@ -59,7 +60,10 @@ def router_spec(
 
 
 class Server:
-    """Claims the API's port at once, so that a clash is reported before a model is downloaded."""
+    """A server's supervising process.
+
+    It binds the API's port at once, so that a clash is reported before a model is downloaded.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Server:
         self.url = f"{scheme}://{net.join_address(options.host, self._socket.getsockname()[1])}"
 
     def rehearse(self, settings: ServerOptions, launch: Launch, max_model_len: int | None) -> None:
-        """Raise what `run` would, short of downloading and loading the weights."""
+        """Raises the errors that `run` would, without downloading or loading the weights (`--dry-run`)."""
         from disagg.api.access import tls_context
         from disagg.api.monitor import open_tracing
         from disagg.store.folder import Folder
@@ -105,7 +109,10 @@ class Server:
         ready: Callable[[ServerState, str], None],
         max_model_len: int | None,
     ) -> None:
-        """With a router of its own. `ready` is also given its address."""
+        """Runs a router, its front ends and the workers of `launch`, until a signal ends them.
+
+        Once they have joined, `ready` is called with the server's state and the router's address.
+        """
         launch = launch or Launch("", lambda _: [], start_local)
         listener, address = net.bind_control(settings.control or "127.0.0.1:0")
         with self._socket, listener:
@@ -128,7 +135,11 @@ class Server:
             asyncio.run(self._run(frontend, members, lambda state: ready(state, address)))
 
     def join(self, router: str, ready: Callable[[ServerState], None]) -> None:
-        """Run front ends alone. A load balancer stands before those, so they linger after SIGTERM."""
+        """Runs only front ends, which join the router at `router`.
+
+        A load balancer stands before such front ends, so they go on accepting connections briefly after
+        SIGTERM.
+        """
         with self._socket:
             checkpoint = self._resolve()
             frontend = self._frontend(checkpoint, identify(checkpoint, None), router)
@@ -151,7 +162,7 @@ class Server:
         others: Callable[[RouterClient], list[Member]],
         ready: Callable[[ServerState], None],
     ) -> None:
-        """Serve until SIGTERM or SIGINT, then let accepted requests finish. A second signal ends them."""
+        """Serves until SIGTERM or SIGINT, then lets accepted requests finish. A second signal ends them."""
         client = RouterClient(spec.router, spec.key, Attach("", None))
         frontends = [
             FrontEndMember(client, spec, self._socket, n) for n in range(spec.options.api_server_count)
@@ -187,7 +198,7 @@ class Server:
 async def _shut_down(
     frontends: list[FrontEndMember], first: int, signals: asyncio.Queue[int], seconds: float
 ) -> None:
-    """Pass the `first` signal on, and end the front ends after `seconds` or at a second signal."""
+    """Forwards the `first` signal to the front ends, and ends them after `seconds` or at a second signal."""
     children = [each.child for each in frontends if each.child]
     ended = asyncio.gather(*(asyncio.shield(child.ended) for child in children))
     for child in children:

@@ -10,10 +10,11 @@ from disagg.errors import DisaggError
 
 # A frozen worker pins the memory that peers are pulling into, so it gets only this long to come back.
 FROZEN_SECONDS = 15.0
-# A restarted process that has not joined within this, or five times its first start, is taken to hang.
+# A restarted process counts as hung if it has not joined within this many seconds, or within five times its
+# last successful start if that is longer.
 JOIN_SECONDS = 60.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
-_STABLE_SECONDS = 10.0  # of service, after which a death no longer lengthens the back-off
+_STABLE_SECONDS = 10.0  # after serving for this long, a process's death no longer lengthens the back-off
 _POLL_SECONDS, _STARTING_POLL_SECONDS = 0.25, 0.02
 
 log = logging.getLogger(__name__)
@@ -22,34 +23,38 @@ log = logging.getLogger(__name__)
 class Running(Protocol):
     """A started process, wherever it runs."""
 
-    ended: "asyncio.Future[str | None]"  # what went wrong; None if it left in good order
+    ended: "asyncio.Future[str | None]"  # resolves to what went wrong, or None after a clean exit
 
     def kill(self) -> None: ...
 
 
 class Member(Protocol):
-    """One place in the server, which a process after another fills."""
+    """One position in the server, such as a worker. When its process ends, a new process fills it."""
 
     name: str
-    frozen_seconds: float  # for which it may be absent, once it has joined
-    cheap: bool  # it starts so quickly that after any service it is restarted at once
+    frozen_seconds: float  # how long a process that has joined may be absent before it is killed
+    cheap: bool  # the process starts so quickly that it is restarted without back-off, if it served at all
 
     def start(self) -> Running: ...
 
     def joined(self) -> bool: ...
 
     def awaited(self) -> bool:
-        """Whether the server's start still waits for it to join."""
+        """Returns whether the server's start still waits for this member to join."""
 
     def exited(self) -> None: ...
 
     def needed(self) -> bool:
-        """Whether to restart it while the server is shutting down."""
+        """Returns whether to restart this member even while the server is shutting down."""
 
 
 @dataclass
 class _Life:
-    """In seconds, counted in polls, so that a stall of the supervisor's own condemns nobody."""
+    """The seconds that a process has spent starting and serving.
+
+    They are counted in polls, not by the clock, so that a stall of the supervisor itself gets no process
+    killed.
+    """
 
     starting: float = 0.0
     serving: float = 0.0
@@ -64,7 +69,7 @@ class Supervisor:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        """Return when every awaited member has joined, or raise the error of the first that could not."""
+        """Starts the members, and returns when all awaited ones have joined. Raises if one cannot start."""
         self._tasks = [asyncio.create_task(self._keep(member)) for member in self._members]
         while any(not member.joined() and member.awaited() for member in self._members):
             done, _ = await asyncio.wait(self._tasks, timeout=_STARTING_POLL_SECONDS)
@@ -81,6 +86,7 @@ class Supervisor:
         await asyncio.gather(*(each.ended for each in self.running.values()))
 
     async def _keep(self, member: Member) -> None:
+        """Starts a member's process, and restarts it with a back-off whenever it ends."""
         backoff, patience = _FIRST_BACKOFF, math.inf
         while True:
             life = _Life()
@@ -108,7 +114,10 @@ class Supervisor:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _watch(self, member: Member, running: Running, life: _Life, patience: float) -> str | None:
-        """Wait for a process's end, killing it if it hangs or stays frozen."""
+        """Waits for a process to end, and returns its error, if any.
+
+        It kills a process that has not joined within `patience` seconds, or that stays frozen.
+        """
         absent = 0.0
         while not running.ended.done():
             poll = _POLL_SECONDS if life.serving else _STARTING_POLL_SECONDS

@@ -41,13 +41,16 @@ class Topology:
     backend: Backend
     server: ServerOptions
     groups: list[Group]
-    chose_prefill: bool = True  # the user has said something of the prefill workers
+    chose_prefill: bool = True  # the user configured the prefill workers, or chose the strict policy
     store: StoreOptions = field(default_factory=StoreOptions)
     files: FileOptions = field(default_factory=FileOptions)
 
 
 def read_topology(path: Path) -> Document:
-    """A file's contents, checked on their own."""
+    """Reads a topology file, and checks it without any flags.
+
+    A path in it that starts with "." is made relative to the file's folder.
+    """
     try:
         data = path.read_bytes()
         document = tomllib.loads(data.decode(json.detect_encoding(data)))
@@ -76,12 +79,15 @@ def read_topology(path: Path) -> Document:
 
 
 def resolve(file: Document, flags: Document) -> Topology:
-    """Both have the file's shape. Flags win over the file, and a role's table wins over `[engine]`."""
+    """Merges a file and the flags, which have the file's shape, into a `Topology`.
+
+    Flags win over the file. Within each, a role's table wins over `[engine]`.
+    """
     top = file | flags
     model, backend = top.get("model"), top.get("backend", "local")
     if model is not None and not (isinstance(model, str) and model):
         raise DisaggError(f"model must be a name or a folder, not {model!r}")
-    # A file's revision is one of its own model.
+    # The file's revision belongs to the file's model, so it is dropped if the flags name another model.
     revision = (top if file.get("model") in (None, model) else flags).get("revision")
     if revision is not None and not isinstance(revision, str):
         raise DisaggError(f"revision must be a branch, a tag or a commit in quotes, not {revision!r}")
