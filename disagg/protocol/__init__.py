@@ -1,1 +1,1 @@
-"""What the router and the workers say to each other, and how it is framed. No I/O."""
+"""The messages between the router and its peers, and how they are framed. This package does no I/O."""

@@ -1,11 +1,11 @@
-"""What one worker has cached, as the router follows it: by changes, never as a whole."""
+"""The router's index of what one worker has cached. The worker sends changes, never the whole index."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from cache_manager import CacheEvent, snapshot_digest
 
-CacheChange = tuple[bytes, bool, int]  # a digest, whether it is a snapshot's, how many more there are
+CacheChange = tuple[bytes, bool, int]  # (digest, whether it is a snapshot's, the change in its count)
 
 
 def changes_of(events: Iterable[CacheEvent]) -> Iterator[CacheChange]:
@@ -19,14 +19,15 @@ def changes_of(events: Iterable[CacheEvent]) -> Iterator[CacheChange]:
             yield exact, True, 1 if stored else -1
 
 
-@functools.lru_cache(1024)  # placement asks again for each worker, and for as long as a job is queued
+# Cached, because placement asks again for each worker, and for as long as a job is queued.
+@functools.lru_cache(1024)
 def _snapshot_names(last_page: bytes, tail: tuple[int, ...]) -> list[tuple[int, bytes]]:
-    """Returns the length and the name of a snapshot after each beginning of `tail`, the longest first."""
+    """Returns the length and the name of a snapshot after each prefix of `tail`, the longest first."""
     return [(length, snapshot_digest(last_page, tail[:length])) for length in range(len(tail), -1, -1)]
 
 
 class CacheIndex(dict[tuple[bytes, bool], int]):
-    """Counts (digest, is a snapshot): several snapshots may end within one page."""
+    """A count for each (digest, is a snapshot). It is no set, since several snapshots may end in one page."""
 
     def apply(self, changes: Iterable[CacheChange]) -> None:
         for digest, snapshot, change in changes:
@@ -34,7 +35,7 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
                 self[digest, snapshot] = count
 
     def take(self, most: int) -> list[CacheChange]:
-        """Remove some entries, the latest first."""
+        """Removes up to `most` entries, the latest first, and returns them as changes."""
         entries = (self.popitem() for _ in range(min(most, len(self))))
         return [(*key, count) for key, count in entries]
 

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from disagg.protocol.step import SeqInput
 from disagg.protocol.wire import Message
 
-# Without `--itl-target-ms`, a step that carries prefill may take this many times a decode-only one.
+# Without `--itl-target-ms`, a step that carries prefill may take this many times as long as one without.
 DEFAULT_STRETCH = 1.75
-# A paced step still prefills this share of a full chunk, so that no prompt starves.
+# A step that is limited by that target still prefills this share of a full chunk, so that no prompt starves.
 SMALLEST_SHARE = 1 / 32
 
 _LEARNING_RATE = 0.3
 
 
 class Costs(Message):
-    """Seconds on the worker's own cores or card."""
+    """The five terms of a step's time, in seconds on the worker's own cores or GPU."""
 
-    step: float  # any step: mostly reading the weights
-    token: float  # each token
-    sequence: float  # each sequence: its state, logits and sampling
-    context: float  # each cached token that a sequence reads
-    pair: float  # each cached token that each token attends to
+    step: float  # once per step: mostly reading the weights
+    token: float  # per token that is computed
+    sequence: float  # per sequence: its state, logits and sampling
+    context: float  # per cached token that a sequence reads
+    pair: float  # per pair of a computed token and a cached token that it attends to
 
     def __post_init__(self) -> None:
         if not all(0 < term < math.inf for term in self._terms):
@@ -32,23 +32,25 @@ class Costs(Message):
         return self.step, self.token, self.sequence, self.context, self.pair
 
     def decode(self, streams: int, context: int) -> float:
-        """A step that decodes `streams` sequences with `context` tokens among them."""
+        """Returns the seconds of a step that decodes `streams` sequences, of `context` tokens in all."""
         return self.step + streams * (self.token + self.sequence) + context * (self.context + self.pair)
 
     def prefill_token(self, position: float) -> float:
+        """Returns the seconds that prefilling one token at `position` adds to a step."""
         return self.token + self.pair * position
 
     def slack(self, streams: int, context: int, target: float | None, speed: float = 1.0) -> float:
-        """What a step can spend on prefill and keep its streams within the target gap.
+        """Returns the seconds that a step can spend on prefill, and keep its streams' gap within `target`.
 
-        With none it may take one whole gap, which is then the most that an arriving stream waits.
+        With no streams, prefill may take one whole gap, which is then the longest that an arriving stream
+        waits. `speed` is how many times its own cores the worker has now.
         """
         decode = self.decode(streams, context)
         gap = (decode * DEFAULT_STRETCH if target is None else target) * speed
         return gap - decode if streams else gap
 
     def parts(self, inputs: Sequence[SeqInput]) -> list[float]:
-        """The seconds that each term adds to a step without its drafts."""
+        """Returns the seconds that each term adds to a step of these inputs, not counting their drafts."""
         tokens = context = pairs = 0.0
         for item in inputs:
             count = (len(item.tokens) or 1) - item.drafts
@@ -58,9 +60,10 @@ class Costs(Message):
         return [term * amount for term, amount in zip(self._terms, amounts, strict=True)]
 
     def updated(self, inputs: Sequence[SeqInput], seconds: float) -> "Costs":
-        """Move each term towards a measured step, by its share of the prediction.
+        """Returns costs that are moved towards a step's measured `seconds`.
 
-        The update multiplies, so terms stay positive, and is clipped, so one stall teaches little.
+        Each term moves by its share of the prediction. The update multiplies, so terms stay positive. It is
+        clipped, so one stalled step changes little.
         """
         parts = self.parts(inputs)
         predicted = sum(parts)

@@ -1,7 +1,7 @@
 """The messages between a front end and the router. A supervisor joins as a front end that submits nothing.
 
-An id names one stay of a request with one router, as a ticket does with a worker. The front end keeps the
-tokens, so it can submit the request again under a new id, to this router or the next.
+An id names one submission of a request to one router, as a ticket names one stay on a worker. The front end
+keeps the tokens, so it can submit the request again under a new id, to this router or the next.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ ERRORS = {
 
 @dataclass(frozen=True)
 class HandoffReport:
-    """A committed pull. `ms` runs from the source's last export to its confirmation."""
+    """The figures of a completed hand-off. `ms` runs from the source's last export to its confirmation."""
 
     prefill_pid: int
     decode_pid: int
@@ -31,7 +31,7 @@ class HandoffReport:
 
 
 class ResponseKind(NamedTuple):
-    """What HTTP responses are counted by. Each field has few values, and none is a client's own text."""
+    """The labels by which HTTP responses are counted. Each has few values, and none is a client's text."""
 
     route: str
     method: str
@@ -49,38 +49,41 @@ def frontend_name(host: str, pid: int) -> str:
 
 
 class Attach(Message):
+    """A front end's first message, which asks to join the router."""
+
     name: str
     model: ModelIdentity | None  # None from a supervisor
     pid: int = 0
-    store: str = ""  # the id of a store that will join once it knows the form of the workers' blocks
+    # From a store: its id. It joins once it knows the `CacheForm` of the workers' pages and slots.
+    store: str = ""
 
 
 class Submit(Message):
     id: int
     name: str
     prompt: list[int]
-    params: SamplingParams  # with a seed, a token limit, and the model's end-of-sequence ids
-    outputs: Outputs  # of the samples that have not finished
-    fills_context: bool  # it may run to the end of the context, wherever that then is
-    place: int  # how many samples of the same client's request come before it
-    variant: str | None  # of the workers that drew its tokens so far
-    resumed: bool  # it was accepted before
+    params: SamplingParams  # complete with a seed, a token limit, and the model's end-of-sequence ids
+    outputs: Outputs  # the tokens so far of each sample that has not finished
+    fills_context: bool  # the answer may run to the end of the context of whichever worker has it
+    place: int  # how many samples of the same client request come before this prompt's
+    variant: str | None  # the model variant of the workers that drew the request's tokens so far
+    resumed: bool  # the request was submitted before, under another id
     marks: list[int] = []  # as in an `Order`
 
 
 class Abort(Message):
     id: int
-    sample: int | None  # None for all
+    sample: int | None  # None aborts all samples
 
 
 class WorkerExited(Message):
-    """Whoever started a worker knows of its end before the router does."""
+    """Reports that a worker's process has ended. Its supervisor knows that before the router does."""
 
     worker: str
 
 
 class Responded(Message):
-    """How many HTTP responses a front end has sent since it started, of the kinds that have changed."""
+    """A front end's totals of HTTP responses since it started, for the kinds whose totals have changed."""
 
     totals: list[tuple[ResponseKind, int]]
 
@@ -92,7 +95,10 @@ class EndedSample(Value):
 
 
 class Ended(Message):
-    """A prompt's figures for the metrics. Only its front end knows them across pauses and routers."""
+    """A finished prompt's figures, for the metrics.
+
+    Only its front end knows them across pauses and routers.
+    """
 
     prompt_tokens: int
     max_tokens: int
@@ -129,28 +135,30 @@ class WorkerSummary(Value):
 
 
 class ServerState(Message):
-    """Sent when a front end has joined, and then on every change."""
+    """The router's view of the server. It is sent when a front end has joined, and then on every change."""
 
     pid: int = 0
-    starting: bool = True  # until the workers and stores that start with the router have joined
+    starting: bool = True  # true until the workers and stores that start with the router have joined
     workers: dict[str, WorkerSummary] = {}
     frontends: list[str] = []
     max_model_len: int | None = None  # the router's own limit
-    largest: tuple[int, int] | None = None  # the context length and the pool's tokens of the largest worker
-    weights: tuple[str | None, str | None] = (None, None)  # the router's copy; those that workers should have
+    # (context length, tokens that the cache holds) of the worker with the largest capacity.
+    largest: tuple[int, int] | None = None
+    # Digests of (the router's copy of the weights, the weights that workers should have).
+    weights: tuple[str | None, str | None] = (None, None)
     stores: list[str] = []
-    cache: CacheForm | None = None  # that of the newest worker
+    cache: CacheForm | None = None  # the cache form of the newest worker
 
 
 class Reached(Message):
-    """Another worker has begun to compute a request."""
+    """Names the worker that has begun to compute a request. It is sent whenever that worker changes."""
 
     id: int
     worker: str
 
 
 class Answering(Message):
-    """Comes before a request's first token."""
+    """Gives a request's model variant and its count of cached tokens, before its first token."""
 
     id: int
     variant: str
@@ -158,7 +166,7 @@ class Answering(Message):
 
 
 class Drawn(Message):
-    tokens: list[tuple[int, int, Choice, FinishReason | None]]  # (id, sample, choice, why it is the last)
+    tokens: list[tuple[int, int, Choice, FinishReason | None]]  # (id, sample, choice, finish reason)
 
 
 class HandedOff(Message):
@@ -173,10 +181,12 @@ class Failed(Message):
 
 
 class Answer(Message):
+    """The router's reply to the `Question` with this id."""
+
     id: int
     value: Any = None
     refusal: str | None = None
 
 
-# In a `Scored` that is passed on, the request's id takes the place of the ticket.
+# When the router forwards a `Scored`, the request's id takes the place of the ticket.
 ToFrontEnd = Refused | ServerState | Scored | Reached | Answering | Drawn | HandedOff | Failed | Answer

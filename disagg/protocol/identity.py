@@ -1,4 +1,4 @@
-"""Which model a process has."""
+"""The identity of the model that a process has loaded."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ DUMMY_WEIGHTS = "dummy"
 
 @dataclass(frozen=True, slots=True)
 class ModelIdentity:
-    name: str  # as its user gave it
+    name: str  # MODEL, as the user gave it
     commit: str | None  # None for a folder
-    config: dict[str, str]  # the options that the outputs depend on
+    config: dict[str, str]  # the options of config.json that the outputs depend on
     tokenizer: str | None  # a digest; None without a tokenizer
-    weights: str | None  # a digest, or DUMMY_WEIGHTS; None where a router has no copy of them
+    weights: str | None  # a digest, or DUMMY_WEIGHTS; None for a router that has no copy of the weights
 
     def __str__(self) -> str:
         return f"{self.name} at {self.commit}" if self.commit else self.name

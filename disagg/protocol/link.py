@@ -1,8 +1,8 @@
-"""One end of a session: each message arrives once and in order, or the session ends.
+"""A reliable stream of messages: each arrives once and in order, or the session ends.
 
 ZeroMQ loses frames when it reconnects or a queue is full. So messages are laid end to end in a stream of
-bytes, which is cut into frames, confirmed and resent as in TCP. Everything above then deals with one fault
-only: the peer is gone.
+bytes, which is cut into frames, confirmed and resent as in TCP. The code above the link then deals with only
+one fault: the peer is gone.
 """
 
 from dataclasses import dataclass
@@ -14,32 +14,32 @@ from disagg.protocol.wire import FRAME_BYTES, Frame, Message, encode
 
 HEARTBEAT = 0.2
 FIRST_RESEND, LONGEST_RESEND = 3 * HEARTBEAT, 24 * HEARTBEAT
-# A peer that answers but takes no message for this long cannot read ours.
+# A peer that sends frames, but confirms none of our bytes for this many seconds, cannot read our messages.
 STALLED_AFTER = 30.0
-WINDOW_BYTES = 16 * FRAME_BYTES  # on their way, and not yet confirmed
+WINDOW_BYTES = 16 * FRAME_BYTES  # max bytes that are sent and not yet confirmed
 MAX_MESSAGE_BYTES = 64 << 20
 
-_LENGTH_BYTES = 4  # before each message
+_LENGTH_BYTES = 4  # the size of the length prefix before each message
 
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """A message that arrived, but is not one that this end takes."""
+    """A message that arrived, but does not decode as any type that this end accepts."""
 
     data: bytes
     reason: str
 
 
 class Link:
-    """`incoming` is the union of the messages that this end takes."""
+    """One end of a session. `incoming` is the union of the message types that this end accepts."""
 
     def __init__(self, own_id: int, incoming: Any, now: float) -> None:
         self.id = own_id
         self.peer = 0
         self._decode = msgspec.msgpack.Decoder(incoming).decode
         self._unconfirmed = bytearray()
-        self._confirmed = 0  # the offset of the unconfirmed bytes
-        self._sent = 0  # how many of them are on their way
+        self._confirmed = 0  # the offset in the stream at which `_unconfirmed` begins
+        self._sent = 0  # how many bytes of `_unconfirmed` are in flight
         self._partial = bytearray()  # the start of an incoming message
         self._received = self._reported = 0
         self._heard_at = self._confirmed_at = self._resend_at = self._beat_at = now
@@ -47,7 +47,7 @@ class Link:
 
     @property
     def backlog(self) -> int:
-        """The bytes that the peer has not confirmed."""
+        """Returns how many bytes the peer has not confirmed."""
         return len(self._unconfirmed)
 
     def send(self, message: Message) -> None:
@@ -56,11 +56,12 @@ class Link:
         self._unconfirmed += len(data).to_bytes(_LENGTH_BYTES) + data
 
     def owns(self, frame: Frame) -> bool:
+        """Returns whether a frame belongs to this session. An id of 0 is not known yet, and matches any."""
         return frame.receiver in (0, self.id) and self.peer in (0, frame.sender)
 
     def receive(self, frame: Frame, now: float) -> list[Any]:
-        """The messages that a frame completes. Bytes seen before, or after a gap, are dropped unread."""
-        if not self.peer:  # what was sent so far may have found nobody
+        """Returns the messages that a frame completes. Bytes seen before, or after a gap, are dropped."""
+        if not self.peer:  # first contact: resend everything, since earlier frames may have reached nobody
             self._beat_at = self._confirmed_at = now
             self._sent, self._resend_after = 0, FIRST_RESEND
         self.peer, self._heard_at = frame.sender, now
@@ -90,7 +91,7 @@ class Link:
         return messages
 
     def frames(self, now: float) -> list[Frame]:
-        """What to transmit now: new bytes, overdue ones, or a heartbeat."""
+        """Returns the frames to transmit now: new bytes, bytes whose resend is due, or a heartbeat."""
         if not self._unconfirmed:
             self._confirmed_at = now
         if self._sent and now >= self._resend_at:
@@ -106,4 +107,5 @@ class Link:
         return [Frame(self.id, self.peer, self._confirmed + at, self._received, data) for at, data in pieces]
 
     def broken(self, now: float, patience: float) -> bool:
+        """Returns whether the peer has been silent for `patience` seconds, or has stopped confirming."""
         return now - self._heard_at > patience or now - self._confirmed_at > max(patience, STALLED_AFTER)

@@ -9,7 +9,7 @@ A hand-off, from source S through router R to receiver D:
     D -> R  Pulled        R -> S  Acknowledge
     S -> R  LeaseStatus   R -> D  LeaseStatus; if it was live, D commits and goes on
 
-A store is read as such a source. It is written in the same way, but S begins with Offered, and D gets a Keep.
+To read from a store, the store is S. To write to one, it is D: S then begins with Offered, and D gets a Keep.
 """
 
 from dataclasses import replace
@@ -24,23 +24,24 @@ from disagg.protocol.step import Choice
 from disagg.protocol.wire import Message, Value
 
 Role = Literal["prefill", "decode"]
-# When a worker stops and exports: never, once it has drawn a token, or with whatever it has cached.
+# When a worker stops and exports: never; "prefill", once it has drawn a token; "now", with what it has
+# cached.
 Stop = Literal["never", "prefill", "now"]
-Runs = list[tuple[int, int]]  # a whole block, as (heads, bytes of each)
+Runs = list[tuple[int, int]]  # the layout of a whole page or slot, as runs of (heads, bytes of each head)
 Outputs = dict[int, list[int]]  # each sample's tokens so far
-# A place in line: (priority, round, arrival). Under pressure the lowest wins, on every worker.
+# A sample's place in line: (priority, round, arrival). When memory is short, the lowest wins on every worker.
 Age = tuple[int, int, int]
 YOUNGEST: Age = (1 << 62, 0, 0)
 
 
 def age_of(first: Age, sample: int) -> Age:
-    """Returns a sample's age, given that of its request's first. Each further sample waits one more round."""
+    """Returns a sample's age, given that of its request's first sample. Each sample is one round later."""
     priority, round_number, arrival = first
     return priority, round_number + sample, arrival
 
 
 def handle_increment(handle: RemoteHandle, earlier: RemoteHandle | None) -> RemoteHandle:
-    """What a handle adds to the one before it of the same lease. Only that travels."""
+    """Returns what `handle` adds to the `earlier` handle of the same lease. Only this increment is sent."""
     if earlier is None:
         return handle
     return replace(
@@ -53,9 +54,9 @@ def extend_handle(earlier: RemoteHandle, increment: RemoteHandle) -> RemoteHandl
 
 
 class PoolMap(Value):
-    """How to reach a worker's cache. The sizes are those on each of its ranks."""
+    """The addresses and the layout of a worker's cache, for peers that pull from it. Sizes are per rank."""
 
-    addresses: list[bytes]  # of each rank's transfer endpoint
+    addresses: list[bytes]  # the address of each rank's transfer endpoint
     page_bytes: int
     slot_bytes: int
     slot_offset: int
@@ -69,7 +70,10 @@ class PoolMap(Value):
 
 
 class Numerics(Value):
-    """What decides how a worker rounds. The defaults stand for a release that recorded none of it."""
+    """The facts that decide how a worker rounds.
+
+    The defaults stand for a release that did not record them.
+    """
 
     kernels: str = ""
     isa: str = ""
@@ -77,34 +81,34 @@ class Numerics(Value):
 
 
 class WorkerInfo(Value, kw_only=True):
-    """What a worker is, for as long as its process lives."""
+    """A worker's description of itself: its model, its cache and its limits."""
 
     id: str
     role: Role | Literal["store"]
     host: str = "localhost"
     pid: int
     kernels: str
-    isa: str = ""  # what its kernels were compiled for
-    transport: str  # the best that it offers
+    isa: str = ""  # the instruction set that the kernels were compiled for
+    transport: str  # the best transport that the worker offers
     pool: PoolMap
     model: ModelIdentity
     fingerprint: dict[str, str] = {}  # what must agree for two workers to exchange pages
     page_runs: Runs = []
     slot_runs: Runs = []
-    verifies: bool = False  # it checksums what it pulls
+    verifies: bool = False  # the worker verifies a checksum of what it pulls
     vocab_size: int
     page_size: int
     num_pages: int
     num_slots: int = 0
     max_model_len: int
     max_num_seqs: int
-    chunk: int  # the most prefill tokens of a step
+    chunk: int  # max prefill tokens in one step
     cores: list[int] = []
     core_group: str = ""  # workers of one group lend each other their cores
-    invariant: bool = True  # its kernels give a request the same tokens in any batch
-    two_forms: bool = False  # its kernels give a token other bits in a prompt than in an answer
+    invariant: bool = True  # the kernels give a request the same tokens in any batch
+    two_forms: bool = False  # the kernels round a token differently in a prompt than in an answer
     chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
-    filled_by: list[Numerics] = []  # of a store: those of the workers that have written to it
+    filled_by: list[Numerics] = []  # for a store: the numerics of the workers that have written to it
 
     def __post_init__(self) -> None:
         if min(self.page_size, self.num_pages, self.chunk) < 1:
@@ -116,11 +120,11 @@ class WorkerInfo(Value, kw_only=True):
 
     @property
     def capacity(self) -> int:
-        """The most tokens of one sequence that it can compute."""
+        """Returns the max tokens of one sequence that the worker can compute."""
         return min(self.num_pages * self.page_size, self.max_model_len)
 
     def shareable(self, num_prompt: int) -> int | None:
-        """Returns how many of a sequence's tokens it may share with others through a cache; None for all."""
+        """Returns how many of a sequence's tokens may be shared through a cache, or None for all."""
         return num_prompt if self.two_forms else None
 
     @property
@@ -139,7 +143,7 @@ class WorkerInfo(Value, kw_only=True):
 
 
 class CacheForm(Value):
-    """All that a store must know of the workers' blocks."""
+    """All that a store must know about the workers' pages and slots."""
 
     model: ModelIdentity
     fingerprint: dict[str, str]
@@ -150,19 +154,20 @@ class CacheForm(Value):
 
 
 class Source(Value):
-    """A prefix that a peer holds. Until `final`, its lease grows."""
+    """A prefix that a peer has leased, for a receiver to pull. The lease grows until `final` is true."""
 
     pool: PoolMap
     handle: RemoteHandle
     final: bool
-    age: Age  # the lease's, which its receiver must share, or two could wait for each other
+    # The lease's age. The receiver must have the same age, or two sequences could wait for each other.
+    age: Age
 
 
 # From the router.
 
 
 class Welcome(Message):
-    """The peer has joined."""
+    """Tells a peer that it has joined."""
 
     model: str = ""  # the router's MODEL, as its user gave it
 
@@ -172,7 +177,10 @@ class Refused(Message):
 
 
 class PrefillBudget(Message):
-    """Whether prefill must leave running streams their token gap, in seconds; None for the default."""
+    """Tells a worker whether to size its prefill chunks so that its streams keep their token gap.
+
+    `target` is that gap in seconds, or None for the default.
+    """
 
     enabled: bool
     target: float | None
@@ -180,27 +188,27 @@ class PrefillBudget(Message):
 
 
 class UseStores(Message):
-    """Whether to offer new prefixes."""
+    """Tells a worker whether to offer its newly cached prefixes to the stores."""
 
     enabled: bool
 
 
 class Keep(Message):
-    """To a store: pull what it lacks of this prefix."""
+    """Tells a store to pull the part of this prefix that it lacks."""
 
     ticket: int
     source: Source
-    numerics: Numerics  # of the worker that offered it
+    numerics: Numerics  # the numerics of the worker that offered the prefix
 
 
 class UseForms(Message):
-    """To a store: whether any of its workers has two forms, so that a read must end with the prompt."""
+    """Tells a store whether any of its workers has `two_forms`. If so, a read must end with the prompt."""
 
     two: bool
 
 
 class ExpectGrammars(Message):
-    """Some client uses grammars, so start the sandbox now, before a request here must wait for it."""
+    """Tells a worker to start its sandbox now, so that no request waits for it: some client uses grammars."""
 
 
 class UseCores(Message):
@@ -208,18 +216,19 @@ class UseCores(Message):
 
 
 class Order(Message):
-    """Continue these tokens."""
+    """Gives a job to a worker: continue these tokens, perhaps from `source`, and export as `stop` says."""
 
     ticket: int
-    age: Age  # that of the request's first sample
+    age: Age  # the age of the request's first sample
     prompt: list[int]
     outputs: Outputs
     params: SamplingParams
     stop: Stop
     source: Source | None
-    # Where later prompts may diverge from this one. The tokens after the last mark will not recur.
+    # The positions at which later prompts may diverge from this one. The tokens after the last will not
+    # recur.
     marks: list[int] = []
-    keep: bool = False  # for a later `RepeatOrder`, until `ForgetOrder`
+    keep: bool = False  # the worker keeps this order for later `RepeatOrder`s, until a `ForgetOrder`
 
     def __post_init__(self) -> None:
         if not self.prompt or not self.outputs:
@@ -227,7 +236,10 @@ class Order(Message):
 
 
 class RepeatOrder(Message):
-    """An order with the prompt and parameters of a kept one, so that samples which move apart share them."""
+    """An order that reuses the prompt and parameters of a kept order.
+
+    Samples that move separately thus share one copy of them.
+    """
 
     ticket: int
     kept: int  # the ticket of the kept order
@@ -241,6 +253,8 @@ class ForgetOrder(Message):
 
 
 class ExtendSource(Message):
+    """Tells a receiver that its source's lease has grown by `increment`."""
+
     ticket: int
     increment: RemoteHandle
     outputs: Outputs | None  # given with the final increment
@@ -256,42 +270,51 @@ class Cancel(Message):
 
 
 class Acknowledge(Message):
-    """Free a lease. With a ticket, answer with a `LeaseStatus` for it."""
+    """Tells a source to free a lease.
+
+    If `ticket` is given, the source answers with a `LeaseStatus` for it.
+    """
 
     lease: int
     ticket: int | None
 
 
 class Renew(Message):
+    """Tells a source to keep these leases from expiring."""
+
     leases: list[int]
 
 
 class PeerGone(Message):
+    """Says that the worker or store with these transfer addresses has gone."""
+
     addresses: list[bytes]
 
 
 class Remember(Message):
-    """What the operator has asked of a worker, which must outlive this router."""
+    """Tells a worker the role or drain that the operator has asked for, so that it outlives this router."""
 
     role: Role | Literal["store"]
     drain: bool
 
 
 class Retire(Message):
-    """The worker has been drained and may exit."""
+    """Tells a worker that it has been drained and may exit."""
 
 
 # From a worker.
 
 
 class Hello(Message):
+    """A worker's first message, which asks to join the router."""
+
     info: WorkerInfo
     costs: Costs
-    served: str = ""  # the `model` of its last `Welcome`, from this router or an earlier one
+    served: str = ""  # the `model` of the worker's last `Welcome`, from this router or an earlier one
 
 
 class Started(Message):
-    """A sequence has memory, with `cached` tokens in it and `remaining` to compute."""
+    """Reports that a sequence has its memory, with `cached` tokens in it and `remaining` to compute."""
 
     ticket: int
     sample: int
@@ -300,6 +323,8 @@ class Started(Message):
 
 
 class Progress(Message):
+    """Reports, after a prefill chunk, how many of a sequence's tokens are computed and how many remain."""
+
     ticket: int
     computed: int
     remaining: int
@@ -323,7 +348,10 @@ class Tokens(Message):
 
 
 class Exported(Message):
-    """With `final`, the worker has let go of these samples. No increment means nothing worth pulling."""
+    """Reports a new lease on these samples' prefix, or its growth.
+
+    With `final`, the worker has let go of the samples. `increment` is None if nothing is worth pulling.
+    """
 
     ticket: int
     samples: list[int]
@@ -333,12 +361,14 @@ class Exported(Message):
 
 
 class Offered(Message):
-    """A cached prefix, leased for a store."""
+    """Offers a cached prefix, which the worker has leased for a store to pull."""
 
     handle: RemoteHandle
 
 
 class Revoked(Message):
+    """Reports that the worker has ended a lease on which a receiver may be waiting."""
+
     lease: int
 
 
@@ -351,14 +381,14 @@ class Pulled(Message):
 
 
 class PullFailed(Message):
-    """The worker has dropped the ticket, and another may recompute it."""
+    """Reports a failed pull. The worker has dropped the ticket, and another may recompute its tokens."""
 
     ticket: int
     reason: str
 
 
 class OrderFailed(Message):
-    """The worker has dropped the ticket, and no other would do better."""
+    """Reports an order that would fail on any worker. This worker has dropped the ticket."""
 
     ticket: int
     reason: str
@@ -387,18 +417,18 @@ class DiskUsage(Message):
 
 class CacheChanges(Message):
     changes: list[CacheChange]
-    more: bool  # than fit in one message
+    more: bool  # further changes follow, which did not fit in this message
 
 
 class Leaving(Message):
-    """The worker asks to be drained."""
+    """Asks the router to drain this worker."""
 
 
 # Both ways.
 
 
 class LeaseStatus(Message):
-    """Whether the lease was still live when the pull had ended."""
+    """Says whether the source's lease was still live when the pull had ended."""
 
     ticket: int
     live: bool

@@ -1,4 +1,4 @@
-"""A state machine's table, for the phases of a sequence in the engine and of a job in the dispatcher."""
+"""Looks up state transitions, for the phases of a sequence in the engine and of a job in the dispatcher."""
 
 from enum import StrEnum
 from typing import TypeVar
@@ -8,7 +8,10 @@ Event = TypeVar("Event", bound=StrEnum)
 
 
 class ImpossibleEvent(AssertionError):
-    """A bug, here or in a peer. A message that is merely late is dropped before it gets this far."""
+    """An event that its phase does not allow: a bug, here or in a peer.
+
+    A message that is merely late is dropped before it gets this far.
+    """
 
 
 def transition(table: dict[Phase, dict[Event, Phase]], phase: Phase, event: Event) -> Phase:

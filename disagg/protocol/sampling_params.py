@@ -52,7 +52,10 @@ _SWITCHES = (
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give one. `json` is a JSON Schema, as a value or as text, and `grammar` is in Lark or GBNF."""
+    """The format that an answer must have. Exactly one field must be given.
+
+    `json` is a JSON Schema, as a value or as text, and `grammar` is in Lark or GBNF.
+    """
 
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
@@ -75,19 +78,20 @@ class StructuredOutputsParams:
 
 @dataclass(frozen=True)
 class ReasoningLimit:
-    """A `thinking_token_budget` as a worker needs it, with how the answer will be parsed."""
+    """A `thinking_token_budget`, with what a worker must know to parse the answer as the front end will."""
 
-    tokens: int  # that the answer may spend on reasoning
+    tokens: int  # max tokens that the answer may spend on reasoning
     open: bool  # the prompt has opened the reasoning; otherwise the answer may begin by opening it
     parser: str = ""  # the name of the parser of tool calls, if there is one
-    exact: bool = False  # a grammar keeps the calls to their format
+    exact: bool = False  # a grammar keeps the tool calls to their format
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """The names and meanings are vLLM's. `max_tokens=None` runs to the end of the context.
+    """A request's sampling parameters, with vLLM's names and meanings.
 
-    A request takes a `clone`, so a field that is changed later is checked then.
+    `max_tokens=None` runs to the end of the context. A request takes a `clone`, so a field that was assigned
+    after construction is checked at that point.
     """
 
     n: int = 1
@@ -112,17 +116,17 @@ class SamplingParams:
     cache_salt: str = ""
     structured_outputs: StructuredOutputsParams | None = None
     allowed_token_ids: list[int] | None = None
-    bad_words: list[str | list[int]] = field(default_factory=list)  # texts, or their tokens
-    truncate_prompt_tokens: int | None = None  # -1 keeps as many as leave room for `max_tokens`
+    bad_words: list[str | list[int]] = field(default_factory=list)  # each is a text, or its token ids
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many tokens as leave room for `max_tokens`
     truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; left by default
     priority: int = 0  # the lowest is served first
-    thinking_token_budget: int | None = None  # the most tokens of reasoning; -1 for no limit
+    thinking_token_budget: int | None = None  # max tokens of reasoning; -1 for no limit
     detokenize: bool = True
-    spaces_between_special_tokens: bool = True  # no tokenizer that we read adds any
-    reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # a front end overwrites it
+    spaces_between_special_tokens: bool = True  # has no effect: no supported tokenizer adds such spaces
+    reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # set only by a front end
 
     def __post_init__(self) -> None:
-        """Whatever passes here can be sent to a worker: numpy's numbers become Python's."""
+        """Checks the fields, and converts them (numpy's numbers too) so that they can be sent to a worker."""
         put = partial(setattr, self)
         for name, bounds in _RANGES.items():
             value = getattr(self, name)
@@ -185,18 +189,18 @@ class SamplingParams:
 
     @property
     def penalized(self) -> bool:
-        """Whether a draw depends on the tokens before it, other than through the logits."""
+        """Returns whether a draw depends on the tokens before it, other than through the logits."""
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
     def masked(self) -> bool:
-        """Whether a draw may need a mask of the tokens that may come next."""
+        """Returns whether a draw may need a mask of the tokens that may come next."""
         return bool(
             self.structured_outputs or self.allowed_token_ids or self.bad_words or self.reasoning_limit
         )
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:
-        """Why output number `count` (from 1), `token`, is the last; None if more follow.
+        """Returns why `token`, the answer's `count`th (from 1), ends the answer, or None if it does not.
 
         A front end adds the model's end-of-sequence ids to `stop_token_ids` before a worker sees them.
         """
@@ -212,12 +216,15 @@ def _id(name: str, value: Any) -> int:
 
 
 def _unquoted(key: Any) -> Any:
-    """JSON's keys are strings."""
+    """Returns a key of decimal digits as an int, since JSON's keys are always strings."""
     return int(key) if isinstance(key, str) and key.isdecimal() else key
 
 
 def _all_are(kind: type, values: Iterable[Any]) -> bool:
-    """Tests every type in one pass of C. The router and workers check parameters on their main threads."""
+    """Returns whether every value has exactly the type `kind`.
+
+    The loop runs in C, because the router and the workers check parameters on their main threads.
+    """
     return set(map(type, values)) <= {kind}
 
 

@@ -1,4 +1,4 @@
-"""`--speculative-config`, with vLLM's keys."""
+"""The parsed form of `--speculative-config`, which has vLLM's keys."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,12 +6,12 @@ import msgspec
 
 from disagg.errors import DisaggError
 
-MAX_DRAFTS = 31  # of one sequence in one step
-DRAFT_CACHE_BYTES = 512 << 20  # the pages and slots of a draft model
+MAX_DRAFTS = 31  # max drafts of one sequence in one step
+DRAFT_CACHE_BYTES = 512 << 20  # the memory for a draft model's pages and slots
 
 _SPELLINGS = {"qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp", "ngram_gpu": "ngram", "[ngram]": "ngram"}
 _DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 5, "mtp": 3}
-# vLLM's keys that choose how and when it runs a drafter.
+# These keys of vLLM's are ignored: they only choose how and when vLLM runs its proposer.
 _IGNORED = """
     draft_tensor_parallel_size max_model_len enforce_eager disable_by_batch_size
     disable_padded_drafter_batch moe_backend attention_backend
@@ -27,7 +27,7 @@ class Speculation(msgspec.Struct, forbid_unknown_fields=True):
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] | None = None
     prompt_lookup_min: _Length | None = None
     prompt_lookup_max: _Length | None = None
-    tune: bool = True  # if not, every draft is verified, whatever it costs
+    tune: bool = True  # if false, every draft is verified, whatever it costs
 
     def __post_init__(self) -> None:
         if (self.method == "draft_model") != bool(self.model):
@@ -37,17 +37,21 @@ class Speculation(msgspec.Struct, forbid_unknown_fields=True):
 
     @property
     def most(self) -> int:
+        """Returns the max drafts of one sequence in one step."""
         return self.num_speculative_tokens or _DEFAULT_DRAFTS[self.method]
 
     @property
     def lookup(self) -> tuple[int, int]:
-        """The shortest and the longest n-gram."""
+        """Returns the min and max length of the n-grams to look up."""
         longest = self.prompt_lookup_max or max(8, self.prompt_lookup_min or 0)
         return self.prompt_lookup_min or min(2, longest), longest
 
     @staticmethod
     def parse(text: str) -> "Speculation":
-        """As in vLLM, a model implies the method, and may be the name of one."""
+        """Parses the option's JSON.
+
+        As in vLLM, `model` implies the method draft_model, unless it is "ngram", which names that method.
+        """
         given: dict[str, Any] = msgspec.json.decode(text)
         keys = {
             key: value for key, value in given.items() if value is not None and key not in _IGNORED.split()

@@ -1,12 +1,15 @@
-"""Values as MessagePack, checked on receipt. A new last field with a default breaks no peer."""
+"""Encodes values as MessagePack, and checks them on receipt.
+
+A new last field with a default breaks no peer.
+"""
 
 from typing import TypeVar
 
 import msgspec
 
 VERSION = 3
-FRAME_BYTES = 64 << 10  # of a frame's data
-MAX_BYTES = FRAME_BYTES + 128  # of a whole frame
+FRAME_BYTES = 64 << 10  # max size of a frame's data
+MAX_BYTES = FRAME_BYTES + 128  # max size of a whole encoded frame
 
 T = TypeVar("T")
 
@@ -14,11 +17,11 @@ encode = msgspec.msgpack.Encoder().encode
 
 
 class Value(msgspec.Struct, array_like=True, gc=False):
-    """Travels as a list of its fields."""
+    """A struct that is encoded as a list of its fields."""
 
 
 class Message(Value, tag=True):
-    """Travels as its name, and then its fields."""
+    """A struct that is encoded as its class name and then its fields, so that a union can be decoded."""
 
 
 class Frame(Value):
@@ -26,13 +29,13 @@ class Frame(Value):
 
     sender: int  # each end of each session has its own random id
     receiver: int  # 0 until the sender has heard from the other end
-    offset: int  # of the data in the sender's stream
-    received: int  # how much of the other stream the sender has taken
+    offset: int  # where `data` begins in the sender's stream
+    received: int  # how many bytes of the other end's stream the sender has received
     data: bytes = b""
     closed: bool = False
 
     def rejection(self) -> "Frame":
-        """Tells this frame's sender that its session is over."""
+        """Returns the frame that tells this frame's sender that its session is over."""
         return Frame(self.receiver, self.sender, 0, 0, closed=True)
 
 
@@ -41,7 +44,7 @@ class MalformedError(ValueError):
 
 
 class VersionError(MalformedError):
-    """The peer is of a release with another protocol."""
+    """The peer runs a release with another protocol version."""
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
@@ -52,7 +55,10 @@ def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 def pack(frame: Frame | None) -> bytes:
-    """The version comes first in every release. With no frame, the result only tells a peer our version."""
+    """Encodes a frame after the protocol's version, which comes first in every release.
+
+    With no frame, the result only tells a peer our version.
+    """
     return encode((VERSION, frame))
 
 
