@@ -1,4 +1,4 @@
-"""Builds the C code as optional, plain shared libraries: the kernels once for each instruction set."""
+"""Builds the C code as optional, plain shared libraries. Kernels are built once for each instruction set."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ from setuptools.errors import CompileError
 RUNTIME = Path("linear_attn/runtime/csrc")
 RECURRENT = Path("linear_attn/csrc")
 KERNELS = Path("disagg/kernels/native/csrc")
-# Contraction would let the compiler round one sum differently in two places.
+# -ffp-contract=off: with contraction, the compiler could round the same sum differently in two places.
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wall"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", f"-I{RUNTIME}"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mfma"]
@@ -48,7 +48,10 @@ def libraries() -> list[Extension]:
 
 
 class BuildLibraries(build_ext):
-    """ctypes loads the libraries, so they need neither Python's headers nor its file suffix."""
+    """Builds each extension as a plain shared library.
+
+    ctypes loads the libraries, so they need neither Python's headers nor its file suffix.
+    """
 
     def finalize_options(self) -> None:
         super().finalize_options()

@@ -31,7 +31,7 @@ _VLLM_NAMES = {"CompletionOutput": "Completion", "RequestOutput": "Output"}
 
 
 def __getattr__(name: str) -> object:
-    """`LLM` is loaded when it is first used, since it needs the router and most processes do not."""
+    """Imports `LLM` and its output classes on first use. Most processes do not need the router code."""
     if name not in __all__:
         raise AttributeError(f"module 'disagg' has no attribute {name!r}")
     import importlib

@@ -1,4 +1,4 @@
-"""How commands reach a running server."""
+"""The HTTP client with which commands reach a running server."""
 
 import http.client
 import json
@@ -17,17 +17,17 @@ ApiKey = Annotated[str | None, typer.Option(envvar="DISAGG_API_KEY", help="The s
 
 
 def base_url(url: str) -> str:
-    """Takes an address with or without `http://`, and with or without the `/v1` that OpenAI clients want."""
+    """Returns the address with a scheme (`http://` by default), and without the `/v1` of OpenAI clients."""
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
 def call(url: str, path: str, api_key: str | None, body: dict[str, Any] | None = None) -> Any:
-    """GET, or POST if there is a body (even an empty one). Returns the JSON answer."""
+    """Sends a GET, or a POST if there is a body (even an empty one), and returns the JSON reply."""
     target = base_url(url) + path
     headers = {"Content-Type": "application/json"} | (
         {"Authorization": f"Bearer {api_key}"} if api_key else {}
     )
-    # A web proxy is no way to a cluster.
+    # Ignore the environment's proxy settings: a web proxy does not lead to the user's cluster.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         request = urllib.request.Request(target, None if body is None else json.dumps(body).encode(), headers)

@@ -1,4 +1,4 @@
-"""The secret that the processes of one server share: the one that the user gives, or else one in a file."""
+"""The cluster key: the secret that a server's processes share. It is the user's, or generated in a file."""
 
 import contextlib
 import os
@@ -11,12 +11,15 @@ from disagg.errors import DisaggError
 
 VARIABLE = "DISAGG_CLUSTER_KEY"
 _MIN_LENGTH = 16
-# For a user whose home cannot be written. A container with a read-only root still has the second.
+# Fallbacks for a user whose home is not writable. A container with a read-only root still has /dev/shm.
 _SHARED_FOLDERS = ("/tmp", "/dev/shm")
 
 
 def given(file: Path | None) -> bytes:
-    """Returns the key in `file` or the environment, or b"". No flag takes one: other users can read flags."""
+    """Returns the key in `file` or in the environment, or b"" if none is given.
+
+    No flag takes the key itself, because other users can read a process's command line.
+    """
     try:
         text = file.read_bytes() if file else os.fsencode(os.environ.get(VARIABLE, ""))
     except OSError as error:
@@ -25,13 +28,14 @@ def given(file: Path | None) -> bytes:
 
 
 def default() -> bytes:
-    """Returns this user's key on this host. The first command that needs it makes it."""
+    """Returns this user's default key on this host, and creates its file if there is none yet."""
     paths = _default_paths()
     for path in paths:
         if key := _read_private(path):
             return key
     for path in paths:
-        with contextlib.suppress(OSError):  # another command has just made it, or the next path may do
+        # If this fails, another command has just created the file, or the next path may work.
+        with contextlib.suppress(OSError):
             _create(path)
         if key := _read_private(path):
             return key
@@ -60,7 +64,10 @@ def _parse(text: bytes, source: Path | str) -> bytes:
 
 
 def _read_private(path: Path) -> bytes:
-    """Returns b"" unless `path` is a file of this user's. Another user may have put something there."""
+    """Returns the key at `path`, or b"" unless that is a regular file which this user owns.
+
+    In a shared folder, another user may have put something at that path.
+    """
     try:
         with open(path, "rb", opener=_open_without_following) as file:
             status = os.fstat(file.fileno())
@@ -79,7 +86,11 @@ def _open_without_following(path: str, flags: int) -> int:
 
 
 def _create(path: Path) -> None:
-    """Write a new key, unless `path` exists. A link appears whole, and only the first of several is made."""
+    """Writes a new key to `path`, unless that file exists.
+
+    The key is written to a temporary file and then hard-linked. So it appears whole, and if several commands
+    race, only the first succeeds.
+    """
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
         if os.fstat(draft.fileno()).st_mode & 0o077:  # this file system has no private files

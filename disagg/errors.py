@@ -18,7 +18,7 @@ class ContextLengthError(InvalidRequestError):
 
 
 class GrammarError(DisaggError):
-    """A grammar cannot be compiled, or has met a limit in the middle of an answer."""
+    """A grammar cannot be compiled, or has hit a limit in the middle of an answer."""
 
 
 class OverBudgetError(DisaggError):

@@ -1,4 +1,4 @@
-"""Prompts as dicts, where a script for vLLM looks for them."""
+"""The dict forms of a prompt, in the module from which a script for vLLM imports them."""
 
 from typing import TypedDict
 

@@ -1,4 +1,4 @@
-"""Generate from Python. A script for vLLM's class of the same name needs only another import."""
+"""The `LLM` class, which generates from Python. A script for vLLM's `LLM` needs only another import."""
 
 import asyncio
 import itertools
@@ -42,7 +42,10 @@ class _Request(NamedTuple):
 
 
 class LLM:
-    """Starts `prefill` and `decode` workers. Other options are `serve`'s flags, or vLLM's."""
+    """A server inside this program, with `prefill` prefill workers and `decode` decode workers.
+
+    The other options are the flags of `disagg serve`, or vLLM's.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,10 @@ class LLM:
         scheduling_policy: Literal["fcfs", "priority"] = "priority",
         **options: Any,
     ) -> None:
-        """With `tensor_parallel_size`, there is no prefill worker by default where it would share a GPU.
+        """Starts the router and the workers.
+
+        By default there is one prefill worker. If `tensor_parallel_size` is given, that default worker is
+        left out when it would have to share a GPU.
 
         Priorities count under either `scheduling_policy`, since there are no other clients to protect.
         """
@@ -87,13 +93,17 @@ class LLM:
         on_text: Callable[[int, str], None] | None = None,
         on_output: Callable[[int, Output], None] | None = None,
     ) -> list[Output]:
-        """An output for each prompt, in order. If any prompt is invalid, none is run.
+        """Returns an output for each prompt, in order. If any prompt is invalid, none is run.
 
-        A prompt that fails as it runs has the reason in its output's `error`. If all fail, that is raised.
-        If no worker is left, `UnfinishedError` is raised, with the outputs that had finished.
-        `priority` is one for all prompts or one for each, in place of their parameters'. The lowest is first.
-        The callbacks get a prompt's index, and its first sample's new text or its finished output. They
-        run on the calling thread.
+        A prompt that fails while it runs has the reason in its output's `error`. If all fail, the first one's
+        error is raised. If no worker is left, `UnfinishedError` is raised, with the outputs that had
+        finished.
+
+        `priority` is one value for all prompts or one for each, and overrides that of the sampling
+        parameters. The lowest is served first.
+
+        `on_text` gets a prompt's index and the new text of its first sample. `on_output` gets the index and
+        the finished output. Both run on the calling thread.
         """
         special, cut = _tokenization(tokenization_kwargs, lora_request, default=True)
 
@@ -123,9 +133,10 @@ class LLM:
         on_output: Callable[[int, Output], None] | None = None,
         **fields: Any,
     ) -> list[Output]:
-        """As `generate`, for one conversation or several. With no `params`, each answer runs to its end.
+        """Answers one conversation or several, as `generate` answers prompts.
 
-        `fields` are those of a chat over HTTP, such as `tools`, `tool_choice` and `chat_template_kwargs`.
+        With no `params`, each answer runs to its end. `fields` are those of a chat request over HTTP, such as
+        `tools`, `tool_choice` and `chat_template_kwargs`.
         """
         frontend, given = self._frontend, {name: value for name, value in fields.items() if value is not None}
         special, cut = _tokenization(tokenization_kwargs, lora_request, default=False)
@@ -148,7 +159,7 @@ class LLM:
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def _check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
-        """Checks a request. As in vLLM, an answer that the context cannot hold is cut, not refused."""
+        """Checks a request. As in vLLM, a `max_tokens` that exceeds the context is lowered, not refused."""
         room = self._frontend.max_model_len - len(prompt)
         if room > 0:
             most = params.max_tokens and min(params.max_tokens, room)
@@ -166,6 +177,7 @@ class LLM:
         priority: Priority,
         check: Callable[[T, SamplingParams], _Request],
     ) -> list[_Request]:
+        """Returns a request for each prompt, made by `check`. Among several, an error names its prompt."""
         each_params = _for_each_prompt(params, len(prompts), "SamplingParams")
         priorities = _for_each_prompt(_plain(priority), len(prompts), "priorities")
         requests = []
@@ -188,6 +200,7 @@ class LLM:
         on_text: Callable[[int, str], None] | None,
         on_output: Callable[[int, Output], None] | None,
     ) -> list[Output]:
+        """Runs the requests on the front end's thread, and their callbacks on the calling thread."""
         calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
         def later(callback: Callable[[int, T], None] | None) -> Callable[[int, T], None]:
@@ -256,7 +269,7 @@ class LLM:
                         sample.logprobs.append(TokenLogprobs(update.choice, self.tokenizer))
                     if update.text and not update.sample:
                         on_text(update.text)
-        except UnavailableError:  # every other prompt would wait for a worker in vain too
+        except UnavailableError:  # end the whole call: the other prompts would find no worker either
             raise
         except DisaggError as error:
             failure = error
@@ -279,18 +292,18 @@ class LLM:
         )
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
-        """Raise unless the request fits with all its `max_tokens`; return the most that it may generate."""
+        """Returns the max tokens that the request may generate. Raises if its `max_tokens` does not fit."""
         params = params.clone()
         tokens = self._frontend.encode(list(prompt), params, False)
         return self._frontend.check(tokens, params, self._grammar(params)).max_tokens
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of the model's generation_config.json."""
+        """Returns the sampling defaults of the model's generation_config.json."""
         defaults: dict[str, Any] = self._frontend.facts.sampling_defaults
         return SamplingParams(**defaults)
 
     def get_tokenizer(self) -> Any:
-        """transformers' own, which scripts for vLLM expect. `tokenizer` is ours."""
+        """Returns a transformers tokenizer, which scripts for vLLM expect. `self.tokenizer` is disagg's."""
         try:
             from transformers import AutoTokenizer
         except ImportError:
@@ -298,11 +311,11 @@ class LLM:
         return AutoTokenizer.from_pretrained(tokenizer_source(self._server.checkpoint.folder))
 
     def status(self) -> dict[str, Any]:
-        """What a server answers at /status."""
+        """Returns the workers and counters, as a server does at /status."""
         return self._server.run(self._frontend.status())
 
     def close(self) -> None:
-        """End the router and the workers. Harmless twice."""
+        """Stops the router and the workers. A second call does nothing."""
         self._server.close()
 
     def __enter__(self) -> Self:
@@ -313,7 +326,7 @@ class LLM:
 
 
 def _result(future: Future[T]) -> T:
-    """Wait for a sandbox's job, and end it on Ctrl-C."""
+    """Returns the result of a sandbox's job, and cancels the job on Ctrl-C."""
     try:
         return future.result()
     finally:
@@ -321,7 +334,7 @@ def _result(future: Future[T]) -> T:
 
 
 def _plain(value: Any) -> Any:
-    """An array or a tensor as a list."""
+    """Returns an array or a tensor as a list, and any other value unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -334,6 +347,7 @@ def _for_each_prompt(given: Any, count: int, name: str) -> Sequence[Any]:
 
 
 def _listed(prompts: Any) -> list[Any]:
+    """Returns a list of prompts, from one prompt or several. A flat list of token ids is one prompt."""
     if isinstance(prompts := _plain(prompts), str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
@@ -341,7 +355,7 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 def _read_prompt(prompt: Any) -> tuple[str | list[int], dict[str, Any]]:
-    """Its text or tokens, and what it changes of its sampling parameters."""
+    """Returns a prompt's text or token ids, and the sampling parameters that the prompt overrides."""
     changes = {}
     if isinstance(prompt, Mapping):
         given = {name: value for name, value in prompt.items() if value is not None}
@@ -357,7 +371,7 @@ def _read_prompt(prompt: Any) -> tuple[str | list[int], dict[str, Any]]:
 def _tokenization(
     given: Mapping[str, Any] | None, lora_request: object, *, default: bool
 ) -> tuple[bool, dict[str, Any]]:
-    """Whether to add special tokens, and the sampling parameters that cut a prompt."""
+    """Returns whether to add special tokens, and the sampling parameters that truncate a prompt."""
     if lora_request is not None:
         raise InvalidRequestError("there are no adapters: merge them into the weights", "lora_request")
     cut = dict(given or {})

@@ -1,4 +1,4 @@
-"""Log lines of our own processes. A program that uses `LLM` keeps its own logging set-up."""
+"""The logging set-up of our own processes. A program that uses `LLM` keeps its own set-up."""
 
 import logging
 

@@ -20,7 +20,7 @@ from disagg.protocol import wire
 DEFAULT_CONTROL = "127.0.0.1:7100"
 _REFUSED_HANDSHAKES = 5
 _BACKLOG = 1 << 16  # connections that may wait to be accepted; the kernel lowers it to net.core.somaxconn
-# Arithmetic on ZeroMQ's enums costs more than a send.
+# Plain ints, because arithmetic on ZeroMQ's enums takes longer than a send.
 _EVENTS, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
@@ -41,13 +41,16 @@ def join_address(host: str, port: int) -> str:
 
 
 def reachable(address: str, own: str | None = None) -> str:
-    """How to connect to a socket that was bound to `address`: from this host, or from afar through `own`."""
+    """Returns the address at which to connect to a socket that is bound to `address`.
+
+    A wildcard host is replaced by `own`, this host's address for remote peers, or else by loopback.
+    """
     host, port = split_address(address)
     return join_address({"0.0.0.0": own or "127.0.0.1", "::": own or "::1"}.get(host, host), port)
 
 
 def address_towards(address: str) -> str:
-    """This host's own address on the route to another. Connecting a datagram socket sends nothing."""
+    """Returns this host's IP address on the route to `address`. The datagram probe sends nothing."""
     host, port = split_address(address)
     try:
         family, kind, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
@@ -61,7 +64,7 @@ def address_towards(address: str) -> str:
 
 
 def bind(host: str, port: int, purpose: str = "") -> socket.socket:
-    """A listening socket, which outlives the processes that serve on it. Port 0 takes a free one."""
+    """Returns a listening socket, which outlives the processes that serve on it. Port 0 takes a free port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         sock = socket.create_server(
@@ -71,7 +74,7 @@ def bind(host: str, port: int, purpose: str = "") -> socket.socket:
         code = getattr(error, "errno", None) or 0
         reason = os.strerror(code).lower() if code > 0 else error
         raise DisaggError(f"cannot listen{purpose} on {host} port {port}: {reason}") from None
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted connections inherit the option
     sock.setblocking(False)
     return sock
 
@@ -85,7 +88,10 @@ def _resolve_control(address: str) -> tuple[str, int]:
 
 
 def control_key(address: str, given: bytes) -> bytes:
-    """Returns the key of a router that listens at `address`. No other host would have the default key."""
+    """Returns the cluster key of a router that listens at `address`.
+
+    Beyond loopback the key must be given, because no other host has this host's default key.
+    """
     host, _ = _resolve_control(address)
     if not given and not ipaddress.ip_address(host).is_loopback:
         raise DisaggError(f"listening for workers on {host} needs a cluster key: set {cluster_key.VARIABLE}")
@@ -93,7 +99,7 @@ def control_key(address: str, given: bytes) -> bytes:
 
 
 def bind_control(address: str) -> tuple[socket.socket, str]:
-    """Returns the router's listening socket, and the address that it got."""
+    """Returns the router's listening socket, and the address to which it is bound."""
     host, port = _resolve_control(address)
     sock = bind(host, port, " for workers")
     return sock, join_address(host, sock.getsockname()[1])
@@ -120,32 +126,33 @@ class Hub(_End):
         super().__init__(zmq.ROUTER)
         self.socket.router_mandatory = True  # a send to a peer whose connection has closed fails at once
         if key:
-            # The public key is derived from the cluster key and never sent, so only its holders can connect.
+            # The router's public key is derived from the cluster key and never sent, so only a peer that
+            # holds the cluster key can connect.
             self.socket.curve_secretkey = _secret(key, b"router")
             self.socket.curve_server = True
         self.socket.use_fd = listener
         self.socket.bind("tcp://127.0.0.1:0")  # with a descriptor, the address is not used
 
     def receive(self) -> Iterator[tuple[bytes, bytes]]:
-        """The frames that have arrived, each with the route of its connection."""
+        """Yields the frames that have arrived, each after the route (ZeroMQ's id) of its connection."""
         while self.readable:
             route, data, *_ = self.socket.recv_multipart()
             yield route, data
 
     def send(self, route: bytes, data: bytes) -> bool:
-        """False if the connection has closed."""
+        """Sends a frame to the peer at `route`. Returns False if that connection has closed."""
         try:
             self.socket.send(route, _NOBLOCK | _MORE)
             self.socket.send(data, _NOBLOCK)
         except zmq.Again:
-            pass  # the link sends it again
+            pass  # the queue is full; the link will resend the frame
         except zmq.ZMQError:
             return False
         return True
 
 
 class Dealer(_End):
-    """A worker's or a front end's connection to the router, which is made again whenever it breaks."""
+    """A worker's or a front end's connection to the router. It reconnects whenever it breaks."""
 
     def __init__(self, address: str, key: bytes, who: str) -> None:
         host, port = split_address(address)
@@ -157,7 +164,7 @@ class Dealer(_End):
         )
         dealer.ipv6 = ":" in host
         dealer.immediate = True  # nothing queues up for a router that is not there
-        # A router whose host has vanished closes no connection.
+        # ZeroMQ's heartbeats detect a router whose host has vanished without closing the connection.
         dealer.heartbeat_ivl, dealer.heartbeat_timeout = 5_000, 15_000
         if key:
             dealer.curve_serverkey = zmq.curve_public(_secret(key, b"router"))
@@ -171,11 +178,11 @@ class Dealer(_End):
             yield self.socket.recv()
 
     def send(self, data: bytes) -> None:
-        with contextlib.suppress(zmq.Again):  # the link sends it again
+        with contextlib.suppress(zmq.Again):  # the link will resend a frame that is dropped here
             self.socket.send(data, _NOBLOCK)
 
     def check_handshakes(self) -> None:
-        """Raise if the last few have all failed."""
+        """Raises if the last `_REFUSED_HANDSHAKES` handshakes with the router have all failed."""
         while self._monitor.poll(0):
             succeeded = recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self._failures = 0 if succeeded else self._failures + 1
@@ -189,7 +196,7 @@ def _secret(key: bytes, purpose: bytes) -> bytes:
 
 
 class Inbox:
-    """Calls that other threads and signal handlers post to a thread that polls `fileno()`."""
+    """A queue of calls, which other threads and signal handlers post to a thread that polls `fileno()`."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -199,15 +206,16 @@ class Inbox:
 
     def post(self, call: Callable[[], object]) -> None:
         self._calls.put(call)
-        with contextlib.suppress(OSError):  # full, so it will wake anyway; or closed
+        # The socket is closed, or is full and so will wake the thread anyway.
+        with contextlib.suppress(OSError):
             self._wake.send(b"\0")
 
     def run_next(self) -> None:
-        """Waits for a call."""
+        """Runs the next call, and waits for one if there is none."""
         self._calls.get()()
 
     def run_all(self) -> None:
-        """Call it once `fileno()` is readable."""
+        """Runs every posted call. It blocks unless `fileno()` is readable."""
         self._woken.recv(4096)
         while not self._calls.empty():
             self.run_next()

@@ -1,4 +1,8 @@
-"""Settings. Each annotated field is a flag and a topology key; the engine's are `LLM` arguments too."""
+"""The settings, and the specs from which processes start.
+
+Each `Annotated` field is a flag, with its help text, and a key of topology files. The fields of
+`EngineOptions` are arguments of `LLM` too.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -18,7 +22,7 @@ Policy = Literal["adaptive", "strict"]
 ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json"]
 ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1"]
 
-# These integers may be written as 8k or 1G too.
+# The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
 
 _NOUNS = {
@@ -31,6 +35,7 @@ _NOUNS = {
 
 
 def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
+    """Raises unless every field has its type, and every number is positive or a zero in `may_be_zero`."""
     for name, hint in get_type_hints(type(options)).items():
         value, kinds = getattr(options, name), get_args(hint) or [hint]
         wanted = _NOUNS.get(kinds[0]) or "one of " + ", ".join(get_args(kinds[0]) or kinds)
@@ -44,7 +49,10 @@ def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
 
 
 def parse_size(name: str, text: str) -> int:
-    """As in vLLM, k, m, g and t are powers of 1,000, and their capitals powers of 1,024."""
+    """Returns the integer that a text such as 8k or 1.5G stands for.
+
+    As in vLLM, k, m, g and t are powers of 1,000, and their capitals are powers of 1,024.
+    """
     if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?)?", text.strip())):
         raise DisaggError(f"{name} must be a number such as 4096, 8k or 1.5G, not {text!r}")
     number, unit, suffix = match.groups("")
@@ -59,7 +67,10 @@ def _as_sizes(options: Any) -> None:
 
 
 def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> None:
-    """An option that is a JSON object on a command line may be a table in a file, or a dict in Python."""
+    """Turns the option `name` into the text of a JSON object, or raises.
+
+    The option is text on a command line, but may be a table in a file or a dict in Python.
+    """
     if (value := getattr(options, name)) is not None:
         try:
             text = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=fspath).decode()
@@ -70,7 +81,7 @@ def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> Non
 
 
 def _as_lists(options: Any, *names: str) -> None:
-    """One text may stand for a list of one, or be the list in JSON."""
+    """Turns these options into lists. A single string is a list of one item, or a whole list in JSON."""
     for name in names:
         value = getattr(options, name)
         value = [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
@@ -94,14 +105,24 @@ def _as_paths(options: Any, *names: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions:
-    download_dir: Annotated[str | None, "Where Hugging Face's files are cached."] = None
-    tokenizer: Annotated[str | None, "Take the tokenizer from this name or folder."] = None
+    """Where a model's files come from, and what to change in them."""
+
+    download_dir: Annotated[str | None, "The folder in which downloads from Hugging Face are cached."] = None
+    tokenizer: Annotated[
+        str | None, "Take the tokenizer from this Hugging Face name or folder, not from MODEL."
+    ] = None
     tokenizer_revision: Annotated[str | None, "A branch, tag or commit of the tokenizer."] = None
-    hf_overrides: Annotated[str | None, "JSON that replaces options of config.json."] = None
-    generation_config: Annotated[str, "Sampling defaults: the model's, vllm for none, or a folder's."] = (
-        "auto"
-    )
-    override_generation_config: Annotated[str | None, "JSON that replaces some of them."] = None
+    hf_overrides: Annotated[
+        str | None, "A JSON object whose keys override those of the model's config.json."
+    ] = None
+    generation_config: Annotated[
+        str,
+        "Where the sampling defaults come from: auto for the model's generation_config.json, vllm to "
+        "ignore it, or a folder that has such a file.",
+    ] = "auto"
+    override_generation_config: Annotated[
+        str | None, "A JSON object whose keys override the sampling defaults, such as temperature."
+    ] = None
 
     def __post_init__(self) -> None:
         _as_paths(self, "download_dir", "tokenizer", "generation_config")
@@ -110,38 +131,78 @@ class FileOptions:
         _check_types(self, may_be_zero=())
 
     def applied(self) -> "FileOptions":
-        """For a process that is given the folder which these options have made."""
+        """Returns the options for a process whose model folder already has these options' changes."""
         return FileOptions(download_dir=self.download_dir)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    transport: Annotated[Transport, "How pages move. Only auto falls back."] = "auto"
-    kernels: Annotated[Literal["auto", "native", "triton", "torch"], "Only auto falls back."] = "auto"
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], "Of weights and pages."] = "auto"
+    """The settings of a worker."""
+
+    transport: Annotated[
+        Transport,
+        "The transport that moves the KV cache between workers. auto falls back to one that works; any "
+        "other choice fails if it does not work.",
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "native", "triton", "torch"],
+        "The kernel set that computes the model. auto falls back to one that works; any other choice "
+        "fails if it does not work.",
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        "The dtype of the weights and the KV cache; auto is bfloat16.",
+    ] = "auto"
     quantization: Annotated[
         Literal["int8", "int4", "fp8", "published"] | None,
-        "Quantize the weights as they load; published insists that they are already.",
+        "Quantize the weights to this format as they load. published instead requires a checkpoint that "
+        "is already quantized.",
     ] = None
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], "fp8 halves the pages and each hand-off."] = "auto"
-    load_format: Annotated[Literal["auto", "dummy"], "dummy runs the config on random weights."] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"],
+        "The dtype of the KV cache. auto follows --dtype; fp8 halves the size of the cache's pages and "
+        "of each hand-off.",
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"],
+        "How the weights are loaded: auto reads the checkpoint, and dummy runs the model's config on "
+        "random weights.",
+    ] = "auto"
     max_model_len: Annotated[
-        int | None, "Most tokens of a prompt and its answer; the model's by default."
+        int | None, "Max tokens of a prompt and its answer together; by default the model's context length."
     ] = None
-    page_size: Annotated[int, "Tokens in a page."] = 16
-    num_pages: Annotated[int | None, "Pages of each worker; from the memory budget by default."] = None
-    num_state_slots: Annotated[int | None, "A hybrid model's state slots; from the budget by default."] = None
-    kv_cache_memory_bytes: Annotated[int | None, "Budget for the pages and slots of each rank."] = None
-    gpu_memory_utilization: Annotated[float, "Share of a GPU's memory that its workers use together."] = 0.9
-    max_num_seqs: Annotated[int, "Most sequences in a step."] = 256
+    page_size: Annotated[int, "Tokens in one page of the KV cache (vLLM's block size)."] = 16
+    num_pages: Annotated[
+        int | None, "Pages in each worker's KV cache; by default derived from the memory budget."
+    ] = None
+    num_state_slots: Annotated[
+        int | None,
+        "Slots for a hybrid model's recurrent state in each worker; by default derived from the memory "
+        "budget.",
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        int | None, "The memory budget, in bytes, for each rank's KV pages and state slots."
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, "The fraction of a GPU's memory that the workers on it use together."
+    ] = 0.9
+    max_num_seqs: Annotated[int, "Max sequences in one step."] = 256
     max_num_batched_tokens: Annotated[
-        int | None, "Most prefill tokens in a step: 256, or 8192 on a GPU, where a hybrid takes at least 64."
+        int | None,
+        "Max prefill tokens in one step; by default 256 on a CPU and 8192 on a GPU. On a GPU, a hybrid "
+        "model's step may always take 64.",
     ] = None
-    enable_prefix_caching: Annotated[bool, "Reuse the pages and state of earlier requests."] = True
+    enable_prefix_caching: Annotated[
+        bool, "Reuse the KV pages and recurrent state of earlier requests that have the same prefix."
+    ] = True
     enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
-    verify_transfers: Annotated[bool, "Checksum every block that is pulled."] = False
+    verify_transfers: Annotated[
+        bool, "Verify a checksum of every KV page and state slot that is pulled from a peer."
+    ] = False
     speculative_config: Annotated[
-        str | None, "off, or JSON with vLLM's keys; ngram by default on the native kernels."
+        str | None,
+        "Speculative decoding: off, or a JSON object with vLLM's keys. The default is the ngram method "
+        "on the native kernels, and off on the others.",
     ] = None
 
     def __post_init__(self) -> None:
@@ -154,11 +215,12 @@ class EngineOptions:
             raise DisaggError(f"gpu_memory_utilization must be at most 1, not {self.gpu_memory_utilization}")
 
     def speculation(self) -> Speculation | None:
-        """The one that was asked for."""
+        """Returns the parsed `speculative_config`, or None if it is off or was not given."""
         text = self.speculative_config
         return None if text is None or text == "off" else Speculation.parse(text)
 
     def context_length(self, max_positions: int) -> int:
+        """Returns `max_model_len`, or by default the model's `max_positions`, which it may not exceed."""
         if self.max_model_len and self.max_model_len > max_positions:
             raise DisaggError(
                 f"max_model_len {self.max_model_len} is above the model's {max_positions} positions"
@@ -168,11 +230,22 @@ class EngineOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class StoreOptions:
+    """The settings of a cache store."""
+
     store_memory: Annotated[
-        int | None, "Keep prefixes in a store with this much memory; 1G with a folder."
+        int | None,
+        "Keep cached prefixes in a store that has this many bytes of memory. With --store-dir, the "
+        "default is 1G."
+        "runs.",
     ] = None
-    store_dir: Annotated[str | None, "Keep them in this folder too, where they outlive the server."] = None
-    store_disk: Annotated[int | None, "The most that the folder may take; 16G, or what it has."] = None
+    store_dir: Annotated[
+        str | None, "Keep the store's prefixes on disk too, in this folder, where they outlive the server."
+    ] = None
+    store_disk: Annotated[
+        int | None,
+        "Max bytes that --store-dir may hold; by default 16G, or the folder's current size if that is "
+        "larger.",
+    ] = None
 
     def __post_init__(self) -> None:
         _as_sizes(self)
@@ -198,36 +271,67 @@ class StoreOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEndOptions:
-    host: Annotated[str, "Where the API listens."] = "127.0.0.1"
+    """The settings of a front end, which serves the HTTP API."""
+
+    host: Annotated[str, "The address on which the API listens."] = "127.0.0.1"
     port: Annotated[int, "The API's port; 0 takes a free one."] = 8000
-    api_server_count: Annotated[int, "Front-end processes on that port."] = 1
+    api_server_count: Annotated[int, "The number of front-end processes that serve the API's port."] = 1
     served_model_name: Annotated[list[str] | None, "The model's names in the API; MODEL by default."] = None
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"],
-        "priority lets a request overtake others by a negative `priority`; with fcfs it may only give way.",
+        "How a request's `priority` field counts; the lowest is served first. With priority, a negative "
+        "value overtakes other requests. With fcfs, a negative value counts as 0, so a request can only "
+        "give way.",
     ] = "fcfs"
-    max_requests: Annotated[int, "Most requests running or queued; more get a 429."] = 2048
-    max_body_bytes: Annotated[int, "Largest request body."] = 4 << 20
-    body_timeout: Annotated[float, "Seconds that a client has to send a body, or to go on reading."] = 60.0
-    max_n: Annotated[int, "Most samples of one prompt."] = 128
-    max_reply_bytes: Annotated[int, "Largest reply, in bytes."] = 128 << 20
-    worker_wait: Annotated[float, "Seconds that a request waits for any worker before a 503."] = 60.0
-    shutdown_timeout: Annotated[float, "Seconds in which SIGTERM lets accepted requests finish."] = 60.0
-    chat_template: Annotated[str | None, "A Jinja file, or its text; the model's by default."] = None
-    default_chat_template_kwargs: Annotated[str | None, "The template's variables, as JSON."] = None
-    tool_call_parser: Annotated[ToolCallParser, "The format of calls; auto goes by the template."] = "auto"
-    reasoning_parser: Annotated[ReasoningParser, "Split a chat's reasoning from its answer."] = "none"
-    seed: Annotated[int | None, "Requests without a seed get theirs from this one, in order."] = None
-    allowed_origins: Annotated[list[str] | None, "Origins whose web pages may call the API."] = None
-    allowed_methods: Annotated[list[str] | None, "The methods that they may use; all by default."] = None
-    allowed_headers: Annotated[list[str] | None, "The headers that they may send; all by default."] = None
-    allow_credentials: Annotated[bool, "Let them send cookies."] = False
+    max_requests: Annotated[int, "Max requests that are running or queued; further ones get a 429."] = 2048
+    max_body_bytes: Annotated[int, "Max size of a request's body, in bytes."] = 4 << 20
+    body_timeout: Annotated[
+        float, "Seconds that a client may take to send a request's body, or may pause in reading a reply."
+    ] = 60.0
+    max_n: Annotated[int, "Max samples of one prompt (a request's n)."] = 128
+    max_reply_bytes: Annotated[int, "Max size of a reply, in bytes."] = 128 << 20
+    worker_wait: Annotated[
+        float, "Seconds that a request waits while there is no worker, before it gets a 503."
+    ] = 60.0
+    shutdown_timeout: Annotated[float, "Seconds that accepted requests get to finish after SIGTERM."] = 60.0
+    chat_template: Annotated[
+        str | None, "The chat template, as a Jinja file or as its text; by default the model's own."
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, "Default values of the chat template's variables, as a JSON object."
+    ] = None
+    tool_call_parser: Annotated[
+        ToolCallParser,
+        "The format in which the model writes tool calls; auto infers it from the chat template.",
+    ] = "auto"
+    reasoning_parser: Annotated[
+        ReasoningParser, "The parser that splits a chat's reasoning from its answer."
+    ] = "none"
+    seed: Annotated[
+        int | None, "The seed from which requests that have none get theirs, in the order of their arrival."
+    ] = None
+    allowed_origins: Annotated[list[str] | None, "CORS: the origins whose web pages may call the API."] = None
+    allowed_methods: Annotated[
+        list[str] | None, "CORS: the HTTP methods that web pages may use; all by default."
+    ] = None
+    allowed_headers: Annotated[
+        list[str] | None, "CORS: the headers that web pages may send; all by default."
+    ] = None
+    allow_credentials: Annotated[bool, "CORS: let web pages send cookies."] = False
     ssl_certfile: Annotated[str | None, "Serve HTTPS with this PEM certificate chain."] = None
-    ssl_keyfile: Annotated[str | None, "Its key, unless that is in the same file."] = None
-    ssl_ca_certs: Annotated[str | None, "The authorities of clients' certificates."] = None
-    ssl_cert_reqs: Annotated[int, "A client's certificate is 0 not asked for, 1 optional, 2 required."] = 0
-    ssl_ciphers: Annotated[str | None, "OpenSSL's list of ciphers, for TLS 1.2."] = None
-    otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces there."] = None
+    ssl_keyfile: Annotated[
+        str | None, "The private key for --ssl-certfile, unless that file holds it too."
+    ] = None
+    ssl_ca_certs: Annotated[
+        str | None, "A file of the certificate authorities that sign clients' certificates."
+    ] = None
+    ssl_cert_reqs: Annotated[
+        int,
+        "Whether clients need a TLS certificate: 0 does not ask for one, 1 makes it optional, and 2 "
+        "requires it.",
+    ] = 0
+    ssl_ciphers: Annotated[str | None, "The ciphers to allow for TLS 1.2, as an OpenSSL cipher list."] = None
+    otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces to this OTLP endpoint."] = None
 
     def __post_init__(self) -> None:
         _as_json_text(self, "default_chat_template_kwargs")
@@ -240,15 +344,28 @@ class FrontEndOptions:
 
     @property
     def served_names(self) -> list[str]:
-        """Replies carry the first."""
+        """Returns the model's names in the API. Replies carry the first name."""
         return self.served_model_name or [""]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(FrontEndOptions):
-    control: Annotated[str | None, "HOST:PORT where workers join; beyond loopback it needs a key."] = None
-    policy: Annotated[Policy, "strict hands off every request; adaptive goes by measured costs."] = "adaptive"
-    itl_target_ms: Annotated[float | None, "The token gap that prefill chunks must leave to streams."] = None
+    """The settings of a router, with those of its front ends."""
+
+    control: Annotated[
+        str | None,
+        "The HOST:PORT at which workers join the router. Any address but loopback needs a cluster key.",
+    ] = None
+    policy: Annotated[
+        Policy,
+        "How the router places requests: strict hands every request from a prefill to a decode worker, "
+        "and adaptive decides by measured step costs.",
+    ] = "adaptive"
+    itl_target_ms: Annotated[
+        float | None,
+        "The target for a running stream's inter-token latency, in ms. Prefill chunks are sized to keep "
+        "a step within it. By default it is 1.75 times a decode step.",
+    ] = None
     worker_timeout: Annotated[float, "Seconds of silence after which a worker or router counts as dead."] = (
         3.0
     )
@@ -277,29 +394,32 @@ class ApiKeys:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterSpec:
-    """All that is needed to start a router, but for its listening socket."""
+    """All that is needed to start a router, except its listening socket."""
 
     settings: ServerOptions
     model: ModelIdentity
-    folder: str = ""  # where its copy of the weights is, if it has one
-    served_weights: str | None = None  # those of the workers of the router before it
+    folder: str = ""  # the folder with the router's copy of the weights, if it has one
+    # After a restart: the digest of the weights that the previous router's workers served.
+    served_weights: str | None = None
     max_model_len: int | None = None
-    workers: list[str] = field(default_factory=list)  # the server is not healthy before these have joined
-    stores: list[str] = field(default_factory=list)  # nor before these, unless they take too long
+    # The server is not healthy until the workers with these ids have joined.
+    workers: list[str] = field(default_factory=list)
+    # The server also waits for the stores with these ids, unless they take too long.
+    stores: list[str] = field(default_factory=list)
     key: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEndSpec:
-    """All that is needed to start a front end, but for its listening socket."""
+    """All that is needed to start a front end, except its listening socket."""
 
-    options: FrontEndOptions  # with a `served_model_name`
+    options: FrontEndOptions  # its `served_model_name` is always set
     model: ModelIdentity
     folder: str
     router: str
     key: bytes = field(default=b"", repr=False)
     keys: ApiKeys = field(default_factory=ApiKeys)
-    linger: float = 0.0  # seconds after SIGTERM in which it still accepts connections
+    linger: float = 0.0  # seconds for which the front end still accepts connections after SIGTERM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -337,16 +457,16 @@ class WorkerSpec:
     router: str = ""
     key: bytes = field(default=b"", repr=False)
     tp: int = 1
-    cores: list[int] = field(default_factory=list)  # empty: one thread, on any core
+    cores: list[int] = field(default_factory=list)  # if empty, the worker runs one thread, on any core
     core_group: str = ""
     gpus: list[str] = field(default_factory=list)  # one for each rank, as CUDA_VISIBLE_DEVICES names them
-    gpu_sharers: int = 1  # how many ranks divide each of those cards
-    host_sharers: int = 1  # how many CPU workers divide its host's memory
-    host_copies: int = 1  # how many copies of the weights they hold
-    host: str = "127.0.0.1"  # where its transfer endpoints listen
+    gpu_sharers: int = 1  # how many ranks share each of the worker's GPUs
+    host_sharers: int = 1  # how many CPU workers share the host's memory
+    host_copies: int = 1  # how many copies of the weights the host's CPU workers hold
+    host: str = "127.0.0.1"  # the address on which the worker's transfer endpoints listen
     advertise: str | None = None
 
     @property
     def chunk(self) -> int:
-        """The most prefill tokens in a step."""
+        """Returns the max prefill tokens in one step."""
         return self.options.max_num_batched_tokens or (8192 if self.gpus else 256)

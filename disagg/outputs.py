@@ -1,4 +1,4 @@
-"""What `LLM` returns. Each class has the attributes of vLLM's too."""
+"""The classes that `LLM` returns. Each also has the attributes of its counterpart in vLLM."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Logprob(NamedTuple):
 
 
 class TokenLogprobs(Choice, Mapping[int, Logprob]):
-    """A token with its `logprob` and its `top` alternatives; and all of those by their ids."""
+    """A token with its `logprob` and `top` alternatives. As in vLLM, it also maps their ids to `Logprob`s."""
 
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         super().__init__(choice.token, choice.logprob, choice.top, choice.rank)
@@ -39,7 +39,7 @@ class TokenLogprobs(Choice, Mapping[int, Logprob]):
 
 @dataclass
 class Completion:
-    """One sample. `logprobs` has an entry for each token if they were asked for."""
+    """One sample of a prompt. `logprobs` has an entry for each token, if logprobs were asked for."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -48,7 +48,8 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     index: int = field(default=0, compare=False)
-    stop_reason: str | int | None = None  # the stop string or stop token, unless it was the model's own
+    # The stop string or stop token that ended the sample; None for the model's own end token.
+    stop_reason: str | int | None = None
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -57,7 +58,7 @@ class Completion:
 
 @dataclass(kw_only=True)
 class Output(Completion):
-    """A prompt's first sample, with all `n` of them in `outputs`."""
+    """The result of one prompt. The inherited fields are its first sample's, and `outputs` has all `n`."""
 
     outputs: list[Completion]
     prompt_token_ids: list[int]
@@ -65,7 +66,7 @@ class Output(Completion):
     prompt_logprobs: list[TokenLogprobs | None] | None
     cached_tokens: int
     handoff: HandoffReport | None
-    prompt: str | None = field(default=None, compare=False)  # None if it was given as token ids
+    prompt: str | None = field(default=None, compare=False)  # None if the prompt was given as token ids
     request_id: str = field(default="", compare=False)
     error: DisaggError | None = None  # why a sample's `finish_reason` is "error"
     finished = True

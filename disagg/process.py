@@ -23,8 +23,8 @@ from disagg.errors import DisaggError
 from disagg.logs import configure_logging
 from disagg.protocol import wire
 
-END_NOW = signal.SIGUSR1  # to a front end
-WEIGHTS_FILE = "disagg-weights-"  # how the name of each memfd of packed weights begins
+END_NOW = signal.SIGUSR1  # tells a front end to end its requests at once
+WEIGHTS_FILE = "disagg-weights-"  # the prefix of the name of each memfd that holds packed weights
 _PR_SET_PDEATHSIG = 1
 
 Spec = TypeVar("Spec")
@@ -37,7 +37,9 @@ class Start(Generic[Spec]):
     """The first message on a child's standard input, which is a socket to its parent."""
 
     spec: Spec
-    descriptor: int = -1  # inherited: a listening socket, or the file through which a worker's ranks meet
+    # The descriptor that the child inherits: a listening socket, or the file through which a worker's ranks
+    # meet.
+    descriptor: int = -1
     log_level: int = logging.WARNING
     rank: int = 0
 
@@ -45,7 +47,10 @@ class Start(Generic[Spec]):
 def spawn(
     module: str, start: Start[Spec], variables: dict[str, str]
 ) -> tuple["subprocess.Popen[bytes]", Connection]:
-    """Rank 0 gets a process group of its own, which keeps a terminal's Ctrl-C from it."""
+    """Starts `module` as a child, sends it `start`, and returns the process and the connection to it.
+
+    Rank 0 gets a process group of its own, so that a terminal's Ctrl-C does not reach it.
+    """
     package_root = os.path.dirname(os.path.dirname(__file__))
     paths = [os.environ.get("PYTHONPATH", ""), "" if package_root.endswith("-packages") else package_root]
     ours, theirs = socket.socketpair()
@@ -64,17 +69,23 @@ def spawn(
 
 
 def meet_parent(kind: type[Start[Spec]], name: Callable[[Spec], str]) -> tuple[Connection, Start[Spec]]:
-    """A child's first act. `name` is what it is called in the log."""
+    """Sets up a new child process, and returns the connection to its parent and its `Start` message.
+
+    A child calls this first. `name` gives the child's name in the log.
+    """
     die_with_parent()
     parent = Connection(0)
-    os.dup2(2, 1)  # standard output belongs to the parent's results
+    os.dup2(2, 1)  # print to stderr, since stdout is reserved for the parent's results
     start = wire.decode(parent.recv_bytes(), kind)
     configure_logging(name(start.spec), start.log_level if start.rank == 0 else logging.ERROR)
     return parent, start
 
 
 def run_for(parent: Connection, work: Callable[[Callable[[str], NoReturn]], None]) -> NoReturn:
-    """The rest of a child's life. `work` is given a function that ends it with an error, from any thread."""
+    """Runs `work` in a child process, and exits when `work` ends or the parent goes away.
+
+    `work` is given a function, for any thread, that reports an error to the parent and exits.
+    """
 
     def fail(why: str) -> NoReturn:
         with contextlib.suppress(OSError):
@@ -98,17 +109,23 @@ async def first_of(*ends: "asyncio.Future[Any]", timeout: float | None = None) -
 
 
 def die_with_parent() -> None:
-    """Unlike watching the socket to the parent, this also ends a process that is stopped."""
+    """Has Linux kill this process when its parent dies.
+
+    Unlike watching the socket to the parent, this also ends a process that is stopped.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def open_files(prefix: str, pids: Iterable[int] | None = None) -> dict[str, int]:
-    """Open the memfds of this user that these processes have, or any, and whose names begin so. By name."""
+    """Opens the memfds whose names begin with `prefix`, and returns their descriptors by name.
+
+    It searches the processes `pids`, or all if that is None, and takes only this user's memfds.
+    """
     found: dict[str, int] = {}
     for pid in psutil.pids() if pids is None else pids:
         folder = f"/proc/{pid}/fd"
-        with contextlib.suppress(OSError):  # it has ended
+        with contextlib.suppress(OSError):  # the process has ended
             for number in os.listdir(folder) if os.stat(folder).st_uid == os.geteuid() else ():
                 with contextlib.suppress(OSError):
                     if (link := os.readlink(f"{folder}/{number}")).startswith(f"/memfd:{prefix}"):
@@ -119,7 +136,11 @@ def open_files(prefix: str, pids: Iterable[int] | None = None) -> dict[str, int]
 
 
 def _reopen(path: str, link: str) -> int | None:
-    """Its number may have been reused. O_PATH holds on to whatever is there without opening it."""
+    """Opens another process's descriptor at `path`, if it still leads to this user's memfd `link`.
+
+    The descriptor's number may have been reused. O_PATH pins whatever is there without opening it, so that it
+    can be checked first.
+    """
     own = f"/proc/self/fd/{(held := os.open(path, os.O_PATH))}"
     try:
         is_ours = os.readlink(own) == link and os.fstat(held).st_uid == os.geteuid()
@@ -129,13 +150,16 @@ def _reopen(path: str, link: str) -> int | None:
 
 
 def raise_file_limit() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """Raises the limit on open files to the hard limit.
+
+    Each connection takes a descriptor, and the usual soft limit is 1,024.
+    """
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def describe(error: BaseException) -> str:
-    """One line for the parent. What the user cannot act on is logged in full too."""
+    """Returns the error as one line for the parent. Any but a `DisaggError` is also logged in full."""
     if isinstance(error, DisaggError):
         return str(error)
     log.error("this process has crashed", exc_info=error)
@@ -143,14 +167,20 @@ def describe(error: BaseException) -> str:
 
 
 def exit_now(code: int) -> NoReturn:
-    """A collective or a one-sided read cannot be interrupted, and would hang an orderly exit."""
+    """Exits without any clean-up.
+
+    An orderly exit would hang on a collective or a one-sided read, which cannot be interrupted.
+    """
     sys.stderr.flush()
     os._exit(code)
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """A fifth of torch's import is the collector, walking objects that will never die."""
+    """Pauses the garbage collector during an import, and then freezes the objects that exist.
+
+    Otherwise a fifth of torch's import time goes to the collector, which walks objects that never die.
+    """
     gc.disable()
     try:
         yield

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int, *, shown: bool = True) -> Iterator[Callable[[], None]]:
-    """Gives the function that advances it."""
+    """Shows a progress bar, and yields the function that advances it by one."""
     console = Console(stderr=True)
     if not (shown and (console.is_terminal or console.is_jupyter)):
         yield lambda: None

@@ -1,4 +1,4 @@
-"""Where a script for vLLM looks for these."""
+"""The sampling parameters, in the module from which a script for vLLM imports them."""
 
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 

@@ -1,6 +1,6 @@
-"""vLLM's options as ours, for command lines and `LLM`. Names have underscores here.
+"""Translates vLLM's options into ours, for command lines and `LLM`. Names have underscores here.
 
-One that has no meaning here is dropped with a line in the log. One that we cannot honour is refused.
+An option that has no meaning here is dropped with a warning. An option that we cannot honour is refused.
 """
 
 import json
@@ -21,7 +21,7 @@ _RENAMED = {
     "max_num_queued_reqs": "max_requests",
     "num_gpu_blocks_override": "num_pages",
 }
-# Each of these is one key of a JSON option of ours.
+# vLLM's name: (the JSON option of ours that takes its value, the key within that option).
 _KEYS = {
     "rope_scaling": ("hf_overrides", "rope_scaling"),
     "rope_theta": ("hf_overrides", "rope_theta"),
@@ -42,7 +42,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "reasoning_parser": dict.fromkeys(("nano_v3", "super_v3"), "nemotron_v3"),
 }
 
-# They choose among vLLM's own implementations, tune its logs, or concern images and sound.
+# These ignored options choose among vLLM's own implementations, tune its logs, or concern images and sound.
 _IGNORED_SWITCHES = """
     aggregate_engine_logging allow_deprecated_quantization async_scheduling cudagraph_metrics
     disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce disable_fastapi_docs
@@ -72,7 +72,7 @@ _IGNORED = """
     stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
 """
 _ONE_HOST = "a worker's ranks share one host and divide each layer; more hosts join as more workers"
-# Name: (the values that ask for nothing, why any other is refused).
+# Name: (the values that are accepted because they change nothing here, why any other value is refused).
 _LIMITED: dict[str, tuple[str, str]] = {
     "config_format": ("auto hf", "only config.json is read"),
     "convert": ("auto none", "it only generates text"),
@@ -127,7 +127,11 @@ NAMES = {
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
-    """Ours win over vLLM's. A value may be a command line's text. `hf_token` goes to the environment."""
+    """Returns the options with vLLM's names and values replaced by ours.
+
+    If an option is given under both names, ours wins. A value may be a command line's text. `hf_token` is put
+    into the environment.
+    """
     _refuse_other_meanings(given)
     ours = {name: value for name, value in given.items() if name not in NAMES}
     for name, value in given.items():
@@ -178,6 +182,7 @@ def _refuse_other_meanings(given: dict[str, Any]) -> None:
 
 
 def _drop(name: str, value: Any) -> None:
+    """Warns that an option is ignored, or raises if its value asks for something that we cannot do."""
     flag = "--" + name.replace("_", "-")
     if name in _LIMITED and value not in ("", []) and str(value) not in _LIMITED[name][0].split():
         raise DisaggError(f"vLLM's {flag} cannot be honoured: {_LIMITED[name][1]}")
