@@ -7,8 +7,8 @@ from disagg.inputs import TextPrompt, TokensPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from disagg.llm import LLM
-    from disagg.outputs import Completion, Output, UnfinishedError
+    from disagg.offline.llm import LLM
+    from disagg.offline.outputs import Completion, Output, UnfinishedError
 
     CompletionOutput, RequestOutput = Completion, Output
 
@@ -36,4 +36,4 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'disagg' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("disagg.llm"), _VLLM_NAMES.get(name, name))
+    return getattr(importlib.import_module("disagg.offline.llm"), _VLLM_NAMES.get(name, name))

@@ -33,5 +33,7 @@ class UnavailableError(DisaggError):
     """No worker could serve the request in time."""
 
 
-def overloaded(most: int) -> OverloadedError:
-    return OverloadedError(f"the server holds at most {most} requests, and has no room now; try again later")
+def overloaded(max_requests: int) -> OverloadedError:
+    return OverloadedError(
+        f"the server holds at most {max_requests} requests, and has no room now; try again later"
+    )

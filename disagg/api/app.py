@@ -37,9 +37,9 @@ from disagg.api.reply import ID_HEADERS, Reply, Submitted
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 from disagg.errors import InvalidRequestError
-from disagg.options import ApiKeys, FrontEndOptions
 from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.settings.options import ApiKeys, FrontEndOptions
 from disagg.text.answer import AnswerForm
 from disagg.text.rendering import Rendered
 

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from disagg.api.thinking import ThinkingFields
 from disagg.api.tools import Json, Open, PastCall, ToolUse
 from disagg.errors import InvalidRequestError
-from disagg.options import FrontEndOptions
+from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
 from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS

@@ -19,11 +19,11 @@ from disagg.errors import (
     UnavailableError,
     overloaded,
 )
-from disagg.options import FrontEndOptions
 from disagg.protocol.frontend import GetStatus
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 from disagg.router.client import RouterClient
 from disagg.sandbox.lanes import Sandbox
+from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer, guard
 from disagg.text.answer import AnswerForm
 from disagg.text.marks import token_marks

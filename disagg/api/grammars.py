@@ -22,9 +22,9 @@ _REFUSAL = "the schema or grammar cannot be enforced"
 
 
 def _load_trials(folder: Path) -> Service:
-    from disagg.text.grammar.matching import Trials  # only the sandbox needs llguidance
+    from disagg.text.grammar.matching import GrammarCompiler  # only the sandbox needs llguidance
 
-    return Trials(folder)
+    return GrammarCompiler(folder)
 
 
 def _ready(grammar: str) -> Future[str]:

@@ -39,7 +39,7 @@ _COUNTERS = {
 _GAUGES = {
     "requests": "Requests in progress.",
     "waiting": "Requests that wait for a worker.",
-    "waiting_tokens": "The tokens of those.",
+    "waiting_tokens": "Tokens of the requests that wait for a worker.",
 }
 _WORKER_GAUGES = {
     "running": "Sequences running.",
@@ -53,13 +53,13 @@ _WORKER_GAUGES = {
     "leases": "Exports that no receiver has acknowledged yet.",
 }
 _STORE_GAUGES = {
-    "num_pages": "Pages in its memory pool.",
-    "num_slots": "State slots in its memory pool.",
-    "unsaved": "Prefixes on their way to its memory or its disk.",
-    "disk_blocks": "Pages and states on its disk.",
-    "disk_bytes": "Bytes that they take.",
-    "disk_capacity": "Bytes that they may take.",
-    "disk_errors": "Reads and writes of its disk that failed, since it started.",
+    "num_pages": "Pages in the store's memory pool.",
+    "num_slots": "State slots in the store's memory pool.",
+    "unsaved": "Prefixes on their way to the store's memory or disk.",
+    "disk_blocks": "Pages and states on the store's disk.",
+    "disk_bytes": "Bytes in use on the store's disk.",
+    "disk_capacity": "Bytes that the store may use on its disk.",
+    "disk_errors": "Reads and writes of the store's disk that failed.",
 }
 # vLLM's name for a histogram, and its key in `_HISTOGRAMS`.
 _VLLM_HISTOGRAMS = {

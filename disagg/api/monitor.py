@@ -15,9 +15,9 @@ from disagg.api.frontend import FrontEnd
 from disagg.api.metrics import FrontEndMetrics, ServerMetrics
 from disagg.api.trail import Trail
 from disagg.errors import DisaggError
-from disagg.options import FrontEndOptions
 from disagg.protocol.frontend import GetStatus, ResponseKind
 from disagg.router.dispatch.statistics import Figures
+from disagg.settings.options import FrontEndOptions
 
 if TYPE_CHECKING:
     from disagg.api.tracing import Tracing

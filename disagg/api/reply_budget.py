@@ -3,7 +3,7 @@
 from disagg.errors import InvalidRequestError, OverloadedError
 
 _REPLIES_HELD = 2  # all replies together may hold this many times `--max-reply-bytes`
-_LEAST_HELD = 64 << 20
+_MIN_HELD_BYTES = 64 << 20
 
 
 def too_large(size: int, max_bytes: int) -> InvalidRequestError:
@@ -18,7 +18,7 @@ class ReplyBudget:
 
     def __init__(self, max_reply_bytes: int) -> None:
         self._max_reply_bytes = max_reply_bytes
-        self._max_held = max(_REPLIES_HELD * max_reply_bytes, _LEAST_HELD)
+        self._max_held = max(_REPLIES_HELD * max_reply_bytes, _MIN_HELD_BYTES)
         self._held: dict[object, int] = {}  # bytes, by reply
         self.held = 0  # bytes of all replies
 

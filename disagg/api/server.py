@@ -14,10 +14,10 @@ from disagg.api.access import across_origins, tls_context
 from disagg.api.app import Api
 from disagg.api.connections import Acceptor
 from disagg.api.frontend import FrontEnd
-from disagg.options import FrontEndSpec
 from disagg.process import first_of
 from disagg.protocol.frontend import Attach, frontend_name
 from disagg.router.client import RouterClient
+from disagg.settings.options import FrontEndSpec
 
 # Connections wait up to this long for the front end to join the router, so that their requests are checked
 # against the server's real limits.

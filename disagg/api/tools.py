@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from disagg.api.problems import explain
 from disagg.errors import InvalidRequestError
-from disagg.options import FrontEndOptions
+from disagg.settings.options import FrontEndOptions
 from disagg.text.answer import PARSERS, AnswerForm, InputGrammar, Tool, parser_for
 from disagg.text.parsers import reasoning
 from disagg.text.parsers.custom_input import INPUT

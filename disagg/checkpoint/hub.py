@@ -11,7 +11,7 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES, overlay
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
 from disagg.errors import DisaggError
-from disagg.options import FileOptions
+from disagg.settings.options import FileOptions
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from disagg.checkpoint.config import read_json
 from disagg.checkpoint.facts import LONGEST_ANSWER, SAMPLING_FIELDS
 from disagg.checkpoint.tensors import WEIGHTS_LINK
 from disagg.errors import DisaggError
-from disagg.options import FileOptions
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.settings.options import FileOptions
 
 CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [

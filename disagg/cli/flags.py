@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 
 from disagg import cluster_key
-from disagg.options import SIZES, ApiKeys
+from disagg.settings.options import SIZES, ApiKeys
 
 Given = dict[str, Any]  # only the flags that were on the command line
 Command = Callable[..., None]

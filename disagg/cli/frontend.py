@@ -9,7 +9,7 @@ from disagg import cluster_key, net
 from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
-from disagg.options import FileOptions, FrontEndOptions
+from disagg.settings.options import FileOptions, FrontEndOptions
 
 
 @with_flags(server=FrontEndOptions, files=FileOptions)

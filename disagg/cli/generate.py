@@ -10,10 +10,10 @@ import typer
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, Given, Model, Revision, given, with_flags
 from disagg.cli.prompts import Line, read_prompts
 from disagg.errors import DisaggError, InvalidRequestError
-from disagg.llm import LLM
-from disagg.options import EngineOptions, FileOptions, Policy
-from disagg.outputs import Output
+from disagg.offline.llm import LLM
+from disagg.offline.outputs import Output
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.settings.options import EngineOptions, FileOptions, Policy
 
 _DEFAULT_MAX_TOKENS = 256
 
@@ -36,8 +36,13 @@ def command(
     temperature: Annotated[
         float, typer.Option(help="The sampling temperature; 0 takes the likeliest token.")
     ] = 0.0,
-    top_p: float = 1.0,
-    seed: int | None = None,
+    top_p: Annotated[
+        float,
+        typer.Option(help="Draw only from the likeliest tokens that have this much probability together."),
+    ] = 1.0,
+    seed: Annotated[
+        int | None, typer.Option(help="The seed of the draws, for answers that can be repeated.")
+    ] = None,
     ignore_eos: Annotated[
         bool,
         typer.Option("--ignore-eos", help="Ignore end-of-sequence tokens, and generate until --max-tokens."),

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 from typer.core import TyperCommand
 
-from disagg import vllm_options
 from disagg.errors import DisaggError
+from disagg.settings import vllm_options
 
 _SHORT = {
     "-ac": "--attention-config",

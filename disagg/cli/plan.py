@@ -17,12 +17,12 @@ from disagg.cli.flags import TP, Given, Model, Revision, with_flags
 from disagg.client import ApiKey, call
 from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
-from disagg.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec, parse_size
 from disagg.planning import profiles, report
 from disagg.planning.estimates import GOOD_SHARE
 from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec, parse_size
 from disagg.worker.files import fetch_for
 
 _PACED_SHARE = 0.85  # in a search, --itl-target-ms defaults to this share of --gap-target-ms

@@ -9,8 +9,8 @@ from disagg import cluster_key, net
 from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
-from disagg.options import FileOptions, ServerOptions
 from disagg.protocol.frontend import ServerState
+from disagg.settings.options import FileOptions, ServerOptions
 
 
 @with_flags(server=ServerOptions, files=FileOptions)

@@ -19,8 +19,8 @@ from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, 
 from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
 from disagg.launcher.embedded import SETTINGS, Embedded
-from disagg.options import ApiKeys, EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.progress import progress_bar
+from disagg.settings.options import ApiKeys, EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.text.template import read_template
 
 _Settings = dataclasses.make_dataclass(

@@ -28,8 +28,8 @@ from disagg.launcher.backends import open_backend
 from disagg.launcher.server import Server
 from disagg.launcher.topology import Backend, read_topology, resolve
 from disagg.logs import configure_logging
-from disagg.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.protocol.frontend import ServerState
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 
 
 @with_flags(server=ServerOptions, files=FileOptions, engine=EngineOptions, store=StoreOptions)

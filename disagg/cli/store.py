@@ -10,7 +10,7 @@ import typer
 from disagg import cluster_key, net, process
 from disagg.cli.flags import Advertise, Given, KeyFile, Model, Revision, with_flags
 from disagg.logs import configure_logging
-from disagg.options import FileOptions, StoreOptions, StoreSpec, Transport
+from disagg.settings.options import FileOptions, StoreOptions, StoreSpec, Transport
 
 
 @with_flags(store=StoreOptions, files=FileOptions)

@@ -15,8 +15,8 @@ from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
 from disagg.logs import configure_logging
-from disagg.options import EngineOptions, FileOptions
 from disagg.protocol.messages import Role
+from disagg.settings.options import EngineOptions, FileOptions
 from disagg.worker import affinity
 
 

@@ -16,7 +16,7 @@ from disagg.launcher.plan import describe, fit_default, idle_gpus, plan
 from disagg.launcher.ray_plan import describe_cluster, plan_cluster
 from disagg.launcher.supervisor import Running
 from disagg.launcher.topology import Topology
-from disagg.options import StoreSpec, WorkerSpec
+from disagg.settings.options import StoreSpec, WorkerSpec
 from disagg.worker.files import fetch_for
 
 

@@ -21,9 +21,16 @@ from disagg.launcher.members import RouterMember, StoreMember, WorkerMember, wai
 from disagg.launcher.plan import Group, fit_default, plan
 from disagg.launcher.server import router_spec
 from disagg.launcher.supervisor import Member, Supervisor
-from disagg.options import EngineOptions, FileOptions, ServerOptions, StoreOptions, StoreSpec, WorkerSpec
 from disagg.protocol.frontend import Attach
 from disagg.router.client import RouterClient
+from disagg.settings.options import (
+    EngineOptions,
+    FileOptions,
+    ServerOptions,
+    StoreOptions,
+    StoreSpec,
+    WorkerSpec,
+)
 from disagg.text.template import read_template
 from disagg.worker.files import fetch_for
 

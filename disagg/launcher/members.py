@@ -14,10 +14,10 @@ import psutil
 from disagg.errors import DisaggError
 from disagg.launcher import supervisor
 from disagg.launcher.local import Child
-from disagg.options import FrontEndSpec, RouterSpec, StoreSpec, WorkerSpec
 from disagg.process import WEIGHTS_FILE, open_files
 from disagg.protocol.frontend import GetStatus, frontend_name
 from disagg.router.client import RouterClient
+from disagg.settings.options import FrontEndSpec, RouterSpec, StoreSpec, WorkerSpec
 
 _SAVING_SECONDS, _POLL_SECONDS = 5.0, 0.02
 

@@ -15,8 +15,8 @@ from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.local import start_child
 from disagg.launcher.ray_plan import Node
-from disagg.options import WorkerSpec
 from disagg.protocol import wire
+from disagg.settings.options import WorkerSpec
 
 try:
     import ray

@@ -19,7 +19,10 @@ from disagg.launcher.backends import Launch
 from disagg.launcher.local import start_local
 from disagg.launcher.members import FrontEndMember, RouterMember, StoreMember, WorkerMember, wait_until_saved
 from disagg.launcher.supervisor import Member, Supervisor
-from disagg.options import (
+from disagg.protocol.frontend import Attach, ServerState
+from disagg.protocol.identity import ModelIdentity
+from disagg.router.client import RouterClient
+from disagg.settings.options import (
     ApiKeys,
     EngineOptions,
     FileOptions,
@@ -29,9 +32,6 @@ from disagg.options import (
     ServerOptions,
     WorkerSpec,
 )
-from disagg.protocol.frontend import Attach, ServerState
-from disagg.protocol.identity import ModelIdentity
-from disagg.router.client import RouterClient
 from disagg.text import Tokenizer
 from disagg.text.template import read_template
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 
 from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
-from disagg.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.protocol.messages import Role
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 
 VERSION = 1
 

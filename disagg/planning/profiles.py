@@ -15,12 +15,12 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
-from disagg.options import WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.protocol.messages import Role
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
+from disagg.settings.options import WorkerSpec
 from disagg.worker.rehearsal import empty_runner
 from disagg.worker.sizing import pool_size, weight_bytes
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from cache_manager import snapshot_digest
 from disagg.errors import DisaggError
-from disagg.options import RouterSpec, ServerOptions
 from disagg.planning.profiles import Profile
 from disagg.planning.scale import Scale
 from disagg.planning.worker import END_TOKEN, Record, Worker
@@ -23,6 +22,7 @@ from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.router.session import ClientSession, Submission
+from disagg.settings.options import RouterSpec, ServerOptions
 
 _HOP_SECONDS = 0.0005  # the latency of one message
 

@@ -34,9 +34,9 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
             if count := self.pop((digest, snapshot), 0) + change:
                 self[digest, snapshot] = count
 
-    def take(self, most: int) -> list[CacheChange]:
-        """Removes up to `most` entries, the latest first, and returns them as changes."""
-        entries = (self.popitem() for _ in range(min(most, len(self))))
+    def take(self, max_changes: int) -> list[CacheChange]:
+        """Removes up to `max_changes` entries, the latest first, and returns them as changes."""
+        entries = (self.popitem() for _ in range(min(max_changes, len(self))))
         return [(*key, count) for key, count in entries]
 
     def last_snapshot(

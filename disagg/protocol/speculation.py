@@ -36,7 +36,7 @@ class Speculation(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
 
     @property
-    def most(self) -> int:
+    def max_drafts(self) -> int:
         """Returns the max drafts of one sequence in one step."""
         return self.num_speculative_tokens or _DEFAULT_DRAFTS[self.method]
 

@@ -4,8 +4,8 @@ import gc
 import signal
 
 from disagg import process
-from disagg.options import RouterSpec
 from disagg.router.loop import RouterLoop
+from disagg.settings.options import RouterSpec
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ import zmq
 from disagg import net
 from disagg.checkpoint.identity import hash_weights, weights_stamp
 from disagg.errors import DisaggError
-from disagg.options import RouterSpec
 from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.router.dispatch.dispatcher import Dispatcher
+from disagg.settings.options import RouterSpec
 
 _COMPLAINT_SECONDS = 5.0
 

@@ -138,8 +138,8 @@ class Folder:
         fitting = ((budget or _DEFAULT_BYTES) - _JOURNAL_BYTES) // (cell + _ROW_BYTES)
         self.geometry = Geometry(page_size, fitting if budget else max(fitting, held), *states)
         if self.geometry.capacity <= self.geometry.state:
-            least = _JOURNAL_BYTES + (1 + self.geometry.state) * (cell + _ROW_BYTES)
-            raise DisaggError(f"store_disk is {budget} bytes, and the shortest prefix takes {least:,}")
+            min_bytes = _JOURNAL_BYTES + (1 + self.geometry.state) * (cell + _ROW_BYTES)
+            raise DisaggError(f"store_disk is {budget} bytes, and the shortest prefix takes {min_bytes:,}")
         if held > self.geometry.capacity:
             log.warning("%s is larger than store_disk, so it loses %d cells", self.path, held - fitting)
             os.ftruncate(self._file, fitting * cell)

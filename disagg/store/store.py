@@ -16,12 +16,12 @@ from cache_manager import KVCacheManager
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import identify
 from disagg.errors import DisaggError
-from disagg.options import StoreOptions, StoreSpec
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import CacheForm, PoolMap, WorkerInfo
 from disagg.protocol.step import Step
 from disagg.router.client import RouterClient
+from disagg.settings.options import StoreOptions, StoreSpec
 from disagg.store.catalog import Catalog
 from disagg.store.disk import ThreadedDisk
 from disagg.store.folder import Folder, UnusableFolder

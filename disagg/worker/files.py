@@ -11,8 +11,8 @@ from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
-from disagg.options import WorkerSpec
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
+from disagg.settings.options import WorkerSpec
 from disagg.worker.sizing import host_room
 
 _PREDICTION = "mtp.norm.weight"  # a tensor that only a checkpoint with a prediction layer has

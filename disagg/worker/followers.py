@@ -17,10 +17,10 @@ import msgspec
 
 from disagg import process
 from disagg.errors import DisaggError
-from disagg.options import WorkerSpec
 from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Step
+from disagg.settings.options import WorkerSpec
 from disagg.worker import affinity
 from disagg.worker.engine.actions import Action, Grant, StartPull
 from disagg.worker.exchange import when_all_end

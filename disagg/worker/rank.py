@@ -14,11 +14,11 @@ from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
 from disagg.models.parallel.collectives import Collectives
-from disagg.options import WorkerSpec
 from disagg.protocol.messages import PoolMap
 from disagg.protocol.step import SeqOutput, Step
 from disagg.runner import Runner, load_runner
 from disagg.runner.runner import Collect
+from disagg.settings.options import WorkerSpec
 from disagg.worker.affinity import rank_device
 from disagg.worker.exchange import Exchange
 from disagg.worker.sizing import aligned_chunk, check_fits_card

@@ -12,9 +12,9 @@ from disagg.kernels.traits import REFERENCE
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights
-from disagg.options import WorkerSpec
 from disagg.runner import Runner
 from disagg.runner.eager import EagerRunner
+from disagg.settings.options import WorkerSpec
 from disagg.worker.sizing import pool_size
 
 

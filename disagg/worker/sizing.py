@@ -11,8 +11,8 @@ from disagg.checkpoint.tables import find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
-from disagg.options import WorkerSpec
 from disagg.protocol.speculation import DRAFT_CACHE_BYTES
+from disagg.settings.options import WorkerSpec
 from disagg.worker.cgroup import memory_limit
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 import msgspec
 
 from cache_manager import KVCacheManager
-from disagg.options import WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.protocol.messages import ExpectGrammars, WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
+from disagg.settings.options import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate

@@ -11,9 +11,9 @@ import os
 import threading
 
 from disagg import cluster_key, process
-from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.costs import Costs
 from disagg.runner.eager import EagerRunner
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker import watchdog
 from disagg.worker import worker as workers
 from transfer import Endpoint

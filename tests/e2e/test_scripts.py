@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-import disagg.llm
+import disagg.offline.llm
 from disagg import LLM, InvalidRequestError, SamplingParams, UnfinishedError
 from disagg.errors import UnavailableError
 
@@ -37,7 +37,7 @@ def test_each_entry_of_prompt_logprobs_is_about_the_token_at_its_index(llm):
 
 
 def test_priorities_order_more_prompts_than_are_sent_at_once(llm, monkeypatch):
-    monkeypatch.setattr(disagg.llm, "_REQUESTS_AT_ONCE", 2)
+    monkeypatch.setattr(disagg.offline.llm, "_REQUESTS_AT_ONCE", 2)
     priorities = np.array([3, 0, -1, 0, -7])
     assert finishing_order(llm.generate, [*"abcde"], SHORT, priority=priorities) == [4, 2, 1, 3, 0]
     assert finishing_order(llm.chat, [HI] * 3, SHORT, priority=[1, 0, -1]) == [2, 1, 0]

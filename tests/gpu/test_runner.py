@@ -8,11 +8,11 @@ import torch
 
 from cache_manager import CacheLayout, KVPool
 from disagg.errors import DisaggError
-from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.step import SampleRequest, SeqOutput, Step
 from disagg.runner import load_runner
 from disagg.runner.rows import Shape
 from disagg.runner.shapes import graph_shapes
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.sizing import pool_size
 from tests.checkpoints import VOCAB_SIZE, reference_logits
 from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, setup, work

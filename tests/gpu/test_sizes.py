@@ -13,10 +13,10 @@ from triton.runtime.interpreter import InterpretedFunction
 from cache_manager import KVPool
 from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
-from disagg.options import EngineOptions, WorkerSpec
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.cuda import DeviceQueue
 from disagg.runner.graph import GraphRunner
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.sizing import check_fits_card, pool_size
 from tests.gpu.published import META, MODELS, loader, step
 

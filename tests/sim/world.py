@@ -5,12 +5,12 @@ import heapq
 import itertools
 import random
 
-from disagg.options import RouterSpec, ServerOptions
 from disagg.protocol import wire
 from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import Dispatcher
+from disagg.settings.options import RouterSpec, ServerOptions
 from tests.sim.frontend import Client, FrontEnd
 from tests.sim.model import Forms
 from tests.sim.store import Store

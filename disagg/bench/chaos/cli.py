@@ -15,7 +15,7 @@ from disagg.bench.spawn import Spawned, spawn
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
-from disagg.options import Policy, Transport
+from disagg.settings.options import Policy, Transport
 
 _TEMPLATE = "{{ tools | tojson }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
 

@@ -82,7 +82,7 @@ class Bystander:
         results = await asyncio.gather(*tasks, return_exceptions=True)
         streams[-1].times.append(ended)  # so that a stall which has not ended yet counts as a gap
         seen.gap = max((b - a for each in streams for a, b in itertools.pairwise(each.times)), default=0)
-        seen.growth = self._growth.most
+        seen.growth = self._growth.max_bytes
         seen.errors += [repr(result) for result in results if isinstance(result, Exception)]
         if sum(not each.is_running() for each in processes) > drained:
             seen.errors.append("a process of the server has ended")

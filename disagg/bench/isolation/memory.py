@@ -26,7 +26,7 @@ class Growth:
     def __init__(self, root: psutil.Process) -> None:
         self._root = root
         self._before = self._sizes()
-        self.most = 0  # the max growth so far, in bytes
+        self.max_bytes = 0  # the max growth so far, in bytes
 
     def _sizes(self) -> dict[psutil.Process, int]:
         sizes = {}
@@ -38,7 +38,7 @@ class Growth:
     def sample(self) -> None:
         """Measures every process. If their total growth exceeds the cap, kills the server and raises."""
         grown = [size - self._before.get(process, 0) for process, size in self._sizes().items()]
-        self.most = max([self.most, *grown])
+        self.max_bytes = max([self.max_bytes, *grown])
         if sum(grown) > _TOTAL_CAP:
             self._root.kill()
             raise MemoryError(f"the server's processes grew by {sum(grown) / 1e6:.0f} MB together")

@@ -2,13 +2,13 @@
 
 import itertools
 
-from disagg.options import ServerOptions
 from disagg.protocol import messages as m
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.placement import Load, Placement
 from disagg.router.dispatch.relay import Relay
 from disagg.router.dispatch.state import Job, WorkerState
+from disagg.settings.options import ServerOptions
 
 # A move must be predicted to cut the time to this share, since predictions are rough and moves are not free.
 _WORTH_MOVING = 0.75

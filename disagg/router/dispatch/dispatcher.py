@@ -7,7 +7,6 @@ from collections import Counter
 from typing import Any
 
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
-from disagg.options import RouterSpec
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
 from disagg.protocol.costs import Costs
@@ -24,6 +23,7 @@ from disagg.router.dispatch.requests import Requests
 from disagg.router.dispatch.saves import Saves
 from disagg.router.dispatch.startup import Startup
 from disagg.router.dispatch.state import Fetch, FrontEndState, Job, Request, WorkerState
+from disagg.settings.options import RouterSpec
 
 # A front end that is silent for this long loses its requests, and submits them again if it wakes.
 FRONTEND_PATIENCE = 10.0

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, field
 
 from cache_manager import page_digests
-from disagg.options import ServerOptions
 from disagg.protocol.costs import SMALLEST_SHARE
 from disagg.protocol.messages import Role, Stop
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.state import Job, Request, WorkerState
+from disagg.settings.options import ServerOptions
 
 # Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen.
 _DECODE_HANDICAP = 1.25
@@ -127,7 +127,7 @@ class Placement:
 
         A prefill worker hands off whatever needs a second token, if a decode worker can take it.
         """
-        goes_on = request.length(samples) < request.most_tokens
+        goes_on = request.length(samples) < request.max_length
         handing = worker.role == "prefill" and goes_on and not request.pull_failed
         return (
             "prefill"
@@ -249,7 +249,7 @@ class Placement:
             load = Load.of(worker)
             step = worker.costs.decode(load.streams + 1, load.context + length)
             moved = length - cached_tokens(worker, request)
-            total = step * (request.most_tokens + 1 - length) + self.pull_seconds(holder, moved)
+            total = step * (request.max_length + 1 - length) + self.pull_seconds(holder, moved)
             full = load.context + length > worker.info.num_pages * worker.info.page_size
             return worker.role != "decode", full, total
 

@@ -92,7 +92,7 @@ class Request:
         self.token_at: dict[int, float] = {}
 
     @property
-    def most_tokens(self) -> int:
+    def max_length(self) -> int:
         """The maximum number of tokens in a sample's cache. The last token is drawn, but never computed."""
         assert self.params.max_tokens is not None
         return len(self.prompt) + self.params.max_tokens - 1
@@ -107,7 +107,7 @@ class Request:
 
     def next_length(self, samples: set[int]) -> int:
         """Returns how many tokens a worker must hold to continue these samples after their next token."""
-        return min(self.length(samples) + 1, self.most_tokens)
+        return min(self.length(samples) + 1, self.max_length)
 
 
 @dataclass(eq=False)

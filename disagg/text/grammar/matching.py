@@ -168,7 +168,7 @@ class Matchers:
         return mask
 
 
-class Trials:
+class GrammarCompiler:
     """The service of a front end's sandbox: it writes a request's grammar, and proves that it compiles."""
 
     def __init__(self, folder: Path) -> None:

@@ -13,12 +13,12 @@ class Members(NamedTuple):
 
     declared: list[tuple[str, bool]]  # each declared member's rule, and whether the member is required
     other: str | None  # the rule for an undeclared member; None if none is allowed
-    least: int  # the min number of members besides the required ones
-    most: int | None  # the max number of members besides the required ones
+    min_repeats: int  # the min number of members besides the required ones
+    max_repeats: int | None  # the max number of members besides the required ones
 
     @property
     def counted(self) -> bool:
-        return bool(self.least) or self.most is not None
+        return bool(self.min_repeats) or self.max_repeats is not None
 
     @property
     def fit_a_parameter(self) -> bool:
@@ -33,10 +33,10 @@ def repeated(symbols: str, min_count: int, max_count: int | None) -> str:
 def in_order(rules: Rules, members: Members, separator: str) -> str:
     """Returns a rule for one or more members, in the declared order. Only undeclared members are counted."""
     listed = list(members.declared)
-    if members.other and members.most != 0:
-        max_count = None if members.most is None else members.most - 1
-        more = repeated(f"{separator} {members.other}", max(members.least - 1, 0), max_count)
-        listed.append((rules.rule(f"{members.other} {more}"), members.least > 0))
+    if members.other and members.max_repeats != 0:
+        max_count = None if members.max_repeats is None else members.max_repeats - 1
+        more = repeated(f"{separator} {members.other}", max(members.min_repeats - 1, 0), max_count)
+        listed.append((rules.rule(f"{members.other} {more}"), members.min_repeats > 0))
 
     def some(part: list[tuple[str, bool]]) -> str:
         """Returns a rule for one or more of these members. Halving keeps the grammar shallow and linear."""
@@ -65,16 +65,16 @@ def in_any_order(rules: Rules, members: Members, separator: str) -> str:
     counts = _Counts(len(required), len(optional), bool(members.other))
     first, rest = rules.rule(), rules.rule(options="::_")
     complete = [f"is_ones([0:{len(required)}])"] * bool(required)
-    if members.least:
-        complete.append(counts.at_least(members.least))
-    enough = rules.some_of(optional, 0 if members.other else members.least)
+    if members.min_repeats:
+        complete.append(counts.at_least(members.min_repeats))
+    enough = rules.some_of(optional, 0 if members.other else members.min_repeats)
     rules.add(rest, f'"" %if {_joined("and", complete or ["ge(_, 0)"])}', needs=[*required, enough])
-    room = [counts.below(members.most)] if members.most else []
-    for bit, name in enumerate(required + optional * (members.most != 0)):
+    room = [counts.below(members.max_repeats)] if members.max_repeats else []
+    for bit, name in enumerate(required + optional * (members.max_repeats != 0)):
         free = _joined("and", [f"bit_clear({bit})", *room * (bit >= len(required))])
         rules.add(first, f"{name} {rest}::{1 << bit:#x}")
         rules.add(rest, f"{separator} {name} {rest}::set_bit({bit}) %if {free}")
-    if members.other and members.most != 0:
+    if members.other and members.max_repeats != 0:
         one, more = (1 << _BITS - _COUNTER_BITS, f"incr({_COUNTER})") if members.counted else (0, "_")
         rules.add(first, f"{members.other} {rest}::{one:#x}")
         rules.add(rest, " %if ".join([f"{separator} {members.other} {rest}::{more}", *room]))

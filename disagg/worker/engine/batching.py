@@ -108,7 +108,7 @@ class Batcher:
 
         self._short_first = not self._short_first and bool(prompts) and is_long(prompts[0])
         if self._short_first:
-            while admitted := self._scheduler.admit(Phase.WAITING, most=chunk):
+            while admitted := self._scheduler.admit(Phase.WAITING, max_uncached=chunk):
                 prompts.append(admitted)
             prompts.sort(key=is_long)
 

@@ -78,7 +78,7 @@ class Drafting:
     def __init__(self, speculation: Speculation) -> None:
         self.drafted = self.accepted = 0
         self.active = False  # whether the latest batch of streams could have drafts
-        self._max_drafts, self._tune = speculation.most, speculation.tune
+        self._max_drafts, self._tune = speculation.max_drafts, speculation.tune
         self._first_drafts = Acceptance()  # the record of all sequences' first drafts
         self._unmeasured_steps = 0  # steps in a row whose drafts hid the cost of a step without any
         self._draft_costs: dict[int, _DraftCosts] = {}

@@ -45,22 +45,22 @@ class Scheduler:
     def find(self, ticket: int) -> list[Sequence]:
         return [seq for seq in (*self.running, *self.waiting) if seq.ticket == ticket]
 
-    def admit(self, *phases: Phase, most: int | None = None) -> Sequence | None:
+    def admit(self, *phases: Phase, max_uncached: int | None = None) -> Sequence | None:
         """Gives memory to the oldest waiting sequence in one of these phases, and returns that sequence.
 
-        Returns None if there is none, if it does not fit, or if an older sequence is blocked. With `most`,
+        Returns None if there is none, if it does not fit, or if an older sequence is blocked. With `max_uncached`,
         only a sequence with at most that many tokens to compute is admitted.
         """
         for seq in list(self.waiting):
             elders = bisect.bisect(self.running, seq.age, key=_AGE)
             if elders >= self._max_num_seqs or (self.blocked and self.blocked.age < seq.age):
                 break
-            if seq.phase in phases and (most is None or self._uncached(seq) <= most):
+            if seq.phase in phases and (max_uncached is None or self._uncached(seq) <= max_uncached):
                 try:
                     self._acquire(seq)
                 except OutOfPages:
                     if self._offers.revoke_overdue():
-                        return self.admit(*phases, most=most)
+                        return self.admit(*phases, max_uncached=max_uncached)
                     self._block(seq)
                     break
                 except InvalidHandle as error:

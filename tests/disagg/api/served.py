@@ -15,9 +15,9 @@ from disagg.api.server import HttpServer
 from disagg.bench.fake_worker import FakeWorker, fake_engine
 from disagg.checkpoint.identity import identify
 from disagg.launcher.server import router_spec
-from disagg.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.router.loop import RouterLoop
+from disagg.settings.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.text.grammar.constraints import Constraints
 
 

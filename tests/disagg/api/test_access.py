@@ -10,7 +10,7 @@ import trustme
 
 from disagg import DisaggError
 from disagg.api.access import tls_context
-from disagg.options import ServerOptions
+from disagg.settings.options import ServerOptions
 from tests.disagg.api.served import until
 
 ROLE = "/workers/decode-0/role", {"role": "decode"}

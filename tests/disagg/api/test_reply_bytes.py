@@ -64,7 +64,7 @@ def test_replies_that_are_being_gathered_share_a_budget(serve):
 
 def test_a_reply_over_its_share_of_a_spent_budget_gets_a_429(server, monkeypatch):
     monkeypatch.setattr(reply_budget, "_REPLIES_HELD", 0)
-    monkeypatch.setattr(reply_budget, "_LEAST_HELD", 100)
+    monkeypatch.setattr(reply_budget, "_MIN_HELD_BYTES", 100)
     server.http.app.replies = reply_budget.ReplyBudget(1 << 20)
     assert server.ask(COMPLETE, {"prompt": "a", "max_tokens": 500})[0] == 429
     assert server.ask(COMPLETE, {"prompt": "a", "max_tokens": 500, "stream": True})[0] == 200

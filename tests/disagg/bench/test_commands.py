@@ -79,7 +79,7 @@ def test_a_process_that_starts_during_a_load_counts_as_growth():
         child.stdout.readline()
         growth.sample()
         child.communicate(b"\n")
-    assert growth.most > 200 << 20
+    assert growth.max_bytes > 200 << 20
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from disagg.checkpoint.identity import hash_weights, identify
 from disagg.checkpoint.size import count_weights
 from disagg.checkpoint.tensors import INDEX, stored_tensors
 from disagg.errors import DisaggError
-from disagg.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.text import Tokenizer
 from disagg.worker.files import ModelFiles
 from tests.checkpoints import END_OF_TEXT, EOS, FAMILIES, edit_config, make_checkpoint

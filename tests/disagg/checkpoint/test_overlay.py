@@ -8,7 +8,7 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import hash_weights, identify
-from disagg.options import FileOptions
+from disagg.settings.options import FileOptions
 from disagg.text import Tokenizer
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

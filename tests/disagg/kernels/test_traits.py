@@ -11,7 +11,7 @@ import disagg
 from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
 from disagg.kernels.traits import TRAITS, traits_of
-from disagg.options import EngineOptions
+from disagg.settings.options import EngineOptions
 
 SOURCE = Path(disagg.__file__).parent
 NAME = re.compile(rf"""(["'])({"|".join(TRAITS)})\1""")

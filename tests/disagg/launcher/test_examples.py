@@ -12,7 +12,7 @@ from disagg import cli
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import plan
 from disagg.launcher.topology import read_topology, resolve
-from disagg.options import StoreOptions
+from disagg.settings.options import StoreOptions
 
 LAUNCH = Path(__file__).parents[3] / "launch"
 GPUS = {"laptop": 0, "one-gpu": 1, "four-gpus": 4, "eight-gpus": 8, "ray-cluster": 8}

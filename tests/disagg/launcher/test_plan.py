@@ -4,7 +4,7 @@ from disagg import DisaggError
 from disagg.launcher.hardware import Hardware, visible_gpus
 from disagg.launcher.plan import Group, describe, plan
 from disagg.launcher.ray_plan import Node, plan_cluster
-from disagg.options import EngineOptions
+from disagg.settings.options import EngineOptions
 from disagg.worker.affinity import environment
 
 CARDS = [f"GPU-{letter * 8}" for letter in "abcd"]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from disagg.models.families import llama
 from disagg.models.layers.attention import Attention
 from disagg.models.parallel.sharding import divisible, share
-from disagg.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.engine.actions import Grant, StartPull
 from disagg.worker.rank import Rank
 from tests.checkpoints import reference_logits

@@ -9,13 +9,13 @@ from disagg import DisaggError
 from disagg.bench.presets import write_preset
 from disagg.checkpoint.config import Config
 from disagg.launcher.topology import read_topology, resolve
-from disagg.options import ServerOptions
 from disagg.planning import search
 from disagg.planning.profiles import Profile
 from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
+from disagg.settings.options import ServerOptions
 from tests.e2e.cluster import run
 
 COSTS = Costs(step=0.02, token=0.001, sequence=0.001, context=1e-9, pair=1e-9)

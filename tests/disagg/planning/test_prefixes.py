@@ -8,12 +8,12 @@ import pytest
 from cache_manager import CacheLayout, StateSpec
 from disagg import DisaggError
 from disagg.bench.presets import write_preset
-from disagg.options import ServerOptions
 from disagg.planning.profiles import Profile
 from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
+from disagg.settings.options import ServerOptions
 from tests.e2e.cluster import run
 
 COSTS = Costs(step=0.01, token=1e-4, sequence=1e-4, context=1e-6, pair=1e-8)

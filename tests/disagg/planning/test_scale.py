@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from cache_manager import CacheLayout
-from disagg.options import ServerOptions
 from disagg.planning import search
 from disagg.planning.profiles import Profile
 from disagg.planning.scale import Scale
@@ -14,6 +13,7 @@ from disagg.planning.simulation import Cluster
 from disagg.planning.worker import Worker
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
+from disagg.settings.options import ServerOptions
 
 COSTS = Costs(step=0.008, token=3e-5, sequence=6e-5, context=1.3e-8, pair=2.6e-10)  # a 9B model on an H100
 PROFILE = Profile(COSTS, COSTS, CacheLayout(8, 4, 256), 70_000, 0, 8192, 256, 1, "made up")

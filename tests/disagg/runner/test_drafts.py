@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from disagg.checkpoint.tensors import weight_files
 from disagg.errors import DisaggError
-from disagg.options import EngineOptions
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Proposal, SampleRequest, Step
 from disagg.runner.proposers.ngram import Ngram
+from disagg.settings.options import EngineOptions
 from tests.disagg.kernels.batches import make_batch
 from tests.disagg.models.driving import TOKENS, on_ranks, pages_of, setup, start, work
 
@@ -202,17 +202,17 @@ def test_ngram_continues_the_latest_longest_match(text, keys, drafts):
 
 
 @pytest.mark.parametrize(
-    ("config", "method", "most"),
+    ("config", "method", "max_drafts"),
     [
         ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2, "moe_backend": "triton"}, "mtp", 2),
         ({"model": "[ngram]", "prompt_lookup_max": 4, "revision": None}, "ngram", 15),
         ({"model": "small", "draft_tensor_parallel_size": 1}, "draft_model", 5),
     ],
 )
-def test_vllms_configs_are_read(config, method, most):
+def test_vllms_configs_are_read(config, method, max_drafts):
     for given in (config, json.dumps(config)):
         speculation = EngineOptions(speculative_config=given).speculation()
-        assert (speculation.method, speculation.most) == (method, most)
+        assert (speculation.method, speculation.max_drafts) == (method, max_drafts)
 
 
 @pytest.mark.parametrize(

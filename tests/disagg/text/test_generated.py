@@ -20,7 +20,7 @@ import pytest
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
-from disagg.text.grammar.matching import Trials
+from disagg.text.grammar.matching import GrammarCompiler
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.parts import Part
 from disagg.text.parsers.xml_calls import XmlCalls
@@ -143,7 +143,7 @@ def test_a_tool_that_is_not_strict_is_never_refused(smollm):
         form = AnswerForm(parser=XmlCalls, tools={"f": Tool(schema, strict)}, must_call=True)
         return trials(pickle.dumps((None, form)))
 
-    trials = Trials(smollm)
+    trials = GrammarCompiler(smollm)
     for schema in (record(a=False), json.loads('{"items": ' * 70 + "{}" + "}" * 70)):
         assert write(schema, strict=False)
         with pytest.raises(InvalidRequestError):
@@ -153,7 +153,7 @@ def test_a_tool_that_is_not_strict_is_never_refused(smollm):
 def test_a_tool_that_does_not_compile_loosens_no_other(smollm):
     tools = {"f": Tool(record(count={"type": "integer"}), False), "g": Tool(record(a=False), False)}
     form = AnswerForm(parser=XmlCalls, tools=tools, must_call=True)
-    assert Trials(smollm)(pickle.dumps((None, form))) == answer_grammar(None, form.loosened(["g"]))
+    assert GrammarCompiler(smollm)(pickle.dumps((None, form))) == answer_grammar(None, form.loosened(["g"]))
     model = Model(form.loosened(["g"]))
     assert model.accepts(xml("g", anything="x"))
     assert model.accepts(xml("f", count=1))

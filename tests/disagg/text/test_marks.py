@@ -6,7 +6,7 @@ import pytest
 
 from disagg.api.chat import Chat
 from disagg.checkpoint.hub import resolve
-from disagg.options import FrontEndOptions
+from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.marks import _FLAG, token_marks
 from disagg.text.rendering import render_turn

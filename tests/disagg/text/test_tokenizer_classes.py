@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import identify
 from disagg.checkpoint.model_types import FAMILIES
-from disagg.options import FileOptions
+from disagg.settings.options import FileOptions
 from disagg.text import Tokenizer
 
 TEXTS = [

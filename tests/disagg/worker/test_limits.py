@@ -13,7 +13,7 @@ from disagg import LLM, DisaggError
 from disagg.checkpoint.config import Config
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
-from disagg.options import EngineOptions
+from disagg.settings.options import EngineOptions
 from disagg.worker import cgroup
 from disagg.worker.sizing import check_fits_card, pool_size
 

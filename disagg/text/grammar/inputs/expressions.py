@@ -21,8 +21,8 @@ class Either:
 @dataclass(frozen=True)
 class Repeat:
     part: "Expression"
-    least: int = 0
-    most: int | None = None
+    min_repeats: int = 0
+    max_repeats: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def repeat(part: Expression, operator: str) -> Expression:
     repeated = Repeat(
         part, int(min_count or 0), int(max_count or min_count) if max_count or not comma else None
     )
-    if repeated.most is not None and repeated.most < repeated.least:
+    if repeated.max_repeats is not None and repeated.max_repeats < repeated.min_repeats:
         raise ValueError(f"the repetition {operator} ends before it begins")
     return repeated
 

@@ -7,21 +7,21 @@ import queue
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from numbers import Integral
 from os import PathLike, fspath
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from disagg import vllm_options
 from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked
 from disagg.api.openai.bodies import validate
 from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
-from disagg.options import Policy
-from disagg.outputs import Completion, Output, TokenLogprobs, UnfinishedError
+from disagg.offline.arguments import for_each_prompt, plain, prompt_list, read_prompt, read_tokenization
+from disagg.offline.outputs import Completion, Output, TokenLogprobs, UnfinishedError
 from disagg.progress import progress_bar
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.settings import vllm_options
+from disagg.settings.options import Policy
 from disagg.text.answer import AnswerForm
 from disagg.text.parsers.parts import Answer
 from disagg.text.template import Message, read_template
@@ -105,16 +105,16 @@ class LLM:
         `on_text` gets a prompt's index and the new text of its first sample. `on_output` gets the index and
         the finished output. Both run on the calling thread.
         """
-        special, cut = _tokenization(tokenization_kwargs, lora_request, default=True)
+        special, cut = read_tokenization(tokenization_kwargs, lora_request, default=True)
 
         def check(prompt: Any, own: SamplingParams) -> _Request:
-            given, changes = _read_prompt(prompt)
+            given, changes = read_prompt(prompt)
             own = own.clone(**cut | changes)
             checked = self._check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
 
         params = sampling_params or params or SamplingParams()
-        requests = self._checked(_listed(prompts), params, priority, check)
+        requests = self._checked(prompt_list(prompts), params, priority, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def chat(
@@ -139,7 +139,7 @@ class LLM:
         `tools`, `tool_choice` and `chat_template_kwargs`.
         """
         frontend, given = self._frontend, {name: value for name, value in fields.items() if value is not None}
-        special, cut = _tokenization(tokenization_kwargs, lora_request, default=False)
+        special, cut = read_tokenization(tokenization_kwargs, lora_request, default=False)
         tokenizer = (
             self.tokenizer.with_template(read_template(chat_template)) if chat_template else self.tokenizer
         )
@@ -162,8 +162,8 @@ class LLM:
         """Checks a request. As in vLLM, a `max_tokens` that exceeds the context is lowered, not refused."""
         room = self._frontend.max_model_len - len(prompt)
         if room > 0:
-            most = params.max_tokens and min(params.max_tokens, room)
-            params = params.clone(max_tokens=most, min_tokens=min(params.min_tokens, room))
+            max_tokens = params.max_tokens and min(params.max_tokens, room)
+            params = params.clone(max_tokens=max_tokens, min_tokens=min(params.min_tokens, room))
         return self._frontend.check(prompt, params, self._grammar(params, turn), turn)
 
     def _grammar(self, params: SamplingParams, turn: Turn | None = None) -> str:
@@ -178,15 +178,15 @@ class LLM:
         check: Callable[[T, SamplingParams], _Request],
     ) -> list[_Request]:
         """Returns a request for each prompt, made by `check`. Among several, an error names its prompt."""
-        each_params = _for_each_prompt(params, len(prompts), "SamplingParams")
-        priorities = _for_each_prompt(_plain(priority), len(prompts), "priorities")
+        each_params = for_each_prompt(params, len(prompts), "SamplingParams")
+        priorities = for_each_prompt(plain(priority), len(prompts), "priorities")
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each_params, strict=True)):
             try:
                 if not isinstance(own, SamplingParams):
                     raise InvalidRequestError(f"it needs disagg's SamplingParams, not a {type(own)}")
                 if priorities[index] is not None:
-                    own = own.clone(priority=_plain(priorities[index]))
+                    own = own.clone(priority=plain(priorities[index]))
                 requests.append(check(prompt, own))
             except InvalidRequestError as error:
                 where = f"prompt {index + 1}: " if len(prompts) > 1 else ""
@@ -331,53 +331,3 @@ def _result(future: Future[T]) -> T:
         return future.result()
     finally:
         future.cancel()
-
-
-def _plain(value: Any) -> Any:
-    """Returns an array or a tensor as a list, and any other value unchanged."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _for_each_prompt(given: Any, count: int, name: str) -> Sequence[Any]:
-    """Returns a list that has an item for each prompt, from such a list or from one item for all."""
-    each = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * count
-    if len(each) != count:
-        raise InvalidRequestError(f"there are {count} prompts and {len(each)} {name}")
-    return each
-
-
-def _listed(prompts: Any) -> list[Any]:
-    """Returns a list of prompts, from one prompt or several. A flat list of token ids is one prompt."""
-    if isinstance(prompts := _plain(prompts), str | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and isinstance(_plain(listed[0]), Integral) else listed
-
-
-def _read_prompt(prompt: Any) -> tuple[str | list[int], dict[str, Any]]:
-    """Returns a prompt's text or token ids, and the sampling parameters that the prompt overrides."""
-    changes = {}
-    if isinstance(prompt, Mapping):
-        given = {name: value for name, value in prompt.items() if value is not None}
-        if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-            raise InvalidRequestError(f"a prompt is text or token ids, with no {min(unknown)}", "prompt")
-        prompt = given.get("prompt_token_ids", given.get("prompt"))
-        changes = {name: given[name] for name in given.keys() & {"cache_salt"}}
-    if not isinstance(prompt := _plain(prompt), Iterable):
-        raise InvalidRequestError(f"a prompt is text or token ids, not {prompt!r}", "prompt")
-    return prompt if isinstance(prompt, str) else [*map(_plain, prompt)], changes
-
-
-def _tokenization(
-    given: Mapping[str, Any] | None, lora_request: object, *, default: bool
-) -> tuple[bool, dict[str, Any]]:
-    """Returns whether to add special tokens, and the sampling parameters that truncate a prompt."""
-    if lora_request is not None:
-        raise InvalidRequestError("there are no adapters: merge them into the weights", "lora_request")
-    cut = dict(given or {})
-    special = bool(cut.pop("add_special_tokens", default))
-    if cut.pop("truncation", False):
-        cut = {"truncate_prompt_tokens": cut.pop("max_length", -1)} | cut
-    if unknown := cut.keys() - {"truncate_prompt_tokens", "truncation_side"}:
-        raise InvalidRequestError(f"unsupported field: tokenization_kwargs.{min(unknown)}")
-    return special, cut

@@ -1,0 +1,1 @@
+"""Generation from Python, without HTTP: `LLM`, its inputs and its outputs."""
