@@ -48,8 +48,8 @@ class Scheduler:
     def admit(self, *phases: Phase, max_uncached: int | None = None) -> Sequence | None:
         """Gives memory to the oldest waiting sequence in one of these phases, and returns that sequence.
 
-        Returns None if there is none, if it does not fit, or if an older sequence is blocked. With `max_uncached`,
-        only a sequence with at most that many tokens to compute is admitted.
+        Returns None if there is none, if it does not fit, or if an older sequence is blocked. With
+        `max_uncached`, only a sequence with at most that many tokens to compute is admitted.
         """
         for seq in list(self.waiting):
             elders = bisect.bisect(self.running, seq.age, key=_AGE)
