@@ -50,7 +50,7 @@ class Job(ABC):
 
     @abstractmethod
     def argument(self, fork: Fork) -> Any:
-        """Returns what to call the service with, in this fork."""
+        """Returns the value to send to `fork`, the child process that will run this job."""
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> bool:

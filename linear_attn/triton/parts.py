@@ -111,7 +111,7 @@ def locate(starts, sequences, tile, ROWS: tl.constexpr):
 
 @triton.jit
 def writable(inside, trial, sequence):
-    """Returns the mask for storing a sequence's state: `inside`, or all false if `trial` is set for it."""
+    """Returns the mask for storing a sequence's state: `inside`, or all false while it verifies drafts."""
     if trial is not None:
         inside &= tl.load(trial + sequence) == 0
     return inside

@@ -53,7 +53,7 @@ class Membership:
         self._weights = served or model.weights  # the digest that workers should have
         self._readings_begun = self._readings_ended = 0
         self._readings_wanted = 1
-        self._dismissed = False  # whether the operator drained the last worker to leave
+        self._dismissed = False  # whether the worker that left most recently had been drained by the operator
         self._has_served = served is not None
         self._admitted: set[str | None] = set()  # the weights of every worker that has joined this router
         self._rejections: list[Frame] = []

@@ -70,7 +70,7 @@ class Offers:
         self._ticks = {lease: age + 1 for lease, age in self.leases.items()}
 
     def revoke_overdue(self) -> bool:
-        """Revokes all offers if any is overdue, since the store is then slow. Returns whether it did."""
+        """Takes back all pages that are leased to a store, if it is late with any. Returns whether it did."""
         if overdue := any(age >= _GRACE_TICKS for age in self.leases.values()):
             for lease in list(self.leases):
                 self._exports.revoke(lease)

@@ -157,7 +157,8 @@ class Session:
             self._tick(now)
         while step := engine.advance(now, launch=engine.steps_in_flight < host.depth):
             steps.append(step)
-        for action in engine.actions:  # a grant must be in force before its export is announced
+        # Actions go before messages, so that a peer may read exported pages by the time it hears of them.
+        for action in engine.actions:
             host.perform(action)
         engine.actions.clear()
         self._report()
