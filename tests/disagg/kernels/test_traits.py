@@ -16,7 +16,7 @@ from disagg.settings.options import EngineOptions
 SOURCE = Path(disagg.__file__).parent
 NAME = re.compile(rf"""(["'])({"|".join(TRAITS)})\1""")
 # The choices of --kernels, and the version of the package named torch.
-HARMLESS = re.compile(r"""kernels: Annotated\[Literal\[.*?\]|version\(["']torch["']\)""")
+HARMLESS = re.compile(r"""^ +Literal\["auto", .*?\],$|version\(["']torch["']\)""")
 
 
 def test_nothing_outside_the_kernels_names_a_set():
