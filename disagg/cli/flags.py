@@ -46,6 +46,8 @@ AdminKey = Annotated[
     ),
 ]
 
+_PARSED_LATER = {*SIZES, "speculative_config"}  # flags that take text, which their options class parses
+
 # Field: the title of the section of --help that starts at this field and runs to the next of these fields.
 _TITLES = {
     "host": "Server",
@@ -83,11 +85,11 @@ def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         for group, kind in groups.items():
-            hints, title = get_type_hints(kind, include_extras=True), group.title()
+            hints, title = get_type_hints(kind), group.title()
             for field in fields(kind):
                 title = _TITLES.get(field.name, title)
-                hint, help_text = get_args(hints[field.name])
-                hint = str if field.name in SIZES else hint
+                hint = str if field.name in _PARSED_LATER else hints[field.name]
+                help_text = get_args(field.type)[-1]
                 shown = field.default is not None and str(field.default)
                 option = typer.Option(help=help_text, show_default=shown, rich_help_panel=title)
                 annotation = Annotated[hint | None, option]  # type: ignore[valid-type]

@@ -129,7 +129,7 @@ FromFrontEnd = Attach | Submit | Abort | WorkerExited | Responded | Ended | Ques
 
 
 class WorkerSummary(Value):
-    role: str
+    role: Role | Literal["store"]
     draining: bool
     cache_size: str
 

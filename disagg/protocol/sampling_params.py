@@ -1,53 +1,35 @@
 """How a request's tokens are chosen, and when it ends."""
 
-import math
 import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from disagg.errors import InvalidRequestError
+from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
 
 FinishReason = Literal["stop", "length"]
 
 MAX_LOGPROBS = 20
 
-_INT64 = 2**63 - 1
-# Field: (lowest, highest, whether it must be an integer).
-_RANGES: dict[str, tuple[float, float, bool]] = {
-    "n": (1, _INT64, True),
-    "max_tokens": (1, _INT64, True),
-    "min_tokens": (0, _INT64, True),
-    "temperature": (0, math.inf, False),
-    "top_p": (0, 1, False),
-    "top_k": (-1, _INT64, True),
-    "min_p": (0, 1, False),
-    "seed": (-_INT64 - 1, _INT64, True),
-    "presence_penalty": (-2, 2, False),
-    "frequency_penalty": (-2, 2, False),
-    "repetition_penalty": (0, math.inf, False),
-    "logprobs": (0, MAX_LOGPROBS, True),
-    "prompt_logprobs": (0, MAX_LOGPROBS, True),
-    "truncate_prompt_tokens": (-1, _INT64, True),
-    "priority": (-(1 << 61), 1 << 61, True),
-    "thinking_token_budget": (-1, _INT64, True),
-}
-_OPTIONAL = (
-    "max_tokens",
-    "seed",
-    "logprobs",
-    "prompt_logprobs",
-    "truncate_prompt_tokens",
-    "thinking_token_budget",
-)
-_SWITCHES = (
-    *("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
-    *("detokenize", "spaces_between_special_tokens"),
-)
+_Limit = Annotated[int, Meta(ge=-1, le=MAX_INT)]  # a count, or -1 for no limit of its own
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Logprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+_Biases = Annotated[
+    dict[int, Annotated[float, Meta(ge=-100, le=100)]],
+    Meta(description="a dict of token ids to numbers from -100 to 100"),
+]
+_Text = Annotated[str, Meta(min_length=1)]
+_Stop = Annotated[_Text | list[_Text], Meta(description="a non-empty string, or a list of such strings")]
+_Ids = Annotated[list[int], Meta(description="a list of token ids")]
+_SomeIds = Annotated[list[int], Meta(min_length=1, description="a list of at least one token id")]
+_Words = Annotated[
+    list[str | _SomeIds], Meta(description="a list of words, each a text or a list of at least one token id")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,94 +76,69 @@ class SamplingParams:
     after construction is checked at that point.
     """
 
-    n: int = 1
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    stop: str | list[str] = field(default_factory=list)
-    stop_token_ids: list[int] = field(default_factory=list)
+    n: Positive = 1
+    max_tokens: Positive | None = 16
+    min_tokens: NonNegative = 0
+    temperature: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: _Limit = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Meta(ge=-MAX_INT - 1, le=MAX_INT)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=sys.float_info.max)] = 1.0
+    logit_bias: _Biases = field(default_factory=dict)
+    stop: _Stop = field(default_factory=list)
+    stop_token_ids: _Ids = field(default_factory=list)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: _Logprobs | None = None
     cache_salt: str = ""
     structured_outputs: StructuredOutputsParams | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str | list[int]] = field(default_factory=list)  # each is a text, or its token ids
-    truncate_prompt_tokens: int | None = None  # -1 keeps as many tokens as leave room for `max_tokens`
+    allowed_token_ids: _SomeIds | None = None
+    bad_words: _Words = field(default_factory=list)
+    truncate_prompt_tokens: _Limit | None = None  # -1 keeps as many tokens as leave room for `max_tokens`
     truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; left by default
-    priority: int = 0  # the lowest is served first
-    thinking_token_budget: int | None = None  # max tokens of reasoning; -1 for no limit
+    priority: Annotated[int, Meta(ge=-(1 << 61), le=1 << 61)] = 0  # the lowest is served first
+    thinking_token_budget: _Limit | None = None  # max tokens of reasoning; -1 for no limit
     detokenize: bool = True
     spaces_between_special_tokens: bool = True  # has no effect: no supported tokenizer adds such spaces
     reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # set only by a front end
 
     def __post_init__(self) -> None:
         """Checks the fields, and converts them (numpy's numbers too) so that they can be sent to a worker."""
-        put = partial(setattr, self)
-        for name, bounds in _RANGES.items():
-            value = getattr(self, name)
-            if value is True and name.endswith("logprobs"):
-                put(name, 1)
-            elif value is not None or name not in _OPTIONAL:
-                put(name, _number(name, value, *bounds))
-        if self.seed == -1:
-            put("seed", None)
-        for name in ("top_p", "repetition_penalty", "truncate_prompt_tokens"):
-            if getattr(self, name) == 0:
-                raise InvalidRequestError(f"{name} must be above 0", name)
-        for name in _SWITCHES:
-            if (value := getattr(self, name)) not in (True, False, None):
-                raise InvalidRequestError(f"{name} must be true or false, not {value!r}", name)
-            put(name, getattr(SamplingParams, name) if value is None else bool(value))
-        biases, ids = self._given("logit_bias", Mapping, {}), self._given("stop_token_ids", Iterable, [])
-        put("logit_bias", _biases(biases))
-        put("stop_token_ids", _id_list("stop_token_ids", ids))
-        if self.allowed_token_ids is not None:
-            put("allowed_token_ids", _ids("allowed_token_ids", self.allowed_token_ids))
-        put("bad_words", [_word(each) for each in self._given("bad_words", list | tuple | set, [])])
-        if self.truncation_side not in (None, "left", "right"):
-            raise InvalidRequestError("truncation_side must be left or right", "truncation_side")
-        put("stop", self.stop if isinstance(self.stop, str) else list(self._given("stop", Iterable, [])))
-        put("cache_salt", salt := str(self._given("cache_salt", str, "")))
-        if salt != salt.encode(errors="replace").decode():
-            raise InvalidRequestError("cache_salt is not valid Unicode", "cache_salt")
         if isinstance(wanted := self.structured_outputs, Mapping):
             if unknown := wanted.keys() - StructuredOutputsParams.__annotations__:
                 raise InvalidRequestError(
                     f"unsupported field: structured_outputs.{min(unknown)}", "structured_outputs"
                 )
-            put("structured_outputs", StructuredOutputsParams(**wanted))
+            self.structured_outputs = StructuredOutputsParams(**wanted)
         elif not isinstance(wanted, StructuredOutputsParams | None):
             raise InvalidRequestError(
                 f"structured_outputs must be a dict, not {wanted!r}", "structured_outputs"
             )
+        vars(self).update(convert_fields(self, InvalidRequestError, _adapt))
+        if self.seed == -1:
+            self.seed = None
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be above 0", "truncate_prompt_tokens")
+        self.cache_salt = salt = str(self.cache_salt)  # msgspec passes numpy's strings, but cannot send them
+        if salt != salt.encode(errors="replace").decode():
+            raise InvalidRequestError("cache_salt is not valid Unicode", "cache_salt")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})", "min_tokens"
             )
-        if not all(isinstance(text, str) and text for text in self.stop_strings):
-            raise InvalidRequestError("stop must hold non-empty strings", "stop")
+        # Not a `Meta(pattern=...)`: in this union, msgspec 0.19 corrupts memory with one.
+        if "" in [word.strip() for word in self.bad_words if isinstance(word, str)]:
+            raise InvalidRequestError("bad_words must hold words, not blanks", "bad_words")
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings need detokenize", "stop")
 
     def clone(self, **changes: Any) -> "SamplingParams":
         return replace(self, **changes)
-
-    def _given(self, name: str, kind: Any, default: object) -> Any:
-        value = getattr(self, name)
-        if value is not None and not isinstance(value, kind):
-            raise InvalidRequestError(f"{name} must be a {type(default).__name__}, not {value!r}", name)
-        return default if value is None else value
 
     @property
     def stop_strings(self) -> list[str]:
@@ -209,10 +166,30 @@ class SamplingParams:
         return "length" if self.max_tokens is not None and count >= self.max_tokens else None
 
 
-def _id(name: str, value: Any) -> int:
-    if not isinstance(value, int | numbers.Integral):
-        raise InvalidRequestError(f"{name} must hold token ids, not {value!r}", name)
-    return int(value)
+def _adapt(name: str, value: Any) -> Any:
+    """Returns a field's value in Python's own types, if it is in another form that vLLM's users write."""
+    default = getattr(_DEFAULTS, name)
+    if value is None and isinstance(default, bool | str | list | dict):
+        return default
+    if isinstance(default, bool):
+        return bool(value) if value in (True, False) else value
+    if value is True and name.endswith("logprobs"):
+        return 1
+    if name == "logit_bias" and isinstance(value, Mapping):
+        return {_token_id(_unquoted(key)): _number(bias) for key, bias in value.items()}
+    if name == "bad_words":
+        return [_items(word) for word in value] if isinstance(value, list | tuple | set) else value
+    return _items(value) if name == "stop" or name.endswith("token_ids") else _number(value)
+
+
+def _items(values: Any) -> Any:
+    """Returns any iterable but a string as a list, in which numpy's integers have become ints."""
+    listed = isinstance(values, Iterable) and not isinstance(values, str)
+    return [_token_id(value) for value in values] if listed else values
+
+
+def _token_id(value: Any) -> Any:
+    return int(value) if isinstance(value, (int, numbers.Integral)) else value
 
 
 def _unquoted(key: Any) -> Any:
@@ -220,46 +197,11 @@ def _unquoted(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() else key
 
 
-def _all_are(kind: type, values: Iterable[Any]) -> bool:
-    """Returns whether every value has exactly the type `kind`.
-
-    The loop runs in C, because the router and the workers check parameters on their main threads.
-    """
-    return set(map(type, values)) <= {kind}
-
-
-def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
-    values = given.values()
-    plain = _all_are(int, given) and _all_are(float, values) and not math.isnan(sum(values))
-    if plain and max(map(abs, values), default=0) <= 100:
-        return dict(given)
-    return {_id("logit_bias", _unquoted(k)): _number("logit_bias", v, -100, 100) for k, v in given.items()}
+def _number(value: Any) -> Any:
+    """Returns one of numpy's numbers as an int or a float. A bool stays a bool, and so is refused."""
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def _id_list(name: str, values: Iterable[Any]) -> list[int]:
-    ids = list(values)
-    return ids if _all_are(int, ids) else [_id(name, value) for value in ids]
-
-
-def _ids(name: str, values: Any) -> list[int]:
-    if not isinstance(values, Iterable) or not (ids := _id_list(name, values)):
-        raise InvalidRequestError(f"{name} must hold at least one token id, not {values!r}", name)
-    return ids
-
-
-def _word(word: Any) -> str | list[int]:
-    if isinstance(word, str) and not word.strip():
-        raise InvalidRequestError("bad_words must hold words, not blanks", "bad_words")
-    return word if isinstance(word, str) else _ids("bad_words", word)
-
-
-def _number(name: str, value: Any, low: float, high: float, integer: bool = False) -> float:
-    kinds: Any = (int, numbers.Integral) if integer else (float, numbers.Real)
-    if isinstance(value, bool) or not isinstance(value, kinds):
-        kind = "an integer" if integer else "a number"
-        raise InvalidRequestError(f"{name} must be {kind}, not {value!r}", name)
-    value = int(value) if isinstance(value, numbers.Integral) else float(value)
-    if not low <= value <= min(high, sys.float_info.max):
-        bounds = f"at least {low}" if high >= _INT64 and value < low else f"between {low} and {high}"
-        raise InvalidRequestError(f"{name} must be {bounds}, not {value}", name)
-    return int(value) if integer else float(value)
+_DEFAULTS = SamplingParams()

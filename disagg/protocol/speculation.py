@@ -20,7 +20,7 @@ _IGNORED = """
 _Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
-class Speculation(msgspec.Struct, forbid_unknown_fields=True):
+class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     method: Literal["ngram", "draft_model", "mtp"]
     model: str | None = None
     revision: str | None = None

@@ -1,18 +1,20 @@
 """The settings, and the specs from which processes start.
 
-Each `Annotated` field is a flag, with its help text, and a key of topology files. The fields of
-`EngineOptions` are arguments of `LLM` too.
+Each `Annotated` field is a flag, with its bounds and its help text, and a key of topology files. The fields
+of `EngineOptions` are arguments of `LLM` too.
 """
 
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 from os import PathLike, fspath
-from typing import Annotated, Any, Literal, get_args, get_type_hints
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from disagg.errors import DisaggError
+from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import Role
 from disagg.protocol.speculation import Speculation
@@ -25,27 +27,14 @@ ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1"]
 # The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
 
-_NOUNS = {
-    bool: "true or false",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    list[str]: "a list of strings",
-}
+_Duration = Annotated[float, Meta(gt=0, le=MAX_INT)]
+_Wait = Annotated[float, Meta(ge=0, le=MAX_INT)]  # a duration that may be 0
+_Strings = Annotated[list[str], Meta(description="a list of strings")]
 
 
-def _check_types(options: Any, may_be_zero: tuple[str, ...]) -> None:
-    """Raises unless every field has its type, and every number is positive or a zero in `may_be_zero`."""
-    for name, hint in get_type_hints(type(options)).items():
-        value, kinds = getattr(options, name), get_args(hint) or [hint]
-        wanted = _NOUNS.get(kinds[0]) or "one of " + ", ".join(get_args(kinds[0]) or kinds)
-        try:
-            msgspec.convert(value, hint)
-        except msgspec.ValidationError:
-            raise DisaggError(f"{name} must be {wanted}, not {value!r}") from None
-        zero = name in may_be_zero
-        if type(value) in (int, float) and not (0 < value < 2**63 or (zero and value == 0)):
-            raise DisaggError(f"{name} must be {wanted} {'from' if zero else 'above'} 0, not {value!r}")
+def _check_fields(options: Any) -> None:
+    """Raises unless every field has its annotated type and is within its bounds."""
+    convert_fields(options, lambda message, name: DisaggError(message))
 
 
 def parse_size(name: str, text: str) -> int:
@@ -78,6 +67,14 @@ def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> Non
         except (msgspec.DecodeError, TypeError) as error:
             raise DisaggError(f"{name} must be {wanted}: {error}") from None
         object.__setattr__(options, name, text)
+
+
+def _as_speculation(options: Any, name: str) -> None:
+    """Parses the option `name` into a `Speculation`, if it was given as JSON text or as a dict."""
+    value = getattr(options, name)
+    if value != "off" and not isinstance(value, Speculation | None):
+        _as_json_text(options, name, "off or a JSON object")
+        object.__setattr__(options, name, Speculation.parse(getattr(options, name)))
 
 
 def _as_lists(options: Any, *names: str) -> None:
@@ -128,7 +125,7 @@ class FileOptions:
         _as_paths(self, "download_dir", "tokenizer", "generation_config")
         _as_json_text(self, "hf_overrides")
         _as_json_text(self, "override_generation_config")
-        _check_types(self, may_be_zero=())
+        _check_fields(self)
 
     def applied(self) -> "FileOptions":
         """Returns the options for a process whose model folder already has these options' changes."""
@@ -169,26 +166,27 @@ class EngineOptions:
         "random weights.",
     ] = "auto"
     max_model_len: Annotated[
-        int | None, "Max tokens of a prompt and its answer together; by default the model's context length."
+        Positive | None,
+        "Max tokens of a prompt and its answer together; by default the model's context length.",
     ] = None
-    page_size: Annotated[int, "Tokens in one page of the KV cache (vLLM's block size)."] = 16
+    page_size: Annotated[Positive, "Tokens in one page of the KV cache (vLLM's block size)."] = 16
     num_pages: Annotated[
-        int | None, "Pages in each worker's KV cache; by default derived from the memory budget."
+        Positive | None, "Pages in each worker's KV cache; by default derived from the memory budget."
     ] = None
     num_state_slots: Annotated[
-        int | None,
+        Positive | None,
         "Slots for a hybrid model's recurrent state in each worker; by default derived from the memory "
         "budget.",
     ] = None
     kv_cache_memory_bytes: Annotated[
-        int | None, "The memory budget, in bytes, for each rank's KV pages and state slots."
+        Positive | None, "The memory budget, in bytes, for each rank's KV pages and state slots."
     ] = None
     gpu_memory_utilization: Annotated[
-        float, "The fraction of a GPU's memory that the workers on it use together."
+        float, Meta(gt=0, le=1), "The fraction of a GPU's memory that the workers on it use together."
     ] = 0.9
-    max_num_seqs: Annotated[int, "Max sequences in one step."] = 256
+    max_num_seqs: Annotated[Positive, "Max sequences in one step."] = 256
     max_num_batched_tokens: Annotated[
-        int | None,
+        Positive | None,
         "Max prefill tokens in one step; by default 256 on a CPU and 8192 on a GPU. On a GPU, a hybrid "
         "model's step may always take 64.",
     ] = None
@@ -200,24 +198,19 @@ class EngineOptions:
         bool, "Verify a checksum of every KV page and state slot that is pulled from a peer."
     ] = False
     speculative_config: Annotated[
-        str | None,
+        Speculation | Literal["off"] | None,
         "Speculative decoding: off, or a JSON object with vLLM's keys. The default is the ngram method "
         "on the native kernels, and off on the others.",
     ] = None
 
     def __post_init__(self) -> None:
         _as_sizes(self)
-        if self.speculative_config != "off":
-            _as_json_text(self, "speculative_config", "off or a JSON object")
-        _check_types(self, may_be_zero=())
-        self.speculation()
-        if self.gpu_memory_utilization > 1:
-            raise DisaggError(f"gpu_memory_utilization must be at most 1, not {self.gpu_memory_utilization}")
+        _as_speculation(self, "speculative_config")
+        _check_fields(self)
 
     def speculation(self) -> Speculation | None:
-        """Returns the parsed `speculative_config`, or None if it is off or was not given."""
-        text = self.speculative_config
-        return None if text is None or text == "off" else Speculation.parse(text)
+        """Returns `speculative_config`, or None if it is off or was not given."""
+        return None if self.speculative_config == "off" else self.speculative_config
 
     def context_length(self, max_positions: int) -> int:
         """Returns `max_model_len`, or by default the model's `max_positions`, which it may not exceed."""
@@ -233,16 +226,15 @@ class StoreOptions:
     """The settings of a cache store."""
 
     store_memory: Annotated[
-        int | None,
+        Positive | None,
         "Keep cached prefixes in a store that has this many bytes of memory. With --store-dir, the "
-        "default is 1G."
-        "runs.",
+        "default is 1G.",
     ] = None
     store_dir: Annotated[
         str | None, "Keep the store's prefixes on disk too, in this folder, where they outlive the server."
     ] = None
     store_disk: Annotated[
-        int | None,
+        Positive | None,
         "Max bytes that --store-dir may hold; by default 16G, or the folder's current size if that is "
         "larger.",
     ] = None
@@ -250,7 +242,7 @@ class StoreOptions:
     def __post_init__(self) -> None:
         _as_sizes(self)
         _as_paths(self, "store_dir")
-        _check_types(self, may_be_zero=())
+        _check_fields(self)
         if self.store_dir == "" or (self.store_disk and not self.store_dir):
             raise DisaggError(
                 "store_dir must name a folder" + ", since store_disk is given" * bool(self.store_disk)
@@ -274,26 +266,28 @@ class FrontEndOptions:
     """The settings of a front end, which serves the HTTP API."""
 
     host: Annotated[str, "The address on which the API listens."] = "127.0.0.1"
-    port: Annotated[int, "The API's port; 0 takes a free one."] = 8000
-    api_server_count: Annotated[int, "The number of front-end processes that serve the API's port."] = 1
-    served_model_name: Annotated[list[str] | None, "The model's names in the API; MODEL by default."] = None
+    port: Annotated[NonNegative, "The API's port; 0 takes a free one."] = 8000
+    api_server_count: Annotated[Positive, "The number of front-end processes that serve the API's port."] = 1
+    served_model_name: Annotated[_Strings | None, "The model's names in the API; MODEL by default."] = None
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"],
         "How a request's `priority` field counts; the lowest is served first. With priority, a negative "
         "value overtakes other requests. With fcfs, a negative value counts as 0, so a request can only "
         "give way.",
     ] = "fcfs"
-    max_requests: Annotated[int, "Max requests that are running or queued; further ones get a 429."] = 2048
-    max_body_bytes: Annotated[int, "Max size of a request's body, in bytes."] = 4 << 20
+    max_requests: Annotated[Positive, "Max requests that are running or queued; further ones get a 429."] = (
+        2048
+    )
+    max_body_bytes: Annotated[Positive, "Max size of a request's body, in bytes."] = 4 << 20
     body_timeout: Annotated[
-        float, "Seconds that a client may take to send a request's body, or may pause in reading a reply."
+        _Duration, "Seconds that a client may take to send a request's body, or may pause in reading a reply."
     ] = 60.0
-    max_n: Annotated[int, "Max samples of one prompt (a request's n)."] = 128
-    max_reply_bytes: Annotated[int, "Max size of a reply, in bytes."] = 128 << 20
+    max_n: Annotated[Positive, "Max samples of one prompt (a request's n)."] = 128
+    max_reply_bytes: Annotated[Positive, "Max size of a reply, in bytes."] = 128 << 20
     worker_wait: Annotated[
-        float, "Seconds that a request waits while there is no worker, before it gets a 503."
+        _Wait, "Seconds that a request waits while there is no worker, before it gets a 503."
     ] = 60.0
-    shutdown_timeout: Annotated[float, "Seconds that accepted requests get to finish after SIGTERM."] = 60.0
+    shutdown_timeout: Annotated[_Wait, "Seconds that accepted requests get to finish after SIGTERM."] = 60.0
     chat_template: Annotated[
         str | None, "The chat template, as a Jinja file or as its text; by default the model's own."
     ] = None
@@ -308,14 +302,15 @@ class FrontEndOptions:
         ReasoningParser, "The parser that splits a chat's reasoning from its answer."
     ] = "none"
     seed: Annotated[
-        int | None, "The seed from which requests that have none get theirs, in the order of their arrival."
+        NonNegative | None,
+        "The seed from which requests that have none get theirs, in the order of their arrival.",
     ] = None
-    allowed_origins: Annotated[list[str] | None, "CORS: the origins whose web pages may call the API."] = None
+    allowed_origins: Annotated[_Strings | None, "CORS: the origins whose web pages may call the API."] = None
     allowed_methods: Annotated[
-        list[str] | None, "CORS: the HTTP methods that web pages may use; all by default."
+        _Strings | None, "CORS: the HTTP methods that web pages may use; all by default."
     ] = None
     allowed_headers: Annotated[
-        list[str] | None, "CORS: the headers that web pages may send; all by default."
+        _Strings | None, "CORS: the headers that web pages may send; all by default."
     ] = None
     allow_credentials: Annotated[bool, "CORS: let web pages send cookies."] = False
     ssl_certfile: Annotated[str | None, "Serve HTTPS with this PEM certificate chain."] = None
@@ -327,6 +322,7 @@ class FrontEndOptions:
     ] = None
     ssl_cert_reqs: Annotated[
         int,
+        Meta(ge=0, le=2),
         "Whether clients need a TLS certificate: 0 does not ask for one, 1 makes it optional, and 2 "
         "requires it.",
     ] = 0
@@ -336,8 +332,8 @@ class FrontEndOptions:
     def __post_init__(self) -> None:
         _as_json_text(self, "default_chat_template_kwargs")
         _as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
-        _check_types(self, may_be_zero=("port", "worker_wait", "shutdown_timeout", "seed", "ssl_cert_reqs"))
-        if self.ssl_cert_reqs > 2 or (self.ssl_cert_reqs and not self.ssl_ca_certs):
+        _check_fields(self)
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise DisaggError("ssl_cert_reqs must be 0, or else 1 or 2 with ssl_ca_certs")
         if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers) and not self.ssl_certfile:
             raise DisaggError("TLS needs ssl_certfile")
@@ -362,18 +358,13 @@ class ServerOptions(FrontEndOptions):
         "and adaptive decides by measured step costs.",
     ] = "adaptive"
     itl_target_ms: Annotated[
-        float | None,
+        _Duration | None,
         "The target for a running stream's inter-token latency, in ms. Prefill chunks are sized to keep "
         "a step within it. By default it is 1.75 times a decode step.",
     ] = None
-    worker_timeout: Annotated[float, "Seconds of silence after which a worker or router counts as dead."] = (
-        3.0
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.worker_timeout < 1:
-            raise DisaggError(f"worker_timeout must be at least 1 second, not {self.worker_timeout}")
+    worker_timeout: Annotated[
+        float, Meta(ge=1, le=MAX_INT), "Seconds of silence after which a worker or router counts as dead."
+    ] = 3.0
 
     @property
     def itl_target(self) -> float | None:

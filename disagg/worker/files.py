@@ -30,8 +30,8 @@ def fetch_for(
         options, speculation, models = spec.options, spec.options.speculation(), [checkpoint]
         if speculation and speculation.model:
             models.append(draft := _draft_model(speculation.model, speculation.revision, spec, checkpoint))
-            speculation.model = str(draft.folder)
-            options = replace(options, speculative_config=msgspec.json.encode(speculation).decode())
+            local_draft = msgspec.structs.replace(speculation, model=str(draft.folder))
+            options = replace(options, speculative_config=local_draft)
         if options.quantization == "published" and not config.quantization:
             raise DisaggError(
                 f"{checkpoint.name} is not quantized: --quantization int8, int4 or fp8 does that"
