@@ -18,7 +18,8 @@ from disagg.kernels.interface import (
     RoutingSpec,
 )
 from disagg.kernels.traits import TRAITS
-from disagg.kernels.weight import FP8_MAX, Weight
+from disagg.kernels.weight import Weight
+from disagg.kernels.weight_formats import FP8_MAX
 from linear_attn import chunked
 
 

@@ -3,20 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Kind = Literal["float", "fp8", "int8", "int4", "fp4"]
+from disagg.kernels.weight_formats import FORMATS, Kind, WeightFormat
 
 LEAST_GROUP = 16  # the min size of a quantization group; the kernels take any multiple of it
-FP8_MAX = 448.0
-MIDDLE = {"int8": 128, "int4": 8}  # the zero point of symmetric codes
-
-_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_GROUPS = {"fp8": 128, "int8": 32, "int4": 32}  # the group sizes that `Weight.quantized` uses
 _PIECE_ELEMENTS = 1 << 17  # elements quantized at a time, so that the temporaries stay in the CPU's cache
 
 
@@ -24,9 +18,7 @@ _PIECE_ELEMENTS = 1 << 17  # elements quantized at a time, so that the temporari
 class Weight:
     """A weight matrix [outputs, inputs], plain or quantized.
 
-    A quantized element is its group's scale * (its code's value - its group's zero point).
-
-    Unless the kind is "float", a code is a uint8: the bits of an e4m3 or e2m1 number, or an unsigned integer.
+    `kind` names its row in `FORMATS`. In a quantized matrix each code is a uint8, however few its bits.
     """
 
     codes: Tensor
@@ -49,8 +41,16 @@ class Weight:
         return self.codes.shape[1]
 
     @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.kind]
+
+    @property
     def bits(self) -> int:
-        return {"float": 16, "fp8": 8, "int8": 8, "int4": 4, "fp4": 4}[self.kind]
+        return self.format.bits
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales is not None
 
     def map_rows(self, choose: Callable[[Tensor], Tensor]) -> "Weight":
         """Returns the weight with `choose` applied to the rows of its codes, scales and zero points."""
@@ -100,13 +100,13 @@ class Weight:
         """Returns the dequantized matrix, with any GPTQ permutation of its columns undone."""
         if self.scales is None:
             return self.codes
-        groups = torch.arange(self.inputs) // self.group
-        if self.kind in MIDDLE:
-            values = self.codes.float() - (MIDDLE[self.kind] if self.zeros is None else self.zeros[:, groups])
+        groups, own = torch.arange(self.inputs) // self.group, self.format
+        if own.code_dtype:
+            values = self.codes.view(getattr(torch, own.code_dtype)).float()
+        elif own.code_values:
+            values = torch.tensor(own.code_values, dtype=torch.float32)[self.codes.int()]
         else:
-            values = (
-                self.codes.view(torch.float8_e4m3fn).float() if self.kind == "fp8" else _FP4[self.codes.int()]
-            )
+            values = self.codes.float() - (own.zero_point if self.zeros is None else self.zeros[:, groups])
         values *= self.scales[:, groups]
         return values if self.order is None else values[:, self.order.argsort()]
 
@@ -118,7 +118,10 @@ class Weight:
 
     def quantized(self, kind: Kind) -> "Weight":
         """Returns this float matrix quantized to `kind`, with each element rounded to the nearest code."""
-        group = _GROUPS[kind]
+        target = FORMATS[kind]
+        if not (rounding := target.rounding):
+            raise ValueError(f"weights cannot be rounded to {kind}")
+        group, max_value = rounding.group, rounding.max_value
         shape = self.outputs, -(-self.inputs // group)
         codes, scales = torch.empty(*shape, group, dtype=torch.uint8), torch.empty(*shape, 1)
         zeros = torch.empty(*shape, 1, dtype=torch.uint8)
@@ -127,21 +130,18 @@ class Weight:
             x = self.codes[rows].to(torch.float32, copy=True)
             x = (F.pad(x, (0, -self.inputs % group)) if self.inputs % group else x).unflatten(1, (-1, group))
             low, high = x.amin(2, keepdim=True).clamp_(max=0), x.amax(2, keepdim=True).clamp_(min=0)
-            span = (
-                (high - low) / 15
-                if kind == "int4"
-                else high.maximum(-low) / (127 if kind == "int8" else FP8_MAX)
-            )
+            span = (high - low if rounding.zeros else high.maximum(-low)) / max_value
             scales[rows] = span.clamp_(min=2**-100)
             x /= span
-            if kind == "fp8":
-                codes[rows] = x.clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-            elif kind == "int8":
-                codes[rows] = x.add_(128.5)
-            else:
+            if target.code_dtype:
+                narrow = x.clamp_(-max_value, max_value).to(getattr(torch, target.code_dtype))
+                codes[rows] = narrow.view(torch.uint8)
+            elif rounding.zeros:
                 zeros[rows] = zero = (low / -span).round_()
-                codes[rows] = x.add_(zero + 0.5).clamp_(0, 15)
-        own_zeros = zeros[:, :, 0] if kind == "int4" else None
+                codes[rows] = x.add_(zero + 0.5).clamp_(0, max_value)
+            else:
+                codes[rows] = x.add_(target.zero_point + 0.5)
+        own_zeros = zeros[:, :, 0] if rounding.zeros else None
         return Weight(codes.flatten(1)[:, : self.inputs], kind, scales[:, :, 0], own_zeros, group)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from disagg.checkpoint.quantization import NVFP4_GROUP, TENSOR, Block, Quantization
 from disagg.checkpoint.zero_points import ZERO_POINTS
 from disagg.errors import DisaggError
-from disagg.kernels.weight import MIDDLE, Kind, Weight, whole_group
+from disagg.kernels.weight import Weight, whole_group
+from disagg.kernels.weight_formats import FORMATS, Kind
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _E4M3 = torch.float8_e4m3fn
@@ -229,5 +230,5 @@ def _nibbles(octets: Tensor) -> Tensor:
 
 def _integers(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, group: int) -> Weight:
     kind: Kind = "int8" if bits == 8 else "int4"
-    symmetric = zeros is None or bool((zeros == MIDDLE[kind]).all())
+    symmetric = zeros is None or bool((zeros == FORMATS[kind].zero_point).all())
     return Weight(codes, kind, scales, None if symmetric else zeros, group)

@@ -17,7 +17,8 @@ from cache_manager import CacheLayout, LayerGroup, StateSpec
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
-from disagg.kernels.weight import Kind, Weight
+from disagg.kernels.weight import Weight
+from disagg.kernels.weight_formats import Kind, head_kind
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.parallel.sharding import Run, divisible, share
 from disagg.models.rotary import rotary_table
@@ -210,7 +211,7 @@ class Loader:
     def table(self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False) -> Any:
         """Returns `rows` of an embedding or an LM head, packed, with zeros for rows beyond the vocabulary.
 
-        A table that `multiplies` is used as a head, and `--quantization` may make it int8. One that `embeds`
+        A table that `multiplies` is used as a head, and `--quantization` may round it. One that `embeds`
         has its rows looked up. A tied table does both.
         """
 
@@ -219,9 +220,9 @@ class Loader:
             weight = whole.map_rows(itemgetter(slice(rows.start, rows.stop)))
             if missing := len(rows) - weight.outputs:
                 weight = weight.map_rows(lambda held: F.pad(held, (0, 0, 0, missing)))
-            if weight.kind == "float" and multiplies and self.formats.weights in ("int8", "int4"):
-                weight = weight.quantized("int8")
-            elif weight.kind != "float" and embeds:  # lookups can read no quantized format but our int8
+            if not weight.is_quantized and multiplies and (kind := head_kind(self.formats.weights)):
+                weight = weight.quantized(kind)
+            elif weight.is_quantized and embeds:  # lookups can read no quantized format but our int8
                 weight = Weight(weight.values())
             return self.kernels.matrix(weight)
 
@@ -242,7 +243,7 @@ class Loader:
 
     def _weight(self, part: Linear) -> Weight:
         weight, kind = part.read(), self.formats.weights
-        return weight.quantized(kind) if kind and weight.kind == "float" and not part.exact else weight
+        return weight.quantized(kind) if kind and not weight.is_quantized and not part.exact else weight
 
     def fp32_param(self, tensor: Tensor) -> Tensor:
         """Returns a contiguous fp32 copy of `tensor` on the device."""

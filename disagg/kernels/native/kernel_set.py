@@ -22,6 +22,7 @@ from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, check_indic
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
+from disagg.kernels.weight_formats import FORMATS
 from linear_attn import runtime
 from linear_attn.native import Layers, Scan
 from linear_attn.runtime import address, rows
@@ -108,7 +109,7 @@ class NativeKernels:
         count, [matrix] = tokens.numel(), table
         source, layout = address("tokens", tokens, count, dtype=torch.int32), matrix.layout
         check_indices("tokens", tokens, layout.outputs)
-        if layout.activation or layout.kind not in ("float", "int8") or layout.has_zeros or layout.order_at:
+        if layout.activation or not FORMATS[layout.kind].embeds or layout.has_zeros or layout.order_at:
             raise ValueError(f"this is no table of embeddings: {layout}")
         out = self.runtime.empty(count, layout.inputs)
         self._embed(*matrix.fields, count, source, out.data_ptr())

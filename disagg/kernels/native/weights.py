@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from disagg.kernels.interface import Activation
 from disagg.kernels.native.arena import Arena, PrivateArena, Region
-from disagg.kernels.weight import Kind, Weight
+from disagg.kernels.weight import Weight
+from disagg.kernels.weight_formats import FORMATS, Kind
 
 _PIECE_ELEMENTS = 1 << 18  # elements packed at a time, so that the temporaries stay in the CPU's cache
-_ACTIVATIONS = {None: 0, "swiglu": 1, "relu2": 2}
+ACTIVATION_NUMBERS = {None: 0, "swiglu": 1, "relu2": 2}  # the values of gemm.h's `enum activation`
 _CACHE_LINE = 64
 
 
@@ -49,7 +50,7 @@ class Matrix:
         """The fields of gemm.h's `struct matrix`, in order."""
         own, start = self.layout, self.block.address
         pointers = start, own.bias_at and start + own.bias_at, own.order_at and start + own.order_at
-        codes = _ACTIVATIONS[own.activation], get_args(Kind).index(own.kind)
+        codes = ACTIVATION_NUMBERS[own.activation], FORMATS[own.kind].native_number
         return *pointers, own.inputs, own.outputs, *codes, own.group, own.has_zeros, own.panel_bytes
 
 
@@ -95,7 +96,7 @@ class Packer:
 
         def panels(weight: Weight, start: int) -> Tensor:
             piece = weight.map_rows(lambda rows: in_panels(rows, start))
-            return self._bf16_panels(piece.codes) if weight.kind == "float" else self._quantized_panels(piece)
+            return self._quantized_panels(piece) if weight.is_quantized else self._bf16_panels(piece.codes)
 
         head = panels(first, 0)
         panel_bytes = head[0].nbytes
@@ -123,12 +124,12 @@ class Packer:
         if weight.kind == "fp8":
             assert weight.scales is not None
             used = (codes & 127).unflatten(1, (-1, weight.group)).amax(2) > 0  # a pruned group stays zero
-            codes, weight = _without_subnormals(codes), replace(weight, scales=weight.scales * used)
-        elif weight.bits == 4:
+            weight = replace(weight, scales=weight.scales * used)
+            codes = _without_subnormals(codes).view(torch.int16)
+        else:
             quads = codes.view(torch.int32)
-            codes = quads[:, 0::2] | quads[:, 1::2] << 4
+            codes = quads[:, 0::2] | quads[:, 1::2] << 4 if weight.bits == 4 else quads
         scales, factors = weight.half_scales()
-        codes = codes.view(torch.int16 if weight.kind == "fp8" else torch.int32)
         count, groups = weight.outputs // self._width, scales.shape[1]
         each = [scales, codes] if weight.zeros is None else [scales, weight.zeros, codes]
         body = torch.cat(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.weight import FP8_MAX
+from disagg.kernels.weight_formats import FP8_MAX
 from linear_attn.triton.parts import ceil_div, follow, kernel
 
 _MAX = tl.constexpr(FP8_MAX)

@@ -94,21 +94,20 @@ class TritonKernels:
         experts: int = 1,
     ) -> Matrix:
         codes, terms, group = pack(weight, dtype, fp8_cores=self.card.fp8_cores)
-        plain = weight.kind == "float"
         words = [
             f"{experts} x" if experts > 1 else "",
             f"{weight.outputs // experts} x {weight.inputs}",
-            "" if plain else f"{weight.kind}/{group} by",
+            f"{weight.kind}/{group} by" if weight.is_quantized else "",
             str(dtype).removeprefix("torch."),
             activation,
         ]
         matrix = Matrix(
-            weight=self._copy(codes, dtype if plain else None),
+            weight=self._copy(codes, None if weight.is_quantized else dtype),
             terms=self._copy(terms),
             bias=self._copy(bias, dtype),
             order=self._copy(weight.order),
             activation=activation,
-            kind=weight.kind,
+            format=weight.format,
             group=group,
             has_zeros=weight.zeros is not None,
             inputs=weight.inputs,

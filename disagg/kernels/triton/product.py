@@ -82,12 +82,12 @@ def _fp8_sums(y, x, live, x_scales, tokens, weight, scales, stride, inputs, STAG
 
 @triton.jit
 def _widened_sums(
-    y, x, live, weight, terms, stride, inputs,
-    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr, STAGES: tl.constexpr,
+    y, x, live, weight, terms, stride, inputs, BITS: tl.constexpr, EXPONENT: tl.constexpr,
+    GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Adds the product to y, dequantizing each strip of 128 inputs' weights to the activations' dtype."""
     for strip in tl.range(tl.cdiv(inputs, STRIP), num_stages=STAGES):
-        weights = load_strip(weight, terms, stride, strip, KIND, GROUP, ZEROS, x.dtype.element_ty)
+        weights = load_strip(weight, terms, stride, strip, BITS, EXPONENT, GROUP, ZEROS, x.dtype.element_ty)
         y = dot(weights, _vectors(x, live, strip * STRIP, inputs, STRIP, WHOLE), y)
     return y
 
@@ -142,8 +142,8 @@ def _write(out, y, scale, order, first, end, block, outputs):
 def _product(
     x, x_scales, weight, terms, bias, ids, starts, out, scale,
     pairs, tokens, x_stride, weight_stride, inputs, outputs,
-    EXPERTS: tl.constexpr, REPEATS: tl.constexpr, ACTIVATION: tl.constexpr, KIND: tl.constexpr,
-    GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
+    EXPERTS: tl.constexpr, REPEATS: tl.constexpr, ACTIVATION: tl.constexpr,
+    BITS: tl.constexpr, EXPONENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Computes one block of the matrix's rows, for one tile of pairs that have the same expert."""
@@ -175,7 +175,7 @@ def _product(
     weight += row.to(tl.int64) * weight_stride
 
     y = tl.full((ROWS, PAIRS), 0, tl.float32)
-    if KIND == "float":
+    if terms is None:
         y = _float_sums(y, x, live, weight, inputs, COLUMNS, WHOLE)
     elif x_scales is not None:
         y = _fp8_sums(
@@ -183,8 +183,9 @@ def _product(
         )
     else:
         y = _widened_sums(
-            y, x, live, weight, terms + row, EXPERTS * rows, inputs, KIND, GROUP, ZEROS, WHOLE, STAGES
-        )
+            y, x, live, weight, terms + row, EXPERTS * rows, inputs,
+            BITS, EXPONENT, GROUP, ZEROS, WHOLE, STAGES,
+        )  # fmt: skip
     if bias is not None:
         y += tl.load(bias + row).to(tl.float32)[:, None]
     y = _activate(y, ACTIVATION)
@@ -223,7 +224,8 @@ def product(
     _product[(tiles * ceil_div(matrix.rows, tile.rows),)](
         x, x_scales, matrix.weight, matrix.terms, matrix.bias, ids, starts, out,
         scale, pairs, tokens, x.stride(0), matrix.weight.stride(0), matrix.inputs, matrix.outputs,
-        EXPERTS=matrix.experts, REPEATS=pairs // tokens, ACTIVATION=matrix.activation, KIND=matrix.kind,
+        EXPERTS=matrix.experts, REPEATS=pairs // tokens, ACTIVATION=matrix.activation,
+        BITS=matrix.format.bits, EXPONENT=matrix.format.exponent_bits,
         GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
         PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=MAX_REGISTERS,

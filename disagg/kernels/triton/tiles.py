@@ -125,7 +125,7 @@ class Tiles:
     def built_in(self, matrix: Matrix, size: int) -> Tile:
         """Returns the largest tile that gives nearly every multiprocessor a program, or else the smallest."""
         if INTERPRETED:  # the interpreter takes about as long for a large tile as for a small one
-            columns = min(block(matrix.inputs), 256) if matrix.kind == "float" else STRIP.value
+            columns = STRIP.value if matrix.is_quantized else min(block(matrix.inputs), 256)
             return Tile(min(size, 64), min(block(matrix.rows), 256), columns, 4, 1)
         for tile in (ladder := self._fitting(matrix, size, self._ladder(matrix))):
             programs = matrix.experts * ceil_div(size, tile.pairs) * ceil_div(matrix.rows, tile.rows)
@@ -156,16 +156,18 @@ class Tiles:
 
     def _input_bytes(self, matrix: Matrix) -> int:
         """Returns the bytes of one input element, in the dtype in which the product multiplies it."""
-        return matrix.weight.itemsize if matrix.kind == "float" or matrix.takes_fp8 else self._dtype.itemsize
+        return (
+            self._dtype.itemsize if matrix.is_quantized and not matrix.takes_fp8 else matrix.weight.itemsize
+        )
 
     def _ladder(self, matrix: Matrix) -> tuple[Tile, ...]:
         """Returns the built-in tiles that suit this matrix and this card, largest first."""
         if self._input_bytes(matrix) == 4:
             return _FP32_LADDER
         if self.card.architecture == 90:
-            return _LADDER if matrix.kind == "float" else _LADDER[1:]
+            return _LADDER[1:] if matrix.is_quantized else _LADDER
         # `mma.sync` needs both operands in registers, which leaves too few for the larger tiles.
-        return _LADDER[1:] if matrix.kind == "float" else _LADDER[3:]
+        return _LADDER[3:] if matrix.is_quantized else _LADDER[1:]
 
     def _fitting(self, matrix: Matrix, size: int, tiles: Sequence[Tile]) -> list[Tile]:
         """Returns the tiles, cut down to a size class and to the card's shared memory."""
@@ -176,7 +178,7 @@ class Tiles:
         for tile in tiles:
             if tile.pairs > max(size, 64):
                 continue
-            pairs, columns = min(tile.pairs, size), tile.columns if matrix.kind == "float" else STRIP.value
+            pairs, columns = min(tile.pairs, size), STRIP.value if matrix.is_quantized else tile.columns
             stage = columns * (pairs * self._input_bytes(matrix) + tile.rows * weight_bytes)
             # Two programs of a small tile share a multiprocessor, so that one computes while the other
             # starts.

@@ -70,7 +70,7 @@ def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> 
         except OutOfResources:
             continue
     best = min(seconds, key=lambda tile: seconds[tile] * (1 if tile == built_in else _MIN_GAIN))
-    plain = matrix.kind == "float" and matrix.experts == 1
+    plain = not matrix.is_quantized and matrix.experts == 1
     cublas = _seconds(partial(torch.mm, x.to(matrix.weight.dtype), matrix.weight.T)) if plain else None
     return Timing(size, best, seconds[best], seconds[built_in], cublas, rejected)
 

@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import Activation
-from disagg.kernels.weight import MIDDLE, Kind, Weight
+from disagg.kernels.weight import Weight
+from disagg.kernels.weight_formats import WeightFormat
 from linear_attn.triton.parts import INTERPRETED
 
 STRIP = tl.constexpr(128)
@@ -38,7 +39,7 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     order: Tensor | None  # GPTQ's permutation: the input that each column multiplies
     activation: Activation | None
-    kind: Kind
+    format: WeightFormat
     group: int  # the inputs that share a scale: a divisor of a strip
     has_zeros: bool
     inputs: int
@@ -56,6 +57,10 @@ class Matrix(NamedTuple):
         return self.rows // (2 if self.activation == "swiglu" else 1)
 
     @property
+    def is_quantized(self) -> bool:
+        return self.terms is not None
+
+    @property
     def takes_fp8(self) -> bool:
         """Whether products with this matrix round their inputs to e4m3, for the FP8 tensor cores."""
         return self.weight.dtype == torch.float8_e4m3fn
@@ -71,10 +76,10 @@ def pack(weight: Weight, dtype: torch.dtype, *, fp8_cores: bool) -> tuple[Tensor
     firsts = torch.arange(0, codes.shape[1], group, device=codes.device)
     sources = (firsts.clamp(max=weight.inputs - 1) // weight.group).view(-1, strip // group)
     terms = weight.scales[:, sources]  # [rows, strips, groups of a strip]
-    if weight.kind == "fp8" and fp8_cores and group == strip:
+    if weight.format.code_dtype == "float8_e4m3fn" and fp8_cores and group == strip:
         return codes.view(torch.float8_e4m3fn), terms.permute(1, 2, 0), group
     if weight.zeros is not None:
-        terms = torch.cat([terms, weight.zeros[:, sources].float() - MIDDLE[weight.kind]], 2)
+        terms = torch.cat([terms, weight.zeros[:, sources].float() - weight.format.zero_point], 2)
     terms = F.pad(terms, (0, terms.shape[2] * dtype.itemsize % 4 // 2)).to(dtype).contiguous()
     if weight.bits == 4:
         low, high = codes.unflatten(1, (-1, 2, PIECE.value)).unbind(2)
@@ -91,7 +96,7 @@ def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
     codes = rows.view(torch.uint8).unflatten(1, (-1, PIECE.value, 2)).mT.flatten(1)
     terms = table.terms.index_select(2, tokens).permute(2, 0, 1).flatten().view(dtype)
     scales = terms.view(len(tokens), len(table.terms), -1)[:, :, : STRIP.value // table.group].flatten(1)
-    values: Tensor = (codes.float() - MIDDLE["int8"]) * scales.repeat_interleave(table.group, 1)
+    values: Tensor = (codes.float() - table.format.zero_point) * scales.repeat_interleave(table.group, 1)
     return values[:, : table.inputs].contiguous()
 
 
@@ -186,19 +191,16 @@ def _piece_terms(terms, stride, FIRST: tl.constexpr, GROUP: tl.constexpr, DTYPE:
 @triton.jit
 def _piece(
     weight, terms, stride, strip, NUMBER: tl.constexpr,
-    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
+    BITS: tl.constexpr, EXPONENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Returns the dequantized values of piece NUMBER of a strip, as [rows, 32] in DTYPE."""
-    BITS: tl.constexpr = 4 if KIND == "int4" or KIND == "fp4" else 8
     GROUPS: tl.constexpr = STRIP // GROUP
     first = strip * (STRIP * BITS // 16) + NUMBER * BITS // 16 * PIECE
     words = tl.load(weight[:, None] + first + tl.arange(0, PIECE)[None, :])
     LOW: tl.constexpr = NUMBER * BITS % 16
     terms += strip * ((GROUPS * (2 if ZEROS else 1) * DTYPE.primitive_bitwidth + 31) // 32) * stride
-    if KIND == "fp8":
-        values = _floats(words, LOW, 4, 3, DTYPE)
-    elif KIND == "fp4":
-        values = _floats(words, LOW, 2, 1, DTYPE)
+    if EXPONENT > 0:
+        values = _floats(words, LOW, EXPONENT, BITS - 1 - EXPONENT, DTYPE)
     else:
         values = _integers(words, LOW, BITS, DTYPE)
     if ZEROS:
@@ -209,15 +211,16 @@ def _piece(
 @triton.jit
 def load_strip(
     weight, terms, stride, strip,
-    KIND: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
+    BITS: tl.constexpr, EXPONENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Returns the values of a strip as [rows, 128] in DTYPE. Only the product with the scale is rounded.
 
-    `weight` and `terms` point to each row's first word, and a row's words of terms lie `stride` apart.
+    `weight` and `terms` point to each row's first word, and a row's words of terms lie `stride` apart. BITS
+    and EXPONENT are the format's `bits` and `exponent_bits`.
     """
-    first = _piece(weight, terms, stride, strip, 0, KIND, GROUP, ZEROS, DTYPE)
-    second = _piece(weight, terms, stride, strip, 1, KIND, GROUP, ZEROS, DTYPE)
-    third = _piece(weight, terms, stride, strip, 2, KIND, GROUP, ZEROS, DTYPE)
-    fourth = _piece(weight, terms, stride, strip, 3, KIND, GROUP, ZEROS, DTYPE)
+    first = _piece(weight, terms, stride, strip, 0, BITS, EXPONENT, GROUP, ZEROS, DTYPE)
+    second = _piece(weight, terms, stride, strip, 1, BITS, EXPONENT, GROUP, ZEROS, DTYPE)
+    third = _piece(weight, terms, stride, strip, 2, BITS, EXPONENT, GROUP, ZEROS, DTYPE)
+    fourth = _piece(weight, terms, stride, strip, 3, BITS, EXPONENT, GROUP, ZEROS, DTYPE)
     pieces = tl.join(tl.join(first, third), tl.join(second, fourth))
     return tl.reshape(tl.permute(pieces, (0, 2, 3, 1)), (first.shape[0], STRIP))

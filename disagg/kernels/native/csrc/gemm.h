@@ -3,8 +3,9 @@
 
 #include "tile.h"
 
-enum activation { LINEAR, SWIGLU, RELU2 };
-enum kind { BF16, FP8, INT8, INT4, FP4 };
+// Python passes these numbers: `ACTIVATION_NUMBERS` in weights.py, and `native_number` in weight_formats.py.
+enum activation { LINEAR = 0, SWIGLU = 1, RELU2 = 2 };
+enum kind { BF16 = 0, FP8 = 1, INT8 = 2, INT4 = 3, FP4 = 4 };
 
 // A packed matrix, stored as panels that each hold the weights of PANEL outputs. Zeros pad the inputs to
 // whole groups and the outputs to whole panels. For SWIGLU the first half of each panel is the gate and the
