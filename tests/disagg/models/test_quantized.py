@@ -65,9 +65,11 @@ def test_a_format_matches_transformers_on_one_rank_and_two(quantized, tmp_path, 
     ("name", "cause"), [("gptq-reordered", "desc_act"), ("awq", "24 inputs are no multiple of 16")]
 )
 def test_ranks_that_would_cut_a_group_are_refused_by_name(quantized, tmp_path, name, cause):
+    folder = quantized("llama", name)[0]  # not in the ranks' threads, whose imports of transformers race
+
     def refusal(ranks):
         try:
-            start(quantized("llama", name)[0], ranks=ranks)
+            start(folder, ranks=ranks)
         except DisaggError as error:
             return str(error)
 
