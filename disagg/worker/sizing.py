@@ -11,6 +11,7 @@ from disagg.checkpoint.tables import find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
+from disagg.kernels.weight_formats import FORMATS, head_kind
 from disagg.protocol.speculation import DRAFT_CACHE_BYTES
 from disagg.settings.options import WorkerSpec
 from disagg.worker.cgroup import memory_limit
@@ -23,7 +24,6 @@ _ROUTER_BYTES = 128 << 20
 _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
 _CUDA_OVERHEAD = 1 << 30  # the CUDA context, the graphs and the buffers of transfers
 _DRAFT_MODEL_BYTES = 2 << 30  # GPU memory for a draft model's cache, graphs and steps
-_BITS: dict[str | None, int] = {"int8": 8, "fp8": 8, "int4": 4}
 _SCALE_BYTES = 0.1  # the bytes of scales for each quantized weight
 
 log = logging.getLogger(__name__)
@@ -123,10 +123,12 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
     nbytes = DRAFT_CACHE_BYTES * (len(configs) - 1)
     widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
     plain = 4 if options.dtype == "float32" else 2
+    kind = None if options.quantization == "published" else options.quantization
+    head_format = FORMATS[rounded] if (rounded := head_kind(kind)) else None
     for each in configs:
-        bits = each.quantization.bits if each.quantization else _BITS.get(options.quantization)
+        bits = each.quantization.bits if each.quantization else FORMATS[kind].bits if kind else None
         narrow = bits / 8 + _SCALE_BYTES if bits and not widened else plain
-        head = 1 + _SCALE_BYTES if narrow < plain and options.quantization in ("int8", "int4") else plain
+        head = head_format.bits / 8 + _SCALE_BYTES if narrow < plain and head_format else plain
         table = each.size("vocab_size") * each.size("hidden_size")
         body = count_weights(each) - table * (1 if each.flag("tie_word_embeddings") else 2)
         embedding = 0 if _has_one_table(each, options.load_format) else plain
