@@ -9,7 +9,6 @@ import typer
 import uvloop
 
 from disagg import cluster_key
-from disagg.bench.fake_worker import run_fake_worker
 from disagg.bench.presets import SMOLLM
 from disagg.bench.serve.client import Client, open_session
 from disagg.bench.serve.results import Stream
@@ -21,6 +20,7 @@ from disagg.checkpoint.identity import identify
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS
 from disagg.protocol.messages import Role
+from disagg.simulation.worker import run_fake_worker
 
 _PROMPT_TOKENS = 128
 _JOIN_SECONDS = 60

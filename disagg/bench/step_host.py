@@ -8,14 +8,11 @@ depend on the batch.
 import random
 import statistics
 import time
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from disagg.bench.fake_worker import fake_engine
 from disagg.protocol import wire
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import Order
@@ -24,8 +21,9 @@ from disagg.protocol.step import SeqOutput, Step
 from disagg.runner.rows import RowBuilder
 from disagg.runner.sampling.plan import make_plan, read_choices
 from disagg.runner.shapes import graph_shapes, smallest_holding
-from disagg.worker.engine.actions import Action
-from disagg.worker.engine.session import Session
+from disagg.simulation.engines import fake_engine
+from disagg.simulation.host import SimulatedHost
+from disagg.worker.engine.actions import StartPull
 
 __all__ = ["HostOnly", "print_host_steps"]
 
@@ -34,10 +32,11 @@ _PARAMS = SamplingParams(max_tokens=None, temperature=0.7, top_p=0.8, top_k=20, 
 _REPEATS, _STEPS = 15, _PAGE_SIZE  # each timing covers `_STEPS` steps, in which every stream fills a page
 
 
-class HostOnly:
-    """A `Host` that runs no model. Its engine has `streams` decoding streams, each of `context` tokens."""
+class HostOnly(SimulatedHost):
+    """A host that runs no model. Its engine has `streams` decoding streams, each of `context` tokens."""
 
     depth = 2
+    now = 0.0
 
     def __init__(self, streams: int, context: int) -> None:
         self.step_bytes = 0  # the total size of the encoded steps, as another rank would receive them
@@ -50,25 +49,23 @@ class HostOnly:
             "max_num_seqs": streams,
             "chunk": context,
         }
-        self._engine = fake_engine("decode", model, _VOCAB_SIZE, 0.01, **sizes)
-        self._session = Session(self._engine, self, random.Random(0), 0)
+        super().__init__(fake_engine("decode", model, _VOCAB_SIZE, 0.01, **sizes), random.Random(0))
         self._rows = RowBuilder(_PAGE_SIZE, _VOCAB_SIZE, streams, longest)
         self._shapes = graph_shapes(streams, 0)
-        self._launched: deque[Callable[[], list[SeqOutput]]] = deque()
         prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=context)
         for stream in range(streams):
             order = Order(stream, (0, 0, stream), [stream, *prompt[1:]], {0: []}, _PARAMS, "never", None)
-            self._engine.handle(order, 0)
-        self._session.run_once(0)
+            self.engine.handle(order, 0)
+        self.run_session()
         for _ in range(streams + 2):
             self.step()
 
     def step(self) -> None:
         """Finishes the oldest step in flight, and lets the engine launch the next."""
-        self._engine.finish(self._launched.popleft()(), 0.01, 0)
-        self._session.run_once(0)
+        self.finish_step(self._outputs, 0.01)
+        self.run_session()
 
-    def launch(self, step: Step) -> None:
+    def start_step(self, step: Step) -> None:
         data = wire.encode(step)
         self.step_bytes += len(data)
         rows = self._rows.build(wire.decode(data, Step))
@@ -76,9 +73,9 @@ class HostOnly:
         for block in rows.blocks(len(rows.picks)):
             make_plan(rows.picks[block], _VOCAB_SIZE)
         drawn = [[random.randrange(_VOCAB_SIZE)]] * len(rows.picks)
-        self._launched.append(lambda: rows.outputs(read_choices(rows.picks, drawn, None)))
+        self._outputs: list[SeqOutput] = rows.outputs(read_choices(rows.picks, drawn, None))
 
-    def perform(self, action: Action) -> None:
+    def start_pull(self, pull: StartPull) -> None:
         raise AssertionError("nothing is handed off")
 
     def transmit(self, frame: bytes) -> None:

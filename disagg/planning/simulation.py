@@ -175,7 +175,7 @@ class Simulation:
         self._tick_at = self.now + HEARTBEAT
         self._dispatcher.tick(self.clock)
         for worker in self._workers:
-            worker.session.run_once(self.clock)
+            worker.run_session()
         self._pump()
         self._flush()
 

@@ -11,17 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cache_manager import KVCacheManager, OutOfPages
-from disagg.bench.fake_worker import fake_info, no_grammars
+from cache_manager import OutOfPages
 from disagg.planning.scale import ScaledCosts
 from disagg.protocol import messages as m
 from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
-from disagg.worker.engine.actions import Action, StartPull
-from disagg.worker.engine.batching import Planned
+from disagg.simulation.engines import fake_info, fake_manager, no_grammars
+from disagg.simulation.host import SimulatedHost
+from disagg.worker.engine.actions import StartPull
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.phases import Phase
 from disagg.worker.engine.sequence import Sequence
-from disagg.worker.engine.session import Session
 
 if TYPE_CHECKING:
     from disagg.planning.simulation import Simulation
@@ -63,33 +62,13 @@ class Record:
 
 
 class _Engine(Engine):
-    """An engine whose steps may compute more or less than it planned."""
+    """An engine that notes the messages that may change its next step."""
 
     disturbed = False  # set when a message other than `Renew` arrives
-
-    @property
-    def planned(self) -> Planned:
-        """The sequences of the step in flight."""
-        return self._launched[0][0]
 
     def handle(self, message: m.ToEngine, now: float) -> None:
         self.disturbed |= not isinstance(message, m.Renew)
         super().handle(message, now)
-
-    def finish_run(self, outputs: list[SeqOutput | None], now: float) -> None:
-        """Finishes the step in flight, as `finish` does, but with outputs that may differ from the plan.
-
-        A sequence whose output is None gets the same input again in the next step.
-        """
-        planned, kept = self.planned, []
-        for (seq, item), output in zip(planned, outputs, strict=True):
-            if output is None:
-                seq.scheduled, seq.steps_in_flight = item.start, 0
-            else:
-                seq.scheduled = output.computed
-                kept.append((seq, item))
-        planned[:] = kept
-        self.finish([output for output in outputs if output is not None], 0.0, now)
 
 
 @dataclass
@@ -107,10 +86,10 @@ def _is_stream(seq: Sequence, item: SeqInput) -> bool:
     return len(item.tokens) == 1 and bool(item.requests) and seq.has_output
 
 
-class Worker:
-    """A `Host` for the real engine, which turns its steps and pulls into events in simulated time."""
+class Worker(SimulatedHost):
+    """A host that turns its engine's steps and pulls into events in simulated time."""
 
-    depth = 1
+    engine: _Engine
 
     def __init__(self, world: "Simulation", number: int, role: m.Role, num_pages: int) -> None:
         cluster, profile, scale = world.cluster, world.cluster.profile, world.scale
@@ -132,23 +111,20 @@ class Worker:
             cores=[*range(number * own, (number + 1) * own)],
             core_group="host" * (0 < own * (cluster.prefill + cluster.decode) <= profile.host_cores),
         )
-        manager = KVCacheManager(
-            num_pages,
-            info.page_size,
-            info.num_slots,
-            prefix_caching=profile.prefix_caching,
-            record_events=True,
-        )
-        self._engine = _Engine(info, manager, self.costs, no_grammars)
+        manager = fake_manager(info, prefix_caching=profile.prefix_caching)
+        super().__init__(_Engine(info, manager, self.costs, no_grammars), world.rng)
         self._pulls: deque[StartPull] = deque()
         self._run: _Run | None = None
         self._prompts: list[int] = []  # the sequences that the last step prefilled
         self._steady = 0  # how many steps in a row have repeated `_prompts`, with no message in between
-        self.session = Session(self._engine, self, world.rng, world.clock)
+
+    @property
+    def now(self) -> float:
+        return self._world.clock
 
     def remember(self, tokens: list[int], marks: list[int], *, snapshots: bool) -> None:
         """Leaves in the cache what an earlier request with this prompt would have left."""
-        manager = self._engine.manager
+        manager = self.engine.manager
         try:
             allocation = manager.acquire(tokens)
         except OutOfPages:
@@ -163,22 +139,22 @@ class Worker:
             manager.take_copies()
 
     def transmit(self, frame: bytes) -> None:
-        self._world.to_router(self._receive, frame)
+        self._world.to_router(self.receive, frame)
 
-    def _receive(self, data: bytes) -> None:
-        self.session.receive(data, self._world.clock)
-        if self._engine.disturbed:
-            self._engine.disturbed, self._steady = False, 0
+    def receive(self, frame: bytes) -> None:
+        self.session.receive(frame, self.now)
+        if self.engine.disturbed:
+            self.engine.disturbed, self._steady = False, 0
             self._cut_run()
-        self.session.run_once(self._world.clock)
+        self.run_session()
 
     # Steps.
 
-    def launch(self, step: Step) -> None:
+    def start_step(self, step: Step) -> None:
         """Decides how many real steps the planned step stands for, and schedules the end of that run."""
-        world, engine, costs = self._world, self._engine, self._real_costs
+        world, engine, costs = self._world, self.engine, self._real_costs
         grain, streams, prompts = world.scale.grain, [], []
-        for seq, item in engine.planned:
+        for seq, item in engine.oldest_step:
             if _is_stream(seq, item):
                 streams.append(world.record_of(seq.params))
             else:
@@ -232,10 +208,10 @@ class Worker:
     def _finish(self, run: _Run) -> None:
         if run is not self._run:  # the run was cut short, and has ended already
             return
-        self._run, world = None, self._world
-        outputs = [self._output(seq, item, run) for seq, item in self._engine.planned]
-        self._engine.finish_run(outputs, world.clock)
-        self.session.run_once(world.clock)
+        self._run = None
+        outputs = [self._output(seq, item, run) for seq, item in self.engine.oldest_step]
+        self.finish_step(self.engine.amend_step(outputs), 0.0)
+        self.run_session()
 
     def _output(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput | None:
         """Records a sequence's progress in a run, and returns its output for the engine.
@@ -261,23 +237,23 @@ class Worker:
 
     # Pulls.
 
-    def perform(self, action: Action) -> None:
-        if isinstance(action, StartPull):
-            self._pulls.append(action)
-            if len(self._pulls) == 1:
-                self._start_pull()
+    def start_pull(self, pull: StartPull) -> None:
+        """Queues a pull for the link, which carries one at a time."""
+        self._pulls.append(pull)
+        if len(self._pulls) == 1:
+            self._carry_pull()
 
     @property
     def pulling(self) -> bool:
         return bool(self._pulls)
 
-    def _start_pull(self) -> None:
+    def _carry_pull(self) -> None:
         pull = self._pulls[0]
         nbytes = self.info.pool.nbytes(len(pull.pages), len(pull.slots))
         self._world.after(nbytes / self._world.cluster.link, self._end_pull)
 
     def _end_pull(self) -> None:
-        self._engine.pull_ended(self._pulls.popleft().id, None, self._world.clock, "simulated")
+        self.finish_pull(self._pulls.popleft().id, transport="simulated")
         if self._pulls:
-            self._start_pull()
-        self.session.run_once(self._world.clock)
+            self._carry_pull()
+        self.run_session()

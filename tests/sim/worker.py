@@ -4,7 +4,6 @@ import functools
 from collections import deque
 from dataclasses import dataclass
 
-from cache_manager import KVCacheManager
 from disagg.errors import GrammarError
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
@@ -13,10 +12,11 @@ from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.messages import PoolMap, WorkerInfo
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Step
-from disagg.worker.engine.actions import Grant, Revoke, StartPull
+from disagg.simulation.engines import fake_manager
+from disagg.simulation.host import SimulatedHost
+from disagg.worker.engine.actions import Grant, Revoke
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
-from disagg.worker.engine.session import Session
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
@@ -96,22 +96,13 @@ class Constraint:
         self.closed = True
 
 
-class Worker:
+class Worker(SimulatedHost):
     def __init__(self, world, name, shape):
         self.world, self.name, self.shape = world, name, shape
         self.address = world.rng.randbytes(8)
         self.alive, self.frozen = True, False
         self.memory = Memory(shape.num_pages, shape.page_size, shape.num_slots, shape.weights, world.forms)
         alignment = world.forms.alignment if shape.num_slots and shape.role != "store" else 1
-        self.manager = KVCacheManager(
-            shape.num_pages,
-            shape.page_size,
-            shape.num_slots,
-            incarnation=world.rng.getrandbits(62),
-            prefix_caching=shape.prefix_caching,
-            record_events=True,
-            snapshot_alignment=alignment,
-        )
         number = len(world.by_address)
         own = {field: shape.other if field == shape.differs_in else "same" for field in FINGERPRINT}
         info = WorkerInfo(
@@ -143,15 +134,20 @@ class Worker:
             two_forms=world.forms.two or shape.two_forms,
             chunk_alignment=alignment,
         )
-        self.engine = self.make_engine(info)
+        incarnation = world.rng.getrandbits(62)
+        self.manager = fake_manager(info, incarnation=incarnation, prefix_caching=shape.prefix_caching)
+        super().__init__(self.make_engine(info), world.rng)
         self.depth = shape.depth
-        self.session = Session(self.engine, self, world.rng, world.now)
         self.transfers = []
         self.granted = {}  # lease: blocks
-        self.steps = deque()
+        self._written = deque()  # the blocks that each step in flight writes
         self.computed = 0  # tokens
         self._deferred = []
         self._tick()
+
+    @property
+    def now(self):
+        return self.world.now
 
     def make_engine(self, info):
         drafting = self.shape.speculation and Drafting(self.shape.speculation)
@@ -160,18 +156,20 @@ class Worker:
     def _after(self, delay, work):
         self.world.after(delay, self.post, work)
 
-    def post(self, work):
-        """One turn of the worker's loop. A frozen worker keeps its events for later."""
+    def post(self, event):
+        """Runs one pass of the worker's loop. A frozen worker keeps its events for later."""
         if self.alive and self.frozen:
-            self._deferred.append(work)
+            self._deferred.append(event)
         elif self.alive:
-            work()
-            if self.alive:
-                self.world.check(self.engine)
-                self.session.run_once(self.world.now)
-                self.world.check(self.engine)
-                if self.session.retired or self.session.refusal:
-                    self.world.kill(self)
+            super().post(event)
+
+    def run_session(self):
+        if self.alive:
+            self.world.check(self.engine)
+            super().run_session()
+            self.world.check(self.engine)
+            if self.session.retired or self.session.refusal:
+                self.world.kill(self)
 
     def thaw(self):
         self.frozen = False
@@ -179,9 +177,6 @@ class Worker:
         self.world.rng.shuffle(deferred)
         for work in deferred:
             self.post(work)
-
-    def receive(self, frame):
-        self.post(lambda: self.session.receive(frame, self.world.now))
 
     def transmit(self, frame):
         self.world.to_router(self, frame)
@@ -195,29 +190,28 @@ class Worker:
         step = wire.decode(wire.encode(step), Step)  # as another rank gets it
         written = self.memory.written_by(step)
         self._may_write(written, "a step")
-        self.steps.append((step, written))
-        if len(self.steps) == 1:
-            self._start_step()
+        self._written.append(written)
+        super().launch(step)
 
-    def _start_step(self):
-        inputs = self.steps[0][0].inputs
+    def start_step(self, step):
+        inputs = step.inputs
         seconds = sum(COSTS.parts(inputs)) + sum(item.drafts for item in inputs) * (
             COSTS.token + COSTS.sequence
         )
         seconds *= self.world.step_slowdown() / len(self.engine.cores)
-        self._after(seconds, functools.partial(self._end_step, seconds))
+        self._after(seconds, functools.partial(self._end_step, step, seconds))
 
-    def _end_step(self, seconds):
-        step, _ = self.steps.popleft()
+    def _end_step(self, step, seconds):
+        self._written.popleft()
         if self.world.kills(self, step):
             self.world.kill(self)
             return
         self.computed += sum(item.end - item.start for item in step.inputs)
-        self.engine.finish(self.memory.run(step), seconds, self.world.now)
+        self.finish_step(self.memory.run(step), seconds)
+
+    def step_finished(self):
         assert len(self.memory.sequences) <= self.shape.max_num_seqs, "the runner keeps too many sequences"
         self.world.audit(self)
-        if self.steps:
-            self._start_step()
 
     def _may_write(self, blocks, who):
         for transfer in self.transfers:
@@ -231,19 +225,20 @@ class Worker:
         match action:
             case Grant(lease, pages, slots):
                 blocks = {("page", page) for page in pages} | {("slot", slot) for slot in slots}
-                assert not any(blocks & written for _, written in self.steps), "a step writes an export"
+                assert not any(blocks & written for written in self._written), "a step writes an export"
                 self.granted.setdefault(lease, set()).update(blocks)
             case Revoke(lease):
                 self.granted.pop(lease, None)
-            case StartPull(pull, source, lease, pages, slots):
-                pairs = (("page", pages), ("slot", slots))
-                blocks = [((kind, remote), (kind, local)) for kind, each in pairs for remote, local in each]
-                peer = self.world.by_address[source.addresses[0]]
-                transfer = Transfer(pull, peer, lease, blocks)
-                self._may_write(transfer.targets, "a pull")
-                assert not any(transfer.targets & written for _, written in self.steps), "a pull meets a step"
-                self.transfers.append(transfer)
-                self.world.after(self.world.block_seconds(transfer), self._copy, transfer)
+        super().perform(action)
+
+    def start_pull(self, pull):
+        pairs = (("page", pull.pages), ("slot", pull.slots))
+        blocks = [((kind, remote), (kind, local)) for kind, each in pairs for remote, local in each]
+        transfer = Transfer(pull.id, self.world.by_address[pull.source.addresses[0]], pull.lease, blocks)
+        self._may_write(transfer.targets, "a pull")
+        assert not any(transfer.targets & written for written in self._written), "a pull meets a step"
+        self.transfers.append(transfer)
+        self.world.after(self.world.block_seconds(transfer), self._copy, transfer)
 
     def _copy(self, transfer):
         """A one-sided read goes on whatever either process does, and checks no lease."""
@@ -270,5 +265,5 @@ class Worker:
 
     def _end_transfer(self, transfer, error):
         self.transfers.remove(transfer)
-        self.engine.pull_ended(transfer.id, error, self.world.now)
+        self.finish_pull(transfer.id, error)
         self.world.audit(self)

@@ -56,6 +56,11 @@ class Engine:
     def steps_in_flight(self) -> int:
         return len(self._launched)
 
+    @property
+    def oldest_step(self) -> Planned:
+        """The sequences of the step that `finish` ends next, each with its input."""
+        return self._launched[0][0]
+
     def usage(self) -> m.Usage:
         manager, scheduler = self.manager, self._scheduler
         memory = manager.pages_in_use, manager.slots_in_use, manager.num_leases
@@ -229,6 +234,22 @@ class Engine:
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
             ):
                 return None
+
+    def amend_step(self, outputs: list[SeqOutput | None]) -> list[SeqOutput]:
+        """Changes the only step in flight to match what a simulation computed. Returns outputs for `finish`.
+
+        An output may go beyond its input. A sequence whose output is None gets its input again next step.
+        """
+        [(planned, _, _)] = self._launched
+        kept = []
+        for (seq, item), output in zip(planned, outputs, strict=True):
+            if output is None:
+                seq.scheduled, seq.steps_in_flight = item.start, 0
+            else:
+                seq.scheduled = output.computed
+                kept.append((seq, item))
+        planned[:] = kept
+        return [output for output in outputs if output is not None]
 
     def finish(self, outputs: list[SeqOutput], seconds: float, now: float) -> None:
         """Takes the results of the oldest launched step. Only here are tokens marked as computed."""

@@ -12,12 +12,13 @@ from concurrent.futures import Future
 
 from disagg import net
 from disagg.api.server import HttpServer
-from disagg.bench.fake_worker import FakeWorker, fake_engine
 from disagg.checkpoint.identity import identify
 from disagg.launcher.server import router_spec
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.router.loop import RouterLoop
 from disagg.settings.options import ApiKeys, FrontEndSpec, ServerOptions
+from disagg.simulation.engines import fake_engine
+from disagg.simulation.worker import FakeWorker
 from disagg.text.grammar.constraints import Constraints
 
 

@@ -5,7 +5,6 @@ import pytest
 from msgspec import msgpack
 
 from cache_manager import KVCacheManager
-from disagg.bench.fake_worker import fake_engine
 from disagg.errors import InvalidRequestError
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
@@ -17,6 +16,7 @@ from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.settings.options import RouterSpec, ServerOptions
+from disagg.simulation.engines import fake_engine
 
 POOL = m.PoolMap([b"address"], 64, 0, 0)
 MODEL = ModelIdentity("model", None, {"vocab_size": "8"}, None, "a")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from disagg import SamplingParams, StructuredOutputsParams
-from disagg.bench.fake_worker import fake_engine
 from disagg.protocol.messages import Order, Tokens
 from disagg.protocol.step import Choice, SeqOutput
+from disagg.simulation.engines import fake_engine
 from disagg.text.answer import AnswerForm
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.json_calls import HermesCalls

@@ -1,0 +1,63 @@
+"""A worker with the real engine and loop, whose steps draw random tokens and whose pulls move nothing."""
+
+import queue
+import random
+import threading
+import time
+from functools import partial
+
+from disagg.process import die_with_parent
+from disagg.protocol.identity import ModelIdentity
+from disagg.protocol.messages import Role
+from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
+from disagg.simulation.engines import fake_engine
+from disagg.simulation.host import FakeHost
+from disagg.worker.engine.actions import StartPull
+from disagg.worker.engine.engine import Engine
+from disagg.worker.loop import WorkerLoop
+
+
+class FakeWorker(FakeHost, WorkerLoop):
+    """A worker whose steps sleep and then draw random tokens, and whose pulls succeed at once."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._step_seconds = engine.costs.step
+        self._started: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+
+    @property
+    def now(self) -> float:
+        return time.monotonic()
+
+    def serve(self, router: str, key: bytes) -> None:
+        threading.Thread(target=self._run_steps, daemon=True).start()
+        try:
+            self.run(self.engine, router, key)
+        finally:
+            self._started.put(None)
+            self.inbox.close()
+
+    def compute(self, item: SeqInput) -> SeqOutput:
+        size = self.engine.info.vocab_size
+        drawn = [Choice(random.randrange(size)) for request in item.requests if request.token is None]
+        return SeqOutput(item.end, drawn)
+
+    def start_step(self, step: Step) -> None:
+        self._started.put(step)
+
+    def start_pull(self, pull: StartPull) -> None:
+        self.inbox.post(partial(self.finish_pull, pull.id))
+
+    def _run_steps(self) -> None:
+        while step := self._started.get():
+            time.sleep(self._step_seconds)
+            outputs = [self.compute(item) for item in step.inputs]
+            self.inbox.post(partial(self.finish_step, outputs, self._step_seconds))
+
+
+def run_fake_worker(
+    role: Role, control: str, key: bytes, model: ModelIdentity, vocab_size: int, step_seconds: float
+) -> None:
+    """Runs a fake worker that joins the router at `control`, until this process is ended."""
+    die_with_parent()
+    FakeWorker(fake_engine(role, model, vocab_size, step_seconds)).serve(control, key)
