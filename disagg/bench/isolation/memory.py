@@ -26,7 +26,7 @@ class Growth:
     def __init__(self, root: psutil.Process) -> None:
         self._root = root
         self._before = self._sizes()
-        self.max_bytes = 0  # the max growth so far, in bytes
+        self.max_bytes = 0  # the most that any one process's private memory has grown
 
     def _sizes(self) -> dict[psutil.Process, int]:
         sizes = {}
