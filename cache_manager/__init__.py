@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from cache_manager.allocation import PageAllocation
 from cache_manager.blocks import Copies
 from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
+from cache_manager.groups import Groups
 from cache_manager.index import CacheEvent
-from cache_manager.layout import CacheLayout, LayerGroup, StateSpec
+from cache_manager.layout import CacheLayout, PartSpec, StateSpec
 from cache_manager.manager import KVCacheManager
 from cache_manager.remote import RemoteHandle
 from cache_manager.tokens import page_digests, snapshot_digest
@@ -29,13 +30,14 @@ __all__ = [
     "CacheEvent",
     "CacheLayout",
     "Copies",
+    "Groups",
     "InvalidHandle",
     "KVCacheManager",
     "KVPool",
-    "LayerGroup",
     "LeaseLost",
     "OutOfPages",
     "PageAllocation",
+    "PartSpec",
     "RemoteHandle",
     "StateSpec",
     "page_digests",

@@ -1,7 +1,13 @@
-"""The byte layout of a cache's buffer, which holds all the pages and then all the state slots."""
+"""The byte layout of a cache's buffer, which holds the blocks of one group after another."""
 
-from dataclasses import astuple, dataclass
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from math import prod
+
+from cache_manager.groups import PAGES, SLOTS, Groups
 
 _ALIGNMENT = 64
 _ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
@@ -31,25 +37,30 @@ class StateSpec:
 
 
 @dataclass(frozen=True)
-class LayerGroup:
-    """Consecutive attention layers that have the same number and size of KV heads."""
+class PartSpec:
+    """What some layers of one shape cache for their tokens, such as K and V, a latent or an indexer's keys.
+
+    In a page the part is [head][layer][tensor][entries * head_dim], with `page_size / every` entries.
+    """
 
     num_layers: int
-    num_kv_heads: int
+    num_heads: int
     head_dim: int
+    tensors: int = 2  # how many tensors a layer caches: K and V are two, and a latent is one
+    every: int = 1  # the part has one entry for each `every` tokens
+    window: int = 0  # if positive, the part is kept only for that many of the latest tokens
+    dtype: str = ""  # by default, the layout's
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """The shape of one page and of one state slot, each a contiguous block.
+    """The shape of one block of each group: a page, a state slot, and a page of each window.
 
-    A page is [kv_head][layer][K, V][page_size * head_dim], where the last part is [token][dim]. When
-    `packed`, it is [dim / 2][token][2] for K and [token / 2][dim][2] for V, the order that paired dot
-    product instructions want. A slot is `states` back to back.
-
-    If the layers' heads differ, `num_layers`, `num_kv_heads` and `head_dim` describe the first group of
-    layers, and `more_layers` the later groups. A page then holds one group after another, each in the order
-    above.
+    The first three fields describe attention layers that keep K and V for every token, and `parts` whatever
+    else is kept for tokens. Each group's page holds its parts one after another. K and V are
+    [kv_head][layer][K, V][page_size * head_dim], where the last axis is [token][dim]. When `packed`, it is
+    [dim / 2][token][2] for K and [token / 2][dim][2] for V, the order that paired dot product instructions
+    want. A slot is `states` back to back.
     """
 
     num_layers: int  # attention layers only
@@ -59,65 +70,146 @@ class CacheLayout:
     dtype: str = "bfloat16"
     packed: bool = False
     states: tuple[StateSpec, ...] = ()
-    more_layers: tuple[LayerGroup, ...] = ()
+    parts: tuple[PartSpec, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.page_size < 1 or any(min(astuple(group)) < 0 for group in self.groups):
+        parts = self.all_parts
+        sizes = [size for p in parts for size in (p.num_layers, p.num_heads, p.head_dim, p.tensors, p.window)]
+        if self.page_size < 1 or min(sizes) < 0:
             raise ValueError(f"page_size must be positive, and no size negative: {self}")
-        if not self.page_bytes + self.slot_bytes:
+        if uneven := [part.every for part in parts if part.every < 1 or self.page_size % part.every]:
+            raise ValueError(f"page_size must be a multiple of the {uneven[0]} tokens that a part pools")
+        if not any(self.block_bytes):
             raise ValueError("a layout needs attention layers or states")
-        if self.packed and (self.page_size % 2 or any(group.head_dim % 2 for group in self.groups)):
+        if self.packed and (self.page_size % 2 or any(part.head_dim % 2 for part in parts)):
             raise ValueError("a packed layout needs an even page_size and head_dim")
         if len({state.name for state in self.states}) < len(self.states):
             raise ValueError("two states have the same name")
-        offset = 0
-        for state in self.states:
-            if offset % _item_bytes(state.dtype):
-                raise ValueError(f"state {state.name!r} would be misaligned: list the widest dtypes first")
-            offset += state.nbytes
+        _check_aligned([(f"state {state.name!r}", state.dtype, state.nbytes) for state in self.states])
+        for window in (0, *self.groups.windows):
+            page = [(str(part), part.dtype, self.part_bytes(part)) for part in parts if part.window == window]
+            _check_aligned(page * 2)  # twice, since the next page follows at once
 
-    @property
-    def groups(self) -> tuple[LayerGroup, ...]:
-        return LayerGroup(self.num_layers, self.num_kv_heads, self.head_dim), *self.more_layers
+    @cached_property
+    def all_parts(self) -> tuple[PartSpec, ...]:
+        """The part that the first three fields describe, and then `parts`, each with its dtype filled in."""
+        parts = PartSpec(self.num_layers, self.num_kv_heads, self.head_dim), *self.parts
+        return tuple(replace(part, dtype=part.dtype or self.dtype) for part in parts)
 
-    def head_bytes(self, group: LayerGroup) -> int:
-        """Returns the bytes of a page that one KV head takes, over all of a group's layers."""
-        return group.num_layers * 2 * self.page_size * group.head_dim * _item_bytes(self.dtype)
+    @cached_property
+    def groups(self) -> Groups:
+        windows = sorted({part.window for part in self.parts} - {0})
+        return Groups(self.page_size, bool(self.states), tuple(windows))
+
+    def head_bytes(self, part: PartSpec) -> int:
+        """Returns the bytes of a page that one head takes, over all of a part's layers."""
+        items = part.num_layers * part.tensors * self.page_size // part.every * part.head_dim
+        return items * _item_bytes(part.dtype or self.dtype)
+
+    def part_bytes(self, part: PartSpec) -> int:
+        return part.num_heads * self.head_bytes(part)
+
+    @cached_property
+    def block_bytes(self) -> tuple[int, ...]:
+        """The size of one block of each group."""
+        page, *windows = (
+            sum(self.part_bytes(part) for part in self.all_parts if part.window == window)
+            for window in (0, *self.groups.windows)
+        )
+        return page, _aligned(sum(state.nbytes for state in self.states)), *windows
 
     @property
     def page_bytes(self) -> int:
-        return sum(group.num_kv_heads * self.head_bytes(group) for group in self.groups)
+        return self.block_bytes[PAGES]
 
     @property
     def slot_bytes(self) -> int:
-        return _aligned(sum(state.nbytes for state in self.states))
+        return self.block_bytes[SLOTS]
+
+    def offsets(self, *counts: int) -> list[int]:
+        """Returns where each group's blocks start, and then the end, in a buffer with `counts` blocks."""
+        return block_offsets(self.block_bytes, counts)
 
     def slot_offset(self, num_pages: int) -> int:
         """Returns the byte offset of the first slot, in a buffer with `num_pages` pages."""
         return _aligned(num_pages * self.page_bytes)
 
-    def nbytes(self, num_pages: int, num_slots: int = 0) -> int:
-        return self.slot_offset(num_pages) + num_slots * self.slot_bytes
+    def nbytes(self, num_pages: int, num_slots: int = 0, *window_pages: int) -> int:
+        return self.offsets(num_pages, num_slots, *window_pages)[-1]
+
+    def prefix_bytes(self, tokens: int) -> int:
+        """Returns the bytes that a sequence holds after `tokens` tokens, which are also those handed off."""
+        return sum(map(operator.mul, self.groups.blocks_for(tokens), self.block_bytes))
 
     def split(
-        self, budget_bytes: int, *, tokens_per_sequence: int = 2048, max_slots: int | None = None
-    ) -> tuple[int, int]:
-        """Returns the numbers of (pages, slots) that fit a budget, in a ratio at which both run out together.
+        self,
+        budget_bytes: int,
+        *,
+        tokens_per_sequence: int = 2048,
+        max_slots: int | None = None,
+        chunk: int = 512,
+    ) -> tuple[int, ...]:
+        """Returns how many blocks of each group fit a budget: (pages, slots), and then each window's pages.
 
-        Each sequence is counted as `tokens_per_sequence` tokens and two slots: its state and a snapshot.
-        Without attention layers pages take no memory, and there are a sequence's worth of pages for every
-        slot.
+        `split_budget` describes the ratio.
         """
-        if tokens_per_sequence < 1 or (self.states and max_slots is not None and max_slots < 1):
-            raise ValueError("tokens_per_sequence and max_slots must be positive")
-        if budget_bytes < self.nbytes(1, 1):
-            raise ValueError(f"{budget_bytes} bytes hold no sequence: the least is {self.nbytes(1, 1)}")
-        sequence_pages = -(-tokens_per_sequence // self.page_size)
-        slots = 0
-        if self.slot_bytes:
-            slots = max(1, 2 * budget_bytes // self.nbytes(sequence_pages, 2))
-            slots = min(slots, max_slots or slots)
-        if not self.page_bytes:
-            return slots * sequence_pages, slots
-        rest = budget_bytes - slots * self.slot_bytes
-        return (rest - rest % _ALIGNMENT) // self.page_bytes, slots
+        return split_budget(
+            self.groups, self.block_bytes, budget_bytes, tokens_per_sequence, max_slots, chunk
+        )
+
+
+def block_offsets(block_bytes: Sequence[int], counts: Sequence[int]) -> list[int]:
+    """Returns where each group's blocks start in one buffer, and then the buffer's size."""
+    if len(counts) != len(block_bytes):
+        raise ValueError(f"the cache has {len(block_bytes)} groups, and {len(counts)} counts were given")
+    return [
+        *accumulate(map(operator.mul, block_bytes, counts), lambda at, size: _aligned(at + size), initial=0)
+    ]
+
+
+def split_budget(
+    groups: Groups,
+    block_bytes: Sequence[int],
+    budget_bytes: int,
+    tokens_per_sequence: int,
+    max_slots: int | None = None,
+    chunk: int = 0,
+) -> tuple[int, ...]:
+    """Returns how many blocks of each group fit a budget, in a ratio at which all run out together.
+
+    Each sequence is counted as `tokens_per_sequence` tokens, with two slots and two of each window: its own,
+    and a cached one. If the budget allows, a window gets at least the pages with which a sequence of any
+    length is computed in chunks of `chunk` tokens. Pages that take no memory are as many as could be used.
+    """
+    if tokens_per_sequence < 1 or (groups.stateful and max_slots is not None and max_slots < 1):
+        raise ValueError("tokens_per_sequence and max_slots must be positive")
+    page_bytes, slot_bytes, *window_bytes = block_bytes
+    if budget_bytes < (least := block_offsets(block_bytes, [1] * len(block_bytes))[-1]):
+        raise ValueError(f"{budget_bytes} bytes hold no sequence: the least is {least}")
+    pages = groups.pages_for(tokens_per_sequence)
+    windows = [min(pages, 2 * groups.pages_for(window)) for window in groups.windows]
+    sequence_bytes = block_offsets(block_bytes, [pages, 2, *windows])[-1]
+    slots = 0
+    if slot_bytes:
+        slots = max(1, 2 * budget_bytes // sequence_bytes)
+        slots = min(slots, max_slots or slots)
+    rest = budget_bytes - slots * slot_bytes
+    # The pages that each window would get if every group had the same number.
+    even = rest // max(1, page_bytes + sum(map(_aligned, window_bytes)))
+    windows = [
+        max(1, count * budget_bytes // sequence_bytes, min(even, groups.peak_pages(window, chunk)))
+        for window, count in zip(groups.windows, windows, strict=True)
+    ]
+    if not page_bytes:
+        return max(slots, 1 + budget_bytes // sequence_bytes * bool(windows)) * pages, slots, *windows
+    rest -= sum(_aligned(count * size) for count, size in zip(windows, window_bytes, strict=True))
+    return max(1, (rest - rest % _ALIGNMENT) // page_bytes), slots, *windows
+
+
+def _check_aligned(tensors: list[tuple[str, str, int]]) -> None:
+    """Raises unless each (name, dtype, bytes) starts at a multiple of its item size, laid back to back."""
+    offset = 0
+    for name, dtype, nbytes in tensors:
+        if nbytes and offset % _item_bytes(dtype):
+            raise ValueError(f"{name} would be misaligned: list the widest dtypes first")
+        offset += nbytes

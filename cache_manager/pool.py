@@ -1,16 +1,18 @@
 """The tensors behind a manager's page and slot numbers."""
 
 from collections.abc import Iterable, Sequence
-from math import prod
 
 import torch
 from torch import Tensor
 
-from cache_manager.layout import CacheLayout
+from cache_manager.groups import FIRST_WINDOW, PAGES, SLOTS
+from cache_manager.layout import CacheLayout, PartSpec
+
+_Pairs = Iterable[tuple[int, int]]
 
 
 class KVPool:
-    """The memory of a cache's pages and state slots, as views of one flat byte buffer.
+    """The memory of a cache's pages, state slots and windows' pages, as views of one flat byte buffer.
 
     The buffer is not zeroed, so memory that is never used is never touched. K and V go in and come out as
     [tokens, heads, head_dim], whatever the layout.
@@ -21,13 +23,14 @@ class KVPool:
         layout: CacheLayout,
         num_pages: int,
         num_slots: int = 0,
-        *,
+        *window_pages: int,
         device: torch.device | str = "cpu",
         buffer: Tensor | None = None,
     ) -> None:
-        if num_pages < 1 or num_slots < 0:
-            raise ValueError(f"a pool cannot have {num_pages} pages and {num_slots} slots")
-        nbytes = layout.nbytes(num_pages, num_slots)
+        if (fewest := min((num_pages, *window_pages))) < 1 or num_slots < 0:
+            raise ValueError(f"a pool cannot have {fewest} pages and {num_slots} slots")
+        self.counts = num_pages, num_slots, *window_pages  # the number of blocks in each group
+        *starts, nbytes = layout.offsets(*self.counts)
         if buffer is None:
             buffer = torch.empty(nbytes, dtype=torch.uint8, device=device)
         elif buffer.dtype != torch.uint8 or buffer.stride() != (1,) or len(buffer) < nbytes:
@@ -37,43 +40,51 @@ class KVPool:
         self.device = buffer.device
         self.dtype: torch.dtype = getattr(torch, layout.dtype)
 
-        pages = buffer[: num_pages * layout.page_bytes]
-        self._pages = pages.view(num_pages, layout.page_bytes)
-        self._slots = buffer[layout.slot_offset(num_pages) : nbytes].view(num_slots, layout.slot_bytes)
-        self._layers: list[Tensor] = []
-        typed = pages.view(self.dtype).view(num_pages, layout.page_bytes // self.dtype.itemsize)
-        for group in layout.groups:
-            shape = (group.num_kv_heads, group.num_layers, 2, layout.page_size * group.head_dim)
-            own, typed = typed[:, : prod(shape)], typed[:, prod(shape) :]
-            self._layers += [own.view(num_pages, *shape)[:, :, layer] for layer in range(group.num_layers)]
+        self._blocks = [
+            buffer[start : start + count * size].view(count, size)
+            for start, count, size in zip(starts, self.counts, layout.block_bytes, strict=True)
+        ]
+        self._layers: list[tuple[PartSpec, Tensor]] = []
+        # For each window, the columns of its pages that no part has taken yet.
+        rest = dict(zip(layout.groups.windows, self._blocks[FIRST_WINDOW:], strict=True))
+        rest[0] = self._blocks[PAGES]
+        for part in layout.all_parts:
+            if size := layout.part_bytes(part):
+                own, rest[part.window] = rest[part.window][:, :size], rest[part.window][:, size:]
+                shape = part.num_heads, part.num_layers, part.tensors, -1
+                typed = own.view(getattr(torch, part.dtype)).unflatten(1, shape)
+                self._layers += [(part, layer) for layer in typed.unbind(2)]
         self._states: dict[str, Tensor] = {}
         offset = 0
         for state in layout.states:
-            columns = self._slots[:, offset : offset + state.nbytes].view(getattr(torch, state.dtype))
+            columns = self._blocks[SLOTS][:, offset : offset + state.nbytes].view(getattr(torch, state.dtype))
             self._states[state.name] = columns.view(num_slots, *state.shape)
             offset += state.nbytes
 
     def layer(self, layer: int) -> Tensor:
-        """Returns a strided view [pages, kv_heads, 2, page_size * head_dim] of an attention layer."""
+        """Returns a strided view [pages, heads, tensors, entries * head_dim] of what a layer keeps in pages.
+
+        For K and V that is [pages, kv_heads, 2, page_size * head_dim]. Layers are numbered in the order of
+        the layout's parts, and the pages are those of the layer's own group.
+        """
         if not 0 <= layer < len(self._layers):
             raise IndexError(f"no layer {layer}: the pool has {len(self._layers)} attention layers")
-        return self._layers[layer]
+        return self._layers[layer][1]
 
     def state(self, name: str) -> Tensor:
         """Returns a strided view [slots, *shape] of one of the layout's states."""
         return self._states[name]
 
-    def copy(
-        self, page_copies: Iterable[tuple[int, int]], slot_copies: Iterable[tuple[int, int]] = ()
-    ) -> None:
-        """Applies (source, destination) copies in order, since a destination may be a later copy's source."""
-        for blocks, copies in ((self._pages, page_copies), (self._slots, slot_copies)):
+    def copy(self, page_copies: _Pairs = (), slot_copies: _Pairs = (), *window_copies: _Pairs) -> None:
+        """Applies each group's (source, destination) copies in order: a destination may be a later source."""
+        for group, copies in enumerate((page_copies, slot_copies, *window_copies)):
+            blocks = self._blocks[group]
             for source, destination in copies:
                 blocks[destination].copy_(blocks[source])
 
     def insert(self, layer: int, pages: Sequence[int], k: Tensor, v: Tensor, start: int = 0) -> None:
         """Writes one sequence's K and V for the positions from `start` on."""
-        self._write(layer, *self._locate(pages, start, start + len(k)), k, v)
+        self._write(layer, *self._locate(layer, pages, start, start + len(k)), k, v)
 
     def append(
         self, layer: int, page_table: Tensor, positions: Tensor | Sequence[int], k: Tensor, v: Tensor
@@ -87,7 +98,7 @@ class KVPool:
 
     def gather(self, layer: int, pages: Sequence[int], length: int) -> tuple[Tensor, Tensor]:
         """Returns copies of the K and V of a sequence's first `length` tokens."""
-        page, row = self._locate(pages, 0, length)
+        page, row = self._locate(layer, pages, 0, length)
         keys, values = self._by_token(layer)
         if self.layout.packed:
             return keys[page, row].flatten(2), values[page, row // 2, row % 2]
@@ -108,7 +119,9 @@ class KVPool:
 
     def _heads(self, layer: int) -> tuple[int, int]:
         """Returns a layer's number of KV heads, and their head_dim."""
-        _, heads, _, items = self.layer(layer).shape
+        _, heads, tensors, items = self.layer(layer).shape
+        if tensors != 2 or self._layers[layer][0].every != 1:
+            raise ValueError(f"layer {layer} does not keep K and V for each token")
         return heads, items // self.layout.page_size
 
     def _by_token(self, layer: int) -> tuple[Tensor, ...]:
@@ -125,13 +138,13 @@ class KVPool:
             )
         return tuple(part.unfold(2, dim, dim).transpose(1, 2) for part in (keys, values))
 
-    def _locate(self, pages: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:
+    def _locate(self, layer: int, pages: Sequence[int], start: int, end: int) -> tuple[Tensor, Tensor]:
         """Returns the page, and the row within that page, of each position from `start` to `end`."""
-        size = self.layout.page_size
+        size, count = self.layout.page_size, len(self.layer(layer))
         if not 0 <= start <= end <= len(pages) * size:
             raise ValueError(f"positions {start} to {end} do not lie in {len(pages)} pages of {size} tokens")
-        if pages and not 0 <= min(pages) <= max(pages) < self.num_pages:
-            raise ValueError(f"page numbers must be from 0 to {self.num_pages - 1}")
+        if pages and not 0 <= min(pages) <= max(pages) < count:
+            raise ValueError(f"page numbers must be from 0 to {count - 1}")
         positions = torch.arange(start, end, device=self.device)
         return torch.tensor(pages, dtype=torch.int64, device=self.device)[positions // size], positions % size
 
@@ -139,8 +152,8 @@ class KVPool:
         shape = (len(page), *self._heads(layer))
         if k.shape != shape or v.shape != shape:
             raise ValueError(f"K and V must be [tokens, heads, head_dim] = {shape}, not {k.shape}, {v.shape}")
-        k, v = k.to(self.device, self.dtype), v.to(self.device, self.dtype)
         keys, values = self._by_token(layer)
+        k, v = k.to(self.device, keys.dtype), v.to(self.device, keys.dtype)
         if self.layout.packed:
             keys[page, row] = k.unfold(2, 2, 2)
             values[page, row // 2, row % 2] = v

@@ -13,6 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from cache_manager import Groups
 from disagg.protocol import wire
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import Order
@@ -50,7 +51,7 @@ class HostOnly(SimulatedHost):
             "chunk": context,
         }
         super().__init__(fake_engine("decode", model, _VOCAB_SIZE, 0.01, **sizes), random.Random(0))
-        self._rows = RowBuilder(_PAGE_SIZE, _VOCAB_SIZE, streams, longest)
+        self._rows = RowBuilder(Groups(_PAGE_SIZE), _VOCAB_SIZE, streams, longest)
         self._shapes = graph_shapes(streams, 0)
         prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=context)
         for stream in range(streams):

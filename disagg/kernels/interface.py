@@ -7,9 +7,9 @@ likes: a model only slices such a tensor's columns and hands it back. Inputs are
 adjacent columns and any row stride. Small parameters (norm weights, biases, taps) are contiguous fp32.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
 
 ExpertWeights = Sequence[Weight] | Tensor
-Activation = Literal["swiglu", "relu2"]
+# "geglu" is "swiglu" with GELU's tanh approximation in place of SiLU.
+Activation = Literal["swiglu", "geglu", "relu2"]
 
 M = TypeVar("M")  # a weight matrix, in the kernel set's own layout
 E = TypeVar("E")  # one layer's experts, in the kernel set's own layout
@@ -50,6 +51,13 @@ class Batch:
     stepwise_rows: int  # all rows of answers have an index below this
     chunked: bool  # whether any row belongs to a prompt
     trial: Tensor | None = None  # [S] 1 where the sequence has drafts, so its slot is read and not written
+    # For each window of the model, by its number of tokens: a table like `page_table`, of that group's pages.
+    # The entries for pages that lie wholly before a sequence's window may name any page of the group.
+    window_tables: Mapping[int, Tensor] = field(default_factory=dict)
+
+    def table(self, window: int) -> Tensor:
+        """Returns the page table of the layers with this window, where 0 stands for no window."""
+        return self.window_tables[window] if window else self.page_table
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,25 @@ class AttentionSpec:
     q_norm: Tensor | None = None  # [head_dim] RMSNorm weights, applied before the rotation
     k_norm: Tensor | None = None
     eps: float = 0.0
+    window: int = 0  # if positive, a token attends to itself and the `window - 1` tokens before it
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The shape and parameters of one layer of multi-head latent attention (MLA).
+
+    A token's entry in the cache is its latent and then its rotary key, which all heads share. The whole entry
+    is each head's key, and the latent alone its value.
+    """
+
+    heads: int
+    rank: int  # the width of the latent
+    rotary_dim: int  # the width of the rotary key, and of each head's rotary query
+    page_size: int
+    scale: float
+    rotary: Tensor  # as in `AttentionSpec`
+    norm: Tensor  # [rank] the weights of the latent's RMSNorm
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -136,7 +163,7 @@ class Kernels(Protocol[M, E]):
         *,
         fp32: bool = False,
     ) -> M:
-        """Copies a weight from CPU memory into the set's layout. For "swiglu", gate rows precede up rows.
+        """Copies a weight from CPU memory into the set's layout. With a gate, its rows precede the up rows.
 
         With `fp32` the weight is not rounded to `dtype`. Such a matrix has no bias, and only `logits` takes
         it. A set may round a quantized matrix's inputs to int8, with scales that depend only on their own
@@ -156,17 +183,29 @@ class Kernels(Protocol[M, E]):
         permutation of columns (`Weight.order`).
         """
 
-    def embed(self, tokens: Tensor, table: M) -> Tensor:
-        """Returns the tokens' rows of `table`, in fp32. The table must be float or symmetric int8.
+    def head_matrices(self, weights: Tensor) -> Any:
+        """Copies float `weights` [heads, outputs, inputs] into the layout that `linear_by_head` takes."""
+
+    def embed(self, tokens: Tensor, table: M, scale: float = 1.0) -> Tensor:
+        """Returns `scale` times the tokens' rows of `table`, in fp32. The table is float or symmetric int8.
 
         The table is an ordinary packed matrix, so that weights tied to the LM head are held once.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Returns x / sqrt(mean(x^2) + eps) * weight, where x is the fp32 residual stream."""
+        """Returns x / sqrt(mean(x^2) + eps) * weight, where x is the residual stream or an activation."""
+
+    def zeros_like(self, residual: Tensor) -> Tensor:
+        """Returns fp32 zeros in the shape of the residual stream, for the `..._add` calls to add to."""
+
+    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        """Adds the `rms_norm` of x, unrounded, to `residual` in place. Both are contiguous fp32."""
 
     def linear(self, x: Tensor, matrix: M) -> Tensor:
         """Returns activation(x @ weight.T + bias)."""
+
+    def linear_by_head(self, x: Tensor, matrices: Any) -> Tensor:
+        """Returns [T, heads * outputs]: each head's columns of x [T, heads * inputs] times its matrix."""
 
     def logits(self, x: Tensor, matrix: M) -> Tensor:
         """Returns x @ weight.T + bias, in contiguous fp32."""
@@ -185,7 +224,24 @@ class Kernels(Protocol[M, E]):
     ) -> Tensor:
         """Returns causal attention over the pages, times sigmoid(gate) if there is a gate.
 
-        Cache entries that were never written may hold NaN, and must not affect the result.
+        Cache entries that were never written may hold NaN, and must not affect the result. The same
+        holds for entries before a row's window.
+        """
+
+    def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
+        """Writes each token's entry to `cache`, and returns the rotated queries.
+
+        `q` is [T, heads * rotary_dim]. `kv` is [T, rank + rotary_dim], of which the latent is normalized and
+        the rest rotated. `cache` is [pages, 1, 1, page_size * (rank + rotary_dim)], and e4m3 saturates.
+        """
+
+    def latent_attention(
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Returns [T, heads * rank]: each head's causal attention over the cached entries.
+
+        A head's query is its columns of `q_latent` [T, heads * rank], and then those of `q_rotary`, which
+        `latent_store` returned. Entries that were never written may hold NaN.
         """
 
     def causal_conv(

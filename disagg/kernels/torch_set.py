@@ -14,6 +14,7 @@ from disagg.kernels.interface import (
     Batch,
     DeltaSpec,
     ExpertWeights,
+    LatentSpec,
     MambaSpec,
     RoutingSpec,
 )
@@ -77,18 +78,34 @@ class TorchKernels:
     def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> Experts:
         return [(self.matrix(u, None, activation), self.matrix(d)) for u, d in zip(up, down, strict=True)]
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return table.weight[tokens].float()
+    def head_matrices(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        return table.weight[tokens].float() * scale
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (_normalize(x, eps) * weight).to(self.dtype)
+
+    def zeros_like(self, residual: Tensor) -> Tensor:
+        return torch.zeros_like(residual)
+
+    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        residual.add_(_normalize(x, eps) * weight)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
         if matrix.activation == "swiglu":
             gate, up = y.chunk(2, dim=1)
             return functional.silu(gate) * up
+        if matrix.activation == "geglu":
+            gate, up = y.chunk(2, dim=1)
+            return functional.gelu(gate, approximate="tanh") * up
         return y.relu().square() if matrix.activation == "relu2" else y
+
+    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        heads = x.to(self.dtype).unflatten(1, (len(matrices), -1))
+        return torch.einsum("thi,hoi->tho", heads, matrices).flatten(1)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix).float()
@@ -106,30 +123,30 @@ class TorchKernels:
         if spec.rotary is not None:
             angles = spec.rotary[batch.positions]
             q, k = _rotate(q, angles), _rotate(k, angles)
-        pages = batch.page_table[batch.sequences, batch.positions // spec.page_size]
-        new = torch.stack([k.float(), v.float()], dim=2)
-        new = (new.clamp(-FP8_MAX, FP8_MAX) if cache.itemsize == 1 else new).to(cache.dtype)
-        entries = _indexable(cache).unflatten(3, (spec.page_size, spec.head_dim))
-        entries[pages, :, :, batch.positions % spec.page_size] = _indexable(new)
+        _store(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
         return torch.flatten(q, 1).to(self.dtype)
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         queries = q.to(self.dtype).unflatten(1, (spec.heads, spec.head_dim))
-        out = torch.empty_like(queries)
-        sequences = zip(
-            pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.page_table, strict=True
+        out = _attend(queries, cache, batch, spec.scale, spec.window).flatten(1)
+        return out if gate is None else out * gate.float().sigmoid()
+
+    def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
+        latent, key = kv[:, None].split_with_sizes([spec.rank, spec.rotary_dim], dim=2)
+        angles = spec.rotary[batch.positions]
+        entries = torch.cat([_normalize(latent, spec.eps) * spec.norm, _rotate(key, angles)], dim=2)
+        _store(entries[:, None], cache, batch.page_table, batch)
+        return _rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1).to(self.dtype)
+
+    def latent_attention(
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        queries = torch.cat(
+            [q.to(self.dtype).unflatten(1, (spec.heads, -1)) for q in (q_latent, q_rotary)], 2
         )
-        for (first, last), length, pages in sequences:
-            held = _indexable(cache)[pages[: -(-length // spec.page_size)]].view(cache.dtype)
-            held = held.to(self.dtype).permute(2, 1, 0, 3)
-            k, v = held.reshape(2, 1, spec.kv_heads, -1, spec.head_dim)[:, :, :, :length]
-            visible = torch.arange(length, device=self.device) <= batch.positions[first:last, None]
-            out[first:last] = functional.scaled_dot_product_attention(
-                queries[None, first:last].transpose(1, 2), k, v, visible, scale=spec.scale, enable_gqa=True
-            )[0].transpose(0, 1)
-        return out.flatten(1) if gate is None else out.flatten(1) * gate.float().sigmoid()
+        return _attend(queries, cache, batch, spec.scale)[:, :, : spec.rank].flatten(1)
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
@@ -200,6 +217,42 @@ def split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
         part.as_strided((len(x), heads, dim), (row, dim * column, column))
         for part, (heads, dim) in zip(parts, shapes, strict=True)
     ]
+
+
+def _store(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:
+    """Writes each row's fp32 entry, of `new` [T, heads, tensors, dim], to its place in a layer's pages."""
+    entries = _indexable(cache).unflatten(3, (-1, new.shape[3]))
+    page_size = entries.shape[3]
+    pages = table[batch.sequences, batch.positions // page_size]
+    new = (new.clamp(-FP8_MAX, FP8_MAX) if cache.itemsize == 1 else new).to(cache.dtype)
+    entries[pages, :, :, batch.positions % page_size] = _indexable(new)
+
+
+def _attend(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0) -> Tensor:
+    """Returns causal attention for `queries` [T, heads, dim].
+
+    A layer's first tensor in the cache has the keys, and its last the values.
+    """
+    out, dim = torch.empty_like(queries), queries.shape[2]
+    page_size = cache.shape[3] // dim
+    sequences = zip(pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.table(window), strict=True)
+    for (first, last), length, pages in sequences:
+        reach = window or length
+        oldest = max(0, length - (last - first) - reach + 1)  # the first position that any row attends to
+        held = _indexable(cache)[pages[oldest // page_size : -(-length // page_size)]].view(cache.dtype)
+        held = held.to(queries.dtype).permute(2, 1, 0, 3).reshape(cache.shape[2], 1, cache.shape[1], -1, dim)
+        held = held.narrow(3, oldest % page_size, length - oldest)
+        distance = batch.positions[first:last, None] - torch.arange(oldest, length, device=queries.device)
+        visible = (distance >= 0) & (distance < reach)
+        out[first:last] = functional.scaled_dot_product_attention(
+            queries[None, first:last].transpose(1, 2),
+            held[0],
+            held[-1],
+            visible,
+            scale=scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+    return out
 
 
 def _indexable(x: Tensor) -> Tensor:

@@ -1,11 +1,10 @@
 """The `Loader`, which gives layers the config, this rank's share of the weights, and room in the cache."""
 
-import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import accumulate, groupby, islice
+from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -13,38 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cache_manager import CacheLayout, LayerGroup, StateSpec
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import Kind, head_kind
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.parallel.sharding import Run, divisible, share
+from disagg.models.parallel.heads import Heads, held_rows
+from disagg.models.parallel.sharding import divisible, share
+from disagg.models.parts import Kept, Part, Parts
 from disagg.models.rotary import rotary_table
 from disagg.models.weights import Weights
-
-
-class Heads(NamedTuple):
-    """Adjacent heads along one dimension of a tensor. Ranks divide the heads, but never split one."""
-
-    total: int  # the number of heads in the whole model
-    width: int
-    held: range  # the heads that this rank holds
-
-    @property
-    def whole(self) -> int:
-        """The number of elements in all heads."""
-        return self.total * self.width
-
-    @property
-    def local(self) -> int:
-        """The number of elements in this rank's heads."""
-        return len(self.held) * self.width
-
-    def take(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """Returns this rank's part of `tensor`, whose dimension `dim` holds these heads and nothing else."""
-        return tensor.narrow(dim, self.held.start * self.width, self.local)
 
 
 class Linear(NamedTuple):
@@ -91,15 +69,6 @@ class Linear(NamedTuple):
         return self._replace(read=read)
 
 
-def held_rows(sections: Sequence[Heads]) -> list[slice]:
-    """Returns the slice that this rank holds of each section, in a tensor that concatenates the sections."""
-    starts = accumulate((heads.whole for heads in sections), initial=0)
-    return [
-        slice(start + heads.held.start * heads.width, start + heads.held.stop * heads.width)
-        for start, heads in zip(starts, sections, strict=False)
-    ]
-
-
 @dataclass(frozen=True)
 class Formats:
     """The formats that `--quantization` and `--kv-cache-dtype` ask for."""
@@ -137,10 +106,9 @@ class Loader:
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
         self._prefix = ""
-        # These three containers are shared with every loader that `/` derives from this one.
+        # These two containers are shared with every loader that `/` derives from this one.
         self._rotary: dict[int, Tensor] = {}
-        self._attention: list[Heads] = []
-        self._states: list[tuple[StateSpec, list[Run]]] = []
+        self.parts = Parts(page_size, "float8_e4m3fn" if self.formats.fp8_pages else self.dtype, kernels)
 
     def __truediv__(self, module: str) -> "Loader":
         inner = copy(self)
@@ -258,41 +226,11 @@ class Loader:
             self._rotary[head_dim] = table.to(self.kernels.device)
         return self._rotary[head_dim]
 
-    def declare_attention(self, kv: Heads) -> int:
-        """Reserves room for an attention layer in every page. Returns the layer's index in the pool."""
-        self._attention.append(kv)
-        return len(self._attention) - 1
-
-    def declare_state(self, name: str, shape: tuple[int, ...], dtype: str, order: Sequence[Heads]) -> str:
-        """Reserves room for a tensor in every state slot. Returns the tensor's name in the pool.
-
-        `order` lists the heads that the tensor's elements belong to, in memory order. Workers with different
-        tensor-parallel sizes need it to exchange slots.
-        """
-        spec = StateSpec(self._prefix + name, shape, dtype)
-        item = spec.nbytes // math.prod(shape)
-        self._states.append((spec, [Run(heads.total, heads.width * item) for heads in order]))
-        return spec.name
-
-    def cache(self) -> tuple[CacheLayout, list[Run], list[Run]]:
-        """Returns this rank's cache layout, and the `Run`s of a page and of a slot of the whole model."""
-        # Layers are grouped by the whole model's heads, so every tensor-parallel size has the same groups.
-        alike = [(kv, len([*layers])) for kv, layers in groupby(self._attention)]
-        groups = [LayerGroup(count, len(kv.held), kv.width) for kv, count in alike]
-        # The fp32 tensors go first, so that they are aligned.
-        states = sorted(self._states, key=lambda state: state[0].dtype != "float32")
-        packed = self.kernels.packed_kv
-        if packed and (self.page_size % 2 or any(group.head_dim % 2 for group in groups)):
-            raise DisaggError(f"the {self.kernels.name} kernels need an even page size and head_dim")
-        specs = tuple(spec for spec, _ in states)
-        first, *more = groups or [LayerGroup(0, 0, 0)]
-        sizes = first.num_layers, first.num_kv_heads, first.head_dim, self.page_size
-        dtype = "float8_e4m3fn" if self.formats.fp8_pages else self.dtype
-        layout = CacheLayout(*sizes, dtype, packed, specs, tuple(more))
-        page_runs = [
-            Run(kv.total, layout.head_bytes(group)) for (kv, _), group in zip(alike, groups, strict=True)
-        ]
-        return layout, page_runs, [run for _, runs in states for run in runs]
+    def declare(
+        self, name: str, kept: Kept, shape: tuple[int, ...], order: Sequence[Heads], dtype: str = ""
+    ) -> Part:
+        """Reserves room in the cache for one of a layer's tensors. `Part` describes the arguments."""
+        return self.parts.add(Part(self._prefix + name, kept, shape, order, dtype))
 
 
 def _runs_of_like(weights: list[Weight]) -> list[list[Weight]]:

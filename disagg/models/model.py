@@ -9,10 +9,10 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from cache_manager import KVPool
 from disagg.kernels.interface import Batch, FusesSums
 from disagg.models.layers.recurrent import Recurrent
 from disagg.models.loader import Loader
+from disagg.models.parts import Part
 
 # Each GPU holds all of an embedding with at most this many elements, which saves a sum over the ranks.
 _SMALL_TABLE = 1 << 29
@@ -25,9 +25,10 @@ class Layer(Protocol):
 
 @runtime_checkable
 class Cached(Protocol):
-    """A layer that looks at earlier tokens, through pages or a state slot."""
+    """A layer that looks at earlier tokens, through parts of the cache."""
 
-    def attach(self, pool: KVPool) -> None: ...
+    @property
+    def parts(self) -> tuple[Part, ...]: ...
 
 
 class Block:
@@ -51,10 +52,6 @@ class Stack:
         # After the last block with a cache, a row matters only if its logits are wanted.
         cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
         self._body, self._tail = self.blocks[:cut], self.blocks[cut:]
-
-    def attach(self, pool: KVPool) -> None:
-        for layer in self._cached:
-            layer.attach(pool)
 
     def forward(self, residual: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
         """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `residual`."""
@@ -135,9 +132,6 @@ class Model:
         else:
             self.embedding = self.head if tables.tied else load.table(tables.embedding, own, embeds=True)
         self.stack = Stack(load, blocks, load.norm(norm, offset=norm_offset), residual_scale)
-
-    def attach(self, pool: KVPool) -> None:
-        self.stack.attach(pool)
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""

@@ -92,7 +92,7 @@ def of_card(spec: WorkerSpec, name: str) -> Profile:
     tables = config.size("vocab_size") * config.size("hidden_size")
     body = count_weights(config, 1) - tables * (1 if config.flag("tie_word_embeddings") else 2)
     layers = len(config.layer_types()) * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (spec.tp > 1))
-    attending = sum(group.num_layers for group in layout.groups)
+    attending = sum(part.num_layers for part in layout.parts)
     costs = Costs(
         step=weights * count_weights(config, _TYPICAL_BATCH) / count_weights(config) / bandwidth + layers,
         token=2 * body / flops,

@@ -61,6 +61,8 @@ class SeqInput(Value):
     # token that is drawn in the row before it.
     drafts: int = 0
     proposal: Proposal | None = None
+    # Like `pages`, for each windowed group. With `setup`, only the pages that the window still needs.
+    windows: list[list[int]] = []
 
     @property
     def end(self) -> int:
@@ -80,8 +82,7 @@ class Step(Message):
     """
 
     inputs: list[SeqInput]
-    page_copies: list[tuple[int, int]] = []
-    slot_copies: list[tuple[int, int]] = []
+    copies: list[list[tuple[int, int]]] = []  # a list for each group of the cache, or none at all
     released: list[int] = []
 
 

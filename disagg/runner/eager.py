@@ -52,12 +52,12 @@ class EagerRunner(Runner):
     def batch(self, fields: Fields) -> Batch:
         # Rounding the table's width to a power of two keeps the number of recorded passes (`Replays`) small.
         pages = 1 << (fields.length // self.layout.page_size).bit_length()
-        shape, tables = fields.shape, self._page_tables[:, :pages]
+        shape, tables = fields.shape, self._page_tables.narrowed(pages)
         return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts)
 
     def _compute(self, rows: Rows) -> list[SeqOutput]:
         places, pages = self.upload(rows.page_writes)
-        self._page_tables.put_(places.long(), pages)
+        self._page_tables.tensor.put_(places.long(), pages)
         # Keyed by row, since the samples of a shared prompt read one row.
         picks_of: dict[int, list[Pick]] = {}
         for row, pick in zip(rows.picked_rows, rows.picks, strict=True):

@@ -57,14 +57,14 @@ class GraphRunner(Runner):
         largest = Shape(max_prefill_tokens + 1, rows, max_num_seqs, rows, True)
         self._shapes = graph_shapes(max_num_seqs, largest.rows) if graphs else []
         sizes = [len(shape.pack(None)) for shape in self._shapes]
-        self._inputs = self._page_tables.new_zeros(max(sizes, default=0))
+        self._inputs = self._page_tables.tensor.new_zeros(max(sizes, default=0))
         self._graphs: dict[Shape, Callable[[], Tensor]] = {}
         self._working_bytes = 0
         if device.type != "cpu":  # the interpreter compiles nothing, and the host's memory is not budgeted
             self._working_bytes = self._device.peak_bytes(functools.partial(self._rehearse, largest))
 
     def device_bytes(self) -> int:
-        kept = self.kernels.weight_bytes + self._sampler.counts.nbytes + self._page_tables.nbytes
+        kept = self.kernels.weight_bytes + self._sampler.counts.nbytes + self._page_tables.tensor.nbytes
         # A further 50% covers the graphs' own activations, and memory that torch has cached but cannot reuse.
         return kept + self._working_bytes * 3 // 2
 
@@ -74,7 +74,7 @@ class GraphRunner(Runner):
 
         The caller measures the peak memory of this run, which also compiles the kernels.
         """
-        self.model.attach(KVPool(self.layout, 1, 1, device=self.kernels.device))
+        self.parts.attach(KVPool(self.layout, *[1] * len(self.runs), device=self.kernels.device))
         hidden = self._forward(largest, self._device.upload(largest.pack(None)))
         count, vocab_size = min(self._picks_at_once, largest.rows), self.model.vocab_size
         for top_k in (0, vocab_size - 1):
@@ -141,7 +141,7 @@ class GraphRunner(Runner):
     def _hidden(self, rows: Rows) -> Tensor:
         """Queues the page table updates and the forward pass, and returns every row's hidden state."""
         places, pages = self._device.upload(rows.page_writes)
-        self._page_tables.put_(places.long(), pages)
+        self._page_tables.tensor.put_(places.long(), pages)
         fields, exact = rows.fields, rows.fields.shape
         if shape := smallest_holding(self._shapes, exact):
             self._load(shape, fields)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cache_manager import Groups
 from disagg.kernels.interface import Batch
 from disagg.protocol.step import DRAFT_ROWS, Choice, SeqInput, SeqOutput, Step
 from disagg.runner.sampling.rules import Pick, Rules
@@ -25,6 +26,16 @@ _FIELDS = (
     "stepwise",
     "indices",
 )
+
+
+class PageTables(NamedTuple):
+    """The page tables of a runner's sequences: first those of the pages, and then those of each window."""
+
+    windows: tuple[int, ...]
+    tensor: Tensor  # [1 + windows, sequences, pages]
+
+    def narrowed(self, pages: int) -> "PageTables":
+        return PageTables(self.windows, self.tensor[:, :, :pages])
 
 
 class Shape(NamedTuple):
@@ -53,14 +64,15 @@ class Shape(NamedTuple):
                 flat[place.start : place.start + len(values)] = values
         return flat
 
-    def view(self, flat: Tensor, page_tables: Tensor, *, drafts: bool) -> Batch:
+    def view(self, flat: Tensor, tables: PageTables, *, drafts: bool) -> Batch:
         """Returns the `Batch` whose fields are views of `flat`, a buffer from `pack` on the device."""
         fields = {name: flat[place] for name, place in self._places().items()}
-        page_table = page_tables.index_select(0, fields.pop("indices"))
+        page_table, *of_windows = tables.tensor.index_select(1, fields.pop("indices")).unbind()
         trial = fields.pop("trial")
         return Batch(
             **fields,
             page_table=page_table,
+            window_tables=dict(zip(tables.windows, of_windows, strict=True)),
             longest=self.longest,
             stepwise_rows=self.stepwise_rows,
             chunked=self.chunked,
@@ -179,9 +191,9 @@ class RowBuilder:
     maps to the token on the device.
     """
 
-    def __init__(self, page_size: int, vocab_size: int, max_num_seqs: int, max_model_len: int) -> None:
-        self._page_size, self._vocab_size, self._max_model_len = page_size, vocab_size, max_model_len
-        self.table_shape = max_num_seqs, -(-max_model_len // page_size)
+    def __init__(self, groups: Groups, vocab_size: int, max_num_seqs: int, max_model_len: int) -> None:
+        self._page_size, self._vocab_size, self._max_model_len = groups.page_size, vocab_size, max_model_len
+        self.table_shape = 1 + len(groups.windows), max_num_seqs, groups.pages_for(max_model_len)
         self.latest = list(range(vocab_size, vocab_size + max_num_seqs))
         self._free = list(reversed(range(max_num_seqs)))
         self._residents: dict[int, _Resident] = {}
@@ -194,6 +206,7 @@ class RowBuilder:
         places: list[int] = []
         pages: list[int] = []
         picks, picked_rows = [], []
+        tables, height, width = self.table_shape
         for item in step.inputs:
             resident = self._residents[item.sequence]
             index, start, first_row = resident.index, item.start, len(fields.tokens)
@@ -209,9 +222,17 @@ class RowBuilder:
                 )
             if not 0 <= needed - len(item.pages) <= resident.pages:
                 raise ValueError(f"{end} tokens do not fit {resident.pages} pages and {len(item.pages)} more")
-            resident.pages, last = needed, index * self.table_shape[1] + needed
+            resident.pages, last = needed, index * width + needed
             places += range(last - len(item.pages), last)
             pages += item.pages
+            if len(item.windows) != tables - 1:
+                raise ValueError(
+                    f"an input lists {len(item.windows)} windows, and the model has {tables - 1}"
+                )
+            for window in item.windows:
+                last += height * width
+                places += range(last - len(window), last)
+                pages += window
 
             for request in item.requests:
                 pick = Pick(resident.rules, index, start + request.row + 1, request.sample, request.token)

@@ -23,7 +23,7 @@ from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqOutput, Step
-from disagg.runner.rows import Fields, RowBuilder, Rows
+from disagg.runner.rows import Fields, PageTables, RowBuilder, Rows
 
 Collect = Callable[[], list[SeqOutput]]
 
@@ -56,8 +56,9 @@ class Runner(ABC):
             if speculation and speculation.method == "mtp":
                 self.prediction = family.prediction_layer(load, self.model)
         self.kernels, self.max_model_len = load.kernels, load.max_model_len
-        self.layout, self.page_runs, self.slot_runs = load.cache()
-        runs = hashlib.sha256(json.dumps([self.page_runs, self.slot_runs]).encode()).hexdigest()[:12]
+        self.parts = load.parts
+        self.layout, self.runs = self.parts.layout()
+        runs = hashlib.sha256(json.dumps(self.runs).encode()).hexdigest()[:12]
         self.fingerprint = {
             "quantization": load.formats.weights or "",
             "kv_dtype": self.layout.dtype,
@@ -66,18 +67,18 @@ class Runner(ABC):
             "prediction layer": "the one of mtp in its pages" if self.prediction else "",
             "layout": f"{'packed' if self.layout.packed else 'plain'}, {runs}",
         }
-        self.rows = RowBuilder(load.page_size, self.model.vocab_size, max_num_seqs, load.max_model_len)
+        self.rows = RowBuilder(self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len)
         # numpy's zeros take host memory only as they are written.
         tables = np.zeros(self.rows.table_shape, np.int32)
-        self._page_tables = torch.from_numpy(tables).to(self.kernels.device)
+        self._page_tables = PageTables(
+            self.layout.groups.windows, torch.from_numpy(tables).to(self.kernels.device)
+        )
 
     def attach(self, pool: KVPool) -> None:
         if pool.layout != self.layout:
             raise ValueError("the pool was not made with this runner's layout")
         self.pool = pool
-        self.model.attach(pool)
-        if self.prediction:
-            self.prediction.stack.attach(pool)
+        self.parts.attach(pool)
 
     @abstractmethod
     def launch(self, step: Step) -> Collect:
@@ -102,7 +103,7 @@ class Runner(ABC):
 
     def _begin(self, step: Step) -> Rows:
         """Does a step's copies, tells the proposer which sequences to forget, and builds the rows."""
-        self.pool.copy(step.page_copies, step.slot_copies)
+        self.pool.copy(*step.copies)
         if self.proposer:
             for sequence in (*step.released, *(item.sequence for item in step.inputs if item.setup)):
                 self.proposer.forget(sequence)

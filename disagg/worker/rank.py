@@ -80,7 +80,7 @@ class Rank:
         self.runner.attach(KVPool(layout, num_pages, num_slots, device=self._device, buffer=memory.tensor))
         slot_offset = layout.slot_offset(num_pages)
         pool = PoolMap([endpoint.address], layout.page_bytes, layout.slot_bytes, slot_offset)
-        return Exchange(endpoint, pool, (self.runner.page_runs, self.runner.slot_runs), self._index, spec.tp)
+        return Exchange(endpoint, pool, (self.runner.runs[0], self.runner.runs[1]), self._index, spec.tp)
 
 
 class Stepper:

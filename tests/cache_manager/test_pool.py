@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from cache_manager import CacheLayout, KVPool, LayerGroup, StateSpec
+from cache_manager import CacheLayout, KVPool, PartSpec, StateSpec
 
 STATES = (StateSpec("matrix", (2, 3), "float32"), StateSpec("window", (5,), "bfloat16"))
 HEADS, DIM, SIZE = 3, 6, 4
@@ -127,8 +127,8 @@ def test_only_the_pool_needs_torch():
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_each_layer_has_its_own_heads(packed):
-    more = LayerGroup(1, 1, 6), LayerGroup(1, 3, 4)
-    pool = KVPool(CacheLayout(2, 2, 4, 2, "float32", packed, more_layers=more), 2)
+    more = PartSpec(1, 1, 6), PartSpec(1, 3, 4)
+    pool = KVPool(CacheLayout(2, 2, 4, 2, "float32", packed, parts=more), 2)
     pool.buffer.fill_(255)
     written = [torch.rand(2, 4, heads, dim) for heads, dim in [(2, 4), (2, 4), (1, 6), (3, 4)]]
     for layer, (k, v) in enumerate(written):

@@ -11,7 +11,7 @@ from cache_manager import CacheLayout, KVPool
 from disagg.kernels.interface import AttentionSpec, DeltaSpec, RoutingSpec
 from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.triton import TritonKernels, attention
-from disagg.runner.rows import Fields, Shape
+from disagg.runner.rows import Fields, PageTables, Shape
 from tests.disagg.kernels.batches import make_batch
 from tests.disagg.kernels.weights import random_weight
 from tests.gpu.comparing import MARKS, call, close, moved, rows
@@ -32,7 +32,7 @@ def padded(batch, device, extra=2):
     shape = Shape(batch.longest, count + extra, sequences + extra, count + extra, True)
     flat = shape.pack(fields)
     tables = torch.cat([torch.zeros_like(batch.page_table[:1]), batch.page_table])
-    return shape.view(torch.from_numpy(flat).to(device), tables.to(device), drafts=True)
+    return shape.view(torch.from_numpy(flat).to(device), PageTables((), tables.to(device)[None]), drafts=True)
 
 
 def test_an_int8_table_and_e4m3_pages(kernels, dtype, device):

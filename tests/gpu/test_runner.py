@@ -75,7 +75,7 @@ def test_copies_several_draws_and_blocks_of_logits_in_bf16(device, dense_model, 
     original = work(0, tokens[:3])
     fork = work(1, tokens[3:], 3, samples=range(3), scored=tokens[4:], setup=rules)
     assert runner.launch(Step([original]))() == [SeqOutput(3)]
-    assert runner.launch(Step([], page_copies=[(original.pages[0], fork.pages[0])]))() == []
+    assert runner.launch(Step([], copies=[[(original.pages[0], fork.pages[0])]]))() == []
     (outcome,) = runner.launch(Step([fork]))()
     (following,) = runner.launch(Step([work(1, [outcome.drawn[0].token], 6, samples=[0])]))()
     assert len({choice.token for choice in outcome.drawn}) == 3

@@ -90,7 +90,11 @@ class Memory:
         self.sequences = {}
 
     def written_by(self, step):
-        blocks = {("page", to) for _, to in step.page_copies} | {("slot", to) for _, to in step.slot_copies}
+        blocks = {
+            (kind, to)
+            for kind, copies in zip(("page", "slot"), step.copies, strict=False)
+            for _, to in copies
+        }
         for item in step.inputs:
             count = (item.reach - 1) // self.page_size + 1 - item.start // self.page_size
             blocks.update(("page", page) for page in item.pages[-count:])
@@ -101,7 +105,7 @@ class Memory:
     def run(self, step):
         for sequence in step.released:
             del self.sequences[sequence]
-        for kind, copies in (("page", step.page_copies), ("slot", step.slot_copies)):
+        for kind, copies in zip(("page", "slot"), step.copies, strict=False):
             for source, target in copies:
                 self.blocks[kind, target] = list(self.blocks[kind, source])
         return [self._compute(item) for item in step.inputs]

@@ -2,14 +2,12 @@
 
 from torch import Tensor
 
-from cache_manager import KVPool
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.models.loader import Loader
+from disagg.models.parts import Kept
 
 
 class Attention:
-    cache: Tensor
-
     def __init__(
         self,
         load: Loader,
@@ -47,16 +45,13 @@ class Attention:
             k_norm=None if norm_offset is None else load.norm("k_norm", dim, offset=norm_offset),
             eps=load.eps,
         )
-        self.index = load.declare_attention(kv)
-
-    def attach(self, pool: KVPool) -> None:
-        self.cache = pool.layer(self.index)
+        self.parts = (load.declare("kv", Kept(), (len(kv.held), 2, dim), [kv]),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        kernels = self.kernels
+        kernels, cache = self.kernels, self.parts[0].tensor
         qkv, gate = kernels.linear(x, self.project), None
         if self.widths:
             qkv, gate = qkv.split_with_sizes(self.widths, 1)
-        q = kernels.rope_store(qkv, self.spec, self.cache, batch)
-        y = kernels.attention(q, self.spec, self.cache, batch, gate)
+        q = kernels.rope_store(qkv, self.spec, cache, batch)
+        y = kernels.attention(q, self.spec, cache, batch, gate)
         kernels.linear_add(residual, y, self.output, scale)

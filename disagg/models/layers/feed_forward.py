@@ -8,7 +8,8 @@ from torch import Tensor
 
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Batch, RoutingSpec
-from disagg.models.loader import Heads, Linear, Loader
+from disagg.models.loader import Linear, Loader
+from disagg.models.parallel.heads import Heads
 
 _PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
 _STACKED_UP = {"swiglu": "experts.gate_up_proj", "relu2": "experts.up_proj"}

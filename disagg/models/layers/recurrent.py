@@ -7,25 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cache_manager import KVPool
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Batch, DeltaSpec, MambaSpec
-from disagg.models.loader import Heads, Loader, held_rows
+from disagg.models.loader import Loader
+from disagg.models.parallel.heads import Heads, held_rows
+from disagg.models.parts import LATEST
 from disagg.protocol.step import DRAFT_ROWS
 
 
 class Recurrent(ABC):
     """The base of Gated DeltaNet and Mamba-2.
 
-    Both have a convolution (its weights `taps`, and a `window` of its latest inputs) and, for each head, a
+    Both have a convolution (its weights `taps`, and its latest `inputs`) and, for each head, a
     decay rate and an fp32 state matrix.
 
     A state update cannot be undone, so a sequence with drafts leaves its slot unwritten. The layer saves the
     projections of the batch's rows, and `apply_accepted` later applies those that were accepted.
     """
 
-    window: Tensor
-    state: Tensor
     project: Any
     _draft_projections: Tensor | None = None  # never reallocated, since a CUDA graph writes to it
 
@@ -47,13 +46,10 @@ class Recurrent(ABC):
         self.rate = -self._read_per_head(load, "A_log").exp()
         self.dt_bias = self._read_per_head(load, "dt_bias")
         shape = (len(heads.held), state_dim, heads.width)
-        self._names = (
-            load.declare_state("window", (width - 1, self.channels), load.dtype, channels * (width - 1)),
-            load.declare_state("state", shape, "float32", [heads._replace(width=state_dim * heads.width)]),
+        self.parts = self.inputs, self.state = (
+            load.declare("inputs", LATEST, (width - 1, self.channels), channels * (width - 1), load.dtype),
+            load.declare("state", LATEST, shape, [heads._replace(width=state_dim * heads.width)], "float32"),
         )
-
-    def attach(self, pool: KVPool) -> None:
-        self.window, self.state = map(pool.state, self._names)
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         """Advances the state slots by the given `rows` of the last batch that had drafts."""
@@ -108,8 +104,8 @@ class GatedDeltaNet(Recurrent):
 
     def _recur(self, projected: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         qkv, gate, b, a = projected.split_with_sizes(self.widths, 1)
-        qkv = self.kernels.causal_conv(qkv, self.taps, self.conv_bias, self.window, batch)
-        return self.kernels.gated_delta(qkv, a, b, self.spec, self.state, batch), gate
+        qkv = self.kernels.causal_conv(qkv, self.taps, self.conv_bias, self.inputs.tensor, batch)
+        return self.kernels.gated_delta(qkv, a, b, self.spec, self.state.tensor, batch), gate
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels = self.kernels
@@ -150,8 +146,8 @@ class Mamba2(Recurrent):
 
     def _recur(self, projected: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         gate, xbc, dt = projected.split_with_sizes(self.widths, 1)
-        xbc = self.kernels.causal_conv(xbc, self.taps, self.conv_bias, self.window, batch)
-        return self.kernels.mamba2(xbc, dt, self.spec, self.state, batch), gate
+        xbc = self.kernels.causal_conv(xbc, self.taps, self.conv_bias, self.inputs.tensor, batch)
+        return self.kernels.mamba2(xbc, dt, self.spec, self.state.tensor, batch), gate
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels = self.kernels

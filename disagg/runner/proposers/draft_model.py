@@ -153,5 +153,5 @@ class DraftModel:
             inputs.append(SeqInput(number, start, tokens, pages, allocation.slot, requests, setup))
             allocation.mark_computed(start + len(tokens))
         copies = self._manager.take_copies()
-        outputs = self._runner.launch(Step(inputs, list(copies.pages), list(copies.slots)))()
+        outputs = self._runner.launch(Step(inputs, [copies.pages, copies.slots]))()
         return [choice for output in outputs for choice in output.drawn]

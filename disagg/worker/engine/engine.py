@@ -229,7 +229,7 @@ class Engine:
                 self._launched.append((planned, copies, speed))
                 released = self._batcher.take_released(planned)
                 self._batcher.share_params(planned)
-                return Step([item for _, item in planned], list(copies.pages), list(copies.slots), released)
+                return Step([item for _, item in planned], [copies.pages, copies.slots], released)
             if self._launched or not (
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
             ):

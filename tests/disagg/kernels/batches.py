@@ -6,8 +6,11 @@ from disagg.kernels.interface import Batch
 from tests.linear_attn.cases import ints
 
 
-def make_batch(spans, tables=None, slots=None, tokens=None, answers=None):
-    """Sequence s has the positions spans[s][0] to spans[s][1]. By default a single row is an answer's."""
+def make_batch(spans, tables=None, slots=None, tokens=None, answers=None, windows=()):
+    """Sequence s has the positions spans[s][0] to spans[s][1]. By default a single row is an answer's.
+
+    `windows` maps each window to its page tables.
+    """
     answers = answers or [end - start == 1 for start, end in spans]
     positions = [position for span in spans for position in range(*span)]
     return Batch(
@@ -23,4 +26,5 @@ def make_batch(spans, tables=None, slots=None, tokens=None, answers=None):
         longest=max(end - start for start, end in spans),
         stepwise_rows=len(positions),
         chunked=not all(answers),
+        window_tables={window: ints(rows) for window, rows in dict(windows).items()},
     )

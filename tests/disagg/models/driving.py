@@ -32,11 +32,17 @@ def start(folder, **options):
         runner.layout,
         PAGES_EACH * SEQUENCES,
         SEQUENCES if runner.layout.states else 0,
+        *[PAGES_EACH * SEQUENCES for _ in runner.layout.groups.windows],
         device=runner.kernels.device,
     )
     pool.buffer.fill_(255)
     runner.attach(pool)
     return runner
+
+
+def window_pages_of(sequence):
+    """A window's pages are numbered unlike the others, so that reading the wrong table shows."""
+    return pages_of(sequence)[::-1]
 
 
 def pages_of(sequence):
@@ -61,7 +67,8 @@ def work(sequence, tokens, first=0, *, samples=(), scored=(), setup=None):
 def step_logits(runner, items):
     spans, sequences = [(item.start, item.end) for item in items], [item.sequence for item in items]
     tokens = [token for item in items for token in item.tokens]
-    batch = make_batch(spans, list(map(pages_of, sequences)), sequences, tokens)
+    windows = {key: list(map(window_pages_of, sequences)) for key in runner.layout.groups.windows}
+    batch = make_batch(spans, list(map(pages_of, sequences)), sequences, tokens, windows=windows)
     return runner.model.logits(runner.model.forward(batch))
 
 

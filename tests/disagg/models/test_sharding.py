@@ -31,7 +31,10 @@ SECTIONS = {
 def tensors(runner, block):
     """What the page and the slot of this number hold, by name, as integers."""
     pool, layout = runner.pool, runner.layout
-    views = {f"kv.{layer}": pool.layer(layer)[block] for layer in range(layout.num_layers)}
+    views = {
+        f"kv.{layer}": pool.layer(layer)[block]
+        for layer in range(sum(part.num_layers for part in layout.parts))
+    }
     views |= {state.name: pool.state(state.name)[block] for state in layout.states}
     return {
         name: view.view(torch.int32 if view.itemsize == 4 else torch.int16) for name, view in views.items()
@@ -45,7 +48,7 @@ def held(whole, heads, rank, size, dim=0):
 
 
 def part(name, whole, sections, rank, size):
-    if not name.endswith("window"):
+    if not name.endswith("inputs"):
         return held(whole, len(whole), rank, size)
     split = whole.split([heads * width for heads, width in sections], dim=1)
     return torch.cat(

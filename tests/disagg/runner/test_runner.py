@@ -4,11 +4,12 @@ import os
 import pytest
 import torch
 
+from cache_manager import Groups
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
 from disagg.protocol.step import SampleRequest, SeqInput, SeqOutput, Step
-from disagg.runner.rows import RowBuilder
+from disagg.runner.rows import PageTables, RowBuilder
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, random_tokens, setup, start, work
 
@@ -114,14 +115,12 @@ def test_copies_come_before_the_work(hybrid_model):
     runner, rules = start(hybrid_model), setup(21, TOKENS[:21], **PARAMS)
     original, fork = (work(sequence, TOKENS[20:21], 20, samples=[0], setup=rules) for sequence in (0, 1))
     run(runner, work(0, TOKENS[:20]))
-    forked = run(
-        runner, fork, page_copies=list(zip(pages_of(0), pages_of(1), strict=True)), slot_copies=[(0, 1)]
-    )
+    forked = run(runner, fork, copies=[list(zip(pages_of(0), pages_of(1), strict=True)), [(0, 1)]])
     assert forked == run(runner, original)
 
 
 def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
-    builder = RowBuilder(page_size=2, vocab_size=44, max_num_seqs=2, max_model_len=6)
+    builder = RowBuilder(Groups(page_size=2), vocab_size=44, max_num_seqs=2, max_model_len=6)
     tables = torch.zeros(builder.table_shape, dtype=torch.int32)
     for step in (
         Step(
@@ -137,9 +136,12 @@ def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
         rows = builder.build(step)
         places, pages = torch.from_numpy(rows.page_writes)
         tables.put_(places.long(), pages)
-    batch = rows.fields.shape.view(torch.from_numpy(rows.fields.shape.pack(rows.fields)), tables, drafts=True)
+    batch = rows.fields.shape.view(
+        torch.from_numpy(rows.fields.shape.pack(rows.fields)), PageTables((), tables), drafts=True
+    )
     assert {
-        name: value if isinstance(value, int) else value.tolist() for name, value in vars(batch).items()
+        name: value if isinstance(value, int | dict) else value.tolist()
+        for name, value in vars(batch).items()
     } == {
         "tokens": [5, 6, 7, 44],
         "positions": [0, 1, 2, 4],
@@ -153,6 +155,7 @@ def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
         "stepwise": [0, 1],
         "longest": 3,
         "stepwise_rows": 4,
+        "window_tables": {},
         "chunked": True,
     }
 

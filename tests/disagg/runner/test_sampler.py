@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from cache_manager import Groups
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SeqInput, SeqSetup, Step
 from disagg.runner.rows import RowBuilder
@@ -168,7 +169,7 @@ def test_siblings_share_their_bias_and_count_their_own_tokens():
     params = SamplingParams(logit_bias=dict.fromkeys(range(3000), 1), presence_penalty=1)
     first = SeqInput(0, 0, [1], [0], None, setup=SeqSetup(params, 1, [1, 5]))
     others = [SeqInput(k, 0, [1], [k], None, setup=SeqSetup(0, 1, [5 + k])) for k in range(1, 8)]
-    started = RowBuilder(16, 3000, 8, 64).build(Step([first, *others])).started
+    started = RowBuilder(Groups(16), 3000, 8, 64).build(Step([first, *others])).started
     assert [rules.seen.tolist() for _, rules in started] == [[1, 5 + k] for k in range(8)]
     plan = make_plan([Pick(rules, index, 2) for index, rules in started], 3000)
     assert [rows for _, rows in plan.dense] == [list(range(8))]
