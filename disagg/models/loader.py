@@ -1,8 +1,8 @@
 """The `Loader`, which gives layers the config, this rank's share of the weights, and room in the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 from operator import itemgetter
@@ -17,6 +17,7 @@ from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import Kind, head_kind
+from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.parallel.heads import Heads, held_rows
 from disagg.models.parallel.sharding import divisible, share
@@ -28,10 +29,9 @@ from disagg.models.weights import Weights
 class Linear(NamedTuple):
     """A projection, or some of its rows. Its weights are read only if no packed copy of them exists yet."""
 
-    name: str
+    spec: MatrixSpec  # describes the whole projection
     read: Callable[[], Weight]
     bias: Tensor | None = None
-    exact: bool = False  # if set, `--quantization` does not apply to this projection
 
     def map_rows(self, choose: Callable[[Tensor], Tensor]) -> "Linear":
         bias = None if self.bias is None else choose(self.bias)
@@ -63,7 +63,7 @@ class Linear(NamedTuple):
                 return self.read().columns(inputs.held.start * inputs.width, inputs.held.stop * inputs.width)
             except ValueError as error:
                 raise DisaggError(
-                    f"so many tensor-parallel ranks cannot divide {self.name}: {error}"
+                    f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}"
                 ) from None
 
         return self._replace(read=read)
@@ -83,7 +83,7 @@ class Keep(Protocol):
 
 
 class Loader:
-    """Loads a rank's weights into the kernels' layout, and records what the layers need in the cache.
+    """Loads a rank's weights into the kernels' layout, and records the matrices and the cache's parts.
 
     `load / "name"` is the same loader, with weight names relative to that module.
     """
@@ -106,8 +106,9 @@ class Loader:
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
         self._prefix = ""
-        # These two containers are shared with every loader that `/` derives from this one.
+        # These containers are shared with every loader that `/` derives from this one.
         self._rotary: dict[int, Tensor] = {}
+        self.matrices: dict[str, MatrixSpec] = {}
         self.parts = Parts(page_size, "float8_e4m3fn" if self.formats.fp8_pages else self.dtype, kernels)
 
     def __truediv__(self, module: str) -> "Loader":
@@ -138,13 +139,14 @@ class Loader:
     def linear(
         self, name: str, outputs: int, bias: bool = False, inputs: int | None = None, *, exact: bool = False
     ) -> Linear:
-        read = partial(self.weights.matrix, self._prefix + name, outputs, inputs or self.hidden)
-        return Linear(self._prefix + name, read, self.read(f"{name}.bias", outputs) if bias else None, exact)
+        spec = MatrixSpec(self._prefix + name, outputs, inputs or self.hidden, exact)
+        read = partial(self.weights.matrix, spec.name, spec.outputs, spec.inputs)
+        return Linear(spec, read, self.read(f"{name}.bias", outputs) if bias else None)
 
     def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
         """Returns the projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
-        name = self._prefix + name
-        return [Linear(name, read) for read in self.weights.stacked(name, count, outputs, inputs)]
+        spec = MatrixSpec(self._prefix + name, outputs, inputs)
+        return [Linear(spec, read) for read in self.weights.stacked(spec.name, count, outputs, inputs)]
 
     def rows(self, name: str, *sections: Heads, bias: bool = False, exact: bool = False) -> list[Linear]:
         """Returns this rank's rows of each section of a projection whose input is the residual stream."""
@@ -165,7 +167,27 @@ class Loader:
                 matrices.append(self.kernels.matrix(Weight.stack(run), bias, activation, fp32=fp32))
             return matrices[0] if len(matrices) == 1 else self.kernels.side_by_side(matrices)
 
-        return self.keep(parts[0].name, pack)
+        self.matrices.update((part.spec.name, part.spec) for part in parts)
+        return self.keep(parts[0].spec.name, pack)
+
+    def head_matrices(self, name: str, heads: Heads, key_dim: int, inputs: int) -> tuple[Any, Any]:
+        """Returns the two halves of a projection from a latent to keys and values, for `linear_by_head`.
+
+        Each of `heads` has `key_dim` rows for its key, and the rest of its width for its value. The keys'
+        half is transposed, so that it takes a head's query to the latent's space of `inputs` dimensions. The
+        values' half takes a latent to the head's output. Both are floats, whatever the checkpoint's format.
+        """
+        whole = self.linear(name, heads.whole, inputs=inputs, exact=True)
+        self.matrices[whole.spec.name] = replace(whole.spec, dequantized=True)
+
+        @cache
+        def held() -> Tensor:
+            return torch.unflatten(whole.take(heads)[0].read().values(), 0, (len(heads.held), heads.width))
+
+        pack = self.kernels.head_matrices
+        keys = self.keep(f"{whole.spec.name}.keys", lambda: pack(held()[:, :key_dim].mT.contiguous()))
+        values = self.keep(f"{whole.spec.name}.values", lambda: pack(held()[:, key_dim:].contiguous()))
+        return keys, values
 
     def output(self, name: str, inputs: Heads, bias: bool = False) -> Any:
         """Returns this rank's columns of a projection into the residual stream, packed.
@@ -182,9 +204,13 @@ class Loader:
         A table that `multiplies` is used as a head, and `--quantization` may round it. One that `embeds`
         has its rows looked up. A tied table does both.
         """
+        spec = MatrixSpec(self._prefix + name, self.config.size("vocab_size"), self.hidden)
+        # A rank may load a tied table twice: its share as the head, and all of it as the embedding.
+        spec = self.matrices.get(spec.name, spec)
+        self.matrices[spec.name] = replace(spec, embeds=spec.embeds or embeds, head=spec.head or multiplies)
 
         def pack() -> Any:
-            whole = self.weights.matrix(self._prefix + name, self.config.size("vocab_size"), self.hidden)
+            whole = self.weights.matrix(spec.name, spec.outputs, spec.inputs)
             weight = whole.map_rows(itemgetter(slice(rows.start, rows.stop)))
             if missing := len(rows) - weight.outputs:
                 weight = weight.map_rows(lambda held: F.pad(held, (0, 0, 0, missing)))
@@ -196,8 +222,23 @@ class Loader:
 
         return self.keep(name, pack)
 
-    def experts(self, each: Callable[[], list[tuple[list[Linear], Linear]]], activation: Activation) -> Any:
-        """Returns a layer's experts, packed. `each` gives every expert's up and down projections."""
+    def experts(
+        self,
+        each: Callable[[], list[tuple[list[Linear], Linear]]],
+        activation: Activation,
+        shapes: Mapping[str, tuple[int, int]],
+        *,
+        count: int,
+        chosen: int,
+    ) -> Any:
+        """Returns a layer's `count` experts, packed. `each` gives every expert's up and down projections.
+
+        `shapes` has the (outputs, inputs) of one expert's whole matrices, by their `MatrixSpec.name`. A token
+        chooses `chosen` experts.
+        """
+        for name, shape in shapes.items():
+            spec = MatrixSpec(self._prefix + name, *shape, count=count, chosen=chosen)
+            self.matrices[spec.name] = spec
 
         def pack() -> Any:
             ups, downs = zip(*each(), strict=True)
@@ -211,7 +252,7 @@ class Loader:
 
     def _weight(self, part: Linear) -> Weight:
         weight, kind = part.read(), self.formats.weights
-        return weight.quantized(kind) if kind and not weight.is_quantized and not part.exact else weight
+        return weight.quantized(kind) if kind and not weight.is_quantized and not part.spec.exact else weight
 
     def fp32_param(self, tensor: Tensor) -> Tensor:
         """Returns a contiguous fp32 copy of `tensor` on the device."""

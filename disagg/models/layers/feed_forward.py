@@ -88,10 +88,14 @@ class Experts:
         self.kernels, self.routing = load.kernels, routing
         self.router = load.matrix([load.linear(router, count, exact=True)], fp32=fp32_router)
         stacked = stacked or (_STACKED_UP[activation], "experts.down_proj")
-        each = partial(
-            _each_expert, load, count, load.heads(width), latent or load.hidden, activation, stacked
-        )
-        self.experts = load.experts(each, activation)
+        inner, hidden, ups = load.heads(width), latent or load.hidden, _PROJECTIONS[activation]
+        if stacked[0] in load:
+            shapes = {stacked[0]: (len(ups) * inner.whole, hidden), stacked[1]: (hidden, inner.whole)}
+        else:
+            shapes = {f"experts.*.{name}": (inner.whole, hidden) for name in ups}
+            shapes["experts.*.down_proj"] = hidden, inner.whole
+        each = partial(_each_expert, load, count, inner, hidden, activation, stacked)
+        self.experts = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.kernels.route(self.kernels.logits(x, self.router), self.routing)

@@ -1,0 +1,28 @@
+"""The names and shapes of a model's matrices, which the loader records as layers ask for them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """One matrix of the whole model, or the same matrix of each of a layer's experts."""
+
+    # The checkpoint's module. For experts, it is the tensor that stacks them, or has `*` for their number.
+    name: str
+    outputs: int
+    inputs: int
+    exact: bool = False  # `--quantization` does not apply to the matrix
+    dequantized: bool = False  # the matrix is held as floats, even if the checkpoint has it quantized
+    embeds: bool = False  # the matrix is a table whose rows are looked up
+    head: bool = False  # the matrix is a table that gives the logits; a tied one also `embeds`
+    count: int = 1  # the number of experts
+    chosen: int = 1  # how many of the `count` experts a token chooses
+
+    @property
+    def is_table(self) -> bool:
+        return self.embeds or self.head
+
+    @property
+    def elements(self) -> int:
+        """The number of weights, over all experts."""
+        return self.count * self.outputs * self.inputs
