@@ -16,8 +16,8 @@ from typing import IO, Any
 import xxhash
 
 from disagg.api.batch import Json
-from disagg.cli.json_lines import parse, read_lines
 from disagg.errors import DisaggError
+from disagg.text_files import parse_line, read_lines
 
 _ID_PREFIX = "batch_req_"
 _LINE_START = f'{{"id": "{_ID_PREFIX}'
@@ -104,7 +104,7 @@ def _earlier_answers(path: str, ids: dict[int, str]) -> dict[int, str]:
     for number, text in lines.items():
         result = None
         with contextlib.suppress(DisaggError):
-            result = parse(text)
+            result = parse_line(text)
         if result is None and number == last and _is_torn(text):
             continue
         if not (isinstance(result, dict) and result.keys() >= {"id", "custom_id", "response", "error"}):

@@ -1,4 +1,8 @@
-"""The parser of every command. It also accepts vLLM's spellings, and groups the flags in --help."""
+"""The parser of every command. It also accepts vLLM's spellings, and groups the flags in --help.
+
+Click cannot parse all that vLLM's flags allow: lists such as `--api-key a b`, dotted keys, and a bare
+`--hf-token`. So a command line is first translated into our own flags, which click then parses and checks.
+"""
 
 import contextlib
 import json
@@ -13,6 +17,7 @@ from typer.core import TyperCommand
 
 from disagg.errors import DisaggError
 from disagg.settings import vllm_options
+from disagg.text_files import read_text
 
 _SHORT = {
     "-ac": "--attention-config",
@@ -161,9 +166,7 @@ def _words(flag: str, value: Any) -> list[str]:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise DisaggError(f"cannot read {path}: {error.strerror}") from None
+        content = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
         raise DisaggError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict | None):

@@ -4,9 +4,9 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.text_files import name_of, parse_line, read_lines
 
 _UNSHOWN = {"n": 1, "logprobs": None, "prompt_logprobs": None}
 _FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - _UNSHOWN.keys()
@@ -26,7 +26,7 @@ def read_prompts(source: str, params: SamplingParams) -> dict[str, Line]:
     for number, text in read_lines(source).items():
         where = f"{name_of(source)}, line {number}"
         try:
-            prompts[where] = _line(parse(text), params)
+            prompts[where] = _line(parse_line(text), params)
         except DisaggError as error:
             raise DisaggError(f"{where}: {error}") from None
     if not prompts:

@@ -16,12 +16,12 @@ from disagg.checkpoint.identity import hash_weights
 from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES
 from disagg.cli.batch_results import ResultFile, ResultStream, result_ids
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, given, with_flags
-from disagg.cli.json_lines import name_of, parse, read_lines
 from disagg.errors import DisaggError
 from disagg.launcher.embedded import SETTINGS, Embedded
 from disagg.progress import progress_bar
 from disagg.settings.options import ApiKeys, EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.text.template import read_template
+from disagg.text_files import name_of, parse_line, read_lines
 
 _Settings = dataclasses.make_dataclass(
     "_Settings",
@@ -138,6 +138,6 @@ def _answer(embedded: Embedded, records: dict[int, Any], results: ResultFile | R
 def _record(line: str) -> Any:
     """Returns a line's parsed JSON, or the error, which becomes that line's result."""
     try:
-        return parse(line)
+        return parse_line(line)
     except DisaggError as error:
         return error

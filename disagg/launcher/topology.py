@@ -12,6 +12,7 @@ from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
 from disagg.protocol.messages import Role
 from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
+from disagg.text_files import read_text
 
 VERSION = 1
 
@@ -51,16 +52,11 @@ def read_topology(path: Path) -> Document:
 
     A path in it that starts with "." is made relative to the file's folder.
     """
+    text = read_text(path)
     try:
-        data = path.read_bytes()
-        document = tomllib.loads(data.decode(json.detect_encoding(data)))
+        document = tomllib.loads(text)
         _check_names(document)
         resolve(document, {})
-    except OSError as error:
-        raise DisaggError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DisaggError(f"{path}: line {line} is not UTF-8 or UTF-16") from None
     except (tomllib.TOMLDecodeError, DisaggError) as error:
         raise DisaggError(f"{path}: {error}") from None
     if document.get("model", "").startswith("."):

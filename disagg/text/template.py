@@ -15,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from disagg.errors import DisaggError, InvalidRequestError
+from disagg.text_files import read_text
 
 Message = Mapping[str, Any]
 
@@ -27,9 +28,9 @@ _PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "
 def read_template(given: str) -> str:
     """Returns the source that `--chat-template` gives as text or as a path, after checking that it parses."""
     try:
-        source = given if "{" in given else Path(given).read_text(encoding="utf-8-sig")
+        source = given if "{" in given else read_text(Path(given))
         _ = ChatTemplate(source, {}).compiled
-    except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
+    except jinja2.TemplateError as error:
         raise DisaggError(f"cannot read the chat template: {error}") from None
     return source
 

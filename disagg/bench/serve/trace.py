@@ -1,7 +1,5 @@
 """Reads a trace, which is a JSON Lines file with one request on each line."""
 
-import io
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +7,7 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from disagg.bench.serve.results import first_problem
 from disagg.errors import DisaggError
+from disagg.text_files import read_lines
 
 
 class Arrival(BaseModel):
@@ -20,25 +19,15 @@ class Arrival(BaseModel):
 
 def read_trace(path: Path) -> list[Arrival]:
     """Returns a trace's requests in order of time, shifted so that the first arrives at 0."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise DisaggError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DisaggError(f"{path} line {line}: not UTF-8; save the file as UTF-8") from None
     arrivals = []
-    for number, row in enumerate(io.StringIO(text, newline=None), 1):
-        if not row.strip():
-            continue
+    for number, line in read_lines(path, errors="strict").items():
         try:
-            arrival = Arrival.model_validate_json(row.strip())
+            arrival = Arrival.model_validate_json(line)
         except ValidationError as error:
             problem = first_problem(error).replace("line 1 ", "")
-            raise DisaggError(f"{path} line {number}: {problem}") from None
+            raise DisaggError(f"{path}, line {number}: {problem}") from None
         if (arrival.prompt is None) == (arrival.prompt_tokens is None):
-            raise DisaggError(f"{path} line {number}: give either prompt or prompt_tokens")
+            raise DisaggError(f"{path}, line {number}: give either prompt or prompt_tokens")
         arrivals.append(arrival)
     if not arrivals:
         raise DisaggError(f"{path} holds no requests")

@@ -44,7 +44,7 @@ def test_flags_win_over_every_table(tmp_path):
         ("9000", '"9000"', "port must be an integer"),
         ('"local"', '"slurm"', "backend must be one of local, ray"),
         ("tp = 2", "tp 2", "line 15"),
-        ("weights", "caf\xe9", "line 2 is not UTF-8"),
+        ("weights", "caf\xe9", "line 2: not UTF-8"),
     ],
 )
 def test_a_mistake_is_named_in_one_line(tmp_path, old, new, cause):
