@@ -4,12 +4,14 @@ They are sensitive: states decay slowly, no norm or bias has its neutral value, 
 confused differ. All run on 2 and 4 tensor-parallel ranks.
 """
 
+import copy
 import functools
 import json
 from itertools import product
 from pathlib import Path
 
 VOCAB_SIZE = 512
+WINDOW = 24  # of Gemma's sliding layers; no multiple of a page
 # As in Qwen3.5, the config names the end of a document, and only the tokenizer names the end of a turn.
 END_OF_TEXT, EOS = 0, 2
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -95,6 +97,49 @@ FAMILIES = {
             "logits_scaling": 1.25,
         },
     ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 4,
+            "sliding_window_pattern": 3,
+            "sliding_window": WINDOW,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 20,
+            "rope_theta": 5000.0,
+            "rope_local_base_freq": 300.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+            # A random table that is both embedding and head makes a model repeat its last token.
+            "tie_word_embeddings": False,
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            "num_hidden_layers": 3,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 48,
+            "kv_lora_rank": 32,
+            "qk_rope_head_dim": 16,
+            "qk_nope_head_dim": 24,
+            "v_head_dim": 40,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "routed_scaling_factor": 1.5,
+            "moe_intermediate_size": 40,
+            "rope_theta": 5000.0,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 512,
+                "mscale": 1.2,
+                "mscale_all_dim": 0.7,
+            },
+        },
+    ),
 }
 
 
@@ -109,7 +154,7 @@ def make_checkpoint(family, folder, *, seed=0, published=True, **options):
     folder = Path(folder)
     model_type, sizes = FAMILIES[family]
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | sizes | options)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | sizes | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
@@ -170,9 +215,13 @@ def _publish(folder):
         config["text_config"]["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
         _publish_qwen3_5_weights(folder)
         (folder / "generation_config.json").unlink()
+    elif model_type == "gemma3_text":
+        _publish_gemma3_config(config)
     elif rope := config.pop("rope_parameters", None):
         config |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if model_type == "deepseek_v3":
+        _publish_deepseek_v3(folder, config)
     if model_type == "qwen3_moe" and "num_local_experts" in config:
         config["num_experts"] = config.pop("num_local_experts")
     if model_type == "granitemoehybrid":
@@ -183,6 +232,37 @@ def _publish(folder):
         pattern = "".join(letters.get(kind, "*") for kind in config.pop("layers_block_type"))
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _publish_gemma3_config(config):
+    """Flat RoPE options, and a pattern in place of the list of layers where the pattern gives that list."""
+    rope = config.pop("rope_parameters")
+    full = rope["full_attention"]
+    config["rope_theta"] = full.pop("rope_theta")
+    config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    config["rope_scaling"] = None if full["rope_type"] == "default" else full
+    pattern = config["sliding_window_pattern"] = config.pop("_sliding_window_pattern")
+    is_full = [kind == "full_attention" for kind in config["layer_types"]]
+    if is_full == [layer % pattern == pattern - 1 for layer in range(len(is_full))]:
+        del config["layer_types"]
+
+
+def _publish_deepseek_v3(folder, config):
+    """The publisher's own options, and a prediction layer stored as one more layer."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    for name in ("head_dim", "qk_head_dim", "num_mtp_layers"):
+        config.pop(name, None)
+    if config["rope_interleave"]:
+        del config["rope_interleave"]
+    if config["rope_scaling"]:
+        config["rope_scaling"]["type"] = config["rope_scaling"].pop("rope_type")
+    config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1}
+    config["num_nextn_predict_layers"] = 1
+    tensors = load_file(folder / "model.safetensors")
+    tensors[f"model.layers.{config['num_hidden_layers']}.enorm.weight"] = torch.ones(config["hidden_size"])
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def _publish_qwen3_5_weights(folder):

@@ -5,10 +5,11 @@ The file is read as plain JSON, because importing transformers would add seconds
 
 import json
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.model_types import FAMILIES, INERT, ONLY, SHARED
+from disagg.checkpoint.model_types import FAMILIES, INERT, ONLY, SHARED, Family
 from disagg.checkpoint.quantization import read_quantization
 from disagg.errors import DisaggError
 
@@ -30,7 +31,10 @@ _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
 
 class Config:
-    """The text model's options, RoPE's included, in one flat table. A null value counts as absent."""
+    """The text model's options, RoPE's included, in one flat table.
+
+    A null value counts as absent, except in the family's `nullable` options.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, outer = folder, read_json(folder / "config.json")
@@ -40,7 +44,7 @@ class Config:
                 f"model_type {outer.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}"
             )
         self.family = family = FAMILIES[self.model_type]
-        given = _flatten(outer)
+        given = _flatten(outer, family)
         given |= {ours: given[other] for other, ours in family.aliases.items() if other in given}
         self._refuse_unimplemented(given)
         modelopt = read_json(path) if (path := folder / "hf_quant_config.json").exists() else None
@@ -49,7 +53,7 @@ class Config:
         self._names = {*SHARED.split(), *family.reads.split(), *family.defaults}
         self._options = family.defaults | given
         self._complete_rope()
-        known = {*self._names, *INERT.split(), *ONLY, *family.only, *family.aliases}
+        known = {*self._names, *INERT.split(), *family.ignores.split(), *ONLY, *family.only, *family.aliases}
         self.unknown = sorted(given.keys() - known)
         # Each entry is an id, a list of ids, or None.
         self.eos_token_ids = [outer.get("eos_token_id"), given.get("eos_token_id")]
@@ -86,6 +90,10 @@ class Config:
         """Returns an option that must be a positive number. Without `default`, it must be present."""
         return float(self._positive(name, default, (int, float), "number"))
 
+    def count(self, name: str) -> int:
+        """Returns an option that must be zero or a positive integer. An absent one is zero."""
+        return self.size(name) if self.get(name) else 0
+
     @property
     def head_dim(self) -> int:
         return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
@@ -102,14 +110,13 @@ class Config:
         """Returns each layer's kind. If `implemented` lists kinds, any other kind is refused."""
         kinds = [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
         if not kinds:
-            # Each `period`-th layer is full attention.
-            period = math.inf if self.model_type == "granitemoehybrid" else 1
+            interval = self.family.interval
             if "full_attention_interval" in self._names:
-                period = self.size("full_attention_interval", 4)
+                interval = self.size("full_attention_interval", int(interval))
             layers = range(1, self.size("num_hidden_layers") + 1)
-            kinds = ["linear_attention" if layer % period else "full_attention" for layer in layers]
+            kinds = [self.family.between if layer % interval else "full_attention" for layer in layers]
         for kind in kinds:
-            if kind not in (implemented or _LAYER_SPELLINGS.values()):
+            if kind not in (implemented or (*_LAYER_SPELLINGS.values(), self.family.between)):
                 raise DisaggError(f"config.json: {kind!r} in layer_types is not implemented")
         if len(kinds) != self.size("num_hidden_layers", len(kinds)):
             raise DisaggError(f"config.json: num_hidden_layers is not the {len(kinds)} of layer_types")
@@ -170,21 +177,52 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _flatten(outer: dict[str, Any]) -> dict[str, Any]:
+def _flatten(outer: dict[str, Any], family: Family) -> dict[str, Any]:
     """Returns one table of the top-level options, those in `text_config` and those of RoPE."""
-
-    def table(parent: dict[str, Any], name: str) -> dict[str, Any]:
-        inner = parent.get(name) or {}
-        if not isinstance(inner, dict):
-            raise DisaggError(f"config.json: {name} must be an object")
-        return {key: value for key, value in inner.items() if value is not None}
-
-    options = {key: value for key, value in outer.items() if value is not None} | table(outer, "text_config")
+    nullable = family.nullable.split()
+    options = _without_nulls(outer, nullable) | _table(outer, "text_config", nullable)
     if "tie_word_embeddings" in outer:  # the output layer belongs to the outer model
         options["tie_word_embeddings"] = outer["tie_word_embeddings"]
-    rope = table(options, "rope_scaling") or table(options, "rope_parameters")
+    scaling = _table(options, "rope_scaling")
+    if "rope_local_base_freq" in family.defaults:
+        rope = _rope_by_kind(_table(options, "rope_parameters") | scaling)
+    else:
+        rope = scaling or _table(options, "rope_parameters")
     if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
         raise DisaggError(
             f"config.json: a RoPE option for each kind of layer ({nested[0]}) is not implemented"
         )
     return options | {"rope_type": rope.get("type", "default")} | rope
+
+
+def _rope_by_kind(rope: dict[str, Any]) -> dict[str, Any]:
+    """Respells RoPE options that are nested by kind of layer as the flat ones of Gemma 3's publisher.
+
+    The full layers' options become the model's own, and the sliding layers' base is `rope_local_base_freq`.
+    """
+    full, sliding = _table(rope, "full_attention"), _table(rope, "sliding_attention")
+    flat = {
+        name: value for name, value in rope.items() if name not in ("full_attention", "sliding_attention")
+    }
+    if "type" in flat:  # the older name of `rope_type`, which must override the nested one
+        flat.setdefault("rope_type", flat["type"])
+    if "rope_theta" in sliding:
+        flat["rope_local_base_freq"] = sliding.pop("rope_theta")
+    for name, value in sliding.items():
+        if name not in ("rope_type", "type") or value != "default":
+            raise DisaggError(
+                f"config.json: {name}={json.dumps(value)} is not implemented for sliding layers' RoPE"
+            )
+    return full | flat
+
+
+def _table(parent: dict[str, Any], name: str, nullable: Container[str] = ()) -> dict[str, Any]:
+    """Returns the options in the object `parent[name]`, which may be absent."""
+    inner = parent.get(name) or {}
+    if not isinstance(inner, dict):
+        raise DisaggError(f"config.json: {name} must be an object")
+    return _without_nulls(inner, nullable)
+
+
+def _without_nulls(options: dict[str, Any], nullable: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None or name in nullable}

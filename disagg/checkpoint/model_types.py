@@ -1,5 +1,6 @@
 """The supported model types, and which options of config.json each reads, refuses or ignores."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +15,17 @@ class Family:
     only: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # overrides `ONLY`
     aliases: dict[str, str] = field(default_factory=dict)  # maps another name of an option to ours
     embedding: str = "model.embed_tokens"  # the embedding's module name in the checkpoint
+    ignores: str = ""  # the options that change no answer of this family, beside `INERT`
+    nullable: str = ""  # the options for which null does not stand for the default
+    # If a config lists no `layer_types`, each `interval`-th layer is full attention, and the others are of
+    # the kind `between`. The option `full_attention_interval` overrides `interval`, if the family reads it.
+    between: str = "linear_attention"
+    interval: float = 1
 
 
 ROPE = """
     rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor
-    high_freq_factor attention_factor beta_fast beta_slow truncate
+    high_freq_factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim
 """
 SHARED = f"""
     vocab_size hidden_size intermediate_size num_hidden_layers layer_types num_attention_heads
@@ -93,10 +100,15 @@ FAMILIES = {
     "qwen2": Family("qwen2", _QWEN, only=_QWEN_ONLY),
     "qwen3": Family("qwen3", _QWEN | {"head_dim": 128}, "attention_bias", _QWEN_ONLY),
     "qwen3_moe": Family("qwen3", _QWEN, f"attention_bias {_EXPERTS}", _QWEN_ONLY, _LOCAL_EXPERTS),
-    "qwen3_next": Family("qwen3_5", _GATED_MOE, _DELTA_EXPERTS, _GATED_ONLY, _LOCAL_EXPERTS),
-    "qwen3_5": Family("qwen3_5", _GATED, _DELTA, _GATED_ONLY | {"mlp_only_layers": None}),
+    "qwen3_next": Family("qwen3_5", _GATED_MOE, _DELTA_EXPERTS, _GATED_ONLY, _LOCAL_EXPERTS, interval=4),
+    "qwen3_5": Family("qwen3_5", _GATED, _DELTA, _GATED_ONLY | {"mlp_only_layers": None}, interval=4),
     "qwen3_5_moe": Family(
-        "qwen3_5", _GATED_MOE, _DELTA_EXPERTS, _GATED_ONLY | {"norm_topk_prob": (True,)}, _LOCAL_EXPERTS
+        "qwen3_5",
+        _GATED_MOE,
+        _DELTA_EXPERTS,
+        _GATED_ONLY | {"norm_topk_prob": (True,)},
+        _LOCAL_EXPERTS,
+        interval=4,
     ),
     "nemotron_h": Family(
         "nemotron_h",
@@ -159,5 +171,73 @@ FAMILIES = {
             "normalization_function": ("rmsnorm",),
         },
         {"layers_block_type": "layer_types"},
+        interval=math.inf,
+    ),
+    "gemma3": Family(
+        "gemma3",
+        {
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": True,
+            "query_pre_attn_scalar": 256,
+            "sliding_window": 4096,
+            "rope_theta": 1000000.0,
+            "rope_local_base_freq": 10000.0,
+        },
+        "attention_bias full_attention_interval",
+        {
+            "attention_bias": None,
+            "sliding_window": None,
+            "hidden_act": None,  # transformers reads only `hidden_activation`
+            "hidden_activation": ("gelu_pytorch_tanh",),
+            "use_bidirectional_attention": (False,),
+        },
+        {"sliding_window_pattern": "full_attention_interval"},
+        ignores="""
+        _sliding_window_pattern cache_implementation mm_tokens_per_image boi_token_index eoi_token_index
+        image_token_index
+        """,
+        nullable="sliding_window",
+        between="sliding_attention",
+        interval=6,
+    ),
+    "deepseek_v3": Family(
+        "deepseek_v3",
+        {
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000.0,
+            "rope_interleave": True,
+            "q_lora_rank": 1536,
+            "kv_lora_rank": 512,
+            "head_dim": 64,
+            "qk_nope_head_dim": 128,
+            "v_head_dim": 128,
+            "first_k_dense_replace": 3,
+            "n_shared_experts": 1,
+            "routed_scaling_factor": 2.5,
+            "n_group": 8,
+            "topk_group": 4,
+            "norm_topk_prob": True,
+        },
+        "attention_bias n_routed_experts num_experts_per_tok moe_intermediate_size",
+        {
+            "attention_bias": None,
+            "mscale": None,
+            "mscale_all_dim": None,
+            "scoring_func": ("sigmoid",),
+            "topk_method": ("noaux_tc",),
+            "moe_layer_freq": (1,),
+        },
+        {"qk_rope_head_dim": "head_dim", "num_local_experts": "n_routed_experts"},
+        ignores="qk_head_dim num_mtp_layers ep_size aux_loss_alpha seq_aux",
+        nullable="q_lora_rank rope_interleave norm_topk_prob n_shared_experts",
     ),
 }

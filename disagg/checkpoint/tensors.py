@@ -14,7 +14,8 @@ from disagg.errors import DisaggError
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_LINK = ".disagg-weights"  # a link to the weights' folder, in a folder that overlay.py has made
 
-_PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|backbone)\.")
+# Publishers' names for the module that a text-only model calls `model`.
+_PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
 
 
 class Stored(NamedTuple):
@@ -76,7 +77,7 @@ def _header(path: Path) -> dict[str, Stored]:
         raise DisaggError(f"weight file {path} is truncated or damaged: {error}") from None
     tensors.pop("__metadata__", None)
     return {
-        _PUBLISHED_PREFIX.sub("model.", name): Stored(
+        _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model."): Stored(
             path, entry["dtype"], tuple(entry["shape"]), *(8 + length + at for at in entry["data_offsets"])
         )
         for name, entry in tensors.items()

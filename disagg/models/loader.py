@@ -107,7 +107,7 @@ class Loader:
         self.keep: Keep = lambda _, pack: pack()
         self._prefix = ""
         # These containers are shared with every loader that `/` derives from this one.
-        self._rotary: dict[int, Tensor] = {}
+        self._rotary: dict[tuple[int, float | None], Tensor] = {}
         self.matrices: dict[str, MatrixSpec] = {}
         self.parts = Parts(page_size, "float8_e4m3fn" if self.formats.fp8_pages else self.dtype, kernels)
 
@@ -261,11 +261,12 @@ class Loader:
     def norm(self, name: str, width: int | None = None, *, offset: float = 0) -> Tensor:
         return self.fp32_param(self.read(f"{name}.weight", width or self.hidden)) + offset
 
-    def rotary(self, head_dim: int) -> Tensor:
-        if head_dim not in self._rotary:
-            table = rotary_table(self.config, head_dim, self.max_model_len)
-            self._rotary[head_dim] = table.to(self.kernels.device)
-        return self._rotary[head_dim]
+    def rotary(self, head_dim: int, base: float | None = None) -> Tensor:
+        """Returns `rotary_table`'s result on the device. Layers that ask for the same table share it."""
+        if (head_dim, base) not in self._rotary:
+            table = rotary_table(self.config, head_dim, self.max_model_len, base)
+            self._rotary[head_dim, base] = table.to(self.kernels.device)
+        return self._rotary[head_dim, base]
 
     def declare(
         self, name: str, kept: Kept, shape: tuple[int, ...], order: Sequence[Heads], dtype: str = ""

@@ -4,50 +4,27 @@ The pass never waits for the device or branches on a tensor's values, so it can 
 """
 
 from collections.abc import Iterable
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import Batch, FusesSums
+from disagg.kernels.interface import Batch
+from disagg.models.blocks import Block
 from disagg.models.layers.recurrent import Recurrent
 from disagg.models.loader import Loader
-from disagg.models.parts import Part
+from disagg.models.residual import FusedStream, Stream, fuses_sums
 
 # Each GPU holds all of an embedding with at most this many elements, which saves a sum over the ranks.
 _SMALL_TABLE = 1 << 29
 
 
-class Layer(Protocol):
-    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        """Adds `scale` times this rank's part of the layer's output for x [T, hidden] to `residual`."""
-
-
-@runtime_checkable
-class Cached(Protocol):
-    """A layer that looks at earlier tokens, through parts of the cache."""
-
-    @property
-    def parts(self) -> tuple[Part, ...]: ...
-
-
-class Block:
-    """A residual block: layers that read one RMSNorm of the residual stream, and each add to the stream."""
-
-    def __init__(self, norm: Tensor, *layers: Layer) -> None:
-        self.norm, self.layers = norm, layers
-        self.cached = [layer for layer in layers if isinstance(layer, Cached)]
-
-
 class Stack:
     """Residual blocks over one residual stream, and the final norm after them."""
 
-    def __init__(
-        self, load: Loader, blocks: Iterable[Block], norm: Tensor, residual_scale: float = 1.0
-    ) -> None:
+    def __init__(self, load: Loader, blocks: Iterable[Block], norm: Tensor) -> None:
         self.kernels, self.ranks, self.eps = load.kernels, load.ranks, load.eps
-        self.blocks, self.norm, self.residual_scale = list(blocks), norm, residual_scale
-        self._fused = _fusing(load)
+        self.blocks, self.norm = list(blocks), norm
+        self._stream = FusedStream if fuses_sums(load.kernels, load.ranks) else Stream
         self._cached = [layer for block in self.blocks for layer in block.cached]
         # After the last block with a cache, a row matters only if its logits are wanted.
         cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
@@ -55,50 +32,23 @@ class Stack:
 
     def forward(self, residual: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
         """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `residual`."""
-        self._run(self._body, residual, batch)
+        residual = self._run(self._body, residual, batch)
         if rows is not None:
             residual = residual.index_select(0, rows)
             if not len(rows):
                 return residual
-        self._run(self._tail, residual, batch)
-        return self.kernels.rms_norm(residual, self.norm, self.eps)
+        return self.kernels.rms_norm(self._run(self._tail, residual, batch), self.norm, self.eps)
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         for layer in self._cached:
             if isinstance(layer, Recurrent):
                 layer.apply_accepted(batch, rows)
 
-    def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
-        if self._fused:
-            self._run_fused(self._fused, blocks, residual, batch)
-            return
-        alone = self.ranks.size == 1
+    def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> Tensor:
+        stream = self._stream(residual, self.kernels, self.ranks, self.eps)
         for block in blocks:
-            x = self.kernels.rms_norm(residual, block.norm, self.eps)
-            part = residual if alone else torch.zeros_like(residual)
-            for layer in block.layers:
-                layer.add(part, x, batch, self.residual_scale)
-            if not alone:
-                self.ranks.add(residual, part)
-
-    def _run_fused(self, kernels: FusesSums, blocks: list[Block], residual: Tensor, batch: Batch) -> None:
-        """Runs the blocks on several ranks, with each sum over the ranks fused into the next block's norm.
-
-        The ranks exchange their parts of a block's output in the weights' dtype.
-        """
-        part = torch.zeros_like(residual, dtype=self.kernels.dtype)
-        addends = part[None]
-        for block in blocks:
-            x = kernels.add_norm(residual, addends, part, block.norm, self.eps)
-            for layer in block.layers:
-                layer.add(part, x, batch, self.residual_scale)
-            addends = self.ranks.addends(part, kernels.ordered_sum)
-        residual += kernels.ordered_sum(addends)
-
-
-def _fusing(load: Loader) -> FusesSums | None:
-    """Returns the kernels if there are several ranks and the kernels can fuse their sums, or else None."""
-    return load.kernels if load.ranks.size > 1 and isinstance(load.kernels, FusesSums) else None
+            block.update(stream, batch)
+        return stream.finish()
 
 
 class Model:
@@ -115,7 +65,6 @@ class Model:
         norm: str = "model.norm",
         norm_offset: float = 0,
         embedding_scale: float = 1.0,
-        residual_scale: float = 1.0,
         logit_divisor: float = 1.0,
     ) -> None:
         self.kernels, self.ranks = load.kernels, load.ranks
@@ -126,12 +75,13 @@ class Model:
         own = range(self.ranks.rank * self.vocab_shard, (self.ranks.rank + 1) * self.vocab_shard)
         # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
         self.head = load.table(tables.head, own, multiplies=True, embeds=tables.tied)
-        self._replicated = _fusing(load) is not None and self.vocab_size * load.hidden <= _SMALL_TABLE
+        small = self.vocab_size * load.hidden <= _SMALL_TABLE
+        self._replicated = small and fuses_sums(load.kernels, load.ranks)
         if self._replicated:
             self.embedding = load.table(tables.embedding, range(self.vocab_size), embeds=True)
         else:
             self.embedding = self.head if tables.tied else load.table(tables.embedding, own, embeds=True)
-        self.stack = Stack(load, blocks, load.norm(norm, offset=norm_offset), residual_scale)
+        self.stack = Stack(load, blocks, load.norm(norm, offset=norm_offset))
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch
+from disagg.models.blocks import Block
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Model, Stack
+from disagg.models.model import Model, Stack
 
 
 class PredictionLayer:

@@ -10,17 +10,18 @@ from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 
 
-def rotary_table(config: Config, head_dim: int, positions: int) -> Tensor:
+def rotary_table(config: Config, head_dim: int, positions: int, base: float | None = None) -> Tensor:
     """Returns the cosines and sines, as fp32 [positions, 2, rotary_dim / 2].
 
-    A position's row does not depend on the table's length.
+    With a `base`, the table is plain RoPE with that base, whatever the config's base and scaling are. A
+    position's row does not depend on the table's length.
     """
     dim = int(head_dim * config.number("partial_rotary_factor", 1))
     if dim % 2 or not dim:
         raise DisaggError(f"config.json: head_dim and partial_rotary_factor give {dim} rotary dimensions")
-    theta = config.number("rope_theta")
+    theta = base or config.number("rope_theta")
     inv_freq = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)  # radians per position
-    kind = config.get("rope_type")
+    kind = "default" if base else config.get("rope_type")
     attention_factor = 1.0
     if kind != "default":
         factor = config.number("factor")
@@ -31,12 +32,30 @@ def rotary_table(config: Config, head_dim: int, positions: int) -> Tensor:
             kept = ((trained * inv_freq / math.tau - low) / (high - low)).clamp(0, 1)
         elif kind == "yarn":
             kept = _yarn_ramp(config, dim, theta, trained)
-            attention_factor = config.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            attention_factor = config.number("attention_factor", _yarn_attention_factor(config))
         inv_freq = inv_freq * kept + inv_freq / factor * (1 - kept)
     # Angles are fp32 products, as in training. numpy's cos and sin, unlike torch's, give the same bits on any
     # number of threads.
     angles = np.outer(np.arange(positions, dtype=np.float32), inv_freq.numpy())
     return torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)], axis=1)).mul_(attention_factor)
+
+
+def score_factor(config: Config) -> float:
+    """Returns the factor by which YaRN's `mscale_all_dim` multiplies whole attention scores, in MLA."""
+    if config.get("rope_type") == "default" or not config.get("mscale_all_dim"):
+        return 1.0
+    return _magnitude(config, config.number("mscale_all_dim")) ** 2
+
+
+def _yarn_attention_factor(config: Config) -> float:
+    """Returns YaRN's factor on the cosines and sines, for a config that does not state it."""
+    if not (config.get("mscale") and config.get("mscale_all_dim")):
+        return _magnitude(config, 1)
+    return _magnitude(config, config.number("mscale")) / _magnitude(config, config.number("mscale_all_dim"))
+
+
+def _magnitude(config: Config, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(config.number("factor"), 1))
 
 
 def _yarn_ramp(config: Config, dim: int, theta: float, trained: int) -> Tensor:

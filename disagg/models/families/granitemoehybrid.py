@@ -6,11 +6,12 @@ The config also scales the embedding, the attention scores, each block's output 
 from collections.abc import Iterator
 
 from disagg.kernels.interface import RoutingSpec
+from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.feed_forward import MLP, Experts
 from disagg.models.layers.recurrent import Mamba2
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Layer, Model
+from disagg.models.model import Model
 
 
 def build(load: Loader) -> Model:
@@ -18,20 +19,20 @@ def build(load: Loader) -> Model:
         load,
         _blocks(load),
         embedding_scale=load.config.number("embedding_multiplier"),
-        residual_scale=load.config.number("residual_multiplier"),
         logit_divisor=load.config.number("logits_scaling"),
     )
 
 
 def _blocks(load: Loader) -> Iterator[Block]:
+    scale = load.config.number("residual_multiplier")
     for index, kind in enumerate(load.config.layer_types("linear_attention", "full_attention")):
         layer = load / f"model.layers.{index}"
         mixer = _mamba(layer / "mamba") if kind == "linear_attention" else _attention(layer / "self_attn")
-        yield Block(layer.norm("input_layernorm"), mixer)
+        yield Block(layer.norm("input_layernorm"), mixer, scale=scale)
         experts = [_experts(layer / "block_sparse_moe")] if load.config.get("num_local_experts") else []
         fused = "input_linear", "output_linear"
         shared = MLP(layer / "shared_mlp", "shared_intermediate_size", fused=fused)
-        yield Block(layer.norm("post_attention_layernorm"), *experts, shared)
+        yield Block(layer.norm("post_attention_layernorm"), *experts, shared, scale=scale)
 
 
 def _attention(load: Loader) -> Layer:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from disagg.kernels.interface import RoutingSpec
+from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
-from disagg.models.layers.feed_forward import MLP, Experts, LatentExperts
+from disagg.models.layers.feed_forward import MLP, Experts, LatentExperts, sigmoid_routing
 from disagg.models.layers.recurrent import Mamba2
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Layer, Model
+from disagg.models.model import Model
 
 
 def build(load: Loader) -> Model:
@@ -39,15 +39,7 @@ def _mixer(load: Loader, kind: str) -> list[Layer]:
 def _experts(load: Loader, bias: bool) -> Layer:
     config = load.config
     count = config.size("n_routed_experts")
-    routing = RoutingSpec(
-        top_k=config.size("num_experts_per_tok"),
-        score="sigmoid",
-        normalize=config.flag("norm_topk_prob"),
-        scale=config.number("routed_scaling_factor"),
-        bias=load.fp32_param(load.read("gate.e_score_correction_bias", count)),
-        groups=config.size("n_group"),
-        top_groups=config.size("topk_group"),
-    )
+    routing = sigmoid_routing(load, count)
     latent = config.size("moe_latent_size") if config.get("moe_latent_size") else None
     mixture = Experts(load, count, routing, activation="relu2", latent=latent, fp32_router=True)
     return LatentExperts(load, mixture, latent, bias) if latent else mixture

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from disagg.models.blocks import Block
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.feed_forward import MLP
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Model
+from disagg.models.model import Model
 
 
 def build(load: Loader) -> Model:

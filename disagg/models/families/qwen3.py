@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from disagg.kernels.interface import RoutingSpec
+from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.feed_forward import MLP, Experts, GatedMLP
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Layer, Model
+from disagg.models.model import Model
 
 
 def build(load: Loader) -> Model:

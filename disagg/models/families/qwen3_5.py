@@ -6,11 +6,12 @@ three-axis rotary embedding is the ordinary one.
 
 from collections.abc import Iterator
 
+from disagg.models.blocks import Block
 from disagg.models.families.qwen3 import feed_forward
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.recurrent import GatedDeltaNet
 from disagg.models.loader import Loader
-from disagg.models.model import Block, Model
+from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
 
 

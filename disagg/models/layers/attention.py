@@ -18,11 +18,15 @@ class Attention:
         norm_offset: float | None = None,
         gated: bool = False,
         scale: float | None = None,
+        window: int = 0,
+        rotary_base: float | None = None,
     ) -> None:
         """Loads this rank's heads of an attention layer.
 
         With `norm_offset`, queries and keys pass through an RMSNorm, and the offset is added to its weights.
-        If `gated`, q_proj also yields a gate for each head's output.
+        If `gated`, q_proj also yields a gate for each head's output. With a `window`, a token attends to only
+        that many latest tokens, itself included. `rotary_base` asks for plain RoPE with that base, in place
+        of the config's RoPE.
         """
         self.kernels = load.kernels
         dim = load.config.head_dim
@@ -40,12 +44,13 @@ class Attention:
             head_dim=dim,
             page_size=load.page_size,
             scale=scale or dim**-0.5,
-            rotary=load.rotary(dim) if rotary else None,
+            rotary=load.rotary(dim, rotary_base) if rotary else None,
             q_norm=None if norm_offset is None else load.norm("q_norm", dim, offset=norm_offset),
             k_norm=None if norm_offset is None else load.norm("k_norm", dim, offset=norm_offset),
             eps=load.eps,
+            window=window,
         )
-        self.parts = (load.declare("kv", Kept(), (len(kv.held), 2, dim), [kv]),)
+        self.parts = (load.declare("kv", Kept(window=window), (len(kv.held), 2, dim), [kv]),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels, cache = self.kernels, self.parts[0].tensor

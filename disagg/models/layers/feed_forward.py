@@ -11,7 +11,7 @@ from disagg.kernels.interface import Activation, Batch, RoutingSpec
 from disagg.models.loader import Linear, Loader
 from disagg.models.parallel.heads import Heads
 
-_PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
+_PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "geglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
 _STACKED_UP = {"swiglu": "experts.gate_up_proj", "relu2": "experts.up_proj"}
 
 
@@ -24,14 +24,15 @@ class MLP:
         *,
         bias: bool = False,
         fused: tuple[str, str] | None = None,
+        multiple: int = 1,
     ) -> None:
         """Loads this rank's share of an MLP.
 
-        `width` names the config option that has the inner width. If the checkpoint stores gate and up as one
-        matrix, `fused` names that matrix and the down projection.
+        The inner width is `multiple` times the config option that `width` names. If the checkpoint stores
+        gate and up as one matrix, `fused` names that matrix and the down projection.
         """
         self.kernels = load.kernels
-        inner = load.heads(width)
+        inner = load.heads(width, multiple)
         if fused:
             parts = load.rows(fused[0], inner, inner, bias=bias)
         else:
@@ -117,6 +118,20 @@ class LatentExperts:
         total = latent.new_zeros(latent.shape, dtype=torch.float32)
         self.kernels.experts_add(total, latent, self.mixture.experts, *self.mixture.route(x))
         self.kernels.linear_add(residual, total.to(x.dtype), self.widen, scale)
+
+
+def sigmoid_routing(load: Loader, count: int) -> RoutingSpec:
+    """Returns DeepSeek-V3's rule for choosing among `count` experts: sigmoid scores, a bias, and groups."""
+    config = load.config
+    return RoutingSpec(
+        top_k=config.size("num_experts_per_tok"),
+        score="sigmoid",
+        normalize=config.flag("norm_topk_prob"),
+        scale=config.number("routed_scaling_factor"),
+        bias=load.fp32_param(load.read("gate.e_score_correction_bias", count)),
+        groups=config.size("n_group"),
+        top_groups=config.size("topk_group"),
+    )
 
 
 def _each_expert(

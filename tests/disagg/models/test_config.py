@@ -17,7 +17,9 @@ from tests.disagg.models.driving import start
 def test_defaults_are_those_of_transformers(model_type):
     family = FAMILIES[model_type]
     config = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
-    theirs = config | (config.get("rope_parameters") or {})
+    rope = config.get("rope_parameters") or {}
+    theirs = config | rope.get("full_attention", rope)
+    theirs["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta")
     theirs |= {ours: theirs[other] for other, ours in family.aliases.items() if other in theirs}
     if model_type == "qwen3_5_moe":
         theirs["norm_topk_prob"] = True  # it has no such option, and always does

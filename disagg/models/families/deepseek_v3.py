@@ -1,0 +1,36 @@
+"""DeepSeek-V3 and R1: latent attention, with an MLP in the first layers and experts in the others.
+
+The prediction layer, which a checkpoint stores as one more layer, is not read.
+"""
+
+from collections.abc import Iterator
+
+from disagg.models.blocks import Block, Layer
+from disagg.models.layers.feed_forward import MLP, Experts, sigmoid_routing
+from disagg.models.layers.latent import LatentAttention
+from disagg.models.loader import Loader
+from disagg.models.model import Model
+
+
+def build(load: Loader) -> Model:
+    return Model(load, _blocks(load))
+
+
+def _blocks(load: Loader) -> Iterator[Block]:
+    config = load.config
+    bias, interleaved = config.flag("attention_bias"), config.flag("rope_interleave")
+    for index, _ in enumerate(config.layer_types("full_attention")):
+        layer = load / f"model.layers.{index}"
+        attention = LatentAttention(layer / "self_attn", bias=bias, interleaved=interleaved)
+        yield Block(layer.norm("input_layernorm"), attention)
+        dense = index < config.count("first_k_dense_replace")
+        feed_forward = [MLP(layer / "mlp")] if dense else _experts(layer / "mlp")
+        yield Block(layer.norm("post_attention_layernorm"), *feed_forward)
+
+
+def _experts(load: Loader) -> list[Layer]:
+    count = load.config.size("n_routed_experts")
+    layers: list[Layer] = [Experts(load, count, sigmoid_routing(load, count), fp32_router=True)]
+    if shared := load.config.count("n_shared_experts"):
+        layers.append(MLP(load / "shared_experts", "moe_intermediate_size", multiple=shared))
+    return layers
