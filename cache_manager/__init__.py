@@ -10,7 +10,7 @@ from cache_manager.index import CacheEvent
 from cache_manager.layout import CacheLayout, PartSpec, StateSpec
 from cache_manager.manager import KVCacheManager
 from cache_manager.remote import RemoteHandle
-from cache_manager.tokens import page_digests, snapshot_digest
+from cache_manager.tokens import page_digests, snapshot_digest, window_digest
 
 if TYPE_CHECKING:
     from cache_manager.pool import KVPool
@@ -42,4 +42,5 @@ __all__ = [
     "StateSpec",
     "page_digests",
     "snapshot_digest",
+    "window_digest",
 ]

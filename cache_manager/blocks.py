@@ -1,7 +1,7 @@
-"""Reference counts and pending copies for one kind of block: pages, or state slots."""
+"""Reference counts and pending copies for the blocks of one group: pages, or state slots."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -12,17 +12,23 @@ Entry = TypeVar("Entry")
 
 @dataclass
 class Copies:
-    """Pending copies of pages and of slots, as (source, destination) pairs.
+    """Pending copies of pages, of slots and of each window's pages, as (source, destination) pairs.
 
     Apply them in order, before the next read or write of the pool.
     """
 
     pages: list[tuple[int, int]]
     slots: list[tuple[int, int]]
+    windows: Sequence[list[tuple[int, int]]] = ()
     _unpin: Callable[[], None] | None = field(default=None, repr=False, compare=False)
 
     def __bool__(self) -> bool:
-        return bool(self.pages or self.slots)
+        return bool(self.pages or self.slots) or any(self.windows)
+
+    @property
+    def by_group(self) -> list[list[tuple[int, int]]]:
+        """The copies of each group, in the order that `KVPool.copy` takes them."""
+        return [self.pages, self.slots, *self.windows]
 
     def release(self) -> None:
         """Reports that copies taken with `hold` have been applied, which unpins their pages and slots.
@@ -34,7 +40,7 @@ class Copies:
 
 
 class Blocks(Generic[Entry]):
-    """The allocator of one kind of block: pages, or state slots.
+    """The allocator of one group's blocks.
 
     Each block is free, in use (referenced), or idle (kept only by its entry in the prefix cache). The prefix
     cache supplies the eviction policy as callbacks: `park` is told that a block has become idle, `victim`

@@ -3,6 +3,8 @@
 Whoever holds a page also holds a page of each ancestor node, and releases its last page first. So plain
 least-recently-used order evicts leaves first.
 
+A node may also have a page of each window's group. Those are evicted on their own, and the node stays.
+
 Snapshots are evicted by GreedyDual. A snapshot's rank is the clock at its last use plus the tokens that it
 saves. The snapshot of lowest rank is evicted, and the clock advances to that rank. A valuable snapshot thus
 outlives cheap ones, but only until their evictions have lost as much work as it saves.
@@ -11,17 +13,19 @@ outlives cheap ones, but only until their evictions have lost as much work as it
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from cache_manager.blocks import Blocks
-from cache_manager.tokens import TOKEN_BYTES, chain, pack, salt_digest, snapshot_digest, unpack
+from cache_manager.groups import Groups
+from cache_manager.tokens import TOKEN_BYTES, chain, pack, salt_digest, snapshot_digest, unpack, window_digest
 
 
 class CacheEvent(NamedTuple):
     """A report that a page or snapshot entered (`stored`) or left the prefix cache.
 
-    For a snapshot, `digest` is that of its last whole page.
+    For a snapshot, `digest` is that of its last whole page. For a window's page, it is a `window_digest`.
     """
 
     digest: bytes
@@ -31,11 +35,12 @@ class CacheEvent(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """The pages and the state slot that hold the first `length` tokens of a sequence."""
+    """The blocks that hold the first `length` tokens of a sequence."""
 
     length: int = 0
     pages: Sequence[int] = ()
     slot: int | None = None
+    windows: Sequence[Sequence[int]] = ()  # each window's pages, from the first that it needs; or no lists
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +57,7 @@ class Node:
     slot: int | None = None
     junction: bool = False  # prompts were seen to diverge here, or are expected to
     outgrown: bool = False  # the conversation that used this snapshot has moved on to a later snapshot
+    windows: dict[int, list[int]] | None = None  # like `pages`, for each window that has any
 
 
 class _Rank(NamedTuple):
@@ -62,18 +68,30 @@ class _Rank(NamedTuple):
 
 
 class PrefixIndex:
-    """The trees of cached prefixes, with the allocators of pages and slots that evict from them."""
+    """The trees of cached prefixes, with the allocators of each group's blocks, which evict from them."""
 
     def __init__(
-        self, num_pages: int, page_size: int, num_slots: int, max_snapshots: int, record_events: bool
+        self, groups: Groups, counts: Sequence[int], max_snapshots: int, record_events: bool
     ) -> None:
-        self.page_size, self.max_snapshots = page_size, max_snapshots
+        self.groups, self.page_size, self.max_snapshots = groups, groups.page_size, max_snapshots
+        num_pages, num_slots, *window_counts = counts
         self.pages: Blocks[Node] = Blocks(
             "pages", num_pages, park=self._park_page, victim=self._oldest_page, forget=self._forget_page
         )
         self.slots: Blocks[Node] = Blocks(
             "state slots", num_slots, park=self._park_slot, victim=self._cheapest, forget=self._forget_slot
         )
+        self.windows: dict[int, Blocks[Node]] = {
+            window: Blocks(
+                f"pages for the window of {window} tokens",
+                pages,
+                park=partial(self._park_window_page, window),
+                victim=partial(self._oldest_window_page, window),
+                forget=partial(self._forget_window_page, window),
+            )
+            for window, pages in zip(groups.windows, window_counts, strict=True)
+        }
+        self.by_group = self.pages, self.slots, *self.windows.values()
         self.roots: dict[bytes, Node] = {}
         self.events: list[CacheEvent] = []
         self._record = record_events
@@ -96,23 +114,41 @@ class PrefixIndex:
             node = node.children.get(pack(tokens[node.end : node.end + size]))
         return path
 
-    def whole_pages(self, path: list[Node]) -> Prefix:
-        pages = [node.pages[0] for node in path[1:]]
-        return Prefix(len(pages) * self.page_size, pages)
+    def whole_pages(self, path: list[Node], resumes_at: int) -> Prefix:
+        """Returns the cached pages of `path`, for a sequence that will go on from position `resumes_at`.
+
+        Of each window, it has the pages from the first that is needed there, up to any that is missing.
+        """
+        pages, windows = [node.pages[0] for node in path[1:]], []
+        for window in self.windows:
+            windows.append(found := list[int]())
+            for node in path[1 + self.groups.first_page(window, resumes_at) :]:
+                if not (held := window_pages(node, window)):
+                    break
+                found.append(held[0])
+        return Prefix(len(pages) * self.page_size, pages, None, windows)
 
     def usable(self, path: list[Node], tokens: Sequence[int], limit: int) -> Prefix:
-        """Returns the longest prefix along `path` from which a sequence can resume.
+        """Returns the longest prefix along `path` from which a sequence can resume."""
+        size = self.page_size
 
-        With recurrent state, that prefix must end at a snapshot.
-        """
-        if not self.slots.count:
-            return self.whole_pages(path)
-        for node in reversed(path):
-            after = pack(tokens[node.end : min(limit, node.end + self.page_size - 1)]) if node.tails else b""
-            if found := _snapshot_from(node, after):
-                whole = self.whole_pages(path[: node.end // self.page_size + 1]).pages
-                return Prefix(found.end, whole if found is node else [*whole, *found.pages], found.slot)
-        return Prefix()
+        def snapshot_from(pages: int) -> int | None:
+            if not (node := path[pages]).tails:
+                return None if node.slot is None else node.end
+            found = _snapshot_from(node, pack(tokens[node.end : min(limit, node.end + size - 1)]))
+            return found.end if found else None
+
+        def has_page(window: int, number: int) -> bool:
+            return bool(window_pages(path[number + 1], window))
+
+        if not (length := self.groups.usable_prefix(len(path) - 1, snapshot_from, has_page)):
+            return Prefix()
+        last = path[length // size]
+        _, pages, _, windows = self.whole_pages(path[: length // size + 1], length)
+        if length % size:
+            last = last.children[pack(tokens[last.end : length])]
+            pages = [*pages, *last.pages]
+        return Prefix(length, pages, last.slot, windows)
 
     def ends(self) -> list[Node]:
         """Returns the nodes that have a snapshot or, without recurrent state, the leaves of the trees."""
@@ -129,12 +165,16 @@ class PrefixIndex:
             page, key = pages[number], data[start : start + step]
             node = node.children.get(key) or self._add_child(node, key)
             if self.pages.entries[page] is None:
-                # Two pages with the same tokens share a node, so the node survives whichever is released
-                # first.
-                self.pages.entries[page] = node
-                node.pages.append(page)
-                if not self.pages.refs[node.pages[0]]:
-                    self.pages.uncache(node.pages.pop(0))
+                _add_page(self.pages, node, node.pages, page)
+
+    def add_window_page(self, window: int, page: int, beside: int) -> None:
+        """Publishes a window's whole page. `beside` is the published ordinary page of the same tokens."""
+        node, blocks = _entry(self.pages, beside), self.windows[window]
+        if blocks.entries[page] is None:
+            node.windows = node.windows or {}
+            if window not in node.windows:
+                self._report_window(node, window, stored=True)
+            _add_page(blocks, node, node.windows.setdefault(window, []), page)
 
     def add_snapshot(self, salt: str, pages: list[int], tokens: list[int], slot: int, junction: bool) -> None:
         """Caches `slot` as the snapshot at the end of a sequence whose whole pages are published.
@@ -224,6 +264,11 @@ class PrefixIndex:
             self._clear_snapshot(node)
             for page in node.pages:
                 self.pages.uncache(page)
+            if node.windows:
+                for window, page in [
+                    (window, page) for window, held in node.windows.items() for page in held
+                ]:
+                    self._forget_window_page(window, page)
             if not node.end % self.page_size:
                 self._report(node, snapshot=False, stored=False)
 
@@ -232,6 +277,10 @@ class PrefixIndex:
             tail = unpack(node.key) if node.end % self.page_size else []
             exact = snapshot_digest(node.digest, tail) if snapshot else b""
             self.events.append(CacheEvent(node.digest, snapshot, stored, exact))
+
+    def _report_window(self, node: Node, window: int, *, stored: bool) -> None:
+        if node.digest:
+            self.events.append(CacheEvent(window_digest(node.digest, window), False, stored))
 
     def _park_page(self, page: int) -> None:
         """Uncaches a page that has become idle, if its node has a duplicate that is still in use."""
@@ -248,6 +297,22 @@ class PrefixIndex:
             self.pages.uncache(page)
         else:
             self._remove(node)
+
+    def _park_window_page(self, window: int, page: int) -> None:
+        if len(window_pages(_entry(self.windows[window], page), window)) > 1:
+            self._forget_window_page(window, page)
+
+    def _oldest_window_page(self, window: int) -> int:
+        return next(iter(self.windows[window].idle))
+
+    def _forget_window_page(self, window: int, page: int) -> None:
+        node = _entry(self.windows[window], page)
+        assert node.windows
+        node.windows[window].remove(page)
+        self.windows[window].uncache(page)
+        if not node.windows[window]:
+            del node.windows[window]
+            self._report_window(node, window, stored=False)
 
     def _park_slot(self, slot: int) -> None:
         """Ranks an idle snapshot as just used, and evicts the cheapest if over `max_snapshots` are idle."""
@@ -316,6 +381,23 @@ def spelled(node: Node) -> tuple[list[int], str]:
         keys.append(node.key)
         node = node.parent
     return unpack(b"".join(reversed(keys))), node.key.decode(errors="surrogatepass")
+
+
+def window_pages(node: Node, window: int) -> Sequence[int]:
+    """Returns the cached pages of a window's group that hold a node's tokens."""
+    return node.windows.get(window, ()) if node.windows else ()
+
+
+def _add_page(blocks: Blocks[Node], node: Node, held: list[int], page: int) -> None:
+    """Adds `page` to `held`, a node's pages of one group, in place of any that is idle.
+
+    Pages with the same tokens share a node while they are in use, so the node survives whichever is released
+    first.
+    """
+    blocks.entries[page] = node
+    held.append(page)
+    if not blocks.refs[held[0]]:
+        blocks.uncache(held.pop(0))
 
 
 def _salt_key(salt: str) -> bytes:

@@ -1,7 +1,9 @@
 """The byte layout of a cache's buffer, which holds the blocks of one group after another."""
 
 import operator
-from collections.abc import Sequence
+import sys
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -183,7 +185,7 @@ def split_budget(
     """
     if tokens_per_sequence < 1 or (groups.stateful and max_slots is not None and max_slots < 1):
         raise ValueError("tokens_per_sequence and max_slots must be positive")
-    page_bytes, slot_bytes, *window_bytes = block_bytes
+    page_bytes, slot_bytes = block_bytes[PAGES], block_bytes[SLOTS]
     if budget_bytes < (least := block_offsets(block_bytes, [1] * len(block_bytes))[-1]):
         raise ValueError(f"{budget_bytes} bytes hold no sequence: the least is {least}")
     pages = groups.pages_for(tokens_per_sequence)
@@ -193,17 +195,22 @@ def split_budget(
     if slot_bytes:
         slots = max(1, 2 * budget_bytes // sequence_bytes)
         slots = min(slots, max_slots or slots)
-    rest = budget_bytes - slots * slot_bytes
-    # The pages that each window would get if every group had the same number.
-    even = rest // max(1, page_bytes + sum(map(_aligned, window_bytes)))
-    windows = [
-        max(1, count * budget_bytes // sequence_bytes, min(even, groups.peak_pages(window, chunk)))
-        for window, count in zip(groups.windows, windows, strict=True)
-    ]
-    if not page_bytes:
-        return max(slots, 1 + budget_bytes // sequence_bytes * bool(windows)) * pages, slots, *windows
-    rest -= sum(_aligned(count * size) for count, size in zip(windows, window_bytes, strict=True))
-    return max(1, (rest - rest % _ALIGNMENT) // page_bytes), slots, *windows
+    if not page_bytes and not windows:
+        return slots * pages, slots
+
+    def largest(counts_for: Callable[[int], list[int]]) -> list[int]:
+        """Returns `counts_for(n)` for the largest n at which those blocks fit the budget, or else for 1."""
+        fitting = bisect(
+            range(1, min(budget_bytes * pages, sys.maxsize)),
+            budget_bytes,
+            key=lambda n: block_offsets(block_bytes, counts_for(n))[-1],
+        )
+        return counts_for(max(1, fitting))
+
+    even = largest(lambda n: [n, slots, *[n] * len(windows)])[PAGES]
+    fewest = [min(even, groups.peak_pages(window, chunk)) for window in groups.windows]
+    counts = largest(lambda n: [n, slots, *map(max, fewest, [n * count // pages for count in windows])])
+    return counts[PAGES] if page_bytes else max(counts[PAGES], pages), *counts[SLOTS:]
 
 
 def _check_aligned(tensors: list[tuple[str, str, int]]) -> None:

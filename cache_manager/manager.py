@@ -1,12 +1,15 @@
 """`KVCacheManager`, which makes allocations and ends leases. It handles page and slot ids, never tensors."""
 
+import math
 import secrets
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 
 from cache_manager.allocation import Ledger, PageAllocation, clamped
 from cache_manager.audit import audit
 from cache_manager.blocks import Copies
 from cache_manager.errors import InvalidHandle
+from cache_manager.groups import Groups
 from cache_manager.index import CacheEvent, Prefix, PrefixIndex, spelled
 from cache_manager.remote import LeaseTable, PullPlan, RemoteHandle
 from cache_manager.tokens import checked
@@ -18,6 +21,9 @@ class KVCacheManager:
     With `num_state_slots`, each allocation has a slot for recurrent state, and at most `max_snapshots`
     otherwise unused slots are kept as snapshots. `incarnation` distinguishes this manager's handles from
     those of other managers. Snapshots are taken only at multiples of `snapshot_alignment` tokens.
+
+    `windows` maps the tokens of each window to the number of pages in its group. A window has room for at
+    most `max_chunk` tokens that are not yet computed, so a long prompt never holds all of its pages at once.
     """
 
     def __init__(
@@ -31,6 +37,8 @@ class KVCacheManager:
         max_snapshots: int | None = None,
         record_events: bool = False,
         snapshot_alignment: int = 1,
+        windows: Mapping[int, int] | None = None,
+        max_chunk: int = sys.maxsize,
     ) -> None:
         max_snapshots = num_state_slots if max_snapshots is None else min(max_snapshots, num_state_slots)
         if min(num_pages, page_size) < 1:
@@ -39,11 +47,18 @@ class KVCacheManager:
             raise ValueError("num_state_slots and max_snapshots cannot be negative")
         if snapshot_alignment < 1:
             raise ValueError(f"snapshot_alignment must be positive, not {snapshot_alignment}")
+        windows = dict(sorted((windows or {}).items()))
+        if min((max_chunk, *windows, *windows.values())) < 1:
+            raise ValueError("max_chunk, and each window's tokens and pages, must be positive")
+        if windows:  # a window's partial page is never cached, so no snapshot can end within a page
+            snapshot_alignment = math.lcm(snapshot_alignment, page_size)
+        self.groups = Groups(page_size, num_state_slots > 0, tuple(windows))
+        self.counts = num_pages, num_state_slots, *windows.values()  # the number of blocks in each group
         self.num_pages, self.page_size, self.num_state_slots = num_pages, page_size, num_state_slots
         self.incarnation = secrets.randbits(63) if incarnation is None else incarnation
-        self._index = PrefixIndex(num_pages, page_size, num_state_slots, max_snapshots, record_events)
+        self._index = PrefixIndex(self.groups, self.counts, max_snapshots, record_events)
         self._leases = LeaseTable(self._index, self.incarnation)
-        self._ledger = Ledger(self._index, self._leases, prefix_caching, snapshot_alignment)
+        self._ledger = Ledger(self._index, self._leases, prefix_caching, snapshot_alignment, max_chunk)
         self._lock = self._ledger.lock
         self._held: dict[int, Copies] = {}  # the copies taken and not yet released, by their `id()`
 
@@ -57,6 +72,12 @@ class KVCacheManager:
     def slots_in_use(self) -> int:
         with self._lock:
             return self.num_state_slots - self._index.slots.available
+
+    @property
+    def blocks_in_use(self) -> list[int]:
+        """The number of each group's blocks that are neither free nor evictable."""
+        with self._lock:
+            return [blocks.count - blocks.available for blocks in self._index.by_group]
 
     @property
     def num_leases(self) -> int:
@@ -83,7 +104,7 @@ class KVCacheManager:
             path = self._index.path(tokens, limit if reuse else 0, salt)
             prefix = self._index.usable(path, tokens, limit) if reuse else Prefix()
             allocation = self._allocate(tokens, salt, prefix, shareable)
-            if path and self._index.max_snapshots:
+            if path and self._ledger.keeps_ends:
                 allocation._junction = self._ledger.snapshot_boundary(path[-1].end)
             return allocation
 
@@ -103,26 +124,28 @@ class KVCacheManager:
     ) -> PageAllocation:
         """Allocates room to pull a lease into. `tokens` must start with the handle's, which are the default.
 
-        The allocation's `page_map` and `slot_map` list what to pull, and leave out the pages that are cached
-        here. `shareable` is as in `acquire`: the pages beyond it are pulled even if they are cached here.
+        The allocation's `block_maps` list what to pull, and leave out the pages that are cached here.
+        `shareable` is as in `acquire`: the pages beyond it are pulled even if they are cached here.
         """
-        handle.validate(self.page_size, bool(self.num_state_slots))
+        handle.validate(self.groups)
         covered = len(handle.tokens)
         if tokens is None:
             tokens = handle.tokens
         elif tuple(tokens[:covered]) != handle.tokens:
             raise InvalidHandle("the handle's tokens are not the start of this sequence")
         with self._lock:
-            # Computing resumes where the pulled state ends. Cached pages are immutable, so they must not
-            # extend past that position.
-            limit = max(covered, len(tokens) - 1) if handle.slot is None else covered
-            cached = self._index.whole_pages(self._index.path(tokens, clamped(limit, shareable), handle.salt))
-            allocation = self._allocate(tokens, handle.salt, cached, shareable)
-            if self.num_state_slots:
-                allocation._computed = 0
+            # Computing resumes where the pulled state and windows end. Cached pages are immutable, so they
+            # must not extend past that position.
+            ended = handle.slot is not None or handle.window_pages
+            limit = covered if ended else max(covered, len(tokens) - 1)
+            path = self._index.path(tokens, clamped(limit, shareable), handle.salt)
+            allocation = self._allocate(
+                tokens, handle.salt, self._index.whole_pages(path, limit), shareable, limit
+            )
+            if not self.groups.resumes_anywhere:
+                allocation._computed = allocation._resumed_at = 0
             allocation._uncommitted = True
-            allocation._pull = PullPlan(handle, len(cached.pages))
-            allocation._pull.advance(handle, allocation.pages, allocation.slot)
+            allocation._pull = PullPlan(handle, allocation._tables, allocation.slot)
             return allocation
 
     def acknowledge(self, lease: RemoteHandle | int) -> bool:
@@ -159,12 +182,15 @@ class KVCacheManager:
         an incoming transfer, can write to the pool before the copies have been applied.
         """
         with self._lock:
-            pages, slots = self._index.pages, self._index.slots
-            if not (pages.listed or slots.listed):
+            for blocks in self._index.by_group:
+                if blocks.listed:
+                    break
+            else:
                 return Copies([], [])
-            held = Copies(pages.start_copies(), slots.start_copies())
+            pages, slots, *windows = (blocks.start_copies() for blocks in self._index.by_group)
+            held = Copies(pages, slots, windows)
             self._held[id(held)] = held
-        copies = Copies(held.pages[:], held.slots[:], lambda: self._release_copies(held))
+        copies = Copies(pages[:], slots[:], [each[:] for each in windows], lambda: self._release_copies(held))
         if not hold:
             copies.release()
         return copies
@@ -182,11 +208,11 @@ class KVCacheManager:
         return map(spelled, ends)
 
     def empty(self) -> bool:
-        """Returns whether no allocation or lease is live, and every page and slot is free or evictable."""
+        """Returns whether no allocation or lease is live, and every block is free or evictable."""
         with self._lock:
-            unused = self._index.pages.available + self._index.slots.available
+            unused = sum(blocks.available for blocks in self._index.by_group)
             live = self._ledger.allocations or self._leases.handles
-            return not live and unused == self.num_pages + self.num_state_slots
+            return not live and unused == sum(self.counts)
 
     def check(self) -> None:
         """Recounts every reference, and raises `CacheError` if an invariant is broken. Slow: for tests."""
@@ -194,19 +220,19 @@ class KVCacheManager:
             audit(self._ledger, list(self._held.values()))
 
     def _allocate(
-        self, tokens: Sequence[int], salt: str, prefix: Prefix, shareable: int | None
+        self, tokens: Sequence[int], salt: str, prefix: Prefix, shareable: int | None, at: int | None = None
     ) -> PageAllocation:
         allocation = PageAllocation(self._ledger, salt, shareable)
         # A request that must wait asks again every step, so it is refused before its tokens are copied.
         self._index.pages.require(-(-len(tokens) // self.page_size) - len(prefix.pages))
         allocation._tokens = checked(tokens)
-        allocation._resume(prefix, len(tokens))
-        if self._ledger.prefix_caching and self._index.max_snapshots:
+        allocation._resume(prefix, len(tokens), at=at)
+        if self._ledger.keeps_ends:
             allocation._prompt_snapshot = self._ledger.snapshot_boundary(clamped(len(tokens) - 1, shareable))
         return allocation
 
     def _release_copies(self, held: Copies) -> None:
         with self._lock:
             if self._held.pop(id(held), None):
-                self._index.pages.finish_copies(held.pages)
-                self._index.slots.finish_copies(held.slots)
+                for blocks, copies in zip(self._index.by_group, held.by_group, strict=True):
+                    blocks.finish_copies(copies)

@@ -1,10 +1,13 @@
 """Both ends of a hand-off: the source's leases, and the receiver's record of what to pull."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 
 from cache_manager.errors import InvalidHandle
+from cache_manager.groups import FIRST_WINDOW, PAGES, SLOTS, Groups
 from cache_manager.index import PrefixIndex
+from cache_manager.table import PageTable
 
 
 def slot_list(slot: int | None) -> list[int]:
@@ -13,7 +16,7 @@ def slot_list(slot: int | None) -> list[int]:
 
 @dataclass(frozen=True)
 class RemoteHandle:
-    """A description of a lease: the pages and slot that hold `tokens` in the source's manager.
+    """A description of a lease: the blocks that hold `tokens` in the source's manager.
 
     Its fields are plain values, so any serializer can send it.
     """
@@ -27,16 +30,28 @@ class RemoteHandle:
     page_size: int
     num_pages: int  # the size of the source's pool
     num_slots: int
+    windows: tuple[tuple[int, int], ...] = ()  # the source's windows, each as (tokens, pages in its pool)
+    # The pages that each window still needs after `tokens`. A lease that can grow has no such lists yet.
+    window_pages: tuple[tuple[int, ...], ...] = ()
 
     def __post_init__(self) -> None:
         # JSON and MessagePack decode tuples as lists.
         object.__setattr__(self, "tokens", tuple(self.tokens))
         object.__setattr__(self, "pages", tuple(self.pages))
+        if self.windows != ():
+            object.__setattr__(self, "windows", tuple(map(tuple, self.windows)))
+        if self.window_pages != ():
+            object.__setattr__(self, "window_pages", tuple(map(tuple, self.window_pages)))
+
+    @property
+    def by_group(self) -> tuple[Sequence[int], ...]:
+        """The leased blocks of each group. The windows are left out if the lease can still grow."""
+        return self.pages, slot_list(self.slot), *self.window_pages
 
     @property
     def can_grow(self) -> bool:
-        """Whether the lease can still be extended. A handle with a partial page or a slot is final."""
-        return self.slot is None and not len(self.tokens) % self.page_size
+        """Whether the lease can still be extended. A partial page, a slot or a window makes it final."""
+        return self.slot is None and not (len(self.tokens) % self.page_size or self.window_pages)
 
     def covers(self, other: "RemoteHandle") -> bool:
         """Returns whether `other` is this handle, or an earlier handle of the same lease."""
@@ -50,26 +65,32 @@ class RemoteHandle:
 
     @property
     def _source(self) -> tuple[object, ...]:
-        return self.incarnation, self.lease, self.salt, self.page_size, self.num_pages, self.num_slots
+        return self.incarnation, self.lease, self.salt, self.page_size, self._counts
 
-    def validate(self, page_size: int, stateful: bool) -> None:
-        """Raises `InvalidHandle` unless a manager of this `page_size` could have made the handle.
+    @property
+    def _counts(self) -> tuple[int, ...]:
+        return self.num_pages, self.num_slots, *(pages for _, pages in self.windows)
 
-        `stateful` says whether that manager must have state slots or must have none.
-        """
-        if self.page_size != page_size:
-            raise InvalidHandle(f"the handle's page_size is {self.page_size}, and ours is {page_size}")
-        if bool(self.num_slots) != stateful:
+    def validate(self, groups: Groups) -> None:
+        """Raises `InvalidHandle` unless a manager with these groups could have made the handle."""
+        if self.page_size != groups.page_size:
+            raise InvalidHandle(f"the handle's page_size is {self.page_size}, and ours is {groups.page_size}")
+        if bool(self.num_slots) != groups.stateful:
             raise InvalidHandle("only one of the two managers has state slots")
-        if not len(set(self.pages)) == len(self.pages) == -(-len(self.tokens) // page_size):
+        if (windows := tuple(window for window, _ in self.windows)) != groups.windows:
+            raise InvalidHandle(f"the handle's windows are {windows}, and ours are {groups.windows}")
+        pages, _, *window_pages = groups.blocks_for(len(self.tokens))
+        distinct = [len(set(each)) for each in (self.pages, *self.window_pages)]
+        listed = [len(each) for each in (self.pages, *self.window_pages)]
+        if distinct != listed or listed not in ([pages], [pages, *window_pages]):
             raise InvalidHandle(f"the handle's pages do not fit its {len(self.tokens)} tokens")
-        for blocks, size in ((self.pages, self.num_pages), (slot_list(self.slot), self.num_slots)):
+        for blocks, size in zip(self.by_group, self._counts, strict=False):
             if not all(isinstance(block, int) and 0 <= block < size for block in blocks):
                 raise InvalidHandle("the handle names a page or slot outside its pool")
 
 
 class LeaseTable:
-    """A source's live leases. Each holds the pages and slot of its latest handle. No number is reused."""
+    """A source's live leases. Each holds the blocks of its latest handle. No number is reused."""
 
     def __init__(self, index: PrefixIndex, incarnation: int) -> None:
         self._index, self.incarnation = index, incarnation
@@ -87,22 +108,38 @@ class LeaseTable:
     def end(self, lease: int) -> None:
         handle = self.handles.pop(lease)
         del self.deadlines[lease]
-        self._index.pages.drop(handle.pages)
-        self._index.slots.drop(slot_list(handle.slot))
+        for blocks, leased in zip(self._index.by_group, handle.by_group, strict=False):
+            blocks.drop(leased)
 
 
-@dataclass
 class PullPlan:
-    """The pages and slot that a receiver must pull. The first `skipped` pages were in its cache already."""
+    """The blocks that a receiver must pull, as a map from remote to local for each group.
 
-    handle: RemoteHandle
-    skipped: int
-    page_map: dict[int, int] = field(default_factory=dict)
-    slot_map: dict[int, int] = field(default_factory=dict)
+    The pages that the receiver's `tables` have published were in its cache already, and are not pulled.
+    """
 
-    def advance(self, handle: RemoteHandle, pages: list[int], slot: int | None) -> None:
-        """Maps the pages and slot that are new in `handle` to the receiver's own `pages` and `slot`."""
+    def __init__(self, handle: RemoteHandle, tables: Sequence[PageTable], slot: int | None) -> None:
+        self._tables, self._slot = tables, slot
+        self.skipped = [max(table.first, table.published) for table in tables]  # as page numbers
+        self.maps: list[dict[int, int]] = [{} for _ in range(len(tables) + 1)]
+        self.advance(handle)
+
+    def advance(self, handle: RemoteHandle) -> None:
+        """Maps the blocks that are new in `handle` to the receiver's own."""
+        pages, *windows = self._tables
+        numbers = [range(table.first_for(len(handle.tokens)), len(handle.pages)) for table in windows]
+        if handle.window_pages and any(
+            not table.first <= wanted.start <= wanted.stop <= table.end
+            for table, wanted in zip(windows, numbers, strict=True)
+        ):
+            raise InvalidHandle("the handle's windows do not end where this sequence's do")
         self.handle = handle
-        first = self.skipped + len(self.page_map)
-        self.page_map.update(zip(handle.pages[first:], pages[first:], strict=False))
-        self.slot_map.update(zip(slot_list(handle.slot), slot_list(slot), strict=False))
+        first = self.skipped[0] + len(self.maps[PAGES])
+        self.maps[PAGES].update(zip(handle.pages[first:], pages.pages[first:], strict=False))
+        self.maps[SLOTS].update(zip(slot_list(handle.slot), slot_list(self._slot), strict=False))
+        for index, remote in enumerate(handle.window_pages):
+            first = max(numbers[index].start, self.skipped[1 + index])
+            local = windows[index].between(first, numbers[index].stop)
+            self.maps[FIRST_WINDOW + index].update(
+                zip(remote[first - numbers[index].start :], local, strict=True)
+            )

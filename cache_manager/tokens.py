@@ -46,6 +46,11 @@ def snapshot_digest(last_page: bytes, tail: Sequence[int]) -> bytes:
     return blake2b(last_page + pack(tail), digest_size=16, person=b"state").digest()
 
 
+def window_digest(page: bytes, window: int) -> bytes:
+    """Returns the name of a page of a window's group, from the digest of the same tokens' ordinary page."""
+    return page + window.to_bytes(4, "little")
+
+
 def page_digests(tokens: Sequence[int], page_size: int, salt: str = "") -> list[bytes]:
     """Returns a digest for each whole page, of the salt and of all tokens up to the page's end.
 

@@ -124,7 +124,8 @@ class _Load:
         def one_token() -> None:
             allocation.extend([0])
             self.manager.take_copies()
-            SeqInput(0, allocation.num_computed, [0], allocation.pages[-1:], allocation.slot)
+            start = allocation.num_computed
+            SeqInput(0, start, [0], allocation.pages_between(start, start + 1), allocation.slot)
             allocation.mark_computed(len(allocation.tokens))
 
         return one_token

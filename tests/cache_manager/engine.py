@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from cache_manager import CacheLayout, KVCacheManager, KVPool, StateSpec
+from cache_manager import CacheLayout, KVCacheManager, KVPool, PartSpec, StateSpec
 
 
 def mix(state, token):
@@ -20,43 +20,57 @@ class Engine:
     def __init__(self, num_pages=16, page_size=4, num_slots=0, *, packed=False, **options):
         self.manager = KVCacheManager(num_pages, page_size, num_slots, **options)
         states = (StateSpec("hash", (2,), "float32"),) if num_slots else ()
-        self.pool = KVPool(CacheLayout(1, 1, 2, page_size, "float32", packed, states), num_pages, num_slots)
+        self.windows, self.chunk = self.manager.groups.windows, options.get("max_chunk", 1 << 30)
+        parts = tuple(PartSpec(1, 1, 2, window=window) for window in self.windows)
+        self.pool = KVPool(
+            CacheLayout(1, 1, 2, page_size, "float32", packed, states, parts), *self.manager.counts
+        )
         self.pool.buffer.view(torch.float32).fill_(torch.nan)
 
     def apply_copies(self):
-        copies = self.manager.take_copies()
-        self.pool.copy(copies.pages, copies.slots)
+        self.pool.copy(*self.manager.take_copies().by_group)
 
     def compute(self, allocation, end=None):
         """Continue from what the pool holds, so that a wrong cache gives a wrong result."""
-        self.apply_copies()
         start = allocation.num_computed
         end = len(allocation.tokens) if end is None else end
+        allocation.slide_windows(end)
+        self.apply_copies()
         if end == start:
             return
-        state = self.read(allocation.pages, allocation.slot, start)[-1] if start else 0
+        state = self.read_back(allocation)[-1] if start else 0
         outputs = list(accumulate(allocation.tokens[start:end], mix, initial=state))[1:]
         k = torch.tensor(outputs, dtype=torch.float32)[:, None, None].expand(-1, 1, 2)
         self.pool.insert(0, allocation.pages, k, -k, start)
+        for layer, pages in enumerate(allocation.windows_between(start, end), 1):
+            self.pool.insert(layer, pages, k + layer, -k, start % self.manager.page_size)
         if allocation.slot is not None:
             self.pool.state("hash")[allocation.slot] = torch.tensor([outputs[-1], end])
         allocation.mark_computed(end)
 
-    def read(self, pages, slot, length):
+    def read_back(self, allocation):
+        length = allocation.num_computed
+        return self.read(allocation.pages, allocation.slot, length, allocation.windows_between(0, length))
+
+    def read(self, pages, slot, length, window_pages=()):
         k, v = self.pool.gather(0, pages, length)
         assert torch.equal(k, -v)
         outputs = k[:, 0, 1].tolist()
         if slot is not None and length:
             assert self.pool.state("hash")[slot].tolist() == [outputs[-1], length]
+        for layer, (window, held) in enumerate(zip(self.windows, window_pages, strict=False), 1):
+            left = [0] * (self.manager.groups.pages_for(length) - len(held))
+            assert len(left) * self.manager.page_size <= max(0, length - window)
+            k, _ = self.pool.gather(layer, [*left, *held], length)
+            assert (k[-window:, 0, 1] - layer).tolist() == outputs[-window:]
         return outputs
 
     def prefill(self, allocation):
         """Compute and publish as a scheduler does, and check the result."""
-        while stop := allocation.next_snapshot:
-            self.compute(allocation, stop)
-            allocation.publish()
-        self.compute(allocation)
-        allocation.publish(snapshot=False)
+        while (start := allocation.num_computed) < len(allocation.tokens):
+            snapshot = allocation.next_snapshot
+            self.compute(allocation, min(snapshot or len(allocation.tokens), start + self.chunk))
+            allocation.publish(snapshot=allocation.num_computed == snapshot)
         self.assert_right(allocation)
 
     def serve(self, prompt, reply=(), **options):
@@ -67,6 +81,8 @@ class Engine:
             for token in reply:
                 allocation.extend([token])
                 self.compute(allocation)
+                if self.windows:
+                    allocation.publish(snapshot=False)
             if reply:
                 allocation.publish()
             self.assert_right(allocation)
@@ -78,6 +94,9 @@ class Engine:
             self.pool.layer(0)[local] = source.pool.layer(0)[remote]
         for remote, local in allocation.slot_map.items():
             self.pool.state("hash")[local] = source.pool.state("hash")[remote]
+        for layer, pages in enumerate(allocation.block_maps[2:], 1):
+            for remote, local in pages.items():
+                self.pool.layer(layer)[local] = source.pool.layer(layer)[remote]
 
     def export(self, tokens, **options):
         with self.manager.acquire(tokens) as allocation:
@@ -85,8 +104,7 @@ class Engine:
             return allocation.export(**options)
 
     def assert_right(self, allocation):
-        length = allocation.num_computed
-        assert self.read(allocation.pages, allocation.slot, length) == reference(allocation.tokens[:length])
+        assert self.read_back(allocation) == reference(allocation.tokens[: allocation.num_computed])
 
     def assert_recovered(self):
         self.manager.check()

@@ -209,12 +209,16 @@ def test_check_notices_damage(damage):
         engine.manager.check()
 
 
-def test_the_page_list_is_copied_only_if_a_caller_has_kept_it():
+def test_a_page_list_never_changes_and_is_copied_only_when_the_pages_do():
     with KVCacheManager(8, 4).acquire(range(6)) as a:
         a.mark_computed(6)
-        identity = id(a.pages)
-        a.extend(range(4))
-        assert id(a.pages) == identity
+        before = a.pages
+        a.extend(range(2))
+        assert a.pages is before
+        a.extend(range(2))
+        assert before == [0, 1]
+        assert a.pages == [0, 1, 2]
+        assert a.pages_between(7, 9) == [1, 2]
         a.pop_n(4)
         with a.fork():  # shares the partial page, which the first change replaces
             for change in (lambda: a.extend([7]), lambda: a.reserve(4), lambda: a.pop_n(4)):

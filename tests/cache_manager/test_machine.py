@@ -10,7 +10,15 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from cache_manager import CacheError, InvalidHandle, LeaseLost, OutOfPages, page_digests
+from cache_manager import (
+    CacheError,
+    Groups,
+    InvalidHandle,
+    LeaseLost,
+    OutOfPages,
+    page_digests,
+    window_digest,
+)
 from tests.cache_manager.engine import Engine, reference
 
 # Few distinct prefixes, so that hits, duplicates and divergence are common.
@@ -28,6 +36,7 @@ class Sequence:
     reserved: int = 0
     lease: object = None  # until the commit
     handle: object = None
+    received: int = 0  # the number of tokens that it was received with
 
 
 @dataclass(eq=False)
@@ -49,14 +58,22 @@ class Side:
 class Model:
     """Each operation draws its arguments from `rng`, and is skipped if it has nothing to act on."""
 
-    def __init__(self, rng, hybrid, seen):
+    def __init__(self, rng, kind, seen):
+        hybrid = "hybrid" in kind
+        self.windows = rng.choice([[1], [3], [4], [2, 5]]) if "windows" in kind else []
+        self.anywhere = kind == "dense"  # any cached page can be resumed from
         self.hybrid, self.seen, self.size = hybrid, seen, rng.choice([1, 2, 4, 4])
         packed = self.size > 1 and rng.random() < 0.5
         self.sides = []
         for _ in range(2):
             pages, slots = rng.choice([12, 40, 64, 64]) // self.size, hybrid * rng.choice([1, 4, 8, 8])
             budget = rng.choice([None, None, 1])
-            engine = Engine(pages, self.size, slots, packed=packed, max_snapshots=budget, record_events=True)
+            options = {"packed": packed, "max_snapshots": budget, "record_events": True}
+            if self.windows:
+                options["max_chunk"] = chunk = rng.choice([2, 5, 12])
+                fewest = {each: Groups(self.size).peak_pages(each, chunk) for each in self.windows}
+                options["windows"] = {each: count * rng.choice([1, 3, 8]) for each, count in fewest.items()}
+            engine = Engine(pages, self.size, slots, **options)
             self.sides.append(Side(engine))
         self.sequences, self.leases, self.now = [], [], 0
 
@@ -70,7 +87,7 @@ class Model:
         def everything():
             mine = [s.allocation for s in self.sequences if s.side == side]
             cache = [manager.match(stem) for stem in STEMS]
-            return manager.pages_in_use, manager.slots_in_use, cache, [(a.pages, a.slot) for a in mine]
+            return manager.blocks_in_use, cache, [(a.pages, a.slot, a.windows_between(0, 99)) for a in mine]
 
         before = everything()
         try:
@@ -121,14 +138,17 @@ class Model:
             s.allocation.next_snapshot or s.computed,
             rng.randint(s.computed, len(s.tokens)),
         ]
-        s.computed = rng.choice(stops)
+        end = rng.choice(stops)
+        with self.all_or_nothing(s.side):
+            s.allocation.slide_windows(end)
+            s.computed = end
         self.engine(s).compute(s.allocation, s.computed)
         if rng.random() < 0.5:
             self.publish(s, rng)
 
     def publish(self, s, rng):
         s.allocation.publish(snapshot=rng.random() < 0.8)
-        if not self.hybrid:
+        if self.anywhere:
             found = self.engine(s).manager.match(s.tokens, salt=s.salt, need_logits=False)
             assert found >= s.computed // self.size * self.size
 
@@ -150,7 +170,13 @@ class Model:
             s.reserved = max(s.reserved, n)
 
     def computed_after_cut(self, s, end):
-        if self.hybrid and end < s.computed:
+        groups = self.engine(s).manager.groups
+        held = s.allocation.windows_between(0, end)
+        left = any(
+            len(pages) < len(groups.window_pages(w, end)) for w, pages in zip(self.windows, held, strict=True)
+        )
+        left |= bool(self.windows) and not end
+        if (self.hybrid or left) and end < s.computed:
             found = self.engine(s).manager.match(s.tokens[:end], salt=s.salt, need_logits=False)
             self.seen["fallback"] += found > 0
             return found
@@ -211,7 +237,9 @@ class Model:
             tokens = lease.source.tokens
         with self.all_or_nothing(side, len(tokens)):
             allocation = self.sides[side].engine.manager.receive(handle, tokens)
-            s = Sequence(side, allocation, tokens, handle.salt, allocation.num_computed, 0, lease, handle)
+            s = Sequence(
+                side, allocation, tokens, handle.salt, allocation.num_computed, 0, lease, handle, len(tokens)
+            )
             self.sequences.append(s)
             self.seen["skip"] += len(allocation.page_map) < len(handle.pages)
             self.transfer(s)
@@ -225,8 +253,9 @@ class Model:
         try:
             s.allocation.follow(handle)
         except InvalidHandle:
-            ends_early = self.hybrid and len(handle.tokens) < len(s.tokens) - 1
-            assert ends_early or s.tokens[: len(handle.tokens)] != list(handle.tokens)
+            ends_early = not self.anywhere and len(handle.tokens) < len(s.tokens) - 1
+            ends_late = self.windows and len(handle.tokens) > s.received
+            assert ends_early or ends_late or s.tokens[: len(handle.tokens)] != list(handle.tokens)
         else:
             self.seen["follow"] += handle != s.handle
             s.handle = handle
@@ -234,7 +263,7 @@ class Model:
 
     def commit(self, s, rng):
         self.follow(s, rng)
-        if self.hybrid and s.handle.slot is None:
+        if (self.hybrid and s.handle.slot is None) or (self.windows and not s.handle.window_pages):
             with pytest.raises(CacheError, match="state"):
                 s.allocation.commit()
         elif self.acknowledge(s.lease, rng):
@@ -265,7 +294,7 @@ class Model:
     def hold_copies(self, side, rng):
         engine = self.sides[side].engine
         copies = engine.manager.take_copies(hold=True)
-        engine.pool.copy(copies.pages, copies.slots)
+        engine.pool.copy(*copies.by_group)
         if copies:
             self.sides[side].held.append(copies)
             self.seen["held"] += 1
@@ -284,7 +313,7 @@ class Model:
         for lease in self.leases:
             if lease.side == side and lease.live:
                 h = lease.handles[-1]
-                assert engine.read(h.pages, h.slot, len(h.tokens)) == reference(h.tokens)
+                assert engine.read(h.pages, h.slot, len(h.tokens), h.window_pages) == reference(h.tokens)
 
     def verify(self):
         for s in self.sequences:
@@ -301,7 +330,13 @@ class Model:
                 hit = manager.match(stem, need_logits=False) // self.size
                 digests = page_digests(stem, self.size)
                 pages = sum(side.announced[digest, False] for digest in digests)
-                assert pages >= hit if self.hybrid else pages == hit
+                assert pages == hit if self.anywhere else pages >= hit
+                if not self.hybrid:
+
+                    def has_page(window, number, side=side, digests=digests):
+                        return side.announced[window_digest(digests[number], window), False]
+
+                    assert manager.groups.usable_prefix(pages, None, has_page) == hit * self.size
                 assert not (self.hybrid and hit) or side.announced[digests[hit - 1], True]
 
     def finish(self, rng):
@@ -329,18 +364,18 @@ PULLS = ["follow", "commit", "commit"]
 OPERATIONS = ON_SEQUENCES + ON_LEASES + PULLS
 OPERATIONS += ["acquire"] * 3 + ["expire", "release_copies", "release_copies", "sync"]
 SEEDS = st.integers(0, 2**32)
-both = pytest.mark.parametrize("hybrid", [False, True], ids=["dense", "hybrid"])
+each_kind = pytest.mark.parametrize("kind", ["dense", "hybrid", "windows", "hybrid with windows"])
 
 
-@both
-def test_state_machine(hybrid):
+@each_kind
+def test_state_machine(kind):
     class Machine(RuleBasedStateMachine):
         model = None
 
         @initialize(seed=SEEDS)
         def start(self, seed):
             self.rng = random.Random(seed)
-            self.model = Model(self.rng, hybrid, Counter())
+            self.model = Model(self.rng, kind, Counter())
 
         @rule(operation=st.sampled_from(OPERATIONS), seed=SEEDS)
         def operate(self, operation, seed):
@@ -358,16 +393,16 @@ def test_state_machine(hybrid):
     run_state_machine_as_test(Machine, settings=settings(max_examples=20, stateful_step_count=80, **options))
 
 
-@both
-def test_long_random_walks(hybrid):
+@each_kind
+def test_long_random_walks(kind):
     """Hypothesis favours short, repetitive runs, which seldom complete a streamed hand-off."""
     seen = Counter()
     for seed in range(20):
         rng = random.Random(seed)
-        model = Model(rng, hybrid, seen)
+        model = Model(rng, kind, seen)
         for _ in range(250):
             model.step(rng.choice(OPERATIONS), rng)
             model.verify()
         model.finish(rng)
-    for event in ["refusal", "hit", "skip", "follow", "commit", "held"] + ["fallback"] * hybrid:
+    for event in ["refusal", "hit", "skip", "follow", "commit", "held"] + ["fallback"] * (kind != "dense"):
         assert seen[event] >= 10, seen
