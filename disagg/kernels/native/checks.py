@@ -1,12 +1,13 @@
 """Checks of a step's batch and of a layer's pages, each made once and kept as the fields of C structs."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from linear_attn.native import Sequences
 from linear_attn.runtime import address
 
@@ -25,24 +26,23 @@ def check_indices(name: str, indices: Tensor, limit: int) -> None:
 class CheckedLayer:
     """One attention layer's spec and cache, validated and laid out as fields of the C kernels' structs."""
 
-    def __init__(self, spec: AttentionSpec, cache: Tensor) -> None:
-        self.spec, self.cache = spec, cache
-        heads, kv_heads, dim, page_size = spec.heads, spec.kv_heads, spec.head_dim, spec.page_size
-        if min(heads, kv_heads, dim, page_size) < 1 or heads % kv_heads or dim % 2 or page_size % 2:
-            raise ValueError(
-                f"the native kernels need an even head size ({dim}) and page size ({page_size}), "
-                f"and query heads ({heads}) that are a multiple of the KV heads ({kv_heads})"
-            )
-        item = cache.itemsize
-        dtype = torch.float8_e4m3fn if item == 1 else torch.bfloat16
-        address("a page's K and V", cache[0, 0], 2, page_size * dim, dtype=dtype)
-        if cache.shape[1] != kv_heads:
-            raise ValueError(f"the cache has {cache.shape[1]} KV heads, not {kv_heads}")
-        self.num_pages = len(cache)
-        self.query_width, self.qkv_width = heads * dim, (heads + 2 * kv_heads) * dim
-        strides = cache.stride(0) * item, cache.stride(1) * item
-        self.pages = (cache.data_ptr(), *strides, heads, kv_heads, dim, page_size, item)
+    pages: tuple[int, ...]  # pages.h's `struct pages`
+    rope: tuple[float, ...]  # the fields that follow it in `struct rope_store` or `struct latent_store`
+    max_positions: int
 
+    def __init__(self, spec: AttentionSpec | LatentSpec, cache: Tensor) -> None:
+        self.spec, self.cache, self.num_pages = spec, cache, len(cache)
+        self.window = 0 if isinstance(spec, LatentSpec) else spec.window
+        if self.window < 0:
+            raise ValueError(f"a window cannot have {self.window} tokens")
+        if isinstance(spec, LatentSpec):
+            self._check_latent(spec)
+        else:
+            self._check_attention(spec)
+
+    def _check_attention(self, spec: AttentionSpec) -> None:
+        dim = spec.head_dim
+        self._check_pages(spec.kv_heads, dim, rank=0)
         self.max_positions, half = (1 << 31, 0) if spec.rotary is None else spec.rotary.shape[::2]
         if 2 * half > dim:
             raise ValueError(f"{2 * half} rotary dimensions do not fit a head of {dim}")
@@ -53,6 +53,44 @@ class CheckedLayer:
             half,
             spec.eps,
         )
+
+    def _check_latent(self, spec: LatentSpec) -> None:
+        if min(spec.rank, spec.rotary_dim) < 1 or spec.rank % 2 or spec.rotary_dim % 2:
+            raise ValueError(
+                f"the native kernels need a positive, even latent rank ({spec.rank}) "
+                f"and rotary size ({spec.rotary_dim})"
+            )
+        self._check_pages(1, spec.rank + spec.rotary_dim, spec.rank)
+        self.max_positions = len(spec.rotary)
+        self.rope = (
+            address("rotary", spec.rotary, self.max_positions, 2, spec.rotary_dim // 2),
+            address("norm", spec.norm, spec.rank),
+            spec.eps,
+        )
+
+    def _check_pages(self, kv_heads: int, dim: int, rank: int) -> None:
+        cache, heads, page_size = self.cache, self.spec.heads, self.spec.page_size
+        if min(heads, kv_heads, dim, page_size) < 1 or heads % kv_heads or dim % 2 or page_size % 2:
+            raise ValueError(
+                f"the native kernels need an even head size ({dim}) and page size ({page_size}), "
+                f"and query heads ({heads}) that are a multiple of the KV heads ({kv_heads})"
+            )
+        item = cache.itemsize
+        dtype = torch.float8_e4m3fn if item == 1 else torch.bfloat16
+        name, tensors = ("a page's latents", 1) if rank else ("a page's K and V", 2)
+        address(name, cache[0, 0], tensors, page_size * dim, dtype=dtype)
+        if cache.shape[1] != kv_heads:
+            raise ValueError(f"the cache has {cache.shape[1]} KV heads, not {kv_heads}")
+        strides = cache.stride(0) * item, cache.stride(1) * item
+        self.pages = (cache.data_ptr(), *strides, heads, kv_heads, dim, page_size, item, rank, self.window)
+
+
+class _Table(NamedTuple):
+    """One group's page table, validated."""
+
+    fields: tuple[int, ...]  # pages.h's `struct batch`, with this table
+    width: int
+    highest_page: int
 
 
 class CheckedBatch:
@@ -65,16 +103,20 @@ class CheckedBatch:
         self.batch = batch
         self.rows = batch.tokens.numel()
         self.sequences = Sequences(self.rows, batch.starts, batch.slots, batch.fresh, batch.trial)
-        edges, table = self.sequences.edges, batch.page_table
-        count, self._table_width = len(edges) - 1, table.shape[-1]
+        edges = self.sequences.edges
+        count = len(edges) - 1
         address("lengths", batch.lengths, count, dtype=torch.int32)
-        self.fields = (
+        by_row = (
             self.rows,
             address("positions", batch.positions, self.rows, dtype=torch.int32),
             address("sequences", batch.sequences, self.rows, dtype=torch.int32),
-            address("page_table", table, count, self._table_width, dtype=torch.int32),
-            self._table_width,
         )
+        self._tables: dict[int, _Table] = {}  # by window, where 0 stands for no window
+        for window in (0, *batch.window_tables):
+            table = batch.table(window)
+            name, width = f"window {window}'s table" if window else "page_table", table.shape[-1]
+            fields = *by_row, address(name, table, count, width, dtype=torch.int32), width
+            self._tables[window] = _Table(fields, width, int(table.numpy().view(np.uint32).max(initial=0)))
         lengths = batch.lengths.tolist()
         positions: list[int] = []
         owners: list[int] = []
@@ -88,12 +130,12 @@ class CheckedBatch:
         self._spans = np.array([*spans, self.rows], dtype=np.int32)
         self.spans = (self._spans.ctypes.data, len(spans), _SPAN)
         self._length = max(lengths, default=0)
-        self._highest_page = int(table.numpy().view(np.uint32).max(initial=0))
         self._layers: dict[CheckedLayer, None] = {}  # the layers for which `check_fits` has passed
 
     def form(self) -> tuple[object, ...]:
         """Returns a key of the batch's shapes. Batches with equal keys differ only in their values."""
-        return self.rows, self.batch.page_table.shape, len(self._spans), self.batch.trial is None
+        widths = tuple((window, table.width) for window, table in self._tables.items())
+        return self.rows, len(self.sequences.edges), widths, len(self._spans), self.batch.trial is None
 
     def become(self, other: "CheckedBatch") -> None:
         """Copies the values of `other`, a batch of the same `form`, into this batch's tensors for a replay.
@@ -108,11 +150,19 @@ class CheckedBatch:
         for name, own in vars(self.batch).items():
             if isinstance(own, Tensor):
                 own.copy_(getattr(other.batch, name))
+        for window, own in self.batch.window_tables.items():
+            own.copy_(other.batch.window_tables[window])
+
+    def fields(self, layer: CheckedLayer) -> tuple[int, ...]:
+        """Returns the fields of pages.h's `struct batch` for a layer that has passed `check_fits`."""
+        return self._tables[layer.window].fields
 
     def check_fits(self, layer: CheckedLayer) -> None:
         """Raises ValueError if the batch would reach beyond the cache, the page table or the rotary table."""
-        if self._highest_page >= layer.num_pages:
+        if (table := self._tables.get(layer.window)) is None:
+            raise ValueError(f"the batch has no page table for a window of {layer.window} tokens")
+        if table.highest_page >= layer.num_pages:
             raise ValueError(f"the page table names a page outside the cache's {layer.num_pages}")
-        if self._length > self._table_width * layer.spec.page_size or self._length > layer.max_positions:
+        if self._length > table.width * layer.spec.page_size or self._length > layer.max_positions:
             raise ValueError(f"{self._length} tokens do not fit the page table or the rotary table")
         self._layers[layer] = None

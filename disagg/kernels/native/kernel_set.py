@@ -15,6 +15,7 @@ from disagg.kernels.interface import (
     Batch,
     DeltaSpec,
     ExpertWeights,
+    LatentSpec,
     MambaSpec,
     RoutingSpec,
 )
@@ -31,8 +32,9 @@ _FOLDER = Path(__file__).parent
 _MAX_CHECKED_LAYERS = 1024
 _FLOAT = 4  # bytes
 # The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
-_MATRIX, _PAGES, _BATCH = "3P7l", "P7l", "l3Pl"
+_MATRIX, _PAGES, _BATCH = "3P7l", "P9l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
+_NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 
 
 def instruction_sets() -> list[str]:
@@ -67,15 +69,19 @@ class NativeKernels:
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
 
         self.bind = bind = partial(self.runtime.bind, library)
-        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl P")
-        self._embed = bind("embed", f"{_MATRIX} l 2P")
+        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P")
+        self._embed = bind("embed", f"{_MATRIX} l 2P d")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
         self._gated_norm = bind("gated_norm", "4l Pl Pl 2P d")
         self._gemm = bind("gemm", f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}")
-        self._rms_norm = bind("rms_norm", "2l Pl 2P d")
+        self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
+        self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
+        self._rms_norm = bind("rms_norm", "2l Pl 2P d l")
         self._rope_store = bind("rope_store", f"{_PAGES} 3P l d {_BATCH} Pl P")
         self._route = bind("route", "7l d P Pl 2P")
+        self._sum_thirds = bind("sum_thirds", "2l 2P")
+        self._zeros = bind("zeros", "2l P")
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)
@@ -105,22 +111,39 @@ class NativeKernels:
             raise ValueError(f"the experts' up and down do not match: {first}, {second}")
         return packed
 
-    def embed(self, tokens: Tensor, table: Matrices) -> Tensor:
+    def head_matrices(self, weights: Tensor) -> Matrices:
+        if weights.ndim != 3 or not weights.numel() or not weights.is_floating_point():
+            found = f"{weights.dtype} {list(weights.shape)}"
+            raise ValueError(f"the heads' weights must be float [heads, outputs, inputs], not {found}")
+        return (self.packer.pack([*map(Weight.of, weights)]),)
+
+    def embed(self, tokens: Tensor, table: Matrices, scale: float = 1.0) -> Tensor:
         count, [matrix] = tokens.numel(), table
         source, layout = address("tokens", tokens, count, dtype=torch.int32), matrix.layout
         check_indices("tokens", tokens, layout.outputs)
         if layout.activation or not FORMATS[layout.kind].embeds or layout.has_zeros or layout.order_at:
             raise ValueError(f"this is no table of embeddings: {layout}")
         out = self.runtime.empty(count, layout.inputs)
-        self._embed(*matrix.fields, count, source, out.data_ptr())
+        self._embed(*matrix.fields, count, source, out.data_ptr(), scale)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         count, width = x.shape
         out = self.runtime.empty(count, width)
         source = rows("x", x, count, width)
-        self._rms_norm(count, width, *source, address("weight", weight, width), out.data_ptr(), eps)
+        self._rms_norm(count, width, *source, address("weight", weight, width), out.data_ptr(), eps, False)
         return out
+
+    def zeros_like(self, residual: Tensor) -> Tensor:
+        count, width = residual.shape
+        out = self.runtime.empty(count, width)
+        self._zeros(count, width, out.data_ptr())
+        return out
+
+    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        count, width = x.shape
+        source, target = rows("x", x, count, width), address("residual", residual, count, width)
+        self._rms_norm(count, width, *source, address("weight", weight, width), target, eps, True)
 
     def linear(self, x: Tensor, matrix: Matrices) -> Tensor:
         count, first = x.shape[0], matrix[0].layout
@@ -132,12 +155,24 @@ class NativeKernels:
             target += each.layout.outputs * _FLOAT
         return out
 
+    def linear_by_head(self, x: Tensor, matrices: Matrices) -> Tensor:
+        count, [matrix] = x.shape[0], matrices
+        heads, layout = matrix.layout.experts, matrix.layout
+        if layout.kind != "float":
+            raise ValueError(f"this is no result of head_matrices: {layout}")
+        source = rows("x", x, count, heads * layout.inputs)
+        out = self.runtime.empty(count, heads * layout.outputs)
+        self._gemm_by_head(*matrix.fields, heads, count, *source, out.data_ptr())
+        return out
+
     def logits(self, x: Tensor, matrix: Matrices) -> Tensor:
-        out = self.linear(x, matrix)
+        products = self.linear(x, matrix)
         if not matrix[0].layout.fp32:
-            return out
-        high, middle, low = out.chunk(3, dim=1)
-        return low + middle + high
+            return products
+        count, width = products.shape[0], products.shape[1] // 3
+        out = self.runtime.empty(count, width)
+        self._sum_thirds(count, width, products.data_ptr(), out.data_ptr())
+        return out
 
     def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrices, scale: float = 1.0) -> None:
         count, [only] = x.shape[0], matrix
@@ -152,7 +187,9 @@ class NativeKernels:
             self._batch = CheckedBatch(batch)
         return self._batch
 
-    def _paged(self, spec: AttentionSpec, cache: Tensor, batch: Batch) -> tuple[CheckedLayer, CheckedBatch]:
+    def _paged(
+        self, spec: AttentionSpec | LatentSpec, cache: Tensor, batch: Batch
+    ) -> tuple[CheckedLayer, CheckedBatch]:
         key = id(spec), id(cache)  # a `_layers` entry keeps spec and cache alive, so neither id is reused
         layer = self._layers.get(key)
         if layer is None:
@@ -165,21 +202,38 @@ class NativeKernels:
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         layer, step = self._paged(spec, cache, batch)
-        source, q = (
-            rows("qkv", qkv, step.rows, layer.qkv_width),
-            self.runtime.empty(step.rows, layer.query_width),
-        )
-        self._rope_store(*layer.pages, *layer.rope, *step.fields, *source, q.data_ptr())
+        source = rows("qkv", qkv, step.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+        q = self.runtime.empty(step.rows, spec.heads * spec.head_dim)
+        self._rope_store(*layer.pages, *layer.rope, *step.fields(layer), *source, q.data_ptr())
         return q
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         layer, step = self._paged(spec, cache, batch)
-        count, width = step.rows, layer.query_width
+        count, width = step.rows, spec.heads * spec.head_dim
         source, out = rows("q", q, count, width), self.runtime.empty(count, width)
-        gates = (0, 0) if gate is None else rows("gate", gate, count, width)
-        self._attention(*layer.pages, spec.scale, *step.fields, *step.spans, *source, *gates, out.data_ptr())
+        inputs = *source, *_NO_ROWS, *(_NO_ROWS if gate is None else rows("gate", gate, count, width))
+        self._attention(*layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr())
+        return out
+
+    def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
+        layer, step = self._paged(spec, cache, batch)
+        count, width = step.rows, spec.heads * spec.rotary_dim
+        inputs = *rows("q", q, count, width), *rows("kv", kv, count, spec.rank + spec.rotary_dim)
+        out = self.runtime.empty(count, width)
+        self._latent_store(*layer.pages, *layer.rope, *step.fields(layer), *inputs, out.data_ptr())
+        return out
+
+    def latent_attention(
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        layer, step = self._paged(spec, cache, batch)
+        count, width = step.rows, spec.heads * spec.rank
+        latent = rows("q_latent", q_latent, count, width)
+        inputs = *latent, *rows("q_rotary", q_rotary, count, spec.heads * spec.rotary_dim), *_NO_ROWS
+        out = self.runtime.empty(count, width)
+        self._attention(*layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr())
         return out
 
     def causal_conv(

@@ -15,7 +15,12 @@ from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import FORMATS, Kind
 
 _PIECE_ELEMENTS = 1 << 18  # elements packed at a time, so that the temporaries stay in the CPU's cache
-ACTIVATION_NUMBERS = {None: 0, "swiglu": 1, "relu2": 2}  # the values of gemm.h's `enum activation`
+ACTIVATION_NUMBERS = {
+    None: 0,
+    "swiglu": 1,
+    "relu2": 2,
+    "geglu": 3,
+}  # the values of gemm.h's `enum activation`
 _CACHE_LINE = 64
 
 
@@ -35,7 +40,7 @@ class Layout(NamedTuple):
     bias_at: int  # the bias's offset in bytes; 0 if there is no bias
     order_at: int  # the order's offset in bytes; 0 if there is no order
     fp32: bool = False  # see `Packer.pack_fp32`
-    experts: int = 1  # the number of experts, whose panels are stored one expert after another
+    experts: int = 1  # the number of experts or heads, whose panels are stored one after another
 
 
 @dataclass(frozen=True)
@@ -75,8 +80,8 @@ class Packer:
     def pack(
         self, weights: Sequence[Weight], activation: Activation | None = None, bias: Tensor | None = None
     ) -> Matrix:
-        """Packs weights of one shape and format back to back: a single matrix, or a layer's experts."""
-        first, parts = weights[0], 2 if activation == "swiglu" else 1
+        """Packs weights of one shape and format back to back: one matrix, or a layer's experts or heads."""
+        first, parts = weights[0], 2 if activation in ("swiglu", "geglu") else 1
         shape = first.codes.shape
         if len(shape) != 2 or not shape.numel() or shape[0] % parts:
             raise ValueError(f"{list(shape)} is no shape for a matrix with activation {activation}")

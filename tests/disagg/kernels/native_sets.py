@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import os
 import runpy
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from disagg.kernels.native import NativeKernels, instruction_sets, kernel_set
+from disagg.kernels.torch_set import TorchKernels
 
 ROOT = Path(__file__).parents[3]
 EMULATION = [
@@ -19,6 +23,9 @@ EMULATION = [
     f"-I{Path(__file__).parent}/emulated",
 ]
 SETS = instruction_sets() + ["emulated_bf16"] * ("avx512_bf16" not in instruction_sets())
+# More threads than cores, so that helpers do get descheduled.
+CORES = [*sorted(os.sched_getaffinity(0))[:2], 1000]
+REFERENCE = TorchKernels(torch.float32, torch.device("cpu"))
 
 
 @functools.cache
@@ -34,3 +41,17 @@ def load(isa):
             kernels = NativeKernels("portable")
     kernels.isa = isa
     return kernels
+
+
+def exact(*shape):
+    """Random numbers that bf16 holds, in rows with gaps between them."""
+    return torch.randn(*shape[:-1], shape[-1] + 3).bfloat16().float()[..., 3:]
+
+
+def close(found, expected, tolerance=1e-4):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def rounding(kernels):
+    """The tolerance for a product of intermediate results, which the BF16 instructions round."""
+    return 2e-2 if "bf16" in kernels.isa else 1e-4

@@ -1,7 +1,6 @@
 """Each native kernel against plain torch, at sizes that fit no vector, tile, panel or block."""
 
 import dataclasses
-import os
 from itertools import pairwise
 
 import pytest
@@ -13,40 +12,19 @@ from disagg.kernels.interface import AttentionSpec, DeltaSpec, MambaSpec, Routin
 from linear_attn import reference
 from tests.disagg.kernels import native_sets
 from tests.disagg.kernels.batches import make_batch
+from tests.disagg.kernels.native_sets import CORES, REFERENCE, close, exact, rounding
 from tests.disagg.kernels.weights import CASES, random_weight
 from tests.linear_attn import cases
 from tests.linear_attn.cases import ints
-
-# More threads than cores, so that helpers do get descheduled.
-CORES = [*sorted(os.sched_getaffinity(0))[:2], 1000]
-
-
-@pytest.fixture(params=native_sets.SETS)
-def kernels(request):
-    torch.manual_seed(0)
-    found = native_sets.load(request.param)
-    found.use_cores(CORES)
-    return found
-
-
-def exact(*shape):
-    """Random numbers that bf16 holds, in rows with gaps between them."""
-    return torch.randn(*shape[:-1], shape[-1] + 3).bfloat16().float()[..., 3:]
-
-
-def close(found, expected, tolerance=1e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-
-
-def rounding(kernels):
-    """The tolerance for a product of intermediate results, which the BF16 instructions round."""
-    return 2e-2 if "bf16" in kernels.isa else 1e-4
 
 
 def activate(y, activation):
     if activation == "swiglu":
         gate, up = y.chunk(2, dim=-1)
         return F.silu(gate) * up
+    if activation == "geglu":
+        gate, up = y.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
     return y.relu().square() if activation else y
 
 
@@ -54,7 +32,7 @@ def rms(x, weight):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 0.01) * weight
 
 
-@pytest.mark.parametrize("activation", [None, "swiglu", "relu2"])
+@pytest.mark.parametrize("activation", [None, "swiglu", "geglu", "relu2"])
 @pytest.mark.parametrize(("outputs", "inputs", "biased"), [(2, 1, True), (150, 77, True), (128, 64, False)])
 def test_linear_at_every_tile_height(kernels, activation, outputs, inputs, biased):
     weight, bias, x = exact(outputs, inputs) / 8, exact(outputs) if biased else None, exact(411, inputs)
@@ -73,7 +51,9 @@ def whole_numbers(rows, columns):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize(("outputs", "inputs", "activation"), [(150, 109, "swiglu"), (70, 192, None)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "activation"), [(150, 109, "swiglu"), (38, 64, "geglu"), (70, 192, None)]
+)
 def test_quantized_products_at_every_tile_height(kernels, case, outputs, inputs, activation):
     weight, bias, x = random_weight(outputs, inputs, *case), exact(outputs), whole_numbers(211, inputs)
     x[0] = 127 / 128
@@ -116,6 +96,40 @@ def test_linear_add_with_deep_weights_leaves_its_neighbours(kernels):
 def test_embed_reads_the_packed_matrix(kernels):
     table, tokens = exact(131, 37), ints([130, *range(0, 131, 3)])
     assert torch.equal(kernels.embed(tokens, kernels.matrix(table)), table[tokens])
+    assert torch.equal(kernels.embed(tokens, kernels.matrix(table), 37**0.5), table[tokens] * 37**0.5)
+
+
+def test_geglu_far_from_zero(kernels):
+    gate = torch.tensor([-(2.0**60), -100, -6, -3, -0.5, 0, 0.5, 3, 6, 100, 2.0**60])
+    x = torch.stack([gate, torch.ones(11)], dim=1)
+    found = kernels.linear(x, kernels.matrix(torch.eye(2), None, "geglu"))
+    close(found[:, 0], F.gelu(gate, approximate="tanh"), 1e-6)
+
+
+@pytest.mark.parametrize(("heads", "outputs", "inputs"), [(1, 2, 1), (5, 75, 37), (3, 128, 512)])
+def test_linear_by_head_at_every_tile_height(kernels, heads, outputs, inputs):
+    weights, x = exact(heads, inputs, outputs).mT / 8, exact(211, heads * inputs)
+    matrices = kernels.head_matrices(weights)
+    whole = kernels.linear_by_head(x, matrices)
+    close(whole, REFERENCE.linear_by_head(x, REFERENCE.head_matrices(weights)))
+    kernels.use_cores(CORES[:1])
+    for count in range(14):
+        assert torch.equal(kernels.linear_by_head(x[7 : 7 + count], matrices), whole[7 : 7 + count])
+
+
+def test_logits_of_an_fp32_matrix_lose_no_bit_of_it(kernels):
+    weight = torch.randn(21, 70)
+    assert torch.equal(kernels.logits(torch.eye(70), kernels.matrix(weight, fp32=True)), weight.T)
+
+
+def test_norm_add_adds_to_the_residual_what_was_summed_into_zeros(kernels):
+    residual, x, weight = torch.randn(35, 111), exact(35, 111), torch.randn(111)
+    part, expected = kernels.zeros_like(residual), residual.clone()
+    assert torch.equal(part, torch.zeros(35, 111))
+    kernels.norm_add(residual, part.add_(x), weight, 0.01)
+    assert torch.equal(part, x)
+    REFERENCE.norm_add(expected, x, weight, 0.01)
+    close(residual, expected, 1e-5)
 
 
 def test_norms_and_gates(kernels):
@@ -247,10 +261,10 @@ def test_route_gives_ties_to_the_lower_index(kernels, logit):
     assert ids.tolist() == [[0, 1, 2]]
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "relu2"])
 def test_experts_alone_and_batched(kernels, activation):
     up, x = exact(6, 70, 45) / 8, exact(50, 45)
-    down = exact(6, 45, 35 if activation == "swiglu" else 70) / 16
+    down = exact(6, 45, 70 if activation == "relu2" else 35) / 16
     ids, weights = torch.randint(1, 6, (50, 3), dtype=torch.int32), torch.rand(50, 3)
     inner = activate(torch.einsum("tkoh,th->tko", up[ids], x), activation)
     expected = 1 + 0.5 * torch.einsum("tkhi,tki,tk->th", down[ids], inner, weights)
@@ -275,6 +289,9 @@ def test_refuses_tensors_that_do_not_fit():
         ("x must be", lambda: kernels.linear(x.to("meta"), matrix)),
         ("residual must be", lambda: kernels.linear_add(torch.ones(1, 8), x, matrix)),
         ("weight must be", lambda: kernels.rms_norm(x, torch.ones(3), 0)),
+        ("residual must be", lambda: kernels.norm_add(torch.ones(2, 8)[:, :4], x, torch.ones(4), 0)),
+        ("heads' weights must be", lambda: kernels.head_matrices(x)),
+        ("x must be", lambda: kernels.linear_by_head(x, kernels.head_matrices(torch.ones(3, 2, 2)))),
         ("tokens must be", lambda: kernels.embed(ints([8]), matrix)),
         ("tokens must be", lambda: kernels.embed(ints([-1]), matrix)),
         ("bias", lambda: kernels.matrix(x, torch.ones(3))),

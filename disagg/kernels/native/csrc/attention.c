@@ -1,15 +1,16 @@
-// Causal attention over pages, read in place. A work item is one KV head for a span of one sequence's tokens.
-// The item has a row for each of those tokens and each query head that shares the KV head.
+// Causal attention over pages of K and V, or of latents. A work item is a slice of one KV head's query heads,
+// for a span of one sequence's tokens. The item has a row for each of those tokens and heads.
 //
-// The softmax is updated once for each block of KEY_BLOCK keys. Key blocks lie at fixed positions, and a
-// masked key adds exactly zero, so a row's result does not depend on the rows beside it.
-#include "fp8.h"
-#include "pages.h"
-#include "tile.h"
+// The softmax is updated once for each block of keys. Key blocks lie at fixed positions, and a masked key
+// adds exactly zero, so a row's result does not depend on the rows beside it.
+#include <float.h>
+
+#include "key_block.h"
 
 enum {
-    KEY_BLOCK = 256,
-    GROUPS = KEY_BLOCK / LANES,  // a group is LANES consecutive tokens
+    MAX_LATENT_ROWS =
+        128,  // the rows of one pass over latents, whose queries and sums should stay in the L2 cache
+    ITEMS_PER_THREAD = 4,  // enough to even out sequences of different lengths
 };
 
 struct attention {
@@ -18,33 +19,31 @@ struct attention {
     struct batch batch;
     const int32_t *spans;  // [num_spans + 1] the first row of each span
     long num_spans, longest_span;
-    struct rows q, gate;  // [rows][heads][head_dim]; the gate's data may be NULL
-    float *out;           // [rows][heads][head_dim]
+    struct rows q;         // [rows][heads][value_dim]
+    struct rows q_rotary;  // with a latent cache, the rest of each query: [rows][heads][head_dim - rank]
+    struct rows gate;      // [rows][heads][value_dim]; its data may be NULL
+    float *out;            // [rows][heads][value_dim]
 };
 EXPORT_SIZE(attention);
 
-// The addresses of a key block's keys and values. Each group is read in its page, or from a copy.
-struct block {
-    const pair *keys[GROUPS];    // [head_dim / 2][key_stride]
-    const pair *values[GROUPS];  // [LANES / 2][value_stride]
-    long key_stride, value_stride;
+// How a call is divided into work items, which are numbered as [kv_heads][slices][num_spans].
+struct division {
+    const struct attention *attention;
+    long slices;    // of each KV head's query heads; 1 unless the cache is a latent one
+    long max_rows;  // of one pass over the keys
 };
+
+INLINE long num_items(const struct division *d) {
+    return d->attention->pages.kv_heads * d->slices * d->attention->num_spans;
+}
+INLINE long kv_head_of(const struct division *d, long index) {
+    return index / (d->slices * d->attention->num_spans);
+}
 
 // The running state of one row's online softmax.
 struct softmax_state {
     vec total;  // the sum of the weights, in each lane
     float max;
-};
-
-// The state of one work item.
-struct item {
-    const struct pages *pages;
-    const int32_t *page_table;
-    long kv_head, length;  // length: the number of tokens that the item's last row attends to
-    long width;            // head_dim, padded for both chunks and panels
-    pair *copies;          // [GROUPS][keys, values][LANES / 2 * width]
-    pair *widened;         // for an e4m3 cache: the current key block's pages in bf16, from `first_page` on
-    long first_page;
 };
 
 // The pages of the next key block, which are prefetched during this one. A burst of prefetches would wait for
@@ -55,86 +54,20 @@ struct ahead {
     long page, offset;  // where the next prefetch starts
 };
 
-INLINE long padded_width(const struct pages *p) { return round_up(round_up(p->head_dim, CHUNK), PANEL); }
-
-// The number of pairs in one KV head's keys and values, in one page.
-INLINE long page_pairs(const struct pages *p) { return p->page_size * p->head_dim; }
-INLINE long widened_pairs(const struct pages *p) {
-    return p->item_bytes == 1 ? round_up((KEY_BLOCK / p->page_size + 2) * page_pairs(p), CACHE_LINE) : 0;
-}
-
-// Returns the bf16 keys of the page that holds `token`, which must lie in the current key block.
-INLINE const pair *keys_at(const struct item *it, long token) {
-    const struct pages *p = it->pages;
-    if (p->item_bytes == 1) return it->widened + (token / p->page_size - it->first_page) * page_pairs(p);
-    return (const pair *)keys_of(p, it->page_table[token / p->page_size], it->kv_head);
-}
-
-INLINE const pair *values_at(const struct item *it, long token) {
-    return keys_at(it, token) + page_pairs(it->pages) / 2;
-}
-
-static void widen_pages(struct item *it, long start) {
-    const struct pages *p = it->pages;
-    it->first_page = start / p->page_size;
-    for (long page = it->first_page; page * p->page_size < least(start + KEY_BLOCK, it->length); page++)
-        widen_fp8((bf16 *)keys_at(it, page * p->page_size),
-                  (const uint8_t *)keys_of(p, it->page_table[page], it->kv_head), 2 * page_pairs(p));
-}
-
-static const pair *copy_keys(const struct item *it, long first, pair *to) {
-    const struct pages *p = it->pages;
-    for (long t = first; t < least(first + LANES, it->length); t++) {
-        const pair *keys = keys_at(it, t);
-        for (long i = 0; i < p->head_dim / 2; i++)
-            to[i * LANES + t - first] = keys[i * p->page_size + t % p->page_size];
-    }
-    return to;
-}
-
-// Copies the values of the group at token `first`. Zeros replace the tokens past the sequence's end: their
-// entries may be NaN, which a zero weight would not hide.
-static const pair *copy_values(const struct item *it, long first, pair *to, long stride) {
-    const struct pages *p = it->pages;
-    long dim = p->head_dim;
-    memset(to, 0, LANES / 2 * stride * sizeof(pair));
-    for (long t = first; t < least(first + LANES, it->length); t += 2) {
-        const pair *values = values_at(it, t);
-        const pair *from = values + t % p->page_size / 2 * dim,
-                   keep = t + 1 < it->length ? 0xffffffff : 0xffff;
-        for (long i = 0; i < dim; i++) to[(t - first) / 2 * stride + i] = from[i] & keep;
-    }
-    return to;
-}
-
-// Fills `b` for the key block at token `start`, and copies the groups that cannot be read in place.
-static void locate(const struct item *it, long start, struct block *b) {
-    const struct pages *p = it->pages;
-    bool in_place = p->page_size % LANES == 0 && p->head_dim % LANES == 0;
-    b->key_stride = in_place ? p->page_size : LANES;
-    b->value_stride = round_up(p->head_dim, LANES);
-    for (long g = 0, first = start; g < GROUPS && first < it->length; g++, first += LANES) {
-        long token = first % p->page_size;
-        pair *copy = it->copies + g * LANES * it->width;
-        b->keys[g] = in_place ? keys_at(it, first) + token : copy_keys(it, first, copy);
-        b->values[g] = in_place && first + LANES <= it->length
-                           ? values_at(it, first) + token / 2 * p->head_dim
-                           : copy_values(it, first, copy + LANES / 2 * it->width, b->value_stride);
-    }
-}
-
 // Fills `ahead` with the pages of the key block after the one at `start`: this item's next block, or else the
 // next item's first.
-static void look_ahead(const struct attention *a, long index, long start, struct ahead *ahead) {
+static void look_ahead(const struct division *d, long index, long start, struct ahead *ahead) {
+    const struct attention *a = d->attention;
     const struct pages *p = &a->pages;
     ahead->count = ahead->page = ahead->offset = 0;
     ahead->page_bytes = 2 * page_pairs(p) * p->item_bytes;
-    for (start += KEY_BLOCK; index < a->num_spans * p->kv_heads; index++, start = 0) {
-        long row = a->spans[index % a->num_spans + 1] - 1, length = a->batch.positions[row] + 1;
+    for (start = block_end(start); index < num_items(d); index++, start = 0) {
+        long span = index % a->num_spans, row = a->spans[span + 1] - 1, length = a->batch.positions[row] + 1;
+        start = greatest(start, oldest_visible(p, a->batch.positions[a->spans[span]]));
         if (start >= length) continue;
-        for (long at = start; at < least(start + KEY_BLOCK, length); at += p->page_size)
+        for (long at = start - start % p->page_size; at < least(block_end(start), length); at += p->page_size)
             ahead->pages[ahead->count++] =
-                keys_of(p, page_table_of(&a->batch, row)[at / p->page_size], index / a->num_spans);
+                keys_of(p, page_table_of(&a->batch, row)[at / p->page_size], kv_head_of(d, index));
         // Each KV page lies in a different page of virtual memory. Touching them all now lets the TLB misses
         // overlap.
         for (long i = 0; i < ahead->count; i++) prefetch(ahead->pages[i]);
@@ -216,70 +149,107 @@ INLINE void add_values(int rows, float *out, long width, const operand *weights,
     store_tile(rows, sums, out + column, width);
 }
 
-static void attend(const void *job, long index, struct thread *thread) {
-    const struct attention *a = job;
+// Packs one head's query as a row of a tile. A latent query's two parts are first joined in `joined`.
+INLINE void pack_query(const struct attention *a, long row, long head, float *joined, operand *packed,
+                       long height, long tile_row) {
+    long dim = a->pages.head_dim, own = value_dim(&a->pages);
+    const float *query = row_of(a->q, row) + head * own;
+    if (a->pages.rank) {
+        memcpy(joined + own, row_of(a->q_rotary, row) + head * (dim - own), (dim - own) * sizeof(float));
+        query = memcpy(joined, query, own * sizeof(float));
+    }
+    pack_row(packed, height, tile_row, query, dim, a->scale);
+}
+
+// Computes `heads` query heads from `first_head` on, for the span of work item `index`.
+static void attend(const struct division *d, long index, long first_head, long heads, pair *scratch) {
+    const struct attention *a = d->attention;
     const struct pages *p = &a->pages;
     long span = index % a->num_spans, first = a->spans[span], tokens = a->spans[span + 1] - first;
-    long gqa_ratio = p->heads / p->kv_heads, rows = tokens * gqa_ratio, position = a->batch.positions[first];
-    long dim = p->head_dim, width = padded_width(p);
-    struct item it = {p,
-                      page_table_of(&a->batch, first),
-                      index / a->num_spans,
-                      position + tokens,
-                      width,
-                      (pair *)thread->scratch + widened_pairs(p),
-                      thread->scratch};
+    long rows = tokens * heads, position = a->batch.positions[first];
+    long dim = p->head_dim, out_dim = value_dim(p), width = padded_width(p);
+    struct item it = {.pages = p,
+                      .page_table = page_table_of(&a->batch, first),
+                      .kv_head = kv_head_of(d, index),
+                      .oldest = oldest_visible(p, position),
+                      .length = position + tokens,
+                      .width = width,
+                      .copies = scratch + widened_pairs(p),
+                      .widened = scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
     operand *q = (operand *)(out + rows * width);           // packed tiles, `width` operands a row
     struct softmax_state *running = (struct softmax_state *)(q + rows * width);
 
-    memset(out, 0, rows * width * sizeof(float));
     for (long r = 0; r < rows; r++) {
         long top = r - r % TILE_ROWS;
-        const float *query =
-            row_of(a->q, first + r / gqa_ratio) + (it.kv_head * gqa_ratio + r % gqa_ratio) * dim;
-        pack_row(q + top * width, least(TILE_ROWS, rows - top), r - top, query, dim, a->scale);
-        running[r] = (struct softmax_state){.max = -INFINITY};
+        pack_query(a, first + r / heads, first_head + r % heads, out, q + top * width,
+                   least(TILE_ROWS, rows - top), r - top);
+        // The max starts finite, so that a key block wholly before the row's window gives it no NaN.
+        running[r] = (struct softmax_state){.max = -FLT_MAX};
     }
+    memset(out, 0, rows * width * sizeof(float));
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS * KEY_BLOCK];
     _Alignas(CACHE_LINE) operand weights[TILE_ROWS * KEY_BLOCK];
-    for (long start = 0; start < it.length; start += KEY_BLOCK) {
+    for (long start = first_block_start(it.oldest); start < it.length; start = block_end(start)) {
         struct block block;
         struct ahead ahead;
         if (p->item_bytes == 1) widen_pages(&it, start);
         locate(&it, start, &block);
-        look_ahead(a, index, start, &ahead);
+        look_ahead(d, index, start, &ahead);
         for (long top = 0; top < rows; top += TILE_ROWS) {
-            // `visible` counts the keys from `start` on that the span's first token attends to.
+            // `visible` counts the keys from `start` up to the span's first token.
             long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;
-            long groups = least(GROUPS, ceil_div(visible + (top + height - 1) / gqa_ratio, LANES));
+            long groups =
+                ceil_div(least(block_end(start) - start, visible + (top + height - 1) / heads), LANES);
             if (groups <= 0) continue;
             for (long g = 0; g < groups; g += VECTORS)
                 WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim, &ahead);
-            for (long r = 0; r < height; r++)
+            for (long r = 0; r < height; r++) {
+                long token = (top + r) / heads, expired = oldest_visible(p, position + token) - start;
+                for (long i = 0; i < least(expired, groups * LANES); i++)
+                    scores[r * KEY_BLOCK + i] = -INFINITY;
                 online_softmax(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK,
-                               visible + (top + r) / gqa_ratio, groups, out + (top + r) * width, width);
-            for (long column = 0; column < dim; column += PANEL)
+                               visible + token, groups, out + (top + r) * width, width);
+            }
+            for (long column = 0; column < out_dim; column += PANEL)
                 WITH_ROWS(height, add_values, out + top * width, width, weights, &block, groups, column,
                           &ahead);
         }
     }
 
     for (long r = 0; r < rows; r++) {
-        long row = first + r / gqa_ratio, column = (it.kv_head * gqa_ratio + r % gqa_ratio) * dim;
+        long row = first + r / heads, column = (first_head + r % heads) * out_dim;
         float scale = 1 / sum_lanes(running[r].total);
-        for (long i = 0; i < dim; i += LANES) {
+        for (long i = 0; i < out_dim; i += LANES) {
             vec y = load(out + r * width + i) * scale;
-            if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + column + i, dim - i));
-            store_part(a->out + row * p->heads * dim + column + i, y, dim - i);
+            if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + column + i, out_dim - i));
+            store_part(a->out + row * p->heads * out_dim + column + i, y, out_dim - i);
         }
     }
 }
 
+// Computes one work item, in as many passes over the keys as its rows need.
+static void attend_item(const void *job, long index, struct thread *thread) {
+    const struct division *d = job;
+    const struct attention *a = d->attention;
+    long span = index % a->num_spans, slice = index / a->num_spans, slices = a->pages.kv_heads * d->slices;
+    long step = d->max_rows / (a->spans[span + 1] - a->spans[span]);
+    long end = a->pages.heads * (slice + 1) / slices;
+    for (long head = a->pages.heads * slice / slices; head < end; head += step)
+        attend(d, index, head, least(step, end - head), thread->scratch);
+}
+
 EXPORT void attention(struct pool *pool, const struct attention *a) {
-    long rows = a->longest_span * (a->pages.heads / a->pages.kv_heads), width = padded_width(&a->pages);
-    size_t scratch = (KEY_BLOCK + 2 * rows) * width * sizeof(float) + rows * sizeof(struct softmax_state);
-    scratch += widened_pairs(&a->pages) * sizeof(pair);
-    pool->run(pool, attend, a, a->num_spans * a->pages.kv_heads, scratch);
+    const struct pages *p = &a->pages;
+    struct division d = {a, .slices = 1, .max_rows = a->longest_span * (p->heads / p->kv_heads)};
+    if (p->rank && a->num_spans) {
+        // Each slice transposes the values again, so there are no more slices than keep the threads busy.
+        long wanted = least(pool->threads, ceil_div(ITEMS_PER_THREAD * pool->threads, a->num_spans));
+        d.slices = least(wanted, ceil_div(p->heads, TILE_ROWS));
+        d.max_rows = least(d.max_rows, greatest(MAX_LATENT_ROWS, a->longest_span));
+    }
+    size_t scratch = (KEY_BLOCK + 2 * d.max_rows) * padded_width(p) * sizeof(float);
+    scratch += d.max_rows * sizeof(struct softmax_state) + widened_pairs(p) * sizeof(pair);
+    pool->run(pool, attend_item, &d, num_items(&d), scratch);
 }

@@ -9,6 +9,7 @@ struct embed {
     long rows;
     const int32_t *tokens;  // [rows]
     float *out;             // [rows][inputs]
+    double scale;
 };
 EXPORT_SIZE(embed);
 
@@ -31,9 +32,13 @@ static void read_int8(float *out, const struct matrix *m, long token) {
 
 static void embed_rows(const void *job, long item, struct thread *thread) {
     const struct embed *e = job;
-    for (long row = item * BLOCK_ROWS; row < least(e->rows, (item + 1) * BLOCK_ROWS); row++)
-        (e->table.kind == BF16 ? read_bf16 : read_int8)(e->out + row * e->table.inputs, &e->table,
-                                                        e->tokens[row]);
+    float scale = e->scale;
+    for (long row = item * BLOCK_ROWS; row < least(e->rows, (item + 1) * BLOCK_ROWS); row++) {
+        float *out = e->out + row * e->table.inputs;
+        (e->table.kind == BF16 ? read_bf16 : read_int8)(out, &e->table, e->tokens[row]);
+        if (scale != 1)
+            for (long i = 0; i < e->table.inputs; i++) out[i] *= scale;
+    }
 }
 
 EXPORT void embed(struct pool *pool, const struct embed *e) {

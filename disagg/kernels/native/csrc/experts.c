@@ -13,11 +13,6 @@ struct experts {
 };
 EXPORT_SIZE(experts);
 
-static struct matrix expert(struct matrix first, long id) {
-    first.panels += id * num_panels(&first) * first.panel_bytes;
-    return first;
-}
-
 EXPORT void experts(struct pool *pool, const struct experts *e) {
     struct rows inner = {e->scratch, e->up.outputs};
     float *weights = row_of(inner, e->rows);
@@ -38,8 +33,8 @@ EXPORT void experts(struct pool *pool, const struct experts *e) {
             }
             weights[count - 1] += e->weights[i];
         }
-        gemm(pool, &(struct gemm){expert(e->up, id), count, e->x, inner, .x_rows = rows});
-        gemm(pool, &(struct gemm){expert(e->down, id), count, inner, e->residual, .add = true,
+        gemm(pool, &(struct gemm){nth_matrix(e->up, id), count, e->x, inner, .x_rows = rows});
+        gemm(pool, &(struct gemm){nth_matrix(e->down, id), count, inner, e->residual, .add = true,
                                   .scale = e->scale, .out_rows = rows, .row_scales = weights});
     }
 }

@@ -64,6 +64,12 @@ long abreast(const struct gemm *g, long tile_rows, long threads) {
     return 2 * ceil_div(panels, threads) <= fewest ? 1 : best;  // with few panels, no thread may idle
 }
 
+// Returns GELU's tanh approximation, by way of (1 + tanh(u)) / 2 = sigmoid(2 u).
+INLINE vec gelu(vec x) {
+    const float twice_root = 1.59576912f;  // 2 sqrt(2 / pi)
+    return x * sigmoid(twice_root * (x + 0.044715f * x * x * x));
+}
+
 // Applies the bias and the activation to one panel's sums [rows][PANEL], and writes or adds them to the
 // output.
 void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
@@ -74,9 +80,10 @@ void finish(const struct gemm *g, const float *sums, long row, long rows, long p
         float *out = target(g, row) + first, scale = g->row_scales ? g->scale * g->row_scales[row] : g->scale;
         for (long i = 0; i < count; i += LANES) {
             vec y = bias ? load(sums + i) + load(bias + i) : load(sums + i);
-            if (m.activation == SWIGLU) {
+            if (has_gate(&m)) {
                 vec up = load(sums + PANEL / 2 + i);
-                y = silu(y) * (bias ? up + load(bias + PANEL / 2 + i) : up);
+                y = (m.activation == SWIGLU ? silu(y) : gelu(y)) *
+                    (bias ? up + load(bias + PANEL / 2 + i) : up);
             } else if (m.activation == RELU2) {
                 y = larger(splat(0), y) * y;
             }
@@ -157,4 +164,34 @@ void gemm(struct pool *pool, const struct gemm *g) {
     (g->matrix.kind == BF16  ? multiply_bf16
      : g->matrix.kind == FP8 ? multiply_fp8
                              : multiply_integers)(pool, g);
+}
+
+// The arguments of a product in which each head's columns of x meet that head's own bf16 matrix.
+struct gemm_by_head {
+    struct matrix first;  // the first head's matrix; the other heads' panels follow
+    long heads, rows;
+    struct rows x;  // [rows][heads][inputs]
+    float *out;     // [rows][heads][outputs]
+};
+EXPORT_SIZE(gemm_by_head);
+
+// Multiplies one row block by all the panels of one head. `job` is the plan of the first head's product.
+static void multiply_head(const void *job, long item, struct thread *thread) {
+    struct plan p = *(const struct plan *)job;
+    long head = item / p.blocks, block = item % p.blocks;
+    p.g.matrix = nth_matrix(p.g.matrix, head);
+    p.g.x.data += head * p.g.matrix.inputs;
+    p.g.out.data += head * p.g.matrix.outputs;
+    thread->memo = -1;  // the scratch holds another head's inputs
+    if (p.abreast > 1)
+        for (long i = 0; i < ceil_div(p.panels, p.abreast); i++) multiply_few_rows(&p, i, thread);
+    else
+        for (long panel = 0; panel < p.panels; panel++) multiply_block(&p, block * p.panels + panel, thread);
+}
+
+EXPORT void gemm_by_head(struct pool *pool, const struct gemm_by_head *h) {
+    struct gemm g = {h->first, h->rows, h->x, {h->out, h->heads * h->first.outputs}};
+    struct plan p = make_plan(&g, TILE_ROWS, CHUNK * sizeof(operand));
+    p.abreast = abreast(&g, TILE_ROWS, 1);
+    pool->run(pool, multiply_head, &p, h->heads * p.blocks, p.block_bytes);
 }

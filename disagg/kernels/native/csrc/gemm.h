@@ -4,11 +4,11 @@
 #include "tile.h"
 
 // Python passes these numbers: `ACTIVATION_NUMBERS` in weights.py, and `native_number` in weight_formats.py.
-enum activation { LINEAR = 0, SWIGLU = 1, RELU2 = 2 };
+enum activation { LINEAR = 0, SWIGLU = 1, RELU2 = 2, GEGLU = 3 };
 enum kind { BF16 = 0, FP8 = 1, INT8 = 2, INT4 = 3, FP4 = 4 };
 
 // A packed matrix, stored as panels that each hold the weights of PANEL outputs. Zeros pad the inputs to
-// whole groups and the outputs to whole panels. For SWIGLU the first half of each panel is the gate and the
+// whole groups and the outputs to whole panels. With a gate, the first half of each panel is the gate and the
 // second half the same outputs' up projection. A panel's layout depends on the matrix's kind:
 //
 //     BF16        pair [inputs / 2][PANEL]
@@ -25,9 +25,16 @@ struct matrix {
     long inputs, outputs, activation, kind, group, has_zeros, panel_bytes;
 };
 
-INLINE long panel_outputs(const struct matrix *m) { return m->activation == SWIGLU ? PANEL / 2 : PANEL; }
+INLINE bool has_gate(const struct matrix *m) { return m->activation == SWIGLU || m->activation == GEGLU; }
+INLINE long panel_outputs(const struct matrix *m) { return has_gate(m) ? PANEL / 2 : PANEL; }
 INLINE long num_panels(const struct matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 INLINE const char *panel_of(const struct matrix *m, long panel) { return m->panels + panel * m->panel_bytes; }
+
+// Returns one of several matrices that were packed back to back, such as a layer's experts.
+INLINE struct matrix nth_matrix(struct matrix first, long number) {
+    first.panels += number * num_panels(&first) * first.panel_bytes;
+    return first;
+}
 
 // The arguments of a product: y = activation(x @ weight.T + bias), and then out = y, or with `add`, out +=
 // scale * y.

@@ -5,11 +5,15 @@
 
 // One layer's KV cache. In a page, a KV head's keys [head_dim / 2][page_size][2] are followed by its values
 // [page_size / 2][head_dim][2]. So both are columns of pairs, the layout that tile.h multiplies.
+//
+// A latent cache has one KV head, and keys only: a token's value is the first `rank` numbers of its key.
 struct pages {
     char *cache;
     long page_stride, head_stride;  // in bytes
     long heads, kv_heads, head_dim, page_size;
     long item_bytes;  // 2 for bf16, 1 for e4m3
+    long rank;        // 0 unless the cache is a latent one
+    long window;      // if positive, a token attends to itself and the `window - 1` tokens before it
 };
 
 struct batch {
@@ -21,6 +25,13 @@ struct batch {
 
 INLINE const int32_t *page_table_of(const struct batch *batch, long row) {
     return batch->page_table + batch->sequences[row] * batch->table_stride;
+}
+
+INLINE long value_dim(const struct pages *p) { return p->rank ? p->rank : p->head_dim; }
+
+// Returns the first position that the token at `position` attends to.
+INLINE long oldest_visible(const struct pages *p, long position) {
+    return p->window && position >= p->window ? position - p->window + 1 : 0;
 }
 
 INLINE char *keys_of(const struct pages *p, long page, long kv_head) {

@@ -1,4 +1,4 @@
-// RMSNorm of each row.
+// RMSNorm of each row, written to the output or added to it.
 #include "norm.h"
 #include "pool.h"
 
@@ -10,15 +10,20 @@ struct rms_norm {
     const float *weight;  // [width]
     float *out;           // [rows][width]
     double eps;
+    long add;
 };
 EXPORT_SIZE(rms_norm);
 
 static void norm_rows(const void *job, long item, struct thread *thread) {
     const struct rms_norm *n = job;
-    for (long row = item * BLOCK_ROWS; row < least(n->rows, (item + 1) * BLOCK_ROWS); row++)
-        normalize(n->out + row * n->width, row_of(n->x, row), n->weight, n->width, n->eps);
+    for (long row = item * BLOCK_ROWS; row < least(n->rows, (item + 1) * BLOCK_ROWS); row++) {
+        float *out = n->out + row * n->width, *normed = n->add ? thread->scratch : out;
+        normalize(normed, row_of(n->x, row), n->weight, n->width, n->eps);
+        if (n->add)
+            for (long i = 0; i < n->width; i++) out[i] += normed[i];
+    }
 }
 
 EXPORT void rms_norm(struct pool *pool, const struct rms_norm *n) {
-    pool->run(pool, norm_rows, n, ceil_div(n->rows, BLOCK_ROWS), 0);
+    pool->run(pool, norm_rows, n, ceil_div(n->rows, BLOCK_ROWS), n->add ? n->width * sizeof(float) : 0);
 }

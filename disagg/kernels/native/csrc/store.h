@@ -1,0 +1,41 @@
+// What the kernels that fill pages share: the rotation, and the writing of one token's key or value.
+#pragma once
+
+#include "fp8.h"
+#include "pages.h"
+
+// Rotates the first 2 * half numbers of x, in place. `rotary` is [positions][cos, sin][half].
+INLINE void rotate(float *x, const float *rotary, long half, long position) {
+    const float *cos = rotary + position * 2 * half, *sin = cos + half;
+    for (long i = 0; i < half; i += LANES) {
+        long left = half - i;
+        vec a = load_part(x + i, left), b = load_part(x + half + i, left);
+        vec c = load_part(cos + i, left), s = load_part(sin + i, left);
+        store_part(x + i, a * c - b * s, left);
+        store_part(x + half + i, b * c + a * s, left);
+    }
+}
+
+// Writes the key of a page's token number `token`. `rounded` is scratch for head_dim numbers.
+INLINE void store_key(const struct pages *p, char *keys, long token, const float *key, bf16 *rounded) {
+    long dim = p->head_dim, page_size = p->page_size;
+    if (p->item_bytes == 1) {
+        for (long i = 0; i < dim; i++)
+            keys[i / 2 * page_size * 2 + token * 2 + i % 2] = narrow_to_fp8(key[i]);
+        return;
+    }
+    for (long i = 0; i < dim; i++) rounded[i] = narrow(key[i]);
+    for (long i = 0; i < dim; i += 2)
+        memcpy((bf16 *)keys + token * 2 + i * page_size, rounded + i, 2 * sizeof(bf16));
+}
+
+// Writes the value of a page's token number `token`. `rounded` is scratch for head_dim numbers.
+INLINE void store_value(const struct pages *p, char *values, long token, const float *value, bf16 *rounded) {
+    long dim = p->head_dim, first = token / 2 * dim * 2 + token % 2;
+    if (p->item_bytes == 1) {
+        for (long i = 0; i < dim; i++) values[first + 2 * i] = narrow_to_fp8(value[i]);
+        return;
+    }
+    for (long i = 0; i < dim; i++) rounded[i] = narrow(value[i]);
+    for (long i = 0; i < dim; i++) ((bf16 *)values)[first + 2 * i] = rounded[i];
+}
