@@ -27,7 +27,7 @@ _GREEDY = SamplingParams(temperature=0)
 
 
 class _Model:
-    """A runner with a pool of its own, in which each sequence has a fixed range of pages."""
+    """A runner with a pool of its own, in which each sequence has a fixed range of each group's pages."""
 
     def __init__(self, folder: Path, sequences: int, formats: Formats, device: str) -> None:
         self._runner = runner = load_runner(
@@ -38,17 +38,16 @@ class _Model:
             max_num_seqs=sequences,
         )
         slots = sequences if runner.layout.states else 0
-        runner.attach(KVPool(runner.layout, sequences * _PAGES_EACH, slots, device=device))
+        pages, self._windows = sequences * _PAGES_EACH, len(runner.layout.groups.windows)
+        runner.attach(KVPool(runner.layout, pages, slots, *[pages] * self._windows, device=device))
         runner.kernels.use_cores(sorted(os.sched_getaffinity(0)))
 
-    @staticmethod
-    def _input(number: int, tokens: list[int], start: int) -> SeqInput:
+    def _input(self, number: int, tokens: list[int], start: int) -> SeqInput:
         pages = list(range(number * _PAGES_EACH, number * _PAGES_EACH - -len(tokens) // _PAGE_SIZE))
         # An input that starts at 0 is a prompt. Any other input is part of an answer.
         setup = SeqSetup(_GREEDY, start or len(tokens))
-        return SeqInput(
-            number, start, tokens[start:], pages, number, [SampleRequest(len(tokens) - start - 1)], setup
-        )
+        requests, windows = [SampleRequest(len(tokens) - start - 1)], [pages] * self._windows
+        return SeqInput(number, start, tokens[start:], pages, number, requests, setup, windows=windows)
 
     def answer(self, prompts: list[list[int]], max_tokens: int, ends: tuple[int, ...]) -> list[list[int]]:
         """Returns each prompt followed by its greedy answer, which stops at a token of `ends`."""

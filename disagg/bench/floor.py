@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cache_manager import CacheLayout
-from disagg.kernels.interface import AttentionSpec, Batch, Kernels
+from disagg.kernels.interface import Kernels
 from disagg.kernels.native import NativeKernels, instruction_sets
 from disagg.kernels.native.arena import PrivateArena
 from disagg.kernels.weight import Weight
+from disagg.models.outline import Outline
 from disagg.protocol.step import Step
 
 _MIB = 1 << 20
@@ -77,30 +77,29 @@ def measure_machine(device: torch.device, cores: Sequence[int]) -> Machine:
 class Tally:
     """A wrapper of a kernel set, which counts the weight bytes and multiplications of the calls to it.
 
-    Of a mixture of experts, it counts only the experts that are really chosen.
+    Unlike a model's outline, it knows which experts a step really chooses, and each stored matrix's format.
     """
 
     def __init__(self, kernels: Kernels[Any, Any]) -> None:
         self._kernels = kernels
         # The elements and bytes of a matrix, or of one expert, by the `id` of its handle.
         self._sizes: dict[int, tuple[int, int]] = {}
-        self._weights = self._products = self._attention_products = 0
+        self._weights = self._products = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
-    def floor(self, run: Callable[[], object], step: Step, layout: CacheLayout, machine: Machine) -> float:
+    def floor(self, run: Callable[[], object], step: Step, model: Outline, machine: Machine) -> float:
         """Calls `run`, which must run `step`, and returns the step's floor in seconds.
 
         The floor is max(weight read, GEMMs) + max(cache read, attention).
         """
-        self._weights = self._products = self._attention_products = 0
+        self._weights = self._products = 0
         run()
-        token_bytes = layout.page_bytes / layout.page_size
-        slot_bytes = layout.slot_bytes * (2 if machine.counts_writes else 1)
-        cached = sum(item.end * token_bytes + slot_bytes for item in step.inputs)
-        weights = machine.seconds(self._weights, 2 * self._products)
-        return weights + machine.seconds(cached, 2 * self._attention_products)
+        slot_bytes = model.layout.slot_bytes * (2 if machine.counts_writes else 1)
+        cached = sum(model.chunk_bytes(item.start, item.end) + slot_bytes for item in step.inputs)
+        attention = sum(model.attention_products(item.start, item.end) for item in step.inputs)
+        return machine.seconds(self._weights, 2 * self._products) + machine.seconds(cached, 2 * attention)
 
     def _count(self, handle: object, read: int, used: int) -> None:
         """Counts `read` reads of a matrix from memory, and its products with `used` rows."""
@@ -133,6 +132,13 @@ class Tally:
     def experts(self, up: Sequence[Weight], down: Sequence[Weight], *args: Any) -> Any:
         return self._measure(self._kernels.experts(up, down, *args), up[0], down[0])
 
+    def head_matrices(self, weights: Tensor) -> Any:
+        return self._measure(self._kernels.head_matrices(weights), Weight(weights.flatten(0, 1)))
+
+    def linear_by_head(self, x: Tensor, matrices: Any) -> Tensor:
+        self._count(matrices, 1, len(x))
+        return self._kernels.linear_by_head(x, matrices)
+
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         self._count(matrix, 1, len(x))
         return self._kernels.linear(x, matrix)
@@ -148,7 +154,3 @@ class Tally:
     def experts_add(self, residual: Tensor, x: Tensor, experts: Any, ids: Tensor, *args: Any) -> None:
         self._count(experts, len(set(ids.flatten().tolist())), ids.numel())
         self._kernels.experts_add(residual, x, experts, ids, *args)
-
-    def attention(self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, *args: Any) -> Tensor:
-        self._attention_products += 2 * spec.heads * spec.head_dim * int((batch.positions + 1).sum())
-        return self._kernels.attention(q, spec, cache, batch, *args)

@@ -18,7 +18,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 import transfer
-from cache_manager import KVPool
+from cache_manager import Groups, KVPool
 from disagg.bench.accuracy import Pages, Quantize
 from disagg.bench.floor import Machine, Tally, measure_machine, timed
 from disagg.bench.presets import PRESETS, SMOLLM, write_preset
@@ -31,6 +31,7 @@ from disagg.kernels import load_kernels
 from disagg.kernels.interface import Kernels
 from disagg.kernels.traits import REFERENCE, TRAITS
 from disagg.models.loader import Formats, Loader
+from disagg.models.outline import outline
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.protocol.sampling_params import SamplingParams
@@ -62,16 +63,24 @@ class _Case:
         parts = [f"decode {self.batch}/{self.context}"] * bool(self.batch)
         return " + ".join(parts + [f"prefill {self.prompt}"] * bool(self.prompt))
 
-    def step(self, vocab_size: int) -> Step:
+    def step(self, vocab_size: int, groups: Groups) -> Step:
+        """Returns the step, whose sequences hold consecutive pages of each group."""
         pages, choose = count(), random.Random(0).choices
+        window_pages = {window: count() for window in groups.windows}
         params = SamplingParams(temperature=0)
         spans = [(self.context, 1)] * self.batch + [(0, self.prompt)] * bool(self.prompt)
         inputs = []
         for s, (start, length) in enumerate(spans):
-            own = list(islice(pages, -(-(start + length) // _PAGE_SIZE)))
+            own = list(islice(pages, groups.pages_for(start + length)))
+            windows = [
+                list(islice(free, len(own) - groups.first_page(window, start)))
+                for window, free in window_pages.items()
+            ]
             tokens = choose(range(vocab_size), k=length)
             setup = SeqSetup(params, start or length)  # a decode token is the first of its answer
-            inputs.append(SeqInput(s, start, tokens, own, s, [SampleRequest(length - 1)], setup))
+            inputs.append(
+                SeqInput(s, start, tokens, own, s, [SampleRequest(length - 1)], setup, windows=windows)
+            )
         return Step(inputs)
 
 
@@ -80,7 +89,12 @@ def _repeatable(runner: Runner, step: Step) -> Callable[[], object]:
 
     As in a server, only the first call sends the setup and the whole page table of the decoding sequences.
     """
-    later = [replace(item, setup=None, pages=item.pages[-1:]) if item.start else item for item in step.inputs]
+    later = [
+        replace(item, setup=None, pages=item.pages[-1:], windows=[pages[-1:] for pages in item.windows])
+        if item.start
+        else item
+        for item in step.inputs
+    ]
     steps = chain([step], repeat(Step(later)))
     return lambda: runner.launch(next(steps))()
 
@@ -134,12 +148,13 @@ class _Bench:
 
         First it gives the runner a pool, in the kind of memory that a worker uses.
         """
-        steps = [case.step(runner.model.vocab_size) for case in self.cases]
-        pages = max(step.inputs[-1].pages[-1] for step in steps) + 1
-        slots = max(len(step.inputs) for step in steps) if runner.layout.states else 0
-        nbytes = runner.layout.nbytes(pages, slots)
-        memory = transfer.allocate(nbytes, device=str(self.device))
-        runner.attach(KVPool(runner.layout, pages, slots, buffer=memory.tensor.zero_()))
+        layout = runner.layout
+        steps = [case.step(runner.model.vocab_size, layout.groups) for case in self.cases]
+        tables = [(step.inputs[-1].pages, *step.inputs[-1].windows) for step in steps]
+        pages, *windows = (max(own[-1] for own in group) + 1 for group in zip(*tables, strict=True))
+        counts = pages, max(len(step.inputs) for step in steps) if layout.states else 0, *windows
+        memory = transfer.allocate(layout.nbytes(*counts), device=str(self.device))
+        runner.attach(KVPool(layout, *counts, buffer=memory.tensor.zero_()))
         runner.kernels.use_cores(self.cores)
         for step in steps:
             yield _repeatable(runner, step), step
@@ -155,7 +170,8 @@ class _Bench:
         counting = cast(Kernels[Any, Any], tally)
         load = Loader(config, weights, counting, Collectives(), _PAGE_SIZE, self.longest, self.formats)
         runner = EagerRunner(load, self.max_num_seqs)
-        return [tally.floor(run, step, runner.layout, machine) for run, step in self.steps(runner)]
+        model = outline(config, page_size=_PAGE_SIZE, fp8_pages=self.formats.fp8_pages)
+        return [tally.floor(run, step, model, machine) for run, step in self.steps(runner)]
 
 
 def command(

@@ -163,7 +163,7 @@ def command(
     [spec] = fetch_for([replace(spec, options=replace(options, load_format="dummy"))], checkpoint)
     counts = 1 if prefill is None else prefill, decode or 1
     if card:
-        profile = profiles.of_card(spec, card)
+        profile = profiles.of_card(spec, card, load)
     elif costs:
         profile = profiles.of_server(spec, _status(costs, api_key), costs)
     else:
@@ -180,6 +180,10 @@ def command(
         console.print(
             f"Open conversations: {load.conversations:,}, of {load.own_tokens:,} tokens on average. "
             f"A worker's cache holds {profile.cache_tokens:,} tokens"
+            + "".join(
+                f" and {pages * profile.layout.page_size // window:,} windows of {window:,} tokens"
+                for window, pages in profile.windows.items()
+            )
             + (f" and {profile.num_slots:,} states." if profile.num_slots else ".")
         )
     with console.status("Simulating"):

@@ -1,5 +1,6 @@
 """The names and shapes of a model's matrices, which the loader records as layers ask for them."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -26,3 +27,12 @@ class MatrixSpec:
     def elements(self) -> int:
         """The number of weights, over all experts."""
         return self.count * self.outputs * self.inputs
+
+    def share_read(self, tokens: float) -> float:
+        """Returns the share of the weights that a step of `tokens` tokens is expected to read.
+
+        Experts are taken to be chosen uniformly. The few rows that an embedding looks up count as none.
+        """
+        if self.embeds and not self.head:
+            return 0.0
+        return 1 - math.pow(1 - self.chosen / self.count, tokens)

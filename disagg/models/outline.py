@@ -1,7 +1,6 @@
 """A model's outline: its matrices, cache and attention, found by building the model without any weights."""
 
 import importlib
-import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -47,6 +46,28 @@ class Outline:
         """The multiplications that one row of logits takes."""
         return sum(matrix.elements for matrix in self.matrices if matrix.head)
 
+    def attention_products(self, start: int, end: int) -> int:
+        """Returns attention's multiplications for a sequence's tokens from position `start` to `end`."""
+        return sum(each * _pairs(window, start, end) for window, each in self.pair_products.items())
+
+    def chunk_bytes(self, start: int, end: int) -> float:
+        """Returns the bytes of a rank's pages that one step reads for the tokens from `start` to `end`."""
+        return sum(
+            nbytes * (min(end, end - start + window - 1) if window else end)
+            for window, nbytes in self._token_bytes.items()
+        )
+
+    def decode_bytes(self, start: int, end: int) -> float:
+        """Returns the bytes of a rank's pages that are read if each of those tokens has a step of its own."""
+        return sum(nbytes * _pairs(window, start, end) for window, nbytes in self._token_bytes.items())
+
+    @property
+    def _token_bytes(self) -> dict[int, float]:
+        """By window, the bytes that a rank caches for a token."""
+        page, _, *of_windows = self.layout.block_bytes
+        sizes = zip((0, *self.layout.groups.windows), (page, *of_windows), strict=True)
+        return {window: nbytes / self.layout.page_size for window, nbytes in sizes}
+
 
 def outline(
     config: Config,
@@ -72,30 +93,22 @@ def outline(
     blocks = model.stack.blocks + (family.prediction_layer(load, model).stack.blocks if predicts else [])
     products = Counter[int]()
     for spec in (getattr(layer, "spec", None) for block in blocks for layer in block.cached):
-        if isinstance(spec, AttentionSpec | LatentSpec):
-            products[window_of(spec)] += tp * pair_products(spec)
+        # Each head multiplies the query with a key, and the score with a value.
+        if isinstance(spec, AttentionSpec):
+            products[spec.window] += tp * spec.heads * 2 * spec.head_dim
+        elif isinstance(spec, LatentSpec):
+            products[0] += tp * spec.heads * (spec.rank + spec.rotary_dim + spec.rank)
     return Outline(tuple(load.matrices.values()), load.parts.layout()[0], len(blocks), dict(products))
 
 
-def window_of(spec: AttentionSpec | LatentSpec) -> int:
-    return spec.window if isinstance(spec, AttentionSpec) else 0
+def _pairs(window: int, start: int, end: int) -> int:
+    """Returns how many keys the queries from position `start` to `end` attend to, in all."""
 
+    def up_to(tokens: int) -> int:
+        growing = min(tokens, window or tokens)  # these first queries attend to every token so far
+        return growing * (growing + 1) // 2 + (tokens - growing) * window
 
-def pair_products(spec: AttentionSpec | LatentSpec) -> int:
-    """Returns the multiplications of a layer's heads for one query and one key: its score, and its value."""
-    if isinstance(spec, AttentionSpec):
-        return spec.heads * 2 * spec.head_dim
-    return spec.heads * (spec.rank + spec.rotary_dim + spec.rank)
-
-
-def share_read(matrix: MatrixSpec, tokens: float) -> float:
-    """Returns the share of a matrix that a step of `tokens` tokens is expected to read.
-
-    Routing is taken to be uniform. The few rows that are looked up in an embedding count as none.
-    """
-    if matrix.embeds and not matrix.head:
-        return 0.0
-    return 1 - math.pow(1 - matrix.chosen / matrix.count, tokens)
+    return up_to(end) - up_to(start)
 
 
 class _NoWeights(DummyWeights):

@@ -71,8 +71,8 @@ def _room(profile: Profile, load: Workload, workers: int) -> float:
     """Returns the cache capacity of `workers` workers, divided by the size of all conversations."""
     if load.turns == 1:
         return math.inf
-    held = (profile.cache_tokens - load.prefix) / (load.own_tokens + load.mean_output)
-    return workers * min(held, profile.num_slots or held) / load.conversations
+    held = profile.sequences_held(load.own_tokens + load.mean_output, load.prefix)
+    return workers * held / load.conversations
 
 
 def _prompt_seconds(profile: Profile, load: Workload, workers: int) -> float:
@@ -86,9 +86,9 @@ def _prompt_seconds(profile: Profile, load: Workload, workers: int) -> float:
 
 
 def _max_streams(profile: Profile, load: Workload) -> int:
-    """Returns how many streams a worker can run at once, given its pages, slots and `max_num_seqs`."""
-    fitting = (profile.cache_tokens - load.prefix) // (load.context - load.prefix)
-    return max(1, min(profile.max_num_seqs, fitting, profile.num_slots or fitting))
+    """Returns how many streams a worker can run at once, given its cache and `max_num_seqs`."""
+    fitting = int(profile.sequences_held(load.context - load.prefix, load.prefix))
+    return max(1, min(profile.max_num_seqs, fitting))
 
 
 def _answer_seconds(profile: Profile, load: Workload) -> float:

@@ -1,6 +1,7 @@
 """A simulated worker's step costs and sizes: timed locally, read from a server, or estimated for a GPU."""
 
 import dataclasses
+import math
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -12,17 +13,19 @@ import torch
 
 from cache_manager import CacheLayout, KVPool
 from disagg.checkpoint.config import Config
-from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
+from disagg.kernels.weight_formats import FORMATS, Kind
 from disagg.models.loader import Formats
+from disagg.models.outline import Outline
+from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 from disagg.protocol.messages import Role
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
 from disagg.settings.options import WorkerSpec
-from disagg.worker.rehearsal import empty_runner
-from disagg.worker.sizing import pool_size, weight_bytes
+from disagg.worker.rehearsal import worker_outline
+from disagg.worker.sizing import block_counts, host_room, matrix_bytes, pool_size, weight_bytes
 
 
 class Card(NamedTuple):
@@ -44,7 +47,7 @@ CARDS = {
 }
 # Guesses at the share of a card's peak rates that the kernels reach, and at a step's other overheads.
 _COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.5, 0.75
-_LAYER_SECONDS, _ALL_REDUCE_SECONDS, _SEQUENCE_SECONDS = 30e-6, 15e-6, 15e-6
+_BLOCK_SECONDS, _ALL_REDUCE_SECONDS, _SEQUENCE_SECONDS = 15e-6, 15e-6, 15e-6
 _RESERVED_BYTES = 3 << 30
 _TYPICAL_BATCH = 64  # a step is assumed to read the experts that this many tokens choose
 
@@ -67,48 +70,71 @@ class Profile:
     cores: int = 0  # the number of cores of each CPU worker
     host_cores: int = 0  # the cores of a host; workers that all fit on one lend each other their cores
     prefix_caching: bool = True
+    window_pages: tuple[int, ...] = ()  # the number of pages of each of the layout's windows
 
     @property
     def cache_tokens(self) -> int:
+        """The tokens that the pages hold, of the layers that keep every token."""
         return self.num_pages * self.layout.page_size
 
+    @property
+    def windows(self) -> dict[int, int]:
+        """The number of pages of each window, by its number of tokens."""
+        return dict(zip(self.layout.groups.windows, self.window_pages, strict=True))
 
-def of_card(spec: WorkerSpec, name: str) -> Profile:
-    """Returns a profile that is estimated from the model's size and the data sheet of the GPU `name`."""
+    def sequences_held(self, tokens: float, shared: int) -> float:
+        """Returns how many sequences fit the cache, each with `tokens` tokens after `shared` common ones."""
+        page_size, groups = self.layout.page_size, self.layout.groups
+        held = [(self.cache_tokens - shared) / tokens, self.num_slots or math.inf]
+        for window, pages in self.windows.items():
+            held.append(pages / min(tokens / page_size, groups.pages_for(window) + 1))
+        return min(held)
+
+
+def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
+    """Returns a profile that is estimated from the model's outline and the data sheet of the GPU `name`."""
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
         raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
     spec, config = dataclasses.replace(spec, gpus=["0"]), Config(Path(spec.model))
-    layout, weights, options = empty_runner(spec).layout, weight_bytes(spec, config) / spec.tp, spec.options
+    model, weights, options = worker_outline(spec), weight_bytes(spec, config) / spec.tp, spec.options
+    layout = model.layout
     budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - _RESERVED_BYTES)
-    if budget < layout.nbytes(1, 1):
+    if budget < layout.nbytes(*[1] * len(layout.block_bytes)):
         raise DisaggError(f"a rank's {weights / 1e9:.0f} GB of weights leave no cache on a {name}: raise -tp")
-    pages, slots = layout.split(
-        options.kv_cache_memory_bytes or budget, tokens_per_sequence=1024, max_slots=2 * options.max_num_seqs
-    )
-    flops, bandwidth = (
-        card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp,
-        card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE,
-    )
-    tables = config.size("vocab_size") * config.size("hidden_size")
-    body = count_weights(config, 1) - tables * (1 if config.flag("tie_word_embeddings") else 2)
-    layers = len(config.layer_types()) * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (spec.tp > 1))
-    attending = sum(part.num_layers for part in layout.parts)
+    longest = options.context_length(config.max_positions)
+    pages, slots, *windows = block_counts(spec, layout, longest, lambda: budget)
+    flops = card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp
+    bandwidth = card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE
+    sizes = matrix_bytes(spec, config)
+    read = sum(nbytes * matrix.share_read(_TYPICAL_BATCH) for matrix, nbytes in sizes.items()) / spec.tp
+    context_bytes, pair_products = _attention_rates(model, load)
     costs = Costs(
-        step=weights * count_weights(config, _TYPICAL_BATCH) / count_weights(config) / bandwidth + layers,
-        token=2 * body / flops,
-        sequence=2 * tables / flops + 2 * layout.slot_bytes / bandwidth + _SEQUENCE_SECONDS,
-        context=(layout.page_bytes / layout.page_size or 1) / bandwidth,
-        pair=(4 * attending * config.size("num_attention_heads") * config.head_dim or 1) / flops,
+        step=read / bandwidth + model.blocks * (_BLOCK_SECONDS + _ALL_REDUCE_SECONDS * (spec.tp > 1)),
+        token=2 * model.token_products / flops,
+        sequence=2 * model.head_products / flops + 2 * layout.slot_bytes / bandwidth + _SEQUENCE_SECONDS,
+        context=(context_bytes or 1) / bandwidth,
+        pair=(2 * pair_products or 1) / flops,
     )
-    sizes = (
-        options.num_pages or pages,
-        slots and (options.num_state_slots or slots),
-        spec.chunk,
-        options.max_num_seqs,
-        spec.tp,
-    )
+    batch = spec.chunk, options.max_num_seqs
     origin = f"ESTIMATES, from the data sheet of the {name}, which has never been timed"
-    return Profile(costs, costs, layout, *sizes, origin)
+    return Profile(costs, costs, layout, pages, slots, *batch, spec.tp, origin, window_pages=(*windows,))
+
+
+def _attention_rates(model: Outline, load: Workload) -> tuple[float, float]:
+    """Returns the bytes that a stream reads for each token of its context, and the products for each pair.
+
+    `Costs` grow with all of a context, but a window's work stops growing at its length. So these are
+    means over the load's streams, and over the pairs of tokens in its prompts.
+    """
+    low, high = load.prompt
+    cached = load.prefix + load.own_tokens - load.fresh_tokens
+    # Prompts of evenly spread lengths, which differ from the mean as their new tokens do.
+    ends = [load.prefix + load.own_tokens + (high - low) * eighth // 8 for eighth in range(-3, 4)]
+    answer = sum(load.output) // 4
+    nbytes = sum(model.decode_bytes(end + answer, end + answer + 1) for end in ends)
+    products = sum(model.attention_products(cached, end) for end in ends)
+    pairs = sum((end - cached) * (cached + end + 1) // 2 for end in ends)
+    return nbytes / sum(end + answer + 1 for end in ends), products / pairs
 
 
 class _Worker(msgspec.Struct):
@@ -145,7 +171,7 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
     except (ValueError, LookupError) as error:
         raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
     options = dataclasses.replace(spec.options, page_size=last.page_size)
-    layout = empty_runner(dataclasses.replace(spec, tp=last.tp, gpus=["0"], options=options)).layout
+    layout = worker_outline(dataclasses.replace(spec, tp=last.tp, options=options)).layout
     if layout.page_bytes != last.page_bytes:
         raise DisaggError(f"{source} is of another model or kv_cache_dtype: its pages differ in size")
     sizes = last.num_pages, last.num_slots, last.chunk, last.max_num_seqs, last.tp
@@ -164,9 +190,11 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
         raise DisaggError("only workers of one rank are timed here: give --costs or --card")
     options, config, own = spec.options, Config(Path(spec.model)), max(1, len(cores) // workers)
     assert options.quantization != "published"
-    kind = options.quantization
+    kind: Kind | None = options.quantization
     if config.quantization:  # random weights, quantized on loading, stand in for the checkpoint's
-        kind = "int4" if config.quantization.bits == 4 else "int8"
+        integers = (name for name, each in FORMATS.items() if each.rounding and not each.exponent_bits)
+        kind = next(name for name in integers if FORMATS[name].bits == config.quantization.bits)
+    host_room(spec, config)
     torch.set_num_threads(len(cores))
     runner = load_runner(
         spec.model,
@@ -178,21 +206,29 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
         formats=Formats(kind, options.kv_cache_dtype == "fp8"),
     )
     layout, streams, chunk = runner.layout, 16, spec.chunk
-    num_pages = min(
-        streams * (context + chunk) // layout.page_size + 1, _TIMED_POOL_BYTES // (layout.page_bytes or 1)
-    )
-    runner.attach(KVPool(layout, num_pages, streams + 1 if layout.states else 0))
+    groups = layout.groups
+    whole = groups.pages_for(context + chunk)
+    held = whole, *(min(whole, groups.peak_pages(window, chunk)) for window in groups.windows)
+    # In a pool that is too small for all the streams, several of them use the same pages.
+    fitting = min(streams, _TIMED_POOL_BYTES / max(1, layout.nbytes(held[0], 0, *held[1:])))
+    num_pages, *window_pages = (math.ceil(fitting * each) for each in held)
+    runner.attach(KVPool(layout, num_pages, streams + 1 if layout.states else 0, *window_pages))
     runner.pool.buffer.zero_()
     runner.kernels.use_cores(cores)
 
     def timed(spans: list[tuple[int, int]]) -> tuple[list[SeqInput], float]:
         inputs, params, times = [], SamplingParams(temperature=0), list[float]()
         for number, (start, count) in enumerate(spans):
-            width = -(-(start + count) // layout.page_size)
-            pages = [(number * width + page) % num_pages for page in range(width)]
+            width = groups.pages_for(start + count)
+            widths = width, *(width - groups.first_page(window, start) for window in groups.windows)
+            pages, *windows = (
+                [(number * each + page) % total for page in range(each)]
+                for each, total in zip(widths, (num_pages, *window_pages), strict=True)
+            )
             tokens = [(number + 31 * at) % runner.model.vocab_size for at in range(count)]
             setup = SeqSetup(params, start + count if count > 1 else start)  # a single token is a decode step
-            inputs.append(SeqInput(number, start, tokens, pages, number, [SampleRequest(count - 1)], setup))
+            requests = [SampleRequest(count - 1)]
+            inputs.append(SeqInput(number, start, tokens, pages, number, requests, setup, windows=windows))
         while len(times) < 3 or sum(times) < 0.3:
             began = time.perf_counter()
             runner.launch(Step(inputs))()
@@ -209,6 +245,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
             # Move the costs only part of the way, so that the last sample weighs no more than the others.
             costs = costs.updated(inputs, seconds**0.25 * sum(costs.parts(inputs)) ** 0.75)
     runner.max_model_len = options.context_length(config.max_positions)
-    sizes = *pool_size(spec, runner, config), chunk, options.max_num_seqs, 1
+    pages, slots, *windows = pool_size(spec, runner, config)
+    sizes = pages, slots, chunk, options.max_num_seqs, 1
     origin = f"timed here, for workers of {own} of this machine's {len(cores)} cores"
-    return Profile(costs, costs, layout, *sizes, origin, own, len(cores))
+    return Profile(costs, costs, layout, *sizes, origin, own, len(cores), window_pages=(*windows,))

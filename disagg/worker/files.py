@@ -8,7 +8,7 @@ import msgspec
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
-from disagg.checkpoint.tensors import stored_tensors
+from disagg.checkpoint.tensors import stored_tensors, weight_files
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
@@ -47,18 +47,26 @@ def fetch_for(
         if options.quantization and config.quantization:
             options = replace(options, quantization=None)
         local.append(replace(spec, model=str(checkpoint.folder), files=spec.files.applied(), options=options))
-        if not spec.gpus:
-            host_room(local[-1], config)
         predicts = speculation is not None and speculation.method == "mtp"
         if predicts and config.family.module != "qwen3_5":
             raise DisaggError(f"mtp is implemented for Qwen3.5 and Qwen3-Next, not for {config.model_type}")
         if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
             wanted.append((models, predicts))
+            # Sizing imports torch, which the launcher does without unless a download depends on the answer.
+            if not spec.gpus and not all(map(_has_weights, models)):
+                host_room(local[-1], config)
     for model in {each.folder: each for models, _ in wanted for each in models}.values():
         model.fetch_weights()
     if any(predicts for _, predicts in wanted) and _PREDICTION not in stored_tensors(checkpoint.folder):
         raise DisaggError(f"mtp needs a prediction layer, and the weights of {checkpoint.name} have none")
     return local
+
+
+def _has_weights(checkpoint: hub.Checkpoint) -> bool:
+    try:
+        return bool(weight_files(checkpoint.folder))
+    except DisaggError:
+        return False
 
 
 def _draft_model(name: str, revision: str | None, spec: WorkerSpec, target: hub.Checkpoint) -> hub.Checkpoint:
@@ -79,6 +87,8 @@ class ModelFiles:
         [self.spec] = fetch_for([spec], checkpoint)
         self.folder = folder = checkpoint.folder
         self.config = Config(folder)
+        if not spec.gpus:
+            host_room(self.spec, self.config)
         self._stamp = None if spec.options.load_format == "dummy" else weights_stamp(folder)
         self._digest: str | None = None if self._stamp else DUMMY_WEIGHTS
         pool = ThreadPoolExecutor(1)

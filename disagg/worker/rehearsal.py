@@ -10,6 +10,7 @@ from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.traits import REFERENCE
 from disagg.models.loader import Formats, Loader
+from disagg.models.outline import Outline, outline
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights
 from disagg.runner import Runner
@@ -18,11 +19,23 @@ from disagg.settings.options import WorkerSpec
 from disagg.worker.sizing import pool_size
 
 
+def worker_outline(spec: WorkerSpec) -> Outline:
+    """Returns the outline of this worker's model. `spec.model` is a folder."""
+    options, speculation = spec.options, spec.options.speculation()
+    return outline(
+        Config(Path(spec.model)),
+        dtype=_dtype(spec),
+        page_size=options.page_size,
+        tp=spec.tp,
+        fp8_pages=options.kv_cache_dtype == "fp8",
+        predicts=speculation is not None and speculation.method == "mtp",
+    )
+
+
 def empty_runner(spec: WorkerSpec) -> Runner:
     """Returns rank 0's runner on the CPU, with every layer but no weight matrix. `spec.model` is a folder."""
     options, config = spec.options, Config(Path(spec.model))
-    dtype = getattr(torch, "bfloat16" if options.dtype == "auto" else options.dtype)
-    kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, dtype, "cpu")
+    kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, _dtype(spec), "cpu")
     sizes = options.page_size, options.context_length(config.max_positions)
     formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
     load = Loader(config, DummyWeights(), kernels, Collectives(0, spec.tp), *sizes, formats)
@@ -43,3 +56,8 @@ def rehearse(spec: WorkerSpec) -> None:
         ).close()
     except transfer.TransferError as error:
         raise DisaggError(str(error)) from None
+
+
+def _dtype(spec: WorkerSpec) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "bfloat16" if spec.options.dtype == "auto" else spec.options.dtype)
+    return dtype

@@ -1,13 +1,17 @@
-"""Whether a model fits a worker's share of the memory, and how many pages and state slots fit beside it."""
+"""Whether a model fits a worker's share of the memory, and how many blocks of cache fit beside it.
+
+This module imports torch only once a model is sized, since the launcher imports it too.
+"""
 
 import contextlib
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cache_manager import CacheLayout
 from disagg.checkpoint.config import Config
-from disagg.checkpoint.size import count_weights
-from disagg.checkpoint.tables import find_tables
+from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
@@ -17,6 +21,7 @@ from disagg.settings.options import WorkerSpec
 from disagg.worker.cgroup import memory_limit
 
 if TYPE_CHECKING:
+    from disagg.models.matrices import MatrixSpec
     from disagg.runner import Runner
 
 _CPU_BUDGET = 2 << 30
@@ -25,6 +30,9 @@ _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
 _CUDA_OVERHEAD = 1 << 30  # the CUDA context, the graphs and the buffers of transfers
 _DRAFT_MODEL_BYTES = 2 << 30  # GPU memory for a draft model's cache, graphs and steps
 _SCALE_BYTES = 0.1  # the bytes of scales for each quantized weight
+# A pool is divided among its groups as if each sequence had this many tokens, or this many times the longest
+# window. Of a pool for Gemma 3, short sequences can then use two thirds, and very long ones half.
+_TYPICAL_TOKENS, _TYPICAL_WINDOWS = 1024, 8
 
 log = logging.getLogger(__name__)
 
@@ -64,27 +72,64 @@ def aligned_chunk(spec: WorkerSpec) -> int:
     return max(spec.chunk, traits.chunk_alignment)
 
 
-def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, int]:
-    """Returns the numbers of pages and state slots: those in the options, or else as many as fit."""
-    options, layout = spec.options, runner.layout
-    pages, slots = options.num_pages, options.num_state_slots if layout.states else 0
-    if pages is None or slots is None:
-        budget = options.kv_cache_memory_bytes or _budget(spec, runner, config)
-        typical = min(runner.max_model_len, 1024) if layout.page_bytes else runner.max_model_len
-        max_slots = slots or 2 * options.max_num_seqs
-        try:
-            fitting = layout.split(budget, tokens_per_sequence=typical, max_slots=max_slots)
-        except ValueError as error:
-            raise DisaggError(f"the cache's memory budget is too small: {error}") from None
-        pages, slots = pages or fitting[0], slots or fitting[1]
-    if not spec.gpus and (nbytes := layout.nbytes(pages, slots)) > (room := host_room(spec, config)):
+def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, ...]:
+    """Returns how many blocks of each group a rank's pool has: (pages, slots), and each window's pages."""
+    layout = runner.layout
+    counts = block_counts(spec, layout, runner.max_model_len, lambda: _budget(spec, runner, config))
+    if not spec.gpus and (nbytes := layout.nbytes(*counts)) > (room := host_room(spec, config)):
+        pages, slots, *windows = counts
         excess = (
-            f"{pages} pages and {slots} state slots need {_gib(nbytes)}, and {_gib(room)} are left for them"
+            f"{pages + sum(windows)} pages and {slots} state slots need {_gib(nbytes)}, "
+            f"and {_gib(room)} are left for them"
         )
         if nbytes > memory_limit():
             raise DisaggError(excess)
         log.warning("%s: the worker may be killed once they fill", excess)
-    return pages, slots
+    return counts
+
+
+def block_counts(
+    spec: WorkerSpec, layout: CacheLayout, max_model_len: int, default_budget: Callable[[], int]
+) -> tuple[int, ...]:
+    """Returns the blocks of each group: those in the options, or else as many as the budget holds."""
+    options, windows = spec.options, layout.groups.windows
+    pages, slots = options.num_pages, options.num_state_slots if layout.states else 0
+    if pages is None or slots is None:
+        budget, chunk = options.kv_cache_memory_bytes or default_budget(), aligned_chunk(spec)
+        typical = max(_TYPICAL_TOKENS, _TYPICAL_WINDOWS * max(windows, default=0))
+        typical = min(max_model_len, typical) if layout.page_bytes else max_model_len
+        max_slots = slots or 2 * options.max_num_seqs
+        try:
+            fitting = layout.split(budget, tokens_per_sequence=typical, max_slots=max_slots, chunk=chunk)
+        except ValueError as error:
+            raise DisaggError(f"the cache's memory budget is too small: {error}") from None
+        if windows:
+            fitting = _with_room_for(max_model_len, chunk, fitting, layout, budget)
+        slots = slots or fitting[1]
+        if pages is None:
+            return fitting[0], slots, *fitting[2:]
+    return pages, slots, *[pages] * len(windows)
+
+
+def _with_room_for(
+    tokens: int, chunk: int, counts: tuple[int, ...], layout: CacheLayout, budget: int
+) -> tuple[int, ...]:
+    """Returns `counts`, changed so that one sequence of `tokens` tokens fits, if the budget can hold one.
+
+    The groups that have blocks to spare each give up the same share of those.
+    """
+    groups = layout.groups
+    pages = groups.pages_for(tokens)
+    windows = (min(pages, groups.peak_pages(window, chunk)) for window in groups.windows)
+    needed = pages, int(groups.stateful), *windows
+    raised = tuple(map(max, counts, needed))
+    if layout.nbytes(*raised) <= budget:
+        return raised
+    if (room := budget - layout.nbytes(*needed)) < 0:
+        return counts
+    spare = [count - least for count, least in zip(raised, needed, strict=True)]
+    spare_bytes = layout.nbytes(*spare)
+    return tuple(least + extra * room // spare_bytes for least, extra in zip(needed, spare, strict=True))
 
 
 def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
@@ -118,34 +163,42 @@ def _card_share(spec: WorkerSpec, device: str) -> int:
 
 def weight_bytes(spec: WorkerSpec, config: Config) -> int:
     """Returns an estimate of the loaded weights' bytes, plus a draft model's weights and cache."""
-    options, speculation = spec.options, spec.options.speculation()
-    configs = [config, Config(Path(speculation.model))] if speculation and speculation.model else [config]
-    nbytes = DRAFT_CACHE_BYTES * (len(configs) - 1)
+    speculation = spec.options.speculation()
+    nbytes = sum(
+        matrix_bytes(spec, config, predicts=bool(speculation and speculation.method == "mtp")).values()
+    )
+    if speculation and speculation.model:
+        nbytes += DRAFT_CACHE_BYTES + sum(matrix_bytes(spec, Config(Path(speculation.model))).values())
+    return int(nbytes)
+
+
+def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:
+    """Returns an estimate of the bytes of each of a model's matrices, as this worker would load it."""
+    from disagg.models.outline import outline
+
+    options = spec.options
     widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
-    plain = 4 if options.dtype == "float32" else 2
     kind = None if options.quantization == "published" else options.quantization
-    head_format = FORMATS[rounded] if (rounded := head_kind(kind)) else None
-    for each in configs:
-        bits = each.quantization.bits if each.quantization else FORMATS[kind].bits if kind else None
-        narrow = bits / 8 + _SCALE_BYTES if bits and not widened else plain
-        head = head_format.bits / 8 + _SCALE_BYTES if narrow < plain and head_format else plain
-        table = each.size("vocab_size") * each.size("hidden_size")
-        body = count_weights(each) - table * (1 if each.flag("tie_word_embeddings") else 2)
-        embedding = 0 if _has_one_table(each, options.load_format) else plain
-        nbytes += int(body * narrow + table * (head + embedding))
-    return nbytes
+    body_bits = config.quantization.bits if config.quantization else FORMATS[kind].bits if kind else None
+    head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
+
+    def element_bytes(matrix: "MatrixSpec") -> float:
+        bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
+        if bits and not widened:
+            return bits / 8 + _SCALE_BYTES
+        return 4 if options.dtype == "float32" else 2
+
+    matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
+    return {matrix: matrix.elements * element_bytes(matrix) for matrix in matrices}
 
 
-def _has_one_table(config: Config, load_format: str) -> bool:
-    """Returns whether the embedding is also the head.
-
-    Until the weights are downloaded, the config decides.
-    """
+def _tables(config: Config, load_format: str) -> Tables:
+    """Returns the modules of the embedding and the head. Until they are downloaded, the config decides."""
     tensors = {}
     if config.flag("tie_word_embeddings") and load_format != "dummy":
         with contextlib.suppress(DisaggError):
             tensors = stored_tensors(config.folder)
-    return find_tables(config, tensors).tied
+    return find_tables(config, tensors)
 
 
 def _gib(nbytes: int) -> str:

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from cache_manager import KVPool
-from disagg.checkpoint.size import count_weights
 from disagg.errors import DisaggError
+from disagg.models.outline import outline
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.cuda import DeviceQueue
 from disagg.runner.graph import GraphRunner
@@ -105,7 +105,7 @@ def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions)
     monkeypatch.setattr(DeviceQueue, "peak_bytes", lambda _, action: peak_of(action))
     with Meter() as loaded:
         load, runner = start(name, tp)
-    assert count_weights(load.config) == pytest.approx(billions * 1e9, rel=0.02)
+    assert outline(load.config).weights == pytest.approx(billions * 1e9, rel=0.02)
     check_fits_card(worker(tp), load.config, "meta")
     pool = KVPool(runner.layout, *pool_size(worker(tp), runner, load.config), device=META)
     runner.attach(pool)

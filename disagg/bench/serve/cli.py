@@ -203,19 +203,20 @@ def _floor(given: str | None, served: dict[str, tuple[str, str]]) -> Callable[[R
 
     from disagg.bench.floor import measure_machine
     from disagg.bench.serve.floor import add_floor, local_model
+    from disagg.models.outline import outline
 
-    configs = dict.fromkeys(served, Config(hub.fetch(given, weights=False))) if given else {}
+    models = dict.fromkeys(served, outline(Config(hub.fetch(given, weights=False)))) if given else {}
     for name, (url, model) in served.items():
         if not given and (folder := local_model(url, model)):
             with contextlib.suppress(DisaggError):  # another server may run a model that disagg does not know
-                configs[name] = Config(folder)
-    if not configs:
+                models[name] = outline(Config(folder))
+    if not models:
         return lambda run: None
     machine = measure_machine(torch.device("cpu"), Hardware.detect().cores)
     echo(
         f"The floor is at {machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s.", err=True
     )
-    return lambda run: add_floor(run, configs[run.server], machine) if run.server in configs else None
+    return lambda run: add_floor(run, models[run.server], machine) if run.server in models else None
 
 
 def _table(results: Results) -> Table:

@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 
 from disagg.bench.floor import Machine
 from disagg.bench.serve.results import Run
-from disagg.checkpoint.config import Config
-from disagg.checkpoint.size import count_weights
+from disagg.models.outline import Outline
 
 _BYTES = 2  # of a bf16 value
 _PACED = ("poisson", "trace")  # workloads whose arrivals, and not the server, set the rate
@@ -31,7 +30,7 @@ def local_model(url: str, model: str) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
-def add_floor(run: Run, config: Config, machine: Machine) -> None:
+def add_floor(run: Run, model: Outline, machine: Machine) -> None:
     """Adds to a run's metrics the tokens a second that the floor allows, and the run's time over the floor.
 
     The floor assumes that each prompt takes one step, and that each decode step has as many streams as ever
@@ -41,33 +40,27 @@ def add_floor(run: Run, config: Config, machine: Machine) -> None:
     own = [each for each in streams if not each.intruder]
     if run.workload in _PACED or not own or not (rate := run.metrics.get("tokens_per_s")):
         return
-    table = config.size("vocab_size") * config.size("hidden_size")
-    unread = 0 if config.flag("tie_word_embeddings") else table  # a step does not read an untied embedding
-    body, heads = count_weights(config, 1) - unread - table, config.size("num_attention_heads")
-    width = config.layer_types().count("full_attention") * config.head_dim
-    token_bytes, pair_flops = (
-        2 * _BYTES * width * config.size("num_key_value_heads", heads),
-        4 * width * heads,
-    )
 
     def products(tokens: float, draws: float) -> float:
-        weights = _BYTES * (count_weights(config, tokens) - unread)
-        return machine.seconds(weights, 2 * (tokens * body + draws * table))
+        weights = _BYTES * sum(matrix.elements * matrix.share_read(tokens) for matrix in model.matrices)
+        return machine.seconds(weights, 2 * (tokens * model.token_products + draws * model.head_products))
 
     tokens = sum(len(each.times) for each in own)
     # Leave out a long prompt that ended after the period over which `rate` was measured. It may have waited
     # throughout, and so have taken none of that time.
     streams = [each for each in streams if not each.intruder or each.times[-1] <= tokens / rate]
-    seconds = context = 0.0
+    seconds = decode_bytes = decode_products = 0.0
     for each in streams:
-        cached, prompt, answer = each.cached_tokens or 0, each.prompt_tokens, len(each.times) - 1
-        pairs = (prompt**2 - cached**2) / 2
-        seconds += products(prompt - cached, 1) + machine.seconds(prompt * token_bytes, pairs * pair_flops)
-        context += answer * (prompt + answer / 2)
+        computed = each.cached_tokens or 0, each.prompt_tokens
+        seconds += products(computed[1] - computed[0], 1)
+        seconds += machine.seconds(model.chunk_bytes(*computed), 2 * model.attention_products(*computed))
+        answer = each.prompt_tokens, each.prompt_tokens + len(each.times) - 1
+        decode_bytes += model.decode_bytes(*answer)
+        decode_products += model.attention_products(*answer)
     changes = sorted(change for each in own for change in ((each.sent, 1), (each.times[-1], -1)))
     lanes = max(accumulate(change for _, change in changes))
     if steps := math.ceil((decoded := sum(len(each.times) - 1 for each in streams)) / lanes):
         seconds += steps * products(decoded / steps, decoded / steps)
-    seconds += machine.seconds(context * token_bytes, context * pair_flops)
+    seconds += machine.seconds(decode_bytes, 2 * decode_products)
     floor = tokens / seconds
     run.metrics |= {"floor_tokens_per_s": floor, "over_floor": floor / rate}

@@ -17,6 +17,7 @@ from disagg.bench.serve.results import Results, Run, Settings, Stream, summarize
 from disagg.bench.serve.trace import read_trace
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
+from disagg.models.outline import outline
 from tests import templates
 from tests.disagg.api.conftest import serve, server, tokenizer  # noqa: F401
 from tests.disagg.api.served import lose_the_worker_at
@@ -219,7 +220,7 @@ def test_the_floor_counts_the_weights_the_arithmetic_and_the_cache(smollm):
     def floor(bandwidth, peak, *long_first_tokens):
         run = Run("a", "batch", {"tokens_per_s": 1.0}, [Stream(n, 0, [1.0] * 11, 100) for n in range(4)])
         run.streams += [Stream(9, 0, [at], 1000, intruder=True) for at in long_first_tokens]
-        add_floor(run, Config(smollm), Machine(bandwidth, peak, ""))
+        add_floor(run, outline(Config(smollm)), Machine(bandwidth, peak, ""))
         return 44 / run.metrics["floor_tokens_per_s"]
 
     weights, body, token_bytes = 134.5e6, 106.2e6, 23040

@@ -1,7 +1,6 @@
-"""What is known of a model without loading it: its end tokens, its size and its identity."""
+"""What is known of a model without loading it: its end tokens and its identity."""
 
 import json
-import math
 import shutil
 import subprocess
 import sys
@@ -14,8 +13,7 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.facts import ModelFacts, read_facts
 from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import hash_weights, identify
-from disagg.checkpoint.size import count_weights
-from disagg.checkpoint.tensors import INDEX, stored_tensors
+from disagg.checkpoint.tensors import INDEX
 from disagg.errors import DisaggError
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.text import Tokenizer
@@ -68,19 +66,6 @@ def test_both_spellings_of_a_config_are_known_and_have_one_identity(checkpoint, 
     published, saved = Config(checkpoint(family)), Config(make_checkpoint(family, tmp_path, published=False))
     assert published.unknown == saved.unknown == []
     assert published.computation() == saved.computation()
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [*((family, {}) for family in FAMILIES), ("nemotron_h_moe", {"moe_latent_size": 32})],
-)
-def test_the_config_gives_the_size_of_the_matrices(checkpoint, tmp_path, family, options):
-    folder = make_checkpoint(family, tmp_path, **options) if options else checkpoint(family)
-    skipped = ("conv1d", "visual", "mtp", "shared_expert_gate")
-    shapes = [
-        each.shape for name, each in stored_tensors(folder).items() if not any(s in name for s in skipped)
-    ]
-    assert count_weights(Config(folder)) == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
 
 
 def test_an_identity_follows_content_and_not_place(folder, dense_model):

@@ -2,20 +2,23 @@
 
 import math
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
-from cache_manager import CacheLayout
+from cache_manager import CacheLayout, PartSpec
 from disagg import LLM, DisaggError
 from disagg.checkpoint.config import Config
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
-from disagg.settings.options import EngineOptions
+from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker import cgroup
-from disagg.worker.sizing import check_fits_card, pool_size
+from disagg.worker.files import ModelFiles
+from disagg.worker.sizing import block_counts, check_fits_card, pool_size
 
 GIB = 2**30
 V1 = "cgroup cgroup rw,memory", "cgroup cgroup rw,cpu,cpuacct"
@@ -125,3 +128,57 @@ def test_a_model_too_large_for_its_share_of_a_card_is_refused(smollm, monkeypatc
     shared, _ = plan("", [Group("prefill"), Group("decode")], Hardware([0], ["0"]))
     with pytest.raises(DisaggError, match=r"a rank needs 1\.3 GiB .* gives it 0\.9 GiB"):
         check_fits_card(shared, Config(smollm), "cuda:0")
+
+
+def test_the_launcher_needs_no_torch_for_weights_that_are_there(dense_model):
+    code = (
+        "import sys; from disagg.checkpoint import hub; from disagg.worker.files import fetch_for;"
+        "from disagg.settings.options import EngineOptions, WorkerSpec;"
+        "spec = WorkerSpec(id='', role='decode', model=sys.argv[1], options=EngineOptions());"
+        "fetch_for([spec], hub.resolve(spec.model)); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, dense_model], check=False).returncode == 0
+
+
+def test_a_worker_refuses_weights_that_are_there_and_too_large(contain, smollm):
+    contain(*v2(GIB // 2))
+    with pytest.raises(DisaggError, match="the model is too large"):
+        ModelFiles(WorkerSpec(id="", role="decode", model=str(smollm), options=EngineOptions()))
+
+
+# The cache of Gemma 3 27B: 10 layers keep every token, and 52 a window of 1,024.
+WINDOWED = CacheLayout(10, 16, 128, parts=(PartSpec(52, 16, 128, window=1024),))
+LONGEST, CHUNK = 131072, 256
+PEAK = WINDOWED.groups.peak_pages(1024, CHUNK)
+
+
+def blocks(budget, **options):
+    spec = WorkerSpec(id="", role="decode", model="", options=EngineOptions(**options))
+    return block_counts(spec, WINDOWED, LONGEST, lambda: budget)
+
+
+def test_a_windowed_pool_serves_many_short_sequences_and_a_few_long_ones():
+    pages, _, window_pages = counts = blocks(60 * GIB)
+    assert 0.99 * 60 * GIB < WINDOWED.nbytes(*counts) <= 60 * GIB
+    assert window_pages // 64 > 0.6 * 60 * GIB / WINDOWED.prefix_bytes(1024)
+    assert pages * 16 / LONGEST > 0.4 * 60 * GIB / WINDOWED.prefix_bytes(LONGEST)
+
+
+@pytest.mark.parametrize("spare", [0, 1, GIB, 10 * GIB])
+def test_the_longest_sequence_fits_if_the_budget_can_hold_it(spare):
+    budget = WINDOWED.nbytes(LONGEST // 16, 0, PEAK) + spare
+    pages, _, window_pages = counts = blocks(budget)
+    assert pages * 16 >= LONGEST
+    assert window_pages >= PEAK
+    assert 0.99 * budget < WINDOWED.nbytes(*counts) <= budget
+
+
+def test_a_small_budget_still_gives_a_window_its_peak():
+    pages, _, window_pages = counts = blocks(GIB)
+    assert window_pages >= PEAK
+    assert pages > PEAK
+    assert WINDOWED.nbytes(*counts) <= GIB
+
+
+def test_num_pages_gives_each_window_as_many():
+    assert blocks(GIB, num_pages=70) == (70, 0, 70)

@@ -1,0 +1,73 @@
+"""A model's outline, beside transformers' model and the tensors of a checkpoint."""
+
+import fnmatch
+import math
+
+import pytest
+import torch
+import transformers
+
+from disagg.checkpoint.config import Config
+from disagg.checkpoint.tensors import stored_tensors
+from disagg.kernels.torch_set import TorchKernels
+from disagg.models.loader import Loader
+from disagg.models.outline import outline
+from disagg.models.parallel.collectives import Collectives
+from disagg.models.weights import StoredWeights
+from disagg.runner.eager import EagerRunner
+from tests.checkpoints import FAMILIES, make_checkpoint
+
+
+def their_weights(folder):
+    """The elements of the matrices of transformers' model, which is built on the meta device."""
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    return sum(
+        each.numel() for name, each in model.named_parameters() if each.ndim > 1 and "conv1d" not in name
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((family, {}) for family in FAMILIES), ("nemotron_h_moe", {"moe_latent_size": 32})],
+)
+def test_the_weights_are_those_of_transformers(checkpoint, tmp_path, family, options):
+    folder = make_checkpoint(family, tmp_path, **options) if options else checkpoint(family)
+    assert outline(Config(folder)).weights == their_weights(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_loaded_matrix_has_the_name_and_shape_of_the_checkpoints(checkpoint, family):
+    config, stored = Config(checkpoint(family)), stored_tensors(checkpoint(family))
+    load = Loader(config, StoredWeights(config.folder), TorchKernels(), Collectives(1, 2), 16, 16)
+    EagerRunner(load, 1)
+    for name, matrix in load.matrices.items():
+        found = [stored[each] for each in fnmatch.filter(stored, f"{name}.weight") or [name]]
+        assert {each.shape[-2:] for each in found} == {(matrix.outputs, matrix.inputs)}
+        assert sum(math.prod(each.shape) for each in found) == matrix.elements
+
+
+def test_a_matrix_says_how_it_is_used(checkpoint):
+    matrices = {each.name: each for each in outline(Config(checkpoint("qwen3_moe"))).matrices}
+    experts = matrices["model.layers.0.mlp.experts.down_proj"]
+    assert experts.count == 6
+    assert experts.share_read(1) == pytest.approx(2 / 6)
+    assert experts.share_read(2) == pytest.approx(1 - (4 / 6) ** 2)
+    assert matrices["model.layers.0.mlp.gate"].exact
+    assert not matrices["model.layers.0.self_attn.q_proj"].exact
+    assert matrices["model.embed_tokens"].share_read(100) == 0
+    assert matrices["lm_head"].share_read(1) == 1
+
+
+def test_a_prediction_layer_adds_its_matrices_and_its_cache(hybrid_model):
+    plain, predicting = (outline(Config(hybrid_model), predicts=each) for each in (False, True))
+    assert {each.name.split(".")[0] for each in {*predicting.matrices} - {*plain.matrices}} == {"mtp"}
+    assert predicting.layout.page_bytes == 2 * plain.layout.page_bytes
+
+
+def test_ranks_divide_only_the_layout(dense_model):
+    whole, divided = (outline(Config(dense_model), tp=tp) for tp in (1, 2))
+    assert divided.matrices == whole.matrices
+    assert divided.pair_products == whole.pair_products
+    assert divided.layout.page_bytes == whole.layout.page_bytes // 2
