@@ -1,9 +1,13 @@
 """Runs one call on the CPU's reference and on the device."""
 
 import dataclasses
+from itertools import pairwise
 
 import pytest
 import torch
+from torch.nn import functional
+
+from disagg.runner.rows import Fields, PageTables, Shape
 
 # The interpreter computes in numpy, which warns of what happens in lanes that are masked out.
 MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -35,3 +39,17 @@ def close(found, expected, dtype):
 
 def call(kernels, name, *arguments):
     return getattr(kernels, name)(*(moved(each, kernels.device) for each in arguments))
+
+
+def padded(batch, device, extra=2):
+    """As the runner gives it to a graph."""
+    count, sequences = len(batch.tokens), len(batch.lengths)
+    fields = Fields()
+    for s, (start, end) in enumerate(pairwise(batch.starts.tolist())):
+        first, tokens = int(batch.lengths[s]) - end + start, batch.tokens[start:end].tolist()
+        fields.add(s + 1, int(batch.slots[s]), first, tokens, answer=bool(batch.stepwise[s]))
+    shape = Shape(batch.longest, count + extra, sequences + extra, count + extra, True)
+    flat = shape.pack(fields)
+    tables = functional.pad(torch.stack([batch.page_table, *batch.window_tables.values()]), (0, 0, 1, 0))
+    tables = PageTables(tuple(batch.window_tables), tables.to(device))
+    return shape.view(torch.from_numpy(flat).to(device), tables, drafts=True)

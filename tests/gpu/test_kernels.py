@@ -1,7 +1,5 @@
 """Each Triton kernel against the torch set in fp32, at sizes that fit no tile."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
@@ -11,10 +9,9 @@ from cache_manager import CacheLayout, KVPool
 from disagg.kernels.interface import AttentionSpec, DeltaSpec, RoutingSpec
 from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.triton import TritonKernels, attention
-from disagg.runner.rows import Fields, PageTables, Shape
 from tests.disagg.kernels.batches import make_batch
 from tests.disagg.kernels.weights import random_weight
-from tests.gpu.comparing import MARKS, call, close, moved, rows
+from tests.gpu.comparing import MARKS, call, close, moved, padded, rows
 from transfer import blocks
 
 pytestmark = MARKS
@@ -22,22 +19,10 @@ pytestmark = MARKS
 REFERENCE = TorchKernels(torch.float32)
 
 
-def padded(batch, device, extra=2):
-    """As the runner gives it to a graph."""
-    count, sequences = len(batch.tokens), len(batch.lengths)
-    fields = Fields()
-    for s, (start, end) in enumerate(pairwise(batch.starts.tolist())):
-        first, tokens = int(batch.lengths[s]) - end + start, batch.tokens[start:end].tolist()
-        fields.add(s + 1, int(batch.slots[s]), first, tokens, answer=bool(batch.stepwise[s]))
-    shape = Shape(batch.longest, count + extra, sequences + extra, count + extra, True)
-    flat = shape.pack(fields)
-    tables = torch.cat([torch.zeros_like(batch.page_table[:1]), batch.page_table])
-    return shape.view(torch.from_numpy(flat).to(device), PageTables((), tables.to(device)[None]), drafts=True)
-
-
 def test_an_int8_table_and_e4m3_pages(kernels, dtype, device):
     table, tokens = random_weight(9, 50, "int8", 32, False, False), torch.tensor([8, 0], dtype=torch.int32)
     close(call(kernels, "embed", tokens, kernels.matrix(table)), table.values()[tokens], torch.float32)
+    close(call(kernels, "embed", tokens, kernels.matrix(table), 7), 7 * table.values()[tokens], torch.float32)
     spec, batch = AttentionSpec(2, 1, 32, 4, 0.2, None), make_batch([(0, 7), (0, 1)], [[0, 1], [2, 2]])
     qkv, results = (rows(8, 128, dtype) * torch.logspace(-3, 3, 32).repeat(4)).to(dtype), []
     qkv[:, :96] = rows(8, 96, dtype)
@@ -59,6 +44,7 @@ def test_norms_and_gates(kernels, dtype, count, groups, group):
     x, gate, weight = rows(count, width, dtype), rows(count, width, dtype), torch.randn(width)
     for name, *arguments in (
         ("rms_norm", x.float(), weight, 0.01),
+        ("rms_norm", x, weight, 0.01),
         ("gated_norm", x, gate, weight, group, 0.01, False),
         ("gated_norm", x, gate, weight, group, 0.01, True),
     ):
@@ -66,6 +52,15 @@ def test_norms_and_gates(kernels, dtype, count, groups, group):
     residual, terms = torch.ones(count, width, device=kernels.device), (x.float(), gate[:, :1].float())
     kernels.gated_add(residual, *(moved(term, kernels.device) for term in terms))
     close(residual, 1 + terms[0] * terms[1].sigmoid(), torch.float32)
+
+
+def test_adding_a_norm_to_the_residual_without_rounding(device):
+    kernels, x, weight = TritonKernels(torch.bfloat16, device), torch.randn(19, 70), torch.randn(70)
+    found, expected = kernels.zeros_like(torch.ones_like(x, device=device)), torch.zeros_like(x)
+    for _ in range(2):
+        kernels.norm_add(found, moved(x, device), moved(weight, device), 0.01)
+        REFERENCE.norm_add(expected, x, weight, 0.01)
+    close(found, expected, torch.float32)
 
 
 @pytest.mark.parametrize(

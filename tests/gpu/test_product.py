@@ -29,7 +29,13 @@ def without_fp8_cores(kernels):
 @pytest.mark.parametrize("count", [1, 37])
 @pytest.mark.parametrize(
     ("activation", "outputs", "inputs", "biased"),
-    [(None, 150, 77, True), ("swiglu", 150, 77, True), ("relu2", 6, 2100, False), ("swiglu", 2, 1, False)],
+    [
+        (None, 150, 77, True),
+        ("swiglu", 150, 77, True),
+        ("geglu", 150, 77, True),
+        ("relu2", 6, 2100, False),
+        ("swiglu", 2, 1, False),
+    ],
 )
 def test_products(kernels, dtype, count, activation, outputs, inputs, biased):
     weight, x = rows(outputs, inputs, dtype) * inputs**-0.5, rows(count, inputs, dtype)
@@ -43,13 +49,31 @@ def test_products(kernels, dtype, count, activation, outputs, inputs, biased):
         close(residual, 1 + expected / 2, dtype)
 
 
+def test_geglu_of_large_gates_with_quantized_weights(kernels, dtype):
+    """The exponential overflows for a gate far below zero."""
+    weights, x = (random_weight(32, 64, "int8", 32, False, False), None, "geglu"), rows(5, 64, dtype)
+    x *= torch.logspace(-1, 3, 5)[:, None]
+    found = call(kernels, "linear", x, kernels.matrix(*weights))
+    for row, expected in zip(found, REFERENCE.linear(x, REFERENCE.matrix(*weights)), strict=True):
+        close(row, expected, dtype)
+
+
+@pytest.mark.parametrize(("heads", "outputs", "inputs"), [(1, 5, 3), (3, 300, 20), (4, 24, 300)])
+def test_each_head_has_its_own_product_with_the_same_bits_alone(kernels, dtype, heads, outputs, inputs):
+    weights, x = torch.randn(heads, outputs, inputs).to(dtype), rows(70, heads * inputs, dtype)
+    matrices = kernels.head_matrices(weights)
+    found = call(kernels, "linear_by_head", x, matrices)
+    close(found, REFERENCE.linear_by_head(x, REFERENCE.head_matrices(weights)), dtype)
+    assert torch.equal(call(kernels, "linear_by_head", x[-1:], matrices), found[-1:])
+
+
 @pytest.mark.parametrize(
     ("count", "experts", "activation"),
-    [(1, 5, "swiglu"), (2, 16, "relu2"), (21, 5, "swiglu"), (150, 3, "relu2"), (150, 3, "swiglu")],
+    [(1, 5, "swiglu"), (2, 16, "relu2"), (21, 5, "geglu"), (150, 3, "relu2"), (150, 3, "swiglu")],
 )
 def test_experts(kernels, dtype, count, experts, activation):
     hidden, inner = 135, 70
-    up = torch.randn(experts, inner * (1 + (activation == "swiglu")), hidden).to(dtype) * hidden**-0.5
+    up = torch.randn(experts, inner * (1 + (activation != "relu2")), hidden).to(dtype) * hidden**-0.5
     layer = up, torch.randn(experts, hidden, inner).to(dtype) * inner**-0.5, activation
     merit = torch.rand(count, experts).index_fill(1, torch.tensor(1), 0)  # nobody chooses expert 1
     x, (weights, ids) = rows(count, hidden, dtype), merit.topk(2)

@@ -11,65 +11,41 @@ read their keys and values together.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionSpec, Batch
-from disagg.kernels.triton.fp8 import widen_fp8
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
+from disagg.kernels.triton.running_softmax import NO_SCORE, attend
 from disagg.kernels.triton.tiles import Card
-from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, count_tiles, dot, follow, kernel, locate
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, count_tiles, follow, kernel, locate
 
 _MAX_SPLITS = tl.constexpr(64)  # the max splits of one row's context
-_SPLIT_KEYS = tl.constexpr(128)  # a split has a multiple of this many keys
-_SLAB = 256  # the max rows of one `_decode` launch, which bounds the memory of their splits' results
+_NEIGHBOURS = tl.constexpr(16)  # each aligned run of this many positions has the same splits
+_SPLIT_KEYS = 128  # a split has a multiple of this many keys
+_SPLIT_LATENTS = 256  # the same for latents, where a split's result is as large as many keys
+# One launch of `_decode` takes at most this many rows, and this many elements of their outputs. Both bound
+# the memory of the splits' results.
+_SLAB, _SLAB_ELEMENTS = 256, 1 << 21
 _PROGRAMS_EACH = 8  # `_decode`'s programs for each multiprocessor; each one loops over the splits
 
 
 @triton.jit
-def _cached(place, held, DTYPE: tl.constexpr):
-    entries = tl.load(place, held, 0)
-    if entries.dtype == tl.uint8:
-        entries = widen_fp8(entries).to(DTYPE)
-    return entries
+def _rotary_query(q_rotary, item, used, ROTARY: tl.constexpr):
+    """Loads each row's rotary query from `q_rotary` [tokens * heads, ROTARY]. `item` is the row's index."""
+    d = tl.arange(0, max(16, triton.next_power_of_2(ROTARY)))[None, :]
+    return tl.load(q_rotary + item * ROTARY + d, used & (d < ROTARY), 0.0)
 
 
-@triton.jit
-def _attend(
-    query, top, total, result, own, first, last, cache, pages, table_stride, page_stride, scale,
-    DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    """Folds the keys from `first` to `last` into a running softmax in base 2, and returns its new state.
-
-    `top` is each row's max score, `total` its sum of weights, and `result` its weighted sum of values. `own`
-    is each row's position, for the causal mask.
-    """
-    d = tl.arange(0, query.shape[1])[None, :]
-    for base in range(first, last, KEYS):
-        position = base + tl.arange(0, KEYS)
-        held = position < last if MASKED else tl.full((KEYS,), 1, tl.int1)
-        page = tl.load(pages + position // PAGE * table_stride, held, 0).to(tl.int64)
-        place = cache + (page * page_stride + position % PAGE * DIM)[:, None] + d
-        scores = dot(query, tl.trans(_cached(place, held[:, None] & (d < DIM), query.dtype)))
-        if MASKED:
-            scores = tl.where(position[None, :] <= own, scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, shrink = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
-        values = _cached(place + PAGE * DIM, held[:, None] & (d < DIM), query.dtype)
-        result = dot(weights.to(values.dtype), values, result * shrink[:, None])
-        top, total = higher, tl.fma(total, shrink, tl.sum(weights, 1))
-    return top, total, result
-
-
-@kernel("sequences", "sequence_stride", "table_stride")
+@kernel("table", "sequences", "sequence_stride", "table_stride")
 def _prefill(
-    q, gate, out, cache, table, starts, lengths, stepwise, sequences, scale,
+    q, q_rotary, gate, out, cache, table, starts, lengths, stepwise, sequences, scale,
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROTARY: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention for one KV head and one tile of a prompt's tokens.
 
@@ -84,24 +60,35 @@ def _prefill(
     if (first >= end) | (tl.load(stepwise + sequence) != 0):
         return
     pair, d = tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
-    row, column = first + pair // GROUP, (kv_head * GROUP + pair % GROUP) * DIM + d
-    stop = tl.minimum(first + TOKENS, end)
+    row, head = first + pair // GROUP, kv_head * GROUP + pair % GROUP
+    column, stop = head * DIM + d, tl.minimum(first + TOKENS, end)
     live = (row < stop) & (d < DIM)
     query = tl.load(q + row.to(tl.int64) * q_stride + column, live, 0.0)
+    rotary_query = query  # unused without ROTARY
+    if ROTARY:
+        rotary_query = _rotary_query(q_rotary, row.to(tl.int64) * HEADS + head, row < stop, ROTARY)
     shift = tl.load(lengths + sequence) - end  # added to a row's index, this gives its position
     cache += kv_head.to(tl.int64) * head_stride
     table += sequence * sequence_stride
 
-    top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
+    top, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32)
     result = tl.full((ROWS, DIMS), 0, tl.float32)
-    common = (first + shift) // KEYS * KEYS  # every row sees the keys before `common`, with no mask
-    top, total, result = _attend(
-        query, top, total, result, row + shift, 0, common,
-        cache, table, table_stride, page_stride, scale, DIM, PAGE, KEYS, False,
+    # Every row sees the keys from `inner` to `diagonal`, so those blocks need no mask.
+    oldest, inner, diagonal = 0, 0, (first + shift) // KEYS * KEYS
+    if WINDOW:
+        oldest = tl.maximum(first + shift - WINDOW + 1, 0)
+        inner = tl.minimum(tl.cdiv(tl.maximum(stop + shift - WINDOW, 0), KEYS) * KEYS, diagonal)
+        top, total, result = attend(
+            query, rotary_query, top, total, result, row + shift, oldest, oldest // KEYS * KEYS, inner,
+            cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
+        )  # fmt: skip
+    top, total, result = attend(
+        query, rotary_query, top, total, result, row + shift, oldest, inner, diagonal,
+        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, False,
     )  # fmt: skip
-    top, total, result = _attend(
-        query, top, total, result, row + shift, common, stop + shift,
-        cache, table, table_stride, page_stride, scale, DIM, PAGE, KEYS, True,
+    top, total, result = attend(
+        query, rotary_query, top, total, result, row + shift, oldest, diagonal, stop + shift,
+        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
     )  # fmt: skip
     result /= total[:, None]
     if gate is not None:
@@ -112,20 +99,25 @@ def _prefill(
 
 
 @triton.jit
-def _split_keys(position):
-    """Returns the number of keys in each split, for the row at this position."""
-    return (position // (_MAX_SPLITS * _SPLIT_KEYS) + 1) * _SPLIT_KEYS
+def _splits(position, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
+    """Returns where the splits of the row at this position begin, the keys in each, and their number.
 
-
-@triton.jit
-def _count_splits(position):
-    return position // _split_keys(position) + 1
+    A split has a multiple of SPLIT keys. With a window, the first begins a little before the row's window.
+    """
+    origin = 0
+    if WINDOW:
+        origin = (
+            tl.maximum(position // _NEIGHBOURS - (WINDOW + _NEIGHBOURS - 1) // _NEIGHBOURS, 0) * _NEIGHBOURS
+        )
+    keys = ((position - origin) // (_MAX_SPLITS * SPLIT) + 1) * SPLIT
+    return origin, keys, (position - origin) // keys + 1
 
 
 @kernel("base", "stop")
 def _plan(
-    items, positions, sequences, starts, stepwise, base, stop, TOKENS: tl.constexpr, ROWS: tl.constexpr
-):
+    items, positions, sequences, starts, stepwise, base, stop,
+    WINDOW: tl.constexpr, SPLIT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     """Lists `_decode`'s work for the rows from `base` to `stop`, with one item for each split.
 
     `items` gets the number of items, and then each item as row * _MAX_SPLITS + split. An item also serves the
@@ -137,20 +129,20 @@ def _plan(
         row = first + tl.arange(0, ROWS)
         position, sequence = tl.load(positions + row, row < stop, -1), tl.load(sequences + row, row < stop, 0)
         leads = (position % TOKENS == 0) | (row == tl.load(starts + sequence)) | (row == base)
-        splits = tl.where(
-            leads & (position >= 0) & (tl.load(stepwise + sequence) != 0), _count_splits(position), 0
-        )
+        _, _, splits = _splits(position, WINDOW, SPLIT)
+        splits = tl.where(leads & (position >= 0) & (tl.load(stepwise + sequence) != 0), splits, 0)
         place = items + 1 + count + tl.cumsum(splits, 0) - splits
         tl.store(place[:, None] + split, row[:, None] * _MAX_SPLITS + split, split < splits[:, None])
         count += tl.sum(splits)
     tl.store(items, count)
 
 
-@kernel("base", "stop", "room", "sequence_stride", "table_stride")
+@kernel("table", "base", "stop", "room", "sequence_stride", "table_stride")
 def _decode(
-    q, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop, room, scale,
-    q_stride, page_stride, head_stride, sequence_stride, table_stride,
+    q, q_rotary, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop, room,
+    scale, q_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
+    ROTARY: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention within each split that `_plan` listed, for one KV head.
@@ -172,13 +164,18 @@ def _decode(
         used = (row >= first) & (row < end) & (member < GROUP)
         live = used[:, None] & (d < DIM)
         query = tl.load(q + (row.to(tl.int64) * q_stride + head * DIM)[:, None] + d, live, 0.0)
-        begin = split * _split_keys(position)
-        last = tl.minimum(begin + _split_keys(position), position + end - first)
-        top, total, result = _attend(
-            query, tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32),
-            tl.full((ROWS, DIMS), 0, tl.float32), (position + row - first)[:, None], begin, last,
-            cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
-            table_stride, page_stride, scale, DIM, PAGE, KEYS, True,
+        rotary_query = query  # unused without ROTARY
+        if ROTARY:
+            pair = row.to(tl.int64) * HEADS + head
+            rotary_query = _rotary_query(q_rotary, pair[:, None], used[:, None], ROTARY)
+        origin, keys, _ = _splits(position, WINDOW, SPLIT)
+        begin = origin + split * keys
+        last = tl.minimum(begin + keys, position + end - first)
+        top, total, result = attend(
+            query, rotary_query, tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32),
+            tl.full((ROWS, DIMS), 0, tl.float32), (position + row - first)[:, None], position - WINDOW + 1,
+            begin, last, cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
+            table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
         )  # fmt: skip
         part = ((row - base) * room + split) * HEADS + head
         tl.store(parts + part[:, None] * DIM + d, result / total[:, None], live)
@@ -188,7 +185,7 @@ def _decode(
 @kernel("base", "room")
 def _merge(
     parts, log_totals, gate, out, positions, sequences, stepwise, base, room, gate_stride,
-    HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     """Joins the splits of one row and head, each weighted by its softmax total, and applies any gate."""
     follow()
@@ -196,7 +193,8 @@ def _merge(
     position = tl.load(positions + row)
     if (position < 0) | (tl.load(stepwise + tl.load(sequences + row)) == 0):
         return
-    first, used = tl.program_id(0) * room, _count_splits(position)
+    first = tl.program_id(0) * room
+    _, _, used = _splits(position, WINDOW, SPLIT)
     every, d = tl.arange(0, _MAX_SPLITS), tl.arange(0, DIMS)
     logs = tl.load(log_totals + (first + every) * HEADS + head, every < used, -float("inf"))
     top = tl.max(logs)
@@ -212,91 +210,142 @@ def _merge(
     tl.store(out + (row * HEADS + head) * DIM + d, result, d < DIM)
 
 
+class _Layer(NamedTuple):
+    """The inputs of one layer's attention, over K and V or over latents."""
+
+    spec: AttentionSpec
+    cache: Tensor
+    q: Tensor
+    gate: Tensor | None = None
+    q_rotary: Tensor | None = None  # contiguous [T, heads * rotary_dim], if the cache holds latents
+
+    @property
+    def group(self) -> int:
+        return self.spec.heads // self.spec.kv_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return 0 if self.q_rotary is None else self.q_rotary.shape[1] // self.spec.heads
+
+    @property
+    def head_bytes(self) -> int:
+        return block(self.spec.head_dim) * self.q.itemsize
+
+    @property
+    def gate_stride(self) -> int:
+        return 0 if self.gate is None else self.gate.stride(0)
+
+    @property
+    def scale(self) -> float:
+        """The scores' scale, for a softmax in base 2."""
+        return self.spec.scale * math.log2(math.e)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"HEADS": self.spec.heads, "DIM": self.spec.head_dim, "DIMS": block(self.spec.head_dim)}
+
+
 class Attention:
     """The launcher of the attention kernels. It keeps the latest batch's lists of splits for all layers."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
         self._batch: Batch | None = None
-        # `_plan`'s lists, keyed by a launch's first row and the number of tokens in a tile.
-        self._items: dict[tuple[int, int], Tensor] = {}
+        # `_plan`'s lists, keyed by a launch's rows, the tokens in a tile, the window and a split's keys.
+        self._items: dict[tuple[range, int, int, int], Tensor] = {}
 
-    def __call__(
+    def over_heads(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
     ) -> Tensor:
+        """Returns attention over each KV head's keys and values."""
+        return self._attend(_Layer(spec, cache, q, gate), batch)
+
+    def over_latents(
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Returns attention over latents. Each group of heads counts as a KV head with the same memory."""
+        max_group = _latent_block(spec.rank, q_latent.itemsize) // 2  # a prompt's tile has two tokens or more
+        groups = spec.heads // max(size for size in range(1, max_group + 1) if spec.heads % size == 0)
+        grouped = AttentionSpec(spec.heads, groups, spec.rank, spec.page_size, spec.scale, rotary=None)
+        shared = cache.as_strided((len(cache), groups, 1, cache.shape[3]), (cache.stride(0), 0, 0, 1))
+        return self._attend(_Layer(grouped, shared, q_latent, q_rotary=q_rotary.contiguous()), batch)
+
+    def _attend(self, layer: _Layer, batch: Batch) -> Tensor:
         if batch is not self._batch:
             self._batch, self._items = batch, {}
-        out = q.new_empty(len(q), spec.heads * spec.head_dim)
-        for base in range(0, batch.stepwise_rows, _SLAB):
-            self._answers(
-                out, q, spec, cache, batch, gate, range(base, min(base + _SLAB, batch.stepwise_rows))
-            )
+        width = layer.spec.heads * layer.spec.head_dim
+        out, slab = layer.q.new_empty(len(layer.q), width), min(_SLAB, ceil_div(_SLAB_ELEMENTS, width))
+        for base in range(0, batch.stepwise_rows, slab):
+            self._answers(out, layer, batch, range(base, min(base + slab, batch.stepwise_rows)))
         if batch.chunked:
-            self._prompts(out, q, spec, cache, batch, gate)
+            self._prompts(out, layer, batch)
         return out
 
-    def _answers(
-        self,
-        out: Tensor,
-        q: Tensor,
-        spec: AttentionSpec,
-        cache: Tensor,
-        batch: Batch,
-        gate: Tensor | None,
-        rows: range,
-    ) -> None:
-        group, sizes = spec.heads // spec.kv_heads, _sizes(spec)
-        tokens = block(group) // block(group, 1)
-        room = min(_MAX_SPLITS.value, ceil_div(batch.page_table.shape[1] * spec.page_size, _SPLIT_KEYS.value))
-        places = batch.positions, batch.sequences
-        if (items := self._items.get((rows.start, tokens))) is None:
-            items = self._items[rows.start, tokens] = batch.starts.new_empty(
-                1 + len(rows) * _MAX_SPLITS.value
-            )
+    def _answers(self, out: Tensor, layer: _Layer, batch: Batch, rows: range) -> None:
+        spec, cache, q, gate, q_rotary = layer
+        table, places = batch.table(spec.window), (batch.positions, batch.sequences)
+        tokens = block(layer.group) // block(layer.group, 1)
+        split = _SPLIT_LATENTS if layer.rotary_dim else _SPLIT_KEYS
+        cuts = {"WINDOW": spec.window, "SPLIT": split}
+        if (items := self._items.get(key := (rows, tokens, spec.window, split))) is None:
+            items = self._items[key] = batch.starts.new_empty(1 + len(rows) * _MAX_SPLITS.value)
             _plan[(1,)](
-                items, *places, batch.starts, batch.stepwise, rows.start, rows.stop, TOKENS=tokens, ROWS=32
-            )
+                items, *places, batch.starts, batch.stepwise, rows.start, rows.stop,
+                **cuts, TOKENS=tokens, ROWS=32,
+            )  # fmt: skip
 
+        reach = table.shape[1] * spec.page_size  # the max keys in all of a row's splits
+        if spec.window:
+            reach = min(reach, spec.window + 2 * _NEIGHBOURS.value)
+        room = min(_MAX_SPLITS.value, ceil_div(reach, split))
         parts = q.new_empty(len(rows), room, spec.heads, spec.head_dim, dtype=torch.float32)
         results = parts, parts.new_empty(len(rows), room, spec.heads)
         programs = min(len(rows) * room, ceil_div(_PROGRAMS_EACH * self._card.multiprocessors, spec.kv_heads))
         _decode[spec.kv_heads, programs](
-            q, *results, items, cache, batch.page_table, *places, batch.starts, rows.start, rows.stop, room,
-            spec.scale * math.log2(math.e), q.stride(0), *cache.stride()[:2], *batch.page_table.stride(),
-            **sizes, GROUP=group, PAGE=spec.page_size, TOKENS=tokens, ROWS=block(group),
-            KEYS=64 if sizes["DIMS"] * q.itemsize <= 256 else 32, maxnreg=MAX_REGISTERS,
+            q, q_rotary, *results, items, cache, table, *places, batch.starts, rows.start, rows.stop, room,
+            layer.scale, q.stride(0), *cache.stride()[:2], *table.stride(),
+            **layer.sizes, **cuts, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
+            TOKENS=tokens, ROWS=block(layer.group), **self._decode_tile(layer), maxnreg=MAX_REGISTERS,
         )  # fmt: skip
         _merge[len(rows), spec.heads](
-            *results, gate, out, *places, batch.stepwise, rows.start, room, _stride(gate), **sizes
-        )
-
-    def _prompts(
-        self, out: Tensor, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
-    ) -> None:
-        sequences, group, sizes = len(batch.lengths), spec.heads // spec.kv_heads, _sizes(spec)
-        tile = self._prefill_tile(sizes["DIMS"] * q.itemsize)
-        tile["ROWS"] = block(2 * group, tile["ROWS"])
-        _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // group) * spec.kv_heads,)](
-            q, gate, out, cache, batch.page_table, batch.starts, batch.lengths, batch.stepwise, sequences,
-            spec.scale * math.log2(math.e), q.stride(0), _stride(gate), *cache.stride()[:2],
-            *batch.page_table.stride(), **sizes, GROUP=group, PAGE=spec.page_size, **tile,
+            *results, gate, out, *places, batch.stepwise, rows.start, room, layer.gate_stride,
+            **layer.sizes, **cuts,
         )  # fmt: skip
 
-    def _prefill_tile(self, head_bytes: int) -> dict[str, int]:
+    def _prompts(self, out: Tensor, layer: _Layer, batch: Batch) -> None:
+        spec, cache, q, gate, q_rotary = layer
+        table, sequences, tile = batch.table(spec.window), len(batch.lengths), self._prefill_tile(layer)
+        tile["ROWS"] = block(2 * layer.group, tile["ROWS"])
+        _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // layer.group) * spec.kv_heads,)](
+            q, q_rotary, gate, out, cache, table, batch.starts, batch.lengths, batch.stepwise, sequences,
+            layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
+            **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
+            WINDOW=spec.window, **tile,
+        )  # fmt: skip
+
+    def _decode_tile(self, layer: _Layer) -> dict[str, int]:
+        """Returns `_decode`'s block of keys and launch options."""
+        if layer.rotary_dim:
+            # The loads of page numbers take stages too, so five stages keep two blocks in flight.
+            keys = _latent_block(layer.spec.head_dim, layer.q.itemsize)
+            return {"KEYS": keys, "num_warps": 8, "num_stages": 5 if layer.q.itemsize == 2 else 2}
+        return {"KEYS": 64 if layer.head_bytes <= 256 else 32}
+
+    def _prefill_tile(self, layer: _Layer) -> dict[str, int]:
         """Returns `_prefill`'s tile and launch options. Hopper has the shared memory for larger tiles.
 
         KEYS affects the rounding, so it is never tuned.
         """
-        if self._card.architecture == 90 and head_bytes <= 512:
+        if layer.rotary_dim:
+            size = _latent_block(layer.spec.head_dim, layer.q.itemsize)
+            return {"ROWS": size, "KEYS": size, "num_warps": 8, "num_stages": 2}
+        if self._card.architecture == 90 and layer.head_bytes <= 512:
             return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
-        if head_bytes <= 256:
+        if layer.head_bytes <= 256:
             return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
-        return {"ROWS": 64 if head_bytes <= 512 else 32, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+        return {"ROWS": 64 if layer.head_bytes <= 512 else 32, "KEYS": 32, "num_warps": 4, "num_stages": 2}
 
 
-def _sizes(spec: AttentionSpec) -> dict[str, Any]:
-    return {"HEADS": spec.heads, "DIM": spec.head_dim, "DIMS": block(spec.head_dim)}
-
-
-def _stride(gate: Tensor | None) -> int:
-    return 0 if gate is None else gate.stride(0)
+def _latent_block(rank: int, itemsize: int) -> int:
+    """Returns how many latents or queries a tile takes, so that it fits every card's shared memory."""
+    return 32 if block(rank) * itemsize <= 1024 else 16

@@ -15,6 +15,7 @@ from disagg.kernels.interface import (
     Batch,
     DeltaSpec,
     ExpertWeights,
+    LatentSpec,
     MambaSpec,
     RoutingSpec,
 )
@@ -25,7 +26,7 @@ from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
 from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.product import Choices, arrange, product
-from disagg.kernels.triton.rope import rope_store
+from disagg.kernels.triton.rope import latent_store, rope_store
 from disagg.kernels.triton.tiles import Card, Tiles
 from disagg.kernels.triton.weights import Matrix, pack, table_rows
 from disagg.kernels.weight import Weight
@@ -85,6 +86,9 @@ class TritonKernels:
             downs, None, None, self.dtype, len(up)
         )
 
+    def head_matrices(self, weights: Tensor) -> Matrix:
+        return self._load(Weight(weights.flatten(0, 1)), None, None, self.dtype, len(weights), by_head=True)
+
     def _load(
         self,
         weight: Weight,
@@ -92,6 +96,8 @@ class TritonKernels:
         activation: Activation | None,
         dtype: torch.dtype,
         experts: int = 1,
+        *,
+        by_head: bool = False,
     ) -> Matrix:
         codes, terms, group = pack(weight, dtype, fp8_cores=self.card.fp8_cores)
         words = [
@@ -100,6 +106,7 @@ class TritonKernels:
             f"{weight.kind}/{group} by" if weight.is_quantized else "",
             str(dtype).removeprefix("torch."),
             activation,
+            "by head" if by_head else "",
         ]
         matrix = Matrix(
             weight=self._copy(codes, None if weight.is_quantized else dtype),
@@ -112,6 +119,7 @@ class TritonKernels:
             has_zeros=weight.zeros is not None,
             inputs=weight.inputs,
             experts=experts,
+            by_head=by_head,
             form=" ".join(filter(None, words)),
         )
         self.forms[matrix.form] = matrix
@@ -124,11 +132,18 @@ class TritonKernels:
         self.weight_bytes += copy.nbytes
         return copy
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return table_rows(table, tokens, self.dtype)
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        rows = table_rows(table, tokens, self.dtype)
+        return rows if scale == 1 else rows.mul_(scale)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(x, None, weight, x.shape[1], eps, False, self.dtype)
+
+    def zeros_like(self, residual: Tensor) -> Tensor:
+        return torch.zeros_like(residual)
+
+    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        normalize(x, None, weight, x.shape[1], eps, False, torch.float32, add_to=residual)
 
     def add_norm(self, x: Tensor, addends: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(x, None, weight, x.shape[1], eps, False, self.dtype, addends, part)
@@ -140,6 +155,9 @@ class TritonKernels:
         if isinstance(matrix, list):
             return torch.cat([self.linear(x, each) for each in matrix], dim=1)
         return self._multiply(x.new_empty(len(x), matrix.outputs), x, matrix)
+
+    def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
+        return self._multiply(x.new_empty(len(x), matrices.heads * matrices.outputs), x, matrices)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x.new_empty(len(x), matrix.outputs, dtype=torch.float32), x, matrix)
@@ -163,7 +181,15 @@ class TritonKernels:
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
-        return self._attention(q, spec, as_bytes(cache), batch, gate)
+        return self._attention.over_heads(q, spec, as_bytes(cache), batch, gate)
+
+    def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
+        return latent_store(q, kv, spec, as_bytes(cache), batch)
+
+    def latent_attention(
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._attention.over_latents(q_latent, q_rotary, spec, as_bytes(cache), batch)
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch

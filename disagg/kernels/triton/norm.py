@@ -44,10 +44,10 @@ def ordered_sum(addends: Tensor) -> Tensor:
 @kernel("rows", "count")
 def _normalize(
     x, addends, part, gate, weight, out, rows, count, eps, x_stride, gate_stride,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr, ADD: tl.constexpr,
     ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Computes the RMSNorm of ITEMS items, where an item is one group of columns of one row."""
+    """Writes the RMSNorm of ITEMS items to `out`, or ADDs it. An item is one group of columns of one row."""
     follow()
     item, within = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, COLUMNS)[None, :]
     row, column = (item // (WIDTH // GROUP)).to(tl.int64), item % (WIDTH // GROUP) * GROUP + within
@@ -65,7 +65,10 @@ def _normalize(
             y *= opening
         else:
             factor *= opening
-    tl.store(out + row * WIDTH + column, y * tl.rsqrt(tl.sum(y * y, 1)[:, None] / GROUP + eps) * factor, live)
+    y = y * tl.rsqrt(tl.sum(y * y, 1)[:, None] / GROUP + eps) * factor
+    if ADD:
+        y += tl.load(out + row * WIDTH + column, live, 0.0)
+    tl.store(out + row * WIDTH + column, y, live)
 
 
 def normalize(
@@ -78,17 +81,21 @@ def normalize(
     dtype: torch.dtype,
     addends: Tensor | None = None,
     part: Tensor | None = None,
+    *,
+    add_to: Tensor | None = None,
 ) -> Tensor:
     """Returns the RMSNorm of each `group` columns of x, gated by SiLU(gate) if there is a gate.
 
     With `addends`, which must be contiguous, it first adds their sum to x in place, and zeroes `part`.
+    With `add_to`, which must be contiguous too, it adds the norm to that tensor in place, and returns it.
     """
     (rows, width), columns = x.shape, block(group)
-    out, items = x.new_empty(rows, width, dtype=dtype), max(1, 1024 // columns)
+    out = x.new_empty(rows, width, dtype=dtype) if add_to is None else add_to
+    items = max(1, 1024 // columns)
     _normalize[(ceil_div(rows * (width // group), items),)](
         x, addends, part, gate, weight, out, rows, 0 if addends is None else len(addends), eps,
         x.stride(0), 0 if gate is None else gate.stride(0),
-        WIDTH=width, GROUP=group, GATE_FIRST=gate_first, ITEMS=items, COLUMNS=columns,
+        WIDTH=width, GROUP=group, GATE_FIRST=gate_first, ADD=add_to is not None, ITEMS=items, COLUMNS=columns,
         num_warps=min(max(columns // 512, 4), 16),
     )  # fmt: skip
     return out

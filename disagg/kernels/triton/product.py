@@ -5,7 +5,8 @@ Each output is one chain of tensor-core steps over the inputs, from the first to
 split. So an output's bits depend on neither the other tokens nor the tile. The weights are always the left
 operand: Hopper's `wgmma` needs 64 rows there, so it serves one token with the same instruction as thousands.
 
-A pair is a token and one of its experts. For a dense matrix it is just a token.
+A pair is a token and one of its experts. For a dense matrix it is just a token. The heads' matrices are dense
+products that share one launch, with the head on the grid's second axis.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from disagg.kernels.triton.fp8 import quantize_rows
 from disagg.kernels.triton.tiles import Tile
-from disagg.kernels.triton.weights import STRIP, Matrix, load_strip
+from disagg.kernels.triton.weights import GATED, STRIP, Matrix, load_strip
 from linear_attn.triton.parts import (
     MAX_REGISTERS,
     ceil_div,
@@ -93,14 +94,14 @@ def _widened_sums(
 
 
 @triton.jit
-def _rows(block, outputs, ROWS: tl.constexpr, ACTIVATION: tl.constexpr):
+def _rows(block, outputs, ROWS: tl.constexpr, GATE: tl.constexpr):
     """Returns the indices of the matrix's rows in one block of ROWS rows.
 
-    For "swiglu", eight gate rows alternate with eight up rows. In the tensor cores' layout one thread holds
+    With a GATE, eight gate rows alternate with eight up rows. In the tensor cores' layout one thread holds
     rows r and r + 8, so that thread has both factors of an output.
     """
     i = tl.arange(0, ROWS)
-    if ACTIVATION == "swiglu":
+    if GATE:
         row = tl.minimum(block * (ROWS // 2) + i // 16 * 8 + i % 8, outputs - 1) + i // 8 % 2 * outputs
     else:
         row = tl.minimum(block * ROWS + i, outputs - 1)
@@ -108,11 +109,19 @@ def _rows(block, outputs, ROWS: tl.constexpr, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _activate(y, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "swiglu":
+def _gelu(x):
+    """Returns GELU's tanh approximation, in which (1 + tanh(z)) / 2 is written as sigmoid(2 z)."""
+    TWICE_ROOT: tl.constexpr = 1.5957691216057308  # 2 * sqrt(2 / pi)
+    return x / (1 + tl.exp(-TWICE_ROOT * x * (1 + 0.044715 * x * x)))
+
+
+@triton.jit
+def _activate(y, ACTIVATION: tl.constexpr, GATE: tl.constexpr):
+    if GATE:
         alternating = tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1]))
         gate, up = tl.split(tl.permute(alternating, (0, 2, 3, 1)))
-        y = tl.reshape(silu(gate) * up, (y.shape[0] // 2, y.shape[1]))
+        gate = silu(gate) if ACTIVATION == "swiglu" else _gelu(gate)
+        y = tl.reshape(gate * up, (y.shape[0] // 2, y.shape[1]))
     elif ACTIVATION == "relu2":
         y = tl.maximum(y, 0) * tl.maximum(y, 0)
     return y
@@ -129,10 +138,11 @@ def _pairs(order, first, end, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _write(out, y, scale, order, first, end, block, outputs):
+def _write(out, y, scale, order, first, end, block, outputs, HEADS: tl.constexpr):
     pair, live = _pairs(order, first, end, y.shape[1])
     output = block * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
-    place, inside = out + pair.to(tl.int64)[None, :] * outputs + output, live[None, :] & (output < outputs)
+    place = out + pair.to(tl.int64)[None, :] * (HEADS * outputs) + output
+    inside = live[None, :] & (output < outputs)
     if scale is not None:
         y = tl.fma(y, scale, tl.load(place, inside).to(tl.float32))
     tl.store(place, y, inside)
@@ -142,21 +152,25 @@ def _write(out, y, scale, order, first, end, block, outputs):
 def _product(
     x, x_scales, weight, terms, bias, ids, starts, out, scale,
     pairs, tokens, x_stride, weight_stride, inputs, outputs,
-    EXPERTS: tl.constexpr, REPEATS: tl.constexpr, ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr, HEADS: tl.constexpr, REPEATS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATE: tl.constexpr,
     BITS: tl.constexpr, EXPONENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Computes one block of the matrix's rows, for one tile of pairs that have the same expert."""
-    rows = outputs * (2 if ACTIVATION == "swiglu" else 1)
+    """Computes one block of the matrix's rows, for one tile of pairs that have the same expert or head."""
+    rows = outputs * (2 if GATE else 1)
     program, blocks = tl.program_id(0), tl.cdiv(rows, ROWS)
     if ids is None:
         band, within = program // (_BAND * blocks) * _BAND, program % (_BAND * blocks)
         height = tl.minimum(tl.cdiv(pairs, PAIRS) - band, _BAND)
         expert, first, end, block = 0, (band + within % height) * PAIRS, pairs, within // height
+        if HEADS > 1:
+            expert = tl.program_id(1)
+            x += expert * inputs
+            out += expert * outputs
         if PAIRS <= 64 and overlapping():
-            _prefetch(
-                weight + _rows(block, outputs, ROWS, ACTIVATION).to(tl.int64) * weight_stride, weight_stride
-            )
+            ahead = expert * rows + _rows(block, outputs, ROWS, GATE)
+            _prefetch(weight + ahead.to(tl.int64) * weight_stride, weight_stride)
         follow()
     else:
         follow()
@@ -170,7 +184,7 @@ def _product(
                 return
     order = None if starts is None else ids
     pair, live = _pairs(order, first, end, PAIRS)
-    token, row = pair // REPEATS, expert * rows + _rows(block, outputs, ROWS, ACTIVATION)
+    token, row = pair // REPEATS, expert * rows + _rows(block, outputs, ROWS, GATE)
     x += token.to(tl.int64) * x_stride
     weight += row.to(tl.int64) * weight_stride
 
@@ -188,13 +202,13 @@ def _product(
         )  # fmt: skip
     if bias is not None:
         y += tl.load(bias + row).to(tl.float32)[:, None]
-    y = _activate(y, ACTIVATION)
+    y = _activate(y, ACTIVATION, GATE)
     if scale is not None and ROWS * PAIRS > 128 * 128:  # the registers would not hold all of `out` beside y
         early, late = tl.split(tl.permute(tl.reshape(y, (y.shape[0], 2, PAIRS // 2)), (0, 2, 1)))
-        _write(out, early, scale, order, first, end, block, outputs)
-        _write(out, late, scale, order, first + PAIRS // 2, end, block, outputs)
+        _write(out, early, scale, order, first, end, block, outputs, HEADS)
+        _write(out, late, scale, order, first + PAIRS // 2, end, block, outputs, HEADS)
     else:
-        _write(out, y, scale, order, first, end, block, outputs)
+        _write(out, y, scale, order, first, end, block, outputs, HEADS)
 
 
 def product(
@@ -208,7 +222,7 @@ def product(
     """Writes y = activation(x @ weight.T + bias) to `out`, or adds scale * y to `out` if given a `scale`.
 
     `out` is contiguous, with a row for each pair, and is returned. If x has fewer rows than `out`, each row
-    of x serves several consecutive pairs.
+    of x serves several consecutive pairs. With heads' matrices, a row of x or `out` has all heads' columns.
     """
     if matrix.order is not None:
         x = x.index_select(1, matrix.order)
@@ -221,10 +235,11 @@ def product(
         tiles = ceil_div(pairs, tile.pairs)
     else:
         tiles = pairs if starts is None else count_tiles(pairs, matrix.experts, tile.pairs)
-    _product[(tiles * ceil_div(matrix.rows, tile.rows),)](
+    _product[tiles * ceil_div(matrix.rows, tile.rows), matrix.heads](
         x, x_scales, matrix.weight, matrix.terms, matrix.bias, ids, starts, out,
         scale, pairs, tokens, x.stride(0), matrix.weight.stride(0), matrix.inputs, matrix.outputs,
-        EXPERTS=matrix.experts, REPEATS=pairs // tokens, ACTIVATION=matrix.activation,
+        EXPERTS=matrix.experts, HEADS=matrix.heads, REPEATS=pairs // tokens,
+        ACTIVATION=matrix.activation, GATE=matrix.activation in GATED,
         BITS=matrix.format.bits, EXPONENT=matrix.format.exponent_bits,
         GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
         PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,

@@ -1,15 +1,24 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-"""The kernel after the fused QKV projection: it normalizes and rotates Q and K, and stores K and V."""
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""The kernels before attention: they normalize and rotate queries and keys, and write to the cache."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.triton.fp8 import narrow_to_fp8
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, follow, kernel
 
 
-@kernel("rows", "sequence_stride", "table_stride")
+@triton.jit
+def _store(place, x, live):
+    """Writes fp32 values to the cache, in its dtype. An e4m3 cache is given as bytes."""
+    if place.dtype.element_ty == tl.uint8:
+        x = narrow_to_fp8(x)
+    tl.store(place, x, live)
+
+
+@kernel("table", "rows", "sequence_stride", "table_stride")
 def _rope_store(
     qkv, rotary, q_norm, k_norm, q, cache, table, positions, sequences, rows, eps,
     qkv_stride, page_stride, head_stride, sequence_stride, table_stride,
@@ -44,9 +53,7 @@ def _rope_store(
     entry = tl.load(sequences + row, cached, 0) * sequence_stride + position // PAGE * table_stride
     page, kv_head = tl.load(table + entry, cached, 0).to(tl.int64), (head - HEADS) % KV_HEADS
     within = (tl.where(is_value, PAGE, 0) + position % PAGE) * DIM
-    if cache.dtype.element_ty == tl.uint8:
-        x = narrow_to_fp8(x)
-    tl.store(cache + page * page_stride + kv_head * head_stride + within + d, x, live & ~is_query)
+    _store(cache + page * page_stride + kv_head * head_stride + within + d, x, live & ~is_query)
 
 
 def rope_store(qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
@@ -54,12 +61,62 @@ def rope_store(qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) ->
         raise ValueError("the triton kernels normalize both queries and keys, or neither")
     rows, dims = qkv.shape[0], block(spec.head_dim)
     q, items = qkv.new_empty(rows, spec.heads * spec.head_dim), max(1, 1024 // dims)
+    table = batch.table(spec.window)
     _rope_store[(ceil_div(rows * (spec.heads + 2 * spec.kv_heads), items),)](
-        qkv, spec.rotary, spec.q_norm, spec.k_norm, q, cache, batch.page_table,
+        qkv, spec.rotary, spec.q_norm, spec.k_norm, q, cache, table,
         batch.positions, batch.sequences, rows, spec.eps,
-        qkv.stride(0), *cache.stride()[:2], *batch.page_table.stride(),
+        qkv.stride(0), *cache.stride()[:2], *table.stride(),
         HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAGE=spec.page_size,
         HALF=0 if spec.rotary is None else spec.rotary.shape[2], ITEMS=items, DIMS=dims,
         maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return q
+
+
+@triton.jit
+def _rotated(source, angles, d, live, HALF: tl.constexpr):
+    """Loads elements `d` of the vectors at `source`, rotated by one position's cosines and sines."""
+    x = tl.load(source + d, live, 0.0).to(tl.float32)
+    other = tl.load(source + tl.where(d < HALF, d + HALF, d - HALF), live, 0.0).to(tl.float32)
+    cos, sin = tl.load(angles + d % HALF), tl.load(angles + HALF + d % HALF)
+    return x * cos + tl.where(d < HALF, -other, other) * sin
+
+
+@kernel("sequence_stride", "table_stride")
+def _latent_store(
+    q, kv, rotary, norm, out, cache, table, positions, sequences, eps,
+    q_stride, kv_stride, page_stride, sequence_stride, table_stride,
+    HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    ITEMS: tl.constexpr, RANKS: tl.constexpr, ROTARIES: tl.constexpr,
+):  # fmt: skip
+    """Rotates one token's queries for ITEMS heads. The program of its first heads also stores its entry."""
+    follow()
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, ROTARIES)[None, :]
+    position = tl.load(positions + row)
+    if position < 0:
+        return
+    angles = rotary + position.to(tl.int64) * ROTARY
+    head = tl.program_id(1) * ITEMS + tl.arange(0, ITEMS)[:, None]
+    live = (head < HEADS) & (d < ROTARY)
+    queries = _rotated(q + row * q_stride + head * ROTARY, angles, d, live, ROTARY // 2)
+    tl.store(out + (row * HEADS + head) * ROTARY + d, queries, live)
+
+    if tl.program_id(1) == 0:
+        page = tl.load(table + tl.load(sequences + row) * sequence_stride + position // PAGE * table_stride)
+        entry = cache + page.to(tl.int64) * page_stride + position % PAGE * (RANK + ROTARY)
+        source, r = kv + row * kv_stride, tl.arange(0, RANKS)
+        latent = tl.load(source + r, r < RANK, 0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
+        _store(entry + r, latent * tl.load(norm + r, r < RANK, 0.0), r < RANK)
+        _store(entry + RANK + d, _rotated(source + RANK, angles, d, d < ROTARY, ROTARY // 2), d < ROTARY)
+
+
+def latent_store(q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
+    out, items = q.new_empty(len(q), spec.heads * spec.rotary_dim), 16
+    _latent_store[len(q), ceil_div(spec.heads, items)](
+        q, kv, spec.rotary, spec.norm, out, cache, batch.page_table, batch.positions, batch.sequences,
+        spec.eps, q.stride(0), kv.stride(0), cache.stride(0), *batch.page_table.stride(),
+        HEADS=spec.heads, RANK=spec.rank, ROTARY=spec.rotary_dim, PAGE=spec.page_size,
+        ITEMS=items, RANKS=block(spec.rank), ROTARIES=block(spec.rotary_dim), maxnreg=MAX_REGISTERS,
+    )  # fmt: skip
+    return out

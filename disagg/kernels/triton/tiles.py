@@ -99,11 +99,11 @@ class Card:
 
 
 def size_class(matrix: Matrix, pairs: int) -> int:
-    """Returns a product's size class: the pairs for each expert, rounded up to a power of two.
+    """Returns a product's size class: the pairs for each expert or head, rounded up to a power of two.
 
     All products of one matrix in one size class use the same tile.
     """
-    return min(block(ceil_div(pairs, matrix.experts)), MAX_PAIRS)
+    return min(block(ceil_div(pairs * matrix.heads, matrix.experts)), MAX_PAIRS)
 
 
 class Tiles:

@@ -24,7 +24,7 @@ class Timing(NamedTuple):
     tile: Tile  # the fastest tile
     seconds: float
     built_in_seconds: float
-    # cuBLAS's time, without the activation; None for experts or quantized weights
+    # cuBLAS's time, without the activation; None for experts, heads or quantized weights
     cublas_seconds: float | None
     rejected: int  # how many tiles gave different bits from the built-in one
 
@@ -39,10 +39,11 @@ def time_tiles(tiles: Tiles, matrix: Matrix, dtype: torch.dtype) -> Iterator[Tim
 
 def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> Timing:
     # The smallest size class serves decoding, where few tokens share an expert.
-    device, pairs = matrix.weight.device, (2 if size == 16 else size) * matrix.experts
-    x = torch.randn(pairs, matrix.inputs, dtype=dtype, device=device)
-    ids = torch.randint(matrix.experts, (pairs, 1), dtype=torch.int32, device=device)
-    choices = arrange(ids, matrix.experts) if matrix.experts > 1 else None
+    device, experts = matrix.weight.device, 1 if matrix.by_head else matrix.experts
+    pairs, width = (2 if size == 16 else size) * experts, matrix.heads * matrix.outputs
+    x = torch.randn(pairs, matrix.heads * matrix.inputs, dtype=dtype, device=device)
+    ids = torch.randint(experts, (pairs, 1), dtype=torch.int32, device=device)
+    choices = arrange(ids, experts) if experts > 1 else None
 
     def multiply(tile: Tile, out: Tensor) -> Tensor:
         return product(out, x, matrix, tile, choices)
@@ -52,12 +53,12 @@ def _time_class(tiles: Tiles, matrix: Matrix, dtype: torch.dtype, size: int) -> 
 
         They are in fp32, since rounding to `dtype` would hide most differences between tiles.
         """
-        written, added = both = x.new_ones(2, pairs, matrix.outputs, dtype=torch.float32)
+        written, added = both = x.new_ones(2, pairs, width, dtype=torch.float32)
         multiply(tile, written)
         product(added, x, matrix, tile, choices, scale=0.5)
         return both
 
-    out = x.new_empty(pairs, matrix.outputs)
+    out = x.new_empty(pairs, width)
     built_in, *others = tiles.candidates(matrix, size)
     expected = results(built_in)
     seconds, rejected = {built_in: _seconds(partial(multiply, built_in, out))}, 0

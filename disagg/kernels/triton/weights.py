@@ -26,12 +26,13 @@ from linear_attn.triton.parts import INTERPRETED
 
 STRIP = tl.constexpr(128)
 PIECE = tl.constexpr(32)
+GATED = ("swiglu", "geglu")  # the activations that make each output from a gate row and an up row
 
 
 class Matrix(NamedTuple):
-    """A weight matrix on the GPU, or one projection of all a layer's experts, stacked by rows.
+    """A weight matrix on the GPU, or a matrix for each of a layer's experts or heads, stacked by rows.
 
-    For "swiglu", the rows of the gate lie above those of the up projection.
+    With a gated activation, the rows of the gate lie above those of the up projection.
     """
 
     weight: Tensor  # [rows, inputs] floats; or int16 words of codes; or e4m3, for the FP8 tensor cores
@@ -43,18 +44,24 @@ class Matrix(NamedTuple):
     group: int  # the inputs that share a scale: a divisor of a strip
     has_zeros: bool
     inputs: int
-    experts: int
+    experts: int  # the number of stacked matrices
+    by_head: bool  # whether the stacked matrices are heads': each takes its own columns of every token
     form: str  # the key for tuned tiles: shape, format and activation, as in "4096 x 1024 bfloat16 swiglu"
 
     @property
     def rows(self) -> int:
-        """The rows of one expert, or of a dense matrix."""
+        """The rows of one expert or head, or of a dense matrix."""
         return len(self.weight) // self.experts
 
     @property
     def outputs(self) -> int:
-        """The width of a result, after the activation."""
-        return self.rows // (2 if self.activation == "swiglu" else 1)
+        """The width of a result after the activation, or of one head's result."""
+        return self.rows // (2 if self.activation in GATED else 1)
+
+    @property
+    def heads(self) -> int:
+        """How many of the stacked matrices lie side by side in one row of a result."""
+        return self.experts if self.by_head else 1
 
     @property
     def is_quantized(self) -> bool:
