@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import random
 import time
-from pathlib import Path
 from typing import Any
 
 from disagg.api.chat import Turn
@@ -12,6 +11,7 @@ from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import Grammars
 from disagg.api.limits import MAX_TOKENIZED
 from disagg.checkpoint.facts import read_facts
+from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import (
     ContextLengthError,
     InvalidRequestError,
@@ -42,12 +42,12 @@ class FrontEnd:
     Any thread may call `encode` and `check`. The other methods must run on the `RouterClient`'s event loop.
     """
 
-    def __init__(self, folder: Path, client: RouterClient, options: FrontEndOptions) -> None:
-        self.tokenizer = Tokenizer.load(folder, options.chat_template)
-        self.grammars = Grammars(folder)
+    def __init__(self, checkpoint: Checkpoint, client: RouterClient, options: FrontEndOptions) -> None:
+        self.tokenizer = Tokenizer.load(checkpoint.tokenizer, options.chat_template)
+        self.grammars = Grammars(checkpoint)
         self.renderer = Renderer(self.tokenizer.templates, self._takes_snapshots)
         self.checks = Sandbox(guard.load_service)
-        self.facts = read_facts(folder, self.tokenizer.eos_id)
+        self.facts = read_facts(checkpoint, self.tokenizer.eos_id)
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)

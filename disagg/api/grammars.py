@@ -7,8 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from pathlib import Path
 
+from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.forks import pack
@@ -21,10 +21,10 @@ _REMEMBERED_CHARS = 16 << 20
 _REFUSAL = "the schema or grammar cannot be enforced"
 
 
-def _load_trials(folder: Path) -> Service:
+def _load_trials(checkpoint: Checkpoint) -> Service:
     from disagg.text.grammar.matching import GrammarCompiler  # only the sandbox needs llguidance
 
-    return GrammarCompiler(folder)
+    return GrammarCompiler(checkpoint)
 
 
 def _ready(grammar: str) -> Future[str]:
@@ -61,8 +61,8 @@ def _follow(attempt: Future[str], result: Future[str], retry: Callable[[], Futur
 class Grammars:
     """Builds grammars in a sandbox, and caches the recent ones. Any thread may call it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.sandbox = Sandbox(functools.partial(_load_trials, folder))
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.sandbox = Sandbox(functools.partial(_load_trials, checkpoint))
         self._known: dict[bytes, str] = {}  # grammars by the hash of their inputs, least recently used first
         self._chars, self._lock = 0, threading.Lock()
 

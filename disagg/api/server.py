@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-from pathlib import Path
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -14,6 +13,7 @@ from disagg.api.access import across_origins, tls_context
 from disagg.api.app import Api
 from disagg.api.connections import Acceptor
 from disagg.api.frontend import FrontEnd
+from disagg.checkpoint import hub
 from disagg.process import first_of
 from disagg.protocol.frontend import Attach, frontend_name
 from disagg.router.client import RouterClient
@@ -35,7 +35,7 @@ class HttpServer:
         hello = Attach(frontend_name(socket.gethostname(), pid), spec.model, pid)
         self._timeout, self._patience = options.shutdown_timeout, options.body_timeout
         self._client = RouterClient(spec.router, spec.key, hello, options.worker_wait)
-        self.frontend = FrontEnd(Path(spec.folder), self._client, options)
+        self.frontend = FrontEnd(hub.resolve(spec.folder, None, spec.files), self._client, options)
         self.app = Api(self.frontend, options, spec.keys)
         self._outermost, self._tls = across_origins(self.app, options), tls_context(options)
         self._linger, self._leaving = spec.linger, False

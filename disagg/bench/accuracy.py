@@ -11,7 +11,7 @@ from cache_manager import KVPool
 from disagg.bench.presets import SMOLLM
 from disagg.bench.serve.texts import EDIT, OPEN
 from disagg.checkpoint.facts import read_facts
-from disagg.checkpoint.hub import fetch
+from disagg.checkpoint.hub import fetch, resolve
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
 from disagg.protocol.sampling_params import SamplingParams
@@ -86,8 +86,8 @@ def command(
         raise DisaggError("nothing to compare: give --quantization, --kv-cache-dtype fp8 or --checkpoint")
     folder = fetch(model)
     other, tokenizer = fetch(checkpoint) if checkpoint else folder, Tokenizer.load(folder)
-    facts = read_facts(folder, tokenizer.eos_id)
-    if read_facts(other, tokenizer.eos_id).vocab_size != facts.vocab_size:
+    facts = read_facts(resolve(str(folder)), tokenizer.eos_id)
+    if read_facts(resolve(str(other)), tokenizer.eos_id).vocab_size != facts.vocab_size:
         raise DisaggError(f"{checkpoint} has another vocabulary than {model}")
     prompts = [tokenizer.encode_chat([{"role": "user", "content": each}]) for each in OPEN + EDIT]
     exact, quantized = _Model(folder, len(prompts), Formats(), device), _Model(other, 1, formats, device)

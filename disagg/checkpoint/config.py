@@ -36,8 +36,12 @@ class Config:
     A null value counts as absent, except in the family's `nullable` options.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, outer = folder, read_json(folder / "config.json")
+    def __init__(self, folder: Path, content: dict[str, Any] | None = None) -> None:
+        """Reads the folder's config.json, or takes `content` in its place.
+
+        The model that is served may have `hf_overrides`, so its config comes from `overrides.read_config`.
+        """
+        self.folder, outer = folder, content or read_json(folder / "config.json")
         self.model_type = str(outer.get("model_type")).removesuffix("_text")
         if self.model_type not in FAMILIES:
             raise DisaggError(

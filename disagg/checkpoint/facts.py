@@ -2,25 +2,13 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.config import Config, read_json
+from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.overrides import SAMPLING_FIELDS, read_generation_config
 from disagg.errors import DisaggError
 
-__all__ = ["LONGEST_ANSWER", "SAMPLING_FIELDS", "ModelFacts", "read_facts"]
-
-LONGEST_ANSWER = "disagg_longest_answer"  # a key that overlay.py adds to generation_config.json
-SAMPLING_FIELDS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "max_new_tokens": "max_tokens",
-}
+__all__ = ["ModelFacts", "read_facts"]
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +22,21 @@ class ModelFacts:
     longest_answer: int | None = None
 
 
-def read_facts(folder: Path, tokenizer_eos: int | None = None) -> ModelFacts:
-    """Returns the facts of the model in `folder`.
+def read_facts(checkpoint: Checkpoint, tokenizer_eos: int | None = None) -> ModelFacts:
+    """Returns a model's facts.
 
     The end tokens of all files are merged, because Qwen3.5 names its end-of-turn token only in its tokenizer.
     """
-    config = Config(folder)
+    config = checkpoint.config()
     if config.unknown:
         log.warning("config.json has options that we do not know, and ignore: %s", config.unknown)
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
+    generation, longest_answer = read_generation_config(checkpoint.folder, checkpoint.files)
     vocab_size = config.size("vocab_size")
     named = [generation.get("eos_token_id"), *config.eos_token_ids, tokenizer_eos]
     ends = [token for value in named for token in _token_ids(value) if 0 <= token < vocab_size]
     defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in SAMPLING_FIELDS.items()}
     defaults = {name: value for name, value in defaults.items() if value is not None}
-    return ModelFacts(
-        vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults, generation.get(LONGEST_ANSWER)
-    )
+    return ModelFacts(vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults, longest_answer)
 
 
 def _token_ids(value: Any) -> list[int]:

@@ -3,35 +3,57 @@
 import contextlib
 import glob
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from disagg.checkpoint.config import Config
-from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES, overlay
+from disagg.checkpoint.overrides import read_config, read_generation_config
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
 from disagg.errors import DisaggError
-from disagg.settings.options import FileOptions
+from disagg.settings.options import FileOptions, StoreSpec, WorkerSpec
+
+CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+_Spec = TypeVar("_Spec", WorkerSpec, StoreSpec)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's local folder and, for a model from Hugging Face, where to fetch its weights."""
+    """A model's local folder, the user's changes to it, and where on Hugging Face to fetch its weights."""
 
     name: str  # the model's name or path, as the user gave it
     folder: Path
     commit: str | None = None  # None for a local folder
     listing: list[str] | None = None  # the hub's files at that commit; None if the hub did not answer
-    cache: str | None = None  # the hub client's cache folder, or None for its default
+    files: FileOptions = field(default_factory=FileOptions)  # with local folders in place of names
+
+    @property
+    def tokenizer(self) -> Path:
+        """Returns the folder that has the tokenizer."""
+        return Path(self.files.tokenizer or self.folder)
+
+    def config(self) -> Config:
+        return read_config(self.folder, self.files)
+
+    def given_to(self, spec: _Spec) -> _Spec:
+        """Returns `spec` with this model's local folder and changes, for a process on this host."""
+        return replace(spec, model=str(self.folder), files=self.files)
 
     def fetch_weights(self) -> None:
         """Downloads the weights if they are on Hugging Face, and raises if a weight file is missing."""
         if self.commit:
-            folder = _download(self.name, self.commit, [INDEX], self.listing, self.cache)
+            folder = _download(self.name, self.commit, [INDEX], self.listing, self.files.download_dir)
             shards = map(glob.escape, shard_names(folder))
-            _download(self.name, self.commit, [SINGLE, *shards], self.listing, self.cache)
+            _download(self.name, self.commit, [SINGLE, *shards], self.listing, self.files.download_dir)
         weight_files(self.folder)
 
 
@@ -42,15 +64,18 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
     """
     files = files or FileOptions()
     checkpoint = _find(model, revision, [*CONFIG_FILES, *TOKENIZER_FILES], files.download_dir)
-    tokenizer = checkpoint.folder
     if files.tokenizer or files.tokenizer_revision:
         name = files.tokenizer or model
         own_revision = files.tokenizer_revision or (checkpoint.commit if name == model else None)
         tokenizer = _find(name, own_revision, TOKENIZER_FILES, files.download_dir).folder
         if not (tokenizer / "tokenizer.json").exists():
             raise DisaggError(f"cannot load the tokenizer of {name}: it has no tokenizer.json")
-    checkpoint = replace(checkpoint, folder=overlay(checkpoint.folder, tokenizer, files))
-    Config(checkpoint.folder).layer_types()  # `Config` and `layer_types` refuse what is not implemented
+        files = replace(files, tokenizer=str(tokenizer), tokenizer_revision=None)
+    if files.generation_config not in ("auto", "vllm"):
+        files = replace(files, generation_config=str(Path(files.generation_config).expanduser().absolute()))
+    checkpoint = replace(checkpoint, files=files)
+    checkpoint.config().layer_types()  # `Config` and `layer_types` refuse what is not implemented
+    read_generation_config(checkpoint.folder, files)  # refuses invalid overrides
     return checkpoint
 
 
@@ -85,7 +110,7 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
     if listing is not None:
         revision = _commit(name, revision, wanted[0], cache)
     folder = _download(name, revision, wanted, listing, cache)
-    return Checkpoint(name, folder, folder.name, listing, cache)
+    return Checkpoint(name, folder, folder.name, listing)
 
 
 def fetch(model: str, *, weights: bool = True) -> Path:

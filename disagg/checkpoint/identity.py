@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.tensors import Stored, stored_tensors, weight_files
 from disagg.errors import DisaggError
@@ -21,9 +20,9 @@ _LONGEST_SHOWN = 40
 
 def identify(checkpoint: Checkpoint, weights: str | None) -> ModelIdentity:
     """Returns a checkpoint's identity. `weights` is the digest from `hash_weights`, if it is known."""
-    options = {name: _shown(value) for name, value in Config(checkpoint.folder).computation().items()}
+    options = {name: _shown(value) for name, value in checkpoint.config().computation().items()}
     return ModelIdentity(
-        checkpoint.name, checkpoint.commit, options, _hash_tokenizer(checkpoint.folder), weights
+        checkpoint.name, checkpoint.commit, options, _hash_tokenizer(checkpoint.tokenizer), weights
     )
 
 

@@ -12,7 +12,6 @@ from disagg.checkpoint.config import read_json
 from disagg.errors import DisaggError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-WEIGHTS_LINK = ".disagg-weights"  # a link to the weights' folder, in a folder that overlay.py has made
 
 # Publishers' names for the module that a text-only model calls `model`.
 _PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
@@ -40,8 +39,6 @@ def shard_names(folder: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns a checkpoint's safetensors files, and raises if one is missing."""
-    if (folder / WEIGHTS_LINK).is_symlink():
-        folder = (folder / WEIGHTS_LINK).readlink()
     names = [SINGLE] if (folder / SINGLE).exists() else shard_names(folder) or [SINGLE]
     for name in names:
         if not (folder / name).is_file():

@@ -12,7 +12,6 @@ import typer
 from rich.console import Console
 
 from disagg.checkpoint import hub
-from disagg.checkpoint.config import Config
 from disagg.cli.flags import TP, Given, Model, Revision, with_flags
 from disagg.client import ApiKey, call
 from disagg.errors import DisaggError
@@ -152,7 +151,7 @@ def command(
     targets = ttft_target_ms / 1000, gap_target_ms / 1000
     load = Workload(*lengths, rate or 0, streams or 0, *targets, prefix_len, turns, conversations or 1)
     checkpoint, options = hub.resolve(model, revision, FileOptions(**files)), EngineOptions(**engine)
-    context = options.context_length(Config(checkpoint.folder).max_positions)
+    context = options.context_length(checkpoint.config().max_positions)
     if load.longest > context:
         raise DisaggError(
             f"the longest prompt and answer, of {load.longest} tokens, do not fit the context of {context}"

@@ -13,7 +13,7 @@ from disagg.api.app import Api
 from disagg.api.batch import Json, answer_all
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import hash_weights
-from disagg.checkpoint.overlay import CONFIG_FILES, TOKENIZER_FILES
+from disagg.checkpoint.overrides import read_generation_config
 from disagg.cli.batch_results import ResultFile, ResultStream, result_ids
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, given, with_flags
 from disagg.errors import DisaggError
@@ -29,10 +29,10 @@ _Settings = dataclasses.make_dataclass(
 )
 
 # A run resumes from another's results only if these flags are the same, since they change the answers.
-# Flags such as --tokenizer and --hf-overrides change the model's files, which `_origin` hashes.
+# --tokenizer and the flags of the generation config count by what they choose, which `_origin` reads.
 _ANSWER_FLAGS = {
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
-    *("dtype", "quantization", "kv_cache_dtype", "load_format"),
+    *("dtype", "quantization", "kv_cache_dtype", "load_format", "hf_overrides"),
 }
 
 
@@ -103,7 +103,10 @@ def _origin(checkpoint: hub.Checkpoint, options: Given) -> list[object]:
     if "chat_template" in flags:
         flags["chat_template"] = read_template(flags["chat_template"])
     folder, is_dummy = checkpoint.folder, flags.get("load_format") == "dummy"
-    paths = (folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES))
+    if options.keys() & {"generation_config", "override_generation_config"}:
+        flags["generation_config"] = read_generation_config(folder, checkpoint.files)
+    paths = [folder / name for name in hub.CONFIG_FILES]
+    paths += [checkpoint.tokenizer / name for name in hub.TOKENIZER_FILES]
     try:
         files = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths if path.exists()]
         return [flags, files, checkpoint.commit or is_dummy or hash_weights(folder)]

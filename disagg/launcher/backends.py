@@ -61,7 +61,7 @@ def open_backend(model: str, topology: Topology, advertise: str | None) -> Itera
             from disagg.worker.rehearsal import empty_runner
 
             for spec in _one_of_each([each.spec for each in assignments]):
-                empty_runner(dataclasses.replace(spec, model=str(checkpoint.folder)))
+                empty_runner(checkpoint.given_to(spec))
 
         yield Launch(
             describe_cluster(assignments),
@@ -79,13 +79,11 @@ def _local(model: str, topology: Topology, advertise: str | None) -> Launch:
     specs = plan(model, groups, hardware)
     layout = "\n".join(filter(None, [describe(specs), textwrap.fill(why, 100), idle_gpus(specs, hardware)]))
     host = net.split_address(topology.server.control or "127.0.0.1:0")[0]
-    specs = [
-        dataclasses.replace(s, files=topology.files.applied(), host=host, advertise=advertise) for s in specs
-    ]
+    specs = [dataclasses.replace(s, host=host, advertise=advertise) for s in specs]
 
     def prepare(checkpoint: Checkpoint) -> list[WorkerSpec]:
         fetch_for(specs, checkpoint)
-        return [dataclasses.replace(spec, model=str(checkpoint.folder)) for spec in specs]
+        return [checkpoint.given_to(spec) for spec in specs]
 
     def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
         from disagg.worker import rehearsal

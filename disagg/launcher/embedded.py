@@ -96,10 +96,8 @@ class Embedded:
             ],
         )
         self.checkpoint = checkpoint = hub.resolve(model, revision, files)
-        specs = plan(
-            str(checkpoint.folder), fit_default(groups, hardware)[0] if prefill is None else groups, hardware
-        )
-        specs = [dataclasses.replace(spec, files=files.applied()) for spec in specs]
+        specs = plan(model, fit_default(groups, hardware)[0] if prefill is None else groups, hardware)
+        specs = [checkpoint.given_to(spec) for spec in specs]
         fetch_for(specs, checkpoint)
         self._closing = contextlib.AsyncExitStack()
         self._loop = asyncio.new_event_loop()
@@ -125,13 +123,13 @@ class Embedded:
         stores: list[Member] = []
         if store.wanted:
             transport = specs[0].options.transport
-            own = StoreSpec(model=specs[0].model, options=store, transport=transport, router=address, key=key)
-            stores.append(StoreMember(client, own))
+            own = StoreSpec(model="", options=store, transport=transport, router=address, key=key)
+            stores.append(StoreMember(client, self.checkpoint.given_to(own)))
             spec = dataclasses.replace(spec, stores=[own.id])
         self.supervisor = Supervisor([RouterMember(client, spec, listener), *workers, *stores])
         self._closing.push_async_callback(self.supervisor.close)
         self._closing.callback(client.close)
-        self.frontend = FrontEnd(self.checkpoint.folder, client, settings)
+        self.frontend = FrontEnd(self.checkpoint, client, settings)
         self._closing.callback(self.frontend.close)
         await self.supervisor.start()
         if store.store_dir:

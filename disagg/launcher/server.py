@@ -6,13 +6,11 @@ import dataclasses
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import msgspec
 
 from disagg import net, process
 from disagg.checkpoint import hub
-from disagg.checkpoint.config import Config
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.identity import identify
 from disagg.launcher.backends import Launch
@@ -48,7 +46,7 @@ def router_spec(
     max_model_len: int | None,
     workers: list[WorkerSpec],
 ) -> RouterSpec:
-    positions = Config(checkpoint.folder).max_positions
+    positions = checkpoint.config().max_positions
     return RouterSpec(
         settings=settings,
         model=identify(checkpoint, None),
@@ -95,7 +93,7 @@ class Server:
         with self._socket, net.bind_control(settings.control or "127.0.0.1:0")[0]:
             checkpoint = self._resolve()
             router_spec(checkpoint, settings, self._key, max_model_len, [])
-            read_facts(checkpoint.folder, Tokenizer.load(checkpoint.folder).eos_id)
+            read_facts(checkpoint, Tokenizer.load(checkpoint.tokenizer).eos_id)
             tls_context(settings)
             open_tracing(settings)
             launch.rehearse(checkpoint, self._key)
@@ -125,10 +123,8 @@ class Server:
 
             def members(client: RouterClient) -> list[Member]:
                 workers = [WorkerMember(client, each, launch.start) for each in specs]
-                where: dict[str, Any] = {"model": str(checkpoint.folder), "router": remote, "key": self._key}
-                stores = (
-                    [StoreMember(client, dataclasses.replace(launch.store, **where))] if launch.store else []
-                )
+                store = launch.store and dataclasses.replace(launch.store, router=remote, key=self._key)
+                stores = [StoreMember(client, checkpoint.given_to(store))] if store else []
                 return [RouterMember(client, spec, listener), *workers, *stores]
 
             frontend = self._frontend(checkpoint, spec.model, net.reachable(address))
@@ -151,6 +147,7 @@ class Server:
             options=self._options,
             model=model,
             folder=str(checkpoint.folder),
+            files=checkpoint.files,
             router=router,
             key=self._key,
             keys=self._keys,

@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked
 from disagg.api.openai.bodies import validate
-from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
 from disagg.offline.arguments import for_each_prompt, plain, prompt_list, read_prompt, read_tokenization
@@ -308,7 +307,7 @@ class LLM:
             from transformers import AutoTokenizer
         except ImportError:
             raise DisaggError("get_tokenizer needs transformers: pip install transformers") from None
-        return AutoTokenizer.from_pretrained(tokenizer_source(self._server.checkpoint.folder))
+        return AutoTokenizer.from_pretrained(self._server.checkpoint.tokenizer)
 
     def status(self) -> dict[str, Any]:
         """Returns the workers and counters, as a server does at /status."""

@@ -5,14 +5,13 @@ import math
 import statistics
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from cache_manager import CacheLayout, KVPool
-from disagg.checkpoint.config import Config
+from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.kernels.weight_formats import FORMATS, Kind
 from disagg.models.loader import Formats
@@ -95,7 +94,7 @@ def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
     """Returns a profile that is estimated from the model's outline and the data sheet of the GPU `name`."""
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
         raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
-    spec, config = dataclasses.replace(spec, gpus=["0"]), Config(Path(spec.model))
+    spec, config = dataclasses.replace(spec, gpus=["0"]), read_config(spec.model, spec.files)
     model, weights, options = worker_outline(spec), weight_bytes(spec, config) / spec.tp, spec.options
     layout = model.layout
     budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - _RESERVED_BYTES)
@@ -188,7 +187,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     """
     if spec.tp > 1:
         raise DisaggError("only workers of one rank are timed here: give --costs or --card")
-    options, config, own = spec.options, Config(Path(spec.model)), max(1, len(cores) // workers)
+    options, config, own = spec.options, read_config(spec.model, spec.files), max(1, len(cores) // workers)
     assert options.quantization != "published"
     kind: Kind | None = options.quantization
     if config.quantization:  # random weights, quantized on loading, stand in for the checkpoint's
@@ -197,7 +196,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     host_room(spec, config)
     torch.set_num_threads(len(cores))
     runner = load_runner(
-        spec.model,
+        config,
         max_model_len=context + spec.chunk + 1,
         kernels=options.kernels,
         dtype=options.dtype,

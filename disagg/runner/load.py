@@ -26,7 +26,7 @@ _CONFIDENCE = 0.4  # a proposer stops after a draft to which it gives a lower pr
 
 
 def load_runner(
-    folder: Path | str,
+    model: Config | Path | str,
     *,
     max_model_len: int,
     kernels: str = "auto",
@@ -43,7 +43,7 @@ def load_runner(
     formats: Formats | None = None,
     share: bool = False,
 ) -> Runner:
-    """Loads the model in `folder`, and returns a runner with its proposer, if any, but no pool yet.
+    """Loads a model, given as a config or a folder. Returns a runner with any proposer, but no pool yet.
 
     `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
     must be a local folder. With `default_drafts`, the native kernels use `ngram` if `speculation` is None.
@@ -60,7 +60,7 @@ def load_runner(
     chosen = speculation or (Speculation("ngram") if default_drafts and traits.default_drafts else None)
 
     def make(
-        folder: Path,
+        config: Config,
         group: Collectives,
         length: int,
         sequences: int,
@@ -68,7 +68,7 @@ def load_runner(
         drafts: Speculation | None,
         own: Formats | None,
     ) -> Runner:
-        config, dummy = Config(folder), load_format == "dummy"
+        folder, dummy = config.folder, load_format == "dummy"
         weights = DummyWeights() if dummy else StoredWeights(folder, config.quantization)
         load = Loader(config, weights, kernel_set, group, page_size, length, own)
         if share and isinstance(kernel_set, NativeKernels):
@@ -87,17 +87,19 @@ def load_runner(
         return GraphRunner(load, sequences, drafts, graphs=not enforce_eager, max_prefill_tokens=chunk)
 
     ranks = ranks or Collectives()
-    runner = make(Path(folder), ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen, formats)
+    config = model if isinstance(model, Config) else Config(Path(model))
+    runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen, formats)
     confidence = _CONFIDENCE if chosen and chosen.tune else 0.0
     if chosen and chosen.method == "mtp":
         runner.proposer = Mtp(runner, confidence)
     elif chosen and not ranks.rank:  # only rank 0 drafts; the others get its drafts with the next step
         if chosen.model:
-            length = min(max_model_len, Config(Path(chosen.model)).max_positions)
+            draft_config = Config(Path(chosen.model))
+            length = min(max_model_len, draft_config.max_positions)
             narrow = formats or Formats()
             if traits.int8_draft_model and chosen.tune:  # int8 halves a draft's time, and changes few drafts
                 narrow = replace(narrow, weights=narrow.weights or "int8")
-            draft = make(Path(chosen.model), Collectives(), length, SEQUENCES, CHUNK, None, narrow)
+            draft = make(draft_config, Collectives(), length, SEQUENCES, CHUNK, None, narrow)
             runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)
         else:
             runner.proposer = Ngram(chosen)

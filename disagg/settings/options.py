@@ -127,10 +127,6 @@ class FileOptions:
         _as_json_text(self, "override_generation_config")
         _check_fields(self)
 
-    def applied(self) -> "FileOptions":
-        """Returns the options for a process whose model folder already has these options' changes."""
-        return FileOptions(download_dir=self.download_dir)
-
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
@@ -407,6 +403,7 @@ class FrontEndSpec:
     options: FrontEndOptions  # its `served_model_name` is always set
     model: ModelIdentity
     folder: str
+    files: FileOptions = field(default_factory=FileOptions)
     router: str
     key: bytes = field(default=b"", repr=False)
     keys: ApiKeys = field(default_factory=ApiKeys)

@@ -10,7 +10,6 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models
 
-from disagg.checkpoint.overlay import tokenizer_source
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer_classes import follow_class
@@ -60,7 +59,7 @@ class Tokenizer:
             config = _read(folder / "tokenizer_config.json")
             if "added_tokens_decoder" not in config:
                 config |= _read(folder / "special_tokens_map.json")
-            usual_tokens = follow_class(backend, config, _read(tokenizer_source(folder) / "config.json"))
+            usual_tokens = follow_class(backend, config, _read(folder / "config.json"))
             special_tokens = _add_tokens(backend, usual_tokens | config)
             sources = {"default": chat_template} if chat_template else _template_sources(folder, config)
         except Exception as error:  # `tokenizers` raises no narrower type

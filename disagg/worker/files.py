@@ -6,13 +6,12 @@ from dataclasses import replace
 import msgspec
 
 from disagg.checkpoint import hub
-from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
 from disagg.checkpoint.tensors import stored_tensors, weight_files
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
-from disagg.settings.options import WorkerSpec
+from disagg.settings.options import FileOptions, WorkerSpec
 from disagg.worker.sizing import host_room
 
 _PREDICTION = "mtp.norm.weight"  # a tensor that only a checkpoint with a prediction layer has
@@ -25,11 +24,11 @@ def fetch_for(
 
     Returns the specs with folders in place of the models' names. Without `download`, it only checks.
     """
-    local, wanted, config = [], [], Config(checkpoint.folder)
+    local, wanted, config = [], [], checkpoint.config()
     for spec in specs:
         options, speculation, models = spec.options, spec.options.speculation(), [checkpoint]
         if speculation and speculation.model:
-            models.append(draft := _draft_model(speculation.model, speculation.revision, spec, checkpoint))
+            models.append(draft := _draft_model(speculation.model, speculation.revision, checkpoint))
             local_draft = msgspec.structs.replace(speculation, model=str(draft.folder))
             options = replace(options, speculative_config=local_draft)
         if options.quantization == "published" and not config.quantization:
@@ -46,7 +45,7 @@ def fetch_for(
             )
         if options.quantization and config.quantization:
             options = replace(options, quantization=None)
-        local.append(replace(spec, model=str(checkpoint.folder), files=spec.files.applied(), options=options))
+        local.append(replace(checkpoint.given_to(spec), options=options))
         predicts = speculation is not None and speculation.method == "mtp"
         if predicts and config.family.module != "qwen3_5":
             raise DisaggError(f"mtp is implemented for Qwen3.5 and Qwen3-Next, not for {config.model_type}")
@@ -69,8 +68,8 @@ def _has_weights(checkpoint: hub.Checkpoint) -> bool:
         return False
 
 
-def _draft_model(name: str, revision: str | None, spec: WorkerSpec, target: hub.Checkpoint) -> hub.Checkpoint:
-    draft = hub.resolve(name, revision, spec.files.applied())
+def _draft_model(name: str, revision: str | None, target: hub.Checkpoint) -> hub.Checkpoint:
+    draft = hub.resolve(name, revision, FileOptions(download_dir=target.files.download_dir))
     if identify(draft, None).tokenizer != identify(target, None).tokenizer:
         raise DisaggError(f"the draft model {name} has another tokenizer than {target.name}")
     return draft
@@ -83,10 +82,10 @@ class ModelFiles:
     """
 
     def __init__(self, spec: WorkerSpec) -> None:
-        checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
+        self.checkpoint = checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
         [self.spec] = fetch_for([spec], checkpoint)
         self.folder = folder = checkpoint.folder
-        self.config = Config(folder)
+        self.config = checkpoint.config()
         if not spec.gpus:
             host_room(self.spec, self.config)
         self._stamp = None if spec.options.load_format == "dummy" else weights_stamp(folder)

@@ -4,13 +4,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 import transfer
 from cache_manager import KVPool
-from disagg.checkpoint.config import Config
+from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
 from disagg.models.parallel.collectives import Collectives
@@ -35,8 +34,7 @@ class Rank:
         self._spec, self._index = spec, index
         options = spec.options
         assert options.quantization != "published"
-        folder = Path(spec.model)
-        config = Config(folder)
+        config = read_config(spec.model, spec.files)
         self._device = rank_device(spec, index)
         torch.set_num_threads(1)  # until the kernels are given the cores
         if spec.gpus:
@@ -45,7 +43,7 @@ class Rank:
             if spec.tp > 1:  # the ranks share a host, so only a transfer needs NCCL to listen beyond it
                 choose_nccl_interface(spec.host if options.transport == "nccl" else "127.0.0.1")
         self.runner = load_runner(
-            folder,
+            config,
             kernels=options.kernels,
             dtype=options.dtype,
             device=self._device,

@@ -1,11 +1,9 @@
 """The part of a worker's start that needs no weights and no GPU, for `--dry-run` and `disagg plan`."""
 
-from pathlib import Path
-
 import torch
 
 import transfer
-from disagg.checkpoint.config import Config
+from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.traits import REFERENCE
@@ -23,7 +21,7 @@ def worker_outline(spec: WorkerSpec) -> Outline:
     """Returns the outline of this worker's model. `spec.model` is a folder."""
     options, speculation = spec.options, spec.options.speculation()
     return outline(
-        Config(Path(spec.model)),
+        read_config(spec.model, spec.files),
         dtype=_dtype(spec),
         page_size=options.page_size,
         tp=spec.tp,
@@ -34,7 +32,7 @@ def worker_outline(spec: WorkerSpec) -> Outline:
 
 def empty_runner(spec: WorkerSpec) -> Runner:
     """Returns rank 0's runner on the CPU, with every layer but no weight matrix. `spec.model` is a folder."""
-    options, config = spec.options, Config(Path(spec.model))
+    options, config = spec.options, read_config(spec.model, spec.files)
     kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, _dtype(spec), "cpu")
     sizes = options.page_size, options.context_length(config.max_positions)
     formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
@@ -48,7 +46,7 @@ def rehearse(spec: WorkerSpec) -> None:
     runner = empty_runner(spec)
     if spec.gpus:
         return
-    pool_size(spec, runner, Config(Path(spec.model)))
+    pool_size(spec, runner, read_config(spec.model, spec.files))
     try:
         memory, name = transfer.allocate(1 << 12, "cpu"), spec.options.transport
         transfer.Endpoint(

@@ -85,7 +85,9 @@ class Worker(WorkerLoop):
                 snapshot_alignment=info.chunk_alignment,
             )
             self._finish: Callable[[list[SeqOutput], float], None]
-            constraints = Constraints(files.folder, info.vocab_size, lambda: self.inbox.post(lambda: None))
+            constraints = Constraints(
+                files.checkpoint, info.vocab_size, lambda: self.inbox.post(lambda: None)
+            )
             stack.callback(constraints.close)
             self._sandbox = constraints.sandbox
             costs = note.costs if note.cores == len(info.cores) else None

@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 
+from disagg.checkpoint.hub import Checkpoint
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.sandbox.forks import Fork
 from disagg.sandbox.inside import Budget, Outcome
@@ -62,8 +62,8 @@ class _Request:
 class Constraints(Outbox):
     """Makes a worker's constraints. `wake` is called, on any thread, when a mask may have become ready."""
 
-    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
-        super().__init__(Sandbox(functools.partial(Matchers, folder), BUDGETS, [_PROVEN_LANE], wake))
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, wake: Callable[[], None]) -> None:
+        super().__init__(Sandbox(functools.partial(Matchers, checkpoint), BUDGETS, [_PROVEN_LANE], wake))
         self._vocab_size = vocab_size
         self._requests: weakref.WeakValueDictionary[int, _Request] = weakref.WeakValueDictionary()
         self._tables: weakref.WeakValueDictionary[int, BanTable] = weakref.WeakValueDictionary()

@@ -8,13 +8,13 @@ import functools
 import json
 import pickle
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from disagg.checkpoint.facts import read_facts
+from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import GrammarError, InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
@@ -62,9 +62,9 @@ class _Vocabulary:
 class Compiler:
     """Compiles grammars into llguidance matchers for one model's vocabulary, and caches them."""
 
-    def __init__(self, folder: Path) -> None:
-        tokenizer = Tokenizer.load(folder)
-        facts = read_facts(folder, tokenizer.eos_id)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        tokenizer = Tokenizer.load(checkpoint.tokenizer)
+        facts = read_facts(checkpoint, tokenizer.eos_id)
         if not (facts.eos_token_ids and tokenizer.piece(0)):
             raise GrammarError("the model needs a tokenizer.json and an end token")
         self.spellings = _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
@@ -122,8 +122,8 @@ class Advanced(NamedTuple):
 class Matchers:
     """The service of a worker's sandbox. It holds each sample's grammar matcher and reasoning `Closer`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.compiler = Compiler(folder)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.compiler = Compiler(checkpoint)
         self._matchers: dict[int, llguidance.LLMatcher] = {}
         self._closers: dict[int, Closer] = {}
 
@@ -171,8 +171,8 @@ class Matchers:
 class GrammarCompiler:
     """The service of a front end's sandbox: it writes a request's grammar, and proves that it compiles."""
 
-    def __init__(self, folder: Path) -> None:
-        self._compiler = Compiler(folder)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._compiler = Compiler(checkpoint)
         # Build the grammar writer's character tables once, before forking, outside any job's budget.
         answer_grammar(StructuredOutputsParams(json=_COMMON_CLASSES), AnswerForm())
 

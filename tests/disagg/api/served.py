@@ -27,9 +27,7 @@ class ScriptedWorker(FakeWorker):
 
     def __init__(self, checkpoint, answer):
         fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
-        self.constraints = constraints = Constraints(
-            checkpoint.folder, 49152, lambda: self.inbox.post(lambda: None)
-        )
+        self.constraints = constraints = Constraints(checkpoint, 49152, lambda: self.inbox.post(lambda: None))
         super().__init__(
             fake_engine("decode", identify(checkpoint, "dummy"), 49152, 1e-6, constraints, **fields)
         )

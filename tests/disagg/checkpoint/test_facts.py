@@ -29,13 +29,13 @@ def folder(dense_model, tmp_path):
 def test_facts_come_from_the_tokenizer_and_both_configs(hybrid_model, tmp_path):
     shutil.copy(hybrid_model / "config.json", tmp_path)
     eos = Tokenizer.load(hybrid_model).eos_id
-    assert read_facts(tmp_path, eos) == ModelFacts(512, 2048, (END_OF_TEXT, EOS), {})
+    assert read_facts(resolve(str(tmp_path)), eos) == ModelFacts(512, 2048, (END_OF_TEXT, EOS), {})
     generation = {"eos_token_id": [7, 2], "temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 9}
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     edit_config(tmp_path, rope_parameters={"rope_type": "yarn", "factor": 4})
     outer = json.loads((tmp_path / "config.json").read_text()) | {"eos_token_id": [8, 512]}
     (tmp_path / "config.json").write_text(json.dumps(outer))
-    assert read_facts(tmp_path, eos) == ModelFacts(
+    assert read_facts(resolve(str(tmp_path)), eos) == ModelFacts(
         512, 8192, (7, 2, 8, 0), {"temperature": 0.6, "top_k": 20, "max_tokens": 9}
     )
 
@@ -43,7 +43,7 @@ def test_facts_come_from_the_tokenizer_and_both_configs(hybrid_model, tmp_path):
 def test_facts_need_neither_torch_nor_transformers(dense_model):
     script = (
         "import sys; from disagg.checkpoint import facts, hub, identity; found = hub.resolve(sys.argv[1]);"
-        "facts.read_facts(found.folder); identity.identify(found, identity.hash_weights(found.folder));"
+        "facts.read_facts(found); identity.identify(found, identity.hash_weights(found.folder));"
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", script, dense_model], text=True).split()
@@ -52,12 +52,12 @@ def test_facts_need_neither_torch_nor_transformers(dense_model):
 
 
 def test_an_unknown_option_warns(folder, smollm, caplog):
-    read_facts(smollm)
+    read_facts(resolve(str(smollm)))
     assert not caplog.records
     edit_config(
         folder, embedding_multiplier=2, rope_scaling={"type": "yarn", "factor": 2, "attn_factor": 0.9}
     )
-    read_facts(folder)
+    read_facts(resolve(str(folder)))
     assert "['attn_factor', 'embedding_multiplier']" in caplog.text
 
 

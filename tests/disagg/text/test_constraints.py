@@ -6,6 +6,7 @@ import json
 import pytest
 
 from disagg import SamplingParams, StructuredOutputsParams
+from disagg.checkpoint.hub import Checkpoint
 from disagg.sandbox.forks import Fork
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def constraints(folder):
-    with contextlib.closing(module.Constraints(folder, 530, lambda: None)) as opened:
+    with contextlib.closing(module.Constraints(Checkpoint("model", folder), 530, lambda: None)) as opened:
         yield opened
 
 

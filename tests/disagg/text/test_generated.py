@@ -17,6 +17,7 @@ import jsonschema
 import pydantic
 import pytest
 
+from disagg.checkpoint.hub import resolve
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
@@ -143,7 +144,7 @@ def test_a_tool_that_is_not_strict_is_never_refused(smollm):
         form = AnswerForm(parser=XmlCalls, tools={"f": Tool(schema, strict)}, must_call=True)
         return trials(pickle.dumps((None, form)))
 
-    trials = GrammarCompiler(smollm)
+    trials = GrammarCompiler(resolve(str(smollm)))
     for schema in (record(a=False), json.loads('{"items": ' * 70 + "{}" + "}" * 70)):
         assert write(schema, strict=False)
         with pytest.raises(InvalidRequestError):
@@ -153,7 +154,9 @@ def test_a_tool_that_is_not_strict_is_never_refused(smollm):
 def test_a_tool_that_does_not_compile_loosens_no_other(smollm):
     tools = {"f": Tool(record(count={"type": "integer"}), False), "g": Tool(record(a=False), False)}
     form = AnswerForm(parser=XmlCalls, tools=tools, must_call=True)
-    assert GrammarCompiler(smollm)(pickle.dumps((None, form))) == answer_grammar(None, form.loosened(["g"]))
+    assert GrammarCompiler(resolve(str(smollm)))(pickle.dumps((None, form))) == answer_grammar(
+        None, form.loosened(["g"])
+    )
     model = Model(form.loosened(["g"]))
     assert model.accepts(xml("g", anything="x"))
     assert model.accepts(xml("f", count=1))

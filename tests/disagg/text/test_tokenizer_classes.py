@@ -87,8 +87,8 @@ def test_a_sentencepiece_class_gives_transformers_ids(sentencepiece, tmp_path, n
 
 def test_another_models_tokenizer_keeps_its_own_class(unsplit, hybrid_model, tmp_path):
     write(tmp_path, unsplit, "llama", tokenizer_class="GPT2Tokenizer")
-    files = FileOptions(tokenizer=str(tmp_path), download_dir=str(tmp_path / "cache"))
-    folder = resolve(str(hybrid_model), files=files).folder
+    files = FileOptions(tokenizer=str(tmp_path))
+    folder = resolve(str(hybrid_model), files=files).tokenizer
     assert_alike(Tokenizer.load(folder), AutoTokenizer.from_pretrained(tmp_path))
 
 

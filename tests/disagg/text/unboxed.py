@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 
+from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import GrammarError
 from disagg.sandbox.inside import Outcome
 from disagg.text.grammar.constraints import Constraints
@@ -54,6 +55,7 @@ class Late(_Unboxed):
 
 
 def unboxed_constraints(folder, vocab_size):
-    constraints = Constraints(folder, vocab_size, lambda: None)
-    constraints.sandbox = _Unboxed(Matchers(folder))
+    checkpoint = Checkpoint("model", folder)
+    constraints = Constraints(checkpoint, vocab_size, lambda: None)
+    constraints.sandbox = _Unboxed(Matchers(checkpoint))
     return constraints

@@ -7,7 +7,7 @@ from disagg import DisaggError
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import resolve
-from disagg.checkpoint.identity import hash_weights, identify
+from disagg.checkpoint.identity import identify
 from disagg.settings.options import FileOptions
 from disagg.text import Tokenizer
 
@@ -33,10 +33,10 @@ def test_an_override_reaches_the_text_model_however_it_is_spelled(
         json.dumps({"model_type": "qwen3_5", "text_config": config} if nested else config)
     )
     checkpoint = edited(model, hf_overrides=changes | {"max_position_embeddings": 100})
-    before, after = Config(model), Config(checkpoint.folder)
+    before, after = Config(model), checkpoint.config()
     assert (after.max_positions, after.get("rope_type")) == (256, "yarn")
     assert after.get("rope_theta") == before.get("rope_theta")
-    assert hash_weights(checkpoint.folder) == hash_weights(model)
+    assert checkpoint.folder == model
     assert identify(checkpoint, None).config != identify(edited(model), None).config
 
 
@@ -48,13 +48,31 @@ def test_sampling_defaults_change_and_end_tokens_stay(dense_model, tmp_path, edi
         ({"override_generation_config": {"top_k": 9}}, {"temperature": 0.6, "top_k": 9}),
         ({"generation_config": model, "override_generation_config": '{"top_k": null}'}, {"temperature": 0.6}),
     ]:
-        facts = read_facts(edited(model, **options).folder)
+        facts = read_facts(edited(model, **options))
         assert (facts.sampling_defaults, 77 in facts.eos_token_ids) == (expected, True)
 
 
 def test_another_tokenizer(dense_model, smollm, edited):
-    assert Tokenizer.load(edited(dense_model, tokenizer=smollm).folder).encode("a cat") == [81, 2644]
-    assert edited(dense_model).folder == dense_model
+    assert Tokenizer.load(edited(dense_model, tokenizer=smollm).tokenizer).encode("a cat") == [81, 2644]
+    assert edited(dense_model).tokenizer == dense_model
+
+
+def test_only_the_operators_max_new_tokens_limits_every_request(dense_model, tmp_path, edited):
+    model = shutil.copytree(dense_model, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"max_new_tokens": 5}')
+    assert read_facts(edited(model)).longest_answer is None
+    assert read_facts(edited(model, generation_config=model)).longest_answer == 5
+    assert read_facts(edited(model, override_generation_config={"max_tokens": 7})).longest_answer == 7
+
+
+def test_a_change_of_directory_loses_no_folder(dense_model, tmp_path, edited, monkeypatch):
+    own = shutil.copytree(dense_model, tmp_path / "own")
+    (own / "generation_config.json").write_text('{"top_k": 3}')
+    monkeypatch.chdir(tmp_path)
+    checkpoint = edited(dense_model, tokenizer="own", generation_config="own")
+    monkeypatch.chdir("/")
+    assert checkpoint.tokenizer == own
+    assert read_facts(checkpoint).sampling_defaults == {"top_k": 3}
 
 
 @pytest.mark.parametrize(

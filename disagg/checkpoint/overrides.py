@@ -1,0 +1,86 @@
+"""Reads a model's config.json and generation_config.json with the changes that `FileOptions` ask for."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from disagg.checkpoint.config import Config, read_json
+from disagg.errors import DisaggError
+from disagg.protocol.sampling_params import SamplingParams
+from disagg.settings.options import FileOptions
+
+SAMPLING_FIELDS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+}
+_ROPE_TABLES = ("rope_parameters", "rope_scaling")
+
+Json = dict[str, Any]
+
+
+def read_config(model: Path | str, options: FileOptions) -> Config:
+    """Returns the config in the folder `model`, with `hf_overrides` applied."""
+    content, changes = read_json(Path(model, "config.json")), json.loads(options.hf_overrides or "{}")
+    return Config(Path(model), _overridden(content, changes) if changes else content)
+
+
+def _overridden(config: Json, changes: Json) -> Json:
+    """Returns `config` with `changes`, which are `hf_overrides`, applied.
+
+    A change reaches the text model whether or not the config nests that under `text_config`. RoPE's options
+    may be in `rope_scaling` or in `rope_parameters`.
+    """
+    own = {name: value for name, value in changes.items() if name not in ("text_config", *_ROPE_TABLES)}
+    inner = changes.get("text_config", {})
+    if not isinstance(inner, dict):
+        raise DisaggError("hf_overrides: text_config must be an object")
+    if isinstance(config.get("text_config"), dict):
+        of_text = {
+            name: value for name, value in changes.items() if name not in ("text_config", "model_type")
+        }
+        return config | own | {"text_config": _overridden(config["text_config"], of_text | inner)}
+    if inner:
+        return _overridden(config, {name: changes[name] for name in changes.keys() - {"text_config"}} | inner)
+    rope: Json = {}
+    for table in [
+        config.get("rope_scaling") or config.get("rope_parameters"),
+        *map(changes.get, _ROPE_TABLES),
+    ]:
+        if not isinstance(table, dict | None):
+            raise DisaggError(f"hf_overrides: the options of RoPE must be an object, not {table!r}")
+        rope |= {"rope_type" if name == "type" else name: value for name, value in (table or {}).items()}
+    if any(changes.get(name, {}) is None for name in _ROPE_TABLES):
+        rope = {name: rope[name] for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}}
+    rope |= {name: own[name] for name in own.keys() & rope.keys()}
+    return config | own | {"rope_scaling": None, "rope_parameters": rope or None}
+
+
+def read_generation_config(model: Path, options: FileOptions) -> tuple[Json, int | None]:
+    """Returns the generation config that `options` choose and override, and the limit on an answer's tokens.
+
+    The model's end tokens are kept unless others are named. A `max_new_tokens` from the operator, unlike the
+    model's own, is the limit, which holds for every request.
+    """
+    own = read_json(path) if (path := model / "generation_config.json").exists() else {}
+    chosen = own if options.generation_config == "auto" else {}
+    if options.generation_config not in ("auto", "vllm"):
+        chosen = read_json(Path(options.generation_config).expanduser() / "generation_config.json")
+    changes: Json = json.loads(options.override_generation_config or "{}")
+    if "max_tokens" in changes:
+        changes["max_new_tokens"] = changes.pop("max_tokens")
+    if unknown := changes.keys() - {*SAMPLING_FIELDS, "eos_token_id"}:
+        raise DisaggError(
+            f"override_generation_config takes {', '.join(SAMPLING_FIELDS)}, not {min(unknown)}"
+        )
+    values = {SAMPLING_FIELDS[name]: changes[name] for name in changes.keys() & SAMPLING_FIELDS}
+    SamplingParams(
+        **{name: value for name, value in values.items() if value is not None}
+    )  # raises if a value is invalid
+    operators = changes if options.generation_config == "auto" else chosen | changes
+    return {"eos_token_id": own.get("eos_token_id")} | chosen | changes, operators.get("max_new_tokens")
