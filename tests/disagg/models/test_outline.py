@@ -71,3 +71,48 @@ def test_ranks_divide_only_the_layout(dense_model):
     assert divided.matrices == whole.matrices
     assert divided.pair_products == whole.pair_products
     assert divided.layout.page_bytes == whole.layout.page_bytes // 2
+
+
+@pytest.fixture(scope="module")
+def default(tmp_path_factory):
+    """Gives a folder with nothing but transformers' default config of a model type."""
+
+    def default(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+        return folder
+
+    return default
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "deepseek_v3"])
+def test_a_whole_model_is_outlined_from_its_config_without_a_large_tensor(default, model_type):
+    folder = default(model_type)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        found = outline(Config(folder))
+    assert found.weights == their_weights(folder)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 1 << 16
+
+
+def test_gemma_3_holds_little_more_than_its_windows_need(default):
+    layout, token_bytes = outline(Config(default("gemma3_text"))).layout, 2 * 4 * 256 * 2
+    needed = token_bytes * (4 * 32768 + 22 * 4096)  # 4 layers keep every token, and 22 a window
+    assert needed <= layout.prefix_bytes(32768) < 1.15 * needed
+    assert needed <= layout.prefix_bytes(32768 + 15) < 1.15 * needed
+
+
+@pytest.mark.parametrize("tp", [1, 8])
+def test_deepseek_v3_holds_576_values_a_token_and_layer(default, tp):
+    found = outline(Config(default("deepseek_v3")), tp=tp)
+    assert found.layout.prefix_bytes(1024) == 1024 * 61 * 576 * 2
+    assert found.attention_products(99, 100) == 100 * 61 * 128 * (576 + 512)
+    assert found.token_products + found.head_products == pytest.approx(36.6e9, rel=0.01)
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 100), (4000, 4200), (9000, 9001), (0, 9000)])
+def test_a_windows_work_stops_growing_at_its_length(default, start, end):
+    found = outline(Config(default("gemma3_text")))
+    keys = sum(4 * (at + 1) + 22 * min(at + 1, 4096) for at in range(start, end))
+    assert found.attention_products(start, end) == keys * 8 * 2 * 256
+    assert found.decode_bytes(start, end) == keys * 4096
+    assert found.chunk_bytes(start, end) == (4 * end + 22 * (end - max(0, start - 4095))) * 4096
