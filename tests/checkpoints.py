@@ -198,6 +198,39 @@ def _sensitive(name, tensor, generator):
     return noise * tensor.shape[-1] ** -0.5
 
 
+def add_vision_tower(folder, *, old_names):
+    """Turn a text-only Gemma 3 into the layout of the larger ones, with transformers' old or new names."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    text = json.loads((folder / "config.json").read_text())
+    del text["architectures"]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "text_config": text,
+        "vision_config": sizes | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        "mm_tokens_per_image": 4,
+        "image_token_index": VOCAB_SIZE - 1,
+    }
+    if not text.pop("tie_word_embeddings"):
+        config["tie_word_embeddings"] = False
+    (folder / "config.json").write_text(json.dumps(config))
+    with torch.device("meta"):
+        whole = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    tensors = {
+        name.removeprefix("model.") if old_names else name: torch.ones(tensor.shape)
+        for name, tensor in whole.state_dict().items()
+        if name.startswith(("model.vision_tower", "model.multi_modal_projector"))
+    }
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        new_name = name.replace("model.", "model.language_model.", 1)
+        tensors[f"language_model.{name}" if old_names else new_name] = tensor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def edit_config(folder, **options):
     """Set options in config.json, where a published Qwen3.5 would have them."""
     config = json.loads((folder / "config.json").read_text())

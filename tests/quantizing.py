@@ -178,6 +178,8 @@ SIZES = {
     "granitemoehybrid": {"intermediate_size": 64, "shared_intermediate_size": 96},
     "qwen3_next": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
     "nemotron_h_moe": {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
+    "gemma3": {},
+    "deepseek_v3": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
 }
 _QUANTIZED = re.compile("_proj|lm_head|put_linear")
 _LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj", "mtp.")

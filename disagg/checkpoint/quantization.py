@@ -15,7 +15,7 @@ from disagg.errors import DisaggError
 _METHODS = "fp8, compressed-tensors, gptq, awq, auto-round and modelopt"
 _GROUP_MULTIPLE = 16  # the kernels apply one scale to this many inputs at a time
 # Modules that a model may be served without: a vision tower, and the layers that only draft.
-_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|mtp)($|\W)")
+_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|vision_tower|multi_modal_projector|mtp)($|\W)")
 _COMPRESSED = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mixed-precision"),

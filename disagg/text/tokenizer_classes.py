@@ -28,6 +28,7 @@ def _qwen_pattern(letters: str) -> str:
 _GPT2_TOKENS = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
 _QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _CLASSES = {
     "GPT2Tokenizer": _Class(_GPT2_TOKENS),
     "GPTNeoXTokenizer": _Class(_GPT2_TOKENS | {"pad_token": "<|padding|>"}, composes=True),
@@ -36,11 +37,13 @@ _CLASSES = {
     "Qwen3_5Tokenizer": _Class(_QWEN_TOKENS, composes=True, pattern=_qwen_pattern(r"\p{L}\p{M}")),
     "LlamaTokenizer": _Class(_LLAMA_TOKENS, byte_level=False),
     "CodeLlamaTokenizer": _Class(_LLAMA_TOKENS, byte_level=False),
+    "GemmaTokenizer": _Class(_GEMMA_TOKENS, byte_level=False),
 }
 # By model type, the class of a model whose files name none.
 _USUAL_CLASS = {
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
     "granitemoehybrid": "TokenizersBackend",
 }
 # These model types get their usual class even if their files name another.
@@ -62,6 +65,8 @@ def follow_class(backend: Tokenizer, config: Json, model_config: Json) -> dict[s
     prefix_space = config.get("add_prefix_space")
     if chosen.byte_level:
         _split_bytes(backend, chosen.pattern, bool(prefix_space))
+    elif name == "GemmaTokenizer":  # this class never puts a space before a text
+        _mark_spaces(backend, "never", strips=False)
     else:
         legacy = name == "LlamaTokenizer" and config.get("legacy")
         scheme = "never" if prefix_space is False else "always" if legacy else "first"

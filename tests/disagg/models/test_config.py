@@ -62,6 +62,19 @@ def test_defaults_are_those_of_transformers(model_type):
         ("nemotron_h", {"time_step_limit": 3}, "time_step_limit"),
         ("nemotron_h_moe", {"n_group": 3}, "n_group"),
         ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "gelu"}, 'hidden_activation="gelu"'),
+        ("gemma3", {"sliding_window": None}, "lacks sliding_window"),
+        ("gemma3", {"sliding_window": 0}, "sliding_window must be a positive integer"),
+        ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "sliding layers' RoPE"),
+        ("gemma3", {"rope_parameters": {"full_attention": 3}}, "full_attention must be an object"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"first_k_dense_replace": -1}, "first_k_dense_replace"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(checkpoint, tmp_path, family, options, named):
@@ -93,6 +106,28 @@ def test_layers_follow_the_interval_where_none_are_listed(checkpoint, tmp_path):
     edit_config(tmp_path, layer_types=None, num_hidden_layers=4, full_attention_interval=2)
     names = [spec.name for spec in start(tmp_path, load_format="dummy").layout.states]
     assert {name.split(".")[2] for name in names} == {"0", "2"}
+
+
+# As published for Gemma 3 4B, whose text_config leaves most options to transformers' defaults.
+GEMMA_4B = {
+    "model_type": "gemma3",
+    "text_config": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+}
+
+
+@pytest.mark.parametrize("published", [GEMMA_4B, {"model_type": "gemma3_text"}], ids=["4B", "all defaults"])
+def test_gemmas_sparse_config_has_the_identity_of_the_one_that_transformers_saves(tmp_path, published):
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    assert Config(tmp_path / "saved").unknown == []
+    assert Config(tmp_path).computation() == Config(tmp_path / "saved").computation()
 
 
 def test_a_rotary_row_does_not_depend_on_the_length_of_the_table(tmp_path):

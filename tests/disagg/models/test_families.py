@@ -1,14 +1,24 @@
 """Logits on forced tokens, against transformers in fp32."""
 
 import copy
+import shutil
+from itertools import product
 
 import pytest
 import torch
 
+from disagg.checkpoint.config import Config
 from disagg.text import Tokenizer
-from tests.checkpoints import FAMILIES, make_checkpoint, reference_logits
+from tests.checkpoints import (
+    FAMILIES,
+    WINDOW,
+    add_vision_tower,
+    edit_config,
+    make_checkpoint,
+    reference_logits,
+)
 from tests.disagg.kernels import native_sets
-from tests.disagg.models.driving import TOKENS, forced_logits, start
+from tests.disagg.models.driving import TOKENS, forced_logits, pages_of, start, window_pages_of
 
 # Kernels, dtype, and the largest error allowed in any logit. The tiny models' logits have a deviation of 1.
 # BF16 instructions round every activation as torch does; the other native sets round only the cache.
@@ -76,6 +86,46 @@ def test_a_lost_cache_fails_the_comparison(checkpoint, family, lost):
     assert error(logits, checkpoint(family)) > TORCH[2]
 
 
+@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
+def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint, family):
+    runner = start(checkpoint(family), dtype="float32")
+    for layer, page in product(range(3), [1, 2]):  # at token 40, a window covers some of both pages
+        table = window_pages_of(1) if family == "gemma3" and layer else pages_of(1)  # full layers come first
+        logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
+        assert error(logits, checkpoint(family)) > TORCH[2]
+
+
+@pytest.mark.parametrize(
+    ("family", "mistake"),
+    [
+        ("gemma3", {"sliding_window": WINDOW - 1}),
+        ("gemma3", {"sliding_window": WINDOW + 1}),
+        ("gemma3", {"rope_local_base_freq": 5000.0}),
+        ("gemma3", {"rope_theta": 300.0}),
+        ("gemma3", {"rope_scaling": None}),
+        ("gemma3", {"query_pre_attn_scalar": 32}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"rope_theta": 300.0}),
+        ("deepseek_v3", {"rope_scaling": None}),
+        ("deepseek_v3", {"topk_group": 4}),
+    ],
+    ids=str,
+)
+def test_a_small_mistake_fails_the_comparison(checkpoint, tmp_path, family, mistake):
+    folder = shutil.copytree(checkpoint(family), tmp_path / "model")
+    edit_config(folder, **mistake)
+    assert error(forced_logits(start(folder, dtype="float32")), checkpoint(family)) > TORCH[2]
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("old_names", [True, False], ids=["old names", "new names"])
+def test_gemmas_text_model_is_found_beside_a_vision_tower(tmp_path, old_names, tied):
+    folder = make_checkpoint("gemma3", tmp_path, tie_word_embeddings=tied)
+    add_vision_tower(folder, old_names=old_names)
+    assert Config(folder).unknown == []
+    assert error(forced_logits(start(folder, dtype="float32")), folder) < EXACT[2]
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -103,6 +153,14 @@ VARIANTS = [
     ("nemotron_h_moe", {"moe_latent_size": 32, "mlp_bias": True}),
     ("granitemoehybrid", {"published": False, "position_embedding_type": "rope", "attention_bias": True}),
     ("granitemoehybrid", {"num_local_experts": 0, "mamba_proj_bias": True, "tie_word_embeddings": True}),
+    ("gemma3", {"published": False, "attention_bias": True, "tie_word_embeddings": True}),
+    ("gemma3", {"layer_types": ["full_attention"] + 3 * ["sliding_attention"], "rope_scaling": YARN}),
+    ("gemma3", {"sliding_window_pattern": 6, "sliding_window": 5, "rope_scaling": None}),  # no full layer
+    ("deepseek_v3", {"published": False, "rope_interleave": False, "attention_bias": True}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_scaling": None, "n_group": 1, "topk_group": 1}),
+    ("deepseek_v3", {"q_lora_rank": None, "attention_bias": True, "rms_norm_eps": 0.1}),
+    ("deepseek_v3", {"rope_scaling": YARN | {"mscale_all_dim": 1.0}, "norm_topk_prob": False}),
+    ("deepseek_v3", {"rope_scaling": YARN, "first_k_dense_replace": 0, "n_shared_experts": 1}),
 ]
 
 

@@ -43,6 +43,8 @@ def typical_error(found, expected):
         ("qwen3_5_moe", "block-fp8"),
         *(("qwen3_5", name) for name in ("block-fp8", "awq")),
         ("nemotron_h_moe", "modelopt-mixed"),
+        ("gemma3", "compressed-w4a16"),
+        *(("deepseek_v3", name) for name in ("block-fp8", "awq", "modelopt-mixed")),
     ],
 )
 def test_a_format_matches_transformers_on_one_rank_and_two(quantized, tmp_path, family, name):
@@ -140,7 +142,7 @@ def test_another_format_is_refused_from_the_config_alone(dense_model, tmp_path, 
     refused(tmp_path, cause)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "nemotron_h", "gemma3", "deepseek_v3"])
 @pytest.mark.parametrize(
     ("formats", "least", "most"),
     [

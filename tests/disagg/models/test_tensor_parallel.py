@@ -26,6 +26,8 @@ def test_ranks_match_transformers_and_each_other(checkpoint, tmp_path, family, s
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 509, "tie_word_embeddings": True}),
         ("nemotron_h_moe", {"use_bias": True, "mlp_bias": True, "moe_latent_size": 32, "published": False}),
+        ("gemma3", {"attention_bias": True, "vocab_size": 509, "tie_word_embeddings": True}),
+        ("deepseek_v3", {"attention_bias": True, "q_lora_rank": None}),
     ],
 )
 def test_biases_count_once_and_a_vocabulary_need_not_divide(tmp_path, family, options):
@@ -47,7 +49,7 @@ def test_every_size_has_the_same_model_and_fingerprint(checkpoint, tmp_path, loa
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid", "gemma3", "deepseek_v3"])
 def test_native_ranks_do_not_depend_on_chunking(checkpoint, tmp_path, family):
     folder = checkpoint(family)
 

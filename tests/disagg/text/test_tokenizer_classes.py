@@ -24,7 +24,7 @@ TEXTS = [
     " the",
     "whole",
 ]
-MODEL_TYPES = [*FAMILIES, "qwen3_5_text", "qwen3_5_moe_text"]
+MODEL_TYPES = [*FAMILIES, "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text"]
 BYTE_CLASSES = [
     *(None, "PreTrainedTokenizerFast", "TokenizersBackend", "GPT2Tokenizer", "GPTNeoXTokenizerFast"),
     *("Qwen2Tokenizer", "Qwen2TokenizerFast", "Qwen3_5Tokenizer", "LlamaTokenizerFast"),
@@ -63,8 +63,11 @@ def assert_alike(ours, theirs):
     assert ours.eos_id == theirs.eos_token_id
 
 
-@pytest.mark.parametrize("name", BYTE_CLASSES)
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+# Gemma's own class, which it gets where none is named, is not byte-level.
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [(kind, name) for kind in MODEL_TYPES for name in BYTE_CLASSES if name or not kind.startswith("gemma")],
+)
 def test_a_byte_level_class_gives_transformers_ids(unsplit, tmp_path, model_type, name):
     write(tmp_path, unsplit, model_type, **({"tokenizer_class": name} if name else {}))
     assert_alike(Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
@@ -82,6 +85,15 @@ def test_options_of_a_byte_level_class(unsplit, tmp_path, options):
 @pytest.mark.parametrize("name", ["LlamaTokenizer", "CodeLlamaTokenizer", "PreTrainedTokenizerFast"])
 def test_a_sentencepiece_class_gives_transformers_ids(sentencepiece, tmp_path, name, options):
     write(tmp_path, (sentencepiece / "tokenizer.json").read_text(), "llama", tokenizer_class=name, **options)
+    assert_alike(Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tokenizer_class": "GemmaTokenizer", "add_prefix_space": True}], ids=str
+)
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text"])
+def test_gemmas_class_gives_transformers_ids(sentencepiece, tmp_path, model_type, options):
+    write(tmp_path, (sentencepiece / "tokenizer.json").read_text(), model_type, **options)
     assert_alike(Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
 
 
