@@ -95,12 +95,12 @@ class Model:
         return logits if self.logit_divisor == 1 else logits.div_(self.logit_divisor)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Returns the residual stream at its start: the tokens' scaled embeddings, as fp32 [T, hidden]."""
         if self.ranks.size == 1 or self._replicated:
-            residual = self.kernels.embed(tokens, self.embedding)
-        else:
-            local = tokens - self.ranks.rank * self.vocab_shard
-            clamped = local.clamp(0, self.vocab_shard - 1)
-            part = self.kernels.embed(clamped, self.embedding) * (clamped == local)[:, None]
-            residual = torch.zeros_like(part)
-            self.ranks.add(residual, part)
-        return residual if self.embedding_scale == 1 else residual.mul_(self.embedding_scale)
+            return self.kernels.embed(tokens, self.embedding, self.embedding_scale)
+        local = tokens - self.ranks.rank * self.vocab_shard
+        clamped = local.clamp(0, self.vocab_shard - 1)
+        part = self.kernels.embed(clamped, self.embedding, self.embedding_scale) * (clamped == local)[:, None]
+        residual = torch.zeros_like(part)
+        self.ranks.add(residual, part)
+        return residual
