@@ -79,8 +79,12 @@ class Config:
         for name in _ROPE_NEEDS[self.get("rope_type")]:
             self.number(name)
 
+    def reads(self, name: str) -> bool:
+        """Returns whether the family has an option of this name."""
+        return name in self._names
+
     def get(self, name: str, default: Any = None) -> Any:
-        assert name in self._names, f"{name} must be listed for its family, or a model's identity omits it"
+        assert self.reads(name), f"{name} must be listed for its family, or a model's identity omits it"
         return self._options.get(name, default)
 
     def flag(self, name: str) -> bool:
@@ -115,7 +119,7 @@ class Config:
         kinds = [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
         if not kinds:
             interval = self.family.interval
-            if "full_attention_interval" in self._names:
+            if self.reads("full_attention_interval"):
                 interval = self.size("full_attention_interval", int(interval))
             layers = range(1, self.size("num_hidden_layers") + 1)
             kinds = [self.family.between if layer % interval else "full_attention" for layer in layers]
@@ -125,15 +129,6 @@ class Config:
         if len(kinds) != self.size("num_hidden_layers", len(kinds)):
             raise DisaggError(f"config.json: num_hidden_layers is not the {len(kinds)} of layer_types")
         return kinds
-
-    def has_experts(self, layer: int) -> bool:
-        """Returns whether a layer of Qwen3 or its successors has experts in place of an MLP."""
-        return (
-            "num_experts" in self._names
-            and self.get("num_experts") != 0
-            and layer not in self.get("mlp_only_layers", [])
-            and (layer + 1) % self.size("decoder_sparse_step", 1) == 0
-        )
 
     def computation(self) -> dict[str, Any]:
         """Returns the options that the model's outputs depend on.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from disagg.checkpoint.config import Config
 from disagg.kernels.interface import RoutingSpec
 from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
@@ -26,7 +27,7 @@ def _blocks(load: Loader) -> Iterator[Block]:
 def feed_forward(load: Loader, index: int, *, shared: bool) -> list[Layer]:
     """Returns layer `index`'s MLP or experts, for Qwen3 and its successors. `shared` adds a shared expert."""
     config = load.config
-    if not config.has_experts(index):
+    if not _has_experts(config, index):
         return [MLP(load)]
     count = config.size("num_experts")
     routing = RoutingSpec(config.size("num_experts_per_tok"), "softmax", config.flag("norm_topk_prob"))
@@ -35,3 +36,12 @@ def feed_forward(load: Loader, index: int, *, shared: bool) -> list[Layer]:
         return [experts]
     mlp = MLP(load / "shared_expert", "shared_expert_intermediate_size")
     return [experts, GatedMLP(load, mlp, "shared_expert_gate")]
+
+
+def _has_experts(config: Config, index: int) -> bool:
+    return (
+        config.reads("num_experts")
+        and config.get("num_experts") != 0
+        and index not in config.get("mlp_only_layers", [])
+        and (index + 1) % config.size("decoder_sparse_step", 1) == 0
+    )

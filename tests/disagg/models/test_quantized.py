@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 import torch
+import transformers
 
 from disagg.bench import accuracy
 from disagg.checkpoint.quantization import read_quantization
@@ -142,7 +143,7 @@ def test_another_format_is_refused_from_the_config_alone(dense_model, tmp_path, 
     refused(tmp_path, cause)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "nemotron_h", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "nemotron_h", "gemma3"])
 @pytest.mark.parametrize(
     ("formats", "least", "most"),
     [
@@ -159,6 +160,24 @@ def test_quantizing_as_we_load_stays_near_and_alike_on_both_kernel_sets(
     folder = checkpoint(family)
     widened = forced_logits(start(folder, kernels="torch", dtype="float32", formats=formats))
     assert least < typical_error(widened, reference_logits(folder, TOKENS)) < most
+    runner = start(folder, kernels="native", formats=formats)
+    assert typical_error(found := forced_logits(runner), widened) < 0.15
+    assert torch.equal(forced_logits(runner, chunks=[61]), found)
+
+
+def test_fp8_pages_round_a_latent_and_its_rotary_key_and_nothing_else(checkpoint, monkeypatch):
+    folder, formats = checkpoint("deepseek_v3"), Formats(None, True)
+    attention = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
+    expand = attention.expand_kv
+
+    def expand_rounded(self, *entry):
+        return expand(self, *(each.to(torch.float8_e4m3fn).float() for each in entry))
+
+    monkeypatch.setattr(attention, "expand_kv", expand_rounded)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = model(torch.tensor([TOKENS]), use_cache=False).logits[0].detach()
+    widened = forced_logits(start(folder, kernels="torch", dtype="float32", formats=formats))
+    assert typical_error(widened, expected) < 0.005
     runner = start(folder, kernels="native", formats=formats)
     assert typical_error(found := forced_logits(runner), widened) < 0.15
     assert torch.equal(forced_logits(runner, chunks=[61]), found)
