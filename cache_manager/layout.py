@@ -21,7 +21,7 @@ def _item_bytes(dtype: str) -> int:
     return _ITEM_BYTES[dtype]
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -118,7 +118,7 @@ class CacheLayout:
             sum(self.part_bytes(part) for part in self.all_parts if part.window == window)
             for window in (0, *self.groups.windows)
         )
-        return page, _aligned(sum(state.nbytes for state in self.states)), *windows
+        return page, aligned(sum(state.nbytes for state in self.states)), *windows
 
     @property
     def page_bytes(self) -> int:
@@ -134,7 +134,7 @@ class CacheLayout:
 
     def slot_offset(self, num_pages: int) -> int:
         """Returns the byte offset of the first slot, in a buffer with `num_pages` pages."""
-        return _aligned(num_pages * self.page_bytes)
+        return aligned(num_pages * self.page_bytes)
 
     def nbytes(self, num_pages: int, num_slots: int = 0, *window_pages: int) -> int:
         return self.offsets(num_pages, num_slots, *window_pages)[-1]
@@ -165,7 +165,7 @@ def block_offsets(block_bytes: Sequence[int], counts: Sequence[int]) -> list[int
     if len(counts) != len(block_bytes):
         raise ValueError(f"the cache has {len(block_bytes)} groups, and {len(counts)} counts were given")
     return [
-        *accumulate(map(operator.mul, block_bytes, counts), lambda at, size: _aligned(at + size), initial=0)
+        *accumulate(map(operator.mul, block_bytes, counts), lambda at, size: aligned(at + size), initial=0)
     ]
 
 

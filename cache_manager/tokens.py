@@ -51,6 +51,11 @@ def window_digest(page: bytes, window: int) -> bytes:
     return page + window.to_bytes(4, "little")
 
 
+def window_of(digest: bytes) -> int:
+    """Returns the window of a `window_digest`, or 0 for any other digest."""
+    return int.from_bytes(digest[16:], "little")
+
+
 def page_digests(tokens: Sequence[int], page_size: int, salt: str = "") -> list[bytes]:
     """Returns a digest for each whole page, of the salt and of all tokens up to the page's end.
 

@@ -45,7 +45,7 @@ class FrontEnd:
     def __init__(self, checkpoint: Checkpoint, client: RouterClient, options: FrontEndOptions) -> None:
         self.tokenizer = Tokenizer.load(checkpoint.tokenizer, options.chat_template)
         self.grammars = Grammars(checkpoint)
-        self.renderer = Renderer(self.tokenizer.templates, self._takes_snapshots)
+        self.renderer = Renderer(self.tokenizer.templates, self._needs_marks)
         self.checks = Sandbox(guard.load_service)
         self.facts = read_facts(checkpoint, self.tokenizer.eos_id)
         self.client = client
@@ -58,9 +58,9 @@ class FrontEnd:
         self.renderer.sandbox.close()
         self.checks.close()
 
-    def _takes_snapshots(self) -> bool:
-        """Returns whether the model has recurrent state. Assumes that it has until a worker has joined."""
-        return (cache := self.client.state.cache) is None or bool(cache.slot_runs)
+    def _needs_marks(self) -> bool:
+        """Returns whether the model has recurrent state or windows. Assumes so until a worker has joined."""
+        return (cache := self.client.state.cache) is None or not cache.groups.resumes_anywhere
 
     @property
     def healthy(self) -> bool:
@@ -173,7 +173,7 @@ class FrontEnd:
             reasoning_limit=reasoning_limit(params, max_tokens, prompt, turn and turn.form, self.tokenizer),
         )
         marks = []
-        if turn and self._takes_snapshots():
+        if turn and self._needs_marks():
             marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer)
         return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks)
 

@@ -41,6 +41,7 @@ _GAUGES = {
     "waiting": "Requests that wait for a worker.",
     "waiting_tokens": "Tokens of the requests that wait for a worker.",
 }
+_UNITS = "pages", "slots", "window_pages"
 _WORKER_GAUGES = {
     "running": "Sequences running.",
     "waiting": "Sequences queued.",
@@ -50,6 +51,8 @@ _WORKER_GAUGES = {
     "num_pages": "Pages in the pool.",
     "slots_in_use": "State slots held, evictable cache aside.",
     "num_slots": "State slots in the pool.",
+    "window_pages_in_use": "Pages of sliding windows held, evictable cache aside.",
+    "num_window_pages": "Pages of sliding windows in the pool.",
     "leases": "Exports that no receiver has acknowledged yet.",
 }
 _STORE_GAUGES = {
@@ -176,7 +179,7 @@ class ServerMetrics(Collector):
             return sum(each[name] for each in decoders)
 
         waiting = min(status["requests"], status["waiting"] + sum(each["waiting"] for each in workers))
-        used = max(total(f"{unit}_in_use") / (total(f"num_{unit}") or 1) for unit in ("pages", "slots"))
+        used = max(total(f"{unit}_in_use") / (total(f"num_{unit}") or 1) for unit in _UNITS)
         page_size = decoders[0]["page_size"] if decoders else 0
         sizes = {"block_size": str(page_size), "num_gpu_blocks": str(total("num_pages")), "engine": "0"}
         for name, text, value, own_labels in (
@@ -187,7 +190,7 @@ class ServerMetrics(Collector):
                 labels,
             ),
             ("num_requests_waiting", "Requests in the router's queue or a worker's.", waiting, labels),
-            ("kv_cache_usage_perc", "The fuller of the pages and the state slots; 1 is full.", used, labels),
+            ("kv_cache_usage_perc", "The fullest group of the cache; 1 is full.", used, labels),
             ("cache_config_info", "The size of a page, and their number.", 1, sizes),
         ):
             gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=[*own_labels])

@@ -19,7 +19,7 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import identify
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.simulation.worker import run_fake_worker
 
 _PROMPT_TOKENS = 128

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cache_manager import Groups
+from disagg.peer.actions import StartPull
 from disagg.protocol import wire
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import Order
@@ -24,7 +25,6 @@ from disagg.runner.sampling.plan import make_plan, read_choices
 from disagg.runner.shapes import graph_shapes, smallest_holding
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.host import SimulatedHost
-from disagg.worker.engine.actions import StartPull
 
 __all__ = ["HostOnly", "print_host_steps"]
 

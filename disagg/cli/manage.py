@@ -9,7 +9,7 @@ import typer
 from disagg.cli.flags import AdminKey
 from disagg.client import DEFAULT_URL, ApiKey, Url, call
 from disagg.errors import DisaggError
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 
 Worker = Annotated[
     str, typer.Argument(help="A worker's id, as `disagg status` shows it.", show_default=False)

@@ -69,7 +69,10 @@ def _views(url: str, api_key: str | None, before: dict[str, Any]) -> Iterator[Re
 
 
 def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
-    numbers = [Column(name, justify="right") for name in ("run", "wait", "pages", "slots", "leases")]
+    units = {"pages": "pages", "slots": "slots"}
+    if any(worker["num_window_pages"] for worker in status["workers"]):
+        units["window_pages"] = "window"
+    numbers = [Column(name, justify="right") for name in ("run", "wait", *units.values(), "leases")]
     table = Table("worker", "role", "pid", "runs on", *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for worker in status["workers"]:
         cells = [
@@ -79,8 +82,7 @@ def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
             f"{worker['kernels']} {worker['transport']}" + (f" tp{worker['tp']}" if worker["tp"] > 1 else ""),
             worker["running"],
             worker["waiting"],
-            f"{worker['pages_in_use']}/{worker['num_pages']}",
-            f"{worker['slots_in_use']}/{worker['num_slots']}",
+            *(f"{worker[f'{unit}_in_use']}/{worker[f'num_{unit}']}" for unit in units),
             worker["leases"],
         ]
         table.add_row(*(Text(str(cell)) for cell in cells))

@@ -15,7 +15,7 @@ from disagg.errors import DisaggError
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
 from disagg.logs import configure_logging
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.settings.options import EngineOptions, FileOptions
 from disagg.worker import affinity
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.launcher.hardware import Hardware
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.settings.options import EngineOptions, WorkerSpec
 
 

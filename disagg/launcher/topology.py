@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.text_files import read_text
 

@@ -18,7 +18,7 @@ from disagg.models.loader import Formats
 from disagg.models.outline import Outline
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner

@@ -17,7 +17,7 @@ from disagg.protocol.cache_index import CacheIndex
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.link import HEARTBEAT
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
@@ -183,14 +183,8 @@ class Simulation:
 class _AlignedIndex(CacheIndex):
     """A cache index that looks for snapshots only at page ends, since simulated prompts share no others."""
 
-    def last_snapshot(
-        self, digests: Sequence[bytes], tokens: Sequence[int], limit: int, page_size: int
-    ) -> int:
-        for pages in range(len(digests), 0, -1):
-            digest = digests[pages - 1]
-            if (digest, True) in self and (snapshot_digest(digest, ()), True) in self:
-                return pages * page_size
-        return 0
+    def snapshot_tail(self, last_page: bytes, following: Sequence[int]) -> int | None:
+        return 0 if (snapshot_digest(last_page, ()), True) in self else None
 
 
 class _Request(Submission):

@@ -12,14 +12,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cache_manager import OutOfPages
+from disagg.peer.actions import StartPull
+from disagg.peer.phases import Phase
 from disagg.planning.scale import ScaledCosts
 from disagg.protocol import messages as m
+from disagg.protocol.peers import PoolMap, Role
 from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
-from disagg.simulation.engines import fake_info, fake_manager, no_grammars
+from disagg.simulation.engines import fake_info, no_grammars
 from disagg.simulation.host import SimulatedHost
-from disagg.worker.engine.actions import StartPull
 from disagg.worker.engine.engine import Engine
-from disagg.worker.engine.phases import Phase
 from disagg.worker.engine.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Worker(SimulatedHost):
 
     engine: _Engine
 
-    def __init__(self, world: "Simulation", number: int, role: m.Role, num_pages: int) -> None:
+    def __init__(self, world: "Simulation", number: int, role: Role, num_pages: int) -> None:
         cluster, profile, scale = world.cluster, world.cluster.profile, world.scale
         layout, own = profile.layout, profile.cores
         self._world, self._real_costs = world, profile.prefill if role == "prefill" else profile.decode
@@ -102,7 +103,7 @@ class Worker(SimulatedHost):
             world.model,
             VOCAB_SIZE,
             id=f"{role}-{number}",
-            pool=m.PoolMap([number.to_bytes(4)], page_bytes, layout.slot_bytes, 0),
+            pool=PoolMap([number.to_bytes(4)], [page_bytes, layout.slot_bytes]),
             page_size=scale.page_size,
             num_pages=num_pages,
             num_slots=profile.num_slots,
@@ -111,7 +112,7 @@ class Worker(SimulatedHost):
             cores=[*range(number * own, (number + 1) * own)],
             core_group="host" * (0 < own * (cluster.prefill + cluster.decode) <= profile.host_cores),
         )
-        manager = fake_manager(info, prefix_caching=profile.prefix_caching)
+        manager = info.manager(prefix_caching=profile.prefix_caching)
         super().__init__(_Engine(info, manager, self.costs, no_grammars), world.rng)
         self._pulls: deque[StartPull] = deque()
         self._run: _Run | None = None
@@ -249,7 +250,7 @@ class Worker(SimulatedHost):
 
     def _carry_pull(self) -> None:
         pull = self._pulls[0]
-        nbytes = self.info.pool.nbytes(len(pull.pages), len(pull.slots))
+        nbytes = self.info.pool.nbytes(map(len, pull.blocks))
         self._world.after(nbytes / self._world.cluster.link, self._end_pull)
 
     def _end_pull(self) -> None:

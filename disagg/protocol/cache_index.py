@@ -1,9 +1,10 @@
-"""The router's index of what one worker has cached. The worker sends changes, never the whole index."""
+"""The router's index of what one peer has cached. The peer sends changes, never the whole index."""
 
+import bisect
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
-from cache_manager import CacheEvent, snapshot_digest
+from cache_manager import CacheEvent, Groups, snapshot_digest, window_digest
 
 CacheChange = tuple[bytes, bool, int]  # (digest, whether it is a snapshot's, the change in its count)
 
@@ -39,19 +40,27 @@ class CacheIndex(dict[tuple[bytes, bool], int]):
         entries = (self.popitem() for _ in range(min(max_changes, len(self))))
         return [(*key, count) for key, count in entries]
 
-    def last_snapshot(
-        self, digests: Sequence[bytes], tokens: Sequence[int], limit: int, page_size: int
-    ) -> int:
-        """Returns how many of the first `limit` tokens the furthest snapshot covers.
+    def usable(self, groups: Groups, digests: Sequence[bytes], tokens: Sequence[int], limit: int) -> int:
+        """Returns the length of the longest usable prefix of `tokens[:limit]`, whose pages have `digests`."""
+        size = groups.page_size
 
-        `digests` are those of the tokens' cached pages. A snapshot may also cover a part of the next page,
-        such as the end of another answer, so it counts only if its exact name matches too.
+        def snapshot_from(pages: int) -> int | None:
+            if not pages or (digest := digests[pages - 1], True) not in self:
+                return None
+            tail = self.snapshot_tail(digest, tokens[pages * size : min(limit, (pages + 1) * size - 1)])
+            return None if tail is None else pages * size + tail
+
+        def has_page(window: int, number: int) -> bool:
+            return (window_digest(digests[number], window), False) in self
+
+        pages = bisect.bisect(digests, False, key=lambda digest: (digest, False) not in self)
+        return groups.usable_prefix(min(pages, limit // size), snapshot_from, has_page)
+
+    def snapshot_tail(self, last_page: bytes, following: Sequence[int]) -> int | None:
+        """Returns how many of the tokens `following` a page the furthest snapshot after that page covers.
+
+        A snapshot may cover a part of the next page, such as the end of another answer. So it counts only if
+        its exact name matches too, and the result is None if none does.
         """
-        for pages in range(len(digests), 0, -1):
-            if (digest := digests[pages - 1], True) in self:
-                start = pages * page_size
-                tail = tuple(tokens[start : min(limit, start + page_size - 1)])
-                for length, name in _snapshot_names(digest, tail):
-                    if (name, True) in self:
-                        return start + length
-        return 0
+        names = _snapshot_names(last_page, tuple(following))
+        return next((length for length, name in names if (name, True) in self), None)

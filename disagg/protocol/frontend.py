@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from disagg.errors import DisaggError, InvalidRequestError, OverloadedError, UnavailableError
 from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.messages import CacheForm, Outputs, Refused, Role, Scored
+from disagg.protocol.messages import Outputs, Refused, Scored
+from disagg.protocol.peers import CacheForm, Role
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.protocol.wire import Message, Value
@@ -129,7 +130,7 @@ FromFrontEnd = Attach | Submit | Abort | WorkerExited | Responded | Ended | Ques
 
 
 class WorkerSummary(Value):
-    role: Role | Literal["store"]
+    role: Role
     draining: bool
     cache_size: str
 

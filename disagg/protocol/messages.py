@@ -1,4 +1,4 @@
-"""The messages between a worker and the router, which relays between workers.
+"""The messages between the router and its peers, workers and stores. The router relays between them.
 
 A ticket names one stay of some of a request's samples on one worker. The router never reuses one, and
 drops a message about a ticket that it has withdrawn, so a worker cannot emit into a stream that has moved.
@@ -9,7 +9,8 @@ A hand-off, from source S through router R to receiver D:
     D -> R  Pulled        R -> S  Acknowledge
     S -> R  LeaseStatus   R -> D  LeaseStatus; if it was live, D commits and goes on
 
-To read from a store, the store is S. To write to one, it is D: S then begins with Offered, and D gets a Keep.
+A store takes part in the same hand-off. To be read it is S, and answers a Fetch with Exported. To save a
+prefix it is D: S then begins with Offered, and D gets a Save in place of the Order.
 """
 
 from dataclasses import replace
@@ -18,16 +19,14 @@ from typing import Literal
 from cache_manager import RemoteHandle
 from disagg.protocol.cache_index import CacheChange
 from disagg.protocol.costs import Costs
-from disagg.protocol.identity import ModelIdentity
+from disagg.protocol.peers import Numerics, PoolMap, Role, StoreInfo, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
 from disagg.protocol.wire import Message, Value
 
-Role = Literal["prefill", "decode"]
 # When a worker stops and exports: never; "prefill", once it has drawn a token; "now", with what it has
 # cached.
 Stop = Literal["never", "prefill", "now"]
-Runs = list[tuple[int, int]]  # the layout of a whole page or slot, as runs of (heads, bytes of each head)
 Outputs = dict[int, list[int]]  # each sample's tokens so far
 # A sample's place in line: (priority, round, arrival). When memory is short, the lowest wins on every worker.
 Age = tuple[int, int, int]
@@ -51,106 +50,6 @@ def handle_increment(handle: RemoteHandle, earlier: RemoteHandle | None) -> Remo
 
 def extend_handle(earlier: RemoteHandle, increment: RemoteHandle) -> RemoteHandle:
     return replace(increment, tokens=earlier.tokens + increment.tokens, pages=earlier.pages + increment.pages)
-
-
-class PoolMap(Value):
-    """The addresses and the layout of a worker's cache, for peers that pull from it. Sizes are per rank."""
-
-    addresses: list[bytes]  # the address of each rank's transfer endpoint
-    page_bytes: int
-    slot_bytes: int
-    slot_offset: int
-
-    def __post_init__(self) -> None:
-        if not self.addresses:
-            raise ValueError("a worker needs an address")
-
-    def nbytes(self, pages: int, slots: int) -> int:
-        return len(self.addresses) * (pages * self.page_bytes + slots * self.slot_bytes)
-
-
-class Numerics(Value):
-    """The facts that decide how a worker rounds.
-
-    The defaults stand for a release that did not record them.
-    """
-
-    kernels: str = ""
-    isa: str = ""
-    ranks: int = 0
-
-
-class WorkerInfo(Value, kw_only=True):
-    """A worker's description of itself: its model, its cache and its limits."""
-
-    id: str
-    role: Role | Literal["store"]
-    host: str = "localhost"
-    pid: int
-    kernels: str
-    isa: str = ""  # the instruction set that the kernels were compiled for
-    transport: str  # the best transport that the worker offers
-    pool: PoolMap
-    model: ModelIdentity
-    fingerprint: dict[str, str] = {}  # what must agree for two workers to exchange pages
-    page_runs: Runs = []
-    slot_runs: Runs = []
-    verifies: bool = False  # the worker verifies a checksum of what it pulls
-    vocab_size: int
-    page_size: int
-    num_pages: int
-    num_slots: int = 0
-    max_model_len: int
-    max_num_seqs: int
-    chunk: int  # max prefill tokens in one step
-    cores: list[int] = []
-    core_group: str = ""  # workers of one group lend each other their cores
-    invariant: bool = True  # the kernels give a request the same tokens in any batch
-    two_forms: bool = False  # the kernels round a token differently in a prompt than in an answer
-    chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
-    filled_by: list[Numerics] = []  # for a store: the numerics of the workers that have written to it
-
-    def __post_init__(self) -> None:
-        if min(self.page_size, self.num_pages, self.chunk) < 1:
-            raise ValueError("a worker needs pages and a chunk size")
-        if not 1 <= self.chunk_alignment <= self.chunk:
-            raise ValueError("a worker's chunk must hold its alignment")
-        if self.num_pages * self.page_size >= 2**63:
-            raise ValueError("no pool holds so many tokens")
-
-    @property
-    def capacity(self) -> int:
-        """Returns the max tokens of one sequence that the worker can compute."""
-        return min(self.num_pages * self.page_size, self.max_model_len)
-
-    def shareable(self, num_prompt: int) -> int | None:
-        """Returns how many of a sequence's tokens may be shared through a cache, or None for all."""
-        return num_prompt if self.two_forms else None
-
-    @property
-    def numerics(self) -> Numerics:
-        return Numerics(self.kernels, self.isa, len(self.pool.addresses))
-
-    @property
-    def cache_form(self) -> "CacheForm":
-        runs = self.page_runs, self.slot_runs
-        return CacheForm(self.model, self.fingerprint, self.page_size, *runs, self.verifies)
-
-    @property
-    def cache_size(self) -> str:
-        states = f" and {self.num_slots:,} recurrent states" if self.num_slots else ""
-        return f"{self.num_pages * self.page_size:,} tokens{states}"
-
-
-class CacheForm(Value):
-    """All that a store must know about the workers' pages and slots."""
-
-    model: ModelIdentity
-    fingerprint: dict[str, str]
-    page_size: int
-    page_runs: Runs
-    slot_runs: Runs
-    verifies: bool
 
 
 class Source(Value):
@@ -193,7 +92,7 @@ class UseStores(Message):
     enabled: bool
 
 
-class Keep(Message):
+class Save(Message):
     """Tells a store to pull the part of this prefix that it lacks."""
 
     ticket: int
@@ -201,10 +100,14 @@ class Keep(Message):
     numerics: Numerics  # the numerics of the worker that offered the prefix
 
 
-class UseForms(Message):
-    """Tells a store whether any of its workers has `two_forms`. If so, a read must end with the prompt."""
+class Fetch(Message):
+    """Tells a store to lease its longest usable prefix of `tokens` for these samples, and to export it."""
 
-    two: bool
+    ticket: int
+    tokens: list[int]
+    salt: str
+    samples: list[int]
+    age: Age
 
 
 class ExpectGrammars(Message):
@@ -294,7 +197,7 @@ class PeerGone(Message):
 class Remember(Message):
     """Tells a worker the role or drain that the operator has asked for, so that it outlives this router."""
 
-    role: Role | Literal["store"]
+    role: Role
     drain: bool
 
 
@@ -302,7 +205,7 @@ class Retire(Message):
     """Tells a worker that it has been drained and may exit."""
 
 
-# From a worker.
+# From a worker or a store.
 
 
 class Hello(Message):
@@ -311,6 +214,12 @@ class Hello(Message):
     info: WorkerInfo
     costs: Costs
     served: str = ""  # the `model` of the worker's last `Welcome`, from this router or an earlier one
+
+
+class StoreHello(Message):
+    """A store's first message, which asks to join the router."""
+
+    info: StoreInfo
 
 
 class Started(Message):
@@ -373,8 +282,10 @@ class Revoked(Message):
 
 
 class Pulled(Message):
+    """Reports that the whole of a lease has arrived."""
+
     ticket: int
-    pages: int
+    pages: int  # of all groups
     nbytes: int
     seconds: float
     transport: str  # empty if nothing had to move
@@ -406,6 +317,7 @@ class Usage(Message):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     unsaved: int = 0  # prefixes that a worker has yet to get to a store, or a store to its disk
+    window_pages_in_use: int = 0  # over all windows
 
 
 class DiskUsage(Message):
@@ -435,13 +347,17 @@ class LeaseStatus(Message):
 
 
 ToSequence = ExtendSource | StopAndExport | Cancel | LeaseStatus
-ToStore = Keep | UseForms
+ToPeer = Acknowledge | Renew | PeerGone
+ToKeeper = Fetch | Save | Cancel | LeaseStatus | ToPeer
 Advice = PrefillBudget | UseCores | UseStores | ExpectGrammars
-ToEngine = Order | ToSequence | Acknowledge | Renew | PeerGone | Advice | ToStore
-ToWorker = Welcome | Refused | Remember | Retire | RepeatOrder | ForgetOrder | ToEngine
+ToEngine = Order | ToSequence | Advice | ToPeer
+ToSession = Welcome | Refused | Retire
+ToWorker = ToSession | Remember | RepeatOrder | ForgetOrder | ToEngine
+ToStore = ToSession | ToKeeper
 ToJob = Started | Progress | Scored | Pulled | PullFailed | OrderFailed
-FromWorker = (
+FromPeer = (
     Hello
+    | StoreHello
     | ToJob
     | Tokens
     | Exported

@@ -16,7 +16,7 @@ from msgspec import Meta
 from disagg.errors import DisaggError
 from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
 from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.protocol.speculation import Speculation
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]

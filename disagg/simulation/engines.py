@@ -4,10 +4,9 @@ import os
 import random
 from typing import Any, NoReturn
 
-from cache_manager import KVCacheManager
 from disagg.protocol.costs import Costs
 from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.messages import PoolMap, Role, WorkerInfo
+from disagg.protocol.peers import PoolMap, Role, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.sequence import Constrain
@@ -28,14 +27,8 @@ def no_grammars(params: SamplingParams) -> NoReturn:
 def fake_info(role: Role, model: ModelIdentity, vocab_size: int, **fields: Any) -> WorkerInfo:
     """Returns a fake worker's `WorkerInfo`. `fields` override the defaults."""
     names: dict[str, Any] = {"id": f"fake-{role}", "pid": os.getpid(), "kernels": "fake", "transport": "fake"}
-    names["pool"] = PoolMap([random.randbytes(8)], 1, 0, 0)
+    names["pool"] = PoolMap([random.randbytes(8)], [1, 0])
     return WorkerInfo(role=role, model=model, vocab_size=vocab_size, **names | _SIZES | fields)
-
-
-def fake_manager(info: WorkerInfo, **options: Any) -> KVCacheManager:
-    """Returns the cache manager that `info` describes. `options` go to its constructor."""
-    sizes = info.num_pages, info.page_size, info.num_slots
-    return KVCacheManager(*sizes, record_events=True, snapshot_alignment=info.chunk_alignment, **options)
 
 
 def fake_engine(
@@ -48,4 +41,4 @@ def fake_engine(
 ) -> Engine:
     """Returns a real engine for a fake worker. `fields` override the defaults of its `WorkerInfo`."""
     info = fake_info(role, model, vocab_size, **fields)
-    return Engine(info, fake_manager(info), Costs(step_seconds, 1e-7, 1e-7, 1e-9, 1e-9), constrain)
+    return Engine(info, info.manager(), Costs(step_seconds, 1e-7, 1e-7, 1e-9, 1e-9), constrain)

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
+from disagg.peer.actions import Action, StartPull
 from disagg.protocol.step import SeqOutput, Step
-from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.engine import Engine
-from disagg.worker.engine.session import Session
+from disagg.worker.engine.session import WorkerSession
 
 
 class FakeHost(ABC):
@@ -62,9 +62,11 @@ class FakeHost(ABC):
 class SimulatedHost(FakeHost):
     """A fake host in simulated time. No loop runs its session, so every event must go through `post`."""
 
+    session_class = WorkerSession
+
     def __init__(self, engine: Engine, rng: random.Random) -> None:
         super().__init__(engine)
-        self.session = Session(engine, self, rng, self.now)
+        self.session = self.session_class(engine, self, rng, self.now)
 
     @abstractmethod
     def transmit(self, frame: bytes) -> None:

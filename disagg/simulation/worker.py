@@ -6,18 +6,19 @@ import threading
 import time
 from functools import partial
 
+from disagg.peer.actions import StartPull
+from disagg.peer.loop import PeerLoop
 from disagg.process import die_with_parent
 from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.messages import Role
+from disagg.protocol.peers import Role
 from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.host import FakeHost
-from disagg.worker.engine.actions import StartPull
 from disagg.worker.engine.engine import Engine
-from disagg.worker.loop import WorkerLoop
+from disagg.worker.engine.session import WorkerSession
 
 
-class FakeWorker(FakeHost, WorkerLoop):
+class FakeWorker(FakeHost, PeerLoop):
     """A worker whose steps sleep and then draw random tokens, and whose pulls succeed at once."""
 
     def __init__(self, engine: Engine) -> None:
@@ -32,7 +33,7 @@ class FakeWorker(FakeHost, WorkerLoop):
     def serve(self, router: str, key: bytes) -> None:
         threading.Thread(target=self._run_steps, daemon=True).start()
         try:
-            self.run(self.engine, router, key)
+            self.run(WorkerSession(self.engine, self, random.Random(), self.now), router, key)
         finally:
             self._started.put(None)
             self.inbox.close()

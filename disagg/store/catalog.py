@@ -1,21 +1,24 @@
 """The catalog of a store's disk: which blocks it holds, in which cells, and which to evict. It does no I/O.
 
-A block is a page or a recurrent state. A cell is the fixed-size unit in which the blocks' file is allocated.
+A block is a page of any group, or a recurrent state. A cell is the fixed-size unit in which the blocks' file
+is allocated.
 """
 
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from cache_manager import CacheEvent, page_digests, snapshot_digest
+from cache_manager import CacheEvent, Groups, page_digests, snapshot_digest, window_digest
+from cache_manager.tokens import window_of
 from disagg.protocol.wire import Value
 
 
 class StoredBlock(Value):
     """A block on the disk: a page, or a recurrent state with the partial last page that it covers."""
 
-    key: bytes  # a page's digest, or a `snapshot_digest`
+    key: bytes  # a page's digest, a `window_digest` or a `snapshot_digest`
     cells: list[int]
     after: bytes = b""  # for a state, the digest of its last whole page; empty for a page
     tail: int = 0  # for a state, the number of tokens that it covers beyond that page
@@ -29,15 +32,19 @@ class StoredBlock(Value):
 
 
 class Geometry(NamedTuple):
-    """The disk's capacity and the sizes of a state, in cells. `page_size` is in tokens."""
+    """The disk's capacity and the sizes of its blocks, in cells. An ordinary page takes one cell."""
 
-    page_size: int
+    groups: Groups
     capacity: int
     state: int  # 0 for a model without state
     state_with_tail: int
+    windows: dict[int, int]  # for each window's tokens, the cells of one of its pages
 
-    def cells(self, state: bool, tail: int) -> int:
-        return (self.state_with_tail if tail else self.state) if state else 1
+    def cells(self, block: StoredBlock) -> int:
+        """Returns the cells that a block takes, or 0 if the model has no such block."""
+        if block.after:
+            return self.state_with_tail if block.tail else self.state
+        return self.windows.get(window, 0) if (window := window_of(block.key)) else 1
 
 
 class Catalog:
@@ -59,7 +66,7 @@ class Catalog:
         # Newest first: if the index has missed an eviction, the newer of two blocks has their cells.
         for block in reversed([*blocks]):
             cells = set(block.cells)
-            whole = len(cells) == len(block.cells) == geometry.cells(bool(block.after), block.tail) > 0
+            whole = len(cells) == len(block.cells) == geometry.cells(block) > 0
             if whole and taken.isdisjoint(cells) and 0 <= min(cells) <= max(cells) < self.capacity:
                 taken |= cells
                 self._blocks[block.key] = block
@@ -78,24 +85,25 @@ class Catalog:
         return self._unused - len(self._free)
 
     def find(self, tokens: Sequence[int], salt: str) -> tuple[int, list[StoredBlock]]:
-        """Returns the length and the blocks of the longest readable prefix of `tokens`.
+        """Returns the length and the blocks of the longest usable prefix of `tokens` that can be read."""
+        groups = self.geometry.groups
+        digests = list(takewhile(self._readable, page_digests(tokens, groups.page_size, salt)))
 
-        For a model with state, the prefix ends where the disk has both the pages and a state.
-        """
-        size, pages = self.geometry.page_size, []
-        for digest in page_digests(tokens, size, salt):
-            if not (block := self._readable(digest)):
-                break
-            pages.append(block)
-        if not self.geometry.state:
-            return len(pages) * size, pages
-        for count in range(len(pages), 0, -1):
-            after, start = pages[count - 1].key, count * size
+        def snapshot_from(pages: int) -> int | None:
+            after, start = digests[pages - 1] if pages else b"", pages * groups.page_size
             for tail in sorted(self._tails.get(after, ()), reverse=True):
-                fits = start + tail <= len(tokens)
-                if fits and (state := self._readable(snapshot_digest(after, tokens[start : start + tail]))):
-                    return start + tail, [*pages[:count], state]
-        return 0, []
+                if start + tail <= len(tokens) and self._readable(
+                    snapshot_digest(after, tokens[start : start + tail])
+                ):
+                    return start + tail
+            return None
+
+        def has_page(window: int, number: int) -> bool:
+            return self._readable(window_digest(digests[number], window))
+
+        length = groups.usable_prefix(len(digests), snapshot_from, has_page)
+        wanted = self._blocks_of(digests[: length // groups.page_size], tokens[:length])
+        return length, [self._blocks[block.key] for block in wanted]
 
     def use(self, blocks: list[StoredBlock]) -> None:
         """Marks a prefix's blocks as the most recently used."""
@@ -108,18 +116,14 @@ class Catalog:
         Returns the prefix's blocks, and the indices of the new ones in that list. A new block is unreadable
         until `written` is called for it.
         """
-        size = self.geometry.page_size
-        wanted = [StoredBlock(digest, []) for digest in page_digests(tokens, size, salt)]
-        if self.geometry.state and wanted:
-            after, tail = wanted[-1].key, tokens[len(wanted) * size :]
-            wanted.append(StoredBlock(snapshot_digest(after, tail), [], after, len(tail)))
+        wanted = self._blocks_of(page_digests(tokens, self.geometry.groups.page_size, salt), tokens)
         self.use(held := [self._blocks[each.key] for each in wanted if each.key in self._blocks])
         self.hold(held)
         blocks: list[StoredBlock] = []
         new = []
         for block in wanted:
             if block.key not in self._blocks:
-                if not self._make_room(count := self.geometry.cells(bool(block.after), block.tail)):
+                if not self._make_room(count := self.geometry.cells(block)):
                     break
                 block.cells = [self._take_cell() for _ in range(count)]
                 self._blocks[block.key] = block
@@ -159,8 +163,23 @@ class Catalog:
         if block.after and (tails := self._tails.pop(block.after) - Counter([block.tail])):
             self._tails[block.after] = tails
 
-    def _readable(self, key: bytes) -> StoredBlock | None:
-        return None if key in self._unwritten else self._blocks.get(key)
+    def _blocks_of(self, digests: list[bytes], tokens: Sequence[int]) -> list[StoredBlock]:
+        """Returns a prefix's blocks, without cells: its whole pages, any state, and each window's pages.
+
+        `digests` are those of its whole pages.
+        """
+        groups = self.geometry.groups
+        blocks = [StoredBlock(digest, []) for digest in digests]
+        if groups.stateful and digests:
+            tail = tokens[len(digests) * groups.page_size :]
+            blocks.append(StoredBlock(snapshot_digest(digests[-1], tail), [], digests[-1], len(tail)))
+        for window in groups.windows:
+            held = digests[groups.first_page(window, len(tokens)) :]
+            blocks += [StoredBlock(window_digest(digest, window), []) for digest in held]
+        return blocks
+
+    def _readable(self, key: bytes) -> bool:
+        return key in self._blocks and key not in self._unwritten
 
     def _announce(self, block: StoredBlock) -> None:
         self.events.append(block.event(stored=True))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from disagg.protocol.messages import Numerics, PoolMap
+from disagg.protocol.peers import Numerics, PoolMap
 from disagg.store.catalog import StoredBlock
 from disagg.store.folder import Folder
 from disagg.store.keeper import Keeper, Move
@@ -82,12 +82,11 @@ class ThreadedDisk:
         return written, full
 
     def _parts(self, move: Move) -> list[memoryview]:
-        pool, parts = self._pool, []
-        if move.page is not None:
-            parts.append(self._memory[move.page * pool.page_bytes :][: pool.page_bytes])
-        if move.slot is not None:
-            parts.append(self._memory[pool.slot_offset + move.slot * pool.slot_bytes :][: pool.slot_bytes])
-        return parts
+        offsets, sizes = self._pool.offsets, self._pool.block_bytes
+        return [
+            self._memory[offsets[group] + block * sizes[group] :][: sizes[group]]
+            for group, block in move.places
+        ]
 
     def _complain(self, what: str, error: Exception) -> None:
         if (now := time.monotonic()) >= self._complain_at.get(what, 0):

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from cache_manager import Groups
 from disagg.errors import DisaggError
-from disagg.protocol.messages import Numerics
+from disagg.protocol.peers import Numerics
 from disagg.store.catalog import Geometry, StoredBlock
 
 FORMAT = 1
@@ -105,15 +106,16 @@ class Folder:
                 self._damage = "is damaged, or no store's"
         return None
 
-    def open(
-        self, model: dict[str, str], page_size: int, page_bytes: int, slot_bytes: int, budget: int | None
-    ) -> None:
+    def open(self, model: dict[str, str], groups: Groups, block_bytes: list[int], budget: int | None) -> None:
         """Opens the blocks' file, sets `geometry`, and writes the manifest if the folder is new.
 
         Raises `UnusableFolder` unless the folder is new or was made for this very model. May also raise
         `OSError`.
         """
+        page_bytes, slot_bytes, *window_bytes = block_bytes
+        windows = dict(zip(groups.windows, window_bytes, strict=True))
         described = model | {"page_bytes": str(page_bytes), "slot_bytes": str(slot_bytes)}
+        described |= {f"window_{window}_bytes": str(size) for window, size in windows.items()}
         if self._damage:
             raise UnusableFolder(f"{self.path / _MANIFEST} {self._damage}")
         if self._manifest is None:
@@ -129,16 +131,19 @@ class Folder:
             raise UnusableFolder(f"{self.path} is of another model: {sides}")
         self._seed = xxhash.xxh3_128_digest(json.dumps(described, sort_keys=True).encode())
         self.cell_bytes = cell = max(_MIN_CELL_BYTES, _CHECKSUM_BYTES + page_bytes)
-        states = (
-            slot_bytes and -(-(_CHECKSUM_BYTES + slot_bytes + more) // cell) for more in (0, page_bytes)
-        )
+
+        def cells(nbytes: int) -> int:
+            return -(-(_CHECKSUM_BYTES + nbytes) // cell)
+
+        state, with_tail = (slot_bytes and cells(slot_bytes + more) for more in (0, page_bytes))
+        windows = {window: cells(size) for window, size in windows.items()}
         self._file = _private(self.path / _BLOCKS, os.O_RDWR | os.O_CREAT)
         self._closing.callback(os.close, self._file)
         held = -(-os.fstat(self._file).st_size // cell)
         fitting = ((budget or _DEFAULT_BYTES) - _JOURNAL_BYTES) // (cell + _ROW_BYTES)
-        self.geometry = Geometry(page_size, fitting if budget else max(fitting, held), *states)
-        if self.geometry.capacity <= self.geometry.state:
-            min_bytes = _JOURNAL_BYTES + (1 + self.geometry.state) * (cell + _ROW_BYTES)
+        self.geometry = Geometry(groups, fitting if budget else max(fitting, held), state, with_tail, windows)
+        if self.geometry.capacity < (shortest := 1 + state + sum(windows.values())):
+            min_bytes = _JOURNAL_BYTES + shortest * (cell + _ROW_BYTES)
             raise DisaggError(f"store_disk is {budget} bytes, and the shortest prefix takes {min_bytes:,}")
         if held > self.geometry.capacity:
             log.warning("%s is larger than store_disk, so it loses %d cells", self.path, held - fitting)

@@ -1,10 +1,11 @@
-"""A store's process. It learns the layout of pages and slots from the router, once a worker has joined."""
+"""A store's process. It learns the layout of the cache from the router, once a worker has joined."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import os
+import random
 import signal
 import socket
 import sqlite3
@@ -12,28 +13,30 @@ import time
 from pathlib import Path
 
 import transfer
-from cache_manager import KVCacheManager
+from cache_manager import Groups
+from cache_manager.groups import PAGES, SLOTS
+from cache_manager.layout import aligned, block_offsets, split_budget
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import identify
 from disagg.errors import DisaggError
+from disagg.peer.actions import Action, StartPull
+from disagg.peer.exchange import Exchange, when_all_end
+from disagg.peer.loop import PeerLoop
 from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.messages import CacheForm, PoolMap, WorkerInfo
-from disagg.protocol.step import Step
+from disagg.protocol.peers import CacheForm, PoolMap, StoreInfo
 from disagg.router.client import RouterClient
 from disagg.settings.options import StoreOptions, StoreSpec
 from disagg.store.catalog import Catalog
 from disagg.store.disk import ThreadedDisk
 from disagg.store.folder import Folder, UnusableFolder
 from disagg.store.keeper import Keeper
+from disagg.store.session import StoreSession
 from disagg.worker.cgroup import memory_limit
-from disagg.worker.engine.actions import Action, StartPull
-from disagg.worker.exchange import Exchange, when_all_end
-from disagg.worker.loop import WorkerLoop
 from transfer.memory import host_memory
 
-_TOKENS_FOR_EACH_STATE = 1024
-_ALIGNMENT = 64
+# Memory is divided for prefixes of this many tokens, or of this many windows if that is more.
+_TYPICAL_TOKENS, _TYPICAL_WINDOWS = 2048, 8
 _POLL_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
@@ -58,7 +61,9 @@ def serve(spec: StoreSpec) -> None:
             folder = stack.enter_context(contextlib.closing(Folder(path))) if path else None
             store = Store(spec, asyncio.run(_cache_form(spec, model)), folder, stack)
             signal.signal(signal.SIGTERM, store.on_signal)
-            store.run(store.keeper, spec.router, spec.key)
+            store.run(
+                StoreSession(store.keeper, store, random.Random(), time.monotonic()), spec.router, spec.key
+            )
         if store.signalled:
             return
 
@@ -75,7 +80,7 @@ async def _cache_form(spec: StoreSpec, model: ModelIdentity) -> CacheForm:
         client.close()
 
 
-class Store(WorkerLoop):
+class Store(PeerLoop):
     """A store's I/O: the pool, transfer endpoint and disk that carry out the `Keeper`'s decisions."""
 
     def __init__(
@@ -84,13 +89,12 @@ class Store(WorkerLoop):
         super().__init__()
         self.signalled = False
         stack.callback(self.inbox.close)
-        page_bytes, slot_bytes = (
-            sum(heads * each for heads, each in runs) for runs in (form.page_runs, form.slot_runs)
-        )
-        pages, slots = _divide(spec.options.memory, form.page_size, page_bytes, _aligned(slot_bytes))
-        offset = _aligned(pages * page_bytes)
+        block_bytes = [sum(heads * each for heads, each in runs) for runs in form.runs]
+        block_bytes[SLOTS] = aligned(block_bytes[SLOTS])
+        pages, slots, *window_pages = counts = _divide(spec.options.memory, form.groups, block_bytes)
+        offsets = block_offsets(block_bytes, counts)
         try:
-            memory = host_memory(offset + slots * _aligned(slot_bytes))
+            memory = host_memory(offsets[-1])
             endpoint = transfer.Endpoint(
                 memory,
                 spec.transport,
@@ -102,27 +106,22 @@ class Store(WorkerLoop):
             stack.enter_context(endpoint)
         except transfer.TransferError as error:
             raise DisaggError(str(error)) from None
-        pool = PoolMap([endpoint.address], page_bytes, _aligned(slot_bytes), offset)
-        self._exchange = Exchange(endpoint, pool, (form.page_runs, form.slot_runs))
-        info = WorkerInfo(
+        pool = PoolMap([endpoint.address], block_bytes, offsets)
+        self._exchange = Exchange(endpoint, pool, form.runs)
+        info = StoreInfo(
             id=spec.id,
-            role="store",
             host=socket.gethostname(),
             pid=os.getpid(),
-            kernels="",
             transport=endpoint.transports[0],
             pool=pool,
             model=form.model,
             fingerprint=form.fingerprint,
-            vocab_size=0,
-            page_size=form.page_size,
+            page_size=form.groups.page_size,
             num_pages=pages,
             num_slots=slots,
-            max_model_len=0,
-            max_num_seqs=0,
-            chunk=1,
+            windows=dict(zip(form.groups.windows, window_pages, strict=True)),
         )
-        manager = KVCacheManager(pages, form.page_size, slots, record_events=True)
+        manager = info.manager()
         if folder and (catalog := _open(folder, form, pool, spec.options.store_disk)) is not None:
             info.filled_by = [*folder.filled_by]
             disk = ThreadedDisk(folder, memory.array.data, pool, self.inbox.post)
@@ -137,9 +136,6 @@ class Store(WorkerLoop):
         self.signalled = True
         self.leave()
 
-    def launch(self, step: Step) -> None:
-        raise AssertionError("a store computes nothing")
-
     def perform(self, action: Action) -> None:
         started = self._exchange.perform(action)
         if isinstance(action, StartPull):
@@ -149,20 +145,16 @@ class Store(WorkerLoop):
         self.inbox.post(lambda: self.keeper.pull_ended(pull.id, error, time.monotonic()))
 
 
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
-
-
-def _divide(budget: int, page_size: int, page_bytes: int, slot_bytes: int) -> tuple[int, int]:
-    """Returns how many pages and state slots to make of `budget` bytes."""
-    pages_each = -(-_TOKENS_FOR_EACH_STATE // page_size)
-    slots = slot_bytes and max(1, budget // (slot_bytes + pages_each * page_bytes))
-    pages = (budget - slots * slot_bytes) // page_bytes if page_bytes else 4 * slots * pages_each
-    if pages < 1 or slot_bytes > budget:
+def _divide(budget: int, groups: Groups, block_bytes: list[int]) -> tuple[int, ...]:
+    """Returns how many blocks of each group to make of `budget` bytes."""
+    typical = max(_TYPICAL_TOKENS, _TYPICAL_WINDOWS * max(groups.windows, default=0))
+    try:
+        pages, *others = split_budget(groups, block_bytes, budget, typical)
+    except ValueError:
         raise DisaggError(
-            f"store_memory holds no prefix: one page and state take {page_bytes + slot_bytes:,} bytes"
-        )
-    return pages, slots
+            f"store_memory holds no prefix: the shortest takes {sum(block_bytes):,} bytes"
+        ) from None
+    return pages if block_bytes[PAGES] else 2 * pages, *others  # pages that take no memory limit no prefix
 
 
 def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) -> Catalog | None:
@@ -170,7 +162,7 @@ def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) ->
     described = form.model.config | {"weights": form.model.weights or ""} | form.fingerprint
     try:
         model = {name: value for name, value in described.items() if value}
-        folder.open(model, form.page_size, pool.page_bytes, pool.slot_bytes, budget)
+        folder.open(model, form.groups, pool.block_bytes, budget)
         catalog = Catalog(folder.geometry, folder.blocks())
         folder.record([], catalog.dropped)
         catalog.dropped.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from disagg.protocol.costs import Costs
-from disagg.protocol.messages import WorkerInfo
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 
@@ -25,7 +25,9 @@ def calibrate(info: WorkerInfo, run: Callable[[Step], float]) -> Costs:
         setup = SeqSetup(params, start + tokens if tokens > 1 else start)
         # Every position maps to page 0: the numbers are discarded, and the pool stays untouched.
         pages = [0] * -(-(start + tokens) // info.page_size)
-        return run(Step([SeqInput(-1, start, [0] * tokens, pages, slot, [SampleRequest(tokens - 1)], setup)]))
+        item = SeqInput(-1, start, [0] * tokens, pages, slot, [SampleRequest(tokens - 1)], setup)
+        item.windows = [pages] * len(info.windows)
+        return run(Step([item]))
 
     seconds(1, 0)
     # Slow steps need no warming up, and long chunks would delay the start.

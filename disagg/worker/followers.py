@@ -17,13 +17,13 @@ import msgspec
 
 from disagg import process
 from disagg.errors import DisaggError
+from disagg.peer.actions import Action, Grant, StartPull
+from disagg.peer.exchange import when_all_end
 from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Step
 from disagg.settings.options import WorkerSpec
 from disagg.worker import affinity
-from disagg.worker.engine.actions import Action, Grant, StartPull
-from disagg.worker.exchange import when_all_end
 from disagg.worker.rank import Rank, Stepper
 
 _SILENT_SECONDS = 5 * HEARTBEAT
@@ -32,8 +32,7 @@ _SILENT_SECONDS = 5 * HEARTBEAT
 class Open(wire.Message):
     """Tells a follower to allocate its pool. It replies with `Opened`."""
 
-    num_pages: int
-    num_slots: int
+    counts: tuple[int, ...]  # the number of blocks in each group
 
 
 class Opened(wire.Message):
@@ -153,8 +152,8 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
         cores = affinity.rank_cores(start.spec, start.rank)
         while True:
             match _decode_command(leader.recv_bytes()):
-                case Open(num_pages, num_slots):
-                    exchange = rank.open(num_pages, num_slots)
+                case Open(counts):
+                    exchange = rank.open(*counts)
                     reply(Opened(exchange.endpoint.address))
                 case Step() as step:
                     stepper.submit(step, cores)

@@ -13,13 +13,13 @@ from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
 from disagg.models.parallel.collectives import Collectives
-from disagg.protocol.messages import PoolMap
+from disagg.peer.exchange import Exchange
+from disagg.protocol.peers import PoolMap
 from disagg.protocol.step import SeqOutput, Step
 from disagg.runner import Runner, load_runner
 from disagg.runner.runner import Collect
 from disagg.settings.options import WorkerSpec
 from disagg.worker.affinity import rank_device
-from disagg.worker.exchange import Exchange
 from disagg.worker.sizing import aligned_chunk, check_fits_card
 from transfer.settings import choose_nccl_interface
 
@@ -60,11 +60,11 @@ class Rank:
             share=True,
         )
 
-    def open(self, num_pages: int, num_slots: int) -> Exchange:
-        """Allocates the rank's pool, and opens the transfer endpoint through which peers read it."""
+    def open(self, *counts: int) -> Exchange:
+        """Allocates a pool with `counts` blocks in its groups, and opens the endpoint that serves it."""
         spec, layout = self._spec, self.runner.layout
         try:
-            memory = transfer.allocate(layout.nbytes(num_pages, num_slots), self._device)
+            memory = transfer.allocate(layout.nbytes(*counts), self._device)
             endpoint = transfer.Endpoint(
                 memory,
                 spec.options.transport,
@@ -75,10 +75,9 @@ class Rank:
             )
         except transfer.TransferError as error:
             raise DisaggError(str(error)) from None
-        self.runner.attach(KVPool(layout, num_pages, num_slots, device=self._device, buffer=memory.tensor))
-        slot_offset = layout.slot_offset(num_pages)
-        pool = PoolMap([endpoint.address], layout.page_bytes, layout.slot_bytes, slot_offset)
-        return Exchange(endpoint, pool, (self.runner.runs[0], self.runner.runs[1]), self._index, spec.tp)
+        self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
+        pool = PoolMap([endpoint.address], [*layout.block_bytes], layout.offsets(*counts))
+        return Exchange(endpoint, pool, self.runner.runs, self._index, spec.tp)
 
 
 class Stepper:

@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import os
+import random
 import signal
 import socket
 import time
@@ -12,21 +13,22 @@ from collections.abc import Callable
 
 import msgspec
 
-from cache_manager import KVCacheManager
+from disagg.peer.actions import Action, StartPull
+from disagg.peer.exchange import when_all_end
+from disagg.peer.loop import PeerLoop
 from disagg.protocol.costs import Costs
-from disagg.protocol.messages import ExpectGrammars, WorkerInfo
+from disagg.protocol.messages import ExpectGrammars
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
 from disagg.settings.options import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
-from disagg.worker.engine.actions import Action, StartPull
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
-from disagg.worker.exchange import when_all_end
+from disagg.worker.engine.session import WorkerSession
 from disagg.worker.files import ModelFiles
 from disagg.worker.followers import Follower, Open
-from disagg.worker.loop import WorkerLoop
 from disagg.worker.rank import Rank, Stepper
 from disagg.worker.sizing import aligned_chunk, pool_size
 
@@ -49,7 +51,7 @@ def serve(spec: WorkerSpec, fail: Callable[[str], None]) -> None:
         worker.serve()
 
 
-class Worker(WorkerLoop):
+class Worker(PeerLoop):
     """A worker's rank 0. Making one loads the model, starts the other ranks and calibrates the costs."""
 
     def __init__(self, spec: WorkerSpec, fail: Callable[[str], None]) -> None:
@@ -76,14 +78,7 @@ class Worker(WorkerLoop):
             stack.callback(self._watchdog.close)  # closes after the stepper, whose `close` waits for its step
             self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
             stack.callback(self._stepper.close)
-            manager = KVCacheManager(
-                info.num_pages,
-                info.page_size,
-                info.num_slots,
-                prefix_caching=spec.options.enable_prefix_caching,
-                record_events=True,
-                snapshot_alignment=info.chunk_alignment,
-            )
+            manager = info.manager(prefix_caching=spec.options.enable_prefix_caching)
             self._finish: Callable[[list[SeqOutput], float], None]
             constraints = Constraints(
                 files.checkpoint, info.vocab_size, lambda: self.inbox.post(lambda: None)
@@ -104,10 +99,10 @@ class Worker(WorkerLoop):
     def _open(self, files: ModelFiles, digest: str | None) -> WorkerInfo:
         """Allocates every rank's pool, and returns the description of this worker for the router."""
         spec, rank, runner = self._spec, self._rank, self._rank.runner
-        num_pages, num_slots = pool_size(spec, runner, files.config)
+        num_pages, num_slots, *window_pages = counts = pool_size(spec, runner, files.config)
         for follower in self._followers:
-            follower.send(Open(num_pages, num_slots))
-        self._exchange = rank.open(num_pages, num_slots)
+            follower.send(Open(counts))
+        self._exchange = rank.open(*counts)
         pool = self._exchange.pool
         addresses = pool.addresses + [follower.address.result() for follower in self._followers]
         traits = runner.kernels.traits
@@ -124,13 +119,13 @@ class Worker(WorkerLoop):
             pool=msgspec.structs.replace(pool, addresses=addresses),
             model=files.identity(digest),
             fingerprint=runner.fingerprint | files.fingerprint(),
-            page_runs=[*runner.runs[0]],
-            slot_runs=[*runner.runs[1]],
+            runs=[[*runs] for runs in runner.runs],
             verifies=spec.options.verify_transfers,
             vocab_size=runner.model.vocab_size,
             page_size=spec.options.page_size,
             num_pages=num_pages,
             num_slots=num_slots,
+            windows=dict(zip(runner.layout.groups.windows, window_pages, strict=True)),
             max_model_len=runner.max_model_len,
             max_num_seqs=spec.options.max_num_seqs,
             chunk=aligned_chunk(spec) if has_state else spec.chunk,
@@ -150,7 +145,7 @@ class Worker(WorkerLoop):
             log.info(
                 "on %s kernels, a request's tokens can change with its batch or a failover", info.kernels
             )
-        self.run(self.engine, spec.router, spec.key)
+        self.run(WorkerSession(self.engine, self, random.Random(), time.monotonic()), spec.router, spec.key)
 
     def launch(self, step: Step, cores: list[int] | None = None) -> None:
         self._watchdog.step_began(step)

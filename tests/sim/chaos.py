@@ -3,21 +3,23 @@
 import functools
 import random
 
+from disagg.peer.leases import LEASE_SECONDS
 from disagg.protocol.speculation import Speculation
-from disagg.worker.engine.exports import LEASE_SECONDS
-from tests.sim.model import VOCABULARY, Forms
+from tests.sim.model import VOCABULARY, Forms, Parts
 from tests.sim.worker import Shape
 from tests.sim.world import World
 
 TROUBLE_SECONDS = 2.5
 _SPECULATIONS = [Speculation("ngram"), Speculation("mtp", num_speculative_tokens=5, tune=False)]
 _FORMS = [Forms(), Forms(True, 4), Forms(), Forms(True, 3), Forms(), Forms(True, 8)]
+_WINDOWS = [(), (), (5,), (), (2, 12)]
 
 
 def run(seed):
     """Raises if an invariant breaks. Returns the world at its end."""
     rng = random.Random(seed)
-    shapes = _shapes(rng)
+    shapes = _shapes(rng, windows_of(seed))
+    hybrid, page_size = bool(shapes[0].num_slots), shapes[0].page_size
     world = World(
         shapes,
         seed,
@@ -27,9 +29,10 @@ def run(seed):
         itl_target_ms=rng.choice([None, None, 15, 40]),
         worker_timeout=1.0,
         forms=forms_of(seed),
+        parts=Parts(windows_of(seed), pooled=min(4, page_size) if hybrid and seed % 7 < 4 else 0),
     )
     world.audit = lambda worker: rng.random() < 0.05 and worker.manager.check()
-    longest = min(max(s.num_pages for s in shapes if s.role != "store") * shapes[0].page_size, 48)
+    longest = min(max(worker.capacity for worker in world.dispatcher.workers), 48)
     for _ in range(rng.randint(3, 20)):
         world.after(rng.choice([0, 1, 1]) * rng.uniform(0, TROUBLE_SECONDS), _request, world, rng, longest)
     if rng.random() < 0.5:
@@ -56,7 +59,11 @@ def forms_of(seed):
     return _FORMS[seed % len(_FORMS)]
 
 
-def _shapes(rng):
+def windows_of(seed):
+    return _WINDOWS[seed % len(_WINDOWS)]
+
+
+def _shapes(rng, windows):
     page_size, hybrid = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.6
     roles = ["prefill"] * rng.choice([0, 1, 1, 1, 2]) + ["decode"] * rng.choice([1, 1, 2])
     roles += ["store"] * rng.choice([0, 0, 1, 1, 2])
@@ -66,6 +73,7 @@ def _shapes(rng):
             num_pages=-(-rng.choice([16, 32, 48, 96, 256]) // page_size),
             num_slots=rng.choice([1, 2, 3, 6, 16]) * hybrid,
             page_size=page_size,
+            window_pages=-(-rng.choice([16, 24, 32, 64, 256]) // page_size) if windows else 0,
             chunk=rng.choice([1, 3, 8, 8, 32]),
             max_num_seqs=rng.choice([1, 3, 16, 16]),
             depth=rng.choice([1, 2]),

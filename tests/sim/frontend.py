@@ -47,8 +47,7 @@ class Client(Submission):
     def expect(self, weights):
         self.weights = weights
         references = [
-            reference(self.prompt, self.params, sample, self.world.hybrid, self.world.forms, weights)
-            for sample in self.received
+            reference(self.prompt, self.params, sample, self.world, weights) for sample in self.received
         ]
         self.expected = dict(enumerate(choices for choices, _ in references))
         self.expected_scores = references[0][1]

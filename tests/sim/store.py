@@ -1,8 +1,9 @@
 """A simulated store: the real session, keeper and catalog, around a fake transport and disk."""
 
+from disagg.protocol.peers import StoreInfo
 from disagg.store.catalog import Catalog, Geometry
 from disagg.store.keeper import Keeper
-from tests.sim.model import RUBBISH
+from disagg.store.session import StoreSession
 from tests.sim.worker import Worker
 
 
@@ -19,14 +20,16 @@ class Platter:
 class Store(Worker):
     cell_bytes = 100
 
-    def make_engine(self, info):
-        shape = self.shape
+    session_class = StoreSession
+
+    def describe(self, **common):
         self.platter = self.world.platters.setdefault(self.name, Platter())
-        info.filled_by, info.two_forms = [*self.platter.filled_by], False  # the router tells it of forms
-        self._writing_until = 0
-        geometry = Geometry(
-            shape.page_size, shape.disk_cells, *(each * bool(shape.num_slots) for each in (2, 3))
-        )
+        return StoreInfo(**common, filled_by=[*self.platter.filled_by])
+
+    def make_engine(self, info):
+        shape, self._writing_until = self.shape, 0
+        states = (each * bool(shape.num_slots) for each in (2, 3))
+        geometry = Geometry(info.groups, shape.disk_cells, *states, dict.fromkeys(info.windows, 2))
         return Keeper(
             info,
             self.manager,
@@ -36,20 +39,15 @@ class Store(Worker):
     def record_numerics(self, numerics):
         self.platter.filled_by.append(numerics)
 
-    def _blocks(self, move):
-        return [block for block in (("page", move.page), ("slot", move.slot)) if block[1] is not None]
-
     def read(self, job, moves):
         def end():
             bad = []
             for move in moves:
-                self._may_write(set(self._blocks(move)), "the disk")
+                self._may_write(set(move.places), "the disk")
                 found = [self.platter.cells.get(cell, (None, None)) for cell in move.block.cells]
                 sound = all(key == move.block.key for key, _ in found)
-                for at, block in enumerate(self._blocks(move)):
-                    self.memory.blocks[block] = (
-                        list(found[0][1][at]) if sound else [RUBBISH] * self.shape.page_size
-                    )
+                for at, block in enumerate(move.places):
+                    self.memory.blocks[block] = list(found[0][1][at]) if sound else self.memory.rubbish()
                 bad += [] if sound else [move.block]
             self.engine.read_ended(job, bad, self.world.now)
 
@@ -59,7 +57,7 @@ class Store(Worker):
         def end():
             written = next((n for n, move in enumerate(moves) if self.world.disk_is_full(move)), len(moves))
             for move in moves[:written]:
-                contents = [list(self.memory.blocks[block]) for block in self._blocks(move)]
+                contents = [list(self.memory.blocks[block]) for block in move.places]
                 self.platter.cells |= dict.fromkeys(move.block.cells, (move.block.key, contents))
                 self.platter.writes.append(move.block.key)
             for key in (*dropped, *(block.key for block in used)):

@@ -7,13 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from disagg.errors import UnavailableError
+from disagg.peer.leases import LEASE_SECONDS
+from disagg.peer.pulls import PULL_SECONDS
+from disagg.peer.session import ROUTER_PATIENCE
 from disagg.protocol import messages as m
 from disagg.protocol.phases import ImpossibleEvent
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import MAX_STRIKES
-from disagg.worker.engine.exports import LEASE_SECONDS
-from disagg.worker.engine.pulls import PULL_SECONDS
-from disagg.worker.engine.session import ROUTER_PATIENCE
 from tests.sim.model import VOCABULARY
 from tests.sim.staging import cut_off, pair, prompt, restart_on_exit, tamper
 from tests.sim.worker import Shape

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from disagg.protocol.messages import Order, WorkerInfo
+from disagg.protocol.messages import Order
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.placement import cached_tokens
 from tests.sim.model import Forms

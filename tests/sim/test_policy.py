@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from disagg.worker.engine.exports import LEASE_SECONDS
+from disagg.peer.leases import LEASE_SECONDS
 from tests.sim.staging import prompt
 from tests.sim.worker import COSTS, Shape
 from tests.sim.world import World

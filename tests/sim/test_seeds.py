@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from cache_manager.allocation import Ledger
+from disagg.peer.phases import TRANSITIONS, Event, Phase
 from disagg.protocol.link import Link
 from disagg.protocol.messages import LeaseStatus
 from disagg.router.dispatch import phases as job
@@ -12,7 +13,6 @@ from disagg.router.dispatch.jobs import Jobs
 from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
-from disagg.worker.engine.phases import TRANSITIONS, Event, Phase
 from tests.sim import chaos
 from tests.sim.world import World
 
@@ -118,7 +118,7 @@ def an_unaligned_chunk(patch):
 
 
 def an_unaligned_snapshot(patch):
-    patch.setattr("cache_manager.manager.Ledger", lambda *given: Ledger(*given[:3], snapshot_alignment=1))
+    patch.setattr("cache_manager.manager.Ledger", lambda *given: Ledger(*given[:3], 1, given[4]))
 
 
 def an_input_that_crosses_the_prompts_end(patch):

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from disagg.protocol.frontend import Attach
-from disagg.protocol.messages import Numerics
+from disagg.protocol.peers import Numerics
 from disagg.router.dispatch.startup import STORE_PATIENCE
 from disagg.router.session import ClientSession
 from tests.sim.staging import prompt

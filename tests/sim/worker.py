@@ -5,16 +5,15 @@ from collections import deque
 from dataclasses import dataclass
 
 from disagg.errors import GrammarError
+from disagg.peer.actions import Grant, Revoke
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.link import HEARTBEAT
-from disagg.protocol.messages import PoolMap, WorkerInfo
+from disagg.protocol.peers import PoolMap, WorkerInfo
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Step
-from disagg.simulation.engines import fake_manager
 from disagg.simulation.host import SimulatedHost
-from disagg.worker.engine.actions import Grant, Revoke
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
@@ -30,6 +29,7 @@ class Shape:
     num_pages: int = 32
     num_slots: int = 0
     page_size: int = 4
+    window_pages: int = 0  # of each of the world's windows; by default `num_pages`
     chunk: int = 8
     max_num_seqs: int = 16
     depth: int = 1
@@ -101,19 +101,15 @@ class Worker(SimulatedHost):
         self.world, self.name, self.shape = world, name, shape
         self.address = world.rng.randbytes(8)
         self.alive, self.frozen = True, False
-        self.memory = Memory(shape.num_pages, shape.page_size, shape.num_slots, shape.weights, world.forms)
-        alignment = world.forms.alignment if shape.num_slots and shape.role != "store" else 1
-        number = len(world.by_address)
+        windows = dict.fromkeys(world.parts.windows, shape.window_pages or shape.num_pages)
+        self.number = len(world.by_address)
         own = {field: shape.other if field == shape.differs_in else "same" for field in FINGERPRINT}
-        info = WorkerInfo(
+        info = self.describe(
             id=name,
-            role=shape.role,
             host="sim",
-            pid=number,
-            kernels=shape.kernels,
-            isa=shape.isa,
+            pid=self.number,
             transport="sim",
-            pool=PoolMap([self.address], 100, 500 * bool(shape.num_slots), 100 * shape.num_pages),
+            pool=PoolMap([self.address], [100, 500 * bool(shape.num_slots), *[300] * len(windows)]),
             model=ModelIdentity(
                 f"model of {name}",
                 shape.commit,
@@ -125,17 +121,11 @@ class Worker(SimulatedHost):
             page_size=shape.page_size,
             num_pages=shape.num_pages,
             num_slots=shape.num_slots,
-            max_model_len=4096,
-            max_num_seqs=shape.max_num_seqs,
-            vocab_size=VOCABULARY,
-            chunk=max(shape.chunk, alignment),
-            cores=[number],
-            core_group=world.core_group,
-            two_forms=world.forms.two or shape.two_forms,
-            chunk_alignment=alignment,
+            windows=windows,
         )
+        self.memory = Memory(info.counts, shape.page_size, shape.weights, world.forms, world.parts)
         incarnation = world.rng.getrandbits(62)
-        self.manager = fake_manager(info, incarnation=incarnation, prefix_caching=shape.prefix_caching)
+        self.manager = info.manager(incarnation=incarnation, prefix_caching=shape.prefix_caching)
         super().__init__(self.make_engine(info), world.rng)
         self.depth = shape.depth
         self.transfers = []
@@ -148,6 +138,24 @@ class Worker(SimulatedHost):
     @property
     def now(self):
         return self.world.now
+
+    def describe(self, **common):
+        world, shape = self.world, self.shape
+        alignment = world.forms.alignment if shape.num_slots else 1
+        return WorkerInfo(
+            **common,
+            role=shape.role,
+            kernels=shape.kernels,
+            isa=shape.isa,
+            max_model_len=4096,
+            max_num_seqs=shape.max_num_seqs,
+            vocab_size=VOCABULARY,
+            chunk=max(shape.chunk, alignment),
+            cores=[self.number],
+            core_group=world.core_group,
+            two_forms=world.forms.two or shape.two_forms,
+            chunk_alignment=alignment,
+        )
 
     def make_engine(self, info):
         drafting = self.shape.speculation and Drafting(self.shape.speculation)
@@ -223,8 +231,8 @@ class Worker(SimulatedHost):
 
     def perform(self, action):
         match action:
-            case Grant(lease, pages, slots):
-                blocks = {("page", page) for page in pages} | {("slot", slot) for slot in slots}
+            case Grant(lease, by_group):
+                blocks = {(group, number) for group, numbers in enumerate(by_group) for number in numbers}
                 assert not any(blocks & written for written in self._written), "a step writes an export"
                 self.granted.setdefault(lease, set()).update(blocks)
             case Revoke(lease):
@@ -232,8 +240,8 @@ class Worker(SimulatedHost):
         super().perform(action)
 
     def start_pull(self, pull):
-        pairs = (("page", pull.pages), ("slot", pull.slots))
-        blocks = [((kind, remote), (kind, local)) for kind, each in pairs for remote, local in each]
+        pairs = enumerate(pull.blocks)
+        blocks = [((group, remote), (group, local)) for group, each in pairs for remote, local in each]
         transfer = Transfer(pull.id, self.world.by_address[pull.source.addresses[0]], pull.lease, blocks)
         self._may_write(transfer.targets, "a pull")
         assert not any(transfer.targets & written for written in self._written), "a pull meets a step"

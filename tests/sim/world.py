@@ -12,17 +12,20 @@ from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.settings.options import RouterSpec, ServerOptions
 from tests.sim.frontend import Client, FrontEnd
-from tests.sim.model import Forms
+from tests.sim.model import Forms, Parts
 from tests.sim.store import Store
 from tests.sim.worker import MODEL, Worker
 
 
 class World:
-    def __init__(self, shapes, seed=0, *, one_sided=True, lend_cores=False, forms=None, **settings):
+    def __init__(
+        self, shapes, seed=0, *, one_sided=True, lend_cores=False, forms=None, parts=None, **settings
+    ):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.one_sided, self.core_group = one_sided, "host" * lend_cores
         self.hybrid, self.forms = bool(shapes[0].num_slots), forms or Forms()
+        self.parts = parts or Parts()
         self.delays = lambda peer, frame: [0.001]  # one for each copy of a frame that arrives
         self.step_slowdown = lambda: 1.0
         self.block_seconds = lambda transfer: 0.001
@@ -218,7 +221,7 @@ class World:
             return False
         routed = any(member.jobs or member.leases for member in self._members)
         routed |= any(worker.engine.usage().unsaved for worker in self.workers.values())
-        routed |= any(worker.session.kept_orders for worker in self.workers.values())
+        routed |= any(getattr(worker.session, "kept_orders", None) for worker in self.workers.values())
         return not routed and all(worker.manager.empty() for worker in self.workers.values())
 
     def finish(self):

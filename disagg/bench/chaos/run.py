@@ -205,7 +205,7 @@ def _pids(status: dict[str, Any]) -> dict[str, int]:
 
 def held(status: dict[str, Any]) -> int:
     """Returns the total number of requests, pages, slots and leases that the server still holds."""
-    kinds = "pages_in_use", "slots_in_use", "leases"
+    kinds = "pages_in_use", "slots_in_use", "window_pages_in_use", "leases"
     return int(
         status["requests"]
         + sum(worker[kind] for worker in status["workers"] + status["stores"] for kind in kinds)

@@ -62,7 +62,7 @@ class Balancer:
         A job that no other worker can take finishes where it is. Streams move one at a time, so that none
         pauses for the transfers of the others.
         """
-        moving = bool(worker.leases) or any(job.phase is Phase.MOVING for job in worker.jobs.values())
+        moving = worker.sends_jobs or any(job.phase is Phase.MOVING for job in worker.jobs.values())
         for job in list(worker.jobs.values()):
             if not any(map(job.fits, self._placement.serving())):
                 continue
@@ -71,7 +71,7 @@ class Balancer:
                 moving = True
             elif job.phase in (Phase.PREFETCHING, Phase.PULLING):
                 self._relay.redirect(job)
-        if not worker.jobs and not worker.leases and not worker.retired:
+        if not worker.jobs and not worker.sends_jobs and not worker.retired:
             worker.retired = True
             worker.link.send(m.Retire())
 
@@ -150,7 +150,6 @@ class Balancer:
         """
         ours, theirs = Load.of(idle), Load.of(busy)
         before = busy.costs.decode(theirs.streams, theirs.context) / _speed(busy)
-        room = idle.info.num_pages * idle.info.page_size
         slots = idle.info.num_slots or busy.usage.running + busy.usage.waiting
         moves, after = [], before
         for job in reversed(_movable(busy)):
@@ -161,9 +160,9 @@ class Balancer:
             ours.streams, ours.context = ours.streams + count, ours.context + context
             theirs.streams, theirs.context = theirs.streams - count, theirs.context - context
             slowest = busy.costs.decode(theirs.streams, theirs.context)
-            if idle.costs.decode(ours.streams, ours.context) > slowest or 2 * ours.context > room:
+            if idle.costs.decode(ours.streams, ours.context) > slowest:
                 break
-            if ours.streams >= slots:
+            if ours.streams >= slots or not idle.info.holds(ours.streams, 2 * ours.context):
                 break
             moves.append(job)
             after = slowest

@@ -20,9 +20,18 @@ from disagg.router.dispatch.phases import Event, Phase
 from disagg.router.dispatch.placement import Load, Placement
 from disagg.router.dispatch.relay import Relay
 from disagg.router.dispatch.requests import Requests
-from disagg.router.dispatch.saves import Saves
 from disagg.router.dispatch.startup import Startup
-from disagg.router.dispatch.state import Fetch, FrontEndState, Job, Request, WorkerState
+from disagg.router.dispatch.state import (
+    FrontEndState,
+    Job,
+    PeerState,
+    Request,
+    Save,
+    StoreRead,
+    StoreState,
+    WorkerState,
+)
+from disagg.router.dispatch.stores import Stores
 from disagg.settings.options import RouterSpec
 
 # A front end that is silent for this long loses its requests, and submits them again if it wakes.
@@ -37,8 +46,6 @@ _LOOKAHEAD = 32
 # worker may take it.
 _NEWEST_WEIGHTS_WAIT = 2.0
 _STORE_PATIENCE = 0.5  # the minimum seconds that a request waits for a read from a store
-# Each tick multiplies a store's `seconds_per_byte` by this, so that a slow store is tried again.
-_STORE_COST_DECAY = 0.99
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +64,7 @@ class Dispatcher:
         self.workers, self.frontends = self.membership.workers, self.membership.frontends
         self.stores = self.membership.stores
         self.jobs = Jobs()
-        self.saves = Saves(self.workers, self.stores, self.jobs, self.counters)
+        self._stores = Stores(self.workers, self.stores, self.jobs, self.counters)
         self._placement = Placement(self.workers, self.stores, settings)
         self._requests = Requests(
             self.jobs, self._placement, self.counters, self.timings, settings.max_requests
@@ -75,15 +82,17 @@ class Dispatcher:
         elif peer.link.owns(frame):
             self._handle_all(peer, peer.link.receive(frame, now), now)
 
-    def lose(self, peer: WorkerState | FrontEndState, why: str) -> None:
+    def lose(self, peer: PeerState | FrontEndState, why: str) -> None:
         """Removes a peer.
 
         A lost worker's jobs go on elsewhere, and a lost front end's requests are cancelled.
         """
         self._changed = True
         if isinstance(peer, WorkerState):
-            self.saves.close(peer)
-            (self._lose_store if peer.role == "store" else self._lose_worker)(peer, why)
+            self._lose_worker(peer, why)
+        elif isinstance(peer, StoreState):
+            self._stores.lose(peer, why)
+        if isinstance(peer, PeerState):
             for other in (*self.workers, *self.stores):
                 other.link.send(m.PeerGone(peer.info.pool.addresses))
             return
@@ -92,33 +101,6 @@ class Dispatcher:
         self._responses.forget(peer)
         for request in list(peer.requests.values()):
             self._requests.end(request)
-
-    def _lose_store(self, store: WorkerState, why: str) -> None:
-        log.log(logging.INFO if store.retired else logging.WARNING, "store %s left: %s", store.info.id, why)
-        self.stores.remove(store)
-        self.counters.store_failures += len(store.jobs) + len(store.leases)
-        for job in list(store.jobs.values()):
-            self.jobs.requeue(job)
-        for handoff in list(store.leases.values()):
-            self.jobs.close(handoff)
-
-    def _abandon_slow_reads(self, store: WorkerState, now: float) -> None:
-        """Requeues the jobs whose read from a store is past its deadline, so that they are computed.
-
-        A request thus waits for a slow disk only about as long as computing would have taken. The store's
-        `seconds_per_byte` decays here too.
-        """
-        store.seconds_per_byte *= _STORE_COST_DECAY
-        for job in list(store.jobs.values()):
-            if not job.request.fetch or now < job.request.fetch.deadline:
-                continue
-            log.warning(
-                "request %s: store %s is too slow, so it will be computed", job.request.name, store.info.id
-            )
-            self.counters.store_failures += 1
-            nbytes = store.info.pool.nbytes(job.length // store.info.page_size, 1)
-            store.seconds_per_byte = max(store.seconds_per_byte, 2 * (now - job.request.fetch.began) / nbytes)
-            self.jobs.requeue(job)
 
     def _lose_worker(self, worker: WorkerState, why: str) -> None:
         level = logging.INFO if worker.retired else logging.WARNING
@@ -131,7 +113,7 @@ class Dispatcher:
             else:
                 self.jobs.requeue(job)
         for handoff in list(worker.leases.values()):
-            self.counters.handoff_failures += handoff.receiver is not None
+            self.counters.handoff_failures += isinstance(handoff.receiver, Job)
             self.jobs.close(handoff)
         for request in computing:
             self.counters.failovers += 1
@@ -148,13 +130,12 @@ class Dispatcher:
         """
         self.membership.expire(now, self.settings.worker_timeout)
         self._startup.tick()
-        for store in self.stores:
-            self._abandon_slow_reads(store, now)
+        self._stores.abandon_slow_reads(now)
         for worker in (*self.workers, *self.stores):
             if worker.link.broken(now, self.settings.worker_timeout):
                 self.lose(worker, f"no answer for {self.settings.worker_timeout:g} s")
-            elif leases := [*worker.leases, *self.saves.leases_of(worker)]:
-                worker.link.send(m.Renew(leases))
+            elif worker.leases:
+                worker.link.send(m.Renew([*worker.leases]))
         for frontend in [each for each in self.frontends if each.link.broken(now, FRONTEND_PATIENCE)]:
             self.lose(frontend, f"no answer for {FRONTEND_PATIENCE:g} s")
         wait, variants = self.settings.worker_wait, {worker.variant for worker in self.workers}
@@ -180,7 +161,7 @@ class Dispatcher:
         if self._changed:
             self._changed = False
             self._place(now)
-            self.saves.update()
+            self._stores.update()
             self._balancer.update()
             self._publish()
         return self.membership.frames(now)
@@ -190,9 +171,9 @@ class Dispatcher:
             if applicant.refused or not (applicant.answered and applicant.inbox):
                 continue
             hello, *rest = applicant.inbox
-            peer: WorkerState | FrontEndState | None = None
-            if isinstance(hello, m.Hello):
-                peer = self._admit_worker(applicant, hello)
+            peer: PeerState | FrontEndState | None = None
+            if isinstance(hello, m.Hello | m.StoreHello):
+                peer = self._admit_peer(applicant, hello)
             elif isinstance(hello, f.Attach):
                 if (peer := self.membership.attach(applicant, hello)) and hello.store:
                     self._startup.expect_store(hello.store)
@@ -202,7 +183,7 @@ class Dispatcher:
                 self._changed = True
                 self._handle_all(peer, rest, now)
 
-    def _admit_worker(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
+    def _admit_peer(self, applicant: Applicant, hello: m.Hello | m.StoreHello) -> PeerState | None:
         if namesake := self.membership.by_id(hello.info.id):
             if namesake.info.pool != hello.info.pool:
                 if not applicant.warned:
@@ -210,6 +191,8 @@ class Dispatcher:
                 applicant.warned = True
                 return None
             self.lose(namesake, "it has started a new session")
+        if isinstance(hello, m.StoreHello):
+            return self.membership.admit_store(applicant, hello)
         return self.membership.admit(applicant, hello)
 
     def _place(self, now: float) -> None:
@@ -232,7 +215,7 @@ class Dispatcher:
             if not candidates or (request.strikes >= _SUSPECT_STRIKES and self._other_suspect_runs(request)):
                 continue
             decision = self._placement.decide(job, candidates, loads)
-            store = decision.holder if decision.holder in self.stores else None
+            store = decision.holder if isinstance(decision.holder, StoreState) else None
             if not has_room(decision.worker, loads[decision.worker], decision.prefill_tokens_left) or (
                 store and not self._placement.can_read(store, job.length)
             ):
@@ -245,71 +228,80 @@ class Dispatcher:
             else:
                 request.fetched, job.target = True, decision.worker
                 if store:
-                    request.fetch = Fetch(now, now + max(_STORE_PATIENCE, decision.saved))
-                self.jobs.place(job, decision.holder, "now")
+                    request.store_read = StoreRead(now, now + max(_STORE_PATIENCE, decision.saved))
+                self.jobs.fetch(job, decision.holder)
             loads[decision.worker].add_prompt(decision.prefill_tokens_left, decision.worker)
 
     def _other_suspect_runs(self, request: Request) -> bool:
         jobs = (job for worker in self.workers for job in worker.jobs.values())
         return any(job.request.strikes >= _SUSPECT_STRIKES and job.request is not request for job in jobs)
 
-    def _handle_all(self, peer: WorkerState | FrontEndState, messages: list[Any], now: float) -> None:
+    def _handle_all(self, peer: PeerState | FrontEndState, messages: list[Any], now: float) -> None:
         for message in messages:
             if isinstance(message, Unreadable):
                 self.lose(peer, f"it sent a malformed message: {message.reason}")
                 return
-            if isinstance(peer, WorkerState):
+            if isinstance(peer, PeerState):
                 self._handle(peer, message, now)
             else:
                 self._serve(peer, message, now)
 
-    # Messages from workers.
+    # Messages from workers and stores.
 
-    def _handle(self, worker: WorkerState, message: m.FromWorker, now: float) -> None:
+    def _handle(self, peer: PeerState, message: m.FromPeer, now: float) -> None:
         match message:
             case m.Tokens(drawn):
                 for ticket, sample, choice in drawn:
-                    if (job := worker.jobs.get(ticket)) and sample in job.samples:
+                    if (job := peer.jobs.get(ticket)) and sample in job.samples:
                         self._changed |= self._requests.emit(job, sample, choice, now)
                     else:
                         self.counters.stale_messages += 1
                 return
             case m.Usage():
-                counters, before = self.counters, worker.usage
+                counters, before = self.counters, peer.usage
                 counters.preemptions += message.preemptions - before.preemptions
                 counters.stale_messages += message.stale_messages - before.stale_messages
                 counters.drafted_tokens += message.drafted_tokens - before.drafted_tokens
                 counters.accepted_tokens += message.accepted_tokens - before.accepted_tokens
-                worker.usage = message
+                peer.usage = message
                 return
             case m.CacheChanges(changes, more):
-                worker.cached.apply(changes)
-                if worker.cache_known or more:
+                peer.cached.apply(changes)
+                if peer.cache_known or more:
                     return
-                worker.cache_known = True
-            case Costs():
-                worker.costs = message
+                peer.cache_known = True
+            case Costs() if isinstance(peer, WorkerState):
+                peer.costs = message
             case m.Leaving():
-                worker.draining, worker.signalled_at = True, now
+                peer.draining = True
+                if isinstance(peer, WorkerState):
+                    peer.signalled_at = now
             case m.Exported():
-                self._relay.exported(worker, message, now)
-            case m.Offered():
-                self.saves.offered(worker, message)
-            case m.DiskUsage():
-                worker.disk = message
-            case m.Pulled() | m.PullFailed() | m.LeaseStatus() if message.ticket in self.saves.open:
-                self.saves.handle(message)
+                self._relay.exported(peer, message, now)
+            case m.Offered() if isinstance(peer, WorkerState):
+                self._relay.offered(peer, message)
             case m.LeaseStatus():
-                self._relay.lease_status(worker, message, now)
-            case m.Revoked(lease) if lease in worker.leases:
-                self._relay.revoked(worker.leases[lease])
-            case m.Revoked(lease) if lease in self.saves.leases_of(worker):
-                self.saves.close(worker, lease)
-            case _ if isinstance(message, m.ToJob) and (job := worker.jobs.get(message.ticket)):
+                self._relay.lease_status(peer, message, now)
+            case m.Revoked(lease) if lease in peer.leases:
+                self._relay.revoked(peer.leases[lease])
+            case _ if isinstance(peer, StoreState):
+                self._handle_store(peer, message)
+            case _ if isinstance(message, m.ToJob) and (job := peer.jobs.get(message.ticket)):
                 self._update(job, message, now)
             case _:
                 self.counters.stale_messages += 1
         self._changed = True
+
+    def _handle_store(self, store: StoreState, message: m.FromPeer) -> None:
+        match message:
+            case m.DiskUsage():
+                store.disk = message
+            case m.Pulled(ticket) if ticket in store.saves:
+                self._relay.pulled(store.saves[ticket], message)
+            case m.PullFailed(ticket, reason) if ticket in store.saves:
+                self._relay.not_saved(store.saves[ticket], reason)
+            case _:
+                self.counters.stale_messages += 1
 
     def _update(self, job: Job, message: m.ToJob, now: float) -> None:
         request = job.request
@@ -377,7 +369,7 @@ class Dispatcher:
             figures = statistics.Figures(self.timings, self._answers, self._responses.rows())
             return f.Answer(question.id, (self.status(), figures))
         worker = self.membership.by_id(question.worker)
-        if worker is None or worker.role == "store":
+        if not isinstance(worker, WorkerState):
             known = ", ".join(each.info.id for each in self.workers) or "none"
             return f.Answer(
                 question.id, refusal=f"no worker is named {question.worker!r}; the workers are: {known}"
@@ -419,7 +411,7 @@ class Dispatcher:
             workers,
             [frontend.name for frontend in self.frontends],
             self._spec.max_model_len,
-            (largest.max_model_len, largest.num_pages * largest.page_size) if largest else None,
+            (largest.max_model_len, largest.pool_tokens) if largest else None,
             self.membership.weights,
             [store.info.id for store in self.stores if store.cache_known],
             self.workers[-1].info.cache_form if self.workers else None,
@@ -441,7 +433,7 @@ class Dispatcher:
             owned = [s for job in request.jobs if job.phase is not Phase.PREFETCHING for s in job.samples]
             assert sorted(owned) == sorted(request.outputs), "a sample has no owner, or two"
         for job in placed:
-            assert job.worker.variant == job.request.variant, "an answer mixes two models"
+            assert job.peer.variant == job.request.variant, "an answer mixes two models"
             assert (job.inbound is None) == (job.phase in (Phase.COMPUTING, Phase.MOVING))
             if handoff := job.inbound:
                 assert handoff.receiver is job
@@ -450,6 +442,7 @@ class Dispatcher:
         for handoff in (handoff for worker in holders for handoff in worker.leases.values()):
             assert handoff.sender or handoff.receiver, "nobody will acknowledge a lease"
             assert handoff.sender is None or handoff.sender.outbound is handoff
-        assert all(
-            save.holder in self.workers and save.store in self.stores for save in self.saves.open.values()
-        )
+            assert not isinstance(handoff.receiver, Save) or handoff.receiver.peer in self.stores
+        for save in (save for store in self.stores for save in store.saves.values()):
+            assert save.inbound.holder in self.workers
+            assert save.inbound.holder.leases[save.inbound.handle.lease].receiver is save

@@ -4,8 +4,9 @@ import bisect
 import itertools
 
 from disagg.protocol import messages as m
+from disagg.protocol.peers import Numerics
 from disagg.router.dispatch.phases import Event, Phase
-from disagg.router.dispatch.state import Handoff, Job, Request, WorkerState
+from disagg.router.dispatch.state import Handoff, Job, PeerState, Request, Save, StoreState, WorkerState
 
 
 class Jobs:
@@ -27,6 +28,29 @@ class Jobs:
         job.request.variant = worker.variant
         self._order(job, worker, stop)
 
+    def fetch(self, job: Job, holder: PeerState) -> None:
+        """Has a worker or a store export its cached prefix of a queued job's tokens."""
+        if isinstance(holder, WorkerState):
+            self.place(job, holder, "now")
+            return
+        self.queue.remove(job)
+        job.on(Event.PLACE)
+        job.on(Event.MOVE)
+        request, samples = job.request, sorted(job.samples)
+        request.variant = holder.variant
+        job.ticket, job.peer = next(self.tickets), holder
+        holder.jobs[job.ticket] = job
+        tokens = request.prompt + (request.outputs[samples[0]] if len(samples) == 1 else [])
+        del tokens[holder.reusable(request, len(tokens)) :]
+        age = m.age_of(request.age, samples[0])
+        holder.link.send(m.Fetch(job.ticket, tokens, request.params.cache_salt, samples, age))
+
+    def save(self, handoff: Handoff, store: StoreState, numerics: Numerics) -> None:
+        """Tells a store to pull a hand-off's lease, which a worker with these numerics holds."""
+        handoff.receiver = save = Save(next(self.tickets), store, handoff)
+        store.saves[save.ticket] = save
+        store.link.send(m.Save(save.ticket, handoff.source(), numerics))
+
     def receive(
         self, handoff: Handoff, request: Request, samples: set[int], worker: WorkerState, stop: m.Stop
     ) -> Job:
@@ -38,7 +62,7 @@ class Jobs:
         return job
 
     def _order(self, job: Job, worker: WorkerState, stop: m.Stop) -> None:
-        job.ticket, job.worker, job.hands_off = next(self.tickets), worker, stop == "prefill"
+        job.ticket, job.peer, job.hands_off = next(self.tickets), worker, stop == "prefill"
         worker.jobs[job.ticket] = job
         request, source = job.request, job.inbound.source() if job.inbound else None
         if first := request.kept_orders.get(worker):
@@ -79,7 +103,7 @@ class Jobs:
         job.samples -= samples
         queued = job.phase is Phase.QUEUED
         if tell and not queued:
-            job.worker.link.send(m.Cancel(job.ticket, sorted(samples)))
+            job.peer.link.send(m.Cancel(job.ticket, sorted(samples)))
         if job.samples:
             return
         job.on(Event.END)
@@ -87,7 +111,7 @@ class Jobs:
         if queued:
             self.queue.remove(job)
         else:
-            del job.worker.jobs[job.ticket]
+            del job.peer.jobs[job.ticket]
         if job.inbound:
             job.inbound.receiver = None
             if job.inbound.sender is None:
@@ -96,14 +120,21 @@ class Jobs:
             self.close(job.outbound)
 
     def close(self, handoff: Handoff) -> None:
-        """Drops a hand-off that will not be committed: frees its lease, and requeues its receiver's job."""
+        """Drops a hand-off that will not be committed: frees its lease, and cancels its receiver.
+
+        A receiver that is a job is requeued.
+        """
         lease = handoff.handle.lease
         if handoff.holder.leases.pop(lease, None):
             handoff.holder.link.send(m.Acknowledge(lease, None))
         if handoff.sender:
             handoff.sender.outbound = None
-        if handoff.receiver:
-            self.requeue(handoff.receiver)
+        if isinstance(receiver := handoff.receiver, Save):
+            receiver.on(Event.END)
+            del receiver.peer.saves[receiver.ticket]
+            receiver.peer.link.send(m.Cancel(receiver.ticket, []))
+        elif receiver:
+            self.requeue(receiver)
 
     def requeue(self, job: Job, *, tell: bool = True) -> None:
         """Takes a job from its worker, and queues its samples to continue from their tokens.

@@ -20,7 +20,7 @@ from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.protocol.link import Link
 from disagg.protocol.wire import Frame
 from disagg.router.dispatch.numerics import warn_of_other_workers, warn_of_store
-from disagg.router.dispatch.state import FrontEndState, WorkerState
+from disagg.router.dispatch.state import FrontEndState, PeerState, StoreState, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Membership:
     def __init__(self, rng: random.Random, model: ModelIdentity, served: str | None) -> None:
         """Starts with no members. `served` is the digest of the weights of the previous router's workers."""
         self.workers: list[WorkerState] = []
-        self.stores: list[WorkerState] = []
+        self.stores: list[StoreState] = []
         self.frontends: list[FrontEndState] = []
         self.applicants: dict[int, Applicant] = {}  # by session
         self.model = model
@@ -70,12 +70,12 @@ class Membership:
     def newest_weights(self) -> str | None:
         return self._weights
 
-    def by_session(self, session: int) -> WorkerState | FrontEndState | None:
-        peers: list[WorkerState | FrontEndState] = [*self.workers, *self.stores, *self.frontends]
+    def by_session(self, session: int) -> PeerState | FrontEndState | None:
+        peers: list[PeerState | FrontEndState] = [*self.workers, *self.stores, *self.frontends]
         return next((peer for peer in peers if peer.link.peer == session), None)
 
-    def by_id(self, worker_id: str) -> WorkerState | None:
-        return next((worker for worker in (*self.workers, *self.stores) if worker.info.id == worker_id), None)
+    def by_id(self, name: str) -> PeerState | None:
+        return next((peer for peer in (*self.workers, *self.stores) if peer.info.id == name), None)
 
     @property
     def links(self) -> Iterator[Link]:
@@ -95,7 +95,7 @@ class Membership:
         A new session becomes an applicant, and a frame of an unknown older session is rejected.
         """
         if not frame.receiver and frame.sender not in self.applicants:
-            link = Link(self._rng.getrandbits(62) + 1, m.FromWorker | FromFrontEnd, now)
+            link = Link(self._rng.getrandbits(62) + 1, m.FromPeer | FromFrontEnd, now)
             self.applicants[frame.sender] = Applicant(link)
         applicant = self.applicants.get(frame.sender)
         if applicant and applicant.link.owns(frame):
@@ -138,13 +138,11 @@ class Membership:
             worker.outdated = worker.info.model.weights != self._weights
 
     def admit(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
-        """Admits a worker or a store, and returns its state.
+        """Admits a worker, and returns its state.
 
         Returns None if it is refused, or must wait until the router has hashed its own weights again.
         """
         info = hello.info
-        if info.role == "store":
-            return self._admit_store(applicant, hello)
         difference = self._difference(info.model, info.fingerprint)
         if difference is None and self._was_serving(hello):
             self._weights = self._weights or info.model.weights
@@ -174,10 +172,10 @@ class Membership:
         warn_of_other_workers(self.workers[-1], self.workers[:-1])
         for store in self.stores:
             warn_of_store(store, self.workers[-1:])
-        self._tell_stores_of_forms()
+        self._note_forms()
         return self.workers[-1]
 
-    def _admit_store(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
+    def admit_store(self, applicant: Applicant, hello: m.StoreHello) -> StoreState | None:
         """Admits or refuses a store.
 
         Its weights are not checked, since it serves only workers of its own variant.
@@ -189,18 +187,16 @@ class Membership:
         log.info("store %s joined (pid %d on %s)", info.id, info.pid, info.host)
         del self.applicants[applicant.link.peer]
         applicant.link.send(m.Welcome())
-        self.stores.append(WorkerState(info, applicant.link, hello.costs, info.role, info.transport))
+        self.stores.append(StoreState(info, applicant.link))
         warn_of_store(self.stores[-1], self.workers)
-        self._tell_stores_of_forms()
+        self._note_forms()
         return self.stores[-1]
 
-    def _tell_stores_of_forms(self) -> None:
+    def _note_forms(self) -> None:
         """Keeps each store's `two_forms` true while any worker that can read from it has two forms."""
         for store in self.stores:
             forms = [worker.info.two_forms for worker in self.workers if worker.variant == store.variant]
-            if forms and any(forms) != store.info.two_forms:
-                store.info.two_forms = any(forms)
-                store.link.send(m.UseForms(any(forms)))
+            store.two_forms = any(forms)
 
     def attach(self, applicant: Applicant, hello: Attach) -> FrontEndState | None:
         """Admits a front end and returns its state, or refuses it and returns None."""
@@ -225,7 +221,7 @@ class Membership:
     def remove(self, worker: WorkerState) -> None:
         self.workers.remove(worker)
         self._dismissed = worker.dismissed
-        self._tell_stores_of_forms()
+        self._note_forms()
 
     def _difference(self, model: ModelIdentity, fingerprint: dict[str, str] | None) -> str | None:
         """Describes the first way in which a peer's model differs from the server's, apart from its weights.

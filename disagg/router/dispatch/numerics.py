@@ -3,8 +3,8 @@
 import logging
 from typing import NamedTuple
 
-from disagg.protocol.messages import Numerics
-from disagg.router.dispatch.state import WorkerState
+from disagg.protocol.peers import Numerics
+from disagg.router.dispatch.state import StoreState, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def warn_of_other_workers(new: WorkerState, others: list[WorkerState]) -> None:
             return
 
 
-def warn_of_store(store: WorkerState, workers: list[WorkerState]) -> None:
+def warn_of_store(store: StoreState, workers: list[WorkerState]) -> None:
     """Warns once if a store holds a cache that one of its `workers` would have computed differently."""
     for worker in (each for each in workers if each.variant == store.variant):
         for filled_by in store.info.filled_by:

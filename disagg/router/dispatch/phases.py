@@ -1,4 +1,7 @@
-"""The phases of a job in the dispatcher, and every event that may happen in each."""
+"""The phases of a job in the dispatcher, and every event that may happen in each.
+
+A store's save has the phases of a receiver, from PULLING until it is confirmed.
+"""
 
 from enum import StrEnum, auto
 

@@ -1,19 +1,21 @@
 """Chooses the worker that computes a prompt or receives a stream, from the costs that the workers measure."""
 
-import bisect
+import hashlib
 import heapq
 import math
 from dataclasses import dataclass, field
 
-from cache_manager import page_digests
+from cache_manager import RemoteHandle, page_digests
 from disagg.protocol.costs import SMALLEST_SHARE
-from disagg.protocol.messages import Role, Stop
+from disagg.protocol.messages import Stop
+from disagg.protocol.peers import Role
 from disagg.router.dispatch.phases import Phase
-from disagg.router.dispatch.state import Job, Request, WorkerState
+from disagg.router.dispatch.state import Job, PeerState, Request, StoreState, WorkerState
 from disagg.settings.options import ServerOptions
 
 # Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen.
 _DECODE_HANDICAP = 1.25
+_FETCH_SECONDS = 0.002  # how long a store takes to answer a fetch, apart from reading
 
 
 @dataclass
@@ -57,28 +59,18 @@ class Decision:
 
     worker: WorkerState
     prefill_tokens_left: int
-    holder: WorkerState | None  # a worker or store with a longer prefix, which is worth pulling first
+    holder: PeerState | None  # a worker or store with a longer prefix, which is worth pulling first
     saved: float = 0.0  # the seconds that computing that prefix would take
 
 
-def cached_tokens(worker: WorkerState, request: Request) -> int:
-    """Returns how many of a request's tokens a worker is believed to have. The worker checks the tokens."""
-    info = worker.info
+def cached_tokens(peer: PeerState, request: Request) -> int:
+    """Returns how many of a request's tokens a peer is believed to have. The peer checks the tokens."""
     if request.params.prompt_logprobs is not None and not request.answering:
         return 0
-    if (size := info.page_size) not in request.digests:
+    if (size := peer.info.page_size) not in request.digests:
         request.digests[size] = page_digests(request.prefix[:-1], size, request.params.cache_salt)
-    digests = request.digests[size]
-    pages = bisect.bisect(digests, False, key=lambda digest: (digest, False) not in worker.cached)
-    limit = len(request.prefix) - 1
-    if info.two_forms:  # no cache serves an answer
-        limit = min(limit, len(request.prompt))
-    pages = min(pages, limit // size)
-    return (
-        worker.cached.last_snapshot(digests[:pages], request.prefix, limit, size)
-        if info.num_slots
-        else pages * size
-    )
+    limit = peer.reusable(request, len(request.prefix))
+    return peer.cached.usable(peer.groups, request.digests[size], request.prefix, limit)
 
 
 def _current(workers: list[WorkerState]) -> list[WorkerState]:
@@ -93,16 +85,13 @@ def _current_have_room(prefillers: list[WorkerState], decoders: list[WorkerState
     """
     for worker in _current(decoders) or _current(prefillers):
         load, info = Load.of(worker), worker.info
-        max_streams = min(info.max_num_seqs, info.num_slots or info.max_num_seqs)
-        if load.streams < max_streams and load.context + length <= info.num_pages * info.page_size:
+        if load.streams < info.max_num_seqs and info.holds(load.streams + 1, load.context + length):
             return True
     return False
 
 
 class Placement:
-    def __init__(
-        self, workers: list[WorkerState], stores: list[WorkerState], settings: ServerOptions
-    ) -> None:
+    def __init__(self, workers: list[WorkerState], stores: list[StoreState], settings: ServerOptions) -> None:
         self._workers, self._stores = workers, stores
         self._settings = settings
         self._seconds_per_byte = 0.0
@@ -162,16 +151,28 @@ class Placement:
         return (load.short if tokens <= worker.info.chunk else load.backlog) < 2 * self.chunk(worker, load)
 
     @staticmethod
-    def can_read(store: WorkerState, tokens: int) -> bool:
+    def can_read(store: StoreState, tokens: int) -> bool:
         """Returns whether a store has the memory to read one more prefix, of `tokens` tokens.
 
         One prefix is always allowed. Several that are being read or pulled may take half of its memory.
         """
         held = [job.length for job in store.jobs.values()]
         held += [len(handoff.handle.tokens) for handoff in store.leases.values()]
-        info = store.info
-        slots_fit = not info.num_slots or 2 * (len(held) + 1) <= info.num_slots
-        return not held or (slots_fit and 2 * (sum(held) + tokens) <= info.num_pages * info.page_size)
+        return not held or store.info.holds(2 * (len(held) + 1), 2 * (sum(held) + tokens))
+
+    def store_for(self, worker: WorkerState, handle: RemoteHandle) -> StoreState | None:
+        """Returns the store that is to save a worker's prefix, if there is one.
+
+        Prefixes with the same first page go to the same store, so that no page is kept twice.
+        """
+        first = repr((handle.salt, handle.tokens[: handle.page_size])).encode()
+
+        def rendezvous_hash(store: StoreState) -> bytes:
+            return hashlib.blake2b(store.info.id.encode() + first, digest_size=8).digest()
+
+        return max(
+            (store for store in self._stores if store.serves(worker)), key=rendezvous_hash, default=None
+        )
 
     def chunk(self, worker: WorkerState, load: Load, position: float = 0) -> float:
         """Returns how many tokens a worker is expected to prefill in one step.
@@ -196,14 +197,19 @@ class Placement:
         costs = worker.costs
         return steps * costs.decode(load.streams, load.context) + tokens * costs.prefill_token(position)
 
-    def pull_seconds(self, holder: WorkerState, tokens: int) -> float:
-        nbytes = holder.info.pool.nbytes(tokens // holder.info.page_size, 1)
-        return holder.costs.step + nbytes * max(self._seconds_per_byte, holder.seconds_per_byte)
+    def pull_seconds(self, holder: PeerState, tokens: int) -> float:
+        nbytes = holder.info.prefix_bytes(tokens)
+        if isinstance(holder, StoreState):
+            return _FETCH_SECONDS + nbytes * max(self._seconds_per_byte, holder.seconds_per_byte)
+        assert isinstance(holder, WorkerState)
+        return holder.costs.step + nbytes * self._seconds_per_byte
 
     def decide(self, job: Job, candidates: list[WorkerState], loads: dict[WorkerState, Load]) -> Decision:
         """Chooses the worker that would draw a queued job's next token soonest, and any prefix to pull."""
         request, length = job.request, job.length
-        cached = {worker: cached_tokens(worker, request) for worker in self._workers if not worker.retired}
+        cached: dict[PeerState, int] = {
+            worker: cached_tokens(worker, request) for worker in self._workers if not worker.retired
+        }
         holders = {worker.variant: worker for worker in sorted(cached, key=cached.__getitem__)}
         may_pull = not request.pull_failed and not request.fetched
         cached |= {
@@ -211,7 +217,7 @@ class Placement:
         }
         options = []
         for worker in candidates:
-            ways: list[tuple[float, WorkerState | None, int]] = [(0.0, None, cached[worker])]
+            ways: list[tuple[float, PeerState | None, int]] = [(0.0, None, cached[worker])]
             peers = [holders[worker.variant]] if may_pull and self._settings.policy == "adaptive" else []
             for holder in peers + [store for store in self._stores if store.variant == worker.variant]:
                 if (more := cached.get(holder, 0) - cached[worker]) > 0:
@@ -229,7 +235,7 @@ class Placement:
         return min(options, key=lambda option: option[0])[1]
 
     def receiver(
-        self, request: Request, samples: set[int], holder: WorkerState, preferred: WorkerState | None
+        self, request: Request, samples: set[int], holder: PeerState, preferred: WorkerState | None
     ) -> WorkerState | None:
         """Returns the worker that should pull these samples from `holder`, or None if none can.
 
@@ -250,7 +256,7 @@ class Placement:
             step = worker.costs.decode(load.streams + 1, load.context + length)
             moved = length - cached_tokens(worker, request)
             total = step * (request.max_length + 1 - length) + self.pull_seconds(holder, moved)
-            full = load.context + length > worker.info.num_pages * worker.info.page_size
+            full = not worker.info.holds(load.streams + 1, load.context + length)
             return worker.role != "decode", full, total
 
         return min(others, key=seconds, default=None)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from disagg.protocol.link import HEARTBEAT
-from disagg.router.dispatch.state import WorkerState
+from disagg.router.dispatch.state import StoreState, WorkerState
 
 STORE_PATIENCE = 30.0  # how many seconds to wait for a missing store, once the workers have joined
 
@@ -32,7 +32,7 @@ class Startup:
         if self._has_workers:
             self._waited += HEARTBEAT
 
-    def goes_on(self, workers: list[WorkerState], stores: list[WorkerState]) -> bool:
+    def goes_on(self, workers: list[WorkerState], stores: list[StoreState]) -> bool:
         """Returns whether the server is still starting, now that it has these members."""
         if self._ended:
             return False

@@ -1,12 +1,12 @@
-"""What the router knows about front ends, requests, workers and hand-offs."""
+"""What the router knows about front ends, requests, workers, stores and hand-offs."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from cache_manager import RemoteHandle
+from cache_manager import Groups, RemoteHandle
 from disagg.errors import DisaggError
 from disagg.protocol.cache_index import CacheIndex
 from disagg.protocol.costs import Costs
@@ -18,11 +18,10 @@ from disagg.protocol.messages import (
     Outputs,
     PrefillBudget,
     Pulled,
-    Role,
     Source,
     Usage,
-    WorkerInfo,
 )
+from disagg.protocol.peers import PeerInfo, Role, StoreInfo, WorkerInfo
 from disagg.protocol.phases import transition
 from disagg.protocol.sampling_params import FinishReason
 from disagg.protocol.step import Choice
@@ -55,7 +54,7 @@ class FrontEndState:
         self.send(Failed(request_id, type(error).__name__, str(error)))
 
 
-class Fetch(NamedTuple):
+class StoreRead(NamedTuple):
     """The times of a request's read from a store."""
 
     began: float
@@ -86,7 +85,7 @@ class Request:
         self.lost_leases = 0
         # Whether a worker or store has been asked for its cached prefix, which is tried once.
         self.fetched = False
-        self.fetch: Fetch | None = None  # the latest read from a store
+        self.store_read: StoreRead | None = None  # the latest read from a store
         self.strikes = 0  # workers that have died while computing it since its last token
         self.reached: WorkerState | None = None  # the worker that its front end was last told of
         self.token_at: dict[int, float] = {}
@@ -112,13 +111,13 @@ class Request:
 
 @dataclass(eq=False)
 class Job:
-    """Some samples of a request: in the router's queue, or on a worker under a ticket."""
+    """Some samples of a request: in the router's queue, or under a ticket on a worker or a store."""
 
     request: Request
     samples: set[int]
     phase: Phase
-    ticket: int = field(init=False)  # `ticket` and `worker` are unset while the job is queued
-    worker: "WorkerState" = field(init=False)
+    ticket: int = field(init=False)  # `ticket` and `peer` are unset while the job is queued
+    peer: "PeerState" = field(init=False)
     hands_off: bool = False  # its worker will export it once it could decode
     prefill_tokens_left: int = 0  # the tokens to compute before its next draw
     target: "WorkerState | None" = None  # the worker that should receive its export
@@ -129,6 +128,12 @@ class Job:
 
     def on(self, event: Event) -> None:
         self.phase = transition(TRANSITIONS, self.phase, event)
+
+    @property
+    def worker(self) -> "WorkerState":
+        """The peer of a job that is on a worker."""
+        assert isinstance(self.peer, WorkerState)
+        return self.peer
 
     @property
     def staying(self) -> bool:
@@ -149,14 +154,27 @@ class Job:
 
 
 @dataclass(eq=False)
-class Handoff:
-    """A lease, with the job that extends it and the job that pulls it."""
+class Save:
+    """A store's pull of a prefix that a worker has offered. It has the phases of a job that receives."""
 
-    holder: "WorkerState"
+    ticket: int
+    peer: "StoreState"
+    inbound: "Handoff"
+    phase: Phase = Phase.PULLING
+
+    def on(self, event: Event) -> None:
+        self.phase = transition(TRANSITIONS, self.phase, event)
+
+
+@dataclass(eq=False)
+class Handoff:
+    """A lease, with the job that extends it and the job or save that pulls it."""
+
+    holder: "PeerState"
     handle: RemoteHandle
     age: Age
     sender: Job | None  # None once the handle is final
-    receiver: Job | None = None
+    receiver: Job | Save | None = None
     final_at: float = 0.0
     migration: bool = False
     pulled: Pulled | None = None  # once set, the acknowledgement has gone out and used up the lease
@@ -166,30 +184,20 @@ class Handoff:
 
 
 @dataclass(eq=False)
-class WorkerState:
+class PeerState:
     """A worker or a store that has joined."""
 
-    info: WorkerInfo
+    info: PeerInfo
     link: Link
-    costs: Costs
-    role: Role | Literal["store"]
-    transport: str  # the transport of its latest hand-off
+    _: KW_ONLY
     usage: Usage = field(default_factory=Usage)
     jobs: dict[int, Job] = field(default_factory=dict)
     leases: dict[int, Handoff] = field(default_factory=dict)
     cached: CacheIndex = field(default_factory=CacheIndex)
     cache_known: bool = False  # whether `cached` has received all that the peer's cache held when it joined
-    budget: PrefillBudget | None = None
-    borrowed: list[int] = field(default_factory=list)  # the cores that idle workers have lent it
     draining: bool = False
-    dismissed: bool = False  # the operator asked for the drain, not a signal
-    signalled_at: float = -math.inf  # when it asked to be drained
     retired: bool = False
-    outdated: bool = False  # a rollout is replacing its weights
-    offers: bool = False  # whether a worker has been told of stores
-    expects_grammars: bool = False  # whether a worker has been told that clients use them
-    disk: DiskUsage = field(default_factory=DiskUsage)  # only for a store
-    seconds_per_byte: float = 0.0  # the cost of a store's reads, from the order to the confirmation
+    two_forms: bool = False  # the worker has two forms, or for a store any worker that can read from it
 
     @cached_property
     def variant(self) -> str:
@@ -200,8 +208,50 @@ class WorkerState:
         return repr((self.info.model.weights, self.info.fingerprint))
 
     @cached_property
-    def capacity(self) -> int:
-        return self.info.capacity
+    def groups(self) -> Groups:
+        return self.info.groups
+
+    def reusable(self, request: Request, tokens: int) -> int:
+        """Returns how many of a request's first `tokens` tokens may come from this peer's prefix cache.
+
+        The last token is left to compute, and with two forms no cache serves an answer.
+        """
+        return min(tokens - 1, len(request.prompt)) if self.two_forms else tokens - 1
+
+
+@dataclass(eq=False)
+class StoreState(PeerState):
+    info: StoreInfo
+    saves: dict[int, Save] = field(default_factory=dict)  # by ticket
+    disk: DiskUsage = field(default_factory=DiskUsage)
+    seconds_per_byte: float = 0.0  # the cost of its reads, from the fetch to the confirmation
+
+    def serves(self, worker: "WorkerState") -> bool:
+        """Returns whether the worker may read from this store and save to it."""
+        return self.variant == worker.variant and not self.draining
+
+
+@dataclass(eq=False)
+class WorkerState(PeerState):
+    info: WorkerInfo
+    costs: Costs
+    role: Role
+    transport: str  # the transport of its latest hand-off
+    budget: PrefillBudget | None = None
+    borrowed: list[int] = field(default_factory=list)  # the cores that idle workers have lent it
+    dismissed: bool = False  # the operator asked for the drain, not a signal
+    signalled_at: float = -math.inf  # when it asked to be drained
+    outdated: bool = False  # a rollout is replacing its weights
+    offers: bool = False  # whether it has been told of stores
+    expects_grammars: bool = False  # whether it has been told that clients use them
+
+    def __post_init__(self) -> None:
+        self.capacity, self.two_forms = self.info.capacity, self.info.two_forms
+
+    @property
+    def sends_jobs(self) -> bool:
+        """Whether the worker has a lease that is for another worker, and not for a store."""
+        return any(not isinstance(handoff.receiver, Save) for handoff in self.leases.values())
 
     def fits(self, request: Request, tokens: int) -> bool:
         """Returns whether this worker can hold `tokens` tokens, and has the request's variant, if any."""

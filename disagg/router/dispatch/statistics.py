@@ -7,8 +7,10 @@ from typing import Any, get_args
 
 import msgspec
 
+from cache_manager.groups import PAGES
 from disagg.protocol.frontend import Ended, EndReason, Responded, ResponseKind
-from disagg.router.dispatch.state import FrontEndState, WorkerState
+from disagg.protocol.peers import PeerInfo
+from disagg.router.dispatch.state import FrontEndState, StoreState, WorkerState
 
 _SECONDS = [float(f"{lead}e{power}") for power in range(-3, 4) for lead in (1, 1.5, 2, 3, 5, 7.5)]
 _COUNTS = [float(f"{lead}e{power}") for power in range(7) for lead in (1, 2, 5)]
@@ -148,18 +150,31 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "costs": msgspec.structs.asdict(worker.costs),
         "backlog": sum(job.prefill_tokens_left for job in worker.jobs.values()),
         "page_size": info.page_size,
-        "page_bytes": info.pool.page_bytes,
-        "num_pages": info.num_pages,
-        "num_slots": info.num_slots,
+        "page_bytes": info.pool.block_bytes[PAGES],
+        **_pool_sizes(info),
         "draining": worker.draining,
         **msgspec.structs.asdict(worker.usage),
     }
 
 
-def store_status(store: WorkerState) -> dict[str, Any]:
-    names = "id pid host num_pages num_slots draining pages_in_use slots_in_use leases unsaved"
-    status, disk = worker_status(store), store.disk
-    return {name: status[name] for name in names.split()} | {
+def _pool_sizes(info: PeerInfo) -> dict[str, int]:
+    return {
+        "num_pages": info.num_pages,
+        "num_slots": info.num_slots,
+        "num_window_pages": sum(info.windows.values()),
+    }
+
+
+def store_status(store: StoreState) -> dict[str, Any]:
+    info, disk = store.info, store.disk
+    usage = "pages_in_use", "slots_in_use", "window_pages_in_use", "leases", "unsaved"
+    return {
+        "id": info.id,
+        "pid": info.pid,
+        "host": info.host,
+        **_pool_sizes(info),
+        "draining": store.draining,
+        **{name: getattr(store.usage, name) for name in usage},
         "disk_blocks": disk.blocks,
         "disk_bytes": disk.nbytes,
         "disk_capacity": disk.capacity,

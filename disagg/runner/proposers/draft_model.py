@@ -44,10 +44,15 @@ class DraftModel:
         """
         self._runner, self._vocab_size, self._confidence = runner, vocab_size, confidence
         layout, longest = runner.layout, runner.max_model_len
-        pages, slots = layout.split(DRAFT_CACHE_BYTES, tokens_per_sequence=4096, max_slots=3 * SEQUENCES)
-        pages = min(pages, SEQUENCES * -(-longest // layout.page_size))
-        runner.attach(KVPool(layout, pages, slots, device=runner.kernels.device))
-        self._manager = KVCacheManager(pages, layout.page_size, slots)
+        pages, slots, *window_pages = layout.split(
+            DRAFT_CACHE_BYTES, tokens_per_sequence=4096, max_slots=3 * SEQUENCES, chunk=CHUNK
+        )
+        pages, *window_pages = (
+            min(n, SEQUENCES * layout.groups.pages_for(longest)) for n in (pages, *window_pages)
+        )
+        runner.attach(KVPool(layout, pages, slots, *window_pages, device=runner.kernels.device))
+        windows = dict(zip(layout.groups.windows, window_pages, strict=True))
+        self._manager = KVCacheManager(pages, layout.page_size, slots, windows=windows, max_chunk=CHUNK)
         self._followers: dict[int, _Follower] = {}
         self._token_seconds = math.inf  # the time per token of the latest catch-up
         self._caught_up = False  # whether the latest step caught up; catching up and drafting alternate
@@ -96,6 +101,8 @@ class DraftModel:
         if (allocation := follower.allocation) is None:
             follower.allocation = allocation = self._manager.acquire(tokens, salt=follower.salt)
         else:
+            if self._manager.groups.windows:  # a window's unpublished pages are lost as it slides
+                allocation.publish(snapshot=False)
             same, limit = follower.verified, min(len(allocation.tokens), len(tokens) - 1)
             while same < limit and allocation.tokens[same] == tokens[same]:
                 same += 1
@@ -103,6 +110,7 @@ class DraftModel:
             follower.verified = same
             allocation.extend(tokens[same:])
         follower.verified = len(tokens)
+        allocation.slide_windows(min(len(tokens), allocation.num_computed + CHUNK))
         return allocation
 
     def _catch_up(self, allocation: PageAllocation, seconds: float) -> None:
@@ -115,7 +123,7 @@ class DraftModel:
     def _draft(self, going: list[tuple[PageAllocation, list[int], int]]) -> None:
         """Appends drafts to the list in each (allocation, drafts, max count), one in each forward pass.
 
-        A recurrent draft model drafts on a fork of the allocation, since its state cannot be rolled back.
+        A draft model with state or windows drafts on a fork, since its cache cannot be rolled back.
         """
         forks: list[PageAllocation] = []
         while going:
@@ -128,7 +136,7 @@ class DraftModel:
                     continue
                 try:
                     ahead = allocation
-                    if len(drafts) == 1 and allocation.slot is not None:
+                    if len(drafts) == 1 and not self._manager.groups.resumes_anywhere:
                         forks.append(ahead := allocation.fork())
                     ahead.extend([choice.token])
                 except OutOfPages:
@@ -146,12 +154,14 @@ class DraftModel:
         for number, allocation in enumerate(allocations):
             start = allocation.num_computed
             tokens = allocation.tokens[start:][:count]
-            pages = allocation.pages[: -(-(start + len(tokens)) // self._runner.layout.page_size)]
+            end = start + len(tokens)
+            pages, windows = allocation.pages_between(0, end), allocation.windows_between(0, end)
             requests = [] if count else [SampleRequest(len(tokens) - 1)]
             # A catch-up is declared a prompt, since the kernels' chunked form is quickest.
             setup = SeqSetup(_GREEDY, start + (count or 0))
-            inputs.append(SeqInput(number, start, tokens, pages, allocation.slot, requests, setup))
-            allocation.mark_computed(start + len(tokens))
-        copies = self._manager.take_copies()
-        outputs = self._runner.launch(Step(inputs, [copies.pages, copies.slots]))()
+            inputs.append(
+                SeqInput(number, start, tokens, pages, allocation.slot, requests, setup, windows=windows)
+            )
+            allocation.mark_computed(end)
+        outputs = self._runner.launch(Step(inputs, self._manager.take_copies().by_group))()
         return [choice for output in outputs for choice in output.drawn]

@@ -3,12 +3,13 @@
 import math
 
 from disagg.errors import GrammarError
+from disagg.peer.phases import Phase
 from disagg.protocol.costs import SMALLEST_SHARE, Costs
-from disagg.protocol.messages import PrefillBudget, WorkerInfo
+from disagg.protocol.messages import PrefillBudget
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import DRAFT_ROWS, Proposal, SampleRequest, SeqInput, SeqSetup
 from disagg.worker.engine.drafting import Drafting
-from disagg.worker.engine.phases import Phase
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Sample, Sequence
 
@@ -246,7 +247,7 @@ class Batcher:
 
         The input also lists the pages of `ahead` further positions.
         """
-        start, end, page_size = seq.scheduled, seq.scheduled + count, self._info.page_size
+        start, end = seq.scheduled, seq.scheduled + count
         requests = seq.draws(count - 1, mask) if end >= len(seq.tokens) else []
         if start < seq.num_prompt and seq.scoring:
             requests[:0] = [
@@ -254,17 +255,20 @@ class Batcher:
             ]
         if self._scheduler.freed:
             self._forget_freed()
-        setup, first_page = None, start // page_size
+        setup, listed_from = None, start
         if seq.id not in self.resident:
             self.resident[seq.id] = seq.params
             history = list(seq.tokens) if seq.params.penalized else []
-            setup, first_page = SeqSetup(seq.params, seq.num_prompt, history), 0
+            setup, listed_from = SeqSetup(seq.params, seq.num_prompt, history), 0
             seq.proposed_from = 0
         seq.scheduled = end
         seq.steps_in_flight += 1
         allocation = seq.allocation
-        pages = allocation.pages[first_page : -(-(end + ahead) // page_size)]
+        pages = allocation.pages_between(listed_from, end + ahead)
         following = seq.tokens[end] if end < len(seq.tokens) else None
-        return SeqInput(
+        item = SeqInput(
             seq.id, start, seq.tokens[start:end], pages, allocation.slot, requests, setup, following
         )
+        if self._info.windows:
+            item.windows = allocation.windows_between(listed_from, end + ahead)
+        return item

@@ -4,17 +4,18 @@ import itertools
 from collections import Counter, deque
 
 from cache_manager import CacheEvent, Copies, InvalidHandle, KVCacheManager
+from disagg.peer.actions import Action
+from disagg.peer.phases import Event, Phase
+from disagg.peer.pulls import Pulls
 from disagg.protocol import messages as m
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.step import SeqInput, SeqOutput, Step
-from disagg.worker.engine.actions import Action
 from disagg.worker.engine.batching import Batcher, Planned
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.offers import Offers
-from disagg.worker.engine.phases import Event, Phase
-from disagg.worker.engine.pulls import Pulls
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, SharedPrompt
 
@@ -27,7 +28,7 @@ class Engine:
 
     def __init__(
         self,
-        info: m.WorkerInfo,
+        info: WorkerInfo,
         manager: KVCacheManager,
         costs: Costs,
         constrain: Constrain,
@@ -38,12 +39,12 @@ class Engine:
         self.manager = manager
         self.costs = costs
         self.cores = info.cores
-        self.outbox: list[m.FromWorker] = []
+        self.outbox: list[m.FromPeer] = []
         self.actions: list[Action] = []
         self._exports = Exports(manager, self.outbox, self.actions)
-        self._pulls = Pulls(info, self.outbox, self.actions)
+        self._pulls = Pulls[Sequence](info, self.outbox, self.actions)
         self._offers = Offers(manager, self._exports, self.outbox)
-        self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info.max_num_seqs)
+        self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
         self._batcher = Batcher(self._scheduler, info, drafting)
         self._drafting = drafting
         self._budget = m.PrefillBudget(enabled=False, target=None)
@@ -62,13 +63,12 @@ class Engine:
         return self._launched[0][0]
 
     def usage(self) -> m.Usage:
-        manager, scheduler = self.manager, self._scheduler
-        memory = manager.pages_in_use, manager.slots_in_use, manager.num_leases
+        scheduler, (pages, slots, *windows) = self._scheduler, self.manager.blocks_in_use
+        memory = pages, slots, self.manager.num_leases
         queues = len(scheduler.running), len(scheduler.waiting)
         drafts = (self._drafting.drafted, self._drafting.accepted) if self._drafting else (0, 0)
-        return m.Usage(
-            *memory, *queues, scheduler.preemptions, self._stale_messages, *drafts, self._offers.unsaved
-        )
+        counts = scheduler.preemptions, self._stale_messages, *drafts, self._offers.unsaved
+        return m.Usage(*memory, *queues, *counts, sum(windows))
 
     def take_events(self) -> list[CacheEvent]:
         return self.manager.take_events()
@@ -88,8 +88,7 @@ class Engine:
             case m.Renew(leases):
                 self._exports.renew(leases, now)
             case m.PeerGone(addresses):
-                self._pulls.sources.difference_update(addresses)
-                self.actions.append(message)
+                self._pulls.forget(addresses)
             case m.ExpectGrammars():
                 self.actions.append(message)
             case m.PrefillBudget():
@@ -98,8 +97,6 @@ class Engine:
                 self.cores = cores or self.info.cores
             case m.UseStores(enabled):
                 self._offers.enable(enabled)
-            case m.Keep() | m.UseForms():
-                raise AssertionError("a worker is no store")
             case _:
                 sequences = self._scheduler.find(message.ticket)
                 # The router sent the message before it learned that the sequence had ended.
@@ -154,9 +151,7 @@ class Engine:
             self._scheduler.fail_pull(seq, str(error))
 
     def _confirm(self, seq: Sequence) -> None:
-        seq.on(Event.CONFIRM)
-        seq.inbound = None
-        seq.allocation.commit()
+        seq.confirm()
         seq.allocation.publish(snapshot=False)
         self._scheduler.start(seq)
         self._after_prefill(seq, drew=False)
@@ -173,7 +168,7 @@ class Engine:
         self._exports.expire(now)
         self._offers.tick()
         for seq in list(self._scheduler.running):
-            if seq.inbound and self._pulls.overdue(seq.inbound, now):
+            if seq.overdue(now):
                 self._scheduler.fail_pull(seq, "the transfer timed out")
 
     def reset(self) -> None:
@@ -182,11 +177,10 @@ class Engine:
         All peers are forgotten too, since the router will no longer say which of them have died.
         """
         self._offers.enable(False)
-        self.handle(m.PeerGone(sorted(self._pulls.sources)), 0)
+        self._pulls.forget()
         for seq in (*self._scheduler.running, *self._scheduler.waiting):
             self._scheduler.end(seq)
-        for lease in list(self._exports.finished):
-            self._exports.free(lease)
+        self._exports.free_all()
         self._scheduler.preemptions = self._stale_messages = 0
         if self._drafting:
             self._drafting.drafted = self._drafting.accepted = 0
@@ -212,8 +206,7 @@ class Engine:
         while scheduler.admit(Phase.WAITING_TO_PULL):
             pass
         for seq in self._in_phase(Phase.RECEIVING):
-            assert seq.inbound
-            self._pulls.advance(seq, seq.inbound, now)
+            self._pulls.advance(seq, now)
         return step
 
     def _in_phase(self, phase: Phase) -> list[Sequence]:
@@ -229,7 +222,7 @@ class Engine:
                 self._launched.append((planned, copies, speed))
                 released = self._batcher.take_released(planned)
                 self._batcher.share_params(planned)
-                return Step([item for _, item in planned], [copies.pages, copies.slots], released)
+                return Step([item for _, item in planned], copies.by_group if copies else [], released)
             if self._launched or not (
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
             ):
@@ -296,6 +289,10 @@ class Engine:
             allocation.publish(snapshot=snapshot)
         if snapshot:
             self._offers.add(seq.tokens, computed, seq.params.cache_salt)
+        elif self.info.windows and not self.info.num_slots:
+            # A window soon leaves a mark behind, and the prefix that ends there could then not be offered.
+            for mark in (mark for mark in seq.marks if item.start < mark <= computed):
+                self._offers.add(seq.tokens, mark, seq.params.cache_salt)
         if output.scored and seq.samples:
             self.outbox.append(m.Scored(seq.ticket, item.start, wire.encode(output.scored)))
         if (remaining := len(seq.tokens) - computed) > 0 and seq.samples:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from cache_manager import KVCacheManager
-from disagg.protocol.messages import FromWorker, Offered
+from disagg.protocol.messages import FromPeer, Offered
 from disagg.worker.engine.exports import Exports
 
 _MAX_LEASES, _MAX_WAITING = 8, 256
@@ -17,7 +17,7 @@ class Offers:
     A waiting prefix holds no memory, so it may be evicted before it is offered.
     """
 
-    def __init__(self, manager: KVCacheManager, exports: Exports, outbox: list[FromWorker]) -> None:
+    def __init__(self, manager: KVCacheManager, exports: Exports, outbox: list[FromPeer]) -> None:
         self._manager, self._exports, self._outbox = manager, exports, outbox
         self._enabled = False
         self._waiting: deque[tuple[list[int], str]] = deque(maxlen=_MAX_WAITING)
@@ -61,8 +61,7 @@ class Offers:
             ):
                 self._rest = None
             elif (hit := manager.match(prefix[0], salt=prefix[1], need_logits=False)) >= manager.page_size:
-                with manager.acquire(prefix[0][:hit], salt=prefix[1], need_logits=False) as allocation:
-                    handle = self._exports.lease(allocation, now)
+                handle = self._exports.lease_cached(prefix[0][:hit], prefix[1], now)
                 self._ticks[handle.lease] = 0
                 self._outbox.append(Offered(handle))
 

@@ -10,11 +10,13 @@ import operator
 import sys
 
 from cache_manager import InvalidHandle, KVCacheManager, OutOfPages
-from disagg.protocol.messages import Age, FromWorker, OrderFailed, PullFailed, Started
+from disagg.peer.phases import TRANSITIONS, Event, Phase
+from disagg.peer.pulls import Inbound
+from disagg.protocol.messages import Age, FromPeer, OrderFailed, PullFailed, Started
+from disagg.protocol.peers import WorkerInfo
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.offers import Offers
-from disagg.worker.engine.phases import TRANSITIONS, Event, Phase
-from disagg.worker.engine.sequence import Inbound, Sequence
+from disagg.worker.engine.sequence import Sequence
 
 _AGE = operator.attrgetter("age")
 
@@ -25,13 +27,13 @@ class Scheduler:
         manager: KVCacheManager,
         exports: Exports,
         offers: Offers,
-        outbox: list[FromWorker],
-        max_num_seqs: int,
+        outbox: list[FromPeer],
+        info: WorkerInfo,
     ) -> None:
         self._manager = manager
         self._exports, self._offers = exports, offers
         self._outbox = outbox
-        self._max_num_seqs = max_num_seqs
+        self._max_num_seqs, self._chunk, self._slides = info.max_num_seqs, info.chunk, bool(info.windows)
         self.waiting: list[Sequence] = []  # the sequences without memory, oldest first
         self.running: list[Sequence] = []  # the sequences with memory, oldest first
         # The oldest sequence that was refused memory since the last plan began.
@@ -92,7 +94,8 @@ class Scheduler:
     def grow(self, seq: Sequence, *, ahead: bool) -> bool:
         """Makes room for a sequence's known tokens, preempting younger sequences. Returns whether it could.
 
-        With `ahead`, it makes room for the token that is still being drawn, and preempts nothing.
+        A window gets room for only the next chunk. With `ahead`, the room is for the token that is still
+        being drawn. A sequence with a step in flight preempts nothing, since it may need less afterwards.
         """
         allocation = seq.allocation
         while True:
@@ -101,8 +104,10 @@ class Scheduler:
                     allocation.reserve(1)
                 elif missing := seq.tokens[len(allocation.tokens) :]:
                     allocation.extend(missing)
+                if self._slides:
+                    allocation.slide_windows(min(len(seq.tokens), seq.scheduled + self._chunk))
             except OutOfPages:
-                if ahead or not self.evict_for(seq, leases=False):
+                if seq.steps_in_flight or not self.evict_for(seq, leases=False):
                     self._block(seq)
                     return False
             else:

@@ -5,26 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from cache_manager import PageAllocation, RemoteHandle
-from disagg.protocol.messages import Order, Outputs, Source, age_of
-from disagg.protocol.phases import transition
+from cache_manager import RemoteHandle
+from disagg.peer.phases import Event
+from disagg.peer.pulls import Receiver
+from disagg.protocol.messages import Order, Outputs, age_of
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice, SampleRequest, SeqInput
-from disagg.worker.engine.phases import TRANSITIONS, Event, Phase
 
 Drawn = list[tuple[int, int, Choice]]  # (ticket, sample, choice)
-
-
-@dataclass(slots=True)
-class Inbound:
-    """The progress of pulling a prefix from a peer."""
-
-    source: Source
-    pages_asked: int = 0
-    slots_asked: int = 0
-    since: float | None = None  # when the current pull was first wanted
-    seconds: float = 0.0
-    transport: str = ""
 
 
 @dataclass(slots=True)
@@ -78,16 +66,14 @@ class Constraint(Protocol):
 Constrain = Callable[[SamplingParams], Constraint]
 
 
-class Sequence(ABC):
+class Sequence(Receiver, ABC):
     """One list of tokens in the engine, with its phase and its memory."""
 
-    allocation: PageAllocation  # from ADMIT until PREEMPT or RELEASE
-
     def __init__(self, sequence_id: int, order: Order, constrain: Constrain, shareable: int | None) -> None:
-        self.id, self.ticket, self.params = sequence_id, order.ticket, order.params
+        super().__init__(sequence_id, order.ticket, order.source)
+        self.params = order.params
         self.request_age, self.first_sample = order.age, min(order.outputs)
         self.age = order.source.age if order.source else age_of(order.age, self.first_sample)
-        self.phase = Phase.WAITING_TO_PULL if order.source else Phase.WAITING
         self.tokens = list(order.prompt)  # the tokens that its cache is to cover
         self.num_prompt = len(order.prompt)
         self.shareable = shareable  # how many leading tokens it may share through a cache; None for all
@@ -96,7 +82,6 @@ class Sequence(ABC):
         self.samples = list(order.outputs)  # the samples that have not ended
         self.hands_off = order.stop == "prefill"  # the sequence is exported as soon as it could decode
         self.exported = False  # the sequence has ended here, and continues on another worker
-        self.inbound = Inbound(order.source) if order.source else None  # None again after CONFIRM
         self.outbound: RemoteHandle | None = None  # the lease that grows while the prompt is computed
         self.scheduled = 0  # tokens that the cache will cover when the launched steps have ended
         self.steps_in_flight = 0
@@ -104,9 +89,6 @@ class Sequence(ABC):
         self.acceptance = Acceptance()
         self.proposed_from = 0  # how many of its tokens the runner's proposer has
         self.set_outputs(order.outputs)
-
-    def on(self, event: Event) -> None:
-        self.phase = transition(TRANSITIONS, self.phase, event)
 
     @property
     def scoring(self) -> bool:

@@ -100,7 +100,11 @@ def test_isolation_reports_each_kind_of_problem(plain, large, problem):
     assert problems(Observed(**plain), Observed(**large)) == [problem]
 
 
-CLEAN = {"requests": 0, "stores": [], "workers": [{"pages_in_use": 0, "slots_in_use": 0, "leases": 0}]}
+CLEAN = {
+    "requests": 0,
+    "stores": [],
+    "workers": [{"pages_in_use": 0, "slots_in_use": 0, "window_pages_in_use": 0, "leases": 0}],
+}
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from disagg.models.families import llama
 from disagg.models.layers.attention import Attention
 from disagg.models.parallel.sharding import divisible, share
+from disagg.peer.actions import Grant, StartPull
 from disagg.settings.options import EngineOptions, WorkerSpec
-from disagg.worker.engine.actions import Grant, StartPull
 from disagg.worker.rank import Rank
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, start, step_logits, together, work
@@ -81,11 +81,12 @@ def worker():
 
 def hand_off(sources, targets, pages, slot):
     """Each target rank pulls these (remote, local) blocks over the transport."""
-    slots = [slot] if sources[0].runner.layout.states else []
+    groups = sources[0].runner.layout.groups
+    blocks = [pages, [slot] * groups.stateful, *[pages] * len(groups.windows)]
     for rank in sources:
-        rank.exchange.perform(Grant(7, [remote for remote, _ in pages], [remote for remote, _ in slots]))
+        rank.exchange.perform(Grant(7, [[remote for remote, _ in pairs] for pairs in blocks]))
     pool = replace(sources[0].exchange.pool, addresses=[rank.exchange.endpoint.address for rank in sources])
-    pull = StartPull(0, pool, 7, pages, slots)
+    pull = StartPull(0, pool, 7, blocks)
     for transfer in [transfer for rank in targets for transfer in rank.exchange.perform(pull)]:
         transfer.result()
 

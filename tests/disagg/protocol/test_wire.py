@@ -12,13 +12,14 @@ from disagg.protocol import wire
 from disagg.protocol.costs import Costs
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.link import Link, Unreadable
+from disagg.protocol.peers import PoolMap
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.settings.options import RouterSpec, ServerOptions
 from disagg.simulation.engines import fake_engine
 
-POOL = m.PoolMap([b"address"], 64, 0, 0)
+POOL = PoolMap([b"address"], [64, 0], [0, 640])
 MODEL = ModelIdentity("model", None, {"vocab_size": "8"}, None, "a")
 INFO = fake_engine("decode", MODEL, 8, 0.1).info
 PARAMS = SamplingParams(seed=0, max_tokens=4)
@@ -69,7 +70,7 @@ def mutated(value, rng):
 
 
 def test_messages_come_back_equal():
-    sender, receiver = Link(1, None, 0), Link(2, m.ToWorker | m.FromWorker, 0)
+    sender, receiver = Link(1, None, 0), Link(2, m.ToWorker | m.FromPeer, 0)
     messages = every_kind()
     for message in messages:
         sender.send(message)
@@ -105,7 +106,7 @@ def test_fuzzed_frames_are_refused_or_leave_the_router_running():
         except wire.MalformedError:
             refused += 1
             continue
-        refused += any(isinstance(each, Unreadable) for each in Link(2, m.FromWorker, 0).receive(frame, 0))
+        refused += any(isinstance(each, Unreadable) for each in Link(2, m.FromPeer, 0).receive(frame, 0))
         dispatcher = Dispatcher(RouterSpec(settings=ServerOptions(), model=MODEL), rng, 1)
         frontend = Link(7, f.ToFrontEnd, 0)
         frontend.send(f.Attach("front", MODEL))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from cache_manager import Groups
 from disagg.errors import DisaggError
-from disagg.protocol.messages import Numerics
+from disagg.protocol.peers import Numerics
 from disagg.store.catalog import Catalog
 from disagg.store.folder import Folder, UnusableFolder
 
@@ -23,7 +24,7 @@ TOKENS = list(range(1000, 1010))
 @contextlib.contextmanager
 def opened(path, model=MODEL, budget=2 << 20):
     with contextlib.closing(Folder(path)) as folder:
-        folder.open(model, 4, PAGE, SLOT, budget)
+        folder.open(model, Groups(4, stateful=True), [PAGE, SLOT], budget)
         yield folder, Catalog(folder.geometry, folder.blocks())
 
 

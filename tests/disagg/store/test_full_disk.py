@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from cache_manager import KVCacheManager, RemoteHandle
+from cache_manager import Groups, RemoteHandle
 from disagg.net import Inbox
 from disagg.protocol import messages as m
+from disagg.protocol.peers import Numerics, PoolMap, StoreInfo
 from disagg.store.catalog import Catalog
 from disagg.store.disk import ThreadedDisk
 from disagg.store.folder import Folder
@@ -19,7 +20,7 @@ from disagg.store.keeper import Keeper
 from tests.sim.worker import MODEL
 
 PAGE, PAGES = 4500, 40  # the bytes of a page of 4 tokens, and the pages of a prefix
-POOL = m.PoolMap([b"pool"], PAGE, 0, 0)
+POOL = PoolMap([b"pool"], [PAGE, 0], [0, 0])
 # SQLite resolves links in a path, so the folder cannot be reached from outside the mount's namespace.
 MOUNTED = [
     "unshare",
@@ -38,28 +39,26 @@ def prefix(number):
 @contextlib.contextmanager
 def opened(path):
     with contextlib.closing(Folder(path / "store")) as folder:
-        folder.open({}, 4, PAGE, 0, None)
+        folder.open({}, Groups(4), [PAGE, 0], None)
         yield folder, Catalog(folder.geometry, folder.blocks())
 
 
 @contextlib.contextmanager
 def store(path):
     """Gives a function that has the store keep the prefixes of some numbers, one after another."""
-    sizes = {"vocab_size": 0, "page_size": 4, "num_pages": 4 * PAGES, "max_model_len": 0, "max_num_seqs": 0}
-    info = m.WorkerInfo(
-        id="s", role="store", pid=0, kernels="", transport="", pool=POOL, model=MODEL, chunk=1, **sizes
-    )
+    info = StoreInfo(id="s", pid=0, transport="", pool=POOL, model=MODEL, page_size=4, num_pages=4 * PAGES)
     memory = memoryview(os.urandom(info.num_pages * PAGE))
     with opened(path) as (folder, catalog), contextlib.closing(Inbox()) as inbox:
         disk = ThreadedDisk(folder, memory, POOL, inbox.post)
-        disk.keeper = keeper = Keeper(info, KVCacheManager(info.num_pages, 4), (catalog, disk))
+        disk.keeper = keeper = Keeper(info, info.manager(), (catalog, disk))
 
         def keep(numbers):
             for number in numbers:
                 handle = RemoteHandle(0, 0, prefix(number), "", tuple(range(PAGES)), None, 4, PAGES, 0)
-                keeper.handle(m.Keep(number, m.Source(POOL, handle, True, m.YOUNGEST), m.Numerics("a")), 0)
-                keeper.advance(0, launch=False)
+                keeper.handle(m.Save(number, m.Source(POOL, handle, True, m.YOUNGEST), Numerics("a")), 0)
+                keeper.advance(0)
                 keeper.pull_ended(keeper.actions.pop().id, None, 0)
+                keeper.advance(0)
                 keeper.handle(m.LeaseStatus(number, True), 0)
                 while keeper.usage().unsaved:
                     inbox.run_next()

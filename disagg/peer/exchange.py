@@ -1,4 +1,4 @@
-"""A pool's part in transfers: it serves its leased pages and slots, and pulls its heads of its peers'."""
+"""A pool's part in transfers: it serves its leased blocks, and pulls its heads of its peers'."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -8,23 +8,22 @@ from numpy.typing import NDArray
 
 import transfer
 from disagg.models.parallel import sharding
-from disagg.protocol.messages import PeerGone, PoolMap
-from disagg.worker.engine.actions import Action, Grant, Revoke, StartPull
-
-_Runs = Sequence[tuple[int, int]]
+from disagg.peer.actions import Action, Grant, Revoke, StartPull
+from disagg.protocol.messages import PeerGone
+from disagg.protocol.peers import PoolMap
 
 
 class Exchange:
-    """Performs the engine's transfer actions on the pool of rank `index` of `size`.
+    """Performs the transfer actions on the pool of rank `index` of `size`.
 
-    `runs` gives the layout of a whole page and of a whole slot, each as a list of (heads, bytes of each).
+    `runs` gives the layout of a whole block of each group, as a list of (heads, bytes of each).
     """
 
     def __init__(
         self,
         endpoint: transfer.Endpoint,
         pool: PoolMap,
-        runs: tuple[_Runs, _Runs],
+        runs: Sequence[Sequence[tuple[int, int]]],
         index: int = 0,
         size: int = 1,
     ) -> None:
@@ -34,9 +33,13 @@ class Exchange:
         """Performs an action. For a pull, returns a future for each source rank that it reads from."""
         pool = self.pool
         match action:
-            case Grant(lease, pages, slots):
-                ranges = [(page * pool.page_bytes, pool.page_bytes) for page in pages if pool.page_bytes]
-                ranges += [(pool.slot_offset + slot * pool.slot_bytes, pool.slot_bytes) for slot in slots]
+            case Grant(lease, by_group):
+                ranges = [
+                    (offset + block * size, size)
+                    for blocks, size, offset in zip(by_group, pool.block_bytes, pool.offsets, strict=False)
+                    for block in blocks
+                    if size
+                ]
                 self.endpoint.grant(lease, np.array(ranges, np.int64).reshape(-1, 2))
             case Revoke(lease):
                 self.endpoint.revoke(lease)
@@ -59,18 +62,16 @@ class Exchange:
             return ""
 
     def _spans(self, pull: StartPull) -> NDArray[np.int64]:
-        """Returns the byte ranges that hold this rank's heads of each page and slot of a pull.
+        """Returns the byte ranges that hold this rank's heads of each block of a pull.
 
         Each row is (source rank, remote offset, local offset, nbytes).
         """
         ours, theirs = self.pool, pull.source
-        slot_bases = theirs.slot_offset, ours.slot_offset
         tables = []
-        for blocks, runs, bases, strides in (
-            (pull.pages, self._runs[0], (0, 0), (theirs.page_bytes, ours.page_bytes)),
-            (pull.slots, self._runs[1], slot_bases, (theirs.slot_bytes, ours.slot_bytes)),
-        ):
-            if blocks and strides[1]:
+        for group, (blocks, runs) in enumerate(zip(pull.blocks, self._runs, strict=True)):
+            if blocks and ours.block_bytes[group]:
+                bases = theirs.offsets[group], ours.offsets[group]
+                strides = theirs.block_bytes[group], ours.block_bytes[group]
                 pieces = sharding.pieces(runs, len(theirs.addresses), self._index, self._size)
                 table = np.tile(np.array(pieces, np.int64), (len(blocks), 1, 1))
                 table[:, :, 1:3] += (np.array(blocks, np.int64) * strides + bases)[:, None, :]

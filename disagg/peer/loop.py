@@ -1,7 +1,6 @@
-"""The thread that owns a worker's socket and its engine. Other threads post calls to it."""
+"""The thread that owns a worker's or a store's socket and its decisions. Other threads post calls to it."""
 
 import contextlib
-import random
 import time
 from abc import ABC, abstractmethod
 
@@ -9,25 +8,19 @@ import zmq
 
 from disagg import net
 from disagg.errors import DisaggError
-from disagg.protocol.step import Step
-from disagg.worker.engine.actions import Action
-from disagg.worker.engine.session import Peer, Session
+from disagg.peer.actions import Action
+from disagg.peer.session import Session
 
 
-class WorkerLoop(ABC):
+class PeerLoop(ABC):
     """The event loop of a worker or a store, and its session's `Host`.
 
-    A subclass says how steps and transfers run.
+    A subclass says how actions are performed.
     """
-
-    depth = 1
 
     def __init__(self) -> None:
         self.inbox = net.Inbox()
         self._stopped = False
-
-    @abstractmethod
-    def launch(self, step: Step) -> None: ...
 
     @abstractmethod
     def perform(self, action: Action) -> None: ...
@@ -44,9 +37,9 @@ class WorkerLoop(ABC):
         self._stopped = True
         self.inbox.post(lambda: None)
 
-    def run(self, engine: Peer, router: str, key: bytes) -> None:
+    def run(self, session: Session, router: str, key: bytes) -> None:
         """Serves the router until drained or stopped."""
-        self._session = session = Session(engine, self, random.Random(), time.monotonic())
+        self._session = session
         self._dealer = dealer = net.Dealer(router, key, "worker")
         with contextlib.closing(dealer):
             poller = zmq.Poller()
@@ -63,6 +56,5 @@ class WorkerLoop(ABC):
                 if now >= session.next_tick:
                     dealer.check_handshakes()
                 if session.refusal:
-                    kind = "store" if engine.info.role == "store" else "worker"
-                    raise DisaggError(f"the router refused this {kind}: {session.refusal}")
+                    raise DisaggError(f"the router refused this {session.kind}: {session.refusal}")
                 session.run_once(now)

@@ -1,4 +1,7 @@
-"""The phases of a sequence on a worker, and every event that may happen in each."""
+"""The phases of a sequence on a worker, and every event that may happen in each.
+
+A prefix that a store saves passes through the same phases, from WAITING_TO_PULL on.
+"""
 
 from enum import StrEnum, auto
 
