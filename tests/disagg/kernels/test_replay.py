@@ -15,23 +15,18 @@ SETUP = SeqSetup(SamplingParams(temperature=0, logprobs=3), 0)
 
 def start(folder):
     runner = load_runner(folder, max_model_len=64, page_size=4, kernels="native")
-    runner.attach(KVPool(runner.layout, 32, 4 if runner.layout.states else 0))
+    windows = [32] * len(runner.layout.groups.windows)
+    runner.attach(KVPool(runner.layout, 32, 4 if runner.layout.states else 0, *windows))
     return runner
 
 
 def step(runner, position, owners, token=None, page=0):
-    inputs = [
-        SeqInput(
-            owner,
-            position,
-            [token or 3 + owner + position],
-            [*range(page + 8 * owner, page + 8 * owner + position // 4 + 1)],
-            owner,
-            [SampleRequest(0)],
-            SETUP,
-        )
-        for owner in owners
-    ]
+    inputs = []
+    for owner in owners:
+        pages = [*range(page + 8 * owner, page + 8 * owner + position // 4 + 1)]
+        windows = [[31 - each for each in pages]] * len(runner.layout.groups.windows)
+        tokens, requests = [token or 3 + owner + position], [SampleRequest(0)]
+        inputs.append(SeqInput(owner, position, tokens, pages, owner, requests, SETUP, windows=windows))
     return [output.drawn for output in runner.launch(Step(inputs))()]
 
 

@@ -8,9 +8,8 @@
 #include "key_block.h"
 
 enum {
-    MAX_LATENT_ROWS =
-        128,  // the rows of one pass over latents, whose queries and sums should stay in the L2 cache
-    ITEMS_PER_THREAD = 4,  // enough to even out sequences of different lengths
+    MAX_LATENT_ROWS = 128,  // of one pass over latents, so that their queries and sums stay in the L2 cache
+    ITEMS_PER_THREAD = 4,   // enough to even out sequences of different lengths
 };
 
 struct attention {
@@ -105,10 +104,15 @@ INLINE void score(int rows, float *scores, const operand *q, const struct block 
     store_tile(rows, sums, scores + group * LANES, KEY_BLOCK);
 }
 
-// Turns a row's scores into weights, and rescales its output if its maximum has grown.
-INLINE void online_softmax(struct softmax_state *row, float *scores, operand *weights, long visible,
-                           long groups, float *out, long width) {
+// Turns a row's scores into weights, and rescales its output if its maximum has grown. The row attends to the
+// keys from `expired` to `visible - 1`.
+//
+// If this were inlined, GCC would keep its constants in registers that a full tile needs for its sums.
+__attribute__((noinline)) static void online_softmax(struct softmax_state *row, float *scores,
+                                                     operand *weights, long expired, long visible,
+                                                     long groups, float *out, long width) {
     static const float LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (long i = 0; i < least(expired, groups * LANES); i++) scores[i] = -INFINITY;
     for (long g = visible > 0 ? visible / LANES : 0; g < groups; g++) {
         words seen = (words)(load(LANE_NUMBERS) < splat(visible - g * LANES));
         store(scores + g * LANES, choose(seen, load(scores + g * LANES), splat(-INFINITY)));
@@ -207,9 +211,7 @@ static void attend(const struct division *d, long index, long first_head, long h
                 WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim, &ahead);
             for (long r = 0; r < height; r++) {
                 long token = (top + r) / heads, expired = oldest_visible(p, position + token) - start;
-                for (long i = 0; i < least(expired, groups * LANES); i++)
-                    scores[r * KEY_BLOCK + i] = -INFINITY;
-                online_softmax(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK,
+                online_softmax(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK, expired,
                                visible + token, groups, out + (top + r) * width, width);
             }
             for (long column = 0; column < out_dim; column += PANEL)
