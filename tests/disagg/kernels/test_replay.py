@@ -37,8 +37,7 @@ def test_a_replay_changes_no_bit(checkpoint, family):
     for position in range(20):
         for owners in ([0, 1], [3, 2]) if position % 3 else ([2], [1, 0, 3]):
             assert step(replayed, position, owners) == step(plain, position, owners)
-    if family in ("llama", "qwen3_5", "qwen3_moe", "nemotron_h"):
-        assert 0 < len(replayed._replays._recordings) < 20
+    assert 0 < len(replayed._replays._recordings) < 20
 
 
 def test_a_replay_refuses_what_would_write_outside_the_pool(hybrid_model):
