@@ -13,6 +13,7 @@ from tokenizers import decoders, models
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer_classes import follow_class
+from disagg.text_files import read_text
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -173,7 +174,7 @@ class Tokenizer:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.exists() else {}
+    return dict(json.loads(read_text(path))) if path.exists() else {}
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
@@ -201,7 +202,7 @@ def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         files = {"default": path} | {
             each.stem: each for each in folder.glob("additional_chat_templates/*.jinja")
         }
-        return {name: each.read_text(encoding="utf-8-sig") for name, each in files.items()}
+        return {name: read_text(each) for name, each in files.items()}
     source = config.get("chat_template")
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}
