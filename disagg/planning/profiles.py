@@ -81,6 +81,13 @@ class Profile:
         """The number of pages of each window, by its number of tokens."""
         return dict(zip(self.layout.groups.windows, self.window_pages, strict=True))
 
+    @property
+    def longest_sequence(self) -> int:
+        """The max tokens of one sequence. A window sets no limit once it has pages for itself and a chunk."""
+        peak = self.layout.groups.peak_pages
+        short = [pages for window, pages in self.windows.items() if pages < peak(window, self.chunk)]
+        return min([self.num_pages, *short]) * self.layout.page_size
+
     def sequences_held(self, tokens: float, shared: int) -> float:
         """Returns how many sequences fit the cache, each with `tokens` tokens after `shared` common ones."""
         page_size, groups = self.layout.page_size, self.layout.groups
@@ -146,6 +153,7 @@ class _Worker(msgspec.Struct):
     num_slots: int
     chunk: int
     max_num_seqs: int
+    num_window_pages: int = 0
     cores: int = 0
     core_group: str = ""
 
@@ -171,12 +179,16 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
         raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
     options = dataclasses.replace(spec.options, page_size=last.page_size)
     layout = worker_outline(dataclasses.replace(spec, tp=last.tp, options=options)).layout
-    if layout.page_bytes != last.page_bytes:
+    lengths = layout.groups.windows
+    if layout.page_bytes != last.page_bytes or bool(lengths) != bool(last.num_window_pages):
         raise DisaggError(f"{source} is of another model or kv_cache_dtype: its pages differ in size")
     sizes = last.num_pages, last.num_slots, last.chunk, last.max_num_seqs, last.tp
     lent = sum(each.cores for each in workers if last.core_group and each.core_group == last.core_group)
     origin = f"measured by {source}"
-    return Profile(costs["prefill"], costs["decode"], layout, *sizes, origin, lent and last.cores, lent)
+    # The status has the sum of the windows' pages, which a pool divides in about the ratio of their lengths.
+    windows = tuple(last.num_window_pages * length // sum(lengths) for length in lengths)
+    cores = lent and last.cores, lent
+    return Profile(costs["prefill"], costs["decode"], layout, *sizes, origin, *cores, window_pages=windows)
 
 
 def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: int) -> Profile:

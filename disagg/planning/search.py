@@ -105,9 +105,9 @@ def predict(cluster: Cluster, load: Workload) -> Prediction:
 
 
 def _check_room(profile: Profile, load: Workload) -> None:
-    if load.longest > profile.cache_tokens:
+    if load.longest > profile.longest_sequence:
         raise DisaggError(
-            f"a worker's cache holds {profile.cache_tokens:,} tokens, which is less than one request"
+            f"a worker's cache holds {profile.longest_sequence:,} tokens, which is less than one request"
         )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cache_manager import snapshot_digest
 from disagg.errors import DisaggError
+from disagg.planning.pool import scaled_pool
 from disagg.planning.profiles import Profile
 from disagg.planning.scale import Scale
 from disagg.planning.worker import END_TOKEN, Record, Worker
@@ -63,9 +64,8 @@ class Simulation:
         self._dispatcher = Dispatcher(RouterSpec(settings=cluster.settings, model=self.model), self.rng, 0)
         self._client = ClientSession(Attach("simulated", None), 1e9, self.rng, 0.0)
         roles: list[Role] = [*["prefill"] * cluster.prefill, *["decode"] * cluster.decode]  # type: ignore[list-item]
-        # Rounding to simulated pages must not shut out a request that the real pool holds.
-        pages = max(cluster.profile.cache_tokens // scale.page_tokens, load.longest // scale.page_tokens + 4)
-        self._workers = [Worker(self, number, role, pages) for number, role in enumerate(roles)]
+        pool = scaled_pool(cluster.profile, load, scale)
+        self._workers = [Worker(self, number, role, pool) for number, role in enumerate(roles)]
         self._fill_caches()
         self._tick()
         workers = self._dispatcher.workers

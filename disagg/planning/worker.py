@@ -5,15 +5,17 @@ real steps (see `scale.py`), which ends early if a message comes. A stream draws
 step, and the engine gets one simulated token for each `grain` of those.
 """
 
+import contextlib
 import math
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cache_manager import OutOfPages
+from cache_manager import OutOfPages, PageAllocation
 from disagg.peer.actions import StartPull
 from disagg.peer.phases import Phase
+from disagg.planning.pool import ScaledPool
 from disagg.planning.scale import ScaledCosts
 from disagg.protocol import messages as m
 from disagg.protocol.peers import PoolMap, Role
@@ -92,21 +94,21 @@ class Worker(SimulatedHost):
 
     engine: _Engine
 
-    def __init__(self, world: "Simulation", number: int, role: Role, num_pages: int) -> None:
+    def __init__(self, world: "Simulation", number: int, role: Role, pool: ScaledPool) -> None:
         cluster, profile, scale = world.cluster, world.cluster.profile, world.scale
-        layout, own = profile.layout, profile.cores
+        own = profile.cores
         self._world, self._real_costs = world, profile.prefill if role == "prefill" else profile.decode
         self.costs: ScaledCosts = scale.costs(self._real_costs)
-        page_bytes = layout.page_bytes * scale.page_tokens // layout.page_size
         self.info = info = fake_info(
             role,
             world.model,
             VOCAB_SIZE,
             id=f"{role}-{number}",
-            pool=PoolMap([number.to_bytes(4)], [page_bytes, layout.slot_bytes]),
+            pool=PoolMap([number.to_bytes(4)], pool.block_bytes),
             page_size=scale.page_size,
-            num_pages=num_pages,
+            num_pages=pool.num_pages,
             num_slots=profile.num_slots,
+            windows=pool.windows,
             chunk=scale.tokens(profile.chunk),
             max_num_seqs=profile.max_num_seqs,
             cores=[*range(number * own, (number + 1) * own)],
@@ -126,18 +128,25 @@ class Worker(SimulatedHost):
     def remember(self, tokens: list[int], marks: list[int], *, snapshots: bool) -> None:
         """Leaves in the cache what an earlier request with this prompt would have left."""
         manager = self.engine.manager
-        try:
-            allocation = manager.acquire(tokens)
-        except OutOfPages:
-            return
-        with allocation:
+        with contextlib.suppress(OutOfPages), manager.acquire(tokens) as allocation:
             allocation.snapshot_at(marks)
             while snapshots and (end := allocation.next_snapshot):
+                self._slide_to(allocation, end)
                 allocation.mark_computed(end)
                 allocation.publish()
+            self._slide_to(allocation, len(tokens))
             allocation.mark_computed(len(tokens))
             allocation.publish(snapshot=False)
             manager.take_copies()
+
+    def _slide_to(self, allocation: PageAllocation, end: int) -> None:
+        """Moves a sequence's windows on, a chunk at a time, until they can be written up to `end`."""
+        while self.info.windows:
+            allocation.slide_windows(reach := min(end, allocation.num_computed + self.info.chunk))
+            if reach == end:
+                return
+            allocation.mark_computed(reach)
+            allocation.publish(snapshot=False)
 
     def transmit(self, frame: bytes) -> None:
         self._world.to_router(self.receive, frame)
@@ -223,6 +232,11 @@ class Worker(SimulatedHost):
         record, grain, stream = world.record_of(seq.params), world.scale.grain, _is_stream(seq, item)
         if not stream:
             count = max(len(item.tokens), round(run.steps * run.chunk) if run.steps > 1 else 0)
+            if count > len(item.tokens):
+                try:
+                    self._slide_to(seq.allocation, item.start + count)
+                except OutOfPages:  # the real steps would have had to wait for a window's page too
+                    count = max(len(item.tokens), seq.allocation.num_computed - item.start)
             record.computed += count * grain
             if not item.requests:
                 return SeqOutput(item.start + count)
