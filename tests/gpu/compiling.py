@@ -19,13 +19,61 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
+from disagg.kernels.interface import AttentionSpec, LatentSpec
+from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.graph import GraphRunner
-from tests.gpu.published import META, MODELS, loader, step
+from tests.disagg.kernels.batches import make_batch
+from tests.gpu import published
+from tests.gpu.comparing import moved
+from tests.gpu.published import META, loader, step
 from transfer.blocks import copy_blocks
 
-QUANTIZED = ("Qwen3-30B-A3B:fp8", "Llama-3.1-8B:int8", "Qwen3.5-35B-A3B:int4", "Qwen3.6-27B:fp4")
+
+def gemma3(hidden, inner, heads, kv_heads, head_dim, window):
+    """Two layers, one of each kind, launch all the kernels that the whole model does."""
+    return {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 2,
+        "sliding_window_pattern": 2,
+        "vocab_size": 262144,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "sliding_window": window,
+    }
+
+
+MODELS = published.MODELS | {
+    "gemma-3-1b": gemma3(1152, 6912, 4, 1, 256, 512),
+    "gemma-3-27b": gemma3(5376, 21504, 32, 16, 128, 1024),
+    "gemma-3-default": gemma3(2304, 9216, 8, 4, 256, 4096),  # transformers' default sizes
+    "DeepSeek-V3": {  # the sizes of its latents are the config's defaults
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_attention_heads": 128,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
+}
+SHARDED = ("Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", "DeepSeek-V3/8")
+QUANTIZED = (
+    "Qwen3-30B-A3B:fp8",
+    "Llama-3.1-8B:int8",
+    "Qwen3.5-35B-A3B:int4",
+    "Qwen3.6-27B:fp4",
+    "gemma-3-27b:int4",
+    "gemma-3-1b:fp8",
+    "DeepSeek-V3/8:fp8",
+)
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
@@ -36,10 +84,32 @@ def launch_steps(config, dtype, tp, kind):
     runner = GraphRunner(
         loader(config, dtype, tp, kind=kind), graphs=False, max_num_seqs=64, max_prefill_tokens=4096
     )
-    runner.attach(KVPool(runner.layout, 1000, 64, device=META))
+    windows = runner.layout.groups.windows
+    runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(windows), device=META))
     params = SamplingParams(top_p=0.9, logit_bias={1: 1}, presence_penalty=1, logprobs=1)
     for lengths in ([1], [1] * 3, [1] * 64, [1, 1, 1999], [64]):
-        runner.launch(step(lengths, params))
+        work = step(lengths, params)
+        for item in work.inputs:
+            item.windows = [item.pages] * len(windows)
+        runner.launch(work)
+
+
+def launch_windows_and_latents(dtype):
+    """Launches the kernels that only Gemma 3 and DeepSeek-V3 use, without the models' many products."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, weight = TritonKernels(dtype, META), empty(512, dtype=torch.float32)
+    batch = moved(make_batch([(5, 6), (0, 3)], windows={512: [[0]] * 2}), META)
+    sliding = AttentionSpec(4, 1, 256, 16, 0.1, None, window=512)
+    kernels.attention(empty(4, 4 * 256), sliding, empty(9, 1, 2, 16 * 256), batch)
+    kernels.linear(empty(4, 1152), kernels.matrix(empty(2 * 6912, 1152), None, "geglu"))
+
+    spec = LatentSpec(16, 512, 64, 16, 0.1, empty(9, 2, 32, dtype=torch.float32), weight, 1e-6)
+    paged = spec, empty(9, 1, 1, 16 * 576), batch
+    q_latent = kernels.linear_by_head(empty(4, 16 * 128), kernels.head_matrices(empty(16, 512, 128)))
+    kernels.latent_attention(q_latent, kernels.latent_store(empty(4, 16 * 64), empty(4, 576), *paged), *paged)
 
 
 def resources(compiled):
@@ -89,6 +159,7 @@ def compile_all(architecture, models, dtype):
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
         launch_steps(MODELS[name], dtype, int(tp or 1), kind or "float")
+    launch_windows_and_latents(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())
@@ -116,11 +187,7 @@ def faults(kernels, architecture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=SHARED_KIB)
-    parser.add_argument(
-        "models",
-        nargs="*",
-        default=[*MODELS, "Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", *QUANTIZED],
-    )
+    parser.add_argument("models", nargs="*", default=[*MODELS, *SHARDED, *QUANTIZED])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_intermixed_args()

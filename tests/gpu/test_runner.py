@@ -14,8 +14,8 @@ from disagg.runner.rows import Shape
 from disagg.runner.shapes import graph_shapes
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.sizing import pool_size
-from tests.checkpoints import VOCAB_SIZE, reference_logits
-from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, setup, work
+from tests.checkpoints import VOCAB_SIZE, make_checkpoint, reference_logits
+from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, setup, window_pages_of, work
 from tests.gpu.comparing import MARKS
 
 pytestmark = MARKS
@@ -27,7 +27,8 @@ def start(folder, device, dtype="float32", **options):
     """A runner whose pool is full of NaN."""
     sizes = {"max_model_len": PAGES_EACH * 16, "max_num_seqs": SEQUENCES, "max_prefill_tokens": 12}
     runner = load_runner(folder, kernels="triton", device=device, dtype=dtype, **sizes | options)
-    pool = KVPool(runner.layout, PAGES_EACH * SEQUENCES, SEQUENCES, device=device)
+    windows = [PAGES_EACH * SEQUENCES for _ in runner.layout.groups.windows]
+    pool = KVPool(runner.layout, PAGES_EACH * SEQUENCES, SEQUENCES, *windows, device=device)
     pool.buffer.fill_(255)
     runner.attach(pool)
     return runner
@@ -66,6 +67,34 @@ def test_a_family_matches_transformers(device, checkpoint, family):
     (prompt,) = runner.launch(Step([work(1, tokens[:5], scored=tokens[1:6])]))()
     (decoded,) = runner.launch(Step([work(1, tokens[5:6], 5, scored=tokens[6:])]))()
     check(checkpoint(family), tokens, prompt.scored + decoded.scored)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("gemma3", {"sliding_window_pattern": 2}), ("deepseek_v3", {})]
+)
+def test_windows_and_latents_match_transformers_with_the_same_bits_however_served(
+    device, tmp_path, family, options
+):
+    """A prompt of 43 tokens outgrows Gemma's window by more than a page, and an answer of 2 follows it."""
+    folder, tokens = make_checkpoint(family, tmp_path, num_hidden_layers=2, **options), TOKENS[:46]
+    runner = start(folder, device, max_prefill_tokens=48, enforce_eager=device.type == "cpu")
+
+    def rows(sequence, first, end):
+        rules = None if first else setup(43, temperature=0, logprobs=0)
+        item = work(sequence, tokens[first:end], first, scored=tokens[first + 1 : end + 1], setup=rules)
+        item.windows = [
+            window_pages_of(sequence)[first // 16 : -(-end // 16)] for _ in runner.layout.groups.windows
+        ]
+        return item
+
+    def scored(*steps):
+        """Returns the choices of each step's last input."""
+        return [choice for items in steps for choice in runner.launch(Step(items))()[-1].scored]
+
+    alone = scored([rows(1, 0, 43)], [rows(1, 43, 44)], [rows(1, 44, 45)])
+    check(folder, tokens, alone)
+    mixed = scored([rows(2, 0, 42)], [rows(3, 0, 2), rows(2, 42, 43)], [rows(3, 2, 3), rows(2, 43, 45)])
+    assert mixed == alone
 
 
 def test_copies_several_draws_and_blocks_of_logits_in_bf16(device, dense_model, monkeypatch):

@@ -33,6 +33,10 @@ MODELS = {
     ),
     "mamba2": ("nemotron_h", {"hybrid_override_pattern": "M*", "mamba_num_heads": 2, "n_groups": 1}),
 }
+# These differ from "dense" only in what they cache, so they take only the tests that move or rewrite pages.
+OTHER_CACHES = {
+    "latents": ("deepseek_v3", {"num_hidden_layers": 1, "num_key_value_heads": 2, "q_lora_rank": None}),
+}
 
 
 def prompt(length):
@@ -56,7 +60,7 @@ def cases(tmp_path_factory):
 
         @functools.cache
         def make(name, device, dtype):
-            (family, options), folder = MODELS[name], tmp_path_factory.mktemp(name)
+            (family, options), folder = (MODELS | OTHER_CACHES)[name], tmp_path_factory.mktemp(name)
             model = make_narrow(family, folder / "model", **SMALL | options)
             flags = "--policy", "strict", "--worker-timeout", 60
             server = stack.enter_context(router(model, *flags, control=f"127.0.0.1:{free_port()}"))
@@ -92,6 +96,7 @@ def test_batched_and_then_a_next_turn_from_the_prefix_cache(case):
     assert continued.counted["cached_tokens"] == 64
 
 
+@pytest.mark.parametrize("case", MODELS | OTHER_CACHES, indirect=True)
 def test_chunked_and_handed_off_and_then_hit_in_the_prefix_cache(case):
     with case.rig.running("decode", "prefill", max_num_batched_tokens=23):
         cold = case.rig.ask(REQUESTS, salt="twice")
@@ -119,6 +124,7 @@ def test_preempted(case):
     ("case", "method"),
     [
         *((name, method) for name in MODELS for method in ("ngram", "draft_model")),
+        *((name, "ngram") for name in OTHER_CACHES),
         ("deltanet-experts", "mtp"),
     ],
     indirect=["case"],

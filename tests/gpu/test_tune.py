@@ -13,17 +13,23 @@ from tests.gpu.comparing import MARKS
 
 pytestmark = MARKS
 
-CONFIG = {
-    "model_type": "qwen3_moe",
+SIZES = {
     "vocab_size": 64,
     "hidden_size": 32,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "head_dim": 16,
-    "num_experts": 2,
-    "num_experts_per_tok": 1,
-    "moe_intermediate_size": 16,
+}
+EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
+CONFIG = SIZES | EXPERTS | {"model_type": "qwen3_moe", "num_experts": 2}
+LATENTS = EXPERTS | {
+    "model_type": "deepseek_v3",
+    "intermediate_size": 16,
+    "q_lora_rank": None,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 8,
 }
 HEAD = "64 x 32 bfloat16"
 
@@ -33,14 +39,14 @@ def tune(device, tmp_path, monkeypatch, capsys):
     """Runs the command, and returns its output. On the made-up clock, a tile of fewer rows is faster."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tuning, "MAX_PAIRS", 16)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     if device.type == "cpu":
         monkeypatch.setattr(
             "disagg.cli.tune.load_tunable_kernels", lambda dtype, _: TritonKernels(dtype, device)
         )
         monkeypatch.setattr(tuning, "do_bench", lambda action, **_: getattr(action.args[0], "rows", 1))
 
-    def run():
+    def run(config=CONFIG):
+        (tmp_path / "config.json").write_text(json.dumps(config))
         arguments = ["tune", str(tmp_path), "--load-format", "dummy"]
         cli.build(arguments)(arguments, standalone_mode=False)
         return capsys.readouterr().out
@@ -63,6 +69,19 @@ def test_a_later_start_uses_the_tile_that_was_fastest(tune, device):
     assert list(tile_of_the_head(device)) == kept[HEAD]["16"]
     if device.type == "cpu":
         assert tile_of_the_head(device).rows == 16
+
+
+@pytest.mark.parametrize(
+    ("config", "forms"),
+    [
+        ({"model_type": "gemma3_text", "intermediate_size": 16}, {"32 x 32 bfloat16 geglu"}),
+        (LATENTS, {"2 x 24 x 16 bfloat16 by head", "2 x 8 x 24 bfloat16 by head"}),
+    ],
+    ids=["gemma3", "deepseek_v3"],
+)
+def test_geglu_and_the_heads_matrices_are_tuned(tune, device, config, forms):
+    tune(SIZES | config)
+    assert forms <= json.loads(tiles.Card.of(device).tiles_file.read_text()).keys()
 
 
 def test_a_tile_that_changes_a_bit_is_not_kept(tune, device, monkeypatch):
