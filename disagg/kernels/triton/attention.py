@@ -34,10 +34,10 @@ _PROGRAMS_EACH = 8  # `_decode`'s programs for each multiprocessor; each one loo
 
 
 @triton.jit
-def _rotary_query(q_rotary, item, used, ROTARY: tl.constexpr):
-    """Loads each row's rotary query from `q_rotary` [tokens * heads, ROTARY]. `item` is the row's index."""
+def _rotary_query(q_rotary, pair, used, ROTARY: tl.constexpr):
+    """Loads the rotary query of each pair of a token and a head, from `q_rotary` [pairs, ROTARY]."""
     d = tl.arange(0, max(16, triton.next_power_of_2(ROTARY)))[None, :]
-    return tl.load(q_rotary + item * ROTARY + d, used & (d < ROTARY), 0.0)
+    return tl.load(q_rotary + pair * ROTARY + d, used & (d < ROTARY), 0.0)
 
 
 @kernel("table", "sequences", "sequence_stride", "table_stride")
@@ -106,9 +106,8 @@ def _splits(position, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
     """
     origin = 0
     if WINDOW:
-        origin = (
-            tl.maximum(position // _NEIGHBOURS - (WINDOW + _NEIGHBOURS - 1) // _NEIGHBOURS, 0) * _NEIGHBOURS
-        )
+        RUNS: tl.constexpr = (WINDOW + _NEIGHBOURS - 1) // _NEIGHBOURS  # how many runs cover the window
+        origin = tl.maximum(position // _NEIGHBOURS - RUNS, 0) * _NEIGHBOURS
     keys = ((position - origin) // (_MAX_SPLITS * SPLIT) + 1) * SPLIT
     return origin, keys, (position - origin) // keys + 1
 
