@@ -29,7 +29,7 @@ def generate(runner, manager, prompt):
                 draws,
                 SeqSetup(PARAMS, len(prompt)),
             )
-            (outcome,) = runner.launch(Step([work], copies.pages, copies.slots))()
+            (outcome,) = runner.launch(Step([work], copies.by_group))()
             a.mark_computed(end)
             choices += outcome.drawn
             a.publish(snapshot=not draws or len(choices) == 5)

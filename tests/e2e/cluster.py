@@ -27,6 +27,12 @@ def wait_for(condition, what="a condition", patience=PATIENCE):
     return result
 
 
+def held(status):
+    """How many blocks and leases the workers hold."""
+    kinds = "pages_in_use", "slots_in_use", "window_pages_in_use", "leases"
+    return sum(worker[kind] for worker in status["workers"] for kind in kinds)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         return sock.getsockname()[1]
@@ -159,8 +165,7 @@ class Server(Command):
 
         def empty():
             status = self.status()
-            held = sum(w["pages_in_use"] + w["slots_in_use"] + w["leases"] for w in status["workers"])
-            return not held and not status["requests"] and status
+            return not held(status) and not status["requests"] and status
 
         return wait_for(empty, lambda: f"nothing to be held: {self.status()}")
 

@@ -7,7 +7,7 @@ from disagg.kernels.native import instruction_sets
 from disagg.runner.eager import EagerRunner
 from tests.checkpoints import FAMILIES
 from tests.disagg.models.driving import random_tokens
-from tests.e2e.cluster import wait_for
+from tests.e2e.cluster import held, wait_for
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 
@@ -20,9 +20,7 @@ PROMPTS = [random_tokens(length, seed=length) for length in (1, 17, 40, 270)]
 def counters(llm):
     def settled():
         status = llm.status()
-        return (
-            not any(w["pages_in_use"] + w["slots_in_use"] + w["leases"] for w in status["workers"]) and status
-        )
+        return not held(status) and status
 
     status = wait_for(settled, "the workers to hold nothing")
     return status["handoffs"], status["handoff_failures"], status["failovers"]

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from cache_manager.allocation import Ledger
+from cache_manager.groups import PAGES, Groups
 from disagg.peer.phases import TRANSITIONS, Event, Phase
 from disagg.protocol.link import Link
 from disagg.protocol.messages import LeaseStatus
@@ -14,6 +15,7 @@ from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
 from tests.sim import chaos
+from tests.sim.worker import Worker
 from tests.sim.world import World
 
 SEEDS = range(330)
@@ -146,6 +148,32 @@ def test_a_planted_bug_of_the_two_forms_changes_a_token(monkeypatch, plant):
     monkeypatch.setattr(World, "check", lambda *_: None)
     seeds = [seed for seed in SEEDS if chaos.forms_of(seed).two]
     assert any("is not the reference's" in str(error) for error in failures(seeds))
+
+
+def test_a_planted_release_of_a_page_that_a_window_still_needs_changes_a_token(monkeypatch):
+    def one_page_late(self, window, tokens):
+        return max(0, tokens // self.page_size - max(1, self.pages_for(window) - 1))
+
+    monkeypatch.setattr(Groups, "first_page", one_page_late)
+    symptoms = {"never validly written", "is not the reference's"}
+    for error in failures(filter(chaos.windows_of, SEEDS)):
+        symptoms -= {symptom for symptom in symptoms if symptom in str(error)}
+        if not symptoms:
+            break
+    assert not symptoms
+
+
+def test_a_planted_hand_off_without_its_pooled_entries_is_caught(monkeypatch):
+    end = Worker._end_transfer
+
+    def lose_them(self, transfer, error):
+        for group, number in transfer.targets:
+            if group == PAGES:
+                self.memory.blocks[group, number][self.shape.page_size :] = [0] * self.shape.page_size
+        end(self, transfer, error)
+
+    monkeypatch.setattr(Worker, "_end_transfer", lose_them)
+    assert "is not the reference's" in str(next(failures()))
 
 
 def failures(seeds=SEEDS):

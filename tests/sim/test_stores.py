@@ -125,14 +125,14 @@ def test_other_numerics_in_a_folder_are_named(numerics, named, caplog):
 
 def test_a_store_follows_the_forms_of_workers_that_join_later():
     world = cluster(0)
-    store = world.workers["store-2"].engine
-    assert store.info.shareable(5) is None
+    store = world.member(world.workers["store-2"])
+    assert not store.two_forms
     later = world.start("later", Shape("decode", 16, two_forms=True))
     world.run_for(1)
-    assert store.info.shareable(5) == 5
+    assert store.two_forms
     world.kill(later)
     world.run_for(1)
-    assert store.info.shareable(5) is None
+    assert not store.two_forms
 
 
 def test_a_hit_ends_where_both_pages_and_state_exist():
