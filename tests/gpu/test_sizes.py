@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -75,13 +76,29 @@ def launches(monkeypatch):
     return counted
 
 
+CONFIGS = MODELS | {
+    "gemma-3-27b": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 62,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "sliding_window": 1024,
+    },
+    # DeepSeek-V3 with 8 of its 61 layers.
+    "deepseek-v3": transformers.DeepseekV3Config(num_hidden_layers=8).to_dict(),
+}
+
+
 def worker(tp):
     options = EngineOptions(load_format="dummy")
     return WorkerSpec(id="", role="decode", model="", options=options, tp=tp, gpus=["0"] * tp)
 
 
 def start(name, tp=1, **sizes):
-    load = loader(MODELS[name], tp=tp, max_model_len=262144)
+    load = loader(CONFIGS[name], tp=tp, max_model_len=262144)
     sizes = {"max_num_seqs": 256, "max_prefill_tokens": 8192} | sizes
     return load, GraphRunner(load, graphs=False, **sizes)
 
@@ -99,6 +116,8 @@ def start(name, tp=1, **sizes):
         ("Nemotron-3-Nano-30B-A3B", 1, 31.6),
         ("Nemotron-3-Super-120B-A12B", 8, 120),
         ("granite-4.0-h-tiny", 2, 7),
+        ("gemma-3-27b", 2, 27),
+        ("deepseek-v3", 8, 61),
     ],
 )
 def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions):
@@ -111,6 +130,8 @@ def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions)
     runner.attach(pool)
     costly = SamplingParams(top_k=100_000, top_p=0.9, presence_penalty=1, logprobs=20, prompt_logprobs=20)
     steps = step([1] * 255 + [8192], costly), step([32] * 256, costly), step([8192], costly, start=250_000)
+    for item in (item for each in steps for item in each.inputs):
+        item.windows = [item.pages] * len(runner.layout.groups.windows)
     used = loaded.live + pool.buffer.nbytes + max(peak_of(lambda s=s: runner.launch(s)) for s in steps)
     assert 0.75 * CARD < used < 0.9 * CARD - 2**30 or pool.num_slots == 512
 
