@@ -156,6 +156,9 @@ class Memory:
             ]
         for group, window in enumerate(self.parts.windows, FIRST_WINDOW):
             positions = range(max(0, start - window + 1), start)
+            numbers = range(positions.start // size, (item.end - 1) // size + 1)
+            pages = [own.tables[group, number] for number in numbers if (group, number) in own.tables]
+            assert len(set(pages)) == len(pages), "a step writes a page that its window still needs"
             context.windows[group - FIRST_WINDOW] = [
                 self._page(own, group, at)[at % size] for at in positions
             ]

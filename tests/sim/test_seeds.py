@@ -15,8 +15,7 @@ from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
 from tests.sim import chaos
-from tests.sim.model import Parts
-from tests.sim.worker import Shape, Worker
+from tests.sim.worker import Worker
 from tests.sim.world import World
 
 SEEDS = range(330)
@@ -156,11 +155,8 @@ def test_a_planted_release_of_a_page_that_a_window_still_needs_is_caught(monkeyp
         return max(0, tokens // self.page_size - max(1, self.pages_for(window) - 1))
 
     monkeypatch.setattr(Groups, "first_page", one_page_late)
-    assert "never validly written" in str(next(failures(filter(chaos.windows_of, SEEDS))))
-    # With no hand-off, the page still holds the right bytes until another token takes its place.
-    world = World([Shape("decode", window_pages=4, chunk=4, prefix_caching=False)], parts=Parts(windows=(8,)))
-    with pytest.raises(AssertionError, match="is not the reference's"):
-        world.serve([3], 40)
+    for symptom in ("a page that its window still needs", "never validly written"):
+        assert any(symptom in str(error) for error in failures(filter(chaos.windows_of, SEEDS)))
 
 
 def test_a_planted_hand_off_without_its_pooled_entries_is_caught(monkeypatch):
