@@ -57,8 +57,10 @@ class PageAllocation:
         self._tokens: list[int] = []
         groups = ledger.index.groups
         self._table = PageTable(groups, 0, ledger.index.pages)
-        self._windows = [PageTable(groups, *each) for each in ledger.index.windows.items()]
-        self._tables = [self._table, *self._windows]
+        self._tables = [self._table]
+        for window, blocks in ledger.index.windows.items():
+            self._tables.append(PageTable(groups, window, blocks))
+        self._windows = self._tables[1:]
         self._slot: int | None = None
         self._computed = 0
         self._room = 0  # how many positions are allocated: those of the tokens, and those reserved
@@ -253,13 +255,13 @@ class PageAllocation:
                 child._resume(self._cached_within(end), end)
             else:
                 length = min(end, self._computed)
-                windows = [table.of_prefix(length) for table in self._windows]
+                windows = self._windows_of(length)
                 prefix = Prefix(length, self._table.of_prefix(length), self._slot, windows)
                 writing = self._room > self._computed
                 contested = writing and length // self._page_size == self._computed // self._page_size
                 child._resume(prefix if length else Prefix(), end, unshare=contested)
-                for ours, theirs in zip(self._tables, child._tables, strict=True):
-                    theirs.published = min(theirs.published, ours.published)
+                for index, table in enumerate(child._tables):
+                    table.published = min(table.published, self._tables[index].published)
             self._private = 0
             child._tokens = self._tokens[:end]
             child._junction, child._prompt_snapshot = self._junction, self._prompt_snapshot
@@ -322,21 +324,21 @@ class PageAllocation:
             handle = RemoteHandle(
                 leases.incarnation,
                 number,
-                tuple(self._tokens[:end]),
+                tuple(self._tokens if end == len(self._tokens) else self._tokens[:end]),
                 self._salt,
                 tuple(self._table.of_prefix(end)),
                 self._slot if final else None,
                 self._page_size,
                 index.pages.count,
                 index.slots.count,
-                tuple([(table.window, table.blocks.count) for table in self._windows]),
-                tuple([tuple(table.of_prefix(end)) for table in self._windows if final]),
+                index.window_counts,
+                self._windows_of(end) if final else (),
             )
             if earlier and not handle.covers(earlier):
                 raise InvalidHandle(f"lease {number} is complete, or holds other pages than this sequence's")
-            if handle != earlier:
-                pages, *others = handle.by_group
-                self._lend([pages[len(earlier.pages) if earlier else 0 :], *others], unshare=not partial)
+            if not earlier or handle != earlier:
+                pages = handle.pages[len(earlier.pages) :] if earlier else handle.pages
+                self._lend([pages, slot_list(handle.slot), *handle.window_pages], unshare=not partial)
             standing = leases.deadlines.get(number, math.inf)
             leases.handles[number] = handle
             leases.deadlines[number] = standing if deadline is None else deadline
@@ -359,7 +361,7 @@ class PageAllocation:
             if handle.tokens != tuple(self._tokens[: len(handle.tokens)]):
                 raise InvalidHandle("the handle's tokens are not the start of this sequence")
             has_end = handle.slot is not None or handle.window_pages
-            if has_end and len(handle.tokens) < pull.skipped[PAGES] * self._page_size:
+            if has_end and len(handle.tokens) < pull.skipped * self._page_size:
                 raise InvalidHandle("the handle's state ends before the pages that were cached here")
             pull.advance(handle)
 
@@ -376,7 +378,8 @@ class PageAllocation:
                     )
                 self._computed = max(self._computed, len(handle.tokens))
                 self._uncommitted = False
-                self._slide()  # a page before the final handle's window was never pulled
+                if self._windows:  # a page before the final handle's window was never pulled
+                    self._slide()
 
     def release(self) -> None:
         """Gives up the allocation's pages and slot. A second call does nothing.
@@ -387,10 +390,12 @@ class PageAllocation:
             if not self._released:
                 self._released = True
                 self._ledger.allocations.remove(self)
-                self._slide()
-                for table in reversed(self._tables):
+                if self._windows:
+                    self._slide()
+                for table in self._tables:
                     table.blocks.drop(table.pages)
-                self._index.slots.drop(slot_list(self._slot))
+                if self._slot is not None:
+                    self._index.slots.drop([self._slot])
 
     def _live(self) -> Self:
         if self._released:
@@ -406,6 +411,10 @@ class PageAllocation:
         if self._pull is None:
             raise CacheError("the allocation was not made by receive()")
         return self._pull
+
+    def _windows_of(self, tokens: int) -> tuple[tuple[int, ...], ...]:
+        """Returns the pages that each window needs to go on from the first `tokens` tokens."""
+        return tuple(tuple(table.of_prefix(tokens)) for table in self._windows) if self._windows else ()
 
     def _is_past(self, end: int) -> bool:
         """Returns whether the cache cannot simply be cut back to `end` tokens, for its state or a window."""
@@ -424,16 +433,16 @@ class PageAllocation:
         With `unshare`, an allocation that has positions left to write moves to copies. The lease keeps the
         originals, so that a peer's read need not wait for a copy.
         """
-        groups = list(zip(self._index.by_group, leased, strict=False))
-        for blocks, numbers in groups:
-            blocks.hold(numbers)
+        groups = self._index.by_group
+        for group, blocks in enumerate(leased):
+            groups[group].hold(blocks)
         self._private = 0
         try:
             if unshare and self._room > self._computed:
                 self._make_writable(self._room, self._computed)
         except OutOfPages:
-            for blocks, numbers in groups:
-                blocks.drop(numbers)
+            for group, blocks in enumerate(leased):
+                groups[group].drop(blocks)
             raise
 
     def _resume(self, prefix: Prefix, end: int, *, unshare: bool = False, at: int | None = None) -> None:
@@ -443,56 +452,69 @@ class PageAllocation:
         where computing will resume after a pull, and so where the windows lie. The blocks needed, less those
         about to be freed, are counted first, so that `OutOfPages` changes nothing.
         """
-        slots, size = self._index.slots, self._page_size
+        slots, whole = self._index.slots, prefix.length // self._page_size
         length, pages, slot, windows = prefix
-        unshare |= end > length or at is not None
+        unshare = unshare or end > length or at is not None
         at = length if at is None else at
         reach = min(end, at + self._ledger.max_chunk)
-        copies = unshare and length % size > 0
-        tables = [(self._table, 0, pages, end)]
+        copies = unshare and length % self._page_size > 0
+        self._table.require_to_adopt(0, pages, end, unshare=copies)
         for index, table in enumerate(self._windows):
-            tables.append((table, table.first_for(at), windows[index] if windows else (), reach))
-        for table, first, kept, last in tables:
-            table.blocks.require(table.needed_to_adopt(kept, -(-last // size) - first, unshare=copies))
+            table.require_to_adopt(
+                table.first_for(at), windows[index] if windows else (), reach, unshare=copies
+            )
         if slots.count and (slot is None or (unshare and slots.holders(slot) > (slot == self._slot))):
             slots.require(self._slot is None or slots.refs[self._slot] > 1)
 
-        slots.hold(slot_list(slot))
-        for table, first, kept, _ in reversed(tables):
-            table.adopt(first, kept, length // size)
-        slots.drop(slot_list(self._slot))
+        # Dropping an ordinary page can uncache other blocks, so those to keep are held first.
+        if slot is not None:
+            slots.hold([slot])
+        for index, table in enumerate(self._windows):
+            table.adopt(table.first_for(at), windows[index] if windows else (), whole)
+        self._table.adopt(0, pages, whole)
+        if self._slot is not None:
+            slots.drop([self._slot])
         self._slot = slots.take() if slots.count and slot is None else slot
         self._computed = self._resumed_at = length
         self._room, self._private = end, 0
         self._ledger.allocations.add(self)
         if unshare:
-            self._make_writable(end, reach)
+            self._unshare(end, reach)
 
     def _make_writable(self, end: int, reach: int | None = None) -> None:
         """Gives the positions from `num_computed` to `end` private pages, and makes the slot private.
 
-        The windows slide, and get pages up to position `reach`: by default, for at most a chunk. A shared
-        slot is copied on write, or taken out of the prefix cache if only that shares it and there is no room
-        for a copy. `OutOfPages` is raised before anything changes.
+        The windows slide, and get pages up to position `reach`: by default, for at most a chunk. `OutOfPages`
+        is raised before anything changes.
+        """
+        slots, start = self._index.slots, self._computed
+        reach = min(end, start + self._ledger.max_chunk) if reach is None else reach
+        self._table.require_to_write(start, end)
+        for window in self._windows:
+            window.require_to_write(start, reach)
+        if self._slot is not None and slots.holders(self._slot) > 1:
+            slots.require(1)
+        self._unshare(end, reach)
+
+    def _unshare(self, end: int, reach: int) -> None:
+        """Does the work of `_make_writable`, once its blocks are known to be available.
+
+        A shared slot is copied on write, or taken out of the prefix cache if only that shares it and there is
+        no room for a copy.
         """
         slots, start, table = self._index.slots, self._computed, self._table
-        reach = min(end, start + self._ledger.max_chunk) if reach is None else reach
-        table.blocks.require(table.needed_to_write(start, end))
-        for window in self._windows:
-            window.blocks.require(window.needed_to_write(start, reach))
         slot = self._slot if self._slot is not None and not slots.private(self._slot) else None
-        if slot is not None:
-            slots.require(slots.holders(slot) > 1)
-            if slots.holders(slot) == 1:
-                self._index.yield_slot(slot)
+        if slot is not None and slots.holders(slot) == 1:
+            self._index.yield_slot(slot)
         # Dropping a snapshot can make its page private, and uncaching a page can make the slot and the
         # windows' pages private. So each is checked again before it is copied.
         table.make_writable(start, end)
         self._room, self._private = end, len(table.pages) * self._page_size
-        self._slide()
-        for window in self._windows:
-            window.make_writable(start, reach)
-            self._private = min(self._private, window.end * self._page_size)
+        if self._windows:
+            self._slide()
+            for window in self._windows:
+                window.make_writable(start, reach)
+                self._private = min(self._private, window.end * self._page_size)
         if slot is not None and not slots.private(slot):
             self._slot = slots.copy(slot)
 

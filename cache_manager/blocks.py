@@ -98,19 +98,30 @@ class Blocks(Generic[Entry]):
         self.refs[block] = 1
         return block
 
-    def hold(self, blocks: Iterable[int]) -> None:
+    def take_many(self, count: int) -> list[int]:
+        """Returns what `count` calls of `take` would, and is quicker while that many blocks are free."""
+        if count > len(self.free):
+            return [self.take() for _ in range(count)]
+        blocks, refs = self.free[: -count - 1 : -1], self.refs
+        del self.free[-count:]
         for block in blocks:
-            if not self.refs[block]:
+            refs[block] = 1
+        return blocks
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        refs = self.refs
+        for block in blocks:
+            if not refs[block]:
                 del self.idle[block]
-            self.refs[block] += 1
+            refs[block] += 1
 
     def drop(self, blocks: Iterable[int]) -> None:
         """Drops a reference to each block, last first, so that a sequence's last page is evicted first."""
-        stack = list(blocks)
+        stack, refs = list(blocks), self.refs
         while stack:
             block = stack.pop()
-            self.refs[block] -= 1
-            if self.refs[block]:
+            refs[block] = left = refs[block] - 1
+            if left:
                 continue
             # If this block is the destination of a listed copy, nobody is left to read it, so the copy is
             # withdrawn.
@@ -138,6 +149,14 @@ class Blocks(Generic[Entry]):
         self.listed[destination] = source
         self.pins[source] += 1
         return destination
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """Takes the listed copies as (source, destination) pairs, which count as applied from now on."""
+        copies = [(source, destination) for destination, source in self.listed.items()]
+        self.listed.clear()
+        for source, _ in copies:
+            self.drop([self._unpinned(source)])
+        return copies
 
     def start_copies(self) -> list[tuple[int, int]]:
         """Takes the listed copies as (source, destination) pairs. Both stay pinned until `finish_copies`."""

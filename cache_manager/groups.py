@@ -61,6 +61,8 @@ class Groups:
             if length is None:
                 pages -= 1
                 continue
+            if not self.windows:
+                return length
             gaps = (
                 number
                 for window in self.windows

@@ -91,6 +91,7 @@ class PrefixIndex:
             )
             for window, pages in zip(groups.windows, window_counts, strict=True)
         }
+        self.window_counts = tuple(zip(groups.windows, window_counts, strict=True))
         self.by_group = self.pages, self.slots, *self.windows.values()
         self.roots: dict[bytes, Node] = {}
         self.events: list[CacheEvent] = []
@@ -144,11 +145,14 @@ class PrefixIndex:
         if not (length := self.groups.usable_prefix(len(path) - 1, snapshot_from, has_page)):
             return Prefix()
         last = path[length // size]
-        _, pages, _, windows = self.whole_pages(path[: length // size + 1], length)
+        whole = self.whole_pages(path[: length // size + 1], length)
+        if self.groups.resumes_anywhere:
+            return whole
+        pages = whole.pages
         if length % size:
             last = last.children[pack(tokens[last.end : length])]
             pages = [*pages, *last.pages]
-        return Prefix(length, pages, last.slot, windows)
+        return Prefix(length, pages, last.slot, whole.windows)
 
     def ends(self) -> list[Node]:
         """Returns the nodes that have a snapshot or, without recurrent state, the leaves of the trees."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cache_manager.allocation import Ledger, PageAllocation, clamped
 from cache_manager.audit import audit
-from cache_manager.blocks import Copies
+from cache_manager.blocks import Blocks, Copies
 from cache_manager.errors import InvalidHandle
 from cache_manager.groups import Groups
 from cache_manager.index import CacheEvent, Prefix, PrefixIndex, spelled
@@ -187,13 +187,13 @@ class KVCacheManager:
                     break
             else:
                 return Copies([], [])
-            pages, slots, *windows = (blocks.start_copies() for blocks in self._index.by_group)
+            if not hold:
+                pages, slots, *windows = map(Blocks.take_copies, self._index.by_group)
+                return Copies(pages, slots, windows)
+            pages, slots, *windows = map(Blocks.start_copies, self._index.by_group)
             held = Copies(pages, slots, windows)
             self._held[id(held)] = held
-        copies = Copies(pages[:], slots[:], [each[:] for each in windows], lambda: self._release_copies(held))
-        if not hold:
-            copies.release()
-        return copies
+        return Copies(pages[:], slots[:], [each[:] for each in windows], lambda: self._release_copies(held))
 
     def take_events(self) -> list[CacheEvent]:
         """Returns what entered and left the prefix cache since the last call, if `record_events` is set."""

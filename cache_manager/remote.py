@@ -55,12 +55,16 @@ class RemoteHandle:
 
     def covers(self, other: "RemoteHandle") -> bool:
         """Returns whether `other` is this handle, or an earlier handle of the same lease."""
-        return self == other or (
-            self._source == other._source
-            and other.can_grow
-            and len(other.pages) * self.page_size == len(other.tokens)
-            and self.pages[: len(other.pages)] == other.pages
-            and self.tokens[: len(other.tokens)] == other.tokens
+        return (
+            self is other
+            or self == other
+            or (
+                self._source == other._source
+                and other.can_grow
+                and len(other.pages) * self.page_size == len(other.tokens)
+                and self.pages[: len(other.pages)] == other.pages
+                and self.tokens[: len(other.tokens)] == other.tokens
+            )
         )
 
     @property
@@ -77,16 +81,24 @@ class RemoteHandle:
             raise InvalidHandle(f"the handle's page_size is {self.page_size}, and ours is {groups.page_size}")
         if bool(self.num_slots) != groups.stateful:
             raise InvalidHandle("only one of the two managers has state slots")
-        if (windows := tuple(window for window, _ in self.windows)) != groups.windows:
+        if (self.windows or groups.windows) and (windows := tuple(dict(self.windows))) != groups.windows:
             raise InvalidHandle(f"the handle's windows are {windows}, and ours are {groups.windows}")
-        pages, _, *window_pages = groups.blocks_for(len(self.tokens))
-        distinct = [len(set(each)) for each in (self.pages, *self.window_pages)]
-        listed = [len(each) for each in (self.pages, *self.window_pages)]
-        if distinct != listed or listed not in ([pages], [pages, *window_pages]):
+        if len(self.window_pages) not in (0, len(self.windows)):
+            raise InvalidHandle("the handle has pages for only some of its windows")
+        self._validate_pages(self.pages, groups.pages_for(len(self.tokens)), self.num_pages)
+        for index, pages in enumerate(self.window_pages):
+            window, count = self.windows[index]
+            self._validate_pages(pages, len(groups.window_pages(window, len(self.tokens))), count)
+        if self.slot is not None and not (type(self.slot) is int and 0 <= self.slot < self.num_slots):
+            raise InvalidHandle("the handle names a slot outside its pool")
+
+    def _validate_pages(self, pages: Sequence[int], expected: int, pool: int) -> None:
+        """Raises `InvalidHandle` unless `pages` are `expected` distinct pages of a pool of that size."""
+        if not len(set(pages)) == len(pages) == expected:
             raise InvalidHandle(f"the handle's pages do not fit its {len(self.tokens)} tokens")
-        for blocks, size in zip(self.by_group, self._counts, strict=False):
-            if not all(isinstance(block, int) and 0 <= block < size for block in blocks):
-                raise InvalidHandle("the handle names a page or slot outside its pool")
+        for page in pages:
+            if type(page) is not int or not 0 <= page < pool:
+                raise InvalidHandle("the handle names a page outside its pool")
 
 
 class LeaseTable:
@@ -108,8 +120,9 @@ class LeaseTable:
     def end(self, lease: int) -> None:
         handle = self.handles.pop(lease)
         del self.deadlines[lease]
-        for blocks, leased in zip(self._index.by_group, handle.by_group, strict=False):
-            blocks.drop(leased)
+        for group, leased in enumerate(handle.by_group):
+            if leased:
+                self._index.by_group[group].drop(leased)
 
 
 class PullPlan:
@@ -120,26 +133,30 @@ class PullPlan:
 
     def __init__(self, handle: RemoteHandle, tables: Sequence[PageTable], slot: int | None) -> None:
         self._tables, self._slot = tables, slot
-        self.skipped = [max(table.first, table.published) for table in tables]  # as page numbers
-        self.maps: list[dict[int, int]] = [{} for _ in range(len(tables) + 1)]
+        self.skipped = tables[0].published  # how many leading pages were cached
+        self.maps: list[dict[int, int]] = [{}, {}]
+        for _ in tables[1:]:
+            self.maps.append({})
         self.advance(handle)
 
     def advance(self, handle: RemoteHandle) -> None:
         """Maps the blocks that are new in `handle` to the receiver's own."""
-        pages, *windows = self._tables
-        numbers = [range(table.first_for(len(handle.tokens)), len(handle.pages)) for table in windows]
-        if handle.window_pages and any(
-            not table.first <= wanted.start <= wanted.stop <= table.end
-            for table, wanted in zip(windows, numbers, strict=True)
-        ):
-            raise InvalidHandle("the handle's windows do not end where this sequence's do")
+        if handle.window_pages:
+            self.maps[FIRST_WINDOW:] = [
+                _window_map(table, remote, len(handle.pages))
+                for table, remote in zip(self._tables[1:], handle.window_pages, strict=True)
+            ]
         self.handle = handle
-        first = self.skipped[0] + len(self.maps[PAGES])
-        self.maps[PAGES].update(zip(handle.pages[first:], pages.pages[first:], strict=False))
-        self.maps[SLOTS].update(zip(slot_list(handle.slot), slot_list(self._slot), strict=False))
-        for index, remote in enumerate(handle.window_pages):
-            first = max(numbers[index].start, self.skipped[1 + index])
-            local = windows[index].between(first, numbers[index].stop)
-            self.maps[FIRST_WINDOW + index].update(
-                zip(remote[first - numbers[index].start :], local, strict=True)
-            )
+        first = self.skipped + len(self.maps[PAGES])
+        self.maps[PAGES].update(zip(handle.pages[first:], self._tables[0].pages[first:], strict=False))
+        if handle.slot is not None and self._slot is not None:
+            self.maps[SLOTS][handle.slot] = self._slot
+
+
+def _window_map(table: PageTable, remote: Sequence[int], end: int) -> dict[int, int]:
+    """Returns a map from a window's `remote` pages, whose numbers end before `end`, to those of `table`."""
+    first = end - len(remote)
+    if first < table.first or end > table.end:
+        raise InvalidHandle("the handle's windows do not end where this sequence's do")
+    uncached = max(first, table.published)
+    return dict(zip(remote[uncached - first :], table.between(uncached, end), strict=True))

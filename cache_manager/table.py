@@ -1,6 +1,6 @@
 """`PageTable`: one sequence's pages in one paged group.
 
-A call that takes pages cannot fail, because its `needed_to_...` twin counts them first. So an allocation can
+A call that takes pages cannot fail, because its `require_to_...` twin counts them first. So an allocation can
 check all its groups before it changes any.
 """
 
@@ -17,11 +17,11 @@ class PageTable:
     `window` is the group's window, or 0 for the group that keeps every token. There `first` is always 0.
     """
 
-    __slots__ = "_groups", "_shown", "blocks", "first", "pages", "published", "window"
+    __slots__ = "_groups", "_shown", "_size", "blocks", "first", "pages", "published", "window"
 
     def __init__(self, groups: Groups, window: int, blocks: Blocks[Node]) -> None:
         self._groups, self.window, self.blocks = groups, window, blocks
-        self.first = 0
+        self._size, self.first = groups.page_size, 0
         self.pages: list[int] = []
         self.published = 0  # the pages that are held and have a lower number are in the prefix cache
         self._shown: list[int] | None = None
@@ -47,36 +47,37 @@ class PageTable:
 
     def of_prefix(self, tokens: int) -> list[int]:
         """Returns the pages that a sequence needs to go on from its first `tokens` tokens."""
-        return self.between(self.first_for(tokens), self._groups.pages_for(tokens))
+        return self.pages[self.first_for(tokens) - self.first : -(-tokens // self._size) - self.first]
 
-    def needed_to_adopt(self, kept: Sequence[int], count: int, *, unshare: bool) -> int:
-        """Returns how many pages must be available to `adopt` the pages `kept` and then grow to `count`.
+    def require_to_adopt(self, first: int, kept: Sequence[int], end: int, *, unshare: bool) -> None:
+        """Raises `OutOfPages` unless the table can `adopt` the pages `kept` and then grow to position `end`.
 
-        With `unshare`, the last kept page will be written. The pages that the table gives up are subtracted.
+        With `unshare`, the last kept page will be written. The pages that the table gives up count as free.
         """
-        blocks = self.blocks
+        blocks, count = self.blocks, -(-end // self._size) - first
+        if count < blocks.available:  # there is room even if every page must be taken, and one copied
+            return
         needed = count - len(kept) + sum(not blocks.refs[page] for page in kept)
         if unshare:
             needed += blocks.holders(kept[-1]) > (kept[-1] in self.pages)
-        if self.pages:
-            needed -= sum(blocks.refs[page] == 1 for page in set(self.pages).difference(kept))
-        return needed
+        blocks.require(needed - sum(blocks.refs[page] == 1 for page in set(self.pages).difference(kept)))
 
     def adopt(self, first: int, kept: Sequence[int], published: int) -> None:
         """Replaces the table's pages with `kept`, which have the numbers from `first` on."""
-        self.blocks.hold(kept)
+        if kept:
+            self.blocks.hold(kept)
         if self.pages:
             self.blocks.drop(self.pages)
         self.first, self.pages, self._shown = first, list(kept), None
         self.published = min(published, first + len(kept))
 
-    def needed_to_write(self, start: int, end: int) -> int:
-        """Returns how many pages must be available to `slide` to `start` and then `make_writable`."""
+    def require_to_write(self, start: int, end: int) -> None:
+        """Raises `OutOfPages` unless the table can `slide` to `start` and then `make_writable`."""
         blocks, shared = self.blocks, self._shared_page(start)
-        needed = self._missing(end) + (shared is not None and blocks.holders(shared) > 1)
-        if needed and self.window:
-            needed -= sum(blocks.refs[page] == 1 for page in self.between(0, self.first_for(start)))
-        return needed
+        needed = max(0, self._missing(end)) + (shared is not None and blocks.holders(shared) > 1)
+        if needed > blocks.available:
+            left = self.between(0, self.first_for(start))
+            blocks.require(needed - sum(blocks.refs[page] == 1 for page in left))
 
     def make_writable(self, start: int, end: int) -> None:
         """Gives the positions from `start` to `end` private pages.
@@ -86,13 +87,13 @@ class PageTable:
         """
         blocks, missing = self.blocks, self._missing(end)
         if (shared := self._shared_page(start)) is not None:
-            if blocks.available == missing:
+            if blocks.available == max(0, missing):
                 blocks.forget(shared)
             if not blocks.private(shared):
-                self.pages[start // self._groups.page_size - self.first] = blocks.copy(shared)
+                self.pages[start // self._size - self.first] = blocks.copy(shared)
                 self._shown = None
-        if missing:
-            self.pages += [blocks.take() for _ in range(missing)]
+        if missing > 0:
+            self.pages += blocks.take_many(missing)
             self._shown = None
 
     def slide(self, tokens: int, wanted: Sequence[range]) -> None:
@@ -111,19 +112,20 @@ class PageTable:
 
     def truncate(self, tokens: int) -> None:
         """Gives up the pages beyond the first `tokens` tokens."""
-        keep = self._groups.pages_for(tokens) - self.first
+        keep = -(-tokens // self._size) - self.first
         if keep < len(self.pages):
             self.blocks.drop(self.pages[keep:])
             del self.pages[keep:]
             self._shown = None
-        self.published = min(self.published, tokens // self._groups.page_size)
+        self.published = min(self.published, tokens // self._size)
 
     def _missing(self, end: int) -> int:
-        return max(0, self._groups.pages_for(end) - self.end)
+        """Returns how many pages the table lacks up to position `end`: negative if it has more."""
+        return -(-end // self._size) - self.first - len(self.pages)
 
     def _shared_page(self, start: int) -> int | None:
         """Returns the partial page in which position `start` lies, if that page is not private."""
-        number, row = divmod(start, self._groups.page_size)
+        number, row = divmod(start, self._size)
         if row and not self.blocks.private(page := self.pages[number - self.first]):
             return page
         return None

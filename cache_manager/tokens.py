@@ -1,7 +1,7 @@
 """Tokens as bytes: the prefix cache's exact keys, and digests that name its pages to other processes."""
 
+import functools
 import struct
-from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
@@ -12,8 +12,10 @@ _NOT_TOKENS = "tokens must be a sequence of 64-bit integers"
 def checked(tokens: Iterable[int]) -> list[int]:
     """Returns the tokens as a new list of Python ints. Raises `TypeError` unless all are 64-bit integers."""
     try:
-        return array("q", list(tokens)).tolist()
-    except (TypeError, OverflowError) as error:
+        listed = tokens if isinstance(tokens, (list, tuple)) else list(tokens)
+        codec = _codec(len(listed))
+        return [*codec.unpack(codec.pack(*listed))]
+    except (TypeError, struct.error) as error:
         raise TypeError(f"{_NOT_TOKENS}: {error}") from None
 
 
@@ -23,13 +25,18 @@ def pack(tokens: Sequence[int]) -> bytes:
     Python hashes bytes with a secret key, unlike tuples, so a client cannot cause hash collisions.
     """
     try:
-        return struct.pack(f"<{len(tokens)}q", *tokens)
+        return _codec(len(tokens)).pack(*tokens)
     except struct.error as error:
         raise TypeError(f"{_NOT_TOKENS}: {error}") from None
 
 
+@functools.lru_cache(128)
+def _codec(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}q")
+
+
 def unpack(data: bytes) -> list[int]:
-    return list(struct.unpack(f"<{len(data) // TOKEN_BYTES}q", data))
+    return list(_codec(len(data) // TOKEN_BYTES).unpack(data))
 
 
 def salt_digest(salt: str) -> bytes:
