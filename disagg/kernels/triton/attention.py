@@ -342,7 +342,10 @@ class Attention:
             return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
         if layer.head_bytes <= 256:
             return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
-        return {"ROWS": 64 if layer.head_bytes <= 512 else 32, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+        if layer.head_bytes <= 512:
+            return {"ROWS": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+        rows = 32 if self._card.shared_bytes > 100 << 10 else 16  # 32 rows of 256 in fp32 take 100 KiB
+        return {"ROWS": rows, "KEYS": 32, "num_warps": 4, "num_stages": 2}
 
 
 def _latent_block(rank: int, itemsize: int) -> int:
