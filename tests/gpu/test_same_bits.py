@@ -35,6 +35,7 @@ MODELS = {
 }
 # These differ from "dense" only in what they cache, so they take only the tests that move or rewrite pages.
 OTHER_CACHES = {
+    "windows": ("gemma3", {"num_hidden_layers": 2, "sliding_window_pattern": 2}),
     "latents": ("deepseek_v3", {"num_hidden_layers": 1, "num_key_value_heads": 2, "q_lora_rank": None}),
 }
 
