@@ -183,8 +183,8 @@ def _flatten(outer: dict[str, Any], family: Family) -> dict[str, Any]:
     if "tie_word_embeddings" in outer:  # the output layer belongs to the outer model
         options["tie_word_embeddings"] = outer["tie_word_embeddings"]
     scaling = _table(options, "rope_scaling")
-    if "rope_local_base_freq" in family.defaults:
-        rope = _rope_by_kind(_table(options, "rope_parameters") | scaling)
+    if family.has_rope_by_kind:
+        rope = flatten_rope(_table(options, "rope_parameters") | scaling)
     else:
         rope = scaling or _table(options, "rope_parameters")
     if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
@@ -194,7 +194,7 @@ def _flatten(outer: dict[str, Any], family: Family) -> dict[str, Any]:
     return options | {"rope_type": rope.get("type", "default")} | rope
 
 
-def _rope_by_kind(rope: dict[str, Any]) -> dict[str, Any]:
+def flatten_rope(rope: dict[str, Any]) -> dict[str, Any]:
     """Respells RoPE options that are nested by kind of layer as the flat ones of Gemma 3's publisher.
 
     The full layers' options become the model's own, and the sliding layers' base is `rope_local_base_freq`.

@@ -21,6 +21,23 @@ class Family:
     # the kind `between`. The option `full_attention_interval` overrides `interval`, if the family reads it.
     between: str = "linear_attention"
     interval: float = 1
+    # The class that `AutoTokenizer` picks if the files name none, and the values of `model_type` for which it
+    # picks that class whatever the files name. The default class keeps the rules of tokenizer.json.
+    tokenizer: str = "TokenizersBackend"
+    forces_tokenizer: str = ""
+    # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
+    prediction: str = ""
+    float16: bool = True  # False if the trained models' activations overflow float16
+
+    @property
+    def has_rope_by_kind(self) -> bool:
+        """Whether the sliding layers have a RoPE of their own."""
+        return "rope_local_base_freq" in self.defaults
+
+
+def family_of(model_type: object) -> Family | None:
+    """Returns the family of a config's `model_type`, or None if that type is not supported."""
+    return FAMILIES.get(str(model_type).removesuffix("_text"))
 
 
 ROPE = """
@@ -94,14 +111,37 @@ _GATED_ONLY = _QWEN_ONLY | {
     "partial_rotary_factor": (0.125, 0.25, 0.5, 0.75, 1),
 }
 _LOCAL_EXPERTS = {"num_local_experts": "num_experts"}
+_QWEN_MTP = "mtp.norm.weight"
 
 FAMILIES = {
     "llama": Family("llama", _LLAMA, "attention_bias mlp_bias", {"attention_bias": None, "mlp_bias": None}),
-    "qwen2": Family("qwen2", _QWEN, only=_QWEN_ONLY),
-    "qwen3": Family("qwen3", _QWEN | {"head_dim": 128}, "attention_bias", _QWEN_ONLY),
-    "qwen3_moe": Family("qwen3", _QWEN, f"attention_bias {_EXPERTS}", _QWEN_ONLY, _LOCAL_EXPERTS),
-    "qwen3_next": Family("qwen3_5", _GATED_MOE, _DELTA_EXPERTS, _GATED_ONLY, _LOCAL_EXPERTS, interval=4),
-    "qwen3_5": Family("qwen3_5", _GATED, _DELTA, _GATED_ONLY | {"mlp_only_layers": None}, interval=4),
+    "qwen2": Family("qwen2", _QWEN, only=_QWEN_ONLY, tokenizer="Qwen2Tokenizer", forces_tokenizer="qwen2"),
+    "qwen3": Family(
+        "qwen3", _QWEN | {"head_dim": 128}, "attention_bias", _QWEN_ONLY, tokenizer="Qwen2Tokenizer"
+    ),
+    "qwen3_moe": Family(
+        "qwen3", _QWEN, f"attention_bias {_EXPERTS}", _QWEN_ONLY, _LOCAL_EXPERTS, tokenizer="Qwen2Tokenizer"
+    ),
+    "qwen3_next": Family(
+        "qwen3_5",
+        _GATED_MOE,
+        _DELTA_EXPERTS,
+        _GATED_ONLY,
+        _LOCAL_EXPERTS,
+        interval=4,
+        tokenizer="Qwen2Tokenizer",
+        prediction=_QWEN_MTP,
+    ),
+    "qwen3_5": Family(
+        "qwen3_5",
+        _GATED,
+        _DELTA,
+        _GATED_ONLY | {"mlp_only_layers": None},
+        interval=4,
+        tokenizer="Qwen3_5Tokenizer",
+        forces_tokenizer="qwen3_5",
+        prediction=_QWEN_MTP,
+    ),
     "qwen3_5_moe": Family(
         "qwen3_5",
         _GATED_MOE,
@@ -109,6 +149,9 @@ FAMILIES = {
         _GATED_ONLY | {"norm_topk_prob": (True,)},
         _LOCAL_EXPERTS,
         interval=4,
+        tokenizer="Qwen3_5Tokenizer",
+        forces_tokenizer="qwen3_5_moe qwen3_5_moe_text",
+        prediction=_QWEN_MTP,
     ),
     "nemotron_h": Family(
         "nemotron_h",
@@ -172,6 +215,7 @@ FAMILIES = {
         },
         {"layers_block_type": "layer_types"},
         interval=math.inf,
+        forces_tokenizer="granitemoehybrid",
     ),
     "gemma3": Family(
         "gemma3",
@@ -207,6 +251,8 @@ FAMILIES = {
         nullable="sliding_window",
         between="sliding_attention",
         interval=6,
+        tokenizer="GemmaTokenizer",
+        float16=False,
     ),
     "deepseek_v3": Family(
         "deepseek_v3",

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from disagg.checkpoint.config import Config, read_json
+from disagg.checkpoint.config import Config, flatten_rope, read_json
+from disagg.checkpoint.model_types import family_of
 from disagg.errors import DisaggError
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.settings.options import FileOptions
@@ -20,6 +21,7 @@ SAMPLING_FIELDS = {
     "max_new_tokens": "max_tokens",
 }
 _ROPE_TABLES = ("rope_parameters", "rope_scaling")
+_UNSCALED_ROPE = {"rope_theta", "rope_local_base_freq", "partial_rotary_factor"}  # what a null table leaves
 
 Json = dict[str, Any]
 
@@ -27,14 +29,18 @@ Json = dict[str, Any]
 def read_config(model: Path | str, options: FileOptions) -> Config:
     """Returns the config in the folder `model`, with `hf_overrides` applied."""
     content, changes = read_json(Path(model, "config.json")), json.loads(options.hf_overrides or "{}")
-    return Config(Path(model), _overridden(content, changes) if changes else content)
+    if changes and (family := family_of((content | changes).get("model_type"))):
+        content = _overridden(content, changes, family.has_rope_by_kind)
+    elif changes:
+        content |= changes  # for `Config` to refuse the model type
+    return Config(Path(model), content)
 
 
-def _overridden(config: Json, changes: Json) -> Json:
+def _overridden(config: Json, changes: Json, by_kind: bool) -> Json:
     """Returns `config` with `changes`, which are `hf_overrides`, applied.
 
     A change reaches the text model whether or not the config nests that under `text_config`. RoPE's options
-    may be in `rope_scaling` or in `rope_parameters`.
+    may be in `rope_scaling` or in `rope_parameters`, and if `by_kind`, nested there by kind of layer.
     """
     own = {name: value for name, value in changes.items() if name not in ("text_config", *_ROPE_TABLES)}
     inner = changes.get("text_config", {})
@@ -44,19 +50,21 @@ def _overridden(config: Json, changes: Json) -> Json:
         of_text = {
             name: value for name, value in changes.items() if name not in ("text_config", "model_type")
         }
-        return config | own | {"text_config": _overridden(config["text_config"], of_text | inner)}
+        return config | own | {"text_config": _overridden(config["text_config"], of_text | inner, by_kind)}
     if inner:
-        return _overridden(config, {name: changes[name] for name in changes.keys() - {"text_config"}} | inner)
+        return _overridden(
+            config, {name: changes[name] for name in changes.keys() - {"text_config"}} | inner, by_kind
+        )
     rope: Json = {}
-    for table in [
-        config.get("rope_scaling") or config.get("rope_parameters"),
-        *map(changes.get, _ROPE_TABLES),
-    ]:
+    parameters, scaling = map(config.get, _ROPE_TABLES)
+    stored = [parameters, scaling] if by_kind else [scaling or parameters]  # the tables that `Config` reads
+    for table in [*stored, *map(changes.get, _ROPE_TABLES)]:
         if not isinstance(table, dict | None):
             raise DisaggError(f"hf_overrides: the options of RoPE must be an object, not {table!r}")
-        rope |= {"rope_type" if name == "type" else name: value for name, value in (table or {}).items()}
+        flat = flatten_rope(table or {}) if by_kind else table or {}
+        rope |= {"rope_type" if name == "type" else name: value for name, value in flat.items()}
     if any(changes.get(name, {}) is None for name in _ROPE_TABLES):
-        rope = {name: rope[name] for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}}
+        rope = {name: rope[name] for name in rope.keys() & _UNSCALED_ROPE}
     rope |= {name: own[name] for name in own.keys() & rope.keys()}
     return config | own | {"rope_scaling": None, "rope_parameters": rope or None}
 

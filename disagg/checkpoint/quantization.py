@@ -88,7 +88,7 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
         match str(declared.get("quant_method")).lower():
             case "fp8":
                 _only(declared, "fmt", "e4m3")
-                _only(declared, "scale_fmt", "float")
+                _only(declared, "scale_fmt", "float", "ue8m0")  # ue8m0 scales are powers of two
                 # GPTQModel sets this, and its scales are divisors.
                 _only(declared, "weight_scale_semantics", None)
                 return Quantization("fp8", 8, _blocks(declared.get("weight_block_size")))

@@ -161,7 +161,7 @@ class StoredMatrix:
 
         The stored shape must fit `block`, or by default one of the block shapes that the checkpoint declares.
         """
-        stored = self._take(name, (*_FLOATS, _E4M3))
+        stored = self._take(name, (*_FLOATS, _E4M3, torch.float8_e8m0fnu))
         # ModelOpt stores block scales in four dimensions.
         if stored.ndim == 4 and stored.shape[1::2] == (1, 1):
             stored = stored[:, 0, :, 0]

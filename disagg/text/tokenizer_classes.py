@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from disagg.checkpoint.model_types import family_of
+
 Json = dict[str, Any]
 
 
@@ -39,15 +41,6 @@ _CLASSES = {
     "CodeLlamaTokenizer": _Class(_LLAMA_TOKENS, byte_level=False),
     "GemmaTokenizer": _Class(_GEMMA_TOKENS, byte_level=False),
 }
-# By model type, the class of a model whose files name none.
-_USUAL_CLASS = {
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
-    "granitemoehybrid": "TokenizersBackend",
-}
-# These model types get their usual class even if their files name another.
-_ALWAYS_USUAL = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "granitemoehybrid")
 
 
 def follow_class(backend: Tokenizer, config: Json, model_config: Json) -> dict[str, str]:
@@ -81,9 +74,10 @@ def _class_name(config: Json, model_config: Json) -> str:
     named = config.get("tokenizer_class") or model_config.get("tokenizer_class")
     code = config.get("auto_map") or {}
     has_own_code = isinstance(code, list) or "AutoTokenizer" in code
-    if not named or (model_type in _ALWAYS_USUAL and not has_own_code):
-        return _USUAL_CLASS.get(model_type, "")
-    return str(named).removesuffix("Fast")
+    family = family_of(model_type)
+    if family and (not named or (model_type in family.forces_tokenizer.split() and not has_own_code)):
+        return family.tokenizer
+    return str(named or "").removesuffix("Fast")
 
 
 def _split_bytes(backend: Tokenizer, pattern: str | None, prefix_space: bool) -> None:

@@ -7,14 +7,13 @@ import msgspec
 
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
+from disagg.checkpoint.model_types import FAMILIES
 from disagg.checkpoint.tensors import stored_tensors, weight_files
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.settings.options import FileOptions, WorkerSpec
-from disagg.worker.sizing import host_room
-
-_PREDICTION = "mtp.norm.weight"  # a tensor that only a checkpoint with a prediction layer has
+from disagg.worker.sizing import check_fits_largest_card, host_room
 
 
 def fetch_for(
@@ -47,16 +46,21 @@ def fetch_for(
             options = replace(options, quantization=None)
         local.append(replace(checkpoint.given_to(spec), options=options))
         predicts = speculation is not None and speculation.method == "mtp"
-        if predicts and config.family.module != "qwen3_5":
-            raise DisaggError(f"mtp is implemented for Qwen3.5 and Qwen3-Next, not for {config.model_type}")
+        if predicts and not config.family.prediction:
+            able = ", ".join(name for name, family in FAMILIES.items() if family.prediction)
+            raise DisaggError(f"mtp is implemented for {able}, not for {config.model_type}")
+        if options.dtype == "float16" and not config.family.float16:
+            raise DisaggError(f"{config.model_type} overflows float16: use --dtype bfloat16 or float32")
         if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
             wanted.append((models, predicts))
             # Sizing imports torch, which the launcher does without unless a download depends on the answer.
-            if not spec.gpus and not all(map(_has_weights, models)):
-                host_room(local[-1], config)
+            if not all(map(_has_weights, models)):
+                check_size = check_fits_largest_card if spec.gpus else host_room
+                check_size(local[-1], config)
     for model in {each.folder: each for models, _ in wanted for each in models}.values():
         model.fetch_weights()
-    if any(predicts for _, predicts in wanted) and _PREDICTION not in stored_tensors(checkpoint.folder):
+    predicts = any(predicts for _, predicts in wanted)
+    if predicts and config.family.prediction not in stored_tensors(checkpoint.folder):
         raise DisaggError(f"mtp needs a prediction layer, and the weights of {checkpoint.name} have none")
     return local
 

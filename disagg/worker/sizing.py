@@ -5,6 +5,7 @@ This module imports torch only once a model is sized, since the launcher imports
 
 import contextlib
 import logging
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,7 +59,26 @@ def host_room(spec: WorkerSpec, config: Config) -> int:
 
 
 def check_fits_card(spec: WorkerSpec, config: Config, device: str) -> None:
-    share, needed = _card_share(spec, device), weight_bytes(spec, config) // spec.tp + _CUDA_OVERHEAD
+    """Raises if a rank's weights leave no room in its share of the GPU `device`."""
+    _check_fits_share(spec, config, _card_share(spec, device), device)
+
+
+def check_fits_largest_card(spec: WorkerSpec, config: Config) -> None:
+    """Raises if a rank's weights fit no GPU of this host, as nvidia-smi lists them.
+
+    This check precedes a download, and uses no GPU. If nvidia-smi gives no sizes, the check passes.
+    """
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        mebibytes = max(map(int, answer.stdout.split()))
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return
+    _check_fits_share(spec, config, _share_of(spec, mebibytes << 20), "the largest GPU")
+
+
+def _check_fits_share(spec: WorkerSpec, config: Config, share: int, device: str) -> None:
+    needed = weight_bytes(spec, config) // spec.tp + _CUDA_OVERHEAD
     if needed >= share:
         raise DisaggError(
             f"the model is too large: a rank needs {_gib(needed)} before any cache, and "
@@ -158,7 +178,11 @@ def _card_share(spec: WorkerSpec, device: str) -> int:
     """
     import torch
 
-    return int(torch.cuda.mem_get_info(device)[1] * spec.options.gpu_memory_utilization / spec.gpu_sharers)
+    return _share_of(spec, torch.cuda.mem_get_info(device)[1])
+
+
+def _share_of(spec: WorkerSpec, card_bytes: int) -> int:
+    return int(card_bytes * spec.options.gpu_memory_utilization / spec.gpu_sharers)
 
 
 def weight_bytes(spec: WorkerSpec, config: Config) -> int:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from disagg import LLM, SamplingParams
+from disagg import LLM, DisaggError, SamplingParams
 from disagg.kernels.native import instruction_sets
 from disagg.runner.eager import EagerRunner
 from tests.checkpoints import FAMILIES
@@ -56,3 +56,8 @@ def test_a_hand_off_a_prefix_hit_and_a_failover_change_no_bit(checkpoint, monkey
         crash_once(monkeypatch, len(PROMPTS[2]) + 5)
         assert llm.generate(PROMPTS[2], PARAMS)[0].outputs == expected[2]
         assert counters(llm)[1:] == (0, 1)
+
+
+def test_float16_is_refused_for_a_family_that_overflows_it(checkpoint):
+    with pytest.raises(DisaggError, match="gemma3 overflows float16"):
+        LLM(checkpoint("gemma3"), dtype="float16")

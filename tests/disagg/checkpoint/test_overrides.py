@@ -10,6 +10,7 @@ from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import identify
 from disagg.settings.options import FileOptions
 from disagg.text import Tokenizer
+from tests.checkpoints import make_checkpoint
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
@@ -38,6 +39,25 @@ def test_an_override_reaches_the_text_model_however_it_is_spelled(
     assert after.get("rope_theta") == before.get("rope_theta")
     assert checkpoint.folder == model
     assert identify(checkpoint, None).config != identify(edited(model), None).config
+
+
+@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "changed"),
+    [
+        ({"rope_theta": 70.0}, {"rope_theta": 70.0}),
+        ({"rope_local_base_freq": 70.0}, {"rope_local_base_freq": 70.0}),
+        ({"rope_parameters": {"full_attention": {"factor": 3.0}}}, {"factor": 3.0}),
+        ({"rope_parameters": {"sliding_attention": {"rope_theta": 70.0}}}, {"rope_local_base_freq": 70.0}),
+        ({"rope_scaling": None}, {"rope_type": "default", "factor": None}),
+    ],
+    ids=str,
+)
+def test_an_override_of_gemmas_rope_changes_just_what_it_names(tmp_path, edited, published, changes, changed):
+    model = make_checkpoint("gemma3", tmp_path / "model", published=published)
+    before = {"rope_theta": 5000.0, "rope_local_base_freq": 300.0, "rope_type": "linear", "factor": 2.0}
+    after = edited(model, hf_overrides=changes).config()
+    assert {name: after.get(name) for name in before} == before | changed
 
 
 def test_sampling_defaults_change_and_end_tokens_stay(dense_model, tmp_path, edited):

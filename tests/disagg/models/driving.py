@@ -54,14 +54,18 @@ def setup(num_prompt=0, history=(), **params):
     return SeqSetup(SamplingParams(**params), num_prompt, list(history))
 
 
-def work(sequence, tokens, first=0, *, samples=(), scored=(), setup=None):
-    """Scores `scored[i]` after `tokens[i]`, and draws `samples` after the last. Position 0 sets it up."""
+def work(sequence, tokens, first=0, *, samples=(), scored=(), setup=None, windows=()):
+    """Scores `scored[i]` after `tokens[i]`, and draws `samples` after the last. Position 0 sets it up.
+
+    `windows` are those of the model's layout.
+    """
     end = first + (len(tokens) or 1)
     requests = [SampleRequest(row, token=token) for row, token in enumerate(scored)]
     requests += [SampleRequest(end - first - 1, sample) for sample in samples]
     setup = setup or (None if first else SeqSetup(SamplingParams(temperature=0, logprobs=0), 0))
-    pages = pages_of(sequence)[0 if setup else first // 16 : -(-end // 16)]
-    return SeqInput(sequence, first, tokens, pages, sequence, requests, setup)
+    listed = slice(0 if setup else first // 16, -(-end // 16))
+    pages, of_windows = pages_of(sequence)[listed], [window_pages_of(sequence)[listed] for _ in windows]
+    return SeqInput(sequence, first, tokens, pages, sequence, requests, setup, windows=of_windows)
 
 
 def step_logits(runner, items):

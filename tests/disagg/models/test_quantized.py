@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from disagg.bench import accuracy
 from disagg.checkpoint.quantization import read_quantization
@@ -15,10 +16,23 @@ from disagg.kernels import load_kernels
 from disagg.kernels.weight import Weight
 from disagg.models.formats import StoredMatrix
 from disagg.models.loader import Formats
+from disagg.models.weights import StoredWeights
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
 from tests.disagg.models.test_weights import refused, rewrite
-from tests.quantizing import AUTO_ROUND, FORMATS, GPTQ, SIZES, W4, compressed, gptq, integers, quantize, words
+from tests.quantizing import (
+    AUTO_ROUND,
+    FORMATS,
+    GPTQ,
+    SIZES,
+    W4,
+    compressed,
+    gptq,
+    integers,
+    quantize,
+    spread,
+    words,
+)
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -181,6 +195,16 @@ def test_fp8_pages_round_a_latent_and_its_rotary_key_and_nothing_else(checkpoint
     runner = start(folder, kernels="native", formats=formats)
     assert typical_error(found := forced_logits(runner), widened) < 0.15
     assert torch.equal(forced_logits(runner, chunks=[61]), found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_deepseeks_scales_that_are_powers_of_two_are_read_as_floats_or_as_exponents(tmp_path, dtype):
+    declared = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    codes = torch.linspace(-400, 400, 192 * 256).view(192, 256).to(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.tensor([[-13, -9], [0, 3]])
+    save_file({"m.weight": codes, "m.weight_scale_inv": scales.to(dtype)}, tmp_path / "model.safetensors")
+    weight = StoredWeights(tmp_path, read_quantization(declared, None)).matrix("m", 192, 256)
+    assert torch.equal(weight.values(), codes.float() * spread(scales, codes.shape, 128, 128))
 
 
 def test_zero_points_that_are_declared_must_be_there(quantized, tmp_path):

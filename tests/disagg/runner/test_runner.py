@@ -33,9 +33,8 @@ def generate(runner, sequences, chunk, outputs=5):
             samples = [0] * (done[s] == len(tokens[s]))
             new = None if first else setup(len(PROMPTS[s]), PROMPTS[s], prompt_logprobs=1, **PARAMS)
             scored = PROMPTS[s][first + 1 : done[s] + 1]
-            items.append(
-                work(s, tokens[s][first : done[s]], first, samples=samples, scored=scored, setup=new)
-            )
+            own, windows = tokens[s][first : done[s]], runner.layout.groups.windows
+            items.append(work(s, own, first, samples=samples, scored=scored, setup=new, windows=windows))
         for s, outcome in zip(live, run(runner, *items), strict=True):
             choices[s] += outcome.scored + outcome.drawn
             tokens[s] += [choice.token for choice in outcome.drawn]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import identify
-from disagg.checkpoint.model_types import FAMILIES
+from disagg.checkpoint.model_types import FAMILIES, family_of
 from disagg.settings.options import FileOptions
 from disagg.text import Tokenizer
 
@@ -66,7 +66,12 @@ def assert_alike(ours, theirs):
 # Gemma's own class, which it gets where none is named, is not byte-level.
 @pytest.mark.parametrize(
     ("model_type", "name"),
-    [(kind, name) for kind in MODEL_TYPES for name in BYTE_CLASSES if name or not kind.startswith("gemma")],
+    [
+        (kind, name)
+        for kind in MODEL_TYPES
+        for name in BYTE_CLASSES
+        if name or family_of(kind).tokenizer != "GemmaTokenizer"
+    ],
 )
 def test_a_byte_level_class_gives_transformers_ids(unsplit, tmp_path, model_type, name):
     write(tmp_path, unsplit, model_type, **({"tokenizer_class": name} if name else {}))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,11 +14,12 @@ import torch
 from cache_manager import CacheLayout, PartSpec
 from disagg import LLM, DisaggError
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.hub import resolve
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker import cgroup
-from disagg.worker.files import ModelFiles
+from disagg.worker.files import ModelFiles, fetch_for
 from disagg.worker.sizing import block_counts, check_fits_card, pool_size
 
 GIB = 2**30
@@ -128,6 +130,26 @@ def test_a_model_too_large_for_its_share_of_a_card_is_refused(smollm, monkeypatc
     shared, _ = plan("", [Group("prefill"), Group("decode")], Hardware([0], ["0"]))
     with pytest.raises(DisaggError, match=r"a rank needs 1\.3 GiB .* gives it 0\.9 GiB"):
         check_fits_card(shared, Config(smollm), "cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "outcome"),
+    [
+        ("512 1024", r"too large: a rank needs 1\.3 GiB .* 0\.9 GiB of the largest GPU"),
+        ("512 2048", "model.safetensors is missing"),  # the check passed, and the weights were looked for
+        ("N/A", "model.safetensors is missing"),
+    ],
+)
+def test_a_model_too_large_for_every_card_is_refused_before_its_download(
+    smollm, tmp_path, monkeypatch, mebibytes, outcome
+):
+    shutil.copy(smollm / "config.json", tmp_path)
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {mebibytes}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    specs = plan("", [Group("decode")], Hardware([0], ["0"]))
+    with pytest.raises(DisaggError, match=outcome):
+        fetch_for(specs, resolve(str(tmp_path)))
 
 
 def test_the_launcher_needs_no_torch_for_weights_that_are_there(dense_model):
