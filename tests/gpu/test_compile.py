@@ -29,7 +29,7 @@ def our_kernels():
         name
         for text in sources
         for name in re.findall(r"^@(?:kernel\(.*|triton\.jit)\ndef (\w+)", text, re.M)
-        if f"{name}[" in text
+        if re.search(rf"\b{name}\[", text)
     }
 
 
