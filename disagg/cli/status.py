@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -72,8 +73,11 @@ def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
     units = {"pages": "pages", "slots": "slots"}
     if any(worker["num_window_pages"] for worker in status["workers"]):
         units["window_pages"] = "window"
-    numbers = [Column(name, justify="right") for name in ("run", "wait", *units.values(), "leases")]
-    table = Table("worker", "role", "pid", "runs on", *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    # In a narrow terminal a cell is folded, and not cut short. A worker's id stays whole, to be copied.
+    column = partial(Column, overflow="fold")
+    names = [column("worker", no_wrap=True), *map(column, ("role", "pid", "runs on"))]
+    numbers = [column(name, justify="right") for name in ("run", "wait", *units.values(), "leases")]
+    table = Table(*names, *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for worker in status["workers"]:
         cells = [
             worker["id"],

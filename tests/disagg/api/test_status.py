@@ -52,3 +52,11 @@ def test_failures_are_one_line(serve):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(DisaggError, match=r"cannot reach .*refused"):
             call(f"127.0.0.1:{silent.getsockname()[1]}", "/status", None)
+
+
+def test_a_narrow_terminal_cuts_no_cell_short(serve, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    status.command(url=serve().url)
+    table = capsys.readouterr().out
+    assert "decode-0" in table
+    assert "…" not in table
