@@ -135,6 +135,11 @@ class PageAllocation:
         return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
 
     @property
+    def resume_points(self) -> list[int]:
+        """The positions at which a later sequence is likely to resume. Their windows stay cached."""
+        return sorted({self._live()._junction, self._prompt_snapshot, *(self._marks or ())} - {0})
+
+    @property
     def settled(self) -> bool:
         """Whether no copy into the allocation's pages or slot is pending. Until then no peer may read them.
 
@@ -168,8 +173,8 @@ class PageAllocation:
     def snapshot_at(self, positions: Iterable[int]) -> None:
         """Requests extra snapshots at `positions`, where later prompts are expected to diverge.
 
-        Each position is rounded down to a snapshot boundary. A snapshot that is already cached there counts
-        as just used. Once the prompt's own snapshot is taken, the snapshots between it and the last of
+        Each position is rounded down to a snapshot boundary. A snapshot or a window that is cached there
+        counts as just used. Once the prompt's own snapshot is taken, the snapshots between it and the last of
         `positions` are the first to be evicted. The windows that end at `positions` stay cached too.
         """
         with self._ledger.lock:
@@ -183,7 +188,7 @@ class PageAllocation:
                 self._junction = 0
             for at in self._marks:
                 if 0 < at <= self._table.published * self._page_size:
-                    self._index.use_snapshot(self._table.pages[at // self._page_size - 1])
+                    self._index.use_junction(self._table.pages[at // self._page_size - 1])
 
     def mark_computed(self, n: int) -> None:
         """Records that the cache covers the first `n` tokens, or will before any later copy or step runs."""

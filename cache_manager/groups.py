@@ -66,11 +66,11 @@ class Groups:
             gaps = (
                 number
                 for window in self.windows
-                for number in reversed(self.window_pages(window, length))
+                for number in self.window_pages(window, length)
                 if not has_page(window, number)
             )
             if (gap := next(gaps, None)) is None:
                 return length
-            # Every prefix that ends after the missing page would need it too.
+            # Every prefix that ends after the missing page needs it too, so the first gap rules out most.
             pages = min(gap, pages - 1)
         return 0

@@ -155,11 +155,16 @@ class PrefixIndex:
         return Prefix(length, pages, last.slot, whole.windows)
 
     def ends(self) -> list[Node]:
-        """Returns the nodes that have a snapshot or, without recurrent state, the leaves of the trees."""
+        """Returns the nodes that have a snapshot or, without recurrent state, the leaves of the trees.
+
+        A leaf's prefix lacks the windows that end before it, so the junctions that have any are returned too.
+        """
         nodes = list(self.roots.values())
         for node in nodes:
             nodes += node.children.values()
-        return [node for node in nodes if (node.slot is not None if self.slots.count else not node.children)]
+        if self.slots.count:
+            return [node for node in nodes if node.slot is not None]
+        return [node for node in nodes if not node.children or (node.junction and node.windows)]
 
     def add_pages(self, salt: str, pages: list[int], first: int, tokens: list[int]) -> None:
         """Publishes the whole pages that hold `tokens`, starting with pages[first]."""
@@ -198,12 +203,26 @@ class PrefixIndex:
         elif node.slot in self.slots.idle:
             self._park_slot(node.slot)
 
-    def use_snapshot(self, page: int) -> None:
-        """Marks a cached page's node as a junction, and counts its snapshot, if any, as just used."""
+    def use_junction(self, page: int) -> None:
+        """Marks a cached page's node as a junction, and counts its snapshot and windows as just used."""
         if node := self.pages.entries[page]:
             node.junction = True
             if node.slot is not None and node.slot in self.slots.idle:
                 self._park_slot(node.slot)
+            for window in self.windows:
+                self._use_window(node, window)
+
+    def _use_window(self, node: Node, window: int) -> None:
+        """Puts off the eviction of the window that ends with `node`, unless it has lost a page already."""
+        pages, idle = list[int](), self.windows[window].idle
+        for _ in self.groups.window_pages(window, node.end):
+            if not (held := window_pages(node, window)):
+                return
+            pages.append(held[0])
+            assert node.parent
+            node = node.parent
+        for page in filter(idle.__contains__, pages):
+            idle.move_to_end(page)
 
     def outgrow(self, page: int) -> None:
         """Marks as outgrown the snapshots before the one that ends with `page`, back to a junction.

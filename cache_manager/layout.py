@@ -12,6 +12,8 @@ from math import prod
 from cache_manager.groups import PAGES, SLOTS, Groups
 
 _ALIGNMENT = 64
+# If every layer has a window, a page takes none of the budget, but its number still costs the manager memory.
+_MAX_EMPTY_PAGES = 1 << 20
 _ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 
 
@@ -210,7 +212,9 @@ def split_budget(
     even = largest(lambda n: [n, slots, *[n] * len(windows)])[PAGES]
     fewest = [min(even, groups.peak_pages(window, chunk)) for window in groups.windows]
     counts = largest(lambda n: [n, slots, *map(max, fewest, [n * count // pages for count in windows])])
-    return counts[PAGES] if page_bytes else max(counts[PAGES], pages), *counts[SLOTS:]
+    if not page_bytes:
+        counts[PAGES] = max(pages, min(counts[PAGES], _MAX_EMPTY_PAGES))
+    return tuple(counts)
 
 
 def _check_aligned(tensors: list[tuple[str, str, int]]) -> None:

@@ -202,7 +202,10 @@ class KVCacheManager:
             return events
 
     def prefixes(self) -> Iterator[tuple[list[int], str]]:
-        """Returns the tokens and salt of each snapshot or, without slots, of each longest cached prefix."""
+        """Returns the tokens and salt of each snapshot or, without slots, of each longest cached prefix.
+
+        With windows, a cached position that `snapshot_at` has named again ends a prefix too.
+        """
         with self._lock:
             ends = self._index.ends()
         return map(spelled, ends)

@@ -35,7 +35,7 @@ class Checked:
     resolved: SamplingParams
     fills_context: bool  # whether the resolved `max_tokens` reaches the end of the context
     form: AnswerForm
-    marks: list[int]  # token counts at which a hybrid model takes snapshots
+    marks: list[int]  # token counts at which a hybrid model takes snapshots, and windows stay cached
 
     @property
     def grammar(self) -> str:

@@ -61,9 +61,8 @@ class Pulls(Generic[R]):
         self._info = info
         self._outbox = outbox
         self._actions = actions
-        self.open: dict[
-            int, tuple[R, Inbound]
-        ] = {}  # the pulls in flight by receiver's id, abandoned ones too
+        # The pulls in flight, abandoned ones too, by their receiver's id.
+        self.open: dict[int, tuple[R, Inbound]] = {}
         self._sources: set[bytes] = set()  # the addresses that the transport may have mapped
 
     def advance(self, receiver: R, now: float) -> None:

@@ -50,6 +50,7 @@ class CacheForm(Value):
     groups: Groups
     runs: list[Runs]  # for each group
     verifies: bool
+    max_model_len: int
 
 
 class PeerInfo(Value, kw_only=True):
@@ -164,7 +165,8 @@ class WorkerInfo(PeerInfo, kw_only=True):
 
     @property
     def cache_form(self) -> CacheForm:
-        return CacheForm(self.model, self.fingerprint, self.groups, self.runs, self.verifies)
+        layout = self.groups, self.runs
+        return CacheForm(self.model, self.fingerprint, *layout, self.verifies, self.max_model_len)
 
     def manager(self, **options: Any) -> KVCacheManager:
         return super().manager(snapshot_alignment=self.chunk_alignment, max_chunk=self.chunk, **options)

@@ -66,6 +66,12 @@ class _Save(Receiver):
         super().__init__(number, message.ticket, message.source)
         self.handle, self.numerics = message.source.handle, message.numerics
 
+    def overlaps(self, other: "_Save") -> bool:
+        """Returns whether one worker offers both prefixes, and one has all the whole pages of the other."""
+        ours, theirs = self.handle, other.handle
+        last = min(len(ours.tokens), len(theirs.tokens)) // ours.page_size - 1
+        return ours.incarnation == theirs.incarnation and ours.pages[last] == theirs.pages[last]
+
 
 @dataclass
 class _DiskJob:
@@ -87,9 +93,8 @@ class Keeper:
         self._pulls = Pulls[_Save](info, self.outbox, self.actions)
         self._tier = tier
         self._saves: dict[int, _Save] = {}  # by ticket
-        self._crowded: dict[
-            int, m.Fetch
-        ] = {}  # by ticket: fetches that wait for room in the pool to read into
+        # The fetches that wait for room in the pool to read into, by ticket.
+        self._crowded: dict[int, m.Fetch] = {}
         self._reads: dict[int, _DiskJob] = {}
         self._writes: dict[int, _DiskJob] = {}
         self._ids = itertools.count()
@@ -229,8 +234,12 @@ class Keeper:
         """Gives memory to an offered prefix, or declines one that is already stored or too long.
 
         The prefix waits while over half of the pool is in use, as behind a slow disk, since reads need room
-        too.
+        too. It also waits while a prefix that overlaps it is being pulled, so that their pages move once.
         """
+        if any(
+            each.phase is not Phase.WAITING_TO_PULL and save.overlaps(each) for each in self._saves.values()
+        ):
+            return
         handle, manager = save.handle, self.manager
         if self._tier:
             length, blocks = self._tier[0].find(handle.tokens, handle.salt)

@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 import transfer
-from cache_manager import Groups
 from cache_manager.groups import PAGES, SLOTS
 from cache_manager.layout import aligned, block_offsets, split_budget
 from disagg.checkpoint import hub
@@ -35,7 +34,7 @@ from disagg.store.session import StoreSession
 from disagg.worker.cgroup import memory_limit
 from transfer.memory import host_memory
 
-# Memory is divided for prefixes of this many tokens, or of this many windows if that is more.
+# Memory is divided for prefixes of this many tokens, or of this many windows if the context holds more.
 _TYPICAL_TOKENS, _TYPICAL_WINDOWS = 2048, 8
 _POLL_SECONDS = 0.02
 
@@ -91,7 +90,7 @@ class Store(PeerLoop):
         stack.callback(self.inbox.close)
         block_bytes = [sum(heads * each for heads, each in runs) for runs in form.runs]
         block_bytes[SLOTS] = aligned(block_bytes[SLOTS])
-        pages, slots, *window_pages = counts = _divide(spec.options.memory, form.groups, block_bytes)
+        pages, slots, *window_pages = counts = _divide(spec.options.memory, form, block_bytes)
         offsets = block_offsets(block_bytes, counts)
         try:
             memory = host_memory(offsets[-1])
@@ -145,11 +144,12 @@ class Store(PeerLoop):
         self.inbox.post(lambda: self.keeper.pull_ended(pull.id, error, time.monotonic()))
 
 
-def _divide(budget: int, groups: Groups, block_bytes: list[int]) -> tuple[int, ...]:
+def _divide(budget: int, form: CacheForm, block_bytes: list[int]) -> tuple[int, ...]:
     """Returns how many blocks of each group to make of `budget` bytes."""
-    typical = max(_TYPICAL_TOKENS, _TYPICAL_WINDOWS * max(groups.windows, default=0))
+    longest_window = max(form.groups.windows, default=0)
+    typical = max(_TYPICAL_TOKENS, min(form.max_model_len, _TYPICAL_WINDOWS * longest_window))
     try:
-        pages, *others = split_budget(groups, block_bytes, budget, typical)
+        pages, *others = split_budget(form.groups, block_bytes, budget, typical)
     except ValueError:
         raise DisaggError(
             f"store_memory holds no prefix: the shortest takes {sum(block_bytes):,} bytes"

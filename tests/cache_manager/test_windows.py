@@ -172,3 +172,17 @@ def test_a_split_fits_its_budget_and_serves_a_sequence(layers, states):
         if budget > 30_000:
             assert layout.nbytes(*counts) > 0.8 * budget
             assert windows[1] >= layout.groups.peak_pages(32, 16)
+
+
+def test_the_search_for_a_usable_prefix_skips_a_whole_window_at_each_gap():
+    asked = []
+    groups = Groups(page_size=16, windows=(1024,))
+    assert groups.usable_prefix(8192, lambda _: None, lambda _, number: bool(asked.append(number))) == 0
+    assert len(asked) == 8192 // 64
+
+
+def test_pages_that_take_no_bytes_are_not_too_many_for_a_manager():
+    layout = CacheLayout(0, 2, 32, parts=(PartSpec(4, 2, 32, window=128),))
+    pages, _, window_pages = layout.split(2**31, tokens_per_sequence=131_072)
+    assert window_pages == 131_072
+    assert 131_072 <= pages <= 2**20

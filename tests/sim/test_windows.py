@@ -72,3 +72,65 @@ def test_a_store_keeps_the_windows_at_marks_and_ends_and_no_others():
     counters = world.finish()
     assert counters.store_hit_tokens >= 260
     assert counters.store_failures == 0
+
+
+@pytest.mark.parametrize("policy", ["strict", "adaptive"])
+def test_a_long_tool_loop_does_not_evict_the_window_of_its_system_prompt(policy):
+    world = cluster("prefill", "decode", window_pages=16, policy=policy)
+    chat = list(SYSTEM)
+    for turn in range(12):
+        chat += [turn] * 21
+        world.serve(chat, 2, marks=[len(SYSTEM), len(chat) - 1])
+    before = world.dispatcher.counters.cached_tokens
+    world.serve([*SYSTEM, 99, 99], marks=[len(SYSTEM), len(SYSTEM) + 1])
+    assert world.finish().cached_tokens - before == len(SYSTEM)
+
+
+def replace_workers(world):
+    """Leaves only the stores with a cache."""
+    world.run_until(world.idle)
+    for name, worker in list(world.workers.items()):
+        world.kill(worker)
+        world.start(name, worker.shape)
+    world.run_until(world.idle)
+
+
+@pytest.mark.parametrize("length", [200, 202])
+@pytest.mark.parametrize("roles", [["decode"], ["prefill", "decode"]])
+def test_a_store_serves_the_same_prompt_again_though_it_has_no_marks(roles, length):
+    world = cluster(*roles, "store")
+    world.serve(range(length), 30)
+    replace_workers(world)
+    world.serve(range(length))
+    assert world.finish().store_hit_tokens == (length - 1) // 4 * 4
+
+
+def test_a_store_gets_the_window_where_unmarked_prompts_diverge():
+    world = cluster("prefill", "decode", "store")
+    for number in range(2):
+        world.serve([*SYSTEM, *[number] * 200])
+    replace_workers(world)
+    world.serve([*SYSTEM, 7])
+    assert world.finish().store_hit_tokens == len(SYSTEM)
+
+
+def test_a_draining_worker_offers_the_window_of_a_system_prompt_that_it_has_served():
+    world = cluster("decode", window_pages=24)
+    for number in range(2):
+        prompt = [*SYSTEM, *[number] * 100]
+        world.serve(prompt, marks=[len(SYSTEM), len(prompt) - 1])
+    world.start("store", Shape("store", 256, window_pages=64))
+    world.run_until(world.idle)
+    world.drain("decode-0")
+    world.run_until(lambda: "decode-0" not in world.workers)
+    world.start("successor", Shape("decode", 256))
+    world.run_until(world.idle)
+    world.serve([*SYSTEM, 7])
+    assert world.finish().store_hit_tokens == len(SYSTEM)
+
+
+def test_a_store_pulls_a_prompt_once_though_several_of_its_prefixes_are_offered():
+    world = cluster("prefill", "decode", "store")
+    world.block_seconds = lambda _: 0.01
+    world.serve(range(202), 1, marks=[180, 201])
+    assert world.finish().bytes_stored == 50 * 100 + (2 + 2) * 300

@@ -289,10 +289,12 @@ class Engine:
             allocation.publish(snapshot=snapshot)
         if snapshot:
             self._offers.add(seq.tokens, computed, seq.params.cache_salt)
-        elif self.info.windows and not self.info.num_slots:
-            # A window soon leaves a mark behind, and the prefix that ends there could then not be offered.
-            for mark in (mark for mark in seq.marks if item.start < mark <= computed):
-                self._offers.add(seq.tokens, mark, seq.params.cache_salt)
+        elif filled_a_page and self.info.windows and not self.info.num_slots:
+            # A store gets only the window at a prefix's end. So each prefix that is likely to be resumed is
+            # offered by itself, before its window's pages can be evicted.
+            for end in allocation.resume_points:
+                if item.start < end <= computed:
+                    self._offers.add(seq.tokens, end, seq.params.cache_salt)
         if output.scored and seq.samples:
             self.outbox.append(m.Scored(seq.ticket, item.start, wire.encode(output.scored)))
         if (remaining := len(seq.tokens) - computed) > 0 and seq.samples:
