@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from cache_manager import KVCacheManager
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.kernels.torch_set import TorchKernels
@@ -99,6 +100,17 @@ def test_gemma_3_holds_little_more_than_its_windows_need(default):
     needed = token_bytes * (4 * 32768 + 22 * 4096)  # 4 layers keep every token, and 22 a window
     assert needed <= layout.prefix_bytes(32768) < 1.15 * needed
     assert needed <= layout.prefix_bytes(32768 + 15) < 1.15 * needed
+
+    manager, peak = KVCacheManager(4096, windows={4096: 4096}, max_chunk=512), 0
+    with manager.acquire(range(32768)) as allocation:
+        for end in range(512, 32768 + 1, 512):
+            allocation.slide_windows(end)
+            peak = max(peak, layout.nbytes(*manager.blocks_in_use))
+            allocation.mark_computed(end)
+            allocation.publish()
+        sent = layout.nbytes(*map(len, allocation.export().by_group))
+    assert needed <= peak < 1.15 * needed
+    assert sent == needed
 
 
 @pytest.mark.parametrize("tp", [1, 8])
