@@ -40,7 +40,7 @@ class Receiver:
         self.phase = transition(TRANSITIONS, self.phase, event)
 
     def confirm(self) -> None:
-        """Makes what was pulled count, now that the source has said that its lease was live."""
+        """Counts the pulled tokens as computed, now that the source has said that its lease was live."""
         self.on(Event.CONFIRM)
         self.inbound = None
         self.allocation.commit()

@@ -242,8 +242,8 @@ class WorkerState(PeerState):
     dismissed: bool = False  # the operator asked for the drain, not a signal
     signalled_at: float = -math.inf  # when it asked to be drained
     outdated: bool = False  # a rollout is replacing its weights
-    offers: bool = False  # whether it has been told of stores
-    expects_grammars: bool = False  # whether it has been told that clients use them
+    offers: bool = False  # whether the worker has been told to offer its prefixes to stores
+    expects_grammars: bool = False  # whether the worker has been told that clients use grammars
 
     def __post_init__(self) -> None:
         self.capacity, self.two_forms = self.info.capacity, self.info.two_forms
