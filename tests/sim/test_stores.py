@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from disagg.protocol.frontend import Attach
+from disagg.protocol.messages import UseStores
 from disagg.protocol.peers import Numerics
 from disagg.router.dispatch.startup import STORE_PATIENCE
 from disagg.router.session import ClientSession
@@ -305,3 +306,16 @@ def test_a_full_disk_stops_the_growth_and_not_the_store():
     assert world.dispatcher.stores[0].disk.errors == 1
     restart(world)
     assert serve(world, prompt(42, 5), 1) == 40
+
+
+def test_a_state_that_a_step_is_still_copying_is_not_cached_for_a_peer_to_pull():
+    """A sample is cancelled while it waits for its mask, and a step copies the prompt's state for it."""
+    world = World([Shape("decode", 32, 2), Shape("store", 32, 8)])
+    worker, delays = world.workers["decode-0"], iter([0])
+    world.mask_seconds = lambda: next(delays, 1)
+    worker.post(lambda: worker.engine.handle(UseStores(False), world.now))  # an offer would hold a slot
+    client = world.submit(range(6), n=2, structured_outputs={"grammar": "any"})
+    world.run_until(lambda: any(step.copies and not step.inputs for step in worker.steps))
+    worker.post(lambda: worker.engine.handle(UseStores(True), world.now))
+    world.cancel(client, 0)
+    world.finish()

@@ -218,7 +218,8 @@ class Scheduler:
             seq.inbound = Inbound(seq.inbound.source)
         else:
             allocation.pop_n(len(allocation.tokens) - allocation.num_computed)
-            allocation.publish()
+            # A peer may pull a snapshot at once, so a state that a step is still copying does not become one.
+            allocation.publish(snapshot=allocation.settled)
             # Offer the prefix to a store, with two exceptions. A hybrid's prompt that is handed off was
             # offered at its snapshot. And for a migrating sequence, the store's pull would lengthen the
             # pause.
