@@ -129,7 +129,7 @@ class PageAllocation:
         """The next position at which to end a chunk and `publish`, if a snapshot is wanted."""
         if not self._live()._index.max_snapshots:
             return None
-        wanted = self._junction, self._prompt_snapshot, *(self._marks or ())
+        wanted = self._wanted_ends()
         if self._computed >= max(wanted):
             return None
         return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
@@ -137,7 +137,7 @@ class PageAllocation:
     @property
     def resume_points(self) -> list[int]:
         """The positions at which a later sequence is likely to resume. Their windows stay cached."""
-        return sorted({self._live()._junction, self._prompt_snapshot, *(self._marks or ())} - {0})
+        return sorted(set(self._live()._wanted_ends()) - {0})
 
     @property
     def settled(self) -> bool:
@@ -417,6 +417,10 @@ class PageAllocation:
             raise CacheError("the allocation was not made by receive()")
         return self._pull
 
+    def _wanted_ends(self) -> tuple[int, ...]:
+        """Returns the positions that should get a snapshot and keep their windows. A 0 stands for none."""
+        return self._junction, self._prompt_snapshot, *(self._marks or ())
+
     def _windows_of(self, tokens: int) -> tuple[tuple[int, ...], ...]:
         """Returns the pages that each window needs to go on from the first `tokens` tokens."""
         return tuple(tuple(table.of_prefix(tokens)) for table in self._windows) if self._windows else ()
@@ -527,7 +531,7 @@ class PageAllocation:
         """Gives up the pages that each window has left. Those that a likely hit needs stay cached longer."""
         for table in self._windows:
             if table.first < table.first_for(self._computed):
-                ends = self._resumed_at, self._junction, self._prompt_snapshot, *(self._marks or ())
+                ends = self._resumed_at, *self._wanted_ends()
                 table.slide(
                     self._computed, [self._index.groups.window_pages(table.window, at) for at in ends]
                 )

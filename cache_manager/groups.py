@@ -5,7 +5,7 @@ each group has the same order: the pages, the state slots, and then each window,
 are always listed, even for a model that keeps nothing in one of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 PAGES, SLOTS, FIRST_WINDOW = 0, 1, 2
@@ -46,6 +46,20 @@ class Groups:
     def peak_pages(self, window: int, chunk: int) -> int:
         """Returns the max pages that one sequence holds in a windowed group, in chunks of `chunk` tokens."""
         return self.pages_for(window) + self.pages_for(chunk) + 1
+
+    def peak_blocks(self, tokens: int, chunk: int) -> tuple[int, ...]:
+        """Returns the max blocks of each group that a sequence holds while it grows to `tokens` tokens."""
+        pages = self.pages_for(tokens)
+        windows = (min(pages, self.peak_pages(window, chunk)) for window in self.windows)
+        return pages, int(self.stateful), *windows
+
+    def longest_sequence(self, num_pages: int, window_pages: Mapping[int, int], chunk: int) -> int:
+        """Returns the max tokens of one sequence in a pool of `num_pages` pages and each window's pages.
+
+        A window sets no limit once it has its `peak_pages`.
+        """
+        short = [pages for window, pages in window_pages.items() if pages < self.peak_pages(window, chunk)]
+        return min([num_pages, *short]) * self.page_size
 
     def usable_prefix(
         self, pages: int, snapshot_from: Callable[[int], int | None], has_page: Callable[[int, int], bool]

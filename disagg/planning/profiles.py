@@ -83,10 +83,8 @@ class Profile:
 
     @property
     def longest_sequence(self) -> int:
-        """The max tokens of one sequence. A window sets no limit once it has pages for itself and a chunk."""
-        peak = self.layout.groups.peak_pages
-        short = [pages for window, pages in self.windows.items() if pages < peak(window, self.chunk)]
-        return min([self.num_pages, *short]) * self.layout.page_size
+        """The max tokens of one sequence that the pool can hold."""
+        return self.layout.groups.longest_sequence(self.num_pages, self.windows, self.chunk)
 
     def sequences_held(self, tokens: float, shared: int) -> float:
         """Returns how many sequences fit the cache, each with `tokens` tokens after `shared` common ones."""
@@ -218,11 +216,10 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     )
     layout, streams, chunk = runner.layout, 16, spec.chunk
     groups = layout.groups
-    whole = groups.pages_for(context + chunk)
-    held = whole, *(min(whole, groups.peak_pages(window, chunk)) for window in groups.windows)
+    whole, _, *in_windows = groups.peak_blocks(context + chunk, chunk)
     # In a pool that is too small for all the streams, several of them use the same pages.
-    fitting = min(streams, _TIMED_POOL_BYTES / max(1, layout.nbytes(held[0], 0, *held[1:])))
-    num_pages, *window_pages = (math.ceil(fitting * each) for each in held)
+    fitting = min(streams, _TIMED_POOL_BYTES / max(1, layout.nbytes(whole, 0, *in_windows)))
+    num_pages, *window_pages = (math.ceil(fitting * each) for each in (whole, *in_windows))
     runner.attach(KVPool(layout, num_pages, streams + 1 if layout.states else 0, *window_pages))
     runner.pool.buffer.zero_()
     runner.kernels.use_cores(cores)

@@ -143,12 +143,8 @@ class WorkerInfo(PeerInfo, kw_only=True):
 
     @property
     def pool_tokens(self) -> int:
-        """The max tokens of one sequence that the pool can hold.
-
-        A window's group sets no limit once it has the pages for the window and a chunk.
-        """
-        short = [n for size, n in self.windows.items() if n < self.groups.peak_pages(size, self.chunk)]
-        return min([self.num_pages, *short]) * self.page_size
+        """The max tokens of one sequence that the pool can hold."""
+        return self.groups.longest_sequence(self.num_pages, self.windows, self.chunk)
 
     @property
     def capacity(self) -> int:

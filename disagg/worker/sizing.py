@@ -138,10 +138,7 @@ def _with_room_for(
 
     The groups that have blocks to spare each give up the same share of those.
     """
-    groups = layout.groups
-    pages = groups.pages_for(tokens)
-    windows = (min(pages, groups.peak_pages(window, chunk)) for window in groups.windows)
-    needed = pages, int(groups.stateful), *windows
+    needed = layout.groups.peak_blocks(tokens, chunk)
     raised = tuple(map(max, counts, needed))
     if layout.nbytes(*raised) <= budget:
         return raised
