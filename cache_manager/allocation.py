@@ -30,13 +30,13 @@ class Ledger:
     leases: LeaseTable
     prefix_caching: bool
     snapshot_alignment: int
-    max_chunk: int  # how far beyond the computed tokens a window has room, unless more is asked for
+    max_chunk: int  # by default, a window has pages for at most this many tokens that are not yet computed
     lock: Lock = field(default_factory=Lock)
     allocations: set["PageAllocation"] = field(default_factory=set)
 
     @property
     def keeps_ends(self) -> bool:
-        """Whether the cache keeps something for a prefix's end, a snapshot or a window, beside its pages."""
+        """Whether a cached prefix has a snapshot or windows at its end, besides its pages."""
         return self.prefix_caching and bool(self.index.max_snapshots or self.index.windows)
 
     def snapshot_boundary(self, n: int) -> int:
@@ -64,7 +64,7 @@ class PageAllocation:
         self._slot: int | None = None
         self._computed = 0
         self._room = 0  # how many positions are allocated: those of the tokens, and those reserved
-        self._private = 0  # every group is known to be writable up to this position; 0 after any sharing
+        self._private = 0  # positions before this need no new page or copy; sharing a block resets it to 0
         # Two positions that should get a snapshot and keep their windows, or 0 for none: where the prompt
         # diverges from a cached prompt, and the prompt's last snapshot boundary.
         self._junction = self._prompt_snapshot = 0
@@ -383,7 +383,8 @@ class PageAllocation:
                     )
                 self._computed = max(self._computed, len(handle.tokens))
                 self._uncommitted = False
-                if self._windows:  # a page before the final handle's window was never pulled
+                # A window may have been allocated one page too early. Drop that page: it was not pulled.
+                if self._windows:
                     self._slide()
 
     def release(self) -> None:
@@ -426,7 +427,7 @@ class PageAllocation:
         return tuple(tuple(table.of_prefix(tokens)) for table in self._windows) if self._windows else ()
 
     def _is_past(self, end: int) -> bool:
-        """Returns whether the cache cannot simply be cut back to `end` tokens, for its state or a window."""
+        """Returns whether the state or a window has moved too far to be cut back to `end` tokens."""
         return end < self._computed and (
             self._slot is not None or any(table.first > table.first_for(end) for table in self._windows)
         )

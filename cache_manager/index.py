@@ -40,7 +40,7 @@ class Prefix(NamedTuple):
     length: int = 0
     pages: Sequence[int] = ()
     slot: int | None = None
-    windows: Sequence[Sequence[int]] = ()  # each window's pages, from the first that it needs; or no lists
+    windows: Sequence[Sequence[int]] = ()  # each window's pages from its first needed one; empty for no hit
 
 
 @dataclass(slots=True, eq=False)

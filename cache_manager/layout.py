@@ -92,7 +92,7 @@ class CacheLayout:
         _check_aligned([(f"state {state.name!r}", state.dtype, state.nbytes) for state in self.states])
         for window in (0, *self.groups.windows):
             page = [(str(part), part.dtype, self.part_bytes(part)) for part in parts if part.window == window]
-            _check_aligned(page * 2)  # twice, since the next page follows at once
+            _check_aligned(page * 2)  # two pages in a row, so that the second page's start is checked too
 
     @cached_property
     def all_parts(self) -> tuple[PartSpec, ...]:

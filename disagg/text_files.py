@@ -30,7 +30,7 @@ def read_text(source: Path | str, errors: str = "strict") -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise DisaggError(f"{name_of(source)}: line {line}: {_UNREADABLE}") from None
-    if text[:2].count("\0") == 1:  # UTF-16 without a mark decodes with no error, but to a NUL a letter
+    if text[:2].count("\0") == 1:  # unmarked UTF-16 decodes as UTF-8, with a NUL beside each letter
         raise DisaggError(f"{name_of(source)}: {_UNREADABLE}")
     return io.StringIO(text, newline=None).read()
 

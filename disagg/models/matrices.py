@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class MatrixSpec:
     """One matrix of the whole model, or the same matrix of each of a layer's experts."""
 
-    # The checkpoint's module. For experts, it is the tensor that stacks them, or has `*` for their number.
+    # The module's name in the checkpoint. For experts: the stacked tensor's, or one with `*` as their index.
     name: str
     outputs: int
     inputs: int

@@ -1,4 +1,4 @@
-"""A pool's part in transfers: it serves its leased blocks, and pulls its heads of its peers'."""
+"""Moves a pool's bytes: it lets peers read leased blocks, and pulls this rank's heads of their blocks."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future

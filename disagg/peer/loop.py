@@ -1,4 +1,4 @@
-"""The thread that owns a worker's or a store's socket and its decisions. Other threads post calls to it."""
+"""The main thread of a worker or store, which runs its session. Other threads post calls to it."""
 
 import contextlib
 import time

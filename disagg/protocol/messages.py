@@ -285,7 +285,7 @@ class Pulled(Message):
     """Reports that the whole of a lease has arrived."""
 
     ticket: int
-    pages: int  # of all groups
+    pages: int  # the pages that were pulled, those of windows included
     nbytes: int
     seconds: float
     transport: str  # empty if nothing had to move

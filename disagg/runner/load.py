@@ -43,7 +43,7 @@ def load_runner(
     formats: Formats | None = None,
     share: bool = False,
 ) -> Runner:
-    """Loads a model, given as a config or a folder. Returns a runner with any proposer, but no pool yet.
+    """Loads a model from its config or folder, and returns a runner that has no KV pool yet.
 
     `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
     must be a local folder. With `default_drafts`, the native kernels use `ngram` if `speculation` is None.

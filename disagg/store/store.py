@@ -154,7 +154,8 @@ def _divide(budget: int, form: CacheForm, block_bytes: list[int]) -> tuple[int, 
         raise DisaggError(
             f"store_memory holds no prefix: the shortest takes {sum(block_bytes):,} bytes"
         ) from None
-    return pages if block_bytes[PAGES] else 2 * pages, *others  # pages that take no memory limit no prefix
+    # If no layer keeps every token, pages take no memory. Extra ones then let longer prefixes be stored.
+    return pages if block_bytes[PAGES] else 2 * pages, *others
 
 
 def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) -> Catalog | None:

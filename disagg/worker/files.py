@@ -53,7 +53,7 @@ def fetch_for(
             raise DisaggError(f"{config.model_type} overflows float16: use --dtype bfloat16 or float32")
         if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
             wanted.append((models, predicts))
-            # Sizing imports torch, which the launcher does without unless a download depends on the answer.
+            # Sizing imports torch, so the launcher checks the size only if that could save a download.
             if not all(map(_has_weights, models)):
                 check_size = check_fits_largest_card if spec.gpus else host_room
                 check_size(local[-1], config)

@@ -263,7 +263,8 @@ class Attention:
         self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
     ) -> Tensor:
         """Returns attention over latents. Each group of heads counts as a KV head with the same memory."""
-        max_group = _latent_block(spec.rank, q_latent.itemsize) // 2  # a prompt's tile has two tokens or more
+        # A prefill tile has a row for each token and head of a group, and must fit at least two tokens.
+        max_group = _latent_block(spec.rank, q_latent.itemsize) // 2
         groups = spec.heads // max(size for size in range(1, max_group + 1) if spec.heads % size == 0)
         grouped = AttentionSpec(spec.heads, groups, spec.rank, spec.page_size, spec.scale, rotary=None)
         shared = cache.as_strided((len(cache), groups, 1, cache.shape[3]), (cache.stride(0), 0, 0, 1))

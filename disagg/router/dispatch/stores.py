@@ -1,4 +1,4 @@
-"""The router's care of its stores: which workers offer to them, slow reads, and their leaving."""
+"""Manages the router's stores: tells workers to offer prefixes, gives up slow reads, and removes stores."""
 
 import logging
 
