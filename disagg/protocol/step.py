@@ -1,16 +1,20 @@
 """What the engine asks of a runner in one forward pass, and what it gets back. Plain values only.
 
-A runner keeps each sequence's page table, sampling parameters and penalty counts between steps. So a step
-carries only changes, and its size does not depend on the contexts.
+A runner keeps each sequence's page table, sampling rules, length and last draw between steps. So a step
+carries only changes, and its size does not depend on the contexts. A sequence gets its rows in one of two
+ways. An input brings tokens that the runner does not have. A stream goes on from its own last draw, so the
+engine can plan it before it has read that draw.
 """
 
-from dataclasses import dataclass, field
+import msgspec
 
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.wire import Message, Value
 
-# Only a step of at most this many rows has drafts. Recurrent layers keep the inputs of that many rows.
+# In a step with drafts, the streams have at most this many rows. Recurrent layers keep those rows' inputs.
 DRAFT_ROWS = 128
+# Stands for a draft that the previous step is still proposing. The runner puts its own draft in that place.
+PROPOSED = -1
 
 
 class SeqSetup(Value):
@@ -19,7 +23,8 @@ class SeqSetup(Value):
     # The parameters, or the id of a sequence of the same request that is already set up with them.
     params: SamplingParams | int
     num_prompt: int
-    # For `penalized` parameters, every token known so far. If `params` is an id, only the output.
+    # Every token known so far, if penalties or a proposer will read them. If `params` is an id, only the
+    # output.
     history: list[int] = []
 
 
@@ -35,65 +40,81 @@ class SampleRequest(Value):
     mask: bytes | None = None  # a bit for each token id, lowest first: set if the token may be drawn
 
 
-class Proposal(Value):
-    """Asks for drafts of the tokens after this step's last draw."""
-
-    count: int
-    tokens: list[int]  # the sequence's tokens that no proposal since its `SeqSetup` has carried
-    seconds: float  # the time that the proposer may spend on catching up with `tokens`
-    salt: str = ""  # the request's `cache_salt`, for a proposer that keeps a prefix cache
-
-
 class SeqInput(Value):
-    """One sequence's share of a step: a prefill chunk, or a decode token and its drafts."""
+    """Known tokens of one sequence for a step to compute: all a prompt's, or all an answer's.
+
+    If the input ends with one draw, the sequence may be a stream from the next step on. Penalties count the
+    setup's `history` and a stream's rows, and never an input's tokens.
+    """
 
     sequence: int  # the sequence's id, which is the same in every step
     start: int  # the position of the first token; at 0 the slot's contents are ignored
-    tokens: list[int]  # if empty, the input is the one token that this sequence draws in the previous step
-    # Page ids for the end of the sequence's page table, up to `reach`. With `setup`, the whole table;
+    tokens: list[int]
+    # Page ids for the end of the sequence's page table, up to `end`. With `setup`, the whole table;
     # afterwards only the pages that this step writes.
     pages: list[int]
     slot: int | None
     requests: list[SampleRequest] = []  # in the order of their rows
     setup: SeqSetup | None = None
-    following: int | None = None  # the token after a chunk that ends inside the prompt
-    # How many of `tokens` are drafts: all but the first, or none. A draft is accepted only if it equals the
-    # token that is drawn in the row before it.
-    drafts: int = 0
-    proposal: Proposal | None = None
     # Like `pages`, for each windowed group. With `setup`, only the pages that the window still needs.
     windows: list[list[int]] = []
 
     @property
     def end(self) -> int:
-        return self.start + (len(self.tokens) or 1)
+        return self.start + len(self.tokens)
 
-    @property
-    def reach(self) -> int:
-        """Returns the end of the positions that the step may write. A proposer may write beyond `end`."""
-        return self.end + (self.proposal.count if self.proposal else 0)
+
+class Growth(Value):
+    """More room for a stream: its slot, and the last pages of each of its tables up to position `end`."""
+
+    sequence: int
+    end: int
+    pages: list[int]
+    slot: int | None
+    windows: list[list[int]] = []
+
+
+class Streams(Value):
+    """The sequences that go on from their last draw. Each dict is keyed by sequence, and lists only some.
+
+    A stream has a row for its last draw and one for each draft, and each row draws. A draft is accepted if it
+    equals the draw of the row before it, and all earlier drafts were accepted. A proposer may write as many
+    positions beyond the stream's rows as it was asked for drafts.
+    """
+
+    sequences: list[int] = []
+    context: int = 0  # about how many cached tokens the streams have in all, to predict the step's time
+    masks: dict[int, list[bytes]] = {}  # a mask for each of a stream's rows; an empty one allows every token
+    drafts: dict[int, list[int]] = {}  # the drafts to verify: all of a stream's are tokens, or all `PROPOSED`
+    asked: dict[int, int] = {}  # how many drafts to propose after this step's last draw
+    catch_up_seconds: float = 0.0  # the time that a proposer may spend on reading a sequence's history
 
 
 class Step(Message):
-    """One forward pass over a batch.
+    """One forward pass over a batch. The streams' rows and outputs come before those of the inputs.
 
-    Before any input runs, the runner forgets the `released` sequences, and then makes the (source,
-    destination) copies in order.
+    Before any row runs, the runner forgets the `released` sequences, makes the (source, destination) copies
+    in order, and gives the streams their `growth`.
     """
 
     inputs: list[SeqInput]
     copies: list[list[tuple[int, int]]] = []  # a list for each group of the cache, or none at all
     released: list[int] = []
+    streams: Streams = msgspec.field(default_factory=Streams)
+    growth: list[Growth] = []
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.streams.sequences) + len(self.inputs)
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Value, omit_defaults=True):
     """A token, with its logprob under the unmodified logits if that was asked for."""
 
     token: int
     logprob: float | None = None
-    top: list[tuple[int, float]] = field(default_factory=list)  # likeliest first
-    rank: int = field(default=0, compare=False, repr=False)  # with a logprob: 1 for the likeliest token
+    top: list[tuple[int, float]] = []  # likeliest first
+    rank: int = 0  # with a logprob: 1 for the likeliest token
 
     def ranked(self, top: int | None = None) -> dict[int, tuple[float, int]]:
         """Returns (logprob, rank) by token id: of this token first, and then of the `top` likeliest."""
@@ -102,10 +123,10 @@ class Choice:
 
 
 class SeqOutput(Value):
-    """The result of one `SeqInput`, with a choice per `SampleRequest` up to the first rejected draft."""
+    """The result of an input, with a choice per request; or of a stream, with a choice per row that it kept."""
 
     computed: int  # how many of the sequence's tokens its cache now covers
     drawn: list[Choice] = []
     scored: list[Choice] = []
-    drafts: list[int] = []  # the new drafts: as many as the `Proposal` asked for, or fewer
+    drafts: list[int] = []  # the new drafts: as many as were asked for, or fewer
     draft_seconds: float = 0.0  # this sequence's share of the step's time in the proposer

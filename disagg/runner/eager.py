@@ -1,5 +1,7 @@
 """The runner for the native and the torch kernels. It runs one step at a time, and samples on the host."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,26 @@ from cache_manager import KVPool
 from disagg.kernels.interface import Batch
 from disagg.kernels.native import NativeKernels
 from disagg.kernels.native.replay import Replays
-from disagg.protocol.step import DRAFT_ROWS, Choice, SeqOutput, Step
-from disagg.runner.rows import Fields, Rows
+from disagg.protocol.step import DRAFT_ROWS, SampleRequest, SeqOutput, Step, Streams
+from disagg.runner.residents import Resident
+from disagg.runner.rows import Fields
 from disagg.runner.runner import Collect, Runner
-from disagg.runner.sampling.host import Distribution
+from disagg.runner.sampling.host import Distribution, count_output
 from disagg.runner.sampling.rules import Pick
 
 _LOGITS_AT_ONCE = 2**23  # bounds the logits in memory to 32 MiB, however many rows are scored
 _STEP_BYTES = 2 << 30
+
+
+@dataclass(slots=True)
+class _Span:
+    """One sequence's rows in a step."""
+
+    resident: Resident
+    start: int
+    tokens: list[int]
+    requests: list[SampleRequest]
+    stream: bool = False  # the tokens are the last draw and then drafts
 
 
 class EagerRunner(Runner):
@@ -37,8 +51,12 @@ class EagerRunner(Runner):
     def launch(self, step: Step) -> Collect:
         if on_card := self.kernels.device.type == "cuda":
             torch.cuda.set_device(self.kernels.device)  # a new thread's current device is GPU 0
-        rows = self._begin(step)
-        outputs = self._compute(rows) if step.inputs else []
+        places, pages = self.upload(self._begin(step).page_writes)
+        self._page_tables.tensor.put_(places.long(), pages)
+        spans = self._stream_spans(step.streams)
+        spans += [_Span(self.residents[i.sequence], i.start, i.tokens, i.requests) for i in step.inputs]
+        outputs = self._compute(spans) if spans else []
+        self._propose(step.streams, outputs)
         if on_card:  # a peer may read the pages as soon as this returns
             torch.cuda.current_stream(self.kernels.device).synchronize()
         return lambda: outputs
@@ -46,55 +64,84 @@ class EagerRunner(Runner):
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.kernels.device)
 
-    def read(self, tensor: Tensor) -> list[Any]:
-        return tensor.tolist()
-
     def batch(self, fields: Fields) -> Batch:
         # Rounding the table's width to a power of two keeps the number of recorded passes (`Replays`) small.
         pages = 1 << (fields.length // self.layout.page_size).bit_length()
         shape, tables = fields.shape, self._page_tables.narrowed(pages)
         return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts)
 
-    def _compute(self, rows: Rows) -> list[SeqOutput]:
-        places, pages = self.upload(rows.page_writes)
-        self._page_tables.tensor.put_(places.long(), pages)
-        # Keyed by row, since the samples of a shared prompt read one row.
-        picks_of: dict[int, list[Pick]] = {}
-        for row, pick in zip(rows.picked_rows, rows.picks, strict=True):
-            picks_of.setdefault(row, []).append(pick)
-        every_row = len(picks_of) == len(rows.fields.tokens)
-        wanted = None if every_row else self.upload(np.array([*picks_of], np.int32))
-        if self._replays and every_row and len(picks_of) <= DRAFT_ROWS:
-            picked = hidden = self._replays.forward(self.batch(rows.fields))
-        elif self.proposer and self.proposer.reads_hidden:
-            hidden = self.model.forward(self.batch(rows.fields))
-            picked = hidden if wanted is None else hidden.index_select(0, wanted)
-        else:
-            picked = hidden = self.model.forward(self.batch(rows.fields), wanted)
-        outputs = rows.outputs(self._choose(picked, [*picks_of.values()]))
-        if rows.fields.drafts:
-            self._apply_accepted(rows, outputs)
-        if self._proposes(rows):
-            self._propose(rows, outputs, hidden)
+    def _stream_spans(self, streams: Streams) -> list[_Span]:
+        spans = []
+        for sequence in streams.sequences:
+            resident = self.residents[sequence]
+            tokens = [resident.output[-1], *streams.drafts.get(sequence, ())]
+            if resident.length + len(tokens) + streams.asked.get(sequence, 0) > resident.room:
+                raise ValueError(f"a stream's rows do not fit the {resident.room} positions that it has")
+            masks = streams.masks.get(sequence) or [b""] * len(tokens)
+            requests = [SampleRequest(row, resident.sample, mask=mask) for row, mask in enumerate(masks)]
+            spans.append(_Span(resident, resident.length, tokens, requests, stream=True))
+        if streams.drafts and sum(len(span.tokens) for span in spans) > DRAFT_ROWS:
+            raise ValueError(f"the streams of a step with drafts have more than {DRAFT_ROWS} rows")
+        return spans
+
+    def _compute(self, spans: list[_Span]) -> list[SeqOutput]:
+        fields = Fields()
+        picked: dict[int, None] = {}  # the rows that need logits; a shared prompt's samples read one row
+        for span in spans:
+            resident, first = span.resident, len(fields.tokens)
+            answer, drafts = span.start >= resident.num_prompt, span.stream and len(span.tokens) > 1
+            fields.add(resident.index, resident.slot, span.start, span.tokens, answer=answer, drafts=drafts)
+            picked |= {first + request.row: None for request in span.requests}
+        batch, every_row = self.batch(fields), len(picked) == len(fields.tokens)
+        wanted = None if every_row else self.upload(np.array([*picked], np.int32))
+        if self._replays and every_row and len(picked) <= DRAFT_ROWS:
+            hidden = self._replays.forward(batch)
+        else:  # the prediction layer reads the hidden state of every row
+            hidden = self.model.forward(batch, None if self.prediction else wanted)
+        logits = self._logits(hidden[wanted] if self.prediction and wanted is not None else hidden)
+        outputs = [_sample(span, logits) for span in spans]
+        kept = [output.computed - span.start for span, output in zip(spans, outputs, strict=True)]
+        if fields.drafts and self.layout.states:
+            self._advance_slots(spans, fields.starts, kept)
+        if self.prediction:
+            self.prediction.remember(batch, hidden, self.upload(np.array(kept, np.int32)))
         return outputs
 
-    def _choose(self, hidden: Tensor, picks: list[list[Pick]]) -> list[Choice]:
-        """Returns a choice for each pick. `picks` has a list for each row of `hidden`.
+    def _logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
+        """Yields each row's logits. It computes a block of rows at a time."""
+        at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
+        for first in range(0, len(hidden), at_once):
+            yield from self.model.logits(hidden[first : first + at_once]).cpu().numpy()
 
-        A sequence's picks after a rejected draft get a placeholder, so its penalties never count that draft.
-        """
-        choices: list[Choice] = []
-        at_once, rejected = max(1, _LOGITS_AT_ONCE // self.model.vocab_size), -1
-        for first in range(0, len(picks), at_once):
-            block = self.model.logits(hidden[first : first + at_once]).cpu().numpy()
-            for logits, own in zip(block, picks[first : first + at_once], strict=True):
-                if own[0].index == rejected:
-                    choices.append(choices[-1])
-                    continue
-                distribution = Distribution(logits)
-                for pick in own:
-                    choices.append(choice := distribution.choose(pick))
-                    self.rows.latest[pick.index] = choice.token
-                    if pick.draft not in (None, choice.token):
-                        rejected = pick.index
-        return choices
+    def _advance_slots(self, spans: list[_Span], firsts: list[int], kept: list[int]) -> None:
+        """Applies the rows that each stream with drafts kept to its slot, which the forward pass only read."""
+        accepted = Fields()
+        rows: list[int] = []
+        for span, first, count in zip(spans, firsts, kept, strict=False):
+            if span.stream and len(span.tokens) > 1:
+                accepted.add(span.resident.index, span.resident.slot, span.start, span.tokens[:count])
+                rows += range(first, first + count)
+        self.model.stack.apply_accepted(self.batch(accepted), self.upload(np.array(rows)))
+
+
+def _sample(span: _Span, logits: Iterator[NDArray[np.float32]]) -> SeqOutput:
+    """Answers a span's requests, and takes the logits of each row that has any from `logits`.
+
+    This is where the host accepts drafts: a stream keeps a row only if the row before it drew its token.
+    """
+    resident, output = span.resident, SeqOutput(span.start + len(span.tokens))
+    rules, row = resident.rules, -1
+    for request in span.requests:
+        if request.row != row:
+            row, scores = request.row, next(logits)
+            if span.stream and output.drawn and output.drawn[-1].token != span.tokens[row]:
+                output.computed = min(output.computed, span.start + row)
+            if span.start + row >= output.computed:
+                continue
+            if span.stream and rules.penalties:
+                count_output(rules, span.tokens[row])
+            distribution = Distribution(scores)
+        pick = Pick(rules, span.start + row + 1, request.sample, request.token, request.mask)
+        (output.drawn if request.token is None else output.scored).append(distribution.choose(pick))
+    resident.take(output)
+    return output

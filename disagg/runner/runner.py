@@ -8,37 +8,35 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from cache_manager import KVPool
-from disagg.kernels.interface import Batch
 from disagg.kernels.native.shared import SharedWeights
 from disagg.models.loader import Loader
 from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
 from disagg.protocol.speculation import Speculation
-from disagg.protocol.step import SeqOutput, Step
-from disagg.runner.rows import Fields, PageTables, RowBuilder, Rows
+from disagg.protocol.step import SeqOutput, Step, Streams
+from disagg.runner.residents import Changes, Resident, Residents
+from disagg.runner.rows import PageTables
 
 Collect = Callable[[], list[SeqOutput]]
 
 
 class Proposer(Protocol):
-    """A source of drafts: guesses of a sequence's next tokens. It cannot change which tokens are drawn."""
+    """A source of drafts on the host: guesses of a sequence's next tokens, which cannot change a draw."""
 
-    # If `reads_hidden`, `propose` is called after every step; otherwise only if an input has a `proposal`.
-    reads_hidden: bool
+    def propose(self, asked: dict[Resident, int], seconds: float) -> dict[Resident, list[int]]:
+        """Returns up to the asked number of drafts after each sequence's last draw.
 
-    def propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
-        """Sets the `drafts` of each output whose input has a `proposal`."""
+        The proposer may spend `seconds` on catching up with a sequence's history.
+        """
 
-    def forget(self, sequence: int) -> None:
-        """Drops what the proposer keeps for a sequence that is released or set up again."""
+    def forget(self, resident: Resident) -> None:
+        """Drops what the proposer keeps for a sequence that has ended."""
 
 
 class Runner(ABC):
@@ -67,9 +65,11 @@ class Runner(ABC):
             "prediction layer": "the one of mtp in its pages" if self.prediction else "",
             "layout": f"{'packed' if self.layout.packed else 'plain'}, {runs}",
         }
-        self.rows = RowBuilder(self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len)
+        self.residents = Residents(
+            self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len
+        )
         # numpy's zeros take host memory only as they are written.
-        tables = np.zeros(self.rows.table_shape, np.int32)
+        tables = np.zeros(self.residents.table_shape, np.int32)
         self._page_tables = PageTables(
             self.layout.groups.windows, torch.from_numpy(tables).to(self.kernels.device)
         )
@@ -91,49 +91,26 @@ class Runner(ABC):
     def device_bytes(self) -> int:
         """Returns the GPU memory that the runner needs beside the pool: the weights, and room for a step."""
 
-    @abstractmethod
-    def upload(self, array: NDArray[Any]) -> Tensor: ...
-
-    @abstractmethod
-    def read(self, tensor: Tensor) -> list[Any]:
-        """Returns a tensor's values, after waiting for the device to compute them."""
-
-    @abstractmethod
-    def batch(self, fields: Fields) -> Batch: ...
-
-    def _begin(self, step: Step) -> Rows:
-        """Does a step's copies, tells the proposer which sequences to forget, and builds the rows."""
+    def _begin(self, step: Step) -> Changes:
+        """Does a step's copies, and brings the records of the sequences up to date."""
         self.pool.copy(*step.copies)
+        changes = self.residents.apply(step)
         if self.proposer:
-            for sequence in (*step.released, *(item.sequence for item in step.inputs if item.setup)):
-                self.proposer.forget(sequence)
-        return self.rows.build(step)
+            for resident in changes.ended:
+                self.proposer.forget(resident)
+        return changes
 
-    def _apply_accepted(self, rows: Rows, outputs: list[SeqOutput]) -> list[tuple[int, int]]:
-        """Advances the slots by the accepted drafts. Returns the rejected ones, from `RowBuilder.reject`."""
-        accepted, rejected = Fields(), []
-        kept: list[int] = []
-        for item, output, first in zip(rows.inputs, outputs, rows.fields.starts, strict=False):
-            if item.drafts:
-                count = output.computed - item.start
-                accepted.add(self.rows.index(item), item.slot, item.start, item.tokens[:count])
-                kept += range(first, first + count)
-                rejected += self.rows.reject(item, output.computed)
-        if self.layout.states:
-            self.model.stack.apply_accepted(self.batch(accepted), self.upload(np.array(kept)))
-        return rejected
-
-    def _proposes(self, rows: Rows) -> bool:
-        proposer = self.proposer
-        return proposer is not None and (proposer.reads_hidden or any(item.proposal for item in rows.inputs))
-
-    def _propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
-        assert self.proposer
-        began = time.perf_counter()
-        self.proposer.propose(rows, outputs, hidden)
-        share = (time.perf_counter() - began) / len(outputs)
-        for output in outputs:
-            output.draft_seconds = share
+    def _propose(self, streams: Streams, outputs: list[SeqOutput]) -> None:
+        """Puts the proposer's drafts into the streams' outputs, which their `Resident`s must have taken."""
+        if not (self.proposer and streams.asked):
+            return
+        began, residents = time.perf_counter(), self.residents
+        asked = {residents[sequence]: count for sequence, count in streams.asked.items()}
+        proposed = self.proposer.propose(asked, streams.catch_up_seconds)
+        share = (time.perf_counter() - began) / len(asked)
+        for sequence, output in zip(streams.sequences, outputs, strict=False):
+            if sequence in streams.asked:
+                output.drafts, output.draft_seconds = proposed.get(residents[sequence], []), share
 
 
 @contextlib.contextmanager

@@ -6,15 +6,13 @@ step. So that cache is never handed off, and a worker that does not draft never 
 
 import math
 import time
-from dataclasses import dataclass, field
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from cache_manager import KVCacheManager, KVPool, OutOfPages, PageAllocation
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import DRAFT_CACHE_BYTES
-from disagg.protocol.step import Choice, SampleRequest, SeqInput, SeqOutput, SeqSetup, Step
-from disagg.runner.rows import Rows
+from disagg.protocol.step import Choice, SampleRequest, SeqInput, SeqSetup, Step
+from disagg.runner.residents import Resident
 from disagg.runner.runner import Runner
 
 SEQUENCES = 16  # the max sequences that get drafts in one step
@@ -29,14 +27,12 @@ class _Follower:
     """The draft model's copy of one sequence."""
 
     salt: str
-    tokens: list[int] = field(default_factory=list)  # all tokens that the sequence's `Proposal`s brought
+    tokens: list[int]  # the sequence's tokens as of its latest drafts, within the draft model's vocabulary
     allocation: PageAllocation | None = None
     verified: int = 0  # how many of the allocation's first tokens are the sequence's own, and not drafts
 
 
 class DraftModel:
-    reads_hidden = False
-
     def __init__(self, runner: Runner, vocab_size: int, confidence: float) -> None:
         """Gives `runner`, the draft model's, a pool. `vocab_size` is the target model's.
 
@@ -53,51 +49,55 @@ class DraftModel:
         runner.attach(KVPool(layout, pages, slots, *window_pages, device=runner.kernels.device))
         windows = dict(zip(layout.groups.windows, window_pages, strict=True))
         self._manager = KVCacheManager(pages, layout.page_size, slots, windows=windows, max_chunk=CHUNK)
-        self._followers: dict[int, _Follower] = {}
+        self._followers: dict[Resident, _Follower] = {}
         self._token_seconds = math.inf  # the time per token of the latest catch-up
         self._caught_up = False  # whether the latest step caught up; catching up and drafting alternate
 
-    def forget(self, sequence: int) -> None:
-        follower = self._followers.pop(sequence, None)
+    def forget(self, resident: Resident) -> None:
+        follower = self._followers.pop(resident, None)
         if follower and follower.allocation:
             follower.allocation.publish()
             follower.allocation.release()
 
-    def propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
+    def propose(self, asked: dict[Resident, int], seconds: float) -> dict[Resident, list[int]]:
+        proposed: dict[Resident, list[int]] = {}
         near: list[tuple[PageAllocation, list[int], int]] = []
         behind = None
-        for item, output in zip(rows.inputs, outputs, strict=True):
-            if not (proposal := item.proposal):
+        for resident, count in asked.items():
+            if len(near) == SEQUENCES or resident.length + 1 + count > self._runner.max_model_len:
                 continue
-            follower = self._followers.setdefault(item.sequence, _Follower(proposal.salt))
-            follower.tokens += map(self._known, proposal.tokens)
-            tokens = follower.tokens + [self._known(choice.token) for choice in output.drawn]
-            if len(near) == SEQUENCES or len(tokens) + proposal.count > self._runner.max_model_len:
-                continue
+            if not (follower := self._followers.get(resident)):
+                if behind and resident.length > CHUNK:  # a step catches up on only one long history
+                    continue
+                follower = _Follower(resident.salt, [*map(self._known, resident.prompt)])
+                self._followers[resident] = follower
+            follower.tokens += map(self._known, resident.output[len(follower.tokens) - resident.num_prompt :])
             try:
-                allocation = self._follow(follower, tokens)
+                allocation = self._follow(follower)
             except OutOfPages:
                 continue
-            if len(tokens) - allocation.num_computed <= _NEAR:
-                near.append((allocation, output.drafts, proposal.count))
+            if len(follower.tokens) - allocation.num_computed <= _NEAR:
+                near.append((allocation, proposed.setdefault(resident, []), count))
             elif behind is None:
-                behind = allocation, proposal.seconds
+                behind = allocation
         self._caught_up = bool(behind) and not (near and self._caught_up)
         if behind and self._caught_up:
-            self._catch_up(*behind)
+            self._catch_up(behind, seconds)
         elif near:
             self._draft(near)
+        return proposed
 
     def _known(self, token: int) -> int:
         """Clamps a token to the draft model's vocabulary, which may be padded less than the target's."""
         return min(token, self._runner.model.vocab_size - 1)
 
-    def _follow(self, follower: _Follower, tokens: list[int]) -> PageAllocation:
-        """Makes the follower's allocation hold `tokens`, and returns it.
+    def _follow(self, follower: _Follower) -> PageAllocation:
+        """Makes the follower's allocation hold its tokens, and returns it.
 
         The cache of drafts that were accepted is kept. The last token is always left to compute, since the
         first draft needs its logits.
         """
+        tokens = follower.tokens
         if (allocation := follower.allocation) is None:
             follower.allocation = allocation = self._manager.acquire(tokens, salt=follower.salt)
         else:

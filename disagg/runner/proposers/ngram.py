@@ -1,32 +1,36 @@
 """Drafts by prompt lookup: finds a sequence's last tokens earlier in it, and proposes what followed there."""
 
-from torch import Tensor
-
 from disagg.protocol.speculation import Speculation
-from disagg.protocol.step import SeqOutput
-from disagg.runner.rows import Rows
+from disagg.runner.residents import Resident
+
+# Once a step has read this many tokens of new prompts, the other new sequences wait for the next step.
+_CATCH_UP_TOKENS = 1 << 15
 
 
 class Ngram:
     """The n-gram proposer. It keeps each token as a character, so `str.rfind` searches without an index."""
 
-    reads_hidden = False
-
     def __init__(self, speculation: Speculation) -> None:
         self._shortest, self._longest = speculation.lookup
         self._tune = speculation.tune
-        self._texts: dict[int, str] = {}
+        self._texts: dict[Resident, str] = {}
 
-    def forget(self, sequence: int) -> None:
-        self._texts.pop(sequence, None)
+    def forget(self, resident: Resident) -> None:
+        self._texts.pop(resident, None)
 
-    def propose(self, rows: Rows, outputs: list[SeqOutput], hidden: Tensor) -> None:
-        for item, output in zip(rows.inputs, outputs, strict=True):
-            if proposal := item.proposal:
-                known = self._texts.get(item.sequence, "") + "".join(map(chr, proposal.tokens))
-                self._texts[item.sequence] = known
-                text = known + "".join(chr(choice.token) for choice in output.drawn)
-                output.drafts = list(map(ord, self._continue(text, proposal.count)))
+    def propose(self, asked: dict[Resident, int], seconds: float) -> dict[Resident, list[int]]:
+        proposed, read = {}, 0
+        for resident, count in asked.items():
+            if resident not in self._texts:
+                if read >= _CATCH_UP_TOKENS:
+                    continue
+                self._texts[resident] = "".join(map(chr, resident.prompt))
+                read += len(resident.prompt)
+            text = self._texts[resident]
+            text += "".join(map(chr, resident.output[len(text) - len(resident.prompt) :]))
+            self._texts[resident] = text
+            proposed[resident] = list(map(ord, self._continue(text, count)))
+        return proposed
 
     def _continue(self, text: str, count: int) -> str:
         """Returns up to `count` tokens that follow the latest of the longest earlier matches of `text`'s end.

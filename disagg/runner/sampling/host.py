@@ -85,8 +85,6 @@ def _adjusted(logits: Floats, pick: Pick) -> Floats:
     logits = logits.copy() if rules.dense_bias is None else logits + rules.dense_bias
     logits[rules.biased] += rules.bias
     if rules.penalties:
-        for token in pick.uncounted or ():
-            _count(rules, token)
         repetition, frequency, presence = rules.penalties
         if repetition != 1:
             seen = logits[rules.seen].astype(np.float64)
@@ -100,7 +98,8 @@ def _adjusted(logits: Floats, pick: Pick) -> Floats:
     return logits
 
 
-def _count(rules: Rules, token: int) -> None:
+def count_output(rules: Rules, token: int) -> None:
+    """Adds a token of the output to a sequence's penalty counts."""
     place = rules.seen.searchsorted(token)
     if place == len(rules.seen) or rules.seen[place] != token:
         rules.seen, rules.counts = np.insert(rules.seen, place, token), np.insert(rules.counts, place, 0)

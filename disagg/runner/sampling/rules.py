@@ -62,13 +62,14 @@ class Rules:
         self.ban_until = setup.num_prompt + (0 if params.structured_outputs else params.min_tokens)
         penalties = Penalties(params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self.penalties = penalties if params.penalized else None
-        self._in_prompt = np.bincount(np.array(setup.history[: setup.num_prompt], np.int64)) > 0
-        self._count(setup.history[setup.num_prompt :])
+        history = setup.history if self.penalties else []
+        self._in_prompt = np.bincount(np.array(history[: setup.num_prompt], np.int64)) > 0
+        self._count(history[setup.num_prompt :])
 
     def for_sibling(self, output: list[int]) -> "Rules":
         """Returns the rules of another sample of the same request, which has drawn `output` so far."""
         rules = copy.copy(self)
-        rules._count(output)
+        rules._count(output if self.penalties else [])
         return rules
 
     def _count(self, output: list[int]) -> None:
@@ -84,13 +85,10 @@ class Pick(Value):
     """A request to the sampler for one row of logits: to draw a token, or to score the given `token`."""
 
     rules: Rules
-    index: int  # the sequence's index in the runner, from `RowBuilder`
     position: int  # the position of the token that is drawn or scored
     sample: int = 0
     token: int | None = None
-    uncounted: list[int] | None = None  # output tokens that the penalties must count before this draw
     mask: bytes | None = None
-    draft: int | None = None  # the draft to verify; later picks count only if this pick draws it
 
     @property
     def top(self) -> int | None:
