@@ -77,6 +77,7 @@ class AttentionSpec:
     k_norm: Tensor | None = None
     eps: float = 0.0
     window: int = 0  # if positive, a token attends to itself and the `window - 1` tokens before it
+    skips_first: bool = False  # no token attends to position 0, and that position's own result is undefined
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ class Kernels(Protocol[M, E]):
         """Returns causal attention over the pages, times sigmoid(gate) if there is a gate.
 
         Cache entries that were never written may hold NaN, and must not affect the result. The same
-        holds for entries before a row's window.
+        holds for entries before a row's window, and for position 0 with `skips_first`.
         """
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
@@ -266,6 +267,13 @@ class Kernels(Protocol[M, E]):
 
         `state` is fp32 [slots, heads, state_dim, head_dim]. The time step is softplus(dt + dt_bias), clamped
         to `dt_limit`.
+        """
+
+    def shift_rows(self, x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        """Returns, in fp32, the row of x that precedes each row in its sequence, and updates `state`.
+
+        `state` is fp32 [slots, width]. A sequence's first row gets its slot's entry, or zeros if it is fresh.
+        The slot then takes the last of the sequence's first `kept` rows, where `kept` is int32 [S].
         """
 
     def gated_norm(

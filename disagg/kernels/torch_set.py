@@ -130,7 +130,7 @@ class TorchKernels:
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         queries = q.to(self.dtype).unflatten(1, (spec.heads, spec.head_dim))
-        out = _attend(queries, cache, batch, spec.scale, spec.window).flatten(1)
+        out = _attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first).flatten(1)
         return out if gate is None else out * gate.float().sigmoid()
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
@@ -169,6 +169,9 @@ class TorchKernels:
             x=x, b=b, c=c, dt=dt, rate=spec.rate, dt_bias=spec.dt_bias, skip=spec.skip,
             dt_limit=spec.dt_limit, state=state, **_sequences(batch),
         ).flatten(1)  # fmt: skip
+
+    def shift_rows(self, x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        return shift_rows(x, kept, state, batch)
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
@@ -219,6 +222,14 @@ def split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
     ]
 
 
+def shift_rows(x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    """Computes `Kernels.shift_rows` for a batch without padding. It only moves values, so it is exact."""
+    shifted, firsts = x.float().roll(1, 0), batch.starts[:-1]
+    shifted[firsts] = state[batch.slots].masked_fill_(batch.fresh[:, None] != 0, 0)
+    state[batch.slots] = x[firsts + kept - 1].float()
+    return shifted
+
+
 def _store(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:
     """Writes each row's fp32 entry, of `new` [T, heads, tensors, dim], to its place in a layer's pages."""
     entries = _indexable(cache).unflatten(3, (-1, new.shape[3]))
@@ -228,7 +239,9 @@ def _store(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:
     entries[pages, :, :, batch.positions % page_size] = _indexable(new)
 
 
-def _attend(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0) -> Tensor:
+def _attend(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, skips_first: bool = False
+) -> Tensor:
     """Returns causal attention for `queries` [T, heads, dim].
 
     A layer's first tensor in the cache has the keys, and its last the values.
@@ -238,7 +251,8 @@ def _attend(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: 
     sequences = zip(pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.table(window), strict=True)
     for (first, last), length, pages in sequences:
         reach = window or length
-        oldest = max(0, length - (last - first) - reach + 1)  # the first position that any row attends to
+        # `oldest` is the first position that any row attends to.
+        oldest = max(int(skips_first and length > 1), length - (last - first) - reach + 1)
         held = _indexable(cache)[pages[oldest // page_size : -(-length // page_size)]].view(cache.dtype)
         held = held.to(queries.dtype).permute(2, 1, 0, 3).reshape(cache.shape[2], 1, cache.shape[1], -1, dim)
         held = held.narrow(3, oldest % page_size, length - oldest)

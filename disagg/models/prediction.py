@@ -1,30 +1,79 @@
-"""The multi-token-prediction layer of Qwen3-Next and Qwen3.5, which shares the model's embedding and head."""
+"""A checkpoint's multi-token-prediction layer, which shares the model's embedding and head.
+
+From the model's hidden state at position i - 1 and token i, the layer predicts token i + 1. It caches the K
+and V of that pair at position i, so its pages depend only on the tokens up to their own, as every layer's do,
+and any prompt with the same prefix can reuse them. Training puts the pair at i - 1, which gives the same
+result, since attention sees only distances. Position 0 has no pair, so attention skips it.
+
+The hidden state that a sequence's next token will pair with is kept in its state slot. So that state is
+cached, stored and handed off together with the recurrent states.
+"""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch
 from disagg.models.blocks import Block
+from disagg.models.layers.attention import Attention
 from disagg.models.loader import Loader
 from disagg.models.model import Model, Stack
+from disagg.models.parallel.heads import Heads
+from disagg.models.parts import LATEST
+
+
+class Names(NamedTuple):
+    """A family's names for the layer's modules outside its blocks."""
+
+    embedding_norm: str
+    hidden_norm: str
+    join: str  # projects the two norms' outputs, the embedding's first, to the blocks' residual stream
+    final_norm: str
 
 
 class PredictionLayer:
-    """A layer that predicts token i + 2 from the model's hidden state at position i and token i + 1."""
+    """The layer's weights and its parts of the cache. Every method can be captured in a CUDA graph."""
 
-    def __init__(self, load: Loader, model: Model, blocks: Iterable[Block]) -> None:
-        self._model, self._eps = model, load.eps
-        self._norms = [load.norm(f"pre_fc_norm_{name}", offset=1) for name in ("embedding", "hidden")]
-        self._join = load.matrix([load.linear("fc", load.hidden, inputs=2 * load.hidden)])
-        self.stack = Stack(load, blocks, load.norm("norm", offset=1))
+    def __init__(
+        self, load: Loader, model: Model, blocks: Iterable[Block], names: Names, norm_offset: float = 0
+    ) -> None:
+        """Loads the layer. Only the first of `blocks` has a cache: it is attention with `skips_first`."""
+        self._model, self._kernels, self._eps = model, load.kernels, load.eps
+        self._embedding_norm = load.norm(names.embedding_norm, offset=norm_offset)
+        self._hidden_norm = load.norm(names.hidden_norm, offset=norm_offset)
+        self._join = load.matrix([load.linear(names.join, load.hidden, inputs=2 * load.hidden)])
+        self.stack = Stack(load, blocks, load.norm(names.final_norm, offset=norm_offset))
+        (attention,) = (layer for block in self.stack.blocks for layer in block.cached)
+        assert isinstance(attention, Attention)
+        self._attention = attention
+        whole = Heads(1, load.hidden, range(1))  # as a single head, of which every rank holds a copy
+        self._hidden = load.declare("hidden", LATEST, (load.hidden,), [whole], "float32")
 
-    def forward(self, batch: Batch, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Runs the layer, and returns the input of `Model.logits` for `rows`, by default all.
+    def remember(self, batch: Batch, hidden: Tensor, kept: Tensor) -> None:
+        """Caches the K and V of a step's rows, and saves the hidden state of each sequence's last kept row.
 
-        For the row at position i, `hidden` has the hidden state at i, and `batch.tokens` has token i + 1.
+        `hidden` is the model's output for all of `batch`. `kept` is int32 [S], and at least 1 unless the
+        sequence is padding.
         """
-        kernels, inputs = self._model.kernels, (self._model.embed(batch.tokens), hidden.float())
-        x = [kernels.rms_norm(each, norm, self._eps) for each, norm in zip(inputs, self._norms, strict=True)]
-        return self.stack.forward(kernels.logits(torch.cat(x, dim=1), self._join), batch, rows)
+        previous = self._kernels.shift_rows(hidden, kept, self._hidden.tensor, batch)
+        x = self._kernels.rms_norm(self._pairs(batch, previous), self.stack.blocks[0].norm, self._eps)
+        self._attention.store(x, batch)
+
+    def latest(self, slots: Tensor) -> Tensor:
+        """Returns the hidden states that `remember` saved in these slots, as fp32 [len(slots), hidden]."""
+        return self._hidden.tensor.index_select(0, slots)
+
+    def predict(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """Returns the input of `Model.logits` for the token after each row. Writes pages, and no slot.
+
+        A row's `hidden` is that of the position before it: from `latest`, or the previous call's result.
+        """
+        return self.stack.forward(self._pairs(batch, hidden.float()), batch, None)
+
+    def _pairs(self, batch: Batch, previous: Tensor) -> Tensor:
+        """Returns the blocks' residual stream, from each row's token and the hidden state before it."""
+        embedded = self._kernels.rms_norm(self._model.embed(batch.tokens), self._embedding_norm, self._eps)
+        hidden = self._kernels.rms_norm(previous, self._hidden_norm, self._eps)
+        return self._kernels.logits(torch.cat([embedded, hidden], dim=1), self._join)

@@ -32,7 +32,7 @@ class CheckedLayer:
 
     def __init__(self, spec: AttentionSpec | LatentSpec, cache: Tensor) -> None:
         self.spec, self.cache, self.num_pages = spec, cache, len(cache)
-        self.window = 0 if isinstance(spec, LatentSpec) else spec.window
+        self.window, self._first = (0, 0) if isinstance(spec, LatentSpec) else (spec.window, spec.skips_first)
         if self.window < 0:
             raise ValueError(f"a window cannot have {self.window} tokens")
         if isinstance(spec, LatentSpec):
@@ -82,7 +82,8 @@ class CheckedLayer:
         if cache.shape[1] != kv_heads:
             raise ValueError(f"the cache has {cache.shape[1]} KV heads, not {kv_heads}")
         strides = cache.stride(0) * item, cache.stride(1) * item
-        self.pages = (cache.data_ptr(), *strides, heads, kv_heads, dim, page_size, item, rank, self.window)
+        sizes = heads, kv_heads, dim, page_size, item, rank
+        self.pages = (cache.data_ptr(), *strides, *sizes, self.window, self._first)
 
 
 class _Table(NamedTuple):

@@ -21,6 +21,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, check_indices
 from disagg.kernels.native.weights import Matrices, Packer
+from disagg.kernels.torch_set import shift_rows
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import FORMATS
@@ -32,7 +33,7 @@ _FOLDER = Path(__file__).parent
 _MAX_CHECKED_LAYERS = 1024
 _FLOAT = 4  # bytes
 # The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
-_MATRIX, _PAGES, _BATCH = "3P7l", "P9l", "l3Pl"
+_MATRIX, _PAGES, _BATCH = "3P7l", "P10l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
 _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 
@@ -260,6 +261,9 @@ class NativeKernels:
         out = self.runtime.empty(step.rows, inner)
         scan = Scan((c, stride), (b, stride), (x, stride), sizes, state, step.sequences, out)
         return self._recurrent.mamba2(scan, dt, spec.rate, spec.dt_bias, spec.skip, spec.dt_limit)
+
+    def shift_rows(self, x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        return shift_rows(x, kept, state, batch)
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool

@@ -45,7 +45,8 @@ def _prefill(
     q, q_rotary, gate, out, cache, table, starts, lengths, stepwise, sequences, scale,
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    ROTARY: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention for one KV head and one tile of a prompt's tokens.
 
@@ -78,17 +79,21 @@ def _prefill(
     if WINDOW:
         oldest = tl.maximum(first + shift - WINDOW + 1, 0)
         inner = tl.minimum(tl.cdiv(tl.maximum(stop + shift - WINDOW, 0), KEYS) * KEYS, diagonal)
+    if SKIPS_FIRST:
+        inner = tl.maximum(inner, tl.minimum(KEYS, diagonal))
+    if WINDOW or SKIPS_FIRST:
         top, total, result = attend(
             query, rotary_query, top, total, result, row + shift, oldest, oldest // KEYS * KEYS, inner,
-            cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
+            cache, table, table_stride, page_stride, scale,
+            DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
         )  # fmt: skip
     top, total, result = attend(
         query, rotary_query, top, total, result, row + shift, oldest, inner, diagonal,
-        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, False,
+        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, False,
     )  # fmt: skip
     top, total, result = attend(
         query, rotary_query, top, total, result, row + shift, oldest, diagonal, stop + shift,
-        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
+        cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
     )  # fmt: skip
     result /= total[:, None]
     if gate is not None:
@@ -141,7 +146,7 @@ def _decode(
     q, q_rotary, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop, room,
     scale, q_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    ROTARY: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
+    ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr, SPLIT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention within each split that `_plan` listed, for one KV head.
@@ -174,7 +179,7 @@ def _decode(
             query, rotary_query, tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32),
             tl.full((ROWS, DIMS), 0, tl.float32), (position + row - first)[:, None], position - WINDOW + 1,
             begin, last, cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
-            table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, True,
+            table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
         )  # fmt: skip
         part = ((row - base) * room + split) * HEADS + head
         tl.store(parts + part[:, None] * DIM + d, result / total[:, None], live)
@@ -305,7 +310,8 @@ class Attention:
             q, q_rotary, *results, items, cache, table, *places, batch.starts, rows.start, rows.stop, room,
             layer.scale, q.stride(0), *cache.stride()[:2], *table.stride(),
             **layer.sizes, **cuts, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
-            TOKENS=tokens, ROWS=block(layer.group), **self._decode_tile(layer), maxnreg=MAX_REGISTERS,
+            SKIPS_FIRST=spec.skips_first, TOKENS=tokens, ROWS=block(layer.group), **self._decode_tile(layer),
+            maxnreg=MAX_REGISTERS,
         )  # fmt: skip
         _merge[len(rows), spec.heads](
             *results, gate, out, *places, batch.stepwise, rows.start, room, layer.gate_stride,
@@ -320,7 +326,7 @@ class Attention:
             q, q_rotary, gate, out, cache, table, batch.starts, batch.lengths, batch.stepwise, sequences,
             layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
             **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
-            WINDOW=spec.window, **tile,
+            WINDOW=spec.window, SKIPS_FIRST=spec.skips_first, **tile,
         )  # fmt: skip
 
     def _decode_tile(self, layer: _Layer) -> dict[str, int]:

@@ -27,6 +27,7 @@ from disagg.kernels.triton.fp8 import as_bytes
 from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.product import Choices, arrange, product
 from disagg.kernels.triton.rope import latent_store, rope_store
+from disagg.kernels.triton.shift import shift_rows
 from disagg.kernels.triton.tiles import Card, Tiles
 from disagg.kernels.triton.weights import Matrix, pack, table_rows
 from disagg.kernels.weight import Weight
@@ -212,6 +213,9 @@ class TritonKernels:
             x=x, b=b, c=c, dt=dt, rate=spec.rate, dt_bias=spec.dt_bias, skip=spec.skip,
             dt_limit=spec.dt_limit, state=state, **_forms(batch),
         ).flatten(1)  # fmt: skip
+
+    def shift_rows(self, x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        return shift_rows(x, kept, state, batch)
 
     def gated_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool

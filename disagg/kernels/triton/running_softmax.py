@@ -31,7 +31,7 @@ def attend(
     query, rotary_query, top, total, result, own, oldest, first, last,
     cache, pages, table_stride, page_stride, scale,
     DIM: tl.constexpr, ROTARY: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Folds the keys from `first` to `last` into a running softmax in base 2, and returns its new state.
 
@@ -44,6 +44,8 @@ def attend(
         held = position < last if MASKED else tl.full((KEYS,), 1, tl.int1)
         if MASKED and WINDOW:
             held &= position >= oldest
+        if MASKED and SKIPS_FIRST:
+            held &= position > 0
         page = tl.load(pages + position // PAGE * table_stride, held, 0).to(tl.int64)
         entry = cache + (page * page_stride + position % PAGE * (DIM + ROTARY))[:, None]
         keys = _cached(entry + d, held[:, None] & (d < DIM), query.dtype)
@@ -56,6 +58,8 @@ def attend(
             visible = position[None, :] <= own
             if WINDOW:
                 visible &= position[None, :] > own - WINDOW
+            if SKIPS_FIRST:
+                visible &= position[None, :] > 0
             scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, shrink = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)

@@ -12,7 +12,7 @@ from disagg.models.layers.attention import Attention
 from disagg.models.layers.recurrent import GatedDeltaNet
 from disagg.models.loader import Loader
 from disagg.models.model import Model
-from disagg.models.prediction import PredictionLayer
+from disagg.models.prediction import Names, PredictionLayer
 
 
 def build(load: Loader) -> Model:
@@ -20,7 +20,9 @@ def build(load: Loader) -> Model:
 
 
 def prediction_layer(load: Loader, model: Model) -> PredictionLayer:
-    return PredictionLayer(load / "mtp", model, _layer(load / "mtp.layers.0", 0, "full_attention"))
+    blocks = _layer(load / "mtp.layers.0", 0, "full_attention", skips_first=True)
+    names = Names("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    return PredictionLayer(load / "mtp", model, blocks, names, norm_offset=1)
 
 
 def _blocks(load: Loader) -> Iterator[Block]:
@@ -28,14 +30,20 @@ def _blocks(load: Loader) -> Iterator[Block]:
         yield from _layer(load / f"model.layers.{index}", index, kind)
 
 
-def _layer(load: Loader, index: int, kind: str) -> Iterator[Block]:
+def _layer(load: Loader, index: int, kind: str, *, skips_first: bool = False) -> Iterator[Block]:
     norm, bias = load.norm("input_layernorm", offset=1), load.config.flag("attention_bias")
     if kind == "linear_attention":
         yield Block(norm, GatedDeltaNet(load / "linear_attn", fused=load.config.model_type == "qwen3_next"))
     else:
-        yield Block(
-            norm, Attention(load / "self_attn", bias=bias, output_bias=bias, norm_offset=1, gated=True)
+        attention = Attention(
+            load / "self_attn",
+            bias=bias,
+            output_bias=bias,
+            norm_offset=1,
+            gated=True,
+            skips_first=skips_first,
         )
+        yield Block(norm, attention)
     yield Block(
         load.norm("post_attention_layernorm", offset=1), *feed_forward(load / "mlp", index, shared=True)
     )

@@ -20,13 +20,14 @@ class Attention:
         scale: float | None = None,
         window: int = 0,
         rotary_base: float | None = None,
+        skips_first: bool = False,
     ) -> None:
         """Loads this rank's heads of an attention layer.
 
         With `norm_offset`, queries and keys pass through an RMSNorm, and the offset is added to its weights.
         If `gated`, q_proj also yields a gate for each head's output. With a `window`, a token attends to only
         that many latest tokens, itself included. `rotary_base` asks for plain RoPE with that base, in place
-        of the config's RoPE.
+        of the config's RoPE. With `skips_first`, no token attends to position 0.
         """
         self.kernels = load.kernels
         dim = load.config.head_dim
@@ -49,14 +50,18 @@ class Attention:
             k_norm=None if norm_offset is None else load.norm("k_norm", dim, offset=norm_offset),
             eps=load.eps,
             window=window,
+            skips_first=skips_first,
         )
         self.parts = (load.declare("kv", Kept(window=window), (len(kv.held), 2, dim), [kv]),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        kernels, cache = self.kernels, self.parts[0].tensor
-        qkv, gate = kernels.linear(x, self.project), None
+        q, gate = self.store(x, batch)
+        y = self.kernels.attention(q, self.spec, self.parts[0].tensor, batch, gate)
+        self.kernels.linear_add(residual, y, self.output, scale)
+
+    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Writes the rows' K and V to the cache, and returns their queries and any gates."""
+        qkv, gate = self.kernels.linear(x, self.project), None
         if self.widths:
             qkv, gate = qkv.split_with_sizes(self.widths, 1)
-        q = kernels.rope_store(qkv, self.spec, cache, batch)
-        y = kernels.attention(q, self.spec, cache, batch, gate)
-        kernels.linear_add(residual, y, self.output, scale)
+        return self.kernels.rope_store(qkv, self.spec, self.parts[0].tensor, batch), gate

@@ -259,3 +259,18 @@ def test_a_pass_with_windows_latents_and_norms_after_is_replayed(kernels):
     outside.window_tables[6][0, 0] = len(windowed.cache)
     with pytest.raises(ValueError, match="outside the cache"):
         replays.forward(outside)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(4, 2, 32, 16), (3, 1, 6, 2)])  # heads, KV heads, head size, page size
+def test_nan_at_a_skipped_first_position_does_no_harm(kernels, shape, dtype):
+    layer = Windowed(kernels, *shape, 0, dtype)
+    layer.spec = spec = dataclasses.replace(layer.spec, skips_first=True)
+    layer.inputs[:, 0] = torch.nan
+    for spans in [(0, 1), (0, 20), (0, 300)], [(1, 2), (20, 23), (300, 301)]:
+        batch = make_batch(spans, layer.tables)
+        q = kernels.rope_store(layer.rows(spans), spec, layer.cache, batch)
+        found, defined = kernels.attention(q, spec, layer.cache, batch), batch.positions > 0
+        expected = REFERENCE.attention(q, spec, layer.in_token_order(), batch)
+        assert found[defined].isfinite().all()
+        close(found[defined], expected[defined], rounding(kernels))

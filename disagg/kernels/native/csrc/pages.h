@@ -14,6 +14,7 @@ struct pages {
     long item_bytes;  // 2 for bf16, 1 for e4m3
     long rank;        // 0 unless the cache is a latent one
     long window;      // if positive, a token attends to itself and the `window - 1` tokens before it
+    long first;       // 0, or 1 if no token attends to position 0
 };
 
 struct batch {
@@ -31,7 +32,7 @@ INLINE long value_dim(const struct pages *p) { return p->rank ? p->rank : p->hea
 
 // Returns the first position that the token at `position` attends to.
 INLINE long oldest_visible(const struct pages *p, long position) {
-    return p->window && position >= p->window ? position - p->window + 1 : 0;
+    return p->window && position >= p->window ? position - p->window + 1 : p->first;
 }
 
 INLINE char *keys_of(const struct pages *p, long page, long kv_head) {
