@@ -162,6 +162,8 @@ def make_checkpoint(family, folder, *, seed=0, published=True, **options):
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=published)
     if model_type.startswith(("qwen3_5", "qwen3_next")):
         _add_prediction_layer(folder, generator)
+    if model_type == "nemotron_h" and config.num_nextn_predict_layers:
+        _add_nemotron_prediction_layer(folder, config, generator)
     if published:
         _publish(folder)
     write_tokenizer(folder)
@@ -182,6 +184,25 @@ def _add_prediction_layer(folder, generator):
     }
     for name, shape in sorted((shapes | {"mtp.fc.weight": [hidden, 2 * hidden]}).items()):
         tensors[name] = _sensitive(name, torch.zeros(shape), generator).bfloat16()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _add_nemotron_prediction_layer(folder, config, generator):
+    """transformers saves none. Each of its blocks has the shapes of one of the model's own."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, hidden = load_file(folder / "model.safetensors"), config.hidden_size
+    last = len(config.mtp_layers_block_type) - 1
+    shapes = {f"{name}.weight": [hidden] for name in ("0.enorm", "0.hnorm", f"{last}.final_layernorm")}
+    shapes["0.eh_proj.weight"] = [hidden, 2 * hidden]
+    for index, kind in enumerate(config.mtp_layers_block_type):
+        like = f".layers.{config.layers_block_type.index(kind)}."
+        shapes |= {
+            f"{index}.{name.partition(like)[2]}": t.shape for name, t in tensors.items() if like in name
+        }
+    for name, shape in sorted(shapes.items()):
+        tensors[f"mtp.layers.{name}"] = _sensitive(name, torch.ones(shape), generator).bfloat16()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -264,6 +285,9 @@ def _publish(folder):
         letters = {"linear_attention": "M", "mamba": "M", "mlp": "-", "moe": "E"}
         pattern = "".join(letters.get(kind, "*") for kind in config.pop("layers_block_type"))
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        if config.get("num_nextn_predict_layers"):
+            kinds = config.pop("mtp_layers_block_type")
+            config["mtp_hybrid_override_pattern"] = "".join(letters.get(kind, "*") for kind in kinds)
     (folder / "config.json").write_text(json.dumps(config))
 
 

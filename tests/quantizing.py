@@ -182,7 +182,7 @@ SIZES = {
     "deepseek_v3": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
 }
 _QUANTIZED = re.compile("_proj|lm_head|put_linear")
-_LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj", "mtp.")
+_LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj")
 
 
 def _name(key, last):
@@ -190,17 +190,18 @@ def _name(key, last):
     return key.removesuffix("weight") + last if key.endswith(".weight") else key + last.removeprefix("weight")
 
 
-def quantize(source, name, folder):
+def quantize(source, name, folder, *, prediction_layer=False):
     """Returns two folders: the quantized checkpoint, and a plain one with the values that it stands for."""
     writers, declaration = FORMATS[name]
     writers = writers if isinstance(writers, list) else [writers]
     quantized, plain = (shutil.copytree(source, folder / each) for each in ("quantized", "plain"))
     torch.manual_seed(0)
+    left_out = _LEFT_OUT if prediction_layer else (*_LEFT_OUT, "mtp.")
     for path in weight_files(source):
         tensors = load_file(path)
         values = dict(tensors)
         for key, tensor in sorted(tensors.items()):
-            if not _QUANTIZED.search(key) or tensor.ndim < 2 or any(map(key.__contains__, _LEFT_OUT)):
+            if not _QUANTIZED.search(key) or tensor.ndim < 2 or any(map(key.__contains__, left_out)):
                 continue
             write = writers[("down" in key or "out" in key) % len(writers)]
             shape = tuple(tensors.pop(key).shape)

@@ -130,6 +130,25 @@ class Config:
             raise DisaggError(f"config.json: num_hidden_layers is not the {len(kinds)} of layer_types")
         return kinds
 
+    @property
+    def declares_prediction_layer(self) -> bool:
+        """Whether the config says that the model has a prediction layer. The weights may still lack it.
+
+        Qwen3-Next's config has no such option, and its publisher's weights always have the layer.
+        """
+        counts = (self._options.get(name) for name in ("mtp_num_hidden_layers", "num_nextn_predict_layers"))
+        return any(counts) or self.model_type == "qwen3_next"
+
+    def prediction_layer_types(self) -> list[str]:
+        """Returns the kinds of the blocks in Nemotron's prediction layer, by default attention and experts.
+
+        No answer depends on them, so they are no part of `computation`.
+        """
+        given = self._options.get("mtp_hybrid_override_pattern") or self._options.get("mtp_layers_block_type")
+        if not isinstance(kinds := given or "*E", str | list):
+            raise DisaggError(f"config.json: {json.dumps(kinds)} lists no blocks of a prediction layer")
+        return [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in kinds]
+
     def computation(self) -> dict[str, Any]:
         """Returns the options that the model's outputs depend on.
 

@@ -189,6 +189,7 @@ FAMILIES = {
             "mamba_conv_bias": "use_conv_bias",
         },
         embedding="model.embeddings",
+        prediction="mtp.layers.0.enorm.weight",
     ),
     "granitemoehybrid": Family(
         "granitemoehybrid",

@@ -272,8 +272,9 @@ class Kernels(Protocol[M, E]):
     def shift_rows(self, x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
         """Returns, in fp32, the row of x that precedes each row in its sequence, and updates `state`.
 
-        `state` is fp32 [slots, width]. A sequence's first row gets its slot's entry, or zeros if it is fresh.
-        The slot then takes the last of the sequence's first `kept` rows, where `kept` is int32 [S].
+        A sequence's first row gets its slot's entry of `state` [slots, width], or zeros if it is fresh. The
+        slot then takes the last of the sequence's first `kept` rows, where `kept` is int32 [S]. Every row is
+        rounded to the dtype of `state`, so it makes no difference where a step ends.
         """
 
     def gated_norm(

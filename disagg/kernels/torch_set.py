@@ -223,11 +223,12 @@ def split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
 
 
 def shift_rows(x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
-    """Computes `Kernels.shift_rows` for a batch without padding. It only moves values, so it is exact."""
-    shifted, firsts = x.float().roll(1, 0), batch.starts[:-1]
+    """Computes `Kernels.shift_rows` for a batch without padding. No row depends on its batch."""
+    x = x.to(state.dtype)
+    shifted, firsts = x.roll(1, 0), batch.starts[:-1]
     shifted[firsts] = state[batch.slots].masked_fill_(batch.fresh[:, None] != 0, 0)
-    state[batch.slots] = x[firsts + kept - 1].float()
-    return shifted
+    state[batch.slots] = x[firsts + kept - 1]
+    return shifted.float()
 
 
 def _store(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:

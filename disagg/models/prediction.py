@@ -49,7 +49,9 @@ class PredictionLayer:
         assert isinstance(attention, Attention)
         self._attention = attention
         whole = Heads(1, load.hidden, range(1))  # as a single head, of which every rank holds a copy
-        self._hidden = load.declare("hidden", LATEST, (load.hidden,), [whole], "float32")
+        # In the weights' dtype this part comes last in a slot, as the K and V do in each head of a page. So a
+        # store can add or drop the layer's bytes.
+        self._hidden = load.declare("hidden", LATEST, (load.hidden,), [whole], load.dtype)
 
     def remember(self, batch: Batch, hidden: Tensor, kept: Tensor) -> None:
         """Caches the K and V of a step's rows, and saves the hidden state of each sequence's last kept row.
@@ -63,7 +65,7 @@ class PredictionLayer:
 
     def latest(self, slots: Tensor) -> Tensor:
         """Returns the hidden states that `remember` saved in these slots, as fp32 [len(slots), hidden]."""
-        return self._hidden.tensor.index_select(0, slots)
+        return self._hidden.tensor.index_select(0, slots).float()
 
     def predict(self, batch: Batch, hidden: Tensor) -> Tensor:
         """Returns the input of `Model.logits` for the token after each row. Writes pages, and no slot.

@@ -1,4 +1,4 @@
-"""What the prediction layer needs of the Triton kernels: attention that skips position 0, and shifted rows."""
+"""The prediction layer's Triton kernels: attention that skips position 0, and shifted rows."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def test_nan_at_a_skipped_first_position_does_no_harm(kernels, dtype, window):
 @pytest.mark.parametrize("width", [24, 1030])
 def test_rows_are_shifted_through_their_slots_and_padding_writes_none(kernels, dtype, slots, width):
     batch = make_batch([(5, 6), (0, 4), (9, 14)], slots=slots)
-    own, state = padded(batch, kernels.device), rows(4, width, torch.float32)
+    own, state = padded(batch, kernels.device), rows(4, width, dtype)
     state[1] = torch.nan
     x, found = rows(len(own.tokens), width, dtype), moved(state, kernels.device)
     kept = ints([1, 4, 2, 0, 0]).to(kernels.device)
@@ -41,4 +41,4 @@ def test_rows_are_shifted_through_their_slots_and_padding_writes_none(kernels, d
     assert torch.equal(shifted[:10], REFERENCE.shift_rows(x[:10], ints([1, 4, 2]), state, batch))
     assert not shifted[10:].any()
     assert torch.equal(found.cpu(), state)
-    assert torch.equal(state[slots], x[[0, 4, 6]].float())
+    assert torch.equal(state[slots], x[[0, 4, 6]])

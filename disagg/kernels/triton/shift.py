@@ -22,11 +22,11 @@ def _shift_rows(
     first = real & (row == tl.load(starts + sequence))
     slot = state + tl.load(slots + sequence).to(tl.int64) * slot_stride + column
     saved = tl.load(slot, inside & first & (tl.load(fresh + sequence) == 0), 0.0)
-    before = tl.load(x + (row - 1) * x_stride + column, inside & real & ~first, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, tl.where(first, saved, before), inside)
+    before = tl.load(x + (row - 1) * x_stride + column, inside & real & ~first, 0.0).to(saved.dtype)
+    tl.store(out + row * WIDTH + column, tl.where(first, saved, before).to(tl.float32), inside)
     last = tl.load(x + (row + tl.load(kept + sequence) - 1) * x_stride + column, inside & first, 0.0)
     tl.debug_barrier()  # every thread has read the slot before any writes it
-    tl.store(slot, last.to(tl.float32), inside & first)
+    tl.store(slot, last.to(saved.dtype), inside & first)
 
 
 def shift_rows(x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:

@@ -2,29 +2,42 @@
 
 from collections.abc import Iterator
 
+from disagg.errors import DisaggError
 from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.feed_forward import MLP, Experts, LatentExperts, sigmoid_routing
 from disagg.models.layers.recurrent import Mamba2
 from disagg.models.loader import Loader
 from disagg.models.model import Model
+from disagg.models.prediction import Names, PredictionLayer
 
 
 def build(load: Loader) -> Model:
-    return Model(load, _blocks(load), norm="model.norm_f")
+    kinds = load.config.layer_types("linear_attention", "full_attention", "mlp", "moe")
+    return Model(load, _blocks(load / "model.layers", kinds), norm="model.norm_f")
 
 
-def _blocks(load: Loader) -> Iterator[Block]:
-    for index, kind in enumerate(load.config.layer_types("linear_attention", "full_attention", "mlp", "moe")):
-        layer = load / f"model.layers.{index}"
-        yield Block(layer.norm("norm"), *_mixer(layer / "mixer", kind))
+def prediction_layer(load: Loader, model: Model) -> PredictionLayer:
+    """Loads Nemotron 3's prediction layer. Its first block's module has the join, and its last the norm."""
+    first, *others = kinds = load.config.prediction_layer_types()
+    if first != "full_attention" or not {*others} <= {"mlp", "moe"}:
+        raise DisaggError(f"config.json: a prediction layer of {', '.join(kinds)} is not implemented")
+    load /= "mtp.layers"
+    names = Names("0.enorm", "0.hnorm", "0.eh_proj", f"{len(others)}.final_layernorm")
+    return PredictionLayer(load, model, _blocks(load, kinds, skips_first=True), names)
 
 
-def _mixer(load: Loader, kind: str) -> list[Layer]:
+def _blocks(load: Loader, kinds: list[str], *, skips_first: bool = False) -> Iterator[Block]:
+    for index, kind in enumerate(kinds):
+        layer = load / str(index)
+        yield Block(layer.norm("norm"), *_mixer(layer / "mixer", kind, skips_first))
+
+
+def _mixer(load: Loader, kind: str, skips_first: bool) -> list[Layer]:
     config = load.config
     bias = config.flag("mlp_bias")
     if kind == "full_attention":
-        return [Attention(load, rotary=False)]
+        return [Attention(load, rotary=False, skips_first=skips_first)]
     if kind == "mlp":
         return [MLP(load, activation="relu2", bias=bias)]
     if kind == "moe":

@@ -1,5 +1,8 @@
 """The multi-token-prediction layer: against references, and after hits, hand-offs and rejected drafts."""
 
+import copy
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -7,14 +10,25 @@ from safetensors.torch import load_file
 
 from cache_manager.groups import PAGES, SLOTS
 from disagg.checkpoint.tensors import weight_files
+from disagg.errors import DisaggError
 from disagg.models.parallel.sharding import pieces
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Growth, Step, Streams
 from disagg.runner.rows import Fields
+from tests.checkpoints import edit_config, make_checkpoint
 from tests.disagg.models.driving import TOKENS, on_ranks, pages_of, setup, start, work
+from tests.quantizing import SIZES, quantize
 
 MTP = Speculation("mtp", tune=False)
-FAMILIES = ["qwen3_5"]
+FAMILIES = ["qwen3_5", "nemotron_3"]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(checkpoint, tmp_path_factory):
+    """Also gives "nemotron_3": latent experts and a prediction layer, as Nemotron 3 Super has."""
+    options = SIZES["nemotron_h_moe"] | {"num_nextn_predict_layers": 1, "moe_latent_size": 32}
+    folder = make_checkpoint("nemotron_h_moe", tmp_path_factory.mktemp("nemotron_3"), **options)
+    return lambda family: folder if family == "nemotron_3" else checkpoint(family)
 
 
 def begin(runner, sequence, prompt, first=0, pages=None):
@@ -28,8 +42,9 @@ def begin(runner, sequence, prompt, first=0, pages=None):
 
 
 def advance(runner, sequence, drafts=(), asked=0):
-    streams = Streams([sequence], drafts={sequence: list(drafts)} if drafts else {}, asked={sequence: asked})
-    streams.asked = streams.asked if asked else {}
+    streams = Streams(
+        [sequence], drafts={sequence: drafts} if drafts else {}, asked={sequence: asked} if asked else {}
+    )
     return runner.launch(Step([], streams=streams))()[0]
 
 
@@ -73,13 +88,36 @@ def qwen_reference(model, stored):
     return predict
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def nemotron_reference(model, stored):
+    """The layer as vLLM wires it, from copies of transformers' own blocks, which has no such layer."""
+    own = {name.removeprefix("mtp.layers."): t for name, t in stored.items() if name.startswith("mtp.")}
+    for name in ("up_proj", "down_proj"):
+        each = [own.pop(f"1.mixer.experts.{expert}.{name}.weight") for expert in range(8)]
+        own[f"1.mixer.experts.{name}"] = torch.stack(each)
+    outer = ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
+    enorm, hnorm, join, final = (own.pop(f"{name}.weight") for name in outer)
+    blocks = torch.nn.ModuleList(copy.deepcopy(model.model.layers[index]) for index in (2, 1))
+    blocks.load_state_dict(own)
+
+    def norm(x, weight):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, model.config.layer_norm_epsilon)
+
+    def predict(embedded, hidden):
+        x = torch.cat([norm(embedded, enorm), norm(hidden, hnorm)], 1)[None] @ join.T
+        mask = torch.full((len(hidden),) * 2, -torch.inf).triu(1)[None, None]
+        return norm(blocks[1](blocks[0](x, attention_mask=mask))[0], final)
+
+    return predict
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "nemotron_3"])
 @torch.no_grad()
 def test_the_drafts_are_those_of_the_layer_as_it_is_trained(checkpoint, family):
     """In the reference, the pair of hidden state i and token i + 1 lies at position i."""
     folder = checkpoint(family)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    predict, embed = qwen_reference(model, stored_tensors(folder)), model.get_input_embeddings()
+    reference = nemotron_reference if family == "nemotron_3" else qwen_reference
+    predict, embed = reference(model, stored_tensors(folder)), model.get_input_embeddings()
     runner = start(folder, kernels="torch", dtype="float32", speculation=MTP)
     runner.launch(Step([work(1, TOKENS[:5], setup=setup(13, temperature=0))]))()
     tokens = [*TOKENS[:13], begin(runner, 1, TOKENS[:13], 5)]
@@ -149,3 +187,29 @@ def test_a_hand_off_between_unlike_sizes_keeps_the_drafts(checkpoint, tmp_path, 
     sources = ranks_of(sizes[0], prefill)
     for handed_off, local in ranks_of(sizes[1], decode):
         torch.testing.assert_close(handed_off, local, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", ["modelopt-mixed", "block-fp8", "gptq"])
+def test_a_quantized_layer_drafts_as_the_values_that_it_stands_for(checkpoint, tmp_path, family, name):
+    found = []
+    for folder in quantize(checkpoint(family), name, tmp_path, prediction_layer=True):
+        runner = start(folder, kernels="torch", dtype="float32", speculation=MTP)
+        begin(runner, 1, TOKENS[:20])
+        found.append(draft_logits(runner, 1))
+    torch.testing.assert_close(*found, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("M*", "layer of linear_attention, full_attention is not"),
+        ("**", "is not implemented"),
+        (7, "no blocks"),
+    ],
+)
+def test_other_blocks_in_the_layer_are_refused(checkpoint, tmp_path, pattern, cause):
+    folder = shutil.copytree(checkpoint("nemotron_3"), tmp_path / "model")
+    edit_config(folder, mtp_hybrid_override_pattern=pattern)
+    with pytest.raises(DisaggError, match=cause):
+        start(folder, speculation=MTP)
