@@ -20,13 +20,13 @@ class Picks(NamedTuple):
     given: Tensor  # the token to score, or -1 to draw one
     masks: Tensor  # the row of the masks that applies, or -1 for none
     tokens: Tensor  # the input token of the row; read only where `counted` is above 0
-    # How many of `tokens`, up to and including this row's, penalties count beyond the sequence's counts: r + 1
+    # How many of `tokens`, up to and including this row's, penalties add to the sequence's counts: r + 1
     # for a stream's row r, and 0 for an input's row. So a stream's rows are consecutive, and in one call.
     counted: Tensor
 
 
 class Setting(IntEnum):
-    """The columns of the int64 table that has a row for each sequence. A float is stored as fp64's bits."""
+    """The columns of the int64 table that has a row for each sequence. A float is an fp64's bits."""
 
     SEED = 0
     LOGPROBS = 1  # the number of top logprobs of a draw, or -1 for no logprob at all
@@ -47,7 +47,7 @@ class Setting(IntEnum):
 
 
 class Result(IntEnum):
-    """The columns of the int32 results, which have a row for each pick. A logprob is stored as fp32's bits."""
+    """The columns of the int32 results, which have a row for each pick. A logprob is an fp32's bits."""
 
     TOKEN = 0
     NUM_TOP = 1  # the number of top logprobs, or -1 if the pick reports no logprob and the rest is unwritten
@@ -64,5 +64,5 @@ RUN = 64
 
 # Penalty counts start with a byte for each token, padded to whole 32-bit words. The byte is 0 for a token
 # that has not occurred, and otherwise 1 plus its count in the output. When a byte would overflow, CARRY is
-# taken from it, and the token is appended to a list of int32 that follows the bytes and starts with its length.
+# taken from it, and the token is added to a list of int32 that follows the bytes and starts with its length.
 CARRY = 254

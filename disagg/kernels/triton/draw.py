@@ -1,115 +1,91 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Sampling kernels: penalties, token masks, and the draw, which is an argmax after adding Gumbel noise."""
+"""The kernel that draws tokens. A draw is an argmax of the logits after adding Gumbel noise."""
 
-import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from linear_attn.triton.parts import block, ceil_div, follow, kernel
+from disagg.kernels.sampling import Picks
+from disagg.kernels.triton.adjust import Adjusted, load_adjusted
+from disagg.kernels.triton.picks import LogitRows, integer, real, settings_of
+from linear_attn.triton.parts import follow, kernel
 
-HUGE = 1e30  # logits are clipped to this, so that dividing by the min temperature cannot overflow
-_HUGE = tl.constexpr(HUGE)
 
+class Draws(NamedTuple):
+    """The winner of each block of logits. Both are [rows, blocks], and written only for a row that draws."""
 
-def clip(logits: Tensor) -> Tensor:
-    """Returns a contiguous copy within [-HUGE, HUGE], where a NaN has become -HUGE."""
-    return logits.nan_to_num(-HUGE).clamp_(-HUGE, HUGE)
+    scores: Tensor
+    winners: Tensor
 
 
 @triton.jit
-def load_logits(row, token, live, lowest):
-    """Loads logits, clipped to [lowest, HUGE]. A NaN becomes -HUGE, and a lane that is not `live` -inf."""
-    x = tl.load(row + token, live)
-    return tl.where(live, tl.where(x == x, tl.minimum(tl.maximum(x, lowest), _HUGE), -_HUGE), -float("inf"))
+def _noise(seed, sample, position, first, COLUMNS: tl.constexpr):
+    """Returns Gumbel noise for COLUMNS tokens from `first` on, as a pure function of each token and the rest.
+
+    The seed is Philox's key. The other arguments make its counter, which yields the bits for four tokens.
+    """
+    group = first // 4 + tl.arange(0, COLUMNS // 4)
+    zeros = tl.zeros_like(group)
+    a, b, c, d = tl.philox(seed, group, zeros + position, zeros + sample, zeros)
+    u = tl.maximum(
+        tl.uint_to_uniform_float(tl.interleave(tl.interleave(a, c), tl.interleave(b, d))), 2.0**-32
+    )
+    # The noise uses 1 - u, so a small u wins, and floats are densest there. Computing 1 - u would round a
+    # tiny u away, so a series gives its -log(1 - u).
+    return -tl.log(tl.where(u < 2.0**-10, u + u * u / 2, -tl.log(1 - u)))
 
 
-@kernel()
+@kernel(*Picks._fields)
 def _draw(
-    logits, settings, floors, scores, tokens, lowest, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """Stores the highest score, and its token, among COLUMNS tokens of one row."""
+    logits, settings, residents, positions, samples, given, changed, copies, floors, scores, winners,
+    stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
     follow()
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
-    token = first + tl.arange(0, COLUMNS)
-    x = load_logits(logits + row * stride, token, token < VOCAB, lowest)
-    if floors is not None:
-        x = tl.where(x < tl.load(floors + row), -float("inf"), x)
-    inv_temperature = tl.load(settings + 2 * row).to(tl.float32)
-    if inv_temperature > 0:
-        # The noise uses 1 - u, so a small u wins, and floats are densest there. Computing 1 - u would round a
-        # tiny u away, so a series gives its -log(1 - u).
-        u = tl.maximum(tl.rand(tl.load(settings + 2 * row + 1).to(tl.int64), token), 2.0**-32)
-        x = x * inv_temperature - tl.log(tl.where(u < 2.0**-10, u + u * u / 2, -tl.log(1 - u)))
-    score, best = tl.max(x, 0, return_indices=True)
-    place = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(scores + place, score)
-    tl.store(tokens + place, first + best)
-
-
-def draw(logits: Tensor, settings: Tensor, floors: Tensor | None, clipped: bool) -> Tensor:
-    """Returns a token for each row, as int64 [rows, 1]. Tokens below their row's floor are never drawn.
-
-    If the logits are already `clipped`, -inf rules a token out. Otherwise they are read as `clip` would have
-    left them. `settings` is fp64 [rows, 2]: 1 / temperature, or 0 for greedy, and the integer that seeds the
-    noise.
-    """
-    rows, vocab = logits.shape
-    columns = min(block(vocab), 2048)
-    scores = logits.new_empty(rows, ceil_div(vocab, columns))
-    tokens = torch.empty_like(scores, dtype=torch.int64)
-    lowest = -math.inf if clipped else -HUGE
-    _draw[tuple(scores.shape)](
-        logits, settings, floors, scores, tokens, lowest, logits.stride(0), VOCAB=vocab, COLUMNS=columns
+    row = tl.program_id(0).to(tl.int64)
+    own, live = settings_of(settings, residents, row)
+    if ~live | (tl.load(given + row) >= 0):
+        return
+    original, copy, is_changed = (
+        logits + row * stride,
+        copies + row * (BLOCKS * COLUMNS),
+        tl.load(changed + row),
     )
-    return tokens.gather(1, scores.argmax(1, keepdim=True))
+    floor = tl.load(floors + row, integer(own, "TOP_K") > 0, -float("inf"))
+    inv_temperature, seed = real(own, "INV_TEMPERATURE").to(tl.float32), integer(own, "SEED")
+    sample, position = tl.load(samples + row), tl.load(positions + row)
+    for block in range(tl.program_id(1), BLOCKS, tl.num_programs(1)):
+        first = block * COLUMNS
+        x = load_adjusted(original, copy, is_changed, first + tl.arange(0, COLUMNS), VOCAB)
+        x = tl.where(x < floor, -float("inf"), x)
+        if inv_temperature > 0:  # noqa: SIM102 (a kernel's `and` would compute the max for a greedy row too)
+            if tl.max(x) > -float("inf"):
+                x = x * inv_temperature + _noise(seed, sample, position, first, COLUMNS)
+        score, best = tl.max(x, 0, return_indices=True)
+        tl.store(scores + row * BLOCKS + block, score)
+        tl.store(winners + row * BLOCKS + block, first + best)
 
 
-@kernel()
-def _penalize(logits, counts, settings, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
-    follow()
-    settings += 5 * tl.program_id(0)
-    token = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    count = tl.load(counts + tl.load(settings + 1).to(tl.int64) * VOCAB + token, token < VOCAB, 0)
-    logits += tl.load(settings).to(tl.int64) * stride + token
-    x = tl.load(logits, count > 0, 0.0).to(tl.float64)
-    x = tl.where(x > 0, x / tl.load(settings + 2), x * tl.load(settings + 2))
-    x = tl.minimum(tl.maximum(x, -_HUGE), _HUGE)
-    x -= tl.where(count > 1, (count >> 1) * tl.load(settings + 3) + tl.load(settings + 4), 0.0)
-    tl.store(logits, x.to(tl.float32), count > 0)
+def draw(batch: LogitRows, adjusted: Adjusted, floors: Tensor) -> Draws:
+    """Draws a token for each row that has none given. A token below its row's floor is never drawn."""
+    logits, picks = batch.logits, batch.picks
+    scores = logits.new_empty(len(logits), batch.blocks)
+    draws = Draws(scores, torch.empty_like(scores, dtype=torch.int32))
+    _draw[batch.grid](
+        logits, batch.settings, picks.residents, picks.positions, picks.samples, picks.given,
+        adjusted.changed, adjusted.copies, floors, *draws, **batch.sizes,
+    )  # fmt: skip
+    return draws
 
 
-def penalize(logits: Tensor, counts: Tensor, settings: Tensor) -> None:
-    """Applies the repetition, frequency and presence penalties to the logits, in place.
-
-    `settings` is fp64 [n, 5]: a row of `logits`, its row of `counts`, and those three penalties in that
-    order.
-
-    An entry of `counts` is 0 for a token that has not occurred. Half of the entry, rounded down, is the
-    token's count in the output.
-    """
-    vocab = logits.shape[1]
-    columns = min(block(vocab), 1024)
-    _penalize[len(settings), ceil_div(vocab, columns)](
-        logits, counts, settings, logits.stride(0), VOCAB=vocab, COLUMNS=columns
-    )
-
-
-@kernel("mask_bytes")
-def _mask(logits, rows, masks, mask_bytes, stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
-    follow()
-    item = tl.program_id(0).to(tl.int64)
-    token = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    byte = tl.load(masks + item * mask_bytes + token // 8, token < VOCAB, 255).to(tl.int32)
-    tl.store(logits + tl.load(rows + item) * stride + token, -float("inf"), (byte >> token % 8 & 1) == 0)
-
-
-def apply_masks(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-    """Sets a logit to -inf where its token's mask bit is 0. `masks` has one equal part for each of `rows`."""
-    vocab = logits.shape[1]
-    columns = min(block(vocab), 2048)
-    _mask[len(rows), ceil_div(vocab, columns)](
-        logits, rows, masks, len(masks) // len(rows), logits.stride(0), VOCAB=vocab, COLUMNS=columns
-    )
+@triton.jit
+def chosen_token(given, scores, winners, row, BLOCKS: tl.constexpr):
+    """Returns a row's given token, or else its draw, from the parts of `Draws`. The lower id wins a tie."""
+    token = tl.load(given + row)
+    if token < 0:
+        each = tl.arange(0, triton.next_power_of_2(BLOCKS))
+        best = tl.argmax(tl.load(scores + row * BLOCKS + each, each < BLOCKS, -float("inf")), 0)
+        token = tl.load(winners + row * BLOCKS + best)
+    return token

@@ -1,13 +1,12 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Kernels that find a row's floor, the lowest logit that top-k, min-p and top-p keep, with no full sort.
+"""Kernels that find a row's floor, the lowest logit that top-k, min-p and top-p keep, with no sort.
 
-A row with a top-k needs only its k highest logits. For any other row, each pass over the logits finds four
-bits of the floor's key.
+The first kernel lists a row's candidates: the logits that reach a cheap lower bound on the floor. They are
+few, unless the row has no top-k and a nearly flat distribution. The second kernel searches that list.
 
-A float's key is an int32 that sorts in the same order as the float. The floor is the highest key at and above
-which the tokens have `top_p` of the probability mass. A pass sums the mass above 16 candidate keys (pivots),
-block of logits by block and with no atomics, so a row's result depends on no other row. The next pass begins
-by choosing among those pivots.
+A float's key is an int32 that sorts in the same order as the float. A search finds the highest key at and
+above which the list has a wanted count or probability mass, two bits in each pass over the list. Masses are
+integers, so their sums depend neither on the order of the list nor on how the work was divided.
 """
 
 import torch
@@ -15,11 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from linear_attn.triton.parts import block, ceil_div, follow, kernel
+from disagg.kernels.sampling import Picks
+from disagg.kernels.triton.adjust import PEAKS, Adjusted, load_adjusted
+from disagg.kernels.triton.picks import HUGE, LogitRows, integer, real, settings_of
+from linear_attn.triton.parts import block, follow, kernel
 
-_BITS = tl.constexpr(4)
-_PIVOTS = tl.constexpr(1 << _BITS.value)
-_PASSES = tl.constexpr(32 // _BITS.value)
+_FULL_MASS = tl.constexpr(2.0**40)  # the mass of a row's likeliest token
 
 
 @triton.jit
@@ -29,109 +29,131 @@ def _flip(bits):
 
 
 @triton.jit
-def _masses(sums, done, blocks, BLOCKS: tl.constexpr):
-    """Returns the mass at or above each pivot of pass `done`, summed over the row's blocks of logits."""
-    each = tl.arange(0, BLOCKS)[:, None]
-    return tl.sum(
-        tl.load(sums + (done * blocks + each) * _PIVOTS + tl.arange(0, _PIVOTS), each < blocks, 0.0), 0
-    )
-
-
-@kernel("done")
-def _narrow(
-    logits, filters, tops, sums, found, floors, done, stride,
-    VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
-):  # fmt: skip
-    """Runs the next pass on one block of one row's logits, or stores the floor once all passes are done.
-
-    `done` counts the finished passes. `found` keeps the leading bits of the floor's key after each of them.
-    """
-    follow()
-    item, blocks = tl.program_id(0), (VOCAB + COLUMNS - 1) // COLUMNS
-    filters += 5 * item
-    sums += item * _PASSES * blocks * _PIVOTS
-    found += item * _PASSES
-    row, inv_temperature = tl.load(filters).to(tl.int64), tl.load(filters + 1).to(tl.float32)
-    top, key = tl.load(tops + row), tl.full((), -(2**31), tl.int32)
-    if done > 0:
-        wanted = tl.max(_masses(sums, 0, blocks, BLOCKS)) * tl.load(filters + 3).to(tl.float32)
-        masses = _masses(sums, done - 1, blocks, BLOCKS)
-        digit = tl.max(tl.where((masses >= wanted) & (masses > 0), tl.arange(0, _PIVOTS), 0))
-        key = tl.load(found + done - 1) + (digit << (32 - _BITS * done))
-    if done == _PASSES:
-        by_min_p = top + tl.log(tl.load(filters + 4).to(tl.float32)) / inv_temperature
-        by_top_p = tl.where(tl.load(filters + 3) < 1, _flip(key).to(tl.float32, bitcast=True), -float("inf"))
-        tl.store(floors + row, tl.maximum(by_top_p, by_min_p))
-        return
-    tl.store(found + done, key, tl.program_id(1) == 0)
-    token = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    x = tl.load(logits + row * stride + token, token < VOCAB, -float("inf"))
-    weight, keys = tl.exp((x - top) * inv_temperature), _flip(x.to(tl.int32, bitcast=True))
-    weight = tl.where(weight >= tl.load(filters + 4).to(tl.float32), weight, 0.0)
-    pivot = tl.arange(0, _PIVOTS)
-    above = keys[None, :] >= (key + (pivot << (32 - _BITS * (done + 1))))[:, None]
-    place = sums + (done * blocks + tl.program_id(1)) * _PIVOTS + pivot
-    tl.store(place, tl.sum(tl.where(above, weight[None, :], 0.0), 1))
-
-
-def nucleus_floors(floors: Tensor, logits: Tensor, filters: Tensor) -> None:
-    """Writes to `floors` the lowest logit that min-p and top-p keep, for the rows in `filters`.
-
-    Tokens with equal logits are all kept or all dropped. `filters` is fp64 [n, 5]: a row, 1 / temperature, a
-    top-k that is not read, top-p and min-p.
-    """
-    count, vocab = len(filters), logits.shape[1]
-    columns = min(block(vocab), 2048)
-    blocks, tops = ceil_div(vocab, columns), logits.amax(1)
-    sums = logits.new_empty(count, _PASSES.value, blocks, _PIVOTS.value)
-    found = logits.new_empty(count, _PASSES.value, dtype=torch.int32)
-    for done in range(_PASSES.value + 1):
-        _narrow[count, blocks if done < _PASSES.value else 1](
-            logits, filters, tops, sums, found, floors, done, logits.stride(0),
-            VOCAB=vocab, COLUMNS=columns, BLOCKS=block(blocks, 1), num_warps=8,
-        )  # fmt: skip
+def _mass(x, top, inv_temperature):
+    """Returns the logits' unnormalized probabilities, as int64, given the row's highest logit."""
+    return (tl.exp((x - top) * inv_temperature) * _FULL_MASS).to(tl.int64)
 
 
 @triton.jit
-def _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS: tl.constexpr):
-    """Returns COLUMNS sorted logits from index `first` on, and their unnormalized probabilities.
+def _search(values, length, wanted, top, inv_temperature, BITS: tl.constexpr, TILE: tl.constexpr):
+    """Returns the highest float at and above which `values` have the `wanted` mass, or -inf if none does.
 
-    The probability is 0 beyond the top-k, and below min-p.
+    If `top` is None, each value has a mass of 1. With BITS below 32, the result is rounded down.
     """
-    place = first + tl.arange(0, COLUMNS)
-    x = tl.load(values + place, place < top_k, -float("inf"))
-    weight = tl.exp((x - tl.load(values)) * inv_temperature)
-    return x, tl.where(weight >= min_p, weight, 0.0)
+    key = tl.full((), -(2**31), tl.int32)
+    for step in range(BITS // 2):
+        unit = tl.full((), 1 << 30, tl.int32) >> 2 * step
+        first_pivot = key + unit
+        second_pivot = first_pivot + unit
+        third_pivot = second_pivot + unit
+        first = tl.zeros((TILE,), tl.int32 if top is None else tl.int64)
+        second, third = first, first
+        for start in range(0, length, TILE):
+            place = start + tl.arange(0, TILE)
+            x = tl.load(values + place, place < length, -float("inf"))
+            keys = _flip(tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True))  # -0.0 ties with 0.0
+            mass = (place < length).to(tl.int32) if top is None else _mass(x, top, inv_temperature)
+            first += tl.where(keys >= first_pivot, mass, 0)
+            second += tl.where(keys >= second_pivot, mass, 0)
+            third += tl.where(keys >= third_pivot, mass, 0)
+        key = tl.where(tl.sum(first) >= wanted, first_pivot, key)
+        key = tl.where(tl.sum(second) >= wanted, second_pivot, key)
+        key = tl.where(tl.sum(third) >= wanted, third_pivot, key)
+    found = _flip(key).to(tl.float32, bitcast=True)
+    return tl.where(found == found, found, -float("inf"))  # the lowest keys are those of NaNs
 
 
-@kernel("stride")
-def _cut(values, filters, floors, stride, COLUMNS: tl.constexpr):
-    """Stores one row's floor, given its highest logits in descending order.
+@triton.jit
+def _limits(own, peaks, LENGTH: tl.constexpr, TILE: tl.constexpr):
+    """Returns a row's highest logit, its 1 / temperature, and the lowest logit that min-p keeps."""
+    top = -HUGE * tl.full((), 2.0, tl.float32)  # finite, even if every token is masked
+    for start in tl.static_range(0, LENGTH, TILE):
+        place = start + tl.arange(0, TILE)
+        top = tl.maximum(top, tl.max(tl.load(peaks + place, place < LENGTH, -float("inf"))))
+    inv_temperature = real(own, "INV_TEMPERATURE").to(tl.float32)
+    by_min_p = top + tl.log(real(own, "MIN_P").to(tl.float32)) / inv_temperature
+    return top, inv_temperature, tl.minimum(by_min_p, top)
 
-    It reads only the row's own top-k of `values`, however many the batch's other rows need.
+
+@kernel(*Picks._fields)
+def _list_candidates(
+    logits, settings, residents, given, changed, copies, peaks, candidates, totals,
+    stride, VOCAB: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Appends logits to a row's `candidates`, in any order.
+
+    A row of `totals` has the length of the list and, without a top-k, the mass of all that min-p keeps.
     """
     follow()
-    values += tl.program_id(0).to(tl.int64) * stride
-    filters += 5 * tl.program_id(0)
-    inv_temperature, top_k = tl.load(filters + 1).to(tl.float32), tl.load(filters + 2).to(tl.int32)
-    top_p, min_p = tl.load(filters + 3).to(tl.float32), tl.load(filters + 4).to(tl.float32)
-    total = 0.0
-    for first in range(0, top_k, COLUMNS):
-        total += tl.sum(_run_of(values, first, top_k, inv_temperature, min_p, COLUMNS)[1])
-    floor, earlier, wanted = tl.load(values), 0.0, tl.where(top_p < 1, top_p * total, float("inf"))
-    for first in range(0, top_k, COLUMNS):
-        x, weight = _run_of(values, first, top_k, inv_temperature, min_p, COLUMNS)
-        likelier = earlier + (tl.cumsum(weight) - weight)
-        floor = tl.min(tl.where((weight > 0) & (likelier < wanted), x, floor))
-        earlier += tl.sum(weight)
-    tl.store(floors + tl.load(filters).to(tl.int64), floor)
+    row = tl.program_id(0).to(tl.int64)
+    own, live = settings_of(settings, residents, row)
+    top_k, top_p = integer(own, "TOP_K"), real(own, "TOP_P")
+    if ~live | (tl.load(given + row) >= 0) | (top_k == 0) | ((top_k == VOCAB) & (top_p == 1)):
+        return
+    peaks += row * (BLOCKS * PEAKS)
+    top, inv_temperature, by_min_p = _limits(own, peaks, BLOCKS * PEAKS, COLUMNS)
+    if top_k < VOCAB:  # at least k logits reach the k-th highest peak
+        bound = _search(peaks, BLOCKS * PEAKS, top_k, None, None, 16, COLUMNS)
+    else:  # the logits below this bound together have less than half of the mass that top-p drops
+        bound = tl.minimum(top + tl.log(((1 - top_p) / (2 * VOCAB)).to(tl.float32)) / inv_temperature, top)
+    bound = tl.maximum(bound, by_min_p)
+    original, copy, is_changed = (
+        logits + row * stride,
+        copies + row * (BLOCKS * COLUMNS),
+        tl.load(changed + row),
+    )
+    for part in range(tl.program_id(1), BLOCKS, tl.num_programs(1)):
+        x = load_adjusted(original, copy, is_changed, part * COLUMNS + tl.arange(0, COLUMNS), VOCAB)
+        if top_k == VOCAB:
+            mass = tl.sum(tl.where(x >= by_min_p, _mass(x, top, inv_temperature), 0))
+            tl.atomic_add(totals + 2 * row + 1, mass, sem="relaxed")
+        listed = ((x >= bound) & (x > -float("inf"))).to(tl.int32)
+        number = tl.sum(listed)
+        if number > 0:
+            start = tl.atomic_add(totals + 2 * row, number.to(tl.int64), sem="relaxed")
+            tl.store(candidates + row * VOCAB + start + (tl.cumsum(listed) - 1), x, listed != 0)
 
 
-def top_k_floors(floors: Tensor, logits: Tensor, filters: Tensor, max_top_k: int) -> None:
-    """Writes `floors` as `nucleus_floors` does, for rows with a top-k. Top-p applies within those k tokens.
+@kernel(*Picks._fields)
+def _cut(
+    settings, residents, given, peaks, candidates, totals, floors,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Stores one row's floor."""
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    own, live = settings_of(settings, residents, row)
+    top_k, top_p = integer(own, "TOP_K"), real(own, "TOP_P")
+    if ~live | (tl.load(given + row) >= 0) | (top_k == 0):
+        return
+    top, inv_temperature, floor = _limits(own, peaks + row * (BLOCKS * PEAKS), BLOCKS * PEAKS, TILE)
+    candidates += row * VOCAB
+    length, total = tl.load(totals + 2 * row).to(tl.int32), tl.load(totals + 2 * row + 1)
+    if top_k < VOCAB:
+        floor = tl.maximum(floor, _search(candidates, length, top_k, None, None, 32, TILE))
+        for start in range(0, length, TILE):
+            place = start + tl.arange(0, TILE)
+            x = tl.load(candidates + place, place < length, -float("inf"))
+            total += tl.sum(tl.where(x >= floor, _mass(x, top, inv_temperature), 0))
+    if top_p < 1:
+        wanted = tl.maximum((total.to(tl.float64) * top_p).to(tl.int64), 1)
+        floor = tl.maximum(floor, _search(candidates, length, wanted, top, inv_temperature, 32, TILE))
+    tl.store(floors + row, floor)
 
-    torch selects and sorts the highest logits. Only their values are used, which unlike their ids do not
-    depend on how torch breaks ties.
+
+def find_floors(batch: LogitRows, adjusted: Adjusted) -> Tensor:
+    """Returns the lowest logit that a row may draw, as fp32 [rows], written only for a row with a filter.
+
+    Top-p applies within what top-k and min-p keep. Tokens with equal logits are all kept or all dropped.
     """
-    values = logits.index_select(0, filters[:, 0].long()).topk(max_top_k).values
-    _cut[(len(filters),)](values, filters, floors, values.stride(0), COLUMNS=min(block(logits.shape[1]), 512))
+    logits, (rows, vocab) = batch.logits, batch.logits.shape
+    picked = batch.settings, batch.picks.residents, batch.picks.given
+    candidates, floors = logits.new_empty(rows, vocab), logits.new_empty(rows)
+    totals = logits.new_zeros(rows, 2, dtype=torch.int64)
+    _list_candidates[batch.grid](logits, *picked, *adjusted, candidates, totals, **batch.sizes, num_warps=8)
+    _cut[(rows,)](
+        *picked, adjusted.peaks, candidates, totals, floors,
+        VOCAB=vocab, BLOCKS=batch.blocks, TILE=min(block(vocab), 4096), num_warps=16,
+        maxnreg=128,  # all that 16 warps can have; without a limit the assembler spills to save registers
+    )  # fmt: skip
+    return floors

@@ -58,8 +58,9 @@ class Rules:
             self.biased, self.bias = np.empty(0, np.int64), np.empty(0, np.float32)
         # Stop tokens are banned at positions before `ban_until`, for `min_tokens`. With structured outputs,
         # the grammar's masks enforce `min_tokens` instead.
-        self.banned = np.array(known(params.stop_token_ids), np.int64)
-        self.ban_until = setup.num_prompt + (0 if params.structured_outputs else params.min_tokens)
+        min_tokens = 0 if params.structured_outputs else params.min_tokens
+        self.banned = np.array(known(params.stop_token_ids) if min_tokens else [], np.int64)
+        self.ban_until = setup.num_prompt + min_tokens
         penalties = Penalties(params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         self.penalties = penalties if params.penalized else None
         history = setup.history if self.penalties else []

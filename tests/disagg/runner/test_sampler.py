@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from cache_manager import Groups
+from disagg.kernels.sampling import Result
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import SeqInput, SeqSetup, Step
-from disagg.runner.rows import RowBuilder
-from disagg.runner.sampling.host import Distribution
-from disagg.runner.sampling.plan import make_plan
+from disagg.protocol.step import Choice, SeqInput, SeqSetup, Step
+from disagg.runner.residents import Residents
+from disagg.runner.sampling.host import Distribution, count_output
+from disagg.runner.sampling.results import read_choices
 from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules
 
 NUM_PROMPT = 3
@@ -26,8 +27,10 @@ def rules_for(logits, history=(), **fields):
 def choose(logits, position=NUM_PROMPT, history=(), sample=0, **fields):
     """The output's last token is counted by the draw, and the others at the set-up."""
     known = max(NUM_PROMPT, len(history) - 1)
-    pick = Pick(rules_for(logits, history[:known], **fields), 0, position, sample, None, history[known:])
-    return Distribution(logits).choose(pick)
+    rules = rules_for(logits, history[:known], **fields)
+    for token in history[known:]:
+        count_output(rules, token)
+    return Distribution(logits).choose(Pick(rules, position, sample))
 
 
 def probabilities(logits, params, history):
@@ -68,7 +71,7 @@ def test_draws_follow_the_distribution(size, fields):
     best = np.argsort(-logits).tolist()
     history = [best[0], best[1], best[1], best[1], best[2], best[2], 3]
     distribution, rules = Distribution(logits), rules_for(logits, history, seed=5, **fields)
-    tokens = [distribution.choose(Pick(rules, 0, NUM_PROMPT + trial)).token for trial in range(trials)]
+    tokens = [distribution.choose(Pick(rules, NUM_PROMPT + trial)).token for trial in range(trials)]
     seen, expected = np.bincount(tokens, minlength=size), probabilities(logits, params, history) * trials
     assert not seen[expected == 0].any()
     common = expected >= 10
@@ -169,8 +172,19 @@ def test_siblings_share_their_bias_and_count_their_own_tokens():
     params = SamplingParams(logit_bias=dict.fromkeys(range(3000), 1), presence_penalty=1)
     first = SeqInput(0, 0, [1], [0], None, setup=SeqSetup(params, 1, [1, 5]))
     others = [SeqInput(k, 0, [1], [k], None, setup=SeqSetup(0, 1, [5 + k])) for k in range(1, 8)]
-    started = RowBuilder(Groups(16), 3000, 8, 64).build(Step([first, *others])).started
-    assert [rules.seen.tolist() for _, rules in started] == [[1, 5 + k] for k in range(8)]
-    plan = make_plan([Pick(rules, index, 2) for index, rules in started], 3000)
-    assert [rows for _, rows in plan.dense] == [list(range(8))]
-    assert len(plan.bias) == 0
+    started = Residents(Groups(16), 3000, 8, 64).apply(Step([first, *others])).started
+    assert [each.rules.seen.tolist() for each in started] == [[1, 5 + k] for k in range(8)]
+    assert all(each.rules.dense_bias is started[0].rules.dense_bias for each in started)
+    assert len(started[0].rules.bias) == 0
+
+
+def test_a_devices_results_become_choices():
+    results = np.full((3, Result.WIDTH), 77, np.int32)
+    results[:, [Result.TOKEN, Result.NUM_TOP, Result.RANK]] = [4, -1, 77], [5, 2, 3], [6, 0, 1]
+    results.view(np.float32)[1:, Result.LOGPROB] = -1e30, -0.5
+    results[1, Result.TOP_TOKENS :][:2] = 8, 9
+    results.view(np.float32)[1, Result.TOP_LOGPROBS :][:2] = -0.25, -2
+    plain, with_top, without_top = read_choices(results)
+    assert plain == Choice(4)
+    assert with_top == Choice(5, LOWEST_LOGPROB, [(8, -0.25), (9, -2)], 3)
+    assert without_top == Choice(6, -0.5, [], 1)
