@@ -224,7 +224,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     runner.pool.buffer.zero_()
     runner.kernels.use_cores(cores)
 
-    def timed(spans: list[tuple[int, int]]) -> tuple[list[SeqInput], float]:
+    def timed(spans: list[tuple[int, int]]) -> tuple[Step, float]:
         inputs, params, times = [], SamplingParams(temperature=0), list[float]()
         for number, (start, count) in enumerate(spans):
             width = groups.pages_for(start + count)
@@ -241,7 +241,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
             began = time.perf_counter()
             runner.launch(Step(inputs))()
             times.append(time.perf_counter() - began)
-        return inputs, statistics.median(times[1:]) * len(cores) / own
+        return Step(inputs), statistics.median(times[1:]) * len(cores) / own
 
     stream = [(context, 1)]
     shapes = stream, stream * 4, stream * streams, [(16, 1)] * streams, [(0, chunk)], [(context, chunk)]
@@ -249,9 +249,9 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     token = samples[4][1] / chunk
     costs = Costs(samples[0][1], token, token / 4, token / 500, token / 2000)
     for _ in range(2000):
-        for inputs, seconds in samples:
+        for step, seconds in samples:
             # Move the costs only part of the way, so that the last sample weighs no more than the others.
-            costs = costs.updated(inputs, seconds**0.25 * sum(costs.parts(inputs)) ** 0.75)
+            costs = costs.updated(step, seconds**0.25 * sum(costs.parts(step)) ** 0.75)
     runner.max_model_len = options.context_length(config.max_positions)
     pages, slots, *windows = pool_size(spec, runner, config)
     sizes = pages, slots, chunk, options.max_num_seqs, 1

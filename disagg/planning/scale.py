@@ -4,11 +4,10 @@ The engine and the dispatcher do some work for each token and each page. So a si
 `grain` real tokens, and a simulated page for several real pages. Costs and sizes are converted to match.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disagg.protocol.costs import Costs
-from disagg.protocol.step import SeqInput
+from disagg.protocol.step import Step
 
 
 @dataclass(frozen=True)
@@ -60,5 +59,5 @@ class ScaledCosts(Costs, tag="Costs"):
         per_stream, per_context = self.token / self.grain + self.sequence, self.pair / self.grain
         return self.step + streams * per_stream + context * (self.context + per_context)
 
-    def updated(self, inputs: Sequence[SeqInput], seconds: float) -> Costs:
+    def updated(self, step: Step, seconds: float) -> Costs:
         return self

@@ -84,8 +84,8 @@ class _Run:
     chunk: float = 0.0  # the simulated prompt tokens of each step; used only if the run has several steps
 
 
-def _is_stream(seq: Sequence, item: SeqInput) -> bool:
-    """Returns whether this input decodes a token of an answer, rather than prefills."""
+def _resumes_answer(seq: Sequence, item: SeqInput) -> bool:
+    """Returns whether an input decodes a token of an answer, rather than prefills."""
     return len(item.tokens) == 1 and bool(item.requests) and seq.has_output
 
 
@@ -163,23 +163,24 @@ class Worker(SimulatedHost):
     def start_step(self, step: Step) -> None:
         """Decides how many real steps the planned step stands for, and schedules the end of that run."""
         world, engine, costs = self._world, self.engine, self._real_costs
-        grain, streams, prompts = world.scale.grain, [], []
-        for seq, item in engine.oldest_step:
-            if _is_stream(seq, item):
+        grain, plan, prompts = world.scale.grain, engine.oldest_step, []
+        streams = [world.record_of(seq.params) for seq in plan.streams]
+        for seq, item in zip(plan.inputs, step.inputs, strict=True):
+            if _resumes_answer(seq, item):
                 streams.append(world.record_of(seq.params))
             else:
                 prompts.append((seq, item))
         prefilled = [seq.id for seq, _ in prompts]
         self._steady, self._prompts = self._steady + 1 if prefilled == self._prompts else 0, prefilled
 
-        steps = min([grain, *(record.wanted - record.drawn for record in streams)]) if step.inputs else 1
+        steps = min([grain, *(record.wanted - record.drawn for record in streams)]) if plan else 1
         if prompts:
             alone = len(prompts) == 1 and self._steady >= _STEADY_STEPS
             steps = min(steps, self._like_chunks(*prompts[0])) if alone else 1
         self._run = run = _Run(world.now, max(1, steps))
 
         context = sum(record.prompt + record.drawn for record in streams) + len(streams) * (run.steps // 2)
-        seconds = costs.decode(len(streams), context) if step.inputs else 0.0
+        seconds = costs.decode(len(streams), context) if plan else 0.0
         for _, item in prompts:
             count = len(item.tokens)
             first, middle = (item.start + count / 2) * grain, (item.start + run.steps * count / 2) * grain
@@ -191,7 +192,7 @@ class Worker(SimulatedHost):
             seconds += count * grain * costs.prefill_token(position)
         if engine.cores:
             seconds *= len(self.info.cores) / len(engine.cores)
-            seconds += _HOST_STEP_SECONDS + _HOST_TOKEN_SECONDS * len(step.inputs)
+            seconds += _HOST_STEP_SECONDS + _HOST_TOKEN_SECONDS * len(plan)
         run.step_seconds = seconds
         world.after(run.steps * seconds, partial(self._finish, run))
 
@@ -219,36 +220,42 @@ class Worker(SimulatedHost):
         if run is not self._run:  # the run was cut short, and has ended already
             return
         self._run = None
-        outputs = [self._output(seq, item, run) for seq, item in self.engine.oldest_step]
-        self.finish_step(self.engine.amend_step(outputs), 0.0)
+        plan = self.engine.oldest_step
+        outputs = [self._decoded(seq, run) for seq in plan.streams]
+        for seq, item in zip(plan.inputs, plan.step.inputs, strict=True):
+            if _resumes_answer(seq, item):
+                outputs.append(SeqOutput(item.end, [self._draw(seq, run)]))
+            else:
+                outputs.append(self._prefilled(seq, item, run))
+        self.finish_step(outputs, 0.0)
         self.run_session()
 
-    def _output(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput | None:
-        """Records a sequence's progress in a run, and returns its output for the engine.
+    def _prefilled(self, seq: Sequence, item: SeqInput, run: _Run) -> SeqOutput:
+        """Records a prompt's progress in a run, and returns its output, which may go beyond its input."""
+        count = max(len(item.tokens), round(run.steps * run.chunk) if run.steps > 1 else 0)
+        if count > len(item.tokens):
+            try:
+                self._slide_to(seq.allocation, item.start + count)
+            except OutOfPages:  # the real steps would have had to wait for a window's page too
+                count = max(len(item.tokens), seq.allocation.num_computed - item.start)
+        self._world.record_of(seq.params).computed += count * self._world.scale.grain
+        return SeqOutput(item.end, [self._draw(seq, run)]) if item.requests else SeqOutput(item.start + count)
 
-        Returns None for a stream whose real tokens do not yet make another simulated token.
-        """
-        world = self._world
-        record, grain, stream = world.record_of(seq.params), world.scale.grain, _is_stream(seq, item)
-        if not stream:
-            count = max(len(item.tokens), round(run.steps * run.chunk) if run.steps > 1 else 0)
-            if count > len(item.tokens):
-                try:
-                    self._slide_to(seq.allocation, item.start + count)
-                except OutOfPages:  # the real steps would have had to wait for a window's page too
-                    count = max(len(item.tokens), seq.allocation.num_computed - item.start)
-            record.computed += count * grain
-            if not item.requests:
-                return SeqOutput(item.start + count)
+    def _decoded(self, seq: Sequence, run: _Run) -> SeqOutput:
+        """Returns a stream's output: empty if its real tokens do not yet make another simulated token."""
+        choice, drawn = self._draw(seq, run), self._world.record_of(seq.params).drawn
+        if choice is _ANY and (len(seq.tokens) - seq.num_prompt) * self._world.scale.grain >= drawn:
+            return SeqOutput(seq.computed)
+        return SeqOutput(seq.scheduled, [choice])
+
+    def _draw(self, seq: Sequence, run: _Run) -> Choice:
+        """Delivers the real tokens that a sequence drew in a run, and returns a token for the engine."""
         if seq.phase is Phase.ENDING:
-            return SeqOutput(item.end, [_ANY])
+            return _ANY
+        record = self._world.record_of(seq.params)
         if record.drawn < record.wanted:
-            world.deliver(record, run.steps, run.step_seconds)
-        if record.drawn == record.wanted:
-            return SeqOutput(item.end, [_END])
-        if stream and (len(seq.tokens) - seq.num_prompt) * grain >= record.drawn:
-            return None
-        return SeqOutput(item.end, [_ANY])
+            self._world.deliver(record, run.steps, run.step_seconds)
+        return _END if record.drawn == record.wanted else _ANY
 
     # Pulls.
 

@@ -1,9 +1,8 @@
 """A worker's step time as a sum of measured terms. Prefill budgets and placement both predict from it."""
 
 import math
-from collections.abc import Sequence
 
-from disagg.protocol.step import SeqInput
+from disagg.protocol.step import Step
 from disagg.protocol.wire import Message
 
 # Without `--itl-target-ms`, a step that carries prefill may take this many times as long as one without.
@@ -49,23 +48,23 @@ class Costs(Message):
         gap = (decode * DEFAULT_STRETCH if target is None else target) * speed
         return gap - decode if streams else gap
 
-    def parts(self, inputs: Sequence[SeqInput]) -> list[float]:
-        """Returns the seconds that each term adds to a step of these inputs, not counting their drafts."""
-        tokens = context = pairs = 0.0
-        for item in inputs:
-            count = (len(item.tokens) or 1) - item.drafts
-            end = item.start + count
+    def parts(self, step: Step) -> list[float]:
+        """Returns the seconds that each term adds to a step, with one row for each stream."""
+        tokens, context = len(step.streams.sequences), step.streams.context
+        pairs = float(context)
+        for item in step.inputs:
+            count, end = len(item.tokens), item.end
             tokens, context, pairs = tokens + count, context + end, pairs + count * (end - (count - 1) / 2)
-        amounts = (1, tokens, len(inputs), context, pairs)
+        amounts = (1, tokens, step.num_sequences, context, pairs)
         return [term * amount for term, amount in zip(self._terms, amounts, strict=True)]
 
-    def updated(self, inputs: Sequence[SeqInput], seconds: float) -> "Costs":
+    def updated(self, step: Step, seconds: float) -> "Costs":
         """Returns costs that are moved towards a step's measured `seconds`.
 
         Each term moves by its share of the prediction. The update multiplies, so terms stay positive. It is
         clipped, so one stalled step changes little.
         """
-        parts = self.parts(inputs)
+        parts = self.parts(step)
         predicted = sum(parts)
         error = math.log(min(max(seconds / predicted, 0.5), 2.0)) * _LEARNING_RATE / predicted
         return Costs(*(term * math.exp(error * part) for term, part in zip(self._terms, parts, strict=True)))

@@ -123,7 +123,7 @@ class Choice(Value, omit_defaults=True):
 
 
 class SeqOutput(Value):
-    """The result of an input, with a choice per request; or of a stream, with a choice per row that it kept."""
+    """The result of an input, with a choice per request, or of a stream, with one per row that it kept."""
 
     computed: int  # how many of the sequence's tokens its cache now covers
     drawn: list[Choice] = []

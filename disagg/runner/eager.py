@@ -114,7 +114,7 @@ class EagerRunner(Runner):
             yield from self.model.logits(hidden[first : first + at_once]).cpu().numpy()
 
     def _advance_slots(self, spans: list[_Span], firsts: list[int], kept: list[int]) -> None:
-        """Applies the rows that each stream with drafts kept to its slot, which the forward pass only read."""
+        """Applies the rows that a stream with drafts kept to its slot, which the forward pass only read."""
         accepted = Fields()
         rows: list[int] = []
         for span, first, count in zip(spans, firsts, kept, strict=False):

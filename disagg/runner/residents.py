@@ -1,4 +1,4 @@
-"""The host's record of each sequence that a runner keeps, and the changes that a step makes to the records."""
+"""The host's record of each sequence that a runner keeps, and a step's changes to those records."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -11,7 +11,7 @@ from disagg.peer.loop import PeerLoop
 from disagg.process import die_with_parent
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.peers import Role
-from disagg.protocol.step import Choice, SeqInput, SeqOutput, Step
+from disagg.protocol.step import Choice, SeqOutput, Step
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.host import FakeHost
 from disagg.worker.engine.engine import Engine
@@ -25,6 +25,7 @@ class FakeWorker(FakeHost, PeerLoop):
         super().__init__(engine)
         self._step_seconds = engine.costs.step
         self._started: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
+        self._lengths: dict[int, int] = {}  # how many tokens each sequence has computed
 
     @property
     def now(self) -> float:
@@ -38,10 +39,21 @@ class FakeWorker(FakeHost, PeerLoop):
             self._started.put(None)
             self.inbox.close()
 
-    def compute(self, item: SeqInput) -> SeqOutput:
-        size = self.engine.info.vocab_size
-        drawn = [Choice(random.randrange(size)) for request in item.requests if request.token is None]
-        return SeqOutput(item.end, drawn)
+    def compute(self, step: Step) -> list[SeqOutput]:
+        lengths, outputs = self._lengths, []
+        for sequence in step.released:
+            del lengths[sequence]
+        for sequence in step.streams.sequences:
+            lengths[sequence] = length = lengths[sequence] + 1
+            outputs.append(SeqOutput(length, [self.draw(sequence, length)]))
+        for item in step.inputs:
+            lengths[item.sequence] = item.end
+            drawn = [self.draw(item.sequence, item.end) for each in item.requests if each.token is None]
+            outputs.append(SeqOutput(item.end, drawn))
+        return outputs
+
+    def draw(self, sequence: int, position: int) -> Choice:
+        return Choice(int(random.random() * self.engine.info.vocab_size))
 
     def start_step(self, step: Step) -> None:
         self._started.put(step)
@@ -52,8 +64,7 @@ class FakeWorker(FakeHost, PeerLoop):
     def _run_steps(self) -> None:
         while step := self._started.get():
             time.sleep(self._step_seconds)
-            outputs = [self.compute(item) for item in step.inputs]
-            self.inbox.post(partial(self.finish_step, outputs, self._step_seconds))
+            self.inbox.post(partial(self.finish_step, self.compute(step), self._step_seconds))
 
 
 def run_fake_worker(

@@ -24,7 +24,7 @@ def patience(step: Step, costs: Costs | None, *, on_gpu: bool) -> float:
     """Returns the seconds after which a step counts as stuck."""
     if costs is None:
         return UNMEASURED_SECONDS
-    return max(MIN_GPU_SECONDS if on_gpu else MIN_SECONDS, SLOWDOWN * sum(costs.parts(step.inputs)))
+    return max(MIN_GPU_SECONDS if on_gpu else MIN_SECONDS, SLOWDOWN * sum(costs.parts(step)))
 
 
 class Watchdog:

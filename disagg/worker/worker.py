@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 import os
 import random
 import signal
@@ -24,7 +25,6 @@ from disagg.settings.options import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
-from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.session import WorkerSession
 from disagg.worker.files import ModelFiles
@@ -84,15 +84,13 @@ class Worker(PeerLoop):
                 files.checkpoint, info.vocab_size, lambda: self.inbox.post(lambda: None)
             )
             stack.callback(constraints.close)
-            self._sandbox = constraints.sandbox
+            self._constraints = constraints
             costs = note.costs if note.cores == len(info.cores) else None
             costs = costs or calibrate(info, functools.partial(self._time_step, info.cores))
             if shared:
                 shared.note = msgspec.json.encode(_Note(info.model.weights, len(info.cores), costs))
-            speculation = self._rank.runner.speculation
-            drafting = Drafting(speculation) if speculation else None
-            self.engine = Engine(info, manager, costs, constraints, drafting)
-            self._finish = lambda outputs, seconds: self.engine.finish(outputs, seconds, time.monotonic())
+            self.engine = Engine(info, manager, costs, constraints, self._rank.runner.speculation)
+            self._finish = self._finish_step
             self._costs = lambda: self.engine.costs
             self.close = stack.pop_all().close
 
@@ -155,7 +153,7 @@ class Worker(PeerLoop):
 
     def perform(self, action: Action) -> None:
         if isinstance(action, ExpectGrammars):
-            self._sandbox.start()
+            self._constraints.sandbox.start()
             return
         started = self._exchange.perform(action)
         for follower in self._followers:
@@ -167,6 +165,11 @@ class Worker(PeerLoop):
         # No step can end while a rank is frozen. Send nothing, so the router takes the worker for frozen.
         if not self._a_rank_is_frozen():
             super().transmit(frame)
+
+    def _finish_step(self, outputs: list[SeqOutput], seconds: float) -> None:
+        # While another step runs, the next must be launched before that one ends, with its masks or without.
+        self._constraints.limit_wait(seconds / 2 if self.engine.steps_in_flight > 1 else math.inf)
+        self.engine.finish(outputs, seconds, time.monotonic())
 
     def _time_step(self, cores: list[int], step: Step) -> float:
         times: list[float] = []

@@ -3,6 +3,7 @@
 They are forked from a server that has imported torch, so that one starts in a fraction of a second.
 """
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -48,7 +49,7 @@ def start(role, model, control, trigger, *, runner_class=EagerRunner, gpus=(), p
 def _run(spec, trigger, runner_class, prepare):
     for function in prepare:
         function()
-    prompts = {}  # each sequence's length
+    drawn = collections.Counter()  # in how many steps each sequence has been a stream
 
     def strike(phase, wanted=lambda pid: True):
         with contextlib.suppress(FileNotFoundError):
@@ -61,13 +62,11 @@ def _run(spec, trigger, runner_class, prepare):
                 os.kill(pid, number)
 
     def launch(runner, step, launch=runner_class.launch):
-        for item in step.inputs:
-            if item.setup:
-                prompts[item.sequence] = item.setup.num_prompt
-            if len(item.tokens) - item.drafts > 1 and item.start >= 2 * CHUNK:
-                strike("prefill")
-            elif item.requests and item.end > prompts[item.sequence] + 5:
-                strike("decode")
+        if any(len(item.tokens) > 1 and item.start >= 2 * CHUNK for item in step.inputs):
+            strike("prefill")
+        drawn.update(step.streams.sequences)
+        if any(drawn[sequence] > 4 for sequence in step.streams.sequences):
+            strike("decode")
         return launch(runner, step)
 
     def pull(endpoint, *arguments, pull=Endpoint.pull):

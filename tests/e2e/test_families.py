@@ -27,11 +27,11 @@ def counters(llm):
 
 
 def crash_once(monkeypatch, position):
-    """End the worker that is about to decode at this position."""
+    """End the worker that is about to decode at this position or, with drafts, beyond."""
     launch = EagerRunner.launch
 
     def crashing(runner, step):
-        if any(item.start == position for item in step.inputs):
+        if any(runner.residents[sequence].length >= position for sequence in step.streams.sequences):
             monkeypatch.undo()
             raise RuntimeError("a planted crash")
         return launch(runner, step)

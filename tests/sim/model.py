@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from cache_manager.groups import FIRST_WINDOW, PAGES, SLOTS
-from disagg.protocol.step import Choice, SeqOutput
+from disagg.protocol.step import PROPOSED, Choice, SampleRequest, SeqInput, SeqOutput
 
 VOCABULARY = 1000
 RUBBISH = -7
@@ -99,9 +99,10 @@ class Resident:
     num_prompt: int
     history: list
     tables: dict  # from (group, page number) to the page
-    drawn: int | None = None
-    requests: int = 0  # of its last input
-    told: list = field(default_factory=list)  # by proposals
+    slot: int | None = None
+    length: int = 0
+    last: tuple | None = None  # the sample and the token of its latest draw, if it may be a stream
+    drafts: list = field(default_factory=list)
 
 
 class Memory:
@@ -119,14 +120,47 @@ class Memory:
     def rubbish(self):
         return [RUBBISH] * 2 * self.page_size
 
-    def written_by(self, step):
-        blocks = {(group, to) for group, copies in enumerate(step.copies) for _, to in copies}
-        for item in step.inputs:
-            count = (item.reach - 1) // self.page_size + 1 - item.start // self.page_size
-            blocks.update((group, page) for group, pages in _tables(item) for page in pages[-count:])
-            if item.slot is not None:
-                blocks.add((SLOTS, item.slot))
+    def written_by(self, steps):
+        """The blocks that these steps may write, of which none has run yet."""
+        blocks, size = set(), self.page_size
+        known = {}  # by sequence: its tables, its slot, and the fewest and most tokens that it has computed
+
+        def record(sequence):
+            if sequence not in known:
+                own = self.sequences[sequence]
+                known[sequence] = [dict(own.tables), own.slot, own.length, own.length]
+            return known[sequence]
+
+        def write(tables, slot, start, end):
+            numbers = range(start // size, (end - 1) // size + 1)
+            groups = PAGES, *range(FIRST_WINDOW, FIRST_WINDOW + len(self.parts.windows))
+            blocks.update(
+                (group, tables[group, n]) for group in groups for n in numbers if (group, n) in tables
+            )
+            blocks.update([] if slot is None else [(SLOTS, slot)])
+
+        for step in steps:
+            blocks.update((group, to) for group, copies in enumerate(step.copies) for _, to in copies)
+            for growth in step.growth:
+                record(growth.sequence)[0].update(self._listed(growth))
+                record(growth.sequence)[1] = growth.slot
+            for sequence in step.streams.sequences:
+                tables, slot, fewest, most = record(sequence)
+                most += 1 + len(step.streams.drafts.get(sequence, ()))
+                write(tables, slot, fewest, most + step.streams.asked.get(sequence, 0))
+                known[sequence][2:] = fewest + 1, most
+            for item in step.inputs:
+                tables = ({} if item.setup else record(item.sequence)[0]) | self._listed(item)
+                write(tables, item.slot, item.start, item.end)
+                known[item.sequence] = [tables, item.slot, item.end, item.end]
         return blocks
+
+    def spans(self, step):
+        """The positions from and to which each sequence has rows in a step that is about to run."""
+        streams = step.streams
+        starts = {sequence: self.sequences[sequence].length for sequence in streams.sequences}
+        own = [(start, start + 1 + len(streams.drafts.get(each, ()))) for each, start in starts.items()]
+        return own + [(item.start, item.end) for item in step.inputs]
 
     def run(self, step):
         for sequence in step.released:
@@ -134,7 +168,24 @@ class Memory:
         for group, copies in enumerate(step.copies):
             for source, target in copies:
                 self.blocks[group, target] = list(self.blocks[group, source])
-        return [self._compute(item) for item in step.inputs]
+        for item in step.inputs:
+            if item.setup:
+                self._set_up(item.sequence, item.setup)
+        for item in (*step.growth, *step.inputs):
+            own = self.sequences[item.sequence]
+            own.tables, own.slot = own.tables | self._listed(item), item.slot
+        outputs = [self._stream(sequence, step.streams) for sequence in step.streams.sequences]
+        return outputs + [self._compute(item)[0] for item in step.inputs]
+
+    def _listed(self, item):
+        """The entries of the page tables that an input or a growth lists."""
+        last, tables = (
+            -(-item.end // self.page_size),
+            [(PAGES, item.pages), *enumerate(item.windows, FIRST_WINDOW)],
+        )
+        return {
+            (group, n): page for group, pages in tables for n, page in enumerate(pages, last - len(pages))
+        }
 
     def _page(self, own, group, position):
         page = own.tables.get((group, position // self.page_size))
@@ -177,27 +228,41 @@ class Memory:
     def _spoil(self, own, position, value):
         self._write(own, position, value, value, [value] * len(self.parts.windows))
 
-    def _compute(self, item):
-        if setup := item.setup:
-            assert item.sequence not in self.sequences, "a sequence is set up twice"
-            params, history = setup.params, list(setup.history)
-            if isinstance(params, int):
-                sibling = self.sequences[params]
-                params = sibling.params
-                history[:0] = sibling.history[: setup.num_prompt] if params.penalized else []
-            self.sequences[item.sequence] = Resident(params, setup.num_prompt, history, {})
+    def _set_up(self, sequence, setup):
+        assert sequence not in self.sequences, "a sequence is set up twice"
+        params, history = setup.params, list(setup.history)
+        if isinstance(params, int):
+            sibling = self.sequences[params]
+            params, history = sibling.params, sibling.history[: setup.num_prompt] + history
+        self.sequences[sequence] = Resident(params, setup.num_prompt, history, {})
+
+    def _stream(self, sequence, streams):
+        own = self.sequences[sequence]
+        assert own.last, "a stream follows a step that had no single draw"
+        sample, token = own.last
+        drafts, asked = streams.drafts.get(sequence, []), streams.asked.get(sequence, 0)
+        if PROPOSED in drafts:
+            assert set(drafts) == {PROPOSED}
+            drafts = (own.drafts + [0] * len(drafts))[: len(drafts)]
+        masks = streams.masks.get(sequence, [None] * (1 + len(drafts)))
+        assert len(masks) == 1 + len(drafts)
+        requests = [SampleRequest(row, sample, mask=mask) for row, mask in enumerate(masks)]
+        item = SeqInput(sequence, own.length, [token, *drafts], [], own.slot, requests)
+        assert not self.forms.chunked(item.start, own.num_prompt), "a stream is inside its prompt"
+        output, context = self._compute(item, stream=True)
+        for position in range(output.computed, output.computed + asked):  # as a prediction layer does
+            assert (PAGES, position // self.page_size) in own.tables, "a proposer has no page"
+            self._spoil(own, position, RUBBISH)
+        own.drafts = output.drafts = self._propose(own, context, asked) if asked else []
+        return output
+
+    def _compute(self, item, stream=False):
         own = self.sequences[item.sequence]
-        last = -(-item.reach // self.page_size)
-        for group, pages in _tables(item):
-            own.tables |= {(group, number): page for number, page in enumerate(pages, last - len(pages))}
-        context = self._read(own, item)
-        assert item.tokens or own.requests == 1, "a step runs ahead of one that has no single draw"
-        chunked = self.forms.chunked(item.start, own.num_prompt)
-        assert not (chunked and (item.drafts or item.proposal)), "a prompt's chunk has drafts"
-        output, own.requests = SeqOutput(item.end), len(item.requests)
-        for row, token in enumerate(item.tokens or [own.drawn]):
+        context, chunked = self._read(own, item), self.forms.chunked(item.start, own.num_prompt)
+        output = SeqOutput(item.end)
+        for row, token in enumerate(item.tokens):
             position = item.start + row
-            if item.drafts and row and (position > output.computed or token != output.drawn[-1].token):
+            if stream and row and (position > output.computed or token != output.drawn[-1].token):
                 output.computed = min(output.computed, position)
                 self._spoil(own, position, hash((token, -1)))
                 continue
@@ -207,36 +272,29 @@ class Memory:
             self._write(
                 own, position, context.entries[-1], pooled, [latest[-1] for latest in context.windows]
             )
-            if position == len(own.history):
+            if stream:
                 own.history.append(token)
             for request in (request for request in item.requests if request.row == row):
                 if request.token is None:
                     output.drawn.append(context.draw(own.params, request.sample, own.history, request.mask))
-                    own.drawn = output.drawn[-1].token
                 else:
                     output.scored.append(context.score(request.token))
         if context.hybrid:
             state = self.forms.after_chunk(context.state, item.end) if chunked else context.state
             self.blocks[SLOTS, item.slot] = [state, context.unfinished]
-        if item.proposal:
-            for position in range(item.end, item.reach):  # as a prediction layer does
-                self._spoil(own, position, RUBBISH)
-            output.drafts = self._propose(own, item, output, context)
-        return output
+        goes_on = stream or len(output.drawn) == 1
+        own.length, own.last = output.computed, goes_on and (item.requests[-1].sample, output.drawn[-1].token)
+        return output, context
 
-    def _propose(self, own, item, output, context):
-        """It knows the next tokens, and gets one in four wrong."""
-        own.told += item.proposal.tokens
-        assert own.told[item.start :] == item.tokens[:1], "a proposer has other tokens than the sequence"
-        tokens, drafts = own.told + [choice.token for choice in output.drawn], []
-        for _ in range(item.proposal.count):
+    def _propose(self, own, context, count):
+        """It knows the next tokens, gets one in four wrong, and sometimes proposes too few."""
+        assert len(own.history) == own.length, "a proposer has other tokens than the sequence"
+        sample, token = own.last
+        tokens, drafts = [*own.history, token], []
+        for _ in range(count if hash((token, own.length)) % 8 else count // 2):
             context.add(tokens[-1], False)
             mask = own.params.structured_outputs and mask_after(tokens[own.num_prompt :])
-            choice = context.draw(own.params, item.requests[0].sample, tokens, mask)
+            choice = context.draw(own.params, sample, tokens, mask)
             tokens.append(choice.token)
-            drafts.append(choice.token if hash((choice.logprob, item.start)) % 4 else VOCABULARY - 1)
+            drafts.append(choice.token if hash((choice.logprob, own.length)) % 4 else VOCABULARY - 1)
         return drafts
-
-
-def _tables(item):
-    return [(PAGES, item.pages), *enumerate(item.windows, FIRST_WINDOW)]

@@ -29,17 +29,22 @@ def two_turns():
 
 def publication_of_a_rejected_draft(patch):
     """Under the name of the token that was drawn in its place. The sequence itself computes that again."""
-    record = Engine._record
+    finish = Engine.finish
 
-    def publish_one_more(self, seq, item, output, now):
-        record(self, seq, item, output, now)
-        if output.computed < item.end and item.slot is None:
-            seq.allocation.extend([output.drawn[-1].token])
-            seq.allocation.mark_computed(output.computed + 1)
-            seq.allocation.publish()
-            seq.allocation.pop_n(1)
+    def publish_one_more(self, outputs, seconds, now):
+        plan = self.oldest_step
+        finish(self, outputs, seconds, now)
+        for seq, output in zip(plan.streams, outputs, strict=False):
+            rejected = len(output.drawn) <= len(plan.step.streams.drafts.get(seq.id, ()))
+            if rejected and seq.samples:
+                seq.sync()
+                seq.allocation.extend([output.drawn[-1].token])
+                seq.allocation.mark_computed(output.computed + 1)
+                seq.allocation.publish()
+                seq.allocation.pop_n(1)
+                seq.room = 0
 
-    patch.setattr(Engine, "_record", publish_one_more)
+    patch.setattr(Engine, "finish", publish_one_more)
 
 
 def test_a_second_turn_reuses_pages_that_rejected_drafts_crossed(monkeypatch):

@@ -25,7 +25,7 @@ def answer(client):
 def record_steps(world):
     """Returns a list that gains the (start, end) of each input, step by step."""
     steps = []
-    world.kills = lambda _, step: steps.append([(item.start, item.end) for item in step.inputs])
+    world.kills = lambda worker, step: steps.append(worker.memory.spans(step))
     return steps
 
 

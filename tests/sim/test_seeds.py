@@ -14,6 +14,7 @@ from disagg.router.dispatch.jobs import Jobs
 from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
+from disagg.worker.engine.scheduler import Scheduler
 from tests.sim import chaos
 from tests.sim.worker import Worker
 from tests.sim.world import World
@@ -103,7 +104,15 @@ def last_token_applied_twice(patch):
 
 
 def stale_page_table(patch):
-    patch.setattr(Batcher, "_forget_freed", lambda self: self._scheduler.freed.clear())
+    free = Scheduler._free
+
+    def keep_resident(self, seq):
+        resident = seq.resident
+        free(self, seq)
+        seq.resident = resident
+        self.freed.pop()
+
+    patch.setattr(Scheduler, "_free", keep_resident)
 
 
 def an_answers_cache_reused_as_a_prompts(patch):

@@ -6,7 +6,6 @@ from disagg.protocol import wire
 from disagg.protocol.messages import ExpectGrammars
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
-from disagg.worker.engine import batching
 from tests.sim.staging import prompt
 from tests.sim.test_traffic import sent_bytes
 from tests.sim.worker import Shape
@@ -78,12 +77,13 @@ def test_a_new_request_takes_a_slot_from_the_later_samples_of_another():
     assert large.complete
 
 
-def test_penalized_samples_share_one_copy_of_their_prompt():
-    world = unaudited(Shape("decode", 512, chunk=64))
+@pytest.mark.parametrize(("penalty", "speculation"), [(1, None), (0, Speculation("ngram"))])
+def test_samples_whose_history_is_read_share_one_copy_of_their_prompt(penalty, speculation):
+    world = unaudited(Shape("decode", 512, chunk=64, speculation=speculation))
     steps = steps_of(*world.workers.values())
-    world.serve(prompt(200), 3, n=8, presence_penalty=1)
+    world.serve(prompt(200), 3, n=8, presence_penalty=penalty)
     setups = [item.setup for step in steps for item in step.inputs if item.setup]
-    assert sum(len(setup.history) for setup in setups) < 3 * 200
+    assert 200 <= sum(len(setup.history) for setup in setups) < 3 * 200
 
 
 def test_a_step_draws_for_a_bounded_number_of_samples():
@@ -103,17 +103,6 @@ def test_small_requests_that_keep_coming_do_not_starve_a_large_one():
         world.run_until(lambda: sum(bool(each.open) for each in small) <= 6)
         assert len(small) < 400
     world.finish()
-
-
-def test_a_proposer_reads_the_prompts_of_many_samples_over_several_steps(monkeypatch):
-    monkeypatch.setattr(batching, "_CATCH_UP_TOKENS", 500)
-    world = unaudited(Shape("decode", 1024, chunk=256, speculation=Speculation("ngram", tune=False)))
-    steps = steps_of(*world.workers.values())
-    client = world.submit(prompt(300), 40, n=12)
-    world.run_until(lambda: client.complete)
-    asking = [[item for item in step.inputs if item.proposal] for step in steps]
-    assert max(sum(len(item.proposal.tokens) for item in items) for items in asking) < 1000
-    assert len({item.sequence for items in asking for item in items}) == 12
 
 
 def test_the_first_grammar_tells_every_worker_once_to_start_its_sandbox():

@@ -315,7 +315,7 @@ def test_a_state_that_a_step_is_still_copying_is_not_cached_for_a_peer_to_pull()
     world.mask_seconds = lambda: next(delays, 1)
     worker.post(lambda: worker.engine.handle(UseStores(False), world.now))  # an offer would hold a slot
     client = world.submit(range(6), n=2, structured_outputs={"grammar": "any"})
-    world.run_until(lambda: any(step.copies and not step.inputs for step in worker.steps))
+    world.run_until(lambda: any(step.copies and not step.num_sequences for step in worker.steps))
     worker.post(lambda: worker.engine.handle(UseStores(True), world.now))
     world.cancel(client, 0)
     world.finish()

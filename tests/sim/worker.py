@@ -1,7 +1,6 @@
 """A simulated worker process: the real session and engine around a fake runner and transport."""
 
 import functools
-from collections import deque
 from dataclasses import dataclass
 
 from disagg.errors import GrammarError
@@ -14,7 +13,6 @@ from disagg.protocol.peers import PoolMap, WorkerInfo
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Step
 from disagg.simulation.host import SimulatedHost
-from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.engine import Engine
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
 
@@ -130,7 +128,8 @@ class Worker(SimulatedHost):
         self.depth = shape.depth
         self.transfers = []
         self.granted = {}  # lease: blocks
-        self._written = deque()  # the blocks that each step in flight writes
+        self._unrun = []  # the steps in flight
+        self._written = set()  # the blocks that they may write
         self.computed = 0  # tokens
         self._deferred = []
         self._tick()
@@ -158,8 +157,9 @@ class Worker(SimulatedHost):
         )
 
     def make_engine(self, info):
-        drafting = self.shape.speculation and Drafting(self.shape.speculation)
-        return Engine(info, self.manager, COSTS, lambda params: Constraint(self, params), drafting)
+        return Engine(
+            info, self.manager, COSTS, lambda params: Constraint(self, params), self.shape.speculation
+        )
 
     def _after(self, delay, work):
         self.world.after(delay, self.post, work)
@@ -196,26 +196,25 @@ class Worker(SimulatedHost):
 
     def launch(self, step):
         step = wire.decode(wire.encode(step), Step)  # as another rank gets it
-        written = self.memory.written_by(step)
-        self._may_write(written, "a step")
-        self._written.append(written)
+        self._unrun.append(step)
+        self._written = self.memory.written_by(self._unrun)
+        self._may_write(self._written, "a step")
         super().launch(step)
 
     def start_step(self, step):
-        inputs = step.inputs
-        seconds = sum(COSTS.parts(inputs)) + sum(item.drafts for item in inputs) * (
-            COSTS.token + COSTS.sequence
-        )
+        drafts = sum(map(len, step.streams.drafts.values()))
+        seconds = sum(COSTS.parts(step)) + drafts * (COSTS.token + COSTS.sequence)
         seconds *= self.world.step_slowdown() / len(self.engine.cores)
         self._after(seconds, functools.partial(self._end_step, step, seconds))
 
     def _end_step(self, step, seconds):
-        self._written.popleft()
         if self.world.kills(self, step):
             self.world.kill(self)
             return
-        self.computed += sum(item.end - item.start for item in step.inputs)
-        self.finish_step(self.memory.run(step), seconds)
+        self.computed += sum(end - start for start, end in self.memory.spans(step))
+        outputs = self.memory.run(self._unrun.pop(0))
+        self._written = self.memory.written_by(self._unrun)
+        self.finish_step(outputs, seconds)
 
     def step_finished(self):
         assert len(self.memory.sequences) <= self.shape.max_num_seqs, "the runner keeps too many sequences"
@@ -233,7 +232,7 @@ class Worker(SimulatedHost):
         match action:
             case Grant(lease, by_group):
                 blocks = {(group, number) for group, numbers in enumerate(by_group) for number in numbers}
-                assert not any(blocks & written for written in self._written), "a step writes an export"
+                assert not blocks & self._written, "a step writes an export"
                 self.granted.setdefault(lease, set()).update(blocks)
             case Revoke(lease):
                 self.granted.pop(lease, None)
@@ -244,7 +243,7 @@ class Worker(SimulatedHost):
         blocks = [((group, remote), (group, local)) for group, each in pairs for remote, local in each]
         transfer = Transfer(pull.id, self.world.by_address[pull.source.addresses[0]], pull.lease, blocks)
         self._may_write(transfer.targets, "a pull")
-        assert not any(transfer.targets & written for written in self._written), "a pull meets a step"
+        assert not transfer.targets & self._written, "a pull meets a step"
         self.transfers.append(transfer)
         self.world.after(self.world.block_seconds(transfer), self._copy, transfer)
 

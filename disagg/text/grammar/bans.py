@@ -1,24 +1,12 @@
 """`allowed_token_ids` and `bad_words`, as masks. A request that has a grammar too must satisfy both."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
 from disagg.errors import GrammarError
+from disagg.protocol.constraint import Constraint
 from disagg.protocol.sampling_params import SamplingParams
-
-
-class Masking(Protocol):
-    """The interface of a constraint that another one wraps. `constraints.Constraint` explains the methods."""
-
-    def mask(self, tokens: list[int], start: int) -> bytes | None: ...
-
-    def masks_after(self, drafts: list[int]) -> list[bytes]: ...
-
-    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -61,7 +49,7 @@ class BanTable:
 class Bans:
     """One sample's bans. A bad word's last token is banned wherever the answer ends in its other tokens."""
 
-    def __init__(self, table: BanTable, grammar: Masking | None) -> None:
+    def __init__(self, table: BanTable, grammar: Constraint | None) -> None:
         self._table, self._grammar = table, grammar
         self._count, self._end = 0, list[int]()  # the answer's length and last tokens, at the latest `mask`
 

@@ -56,9 +56,14 @@ class Outbox:
         self.sandbox = sandbox
         self.unsent: dict[Pending, None] = {}
         self._patience = MAX_WAIT  # the seconds that the next step may still wait, for all its jobs together
+        self._max_wait = MAX_WAIT
+
+    def limit_wait(self, seconds: float) -> None:
+        """Lets later steps wait at most this long for their jobs, and never longer than `MAX_WAIT`."""
+        self._max_wait = min(seconds, MAX_WAIT)
 
     def renew_patience(self) -> None:
-        self._patience = MAX_WAIT
+        self._patience = self._max_wait
 
     def send(self) -> None:
         """Submits all the unsent jobs, and waits briefly for those that should be quick."""

@@ -1,10 +1,10 @@
 """A worker's side of a budget for reasoning. A sample needs no mask or job until it reaches the budget."""
 
+from disagg.protocol.constraint import Constraint
 from disagg.protocol.sampling_params import ReasoningLimit, SamplingParams
 from disagg.sandbox.forks import Fork
 from disagg.sandbox.inside import Outcome
 from disagg.sandbox.lanes import Account
-from disagg.text.grammar.bans import Masking
 from disagg.text.grammar.closing import Follow, Verdict
 from disagg.text.grammar.pending import Outbox, Pending, Place
 
@@ -45,8 +45,8 @@ class ThinkingBudget:
     def __init__(
         self,
         params: SamplingParams,
-        others: Masking | None,
-        grammar: Masking | None,
+        others: Constraint | None,
+        grammar: Constraint | None,
         vocab_size: int,
         outbox: Outbox,
     ) -> None:

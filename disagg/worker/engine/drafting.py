@@ -12,9 +12,13 @@ near the worker's own rate for first drafts.
 
 The choice. A step without drafts yields one token for each stream. Drafts are added to it, the likeliest
 first, for as long as each raises the expected tokens by a larger share than it raises the seconds (by a
-margin), and the step stays within the target token gap and `DRAFT_ROWS` rows. `plan` chooses twice: which
+margin), and the step stays within the target token gap and `DRAFT_ROWS` rows. `add` chooses twice: which
 drafts from the last step to verify now, at the cost of a row, and how many to ask for, at the cost of a row
 and of proposing. With `tune` off, costs and the target are ignored.
+
+Running ahead. On a GPU a step is planned while the one before it is still proposing. Its drafts are then
+`PROPOSED`: the engine reserves their rows unseen, and learns a step later how many were kept. A draft that
+the proposer then lacks has wasted its row, so it counts as a miss.
 
 What is learned. Drafts are compared with the tokens that were really drawn, so even an unverified first draft
 updates the acceptance rates. A step's time in the proposer updates the cost of proposing. The rest of its
@@ -27,14 +31,17 @@ measured too high would stop all drafts, and so never be measured again. Hence t
 towards zero, and in steps without drafts the cost of a row decays down to its first estimate.
 """
 
+import heapq
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from disagg.protocol.costs import Costs
 from disagg.protocol.speculation import Speculation
-from disagg.protocol.step import DRAFT_ROWS, SeqInput, SeqOutput
-from disagg.worker.engine.sequence import Acceptance, Sequence
+from disagg.protocol.step import DRAFT_ROWS, PROPOSED, SeqOutput, Step
+from disagg.worker.engine.plan import Plan
+from disagg.worker.engine.scheduler import Scheduler
+from disagg.worker.engine.sequence import Sequence
 
 # The acceptance rate that a worker assumes before it has seen any draft.
 _PRIOR_ACCEPTANCE_RATE = 0.6
@@ -44,7 +51,7 @@ _SEQUENCE_RATE_DECAY = 0.85
 # The same for the worker's rate: about 50 steps. It is the prior of every sequence, so it should be steady.
 _WORKER_RATE_DECAY = 0.98
 # If a draft would need a higher acceptance rate than this to pay for its row, the batch gets no drafts.
-# Few would pay, and a batch without drafts can have its next step planned while this one runs.
+# Few would pay, and choosing them takes the host's time.
 _MAX_BREAK_EVEN_RATE = 0.75
 # A draft's share of tokens must be at least this many times its share of time, since both are estimates.
 _MIN_GAIN_RATIO = 1.1
@@ -72,42 +79,105 @@ class _DraftCosts:
     proposing: float = 0.0  # the proposer's seconds for each draft
 
 
-class Drafting:
-    """A worker's policy for drafts, with the costs and the acceptance rate that it has learned."""
+@dataclass(slots=True)
+class _Acceptance:
+    """Decaying counts of the drafts that were compared with a drawn token, and of those that matched."""
 
-    def __init__(self, speculation: Speculation) -> None:
+    accepted: float = 0.0
+    compared: float = 0.0
+
+    def record(self, hits: list[bool], decay: float) -> None:
+        """Multiplies the counts by `decay`, and then adds drafts: true for each that matched."""
+        self.accepted, self.compared = decay * self.accepted + sum(hits), decay * self.compared + len(hits)
+
+    def rate(self, prior: float) -> float:
+        """Returns the acceptance rate: the probability that a draft is right if those before it are.
+
+        The `prior` rate has the weight of two drafts.
+        """
+        return (self.accepted + 2 * prior) / (self.compared + 2)
+
+
+@dataclass(slots=True)
+class _Stream:
+    """What the policy knows of one stream."""
+
+    acceptance: _Acceptance = field(default_factory=_Acceptance)
+    drafts: list[int] = field(default_factory=list)  # those that followed the last draw that has been read
+    asked: int = 0  # how many drafts the stream's latest step asked for
+
+
+class Drafting:
+    """A worker's policy for drafts, with the costs and the acceptance rates that it has learned."""
+
+    def __init__(self, speculation: Speculation | None, scheduler: Scheduler) -> None:
         self.drafted = self.accepted = 0
-        self.active = False  # whether the latest batch of streams could have drafts
-        self._max_drafts, self._tune = speculation.max_drafts, speculation.tune
-        self._first_drafts = Acceptance()  # the record of all sequences' first drafts
+        self._scheduler = scheduler
+        self._max_drafts = speculation.max_drafts if speculation else 0
+        self._tune = speculation is not None and speculation.tune
+        self._streams: dict[int, _Stream] = {}  # by sequence; dropped when a step sees no use for drafts
+        self._first_drafts = _Acceptance()  # the record of all sequences' first drafts
         self._unmeasured_steps = 0  # steps in a row whose drafts hid the cost of a step without any
         self._draft_costs: dict[int, _DraftCosts] = {}
 
-    def plan(
-        self, streams: list[Sequence], room: Callable[[Sequence], int], costs: Costs, slack: float
-    ) -> list[tuple[int, int]]:
-        """Returns, for each stream, how many of its drafts to verify and how many new ones to ask for.
+    def add(self, plan: Plan, costs: Costs, slack: float) -> float:
+        """Adds drafts to a plan's streams, and asks for new ones. Returns the seconds that both will take.
 
-        The two together stay within the stream's `room`. `slack` is the seconds that drafts may add to the
-        step. The list is empty if the batch is too large for drafts.
+        `slack` is the seconds that they may take.
         """
-        count, context = len(streams), sum(seq.scheduled for seq in streams)
+        count, context = len(plan.streams), plan.step.streams.context
+        if not (self._max_drafts and count):
+            return 0.0
         per_draft, step = self._draft_costs_for(count, costs), costs.decode(count, context)
         row = per_draft.row * _row_seconds(costs, count, context)
-        self.active = count < DRAFT_ROWS and not (self._tune and row * count > _MAX_BREAK_EVEN_RATE * step)
-        if not self.active:
-            return []
+        if count >= DRAFT_ROWS or (self._tune and row * count > _MAX_BREAK_EVEN_RATE * step):
+            self._streams.clear()
+            return 0.0
+        records = [
+            self._streams.get(seq.id) or self._streams.setdefault(seq.id, _Stream()) for seq in plan.streams
+        ]
         worker_rate = self._first_drafts.rate(_PRIOR_ACCEPTANCE_RATE)
-        rates, rooms = [seq.acceptance.rate(worker_rate) for seq in streams], list(map(room, streams))
-        offered = [min(len(seq.drafts), limit) for seq, limit in zip(streams, rooms, strict=True)]
-        verified = self._choose_counts(rates, offered, step, row, slack)
+        rates = [record.acceptance.rate(worker_rate) for record in records]
+        # Drafts stop short of the token limit, so that only a step's last draw can reach it.
+        rooms = [seq.limit - seq.scheduled for seq in plan.streams]
+        offered = [
+            _offered(seq, record)[:room]
+            for seq, record, room in zip(plan.streams, records, rooms, strict=True)
+        ]
+        verified = self._choose_counts(rates, [*map(len, offered)], step, row, slack)
         if self._tune and self._unmeasured_steps >= _MAX_UNMEASURED_STEPS:
             verified = [0] * count
-        wanted = [min(self._max_drafts, limit - used) for limit, used in zip(rooms, verified, strict=True)]
+        wanted = [min(self._max_drafts, room - used) for room, used in zip(rooms, verified, strict=True)]
         asked = self._choose_counts(rates, wanted, step, row + per_draft.proposing, slack)
         if per_draft.proposing * count < _CHEAP_PROPOSER_SHARE * step:
             asked = [min(limit, paying + 1) for limit, paying in zip(wanted, asked, strict=True)]
-        return list(zip(verified, asked, strict=True))
+        for seq, record, drafts, used, more in zip(
+            plan.streams, records, offered, verified, asked, strict=True
+        ):
+            record.asked = more if self._add_to_stream(plan, seq, drafts[:used], more) else 0
+        streams = plan.step.streams
+        streams.catch_up_seconds = slack / plan.speed
+        return row * sum(map(len, streams.drafts.values())) + per_draft.proposing * sum(
+            streams.asked.values()
+        )
+
+    def _add_to_stream(self, plan: Plan, seq: Sequence, drafts: list[int], asked: int) -> bool:
+        """Gives a stream rows for `drafts`, and asks for more. Returns false if there is no room for them."""
+        streams, end = plan.step.streams, seq.scheduled + len(drafts) + asked
+        if end > seq.room:
+            if not self._scheduler.grow_if_free(seq, end):
+                return False
+            plan.grown[seq] = None
+        if drafts and seq.constraint and drafts[0] != PROPOSED:
+            masks = seq.constraint.masks_after(drafts)
+            drafts = drafts[: len(masks)]
+            streams.masks[seq.id] = streams.masks.get(seq.id, [b""]) + masks
+        if drafts:
+            streams.drafts[seq.id] = drafts
+            seq.scheduled += len(drafts)
+        if asked:
+            streams.asked[seq.id] = asked
+        return True
 
     def _draft_costs_for(self, streams: int, costs: Costs) -> _DraftCosts:
         if (size := streams.bit_length()) not in self._draft_costs:
@@ -122,58 +192,104 @@ class Drafting:
         The likeliest drafts are taken first, while each adds a greater share of tokens than of time.
         """
         counts, tokens = [0] * len(limits), float(len(limits))
-        drafts = [(rates[at] ** n, at) for at, limit in enumerate(limits) for n in range(1, limit + 1)]
-        for gain, at in sorted(drafts, reverse=True)[: DRAFT_ROWS - len(limits)]:
-            min_ratio = _MIN_GAIN_RATIO + _GAIN_RATIO_SLOPE * max(0, _LIKELY_GAIN - gain) * (len(limits) > 1)
+        slope = _GAIN_RATIO_SLOPE if len(limits) > 1 else 0.0
+        next_drafts = [(-rates[at], at) for at, limit in enumerate(limits) if limit]  # the gains are negated
+        heapq.heapify(next_drafts)
+        for _ in range(DRAFT_ROWS - len(limits)):
+            if not next_drafts:
+                break
+            gain, at = -next_drafts[0][0], next_drafts[0][1]
+            min_ratio = _MIN_GAIN_RATIO + slope * max(0, _LIKELY_GAIN - gain)
             if self._tune and (draft_seconds > slack or gain / tokens < min_ratio * draft_seconds / seconds):
                 break
             counts[at] += 1
             tokens, seconds, slack = tokens + gain, seconds + draft_seconds, slack - draft_seconds
+            if counts[at] < limits[at]:
+                heapq.heapreplace(next_drafts, (-gain * rates[at], at))
+            else:
+                heapq.heappop(next_drafts)
         return counts
 
-    def take(self, seq: Sequence, item: SeqInput, output: SeqOutput) -> None:
-        """Updates the acceptance rates from a sequence's output, and keeps its new drafts.
+    def take(self, plan: Plan, outputs: list[SeqOutput], costs: Costs, seconds: float) -> float:
+        """Learns from a step that took `seconds`, before its sequences have taken their outputs.
+
+        Returns the seconds that the step would have taken without drafts, on the worker's own cores.
+        """
+        streams = plan.step.streams
+        for sequence in plan.step.released:
+            self._streams.pop(sequence, None)
+        if not (self._max_drafts and plan.streams):
+            return seconds * plan.speed
+        self._first_drafts.record([], _WORKER_RATE_DECAY)
+        proposing = proposed = 0.0
+        if self._streams or streams.drafts or streams.asked:
+            for seq, output in zip(plan.streams, outputs, strict=False):
+                self._take_output(
+                    seq, len(streams.drafts.get(seq.id, ())), streams.asked.get(seq.id, 0), output
+                )
+                proposing, proposed = proposing + output.draft_seconds, proposed + len(output.drafts)
+        per_draft = self._draft_costs_for(len(plan.streams), costs)
+        per_draft.proposing *= _COST_DECAY
+        if proposed:
+            measured = proposing * plan.speed / proposed
+            known = per_draft.proposing or measured
+            per_draft.proposing = known + _LEARNING_RATE * (min(measured, 2 * known) - known)
+        return self._learn_row(
+            plan.step, per_draft, costs, max(seconds - proposing, seconds / 10) * plan.speed
+        )
+
+    def _take_output(self, seq: Sequence, verified: int, asked: int, output: SeqOutput) -> None:
+        """Takes back a stream's rejected rows, updates the acceptance rates, and keeps its new drafts.
 
         Its old drafts are compared with the drawn tokens, whether or not the step verified them.
         """
-        self.drafted += item.drafts
-        self.accepted += item.drafts - (item.end - output.computed)
-        hits = [draft == choice.token for draft, choice in zip(seq.drafts, output.drawn, strict=False)]
-        seq.acceptance.record(hits, _SEQUENCE_RATE_DECAY)
-        self._first_drafts.record(hits[:1], 1.0)
-        seq.drafts = [] if seq.steps_in_flight else output.drafts
+        accepted = len(output.drawn) - 1
+        self.drafted += verified
+        self.accepted += accepted
+        seq.scheduled -= verified - accepted
+        if record := self._streams.get(seq.id):
+            hits = [draft == choice.token for draft, choice in zip(record.drafts, output.drawn, strict=False)]
+            record.acceptance.record(hits, _SEQUENCE_RATE_DECAY)
+            self._first_drafts.record(hits[:1], 1.0)
+            missing = asked - len(output.drafts) if seq.steps_in_flight > 1 else 0
+            record.drafts = output.drafts + [PROPOSED] * missing
 
-    def learn(
-        self, inputs: list[SeqInput], outputs: list[SeqOutput], costs: Costs, seconds: float, speed: float
-    ) -> float:
-        """Updates the costs of drafts from a step, and returns the seconds that it would have taken without.
+    def _learn_row(self, step: Step, per_draft: _DraftCosts, costs: Costs, seconds: float) -> float:
+        """Updates the cost of a row from a step's `seconds`, and returns what it would have taken without.
 
         If the drafts' rows are predicted to add over a tenth, the result is simply what `costs` predicts.
         """
-        self._first_drafts.record([], _WORKER_RATE_DECAY)
-        per_draft = self._draft_costs_for(len(inputs), costs)
-        proposing = sum(out.draft_seconds for out in outputs)
-        seconds = max(seconds - proposing, seconds / 10) * speed
-        per_draft.proposing *= _COST_DECAY
-        if proposed := sum(len(output.drafts) for output in outputs):
-            measured = proposing * speed / proposed
-            known = per_draft.proposing or measured
-            per_draft.proposing = known + _LEARNING_RATE * (min(measured, 2 * known) - known)
-        if not (drafts := sum(item.drafts for item in inputs)):
-            guess = _guess_row(costs, len(inputs))
+        count = len(step.streams.sequences)
+        if not (drafts := sum(map(len, step.streams.drafts.values()))):
+            guess = _guess_row(costs, count)
             per_draft.row = min(per_draft.row, guess + (per_draft.row - guess) * _COST_DECAY)
             self._unmeasured_steps = 0
             return seconds
-        plain = sum(costs.parts(inputs))
-        extra = drafts * per_draft.row * _row_seconds(costs, len(inputs), sum(item.start for item in inputs))
+        plain = sum(costs.parts(step))
+        extra = drafts * per_draft.row * _row_seconds(costs, count, step.streams.context)
+        if step.inputs:  # the error may as well be the inputs', so it is left to `Costs`
+            return seconds * plain / (plain + extra)
         # The error is clipped, so one stall teaches little. The more the drafts weigh in the step, the more
         # of the error is put down to their rows.
         error = math.log(min(max(seconds / (plain + extra), 0.5), 2.0))
-        per_draft.row = max(
-            0.02, per_draft.row * math.exp(_LEARNING_RATE * error * min(2, 10 * extra / plain))
-        )
+        weight = min(2, 10 * extra / plain)
+        per_draft.row = max(0.02, per_draft.row * math.exp(_LEARNING_RATE * error * weight))
         self._unmeasured_steps = self._unmeasured_steps + 1 if extra > plain / 10 else 0
         return plain if self._unmeasured_steps else seconds * plain / (plain + extra)
+
+
+def _offered(seq: Sequence, record: _Stream) -> list[int]:
+    """Returns the drafts that a stream could verify in the step that is being planned."""
+    if seq.steps_in_flight == 1:
+        # Drafts are cut before a stop token, which must be drawn: a grammar could not roll it back, and a
+        # hybrid's state would pass the answer's end.
+        stops = seq.params.stop_token_ids
+        return (
+            [*itertools.takewhile(lambda token: token not in stops, record.drafts)] if record.drafts else []
+        )
+    if seq.constraint and not seq.constraint.is_free(seq.scheduled + record.asked - seq.num_prompt):
+        return []
+    return [PROPOSED] * record.asked
 
 
 def _guess_row(costs: Costs, streams: int) -> float:

@@ -11,11 +11,13 @@ from disagg.protocol import messages as m
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
 from disagg.protocol.peers import WorkerInfo
+from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqInput, SeqOutput, Step
-from disagg.worker.engine.batching import Batcher, Planned
+from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.drafting import Drafting
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.offers import Offers
+from disagg.worker.engine.plan import Plan, Roster
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, SharedPrompt
 
@@ -32,7 +34,7 @@ class Engine:
         manager: KVCacheManager,
         costs: Costs,
         constrain: Constrain,
-        drafting: Drafting | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.info = info
         self._constrain = constrain
@@ -45,10 +47,11 @@ class Engine:
         self._pulls = Pulls[Sequence](info, self.outbox, self.actions)
         self._offers = Offers(manager, self._exports, self.outbox)
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
-        self._batcher = Batcher(self._scheduler, info, drafting)
-        self._drafting = drafting
+        self._drafting = Drafting(speculation, self._scheduler)
+        self._batcher = Batcher(self._scheduler, info, self._drafting)
+        self._roster = Roster(info.max_num_seqs, histories=speculation is not None)
         self._budget = m.PrefillBudget(enabled=False, target=None)
-        self._launched: deque[tuple[Planned, Copies, float]] = deque()
+        self._launched: deque[tuple[Plan, Copies]] = deque()
         self._ids = itertools.count()
         self._capacity = info.capacity
         self._stale_messages = 0
@@ -58,15 +61,15 @@ class Engine:
         return len(self._launched)
 
     @property
-    def oldest_step(self) -> Planned:
-        """The sequences of the step that `finish` ends next, each with its input."""
+    def oldest_step(self) -> Plan:
+        """The plan of the step that `finish` ends next."""
         return self._launched[0][0]
 
     def usage(self) -> m.Usage:
         scheduler, (pages, slots, *windows) = self._scheduler, self.manager.blocks_in_use
         memory = pages, slots, self.manager.num_leases
         queues = len(scheduler.running), len(scheduler.waiting)
-        drafts = (self._drafting.drafted, self._drafting.accepted) if self._drafting else (0, 0)
+        drafts = self._drafting.drafted, self._drafting.accepted
         counts = scheduler.preemptions, self._stale_messages, *drafts, self._offers.unsaved
         return m.Usage(*memory, *queues, *counts, sum(windows))
 
@@ -114,7 +117,7 @@ class Engine:
             self.outbox.append(m.OrderFailed(order.ticket, f"its {length} tokens do not fit"))
         else:
             kind = SharedPrompt if len(order.outputs) > 1 else Sample
-            seq = kind(next(self._ids), order, self._constrain, self.info.shareable(len(order.prompt)))
+            seq = kind(next(self._ids), order, self._constrain, self.info)
             self._scheduler.add(seq)
             if order.stop == "now":
                 self._export(seq, now)
@@ -182,8 +185,7 @@ class Engine:
             self._scheduler.end(seq)
         self._exports.free_all()
         self._scheduler.preemptions = self._stale_messages = 0
-        if self._drafting:
-            self._drafting.drafted = self._drafting.accepted = 0
+        self._drafting.drafted = self._drafting.accepted = 0
         self.cores = self.info.cores
         self.outbox.clear()
 
@@ -199,10 +201,9 @@ class Engine:
             if not seq.steps_in_flight and seq.allocation.settled:
                 self._export(seq, now)
         self._offers.advance(now)  # first, or an admission could evict a prefix that has just been freed
-        # Only a sequence with no step in flight can be preempted or have drafts. When either is wanted, the
-        # launched steps must end before the next is planned.
-        drains = scheduler.blocked or (self._drafting and self._drafting.active)
-        step = self._plan() if launch and not (self._launched and drains) else None
+        # Only a sequence with no step in flight can be preempted. So when one needs memory, the launched
+        # steps must end before the next is planned.
+        step = self._plan() if launch and not (self._launched and scheduler.blocked) else None
         while scheduler.admit(Phase.WAITING_TO_PULL):
             pass
         for seq in self._in_phase(Phase.RECEIVING):
@@ -216,72 +217,52 @@ class Engine:
         scheduler = self._scheduler
         speed = len(self.cores) / len(self.info.cores) if self.info.cores else 1.0
         while True:
-            planned = self._batcher.plan(self.costs, self._budget, speed)
+            plan = self._batcher.plan(self.costs, self._budget, speed)
             copies = self.manager.take_copies(hold=True)
-            if planned or copies:
-                self._launched.append((planned, copies, speed))
-                released = self._batcher.take_released(planned)
-                self._batcher.share_params(planned)
-                return Step([item for _, item in planned], copies.by_group if copies else [], released)
+            if plan or copies:
+                self._launched.append((plan, copies))
+                self._roster.update(plan, scheduler.freed)
+                scheduler.freed.clear()
+                plan.step.copies = copies.by_group if copies else []
+                return plan.step
             if self._launched or not (
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
             ):
                 return None
 
-    def amend_step(self, outputs: list[SeqOutput | None]) -> list[SeqOutput]:
-        """Changes the only step in flight to match what a simulation computed. Returns outputs for `finish`.
-
-        An output may go beyond its input. A sequence whose output is None gets its input again next step.
-        """
-        [(planned, _, _)] = self._launched
-        kept = []
-        for (seq, item), output in zip(planned, outputs, strict=True):
-            if output is None:
-                seq.scheduled, seq.steps_in_flight = item.start, 0
-            else:
-                seq.scheduled = output.computed
-                kept.append((seq, item))
-        planned[:] = kept
-        return [output for output in outputs if output is not None]
-
     def finish(self, outputs: list[SeqOutput], seconds: float, now: float) -> None:
-        """Takes the results of the oldest launched step. Only here are tokens marked as computed."""
-        planned, copies, speed = self._launched.popleft()
+        """Takes the results of the oldest launched step. Only here do tokens count as computed."""
+        plan, copies = self._launched.popleft()
         copies.release()
-        drafting = self._drafting
-        if inputs := [item for _, item in planned]:
-            plain = (
-                drafting.learn(inputs, outputs, self.costs, seconds, speed) if drafting else seconds * speed
-            )
-            self.costs = self.costs.updated(inputs, plain)
-        drawn: Drawn = []
-        ending = Phase.ENDING
-        for (seq, item), output in zip(planned, outputs, strict=True):
-            seq.steps_in_flight -= 1
-            if drafting:
-                drafting.take(seq, item, output)
+        step, scheduler, capacity, ending = plan.step, self._scheduler, self._capacity, Phase.ENDING
+        plain_seconds = self._drafting.take(plan, outputs, self.costs, seconds)
+        if plan:
+            self.costs = self.costs.updated(step, plain_seconds)
+        for seq, item, output in zip(plan.inputs, step.inputs, outputs[len(plan.streams) :], strict=True):
             self._record(seq, item, output, now)
-            seq.take(item, output.drawn, drawn)
+        drawn: Drawn = []
+        for seq, output in zip(plan.streams + plan.inputs, outputs, strict=True):
+            seq.steps_in_flight -= 1
+            seq.computed = output.computed
+            if not seq.steps_in_flight:
+                seq.scheduled = output.computed
+            seq.take(output.drawn, drawn)
             if seq.phase is ending:
-                self._scheduler.release_if_at_rest(seq)
+                scheduler.release_if_at_rest(seq)
             elif not seq.samples:
-                self._scheduler.end(seq)
-            elif len(seq.tokens) > self._capacity:
+                scheduler.end(seq)
+            elif len(seq.tokens) > capacity:
                 seq.on(Event.STOP)  # the sequence has outgrown this worker
             elif seq.hands_off or type(seq) is SharedPrompt:
                 self._after_prefill(seq, drew=bool(output.drawn))
             elif seq.constraint:
-                seq.constraint.expect(seq.tokens, seq.num_prompt, seq.drafts)
+                seq.constraint.expect(seq.tokens, seq.num_prompt, output.drafts)
         if drawn:
             self.outbox.append(m.Tokens(drawn))
 
     def _record(self, seq: Sequence, item: SeqInput, output: SeqOutput, now: float) -> None:
-        """Marks the computed tokens, and makes them available to the prefix cache and to a receiver."""
+        """Marks an input's tokens as computed, and offers them to the prefix cache and to a receiver."""
         allocation, page_size, computed = seq.allocation, self.info.page_size, output.computed
-        # Rejected drafts stay beyond the allocation's tokens, where the next step overwrites them.
-        if item.drafts:
-            allocation.extend(item.tokens[1 : computed - item.start])
-            seq.scheduled = computed
         snapshot = computed == allocation.next_snapshot
         allocation.mark_computed(computed)
         filled_a_page = computed // page_size > item.start // page_size
@@ -310,7 +291,7 @@ class Engine:
         elif shared and seq.phase is Phase.RUNNING:
             assert isinstance(seq, SharedPrompt)
             for sample in seq.samples:
-                self._scheduler.add(fork := seq.fork(next(self._ids), sample, self._constrain))
+                self._scheduler.add(fork := seq.fork(next(self._ids), sample, self._constrain, self.info))
                 if len(fork.tokens) > self._capacity:
                     fork.on(Event.STOP)
             self._scheduler.end(seq)
@@ -323,7 +304,7 @@ class Engine:
     def check(self) -> None:
         """Asserts the invariants. They hold between any two calls of the other methods."""
         scheduler = self._scheduler
-        launched = Counter(seq for planned, _, _ in self._launched for seq, _ in planned)
+        launched = Counter(seq for plan, _ in self._launched for seq in (*plan.streams, *plan.inputs))
         pulled = [seq for seq, _ in self._pulls.open.values()]
         known = {*scheduler.waiting, *scheduler.running, *launched, *pulled}
         for queue in (scheduler.waiting, scheduler.running):
@@ -337,15 +318,15 @@ class Engine:
             assert (seq in pulled) == (seq.phase in (Phase.PULLING, Phase.ABANDONED))
             assert seq.steps_in_flight == launched[seq]
             if seq.phase in (Phase.RUNNING, Phase.LEAVING):
-                computed, cached = seq.allocation.num_computed, seq.allocation.tokens
+                cached = seq.allocation.tokens
                 assert seq.inbound is None, "it runs on pages that were never confirmed"
                 assert cached == seq.tokens[: len(cached)], "its cache is of other tokens"
-                assert (
-                    computed <= seq.scheduled <= min(len(seq.tokens) + (len(seq.drafts) or 1), self._capacity)
-                )
-                assert (computed < seq.scheduled) == (seq.steps_in_flight > 0)
+                assert seq.allocation.num_computed <= seq.computed <= seq.scheduled <= self._capacity
+                assert seq.scheduled <= max(len(seq.tokens), seq.room), "a step writes beyond its pages"
+                assert (seq.computed < seq.scheduled) == (seq.steps_in_flight > 0)
             elif not ended:
                 assert not seq.steps_in_flight
         growing = sum(seq.outbound is not None for seq in known)
         assert self.manager.num_leases <= len(self._exports.finished) + growing, "nobody will free a lease"
-        assert self._batcher.resident.keys() <= {*(seq.id for seq in known), *scheduler.freed}
+        kept = self._roster.kept.keys() - scheduler.freed
+        assert kept == {seq.id for seq in known if seq.resident}, "the runner keeps other sequences"

@@ -33,6 +33,7 @@ class Exports(Leases):
         """
         salt = seq.params.cache_salt
         if hasattr(seq, "allocation"):
+            seq.sync()
             if (computed := seq.allocation.num_computed) and not seq.scoring:
                 seq.allocation.pop_n(len(seq.allocation.tokens) - computed)
                 return self.export(seq, seq.allocation, now, final=True)

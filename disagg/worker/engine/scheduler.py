@@ -8,6 +8,7 @@ than its oldest blocked sequence, final leases too. So the oldest request anywhe
 import bisect
 import operator
 import sys
+from collections.abc import Callable
 
 from cache_manager import InvalidHandle, KVCacheManager, OutOfPages
 from disagg.peer.phases import TRANSITIONS, Event, Phase
@@ -34,11 +35,12 @@ class Scheduler:
         self._exports, self._offers = exports, offers
         self._outbox = outbox
         self._max_num_seqs, self._chunk, self._slides = info.max_num_seqs, info.chunk, bool(info.windows)
+        self._page_size = info.page_size
         self.waiting: list[Sequence] = []  # the sequences without memory, oldest first
         self.running: list[Sequence] = []  # the sequences with memory, oldest first
         # The oldest sequence that was refused memory since the last plan began.
         self.blocked: Sequence | None = None
-        self.freed: list[int] = []  # ids of sequences whose memory was freed; the batcher empties this
+        self.freed: list[int] = []  # ids of sequences whose memory was freed; the engine empties this
         self.preemptions = 0
 
     def add(self, seq: Sequence) -> None:
@@ -87,39 +89,59 @@ class Scheduler:
 
     def start(self, seq: Sequence) -> None:
         """Tells the router how much of a sequence is cached, as it starts to run."""
-        seq.scheduled = seq.allocation.num_computed
+        seq.computed = seq.scheduled = seq.allocation.num_computed
         remaining = len(seq.tokens) - seq.scheduled
         self._outbox.append(Started(seq.ticket, seq.first_sample, seq.scheduled, remaining))
 
-    def grow(self, seq: Sequence, *, ahead: bool) -> bool:
+    def grow(self, seq: Sequence) -> bool:
         """Makes room for a sequence's known tokens, preempting younger sequences. Returns whether it could.
 
-        A window gets room for only the next chunk. With `ahead`, the room is for the token that is still
-        being drawn. A sequence with a step in flight preempts nothing, since it may need less afterwards.
+        A window gets room for only the next chunk.
         """
         allocation = seq.allocation
+
+        def extend() -> None:
+            if missing := seq.tokens[len(allocation.tokens) :]:
+                allocation.extend(missing)
+            if self._slides:
+                allocation.slide_windows(min(len(seq.tokens), seq.scheduled + self._chunk))
+
+        seq.sync()
+        return self._insist(seq, extend)
+
+    def grow_stream(self, seq: Sequence) -> bool:
+        """Makes room for a stream's next row, preempting younger sequences. Returns whether it could."""
+        return self._insist(seq, lambda: self._reserve(seq, seq.scheduled + 1))
+
+    def grow_if_free(self, seq: Sequence, end: int) -> bool:
+        """Makes room for a stream up to position `end`, without preempting. Returns whether it could."""
+        try:
+            self._reserve(seq, end)
+        except OutOfPages:
+            return False
+        return True
+
+    def _reserve(self, seq: Sequence, end: int) -> None:
+        """Gives a stream room up to the end of the page of position `end`, so it seldom needs to ask."""
+        seq.sync()
+        room = min(end + -end % self._page_size, seq.limit)
+        seq.allocation.reserve(room - len(seq.allocation.tokens))
+        seq.room = room
+
+    def _insist(self, seq: Sequence, take_memory: Callable[[], None]) -> bool:
+        """Calls `take_memory` until it succeeds, and preempts younger sequences. Returns whether it did.
+
+        A sequence with a step in flight preempts nothing, since it may need less afterwards.
+        """
         while True:
             try:
-                if ahead:
-                    allocation.reserve(1)
-                elif missing := seq.tokens[len(allocation.tokens) :]:
-                    allocation.extend(missing)
-                if self._slides:
-                    allocation.slide_windows(min(len(seq.tokens), seq.scheduled + self._chunk))
+                take_memory()
             except OutOfPages:
                 if seq.steps_in_flight or not self.evict_for(seq, leases=False):
                     self._block(seq)
                     return False
             else:
                 return True
-
-    def reserve(self, seq: Sequence, count: int) -> bool:
-        """Makes room for `count` drafts without preempting any sequence. Returns whether it could."""
-        try:
-            seq.allocation.reserve(count)
-        except OutOfPages:
-            return False
-        return True
 
     def evict_for(self, seq: Sequence, *, leases: bool) -> bool:
         """Preempts the youngest sequence that is younger than `seq`. Returns whether memory was taken back.
@@ -217,6 +239,7 @@ class Scheduler:
         if seq.inbound:
             seq.inbound = Inbound(seq.inbound.source)
         else:
+            seq.sync()
             allocation.pop_n(len(allocation.tokens) - allocation.num_computed)
             # A peer may pull a snapshot at once, so a state that a step is still copying does not become one.
             allocation.publish(snapshot=allocation.settled)
@@ -227,5 +250,7 @@ class Scheduler:
                 self._offers.add(allocation.tokens, allocation.num_computed, seq.params.cache_salt)
         allocation.release()
         del seq.allocation
-        seq.outbound, seq.scheduled = None, 0
+        seq.outbound = None
+        seq.computed = seq.scheduled = 0
+        seq.resident = seq.streaming = False
         self.freed.append(seq.id)

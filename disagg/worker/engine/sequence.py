@@ -2,65 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
 from cache_manager import RemoteHandle
 from disagg.peer.phases import Event
 from disagg.peer.pulls import Receiver
+from disagg.protocol.constraint import Constraint
 from disagg.protocol.messages import Order, Outputs, age_of
+from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import Choice, SampleRequest, SeqInput
+from disagg.protocol.step import Choice, SampleRequest
 
 Drawn = list[tuple[int, int, Choice]]  # (ticket, sample, choice)
-
-
-@dataclass(slots=True)
-class Acceptance:
-    """Decaying counts of the drafts that were compared with a drawn token, and of those that matched."""
-
-    accepted: float = 0.0
-    compared: float = 0.0
-
-    def record(self, hits: list[bool], decay: float) -> None:
-        """Multiplies the counts by `decay`, and then adds drafts: true for each that matched."""
-        self.accepted, self.compared = decay * self.accepted + sum(hits), decay * self.compared + len(hits)
-
-    def rate(self, prior: float) -> float:
-        """Returns the acceptance rate: the probability that a draft is right if those before it are.
-
-        The `prior` rate has the weight of two drafts.
-        """
-        return (self.accepted + 2 * prior) / (self.compared + 2)
-
-
-class Constraint(Protocol):
-    """A sample's grammar, banned words and budget for reasoning.
-
-    A constraint's state follows from the sample's tokens, so each worker that gets the sample builds its own.
-    An empty mask allows every token.
-    """
-
-    def is_free(self, count: int) -> bool:
-        """Returns whether any token may follow an answer of `count` tokens, whatever its last token is."""
-
-    def mask(self, tokens: list[int], start: int) -> bytes | None:
-        """Returns the mask of the tokens that may follow the answer `tokens[start:]`.
-
-        It returns None while the mask is not ready, and raises `GrammarError` if the grammar fails.
-        """
-
-    def masks_after(self, drafts: list[int]) -> list[bytes]:
-        """Returns the mask after each draft. Call `mask` first.
-
-        The list ends before the first draft that the constraint rules out, and may end sooner.
-        """
-
-    def expect(self, tokens: list[int], start: int, drafts: list[int]) -> None:
-        """Announces the next calls of `mask` and `masks_after`, so that a step's masks are made together."""
-
-    def close(self) -> None:
-        """Stops the work on masks, once the sequence has ended."""
 
 
 Constrain = Callable[[SamplingParams], Constraint]
@@ -69,25 +21,29 @@ Constrain = Callable[[SamplingParams], Constraint]
 class Sequence(Receiver, ABC):
     """One list of tokens in the engine, with its phase and its memory."""
 
-    def __init__(self, sequence_id: int, order: Order, constrain: Constrain, shareable: int | None) -> None:
+    def __init__(self, sequence_id: int, order: Order, constrain: Constrain, info: WorkerInfo) -> None:
         super().__init__(sequence_id, order.ticket, order.source)
         self.params = order.params
         self.request_age, self.first_sample = order.age, min(order.outputs)
         self.age = order.source.age if order.source else age_of(order.age, self.first_sample)
         self.tokens = list(order.prompt)  # the tokens that its cache is to cover
         self.num_prompt = len(order.prompt)
-        self.shareable = shareable  # how many leading tokens it may share through a cache; None for all
+        # How many leading tokens it may share through a cache; None for all.
+        self.shareable = info.shareable(self.num_prompt)
+        # How many positions a stream may come to compute here. An answer's last token is never computed.
+        self.limit = min(info.capacity, self.num_prompt + (order.params.max_tokens or info.capacity) - 1)
         self.marks = order.marks
         self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # the samples that have not ended
         self.hands_off = order.stop == "prefill"  # the sequence is exported as soon as it could decode
         self.exported = False  # the sequence has ended here, and continues on another worker
         self.outbound: RemoteHandle | None = None  # the lease that grows while the prompt is computed
-        self.scheduled = 0  # tokens that the cache will cover when the launched steps have ended
+        self.computed = 0  # tokens that the cache covers, as of the last step that has ended
+        self.scheduled = 0  # the most tokens that the cache can cover when the launched steps have ended
         self.steps_in_flight = 0
-        self.drafts: list[int] = []  # the proposer's guesses at the tokens after `tokens`
-        self.acceptance = Acceptance()
-        self.proposed_from = 0  # how many of its tokens the runner's proposer has
+        self.resident = False  # the runner has been set up with the sequence
+        self.streaming = False  # the runner has its last draw, or will have, so its next rows need no input
+        self.room = 0  # how many positions a stream has pages for, of which the runner knows
         self.set_outputs(order.outputs)
 
     @property
@@ -99,6 +55,11 @@ class Sequence(Receiver, ABC):
         return self.params.prompt_logprobs is not None and not self.has_output
 
     @property
+    def awaits_snapshot(self) -> bool:
+        """Whether a step in flight ends where a snapshot is wanted. The state must stay until it is taken."""
+        return self.steps_in_flight > 0 and self.scheduled == self.allocation.next_snapshot
+
+    @property
     @abstractmethod
     def has_output(self) -> bool: ...
 
@@ -108,11 +69,22 @@ class Sequence(Receiver, ABC):
 
     @abstractmethod
     def draws(self, row: int, mask: bytes | None) -> list[SampleRequest]:
-        """Returns the draws to request from `row`, the row of the last token or of a draft."""
+        """Returns the draws to request from `row`, the row of the last token."""
 
     @abstractmethod
-    def take(self, item: SeqInput, choices: list[Choice], drawn: Drawn) -> None:
+    def take(self, choices: list[Choice], drawn: Drawn) -> None:
         """Appends a step's choices to the output, and adds those that the router still wants to `drawn`."""
+
+    def sync(self) -> None:
+        """Tells the allocation what a stream has computed, and publishes the pages that it has filled.
+
+        A stream's steps skip that, for speed. So call this before using its allocation.
+        """
+        allocation = self.allocation
+        if self.computed > allocation.num_computed:
+            allocation.extend(self.tokens[len(allocation.tokens) : self.computed])
+            allocation.mark_computed(self.computed)
+            allocation.publish(snapshot=False)
 
 
 class Sample(Sequence):
@@ -128,11 +100,9 @@ class Sample(Sequence):
     def draws(self, row: int, mask: bytes | None) -> list[SampleRequest]:
         return [SampleRequest(row, self.first_sample, mask=mask)]
 
-    def take(self, item: SeqInput, choices: list[Choice], drawn: Drawn) -> None:
+    def take(self, choices: list[Choice], drawn: Drawn) -> None:
         for choice in choices:
             self.tokens.append(choice.token)
-            if self.steps_in_flight:  # the next step is already computing this token
-                self.allocation.extend([choice.token])
             if self.samples:
                 drawn.append((self.ticket, self.first_sample, choice))
                 if self.params.finish_reason(choice.token, len(self.tokens) - self.num_prompt):
@@ -154,22 +124,25 @@ class SharedPrompt(Sequence):
         self.outputs = outputs
 
     def draws(self, row: int, mask: bytes | None) -> list[SampleRequest]:
-        return [SampleRequest(row, sample, mask=mask) for sample in self.samples if not self.outputs[sample]]
+        self._drawing = [sample for sample in self.samples if not self.outputs[sample]]
+        return [SampleRequest(row, sample, mask=mask) for sample in self._drawing]
 
-    def take(self, item: SeqInput, choices: list[Choice], drawn: Drawn) -> None:
-        asked = (request.sample for request in item.requests if request.token is None)
-        for sample, choice in zip(asked, choices, strict=True):
+    def take(self, choices: list[Choice], drawn: Drawn) -> None:
+        if not choices:
+            return
+        for sample, choice in zip(self._drawing, choices, strict=True):
             if sample in self.samples:
                 self.outputs[sample].append(choice.token)
                 drawn.append((self.ticket, sample, choice))
                 if self.params.finish_reason(choice.token, 1):
                     self.samples.remove(sample)
 
-    def fork(self, sequence_id: int, sample: int, constrain: Constrain) -> Sample:
+    def fork(self, sequence_id: int, sample: int, constrain: Constrain, info: WorkerInfo) -> Sample:
         """Returns a running sequence for one sample, which shares the prompt's pages."""
         outputs = {sample: self.outputs[sample]}
         order = Order(self.ticket, self.request_age, self.tokens, outputs, self.params, "never", None)
-        seq = Sample(sequence_id, order, constrain, self.shareable)
+        seq = Sample(sequence_id, order, constrain, info)
         seq.on(Event.ADMIT)
-        seq.allocation, seq.scheduled = self.allocation.fork(), self.scheduled
+        seq.allocation = self.allocation.fork()
+        seq.computed = seq.scheduled = self.computed
         return seq

@@ -14,7 +14,7 @@ from disagg import net
 from disagg.api.server import HttpServer
 from disagg.checkpoint.identity import identify
 from disagg.launcher.server import router_spec
-from disagg.protocol.step import Choice, SeqOutput
+from disagg.protocol.step import Choice
 from disagg.router.loop import RouterLoop
 from disagg.settings.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.simulation.engines import fake_engine
@@ -33,22 +33,23 @@ class ScriptedWorker(FakeWorker):
         )
         self.answer, self.before_token, self._setups = answer, lambda count: None, {}
 
-    def compute(self, item):
-        if item.setup and isinstance(sibling := item.setup.params, int):
-            item.setup.params = self._setups[sibling].params
-        setup = self._setups[item.sequence] = item.setup or self._setups[item.sequence]
-        output, logprobs = SeqOutput(item.end), setup.params.logprobs
-        for request in item.requests:
-            if request.token is not None:
-                output.scored.append(Choice(request.token, -1.0, [(request.token, -1.0)]))
-                continue
-            count = item.end - setup.num_prompt + 1
-            self.before_token(count)
-            top = [(40, -0.25), (41, -math.inf)][: logprobs or 0]
-            output.drawn.append(
-                Choice(self.answer[(count - 1) % len(self.answer)], None if logprobs is None else -0.5, top)
-            )
-        return output
+    def compute(self, step):
+        for item in step.inputs:
+            if item.setup and isinstance(sibling := item.setup.params, int):
+                item.setup.params = self._setups[sibling].params
+            self._setups[item.sequence] = item.setup or self._setups[item.sequence]
+        outputs = super().compute(step)
+        for item, output in zip(step.inputs, outputs[len(step.streams.sequences) :], strict=True):
+            given = [request.token for request in item.requests if request.token is not None]
+            output.scored = [Choice(token, -1.0, [(token, -1.0)]) for token in given]
+        return outputs
+
+    def draw(self, sequence, position):
+        setup = self._setups[sequence]
+        count, logprobs = position - setup.num_prompt + 1, setup.params.logprobs
+        self.before_token(count)
+        top = [(40, -0.25), (41, -math.inf)][: logprobs or 0]
+        return Choice(self.answer[(count - 1) % len(self.answer)], None if logprobs is None else -0.5, top)
 
 
 class Served:

@@ -8,7 +8,7 @@ import torch
 from cache_manager import KVPool
 from disagg.models.parallel.collectives import Collectives
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup
+from disagg.protocol.step import Growth, SampleRequest, SeqInput, SeqSetup, Step, Streams
 from disagg.runner import load_runner
 from tests.disagg.kernels.batches import make_batch
 
@@ -59,13 +59,19 @@ def work(sequence, tokens, first=0, *, samples=(), scored=(), setup=None, window
 
     `windows` are those of the model's layout.
     """
-    end = first + (len(tokens) or 1)
+    end = first + len(tokens)
     requests = [SampleRequest(row, token=token) for row, token in enumerate(scored)]
     requests += [SampleRequest(end - first - 1, sample) for sample in samples]
     setup = setup or (None if first else SeqSetup(SamplingParams(temperature=0, logprobs=0), 0))
     listed = slice(0 if setup else first // 16, -(-end // 16))
     pages, of_windows = pages_of(sequence)[listed], [window_pages_of(sequence)[listed] for _ in windows]
     return SeqInput(sequence, first, tokens, pages, sequence, requests, setup, windows=of_windows)
+
+
+def streams(*sequences, inputs=(), **columns):
+    """A step in which these sequences go on from their last draw, with all their pages."""
+    growth = [Growth(each, PAGES_EACH * 16, pages_of(each), each) for each in sequences]
+    return Step(list(inputs), streams=Streams(list(sequences), **columns), growth=growth)
 
 
 def step_logits(runner, items):

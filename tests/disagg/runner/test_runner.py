@@ -8,10 +8,20 @@ from cache_manager import Groups
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
-from disagg.protocol.step import SampleRequest, SeqInput, SeqOutput, Step
-from disagg.runner.rows import PageTables, RowBuilder
+from disagg.protocol.step import Growth, SeqInput, SeqOutput, Step, Streams
+from disagg.runner.residents import Residents
+from disagg.runner.rows import Fields, PageTables
 from tests.checkpoints import FAMILIES, VOCAB_SIZE, reference_logits
-from tests.disagg.models.driving import TOKENS, pages_of, random_tokens, setup, start, work
+from tests.disagg.models.driving import (
+    TOKENS,
+    pages_of,
+    random_tokens,
+    setup,
+    start,
+    streams,
+    window_pages_of,
+    work,
+)
 
 PARAMS = {"seed": 3, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.5, "logprobs": 3}
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 4, 17, 50)]
@@ -27,15 +37,19 @@ def generate(runner, sequences, chunk, outputs=5):
     tokens = {sequence: list(PROMPTS[sequence]) for sequence in sequences}
     done, choices = dict.fromkeys(sequences, 0), {sequence: [] for sequence in sequences}
     while live := [s for s in sequences if len(tokens[s]) < len(PROMPTS[s]) + outputs]:
-        items = []
-        for s in live:
+        items, decoding = [], [s for s in live if len(tokens[s]) > len(PROMPTS[s])]
+        prefilling = [s for s in live if s not in decoding]
+        for s in prefilling:
             first, done[s] = done[s], min(done[s] + chunk, len(tokens[s]))
             samples = [0] * (done[s] == len(tokens[s]))
             new = None if first else setup(len(PROMPTS[s]), PROMPTS[s], prompt_logprobs=1, **PARAMS)
             scored = PROMPTS[s][first + 1 : done[s] + 1]
             own, windows = tokens[s][first : done[s]], runner.layout.groups.windows
             items.append(work(s, own, first, samples=samples, scored=scored, setup=new, windows=windows))
-        for s, outcome in zip(live, run(runner, *items), strict=True):
+        step = streams(*decoding, inputs=items)
+        for growth in step.growth:
+            growth.windows = [window_pages_of(growth.sequence) for _ in runner.layout.groups.windows]
+        for s, outcome in zip(decoding + prefilling, runner.launch(step)(), strict=True):
             choices[s] += outcome.scored + outcome.drawn
             tokens[s] += [choice.token for choice in outcome.drawn]
     return choices
@@ -84,30 +98,27 @@ def test_a_chunk_that_draws_nothing_still_fills_the_cache(mamba_model):
         assert choice.logprob == pytest.approx(expected[choice.token].item(), abs=1e-4)
 
 
-def test_work_without_tokens_runs_and_penalizes_the_token_just_drawn(hybrid_model):
+def test_a_stream_runs_and_penalizes_the_token_just_drawn(hybrid_model):
     runner = start(hybrid_model)
     # Token 7 wins unless it has been seen.
     params = {"temperature": 0, "logit_bias": {7: 100}, "repetition_penalty": 1000, "logprobs": 1}
 
-    def second(tokens, again=None):
+    def second(step):
         (first,) = run(runner, work(0, [1, 2, 3], samples=[0], setup=setup(3, [1, 2, 3], **params)))
         assert first.drawn[0].token == 7
         assert run(runner) == []
-        return run(runner, work(0, tokens, 3, samples=[0], setup=again))[0].drawn[0]
+        return runner.launch(step)()[0].drawn[0]
 
-    assert second([]) == second([7]) == second([7], setup(3, [1, 2, 3, 7], **params))
-    assert second([]).token != 7
+    resumed = Step([work(0, [7], 3, samples=[0], setup=setup(3, [1, 2, 3, 7], **params))])
+    assert second(streams(0)) == second(resumed)
+    assert second(streams(0)).token != 7
 
 
-def test_draws_at_several_rows_equal_those_of_single_steps(hybrid_model):
-    runner = start(hybrid_model)
-    rules = setup(3, [1, 2, 3], **PARAMS | {"frequency_penalty": 2, "temperature": 0.1})
-    drawn = run(runner, work(0, [1, 2, 3], samples=[0], setup=rules))[0].drawn
-    for position in range(3, 9):
-        drawn += run(runner, work(0, [drawn[-1].token], position, samples=[0]))[0].drawn
-    at_once = work(1, [1, 2, 3, *(choice.token for choice in drawn[:-1])], setup=rules)
-    at_once.requests = [SampleRequest(row) for row in range(2, 9)]
-    assert run(runner, at_once) == [SeqOutput(9, drawn)]
+def test_a_stream_without_room_is_refused(dense_model):
+    runner = start(dense_model)
+    run(runner, work(0, TOKENS[:16], samples=[0]))
+    with pytest.raises(ValueError, match="do not fit"):
+        runner.launch(Step([], streams=Streams([0])))
 
 
 def test_copies_come_before_the_work(hybrid_model):
@@ -119,24 +130,20 @@ def test_copies_come_before_the_work(hybrid_model):
 
 
 def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
-    builder = RowBuilder(Groups(page_size=2), vocab_size=44, max_num_seqs=2, max_model_len=6)
-    tables = torch.zeros(builder.table_shape, dtype=torch.int32)
-    for step in (
-        Step(
-            [
-                SeqInput(9, 0, [1, 2, 3, 4], [1, 2], None, [], setup()),
-                SeqInput(7, 0, [1], [0], 0, [], setup()),
-            ]
-        ),
-        Step(
-            [SeqInput(8, 0, [5, 6, 7], [4, 9], 2, [], setup(3)), SeqInput(9, 4, [], [6], None)], released=[7]
-        ),
-    ):
-        rows = builder.build(step)
-        places, pages = torch.from_numpy(rows.page_writes)
+    residents = Residents(Groups(page_size=2), vocab_size=44, max_num_seqs=2, max_model_len=6)
+    tables, fields = torch.zeros(residents.table_shape, dtype=torch.int32), Fields()
+    first = [
+        SeqInput(9, 0, [1, 2, 3, 4], [1, 2], None, [], setup()),
+        SeqInput(7, 0, [1], [0], 0, [], setup()),
+    ]
+    second = [SeqInput(8, 0, [5, 6, 7], [4, 9], 2, [], setup(3))]
+    for step in (Step(first), Step(second, released=[7], growth=[Growth(9, 5, [6], None)])):
+        places, pages = torch.from_numpy(residents.apply(step).page_writes)
         tables.put_(places.long(), pages)
-    batch = rows.fields.shape.view(
-        torch.from_numpy(rows.fields.shape.pack(rows.fields)), PageTables((), tables), drafts=True
+    fields.add(residents[8].index, residents[8].slot, 0, [5, 6, 7], answer=False)
+    fields.add(residents[9].index, residents[9].slot, 4, [44])
+    batch = fields.shape.view(
+        torch.from_numpy(fields.shape.pack(fields)), PageTables((), tables), drafts=True
     )
     assert {
         name: value if isinstance(value, int | dict) else value.tolist()

@@ -127,12 +127,11 @@ def test_an_engine_runs_ahead_except_around_the_close(thinker):
     launched, ahead, tokens = [], [], []
     while len(tokens) < 40:
         while len(launched) < 2 and (step := engine.advance(0, launch=True)):
-            launched += step.inputs
-        item = launched.pop(0)
-        mask = item.requests[0].mask
-        tokens.append(int.from_bytes(mask, "little").bit_length() - 1 if mask else 70)
-        ahead.append(not item.tokens)
-        engine.finish([SeqOutput(item.end, [Choice(tokens[-1])])], 1e-3, 0)
+            ahead.append(bool(launched))
+            launched.append(step)
+        [output] = draw(launched.pop(0), engine, [70] * 41)
+        tokens.append(output.drawn[0].token)
+        engine.finish([output], 1e-3, 0)
     close = thinker.encode("\n</think>")
     assert tokens == [70] * 10 + close + [70] * (30 - len(close))
     assert all(ahead[1:10])
@@ -149,7 +148,7 @@ def run_together(engine, orders, script, between_steps):
         while len(launched) < 2 and (step := engine.advance(0, launch=True)):
             launched.append(step)
         if launched:
-            engine.finish([draw(item, script) for item in launched.pop(0).inputs], 1e-3, 0)
+            engine.finish(draw(launched.pop(0), engine, script), 1e-3, 0)
         for message in engine.outbox:
             for ticket, _, choice in message.drawn if isinstance(message, Tokens) else ():
                 answers[ticket].append(choice.token)
@@ -159,12 +158,18 @@ def run_together(engine, orders, script, between_steps):
     raise AssertionError("the engine is stuck")
 
 
-def draw(item, script):
-    choices = []
-    for request in item.requests:
-        may, planned = int.from_bytes(request.mask or b"", "little"), script[item.end - 1]
-        choices.append(Choice(planned if not may or may >> planned & 1 else may.bit_length() - 1))
-    return SeqOutput(item.end, choices)
+def draw(step, engine, script):
+    """Return the outputs of the engine's oldest step."""
+
+    def output(end, masks):
+        allowed, planned = [int.from_bytes(mask or b"", "little") for mask in masks], script[end - 1]
+        tokens = [planned if not may or may >> planned & 1 else may.bit_length() - 1 for may in allowed]
+        return SeqOutput(end, list(map(Choice, tokens)))
+
+    streams = [
+        output(seq.computed + 1, step.streams.masks.get(seq.id, [b""])) for seq in engine.oldest_step.streams
+    ]
+    return streams + [output(item.end, [request.mask for request in item.requests]) for item in step.inputs]
 
 
 @pytest.mark.parametrize("model", ["spelled"], indirect=True)
