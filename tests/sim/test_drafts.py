@@ -33,16 +33,15 @@ def publication_of_a_rejected_draft(patch):
 
     def publish_one_more(self, outputs, seconds, now):
         plan = self.oldest_step
-        finish(self, outputs, seconds, now)
         for seq, output in zip(plan.streams, outputs, strict=False):
-            rejected = len(output.drawn) <= len(plan.step.streams.drafts.get(seq.id, ()))
-            if rejected and seq.samples:
-                seq.sync()
-                seq.allocation.extend([output.drawn[-1].token])
+            if len(output.drawn) <= len(plan.step.streams.drafts.get(seq.id, ())):
+                tokens = seq.tokens + [choice.token for choice in output.drawn]
+                seq.allocation.extend(tokens[len(seq.allocation.tokens) :])
                 seq.allocation.mark_computed(output.computed + 1)
                 seq.allocation.publish()
                 seq.allocation.pop_n(1)
                 seq.room = 0
+        finish(self, outputs, seconds, now)
 
     patch.setattr(Engine, "finish", publish_one_more)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from cache_manager import CacheError
 from cache_manager.allocation import Ledger
 from cache_manager.groups import PAGES, Groups
 from disagg.peer.phases import TRANSITIONS, Event, Phase
@@ -15,6 +16,7 @@ from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.scheduler import Scheduler
+from disagg.worker.engine.sequence import Sequence
 from tests.sim import chaos
 from tests.sim.worker import Worker
 from tests.sim.world import World
@@ -103,6 +105,17 @@ def last_token_applied_twice(patch):
     patch.setattr(Engine, "_confirm", step_back)
 
 
+def an_export_of_what_the_allocation_last_heard(patch):
+    """The receiver then computes a stream's last tokens a second time, on a state that has them."""
+    sync = Sequence.sync
+    patch.setattr(Sequence, "sync", lambda self: self.phase is Phase.LEAVING or sync(self))
+
+
+def no_room_for_the_proposer(patch):
+    grow = Scheduler.grow_if_free
+    patch.setattr(Scheduler, "grow_if_free", lambda self, seq, end: grow(self, seq, max(seq.room, end - 1)))
+
+
 def stale_page_table(patch):
     free = Scheduler._free
 
@@ -185,7 +198,7 @@ def failures(seeds=SEEDS):
     for seed in seeds:
         try:
             chaos.run(seed)
-        except (AssertionError, AttributeError) as error:  # an ended sequence has no allocation
+        except (AssertionError, AttributeError, CacheError) as error:  # an ended sequence has no allocation
             yield error
 
 
@@ -196,6 +209,8 @@ def failures(seeds=SEEDS):
         (no_lease_check_after_a_read, "never validly written"),
         (reuse_of_a_page_under_transfer, "writes a block that is under transfer"),
         (last_token_applied_twice, "is not the reference's"),
+        (an_export_of_what_the_allocation_last_heard, "is not the reference's"),
+        (no_room_for_the_proposer, "a proposer has no page"),
     ],
 )
 def test_a_planted_bug_is_caught_by_its_effect(monkeypatch, plant, symptom):

@@ -276,6 +276,8 @@ class Engine:
             for end in allocation.resume_points:
                 if item.start < end <= computed:
                     self._offers.add(seq.tokens, end, seq.params.cache_salt)
+        if seq.streaming and self.info.windows:  # a stream's windows slide only when it needs a new page
+            allocation.slide_windows(computed)
         if output.scored and seq.samples:
             self.outbox.append(m.Scored(seq.ticket, item.start, wire.encode(output.scored)))
         if (remaining := len(seq.tokens) - computed) > 0 and seq.samples:
