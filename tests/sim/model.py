@@ -250,7 +250,7 @@ class Memory:
         item = SeqInput(sequence, own.length, [token, *drafts], [], own.slot, requests)
         assert not self.forms.chunked(item.start, own.num_prompt), "a stream is inside its prompt"
         output, context = self._compute(item, stream=True)
-        for position in range(output.computed, output.computed + asked):  # as a prediction layer does
+        for position in range(item.end, item.end + asked):  # as a prediction layer does
             assert (PAGES, position // self.page_size) in own.tables, "a proposer has no page"
             self._spoil(own, position, RUBBISH)
         own.drafts = output.drafts = self._propose(own, context, asked) if asked else []

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 from disagg.bench.serve.client import Answer, Client
@@ -103,19 +103,29 @@ async def _schema(trial: Trial) -> None:
     await _batch(trial, structured_outputs={"json": {"type": "array", "items": record, "minItems": 20}})
 
 
-async def _interference(trial: Trial) -> None:
-    """Runs four clients of short prompts, and disturbs them with a long prompt every four seconds."""
+async def _interference(trial: Trial, *, edits: bool = False) -> None:
+    """Runs four clients of short prompts, and disturbs them with a long prompt every four seconds.
+
+    With `edits`, one client asks for the edits in turn instead. Those are soon cached, like an agent's.
+    """
     client, seconds, length = trial.connect(), trial.settings.duration, trial.settings.long_prompt
+    prompts = cycle(EDIT)
+
+    async def ask(number: int) -> Answer:
+        if edits:
+            messages = [{"role": "user", "content": next(prompts)}]
+            return await client.ask(number, 160, messages=messages, ignore_eos=False)
+        return await client.ask(number, 256, prompt=client.random_prompt(64))
 
     async def lane(number: int) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not (await client.ask(number, 256, prompt=client.random_prompt(64))).stream.error:
+                while not (await ask(number)).stream.error:
                     pass
 
     times = [at for at in range(1, int(seconds) + 1, 4) if at < seconds]
     long = [Arrival(at=at, prompt_tokens=length, max_tokens=8) for at in times]
-    await asyncio.gather(*map(lane, range(4)), _open_loop(client, long, intruder=True))
+    await asyncio.gather(*map(lane, range(1 if edits else 4)), _open_loop(client, long, intruder=True))
     trial.record(client.streams, seconds)
     # A stream that is still stalled when the run ends has no gap recorded, yet its gap may be the worst.
     last = {stream.lane: stream for stream in client.streams if not stream.intruder}
@@ -279,6 +289,7 @@ REAL_TEXT = {
     "edit": partial(_real_text, EDIT),
     "open-batch": partial(_real_text, OPEN, batch=True),
     "edit-batch": partial(_real_text, EDIT, batch=True),
+    "edit-interference": partial(_interference, edits=True),
 }
 WORKLOADS: dict[str, Callable[[Trial], Awaitable[None]]] = {
     **REAL_TEXT,
