@@ -92,9 +92,9 @@ def _create(path: Path) -> None:
     race, only the first succeeds.
     """
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
-        if os.fstat(draft.fileno()).st_mode & 0o077:  # this file system has no private files
+    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as temporary:
+        if os.fstat(temporary.fileno()).st_mode & 0o077:  # this file system has no private files
             return
-        draft.write(secrets.token_hex(32).encode() + b"\n")
-        os.fsync(draft.fileno())
-        os.link(draft.name, path)
+        temporary.write(secrets.token_hex(32).encode() + b"\n")
+        os.fsync(temporary.fileno())
+        os.link(temporary.name, path)

@@ -83,11 +83,11 @@ class ResultFile:
 
     def _replace(self) -> None:
         with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-            with (draft := Path(folder, "results")).open("w", encoding="utf-8") as file:
+            with (temporary := Path(folder, "results")).open("w", encoding="utf-8") as file:
                 self._write(file)
                 os.fsync(file.fileno())
-            shutil.copymode(self._path, draft)
-            draft.replace(self._path)
+            shutil.copymode(self._path, temporary)
+            temporary.replace(self._path)
 
     def _write(self, file: IO[str]) -> None:
         file.writelines(self._results[line] + "\n" for line in sorted(self._results))

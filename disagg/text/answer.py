@@ -120,11 +120,13 @@ class AnswerStream(TextStream):
         self._thinking: Reading[None] | None = None
         schemas, structured = form.schemas, bool(params.structured_outputs)
         exact = structured or form.constrains_calls
-        drafts = form.parser(self._thoughts, schemas, exact, lambda _: None) if form.parser else None
+        early_calls = form.parser(self._thoughts, schemas, exact, lambda _: None) if form.parser else None
         if form.thinking != "none" and form.split_reasoning:
-            self._thinking = read_reasoning(self._thoughts, form.thinking, self._sink("reasoning"), drafts)
+            self._thinking = read_reasoning(
+                self._thoughts, form.thinking, self._sink("reasoning"), early_calls
+            )
         elif form.thinking != "none":
-            self._thinking = pass_reasoning(self._thoughts, form.thinking, self._sink("content"), drafts)
+            self._thinking = pass_reasoning(self._thoughts, form.thinking, self._sink("content"), early_calls)
         self._answering: Reading[object] = self._answer.until(self._sink("content"))
         if form.parser:
             emit = self._emit_call if form.must_call else self._emit

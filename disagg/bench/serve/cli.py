@@ -52,7 +52,7 @@ def command(
         str | None,
         Option(
             help="The workloads to run, separated by commas: single, batch, interference, chat, chat-text, "
-            "agent, schema, open, edit, open-batch, edit-batch, poisson, goodput.",
+            "agent, schema, open, edit, open-batch, edit-batch, edit-interference, poisson, goodput.",
             show_default="single,batch,interference",
         ),
     ] = None,

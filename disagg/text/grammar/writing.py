@@ -54,8 +54,8 @@ class _Writer:
             thoughts = FreeText(rules, form.parser, [])
             start = rules.rule(f"{thoughts.through_reasoning()} {_GAP}? {answer}")
             # Calls in the reasoning are the answer if the output ends with them. If not, they are reasoning.
-            rules.add(start, drafted := rules.rule(f"{thoughts.through(opening)} {rest}"))
-            rules.add(start, f"{drafted} {start}")
+            rules.add(start, early_calls := rules.rule(f"{thoughts.through(opening)} {rest}"))
+            rules.add(start, f"{early_calls} {start}")
         elif form.thinking != "none":
             start = f"{rules.shortest(f'{TEXT} {quoted(reasoning.CLOSE)}')} {_GAP}? {answer}"
         if form.thinking == "optional":
