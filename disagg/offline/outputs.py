@@ -17,11 +17,17 @@ class Logprob(NamedTuple):
     decoded_token: str
 
 
-class TokenLogprobs(Choice, Mapping[int, Logprob]):
+@dataclass(init=False)
+class TokenLogprobs(Mapping[int, Logprob]):
     """A token with its `logprob` and `top` alternatives. As in vLLM, it also maps their ids to `Logprob`s."""
 
+    token: int
+    logprob: float | None
+    top: list[tuple[int, float]]  # likeliest first
+    rank: int = field(compare=False, repr=False)
+
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
-        super().__init__(choice.token, choice.logprob, choice.top, choice.rank)
+        self.token, self.logprob, self.top, self.rank = choice.token, choice.logprob, choice.top, choice.rank
         self._by_id = {
             token: Logprob(logprob, rank, tokenizer.piece(token).decode(errors="replace"))
             for token, (logprob, rank) in choice.ranked().items()
