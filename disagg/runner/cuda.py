@@ -44,11 +44,16 @@ class DeviceQueue:
         return lambda: None
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Captures `compute`, and returns a function that replays its kernels on the same memory.
+        """Captures `compute` without running it, and returns a function that replays it on the same memory.
 
-        The tensor that a replay returns is valid only until the next replay of any graph.
+        `compute` must have run before, so that its kernels are compiled and loaded. All graphs share their
+        memory, so the tensor that a replay returns is valid only until the next replay of any graph.
         """
         return compute
+
+    def total_bytes(self) -> int:
+        """Returns the size of the device's memory. Host memory counts as 0."""
+        return 0
 
     def peak_bytes(self, action: Callable[[], object]) -> int:
         """Runs `action`, and returns the peak device memory that it took. Host memory counts as 0."""
@@ -84,20 +89,24 @@ class Cuda(DeviceQueue):
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
-        with _whole_device:
-            # The kernels must have been compiled and loaded before the capture.
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                compute()
+        stream.wait_stream(torch.cuda.current_stream())
+        # `torch.cuda.graph` would first wait for the whole device, and so for the transfers that are running.
+        with _whole_device, torch.cuda.stream(stream):
             # In the default mode, a transfer's or NCCL's thread that calls CUDA would spoil the capture.
-            with torch.cuda.graph(graph, self._graph_memory, stream, capture_error_mode="thread_local"):
+            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            try:
                 result = compute()
+            finally:
+                graph.capture_end()
 
         def replay() -> Tensor:
             graph.replay()
             return result
 
         return replay
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
 
     def peak_bytes(self, action: Callable[[], object]) -> int:
         with _whole_device:

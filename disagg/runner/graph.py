@@ -1,38 +1,37 @@
 """The runner for the Triton kernels. It queues a step's work, mostly as a CUDA graph, and waits once."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+import time
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cache_manager import KVPool
-from disagg.kernels.interface import Batch
 from disagg.kernels.triton import TritonKernels
 from disagg.models.loader import Loader
-from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 from disagg.protocol.speculation import Speculation
-from disagg.protocol.step import Choice, SeqOutput, SeqSetup, Step
+from disagg.protocol.step import DRAFT_ROWS, SeqOutput, Step
+from disagg.runner.captures import MAX_GRAPHS, Captures, Replay
 from disagg.runner.cuda import Cuda, DeviceQueue
-from disagg.runner.rows import Fields, Rows, Shape
+from disagg.runner.device_step import DeviceStep
+from disagg.runner.packing import Form, Packed, Packer, Words, mask_words
+from disagg.runner.proposers.device import DeviceMtp, DeviceNgram, DeviceProposer
+from disagg.runner.rows import Shape
 from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.device import DeviceSampler
-from disagg.runner.sampling.rules import Pick, Rules
-from disagg.runner.shapes import graph_shapes, smallest_holding
+from disagg.runner.shapes import Shapes
+from disagg.runner.warmup import Warmup
 from linear_attn.triton.parts import INTERPRETED
 
-_LOGITS_AT_ONCE = 2**26  # bounds the logits in memory to 256 MiB, however many rows are scored
+_SPARE_WORDS = 1 << 18  # of the graphs' upload buffer, for page writes and for a prefill's picks
+_GRAPH_BYTES = 3 << 20  # an allowance for one graph's output, and for the driver's copy of the graph
 
 
 class GraphRunner(Runner):
-    """A runner that can launch a step before the host has read the tokens that the previous step draws.
+    """A runner that can launch a step before the host has read what the previous step drew and proposed.
 
-    A step with drafts or a proposer is the exception: `launch` waits for its draws, because the rest of that
-    step depends on them.
+    If each row of a step draws once, as in every step of streams alone, one graph holds the whole step.
+    Otherwise a graph holds the forward pass, unless the step is too large to need one.
     """
 
     depth = 2
@@ -48,125 +47,143 @@ class GraphRunner(Runner):
         max_prefill_tokens: int,
     ) -> None:
         super().__init__(load, max_num_seqs, speculation)
-        device = self.kernels.device
+        device, vocab_size = self.kernels.device, self.model.vocab_size
         self._device = (Cuda if device.type == "cuda" else DeviceQueue)(device)
         self._device.enter()
-        self._sampler = DeviceSampler(self._device, self.model.vocab_size, max_num_seqs)
-        self._picks_at_once = max(1, min(_LOGITS_AT_ONCE // self.model.vocab_size, 4 * max_num_seqs))
-        rows = max_prefill_tokens + max_num_seqs
-        largest = Shape(max_prefill_tokens + 1, rows, max_num_seqs, rows, True)
-        self._shapes = graph_shapes(max_num_seqs, largest.rows) if graphs else []
-        sizes = [len(shape.pack(None)) for shape in self._shapes]
-        self._inputs = self._page_tables.tensor.new_zeros(max(sizes, default=0))
-        self._graphs: dict[Shape, Callable[[], Tensor]] = {}
+        self._sampler = DeviceSampler(self._device, vocab_size, max_num_seqs, self.max_model_len)
+        self._device_proposer: DeviceProposer | None = None
+        if self.prediction:
+            self._device_proposer = DeviceMtp(self.model, self.prediction)
+        elif speculation and speculation.method == "ngram":
+            self._device_proposer = DeviceNgram(speculation, self._device, self.layout, self.residents)
+        self._step = DeviceStep(self.model, self._page_tables, self._sampler, self._device_proposer)
+        self._pass_seconds = 0.0
+
+        max_passes = self._device_proposer.max_passes if self._device_proposer else 0
+        max_drafts = speculation.max_drafts if speculation else 0
+        max_rows = max_prefill_tokens + max(max_num_seqs, min(DRAFT_ROWS, max_num_seqs * (1 + max_drafts)))
+        shapes = Shapes(max_num_seqs, max_rows) if graphs else None
+        self._packer = Packer(self.residents, vocab_size, shapes, max_passes)
+        self._warmup = Warmup(
+            max_num_seqs, max_rows, self._step.picks_at_once, max_drafts, min(max_passes, max_drafts)
+        )
+        self._first_graphs = self._warmup.graphs(shapes) if shapes else []
+        self._captures = Captures(self._capture)
+        # Every graph reads this buffer. It has room for a mask for each row of a step of streams.
+        self._mask_words = mask_words(vocab_size)
+        words = _SPARE_WORDS + max(max_num_seqs, DRAFT_ROWS) * self._mask_words
+        self._static_upload = self._page_tables.tensor.new_zeros(words)
         self._working_bytes = 0
-        if device.type != "cpu":  # the interpreter compiles nothing, and the host's memory is not budgeted
-            self._working_bytes = self._device.peak_bytes(functools.partial(self._rehearse, largest))
+        if device.type != "cpu":  # the host's memory is not budgeted
+            self._rehearse()
 
     def device_bytes(self) -> int:
-        kept = self.kernels.weight_bytes + self._sampler.counts.nbytes + self._page_tables.tensor.nbytes
-        # A further 50% covers the graphs' own activations, and memory that torch has cached but cannot reuse.
-        return kept + self._working_bytes * 3 // 2
+        tables = self._page_tables.tensor, self._step.table, self._static_upload
+        kept = self.kernels.weight_bytes + self._sampler.reserved_bytes + sum(each.nbytes for each in tables)
+        if self._device_proposer:
+            kept += self._device_proposer.reserved_bytes
+        if self._first_graphs:
+            kept += MAX_GRAPHS * _GRAPH_BYTES
+        # A further 25% covers memory that torch has cached but cannot reuse.
+        return kept + self._working_bytes * 5 // 4
 
     @torch.inference_mode()
-    def _rehearse(self, largest: Shape) -> None:
-        """Runs the largest step with the costliest sampling, on a batch of padding.
+    def _rehearse(self) -> None:
+        """Measures the memory of the largest step and of the largest graphs, which have their own."""
+        self._use(KVPool(self.layout, *[1] * len(self.runs), device=self.kernels.device))
+        for forms in ([self._warmup.largest()], self._first_graphs[:4]):
+            self._working_bytes += self._device.peak_bytes(functools.partial(self._run_on_padding, forms))
 
-        The caller measures the peak memory of this run, which also compiles the kernels.
-        """
-        self.parts.attach(KVPool(self.layout, *[1] * len(self.runs), device=self.kernels.device))
-        hidden = self._forward(largest, self._device.upload(largest.pack(None)))
-        count, vocab_size = min(self._picks_at_once, largest.rows), self.model.vocab_size
-        for top_k in (0, vocab_size - 1):
-            params = SamplingParams(top_k=top_k, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS)
-            pick = Pick(Rules(SeqSetup(params, 0), vocab_size), 0, 0, mask=b"\xff" * -(-vocab_size // 8))
-            self._sampler.choose(self.model.logits(hidden[:count]), [pick] * count)
-        if not INTERPRETED:
-            self._compile_tiles(largest, hidden[:count])
-        if self.speculation:  # applying accepted drafts uses kernel variants that no step compiles
-            shape = Shape(longest=2, rows=2, sequences=1, stepwise_rows=2, chunked=False)
-            accepted = shape.view(self.upload(shape.pack(None)), self._page_tables, drafts=False)
-            self.model.stack.apply_accepted(accepted, self.upload(np.arange(shape.rows)))
-
-    def _compile_tiles(self, largest: Shape, hidden: Tensor) -> None:
-        """Runs each size of matmul that no graph covers, so that no request waits for a kernel to compile."""
-        graphed = max((shape.rows for shape in self._shapes), default=0)
-        for rows in (1 << power for power in range(largest.rows.bit_length())):
-            self.model.logits(hidden[:rows])
-            if rows > graphed:
-                shape = Shape(rows, rows, 1, 1, rows > 1)
-                self._forward(shape, self._device.upload(shape.pack(None)))
+    def _use(self, pool: KVPool) -> None:
+        self.parts.attach(pool)
+        if self._device_proposer:
+            self._device_proposer.attach(pool)
 
     @torch.inference_mode()
     def attach(self, pool: KVPool) -> None:
         super().attach(pool)
         self._device.enter()
-        # The largest shapes are captured first, so that the other graphs fit in the memory that those free.
-        for shape in sorted(self._shapes, key=lambda shape: -shape.rows):
-            self._load(shape, None)
-            self._graphs[shape] = self._device.record(functools.partial(self._forward, shape, self._inputs))
+        self._use(pool)
+        self._captures = Captures(self._capture)  # an earlier pool's graphs would write to that pool
+        if not INTERPRETED:  # so that no request waits for a kernel to compile
+            self._run_on_padding(self._warmup.variants())
+        if self.kernels.device.type != "cpu":
+            self._run_on_padding(self._first_graphs)
+        for form in self._first_graphs:
+            self._captures.add(form)
+        if self._device_proposer:
+            self._pass_seconds = self._time_a_pass()
+
+    def _time_a_pass(self) -> float:
+        """Returns the seconds of one pass of the device's proposer, which cannot be timed within a graph."""
+        form = Form(Shape(1, 1, 1, 1, False), None, passes=1)
+        run = self._step.proposal(form, self._upload(form.padding()))
+        run()
+        if self._first_graphs:
+            run = self._device.record(run)
+            run()  # the first replay also uploads the graph
+        self._device.fence()()
+        began = time.perf_counter()
+        run()
+        self._device.fence()()
+        return time.perf_counter() - began
+
+    def _run_on_padding(self, forms: list[Form]) -> None:
+        for form in forms:
+            self._step.whole(form, self._upload(form.padding()))
+
+    def _capture(self, form: Form) -> Replay:
+        part = self._step.whole if form.picks is None else self._step.forward
+        return self._device.record(functools.partial(part, form, self._upload(form.padding())))
+
+    def _upload(self, words: Words) -> Tensor:
+        """Queues the copy of a step to the device, into the graphs' buffer if it fits. Returns the buffer."""
+        buffer = self._static_upload
+        if not self._fits(words):
+            buffer = buffer.new_empty(len(words) + self._mask_words)
+        self._device.upload(words, into=buffer[: len(words)])
+        return buffer
+
+    def _fits(self, words: Words) -> bool:
+        """Whether the graphs' buffer holds an upload and a spare mask, since the sampler needs at least one."""
+        return len(words) + self._mask_words <= len(self._static_upload)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Collect:
         self._device.enter()
-        rows = self._begin(step)
-        if not step.inputs:
-            return functools.partial(_after, self._device.fence(), list)
-        hidden = self._hidden(rows)
-        reads = self._sample(hidden, rows)
+        changes = self._begin(step)
+        self._sampler.update(changes.ended, changes.started)
+        if self._device_proposer:
+            self._device_proposer.begin(step)
+        packed = self._packer.pack(step, changes)
+        download = None
+        if step.num_sequences:
+            download = self._device.download(self._queue(packed))
+        elif step.growth:
+            places, pages = self._device.upload(changes.page_writes)
+            self._page_tables.tensor.put_(places.long(), pages)
+        wait = self._device.fence()
 
-        def read_outputs() -> list[SeqOutput]:
-            return rows.outputs([choice for read in reads for choice in read()])
+        def collect() -> list[SeqOutput]:
+            wait()
+            outputs = [] if download is None else packed.outputs(download.numpy(), self._pass_seconds)
+            if self.proposer:  # a proposer on the host makes `depth` 1, so no later step has been launched
+                sequences = step.streams.sequences + [item.sequence for item in step.inputs]
+                for sequence, output in zip(sequences, outputs, strict=True):
+                    self.residents[sequence].take(output)
+                self._propose(step.streams, outputs)
+            return outputs
 
-        if not (rows.fields.drafts or self._proposes(rows)):
-            return functools.partial(_after, self._device.fence(), read_outputs)
-        outputs = _after(self._device.fence(), read_outputs)
-        if rows.fields.drafts and (rejected := self._apply_accepted(rows, outputs)):
-            self._sampler.uncount(rejected)
-        if self._proposes(rows):
-            self._propose(rows, outputs, hidden)
-        return functools.partial(_after, self._device.fence(), lambda: outputs)
+        return collect
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return self._device.upload(array)
-
-    def read(self, tensor: Tensor) -> list[Any]:
-        copy = self._device.download(tensor)
-        self._device.fence()()
-        return copy.tolist()
-
-    def batch(self, fields: Fields) -> Batch:
-        return fields.shape.view(self.upload(fields.shape.pack(fields)), self._page_tables, drafts=False)
-
-    def _hidden(self, rows: Rows) -> Tensor:
-        """Queues the page table updates and the forward pass, and returns every row's hidden state."""
-        places, pages = self._device.upload(rows.page_writes)
-        self._page_tables.tensor.put_(places.long(), pages)
-        fields, exact = rows.fields, rows.fields.shape
-        if shape := smallest_holding(self._shapes, exact):
-            self._load(shape, fields)
-            return self._graphs[shape]()
-        return self._forward(exact, self._device.upload(exact.pack(fields)))
-
-    def _load(self, shape: Shape, rows: Fields | None) -> None:
-        """Copies a batch, padded to `shape`, into the input buffer that all graphs read."""
-        flat = shape.pack(rows)
-        self._device.upload(flat, into=self._inputs[: len(flat)])
-
-    def _forward(self, shape: Shape, flat: Tensor) -> Tensor:
-        batch = shape.view(flat, self._page_tables, drafts=bool(self.speculation) and shape.longest > 1)
-        return self.model.forward(replace(batch, tokens=self._sampler.tokens.index_select(0, batch.tokens)))
-
-    def _sample(self, hidden: Tensor, rows: Rows) -> list[Callable[[], list[Choice]]]:
-        """Queues the sampling of all picks. Returns functions that read the choices, after a fence."""
-        for index, rules in rows.started:
-            self._sampler.start(index, rules)
-        if rows.picked_rows != list(range(len(rows.picks))):
-            hidden = hidden.index_select(0, self._device.upload(np.array(rows.picked_rows)))
-        blocks = rows.blocks(self._picks_at_once)
-        return [self._sampler.choose(self.model.logits(hidden[block]), rows.picks[block]) for block in blocks]
-
-
-def _after(wait: Callable[[], None], read: Collect) -> list[SeqOutput]:
-    wait()
-    return read()
+    def _queue(self, packed: Packed) -> Tensor:
+        """Queues a step's upload and its kernels, and returns the tensor to download."""
+        form, replay = packed.form, None
+        if packed.padded and self._fits(packed.upload):
+            replay = self._captures.for_step(
+                form if form.picks is None else Form(form.shape, 0, form.verifies)
+            )
+        upload = self._upload(packed.upload)  # only now, since a capture overwrites the graphs' buffer
+        if not replay:
+            return self._step.whole(form, upload)
+        return replay() if form.picks is None else self._step.finish(form, upload, replay())

@@ -90,17 +90,18 @@ def load_runner(
     config = model if isinstance(model, Config) else Config(Path(model))
     runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen, formats)
     confidence = _CONFIDENCE if chosen and chosen.tune else 0.0
-    if chosen and chosen.method == "mtp":
-        runner.proposer = Mtp(runner, confidence)
-    elif chosen and not ranks.rank:  # only rank 0 drafts; the others get its drafts with the next step
-        if chosen.model:
-            draft_config = Config(Path(chosen.model))
-            length = min(max_model_len, draft_config.max_positions)
-            narrow = formats or Formats()
-            if traits.int8_draft_model and chosen.tune:  # int8 halves a draft's time, and changes few drafts
-                narrow = replace(narrow, weights=narrow.weights or "int8")
-            draft = make(draft_config, Collectives(), length, SEQUENCES, CHUNK, None, narrow)
-            runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)
-        else:
+    if chosen and chosen.model and not ranks.rank:  # the other ranks get the drafts with the next step
+        draft_config = Config(Path(chosen.model))
+        length = min(max_model_len, draft_config.max_positions)
+        narrow = formats or Formats()
+        if traits.int8_draft_model and chosen.tune:  # int8 halves a draft's time, and changes few drafts
+            narrow = replace(narrow, weights=narrow.weights or "int8")
+        draft = make(draft_config, Collectives(), length, SEQUENCES, CHUNK, None, narrow)
+        runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)
+        runner.depth = 1  # the draft model needs a step's draws on the host before the next step is planned
+    elif chosen and isinstance(runner, EagerRunner):  # a graph runner has these two on its device
+        if chosen.method == "mtp":
+            runner.proposer = Mtp(runner, confidence)
+        elif chosen.method == "ngram" and not ranks.rank:
             runner.proposer = Ngram(chosen)
     return runner

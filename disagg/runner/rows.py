@@ -1,6 +1,5 @@
 """Lays out sequences' tokens as the rows of a flat batch, in one buffer that a device can take."""
 
-import operator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import Batch
 
-_FIELDS = (
+FIELDS = (
     "tokens",
     "positions",
     "sequences",
@@ -35,7 +34,7 @@ class PageTables(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The sizes of a batch, which fix where each of the `_FIELDS` lies in one flat buffer.
+    """The sizes of a batch, which fix where each of the `FIELDS` lies in one flat buffer.
 
     `Batch` describes `longest`, `stepwise_rows` and `chunked`.
     """
@@ -46,23 +45,19 @@ class Shape(NamedTuple):
     stepwise_rows: int
     chunked: bool
 
-    def holds(self, other: "Shape") -> bool:
-        return all(map(operator.ge, self, other))
-
-    def pack(self, rows: "Fields | None") -> NDArray[np.int32]:
-        """Returns the flat buffer of `rows`, padded to this shape. With None, the buffer is all padding."""
-        places = self._places()
+    def pack(self, rows: "Fields") -> NDArray[np.int32]:
+        """Returns the flat buffer of `rows`, padded to this shape."""
+        places = aligned_places(self.sizes)
         flat = np.zeros(places["indices"].stop, np.int32)
         flat[places["positions"]] = -1
-        if rows:
-            flat[places["starts"]] = len(rows.tokens)
-            for place, values in zip(places.values(), rows.columns, strict=True):
-                flat[place.start : place.start + len(values)] = values
+        flat[places["starts"]] = len(rows.tokens)
+        for place, values in zip(places.values(), rows.columns, strict=True):
+            flat[place.start : place.start + len(values)] = values
         return flat
 
     def view(self, flat: Tensor, tables: PageTables, *, drafts: bool) -> Batch:
         """Returns the `Batch` whose fields are views of `flat`, a buffer from `pack` on the device."""
-        fields = {name: flat[place] for name, place in self._places().items()}
+        fields = {name: flat[place] for name, place in aligned_places(self.sizes).items()}
         page_table, *of_windows = tables.tensor.index_select(1, fields.pop("indices")).unbind()
         trial = fields.pop("trial")
         return Batch(
@@ -75,18 +70,24 @@ class Shape(NamedTuple):
             trial=trial if drafts else None,
         )
 
-    def _places(self) -> dict[str, slice]:
-        """Returns each field's slice of the buffer.
-
-        Each starts at a multiple of 16 bytes, since Triton compiles a kernel anew for an unaligned pointer.
-        """
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of entries of each field, in the order of the buffer."""
         sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 6
-        firsts = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
-        return {name: slice(at, at + size) for name, at, size in zip(_FIELDS, firsts, sizes, strict=False)}
+        return dict(zip(FIELDS, sizes, strict=True))
+
+
+def aligned_places(sizes: dict[str, int]) -> dict[str, slice]:
+    """Returns each field's slice of an int32 buffer that holds fields of these sizes, in order.
+
+    Each starts at a multiple of 16 bytes, since Triton compiles a kernel anew for an unaligned pointer.
+    """
+    firsts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
+    return {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), firsts, strict=False)}
 
 
 class Fields:
-    """The `_FIELDS` of a batch, as lists. `indices` has each sequence's row in the runner's page tables."""
+    """The `FIELDS` of a batch, as lists. `indices` has each sequence's row in the runner's page tables."""
 
     def __init__(self) -> None:
         self.columns: tuple[list[int], ...] = [], [], [], [0], [], [], [], [], [], []

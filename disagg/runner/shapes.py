@@ -1,4 +1,4 @@
-"""The few batch shapes that are captured as CUDA graphs. A batch is padded to the first that holds it."""
+"""The few batch shapes that are replayed as CUDA graphs. A batch is padded to the least that holds it."""
 
 from disagg.protocol.step import DRAFT_ROWS
 from disagg.runner.rows import Shape
@@ -7,23 +7,41 @@ from disagg.runner.rows import Shape
 _PREFILL_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
 
-def smallest_holding(shapes: list[Shape], exact: Shape) -> Shape | None:
-    return next((shape for shape in shapes if shape.holds(exact)), None)
+class Shapes:
+    def __init__(self, max_num_seqs: int, max_rows: int) -> None:
+        """`max_rows` is the most that any step has."""
+        self._max_num_seqs = max_num_seqs
+        self.max_prefill_rows = _least(_PREFILL_ROWS, max_rows) or _PREFILL_ROWS[-1]
+
+    def padded(self, exact: Shape) -> Shape | None:
+        """Returns the shape to which a batch is padded, or None if the batch is too large for a graph."""
+        if not exact.chunked and exact.longest == 1:
+            count = min(_rounded(exact.sequences), self._max_num_seqs)
+            return Shape(1, count, count, count, False)
+        if not exact.chunked and exact.rows <= DRAFT_ROWS:
+            rows = _rounded(exact.rows)
+            sequences = min(1 << (exact.sequences - 1).bit_length(), rows, self._max_num_seqs)
+            return Shape(rows, rows, sequences, rows, False)
+        if exact.rows > self.max_prefill_rows:
+            return None
+        rows = _least(_PREFILL_ROWS, exact.rows)
+        sequences = min(_least((8, 64), exact.sequences) or rows, rows, self._max_num_seqs)
+        stepwise_rows = min(rows, max(sequences, DRAFT_ROWS))
+        return (
+            Shape(rows, rows, sequences, stepwise_rows, True)
+            if exact.stepwise_rows <= stepwise_rows
+            else None
+        )
 
 
-def graph_shapes(max_num_seqs: int, max_rows: int) -> list[Shape]:
-    """Returns the shapes to capture, sorted so that the first that holds a batch pads it least."""
-    counts = [1]
-    while counts[-1] < max_num_seqs:
-        last = counts[-1]
-        # At most four sizes for each doubling.
-        step = last if last < 8 else max(8, 1 << last.bit_length() - 3)
-        counts.append(min(last + step, max_num_seqs))
-    shapes = {Shape(1, count, count, count, False) for count in counts}
-    for rows in _PREFILL_ROWS:
-        for count in (8, 64, max_num_seqs):
-            sequences = min(count, rows, max_num_seqs)
-            shapes.add(Shape(rows, rows, sequences, min(rows, max(sequences, DRAFT_ROWS)), True))
-        if rows >= max_rows:
-            break
-    return sorted(shapes)
+def _least(sizes: tuple[int, ...], size: int) -> int:
+    """Returns the first of `sizes` that holds `size`, or 0."""
+    return next((each for each in sizes if each >= size), 0)
+
+
+def _rounded(count: int) -> int:
+    """Rounds up to a power of two as far as 8, and then to one of at most four sizes for each doubling."""
+    if count <= 8:
+        return 1 << (count - 1).bit_length()
+    step = max(8, 1 << (count - 1).bit_length() - 3)
+    return -(-count // step) * step

@@ -73,9 +73,9 @@ def _search(history, table, lengths, lasts, asked, bests, sequence_stride, longe
     tl.store(bests + sequence * _MAX_SPLITS + split, tl.max(best))
 
 
-@kernel("table", "sequence_stride", "splits", "width", "shortest")
+@kernel("table", "sequence_stride", "splits", "shortest")
 def _continue(
-    history, table, lengths, lasts, asked, bests, drafts, counts, sequence_stride, splits, width, shortest,
+    history, table, lengths, lasts, asked, bests, drafts, counts, sequence_stride, splits, shortest,
     PAGE: tl.constexpr, CAUTIOUS: tl.constexpr,
 ):  # fmt: skip
     """Stores the tokens that follow one text's best match, and how many they are."""
@@ -91,15 +91,15 @@ def _continue(
         count = tl.min(tl.where(earlier == wanted, count, j))
     # A match near the end means that the text is looping, so the drafts repeat the loop.
     following = _text(history, table, length, last, end + j % (length + 1 - end), j < count, PAGE)
-    tl.store(drafts + sequence * width + j, following, j < width)
+    tl.store(drafts + sequence * _DRAFTS + j, following)
     tl.store(counts + sequence, count)
 
 
 def look_up(
     history: Tensor, table: Tensor, lengths: Tensor, lasts: Tensor, asked: Tensor,
-    *, width: int, lookup: tuple[int, int], cautious: bool,
+    *, lookup: tuple[int, int], cautious: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns drafts [S, width] and their counts [S]: up to `asked` tokens after each text's best match.
+    """Returns counts [S] and drafts [S, width]: up to `asked` tokens after each text's best match.
 
     The best is the latest of the longest matches, whose min and max lengths are `lookup`. If `cautious`,
     there are no more drafts than matched tokens. A sequence that is asked for none is not searched.
@@ -107,10 +107,10 @@ def look_up(
     sequences, page = len(asked), history.shape[1]
     splits = min(_MAX_SPLITS.value, ceil_div(table.shape[1] * page, _LANES.value))
     bests = asked.new_empty(sequences, _MAX_SPLITS.value, dtype=torch.int64)
-    drafts, counts = asked.new_empty(sequences, width), asked.new_empty(sequences)
+    drafts, counts = asked.new_empty(sequences, _DRAFTS.value), asked.new_empty(sequences)
     texts = history, table, lengths, lasts, asked, bests
     _search[sequences, splits](*texts, table.stride(0), lookup[1], PAGE=page)
     _continue[(sequences,)](
-        *texts, drafts, counts, table.stride(0), splits, width, lookup[0], PAGE=page, CAUTIOUS=cautious
+        *texts, drafts, counts, table.stride(0), splits, lookup[0], PAGE=page, CAUTIOUS=cautious
     )
-    return drafts, counts
+    return counts, drafts

@@ -25,10 +25,10 @@ _SEQUENCES = tl.constexpr(32)  # in one pass of `_accept`'s loop
 
 
 @kernel("rows")
-def _resolve(upload, table, page_tables, tokens, positions, sequences, lengths, indices, rows):
+def _resolve(upload, header, table, page_tables, tokens, positions, sequences, lengths, indices, rows):
     follow()
     lane = tl.program_id(0) * _LANES + tl.arange(0, _LANES)
-    streams, writes, places = tl.load(upload), tl.load(upload + 1), upload + tl.load(upload + 2)
+    streams, writes, places = tl.load(header), tl.load(header + 1), upload + tl.load(header + 2)
     for first in range(0, writes, tl.num_programs(0) * _LANES):
         write = first + lane
         page = tl.load(places + writes + write, write < writes, 0)
@@ -49,20 +49,20 @@ def _resolve(upload, table, page_tables, tokens, positions, sequences, lengths, 
 def resolve(upload: Tensor, table: Tensor, page_tables: Tensor, fields: dict[str, Tensor]) -> None:
     """Writes a step's new pages to `page_tables`, and completes its streams' `fields` in place.
 
-    `upload` starts with the number of streams, the number of page writes, and where in `upload` those begin:
+    The field "header" has the number of streams, the number of page writes, and where in `upload` those lie:
     first their places in the flat `page_tables`, and then their pages. Streams are the first sequences. Their
     positions and lengths come counted from 0, and a negative token stands for the table's.
     """
     rows, names = len(fields["tokens"]), ("tokens", "positions", "sequences", "lengths", "indices")
     _resolve[(ceil_div(rows, _LANES.value),)](
-        upload, table, page_tables, *(fields[name] for name in names), rows
+        upload, fields["header"], table, page_tables, *(fields[name] for name in names), rows
     )
 
 
 @kernel("sequences", "draw_stride")
 def _accept(
     table, draws, tokens, starts, lengths, trial, indices, last_picks,
-    kept, computed, last, accepted_starts, accepted_rows, sequences, draw_stride,
+    kept, computed, last, accepted_starts, accepted_rows, is_kept, sequences, draw_stride,
 ):  # fmt: skip
     follow()
     total, j = 0, tl.arange(0, _STREAM_ROWS)[None, :]
@@ -83,6 +83,7 @@ def _accept(
             tl.store(accepted_starts + s + 1, ends, inside)
             tl.store(accepted_rows + (ends - applied)[:, None] + j, row, j < applied[:, None])
             total += tl.sum(applied)
+            tl.store(is_kept + row, 1, j < count[:, None])
         live, pick = rows > 0, tl.load(last_picks + s, inside, -1)
         length = tl.load(lengths + s, live, 0) - (rows - count)
         has_drawn = live & (pick >= 0)
@@ -101,8 +102,10 @@ class Accepted(NamedTuple):
     kept: Tensor  # [S] how many of its rows
     computed: Tensor  # [S] its new length
     last: Tensor  # [S] the draw of its last kept row
+    # The other fields are written only if the batch has drafts.
     starts: Tensor  # [S + 1] like `Batch.starts`, for `rows`
     rows: Tensor  # the kept rows of the sequences with drafts, and then padding
+    is_kept: Tensor  # [T] 1 for each of a stream's rows that was kept
 
 
 def accept(table: Tensor, batch: Batch, indices: Tensor, draws: Tensor, last_picks: Tensor) -> Accepted:
@@ -111,10 +114,12 @@ def accept(table: Tensor, batch: Batch, indices: Tensor, draws: Tensor, last_pic
     This is the only place on the device that accepts drafts. `draws` has a token for each row of logits, and
     `last_picks` says which of them follows each sequence's last row, or has -1.
     """
-    count, rows = len(indices), min(len(batch.tokens), DRAFT_ROWS)
+    count, rows = len(indices), len(batch.tokens)
     size = 4 * ceil_div(max(count + 1, rows), 4)  # every part starts at a multiple of 16 bytes
-    parts = torch.zeros(5, size, dtype=torch.int32, device=table.device)
-    accepted = Accepted(*parts[:3, :count], parts[3, : count + 1], parts[4, :rows])
+    parts = torch.zeros(6, size, dtype=torch.int32, device=table.device)
+    accepted = Accepted(
+        *parts[:3, :count], parts[3, : count + 1], parts[4, : min(rows, DRAFT_ROWS)], parts[5, :rows]
+    )
     _accept[(1,)](
         table, draws, batch.tokens, batch.starts, batch.lengths, batch.trial, indices, last_picks,
         *accepted, count, draws.stride(0),
@@ -133,5 +138,8 @@ def _keep_drafts(table, indices, drafts, counts, sequences, width):
 
 
 def keep_drafts(table: Tensor, indices: Tensor, drafts: Tensor, counts: Tensor) -> None:
-    """Writes the first `counts` of each sequence's `drafts` [S, width] to `table`. Older drafts stay after them."""
+    """Writes the first `counts` of each sequence's `drafts` [S, width] to `table`.
+
+    The older drafts after them stay, and fill the rows of a step that was planned for more.
+    """
     _keep_drafts[(ceil_div(len(drafts), _SEQUENCES.value),)](table, indices, drafts, counts, *drafts.shape)

@@ -28,6 +28,13 @@ def _enter_mode():
 
 
 class _Graph:
+    def capture_begin(self, pool, capture_error_mode):
+        thread.capture = self.calls = []
+
+    def capture_end(self):
+        thread.capture = None
+        cards.current_stream().synchronize()  # what ran here does not really run
+
     def replay(self):
         cards.note("replayed", len(self.calls))
         for call in self.calls:
@@ -99,16 +106,6 @@ class _Cuda:
         for stream in list(cards.streams):
             if stream.device == index_of(device):
                 stream.synchronize()
-
-    @contextlib.contextmanager
-    def graph(graph, pool, stream, capture_error_mode):
-        """torch/cuda/graphs.py waits for the device first."""
-        _Cuda.synchronize()
-        with _Cuda.stream(stream):
-            thread.capture = graph.calls = []
-            yield
-            thread.capture = None
-        stream.synchronize()  # what ran here does not really run
 
 
 def install():
