@@ -34,7 +34,7 @@ class Captures(Generic[Key]):
             self._graphs.popitem(last=False)
 
     def for_step(self, key: Key) -> Replay | None:
-        """Returns the graph for a step with this key, or None if the caller must launch the kernels itself."""
+        """Returns the graph for a step with this key, or None if the step must run without one."""
         self._steps_since_capture += 1
         if key not in self._graphs:
             if key not in self._seen or self._steps_since_capture < _STEPS_BETWEEN_CAPTURES:

@@ -43,7 +43,7 @@ class DeviceStep:
         return self._finish(form, upload, fields, batch, self._model.forward(batch))
 
     def forward(self, form: Form, upload: Tensor) -> Tensor:
-        """Runs the first part of a step, and returns every row's hidden state. It ignores picks and passes."""
+        """Runs the first part of a step, and returns every row's hidden state. It reads no pick."""
         resolve(upload, self.table, self._page_tables.tensor, _fields(form, upload))
         return self._model.forward(self._batch(form, upload))
 

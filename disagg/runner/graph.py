@@ -67,7 +67,7 @@ class GraphRunner(Runner):
         self._warmup = Warmup(
             max_num_seqs, max_rows, self._step.picks_at_once, max_drafts, min(max_passes, max_drafts)
         )
-        self._first_graphs = self._warmup.graphs(shapes) if shapes else []
+        self._first_graphs = self._warmup.first_graphs(shapes) if shapes else []
         self._captures = Captures(self._capture)
         # Every graph reads this buffer. It has room for a mask for each row of a step of streams.
         self._mask_words = mask_words(vocab_size)
@@ -75,7 +75,7 @@ class GraphRunner(Runner):
         self._static_upload = self._page_tables.tensor.new_zeros(words)
         self._working_bytes = 0
         if device.type != "cpu":  # the host's memory is not budgeted
-            self._rehearse()
+            self._rehearse(self._warmup.largest_graphs(shapes) if shapes else [])
 
     def device_bytes(self) -> int:
         tables = self._page_tables.tensor, self._step.table, self._static_upload
@@ -88,10 +88,10 @@ class GraphRunner(Runner):
         return kept + self._working_bytes * 5 // 4
 
     @torch.inference_mode()
-    def _rehearse(self) -> None:
-        """Measures the memory of the largest step and of the largest graphs, which have their own."""
+    def _rehearse(self, graphs: list[Form]) -> None:
+        """Measures the memory of the largest step and of the largest `graphs`, which have their own."""
         self._use(KVPool(self.layout, *[1] * len(self.runs), device=self.kernels.device))
-        for forms in ([self._warmup.largest()], self._first_graphs[:4]):
+        for forms in ([self._warmup.largest()], graphs):
             self._working_bytes += self._device.peak_bytes(functools.partial(self._run_on_padding, forms))
 
     def _use(self, pool: KVPool) -> None:
@@ -145,7 +145,7 @@ class GraphRunner(Runner):
         return buffer
 
     def _fits(self, words: Words) -> bool:
-        """Whether the graphs' buffer holds an upload and a spare mask, since the sampler needs at least one."""
+        """Returns whether the graphs' buffer holds an upload and one more mask, as the sampler needs one."""
         return len(words) + self._mask_words <= len(self._static_upload)
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""The forms of step that a GPU runner runs on padding at its start: to size memory, to compile, to capture."""
+"""The steps that a GPU runner runs on padding at its start: to size memory, to compile, to capture."""
 
 from dataclasses import dataclass
 
@@ -33,25 +33,26 @@ class Warmup:
         forms = [self._mixed(rows, verifies=False) for rows in sizes]
         return [*forms, self._mixed(2, verifies=True)] if self.max_drafts else forms
 
-    def graphs(self, shapes: Shapes) -> list[Form]:
-        """Returns the steps to capture at the start: the largest of each kind, and then the commonest.
+    def largest_graphs(self, shapes: Shapes) -> list[Form]:
+        """Returns the largest graph of each kind. Those reserve the memory that all graphs share."""
+        return self._graphs(shapes, self.max_num_seqs)
 
-        The largest reserve the memory that all graphs share, so that later graphs fit in it.
-        """
-        rows, most = shapes.max_prefill_rows, self.max_num_seqs
-        counts = [most, *(count for count in _COMMON_STREAMS if count < most)]
-        steps = [(Shape(rows, rows, min(rows, count), 0, True), False) for count in (most, 1)]
-        for count in counts:
-            steps.append((Shape(1, count, count, count, False), False))
-            if self.max_drafts:
-                rows = min(DRAFT_ROWS, count * (1 + self.max_drafts))
-                steps.append((Shape(rows, rows, min(rows, count), rows, False), True))
-        forms = [
-            Form(shape, 0) if shape.chunked else Form(shape, None, verifies, self.passes)
-            for exact, verifies in steps
-            if (shape := shapes.padded(exact))
+    def first_graphs(self, shapes: Shapes) -> list[Form]:
+        """Returns the graphs to capture at the start: the largest, and then the commonest."""
+        counts = self.max_num_seqs, *(count for count in _COMMON_STREAMS if count < self.max_num_seqs)
+        return [*dict.fromkeys(form for count in counts for form in self._graphs(shapes, count))]
+
+    def _graphs(self, shapes: Shapes, count: int) -> list[Form]:
+        """Returns the graphs for `count` sequences: the longest prefill, decode, and all drafts."""
+        rows = shapes.max_prefill_rows
+        exact = [Shape(rows, rows, min(rows, count), 0, True), Shape(1, count, count, count, False)]
+        if self.max_drafts:
+            rows = min(DRAFT_ROWS, count * (1 + self.max_drafts))
+            exact.append(Shape(rows, rows, min(rows, count), rows, False))
+        return [
+            Form(shape, 0) if shape.chunked else Form(shape, None, shape.longest > 1, self.passes)
+            for shape in filter(None, map(shapes.padded, exact))
         ]
-        return [*dict.fromkeys(forms)]
 
     def _mixed(self, rows: int, *, verifies: bool) -> Form:
         shape = Shape(rows, rows, min(rows, self.max_num_seqs), rows, True)

@@ -8,15 +8,17 @@ import torch
 
 from cache_manager import CacheLayout, KVPool
 from disagg.errors import DisaggError
-from disagg.protocol.step import SampleRequest, SeqOutput, Step
+from disagg.protocol.step import SeqOutput, Step, Streams
 from disagg.runner import load_runner
+from disagg.runner.captures import MAX_GRAPHS, Captures
 from disagg.runner.rows import Shape
-from disagg.runner.shapes import graph_shapes
+from disagg.runner.shapes import Shapes
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.sizing import pool_size
 from tests.checkpoints import VOCAB_SIZE, make_checkpoint, reference_logits
 from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, setup, window_pages_of, work
 from tests.gpu.comparing import MARKS
+from tests.gpu.streaming import sequences_of
 
 pytestmark = MARKS
 
@@ -45,14 +47,15 @@ def check(folder, tokens, choices, tolerance=1e-3):
 def test_steps_launched_ahead_match_transformers_and_padding_touches_nothing(device, hybrid_model):
     runner, prompts = start(hybrid_model, device), {1: TOKENS[:19], 2: TOKENS[19:21], 3: TOKENS[21:22]}
     steps = [
-        [work(1, prompts[1], samples=[0])],  # too long for any graph
-        [work(2, prompts[2], samples=[0]), work(1, [], 19, samples=[0])],
-        [work(1, [], 20, samples=[0]), work(3, prompts[3], samples=[0]), work(2, [], 2, samples=[0])],
+        Step([work(1, prompts[1], samples=[0])]),  # too long for any graph
+        Step([work(2, prompts[2], samples=[0])], streams=Streams([1])),
+        Step([work(3, prompts[3], samples=[0])], streams=Streams([1, 2])),
+        Step([], streams=Streams([3, 1, 2])),
     ]
     drawn = {sequence: [] for sequence in prompts}
-    for items, collect in [(items, runner.launch(Step(items))) for items in steps]:
-        for item, outcome in zip(items, collect(), strict=True):
-            drawn[item.sequence] += outcome.drawn
+    for step, collect in [(step, runner.launch(step)) for step in steps]:
+        for sequence, outcome in zip(sequences_of(step), collect(), strict=True):
+            drawn[sequence] += outcome.drawn
     for sequence, choices in drawn.items():
         check(hybrid_model, prompts[sequence] + [choice.token for choice in choices], choices)
     # Padding names page 0 and slot 0.
@@ -98,7 +101,7 @@ def test_windows_and_latents_match_transformers_with_the_same_bits_however_serve
 
 
 def test_copies_several_draws_and_blocks_of_logits_in_bf16(device, dense_model, monkeypatch):
-    monkeypatch.setattr("disagg.runner.graph._LOGITS_AT_ONCE", 2 * VOCAB_SIZE)
+    monkeypatch.setattr("disagg.runner.device_step._LOGITS_AT_ONCE", 4 * VOCAB_SIZE)
     runner, tokens = start(dense_model, device, "bfloat16"), TOKENS[:6]
     rules = setup(seed=1, temperature=2, logprobs=0)
     original = work(0, tokens[:3])
@@ -116,10 +119,10 @@ def test_penalties_count_tokens_that_the_host_has_not_read(device, dense_model):
     """Three tokens share the lead, and each falls out of it once it has been drawn."""
     params = {"temperature": 0, "logit_bias": {7: 100, 8: 80, 9: 60}, "repetition_penalty": 1000}
     runner, rules = start(dense_model, device), setup(2, [1, 2], **params)
-    steps = [[work(1, [1, 2], samples=[0], setup=rules)], *([work(1, [], at, samples=[0])] for at in (2, 3))]
-    at_once = work(2, [1, 2, 7, 8], setup=rules)
-    at_once.requests = [SampleRequest(row) for row in (1, 2, 3)]
-    collects = [runner.launch(Step(items)) for items in [*steps, [at_once]]]
+    steps = [Step([work(1, [1, 2], samples=[0], setup=rules)]), *[Step([], streams=Streams([1]))] * 2]
+    steps.append(Step([work(2, [1, 2], samples=[0], setup=rules)]))
+    steps.append(Step([], streams=Streams([2], drafts={2: [8]})))  # a row counts the drafts before it too
+    collects = [runner.launch(step) for step in steps]
     assert [choice.token for collect in collects for choice in collect()[0].drawn] == [7, 8, 9] * 2
 
 
@@ -133,17 +136,48 @@ def test_work_that_cannot_run_is_refused(device, dense_model):
             runner.launch(Step(items))
 
 
+def test_a_stream_that_outgrows_its_pages_is_an_error(device, dense_model):
+    runner = start(dense_model, device, enforce_eager=True)
+    runner.launch(Step([work(1, TOKENS[:15], samples=[0])]))
+    assert runner.launch(Step([], streams=Streams([1])))()[0].computed == 16
+    with pytest.raises(ValueError, match="did not fit"):
+        runner.launch(Step([], streams=Streams([1])))()
+
+
 @pytest.mark.parametrize("most", [1, 3, 100, 256])
 def test_every_decode_batch_and_short_prefill_has_a_graph_that_wastes_little(most):
-    shapes = graph_shapes(most, 8192)
-    assert len(shapes) <= 60
+    shapes, used = Shapes(most, 8192), set()
     for count in range(1, most + 1):
-        decode = next(shape for shape in shapes if shape.holds(Shape(1, count, count, count, False)))
-        assert (decode.longest, decode.rows) <= (1, max(count + 7, math.ceil(1.25 * count)))
-        mixed = next(
-            shape for shape in shapes if shape.holds(Shape(700, 699 + count, count, count - 1, True))
-        )
-        assert mixed.rows < 699 + count + 128
+        decode = shapes.padded(Shape(1, count, count, count, False))
+        assert decode.longest == 1
+        assert count <= decode.rows <= max(count + 7, math.ceil(1.25 * count))
+        mixed = shapes.padded(Shape(700, 699 + count, count, count - 1, True))
+        assert 699 + count <= mixed.rows < 699 + count + 128
+        assert mixed.sequences >= count
+        assert mixed.stepwise_rows >= count - 1
+        used |= {decode, mixed}
+    assert len(used) <= 30
+
+
+def test_a_rare_step_is_captured_on_a_later_use_and_only_once_in_a_while():
+    captured = []
+    captures = Captures(lambda key: captured.append(key) or key)
+    assert [captures.for_step(key) for key in "abababa"] == [None] * 7
+    assert captures.for_step("c") is None
+    assert captures.for_step("b") == "b"
+    assert captures.for_step("a") is None
+    assert captures.for_step("b") == "b"
+    assert captured == ["b"]
+
+
+def test_the_least_recently_used_graph_makes_room():
+    captures = Captures(str)
+    for key in range(MAX_GRAPHS):
+        captures.add(key)
+    captures.for_step(0)
+    captures.add(MAX_GRAPHS)
+    assert captures.for_step(0) == "0"
+    assert captures.for_step(1) is None
 
 
 def test_workers_that_share_a_card_divide_its_memory(monkeypatch):

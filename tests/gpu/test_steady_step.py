@@ -1,0 +1,97 @@
+"""Counts what a steady step asks of a fake card: one upload, one graph, one download and one wait."""
+
+import json
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from disagg.protocol.speculation import Speculation
+from disagg.runner import captures
+from tests.gpu.fakes import Machine
+from tests.gpu.streaming import Driver, small_model
+from tests.gpu.test_drafts import PROMPTS
+from tests.gpu.test_runner import start
+
+pytestmark = pytest.mark.triton
+
+GREEDY = {"temperature": 0}
+COSTLY = {"top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2, "seed": 1}
+MASKED_TOKEN = 77
+# For each proposer, the cases: the two streams' parameters, their asks, and whether the second is masked.
+CASES = {
+    "none": {"plain": (GREEDY, {}, False), "top-p and penalties": (COSTLY, {}, False), "masked": (COSTLY, {}, True)},
+    "mtp": {"top-p and penalties": (COSTLY, {1: 1, 2: 1}, False), "masked": (GREEDY, {1: 1}, True)},
+    "ngram": {"top-p and penalties": (COSTLY, {1: 1, 2: 1}, False)},
+}
+
+
+def watch(events):
+    """Appends to `events` each wait, and each piece of work that the host gives the card outside a graph."""
+    from tests.gpu.fakes import cards, tensors
+
+    use, replay, wait_for = tensors.use, torch.cuda.CUDAGraph.replay, cards.wait_for
+
+    def counted_use(stream, used, name):
+        on_card = [tensors.is_on_this_card(each) for each in used]
+        copies = {(True, False): "upload", (False, True): "download"} if name == "copy_" else {}
+        events.append(copies.get(tuple(on_card), name))
+        use(stream, used, name)
+
+    def counted_replay(graph):
+        events.append("graph")
+        with mock.patch.object(tensors, "use", use):
+            replay(graph)
+
+    tensors.use, torch.cuda.CUDAGraph.replay = counted_use, counted_replay
+    cards.wait_for = lambda clock: (events.append("wait"), wait_for(clock))
+
+
+def count_steps(model, method):
+    """Runs in a process with a fake card, and prints what each case's steady step did."""
+    captures._STEPS_BETWEEN_CAPTURES = 0
+    speculation = None if method == "none" else Speculation(method, num_speculative_tokens=1, tune=False)
+    runner = start(model, torch.device("cuda"), speculation=speculation, max_num_seqs=2, max_prefill_tokens=2)
+    only = (1 << MASKED_TOKEN).to_bytes(-(-runner.model.vocab_size // 8), "little")
+    watch(events := [])
+    found = {}
+
+    def launched(step):
+        events.clear()
+        collect = runner.launch(step)
+        return collect, events[:]
+
+    for name, (params, asked, masked) in CASES[method].items():
+        driver, masks = Driver(runner), {2: [only]} if masked else {}
+        prompts = {1: (PROMPTS[1][0][:9], params), 2: (PROMPTS[2][0][:13], params)}
+        _, prefill = launched(driver.plan(prompts))
+        # By the step in which a stream gets its next page, its form has been captured.
+        while not (step := driver.plan(asked=asked, masks=masks)).growth or "graph" not in events:
+            launched(step)
+        collect, launch = launched(step)
+        events.clear()
+        last = collect()[1].drawn[-1].token
+        found[name] = {"prefill": prefill, "launch": launch, "collect": events[:], "last": last}
+    print(json.dumps(found))
+
+
+@pytest.mark.parametrize("method", CASES)
+def test_a_steady_step_is_one_upload_one_graph_one_download_and_one_wait(tmp_path, method):
+    """The counted step gives a stream a new page, and is launched with earlier steps still unread."""
+    model, machine = small_model("hybrid", tmp_path / "model"), Machine(tmp_path, 1)
+    command = [sys.executable, "-c", f"import {__name__} as t; t.count_steps({str(model)!r}, {method!r})"]
+    done = subprocess.run(command, env=os.environ | machine.environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert machine.seen("fault") == []
+    counted = json.loads(done.stdout)
+    assert counted.keys() == CASES[method].keys()
+    for name, found in counted.items():
+        assert found["launch"] == ["upload", "graph", "download"], name
+        assert found["collect"] == ["wait"], name
+        assert (found["last"] == MASKED_TOKEN) == (name == "masked"), name
+        # A prefill this long has no graph, which shows that kernels and torch's operations are counted.
+        assert {"_accept", "index_select"} <= {*found["prefill"]}, name
+        assert "wait" not in found["prefill"], name
