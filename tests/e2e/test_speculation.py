@@ -8,13 +8,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from disagg import LLM, DisaggError, SamplingParams
-from disagg.checkpoint.tensors import weight_files
 from tests.checkpoints import make_checkpoint
 from tests.e2e import rigged
 from tests.e2e.cluster import free_port, router
 from tests.e2e.failing import SALTS, Cluster, collect
+from tests.narrow import DIGITS, make_narrow
 
-DIGITS = range(18, 21)  # the tokens "0", "1" and "2"
 PROMPT = random.Random(0).choices(DIGITS, k=45)
 REQUESTS = [
     {"prompt": PROMPT, "max_tokens": 60} | each
@@ -27,18 +26,6 @@ REQUESTS = [
         {"seed": 5, "max_tokens": 7},
     )
 ]
-
-
-def make_narrow(family, folder, seed=0, **options):
-    """A random model that writes little but three digits, so that any proposer is often right."""
-    make_checkpoint(family, folder, seed=seed, **options)
-    for path in weight_files(folder):
-        if "lm_head.weight" in (tensors := load_file(path)):
-            head = tensors["lm_head.weight"]
-            head[DIGITS[2]] = -head[DIGITS[0]] - head[DIGITS[1]]
-            head[DIGITS] *= 12
-            save_file(tensors, path, {"format": "pt"})
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from disagg.protocol.step import PROPOSED, Growth, Step, Streams
 from tests.disagg.models.driving import pages_of, setup, work
-from tests.e2e.test_speculation import make_narrow
+from tests.narrow import make_narrow
 
 # The interpreter's time goes with the number of layers and heads.
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -17,7 +17,7 @@ _HYBRID = {
 
 
 def small_model(name, folder):
-    """A "dense" or a "hybrid" model that writes little but three digits. The hybrid has a prediction layer."""
+    """Makes a "dense" model, or a "hybrid" one with a prediction layer. Both write little but digits."""
     if name == "dense":
         return make_narrow("llama", folder, **SMALL, num_hidden_layers=1)
     return make_narrow("qwen3_5", folder, **SMALL | _HYBRID)
@@ -28,14 +28,14 @@ def sequences_of(step):
 
 
 class Driver:
-    """Plans steps without knowing what the last one kept, so it reserves the most that a stream could need."""
+    """Plans steps without knowing what the last one kept, so it reserves the most that a stream needs."""
 
     def __init__(self, runner):
         self.runner, self.outputs = runner, defaultdict(list)  # by sequence
         self._most, self._pages, self._asked, self._in_flight = {}, {}, {}, []
 
     def plan(self, prompts=None, asked=None, masks=None):
-        """Returns a step that starts `prompts`, each (tokens, params), and continues all earlier sequences."""
+        """Returns a step that starts `prompts`, each (tokens, params), and continues the earlier ones."""
         streams, growth = Streams(list(self._most), asked=asked or {}), []
         streams.drafts = {sequence: [PROPOSED] * count for sequence, count in self._asked.items()}
         streams.masks, self._asked = masks or {}, streams.asked

@@ -13,10 +13,10 @@ from disagg.runner.proposers.ngram import Ngram
 from disagg.runner.residents import Resident
 from tests.disagg.models import driving
 from tests.disagg.models.driving import pages_of, setup, work
-from tests.e2e.test_speculation import DIGITS
 from tests.gpu.comparing import MARKS
 from tests.gpu.streaming import Driver, small_model
 from tests.gpu.test_runner import start
+from tests.narrow import DIGITS
 
 pytestmark = MARKS
 
@@ -24,9 +24,9 @@ pytestmark = MARKS
 _ANY_DIGIT = {"temperature": 1e4, "top_k": 3, "logit_bias": dict.fromkeys(DIGITS, 100), "seed": 4}
 _PENALIZED = {"temperature": 2, "top_p": 0.95, "frequency_penalty": 0.3, "seed": 1}
 PROMPTS = {
-    1: (random.Random(1).choices(DIGITS, k=13), {"temperature": 0, "logprobs": 2}),
+    1: (random.Random(3).choices(DIGITS, k=13), {"temperature": 0, "logprobs": 2}),
     2: (random.Random(2).choices(DIGITS, k=14), _PENALIZED | {"logprobs": 1}),
-    3: (random.Random(3).choices(DIGITS, k=9), _ANY_DIGIT | {"logprobs": 0}),
+    3: (random.Random(1).choices(DIGITS, k=9), _ANY_DIGIT | {"logprobs": 0}),
 }
 # For each step: the sequences that start, and the asks. The third step has drafts beside a prompt.
 SCRIPT = [((1, 2), {}), ((), {1: 2, 2: 1}), ((3,), {1: 1, 2: 2}), ((), {2: 1, 3: 2}), ((), {})]

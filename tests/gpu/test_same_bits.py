@@ -11,14 +11,13 @@ import pytest
 
 from tests.e2e import rigged
 from tests.e2e.cluster import free_port, gone, router
-from tests.e2e.test_speculation import DIGITS, make_narrow
 from tests.gpu.comparing import MARKS
 from tests.gpu.serving import Rig, depend_on_the_batch, draft_at_once
+from tests.gpu.streaming import SMALL
+from tests.narrow import DIGITS, make_narrow
 
 pytestmark = MARKS
 
-# The interpreter's time goes with the number of layers and heads.
-SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 MODELS = {
     "dense": ("llama", {}),
     "deltanet-experts": (

@@ -19,13 +19,13 @@ from tests.gpu.test_runner import start
 pytestmark = pytest.mark.triton
 
 GREEDY = {"temperature": 0}
-COSTLY = {"top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2, "seed": 1}
+COSTLY = {"top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2}
 MASKED_TOKEN = 77
-# For each proposer, the cases: the two streams' parameters, their asks, and whether the second is masked.
+# For each proposer, the cases: the two streams' parameters and asks. In "masked", the second has a mask.
 CASES = {
-    "none": {"plain": (GREEDY, {}, False), "top-p and penalties": (COSTLY, {}, False), "masked": (COSTLY, {}, True)},
-    "mtp": {"top-p and penalties": (COSTLY, {1: 1, 2: 1}, False), "masked": (GREEDY, {1: 1}, True)},
-    "ngram": {"top-p and penalties": (COSTLY, {1: 1, 2: 1}, False)},
+    "none": {"plain": (GREEDY, {}), "top-p and penalties": (COSTLY, {}), "masked": (COSTLY, {})},
+    "mtp": {"top-p and penalties": (COSTLY, {1: 1, 2: 1}), "masked": (GREEDY, {1: 1})},
+    "ngram": {"top-p and penalties": (COSTLY, {1: 1, 2: 1})},
 }
 
 
@@ -64,8 +64,8 @@ def count_steps(model, method):
         collect = runner.launch(step)
         return collect, events[:]
 
-    for name, (params, asked, masked) in CASES[method].items():
-        driver, masks = Driver(runner), {2: [only]} if masked else {}
+    for name, (params, asked) in CASES[method].items():
+        driver, masks = Driver(runner), {2: [only]} if name == "masked" else {}
         prompts = {1: (PROMPTS[1][0][:9], params), 2: (PROMPTS[2][0][:13], params)}
         _, prefill = launched(driver.plan(prompts))
         # By the step in which a stream gets its next page, its form has been captured.
