@@ -143,7 +143,7 @@ def test_a_model_too_large_for_its_cards_is_refused_before_it_loads():
 
 def test_the_largest_step_is_rehearsed_at_the_start(launches):
     start("Qwen3.5-0.8B")
-    assert (launches["_prefill"], launches["_scan"], launches["_narrow"] > 0) == (6, 18, True)
+    assert (launches["_prefill"], launches["_scan"], launches["_cut"] > 0) == (6, 18, True)
 
 
 def test_what_a_decode_step_of_a_large_mixture_launches(launches):

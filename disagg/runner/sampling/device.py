@@ -16,8 +16,7 @@ from disagg.kernels.triton.logprobs import report
 from disagg.kernels.triton.nucleus import find_floors
 from disagg.kernels.triton.picks import LogitRows
 from disagg.runner.cuda import DeviceQueue
-from disagg.runner.residents import Resident
-from disagg.runner.sampling.table import SettingsTable
+from disagg.runner.sampling.table import Entry, SettingsTable
 
 
 class DeviceSampler:
@@ -35,7 +34,7 @@ class DeviceSampler:
         # The most device memory that sequences can hold at once. The scratch of `choose` is not included.
         self.reserved_bytes = self._table.reserved_bytes
 
-    def update(self, ended: Sequence[Resident], started: Sequence[Resident]) -> None:
+    def update(self, ended: Sequence[Entry], started: Sequence[Entry]) -> None:
         """Drops the settings of the `ended` sequences, and uploads those of the `started` ones."""
         self._table.update(ended, started)
 

@@ -83,7 +83,7 @@ class Rules:
 
 
 class Pick(Value):
-    """A request to the sampler for one row of logits: to draw a token, or to score the given `token`."""
+    """A request to the host's sampler for one row of logits: to draw a token, or to score `token`."""
 
     rules: Rules
     position: int  # the position of the token that is drawn or scored

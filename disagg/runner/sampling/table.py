@@ -8,6 +8,7 @@ same stream, behind every launched step.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from torch import Tensor
 from disagg.kernels.sampling import CARRY, RUN, Setting
 from disagg.protocol.field_types import MAX_INT
 from disagg.runner.cuda import DeviceQueue
-from disagg.runner.residents import Resident
 from disagg.runner.sampling.rules import Filters, Penalties, Rules
 
 # The device memory for biases and bans. One request's bias can take 4 bytes a token, which is too much to
@@ -27,6 +27,13 @@ _UPLOAD_BYTES = 4 << 20  # new arrays are joined into uploads of about this size
 _ROW = struct.Struct(f"={Setting.INV_TEMPERATURE:d}q{len(Setting) - Setting.INV_TEMPERATURE}d")
 
 Words = NDArray[np.int32]
+
+
+class Entry(Protocol):
+    """A sequence as the table needs it, such as a `Resident`."""
+
+    index: int  # the sequence's row in the table
+    rules: Rules
 
 
 @dataclass(slots=True)
@@ -40,6 +47,8 @@ class _Vector:
 
 
 class SettingsTable:
+    """The table, and the arrays that its rows point to. `settings` never moves, so a graph may read it."""
+
     def __init__(self, device: DeviceQueue, vocab_size: int, max_num_seqs: int, max_model_len: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         self.settings = torch.zeros(max_num_seqs, len(Setting), dtype=torch.int64, device=device.device)
@@ -55,7 +64,7 @@ class SettingsTable:
         counts_bytes = _allocated_bytes(max_num_seqs, 4 * self._count_words)
         self.reserved_bytes = self.settings.nbytes + counts_bytes + 2 * (_VECTOR_BYTES + _UPLOAD_BYTES)
 
-    def update(self, ended: Sequence[Resident], started: Sequence[Resident]) -> None:
+    def update(self, ended: Sequence[Entry], started: Sequence[Entry]) -> None:
         """Frees the arrays of the `ended` sequences, and queues the rows and arrays of the `started` ones."""
         for resident in ended:
             self._release(resident.index)
