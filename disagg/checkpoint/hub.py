@@ -48,11 +48,16 @@ class Checkpoint:
         """Returns `spec` with this model's local folder and changes, for a process on this host."""
         return replace(spec, model=str(self.folder), files=self.files)
 
+    def fetch_index(self) -> None:
+        """Downloads the list of the tensors and their files, if the model is on Hugging Face and has one."""
+        if self.commit:
+            _download(self.name, self.commit, [INDEX], self.listing, self.files.download_dir)
+
     def fetch_weights(self) -> None:
         """Downloads the weights if they are on Hugging Face, and raises if a weight file is missing."""
         if self.commit:
-            folder = _download(self.name, self.commit, [INDEX], self.listing, self.files.download_dir)
-            shards = map(glob.escape, shard_names(folder))
+            self.fetch_index()
+            shards = map(glob.escape, shard_names(self.folder))
             _download(self.name, self.commit, [SINGLE, *shards], self.listing, self.files.download_dir)
         weight_files(self.folder)
 

@@ -29,12 +29,17 @@ class Stored(NamedTuple):
 
 def shard_names(folder: Path) -> list[str]:
     """Returns the names of the files that the safetensors index lists, or none if there is no index."""
+    return sorted({str(name) for name in _index(folder).values()})
+
+
+def _index(folder: Path) -> dict[str, object]:
+    """Returns each tensor's file, as the safetensors index lists them, or nothing if there is no index."""
     if not (folder / INDEX).exists():
-        return []
+        return {}
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict):
         raise DisaggError(f"{folder / INDEX} has no weight_map")
-    return sorted({str(name) for name in shards.values()})
+    return shards
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -45,6 +50,14 @@ def weight_files(folder: Path) -> list[Path]:
             cause = other_format(path.name for path in folder.iterdir())
             raise DisaggError(f"weight file {folder / name} is missing" + (f": {cause}" if cause else ""))
     return [folder / name for name in names]
+
+
+def has_weights(folder: Path) -> bool:
+    """Returns whether all of a checkpoint's safetensors files are in its folder."""
+    try:
+        return bool(weight_files(folder))
+    except DisaggError:
+        return False
 
 
 def other_format(files: Iterable[str]) -> str | None:
@@ -64,6 +77,15 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     return {name: stored for path in weight_files(folder) for name, stored in _header(path).items()}
 
 
+def tensor_names(folder: Path) -> set[str]:
+    """Returns the names in `stored_tensors`. Until the weights are there, those of the index, if any."""
+    return {*(stored_tensors(folder) if has_weights(folder) else map(_usual_name, _index(folder)))}
+
+
+def _usual_name(name: str) -> str:
+    return _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model.")
+
+
 def _header(path: Path) -> dict[str, Stored]:
     try:
         # `safe_open` checks the header against the file's length, but does not give the tensors' offsets.
@@ -74,7 +96,7 @@ def _header(path: Path) -> dict[str, Stored]:
         raise DisaggError(f"weight file {path} is truncated or damaged: {error}") from None
     tensors.pop("__metadata__", None)
     return {
-        _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model."): Stored(
+        _usual_name(name): Stored(
             path, entry["dtype"], tuple(entry["shape"]), *(8 + length + at for at in entry["data_offsets"])
         )
         for name, entry in tensors.items()

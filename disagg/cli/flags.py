@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 
 from disagg import cluster_key
-from disagg.settings.options import SIZES, ApiKeys
+from disagg.settings.options import PARSED, ApiKeys
 
 Given = dict[str, Any]  # only the flags that were on the command line
 Command = Callable[..., None]
@@ -45,8 +45,6 @@ AdminKey = Annotated[
         help="The admin key. If it is set, only this key may drain workers or change their roles.",
     ),
 ]
-
-_PARSED_LATER = {*SIZES, "speculative_config"}  # flags that take text, which their options class parses
 
 # Field: the title of the section of --help that starts at this field and runs to the next of these fields.
 _TITLES = {
@@ -88,7 +86,7 @@ def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
             hints, title = get_type_hints(kind), group.title()
             for field in fields(kind):
                 title = _TITLES.get(field.name, title)
-                hint = str if field.name in _PARSED_LATER else hints[field.name]
+                hint = str if field.name in PARSED else hints[field.name]
                 help_text = get_args(field.type)[-1]
                 shown = field.default is not None and str(field.default)
                 option = typer.Option(help=help_text, show_default=shown, rich_help_panel=title)

@@ -19,19 +19,6 @@ from disagg.errors import DisaggError
 from disagg.settings import vllm_options
 from disagg.text_files import read_text
 
-_SHORT = {
-    "-ac": "--attention-config",
-    "-asc": "--api-server-count",
-    "-cc": "--compilation-config",
-    "-dcp": "--decode-context-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-ep": "--enable-expert-parallel",
-    "-pcp": "--prefill-context-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-q": "--quantization",
-    "-sc": "--speculative-config",
-    "-tp": "--tensor-parallel-size",
-}
 # These options take all the words up to the next flag.
 _LISTS = "api_key served_model_name allowed_media_domains cuda_graph_sizes cudagraph_capture_sizes"
 
@@ -79,7 +66,7 @@ class _Line:
     def _take_flag(self, word: str) -> None:
         spelled, equals, attached = re.sub(r"^-O=?(\d)$", r"--optimization-level=\1", word).partition("=")
         spelled, _, path = spelled.partition(".")
-        flag = _SHORT.get(spelled, spelled.replace("_", "-"))
+        flag = vllm_options.SHORT_FLAGS.get(spelled, spelled.replace("_", "-"))
         name, own = flag.lstrip("-").replace("-", "_"), self._own.get(flag)
         if not own and (switch := name.removeprefix("no_")) in vllm_options.SWITCHES:
             self._options[switch] = (name == switch) != (attached.lower() in ("false", "0"))
@@ -105,7 +92,7 @@ class _Line:
                 self._spare.append(len(self._flags) - 2)
 
     def _set(self, name: str, keys: list[str], value: Any) -> None:
-        """Sets one nested key of a JSON option, as `--speculative-config.method mtp` does."""
+        """Sets one nested key of a JSON option, as `--hf-overrides.rope_theta 1e6` does."""
         table = self._options
         for key in (name, *keys[:-1]):
             with contextlib.suppress(TypeError, ValueError):

@@ -22,19 +22,10 @@ class Traits:
     widens_weights: bool = False  # quantized weights are dequantized as they load, so save no memory
     shares_weights: bool = False  # the workers of one host map one copy of the weights
     lends_cores: bool = False  # the number of cores may change between steps, at no cost
-    default_drafts: bool = False  # `ngram` speculation is a gain, so it is on by default
-    int8_draft_model: bool = False  # a draft model is much quicker with its weights in int8
 
 
 TRAITS = {
-    "native": Traits(
-        invariant=True,
-        on_gpu=False,
-        shares_weights=True,
-        lends_cores=True,
-        default_drafts=True,
-        int8_draft_model=True,
-    ),
+    "native": Traits(invariant=True, on_gpu=False, shares_weights=True, lends_cores=True),
     "triton": Traits(invariant=True, two_forms=True, chunk_alignment=64, on_cpu=False, graphs=True),
     "torch": Traits(invariant=False, widens_weights=True),
 }

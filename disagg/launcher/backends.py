@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import textwrap
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from disagg.launcher.ray_plan import describe_cluster, plan_cluster
 from disagg.launcher.supervisor import Running
 from disagg.launcher.topology import Topology
 from disagg.settings.options import StoreSpec, WorkerSpec
+from disagg.worker import proposer
 from disagg.worker.files import fetch_for
 
 
@@ -52,13 +54,15 @@ def open_backend(model: str, topology: Topology, advertise: str | None) -> Itera
             Each node downloads the router's commit for itself, or finds the model's folder at the same path.
             """
             name = checkpoint.name if checkpoint.commit else os.path.abspath(os.path.expanduser(model))
+            # The nodes' GPUs are unknown here, so any size is assumed.
+            specs = proposer.agree([each.spec for each in assignments], checkpoint, math.inf)
             return [
-                dataclasses.replace(each.spec, model=name, revision=checkpoint.commit, files=topology.files)
-                for each in assignments
+                dataclasses.replace(spec, model=name, revision=checkpoint.commit, files=topology.files)
+                for spec in specs
             ]
 
         def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
-            from disagg.worker.rehearsal import empty_runner
+            from disagg.worker.rank import empty_runner
 
             for spec in _one_of_each([each.spec for each in assignments]):
                 empty_runner(checkpoint.given_to(spec))
@@ -83,13 +87,13 @@ def _local(model: str, topology: Topology, advertise: str | None) -> Launch:
 
     def prepare(checkpoint: Checkpoint) -> list[WorkerSpec]:
         fetch_for(specs, checkpoint)
-        return [checkpoint.given_to(spec) for spec in specs]
+        return [checkpoint.given_to(spec) for spec in proposer.agree(specs, checkpoint)]
 
     def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
         from disagg.worker import rehearsal
 
-        for spec in _one_of_each(fetch_for(specs, checkpoint, download=False)):
-            rehearsal.rehearse(dataclasses.replace(spec, key=key))
+        for spec in _one_of_each(proposer.agree(fetch_for(specs, checkpoint, download=False), checkpoint)):
+            rehearsal.rehearse(dataclasses.replace(proposer.settle(spec), key=key))
 
     return Launch(layout, prepare, start_local, None, _store(topology, host, advertise), rehearse)
 

@@ -32,6 +32,7 @@ from disagg.settings.options import (
     WorkerSpec,
 )
 from disagg.text.template import read_template
+from disagg.worker import proposer
 from disagg.worker.files import fetch_for
 
 T = TypeVar("T")
@@ -99,6 +100,7 @@ class Embedded:
         specs = plan(model, fit_default(groups, hardware)[0] if prefill is None else groups, hardware)
         specs = [checkpoint.given_to(spec) for spec in specs]
         fetch_for(specs, checkpoint)
+        specs = proposer.agree(specs, checkpoint)
         self._closing = contextlib.AsyncExitStack()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="disagg front end", daemon=True)

@@ -1,7 +1,6 @@
 """Topology files: a server's settings and workers as versioned TOML."""
 
 import difflib
-import json
 import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
@@ -66,11 +65,7 @@ def read_topology(path: Path) -> Document:
             if document.get(name, {}).get(key, "").startswith("."):
                 document[name][key] = str(path.resolve().parent / document[name][key])
     for table in (document.get(name, {}) for name in ("engine", "prefill", "decode")):
-        drafts = table.get("speculative_config", "off")
-        if isinstance(drafts, str):
-            drafts = {} if drafts == "off" else json.loads(drafts)
-        if (drafts.get("model") or "").startswith("."):
-            table["speculative_config"] = drafts | {"model": str(path.resolve().parent / drafts["model"])}
+        EngineOptions.anchor_paths(table, path.resolve().parent)
     return document
 
 

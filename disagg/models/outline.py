@@ -1,21 +1,20 @@
 """A model's outline: its matrices, cache and attention, found by building the model without any weights."""
 
-import importlib
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from cache_manager import CacheLayout
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.tables import Tables
 from disagg.kernels.interface import AttentionSpec, LatentSpec
 from disagg.kernels.torch_set import TorchKernels
+from disagg.models.families import family_module
 from disagg.models.loader import Formats, Loader
 from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.weights import DummyWeights
+from disagg.models.weights import NoWeights
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,9 @@ def outline(
     """
     kernels, formats = TorchKernels(dtype), Formats(fp8_pages=fp8_pages)
     # A length of 0 leaves the rotary tables empty.
-    load = Loader(config, _NoWeights(tables), kernels, Collectives(0, tp), page_size, 0, formats)
+    load = Loader(config, NoWeights(tables), kernels, Collectives(0, tp), page_size, 0, formats)
     load.keep = lambda name, pack: None
-    family = importlib.import_module(f"disagg.models.families.{config.family.module}")
+    family = family_module(config)
     model = family.build(load)
     blocks = model.stack.blocks + (family.prediction_layer(load, model).stack.blocks if predicts else [])
     products = Counter[int]()
@@ -109,16 +108,3 @@ def _pairs(window: int, start: int, end: int) -> int:
         return growing * (growing + 1) // 2 + (tokens - growing) * window
 
     return up_to(end) - up_to(start)
-
-
-class _NoWeights(DummyWeights):
-    """Weights of which every tensor is a view of a single zero."""
-
-    def __init__(self, tables: Tables | None) -> None:
-        self._tables = tables
-
-    def tables(self, config: Config) -> Tables:
-        return self._tables or super().tables(config)
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.zeros(()).expand(shape)

@@ -121,4 +121,17 @@ class DummyWeights:
         return [partial(Weight, each) for each in self.read(name, (count, outputs, inputs))]
 
 
+class NoWeights(DummyWeights):
+    """Weights of which every tensor is a view of a single zero."""
+
+    def __init__(self, tables: Tables | None = None) -> None:
+        self._tables = tables
+
+    def tables(self, config: Config) -> Tables:
+        return self._tables or super().tables(config)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(()).expand(shape)
+
+
 Weights = StoredWeights | DummyWeights

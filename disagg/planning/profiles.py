@@ -23,6 +23,7 @@ from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
 from disagg.settings.options import WorkerSpec
+from disagg.worker import proposer
 from disagg.worker.rehearsal import worker_outline
 from disagg.worker.sizing import block_counts, host_room, matrix_bytes, pool_size, weight_bytes
 
@@ -99,7 +100,8 @@ def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
     """Returns a profile that is estimated from the model's outline and the data sheet of the GPU `name`."""
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
         raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
-    spec, config = dataclasses.replace(spec, gpus=["0"]), read_config(spec.model, spec.files)
+    spec = proposer.settle(dataclasses.replace(spec, gpus=["0"]), card.gigabytes * 1e9)
+    config = read_config(spec.model, spec.files)
     model, weights, options = worker_outline(spec), weight_bytes(spec, config) / spec.tp, spec.options
     layout = model.layout
     budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - _RESERVED_BYTES)
@@ -176,7 +178,9 @@ def of_server(spec: WorkerSpec, status: Any, source: str) -> Profile:
     except (ValueError, LookupError) as error:
         raise DisaggError(f"{source} is not the status of a server with workers: {error}") from None
     options = dataclasses.replace(spec.options, page_size=last.page_size)
-    layout = worker_outline(dataclasses.replace(spec, tp=last.tp, options=options)).layout
+    specs = proposer.outcomes(dataclasses.replace(spec, tp=last.tp, options=options))
+    layouts = [worker_outline(each).layout for each in specs]
+    layout = next((each for each in layouts if each.page_bytes == last.page_bytes), layouts[0])
     lengths = layout.groups.windows
     if layout.page_bytes != last.page_bytes or bool(lengths) != bool(last.num_window_pages):
         raise DisaggError(f"{source} is of another model or kv_cache_dtype: its pages differ in size")

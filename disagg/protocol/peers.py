@@ -3,8 +3,10 @@
 A list with an entry for each group of the cache has the order that `cache_manager.groups` gives.
 """
 
+import hashlib
+import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from cache_manager import Groups, KVCacheManager
@@ -13,6 +15,12 @@ from disagg.protocol.wire import Value
 
 Role = Literal["prefill", "decode"]
 Runs = list[tuple[int, int]]  # the layout of a whole block, as runs of (heads, bytes of each head)
+PREDICTION_LAYER = "prediction layer"  # the fingerprint's entry for the layer, which is empty without one
+
+
+def runs_digest(runs: Sequence[Sequence[tuple[int, int]]]) -> str:
+    """Returns the digest by which a fingerprint, and so a store's folder, names each group's runs."""
+    return hashlib.sha256(json.dumps(runs).encode()).hexdigest()[:12]
 
 
 class PoolMap(Value):
@@ -51,6 +59,7 @@ class CacheForm(Value):
     runs: list[Runs]  # for each group
     verifies: bool
     max_model_len: int
+    base_runs: list[Runs] = []  # `runs` without the prediction layer
 
 
 class PeerInfo(Value, kw_only=True):
@@ -123,6 +132,7 @@ class WorkerInfo(PeerInfo, kw_only=True):
     kernels: str
     isa: str = ""  # the instruction set that the kernels were compiled for
     runs: list[Runs] = []  # for each group
+    base_runs: list[Runs] = []  # `runs` without the prediction layer
     verifies: bool = False  # the worker verifies a checksum of what it pulls
     vocab_size: int
     max_model_len: int
@@ -162,7 +172,9 @@ class WorkerInfo(PeerInfo, kw_only=True):
     @property
     def cache_form(self) -> CacheForm:
         layout = self.groups, self.runs
-        return CacheForm(self.model, self.fingerprint, *layout, self.verifies, self.max_model_len)
+        return CacheForm(
+            self.model, self.fingerprint, *layout, self.verifies, self.max_model_len, self.base_runs
+        )
 
     def manager(self, **options: Any) -> KVCacheManager:
         return super().manager(snapshot_alignment=self.chunk_alignment, max_chunk=self.chunk, **options)

@@ -1,6 +1,6 @@
 """The parsed form of `--speculative-config`, which has vLLM's keys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -8,8 +8,15 @@ from disagg.errors import DisaggError
 
 MAX_DRAFTS = 31  # max drafts of one sequence in one step
 DRAFT_CACHE_BYTES = 512 << 20  # the memory for a draft model's pages and slots
+_DRAFT_DEVICE_BYTES = 2 << 30  # GPU memory for a draft model's cache, graphs and steps
 
-_SPELLINGS = {"qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp", "ngram_gpu": "ngram", "[ngram]": "ngram"}
+_SPELLINGS = {
+    "qwen3_next_mtp": "mtp",
+    "qwen3_5_mtp": "mtp",
+    "nemotron_h_mtp": "mtp",
+    "ngram_gpu": "ngram",
+    "[ngram]": "ngram",
+}
 _DEFAULT_DRAFTS = {"ngram": 15, "draft_model": 5, "mtp": 3}
 # These keys of vLLM's are ignored: they only choose how and when vLLM runs its proposer.
 _IGNORED = """
@@ -18,6 +25,15 @@ _IGNORED = """
 """
 
 _Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
+
+
+class Additions(NamedTuple):
+    """What a worker loads beside its model's own layers, and the memory that this needs beside weights."""
+
+    prediction_layer: bool = False
+    models: tuple[str, ...] = ()
+    cache_bytes: int = 0
+    device_bytes: int = 0  # what the `models` need of a GPU beside their weights
 
 
 class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -39,6 +55,12 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def max_drafts(self) -> int:
         """Returns the max drafts of one sequence in one step."""
         return self.num_speculative_tokens or _DEFAULT_DRAFTS[self.method]
+
+    @property
+    def additions(self) -> Additions:
+        if self.model:
+            return Additions(False, (self.model,), DRAFT_CACHE_BYTES, _DRAFT_DEVICE_BYTES)
+        return Additions(prediction_layer=self.method == "mtp")
 
     @property
     def lookup(self) -> tuple[int, int]:

@@ -39,15 +39,14 @@ def load_runner(
     max_prefill_tokens: int = 8192,
     ranks: Collectives | None = None,
     speculation: Speculation | None = None,
-    default_drafts: bool = False,
     formats: Formats | None = None,
     share: bool = False,
 ) -> Runner:
     """Loads a model from its config or folder, and returns a runner that has no KV pool yet.
 
     `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
-    must be a local folder. With `default_drafts`, the native kernels use `ngram` if `speculation` is None.
-    With `share`, they share one copy of the packed weights with this user's other processes.
+    must be a local folder. With `share`, the native kernels share one copy of the packed weights with this
+    user's other processes.
     """
     if dtype not in _DTYPES:
         raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
@@ -57,7 +56,6 @@ def load_runner(
         raise DisaggError("the page size and the longest sequence must be positive")
     kernel_set = load_kernels(kernels, torch.bfloat16 if dtype == "auto" else getattr(torch, dtype), device)
     traits = kernel_set.traits
-    chosen = speculation or (Speculation("ngram") if default_drafts and traits.default_drafts else None)
 
     def make(
         config: Config,
@@ -88,20 +86,20 @@ def load_runner(
 
     ranks = ranks or Collectives()
     config = model if isinstance(model, Config) else Config(Path(model))
-    runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, chosen, formats)
-    confidence = _CONFIDENCE if chosen and chosen.tune else 0.0
-    if chosen and chosen.model and not ranks.rank:  # the other ranks get the drafts with the next step
-        draft_config = Config(Path(chosen.model))
+    runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, speculation, formats)
+    confidence = _CONFIDENCE if speculation and speculation.tune else 0.0
+    if speculation and speculation.model and not ranks.rank:  # other ranks get its drafts with the next step
+        draft_config = Config(Path(speculation.model))
         length = min(max_model_len, draft_config.max_positions)
         narrow = formats or Formats()
-        if traits.int8_draft_model and chosen.tune:  # int8 halves a draft's time, and changes few drafts
+        if speculation.tune and not traits.on_gpu:  # on a CPU, int8 halves a draft's time
             narrow = replace(narrow, weights=narrow.weights or "int8")
         draft = make(draft_config, Collectives(), length, SEQUENCES, CHUNK, None, narrow)
         runner.proposer = DraftModel(draft, runner.model.vocab_size, confidence)
         runner.depth = 1  # the draft model needs a step's draws on the host before the next step is planned
-    elif chosen and isinstance(runner, EagerRunner):  # a graph runner has these two on its device
-        if chosen.method == "mtp":
+    elif speculation and isinstance(runner, EagerRunner):  # a graph runner has these two on its device
+        if speculation.method == "mtp":
             runner.proposer = Mtp(runner, confidence)
-        elif chosen.method == "ngram" and not ranks.rank:
-            runner.proposer = Ngram(chosen)
+        elif speculation.method == "ngram" and not ranks.rank:
+            runner.proposer = Ngram(speculation)
     return runner

@@ -2,9 +2,6 @@
 
 import contextlib
 import ctypes
-import hashlib
-import importlib
-import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,9 +12,11 @@ import torch
 
 from cache_manager import KVPool
 from disagg.kernels.native.shared import SharedWeights
+from disagg.models.families import family_module
 from disagg.models.loader import Loader
 from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
+from disagg.protocol.peers import PREDICTION_LAYER, runs_digest
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqOutput, Step, Streams
 from disagg.runner.residents import Changes, Resident, Residents
@@ -45,25 +44,25 @@ class Runner(ABC):
     shared: SharedWeights | None = None
 
     def __init__(self, load: Loader, max_num_seqs: int, speculation: Speculation | None = None) -> None:
-        family = importlib.import_module(f"disagg.models.families.{load.config.family.module}")
+        family = family_module(load.config)
         self.speculation = speculation
         self.proposer: Proposer | None = None
         self.prediction: PredictionLayer | None = None
         with _recycling_memory():
             self.model: Model = family.build(load)
+            self.base_runs = load.parts.layout()[1]
             if speculation and speculation.method == "mtp":
                 self.prediction = family.prediction_layer(load, self.model)
         self.kernels, self.max_model_len = load.kernels, load.max_model_len
         self.parts = load.parts
         self.layout, self.runs = self.parts.layout()
-        runs = hashlib.sha256(json.dumps(self.runs).encode()).hexdigest()[:12]
         self.fingerprint = {
             "quantization": load.formats.weights or "",
             "kv_dtype": self.layout.dtype,
             "state_dtype": "+".join(sorted({state.dtype for state in self.layout.states})) or "none",
             "page_size": str(self.layout.page_size),
-            "prediction layer": "the one of mtp in its pages" if self.prediction else "",
-            "layout": f"{'packed' if self.layout.packed else 'plain'}, {runs}",
+            PREDICTION_LAYER: "that of --speculative-config's mtp" if self.prediction else "",
+            "layout": f"{'packed' if self.layout.packed else 'plain'}, {runs_digest(self.base_runs)}",
         }
         self.residents = Residents(
             self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,7 +18,7 @@ from disagg.errors import DisaggError
 from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.peers import Role
-from disagg.protocol.speculation import Speculation
+from disagg.protocol.speculation import Additions, Speculation
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
 Policy = Literal["adaptive", "strict"]
@@ -26,6 +27,7 @@ ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1"]
 
 # The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
+PARSED = {*SIZES, "speculative_config"}  # the options that may be given as text, which their class parses
 
 _Duration = Annotated[float, Meta(gt=0, le=MAX_INT)]
 _Wait = Annotated[float, Meta(ge=0, le=MAX_INT)]  # a duration that may be 0
@@ -195,8 +197,9 @@ class EngineOptions:
     ] = False
     speculative_config: Annotated[
         Speculation | Literal["off"] | None,
-        "Speculative decoding: off, or a JSON object with vLLM's keys. The default is the ngram method "
-        "on the native kernels, and off on the others.",
+        "Speculative decoding: off, or a JSON object with vLLM's keys. On a GPU the default is the method "
+        "mtp if the checkpoint has a prediction layer that fits, and otherwise ngram. On the native "
+        "kernels it is ngram, and on the torch kernels off.",
     ] = None
 
     def __post_init__(self) -> None:
@@ -207,6 +210,20 @@ class EngineOptions:
     def speculation(self) -> Speculation | None:
         """Returns `speculative_config`, or None if it is off or was not given."""
         return None if self.speculative_config == "off" else self.speculative_config
+
+    @property
+    def additions(self) -> Additions:
+        """What a worker with these options loads beside the model."""
+        return speculation.additions if (speculation := self.speculation()) else Additions()
+
+    @staticmethod
+    def anchor_paths(table: dict[str, Any], folder: Path) -> None:
+        """Makes the paths that start with "." in a valid table of these options relative to `folder`."""
+        given = table.get("speculative_config", "off")
+        if isinstance(given, str):
+            given = {} if given == "off" else msgspec.json.decode(given)
+        if (given.get("model") or "").startswith("."):
+            table["speculative_config"] = given | {"model": str(folder / given["model"])}
 
     def context_length(self, max_positions: int) -> int:
         """Returns `max_model_len`, or by default the model's `max_positions`, which it may not exceed."""

@@ -13,6 +13,19 @@ from disagg.protocol.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
+SHORT_FLAGS = {
+    "-ac": "--attention-config",
+    "-asc": "--api-server-count",
+    "-cc": "--compilation-config",
+    "-dcp": "--decode-context-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-pcp": "--prefill-context-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-q": "--quantization",
+    "-sc": "--speculative-config",
+    "-tp": "--tensor-parallel-size",
+}
 _RENAMED = {
     "block_size": "page_size",
     "data_parallel_size": "decode",

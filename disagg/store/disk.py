@@ -10,6 +10,7 @@ from functools import partial
 
 from disagg.protocol.peers import Numerics, PoolMap
 from disagg.store.catalog import StoredBlock
+from disagg.store.conversion import Conversion
 from disagg.store.folder import Folder
 from disagg.store.keeper import Keeper, Move
 
@@ -24,10 +25,15 @@ class ThreadedDisk:
     keeper: Keeper
 
     def __init__(
-        self, folder: Folder, memory: memoryview, pool: PoolMap, post: Callable[[Callable[[], None]], None]
+        self,
+        folder: Folder,
+        memory: memoryview,
+        pool: PoolMap,
+        post: Callable[[Callable[[], None]], None],
+        conversion: Conversion | None = None,
     ) -> None:
         self._folder, self._memory, self._pool, self._post = folder, memory, pool, post
-        self.cell_bytes = folder.cell_bytes
+        self._conversion, self.cell_bytes = conversion, folder.cell_bytes
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._complain_at: dict[str, float] = {}
 
@@ -58,7 +64,7 @@ class ThreadedDisk:
         bad = []
         for move in moves:
             try:
-                self._folder.read(move.block, self._parts(move))
+                self._read_block(move)
             except (OSError, ValueError) as error:
                 self._complain("a block cannot be read, so its tokens are computed again", error)
                 bad.append(move.block)
@@ -69,7 +75,7 @@ class ThreadedDisk:
         written, full = 0, False
         try:
             for move in moves:
-                self._folder.write(move.block, self._parts(move))
+                self._write_block(move)
                 written += 1
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -80,6 +86,22 @@ class ThreadedDisk:
         except (sqlite3.Error, OSError) as error:
             self._complain("the index cannot be written, so a restart will lose blocks", error)
         return written, full
+
+    def _read_block(self, move: Move) -> None:
+        parts, conversion = self._parts(move), self._conversion
+        stored = _blank(conversion, move) if conversion else parts
+        self._folder.read(move.block, stored)
+        if conversion:
+            for (group, _), source, target in zip(move.places, stored, parts, strict=True):
+                conversion.copy(group, source, target)
+
+    def _write_block(self, move: Move) -> None:
+        parts, conversion = self._parts(move), self._conversion
+        stored = _blank(conversion, move) if conversion else parts
+        if conversion:
+            for (group, _), source, target in zip(move.places, parts, stored, strict=True):
+                conversion.copy(group, source, target)
+        self._folder.write(move.block, stored)
 
     def _parts(self, move: Move) -> list[memoryview]:
         offsets, sizes = self._pool.offsets, self._pool.block_bytes
@@ -92,3 +114,8 @@ class ThreadedDisk:
         if (now := time.monotonic()) >= self._complain_at.get(what, 0):
             self._complain_at[what] = now + _COMPLAINT_SECONDS
             log.warning("%s: %s: %s", self._folder.path, what, error)
+
+
+def _blank(conversion: Conversion, move: Move) -> list[memoryview]:
+    """Returns a buffer for each part of a block, in the folder's sizes."""
+    return [memoryview(bytearray(conversion.block_bytes[group])) for group, _ in move.places]

@@ -83,6 +83,11 @@ class Folder:
     def close(self) -> None:
         self._closing.close()
 
+    @property
+    def model(self) -> dict[str, str]:
+        """The manifest's description of the model, which is empty if the folder is new or damaged."""
+        return self._manifest["model"] if self._manifest else {}
+
     def _read_manifest(self) -> dict[str, Any] | None:
         """Returns the manifest, or None if the folder is new or damaged. If damaged, it sets `_damage`."""
         path, names = self.path / _MANIFEST, set(os.listdir(self.path))

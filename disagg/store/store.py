@@ -27,6 +27,7 @@ from disagg.protocol.peers import CacheForm, PoolMap, StoreInfo
 from disagg.router.client import RouterClient
 from disagg.settings.options import StoreOptions, StoreSpec
 from disagg.store.catalog import Catalog
+from disagg.store.conversion import Conversion, find_conversion
 from disagg.store.disk import ThreadedDisk
 from disagg.store.folder import Folder, UnusableFolder
 from disagg.store.keeper import Keeper
@@ -121,9 +122,10 @@ class Store(PeerLoop):
             windows=dict(zip(form.groups.windows, window_pages, strict=True)),
         )
         manager = info.manager()
-        if folder and (catalog := _open(folder, form, pool, spec.options.store_disk)) is not None:
+        if folder and (opened := open_folder(folder, form, block_bytes, spec.options.store_disk)):
+            catalog, conversion = opened
             info.filled_by = [*folder.filled_by]
-            disk = ThreadedDisk(folder, memory.array.data, pool, self.inbox.post)
+            disk = ThreadedDisk(folder, memory.array.data, pool, self.inbox.post, conversion)
             stack.callback(disk.close)
             disk.keeper = self.keeper = Keeper(info, manager, (catalog, disk))
             log.info("%s holds %d blocks", folder.path, len(catalog))
@@ -158,16 +160,27 @@ def _divide(budget: int, form: CacheForm, block_bytes: list[int]) -> tuple[int, 
     return pages if block_bytes[PAGES] else 2 * pages, *others
 
 
-def _open(folder: Folder, form: CacheForm, pool: PoolMap, budget: int | None) -> Catalog | None:
-    """Opens the folder for the workers' model. Returns its catalog, or None if the folder is unusable."""
+def open_folder(
+    folder: Folder, form: CacheForm, block_bytes: list[int], budget: int | None
+) -> tuple[Catalog, Conversion | None] | None:
+    """Opens the folder for the workers' model. Returns None if the folder is unusable.
+
+    Otherwise it returns the folder's catalog, and the conversion that its blocks need, if any.
+    """
     described = form.model.config | {"weights": form.model.weights or ""} | form.fingerprint
+    model = {name: value for name, value in described.items() if value}
+    if conversion := find_conversion(form, model, folder.model):
+        model, block_bytes = conversion.model, conversion.block_bytes
+        if form.runs != form.base_runs:
+            log.info(
+                "%s was not made for this prediction layer, so mtp guesses worse after a hit", folder.path
+            )
     try:
-        model = {name: value for name, value in described.items() if value}
-        folder.open(model, form.groups, pool.block_bytes, budget)
+        folder.open(model, form.groups, block_bytes, budget)
         catalog = Catalog(folder.geometry, folder.blocks())
         folder.record([], catalog.dropped)
         catalog.dropped.clear()
     except (UnusableFolder, OSError, sqlite3.Error) as error:
         log.error("the store keeps prefixes in memory alone, and leaves its folder as it is: %s", error)
         return None
-    return catalog
+    return catalog, conversion

@@ -3,16 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import msgspec
-
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
-from disagg.checkpoint.model_types import FAMILIES
-from disagg.checkpoint.tensors import stored_tensors, weight_files
+from disagg.checkpoint.tensors import has_weights, stored_tensors
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
-from disagg.settings.options import FileOptions, WorkerSpec
+from disagg.settings.options import WorkerSpec
+from disagg.worker import proposer
 from disagg.worker.sizing import check_fits_largest_card, host_room
 
 
@@ -25,11 +23,8 @@ def fetch_for(
     """
     local, wanted, config = [], [], checkpoint.config()
     for spec in specs:
-        options, speculation, models = spec.options, spec.options.speculation(), [checkpoint]
-        if speculation and speculation.model:
-            models.append(draft := _draft_model(speculation.model, speculation.revision, checkpoint))
-            local_draft = msgspec.structs.replace(speculation, model=str(draft.folder))
-            options = replace(options, speculative_config=local_draft)
+        spec, others = proposer.locate(spec, checkpoint)
+        options, models = spec.options, [checkpoint, *others]
         if options.quantization == "published" and not config.quantization:
             raise DisaggError(
                 f"{checkpoint.name} is not quantized: --quantization int8, int4 or fp8 does that"
@@ -45,38 +40,19 @@ def fetch_for(
         if options.quantization and config.quantization:
             options = replace(options, quantization=None)
         local.append(replace(checkpoint.given_to(spec), options=options))
-        predicts = speculation is not None and speculation.method == "mtp"
-        if predicts and not config.family.prediction:
-            able = ", ".join(name for name, family in FAMILIES.items() if family.prediction)
-            raise DisaggError(f"mtp is implemented for {able}, not for {config.model_type}")
         if options.dtype == "float16" and not config.family.float16:
             raise DisaggError(f"{config.model_type} overflows float16: use --dtype bfloat16 or float32")
         if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
-            wanted.append((models, predicts))
+            wanted.append((spec, models))
             # Sizing imports torch, so the launcher checks the size only if that could save a download.
-            if not all(map(_has_weights, models)):
+            if not all(has_weights(each.folder) for each in models):
                 check_size = check_fits_largest_card if spec.gpus else host_room
                 check_size(local[-1], config)
-    for model in {each.folder: each for models, _ in wanted for each in models}.values():
+    for model in {each.folder: each for _, models in wanted for each in models}.values():
         model.fetch_weights()
-    predicts = any(predicts for _, predicts in wanted)
-    if predicts and config.family.prediction not in stored_tensors(checkpoint.folder):
-        raise DisaggError(f"mtp needs a prediction layer, and the weights of {checkpoint.name} have none")
+    for spec, _ in wanted:
+        proposer.check_weights(spec, checkpoint)
     return local
-
-
-def _has_weights(checkpoint: hub.Checkpoint) -> bool:
-    try:
-        return bool(weight_files(checkpoint.folder))
-    except DisaggError:
-        return False
-
-
-def _draft_model(name: str, revision: str | None, target: hub.Checkpoint) -> hub.Checkpoint:
-    draft = hub.resolve(name, revision, FileOptions(download_dir=target.files.download_dir))
-    if identify(draft, None).tokenizer != identify(target, None).tokenizer:
-        raise DisaggError(f"the draft model {name} has another tokenizer than {target.name}")
-    return draft
 
 
 class ModelFiles:
@@ -87,7 +63,7 @@ class ModelFiles:
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.checkpoint = checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
-        [self.spec] = fetch_for([spec], checkpoint)
+        [self.spec] = map(proposer.settle, fetch_for([spec], checkpoint))
         self.folder = folder = checkpoint.folder
         self.config = checkpoint.config()
         if not spec.gpus:

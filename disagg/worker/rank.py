@@ -11,12 +11,16 @@ import transfer
 from cache_manager import KVPool
 from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
-from disagg.models.loader import Formats
+from disagg.kernels import load_kernels
+from disagg.kernels.traits import REFERENCE
+from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
+from disagg.models.weights import DummyWeights
 from disagg.peer.exchange import Exchange
 from disagg.protocol.peers import PoolMap
 from disagg.protocol.step import SeqOutput, Step
 from disagg.runner import Runner, load_runner
+from disagg.runner.eager import EagerRunner
 from disagg.runner.runner import Collect
 from disagg.settings.options import WorkerSpec
 from disagg.worker.affinity import rank_device
@@ -55,7 +59,6 @@ class Rank:
             max_prefill_tokens=aligned_chunk(spec),
             ranks=Collectives.connect(index, spec.tp, f"/proc/self/fd/{store}", self._device),
             speculation=options.speculation(),
-            default_drafts=options.speculative_config is None,
             formats=Formats(options.quantization, options.kv_cache_dtype == "fp8"),
             share=True,
         )
@@ -78,6 +81,22 @@ class Rank:
         self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
         pool = PoolMap([endpoint.address], [*layout.block_bytes], layout.offsets(*counts))
         return Exchange(endpoint, pool, self.runner.runs, self._index, spec.tp)
+
+
+def empty_runner(spec: WorkerSpec) -> Runner:
+    """Returns rank 0's runner on the CPU, with every layer but no weight matrix. `spec.model` is a folder."""
+    options, config = spec.options, read_config(spec.model, spec.files)
+    kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, compute_dtype(spec), "cpu")
+    sizes = options.page_size, options.context_length(config.max_positions)
+    formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
+    load = Loader(config, DummyWeights(), kernels, Collectives(0, spec.tp), *sizes, formats)
+    load.keep = lambda name, pack: None
+    return EagerRunner(load, options.max_num_seqs, options.speculation())
+
+
+def compute_dtype(spec: WorkerSpec) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "bfloat16" if spec.options.dtype == "auto" else spec.options.dtype)
+    return dtype
 
 
 class Stepper:

@@ -17,7 +17,6 @@ from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.kernels.weight_formats import FORMATS, head_kind
-from disagg.protocol.speculation import DRAFT_CACHE_BYTES
 from disagg.settings.options import WorkerSpec
 from disagg.worker.cgroup import memory_limit
 
@@ -29,7 +28,7 @@ _CPU_BUDGET = 2 << 30
 _ROUTER_BYTES = 128 << 20
 _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
 _CUDA_OVERHEAD = 1 << 30  # the CUDA context, the graphs and the buffers of transfers
-_DRAFT_MODEL_BYTES = 2 << 30  # GPU memory for a draft model's cache, graphs and steps
+_TYPICAL_STEP_BYTES = 2 << 30  # a guess of the GPU memory that a step needs, before one has been rehearsed
 _SCALE_BYTES = 0.1  # the bytes of scales for each quantized weight
 # A pool is divided among its groups as if each sequence had this many tokens, or this many times the longest
 # window. Of a pool for Gemma 3, short sequences can then use two thirds, and very long ones half.
@@ -68,13 +67,24 @@ def check_fits_largest_card(spec: WorkerSpec, config: Config) -> None:
 
     This check precedes a download, and uses no GPU. If nvidia-smi gives no sizes, the check passes.
     """
+    if sizes := card_sizes():
+        _check_fits_share(spec, config, int(_share_of(spec, max(sizes))), "the largest GPU")
+
+
+def card_sizes() -> list[int]:
+    """Returns the bytes of each GPU of this host, as nvidia-smi lists them, or none if it gives no sizes."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
-        mebibytes = max(map(int, answer.stdout.split()))
+        return [int(mebibytes) << 20 for mebibytes in answer.stdout.split()]
     except (OSError, subprocess.SubprocessError, ValueError):
-        return
-    _check_fits_share(spec, config, _share_of(spec, mebibytes << 20), "the largest GPU")
+        return []
+
+
+def room_on_card(spec: WorkerSpec, config: Config, card_bytes: float) -> float:
+    """Returns an estimate of the bytes that a GPU of this size leaves for a rank's cache. Uses no GPU."""
+    needed = weight_bytes(spec, config) / spec.tp + _CUDA_OVERHEAD + _TYPICAL_STEP_BYTES
+    return _share_of(spec, card_bytes) - needed
 
 
 def _check_fits_share(spec: WorkerSpec, config: Config, share: int, device: str) -> None:
@@ -157,9 +167,7 @@ def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
 
     device = runner.kernels.device
     free, share = torch.cuda.mem_get_info(device)[0], _card_share(spec, str(device))
-    needed = runner.device_bytes() + _CUDA_OVERHEAD
-    if runner.speculation and runner.speculation.model:
-        needed += _DRAFT_MODEL_BYTES
+    needed = runner.device_bytes() + _CUDA_OVERHEAD + spec.options.additions.device_bytes
     given = f"gpu_memory_utilization gives this worker {_gib(share)} of {device}"
     if needed >= share:
         raise DisaggError(f"{given}, and the model needs {_gib(needed)} before any cache")
@@ -175,22 +183,19 @@ def _card_share(spec: WorkerSpec, device: str) -> int:
     """
     import torch
 
-    return _share_of(spec, torch.cuda.mem_get_info(device)[1])
+    return int(_share_of(spec, torch.cuda.mem_get_info(device)[1]))
 
 
-def _share_of(spec: WorkerSpec, card_bytes: int) -> int:
-    return int(card_bytes * spec.options.gpu_memory_utilization / spec.gpu_sharers)
+def _share_of(spec: WorkerSpec, card_bytes: float) -> float:
+    return card_bytes * spec.options.gpu_memory_utilization / spec.gpu_sharers
 
 
 def weight_bytes(spec: WorkerSpec, config: Config) -> int:
-    """Returns an estimate of the loaded weights' bytes, plus a draft model's weights and cache."""
-    speculation = spec.options.speculation()
-    nbytes = sum(
-        matrix_bytes(spec, config, predicts=bool(speculation and speculation.method == "mtp")).values()
-    )
-    if speculation and speculation.model:
-        nbytes += DRAFT_CACHE_BYTES + sum(matrix_bytes(spec, Config(Path(speculation.model))).values())
-    return int(nbytes)
+    """Returns an estimate of the loaded weights' bytes, with those of the `Additions` and their cache."""
+    additions = spec.options.additions
+    models = [matrix_bytes(spec, config, predicts=additions.prediction_layer)]
+    models += [matrix_bytes(spec, Config(Path(folder))) for folder in additions.models]
+    return int(sum(sum(each.values()) for each in models)) + additions.cache_bytes
 
 
 def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:

@@ -118,6 +118,7 @@ class Worker(PeerLoop):
             model=files.identity(digest),
             fingerprint=runner.fingerprint | files.fingerprint(),
             runs=[[*runs] for runs in runner.runs],
+            base_runs=[[*runs] for runs in runner.base_runs],
             verifies=spec.options.verify_transfers,
             vocab_size=runner.model.vocab_size,
             page_size=spec.options.page_size,
