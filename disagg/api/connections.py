@@ -16,6 +16,8 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from disagg.api import chunked
+
 # Longer than clients keep an idle connection, so that no client sends a request as the server closes it.
 _IDLE_SECONDS = 120
 _HEAD_BYTES = 64 << 10
@@ -101,6 +103,13 @@ class _Connection(H11Protocol):
         super().connection_lost(exc)
         self._readers.behind.pop(self, None)
         self._stop_waiting()
+
+    def handle_events(self) -> None:
+        """Parses what has arrived, and puts a `ChunkedBody` into the scope of a request that it begins."""
+        super().handle_events()
+        if self.scope and self.scope["http_version"] == "1.1":  # HTTP/1.0 has no chunks
+            scope: Any = self.scope
+            scope[chunked.SCOPE_KEY] = chunked.ChunkedBody(self.transport, self.flow)
 
     def pause_writing(self) -> None:
         super().pause_writing()

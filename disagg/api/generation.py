@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
+
+import msgspec
 
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol import wire
@@ -51,8 +53,7 @@ class Checked:
         return dataclasses.replace(self, resolved=dataclasses.replace(self.resolved, max_tokens=max_tokens))
 
 
-@dataclass(slots=True)
-class Update:
+class Update(msgspec.Struct, gc=False):
     """One new token of one sample, with the text that it adds."""
 
     sample: int
@@ -96,7 +97,10 @@ class Generation(Submission):
         self._max_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
         self.paused = False
         self._error: DisaggError | None = None
-        self._news = asyncio.Event()
+        self._news: asyncio.Future[None] | None = None  # the future on which the reader last waited
+        # While the reader waits, new updates are first offered to this function, which saves waking a task.
+        # If it returns True, the reader never sees them. If it raises, the reader does.
+        self.shortcut: Callable[[list[Update]], bool] | None = None
 
     def prompt_logprobs(self) -> Iterator[Choice]:
         """Yields the logprobs of every prompt token but the first.
@@ -121,17 +125,32 @@ class Generation(Submission):
             self._client.session.cancel(self, sample)
         if reason:
             self.finished[sample] = reason
+        if not self._updates:
+            self._client.after_receiving.append(self._deliver)
         self._updates.append(
             Update(sample, choice, text, offset, reason, stop, stream.parts if self._parsed else None)
         )
-        self._news.set()
         if len(self._updates) >= self._max_unread:
             self.paused = True
             self._client.session.pause(self)
 
     def fail(self, error: DisaggError) -> None:
         self._error = error
-        self._news.set()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """Passes the new updates to `shortcut`, or else wakes the reader. A busy reader finds them later."""
+        if not self._news or self._news.done():
+            return
+        # Only the reader can end the stream, resume it or check a claim.
+        routine = self.outputs and not (self.paused or self._claims)
+        try:
+            if routine and self.shortcut and self.shortcut(self._updates):
+                self._updates = []
+            else:
+                self._news.set_result(None)
+        except Exception as error:
+            self._news.set_exception(error)
 
     def __aiter__(self) -> Self:
         return self
@@ -140,8 +159,8 @@ class Generation(Submission):
         while not self._updates:
             if not self.outputs:
                 raise self._error or StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+            self._news = asyncio.get_running_loop().create_future()
+            await self._news
         if self.paused and self.outputs:
             self.paused = False
             self._client.session.submit(self)

@@ -1,22 +1,27 @@
 """Relays a request's generations to its client, and cancels them however the response ends.
 
 However large a reply is, it is formatted and written in small pieces, one in each pass of the event loop.
+Each prompt has a task for that, but a stream's usual token needs none: see `Reply._write_at_once`.
 """
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from disagg.api import chunked
 from disagg.api.errors import Failure, report
+from disagg.api.generation import Update
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's and Anthropic's
+TOKENS_AT_ONCE = 64  # with 20 logprobs each, formatting them takes a few milliseconds
 _BYTES_AT_ONCE = 256 << 10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -53,6 +58,10 @@ class Reply(ABC):
         """Reads one prompt's generation to its end. If streaming, writes its events under `_writing`."""
 
     @abstractmethod
+    def _events(self, prompt: int, updates: list[Update]) -> list[bytes]:
+        """Takes the next updates of one prompt, and returns the stream's events for them."""
+
+    @abstractmethod
     def _ending(self) -> Iterable[bytes]:
         """Returns a stream's last events, or the whole reply if it is not streamed."""
 
@@ -64,6 +73,7 @@ class Reply(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
+        self._body: chunked.ChunkedBody | None = scope.get(chunked.SCOPE_KEY)
         try:
             await self._respond(scope, receive)
         finally:
@@ -88,10 +98,7 @@ class Reply(ABC):
         await self._write_pieces(pieces, last=True)
 
     async def _relay(self, receive: Receive) -> None:
-        """Runs `_read` for every prompt, until all have ended, one fails or the client leaves.
-
-        Each prompt has a task that writes its own events, so a token costs one wake-up and no queue.
-        """
+        """Runs `_read` for every prompt, until all have ended, one fails or the client leaves."""
         readers = [asyncio.create_task(self._read(prompt)) for prompt in range(len(self._generations))]
         watcher = asyncio.create_task(_until_disconnected(receive))
         try:
@@ -108,9 +115,24 @@ class Reply(ABC):
         finally:
             for generation in self._generations:
                 generation.cancel()
+                generation.shortcut = None  # the shortcut refers back to this reply, which makes a cycle
             for task in (*readers, watcher):
                 task.cancel()
             await asyncio.gather(*readers, watcher, return_exceptions=True)
+
+    def _open_shortcut(self, prompt: int) -> None:
+        """Lets a prompt's later updates skip its task. Call it once the stream's head has been sent."""
+        if self._body:
+            self._generations[prompt].shortcut = partial(self._write_at_once, self._body, prompt)
+
+    def _write_at_once(self, body: chunked.ChunkedBody, prompt: int, updates: list[Update]) -> bool:
+        """Writes the events of a few updates, if that needs no wait, and returns whether it did."""
+        if len(updates) > TOKENS_AT_ONCE or self._writing.locked() or not body.writable():
+            return False
+        if events := self._events(prompt, updates):
+            body.write(b"".join(events))
+            self._wrote = True
+        return True
 
     async def _keep_alive(self) -> None:
         if not (self._wrote or self._writing.locked()) and (self._started or self._serving()):

@@ -33,6 +33,8 @@ class RouterClient:
         self.ended: asyncio.Future[Exception] = self._loop.create_future()
         self._dealer = net.Dealer(address, key, kind)
         self._answers: dict[int, asyncio.Future[f.Answer]] = {}
+        # Calls to make once all the messages that have arrived are taken, so that tokens can share a write.
+        self.after_receiving: list[Callable[[], None]] = []
         self._awake = False
         self._loop.add_reader(self._dealer.socket.fileno(), self._pump)
         self._timer = self._loop.call_later(0, self._tick)
@@ -117,6 +119,9 @@ class RouterClient:
         session = self.session
         for data in self._dealer.receive():
             session.receive(data, now)
+        for call in self.after_receiving:
+            call()
+        self.after_receiving.clear()
         if session.refusal:
             raise DisaggError(f"the router refused this {self._kind}: {session.refusal}")
         for answer in session.answers:

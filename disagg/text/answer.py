@@ -145,7 +145,7 @@ class AnswerStream(TextStream):
             self._calls += 1
             callee = self._tools[part.text].callee if part.text in self._tools else None
             self._input = CustomInput() if callee and callee.custom else None
-            part = part._replace(callee=callee)
+            part = Part("call", part.text, callee)
         elif self._input and part.kind == "arguments":
             part = Part("arguments", self._input.add(part.text))
         elif self._input and part.kind == "end":

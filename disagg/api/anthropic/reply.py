@@ -1,11 +1,13 @@
 """Writes an answer as a message of the Messages API, or as its stream of events."""
 
-import dataclasses
 import json
 from collections.abc import Iterator
 
+import msgspec
+
 from disagg.api.blocks import BlocksReply, ReplyBlock
 from disagg.api.errors import Failure
+from disagg.api.event_templates import BLANK
 from disagg.api.generation import Update
 from disagg.api.reply import Submitted
 from disagg.api.tools import Json
@@ -25,10 +27,10 @@ class MessagesReply(BlocksReply):
         super().__init__(submitted, stream)
         self._max_tokens = max_tokens
 
-    def _take(self, update: Update) -> Iterator[Json]:
+    def _take(self, update: Update) -> None:
         if self._max_tokens == 0:
-            update = dataclasses.replace(update, parts=[], finish_reason="length")
-        return super()._take(update)
+            update = msgspec.structs.replace(update, parts=[], finish_reason="length")
+        super()._take(update)
 
     def _begun(self) -> Iterator[Json]:
         yield {
@@ -39,9 +41,9 @@ class MessagesReply(BlocksReply):
     def _opened(self, block: ReplyBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
 
-    def _grown(self, block: ReplyBlock, text: str) -> Json:
+    def _grown(self, block: ReplyBlock) -> Json:
         kind, name = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: BLANK}}
 
     def _closed(self, block: ReplyBlock) -> Iterator[Json]:
         if block.complete or not block.call:

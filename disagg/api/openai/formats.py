@@ -7,18 +7,18 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic_core import to_json
 
+from disagg.api.event_templates import BLANK
 from disagg.api.generation import Generation, Update
 from disagg.api.limits import TOKEN_BYTES, ChoiceBytes
 from disagg.api.openai.bodies import ChatCompletion, Completion, Sampling
+from disagg.api.reply import TOKENS_AT_ONCE
 from disagg.protocol.step import Choice
 from disagg.text import Tokenizer
 from disagg.text.parsers.parts import Answer, Part, ToolCall
-
-TOKENS_AT_ONCE = 64  # with 20 logprobs each, formatting them takes a few milliseconds
 
 Json = dict[str, Any]
 
@@ -31,6 +31,8 @@ class Format(ABC, Generic[_S]):
     """Formats the choices of one request. Choice `p * n + s` is sample `s` of prompt `p`."""
 
     has_preface = False
+    delta_field: ClassVar[str]  # the field of a streamed choice that holds what its token adds
+    only_deltas: bool  # whether a choice's chunks, between its first and last, differ only in that field
 
     def __init__(self, body: _S, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
         self.body = body
@@ -48,6 +50,18 @@ class Format(ABC, Generic[_S]):
     @abstractmethod
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
         """Formats the next tokens of choice `index`: one if streaming, else up to `TOKENS_AT_ONCE`."""
+
+    @abstractmethod
+    def delta(self, index: int, update: Update) -> str | Json:
+        """Takes a streamed token like `choice`, but returns only the value for `blank_choice`'s blank."""
+
+    def blank_choice(self, index: int) -> Json:
+        """Returns the choice of any chunk but the first and the last, if the format has `only_deltas`."""
+        return _bare_choice(index) | {self.delta_field: BLANK}
+
+    def counts(self, index: int) -> tuple[int, int]:
+        """Returns the tokens of a choice's prompt, and those of its answer that have been formatted."""
+        return len(self.prompts[index // self.body.n]), self.completion_tokens[index]
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
         """Yields the parts with which every choice of a prompt begins, such as the echoed prompt."""
@@ -87,13 +101,7 @@ class Format(ABC, Generic[_S]):
     def _common(self, index: int, updates: Sequence[Update]) -> Json:
         """Counts the updates' tokens, and returns the fields that both kinds of choice have."""
         self.completion_tokens[index] += len(updates)
-        last = updates[-1]
-        choice: Json = {
-            "index": index,
-            "logprobs": None,
-            "finish_reason": last.finish_reason,
-            "stop_reason": last.stop_reason,
-        }
+        choice = _bare_choice(index, updates[-1].finish_reason, updates[-1].stop_reason)
         if self.body.return_token_ids:
             choice["token_ids"] = [update.choice.token for update in updates]
         return choice
@@ -106,10 +114,12 @@ class Format(ABC, Generic[_S]):
 
 class CompletionFormat(Format[Completion]):
     object_name = "text_completion"
+    delta_field = "text"
 
     def __init__(self, body: Completion, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
         super().__init__(body, prompts, tokenizer)
         self.has_preface = body.echo or body.return_token_ids
+        self.only_deltas = body.logprobs is None and not body.return_token_ids
         given = prompts if body.truncate_prompt_tokens else body.prompts
         self._echoes = (
             [each if isinstance(each, str) else tokenizer.decode(each, False) for each in given]
@@ -149,6 +159,10 @@ class CompletionFormat(Format[Completion]):
             choice["logprobs"] = self._logprobs([update.choice for update in updates], offsets)
         return choice
 
+    def delta(self, index: int, update: Update) -> str:
+        self.completion_tokens[index] += 1
+        return update.text
+
     def _logprobs(self, choices: list[Choice], offsets: list[int]) -> Json:
         return {
             "tokens": [self._name(choice.token) for choice in choices],
@@ -168,10 +182,13 @@ class CompletionFormat(Format[Completion]):
 
 
 class ChatFormat(Format[ChatCompletion]):
+    delta_field = "delta"
+
     def __init__(self, body: ChatCompletion, prompt: list[int], text: str, tokenizer: Tokenizer) -> None:
         super().__init__(body, [prompt], tokenizer)
         self._text, self._echo = text, body.echoed
         self.has_preface = bool(self._echo)
+        self.only_deltas = not (body.logprobs or body.return_token_ids)
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # by index, for the parsed choices
 
     @property
@@ -211,6 +228,12 @@ class ChatFormat(Format[ChatCompletion]):
             choice["logprobs"] = {"content": [self._scored(update.choice) for update in updates]}
         return choice
 
+    def delta(self, index: int, update: Update) -> Json:
+        self.completion_tokens[index] += 1
+        if update.parts is None:
+            return {"content": update.text}
+        return self._delta(self._answers[index], update.parts)
+
     def _message(self, answer: Answer) -> Json:
         message = {
             "content": answer.content or (None if answer.calls else ""),
@@ -221,20 +244,26 @@ class ChatFormat(Format[ChatCompletion]):
         )
 
     def _delta(self, answer: Answer, parts: list[Part]) -> Json:
-        texts, calls = {"reasoning": "", "content": ""}, {}
+        """Returns a chunk's `delta` for these parts. `answer` follows the calls, and is given no text."""
+        content = reasoning = ""
+        calls: dict[int, Json] = {}
         for part in parts:
-            answer.add([part])
-            number = len(answer.begun) - 1
-            if part.kind == "call":
-                calls[number] = {"index": number, **_call(answer.begun[-1], "")}
+            if part.kind == "content":
+                content += part.text
+            elif part.kind == "reasoning":
+                reasoning += part.text
             elif part.kind == "arguments":
-                kind, key = _call_fields(answer.begun[-1])
-                calls.setdefault(number, {"index": number, kind: {key: ""}})
-                calls[number][kind][key] += part.text
-            elif part.kind != "end":
-                texts[part.kind] += part.text
-        delta = {"content": texts["content"], "tool_calls": [*calls.values()]}
-        return {name: value for name, value in delta.items() if value} | self._reasoning(texts["reasoning"])
+                number, (kind, key) = len(answer.begun) - 1, _call_fields(answer.begun[-1])
+                calls.setdefault(number, {"index": number, kind: {key: ""}})[kind][key] += part.text
+            else:
+                answer.add([part])
+                if part.kind == "call":
+                    number = len(answer.begun) - 1
+                    calls[number] = {"index": number, **_call(answer.begun[-1], "")}
+        delta: Json = {"content": content} if content else {}
+        if calls:
+            delta["tool_calls"] = [*calls.values()]
+        return delta | self._reasoning(reasoning) if reasoning else delta
 
     def _reasoning(self, text: str) -> Json:
         """Returns the reasoning under vLLM's field name, and under the older name that many clients read."""
@@ -247,6 +276,10 @@ class ChatFormat(Format[ChatCompletion]):
     def _entry(self, token: int, logprob: float | None) -> Json:
         piece = list(self._tokenizer.piece(token))
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": piece}
+
+
+def _bare_choice(index: int, finish_reason: str | None = None, stop_reason: str | int | None = None) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": finish_reason, "stop_reason": stop_reason}
 
 
 def _call_fields(call: ToolCall) -> tuple[str, str]:

@@ -9,9 +9,10 @@ from typing import Any
 from pydantic_core import to_json
 
 from disagg.api.errors import Failure
+from disagg.api.event_templates import BLANK, encode, template_of
 from disagg.api.generation import Update
-from disagg.api.openai.formats import TOKENS_AT_ONCE, Format, Json
-from disagg.api.reply import Reply, Submitted
+from disagg.api.openai.formats import Format, Json
+from disagg.api.reply import TOKENS_AT_ONCE, Reply, Submitted
 from disagg.api.spliced import Spliced
 
 _DONE = b"data: [DONE]\n\n"
@@ -30,6 +31,9 @@ class ChoicesReply(Reply):
         }
         self._choices: dict[int, Spliced] = {}  # by index; used only if the reply is not streamed
         self._closing = Spliced()
+        self._templates: dict[int, bytes] = {}  # by index, for a choice's chunks between its first and last
+        options = form.body.stream_options
+        self._counting = options.continuous_usage_stats and options.include_usage  # each chunk has `usage`
         self._size = 0  # the bytes so far, without what each choice or chunk repeats
         self._repeated = len(to_json(self._head)) + _CHUNK_BYTES
 
@@ -90,40 +94,70 @@ class ChoicesReply(Reply):
             await asyncio.sleep(0)
 
     async def _stream(self, prompt: int) -> None:
-        """Writes one chunk for each token of one prompt's samples."""
+        """Writes one chunk for each token of one prompt's samples. Chunks that are ready share a write."""
         form, first_index, preface = self._form, prompt * self._form.body.n, None
-        options = form.body.stream_options
-        counting = options.continuous_usage_stats and options.include_usage
         begun = [not form.has_preface] * form.body.n
         async for updates in self._generations[prompt]:
             async with self._writing:
                 events: list[bytes] = []
                 for update in updates:
-                    index, chunk, self._opening = first_index + update.sample, self._head | self._opening, {}
-                    choice = form.choice(index, (update,))
-                    if counting:
-                        chunk["usage"] = _usage(len(form.prompts[prompt]), form.completion_tokens[index])
-                    if not begun[update.sample]:
-                        begun[update.sample], preface = True, preface or await self._preface(prompt)
-                        self._count((whole := copy.deepcopy(preface)).add(choice))
-                        await self._write_pieces(
-                            [*events, b"data: ", *_with_choices(chunk, [whole]), b"\n\n"]
-                        )
-                    else:
-                        chunk["choices"] = [choice]
-                        events.append(_event(chunk))
-                        self._count(max(0, len(events[-1]) - self._repeated))
+                    index = first_index + update.sample
+                    if begun[update.sample]:
+                        events.append(self._chunk(index, update))
                         if len(events) < TOKENS_AT_ONCE:
                             continue
                         await self._write(b"".join(events))
+                    else:
+                        begun[update.sample], preface = True, preface or await self._preface(prompt)
+                        self._count((whole := copy.deepcopy(preface)).add(form.choice(index, (update,))))
+                        pieces = _with_choices(self._fields(index), [whole])
+                        await self._write_pieces([*events, b"data: ", *pieces, b"\n\n"])
                     events.clear()
                     await asyncio.sleep(0)
                 if events:
                     await self._write(b"".join(events))
+            if all(begun):
+                self._open_shortcut(prompt)
+
+    def _events(self, prompt: int, updates: list[Update]) -> list[bytes]:
+        first_index = prompt * self._form.body.n
+        return [self._chunk(first_index + update.sample, update) for update in updates]
+
+    def _chunk(self, index: int, update: Update) -> bytes:
+        """Returns the event for the next token of choice `index`, and counts it towards the reply's size."""
+        form, template = self._form, self._templates.get(index)
+        if template is None or update.finish_reason:
+            choice = form.choice(index, (update,))
+            event = _event(self._fields(index) | {"choices": [choice]})
+            if form.only_deltas and not update.finish_reason:
+                self._templates[index] = self._template(index)
+        elif self._counting:
+            delta, (prompt, out) = form.delta(index, update), form.counts(index)
+            event = template % (encode(out), encode(prompt + out), encode(delta))
+        else:
+            event = template % encode(form.delta(index, update))
+        if len(event) > self._repeated:
+            self._count(len(event) - self._repeated)
+        return event
+
+    def _fields(self, index: int) -> Json:
+        """Returns the fields before `choices` in the chunk that was last formatted for choice `index`."""
+        fields, self._opening = self._head | self._opening, {}
+        if self._counting:
+            prompt, out = self._form.counts(index)
+            fields["usage"] = _usage(prompt, out, prompt + out)
+        return fields
+
+    def _template(self, index: int) -> bytes:
+        """Returns a template for choice `index`. Its blanks are the two counts, if any, and the delta."""
+        prompt, _ = self._form.counts(index)
+        usage = {"usage": _usage(prompt, BLANK, BLANK)} if self._counting else {}
+        return template_of(_event(self._head | usage | {"choices": [self._form.blank_choice(index)]}))
 
     def _usage(self) -> Json:
         prompt, cached = self._trail.tokens_in
-        return _usage(prompt, self._tokens_out()) | {"prompt_tokens_details": {"cached_tokens": cached}}
+        out = self._tokens_out()
+        return _usage(prompt, out, prompt + out) | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def _with_choices(fields: Json, choices: list[Spliced], more: Spliced | None = None) -> Iterator[bytes]:
@@ -137,8 +171,8 @@ def _with_choices(fields: Json, choices: list[Spliced], more: Spliced | None = N
     yield b"}"
 
 
-def _usage(prompt: int, completion: int) -> Json:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def _usage(prompt: int, completion: int | str, total: int | str) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
 
 
 def _event(chunk: Json) -> bytes:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import msgspec
+
 
 class Callee(NamedTuple):
     """A tool as its client knows it. The model knows every tool as a function with one flat name."""
@@ -14,7 +16,7 @@ class Callee(NamedTuple):
     custom: bool = False  # the tool takes one string, its input, and no JSON arguments
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct, frozen=True, gc=False):
     """One piece of a parsed answer.
 
     A tool call is a "call" with the tool's name, then pieces of its "arguments", then an "end". A call with
@@ -47,15 +49,15 @@ class Answer:
         self.calls: list[ToolCall] = []  # the calls in `begun` that are complete
 
     def add(self, parts: Iterable[Part]) -> None:
-        for kind, text, callee in parts:
-            if kind == "call":
-                self.begun.append(ToolCall(text, callee=callee))
+        for part in parts:
+            if part.kind == "call":
+                self.begun.append(ToolCall(part.text, callee=part.callee))
                 self._texts["arguments"].clear()
-            elif kind == "end":
+            elif part.kind == "end":
                 self.begun[-1].arguments = "".join(self._texts["arguments"])
                 self.calls.append(self.begun[-1])
             else:
-                self._texts[kind].append(text)
+                self._texts[part.kind].append(part.text)
 
     @property
     def reasoning(self) -> str:

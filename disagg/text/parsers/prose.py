@@ -47,6 +47,10 @@ class Prose:
 
     def __call__(self, text: str) -> None:
         self._sink(text)
+        if self._has_words and "\n" not in text and "`" not in text:  # most tokens only lengthen a line
+            if text:
+                self._line.append(text)
+            return
         text = text if self._begun else text.lstrip(SPACES)
         self._begun |= bool(text)
         for index, piece in enumerate(text.split("\n")):

@@ -77,8 +77,9 @@ class Reader:
 
     def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Passes text to `sink` up to the first marker, and returns that marker untaken; None at the end."""
+        search = _possible_marker(markers).search
         while True:
-            found = _possible_marker(markers).search(self.text)
+            found = search(self.text)
             sink(self.take(found.start() if found else len(self.text)))
             if self.text and (marker := (yield from self.peek(*markers))):
                 return marker

@@ -117,18 +117,18 @@ def test_a_failure_before_anything_is_sent_has_its_own_status(serve, stream, pos
 
 @pytest.mark.parametrize("code", [503, 500])
 def test_a_later_failure_ends_the_stream_with_an_error_event(serve, hold, monkeypatch, code):
-    server, choice = serve(worker_wait=0), CompletionFormat.choice
+    server, delta = serve(worker_wait=0), CompletionFormat.delta
 
     def buggy(form, *arguments):
         if form.completion_tokens[0] == 1:
             release.set()
-        return choice(form, *arguments) if form.completion_tokens[0] < 2 else {}["a bug"]
+        return delta(form, *arguments) if form.completion_tokens[0] < 2 else {}["a bug"]
 
     if code == 503:
         lose_the_worker_at(server, 3)
     else:
         release = hold(server, 3)
-        monkeypatch.setattr(CompletionFormat, "choice", buggy)
+        monkeypatch.setattr(CompletionFormat, "delta", buggy)
     status, events = server.ask(COMPLETE, {"prompt": "a", "stream": True})
     assert (status, len(events), events[-1]["error"]["code"]) == (200, 3, str(code))
     assert "a bug" not in events[-1]["error"]["message"]

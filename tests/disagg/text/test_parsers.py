@@ -10,7 +10,7 @@ from disagg import SamplingParams
 from disagg.text.answer import AnswerForm, AnswerStream, Tool, parser_for
 from disagg.text.parsers import loose_json
 from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
-from disagg.text.parsers.parts import Answer
+from disagg.text.parsers.parts import Answer, Part
 from disagg.text.parsers.reader import Reader
 from disagg.text.parsers.reasoning import thinking_after
 from disagg.text.parsers.xml_calls import XmlCalls
@@ -177,9 +177,9 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
         with pytest.raises(json.JSONDecodeError):
             json.loads(
                 "".join(
-                    text
-                    for kind, text, _ in streamed[streamed.index(("call", "f", None)) :]
-                    if kind == "arguments"
+                    part.text
+                    for part in streamed[streamed.index(Part("call", "f")) :]
+                    if part.kind == "arguments"
                 )
             )
 
@@ -188,7 +188,8 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
 def test_arguments_stream_as_they_come(parser, write):
     head, tail = write(text="a long text|more").split("|more")
     _, parts = stream([head, "more", tail], AnswerForm(parser=parser, tools=TOOLS))
-    assert (parts[0][0], parts[1]) == (("call", "f", None), [("arguments", "more", None)])
+    assert parts[0][0] == Part("call", "f")
+    assert parts[1] == [Part("arguments", "more")]
 
 
 @FORMATS

@@ -8,6 +8,7 @@ from typing import Any
 
 from disagg.api.blocks import BlocksReply, ReplyBlock
 from disagg.api.errors import Failure
+from disagg.api.event_templates import BLANK, encode
 from disagg.api.openai.responses.items import packed_reasoning
 from disagg.api.openai.responses.toolbox import SEARCH
 from disagg.api.reply import Submitted
@@ -55,11 +56,14 @@ class ResponsesReply(BlocksReply):
     def _event(self, event: Json) -> bytes:
         return super()._event(event | {"sequence_number": next(self._numbers)})
 
-    def _add(self, part: Part) -> Iterator[Json]:
+    def _delta_event(self, text: str) -> bytes:
+        return self._template % (encode(text), encode(next(self._numbers)))
+
+    def _add(self, part: Part) -> None:
         if part.kind == "arguments" and self._open and self._is_search(self._open):
             self._open.pieces.append(part.text)  # no event carries a search's arguments
         elif self._shows_reasoning or part.kind != "reasoning":
-            yield from super()._add(part)
+            super()._add(part)
 
     def _is_search(self, block: ReplyBlock) -> bool:
         """Returns whether a content block is a call of the `tool_search` that the client runs."""
@@ -85,8 +89,8 @@ class ResponsesReply(BlocksReply):
         if not block.call:
             yield _about(block, "content_part.added", part=_part(block))
 
-    def _grown(self, block: ReplyBlock, text: str) -> Json:
-        return _about(block, f"{_EVENTS[_kind(block)]}.delta", delta=text)
+    def _grown(self, block: ReplyBlock) -> Json:
+        return _about(block, f"{_EVENTS[_kind(block)]}.delta", delta=BLANK) | {"sequence_number": BLANK}
 
     def _closed(self, block: ReplyBlock) -> Iterator[Json]:
         if not block.call:
