@@ -10,9 +10,7 @@ import uvloop
 
 from disagg import cluster_key
 from disagg.bench.presets import SMOLLM
-from disagg.bench.serve.client import Client, open_session
-from disagg.bench.serve.results import Stream
-from disagg.bench.serve.workloads import closed_loop
+from disagg.bench.router_clients import CHAT_TEMPLATE, Api, request_for, send_all
 from disagg.bench.spawn import Spawned, spawn
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
@@ -22,7 +20,6 @@ from disagg.protocol.identity import DUMMY_WEIGHTS
 from disagg.protocol.peers import Role
 from disagg.simulation.worker import run_fake_worker
 
-_PROMPT_TOKENS = 128
 _JOIN_SECONDS = 60
 
 
@@ -31,12 +28,17 @@ def command(
     streams: Annotated[int, typer.Option(min=1, max=2048, help="The number of concurrent clients.")] = 160,
     requests: Annotated[int, typer.Option(min=1, help="The total number of requests.")] = 640,
     max_tokens: Annotated[int, typer.Option(min=2, help="The number of tokens in each answer.")] = 256,
-    step_ms: Annotated[float, typer.Option(min=1, help="How long a fake worker's step takes, in ms.")] = 4.0,
+    step_ms: Annotated[float, typer.Option(min=1, help="How long a fake worker's step takes, in ms.")] = 1.0,
+    api: Annotated[
+        Api, typer.Option(help="The API to stream from. In a chat, calls and reasoning are parsed.")
+    ] = "completions",
 ) -> None:
     """Time the router, which hands off each request, and a front end, which streams each token as text."""
     checkpoint = hub.resolve(model)
     identity, vocab_size = identify(checkpoint, DUMMY_WEIGHTS), Config(checkpoint.folder).size("vocab_size")
-    with spawn("router", model, "--control", "127.0.0.1:0", "--policy", "strict") as server:
+    chats = "--chat-template", CHAT_TEMPLATE, "--reasoning-parser", "auto"
+    bodies = (request_for(api, vocab_size, max_tokens) for _ in range(requests))
+    with spawn("router", model, "--control", "127.0.0.1:0", "--policy", "strict", *chats) as server:
         arguments = server.control, cluster_key.find(None), identity, vocab_size, step_ms / 1000
         context = multiprocessing.get_context("spawn")
         workers = [context.Process(target=run_fake_worker, args=(r, *arguments)) for r in get_args(Role)]
@@ -48,22 +50,22 @@ def command(
                 if time.monotonic() > deadline:
                     raise DisaggError("the fake workers did not join")
                 time.sleep(0.05)
-            before = _processor_seconds(server)
-            answers = uvloop.run(_load(server, model, vocab_size, streams, requests, max_tokens))
+            before, began = _processor_seconds(server), time.perf_counter()
+            tokens = uvloop.run(send_all(server.url, streams, bodies))
+            seconds = time.perf_counter() - began
             after, status = _processor_seconds(server), server.status()
         finally:
             for worker in workers:
                 worker.kill()
                 worker.join()
-    if errors := [stream.error for stream in answers if stream.error]:
-        raise DisaggError(f"{len(errors)} of {requests} requests failed; the first: {errors[0]}")
+    if tokens != requests * max_tokens:
+        raise DisaggError(f"the clients received {tokens:,} tokens, and asked for {requests * max_tokens:,}")
     if (status["handoffs"], status["handoff_failures"]) != (requests, 0):
         raise DisaggError(f"only {status['handoffs']} of {requests} requests were handed off")
-    tokens, seconds = sum(len(s.times) for s in answers), max(s.times[-1] for s in answers)
     print(f"{tokens:,} tokens to {streams} clients in {seconds:.1f} s: {tokens / seconds:,.0f} tokens/s")
     for name in after:
         busy = after[name] - before[name]
-        print(f"The {name} used {busy:.1f} s of processor time: {busy / tokens * 1e6:.0f} us a token")
+        print(f"The {name} used {busy:.1f} s of processor time: {busy / tokens * 1e6:.1f} us a token")
 
 
 def _processor_seconds(server: Spawned) -> dict[str, float]:
@@ -71,11 +73,3 @@ def _processor_seconds(server: Spawned) -> dict[str, float]:
     status = server.status()
     pids = {"router": status["router"]["pid"], "front end": status["frontends"][0]["pid"]}
     return {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items()}
-
-
-async def _load(
-    server: Spawned, model: str, vocab_size: int, streams: int, requests: int, max_tokens: int
-) -> list[Stream]:
-    async with open_session(None) as session:
-        client = Client(session, server.url, model, vocab_size)
-        return await closed_loop(client, streams, [_PROMPT_TOKENS] * requests, max_tokens)
