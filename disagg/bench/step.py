@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, islice, repeat
+from itertools import count, islice
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -35,11 +35,12 @@ from disagg.models.outline import outline
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
+from disagg.protocol.step import Growth, SampleRequest, SeqInput, SeqSetup, Step, Streams
 from disagg.runner import Runner, load_runner
 from disagg.runner.eager import EagerRunner
 
 _PAGE_SIZE = 16
+_GREEDY = SamplingParams(temperature=0)
 _CASES = "1/256,4/256,16/256,16/1536,16/256+64,+256,+1536"
 _HOST_CASES = "128/2048,128/16384,128/131072"
 
@@ -64,39 +65,52 @@ class _Case:
         return " + ".join(parts + [f"prefill {self.prompt}"] * bool(self.prompt))
 
     def step(self, vocab_size: int, groups: Groups) -> Step:
-        """Returns the step, whose sequences hold consecutive pages of each group."""
+        """Returns the step with an input for each sequence, which holds consecutive pages of each group."""
         pages, choose = count(), random.Random(0).choices
         window_pages = {window: count() for window in groups.windows}
-        params = SamplingParams(temperature=0)
         spans = [(self.context, 1)] * self.batch + [(0, self.prompt)] * bool(self.prompt)
         inputs = []
         for s, (start, length) in enumerate(spans):
             own = list(islice(pages, groups.pages_for(start + length)))
             windows = [
-                list(islice(free, len(own) - groups.first_page(window, start)))
+                list(islice(free, len(own) - groups.first_page(window, max(0, start - 1))))
                 for window, free in window_pages.items()
             ]
             tokens = choose(range(vocab_size), k=length)
-            setup = SeqSetup(params, start or length)  # a decode token is the first of its answer
+            setup = SeqSetup(_GREEDY, start or length)  # a decode token is the first of its answer
             inputs.append(
                 SeqInput(s, start, tokens, own, s, [SampleRequest(length - 1)], setup, windows=windows)
             )
         return Step(inputs)
 
 
-def _repeatable(runner: Runner, step: Step) -> Callable[[], object]:
-    """Returns a function that runs `step` again on each call.
+class _Repeated:
+    """A case's step, run again and again. Its decode rows are streams, as in a server."""
 
-    As in a server, only the first call sends the setup and the whole page table of the decoding sequences.
-    """
-    later = [
-        replace(item, setup=None, pages=item.pages[-1:], windows=[pages[-1:] for pages in item.windows])
-        if item.start
-        else item
-        for item in step.inputs
-    ]
-    steps = chain([step], repeat(Step(later)))
-    return lambda: runner.launch(next(steps))()
+    def __init__(self, runner: Runner, step: Step) -> None:
+        self._runner, self.step = runner, step
+        size = runner.layout.page_size
+        self._rewinds: list[SeqInput] = []
+        self._growth: list[Growth] = []
+        for item in (item for item in step.inputs if item.start):
+            unused = item.start % size == 0  # whether the stream's row begins the last page
+            pages, *windows = (own[: len(own) - unused] for own in (item.pages, *item.windows))
+            setup = SeqSetup(_GREEDY, item.start - 1)
+            self._rewinds.append(
+                replace(item, start=item.start - 1, pages=pages, windows=windows, setup=setup)
+            )
+            last_pages = [own[-1:] for own in item.windows]
+            self._growth.append(Growth(item.sequence, item.end, item.pages[-1:], item.slot, last_pages))
+        streams = Streams([item.sequence for item in self._rewinds])
+        self._timed = Step([item for item in step.inputs if not item.start], streams=streams)
+
+    def rewind(self) -> None:
+        """Puts the streams at the case's context, by computing the token before it."""
+        for step in (Step(self._rewinds), Step([], growth=self._growth)):
+            self._runner.launch(step)()
+
+    def run(self) -> None:
+        self._runner.launch(self._timed)()
 
 
 @dataclass(frozen=True)
@@ -119,15 +133,21 @@ class _Bench:
     def max_num_seqs(self) -> int:
         return max(256, *(case.batch + 1 for case in self.cases))
 
-    def median(self, action: Callable[[], object]) -> float:
+    def median(self, action: Callable[[], object], prepare: Callable[[], object] = lambda: None) -> float:
         """Returns the median seconds of `action`, which is warmed up once and then repeated for `seconds`.
 
-        There are at least three timed runs, unless the first takes longer than `seconds`.
+        There are at least three timed runs, unless the first takes longer than `seconds`. `prepare`
+        is called before each run, and is not timed.
         """
-        timed(action, self.device)
-        times = [timed(action, self.device)]
+
+        def once() -> float:
+            prepare()
+            return timed(action, self.device)
+
+        once()
+        times = [once()]
         while sum(times) < self.seconds or (len(times) < 3 and times[0] < self.seconds):
-            times.append(timed(action, self.device))
+            times.append(once())
         return statistics.median(times)
 
     def load(self, kernels: str) -> Runner:
@@ -143,8 +163,8 @@ class _Bench:
             share=True,
         )
 
-    def steps(self, runner: Runner) -> Iterator[tuple[Callable[[], object], Step]]:
-        """Yields a function that runs each case's step, and the step.
+    def steps(self, runner: Runner) -> Iterator[_Repeated]:
+        """Yields each case's step.
 
         First it gives the runner a pool, in the kind of memory that a worker uses.
         """
@@ -157,10 +177,10 @@ class _Bench:
         runner.attach(KVPool(layout, *counts, buffer=memory.tensor.zero_()))
         runner.kernels.use_cores(self.cores)
         for step in steps:
-            yield _repeatable(runner, step), step
+            yield _Repeated(runner, step)
 
     def times(self, runner: Runner) -> list[float]:
-        return [self.median(run) for run, _ in self.steps(runner)]
+        return [self.median(each.run, each.rewind) for each in self.steps(runner)]
 
     def floors(self, kernels: str, machine: Machine) -> list[float]:
         """Returns each case's floor in seconds, by running it on kernels that count their work."""
@@ -171,7 +191,11 @@ class _Bench:
         load = Loader(config, weights, counting, Collectives(), _PAGE_SIZE, self.longest, self.formats)
         runner = EagerRunner(load, self.max_num_seqs)
         model = outline(config, page_size=_PAGE_SIZE, fp8_pages=self.formats.fp8_pages)
-        return [tally.floor(run, step, model, machine) for run, step in self.steps(runner)]
+        floors = []
+        for each in self.steps(runner):
+            each.rewind()
+            floors.append(tally.floor(each.run, each.step, model, machine))
+        return floors
 
 
 def command(

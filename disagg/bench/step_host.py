@@ -1,8 +1,8 @@
 """`disagg bench step --host`: times the Python of a GPU worker's decode step, with no model or device.
 
 That covers the engine and its messages to the router, encoding and decoding the step for another rank, and
-the arrays that the graph runner uploads. The calls that launch kernels are left out: their number does not
-depend on the batch.
+the graph runner's packing of its upload and reading of its download. The calls that queue those copies and
+the graph are left out: their number does not depend on the batch.
 """
 
 import random
@@ -10,19 +10,21 @@ import statistics
 import time
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.table import Table
 
 from cache_manager import Groups
+from disagg.kernels.sampling import Result
 from disagg.peer.actions import StartPull
 from disagg.protocol import wire
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.messages import Order
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SeqOutput, Step
-from disagg.runner.rows import RowBuilder
-from disagg.runner.sampling.plan import make_plan, read_choices
-from disagg.runner.shapes import graph_shapes, smallest_holding
+from disagg.runner.packing import Packed, Packer, Words
+from disagg.runner.residents import Residents
+from disagg.runner.shapes import Shapes
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.host import SimulatedHost
 
@@ -40,6 +42,7 @@ class HostOnly(SimulatedHost):
     now = 0.0
 
     def __init__(self, streams: int, context: int) -> None:
+        self.runner_seconds = 0.0  # the total time of the runner's part, with the decoding of the steps
         self.step_bytes = 0  # the total size of the encoded steps, as another rank would receive them
         longest = context + (_REPEATS + 2) * _STEPS + 2 * streams
         pages = streams * -(-longest // _PAGE_SIZE)
@@ -51,8 +54,9 @@ class HostOnly(SimulatedHost):
             "chunk": context,
         }
         super().__init__(fake_engine("decode", model, _VOCAB_SIZE, 0.01, **sizes), random.Random(0))
-        self._rows = RowBuilder(Groups(_PAGE_SIZE), _VOCAB_SIZE, streams, longest)
-        self._shapes = graph_shapes(streams, 0)
+        self._residents = Residents(Groups(_PAGE_SIZE), _VOCAB_SIZE, streams, longest)
+        self._packer = Packer(self._residents, _VOCAB_SIZE, Shapes(streams, 0), max_passes=0)
+        self._lengths = np.zeros(streams, np.int32)  # by the residents' indices, like the device's table
         prompt = random.Random(0).choices(range(_VOCAB_SIZE), k=context)
         for stream in range(streams):
             order = Order(stream, (0, 0, stream), [stream, *prompt[1:]], {0: []}, _PARAMS, "never", None)
@@ -69,12 +73,26 @@ class HostOnly(SimulatedHost):
     def start_step(self, step: Step) -> None:
         data = wire.encode(step)
         self.step_bytes += len(data)
-        rows = self._rows.build(wire.decode(data, Step))
-        (smallest_holding(self._shapes, rows.fields.shape) or rows.fields.shape).pack(rows.fields)
-        for block in rows.blocks(len(rows.picks)):
-            make_plan(rows.picks[block], _VOCAB_SIZE)
-        drawn = [[random.randrange(_VOCAB_SIZE)]] * len(rows.picks)
-        self._outputs: list[SeqOutput] = rows.outputs(read_choices(rows.picks, drawn, None))
+        began = time.perf_counter()
+        step = wire.decode(data, Step)
+        packed = self._packer.pack(step, self._residents.apply(step))
+        self.runner_seconds += time.perf_counter() - began
+        download = self._download(packed)
+        began = time.perf_counter()
+        self._outputs: list[SeqOutput] = packed.outputs(download, pass_seconds=0.0)
+        self.runner_seconds += time.perf_counter() - began
+
+    def _download(self, packed: Packed) -> Words:
+        """Returns what a device would for this step, with one random token for all its draws."""
+        form, indices = packed.form, packed.streams["indices"]
+        self._lengths[indices] += 1
+        for item in packed.inputs:
+            self._lengths[self._residents[item.sequence].index] = item.end
+        results = np.full((form.num_picks, Result.WIDTH), -1, np.int32)
+        results[:, Result.TOKEN] = random.randrange(_VOCAB_SIZE)
+        kept, computed = np.ones((2, form.shape.sequences), np.int32)
+        computed[: len(indices)] = self._lengths[indices]
+        return np.concatenate([results.ravel(), kept, computed])
 
     def start_pull(self, pull: StartPull) -> None:
         raise AssertionError("nothing is handed off")
@@ -90,16 +108,21 @@ def print_host_steps(cases: list[tuple[int, int]]) -> None:
     """
     hosts = [HostOnly(*case) for case in cases]
     times: list[list[float]] = [[] for _ in hosts]
+    runner_times: list[list[float]] = [[] for _ in hosts]
     for host in hosts:
         host.step_bytes = 0
     for _ in range(_REPEATS):
-        for host, samples in zip(hosts, times, strict=True):
-            start = time.perf_counter()
+        for host, samples, runner_samples in zip(hosts, times, runner_times, strict=True):
+            host.runner_seconds, start = 0.0, time.perf_counter()
             for _ in range(_STEPS):
                 host.step()
             samples.append((time.perf_counter() - start) / _STEPS)
-    table = Table("Decode step, with penalties", "host (ms)", "to another rank (bytes)")
-    for (streams, context), host, samples in zip(cases, hosts, times, strict=True):
+            runner_samples.append(host.runner_seconds / _STEPS)
+    table = Table(
+        "Decode step, with penalties", "host (ms)", "the runner's part (ms)", "to another rank (bytes)"
+    )
+    for (streams, context), host, *samples in zip(cases, hosts, times, runner_times, strict=True):
         sent = host.step_bytes // (_REPEATS * _STEPS)
-        table.add_row(f"{streams}/{context}", f"{statistics.median(samples) * 1e3:.2f}", f"{sent:,}")
+        medians = (f"{statistics.median(each) * 1e3:.2f}" for each in samples)
+        table.add_row(f"{streams}/{context}", *medians, f"{sent:,}")
     Console().print(table)

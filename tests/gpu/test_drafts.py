@@ -20,11 +20,12 @@ from tests.narrow import DIGITS
 
 pytestmark = MARKS
 
-# The seed alone chooses among the digits, so on any device some drafts are right and some are wrong.
+# One sequence repeats a digit, and in another the seed alone chooses, so only some drafts are right.
 _ANY_DIGIT = {"temperature": 1e4, "top_k": 3, "logit_bias": dict.fromkeys(DIGITS, 100), "seed": 4}
+_ONE_DIGIT = {"temperature": 0, "logit_bias": {DIGITS[2]: 100}}
 _PENALIZED = {"temperature": 2, "top_p": 0.95, "frequency_penalty": 0.3, "seed": 1}
 PROMPTS = {
-    1: (random.Random(3).choices(DIGITS, k=13), {"temperature": 0, "logprobs": 2}),
+    1: ([*random.Random(3).choices(DIGITS, k=9), *[DIGITS[2]] * 4], _ONE_DIGIT | {"logprobs": 2}),
     2: (random.Random(2).choices(DIGITS, k=14), _PENALIZED | {"logprobs": 1}),
     3: (random.Random(1).choices(DIGITS, k=9), _ANY_DIGIT | {"logprobs": 0}),
 }
