@@ -17,6 +17,7 @@ from disagg.models.loader import Formats
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
+from disagg.runner.rows import Fields, PageTables
 from disagg.text import Tokenizer
 
 Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="Quantize the weights as they load.")]
@@ -62,9 +63,12 @@ class _Model:
     @torch.inference_mode()
     def logprobs(self, text: list[int], first: int) -> torch.Tensor:
         """Returns the logprobs over the vocabulary at each position of `text` from `first` on."""
-        runner, step = self._runner, Step([self._input(0, text[:-1], 0)])
-        runner.launch(step)()  # gives the runner the sequence's page table
-        hidden = runner.model.forward(runner.batch(runner.rows.build(step).fields))
+        runner, item, fields = self._runner, self._input(0, text[:-1], 0), Fields()
+        fields.add(0, item.slot, 0, item.tokens, answer=False)
+        flat = torch.from_numpy(fields.shape.pack(fields)).to(runner.kernels.device)
+        pages = flat.new_tensor([[own] for own in (item.pages, *item.windows)])
+        tables = PageTables(runner.layout.groups.windows, pages)
+        hidden = runner.model.forward(fields.shape.view(flat, tables, drafts=False))
         return runner.model.logits(hidden[first - 1 :]).log_softmax(1)
 
 

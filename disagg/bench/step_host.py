@@ -118,11 +118,9 @@ def print_host_steps(cases: list[tuple[int, int]]) -> None:
                 host.step()
             samples.append((time.perf_counter() - start) / _STEPS)
             runner_samples.append(host.runner_seconds / _STEPS)
-    table = Table(
-        "Decode step, with penalties", "host (ms)", "the runner's part (ms)", "to another rank (bytes)"
-    )
+    table = Table("Decode step, with penalties", "host (ms)", "to another rank (bytes)", "runner's part (ms)")
     for (streams, context), host, *samples in zip(cases, hosts, times, runner_times, strict=True):
         sent = host.step_bytes // (_REPEATS * _STEPS)
-        medians = (f"{statistics.median(each) * 1e3:.2f}" for each in samples)
-        table.add_row(f"{streams}/{context}", *medians, f"{sent:,}")
+        whole, runner = (f"{statistics.median(each) * 1e3:.2f}" for each in samples)
+        table.add_row(f"{streams}/{context}", whole, f"{sent:,}", runner)
     Console().print(table)

@@ -171,52 +171,27 @@ class Packer:
     def _stream_columns(self, streams: Streams, masks: list[bytes]) -> Columns:
         """Returns the streams' fields, with positions and lengths counted from 0, and adds to `masks`."""
         sequences, count = streams.sequences, len(streams.sequences)
-        indices = np.fromiter(map(self._indices.__getitem__, sequences), np.intp, count)
         drafts = [*map(streams.drafts.get, sequences, repeat(()))] if streams.drafts else []
-        lengths = 1 + np.fromiter(map(len, drafts), np.intp, count) if drafts else np.ones(count, np.intp)
-        ends, of_row = lengths.cumsum(), np.arange(count).repeat(lengths)
-        starts, rows, longest = ends - lengths, np.arange(len(of_row)), int(lengths.max(initial=1))
-        if longest > 1 and len(rows) > DRAFT_ROWS:
-            raise ValueError(f"the streams of a step with drafts have more than {DRAFT_ROWS} rows")
-        if longest > 1 + MAX_DRAFTS:
-            raise ValueError(f"a stream has more than {MAX_DRAFTS} drafts")
-        offsets, residents = rows - starts[of_row], indices[of_row]
-        tokens = np.full(len(rows), PROPOSED)  # the device's table has the last draw too
-        if longest > 1:
-            tokens[offsets > 0] = [*chain.from_iterable(drafts)]
-        asked = np.zeros(count, np.intp)
+        columns = _stream_rows(tuple(map(len, drafts)) or (0,) * count).copy()
+        indices = np.fromiter(map(self._indices.__getitem__, sequences), np.intp, count)
+        residents = indices[columns["sequences"]]
+        columns.update(indices=indices, slots=self._slots[indices])
+        columns.update(residents=residents, samples=self._samples[residents])
+        if columns["longest"] > 1:
+            columns["tokens"] = tokens = columns["tokens"].copy()
+            tokens[columns["positions"] > 0] = [*chain.from_iterable(drafts)]
         if streams.asked:
-            asked = np.fromiter(map(streams.asked.get, sequences, repeat(0)), np.intp, count).clip(
-                max=MAX_DRAFTS
-            )
-        mask_numbers = np.full(len(rows), -1)
-        first_rows = dict(zip(sequences, starts.tolist(), strict=True)) if streams.masks else {}
-        for sequence, own in streams.masks.items():
-            for row, mask in enumerate(own, first_rows[sequence]):
-                mask_numbers[row] = _number(mask, masks)
-        return {
-            "tokens": tokens,
-            "positions": offsets,
-            "sequences": of_row,
-            "starts": starts,
-            "lengths": lengths,
-            "slots": self._slots[indices],
-            "fresh": np.zeros(count, np.intp),
-            "trial": lengths > 1,
-            "stepwise": lengths > 0,
-            "indices": indices,
-            "asked": asked,
-            "last_picks": ends - 1,
-            "picked": rows,
-            "residents": residents,
-            "samples": self._samples[residents],
-            "given": np.full(len(rows), -1),
-            "masks": mask_numbers,
-            "counted": offsets + 1,
-            # These two stay on the host.
-            "longest": longest,
-            "last_start": self._rooms[indices] - lengths - asked,  # the max position of a stream's first row
-        }
+            asked = np.fromiter(map(streams.asked.get, sequences, repeat(0)), np.int32, count)
+            columns["asked"] = np.minimum(asked, MAX_DRAFTS)
+        if streams.masks:
+            columns["masks"] = numbers = columns["masks"].copy()
+            first_rows = dict(zip(sequences, columns["starts"].tolist(), strict=True))
+            for sequence, own in streams.masks.items():
+                for row, mask in enumerate(own, first_rows[sequence]):
+                    numbers[row] = _number(mask, masks)
+        # The max position of each stream's first row. It stays on the host, which learns that position later.
+        columns["last_start"] = self._rooms[indices] - columns["lengths"] - columns["asked"]
+        return columns
 
     def _input_columns(
         self, inputs: list[SeqInput], streams: int, stream_rows: int, masks: list[bytes]
@@ -242,6 +217,36 @@ class Packer:
         columns["starts"] = np.add(fields.starts, stream_rows)
         columns |= {name: [pick[field] for pick in picks] for field, name in enumerate(_PICK_FIELDS)}
         return columns | {"last_picks": last_picks}, fields.shape
+
+
+@functools.lru_cache(maxsize=16)
+def _stream_rows(num_drafts: tuple[int, ...]) -> Columns:
+    """Returns the streams' fields that follow from each one's number of drafts. Callers share the arrays."""
+    lengths = np.array(num_drafts, np.int32) + 1
+    ends, of_row = lengths.cumsum(), np.arange(len(lengths)).repeat(lengths)
+    rows, longest = np.arange(len(of_row)), int(lengths.max(initial=1))
+    if longest > 1 and len(rows) > DRAFT_ROWS:
+        raise ValueError(f"the streams of a step with drafts have more than {DRAFT_ROWS} rows")
+    if longest > 1 + MAX_DRAFTS:
+        raise ValueError(f"a stream has more than {MAX_DRAFTS} drafts")
+    offsets, zeros, none = rows - (ends - lengths)[of_row], np.zeros_like(lengths), np.full(len(rows), -1)
+    return {
+        "tokens": np.full(len(rows), PROPOSED),  # the device's table has the last draw too
+        "positions": offsets,
+        "sequences": of_row,
+        "starts": ends - lengths,
+        "lengths": lengths,
+        "fresh": zeros,
+        "trial": lengths > 1,
+        "stepwise": zeros + 1,
+        "asked": zeros,
+        "last_picks": ends - 1,
+        "picked": rows,
+        "given": none,
+        "masks": none,
+        "counted": offsets + 1,
+        "longest": longest,  # not a field of the upload
+    }
 
 
 def _number(mask: bytes | None, masks: list[bytes]) -> int:

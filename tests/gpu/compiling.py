@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,11 +24,12 @@ from disagg.kernels.interface import AttentionSpec, LatentSpec
 from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
 from disagg.protocol.sampling_params import SamplingParams
+from disagg.protocol.speculation import Speculation
 from disagg.runner.graph import GraphRunner
 from tests.disagg.kernels.batches import make_batch
 from tests.gpu import published
 from tests.gpu.comparing import moved
-from tests.gpu.published import META, loader, step
+from tests.gpu.published import META, loader, step, streams
 from transfer.blocks import copy_blocks
 
 
@@ -74,24 +76,31 @@ QUANTIZED = (
     "gemma-3-1b:fp8",
     "DeepSeek-V3/8:fp8",
 )
+DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
 
 
-def launch_steps(config, dtype, tp, kind):
-    """Decodes and prefills, small and large, so that each choice of tiles is made."""
-    runner = GraphRunner(
-        loader(config, dtype, tp, kind=kind), graphs=False, max_num_seqs=64, max_prefill_tokens=4096
-    )
-    windows = runner.layout.groups.windows
-    runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(windows), device=META))
-    params = SamplingParams(top_p=0.9, logit_bias={1: 1}, presence_penalty=1, logprobs=1)
-    for lengths in ([1], [1] * 3, [1] * 64, [1, 1, 1999], [64]):
+def start(config, dtype, tp, kind, method):
+    speculation, load = Speculation(method) if method else None, loader(config, dtype, tp, kind=kind)
+    runner = GraphRunner(load, 64, speculation, graphs=True, max_prefill_tokens=4096)
+    runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(runner.layout.groups.windows), device=META))
+    return runner
+
+
+def launch_steps(runner):
+    """Decodes and prefills, small and large, with and without drafts, so that each choice of tiles is made."""
+    windows, method = runner.layout.groups.windows, runner.speculation
+    params = SamplingParams(top_p=0.9, logit_bias={1: 1}, presence_penalty=1, logprobs=1, prompt_logprobs=1)
+    for lengths in ([1], [1] * 3, [1] * 64, [1, 1, 1999], [64], [17] * 5, [1, 1, 40]):
         work = step(lengths, params)
         for item in work.inputs:
             item.windows = [item.pages] * len(windows)
         runner.launch(work)
+    asked = 2 if method else 0
+    for count, drafts, inputs in ((1, 0, []), (1, 1, []), (33, 2, []), (64, 0, []), (2, 3, work.inputs[2:])):
+        runner.launch(streams(count, drafts if method else 0, asked, inputs))
 
 
 def launch_windows_and_latents(dtype):
@@ -130,9 +139,23 @@ def waits_first(ptx):
     return first[0] == "griddepcontrol.wait"
 
 
+def ambiguous_globals(function):
+    """Returns the names that a kernel and its callees use for constants of different values.
+
+    Triton's key for a kernel lists its constants by name, and those of one name by their modules' addresses.
+    """
+    values = defaultdict(set)
+    for (name, _), (value, _) in function.used_global_vals.items():
+        values[name].add(repr(value))
+    return [name for name, each in values.items() if len(each) > 1]
+
+
 def compile_all(architecture, models, dtype):
-    """`models` are names, each perhaps with `/` and a tensor-parallel size, or `:` and a kind of weight."""
-    target, found = GPUTarget("cuda", architecture, 32), {}
+    """`models` are names, each perhaps with `/` and its ranks, `:` and a kind of weight, `+` and a proposer."""
+    target, found, cached, serving = GPUTarget("cuda", architecture, 32), {}, set(), []
+    triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: (
+        cache_hit and cached.add(metadata["hash"])
+    )
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
@@ -151,14 +174,21 @@ def compile_all(architecture, models, dtype):
                 "overlaps": compiled.metadata.launch_pdl,
                 "waits_first": waits_first(ptx),
                 "options": str(options),
+                "cached": compiled.hash in cached,  # whether an earlier process had compiled it
+                "late": bool(serving),
+                "ambiguous": ambiguous_globals(function),
             }
             found[compiled.hash] = facts | resources(compiled)
 
     triton.JITFunction.run = compile_only
     for model in models:
+        model, _, method = model.partition("+")
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
-        launch_steps(MODELS[name], dtype, int(tp or 1), kind or "float")
+        runner = start(MODELS[name], dtype, int(tp or 1), kind or "float", method)
+        serving.append(model)
+        launch_steps(runner)
+        serving.clear()
     launch_windows_and_latents(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
@@ -174,6 +204,8 @@ def faults(kernels, architecture):
             "takes too much shared memory": kernel["shared"] > SHARED_KIB[architecture] * 1024,
             "spills in a decode step": kernel["spilled"] and name not in PREFILL_ONLY,
             "uses no tensor cores": name in ("_prefill", "_decode", "_scan") and not kernel["tensor_cores"],
+            "is not compiled as the runner starts": kernel["late"],
+            "has a key in Triton's cache that depends on addresses": kernel["ambiguous"],
             "is launched wrongly": kernel["overlaps"] != (architecture >= 90 and name != "_copy"),
             "does not wait for the kernel before it": kernel["waits_first"] != kernel["overlaps"],
             # Two instructions might round differently, so all the built-in tiles must use the same.
@@ -187,7 +219,7 @@ def faults(kernels, architecture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=SHARED_KIB)
-    parser.add_argument("models", nargs="*", default=[*MODELS, *SHARDED, *QUANTIZED])
+    parser.add_argument("models", nargs="*", default=[*MODELS, *SHARDED, *QUANTIZED, *DRAFTING])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_intermixed_args()

@@ -14,7 +14,7 @@ from disagg.kernels.weight import Weight
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights
-from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
+from disagg.protocol.step import PROPOSED, SampleRequest, SeqInput, SeqSetup, Step, Streams
 
 META = torch.device("meta")
 
@@ -124,7 +124,7 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float")
 
 
 def step(lengths, params, start=5):
-    """A stream for each length of 1, and a prompt for each other. `prompt_logprobs` scores every row."""
+    """An answer's token for each length of 1, and a prompt for each other. `prompt_logprobs` scores all."""
     inputs = []
     for sequence, length in enumerate(lengths):
         setup = SeqSetup(params, start if length == 1 else start + length, [0] * start)
@@ -134,3 +134,11 @@ def step(lengths, params, start=5):
             SeqInput(sequence, start, [0] * length, pages, 0, [*scored, SampleRequest(length - 1)], setup)
         )
     return Step(inputs)
+
+
+def streams(count, drafts=0, asked=0, inputs=()):
+    """A step that continues the first `count` sequences of an earlier `step`."""
+    sequences = [*range(count)]
+    blind = {sequence: [PROPOSED] * drafts for sequence in sequences if drafts}
+    asks = {sequence: asked for sequence in sequences if asked}
+    return Step([*inputs], streams=Streams(sequences, drafts=blind, asked=asks))

@@ -26,17 +26,13 @@ class Input(NamedTuple):
     start: int
     end: int
     num_prompt: int
-    drafts: int
 
 
 class Served(NamedTuple):
     answers: list  # for each request, its tokens and all their logprobs
-    steps: list[list[Input]]  # of all workers
+    sizes: list[int]  # the number of sequences in each step of all workers
+    inputs: list[Input]  # of those steps
     counted: dict[str, int]  # by how much each counter of /status grew
-
-    @property
-    def inputs(self):
-        return [item for step in self.steps for item in step]
 
 
 class Rig:
@@ -88,9 +84,11 @@ class Rig:
                     worker.resume()
         choices = [call.result()["choices"][0] for call in calls]
         after = self.server.settled()
+        steps = [*map(json.loads, self._log.read_text().splitlines())]
         return Served(
             [(choice["token_ids"], choice["logprobs"]) for choice in choices],
-            [[Input(*item) for item in json.loads(line)] for line in self._log.read_text().splitlines()],
+            [size for size, _ in steps],
+            [Input(*item) for _, inputs in steps for item in inputs],
             {name: after[name] - before[name] for name in after if type(after[name]) is int},
         )
 
@@ -102,13 +100,11 @@ def _log_steps(path):
     prompts = {}  # each sequence's length
 
     def launch(worker, step, *cores, launch=Worker.launch):
-        if step.inputs:
+        if step.num_sequences:
             prompts.update({item.sequence: item.setup.num_prompt for item in step.inputs if item.setup})
-            inputs = [
-                Input(item.start, item.end, prompts[item.sequence], item.drafts) for item in step.inputs
-            ]
+            inputs = [Input(item.start, item.end, prompts[item.sequence]) for item in step.inputs]
             with path.open("a") as log:
-                log.write(json.dumps(inputs) + "\n")
+                log.write(json.dumps([step.num_sequences, inputs]) + "\n")
         launch(worker, step, *cores)
 
     Worker.launch = launch

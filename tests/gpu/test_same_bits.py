@@ -91,7 +91,7 @@ def test_batched_and_then_a_next_turn_from_the_prefix_cache(case):
         batched = case.rig.ask(REQUESTS, salt="chat")
         continued = case.rig.ask([case.next_turn], salt="chat")
     assert batched.answers == case.alone
-    assert max(map(len, batched.steps)) == len(REQUESTS)
+    assert max(batched.sizes) == len(REQUESTS)
     assert continued.answers == case.cold
     assert continued.counted["cached_tokens"] == 64
 

@@ -16,8 +16,7 @@ from cache_manager import KVPool
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
 from disagg.runner.graph import GraphRunner
-from disagg.runner.rows import Fields
-from tests.gpu.published import META, MODELS, loader, step
+from tests.gpu.published import META, MODELS, loader, step, streams
 
 pytestmark = pytest.mark.triton
 
@@ -68,10 +67,9 @@ def test_a_row_takes_the_same_recurrence_alone_as_in_a_batch(variants):
     assert len(variants["_step"]) == 1
 
 
-@torch.inference_mode()
 def test_the_first_accepted_drafts_compile_nothing(variants):
-    runner, accepted = start(Speculation("ngram")), Fields()
-    rehearsed = {name: set(each) for name, each in variants.items()}
-    accepted.add(0, 0, 5, [0, 0, 0])
-    runner.model.stack.apply_accepted(runner.batch(accepted), torch.arange(3, device=META))
-    assert variants == rehearsed
+    runner = start(Speculation("ngram"))
+    runner.launch(step([1], SamplingParams()))
+    before = set(variants["_step"]), set(variants["_convolve"])
+    runner.launch(streams(1, drafts=2))
+    assert (variants["_step"], variants["_convolve"]) == before
