@@ -84,8 +84,8 @@ class GraphRunner(Runner):
             kept += self._device_proposer.reserved_bytes
         if self._first_graphs:
             kept += MAX_GRAPHS * _GRAPH_BYTES
-        # A further 25% covers memory that torch has cached but cannot reuse.
-        return kept + self._working_bytes * 5 // 4
+        # A further 50% covers the rotary tables, and memory that torch has cached but cannot reuse.
+        return kept + self._working_bytes * 3 // 2
 
     @torch.inference_mode()
     def _rehearse(self, graphs: list[Form]) -> None:

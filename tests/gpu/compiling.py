@@ -90,7 +90,7 @@ def start(config, dtype, tp, kind, method):
 
 
 def launch_steps(runner):
-    """Decodes and prefills, small and large, with and without drafts, so that each choice of tiles is made."""
+    """Decodes and prefills, small and large, with and without drafts, to make each choice of tiles."""
     windows, method = runner.layout.groups.windows, runner.speculation
     params = SamplingParams(top_p=0.9, logit_bias={1: 1}, presence_penalty=1, logprobs=1, prompt_logprobs=1)
     for lengths in ([1], [1] * 3, [1] * 64, [1, 1, 1999], [64], [17] * 5, [1, 1, 40]):
@@ -151,7 +151,7 @@ def ambiguous_globals(function):
 
 
 def compile_all(architecture, models, dtype):
-    """`models` are names, each perhaps with `/` and its ranks, `:` and a kind of weight, `+` and a proposer."""
+    """`models` are written NAME[/RANKS][:KIND OF WEIGHT][+PROPOSER]."""
     target, found, cached, serving = GPUTarget("cuda", architecture, 32), {}, set(), []
     triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: (
         cache_hit and cached.add(metadata["hash"])

@@ -44,7 +44,9 @@ PARTS = {
     "products": Part(
         f"{_PYTEST} tests/gpu/test_product.py tests/gpu/test_tune.py", f"{_BENCH} pytest transformers"
     ),
-    "models": Part(f"{_PYTEST} tests/gpu/test_runner.py", f"{_KERNELS} pytest transformers"),
+    "models": Part(
+        f"{_PYTEST} tests/gpu/test_runner.py tests/gpu/test_drafts.py", f"{_KERNELS} pytest transformers"
+    ),
     "bits": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k not(drafts)", f"{_HTTP} pytest transformers"),
     "drafts": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k drafts", f"{_HTTP} pytest transformers"),
     "transports": Part(f"{_PYTEST} tests/transfer/test_contract.py", f"{_KERNELS} pytest transformers"),
