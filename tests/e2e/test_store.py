@@ -187,3 +187,14 @@ def test_a_prefix_outlives_the_whole_server_across_unlike_ranks(tmp_path):
             assert f"disagg_store_hit_tokens_total {HIT}.0" in response.read().decode()
         os.kill(pid := server.status()["stores"][0]["pid"], signal.SIGKILL)
         wait_for(lambda: [each["pid"] != pid for each in server.status()["stores"]] == [True])
+
+
+def test_a_folder_outlives_switching_the_prediction_layer_on_and_off(hybrid_model, tmp_path):
+    params, answers = SamplingParams(max_tokens=12, seed=1, logprobs=1, ignore_eos=True), []
+    mtp = {"method": "mtp", "tune": False}
+    for config, hit in (("off", 0), (mtp, HIT), ("off", HIT)):
+        with LLM(hybrid_model, speculative_config=config, store_dir=tmp_path, store_memory="32M") as llm:
+            answers.append(llm.generate([PROMPT], params)[0].logprobs)
+            assert llm.status()["store_hit_tokens"] == hit
+    assert answers[1] == answers[0]
+    assert answers[2] == answers[0]
