@@ -213,3 +213,9 @@ def test_other_blocks_in_the_layer_are_refused(checkpoint, tmp_path, pattern, ca
     edit_config(folder, mtp_hybrid_override_pattern=pattern)
     with pytest.raises(DisaggError, match=cause):
         start(folder, speculation=MTP)
+
+
+def test_a_fingerprint_names_the_layer_and_the_option_behind_it(checkpoint):
+    plain, predicting = (start(checkpoint("qwen3_5"), speculation=each).fingerprint for each in (None, MTP))
+    assert [name for name in plain if plain[name] != predicting[name]] == ["prediction layer"]
+    assert "--speculative-config" in predicting["prediction layer"]
