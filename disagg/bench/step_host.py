@@ -119,8 +119,8 @@ def print_host_steps(cases: list[tuple[int, int]]) -> None:
             samples.append((time.perf_counter() - start) / _STEPS)
             runner_samples.append(host.runner_seconds / _STEPS)
     table = Table("Decode step, with penalties", "host (ms)", "to another rank (bytes)", "runner's part (ms)")
-    for (streams, context), host, *samples in zip(cases, hosts, times, runner_times, strict=True):
+    for (streams, context), host, *both in zip(cases, hosts, times, runner_times, strict=True):
         sent = host.step_bytes // (_REPEATS * _STEPS)
-        whole, runner = (f"{statistics.median(each) * 1e3:.2f}" for each in samples)
+        whole, runner = (f"{statistics.median(each) * 1e3:.2f}" for each in both)
         table.add_row(f"{streams}/{context}", whole, f"{sent:,}", runner)
     Console().print(table)

@@ -32,24 +32,23 @@ class DeviceStep:
         self._model, self._page_tables, self._sampler, self._proposer = model, page_tables, sampler, proposer
         max_num_seqs = page_tables.tensor.shape[1]
         self.table = page_tables.tensor.new_zeros(max_num_seqs, TABLE_WIDTH)
-        # A multiple of 4 picks is 16 bytes of each of their fields, so every block's fields are aligned.
+        # A multiple of 4 picks starts every block at a multiple of 16 bytes, for Triton.
         self.picks_at_once = 4 * max(1, min(_LOGITS_AT_ONCE // model.vocab_size // 4, max_num_seqs))
 
     def whole(self, form: Form, upload: Tensor) -> Tensor:
         """Runs a step, and returns its download, which `Packed.outputs` describes."""
-        fields = _fields(form, upload)
-        resolve(upload, self.table, self._page_tables.tensor, fields)
-        batch = self._batch(form, upload)
-        return self._finish(form, upload, fields, batch, self._model.forward(batch))
-
-    def forward(self, form: Form, upload: Tensor) -> Tensor:
-        """Runs the first part of a step, and returns every row's hidden state. It reads no pick."""
         resolve(upload, self.table, self._page_tables.tensor, _fields(form, upload))
-        return self._model.forward(self._batch(form, upload))
+        batch = self._batch(form, upload)
+        return self._finish(form, upload, batch, self._model.forward(batch))
+
+    def forward(self, form: Form, upload: Tensor, out: Tensor) -> Tensor:
+        """Runs the first part of a step, and returns every row's hidden state in the first rows of `out`."""
+        resolve(upload, self.table, self._page_tables.tensor, _fields(form, upload))
+        return out[: form.shape.rows].copy_(self._model.forward(self._batch(form, upload)))
 
     def finish(self, form: Form, upload: Tensor, hidden: Tensor) -> Tensor:
         """Runs the rest of a step after `forward`, and returns its download."""
-        return self._finish(form, upload, _fields(form, upload), self._batch(form, upload), hidden)
+        return self._finish(form, upload, self._batch(form, upload), hidden)
 
     def proposal(self, form: Form, upload: Tensor) -> Callable[[], Tensor]:
         """Returns a function that runs only the proposer's passes, so that they can be timed on padding."""
@@ -60,40 +59,29 @@ class DeviceStep:
     def _batch(self, form: Form, upload: Tensor) -> Batch:
         return form.shape.view(upload, self._page_tables, drafts=form.verifies)
 
-    def _finish(
-        self, form: Form, upload: Tensor, fields: dict[str, Tensor], batch: Batch, hidden: Tensor
-    ) -> Tensor:
-        picked, positions, tokens = hidden, batch.positions, batch.tokens
-        if form.picks is not None:
-            picked, positions, tokens = (
-                each.index_select(0, fields["picked"]) for each in (hidden, positions, tokens)
-            )
-        residents, samples, given, masks, counted = (
-            fields[name] for name in ("residents", "samples", "given", "masks", "counted")
+    def _finish(self, form: Form, upload: Tensor, batch: Batch, hidden: Tensor) -> Tensor:
+        fields = _fields(form, upload)
+        picks, indices = _picks(form, fields), fields["indices"]
+        results = self._choose(
+            form, _picked(form, fields, hidden), picks, upload[form.places()["tail"].start :]
         )
-        picks = Picks(residents, positions + 1, samples, given, masks, tokens, counted)
-        results = self._choose(form, picked, picks, upload[form.places()["tail"].start :])
 
-        accepted = accept(
-            self.table, batch, fields["indices"], results[:, Result.TOKEN], fields["last_picks"]
-        )
+        accepted = accept(self.table, batch, indices, results[:, Result.TOKEN], fields["last_picks"])
         if rows := min(form.num_picks, form.shape.stepwise_rows):  # the streams' picks are among these
             is_kept = accepted.is_kept[:rows] if form.verifies else None
             self._sampler.count(Picks(*(field[:rows] for field in picks)), is_kept)
         if form.verifies:
-            self._model.stack.apply_accepted(
-                replace(batch, starts=accepted.starts, chunked=False, trial=None), accepted.rows
-            )
+            kept_rows = replace(batch, starts=accepted.starts, chunked=False, trial=None)
+            self._model.stack.apply_accepted(kept_rows, accepted.rows)
 
         download = [results[: form.num_picks].flatten(), accepted.kept, accepted.computed]
         if self._proposer:
             self._proposer.remember(batch, hidden, accepted.kept)
-            if form.passes:
-                counts, drafts = self._proposer.propose(
-                    batch, accepted.computed, accepted.last, fields["asked"], form.passes
-                )
-                keep_drafts(self.table, fields["indices"], drafts, counts)
-                download += counts, drafts.flatten()
+        if self._proposer and form.passes:
+            lengths, last = accepted.computed, accepted.last
+            counts, drafts = self._proposer.propose(batch, lengths, last, fields["asked"], form.passes)
+            keep_drafts(self.table, indices, drafts, counts)
+            download += counts, drafts.flatten()
         return torch.cat(download)
 
     def _choose(self, form: Form, hidden: Tensor, picks: Picks, tail: Tensor) -> Tensor:
@@ -112,3 +100,16 @@ class DeviceStep:
 
 def _fields(form: Form, upload: Tensor) -> dict[str, Tensor]:
     return {name: upload[place] for name, place in form.places().items()}
+
+
+def _picked(form: Form, fields: dict[str, Tensor], by_row: Tensor) -> Tensor:
+    """Returns each pick's entry of a tensor that has one for each row of the batch."""
+    return by_row if form.picks is None else by_row.index_select(0, fields["picked"])
+
+
+def _picks(form: Form, fields: dict[str, Tensor]) -> Picks:
+    return Picks(
+        positions=_picked(form, fields, fields["positions"]) + 1,
+        tokens=_picked(form, fields, fields["tokens"]),
+        **{name: fields[name] for name in ("residents", "samples", "given", "masks", "counted")},
+    )

@@ -24,7 +24,7 @@ from disagg.runner.warmup import Warmup
 from linear_attn.triton.parts import INTERPRETED
 
 _SPARE_WORDS = 1 << 18  # of the graphs' upload buffer, for page writes and for a prefill's picks
-_GRAPH_BYTES = 3 << 20  # an allowance for one graph's output, and for the driver's copy of the graph
+_GRAPH_BYTES = 2 << 20  # an allowance for one graph's download, and for the driver's copy of the graph
 
 
 class GraphRunner(Runner):
@@ -73,12 +73,16 @@ class GraphRunner(Runner):
         self._mask_words = mask_words(vocab_size)
         words = _SPARE_WORDS + max(max_num_seqs, DRAFT_ROWS) * self._mask_words
         self._static_upload = self._page_tables.tensor.new_zeros(words)
+        # Graphs of the forward pass write this one. Their own outputs would fragment their shared memory.
+        self._static_hidden = torch.empty(
+            shapes.max_rows if shapes else 0, load.hidden, dtype=self.kernels.dtype, device=device
+        )
         self._working_bytes = 0
         if device.type != "cpu":  # the host's memory is not budgeted
             self._rehearse(self._warmup.largest_graphs(shapes) if shapes else [])
 
     def device_bytes(self) -> int:
-        tables = self._page_tables.tensor, self._step.table, self._static_upload
+        tables = self._page_tables.tensor, self._step.table, self._static_upload, self._static_hidden
         kept = self.kernels.weight_bytes + self._sampler.reserved_bytes + sum(each.nbytes for each in tables)
         if self._device_proposer:
             kept += self._device_proposer.reserved_bytes
@@ -133,8 +137,10 @@ class GraphRunner(Runner):
             self._step.whole(form, self._upload(form.padding()))
 
     def _capture(self, form: Form) -> Replay:
-        part = self._step.whole if form.picks is None else self._step.forward
-        return self._device.record(functools.partial(part, form, self._upload(form.padding())))
+        upload = self._upload(form.padding())
+        if form.picks is None:
+            return self._device.record(lambda: self._step.whole(form, upload))
+        return self._device.record(lambda: self._step.forward(form, upload, self._static_hidden))
 
     def _upload(self, words: Words) -> Tensor:
         """Queues the copy of a step to the device, into the graphs' buffer if it fits. Returns the buffer."""
@@ -180,9 +186,9 @@ class GraphRunner(Runner):
         """Queues a step's upload and its kernels, and returns the tensor to download."""
         form, replay = packed.form, None
         if packed.padded and self._fits(packed.upload):
-            replay = self._captures.for_step(
-                form if form.picks is None else Form(form.shape, 0, form.verifies)
-            )
+            # A forward pass depends on neither the picks nor the passes.
+            key = form if form.picks is None else form._replace(picks=0, passes=0)
+            replay = self._captures.for_step(key)
         upload = self._upload(packed.upload)  # only now, since a capture overwrites the graphs' buffer
         if not replay:
             return self._step.whole(form, upload)

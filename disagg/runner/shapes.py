@@ -12,6 +12,7 @@ class Shapes:
         """`max_rows` is the most that any step has."""
         self._max_num_seqs = max_num_seqs
         self.max_prefill_rows = _least(_PREFILL_ROWS, max_rows) or _PREFILL_ROWS[-1]
+        self.max_rows = max(self.max_prefill_rows, max_num_seqs, DRAFT_ROWS)  # of any padded shape
 
     def padded(self, exact: Shape) -> Shape | None:
         """Returns the shape to which a batch is padded, or None if the batch is too large for a graph."""

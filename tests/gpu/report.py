@@ -38,7 +38,8 @@ class Part(NamedTuple):
 PARTS = {
     "kernels": Part(
         f"{_PYTEST} tests/gpu/test_kernels.py tests/gpu/test_recurrent.py tests/gpu/test_sampler.py"
-        " tests/gpu/test_rank_sums.py tests/gpu/test_windows.py tests/gpu/test_latents.py",
+        " tests/gpu/test_rank_sums.py tests/gpu/test_windows.py tests/gpu/test_latents.py"
+        " tests/gpu/test_prediction.py",
         f"{_KERNELS} pytest transformers",
     ),
     "products": Part(

@@ -1,4 +1,4 @@
-"""Counts what a steady step asks of a fake card: one upload, one graph, one download and one wait."""
+"""Graphs on a fake card: a steady step is one upload, one graph, one download and one wait."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import torch
 
 from disagg.protocol.speculation import Speculation
 from disagg.runner import captures
+from disagg.runner.warmup import Warmup
 from tests.gpu.fakes import Machine
 from tests.gpu.streaming import Driver, small_model
 from tests.gpu.test_drafts import PROMPTS
@@ -78,15 +79,43 @@ def count_steps(model, method):
     print(json.dumps(found))
 
 
-@pytest.mark.parametrize("method", CASES)
-def test_a_steady_step_is_one_upload_one_graph_one_download_and_one_wait(tmp_path, method):
-    """The counted step gives a stream a new page, and is launched with earlier steps still unread."""
-    model, machine = small_model("hybrid", tmp_path / "model"), Machine(tmp_path, 1)
-    command = [sys.executable, "-c", f"import {__name__} as t; t.count_steps({str(model)!r}, {method!r})"]
+def on_a_fake_card(folder, function, *arguments):
+    """Returns the machine, and what `function` printed in a process of that machine."""
+    machine, call = Machine(folder, 1), f"tests.{function.__name__}(*sys.argv[1:])"
+    command = [sys.executable, "-c", f"import sys, {__name__} as tests; {call}", *arguments]
     done = subprocess.run(command, env=os.environ | machine.environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert machine.seen("fault") == []
-    counted = json.loads(done.stdout)
+    return machine, json.loads(done.stdout)
+
+
+def capture_while_serving(model):
+    """Prints the outputs of the same steps without graphs, and with graphs that are all captured late."""
+    captures._STEPS_BETWEEN_CAPTURES = 0
+    Warmup.first_graphs = Warmup.largest_graphs = lambda *_: []
+    speculation, found = Speculation("mtp", tune=False), []
+    for eager in (True, False):
+        driver = Driver(start(model, torch.device("cuda"), speculation=speculation, enforce_eager=eager))
+        for starting in (1, None, None, None, 2, 3):
+            prompts = {starting: (PROMPTS[starting][0][-3:], PROMPTS[starting][1])} if starting else {}
+            driver.run(driver.plan(prompts, {} if starting == 1 else {1: 1}))
+        driver.collect()
+        found.append([repr((each.drawn, each.drafts)) for own in driver.outputs.values() for each in own])
+    print(json.dumps(found))
+
+
+def test_a_graph_that_is_captured_while_serving_changes_no_output(tmp_path):
+    """One graph is of a whole step with drafts, and one of the forward pass of drafts beside a prompt."""
+    model = small_model("hybrid", tmp_path / "model")
+    machine, (eager, graphed) = on_a_fake_card(tmp_path, capture_while_serving, model)
+    assert graphed == eager
+    assert len(set(machine.seen("replayed"))) == 2
+
+
+@pytest.mark.parametrize("method", CASES)
+def test_a_steady_step_is_one_upload_one_graph_one_download_and_one_wait(tmp_path, method):
+    """The counted step gives a stream a new page, and is launched with earlier steps still unread."""
+    _, counted = on_a_fake_card(tmp_path, count_steps, small_model("hybrid", tmp_path / "model"), method)
     assert counted.keys() == CASES[method].keys()
     for name, found in counted.items():
         assert found["launch"] == ["upload", "graph", "download"], name

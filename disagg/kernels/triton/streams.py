@@ -117,8 +117,9 @@ def accept(table: Tensor, batch: Batch, indices: Tensor, draws: Tensor, last_pic
     count, rows = len(indices), len(batch.tokens)
     size = 4 * ceil_div(max(count + 1, rows), 4)  # every part starts at a multiple of 16 bytes
     parts = torch.zeros(6, size, dtype=torch.int32, device=table.device)
+    kept, computed, last = parts[:3, :count]
     accepted = Accepted(
-        *parts[:3, :count], parts[3, : count + 1], parts[4, : min(rows, DRAFT_ROWS)], parts[5, :rows]
+        kept, computed, last, parts[3, : count + 1], parts[4, : min(rows, DRAFT_ROWS)], parts[5, :rows]
     )
     _accept[(1,)](
         table, draws, batch.tokens, batch.starts, batch.lengths, batch.trial, indices, last_picks,
