@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def name_here(name: str, dtype: str, *, gpu: bool) -> str:
+    """Returns the set that `choose` picks, or "torch" if "auto" picks native kernels that were not built."""
+    chosen = choose(name, dtype, gpu=gpu)
+    return "torch" if name == "auto" and chosen == "native" and not instruction_sets() else chosen
+
+
 def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> Kernels[Any, Any]:
     """Returns the named kernel set.
 
@@ -29,11 +35,10 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
     if device.type == "cuda" and (device.index or 0) >= (cards := torch.cuda.device_count()):
         raise DisaggError(f"device {device} is not available: torch sees {cards} GPU(s)")
     suits_native = device.type == "cpu" and dtype == torch.bfloat16
-    if name == "auto":
-        name = choose(name, str(dtype).removeprefix("torch."), gpu=device.type == "cuda")
-        if name == "native" and not instruction_sets():
-            logger.warning("the native kernels were not built (no C compiler?); using the slower torch ones")
-            name = "torch"
+    wanted = name, str(dtype).removeprefix("torch.")
+    name = name_here(*wanted, gpu=device.type == "cuda")
+    if name != choose(*wanted, gpu=device.type == "cuda"):
+        logger.warning("the native kernels were not built (no C compiler?); using the slower torch ones")
     if name == "torch":
         return TorchKernels(dtype, device)
     if name == "native":

@@ -17,8 +17,7 @@ from disagg.protocol.step import DRAFT_ROWS, SampleRequest, SeqOutput, Step, Str
 from disagg.runner.residents import Resident
 from disagg.runner.rows import Fields
 from disagg.runner.runner import Collect, Runner
-from disagg.runner.sampling.host import Distribution, count_output
-from disagg.runner.sampling.rules import Pick
+from disagg.runner.sampling.host import Distribution, Pick, count_output
 
 _LOGITS_AT_ONCE = 2**23  # bounds the logits in memory to 32 MiB, however many rows are scored
 _STEP_BYTES = 2 << 30

@@ -20,7 +20,7 @@ from disagg.checkpoint.model_types import FAMILIES
 from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.tensors import has_weights, stored_tensors, tensor_names
 from disagg.errors import DisaggError
-from disagg.kernels.traits import Traits, traits_of
+from disagg.kernels.traits import TRAITS, traits_of
 from disagg.protocol.speculation import Speculation
 from disagg.settings.options import FileOptions, WorkerSpec
 from disagg.worker.sizing import card_sizes, room_on_card
@@ -64,8 +64,11 @@ def settle(spec: WorkerSpec, card_bytes: float | None = None) -> WorkerSpec:
 
     `card_bytes` is the memory of the worker's GPU, by default that of the host's smallest.
     """
+    from disagg.kernels.load import name_here  # imports torch, which the launcher seldom needs
+
+    traits = TRAITS[name_here(spec.options.kernels, spec.options.dtype, gpu=bool(spec.gpus))]
     obstacle = _obstacle(spec, card_bytes) if _may_default_to_mtp(spec) else ""
-    if spec.options.speculative_config is None and _traits(spec).invariant:
+    if spec.options.speculative_config is None and traits.invariant:
         spec = _running(spec, _MTP if _may_default_to_mtp(spec) and not obstacle else _NGRAM)
     speculation = spec.options.speculation()
     method = speculation.method if speculation else "off"
@@ -109,9 +112,7 @@ def _obstacle(spec: WorkerSpec, card_bytes: float | None) -> str:
     try:
         if not _has_layer(config):
             return "the checkpoint has no prediction layer that disagg implements"
-        from disagg.models.probe import (
-            check_prediction_layer,
-        )  # imports torch, which the launcher seldom needs
+        from disagg.models.probe import check_prediction_layer  # imports torch
 
         check_prediction_layer(
             config, spec.tp, spec.options.load_format != "dummy" and has_weights(config.folder)
@@ -147,11 +148,11 @@ def _has_layer(config: Config) -> bool:
 
 
 def _may_default_to_mtp(spec: WorkerSpec) -> bool:
-    return spec.options.speculative_config is None and _traits(spec).graphs
-
-
-def _traits(spec: WorkerSpec) -> Traits:
-    return traits_of(spec.options.kernels, spec.options.dtype, gpu=bool(spec.gpus))
+    options = spec.options
+    return (
+        options.speculative_config is None
+        and traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).graphs
+    )
 
 
 def _running(spec: WorkerSpec, speculation: Speculation) -> WorkerSpec:

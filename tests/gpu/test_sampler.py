@@ -16,9 +16,9 @@ from disagg.runner.cuda import Cuda, DeviceQueue
 from disagg.runner.residents import Resident
 from disagg.runner.sampling import table
 from disagg.runner.sampling.device import DeviceSampler
-from disagg.runner.sampling.host import Distribution
+from disagg.runner.sampling.host import Distribution, Pick
 from disagg.runner.sampling.results import read_choices
-from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick
+from disagg.runner.sampling.rules import LOWEST_LOGPROB
 from tests.disagg.runner.test_sampler import EXTREMES, NUM_PROMPT, logits_of, probabilities, rules_for
 from tests.gpu.comparing import MARKS
 

@@ -4,14 +4,17 @@ The sampler works on one row at a time in numpy, which has no threads, so a resu
 its request and its position. Nothing here sorts the vocabulary.
 """
 
+import hashlib
 import math
+import struct
 from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from disagg.protocol.step import Choice
-from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules, uniforms
+from disagg.protocol.wire import Value
+from disagg.runner.sampling.rules import LOWEST_LOGPROB, Rules
 
 _HUGE = 1e38  # logits are clipped to this size, so that the difference of two is still finite
 _COLUMNS = 1024  # logits are reshaped to this many columns, since numpy reduces across rows fastest
@@ -20,6 +23,27 @@ _COLUMNS = 1024  # logits are reshaped to this many columns, since numpy reduces
 _MASKED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 Floats = NDArray[np.float32]
+
+
+class Pick(Value):
+    """A request to the host's sampler for one row of logits: to draw a token, or to score `token`."""
+
+    rules: Rules
+    position: int  # the position of the token that is drawn or scored
+    sample: int = 0
+    token: int | None = None
+    mask: bytes | None = None
+
+    @property
+    def top(self) -> int | None:
+        """The number of top logprobs to report, or None to report no logprob at all."""
+        return self.rules.logprobs if self.token is None else self.rules.prompt_logprobs
+
+
+def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[float, float]:
+    """Returns two uniform random numbers in [0, 1) that are a pure function of the arguments."""
+    digest = hashlib.blake2b(struct.pack("<4q", seed, sample, position, attempt), digest_size=12).digest()
+    return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:]) / 2**48
 
 
 class Distribution:

@@ -5,8 +5,6 @@ pass top-k, min-p and top-p at the temperature. Logprobs come from the logits be
 """
 
 import copy
-import hashlib
-import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +12,6 @@ from numpy.typing import NDArray
 
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SeqSetup
-from disagg.protocol.wire import Value
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a lower temperature counts as 0, as in vLLM
@@ -80,24 +77,3 @@ class Rules:
         present[: len(self._in_prompt)] |= self._in_prompt
         self.seen: NDArray[np.int64] = np.flatnonzero(present)
         self.counts = counts[self.seen]
-
-
-class Pick(Value):
-    """A request to the host's sampler for one row of logits: to draw a token, or to score `token`."""
-
-    rules: Rules
-    position: int  # the position of the token that is drawn or scored
-    sample: int = 0
-    token: int | None = None
-    mask: bytes | None = None
-
-    @property
-    def top(self) -> int | None:
-        """The number of top logprobs to report, or None to report no logprob at all."""
-        return self.rules.logprobs if self.token is None else self.rules.prompt_logprobs
-
-
-def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[float, float]:
-    """Returns two uniform random numbers in [0, 1) that are a pure function of the arguments."""
-    digest = hashlib.blake2b(struct.pack("<4q", seed, sample, position, attempt), digest_size=12).digest()
-    return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:]) / 2**48

@@ -9,9 +9,9 @@ from disagg.kernels.sampling import Result
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice, SeqInput, SeqSetup, Step
 from disagg.runner.residents import Residents
-from disagg.runner.sampling.host import Distribution, count_output
+from disagg.runner.sampling.host import Distribution, Pick, count_output
 from disagg.runner.sampling.results import read_choices
-from disagg.runner.sampling.rules import LOWEST_LOGPROB, Pick, Rules
+from disagg.runner.sampling.rules import LOWEST_LOGPROB, Rules
 
 NUM_PROMPT = 3
 

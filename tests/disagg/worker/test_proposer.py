@@ -33,6 +33,11 @@ def method(spec, card_bytes=80 * GIB):
     return speculation and speculation.method
 
 
+def test_the_fallback_to_the_torch_kernels_has_no_default(dense_model, monkeypatch):
+    monkeypatch.setattr("disagg.kernels.load.instruction_sets", list)
+    assert method(worker(dense_model, gpus=False)) is None
+
+
 def edit_tensors(source, folder, edit):
     shutil.copytree(source, folder, dirs_exist_ok=True)
     for path in weight_files(folder):
