@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import fields
 from itertools import accumulate
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from disagg.router.dispatch.statistics import Figures, Histogram
+from disagg.router.dispatch.statistics import Counters, Figures, Histogram
 from disagg.router.session import ClientSession
 
 _HISTOGRAMS = {
@@ -17,24 +18,6 @@ _HISTOGRAMS = {
     "queue": "Time that a request waited to start.",
     "transfer": "Time that a hand-off took.",
     "request": "Time from a request's arrival to its last token.",
-}
-_COUNTERS = {
-    "prompt_tokens": "Prompt tokens received.",
-    "cached_tokens": "Prompt tokens found in a prefix cache.",
-    "generated_tokens": "Tokens generated.",
-    "drafted_tokens": "Draft tokens verified.",
-    "accepted_tokens": "Draft tokens that equalled the draw.",
-    "store_hit_tokens": "Tokens read from a store.",
-    "store_failures": "Reads and writes of a store that failed, or took too long.",
-    "bytes_stored": "Bytes of pages and state that went to a store.",
-    "recomputed_tokens": "Tokens computed a second time.",
-    "handoffs": "Hand-offs committed.",
-    "handoff_failures": "Hand-offs that failed.",
-    "bytes_transferred": "Bytes of pages and state handed off.",
-    "failovers": "Requests continued after their worker was lost.",
-    "migrations": "Running requests moved to another worker.",
-    "preemptions": "Requests paused for lack of memory.",
-    "stale_messages": "Control messages dropped because they crossed the end of what they concern.",
 }
 _GAUGES = {
     "requests": "Requests in progress.",
@@ -82,15 +65,6 @@ _VLLM_ANSWER_HISTOGRAMS = {
     "request_decode_time_seconds": ("decode", "Time from the first token to a sample's last."),
     "request_inference_time_seconds": ("inference", "Time from the start on a worker to the last token."),
     "request_time_per_output_token_seconds": ("mean_gap", "A sample's mean time between tokens."),
-}
-_VLLM_COUNTERS = {
-    "prompt_tokens": "prompt_tokens",
-    "generation_tokens": "generated_tokens",
-    "prefix_cache_queries": "prompt_tokens",
-    "prefix_cache_hits": "cached_tokens",
-    "num_preemptions": "preemptions",
-    "spec_decode_num_draft_tokens": "drafted_tokens",
-    "spec_decode_num_accepted_tokens": "accepted_tokens",
 }
 
 
@@ -168,10 +142,11 @@ class ServerMetrics(Collector):
         for reason, count in self.figures.answers.reasons.items():
             ended.add_metric([*labels.values(), reason], count)
         yield ended
-        for name, own in _VLLM_COUNTERS.items():
-            counter = CounterMetricFamily(f"vllm:{name}", _COUNTERS[own], labels=[*labels])
-            counter.add_metric([*labels.values()], status[own])
-            yield counter
+        for each in fields(Counters):
+            for name in each.metadata["vllm"]:
+                counter = CounterMetricFamily(f"vllm:{name}", each.metadata["help"], labels=[*labels])
+                counter.add_metric([*labels.values()], status[each.name])
+                yield counter
         workers = status["workers"]
         decoders = [each for each in workers if each["role"] == "decode"] or workers
 
@@ -201,8 +176,8 @@ class ServerMetrics(Collector):
         status = self._status
         for name in _HISTOGRAMS:
             yield self._timing(f"disagg_{name}", name, {})
-        for name, text in _COUNTERS.items():
-            yield CounterMetricFamily(f"disagg_{name}", text, status[name])
+        for each in fields(Counters):
+            yield CounterMetricFamily(f"disagg_{each.name}", each.metadata["help"], status[each.name])
         for name, text in _GAUGES.items():
             yield GaugeMetricFamily(f"disagg_{name}", text, status[name])
         for name, text in _WORKER_GAUGES.items():

@@ -258,11 +258,7 @@ class Dispatcher:
                         self.counters.stale_messages += 1
                 return
             case m.Usage():
-                counters, before = self.counters, peer.usage
-                counters.preemptions += message.preemptions - before.preemptions
-                counters.stale_messages += message.stale_messages - before.stale_messages
-                counters.drafted_tokens += message.drafted_tokens - before.drafted_tokens
-                counters.accepted_tokens += message.accepted_tokens - before.accepted_tokens
+                self.counters.add_usage(peer.usage, message)
                 peer.usage = message
                 return
             case m.CacheChanges(changes, more):

@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 import msgspec
 
 from cache_manager.groups import PAGES
 from disagg.protocol.frontend import Ended, EndReason, Responded, ResponseKind
+from disagg.protocol.messages import Usage
 from disagg.protocol.peers import PeerInfo
 from disagg.router.dispatch.state import FrontEndState, StoreState, WorkerState
 
@@ -16,24 +17,44 @@ _SECONDS = [float(f"{lead}e{power}") for power in range(-3, 4) for lead in (1, 1
 _COUNTS = [float(f"{lead}e{power}") for power in range(7) for lead in (1, 2, 5)]
 
 
+def _counter(meaning: str, *vllm_names: str) -> int:
+    """Declares a field of `Counters`, with its help text in `/metrics` and any names that vLLM has for it."""
+    return field(default=0, metadata={"help": meaning, "vllm": vllm_names})
+
+
 @dataclass
 class Counters:
-    handoffs: int = 0
-    handoff_failures: int = 0
-    bytes_transferred: int = 0
-    recomputed_tokens: int = 0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    cached_tokens: int = 0
-    failovers: int = 0
-    migrations: int = 0
-    preemptions: int = 0
-    stale_messages: int = 0  # messages that were dropped, since their ticket or lease had already ended
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    store_hit_tokens: int = 0
-    store_failures: int = 0  # failed reads and writes; each costs only time
-    bytes_stored: int = 0
+    """The server's totals, for `/status` and `/metrics`.
+
+    A counter that is also a field of `Usage` includes what each worker and store has counted.
+    """
+
+    handoffs: int = _counter("Hand-offs committed.")
+    handoff_failures: int = _counter("Hand-offs that failed.")
+    bytes_transferred: int = _counter("Bytes of pages and state handed off.")
+    recomputed_tokens: int = _counter("Tokens computed a second time.")
+    prompt_tokens: int = _counter("Prompt tokens received.", "prompt_tokens", "prefix_cache_queries")
+    generated_tokens: int = _counter("Tokens generated.", "generation_tokens")
+    cached_tokens: int = _counter("Prompt tokens found in a prefix cache.", "prefix_cache_hits")
+    failovers: int = _counter("Requests continued after their worker was lost.")
+    migrations: int = _counter("Running requests moved to another worker.")
+    preemptions: int = _counter("Requests paused for lack of memory.", "num_preemptions")
+    stale_messages: int = _counter(
+        "Control messages dropped because they crossed the end of what they concern."
+    )
+    drafted_tokens: int = _counter("Draft tokens verified.", "spec_decode_num_draft_tokens")
+    accepted_tokens: int = _counter("Draft tokens that equalled the draw.", "spec_decode_num_accepted_tokens")
+    store_hit_tokens: int = _counter("Tokens read from a store.")
+    store_failures: int = _counter("Reads and writes of a store that failed, or took too long.")
+    bytes_stored: int = _counter("Bytes of pages and state that went to a store.")
+
+    def add_usage(self, before: Usage, after: Usage) -> None:
+        """Adds what a worker or a store has counted between two of its reports."""
+        for name in _COUNTED_BY_PEERS:
+            setattr(self, name, getattr(self, name) + getattr(after, name) - getattr(before, name))
+
+
+_COUNTED_BY_PEERS = [each.name for each in fields(Counters) if each.name in Usage.__struct_fields__]
 
 
 @dataclass(slots=True)
