@@ -34,13 +34,14 @@ class Load:
         """Returns a worker's load. The backlog leaves out prompts that a request of `priority` overtakes."""
         load = Load()
         for job in worker.jobs.values():
-            if job.request.params.priority <= priority:
+            if not job.prefill_tokens_left:
+                if not job.hands_off and job.phase is not Phase.MOVING:
+                    load.streams += len(job.samples)
+                    load.context += len(job.samples) * job.length
+            elif job.request.params.priority <= priority:
                 load.add_prompt(job.prefill_tokens_left, worker)
             else:
                 heapq.heappush(load.overtaken, (job.request.params.priority, job.prefill_tokens_left))
-            if not job.hands_off and job.phase is not Phase.MOVING and not job.prefill_tokens_left:
-                load.streams += len(job.samples)
-                load.context += len(job.samples) * job.length
         return load
 
     def count_up_to(self, priority: int, worker: WorkerState) -> None:
@@ -249,6 +250,8 @@ class Placement:
         ]
         if preferred in others:
             return preferred
+        if len(others) == 1:  # `Load.of` walks all of a worker's jobs
+            return others[0]
         length = request.length(samples)
 
         def seconds(worker: WorkerState) -> tuple[bool, bool, float]:

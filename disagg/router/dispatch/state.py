@@ -102,7 +102,11 @@ class Request:
 
     def length(self, samples: set[int]) -> int:
         """Returns the length of the longest of these samples, with the prompt."""
-        return len(self.prompt) + max(len(self.outputs[sample]) for sample in samples)
+        longest = 0
+        for sample in samples:  # several times quicker than `max`, and placement asks about every job
+            if (length := len(self.outputs[sample])) > longest:
+                longest = length
+        return len(self.prompt) + longest
 
     def next_length(self, samples: set[int]) -> int:
         """Returns how many tokens a worker must hold to continue these samples after their next token."""

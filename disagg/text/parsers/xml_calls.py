@@ -24,9 +24,7 @@ PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 _CLOSERS = [newline + tag for tag in (END_PARAMETER, END_FUNCTION, CLOSE) for newline in ("\n", "")]
 _MAX_OPEN = 32  # a value that shows parameter tags as text may have this many open at once
 
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+_quoted = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would build an encoder for each token
 
 
 class _HeldValue:
