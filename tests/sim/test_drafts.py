@@ -70,6 +70,22 @@ def test_drafts_dwindle_as_the_batch_grows_and_never_cost_much(streams, gain, sh
     assert drafted < share * streams * 40
 
 
+@pytest.mark.parametrize("target", [None, 60], ids=["unpaced", "paced"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_stream_keeps_its_drafts_while_a_prompt_is_computed(target, depth):
+    def tokens_meanwhile(speculation):
+        shape = Shape("decode", 1024, chunk=64, depth=depth, speculation=speculation)
+        world = World([shape], 0, itl_target_ms=target)
+        stream = world.submit([1], 400)
+        world.run_until(lambda: len(stream.times) > 10)
+        began = world.now
+        world.serve(list(range(600)), 1)
+        assert stream.open
+        return sum(at > began for at in stream.times) / (world.now - began)
+
+    assert tokens_meanwhile(TUNED) > 1.3 * tokens_meanwhile(None)
+
+
 def test_drafts_keep_within_the_gap_target():
     def worst_gap(**settings):
         world = world_with(TUNED, **settings)

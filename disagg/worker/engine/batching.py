@@ -16,6 +16,10 @@ from disagg.worker.engine.plan import Plan
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Sequence
 
+# Drafts may lengthen a step that prefills a full chunk by this share. Such steps are long, so each draft
+# saves its stream much.
+_UNPACED_DRAFT_SHARE = 1 / 8
+
 
 class Batcher:
     def __init__(self, scheduler: Scheduler, info: WorkerInfo, drafting: Drafting) -> None:
@@ -33,9 +37,15 @@ class Batcher:
         context = plan.step.streams.context + sum(seq.scheduled for seq in plan.inputs)
         slack = costs.slack(len(plan), context, budget.target, speed)
         paced = budget.enabled and (len(plan) > 0 or budget.expecting)
-        shared = paced and self._has_prompt(plan, prompts)
-        slack -= self._drafting.add(plan, costs, slack / 2 if shared else slack)
-        self._add_chunks(plan, prompts, costs, slack if paced else math.inf)
+        if not self._has_prompt(plan, prompts):
+            self._drafting.add(plan, costs, slack)
+        elif paced:
+            slack -= self._drafting.add(plan, costs, slack / 2)
+            self._add_chunks(plan, prompts, costs, slack)
+        else:
+            prefill = self._full_chunk_seconds(prompts, costs)
+            self._drafting.add(plan, costs, max(slack, prefill * _UNPACED_DRAFT_SHARE), beside=prefill)
+            self._add_chunks(plan, prompts, costs, math.inf)
         plan.list_growth()
         return plan
 
@@ -106,6 +116,11 @@ class Batcher:
             tokens -= count
             seconds -= count * token_seconds
             min_tokens = 0
+
+    def _full_chunk_seconds(self, prompts: list[Sequence], costs: Costs) -> float:
+        """Returns about how long these prompts will take of a step that has no limit on its time."""
+        tokens = sum(len(seq.tokens) - seq.scheduled for seq in prompts)
+        return min(tokens, self._info.chunk) * costs.prefill_token(prompts[0].scheduled)
 
     def _has_prompt(self, plan: Plan, prompts: list[Sequence]) -> bool:
         """Returns whether the step can take a prompt. If `prompts` is empty, it admits one into it."""

@@ -120,10 +120,10 @@ class Drafting:
         self._unmeasured_steps = 0  # steps in a row whose drafts hid the cost of a step without any
         self._draft_costs: dict[int, _DraftCosts] = {}
 
-    def add(self, plan: Plan, costs: Costs, slack: float) -> float:
+    def add(self, plan: Plan, costs: Costs, slack: float, beside: float = 0.0) -> float:
         """Adds drafts to a plan's streams, and asks for new ones. Returns the seconds that both will take.
 
-        `slack` is the seconds that they may take.
+        `slack` is the seconds that they may take. `beside` is the seconds that the step spends on prompts.
         """
         count, context = len(plan.streams), plan.step.streams.context
         if not (self._max_drafts and count):
@@ -144,11 +144,11 @@ class Drafting:
             _offered(seq, record)[:room]
             for seq, record, room in zip(plan.streams, records, rooms, strict=True)
         ]
-        verified = self._choose_counts(rates, [*map(len, offered)], step, row, slack)
+        verified = self._choose_counts(rates, [*map(len, offered)], step + beside, row, slack)
         if self._tune and self._unmeasured_steps >= _MAX_UNMEASURED_STEPS:
             verified = [0] * count
         wanted = [min(self._max_drafts, room - used) for room, used in zip(rooms, verified, strict=True)]
-        asked = self._choose_counts(rates, wanted, step, row + per_draft.proposing, slack)
+        asked = self._choose_counts(rates, wanted, step + beside, row + per_draft.proposing, slack)
         if per_draft.proposing * count < _CHEAP_PROPOSER_SHARE * step:
             asked = [min(limit, paying + 1) for limit, paying in zip(wanted, asked, strict=True)]
         for seq, record, drafts, used, more in zip(
