@@ -48,6 +48,7 @@ class Rig:
             "max_num_seqs": 3,
             "max_num_batched_tokens": 256,
             "num_pages": 64,
+            "speculative_config": "off",  # the reference answers must have no drafts
         }
         self.workers = {}
 
