@@ -126,3 +126,14 @@ def test_lookup_finds_what_the_host_finds(device, tune, lookup):
     assert found == [host_lookup(speculation, *each) for each in zip(texts, asked, strict=True)]
     assert [] in found
     assert found[-1][0] == 1030
+
+
+def test_penalties_do_not_count_a_rejected_draft(device, dense_model):
+    """Three tokens share the lead, and each falls out of it once it is counted."""
+    params = {"temperature": 0, "logit_bias": {7: 100, 8: 80, 9: 60}, "repetition_penalty": 1000}
+    runner = start(dense_model, device)
+    runner.launch(Step([work(1, [1, 2], samples=[0], setup=setup(2, [1, 2], **params))]))
+    rejecting = runner.launch(Step([], streams=Streams([1], drafts={1: [9]})))
+    following = runner.launch(Step([], streams=Streams([1])))
+    assert [choice.token for choice in rejecting()[0].drawn] == [8]
+    assert [choice.token for choice in following()[0].drawn] == [9]
