@@ -251,11 +251,7 @@ class Dispatcher:
     def _handle(self, peer: PeerState, message: m.FromPeer, now: float) -> None:
         match message:
             case m.Tokens(drawn):
-                for ticket, sample, choice in drawn:
-                    if (job := peer.jobs.get(ticket)) and sample in job.samples:
-                        self._changed |= self._requests.emit(job, sample, choice, now)
-                    else:
-                        self.counters.stale_messages += 1
+                self._changed |= self._requests.emit(peer, drawn, now)
                 return
             case m.Usage():
                 self.counters.add_usage(peer.usage, message)

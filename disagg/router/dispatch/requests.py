@@ -7,10 +7,10 @@ from disagg.errors import DisaggError, InvalidRequestError, overloaded
 from disagg.protocol import frontend as f
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.jobs import Jobs
-from disagg.router.dispatch.phases import Event
+from disagg.router.dispatch.phases import Event, Phase
 from disagg.router.dispatch.placement import Placement
 from disagg.router.dispatch.rounds import Rounds
-from disagg.router.dispatch.state import FrontEndState, Job, Request
+from disagg.router.dispatch.state import FrontEndState, Job, PeerState, Request
 from disagg.router.dispatch.statistics import Counters, Timings
 
 log = logging.getLogger(__name__)
@@ -42,34 +42,44 @@ class Requests:
         self.live[request] = None
         self._jobs.enqueue(request, set(request.outputs))
 
-    def emit(self, job: Job, sample: int, choice: Choice, now: float) -> bool:
-        """Records a drawn token and queues it for the front end.
+    def emit(self, peer: PeerState, drawn: list[tuple[int, int, Choice]], now: float) -> bool:
+        """Records a step's tokens and queues them for their front ends.
 
         Returns whether placement should run again.
         """
-        job.on(Event.REPORT)
-        request = job.request
-        output = request.outputs[sample]
-        output.append(choice.token)
-        reason = request.params.finish_reason(choice.token, len(output))
-        worker_knows, length = reason is not None, len(request.prompt) + len(output)
-        if not reason and request.fills_context and length > job.worker.capacity:
-            reason = None if self._placement.eligible(request, length) else "length"
-        if not request.answering:
-            request.answering = True
-            request.frontend.send(f.Answering(request.id, job.worker.variant, request.cached_tokens or 0))
-        request.frontend.drawn.append((request.id, sample, choice, reason))
-        self._counters.generated_tokens += 1
-        timing = self._timings.token_gap if len(output) > 1 else self._timings.first_token
-        timing.observe(now - request.token_at.get(sample, request.submitted_at))
-        request.token_at[sample] = now
-        if not (reason or job.prefill_tokens_left or request.strikes):
-            return False
-        job.prefill_tokens_left = request.strikes = 0
-        if reason:
-            self._jobs.withdraw(job, {sample}, tell=not worker_knows)
-            self.end(request, sample, now)
-        return True
+        changed, computing = False, Phase.COMPUTING
+        counters, token_gap = self._counters, self._timings.token_gap
+        for ticket, sample, choice in drawn:
+            if (job := peer.jobs.get(ticket)) is None or sample not in job.samples:
+                counters.stale_messages += 1
+                continue
+            if job.phase is not computing:  # a report leaves that phase as it is
+                job.on(Event.REPORT)
+            request = job.request
+            output = request.outputs[sample]
+            output.append(choice.token)
+            reason = request.params.finish_reason(choice.token, len(output))
+            worker_knows = reason is not None
+            if request.fills_context and not reason and self._is_full(job, len(request.prompt) + len(output)):
+                reason = "length"
+            if not request.answering:
+                request.answering = True
+                request.frontend.send(f.Answering(request.id, job.worker.variant, request.cached_tokens or 0))
+            request.frontend.drawn.append((request.id, sample, choice, reason))
+            counters.generated_tokens += 1
+            timing = token_gap if len(output) > 1 else self._timings.first_token
+            timing.observe(now - request.token_at.get(sample, request.submitted_at))
+            request.token_at[sample] = now
+            if reason or job.prefill_tokens_left or request.strikes:
+                changed, job.prefill_tokens_left, request.strikes = True, 0, 0
+            if reason:
+                self._jobs.withdraw(job, {sample}, tell=not worker_knows)
+                self.end(request, sample, now)
+        return changed
+
+    def _is_full(self, job: Job, length: int) -> bool:
+        """Returns whether no worker can hold a sample of this job that has `length` tokens."""
+        return length > job.worker.capacity and not self._placement.eligible(job.request, length)
 
     def end(self, request: Request, sample: int | None = None, now: float | None = None) -> None:
         """Ends one sample of a request, or all.
