@@ -1,13 +1,14 @@
 """The clients of `disagg bench router`. They share the server's cores, so they do as little as they can.
 
-A client keeps its stream's bytes as they arrive, and reads only the final usage. A general HTTP client that
-parses each event would take as much processor time as the front end that it measures.
+A client takes its stream's bytes in large reads, and parses only the final usage. A general HTTP client that
+wakes for each event would take as much processor time as the front end that it measures.
 """
 
 import asyncio
 import json
 import random
 import re
+import socket
 from collections.abc import Iterable
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ CHAT_TEMPLATE = (
 )
 _PROMPT_TOKENS = 128
 _ANSWER_SECONDS = 600
+_READ_BYTES = 16 << 10  # the kernel wakes a client once this much has arrived, or the stream has ended
 _TOKENS_OUT = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
 
@@ -82,6 +84,7 @@ async def _post(url: str, path: str, body: dict[str, Any]) -> bytes:
     try:
         loop = asyncio.get_running_loop()
         transport, response = await loop.create_connection(_Response, server.hostname, server.port)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _READ_BYTES)
         transport.write(head.encode() + b"\r\n\r\n" + data)
         return await asyncio.wait_for(response.whole, _ANSWER_SECONDS)
     except OSError as error:
