@@ -12,7 +12,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import Batch
 from disagg.protocol.speculation import MAX_DRAFTS
-from linear_attn.triton.parts import block, ceil_div, follow, kernel
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, follow, kernel
 
 _LANES = tl.constexpr(1024)
 _DRAFTS = tl.constexpr(block(MAX_DRAFTS))
@@ -109,7 +109,7 @@ def look_up(
     bests = asked.new_empty(sequences, _MAX_SPLITS.value, dtype=torch.int64)
     drafts, counts = asked.new_empty(sequences, _DRAFTS.value), asked.new_empty(sequences)
     texts = history, table, lengths, lasts, asked, bests
-    _search[sequences, splits](*texts, table.stride(0), lookup[1], PAGE=page)
+    _search[sequences, splits](*texts, table.stride(0), lookup[1], PAGE=page, maxnreg=MAX_REGISTERS)
     _continue[(sequences,)](
         *texts, drafts, counts, table.stride(0), splits, lookup[0], PAGE=page, CAUTIOUS=cautious
     )
