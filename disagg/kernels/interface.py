@@ -33,7 +33,8 @@ class Batch:
 
     A sequence with no rows is padding, and so is a row from `starts[-1]` on, whose position is -1. Padding
     changes no page and no slot. Only the Triton kernels are given padding, and in a padded batch `longest`,
-    `stepwise_rows` and `chunked` are only upper bounds.
+    `stepwise_rows` and `chunked` are only upper bounds. A batch that only attention and feed-forward layers
+    see may also have rows at position -1 among its other rows.
 
     A kernel set with two forms gives a prompt's rows the chunked form, and an answer's the step form.
     """
