@@ -86,6 +86,14 @@ def test_samples_whose_history_is_read_share_one_copy_of_their_prompt(penalty, s
     assert 200 <= sum(len(setup.history) for setup in setups) < 3 * 200
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_stream_that_waits_for_its_mask_keeps_its_place_in_the_runner(depth):
+    world = unaudited(Shape("decode", 1024, chunk=256, depth=depth, max_num_seqs=4))
+    steps = steps_of(*world.workers.values())
+    world.serve(prompt(200), 60, n=6, structured_outputs={"grammar": "any"})
+    assert sum(item.setup is not None for step in steps for item in step.inputs) <= 2 * 6
+
+
 def test_a_step_draws_for_a_bounded_number_of_samples():
     world = unaudited(Shape("decode", 512, chunk=64, max_num_seqs=16))
     steps = steps_of(*world.workers.values())

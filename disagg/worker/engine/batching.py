@@ -53,6 +53,7 @@ class Batcher:
         """Adds a row for each sequence that has one token to compute, and returns those that have more.
 
         It makes room for them all, oldest first. A sequence that lacks room or its mask sits the step out.
+        A stream keeps its place meanwhile, or the runner would swap it for another sequence at every step.
         """
         scheduler, free, running = self._scheduler, self._info.max_num_seqs, Phase.RUNNING
         streams: list[Sequence] = []
@@ -65,7 +66,7 @@ class Batcher:
             if seq.streaming:
                 if (seq.scheduled < seq.room and not seq.constraint) or self._prepare_stream(plan, seq):
                     streams.append(seq)
-                    free -= 1
+                free -= seq.phase is running  # a grammar that fails has ended it
             elif seq.scheduled >= len(seq.tokens) or seq.awaits_snapshot or not scheduler.grow(seq):
                 continue
             elif seq.scheduled + 1 < len(seq.tokens):
