@@ -149,6 +149,18 @@ def test_after_a_workers_death(case):
     assert computed_an_answer_again(served)
 
 
+@pytest.mark.parametrize("case", ["dense", "deltanet-experts"], indirect=True)
+def test_after_a_workers_death_with_the_default_drafts(case):
+    """The worker dies in the answer's fifth step. Right drafts could end a greedy answer before that."""
+    with case.rig.running("decode", "prefill", speculative_config=None):
+        rigged.arm(case.rig.trigger, "decode", case.rig.workers["decode"].pid, signal.SIGKILL)
+        served = case.rig.ask(REQUESTS[2:])
+    assert served.answers == case.alone[2:]
+    assert served.counted["failovers"]
+    assert served.counted["drafted_tokens"]
+    assert computed_an_answer_again(served)
+
+
 def test_after_the_routers_death(case):
     victim = psutil.Process(case.rig.server.status()["router"]["pid"])
     with case.rig.running("decode"):
