@@ -105,10 +105,11 @@ class GraphRunner(Runner):
 
     @torch.inference_mode()
     def attach(self, pool: KVPool) -> None:
+        if hasattr(self, "pool"):
+            raise ValueError("this runner already has a pool, whose addresses its graphs keep")
         super().attach(pool)
         self._device.enter()
         self._use(pool)
-        self._captures = Captures(self._capture)  # an earlier pool's graphs would write to that pool
         if not INTERPRETED:  # so that no request waits for a kernel to compile
             self._run_on_padding(self._warmup.variants())
         if self.kernels.device.type != "cpu":

@@ -136,6 +136,12 @@ def test_work_that_cannot_run_is_refused(device, dense_model):
             runner.launch(Step(items))
 
 
+def test_a_second_pool_is_refused(device, dense_model):
+    runner = start(dense_model, device)
+    with pytest.raises(ValueError, match="already has a pool"):
+        runner.attach(KVPool(runner.layout, 1, 1, device=device))
+
+
 def test_a_stream_that_outgrows_its_pages_is_an_error(device, dense_model):
     runner = start(dense_model, device, enforce_eager=True)
     runner.launch(Step([work(1, TOKENS[:15], samples=[0])]))
