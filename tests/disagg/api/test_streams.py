@@ -11,7 +11,9 @@ import openai
 import pytest
 from uvicorn.protocols.http.h11_impl import RequestResponseCycle
 
+from disagg.api.chunked import ChunkedBody
 from disagg.api.openai.formats import Format
+from tests.disagg.api.served import until
 from tests.disagg.api.test_agents import CALLING, HI, TOOLS, agent, connect, say  # noqa: F401
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -89,6 +91,25 @@ def test_no_token_waits_for_the_next(server, hold):
         response = connection.getresponse()
         lines = [response.readline() for _ in range(2 * 5)]
     assert b"".join(lines).count(b"data: {") == 5
+
+
+def test_nothing_is_written_to_a_client_that_is_behind(server, hold, monkeypatch):
+    """Otherwise a client that reads slowly would have its whole answer buffered, and never be paused."""
+    release, written, write = hold(server, 6), [], ChunkedBody.write
+    with contextlib.closing(server.send(COMPLETE, {"prompt": "a", "stream": True})) as connection:
+        response = connection.getresponse()
+        for _ in range(2 * 5):
+            response.readline()
+        [protocol] = server.http.acceptor.server_state.connections
+        server._loop.call_soon_threadsafe(protocol.pause_writing)
+        until(lambda: protocol.flow.write_paused)
+        monkeypatch.setattr(ChunkedBody, "write", lambda *both: written.append(both) or write(*both))
+        server.worker.before_token = lambda count: time.sleep(0.005)
+        release.set()
+        until(lambda: not server.frontend.client.session.requests)
+        assert written == []
+        server._loop.call_soon_threadsafe(protocol.resume_writing)
+        assert response.read().count(b"data: {") == 16 - 5
 
 
 def test_a_client_of_http_1_0_gets_no_chunk_sizes(server):
