@@ -27,6 +27,9 @@ class Captures(Generic[Key]):
         self._seen: set[Key] = set()
         self._steps_since_capture = 0
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._graphs
+
     def add(self, key: Key) -> None:
         """Captures a key that has run before."""
         self._graphs[key], self._steps_since_capture = self._capture(key), 0

@@ -186,9 +186,11 @@ class GraphRunner(Runner):
     def _queue(self, packed: Packed) -> Tensor:
         """Queues a step's upload and its kernels, and returns the tensor to download."""
         form, replay = packed.form, None
+        self.warming_up = False
         if packed.padded and self._fits(packed.upload):
             # A forward pass depends on neither the picks nor the passes.
             key = form if form.picks is None else form._replace(picks=0, passes=0)
+            self.warming_up = key not in self._captures
             replay = self._captures.for_step(key)
         upload = self._upload(packed.upload)  # only now, since a capture overwrites the graphs' buffer
         if not replay:

@@ -42,6 +42,7 @@ class Runner(ABC):
     depth: int  # how many steps may be launched before the first is collected
     pool: KVPool
     shared: SharedWeights | None = None
+    warming_up = False  # whether the last step to be launched is slower than later ones of its kind will be
 
     def __init__(self, load: Loader, max_num_seqs: int, speculation: Speculation | None = None) -> None:
         family = family_module(load.config)

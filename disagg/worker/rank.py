@@ -102,18 +102,19 @@ def compute_dtype(spec: WorkerSpec) -> torch.dtype:
 class Stepper:
     """Runs steps on threads of their own, so that messages and transfers go on meanwhile.
 
-    `done` gets each step's outputs and seconds, in order; `crashed` gets what a step raised.
+    `done` gets each step's outputs, its seconds and whether the runner was warming up, in order. `crashed`
+    gets what a step raised.
     """
 
     def __init__(
         self,
         runner: Runner,
-        done: Callable[[list[SeqOutput], float], None],
+        done: Callable[[list[SeqOutput], float, bool], None],
         crashed: Callable[[BaseException], None],
     ) -> None:
         self._runner, self._done, self._crashed = runner, done, crashed
         self._steps: queue.SimpleQueue[tuple[Step, list[int]] | None] = queue.SimpleQueue()
-        self._launched: queue.SimpleQueue[tuple[Collect, float] | None] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[tuple[Collect, float, bool] | None] = queue.SimpleQueue()
         self._ended_at = 0.0
         loops = [self._launch_steps, self._collect_steps][: runner.depth]
         self._threads = [threading.Thread(target=self._guard, args=(loop,), daemon=True) for loop in loops]
@@ -143,7 +144,7 @@ class Stepper:
             if cores != in_use:
                 self._runner.kernels.use_cores(in_use := cores)
             started = time.perf_counter()
-            launched = self._runner.launch(step), started
+            launched = self._runner.launch(step), started, self._runner.warming_up
             if self._runner.depth > 1:
                 self._launched.put(launched)
             else:
@@ -153,7 +154,7 @@ class Stepper:
         while launched := self._launched.get():
             self._collect(*launched)
 
-    def _collect(self, collect: Collect, started: float) -> None:
+    def _collect(self, collect: Collect, started: float, warming_up: bool) -> None:
         outputs = collect()
         started, self._ended_at = max(started, self._ended_at), time.perf_counter()
-        self._done(outputs, self._ended_at - started)
+        self._done(outputs, self._ended_at - started, warming_up)

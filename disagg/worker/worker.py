@@ -79,7 +79,7 @@ class Worker(PeerLoop):
             self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
             stack.callback(self._stepper.close)
             manager = info.manager(prefix_caching=spec.options.enable_prefix_caching)
-            self._finish: Callable[[list[SeqOutput], float], None]
+            self._finish: Callable[[list[SeqOutput], float, bool], None]
             constraints = Constraints(
                 files.checkpoint, info.vocab_size, lambda: self.inbox.post(lambda: None)
             )
@@ -167,14 +167,14 @@ class Worker(PeerLoop):
         if not self._a_rank_is_frozen():
             super().transmit(frame)
 
-    def _finish_step(self, outputs: list[SeqOutput], seconds: float) -> None:
+    def _finish_step(self, outputs: list[SeqOutput], seconds: float, warming_up: bool) -> None:
         # While another step runs, the next must be launched before that one ends, with its masks or without.
         self._constraints.limit_wait(seconds / 2 if self.engine.steps_in_flight > 1 else math.inf)
-        self.engine.finish(outputs, seconds, time.monotonic())
+        self.engine.finish(outputs, None if warming_up else seconds, time.monotonic())
 
     def _time_step(self, cores: list[int], step: Step) -> float:
         times: list[float] = []
-        self._finish = lambda _, seconds: times.append(seconds)
+        self._finish = lambda _, seconds, __: times.append(seconds)
         self.launch(step, cores)
         self.inbox.run_next()
         return times[0]
@@ -187,11 +187,11 @@ class Worker(PeerLoop):
     def _patience(self, step: Step) -> float:
         return watchdog.patience(step, self._costs(), on_gpu=bool(self._spec.gpus))
 
-    def _step_done(self, outputs: list[SeqOutput], seconds: float) -> None:
+    def _step_done(self, outputs: list[SeqOutput], seconds: float, warming_up: bool) -> None:
         for follower in self._followers:
             follower.steps_done.acquire()
         self._watchdog.step_ended()
-        self.inbox.post(lambda: self._finish(outputs, seconds))
+        self.inbox.post(lambda: self._finish(outputs, seconds, warming_up))
 
     def _step_crashed(self, error: BaseException) -> None:
         def raise_it() -> None:

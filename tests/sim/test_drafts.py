@@ -86,6 +86,27 @@ def test_a_stream_keeps_its_drafts_while_a_prompt_is_computed(target, depth):
     assert tokens_meanwhile(TUNED) > 1.3 * tokens_meanwhile(None)
 
 
+def test_streams_that_all_need_masks_share_their_steps():
+    world, sizes = World([Shape("decode", 512, depth=2)], 0), []
+    world.mask_seconds = lambda: 0.0
+    for stream in range(4):
+        world.submit([stream, 2, 3], 60, structured_outputs={"grammar": "any"})
+        world.run_for(0.017)
+    world.kills = lambda _, step: sizes.append(step.num_sequences)
+    world.finish()
+    assert sizes.count(4) > 45
+
+
+def test_a_step_without_a_time_teaches_no_cost():
+    world = world_with(TUNED)
+    worker = world.workers["decode-0"]
+    finish = worker.engine.finish
+    worker.engine.finish = lambda outputs, _, now: finish(outputs, None, now)
+    world.serve([1], 40)
+    assert world.finish().accepted_tokens > 0
+    assert worker.engine.costs == COSTS
+
+
 def test_drafts_keep_within_the_gap_target():
     def worst_gap(**settings):
         world = world_with(TUNED, **settings)

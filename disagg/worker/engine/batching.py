@@ -49,6 +49,19 @@ class Batcher:
         plan.list_growth()
         return plan
 
+    def all_need_masks(self) -> bool:
+        """Returns whether every running sequence is a stream whose next draw needs a mask.
+
+        None of them can run ahead. Planning beside a step in flight would only split them between two steps.
+        """
+        return all(
+            seq.streaming
+            and seq.constraint
+            and not seq.constraint.is_free(seq.scheduled + 1 - seq.num_prompt)
+            for seq in self._scheduler.running
+            if seq.phase is Phase.RUNNING
+        )
+
     def _add_decoding(self, plan: Plan) -> list[Sequence]:
         """Adds a row for each sequence that has one token to compute, and returns those that have more.
 

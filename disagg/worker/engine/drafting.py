@@ -35,6 +35,7 @@ import heapq
 import itertools
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 from disagg.protocol.costs import Costs
 from disagg.protocol.speculation import Speculation
@@ -133,33 +134,35 @@ class Drafting:
         if count >= DRAFT_ROWS or (self._tune and row * count > _MAX_BREAK_EVEN_RATE * step):
             self._streams.clear()
             return 0.0
-        records = [
-            self._streams.get(seq.id) or self._streams.setdefault(seq.id, _Stream()) for seq in plan.streams
-        ]
+        records = [self._record_of(seq) for seq in plan.streams]
         worker_rate = self._first_drafts.rate(_PRIOR_ACCEPTANCE_RATE)
         rates = [record.acceptance.rate(worker_rate) for record in records]
-        # Drafts stop short of the token limit, so that only a step's last draw can reach it.
-        rooms = [seq.limit - seq.scheduled for seq in plan.streams]
-        offered = [
-            _offered(seq, record)[:room]
-            for seq, record, room in zip(plan.streams, records, rooms, strict=True)
-        ]
-        verified = self._choose_counts(rates, [*map(len, offered)], step + beside, row, slack)
+        choose = partial(self._choose_counts, rates, seconds=step + beside, slack=slack)
+
+        # First, which of the last step's drafts to verify.
+        offered = list(map(_offered, plan.streams, records))
+        verified = choose(list(map(len, offered)), draft_seconds=row)
         if self._tune and self._unmeasured_steps >= _MAX_UNMEASURED_STEPS:
             verified = [0] * count
-        wanted = [min(self._max_drafts, room - used) for room, used in zip(rooms, verified, strict=True)]
-        asked = self._choose_counts(rates, wanted, step + beside, row + per_draft.proposing, slack)
+
+        # Second, how many new drafts to ask for.
+        rooms = (_room(seq) - used for seq, used in zip(plan.streams, verified, strict=True))
+        limits = [min(self._max_drafts, room) for room in rooms]
+        asked = choose(limits, draft_seconds=row + per_draft.proposing)
         if per_draft.proposing * count < _CHEAP_PROPOSER_SHARE * step:
-            asked = [min(limit, paying + 1) for limit, paying in zip(wanted, asked, strict=True)]
-        for seq, record, drafts, used, more in zip(
-            plan.streams, records, offered, verified, asked, strict=True
-        ):
-            record.asked = more if self._add_to_stream(plan, seq, drafts[:used], more) else 0
+            asked = [min(limit, paying + 1) for limit, paying in zip(limits, asked, strict=True)]
+
+        for at, seq in enumerate(plan.streams):
+            has_room = self._add_to_stream(plan, seq, offered[at][: verified[at]], asked[at])
+            records[at].asked = asked[at] if has_room else 0
         streams = plan.step.streams
         streams.catch_up_seconds = slack / plan.speed
         return row * sum(map(len, streams.drafts.values())) + per_draft.proposing * sum(
             streams.asked.values()
         )
+
+    def _record_of(self, seq: Sequence) -> _Stream:
+        return self._streams.get(seq.id) or self._streams.setdefault(seq.id, _Stream())
 
     def _add_to_stream(self, plan: Plan, seq: Sequence, drafts: list[int], asked: int) -> bool:
         """Gives a stream rows for `drafts`, and asks for more. Returns false if there is no room for them."""
@@ -210,24 +213,27 @@ class Drafting:
                 heapq.heappop(next_drafts)
         return counts
 
-    def take(self, plan: Plan, outputs: list[SeqOutput], costs: Costs, seconds: float) -> float:
-        """Learns from a step that took `seconds`, before its sequences have taken their outputs.
-
-        Returns the seconds that the step would have taken without drafts, on the worker's own cores.
-        """
+    def take(self, plan: Plan, outputs: list[SeqOutput]) -> None:
+        """Takes the results of a step's drafts. Call it before the sequences have taken their outputs."""
         streams = plan.step.streams
         for sequence in plan.step.released:
             self._streams.pop(sequence, None)
+        if self._streams or streams.drafts:
+            self._first_drafts.record([], _WORKER_RATE_DECAY)
+            for seq, output in zip(plan.streams, outputs, strict=False):
+                verified = len(streams.drafts.get(seq.id, ()))
+                self._take_output(seq, verified, streams.asked.get(seq.id, 0), output)
+
+    def learn(self, plan: Plan, outputs: list[SeqOutput], costs: Costs, seconds: float) -> float:
+        """Updates the costs of drafts from a step that took `seconds`.
+
+        Returns the seconds that the step would have taken without drafts, on the worker's own cores.
+        """
         if not (self._max_drafts and plan.streams):
             return seconds * plan.speed
-        self._first_drafts.record([], _WORKER_RATE_DECAY)
         proposing = proposed = 0.0
-        if self._streams or streams.drafts or streams.asked:
-            for seq, output in zip(plan.streams, outputs, strict=False):
-                self._take_output(
-                    seq, len(streams.drafts.get(seq.id, ())), streams.asked.get(seq.id, 0), output
-                )
-                proposing, proposed = proposing + output.draft_seconds, proposed + len(output.drafts)
+        for output in outputs if plan.step.streams.asked else ():
+            proposing, proposed = proposing + output.draft_seconds, proposed + len(output.drafts)
         per_draft = self._draft_costs_for(len(plan.streams), costs)
         per_draft.proposing *= _COST_DECAY
         if proposed:
@@ -278,18 +284,21 @@ class Drafting:
         return plain if self._unmeasured_steps else seconds * plain / (plain + extra)
 
 
+def _room(seq: Sequence) -> int:
+    """Returns how many positions after a stream's row may hold drafts. They stop short of its token limit."""
+    return seq.limit - seq.scheduled
+
+
 def _offered(seq: Sequence, record: _Stream) -> list[int]:
     """Returns the drafts that a stream could verify in the step that is being planned."""
     if seq.steps_in_flight == 1:
-        # Drafts are cut before a stop token, which must be drawn: a grammar could not roll it back, and a
-        # hybrid's state would pass the answer's end.
-        stops = seq.params.stop_token_ids
-        return (
-            [*itertools.takewhile(lambda token: token not in stops, record.drafts)] if record.drafts else []
-        )
+        # Drafts that the engine has read are cut before a stop token. A grammar could not roll that token
+        # back, and a hybrid's state would pass the answer's end.
+        stops, drafts = seq.params.stop_token_ids, record.drafts[: _room(seq)]
+        return drafts and [*itertools.takewhile(lambda token: token not in stops, drafts)]
     if seq.constraint and not seq.constraint.is_free(seq.scheduled + record.asked - seq.num_prompt):
         return []
-    return [PROPOSED] * record.asked
+    return [PROPOSED] * min(record.asked, _room(seq))
 
 
 def _guess_row(costs: Costs, streams: int) -> float:

@@ -203,7 +203,8 @@ class Engine:
         self._offers.advance(now)  # first, or an admission could evict a prefix that has just been freed
         # Only a sequence with no step in flight can be preempted. So when one needs memory, the launched
         # steps must end before the next is planned.
-        step = self._plan() if launch and not (self._launched and scheduler.blocked) else None
+        waits = not launch or (self._launched and (scheduler.blocked or self._batcher.all_need_masks()))
+        step = None if waits else self._plan()
         while scheduler.admit(Phase.WAITING_TO_PULL):
             pass
         for seq in self._in_phase(Phase.RECEIVING):
@@ -230,14 +231,17 @@ class Engine:
             ):
                 return None
 
-    def finish(self, outputs: list[SeqOutput], seconds: float, now: float) -> None:
-        """Takes the results of the oldest launched step. Only here do tokens count as computed."""
+    def finish(self, outputs: list[SeqOutput], seconds: float | None, now: float) -> None:
+        """Takes the results of the oldest launched step. Only here do tokens count as computed.
+
+        `seconds` is the step's time, or None if that says nothing about later steps.
+        """
         plan, copies = self._launched.popleft()
         copies.release()
         step, scheduler, capacity, ending = plan.step, self._scheduler, self._capacity, Phase.ENDING
-        plain_seconds = self._drafting.take(plan, outputs, self.costs, seconds)
-        if plan:
-            self.costs = self.costs.updated(step, plain_seconds)
+        self._drafting.take(plan, outputs)
+        if plan and seconds is not None:
+            self.costs = self.costs.updated(step, self._drafting.learn(plan, outputs, self.costs, seconds))
         for seq, item, output in zip(plan.inputs, step.inputs, outputs[len(plan.streams) :], strict=True):
             self._record(seq, item, output, now)
         drawn: Drawn = []

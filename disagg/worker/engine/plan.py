@@ -29,8 +29,8 @@ class Plan:
         self.streams = streams
         self.step.streams.sequences, self.step.streams.context = [seq.id for seq in streams], context
 
-    def add_input(self, seq: Sequence, count: int, mask: bytes) -> SeqInput:
-        """Adds an input of a sequence's next `count` tokens, counts them as scheduled, and returns it."""
+    def add_input(self, seq: Sequence, count: int, mask: bytes) -> None:
+        """Adds an input of a sequence's next `count` tokens, and counts them as scheduled."""
         start, end, allocation = seq.scheduled, seq.scheduled + count, seq.allocation
         requests = seq.draws(count - 1, mask or None) if end == len(seq.tokens) else []
         seq.streaming = bool(requests) and type(seq) is Sample and not seq.hands_off
@@ -44,7 +44,6 @@ class Plan:
         item = SeqInput(seq.id, start, seq.tokens[start:end], pages, allocation.slot, requests, None, windows)
         self.inputs.append(seq)
         self.step.inputs.append(item)
-        return item
 
     def list_growth(self) -> None:
         """Lists the pages and the slot of each stream that has grown. Call it once all rows are added."""
