@@ -10,6 +10,8 @@ import json
 from itertools import product
 from pathlib import Path
 
+from tests.tiny import MODULES
+
 VOCAB_SIZE = 512
 WINDOW = 24  # of Gemma's sliding layers; no multiple of a page
 # As in Qwen3.5, the config names the end of a document, and only the tokenizer names the end of a turn.
@@ -140,7 +142,7 @@ FAMILIES = {
             },
         },
     ),
-}
+} | {family: module.FAMILIES[family] for family, module in MODULES.items()}
 
 
 def make_checkpoint(family, folder, *, seed=0, published=True, **options):
@@ -157,15 +159,17 @@ def make_checkpoint(family, folder, *, seed=0, published=True, **options):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | sizes | options))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
+    module = MODULES.get(family)
     for name, tensor in model.state_dict().items():
-        tensor.copy_(_sensitive(name, tensor, generator))
+        own = module.sensitive(name, tensor, generator) if hasattr(module, "sensitive") else None
+        tensor.copy_(_sensitive(name, tensor, generator) if own is None else own)
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=published)
     if model_type.startswith(("qwen3_5", "qwen3_next")):
         _add_prediction_layer(folder, generator)
     if model_type == "nemotron_h" and config.num_nextn_predict_layers:
         _add_nemotron_prediction_layer(folder, config, generator)
     if published:
-        _publish(folder)
+        getattr(module, "publish", _publish)(folder)
     write_tokenizer(folder)
     return folder
 

@@ -1,0 +1,86 @@
+"""The description of a model type, and the options of config.json that all types treat alike."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    """What must be known about a model type before torch is imported."""
+
+    module: str  # the family's module in disagg.models.families
+    defaults: dict[str, Any]  # transformers' defaults, for options that a config may leave out
+    reads: str = ""  # the options that the family reads beside `SHARED` and `defaults`
+    only: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # overrides `ONLY`
+    aliases: dict[str, str] = field(default_factory=dict)  # maps another name of an option to ours
+    embedding: str = "model.embed_tokens"  # the embedding's module name in the checkpoint
+    ignores: str = ""  # the options that change no answer of this family, beside `INERT`
+    nullable: str = ""  # the options for which null does not stand for the default
+    # If a config lists no `layer_types`, each `interval`-th layer is full attention, and the others are of
+    # the kind `between`. The option `full_attention_interval` overrides `interval`, if the family reads it.
+    between: str = "linear_attention"
+    interval: float = 1
+    # The class that `AutoTokenizer` picks if the files name none, and the values of `model_type` for which it
+    # picks that class whatever the files name. The default class keeps the rules of tokenizer.json.
+    tokenizer: str = "TokenizersBackend"
+    forces_tokenizer: str = ""
+    # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
+    prediction: str = ""
+    float16: bool = True  # False if the trained models' activations overflow float16
+
+    @property
+    def has_rope_by_kind(self) -> bool:
+        """Whether the sliding layers have a RoPE of their own."""
+        return "rope_local_base_freq" in self.defaults
+
+
+ROPE = """
+    rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor
+    high_freq_factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim
+"""
+SHARED = f"""
+    vocab_size hidden_size intermediate_size num_hidden_layers layer_types num_attention_heads
+    num_key_value_heads head_dim max_position_embeddings rms_norm_eps tie_word_embeddings {ROPE}
+"""
+# Options that are ignored: those of training, other runtimes, generation, and layers that change no answer.
+INERT = """
+    _name_or_path _attn_implementation_autoset architectures auto_map model_type transformers_version
+    transformers.js_config is_llama_config unsloth_fixed unsloth_version dtype torch_dtype use_cache
+    return_dict output_attentions output_hidden_states output_router_logits chunk_size_feed_forward id2label
+    label2id problem_type bos_token_id eos_token_id pad_token_id initializer_range pretraining_tp
+    attention_dropout hidden_dropout router_aux_loss_coef rescale_prenorm_residual time_step_floor
+    time_step_max time_step_min num_logits_to_keep use_mamba_kernels chunk_size mamba_chunk_size expand
+    mamba_d_head norm_eps residual_in_fp32 mamba_ssm_dtype mamba_ssm_cache_dtype moe_shared_expert_overlap
+    max_window_layers rope_scaling rope_parameters type mrope_interleaved mrope_section text_config
+    vision_config language_model_only image_token_id video_token_id vision_start_token_id
+    vision_end_token_id mtp_num_hidden_layers mtp_use_dedicated_embeddings mtp_hybrid_override_pattern
+    mtp_layers_block_type num_nextn_predict_layers
+"""
+# Options that change the computation, each with the values that are implemented. A null in config.json is
+# always accepted. None in place of the tuple accepts any value.
+ONLY: dict[str, tuple[Any, ...] | None] = {
+    "quantization": (),
+    "per_layer_config": (),
+    "dual_chunk_attention_config": (),
+    "attention_chunk_size": (),
+    "sliding_window": (),
+    "use_sliding_window": (False,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "clip_qkv": (),
+    "alibi": (False,),
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_interleaved": (False,),
+    "mscale": (),
+    "mscale_all_dim": (),
+    "partial_rotary_factor": (1,),
+    "rope_type": ("default", "linear", "llama3", "yarn"),
+}
+
+# The defaults that most of transformers' configs share.
+USUAL_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
