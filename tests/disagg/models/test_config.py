@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -6,7 +7,7 @@ import torch
 import transformers
 
 from disagg.checkpoint.config import Config
-from disagg.checkpoint.model_types import FAMILIES
+from disagg.checkpoint.model_types import FAMILIES, INERT, ONLY, SHARED
 from disagg.errors import DisaggError
 from disagg.models.rotary import rotary_table
 from tests.checkpoints import edit_config
@@ -27,6 +28,19 @@ def test_defaults_are_those_of_transformers(model_type):
     # Every other switch is off when it is left out.
     switches = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_bias", "norm_topk_prob")
     assert not [name for name in switches if theirs.get(name) and name not in family.defaults]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_each_field_of_transformers_config_is_read_ignored_or_refused(model_type):
+    family, outer = FAMILIES[model_type], transformers.AutoConfig.for_model(model_type)
+    fields = set()
+    for config in (outer, outer.get_text_config()):
+        fields |= {field.name for field in dataclasses.fields(config)} | config.to_dict().keys()
+    read = {*SHARED.split(), *family.reads.split(), *family.defaults, *family.aliases}
+    ignored = {*INERT.split(), *family.ignores.split()}
+    refused = {*ONLY, *family.only}
+    assert "hidden_size" in fields
+    assert sorted(fields - read - ignored - refused) == []
 
 
 @pytest.mark.parametrize(
