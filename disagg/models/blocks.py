@@ -22,6 +22,14 @@ class Cached(Protocol):
     def parts(self) -> tuple[Part, ...]: ...
 
 
+@runtime_checkable
+class KeepsState(Protocol):
+    """A cached layer with a part in the state slot, which a batch with drafts reads and does not write."""
+
+    def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
+        """Advances the state slots by the given `rows` of the last batch that had drafts."""
+
+
 class Block:
     """Layers that read one RMSNorm of the residual stream, and each add `scale` times their output to it."""
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch
-from disagg.models.blocks import Block
-from disagg.models.layers.recurrent import Recurrent
+from disagg.models.blocks import Block, KeepsState
 from disagg.models.loader import Loader
 from disagg.models.residual import FusedStream, Stream, fuses_sums
 
@@ -25,7 +24,9 @@ class Stack:
         self.kernels, self.ranks, self.eps = load.kernels, load.ranks, load.eps
         self.blocks, self.norm = list(blocks), norm
         self._stream = FusedStream if fuses_sums(load.kernels, load.ranks) else Stream
-        self._cached = [layer for block in self.blocks for layer in block.cached]
+        self._stateful = [
+            layer for block in self.blocks for layer in block.cached if isinstance(layer, KeepsState)
+        ]
         # After the last block with a cache, a row matters only if its logits are wanted.
         cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
         self._body, self._tail = self.blocks[:cut], self.blocks[cut:]
@@ -40,9 +41,8 @@ class Stack:
         return self.kernels.rms_norm(self._run(self._tail, residual, batch), self.norm, self.eps)
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
-        for layer in self._cached:
-            if isinstance(layer, Recurrent):
-                layer.apply_accepted(batch, rows)
+        for layer in self._stateful:
+            layer.apply_accepted(batch, rows)
 
     def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> Tensor:
         stream = self._stream(residual, self.kernels, self.ranks, self.eps)
