@@ -279,11 +279,20 @@ class Kernels(Protocol[M, E]):
         """
 
     def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        group: int,
+        eps: float,
+        gate_first: bool,
+        *,
+        sigmoid: bool = False,
     ) -> Tensor:
         """Returns the RMSNorm of each `group` columns of x, with `weight` [width], gated by SiLU(gate).
 
-        With `gate_first` the gate multiplies the norm's input, and otherwise its output.
+        With `gate_first` the gate multiplies the norm's input, and otherwise its output. With `sigmoid` the
+        gate is sigmoid(gate).
         """
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:

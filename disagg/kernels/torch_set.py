@@ -174,9 +174,17 @@ class TorchKernels:
         return shift_rows(x, kept, state, batch)
 
     def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        group: int,
+        eps: float,
+        gate_first: bool,
+        *,
+        sigmoid: bool = False,
     ) -> Tensor:
-        gate = functional.silu(gate.float())
+        gate = gate.float().sigmoid() if sigmoid else functional.silu(gate.float())
         groups = (x * gate if gate_first else x).unflatten(1, (-1, group))
         y = _normalize(groups, eps).flatten(1) * weight
         return (y if gate_first else y * gate).to(self.dtype)

@@ -49,6 +49,10 @@ def test_norms_and_gates(kernels, dtype, count, groups, group):
         ("gated_norm", x, gate, weight, group, 0.01, True),
     ):
         close(call(kernels, name, *arguments), getattr(REFERENCE, name)(*arguments), dtype)
+    gated = kernels.gated_norm(
+        *(moved(each, kernels.device) for each in (x, gate, weight)), group, 0.01, False, sigmoid=True
+    )
+    close(gated, REFERENCE.gated_norm(x, gate, weight, group, 0.01, False, sigmoid=True), dtype)
     residual, terms = torch.ones(count, width, device=kernels.device), (x.float(), gate[:, :1].float())
     kernels.gated_add(residual, *(moved(term, kernels.device) for term in terms))
     close(residual, 1 + terms[0] * terms[1].sigmoid(), torch.float32)

@@ -74,7 +74,7 @@ class NativeKernels:
         self._embed = bind("embed", f"{_MATRIX} l 2P d")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
-        self._gated_norm = bind("gated_norm", "4l Pl Pl 2P d")
+        self._gated_norm = bind("gated_norm", "5l Pl Pl 2P d")
         self._gemm = bind("gemm", f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}")
         self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
@@ -266,7 +266,15 @@ class NativeKernels:
         return shift_rows(x, kept, state, batch)
 
     def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        group: int,
+        eps: float,
+        gate_first: bool,
+        *,
+        sigmoid: bool = False,
     ) -> Tensor:
         count, width = x.shape
         if group < 1 or width % group:
@@ -274,7 +282,7 @@ class NativeKernels:
         out = self.runtime.empty(count, width)
         inputs = *rows("x", x, count, width), *rows("gate", gate, count, width)
         weights = address("weight", weight, width)
-        self._gated_norm(count, width, group, gate_first, *inputs, weights, out.data_ptr(), eps)
+        self._gated_norm(count, width, group, gate_first, sigmoid, *inputs, weights, out.data_ptr(), eps)
         return out
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:

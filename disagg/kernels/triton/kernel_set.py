@@ -218,9 +218,17 @@ class TritonKernels:
         return shift_rows(x, kept, state, batch)
 
     def gated_norm(
-        self, x: Tensor, gate: Tensor, weight: Tensor, group: int, eps: float, gate_first: bool
+        self,
+        x: Tensor,
+        gate: Tensor,
+        weight: Tensor,
+        group: int,
+        eps: float,
+        gate_first: bool,
+        *,
+        sigmoid: bool = False,
     ) -> Tensor:
-        return normalize(x, gate, weight, group, eps, gate_first, self.dtype)
+        return normalize(x, gate, weight, group, eps, gate_first, self.dtype, sigmoid=sigmoid)
 
     def route(self, logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
         return routing.route(logits, spec)

@@ -44,8 +44,8 @@ def ordered_sum(addends: Tensor) -> Tensor:
 @kernel("rows", "count")
 def _normalize(
     x, addends, part, gate, weight, out, rows, count, eps, x_stride, gate_stride,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr, ADD: tl.constexpr,
-    ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr,
+    ADD: tl.constexpr, ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes the RMSNorm of ITEMS items to `out`, or ADDs it. An item is one group of columns of one row."""
     follow()
@@ -60,7 +60,8 @@ def _normalize(
         tl.store(part + row * WIDTH + column, 0.0, live)
     factor = tl.load(weight + column, live, 0.0)
     if gate is not None:
-        opening = silu(tl.load(gate + row * gate_stride + column, live, 0.0).to(tl.float32))
+        opening = tl.load(gate + row * gate_stride + column, live, 0.0).to(tl.float32)
+        opening = tl.sigmoid(opening) if SIGMOID else silu(opening)
         if GATE_FIRST:
             y *= opening
         else:
@@ -83,8 +84,9 @@ def normalize(
     part: Tensor | None = None,
     *,
     add_to: Tensor | None = None,
+    sigmoid: bool = False,
 ) -> Tensor:
-    """Returns the RMSNorm of each `group` columns of x, gated by SiLU(gate) if there is a gate.
+    """Returns the RMSNorm of each `group` columns of x, times the SiLU or the `sigmoid` of any gate.
 
     With `addends`, which must be contiguous, it first adds their sum to x in place, and zeroes `part`.
     With `add_to`, which must be contiguous too, it adds the norm to that tensor in place, and returns it.
@@ -95,7 +97,7 @@ def normalize(
     _normalize[(ceil_div(rows * (width // group), items),)](
         x, addends, part, gate, weight, out, rows, 0 if addends is None else len(addends), eps,
         x.stride(0), 0 if gate is None else gate.stride(0),
-        WIDTH=width, GROUP=group, GATE_FIRST=gate_first, ADD=add_to is not None, ITEMS=items, COLUMNS=columns,
-        num_warps=min(max(columns // 512, 4), 16),
+        WIDTH=width, GROUP=group, GATE_FIRST=gate_first, SIGMOID=sigmoid, ADD=add_to is not None,
+        ITEMS=items, COLUMNS=columns, num_warps=min(max(columns // 512, 4), 16),
     )  # fmt: skip
     return out

@@ -74,10 +74,11 @@ class Recurrent(ABC):
 
 
 class GatedDeltaNet(Recurrent):
-    def __init__(self, load: Loader, *, fused: bool = False) -> None:
+    def __init__(self, load: Loader, *, fused: bool = False, sigmoid_gate: bool = False) -> None:
         """Loads this rank's heads of a Gated DeltaNet layer.
 
         If `fused`, the checkpoint has in_proj_qkvz and in_proj_ba, whose rows are ordered by key head.
+        With `sigmoid_gate`, the output's norm is gated by a sigmoid in place of SiLU.
         """
         config = load.config
         v = load.heads("linear_num_value_heads", config.size("linear_value_head_dim"))
@@ -99,6 +100,7 @@ class GatedDeltaNet(Recurrent):
         self.project = load.matrix(parts)
         self.widths = [self.channels, v.local, per_head.local, per_head.local]
         self.norm = load.norm("norm", v.width).repeat(len(v.held))
+        self.sigmoid_gate = sigmoid_gate
         self.output = load.output("out_proj", v)
         self.spec = DeltaSpec(len(k.held), len(v.held), k.width, v.width, self.rate, self.dt_bias)
 
@@ -110,7 +112,9 @@ class GatedDeltaNet(Recurrent):
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels = self.kernels
         y, gate = self._recur(self._project(x, batch), batch)
-        y = kernels.gated_norm(y, gate, self.norm, self.spec.value_dim, self.eps, False)
+        y = kernels.gated_norm(
+            y, gate, self.norm, self.spec.value_dim, self.eps, False, sigmoid=self.sigmoid_gate
+        )
         kernels.linear_add(residual, y, self.output, scale)
 
 

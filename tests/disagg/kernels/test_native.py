@@ -141,6 +141,7 @@ def test_norms_and_gates(kernels):
 
     close(kernels.gated_norm(x, gate, weight, 37, 0.01, gate_first=True), grouped(x * F.silu(gate)))
     close(kernels.gated_norm(x, gate, weight, 37, 0.01, gate_first=False), grouped(x) * F.silu(gate))
+    close(kernels.gated_norm(x, gate, weight, 37, 0.01, False, sigmoid=True), grouped(x) * gate.sigmoid())
     expected = x + gate * x[:, :1].sigmoid()
     kernels.gated_add(x, gate, x[:, :1].clone())
     close(x, expected)

@@ -1,11 +1,11 @@
-// RMSNorm over groups of columns, times SiLU of a gate before or after it.
+// RMSNorm over groups of columns, times the SiLU or the sigmoid of a gate before or after it.
 #include "norm.h"
 #include "pool.h"
 
 enum { BLOCK_ROWS = 8 };
 
 struct gated_norm {
-    long rows, width, group, gate_first;
+    long rows, width, group, gate_first, sigmoid;
     struct rows x, gate;
     const float *weight;  // [width]
     float *out;           // [rows][width]
@@ -13,9 +13,11 @@ struct gated_norm {
 };
 EXPORT_SIZE(gated_norm);
 
-static void apply_gate(float *out, const float *x, const float *gate, long count) {
-    for (long i = 0; i < count; i += LANES)
-        store_part(out + i, load_part(x + i, count - i) * silu(load_part(gate + i, count - i)), count - i);
+static void apply_gate(const struct gated_norm *n, float *out, const float *x, const float *gate) {
+    for (long i = 0, count = n->width; i < count; i += LANES) {
+        vec g = load_part(gate + i, count - i);
+        store_part(out + i, load_part(x + i, count - i) * (n->sigmoid ? sigmoid(g) : silu(g)), count - i);
+    }
 }
 
 static void norm_rows(const void *job, long item, struct thread *thread) {
@@ -24,12 +26,12 @@ static void norm_rows(const void *job, long item, struct thread *thread) {
         const float *x = row_of(n->x, row), *gate = row_of(n->gate, row);
         float *out = n->out + row * n->width;
         if (n->gate_first) {
-            apply_gate(out, x, gate, n->width);
+            apply_gate(n, out, x, gate);
             x = out;
         }
         for (long i = 0; i < n->width; i += n->group)
             normalize(out + i, x + i, n->weight + i, n->group, n->eps);
-        if (!n->gate_first) apply_gate(out, out, gate, n->width);
+        if (!n->gate_first) apply_gate(n, out, out, gate);
     }
 }
 
