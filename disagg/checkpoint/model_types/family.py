@@ -20,6 +20,7 @@ class Family:
     # the kind `between`. The option `full_attention_interval` overrides `interval`, if the family reads it.
     between: str = "linear_attention"
     interval: float = 1
+    layer_aliases: dict[str, str] = field(default_factory=dict)  # maps another name of a layer's kind to ours
     # The class that `AutoTokenizer` picks if the files name none, and the values of `model_type` for which it
     # picks that class whatever the files name. The default class keeps the rules of tokenizer.json.
     tokenizer: str = "TokenizersBackend"
