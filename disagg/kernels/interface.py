@@ -14,6 +14,7 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
+from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
 
@@ -153,6 +154,9 @@ class Kernels(Protocol[M, E]):
     dtype: torch.dtype  # of unquantized weights, K, V and convolution windows
     device: torch.device
     packed_kv: bool  # whether pages have `CacheLayout(packed=True)`'s order
+
+    @property
+    def sparse(self) -> SparseKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""

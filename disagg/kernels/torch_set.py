@@ -1,7 +1,6 @@
 """The kernel interface in plain torch, on any device: the reference for the other sets."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +17,10 @@ from disagg.kernels.interface import (
     MambaSpec,
     RoutingSpec,
 )
+from disagg.kernels.torch_pages import attend, rotate, store_entries
+from disagg.kernels.torch_sparse import TorchSparse
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
-from disagg.kernels.weight_formats import FP8_MAX
 from linear_attn import chunked
 
 
@@ -43,6 +43,7 @@ class TorchKernels:
     name = "torch"
     traits = TRAITS[name]
     packed_kv = False
+    sparse = TorchSparse()
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
@@ -122,23 +123,23 @@ class TorchKernels:
             k = _normalize(k, spec.eps) * spec.k_norm
         if spec.rotary is not None:
             angles = spec.rotary[batch.positions]
-            q, k = _rotate(q, angles), _rotate(k, angles)
-        _store(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
+            q, k = rotate(q, angles), rotate(k, angles)
+        store_entries(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
         return torch.flatten(q, 1).to(self.dtype)
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         queries = q.to(self.dtype).unflatten(1, (spec.heads, spec.head_dim))
-        out = _attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first).flatten(1)
+        out = attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first).flatten(1)
         return out if gate is None else out * gate.float().sigmoid()
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
         latent, key = kv[:, None].split_with_sizes([spec.rank, spec.rotary_dim], dim=2)
         angles = spec.rotary[batch.positions]
-        entries = torch.cat([_normalize(latent, spec.eps) * spec.norm, _rotate(key, angles)], dim=2)
-        _store(entries[:, None], cache, batch.page_table, batch)
-        return _rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1).to(self.dtype)
+        entries = torch.cat([_normalize(latent, spec.eps) * spec.norm, rotate(key, angles)], dim=2)
+        store_entries(entries[:, None], cache, batch.page_table, batch)
+        return rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1).to(self.dtype)
 
     def latent_attention(
         self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
@@ -146,7 +147,7 @@ class TorchKernels:
         queries = torch.cat(
             [q.to(self.dtype).unflatten(1, (spec.heads, -1)) for q in (q_latent, q_rotary)], 2
         )
-        return _attend(queries, cache, batch, spec.scale)[:, :, : spec.rank].flatten(1)
+        return attend(queries, cache, batch, spec.scale)[:, :, : spec.rank].flatten(1)
 
     def causal_conv(
         self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
@@ -239,49 +240,6 @@ def shift_rows(x: Tensor, kept: Tensor, state: Tensor, batch: Batch) -> Tensor:
     return shifted.float()
 
 
-def _store(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:
-    """Writes each row's fp32 entry, of `new` [T, heads, tensors, dim], to its place in a layer's pages."""
-    entries = _indexable(cache).unflatten(3, (-1, new.shape[3]))
-    page_size = entries.shape[3]
-    pages = table[batch.sequences, batch.positions // page_size]
-    new = (new.clamp(-FP8_MAX, FP8_MAX) if cache.itemsize == 1 else new).to(cache.dtype)
-    entries[pages, :, :, batch.positions % page_size] = _indexable(new)
-
-
-def _attend(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, skips_first: bool = False
-) -> Tensor:
-    """Returns causal attention for `queries` [T, heads, dim].
-
-    A layer's first tensor in the cache has the keys, and its last the values.
-    """
-    out, dim = torch.empty_like(queries), queries.shape[2]
-    page_size = cache.shape[3] // dim
-    sequences = zip(pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.table(window), strict=True)
-    for (first, last), length, pages in sequences:
-        reach = window or length
-        # `oldest` is the first position that any row attends to.
-        oldest = max(int(skips_first and length > 1), length - (last - first) - reach + 1)
-        held = _indexable(cache)[pages[oldest // page_size : -(-length // page_size)]].view(cache.dtype)
-        held = held.to(queries.dtype).permute(2, 1, 0, 3).reshape(cache.shape[2], 1, cache.shape[1], -1, dim)
-        held = held.narrow(3, oldest % page_size, length - oldest)
-        distance = batch.positions[first:last, None] - torch.arange(oldest, length, device=queries.device)
-        visible = (distance >= 0) & (distance < reach)
-        out[first:last] = functional.scaled_dot_product_attention(
-            queries[None, first:last].transpose(1, 2),
-            held[0],
-            held[-1],
-            visible,
-            scale=scale,
-            enable_gqa=True,
-        )[0].transpose(0, 1)
-    return out
-
-
-def _indexable(x: Tensor) -> Tensor:
-    return x.view(torch.uint8) if x.itemsize == 1 else x
-
-
 def _sequences(batch: Batch) -> dict[str, Any]:
     return {"starts": batch.starts, "slots": batch.slots, "fresh": batch.fresh, "trial": batch.trial}
 
@@ -289,17 +247,6 @@ def _sequences(batch: Batch) -> dict[str, Any]:
 def _normalize(x: Tensor, eps: float) -> Tensor:
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-
-
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotates the first rotary_dim elements of each head of x [T, heads, head_dim].
-
-    `angles` is [T, 2, rotary_dim / 2]: the cosines and the sines.
-    """
-    cos, sin = angles[:, None].unbind(2)
-    half = angles.shape[2]
-    low, high, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
 
 def _highest(values: Tensor, count: int) -> Tensor:

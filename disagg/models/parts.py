@@ -59,8 +59,9 @@ class Parts:
             raise DisaggError(f"the {self._kernels.name} kernels need an even page size and head_dim")
         parts = self._states if part.kept.latest else self._paged
         parts.append(part)
-        # A group's parts are adjacent, and its fp32 parts go first, so that they are aligned.
-        parts.sort(key=lambda each: (each.kept.window, each.dtype != "float32"))
+        # A group's parts are adjacent, and its fp32 parts go first, so that they are aligned. Pooled
+        # parts follow the others, so that `layout` can join the like parts of all layers.
+        parts.sort(key=lambda each: (each.kept.window, each.dtype != "float32", each.kept.every))
         return part
 
     def layout(self) -> tuple[CacheLayout, list[list[Run]]]:

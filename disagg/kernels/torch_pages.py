@@ -1,0 +1,64 @@
+"""The torch kernels' steps around the paged cache: rotation, writing entries, and attention over them."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from disagg.kernels.interface import Batch
+from disagg.kernels.weight_formats import FP8_MAX
+
+
+def store_entries(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> None:
+    """Writes each row's fp32 entry, of `new` [T, heads, tensors, dim], to its place in a layer's pages."""
+    entries = indexable(cache).unflatten(3, (-1, new.shape[3]))
+    page_size = entries.shape[3]
+    pages = table[batch.sequences, batch.positions // page_size]
+    new = (new.clamp(-FP8_MAX, FP8_MAX) if cache.itemsize == 1 else new).to(cache.dtype)
+    entries[pages, :, :, batch.positions % page_size] = indexable(new)
+
+
+def attend(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, skips_first: bool = False
+) -> Tensor:
+    """Returns causal attention for `queries` [T, heads, dim].
+
+    A layer's first tensor in the cache has the keys, and its last the values.
+    """
+    out, dim = torch.empty_like(queries), queries.shape[2]
+    page_size = cache.shape[3] // dim
+    sequences = zip(pairwise(batch.starts.tolist()), batch.lengths.tolist(), batch.table(window), strict=True)
+    for (first, last), length, pages in sequences:
+        reach = window or length
+        # `oldest` is the first position that any row attends to.
+        oldest = max(int(skips_first and length > 1), length - (last - first) - reach + 1)
+        held = indexable(cache)[pages[oldest // page_size : -(-length // page_size)]].view(cache.dtype)
+        held = held.to(queries.dtype).permute(2, 1, 0, 3).reshape(cache.shape[2], 1, cache.shape[1], -1, dim)
+        held = held.narrow(3, oldest % page_size, length - oldest)
+        distance = batch.positions[first:last, None] - torch.arange(oldest, length, device=queries.device)
+        visible = (distance >= 0) & (distance < reach)
+        out[first:last] = functional.scaled_dot_product_attention(
+            queries[None, first:last].transpose(1, 2),
+            held[0],
+            held[-1],
+            visible,
+            scale=scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+    return out
+
+
+def indexable(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotates the first rotary_dim elements of each head of x [T, heads, head_dim].
+
+    `angles` is [T, 2, rotary_dim / 2]: the cosines and the sines.
+    """
+    cos, sin = angles[:, None].unbind(2)
+    half = angles.shape[2]
+    low, high, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)

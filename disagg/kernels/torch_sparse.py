@@ -1,0 +1,115 @@
+"""Sparse attention in plain torch: the reference for the other sets."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.sparse import IndexSpec
+from disagg.kernels.torch_pages import attend, indexable, rotate
+
+_MAX_ELEMENTS = 1 << 24  # of the scores, or the gathered entries, of the rows that are computed together
+
+
+class TorchSparse:
+    """`SparseKernels` for a batch without padding."""
+
+    def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
+        def prepared(x: Tensor, norm: Tensor, positions: Tensor) -> Tensor:
+            normalized = functional.rms_norm(x.float(), [spec.head_dim], norm, spec.eps)
+            return rotate(normalized, spec.rotary[positions]).to(keys.dtype)
+
+        q, k = qk.unflatten(1, (-1, spec.head_dim)).split_with_sizes([spec.heads, 1], 1)
+        for sequence, (first, last, length) in enumerate(_spans(batch)):
+            start = length - (last - first)
+            earlier = recent[batch.slots[sequence], recent.shape[1] - start % spec.every :]
+            groups = torch.arange(start // spec.every, length // spec.every, device=qk.device)
+            raw = torch.cat([earlier, k[first:last, 0].to(recent.dtype)])[: len(groups) * spec.every]
+            means = raw.float().view(len(groups), spec.every, spec.head_dim).mean(1, keepdim=True)
+            entries, places = _groups(keys, spec, batch.page_table[sequence], groups)
+            entries[places] = prepared(means, spec.k_norm, groups * spec.every)[:, 0]
+        return prepared(q, spec.q_norm, batch.positions).flatten(1)
+
+    def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
+        for sequence, (first, last) in enumerate(pairwise(batch.starts.tolist())):
+            if batch.trial is None or not batch.trial[sequence]:
+                slot = recent[int(batch.slots[sequence])]
+                earlier = torch.zeros_like(slot) if batch.fresh[sequence] else slot
+                slot.copy_(torch.cat([earlier, k[first:last].to(recent.dtype)])[-len(slot) :])
+
+    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        chosen = torch.arange(spec.top, dtype=torch.int32, device=q.device).repeat(len(q), 1)
+        for (first, last, length), pages in zip(_spans(batch), batch.page_table, strict=True):
+            if length <= spec.reach:
+                continue
+            groups = torch.arange(length // spec.every, device=q.device)
+            entries, places = _groups(keys, spec, pages, groups)
+            held = entries[places].float()
+            for rows in _slabs(max(first, last - (length - spec.reach)), last, spec.heads * len(groups)):
+                scores = (q[rows].float().unflatten(1, (spec.heads, -1)) @ held.T).relu().sum(1)
+                scores.masked_fill_(groups >= (batch.positions[rows, None] + 1) // spec.every, -torch.inf)
+                best = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.top]
+                chosen[rows] = best.sort(1).values.int()
+        return chosen
+
+    def attention(
+        self,
+        q: Tensor,
+        spec: AttentionSpec,
+        cache: Tensor,
+        batch: Batch,
+        gate: Tensor | None,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        queries = q.unflatten(1, (spec.heads, spec.head_dim))
+        if int(batch.lengths.max()) <= index.reach:
+            out = attend(queries, cache, batch, spec.scale)
+        else:
+            out = torch.empty_like(queries)
+            for rows in _slabs(0, len(q), index.reach * spec.heads * 2 * spec.head_dim):
+                out[rows] = _attend_chosen(queries[rows], spec, cache, batch, index.every, chosen[rows], rows)
+        return out.flatten(1) if gate is None else out.flatten(1) * gate.float().sigmoid()
+
+
+def _attend_chosen(
+    queries: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, every: int, chosen: Tensor, rows: slice
+) -> Tensor:
+    """Returns attention for some `rows` of the batch, each over a copy of its own tokens' entries."""
+    own = batch.positions[rows, None]
+    open_group = ((own + 1) // every).clamp(min=chosen.shape[1])
+    firsts = torch.cat([chosen, open_group], 1) * every
+    positions = (firsts[:, :, None] + torch.arange(every, device=own.device)).flatten(1)
+    visible = positions <= own
+    # A masked place repeats the row's first token, since an unwritten entry may be NaN.
+    positions = torch.where(visible, positions, positions[:, :1])
+    pages = batch.page_table[batch.sequences[rows, None], positions // spec.page_size]
+    entries = indexable(cache).unflatten(3, (-1, spec.head_dim))[pages, :, :, positions % spec.page_size]
+    keys, values = entries.view(cache.dtype).to(queries.dtype).permute(3, 0, 2, 1, 4)
+    grouped = queries.unflatten(1, (spec.kv_heads, -1))
+    mask = visible[:, None, None]
+    return functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=spec.scale).flatten(
+        1, 2
+    )
+
+
+def _spans(batch: Batch) -> list[tuple[int, int, int]]:
+    """Returns each sequence's first row, the row after its last, and its length."""
+    starts = batch.starts.tolist()
+    return [*zip(starts[:-1], starts[1:], batch.lengths.tolist(), strict=True)]
+
+
+def _groups(
+    keys: Tensor, spec: IndexSpec, pages: Tensor, groups: Tensor
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Returns `keys` as [pages, groups of a page, head_dim], and the indices of a sequence's `groups`."""
+    per_page = spec.page_size // spec.every
+    return keys[:, 0, 0].unflatten(1, (per_page, -1)), (pages[groups // per_page], groups % per_page)
+
+
+def _slabs(first: int, last: int, row_elements: int) -> list[slice]:
+    """Cuts the rows from `first` to `last` into slices of at most `_MAX_ELEMENTS`, or else of one row."""
+    step = max(1, _MAX_ELEMENTS // row_elements)
+    return [slice(row, min(row + step, last)) for row in range(first, last, step)]

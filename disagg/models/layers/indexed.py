@@ -1,0 +1,79 @@
+"""Qwen4's sparse attention: a small indexer chooses the groups of tokens that each token attends to."""
+
+from torch import Tensor
+
+from disagg.errors import DisaggError
+from disagg.kernels.interface import Batch
+from disagg.kernels.sparse import IndexSpec
+from disagg.models.layers.attention import Attention
+from disagg.models.loader import Loader
+from disagg.models.parallel.heads import Heads
+from disagg.models.parts import LATEST, Kept
+from disagg.protocol.step import DRAFT_ROWS
+
+
+class IndexedAttention:
+    """Gated attention over the groups of tokens that an indexer scores highest.
+
+    Beside K and V, the layer caches one pooled key for each complete group, and in a slot the latest raw
+    keys, which the open group needs. Every rank computes the whole indexer, so all ranks choose alike.
+
+    A sequence with drafts leaves its slot unwritten until `apply_accepted`. A pooled key that includes a
+    rejected draft does no harm: no row reads it before the group is completed again.
+    """
+
+    _draft_keys: Tensor | None = None  # never reallocated, since a CUDA graph writes to it
+
+    def __init__(self, load: Loader, *, bias: bool = False) -> None:
+        config, indexer = load.config, load / "indexer"
+        heads, dim = config.size("indexer_n_heads"), config.size("indexer_head_dim")
+        budget, every = config.size("indexer_budget"), config.size("indexer_compress_ratio")
+        rotary = load.rotary(config.head_dim)
+        if config.size("indexer_kv_heads", 1) != 1:
+            raise DisaggError("config.json: an indexer_kv_heads other than 1 is not implemented")
+        if budget % every:
+            raise DisaggError(
+                f"config.json: indexer_compress_ratio ({every}) does not divide indexer_budget ({budget})"
+            )
+        if (rotated := 2 * rotary.shape[2]) > dim:
+            raise DisaggError(f"config.json: {rotated} rotary dimensions exceed indexer_head_dim ({dim})")
+
+        self.kernels = load.kernels
+        self.dense = Attention(load, bias=bias, output_bias=bias, norm_offset=1, gated=True)
+        self.spec = self.dense.spec
+        # A small error in a score can change the choice, so neither these weights nor the keys are quantized.
+        self.project = load.matrix([indexer.linear("index_qk_proj", (heads + 1) * dim, exact=True)])
+        q_norm, k_norm = (indexer.norm(name, dim, offset=1) for name in ("q_layernorm", "k_layernorm"))
+        self.index = IndexSpec(
+            heads, dim, every, budget // every, load.page_size, rotary, q_norm, k_norm, load.eps
+        )
+        shared, count = Heads(1, dim, range(1)), max(1, every - 1)
+        self.parts = self.kv, self.keys, self.recent = (
+            self.dense.parts[0],
+            indexer.declare("keys", Kept(every=every), (1, 1, dim), [shared], load.dtype),
+            indexer.declare("recent", LATEST, (count, dim), [shared._replace(width=count * dim)], load.dtype),
+        )
+
+    def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
+        q, gate = self.dense.store(x, batch)
+        chosen = self._choose(x, batch)
+        y = self.kernels.sparse.attention(q, self.spec, self.kv.tensor, batch, gate, self.index, chosen)
+        self.kernels.linear_add(residual, y, self.dense.output, scale)
+
+    def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
+        """Advances the state slots by the given `rows` of the last batch that had drafts."""
+        assert self._draft_keys is not None
+        self.kernels.sparse.keep_recent(self._draft_keys.index_select(0, rows), self.recent.tensor, batch)
+
+    def _choose(self, x: Tensor, batch: Batch) -> Tensor:
+        """Writes the indexer's parts of the cache, and returns the groups that each row attends to."""
+        sparse, index = self.kernels.sparse, self.index
+        qk = self.kernels.linear(x, self.project)
+        k = qk[:, -index.head_dim :]
+        if batch.trial is not None:
+            if self._draft_keys is None:
+                self._draft_keys = k.new_empty(DRAFT_ROWS, index.head_dim)
+            self._draft_keys[: len(k)].copy_(k[:DRAFT_ROWS])
+        q = sparse.pool_store(qk, index, self.keys.tensor, self.recent.tensor, batch)
+        sparse.keep_recent(k, self.recent.tensor, batch)
+        return sparse.select(q, index, self.keys.tensor, batch)
