@@ -116,7 +116,8 @@ class Config:
 
     def layer_types(self, *implemented: str) -> list[str]:
         """Returns each layer's kind. If `implemented` lists kinds, any other kind is refused."""
-        kinds = [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
+        spellings = _LAYER_SPELLINGS | self.family.layer_aliases
+        kinds = [spellings.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
         if not kinds:
             interval = self.family.interval
             if self.reads("full_attention_interval"):
