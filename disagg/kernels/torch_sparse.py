@@ -19,7 +19,7 @@ class TorchSparse:
     def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
         def prepared(x: Tensor, norm: Tensor, positions: Tensor) -> Tensor:
             normalized = functional.rms_norm(x.float(), [spec.head_dim], norm, spec.eps)
-            return rotate(normalized, spec.rotary[positions]).to(keys.dtype)
+            return rotate(normalized, spec.rotary[positions])
 
         q, k = qk.unflatten(1, (-1, spec.head_dim)).split_with_sizes([spec.heads, 1], 1)
         for sequence, (first, last, length) in enumerate(_spans(batch)):
@@ -29,8 +29,8 @@ class TorchSparse:
             raw = torch.cat([earlier, k[first:last, 0].to(recent.dtype)])[: len(groups) * spec.every]
             means = raw.float().view(len(groups), spec.every, spec.head_dim).mean(1, keepdim=True)
             entries, places = _groups(keys, spec, batch.page_table[sequence], groups)
-            entries[places] = prepared(means, spec.k_norm, groups * spec.every)[:, 0]
-        return prepared(q, spec.q_norm, batch.positions).flatten(1)
+            entries[places] = prepared(means, spec.k_norm, groups * spec.every)[:, 0].to(keys.dtype)
+        return prepared(q, spec.q_norm, batch.positions).flatten(1).to(qk.dtype)
 
     def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
         for sequence, (first, last) in enumerate(pairwise(batch.starts.tolist())):

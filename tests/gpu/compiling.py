@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
 from disagg.kernels.interface import AttentionSpec, LatentSpec
+from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
 from disagg.protocol.sampling_params import SamplingParams
@@ -121,6 +122,22 @@ def launch_windows_and_latents(dtype):
     kernels.latent_attention(q_latent, kernels.latent_store(empty(4, 16 * 64), empty(4, 576), *paged), *paged)
 
 
+def launch_sparse_attention(dtype):
+    """Launches the kernels of Qwen4's indexer and sparse attention, at its published sizes."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    sparse, weight = TritonKernels(dtype, META).sparse, empty(128, dtype=torch.float32)
+    index = IndexSpec(4, 128, 4, 512, 16, empty(9, 2, 32, dtype=torch.float32), weight, weight, 1e-6)
+    batch = moved(make_batch([(5, 6), (0, 3)], [[0] * 1024] * 2), META)
+    qk, keys, recent = empty(4, 5 * 128), empty(9, 1, 1, 4 * 128), empty(2, 3, 128)
+    chosen = sparse.select(sparse.pool_store(qk, index, keys, recent, batch), index, keys, batch)
+    sparse.keep_recent(qk[:, -128:], recent, batch)
+    spec, q = AttentionSpec(16, 2, 256, 16, 0.1, None), empty(4, 16 * 256)
+    sparse.attention(q, spec, empty(9, 2, 2, 16 * 256), batch, q, index, chosen)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -190,6 +207,7 @@ def compile_all(architecture, models, dtype):
         launch_steps(runner)
         serving.clear()
     launch_windows_and_latents(dtype)
+    launch_sparse_attention(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
+from disagg.kernels.sparse import IndexSpec
 from linear_attn.native import Sequences
 from linear_attn.runtime import address
+
+PagedSpec = AttentionSpec | LatentSpec | IndexSpec
 
 _SPAN = 32  # the max tokens of one sequence that attention.c computes in one pass over the keys
 
@@ -24,25 +27,41 @@ def check_indices(name: str, indices: Tensor, limit: int) -> None:
 
 
 class CheckedLayer:
-    """One attention layer's spec and cache, validated and laid out as fields of the C kernels' structs."""
+    """An attention layer's or indexer's spec and cache, validated and laid out as fields of C structs."""
 
-    pages: tuple[int, ...]  # pages.h's `struct pages`
-    rope: tuple[float, ...]  # the fields that follow it in `struct rope_store` or `struct latent_store`
+    pages: tuple[int, ...]  # pages.h's `struct pages`, or indexer.c's `struct index`
+    rope: tuple[float, ...]  # the fields that follow it in the struct of the kernel that fills the pages
     max_positions: int
 
-    def __init__(self, spec: AttentionSpec | LatentSpec, cache: Tensor) -> None:
+    def __init__(self, spec: PagedSpec, cache: Tensor) -> None:
         self.spec, self.cache, self.num_pages = spec, cache, len(cache)
-        self.window, self._first = (0, 0) if isinstance(spec, LatentSpec) else (spec.window, spec.skips_first)
+        self.window, self._first = (
+            (spec.window, spec.skips_first) if isinstance(spec, AttentionSpec) else (0, 0)
+        )
         if self.window < 0:
             raise ValueError(f"a window cannot have {self.window} tokens")
         if isinstance(spec, LatentSpec):
             self._check_latent(spec)
+        elif isinstance(spec, IndexSpec):
+            self._check_index(spec)
+            self._check_rope(spec)
         else:
-            self._check_attention(spec)
+            self._check_pages(spec.kv_heads, spec.head_dim, rank=0)
+            self._check_rope(spec)
 
-    def _check_attention(self, spec: AttentionSpec) -> None:
+    def _check_index(self, spec: IndexSpec) -> None:
+        sizes = spec.heads, spec.head_dim, spec.page_size, spec.every, spec.top
+        if min(sizes) < 1 or spec.head_dim % 2 or spec.page_size % spec.every:
+            raise ValueError(
+                f"the native indexer needs positive sizes, an even head size ({spec.head_dim}), "
+                f"and a page size ({spec.page_size}) that is a multiple of a group's {spec.every} tokens"
+            )
+        width = spec.page_size // spec.every * spec.head_dim
+        first = address("a page's pooled keys", self.cache[0], 1, 1, width, dtype=torch.bfloat16)
+        self.pages = (first, self.cache.stride(0), *sizes)
+
+    def _check_rope(self, spec: AttentionSpec | IndexSpec) -> None:
         dim = spec.head_dim
-        self._check_pages(spec.kv_heads, dim, rank=0)
         self.max_positions, half = (1 << 31, 0) if spec.rotary is None else spec.rotary.shape[::2]
         if 2 * half > dim:
             raise ValueError(f"{2 * half} rotary dimensions do not fit a head of {dim}")

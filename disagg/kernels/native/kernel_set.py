@@ -19,7 +19,8 @@ from disagg.kernels.interface import (
     MambaSpec,
     RoutingSpec,
 )
-from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, check_indices
+from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, check_indices
+from disagg.kernels.native.sparse import NativeSparse
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
 from disagg.kernels.traits import TRAITS
@@ -36,6 +37,7 @@ _FLOAT = 4  # bytes
 _MATRIX, _PAGES, _BATCH = "3P7l", "P10l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
 _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
+_DENSE = 0, 0, 0  # a `struct choice` whose groups are NULL
 
 
 def instruction_sets() -> list[str]:
@@ -70,7 +72,7 @@ class NativeKernels:
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
 
         self.bind = bind = partial(self.runtime.bind, library)
-        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P")
+        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l")
         self._embed = bind("embed", f"{_MATRIX} l 2P d")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
@@ -83,6 +85,7 @@ class NativeKernels:
         self._route = bind("route", "7l d P Pl 2P")
         self._sum_thirds = bind("sum_thirds", "2l 2P")
         self._zeros = bind("zeros", "2l P")
+        self.sparse = NativeSparse(self)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)
@@ -188,9 +191,8 @@ class NativeKernels:
             self._batch = CheckedBatch(batch)
         return self._batch
 
-    def _paged(
-        self, spec: AttentionSpec | LatentSpec, cache: Tensor, batch: Batch
-    ) -> tuple[CheckedLayer, CheckedBatch]:
+    def paged(self, spec: PagedSpec, cache: Tensor, batch: Batch) -> tuple[CheckedLayer, CheckedBatch]:
+        """Returns a layer and a batch, both checked, and checked against each other."""
         key = id(spec), id(cache)  # a `_layers` entry keeps spec and cache alive, so neither id is reused
         layer = self._layers.get(key)
         if layer is None:
@@ -202,24 +204,33 @@ class NativeKernels:
         return layer, step
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
-        layer, step = self._paged(spec, cache, batch)
+        layer, step = self.paged(spec, cache, batch)
         source = rows("qkv", qkv, step.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
         q = self.runtime.empty(step.rows, spec.heads * spec.head_dim)
         self._rope_store(*layer.pages, *layer.rope, *step.fields(layer), *source, q.data_ptr())
         return q
 
     def attention(
-        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
+        self,
+        q: Tensor,
+        spec: AttentionSpec,
+        cache: Tensor,
+        batch: Batch,
+        gate: Tensor | None = None,
+        choice: tuple[int, int, int] = _DENSE,
     ) -> Tensor:
-        layer, step = self._paged(spec, cache, batch)
+        """Returns `Kernels.attention`, or with a `choice` (chosen.h's struct) sparse attention."""
+        layer, step = self.paged(spec, cache, batch)
         count, width = step.rows, spec.heads * spec.head_dim
         source, out = rows("q", q, count, width), self.runtime.empty(count, width)
         inputs = *source, *_NO_ROWS, *(_NO_ROWS if gate is None else rows("gate", gate, count, width))
-        self._attention(*layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr())
+        self._attention(
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *choice
+        )
         return out
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
-        layer, step = self._paged(spec, cache, batch)
+        layer, step = self.paged(spec, cache, batch)
         count, width = step.rows, spec.heads * spec.rotary_dim
         inputs = *rows("q", q, count, width), *rows("kv", kv, count, spec.rank + spec.rotary_dim)
         out = self.runtime.empty(count, width)
@@ -229,12 +240,14 @@ class NativeKernels:
     def latent_attention(
         self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
     ) -> Tensor:
-        layer, step = self._paged(spec, cache, batch)
+        layer, step = self.paged(spec, cache, batch)
         count, width = step.rows, spec.heads * spec.rank
         latent = rows("q_latent", q_latent, count, width)
         inputs = *latent, *rows("q_rotary", q_rotary, count, spec.heads * spec.rotary_dim), *_NO_ROWS
         out = self.runtime.empty(count, width)
-        self._attention(*layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr())
+        self._attention(
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *_DENSE
+        )
         return out
 
     def causal_conv(

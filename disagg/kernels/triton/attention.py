@@ -8,6 +8,9 @@ An answer's rows would keep too few multiprocessors busy in `_prefill`. So each 
 splits, which depend only on that row's own position: `_plan` lists the splits, `_decode` computes them, and
 `_merge` joins their results. Neighbouring rows of one sequence, such as drafts, have the same splits, and
 read their keys and values together.
+
+In sparse attention (TOP is positive) each row beyond the reach has keys of its own, so it is split in the
+same way even in a prompt. Its splits divide the keys that it chose, and it shares them with no neighbour.
 """
 
 import math
@@ -19,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
+from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton.running_softmax import NO_SCORE, attend
 from disagg.kernels.triton.tiles import Card
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, count_tiles, follow, kernel, locate
@@ -46,7 +50,7 @@ def _prefill(
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TOP: tl.constexpr, EVERY: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention for one KV head and one tile of a prompt's tokens.
 
@@ -60,15 +64,20 @@ def _prefill(
     sequence, _, first, end = locate(starts, sequences, tile, TOKENS)
     if (first >= end) | (tl.load(stepwise + sequence) != 0):
         return
+    shift = tl.load(lengths + sequence) - end  # added to a row's index, this gives its position
+    stop = tl.minimum(first + TOKENS, end)
+    if TOP:
+        stop = tl.minimum(stop, (TOP + 1) * EVERY - 1 - shift)
+        if first >= stop:
+            return
     pair, d = tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
     row, head = first + pair // GROUP, kv_head * GROUP + pair % GROUP
-    column, stop = head * DIM + d, tl.minimum(first + TOKENS, end)
+    column = head * DIM + d
     live = (row < stop) & (d < DIM)
     query = tl.load(q + row.to(tl.int64) * q_stride + column, live, 0.0)
     rotary_query = query  # unused without ROTARY
     if ROTARY:
         rotary_query = _rotary_query(q_rotary, row.to(tl.int64) * HEADS + head, row < stop, ROTARY)
-    shift = tl.load(lengths + sequence) - end  # added to a row's index, this gives its position
     cache += kv_head.to(tl.int64) * head_stride
     table += sequence * sequence_stride
 
@@ -104,6 +113,22 @@ def _prefill(
 
 
 @triton.jit
+def _is_split(position, is_answer, TOP: tl.constexpr, EVERY: tl.constexpr):
+    """Returns whether the row at this position is computed in splits."""
+    if TOP:
+        is_answer |= position >= (TOP + 1) * EVERY - 1
+    return (position >= 0) & is_answer
+
+
+@triton.jit
+def _last_place(position, TOP: tl.constexpr, EVERY: tl.constexpr):
+    """Returns the index of a row's last key among those that it attends to, or without TOP its position."""
+    if TOP:
+        position = tl.minimum(position, TOP * EVERY + (position + 1) % EVERY - 1)
+    return position
+
+
+@triton.jit
 def _splits(position, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
     """Returns where the splits of the row at this position begin, the keys in each, and their number.
 
@@ -120,7 +145,8 @@ def _splits(position, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
 @kernel("base", "stop")
 def _plan(
     items, positions, sequences, starts, stepwise, base, stop,
-    WINDOW: tl.constexpr, SPLIT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    WINDOW: tl.constexpr, SPLIT: tl.constexpr, TOP: tl.constexpr, EVERY: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Lists `_decode`'s work for the rows from `base` to `stop`, with one item for each split.
 
@@ -133,8 +159,9 @@ def _plan(
         row = first + tl.arange(0, ROWS)
         position, sequence = tl.load(positions + row, row < stop, -1), tl.load(sequences + row, row < stop, 0)
         leads = (position % TOKENS == 0) | (row == tl.load(starts + sequence)) | (row == base)
-        _, _, splits = _splits(position, WINDOW, SPLIT)
-        splits = tl.where(leads & (position >= 0) & (tl.load(stepwise + sequence) != 0), splits, 0)
+        _, _, splits = _splits(_last_place(position, TOP, EVERY), WINDOW, SPLIT)
+        is_split = _is_split(position, tl.load(stepwise + sequence) != 0, TOP, EVERY)
+        splits = tl.where(leads & is_split, splits, 0)
         place = items + 1 + count + tl.cumsum(splits, 0) - splits
         tl.store(place[:, None] + split, row[:, None] * _MAX_SPLITS + split, split < splits[:, None])
         count += tl.sum(splits)
@@ -143,11 +170,11 @@ def _plan(
 
 @kernel("table", "base", "stop", "room", "sequence_stride", "table_stride")
 def _decode(
-    q, q_rotary, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop, room,
-    scale, q_stride, page_stride, head_stride, sequence_stride, table_stride,
+    q, q_rotary, chosen, parts, log_totals, items, cache, table, positions, sequences, starts, base, stop,
+    room, scale, q_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr, SPLIT: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    TOP: tl.constexpr, EVERY: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Computes attention within each split that `_plan` listed, for one KV head.
 
@@ -172,6 +199,10 @@ def _decode(
         if ROTARY:
             pair = row.to(tl.int64) * HEADS + head
             rotary_query = _rotary_query(q_rotary, pair[:, None], used[:, None], ROTARY)
+        own_groups, open_group = chosen, (position + 1) // EVERY
+        if TOP:
+            own_groups += first.to(tl.int64) * TOP
+            position = _last_place(position, TOP, EVERY)
         origin, keys, _ = _splits(position, WINDOW, SPLIT)
         begin = origin + split * keys
         last = tl.minimum(begin + keys, position + end - first)
@@ -180,6 +211,7 @@ def _decode(
             tl.full((ROWS, DIMS), 0, tl.float32), (position + row - first)[:, None], position - WINDOW + 1,
             begin, last, cache + kv_head.to(tl.int64) * head_stride, table + sequence * sequence_stride,
             table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
+            own_groups, open_group, TOP, EVERY,
         )  # fmt: skip
         part = ((row - base) * room + split) * HEADS + head
         tl.store(parts + part[:, None] * DIM + d, result / total[:, None], live)
@@ -190,15 +222,16 @@ def _decode(
 def _merge(
     parts, log_totals, gate, out, positions, sequences, stepwise, base, room, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
+    TOP: tl.constexpr, EVERY: tl.constexpr,
 ):  # fmt: skip
     """Joins the splits of one row and head, each weighted by its softmax total, and applies any gate."""
     follow()
     row, head = base + tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
-    if (position < 0) | (tl.load(stepwise + tl.load(sequences + row)) == 0):
+    if not _is_split(position, tl.load(stepwise + tl.load(sequences + row)) != 0, TOP, EVERY):
         return
     first = tl.program_id(0) * room
-    _, _, used = _splits(position, WINDOW, SPLIT)
+    _, _, used = _splits(_last_place(position, TOP, EVERY), WINDOW, SPLIT)
     every, d = tl.arange(0, _MAX_SPLITS), tl.arange(0, DIMS)
     logs = tl.load(log_totals + (first + every) * HEADS + head, every < used, -float("inf"))
     top = tl.max(logs)
@@ -222,6 +255,8 @@ class _Layer(NamedTuple):
     q: Tensor
     gate: Tensor | None = None
     q_rotary: Tensor | None = None  # contiguous [T, heads * rotary_dim], if the cache holds latents
+    indexer: IndexSpec | None = None  # for sparse attention
+    chosen: Tensor | None = None  # the groups that the indexer chose
 
     @property
     def group(self) -> int:
@@ -245,6 +280,12 @@ class _Layer(NamedTuple):
         return self.spec.scale * math.log2(math.e)
 
     @property
+    def choice(self) -> dict[str, int]:
+        """How many groups a row chooses, where 0 stands for dense attention, and the tokens in each."""
+        top, every = (self.indexer.top, self.indexer.every) if self.indexer else (0, 1)
+        return {"TOP": top, "EVERY": every}
+
+    @property
     def sizes(self) -> dict[str, int]:
         return {"HEADS": self.spec.heads, "DIM": self.spec.head_dim, "DIMS": block(self.spec.head_dim)}
 
@@ -255,14 +296,21 @@ class Attention:
     def __init__(self, card: Card) -> None:
         self._card = card
         self._batch: Batch | None = None
-        # `_plan`'s lists, keyed by a launch's rows, the tokens in a tile, the window and a split's keys.
-        self._items: dict[tuple[range, int, int, int], Tensor] = {}
+        # `_plan`'s lists, keyed by a launch's rows, the tokens in a tile, and what decides the splits.
+        self._items: dict[tuple[object, ...], Tensor] = {}
 
     def over_heads(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None
     ) -> Tensor:
         """Returns attention over each KV head's keys and values."""
         return self._attend(_Layer(spec, cache, q, gate), batch)
+
+    def over_chosen(
+        self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None,
+        index: IndexSpec, chosen: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """Returns attention over each row's `chosen` groups of tokens, and its open group."""
+        return self._attend(_Layer(spec, cache, q, gate, indexer=index, chosen=chosen), batch)
 
     def over_latents(
         self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
@@ -280,19 +328,20 @@ class Attention:
             self._batch, self._items = batch, {}
         width = layer.spec.heads * layer.spec.head_dim
         out, slab = layer.q.new_empty(len(layer.q), width), min(_SLAB, ceil_div(_SLAB_ELEMENTS, width))
-        for base in range(0, batch.stepwise_rows, slab):
-            self._answers(out, layer, batch, range(base, min(base + slab, batch.stepwise_rows)))
+        split_rows = len(layer.q) if layer.indexer else batch.stepwise_rows
+        for base in range(0, split_rows, slab):
+            self._in_splits(out, layer, batch, range(base, min(base + slab, split_rows)))
         if batch.chunked:
             self._prompts(out, layer, batch)
         return out
 
-    def _answers(self, out: Tensor, layer: _Layer, batch: Batch, rows: range) -> None:
-        spec, cache, q, gate, q_rotary = layer
+    def _in_splits(self, out: Tensor, layer: _Layer, batch: Batch, rows: range) -> None:
+        spec, cache, q, gate, q_rotary, indexer, chosen = layer
         table, places = batch.table(spec.window), (batch.positions, batch.sequences)
-        tokens = block(layer.group) // block(layer.group, 1)
+        tokens = 1 if indexer else block(layer.group) // block(layer.group, 1)
         split = _SPLIT_LATENTS if layer.rotary_dim else _SPLIT_KEYS
-        cuts = {"WINDOW": spec.window, "SPLIT": split}
-        if (items := self._items.get(key := (rows, tokens, spec.window, split))) is None:
+        cuts = {"WINDOW": spec.window, "SPLIT": split} | layer.choice
+        if (items := self._items.get(key := (rows, tokens, *cuts.values()))) is None:
             items = self._items[key] = batch.starts.new_empty(1 + len(rows) * _MAX_SPLITS.value)
             _plan[(1,)](
                 items, *places, batch.starts, batch.stepwise, rows.start, rows.stop,
@@ -302,13 +351,15 @@ class Attention:
         reach = table.shape[1] * spec.page_size  # the max keys in all of a row's splits
         if spec.window:
             reach = min(reach, spec.window + 2 * _NEIGHBOURS.value)
+        if indexer:
+            reach = min(reach, indexer.reach)
         room = min(_MAX_SPLITS.value, ceil_div(reach, split))
         parts = q.new_empty(len(rows), room, spec.heads, spec.head_dim, dtype=torch.float32)
         results = parts, parts.new_empty(len(rows), room, spec.heads)
         programs = min(len(rows) * room, ceil_div(_PROGRAMS_EACH * self._card.multiprocessors, spec.kv_heads))
         _decode[spec.kv_heads, programs](
-            q, q_rotary, *results, items, cache, table, *places, batch.starts, rows.start, rows.stop, room,
-            layer.scale, q.stride(0), *cache.stride()[:2], *table.stride(),
+            q, q_rotary, chosen, *results, items, cache, table, *places, batch.starts, rows.start, rows.stop,
+            room, layer.scale, q.stride(0), *cache.stride()[:2], *table.stride(),
             **layer.sizes, **cuts, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
             SKIPS_FIRST=spec.skips_first, TOKENS=tokens, ROWS=block(layer.group), **self._decode_tile(layer),
             maxnreg=MAX_REGISTERS,
@@ -319,14 +370,14 @@ class Attention:
         )  # fmt: skip
 
     def _prompts(self, out: Tensor, layer: _Layer, batch: Batch) -> None:
-        spec, cache, q, gate, q_rotary = layer
+        spec, cache, q, gate, q_rotary, *_ = layer
         table, sequences, tile = batch.table(spec.window), len(batch.lengths), self._prefill_tile(layer)
         tile["ROWS"] = block(2 * layer.group, tile["ROWS"])
         _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // layer.group) * spec.kv_heads,)](
             q, q_rotary, gate, out, cache, table, batch.starts, batch.lengths, batch.stepwise, sequences,
             layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
             **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
-            WINDOW=spec.window, SKIPS_FIRST=spec.skips_first, **tile,
+            WINDOW=spec.window, SKIPS_FIRST=spec.skips_first, **layer.choice, **tile,
         )  # fmt: skip
 
     def _decode_tile(self, layer: _Layer) -> dict[str, int]:

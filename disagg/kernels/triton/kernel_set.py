@@ -28,6 +28,7 @@ from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.product import Choices, arrange, product
 from disagg.kernels.triton.rope import latent_store, rope_store
 from disagg.kernels.triton.shift import shift_rows
+from disagg.kernels.triton.sparse import TritonSparse
 from disagg.kernels.triton.tiles import Card, Tiles
 from disagg.kernels.triton.weights import Matrix, pack, table_rows
 from disagg.kernels.weight import Weight
@@ -62,6 +63,7 @@ class TritonKernels:
         self.forms: dict[str, Matrix] = {}  # one loaded matrix for each `Matrix.form`, to tune tiles on
         self.weight_bytes = 0
         self._attention = Attention(self.card)
+        self.sparse = TritonSparse(self._attention)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         torch.set_num_threads(1)  # the CPU only launches kernels

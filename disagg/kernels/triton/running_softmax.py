@@ -6,6 +6,9 @@ leaves that row's sums exactly as they were, so the other rows of a tile change 
 
 With latents (MLA), ROTARY is positive and a cached entry is DIM values of a latent and ROTARY of a rotary
 key. A block of latents is loaded once, and serves as both keys and values.
+
+In sparse attention, TOP is positive and a tile has one token. The keys that it chose count as a sequence of
+their own, and a key's index in that sequence is its place. Only the loads need the key's real position.
 """
 
 import triton
@@ -32,11 +35,13 @@ def attend(
     cache, pages, table_stride, page_stride, scale,
     DIM: tl.constexpr, ROTARY: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     SKIPS_FIRST: tl.constexpr, MASKED: tl.constexpr,
+    chosen=None, open_group=0, TOP: tl.constexpr = 0, EVERY: tl.constexpr = 1,
 ):  # fmt: skip
     """Folds the keys from `first` to `last` into a running softmax in base 2, and returns its new state.
 
     `top` is each row's max score, `total` its sum of weights, and `result` its weighted sum of values. `own`
-    is each row's position, for the mask. `oldest` is the first position in any row's window.
+    is each row's position, for the mask. `oldest` is the first position in any row's window. With TOP, all
+    of these positions are places among the `chosen` groups of EVERY tokens and then the `open_group`.
     """
     d = tl.arange(0, query.shape[1])[None, :]
     for base in range(first, last, KEYS):
@@ -46,8 +51,13 @@ def attend(
             held &= position >= oldest
         if MASKED and SKIPS_FIRST:
             held &= position > 0
-        page = tl.load(pages + position // PAGE * table_stride, held, 0).to(tl.int64)
-        entry = cache + (page * page_stride + position % PAGE * (DIM + ROTARY))[:, None]
+        real = position
+        if TOP:
+            is_chosen = position < TOP * EVERY
+            group = tl.load(chosen + position // EVERY, held & is_chosen, 0)
+            real = tl.where(is_chosen, group, open_group) * EVERY + position % EVERY
+        page = tl.load(pages + real // PAGE * table_stride, held, 0).to(tl.int64)
+        entry = cache + (page * page_stride + real % PAGE * (DIM + ROTARY))[:, None]
         keys = _cached(entry + d, held[:, None] & (d < DIM), query.dtype)
         scores = dot(query, tl.trans(keys))
         if ROTARY:

@@ -3,8 +3,11 @@
 //
 // The softmax is updated once for each block of keys. Key blocks lie at fixed positions, and a masked key
 // adds exactly zero, so a row's result does not depend on the rows beside it.
+//
+// In sparse attention, each token beyond the `reach` takes a pass of its own, over the tokens that it chose.
 #include <float.h>
 
+#include "chosen.h"
 #include "key_block.h"
 
 enum {
@@ -22,6 +25,7 @@ struct attention {
     struct rows q_rotary;  // with a latent cache, the rest of each query: [rows][heads][head_dim - rank]
     struct rows gate;      // [rows][heads][value_dim]; its data may be NULL
     float *out;            // [rows][heads][value_dim]
+    struct choice choice;
 };
 EXPORT_SIZE(attention);
 
@@ -71,6 +75,17 @@ static void look_ahead(const struct division *d, long index, long start, struct 
         // overlap.
         for (long i = 0; i < ahead->count; i++) prefetch(ahead->pages[i]);
         return;
+    }
+}
+
+// Fills `ahead` with the keys of the pages that a row has chosen, for the key block after the one at `start`.
+static void look_ahead_of_chosen(const struct chosen *c, long start, struct ahead *ahead) {
+    ahead->count = ahead->page = ahead->offset = 0;
+    ahead->page_bytes = page_pairs(c->pages) * c->pages->item_bytes;
+    long end = least(block_end(start) + KEY_BLOCK, c->length);
+    for (long place = block_end(start); place < end && ahead->count < KEY_BLOCK / 2; place += c->every) {
+        const char *keys = spot_of(c, place).keys;
+        if (!ahead->count || keys != ahead->pages[ahead->count - 1]) ahead->pages[ahead->count++] = keys;
     }
 }
 
@@ -165,20 +180,29 @@ INLINE void pack_query(const struct attention *a, long row, long head, float *jo
     pack_row(packed, height, tile_row, query, dim, a->scale);
 }
 
-// Computes `heads` query heads from `first_head` on, for the span of work item `index`.
-static void attend(const struct division *d, long index, long first_head, long heads, pair *scratch) {
+// Computes `heads` query heads from `first_head` on, for `tokens` tokens of work item `index` from the
+// batch's row `first` on. A token beyond the reach must come alone.
+static void attend(const struct division *d, long index, long first, long tokens, long first_head, long heads,
+                   pair *scratch) {
     const struct attention *a = d->attention;
     const struct pages *p = &a->pages;
-    long span = index % a->num_spans, first = a->spans[span], tokens = a->spans[span + 1] - first;
     long rows = tokens * heads, position = a->batch.positions[first];
     long dim = p->head_dim, out_dim = value_dim(p), width = padded_width(p);
-    struct item it = {.pages = p,
+    bool sparse = position >= reach(&a->choice);
+    struct chosen chosen = {0};
+    const struct pages copy = pages_of_copy(*p, (char *)scratch);
+    if (sparse) {
+        chosen = chosen_by(&a->choice, p, &a->batch, first, kv_head_of(d, index));
+        position = chosen.length - 1;
+        scratch += copy_bytes(p) / sizeof(pair);
+    }
+    struct item it = {.pages = sparse ? &copy : p,
                       .page_table = page_table_of(&a->batch, first),
                       .kv_head = kv_head_of(d, index),
                       .oldest = oldest_visible(p, position),
                       .length = position + tokens,
                       .width = width,
-                      .copies = scratch + widened_pairs(p),
+                      .copies = scratch + widened_pairs(sparse ? &copy : p),
                       .widened = scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
     operand *q = (operand *)(out + rows * width);           // packed tiles, `width` operands a row
@@ -198,9 +222,16 @@ static void attend(const struct division *d, long index, long first_head, long h
     for (long start = first_block_start(it.oldest); start < it.length; start = block_end(start)) {
         struct block block;
         struct ahead ahead;
+        if (sparse) {
+            copy_chosen(&chosen, start, &copy);
+            it.page_table = COPY_TABLE - start / COPY_PAGE;  // the copy holds only this key block
+        }
         if (p->item_bytes == 1) widen_pages(&it, start);
         locate(&it, start, &block);
-        look_ahead(d, index, start, &ahead);
+        if (sparse)
+            look_ahead_of_chosen(&chosen, start, &ahead);
+        else
+            look_ahead(d, index, start, &ahead);
         for (long top = 0; top < rows; top += TILE_ROWS) {
             // `visible` counts the keys from `start` up to the span's first token.
             long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;
@@ -236,10 +267,14 @@ static void attend_item(const void *job, long index, struct thread *thread) {
     const struct division *d = job;
     const struct attention *a = d->attention;
     long span = index % a->num_spans, slice = index / a->num_spans, slices = a->pages.kv_heads * d->slices;
-    long step = d->max_rows / (a->spans[span + 1] - a->spans[span]);
+    long first = a->spans[span], tokens = a->spans[span + 1] - first, step = d->max_rows / tokens;
+    long dense = least(tokens, greatest(0, reach(&a->choice) - a->batch.positions[first]));
     long end = a->pages.heads * (slice + 1) / slices;
-    for (long head = a->pages.heads * slice / slices; head < end; head += step)
-        attend(d, index, head, least(step, end - head), thread->scratch);
+    for (long head = a->pages.heads * slice / slices; head < end; head += step) {
+        long heads = least(step, end - head);
+        if (dense) attend(d, index, first, dense, head, heads, thread->scratch);
+        for (long t = dense; t < tokens; t++) attend(d, index, first + t, 1, head, heads, thread->scratch);
+    }
 }
 
 EXPORT void attention(struct pool *pool, const struct attention *a) {
@@ -253,5 +288,9 @@ EXPORT void attention(struct pool *pool, const struct attention *a) {
     }
     size_t scratch = (KEY_BLOCK + 2 * d.max_rows) * padded_width(p) * sizeof(float);
     scratch += d.max_rows * sizeof(struct softmax_state) + widened_pairs(p) * sizeof(pair);
+    if (a->choice.groups) {
+        const struct pages copy = pages_of_copy(*p, NULL);
+        scratch += copy_bytes(p) + widened_pairs(&copy) * sizeof(pair);
+    }
     pool->run(pool, attend_item, &d, num_items(&d), scratch);
 }

@@ -1,0 +1,78 @@
+"""Sparse attention on the C library."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.native.checks import CheckedBatch, check_indices
+from disagg.kernels.sparse import IndexSpec
+from linear_attn.runtime import address, rows
+
+if TYPE_CHECKING:
+    from disagg.kernels.native.kernel_set import NativeKernels
+
+# The `struct` module's formats for the C structs in indexer.c and pages.h. "Pl" is a `struct rows`.
+_INDEX, _RECENT, _BATCH = "P6l", "l5P2l", "l3Pl"
+
+
+class NativeSparse:
+    """`SparseKernels` for `NativeKernels`."""
+
+    def __init__(self, kernels: NativeKernels) -> None:
+        self._kernels: NativeKernels = weakref.proxy(kernels)  # a cycle would keep the threads alive
+        self._keep_recent = kernels.bind("keep_recent", f"{_RECENT} l Pl")
+        self._pool_store = kernels.bind("pool_store", f"{_INDEX} 3P l d {_BATCH} {_RECENT} Pl P")
+        self._select = kernels.bind("select_groups", f"{_INDEX} {_BATCH} Pl P")
+
+    def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
+        layer, step = self._kernels.paged(spec, keys, batch)
+        if recent.shape[1] < spec.every - 1:
+            raise ValueError(
+                f"groups of {spec.every} need {spec.every - 1} recent keys, not {recent.shape[1]}"
+            )
+        source = rows("qk", qk, step.rows, (spec.heads + 1) * spec.head_dim)
+        q = self._kernels.runtime.empty(step.rows, spec.heads * spec.head_dim)
+        state = _recent(recent, spec.head_dim, step)
+        self._pool_store(*layer.pages, *layer.rope, *step.fields(layer), *state, *source, q.data_ptr())
+        return q
+
+    def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
+        step, dim = self._kernels.checked(batch), recent.shape[2]
+        self._keep_recent(*_recent(recent, dim, step), dim, *rows("k", k, step.rows, dim))
+
+    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        layer, step = self._kernels.paged(spec, keys, batch)
+        source = rows("q", q, step.rows, spec.heads * spec.head_dim)
+        chosen = self._kernels.runtime.empty(step.rows, spec.top).view(torch.int32)
+        self._select(*layer.pages, *step.fields(layer), *source, chosen.data_ptr())
+        return chosen
+
+    def attention(
+        self,
+        q: Tensor,
+        spec: AttentionSpec,
+        cache: Tensor,
+        batch: Batch,
+        gate: Tensor | None,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        if spec.window or spec.skips_first:
+            raise ValueError("sparse attention takes neither a window nor skips_first")
+        if min(index.top, index.every) < 1 or spec.page_size % index.every:
+            raise ValueError(f"cannot read {index.top} groups of {index.every} in pages of {spec.page_size}")
+        groups = address("chosen", chosen, len(q), index.top, dtype=torch.int32)
+        in_table = batch.page_table.shape[1] * spec.page_size // index.every
+        check_indices("chosen groups", chosen, max(index.top, in_table))
+        return self._kernels.attention(q, spec, cache, batch, gate, (groups, index.top, index.every))
+
+
+def _recent(recent: Tensor, dim: int, step: CheckedBatch) -> tuple[int, ...]:
+    """Checks the state of recent keys, and returns the fields of indexer.c's `struct recent`."""
+    count = recent.shape[1]
+    return *step.sequences.fields, *step.sequences.state(recent, torch.bfloat16, count, dim), count

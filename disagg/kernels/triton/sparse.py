@@ -1,0 +1,229 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""The indexer of sparse attention: it caches one key for each group of tokens, and chooses each row's groups.
+
+These kernels have one form, for prompts and answers alike. attention.py attends to the chosen groups.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.sparse import IndexSpec
+from disagg.kernels.triton.attention import Attention
+from disagg.kernels.triton.fp8 import as_bytes
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel, writable
+
+_MAX_SCORES = 1 << 24  # the max scores in memory, unless one tile of rows has more
+_TILE_ROWS, _TILE_KEYS = 16, 64
+_KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
+
+
+@triton.jit
+def _normalized_and_rotated(x, other, norm, angles, d, partner, eps, DIM: tl.constexpr, HALF: tl.constexpr):
+    """Returns the heads x [heads, dims], ready for scoring. `other` holds their elements `partner`."""
+    inverse, turns = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + eps), d < 2 * HALF
+    x = x * inverse * tl.load(norm + d, d < DIM, 0.0)
+    other = other * inverse * tl.load(norm + partner, turns, 0.0)
+    cos, sin = tl.load(angles + d % HALF, turns, 1.0), tl.load(angles + HALF + d % HALF, turns, 0.0)
+    return x * cos + tl.where(d < HALF, -other, other) * sin
+
+
+@triton.jit
+def _raw_key(in_batch, in_slot, is_new, d, inside):
+    """Loads the elements `d` of a raw key, from the batch if it `is_new`, rounded as the slot holds it."""
+    old = tl.load(in_slot + d, inside & ~is_new, 0.0)
+    return tl.where(is_new, tl.load(in_batch + d, inside & is_new, 0.0).to(old.dtype), old).to(tl.float32)
+
+
+@kernel("table", "sequence_stride", "table_stride")
+def _pool_store(
+    qk, rotary, q_norm, k_norm, q, keys, recent, table, positions, sequences, starts, slots, eps,
+    qk_stride, page_stride, slot_stride, sequence_stride, table_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr, EVERY: tl.constexpr,
+    COUNT: tl.constexpr, ITEMS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """Prepares one row's queries, and stores the key of the group that the row completes, if any."""
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + row).to(tl.int64)
+    if position < 0:
+        return
+    head, d = tl.arange(0, ITEMS)[:, None], tl.arange(0, DIMS)[None, :]
+    partner, turns = tl.where(d < HALF, d + HALF, d - HALF), d < 2 * HALF
+    source, live = qk + row * qk_stride + head * DIM, (head < HEADS) & (d < DIM)
+    x = tl.load(source + d, live, 0.0).to(tl.float32)
+    other = tl.load(source + partner, live & turns, 0.0).to(tl.float32)
+    x = _normalized_and_rotated(x, other, q_norm, rotary + position * 2 * HALF, d, partner, eps, DIM, HALF)
+    tl.store(q + (row * HEADS + head) * DIM + d, x, live)
+
+    if (position + 1) % EVERY == 0:
+        sequence = tl.load(sequences + row)
+        start, slot = tl.load(starts + sequence), tl.load(slots + sequence).to(tl.int64)
+        total, partners = tl.full((1, DIMS), 0, tl.float32), tl.full((1, DIMS), 0, tl.float32)
+        for number in range(EVERY):
+            member = row + 1 - EVERY + number
+            in_batch = qk + member * qk_stride + HEADS * DIM
+            in_slot = recent + slot * slot_stride + (COUNT - (start - member)) * DIM
+            total += _raw_key(in_batch, in_slot, member >= start, d, d < DIM)
+            partners += _raw_key(in_batch, in_slot, member >= start, partner, turns)
+        angles = rotary + (position + 1 - EVERY) * 2 * HALF
+        key = _normalized_and_rotated(
+            total / EVERY, partners / EVERY, k_norm, angles, d, partner, eps, DIM, HALF
+        )
+        page = tl.load(table + sequence * sequence_stride + position // PAGE * table_stride).to(tl.int64)
+        tl.store(keys + page * page_stride + position % PAGE // EVERY * DIM + d, key, d < DIM)
+
+
+@kernel()
+def _keep_recent(
+    k, recent, starts, slots, fresh, trial, k_stride, slot_stride,
+    COUNT: tl.constexpr, DIM: tl.constexpr, PLACES: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """Shifts one sequence's raw keys into its slot."""
+    follow()
+    sequence, place, d = tl.program_id(0), tl.arange(0, PLACES)[:, None], tl.arange(0, DIMS)[None, :]
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    inside = writable((place < COUNT) & (d < DIM) & (start < end), trial, sequence)
+    slot, row = recent + tl.load(slots + sequence).to(tl.int64) * slot_stride + d, end - COUNT + place
+    is_old = (row < start) & (tl.load(fresh + sequence) == 0)
+    old = tl.load(slot + (place + end - start) * DIM, inside & is_old, 0.0)
+    new = tl.load(k + row.to(tl.int64) * k_stride + d, inside & (row >= start), 0.0).to(old.dtype)
+    tl.debug_barrier()  # every thread has read the slot before any writes it
+    tl.store(slot + place * DIM, tl.where(is_old, old, new), inside)
+
+
+@kernel("table", "base", "stop", "room", "sequence_stride", "table_stride")
+def _score_groups(
+    q, scores, keys, table, positions, sequences, base, stop, room,
+    q_stride, page_stride, sequence_stride, table_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
+    TOP: tl.constexpr, EVERY: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Writes some blocks of `scores` [rows, room] for a tile of the rows from `base` to `stop`.
+
+    The tile's rows of one sequence read its keys together. A row with at most TOP groups gets no scores.
+    """
+    follow()
+    row, d = base + tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
+    groups = (tl.load(positions + row, row < stop, -1) + 1) // EVERY
+    owner = tl.load(sequences + row, groups > TOP, -1)
+    last = tl.max(owner)
+    queries = q + row.to(tl.int64)[:, None] * q_stride + d
+    for sequence in range(tl.min(tl.where(owner < 0, last + 1, owner)), last + 1):
+        wanted = tl.where(owner == sequence, groups, 0)
+        count = tl.max(wanted)
+        for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
+            group = first + tl.arange(0, KEYS)
+            entry = table + sequence * sequence_stride + group // (PAGE // EVERY) * table_stride
+            page = tl.load(entry, group < count, 0).to(tl.int64)
+            place = page * page_stride + group % (PAGE // EVERY) * DIM
+            held = tl.load(keys + place[:, None] + d, (group < count)[:, None] & (d < DIM), 0.0)
+            total = tl.full((ROWS, KEYS), 0, tl.float32)
+            for head in range(HEADS):
+                query = tl.load(queries + head * DIM, (wanted > 0)[:, None] & (d < DIM), 0.0)
+                total += tl.maximum(dot(query, tl.trans(held)), 0.0)
+            target = scores + (row - base).to(tl.int64)[:, None] * room + group[None, :]
+            tl.store(target, total, group[None, :] < wanted[:, None])
+
+
+@triton.jit
+def _ordered(scores, group, count):
+    """Loads scores as integers from 0 to 2^32 - 1 in the order of the floats, and -1 from `count` on."""
+    bits = tl.load(scores + group, group < count, 0.0).to(tl.int32, bitcast=True)
+    return tl.where(group < count, (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000, -1)
+
+
+@kernel("base", "room")
+def _choose_groups(
+    scores, chosen, positions, base, room, TOP: tl.constexpr, EVERY: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Writes the TOP groups with one row's highest scores, in ascending order. Ties go to the earlier group.
+
+    The lowest score that is chosen is found first, four bits at a time from the highest bits.
+    """
+    follow()
+    row, lane, digit = base + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 16)
+    count = (tl.load(positions + row) + 1) // EVERY
+    scores += tl.program_id(0).to(tl.int64) * room
+    chosen += row * TOP
+    if count <= TOP:
+        for first in range(0, TOP, BLOCK):
+            tl.store(chosen + first + lane, first + lane, first + lane < TOP)
+        return
+    lowest, above = tl.full((), 0, tl.int64), 0  # `above` counts the scores that are known to be higher
+    for done in range(8):
+        candidates = lowest + (digit.to(tl.int64) << (28 - 4 * done))
+        reached = tl.full((16, BLOCK), 0, tl.int32)
+        for first in range(0, count, BLOCK):
+            reached += (_ordered(scores, first + lane, count)[None, :] >= candidates[:, None]).to(tl.int32)
+        counts = tl.sum(reached, 1)
+        lowest = tl.max(tl.where(counts >= TOP, candidates, 0))
+        above = tl.max(tl.where(counts >= TOP, above, counts))
+    ties, written = TOP - above, 0
+    for first in range(0, count, BLOCK):
+        values = _ordered(scores, first + lane, count)
+        tied = (values == lowest).to(tl.int32)
+        taken = ((values > lowest) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
+        tl.store(chosen + written + tl.cumsum(taken, 0) - 1, first + lane, taken != 0)
+        ties -= tl.sum(tied)
+        written += tl.sum(taken)
+
+
+class TritonSparse:
+    """`SparseKernels` for `TritonKernels`."""
+
+    def __init__(self, attention: Attention) -> None:
+        self._attention = attention
+
+    def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
+        q = qk.new_empty(len(qk), spec.heads * spec.head_dim)
+        _pool_store[(len(qk),)](
+            qk, spec.rotary, spec.q_norm, spec.k_norm, q, keys, recent, batch.page_table,
+            batch.positions, batch.sequences, batch.starts, batch.slots, spec.eps,
+            qk.stride(0), keys.stride(0), recent.stride(0), *batch.page_table.stride(),
+            HEADS=spec.heads, DIM=spec.head_dim, HALF=spec.rotary.shape[2], PAGE=spec.page_size,
+            EVERY=spec.every, COUNT=recent.shape[1], ITEMS=block(spec.heads, 1), DIMS=block(spec.head_dim),
+            maxnreg=MAX_REGISTERS,
+        )  # fmt: skip
+        return q
+
+    def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
+        _, count, dim = recent.shape
+        _keep_recent[(len(batch.slots),)](
+            k, recent, batch.starts, batch.slots, batch.fresh, batch.trial, k.stride(0), recent.stride(0),
+            COUNT=count, DIM=dim, PLACES=block(count, 1), DIMS=block(dim),
+        )  # fmt: skip
+
+    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        table, choice = batch.page_table, {"TOP": spec.top, "EVERY": spec.every}
+        room = table.shape[1] * spec.page_size // spec.every  # the max groups of a row
+        slab = max(1, _MAX_SCORES // (room * _TILE_ROWS)) * _TILE_ROWS
+        scores = q.new_empty(min(slab, len(q)), room, dtype=torch.float32)
+        chosen = q.new_empty(len(q), spec.top, dtype=torch.int32)
+        for base in range(0, len(q), slab):
+            rows = min(slab, len(q) - base)
+            _score_groups[ceil_div(rows, _TILE_ROWS), min(_KEY_PROGRAMS, ceil_div(room, _TILE_KEYS))](
+                q, scores, keys, table, batch.positions, batch.sequences, base, base + rows, room,
+                q.stride(0), keys.stride(0), *table.stride(),
+                HEADS=spec.heads, DIM=spec.head_dim, DIMS=block(spec.head_dim), PAGE=spec.page_size,
+                **choice, ROWS=_TILE_ROWS, KEYS=_TILE_KEYS, maxnreg=MAX_REGISTERS,
+            )  # fmt: skip
+            _choose_groups[(rows,)](
+                scores, chosen, batch.positions, base, room,
+                **choice, BLOCK=512, num_warps=8, maxnreg=MAX_REGISTERS,
+            )  # fmt: skip
+        return chosen
+
+    def attention(
+        self,
+        q: Tensor,
+        spec: AttentionSpec,
+        cache: Tensor,
+        batch: Batch,
+        gate: Tensor | None,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        return self._attention.over_chosen(q, spec, as_bytes(cache), batch, gate, index, chosen)

@@ -1,0 +1,81 @@
+"""Sparse attention on the Triton kernels, in padded batches, with NaN in all that was never written."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from disagg.kernels.triton import sparse
+from tests.disagg.kernels.sparse_cases import REFERENCE, Layer, joined
+from tests.gpu.comparing import MARKS, close, moved, padded
+from tests.linear_attn.cases import ints
+
+pytestmark = MARKS
+
+
+def run(layer, kernels, cache, spans, answers):
+    return layer.step(kernels, cache, padded(layer.batch(spans, answers), kernels.device))
+
+
+@pytest.mark.parametrize(
+    ("shape", "pages_dtype"),
+    [
+        ({}, None),
+        ({"every": 1, "top": 21, "index_heads": 3}, torch.float8_e4m3fn),
+        ({"every": 3, "page": 6, "top": 7, "dim": 24}, None),
+    ],
+    ids=str,
+)
+def test_every_kernel_matches_the_reference_in_both_forms(kernels, dtype, shape, pages_dtype):
+    layer = Layer(38, **shape)
+    cache = layer.cache(dtype, pages_dtype, kernels.device)
+    steps = [((0, 1), 0), ((1, 6), 1), ((6, 29), 0), ((29, 30), 1), ((30, 35), 1), ((35, 38), 0)]
+    found = joined([run(layer, kernels, cache, {0: span}, [answer]) for span, answer in steps])
+    layer.assert_matches_reference(found, cache, partial(close, dtype=dtype))
+
+
+def test_a_row_reads_only_its_chosen_pages_in_several_splits(kernels, dtype):
+    layer = Layer(700, top=40)
+    cache, batch = layer.cache(dtype), layer.batch({0: (698, 699)})
+    expected = layer.step(REFERENCE, cache, layer.batch({0: (0, 699)}))
+    cache.kv[layer.tables[0, sorted({*range(43)} - {*(expected.chosen[-1] // 4).tolist()})]] = torch.nan
+    given = layer.qkv[698:699, : 6 * 32].to(dtype), layer.spec, cache.kv, batch, layer.gate[698:699].to(dtype)
+    given += layer.index, expected.chosen[-1:]
+    found = kernels.sparse.attention(*(moved(each, kernels.device) for each in given))
+    close(found, expected.out[-1:], dtype)
+
+
+@pytest.mark.parametrize("answer", [0, 1])
+def test_a_row_has_the_same_bits_in_any_chunk_and_batch(kernels, dtype, monkeypatch, answer):
+    layer = Layer(27, top=3)
+    whole = run(layer, kernels, layer.cache(dtype, device=kernels.device), {0: (0, 27)}, [answer])
+    cache = layer.cache(dtype, device=kernels.device)
+    monkeypatch.setattr(sparse, "_MAX_SCORES", 1)
+    for spans in ({0: (0, 18), 1: (0, 1)}, {1: (1, 22), 0: (18, 19)}, {0: (19, 21), 1: (22, 27)}):
+        found = run(layer, kernels, cache, spans, [answer] * 2)
+        assert torch.equal(found.chosen, whole.chosen[layer.batch(spans).positions])
+        assert torch.equal(found.out, whole.out[layer.batch(spans).positions])
+
+
+@pytest.mark.parametrize("top", [3, 700, 1090])
+def test_ties_go_to_the_earlier_groups_across_blocks_of_scores(kernels, dtype, top):
+    layer = Layer(1100, every=1, top=top)
+    keys, batch = layer.cache(dtype).keys, layer.batch({0: (1099, 1100), 1: (1094, 1096)})
+    keys.copy_(layer.random(*keys.shape).sign())  # small integers, whose scores are exact and often equal
+    given = layer.random(3, 48).sign().to(dtype), layer.index, keys, batch
+    found = kernels.sparse.select(*(moved(each, kernels.device) for each in given))
+    assert torch.equal(found.cpu(), REFERENCE.sparse.select(*given))
+
+
+def test_neither_drafts_nor_padding_write_to_the_cache(kernels, dtype):
+    layer = Layer(40)
+    cache = layer.cache(dtype, device=kernels.device)
+    cache.recent.fill_(7)
+    batch = padded(layer.batch({1: (28, 31), 2: (30, 31)}), kernels.device)
+    batch = replace(batch, trial=ints([1] + [0] * (len(batch.slots) - 1)).to(kernels.device))
+    qk = torch.ones(len(batch.tokens), 72, dtype=dtype, device=kernels.device)
+    kernels.sparse.pool_store(qk, moved(layer.index, kernels.device), cache.keys, cache.recent, batch)
+    kernels.sparse.keep_recent(qk[:, -24:], cache.recent, batch)
+    assert cache.recent[:, :, 0].tolist() == [[7, 7, 7], [7, 7, 7], [7, 7, 1]]
+    assert cache.keys.isnan().all()
