@@ -21,13 +21,16 @@ class Attention:
         window: int = 0,
         rotary_base: float | None = None,
         skips_first: bool = False,
+        output: str = "o_proj",
+        norms: tuple[str, str] = ("q_norm", "k_norm"),
     ) -> None:
         """Loads this rank's heads of an attention layer.
 
         With `norm_offset`, queries and keys pass through an RMSNorm, and the offset is added to its weights.
         If `gated`, q_proj also yields a gate for each head's output. With a `window`, a token attends to only
         that many latest tokens, itself included. `rotary_base` asks for plain RoPE with that base, in place
-        of the config's RoPE. With `skips_first`, no token attends to position 0.
+        of the config's RoPE. With `skips_first`, no token attends to position 0. `output` and `norms` are
+        the checkpoint's names of the output projection, and of the norms of queries and keys.
         """
         self.kernels = load.kernels
         dim = load.config.head_dim
@@ -38,7 +41,7 @@ class Attention:
         keys, values = load.rows("k_proj", kv, bias=bias) + load.rows("v_proj", kv, bias=bias)
         self.project = load.matrix([queries, keys, values, *gates])
         self.widths = [q.local + 2 * kv.local, q.local] if gated else None
-        self.output = load.output("o_proj", q, output_bias)
+        self.output = load.output(output, q, output_bias)
         self.spec = AttentionSpec(
             heads=len(q.held),
             kv_heads=len(kv.held),
@@ -46,8 +49,8 @@ class Attention:
             page_size=load.page_size,
             scale=scale or dim**-0.5,
             rotary=load.rotary(dim, rotary_base) if rotary else None,
-            q_norm=None if norm_offset is None else load.norm("q_norm", dim, offset=norm_offset),
-            k_norm=None if norm_offset is None else load.norm("k_norm", dim, offset=norm_offset),
+            q_norm=None if norm_offset is None else load.norm(norms[0], dim, offset=norm_offset),
+            k_norm=None if norm_offset is None else load.norm(norms[1], dim, offset=norm_offset),
             eps=load.eps,
             window=window,
             skips_first=skips_first,
