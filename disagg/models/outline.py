@@ -11,9 +11,11 @@ from disagg.checkpoint.tables import Tables
 from disagg.kernels.interface import AttentionSpec, LatentSpec
 from disagg.kernels.torch_set import TorchKernels
 from disagg.models.families import family_module
+from disagg.models.layers.indexed import IndexedAttention
 from disagg.models.loader import Formats, Loader
 from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
+from disagg.models.sparse_work import SparseWork
 from disagg.models.weights import NoWeights
 
 
@@ -29,6 +31,7 @@ class Outline:
     blocks: int  # the number of residual blocks
     # By window, where 0 stands for none: the multiplications for one query and one key, over those layers.
     pair_products: dict[int, int]
+    sparse: SparseWork | None = None  # the sparse attention layers, which `pair_products` leaves out
 
     @property
     def weights(self) -> int:
@@ -47,25 +50,30 @@ class Outline:
 
     def attention_products(self, start: int, end: int) -> int:
         """Returns attention's multiplications for a sequence's tokens from position `start` to `end`."""
-        return sum(each * _pairs(window, start, end) for window, each in self.pair_products.items())
+        dense = sum(each * _pairs(window, start, end) for window, each in self.pair_products.items())
+        return dense + (self.sparse.attention_products(start, end) if self.sparse else 0)
 
     def chunk_bytes(self, start: int, end: int) -> float:
         """Returns the bytes of a rank's pages that one step reads for the tokens from `start` to `end`."""
-        return sum(
+        dense = sum(
             nbytes * (min(end, end - start + window - 1) if window else end)
             for window, nbytes in self._token_bytes.items()
         )
+        return dense + (self.sparse.chunk_bytes(start, end) if self.sparse else 0)
 
     def decode_bytes(self, start: int, end: int) -> float:
         """Returns the bytes of a rank's pages that are read if each of those tokens has a step of its own."""
-        return sum(nbytes * _pairs(window, start, end) for window, nbytes in self._token_bytes.items())
+        dense = sum(nbytes * _pairs(window, start, end) for window, nbytes in self._token_bytes.items())
+        return dense + (self.sparse.decode_bytes(start, end) if self.sparse else 0)
 
     @property
     def _token_bytes(self) -> dict[int, float]:
-        """By window, the bytes that a rank caches for a token."""
+        """By window, the bytes that a rank caches for a token, apart from those of sparse layers."""
         page, _, *of_windows = self.layout.block_bytes
         sizes = zip((0, *self.layout.groups.windows), (page, *of_windows), strict=True)
-        return {window: nbytes / self.layout.page_size for window, nbytes in sizes}
+        found = {window: nbytes / self.layout.page_size for window, nbytes in sizes}
+        found[0] -= self.sparse.cached_bytes if self.sparse else 0
+        return found
 
 
 def outline(
@@ -91,13 +99,17 @@ def outline(
     model = family.build(load)
     blocks = model.stack.blocks + (family.prediction_layer(load, model).stack.blocks if predicts else [])
     products = Counter[int]()
-    for spec in (getattr(layer, "spec", None) for block in blocks for layer in block.cached):
+    layers = [layer for block in blocks for layer in block.cached]
+    indexed = [layer for layer in layers if isinstance(layer, IndexedAttention)]
+    for spec in (getattr(layer, "spec", None) for layer in layers if layer not in indexed):
         # Each head multiplies the query with a key, and the score with a value.
         if isinstance(spec, AttentionSpec):
             products[spec.window] += tp * spec.heads * 2 * spec.head_dim
         elif isinstance(spec, LatentSpec):
             products[0] += tp * spec.heads * (spec.rank + spec.rotary_dim + spec.rank)
-    return Outline(tuple(load.matrices.values()), load.parts.layout()[0], len(blocks), dict(products))
+    layout = load.parts.layout()[0]
+    sparse = SparseWork.of(indexed, layout, tp) if indexed else None
+    return Outline(tuple(load.matrices.values()), layout, len(blocks), dict(products), sparse)
 
 
 def _pairs(window: int, start: int, end: int) -> int:
