@@ -14,6 +14,8 @@ from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
+from disagg.kernels.hyper import HyperKernels
+from disagg.kernels.ngram import NgramKernels
 from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
@@ -157,6 +159,12 @@ class Kernels(Protocol[M, E]):
 
     @property
     def sparse(self) -> SparseKernels: ...
+
+    @property
+    def hyper(self) -> HyperKernels: ...
+
+    @property
+    def ngram(self) -> NgramKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""

@@ -17,6 +17,8 @@ from disagg.kernels.interface import (
     MambaSpec,
     RoutingSpec,
 )
+from disagg.kernels.torch_hyper import TorchHyper
+from disagg.kernels.torch_ngram import TorchNgram
 from disagg.kernels.torch_pages import attend, rotate, store_entries
 from disagg.kernels.torch_sparse import TorchSparse
 from disagg.kernels.traits import TRAITS
@@ -47,6 +49,7 @@ class TorchKernels:
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
+        self.hyper, self.ngram = TorchHyper(dtype), TorchNgram(dtype)
         self.device = torch.device(device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))

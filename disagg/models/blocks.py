@@ -35,7 +35,7 @@ class Block:
 
     def __init__(self, norm: Tensor, *layers: Layer, scale: float = 1.0) -> None:
         self.norm, self.layers, self.scale = norm, layers, scale
-        self.cached = [layer for layer in layers if isinstance(layer, Cached)]
+        self.cached: list[Cached] = [layer for layer in layers if isinstance(layer, Cached)]
 
     def update(self, stream: Stream, batch: Batch) -> None:
         x, part = stream.norm(self.norm), stream.part()

@@ -15,6 +15,7 @@ from torch import Tensor
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
+from disagg.kernels.ngram import HostTable
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import Kind, head_kind
 from disagg.models.matrices import MatrixSpec
@@ -136,6 +137,10 @@ class Loader:
         """Returns a whole tensor. It may be a view of a file, so the caller must copy what it keeps."""
         return self.weights.read(self._prefix + name, shape)
 
+    def integers(self, name: str, dummy: Sequence[int]) -> list[int]:
+        """Returns a vector of integers as long as `dummy`, which stands in for it without a checkpoint."""
+        return self.weights.integers(self._prefix + name, dummy)
+
     def linear(
         self, name: str, outputs: int, bias: bool = False, inputs: int | None = None, *, exact: bool = False
     ) -> Linear:
@@ -221,6 +226,12 @@ class Loader:
             return self.kernels.matrix(weight)
 
         return self.keep(name, pack)
+
+    def host_table(self, name: str, rows: int, width: int) -> HostTable:
+        """Returns all of a table whose rows are looked up where they lie, since it is too large to copy."""
+        spec = MatrixSpec(self._prefix + name, rows, width, exact=True, embeds=True, mapped=True)
+        self.matrices[spec.name] = spec
+        return self.weights.host_table(spec.name, rows, width)
 
     def experts(
         self,

@@ -16,6 +16,7 @@ class MatrixSpec:
     dequantized: bool = False  # the matrix is held as floats, even if the checkpoint has it quantized
     embeds: bool = False  # the matrix is a table whose rows are looked up
     head: bool = False  # the matrix is a table that gives the logits; a tied one also `embeds`
+    mapped: bool = False  # the table `embeds` from the checkpoint's files, and is never loaded
     count: int = 1  # the number of experts
     chosen: int = 1  # how many of the `count` experts a token chooses
 

@@ -3,7 +3,7 @@
 The pass never waits for the device or branches on a tensor's values, so it can be captured in a CUDA graph.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -31,18 +31,26 @@ class Stack:
         cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
         self._body, self._tail = self.blocks[:cut], self.blocks[cut:]
 
-    def forward(self, residual: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
-        """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `residual`."""
-        residual = self._run(self._body, residual, batch)
+    def forward(self, embedded: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
+        """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `embedded`."""
+        residual = self._run(self._body, self._start(embedded), batch)
         if rows is not None:
             residual = residual.index_select(0, rows)
             if not len(rows):
-                return residual
-        return self.kernels.rms_norm(self._run(self._tail, residual, batch), self.norm, self.eps)
+                return embedded[:0]
+        return self._end(self._run(self._tail, residual, batch))
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         for layer in self._stateful:
             layer.apply_accepted(batch, rows)
+
+    def _start(self, embedded: Tensor) -> Tensor:
+        """Returns the residual that the first block takes."""
+        return embedded
+
+    def _end(self, residual: Tensor) -> Tensor:
+        """Returns the head's input, from the last block's residual."""
+        return self.kernels.rms_norm(residual, self.norm, self.eps)
 
     def _run(self, blocks: list[Block], residual: Tensor, batch: Batch) -> Tensor:
         stream = self._stream(residual, self.kernels, self.ranks, self.eps)
@@ -66,7 +74,9 @@ class Model:
         norm_offset: float = 0,
         embedding_scale: float = 1.0,
         logit_divisor: float = 1.0,
+        stack: Callable[[Loader, Iterable[Block]], Stack] | None = None,
     ) -> None:
+        """Loads the model. `stack` builds another kind of `Stack`, with its own end in place of `norm`."""
         self.kernels, self.ranks = load.kernels, load.ranks
         self.embedding_scale, self.logit_divisor = embedding_scale, logit_divisor
         self.vocab_size = load.config.size("vocab_size")
@@ -81,7 +91,9 @@ class Model:
             self.embedding = load.table(tables.embedding, range(self.vocab_size), embeds=True)
         else:
             self.embedding = self.head if tables.tied else load.table(tables.embedding, own, embeds=True)
-        self.stack = Stack(load, blocks, load.norm(norm, offset=norm_offset))
+        self.stack = (
+            stack(load, blocks) if stack else Stack(load, blocks, load.norm(norm, offset=norm_offset))
+        )
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""

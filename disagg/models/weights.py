@@ -4,7 +4,8 @@ import math
 import mmap
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,10 @@ from disagg.checkpoint.quantization import Quantization
 from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
+from disagg.kernels.ngram import HostTable
 from disagg.kernels.weight import Weight
 from disagg.models.formats import StoredMatrix, unstack
+from disagg.models.host_tables import map_table
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _DTYPES = _FLOATS | {
@@ -30,6 +33,7 @@ _DTYPES = _FLOATS | {
     "I64": torch.int64,
 }
 _NOISE_LENGTH = 1_048_573  # a prime, so that no two rows of a dummy matrix are equal
+_DUMMY_SHARD_ROWS = 65_521  # a dummy `HostTable` repeats one shard of at most this many rows
 
 
 class StoredWeights:
@@ -55,9 +59,21 @@ class StoredWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a floating-point tensor that no format quantizes, such as a norm's weights or a bias."""
+        return self._read(name, shape, _FLOATS)
+
+    def integers(self, name: str, dummy: Sequence[int]) -> list[int]:
+        return self._read(name, (len(dummy),), {"I64": torch.int64}).tolist()
+
+    def host_table(self, module: str, rows: int, width: int) -> HostTable:
+        table = map_table(self._entries, module, rows, width)
+        if table.item_bytes == 1:
+            return replace(table, scale=self.read(f"{module}.weight_scale", (1,)).item())
+        return table
+
+    def _read(self, name: str, shape: tuple[int, ...], dtypes: dict[str, torch.dtype]) -> Tensor:
         if name not in self._entries:
             raise DisaggError(f"the weights in {self._folder} lack {name}")
-        tensor = self._map(name, _FLOATS)
+        tensor = self._map(name, dtypes)
         if tensor.shape != shape:
             path, found = self._entries[name].path, list(tensor.shape)
             raise DisaggError(f"{name} in {path} has shape {found}, but config.json implies {list(shape)}")
@@ -114,6 +130,14 @@ class DummyWeights:
             return noise * 16
         return noise + 1 if "norm" in name else noise
 
+    def integers(self, name: str, dummy: Sequence[int]) -> list[int]:
+        return list(dummy)
+
+    def host_table(self, module: str, rows: int, width: int) -> HostTable:
+        noise = self.read(f"{module}.weight", (min(rows, _DUMMY_SHARD_ROWS), width))
+        shard = noise.bfloat16().view(torch.uint16).numpy()
+        return HostTable([shard[: rows - first] for first in range(0, rows, len(shard))], [shard])
+
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return Weight(self.read(f"{module}.weight", (outputs, inputs)))
 
@@ -132,6 +156,9 @@ class NoWeights(DummyWeights):
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(()).expand(shape)
+
+    def host_table(self, module: str, rows: int, width: int) -> HostTable:
+        return HostTable([np.broadcast_to(np.uint16(0), (rows, width))], [])
 
 
 Weights = StoredWeights | DummyWeights

@@ -94,6 +94,20 @@ def _check_fits_share(spec: WorkerSpec, config: Config, share: int, device: str)
             f"the model is too large: a rank needs {_gib(needed)} before any cache, and "
             f"gpu_memory_utilization gives it {_gib(share)} of {device}; --{spec.role}-tp divides it"
         )
+    if (pinned := _pinned_bytes(spec, config)) >= (limit := memory_limit()):
+        raise DisaggError(
+            f"the model is too large: for a GPU its n-gram tables take {_gib(pinned)} of host memory, and "
+            f"this machine allows {_gib(limit)}"
+        )
+
+
+def _pinned_bytes(spec: WorkerSpec, config: Config) -> int:
+    """Returns the bytes of `mapped` tables that a GPU worker locks in host memory. All workers share them."""
+    options = spec.options
+    if options.load_format == "dummy" or not traits_of(options.kernels, options.dtype, gpu=True).graphs:
+        return 0
+    element_bytes = 1 if config.quantization else 2  # at least: a quantized checkpoint's table may be e4m3
+    return sum(element_bytes * matrix.elements for matrix in matrix_bytes(spec, config) if matrix.mapped)
 
 
 def aligned_chunk(spec: WorkerSpec) -> int:
@@ -199,7 +213,10 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
 
 
 def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:
-    """Returns an estimate of the bytes of each of a model's matrices, as this worker would load it."""
+    """Returns an estimate of the bytes of each of a model's matrices, as this worker would load it.
+
+    A `mapped` table takes none: its pages are those of its files, which the operating system may drop.
+    """
     from disagg.models.outline import outline
 
     options = spec.options
@@ -209,6 +226,8 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
     head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
 
     def element_bytes(matrix: "MatrixSpec") -> float:
+        if matrix.mapped:
+            return 0
         bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
         if bits and not widened:
             return bits / 8 + _SCALE_BYTES

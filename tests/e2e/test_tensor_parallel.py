@@ -50,7 +50,12 @@ def check_hand_offs(server, folder, tolerance, seed=0):
 # Granite has one Mamba group for both ranks, and experts, whose choice flips in bfloat16.
 @pytest.mark.parametrize(
     ("family", "dtype", "tolerance"),
-    [("llama", "bfloat16", 0.2), ("qwen3_5", "bfloat16", 0.2), ("granitemoehybrid", "float32", 2e-4)],
+    [
+        ("llama", "bfloat16", 0.2),
+        ("qwen3_5", "bfloat16", 0.2),
+        ("granitemoehybrid", "float32", 2e-4),
+        ("qwen4_moe", "float32", 2e-4),
+    ],
 )
 def test_every_pair_of_sizes_matches_transformers(checkpoint, family, dtype, tolerance):
     folder = checkpoint(family)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,10 +21,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
+from disagg.kernels.hyper import Injection
 from disagg.kernels.interface import AttentionSpec, LatentSpec
+from disagg.kernels.ngram import GateSpec, Hashing
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
+from disagg.models.weights import NoWeights
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
 from disagg.runner.graph import GraphRunner
@@ -66,6 +70,29 @@ MODELS = published.MODELS | {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
     },
+    "Qwen4-Exp": {
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "vocab_size": 248320,
+        "eos_token_id": 248044,
+        "hidden_size": 2560,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "indexer_n_heads": 4,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "ple_layer_ids": [1],
+    },
 }
 SHARDED = ("Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", "DeepSeek-V3/8")
 QUANTIZED = (
@@ -77,7 +104,7 @@ QUANTIZED = (
     "gemma-3-1b:fp8",
     "DeepSeek-V3/8:fp8",
 )
-DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram")
+DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
@@ -136,6 +163,31 @@ def launch_sparse_attention(dtype):
     sparse.keep_recent(qk[:, -128:], recent, batch)
     spec, q = AttentionSpec(16, 2, 256, 16, 0.1, None), empty(4, 16 * 256)
     sparse.attention(q, spec, empty(9, 2, 2, 16 * 256), batch, q, index, chosen)
+
+
+def launch_streams(dtype):
+    """Launches the kernels of Qwen4's hyper-connections and n-gram embeddings, at its published sizes."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
+    hyper, ngram = kernels.hyper, kernels.ngram
+    streams, weight = empty(4, 10240, dtype=torch.float32), empty(10240, dtype=torch.float32)
+    narrow, logits = empty(4, 324).split([320, 4], 1)
+    normed = hyper.norm(streams, 4, weight, 1e-6, None)
+    hyper.activate(narrow, 4)
+    injection = Injection(hyper.mix(normed, normed, 4)[1], logits)
+    hyper.norm(streams, 4, weight, 1e-6, injection)
+    hyper.inject(streams, injection)
+
+    table = ngram.table(NoWeights().host_table("", 1 << 28, 160), Hashing([3, 5, 7], [1 << 24] * 16, 9))
+    tokens, inputs = empty(9, 16, 1, dtype=torch.float32), empty(9, 9, 10240)
+    ngram.embed(table, tokens, batch)
+    x = ngram.gate_add(streams, empty(4, 12800), GateSpec(4, weight, weight, weight, 1e-6))
+    ngram.convolve_add(streams, x, streams, inputs, batch)
+    ngram.advance(batch.tokens[:, None], tokens, batch)
+    ngram.advance(x, inputs, replace(batch, trial=batch.fresh))
 
 
 def resources(compiled):
@@ -208,6 +260,7 @@ def compile_all(architecture, models, dtype):
         serving.clear()
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
+    launch_streams(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())

@@ -20,6 +20,8 @@ from disagg.kernels.interface import (
     RoutingSpec,
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, check_indices
+from disagg.kernels.native.hyper import NativeHyper
+from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.sparse import NativeSparse
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
@@ -86,6 +88,8 @@ class NativeKernels:
         self._sum_thirds = bind("sum_thirds", "2l 2P")
         self._zeros = bind("zeros", "2l P")
         self.sparse = NativeSparse(self)
+        self.hyper = NativeHyper(self.runtime, bind)
+        self.ngram = NativeNgram(self.runtime, bind, self.checked)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)

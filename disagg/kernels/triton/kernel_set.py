@@ -24,6 +24,8 @@ from disagg.kernels.traits import TRAITS
 from disagg.kernels.triton import routing
 from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
+from disagg.kernels.triton.hyper import TritonHyper
+from disagg.kernels.triton.ngram import TritonNgram
 from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.product import Choices, arrange, product
 from disagg.kernels.triton.rope import latent_store, rope_store
@@ -62,6 +64,7 @@ class TritonKernels:
         self.tiles = Tiles(self.card, dtype)
         self.forms: dict[str, Matrix] = {}  # one loaded matrix for each `Matrix.form`, to tune tiles on
         self.weight_bytes = 0
+        self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
         self._attention = Attention(self.card)
         self.sparse = TritonSparse(self._attention)
 

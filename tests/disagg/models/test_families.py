@@ -61,8 +61,28 @@ def settle_routing(runner, folder):
         return torch.where(flipped, exact_ids, ids), torch.where(flipped, exact_weights, weights)
 
     exact.kernels.route, runner.kernels.route = record, settle
+    if Config(folder).reads("indexer_budget"):
+        settle_selection(runner, exact, flips)
     forced_logits(exact)
     return flips
+
+
+def settle_selection(runner, exact, flips):
+    """Likewise for an indexer's choice of groups of tokens. Each group that it chooses adds a flag."""
+    exact_select, own_select, choices = exact.kernels.sparse.select, runner.kernels.sparse.select, []
+
+    def record(*arguments):
+        choices.append(exact_select(*arguments))
+        return choices[-1]
+
+    def settle(*arguments):
+        own, chosen = own_select(*arguments), choices.pop(0)
+        flips.extend((own[:, :, None] != chosen[:, None, :]).all(2).flatten().tolist())
+        return chosen
+
+    exact.kernels.sparse.select = record
+    runner.kernels.sparse = copy.copy(runner.kernels.sparse)  # the tests share their native kernels
+    runner.kernels.sparse.select = settle
 
 
 @pytest.mark.parametrize(("kernels", "dtype", "tolerance"), [EXACT, TORCH, *NATIVE])

@@ -44,6 +44,11 @@ def test_a_loaded_matrix_has_the_name_and_shape_of_the_checkpoints(checkpoint, f
     load = Loader(config, StoredWeights(config.folder), TorchKernels(), Collectives(1, 2), 16, 16)
     EagerRunner(load, 1)
     for name, matrix in load.matrices.items():
+        if matrix.mapped:
+            shapes = [stored[each].shape for each in fnmatch.filter(stored, f"{name}.shard_*.weight")]
+            assert sum(rows for rows, _ in shapes) == matrix.outputs
+            assert {width for _, width in shapes} == {matrix.inputs}
+            continue
         found = [stored[each] for each in fnmatch.filter(stored, f"{name}.weight") or [name]]
         assert {each.shape[-2:] for each in found} == {(matrix.outputs, matrix.inputs)}
         assert sum(math.prod(each.shape) for each in found) == matrix.elements
