@@ -29,8 +29,6 @@ class IndexedAttention:
         heads, dim = config.size("indexer_n_heads"), config.size("indexer_head_dim")
         budget, every = config.size("indexer_budget"), config.size("indexer_compress_ratio")
         rotary = load.rotary(config.head_dim)
-        if config.size("indexer_kv_heads", 1) != 1:
-            raise DisaggError("config.json: an indexer_kv_heads other than 1 is not implemented")
         if budget % every:
             raise DisaggError(
                 f"config.json: indexer_compress_ratio ({every}) does not divide indexer_budget ({budget})"

@@ -43,9 +43,7 @@ X = torch.randn(sum(CHUNKS), 32, generator=torch.Generator().manual_seed(0))
 
 def load_layer(folder, weights, kernels=None, ranks=(0, 1), formats=None, **changes):
     """Returns the layer, attached to a pool that is full of NaN, and that pool."""
-    config = Config(folder, {"model_type": "qwen3_5_text"} | OPTIONS)
-    config._options |= {name: value for name, value in OPTIONS.items() if "indexer" in name} | changes
-    config.reads = lambda name: True
+    config = Config(folder, {"model_type": "qwen4_exp_text"} | OPTIONS | changes)
     kernels = kernels or TorchKernels(torch.float32)
     load = Loader(config, weights, kernels, Collectives(*ranks), 16, 16 * len(PAGES), formats)
     layer = IndexedAttention(load, bias=True)
@@ -128,7 +126,7 @@ def test_fp8_pages_leave_the_indexer_in_the_models_dtype(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"indexer_kv_heads": 2}, "indexer_kv_heads other than 1"),
+        ({"indexer_kv_heads": 2}, "indexer_kv_heads=2 is not implemented"),
         ({"indexer_budget": 18}, r"does not divide indexer_budget \(18\)"),
         ({"indexer_head_dim": 4}, "8 rotary dimensions exceed indexer_head_dim"),
         ({"indexer_budget": 18, "indexer_compress_ratio": 3}, "a page size that is a multiple of 3"),
