@@ -13,7 +13,7 @@ from disagg.kernels.triton import TritonKernels
 from disagg.kernels.weight import Weight
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.weights import DummyWeights
+from disagg.models.weights import NoWeights
 from disagg.protocol.step import PROPOSED, SampleRequest, SeqInput, SeqSetup, Step, Streams
 
 META = torch.device("meta")
@@ -85,8 +85,9 @@ MODELS = {
 }
 
 
-class _NoWeights(DummyWeights):
+class _NoWeights(NoWeights):
     def __init__(self, kind):
+        super().__init__()
         self.kind = kind
 
     def read(self, name, shape):

@@ -11,8 +11,12 @@ from disagg.errors import DisaggError
 from disagg.kernels.ngram import HostTable
 from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.triton.ngram import pin
+from disagg.protocol.step import Step
+from tests.checkpoints import END_OF_TEXT, make_checkpoint
 from tests.disagg.kernels.streams import SLOTS, SPANS, TABLES, batch_of, is_state, run_all
+from tests.disagg.models.driving import TOKENS, setup, work
 from tests.gpu.comparing import MARKS, close, moved, padded
+from tests.gpu.test_runner import check, start
 from tests.linear_attn.cases import ints
 
 pytestmark = MARKS
@@ -61,3 +65,23 @@ def test_a_table_that_cannot_be_pinned_is_refused():
     cudart = SimpleNamespace(cudaHostRegister=lambda *_: 801)
     with pytest.raises(DisaggError, match=r"cannot be pinned .* \(CUDA error 801\)"):
         pin(HostTable([], [np.zeros(8)]), Owner(), cudart)
+
+
+def test_the_model_matches_transformers_with_the_same_bits_however_served(device, tmp_path):
+    """A prompt of 22 tokens outgrows the indexer's budget and ends a text. An answer of 2 follows it."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = make_checkpoint("qwen4_moe", tmp_path, ple_layer_ids=[1], **layers)
+    tokens = [*TOKENS[:20], END_OF_TEXT, *TOKENS[21:25]]
+    runner = start(folder, device, max_prefill_tokens=32, enforce_eager=device.type == "cpu")
+
+    def rows(sequence, first, end):
+        rules = None if first else setup(22, temperature=0, logprobs=0)
+        return work(sequence, tokens[first:end], first, scored=tokens[first + 1 : end + 1], setup=rules)
+
+    steps = [[rows(1, 0, 22)], [rows(1, 22, 23), rows(2, 0, 22)], [rows(2, 22, 24), rows(1, 23, 24)]]
+    choices = {1: [], 2: []}
+    for items in steps:
+        for item, output in zip(items, runner.launch(Step(items))(), strict=True):
+            choices[item.sequence] += output.scored
+    check(folder, tokens, choices[1])
+    assert choices[2] == choices[1]
