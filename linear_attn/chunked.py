@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from linear_attn.inputs import delta_inputs, mamba_inputs, sequences
 
-__all__ = ["causal_conv", "gated_delta", "mamba2"]
+__all__ = ["causal_conv", "gated_conv", "gated_delta", "mamba2"]
 
 CHUNK = 64
+_CHANNEL_CHUNK = 16  # with a decay for each channel, a chunk's memory grows by a factor of key_dim
 
 # A layer takes the states [S, ...] and the inputs [S, length, ...] of S equally long sequences, and returns
 # their outputs and new states.
@@ -68,10 +70,31 @@ def _chunk(
     return out, torch.addcmul((k.mT * between[:, :, -1:]) @ v, memory, since_start[:, :, -1:])
 
 
-def _scan(memory: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _channel_chunk(
+    memory: Tensor, v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, strength: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Computes `_chunk` for the delta rule with a decay for each channel: `log_decay` has the shape of k.
+
+    The decay between two tokens is summed over just the tokens between them. A quotient of two decays since
+    the chunk's start would overflow where decays are strong.
+    """
+    later = torch.ones(k.shape[2], k.shape[2], dtype=torch.bool, device=k.device).tril(-1)[:, :, None]
+    # At [i, j], token j's key as it has decayed by token i.
+    decayed = torch.where(later, log_decay[:, :, :, None], 0).cumsum(2).exp() * k[:, :, None]
+    scores, overlap = (torch.einsum("shic,shijc->shij", x, decayed).tril() for x in (q, k))
+    since_start = log_decay.cumsum(2).exp()
+    v = strength[..., None] * (v - (k * since_start) @ memory)
+    v = torch.linalg.solve_triangular(strength[..., None] * overlap, v, upper=False, unitriangular=True)
+    out = (q * since_start) @ memory + scores @ v
+    return out, torch.addcmul(decayed[:, :, -1].mT @ v, memory, since_start[:, :, -1, :, None])
+
+
+def _scan(
+    memory: Tensor, *inputs: Tensor, chunk: _Layer = _chunk, size: int = CHUNK
+) -> tuple[Tensor, Tensor]:
     outputs = []
-    for pieces in zip(*(x.transpose(1, 2).split(CHUNK, dim=2) for x in inputs), strict=True):
-        out, memory = _chunk(memory, *pieces)
+    for pieces in zip(*(x.transpose(1, 2).split(size, dim=2) for x in inputs), strict=True):
+        out, memory = chunk(memory, *pieces)
         outputs.append(out)
     return torch.cat(outputs, dim=2).transpose(1, 2), memory
 
@@ -87,13 +110,46 @@ def causal_conv(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
+    return F.silu(_convolve(x, taps, bias, state, starts, slots, fresh, trial))
+
+
+def gated_conv(
+    *,
+    x: Tensor,
+    in_gate: Tensor,
+    out_gate: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None = None,
+) -> Tensor:
+    return out_gate.float() * _convolve(
+        in_gate.float() * x.float(), taps, bias, state, starts, slots, fresh, trial
+    )
+
+
+def _convolve(
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None,
+) -> Tensor:
+    """Returns the depthwise causal convolution of x, with no activation, and updates `state`."""
+
     def convolve(past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
         length = new.shape[1]
         inputs = torch.cat([past, new], dim=1)
         total = inputs[:, :length] * taps[0] + (0 if bias is None else bias)
         for i in range(1, len(taps)):
             total.addcmul_(inputs[:, i : i + length], taps[i])
-        return F.silu(total.float()), inputs[:, length:]
+        return total.float(), inputs[:, length:]
 
     return _apply(convolve, [x.to(state.dtype)], state, starts, slots, fresh, trial)
 
@@ -114,7 +170,8 @@ def gated_delta(
     trial: Tensor | None = None,
 ) -> Tensor:
     q, k, v, log_decay, strength = delta_inputs(q, k, v, a, b, rate, dt_bias)
-    return _apply(_scan, [v, q, k, log_decay, strength], state, starts, slots, fresh, trial)
+    scan = partial(_scan, chunk=_channel_chunk, size=_CHANNEL_CHUNK) if a.ndim == 3 else _scan
+    return _apply(scan, [v, q, k, log_decay, strength], state, starts, slots, fresh, trial)
 
 
 def mamba2(

@@ -23,14 +23,17 @@ def sequences(
 def delta_inputs(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rate: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the delta rule's query, key, value, log decay and writing strength, in fp32 per value head."""
+    """Returns the delta rule's query, key, value, log decay and writing strength, in fp32 per value head.
+
+    The log decay has the shape of `a`.
+    """
 
     def unit(x: Tensor) -> Tensor:
         x = x.float()
         x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
         return x.repeat_interleave(v.shape[1] // x.shape[1], dim=1)
 
-    log_decay = rate * F.softplus(a.float() + dt_bias)
+    log_decay = (rate[:, None] if a.ndim == 3 else rate) * F.softplus(a.float() + dt_bias)
     return unit(q) * q.shape[-1] ** -0.5, unit(k), v.float(), log_decay, b.float().sigmoid()
 
 

@@ -4,6 +4,7 @@ The module's functions use `torch.get_num_threads()` cores. `Layers` is for a ca
 `Runtime`, and that checks a batch once, as `Sequences`, for many layers.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from linear_attn.runtime import Rows, Runtime, address, rows
 
-__all__ = ["Layers", "Scan", "Sequences", "causal_conv", "gated_delta", "mamba2"]
+__all__ = ["Layers", "Scan", "Sequences", "causal_conv", "gated_conv", "gated_delta", "mamba2"]
 
 _SEQUENCES = "l4P"  # the `struct` format of sequences.h's struct. Below, "Pl" is a `struct rows`
 _SCAN = f"{_SEQUENCES} Pl Pl Pl P P 5l"  # the `struct` format of scan.h's `struct scan`
+_NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 
 
 class Sequences:
@@ -87,7 +89,7 @@ class Scan:
         key_heads, self.heads, key_dim, value_dim = sizes
         if min(sizes) < 1 or self.heads % key_heads:
             raise ValueError(f"{self.heads} heads cannot share {key_heads} key heads or groups")
-        self.count = sequences.count
+        self.count, self.key_dim = sequences.count, key_dim
         shape = self.count, self.heads * value_dim
         self.out = torch.empty(shape, dtype=torch.float32) if out is None else out
         slots = sequences.state(state, torch.float32, self.heads, key_dim, value_dim)
@@ -100,19 +102,30 @@ class Layers:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         library = runtime.library()
-        self._causal_conv = runtime.bind(library, "causal_conv", f"{_SEQUENCES} Pl 4P 4l")
-        self._gated_delta = runtime.bind(library, "gated_delta", f"{_SCAN} Pl Pl 2P")
+        self._causal_conv = runtime.bind(library, "causal_conv", f"{_SEQUENCES} Pl Pl Pl 4P 4l")
+        self._gated_delta = runtime.bind(library, "gated_delta", f"{_SCAN} Pl Pl 2P l")
         self._mamba2 = runtime.bind(library, "mamba2", f"{_SCAN} Pl 3P 2d")
 
     def causal_conv(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, sequences: Sequences
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        sequences: Sequences,
+        gates: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        """Computes `causal_conv`, or `gated_conv` if `gates` has its `in_gate` and `out_gate`."""
         width, channels = taps.shape
+        in_gate = rows("in_gate", gates[0], sequences.count, channels) if gates else _NO_ROWS
+        out_gate = rows("out_gate", gates[1], sequences.count, channels) if gates else _NO_ROWS
         is_bf16 = state.dtype is torch.bfloat16
         out = self.runtime.empty(sequences.count, channels)
         self._causal_conv(
             *sequences.fields,
             *rows("x", x, sequences.count, channels),
+            *in_gate,
+            *out_gate,
             out.data_ptr(),
             address("taps", taps, width, channels),
             address("bias", bias, channels),
@@ -122,13 +135,15 @@ class Layers:
         return out
 
     def gated_delta(self, scan: Scan, a: Tensor, b: Tensor, rate: Tensor, dt_bias: Tensor) -> Tensor:
-        count, heads = scan.count, scan.heads
+        count, heads, by_channel = scan.count, scan.heads, dt_bias.ndim == 2
+        decays = (heads, scan.key_dim) if by_channel else (heads,)
         self._gated_delta(
             *scan.fields,
-            *rows("a", a, count, heads),
+            *rows("a", a, count, math.prod(decays)),
             *rows("b", b, count, heads),
             address("rate", rate, heads),
-            address("dt_bias", dt_bias, heads),
+            address("dt_bias", dt_bias, *decays),
+            by_channel,
         )
         return scan.out
 
@@ -202,6 +217,23 @@ def causal_conv(
     trial: Tensor | None = None,
 ) -> Tensor:
     return _layers().causal_conv(_flat(x), taps, bias, state, Sequences(len(x), starts, slots, fresh, trial))
+
+
+def gated_conv(
+    *,
+    x: Tensor,
+    in_gate: Tensor,
+    out_gate: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None = None,
+) -> Tensor:
+    sequences = Sequences(len(x), starts, slots, fresh, trial)
+    return _layers().causal_conv(_flat(x), taps, bias, state, sequences, (_flat(in_gate), _flat(out_gate)))
 
 
 def gated_delta(

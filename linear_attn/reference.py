@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linear_attn.inputs import delta_inputs, mamba_inputs, sequences
 
-__all__ = ["causal_conv", "gated_delta", "mamba2"]
+__all__ = ["causal_conv", "gated_conv", "gated_delta", "mamba2"]
 
 
 def causal_conv(
@@ -30,12 +30,48 @@ def causal_conv(
 
     x is first rounded to the state's dtype, so the result does not depend on how a sequence is chunked.
     """
+    return F.silu(_convolve(x, taps, bias, state, starts, slots, fresh, trial))
+
+
+def gated_conv(
+    *,
+    x: Tensor,  # [T, channels]
+    in_gate: Tensor,  # [T, channels]
+    out_gate: Tensor,  # [T, channels]
+    taps: Tensor,  # [width, channels]
+    bias: Tensor | None,  # [channels]
+    state: Tensor,  # [slots, width - 1, channels]: the last values of in_gate * x
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None = None,
+) -> Tensor:
+    """Returns `out_gate` times a depthwise causal convolution of in_gate * x, with no activation, as in LFM2.
+
+    The product in_gate * x is first rounded to the state's dtype.
+    """
+    return out_gate.float() * _convolve(
+        in_gate.float() * x.float(), taps, bias, state, starts, slots, fresh, trial
+    )
+
+
+def _convolve(
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    fresh: Tensor,
+    trial: Tensor | None,
+) -> Tensor:
+    """Returns the depthwise causal convolution of x, with no activation, and updates `state`."""
     out = torch.zeros_like(x, dtype=torch.float32)
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):
         past = torch.zeros_like(state[slot]) if is_fresh else state[slot]
         for t in range(rows.start, rows.stop):
             window = torch.cat([past, x[t, None].to(state.dtype)])
-            out[t] = F.silu((window.float() * taps).sum(0) + (0 if bias is None else bias))
+            out[t] = (window.float() * taps).sum(0) + (0 if bias is None else bias)
             past = window[1:]
         if writes:
             state[slot] = past
@@ -60,13 +96,16 @@ def gated_delta(
     """Returns the outputs of the gated delta rule, [T, value_heads, value_dim].
 
     Keys and queries are L2-normalized, and queries are then divided by sqrt(key_dim).
+
+    If `a` is [T, value_heads, key_dim] and `dt_bias` is [value_heads, key_dim], each channel of the keys, and
+    so each row of a head's state, has a decay of its own. That is Kimi Delta Attention.
     """
     q, k, v, log_decay, strength = delta_inputs(q, k, v, a, b, rate, dt_bias)
     out = torch.zeros_like(v)
     for rows, slot, is_fresh, writes in sequences(starts, slots, fresh, trial):
         memory = torch.zeros_like(state[slot]) if is_fresh else state[slot]
         for t in range(rows.start, rows.stop):
-            memory = memory * log_decay[t, :, None, None].exp()
+            memory = memory * log_decay[t].reshape(len(memory), -1, 1).exp()
             error = v[t] - torch.einsum("hk,hkv->hv", k[t], memory)
             memory = memory + torch.einsum("h,hk,hv->hkv", strength[t], k[t], error)
             out[t] = torch.einsum("hk,hkv->hv", q[t], memory)

@@ -114,7 +114,7 @@ class DeltaSpec:
     key_dim: int
     value_dim: int
     rate: Tensor  # [value_heads] -exp(A_log)
-    dt_bias: Tensor  # [value_heads]
+    dt_bias: Tensor  # [value_heads], or [value_heads, key_dim] for a decay for each channel of the keys
 
 
 @dataclass(frozen=True)
@@ -266,13 +266,22 @@ class Kernels(Protocol[M, E]):
         `state` [slots, width - 1, channels] holds each sequence's latest inputs, and is updated in place.
         """
 
+    def gated_conv(
+        self, bcx: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """Returns C times the causal convolution of B * x, with no activation. `bcx` is B, C and x side by side.
+
+        `taps` and `state` are as in `causal_conv`, and the state holds the latest values of B * x.
+        """
+
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
     ) -> Tensor:
         """Returns the gated delta rule's outputs, and updates `state` in place.
 
         `state` is fp32 [slots, value_heads, key_dim, value_dim]. Queries and keys are L2-normalized, the log
-        of the decay is rate * softplus(a + dt_bias), and the writing strength is sigmoid(b).
+        of the decay is rate * softplus(a + dt_bias), and the writing strength is sigmoid(b). `a` has a column
+        for each element of `dt_bias`.
         """
 
     def mamba2(self, xbc: Tensor, dt: Tensor, spec: MambaSpec, state: Tensor, batch: Batch) -> Tensor:

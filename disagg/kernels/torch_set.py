@@ -157,11 +157,21 @@ class TorchKernels:
     ) -> Tensor:
         return chunked.causal_conv(x=x, taps=taps, bias=bias, state=state, **_sequences(batch))
 
+    def gated_conv(
+        self, bcx: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        b, c, x = bcx.chunk(3, dim=1)
+        return chunked.gated_conv(
+            x=x, in_gate=b, out_gate=c, taps=taps, bias=bias, state=state, **_sequences(batch)
+        )
+
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
     ) -> Tensor:
         keys = spec.key_heads, spec.key_dim
         q, k, v = split_heads(qkv, keys, keys, (spec.value_heads, spec.value_dim))
+        if spec.dt_bias.ndim == 2:
+            (a,) = split_heads(a, (spec.value_heads, spec.key_dim))
         return chunked.gated_delta(
             q=q, k=k, v=v, a=a, b=b, rate=spec.rate, dt_bias=spec.dt_bias, state=state, **_sequences(batch)
         ).flatten(1)

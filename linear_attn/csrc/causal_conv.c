@@ -1,4 +1,5 @@
-// SiLU of a depthwise causal convolution. A work item is up to BLOCK channels of one sequence.
+// A depthwise causal convolution, either followed by SiLU or between two gates. A work item is up to BLOCK
+// channels of one sequence.
 #include "pool.h"
 #include "sequences.h"
 #include "simd.h"
@@ -8,6 +9,7 @@ enum { BLOCK = 768 };
 struct causal_conv {
     struct sequences sequences;
     struct rows x;
+    struct rows in_gate, out_gate;  // factors of the input and the output; with NULL data, SiLU applies
     float *out;         // [rows][channels]
     const float *taps;  // [width][channels]
     const float *bias;  // [channels], or NULL
@@ -39,7 +41,13 @@ static void convolve(const void *job, long item, struct thread *thread) {
     for (long t = 0; t < length; t++) {
         const float *x = row_of(c.x, start + t) + first;
         float *out = c.out + (start + t) * c.channels + first, *newest = ring[(t + past) % c.width];
-        if (c.state_is_bf16)
+        const float *out_gate = c.out_gate.data ? row_of(c.out_gate, start + t) + first : NULL;
+        if (c.in_gate.data) {
+            const float *in_gate = row_of(c.in_gate, start + t) + first;
+            for (long i = 0; i < count; i++) newest[i] = in_gate[i] * x[i];
+            if (c.state_is_bf16)
+                for (long i = 0; i < count; i++) newest[i] = widen(narrow(newest[i]));
+        } else if (c.state_is_bf16)
             for (long i = 0; i < count; i++) newest[i] = widen(narrow(x[i]));
         else
             memcpy(newest, x, count * sizeof(float));
@@ -50,7 +58,7 @@ static void convolve(const void *job, long item, struct thread *thread) {
             for (long w = 0, j = oldest; w < c.width; w++, j = j == past ? 0 : j + 1)
                 sum =
                     fmadd(load_part(c.taps + w * c.channels + first + i, count - i), load(ring[j] + i), sum);
-            store_part(out + i, silu(sum), count - i);
+            store_part(out + i, out_gate ? sum * load_part(out_gate + i, count - i) : silu(sum), count - i);
         }
     }
 

@@ -19,7 +19,9 @@ static void mamba_head(const void *job, long item, struct thread *thread) {
         head.factors[t] =
             (struct factors){.decay = expf(m->rate[h] * step), .write = step, .skip = m->skip[h]};
     }
-    scan_head(false, &m->scan, head);
+    scan_head(MAMBA, &m->scan, head);
 }
 
-EXPORT void mamba2(struct pool *pool, const struct mamba2 *m) { run_scan(pool, mamba_head, m, &m->scan); }
+EXPORT void mamba2(struct pool *pool, const struct mamba2 *m) {
+    run_scan(MAMBA, pool, mamba_head, m, &m->scan);
+}

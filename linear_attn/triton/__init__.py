@@ -13,7 +13,7 @@ step form whatever its length, and the others the chunked form. `chunked=False` 
 1, which saves two launches.
 """
 
-from linear_attn.triton.conv import causal_conv
+from linear_attn.triton.conv import causal_conv, gated_conv
 from linear_attn.triton.scan import gated_delta, mamba2
 
-__all__ = ["causal_conv", "gated_delta", "mamba2"]
+__all__ = ["causal_conv", "gated_conv", "gated_delta", "mamba2"]

@@ -10,6 +10,9 @@ There are two forms, which round differently. `_step` takes a row at a time, so 
 a sequence's rows are divided among calls. The chunked form takes 64 rows at a time: `_prepare` does, for all
 chunks at once, what does not depend on M, and `_scan` carries M through them in registers. Its bits are the
 same for any division at multiples of 64.
+
+The delta rule may have a decay for each channel of the keys, and so for each row of M. `_prepare_channels`
+then takes the place of `_prepare`.
 """
 
 import math
@@ -53,7 +56,7 @@ def _step(
     q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, starts, slots, fresh, trial, stepwise,
     q_stride, k_stride, v_stride, a_stride, b_stride, slot_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, BY_CHANNEL: tl.constexpr,
 ):  # fmt: skip
     follow()
     sequence, head = tl.program_id(0), tl.program_id(1)
@@ -69,9 +72,13 @@ def _step(
         query = tl.load(q + row * q_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
         key = tl.load(k + row * k_stride + head // SERVED * KEY_DIM + i, i < KEY_DIM, 0.0).to(tl.float32)
         value = tl.load(v + row * v_stride + head * VALUE_DIM + j, j < VALUE_DIM, 0.0).to(tl.float32)
-        step = _time_step(tl.load(a + row * a_stride + head), tl.load(dt_bias + head), low, high)
-
-        memory *= tl.exp(tl.load(rate + head) * step)
+        if BY_CHANNEL:
+            gate = tl.load(a + row * a_stride + head * KEY_DIM + i, i < KEY_DIM, 0.0)
+            step = _time_step(gate, tl.load(dt_bias + head * KEY_DIM + i, i < KEY_DIM, 0.0), low, high)
+            memory *= tl.exp(tl.load(rate + head) * step)[:, None]
+        else:
+            step = _time_step(tl.load(a + row * a_stride + head), tl.load(dt_bias + head), low, high)
+            memory *= tl.exp(tl.load(rate + head) * step)
         if b is not None:
             query *= _inverse_norm(query) * KEY_DIM**-0.5
             key *= _inverse_norm(key)
@@ -152,8 +159,77 @@ def _prepare(
 
 
 @kernel("sequences", "rows")
+def _prepare_channels(
+    q, k, a, b, rate, dt_bias, low, high, scores, solvers, factors,
+    read_queries, read_keys, written_keys, chunk_decays, starts, stepwise, sequences, rows,
+    q_stride, k_stride, a_stride, b_stride,
+    HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Does the work of `_prepare` for the delta rule with a decay for each channel, KEYS channels at a time.
+
+    Such decays must multiply queries and keys before their product, and dividing keys by the decay since the
+    chunk's start would overflow. So blocks of 1, 2, 4, ... tokens are joined in pairs. The decay from a token
+    in the earlier block to one in the later is the decay up to the blocks' border times the decay from there
+    on. Only numbers of at most 1 are multiplied, and none is divided or subtracted.
+
+    `factors` gets only the scales of q and k. `read_queries` and `read_keys` get q and k times the decay
+    since the chunk's start, and `written_keys` gets k times the decay up to its end: all three are [rows,
+    heads, key_dim]. `chunk_decays` [tiles, heads, key_dim] gets the decay over the whole chunk.
+    """
+    follow()
+    tile, head, t = tl.program_id(0), tl.program_id(1), tl.arange(0, _CHUNK)
+    sequence, _, first, end = locate(starts, sequences, tile, _CHUNK)
+    if (first >= end) | (tl.load(stepwise + sequence) != 0):
+        return
+    row, i, j = first.to(tl.int64) + t, t[:, None], t[None, :]
+    live, dtype = row < end, k.dtype.element_ty
+    score, overlap = tl.zeros((_CHUNK, _CHUNK), tl.float32), tl.zeros((_CHUNK, _CHUNK), tl.float32)
+    q_squares, k_squares = tl.zeros((_CHUNK,), tl.float32), tl.zeros((_CHUNK,), tl.float32)
+    for base in tl.range(0, KEY_DIM, KEYS, num_stages=1):
+        channel = base + tl.arange(0, KEYS)[None, :]
+        shared, own = head // SERVED * KEY_DIM + channel, head * KEY_DIM + channel
+        inside = live[:, None] & (channel < KEY_DIM)
+        query = tl.load(q + row[:, None] * q_stride + shared, inside, 0.0).to(tl.float32)
+        key = tl.load(k + row[:, None] * k_stride + shared, inside, 0.0).to(tl.float32)
+        q_squares += tl.sum(query * query, 1)
+        k_squares += tl.sum(key * key, 1)
+        score += tl.where(i == j, tl.sum(query * key, 1)[:, None], 0.0)
+        gate = tl.load(a + row[:, None] * a_stride + own, inside, 0.0)
+        step = _time_step(gate, tl.load(dt_bias + own, channel < KEY_DIM, 0.0), low, high)
+        # Each token's decays: over its whole block, since the block's start, and up to the block's end.
+        whole = tl.where(inside, tl.exp(tl.load(rate + head) * step), 1.0)
+        since, until = whole, tl.full((_CHUNK, KEYS), 1, tl.float32)
+        for level in range(_LEVELS):
+            across, earlier = (i > j) & ((i ^ j) >> level == 1), tl.trans(key * until)
+            score += tl.where(across, dot((query * since).to(dtype), earlier), 0.0)
+            overlap += tl.where(across, dot((key * since).to(dtype), earlier), 0.0)
+            other = tl.gather(whole, tl.broadcast_to(i ^ (1 << level), (_CHUNK, KEYS)), 0)
+            is_later = (i >> level) & 1 == 1
+            since *= tl.where(is_later, other, 1.0)
+            until *= tl.where(is_later, 1.0, other)
+            whole *= other
+        place = row[:, None] * HEADS * KEY_DIM + own
+        tl.store(read_queries + place, query * since, inside)
+        tl.store(read_keys + place, key * since, inside)
+        tl.store(written_keys + place, key * until, inside)
+        tl.store(chunk_decays + (tile + i) * HEADS * KEY_DIM + own, whole, inside & (i == 0))
+
+    q_scale, k_scale = tl.rsqrt(q_squares + _L2_EPS) * KEY_DIM**-0.5, tl.rsqrt(k_squares + _L2_EPS)
+    factor, square = factors + head * 4 * rows + row, (row[:, None] * HEADS + head) * _CHUNK + j
+    tl.store(factor, q_scale, live)
+    tl.store(factor + rows, k_scale, live)
+    tl.store(factor + 2 * rows, k_scale, live)
+    tl.store(scores + square, score * k_scale[None, :] * q_scale[:, None], live[:, None])
+    strength = tl.sigmoid(tl.load(b + row * b_stride + head, live, 0.0).to(tl.float32))
+    overlap *= k_scale[None, :] * (strength * k_scale)[:, None]
+    inverse = _invert(overlap, "ieee" if dtype == tl.float32 else "tf32")
+    tl.store(solvers + square, inverse * strength[None, :], live[:, None])
+
+
+@kernel("sequences", "rows")
 def _scan(
-    q, k, v, skip, scores, solvers, factors, state, out, starts, slots, fresh, trial, stepwise,
+    q, k, v, skip, scores, solvers, factors, written_keys, chunk_decays,
+    state, out, starts, slots, fresh, trial, stepwise,
     sequences, rows, q_stride, k_stride, v_stride, slot_stride,
     HEADS: tl.constexpr, SERVED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
@@ -186,7 +262,14 @@ def _scan(
                 result = dot(tl.load(scores + square, live, 0.0), update, result)
                 tl.store(out + (row * HEADS + head) * VALUE_DIM + j, result, live & (j < VALUE_DIM))
                 update *= tl.load(factors + 2 * rows + row, live, 0.0)
-                memory = dot(tl.trans(key), update, memory * tl.load(factors + 3 * rows + first))
+                if chunk_decays is not None:
+                    key = tl.load(written_keys + row * k_stride + column, live & (i < KEY_DIM)[None, :], 0.0)
+                    tile = first // _CHUNK + sequence  # as `locate` numbers them
+                    decay = tl.load(chunk_decays + (tile * HEADS + head) * KEY_DIM + i, i < KEY_DIM, 0.0)
+                    memory *= decay[:, None]
+                else:
+                    memory *= tl.load(factors + 3 * rows + first)
+                memory = dot(tl.trans(key), update, memory)
             tl.store(slot + within, memory, writable(inside, trial, sequence))
 
 
@@ -204,8 +287,10 @@ def _recur(
     if stepwise is None:
         stepwise, chunked = (batch[0].diff() == 1).int(), longest != 1
     q, k = shaped("queries", q, rows, key_heads, key_dim), shaped("keys", k, rows, key_heads, key_dim)
-    v, a = shaped("values", v, rows, heads, value_dim), shaped("time steps", a, rows, heads)
-    rate, dt_bias = shaped("rate", rate, heads), shaped("dt_bias", dt_bias, heads)
+    by_channel = b is not None and a.ndim == 3
+    decays = (heads, key_dim) if by_channel else (heads,)
+    v, a = shaped("values", v, rows, heads, value_dim), shaped("time steps", a, rows, *decays)
+    rate, dt_bias = shaped("rate", rate, heads), shaped("dt_bias", dt_bias, *decays).contiguous()
     b = None if b is None else shaped("b", b, rows, heads)
     skip = None if skip is None else shaped("skip", skip, heads)
 
@@ -217,19 +302,28 @@ def _recur(
     _step[sequences, heads, ceil_div(value_dim, values)](
         q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, *batch, stepwise,
         q_stride, k_stride, v_stride, *gate_strides, state.stride(0),
-        **sizes, VALUE_DIM=value_dim, VALUES=values,
+        **sizes, VALUE_DIM=value_dim, VALUES=values, BY_CHANNEL=by_channel,
     )  # fmt: skip
     if not chunked:
         return out
 
     scores = k.new_empty(rows, heads, _CHUNK.value)
     prepared = scores, None if b is None else torch.empty_like(scores), state.new_empty(heads, 4, rows)
-    _prepare[count_tiles(rows, sequences, _CHUNK.value), heads](
-        q, k, a, b, rate, dt_bias, low, high, *prepared, batch[0], stepwise, sequences, rows,
-        q_stride, k_stride, *gate_strides, **sizes,
-    )  # fmt: skip
+    given = q, k, a, b, rate, dt_bias, low, high
+    layout = batch[0], stepwise, sequences, rows, q_stride, k_stride, *gate_strides
+    tiles, written_keys, chunk_decays = count_tiles(rows, sequences, _CHUNK.value), None, None
+    if by_channel:
+        q, k, written_keys = (k.new_empty(rows, heads, key_dim) for _ in range(3))
+        chunk_decays = state.new_empty(tiles, heads, key_dim)
+        _prepare_channels[tiles, heads](
+            *given, *prepared, q, k, written_keys, chunk_decays, *layout,
+            **sizes | {"KEYS": min(32, block(key_dim))},
+        )  # fmt: skip
+        q_stride, k_stride, sizes["SERVED"] = q.stride(0), k.stride(0), 1
+    else:
+        _prepare[tiles, heads](*given, *prepared, *layout, **sizes)
     _scan[ceil_div(value_dim, values), heads, min(sequences, _SCANS_AT_ONCE)](
-        q, k, v, skip, *prepared, state, out, *batch, stepwise, sequences, rows,
+        q, k, v, skip, *prepared, written_keys, chunk_decays, state, out, *batch, stepwise, sequences, rows,
         q_stride, k_stride, v_stride, state.stride(0),
         **sizes, VALUE_DIM=value_dim, VALUES=values, STAGES=2 if block(key_dim) * k.itemsize <= 256 else 1,
     )  # fmt: skip

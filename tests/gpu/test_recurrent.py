@@ -10,7 +10,8 @@ from tests.linear_attn import cases
 
 pytestmark = MARKS
 
-LAYERS = ["causal_conv", "gated_delta", "mamba2"]
+CONVOLUTIONS = ["causal_conv", "gated_conv"]
+LAYERS = [*CONVOLUTIONS, "gated_delta", "mamba2"]
 AWKWARD = [
     ("causal_conv", {}),
     ("causal_conv", {"channels": 300, "width": 2, "dtype": torch.float32, "bias": False}),
@@ -18,8 +19,12 @@ AWKWARD = [
     ("gated_delta", {"value_dim": 35}),
     ("gated_delta", {"key_heads": 1, "heads": 1, "key_dim": 3, "value_dim": 1}),
     ("mamba2", {"heads": 4, "head_dim": 35}),
+    ("gated_conv", {"width": 3}),
+    ("gated_delta", {"key_heads": 1, "heads": 2, "key_dim": 35, "value_dim": 19, "by_channel": True}),
 ]
+EACH_KIND = [AWKWARD[0], AWKWARD[3], *AWKWARD[5:]]
 REAL = [
+    ("gated_delta", {"key_heads": 1, "heads": 1, "key_dim": 128, "value_dim": 128, "by_channel": True}),
     ("gated_delta", {"key_heads": 1, "heads": 1, "key_dim": 128, "value_dim": 128}),
     ("mamba2", {"groups": 1, "heads": 1, "state_dim": 128, "head_dim": 64}),
 ]
@@ -36,21 +41,21 @@ def compare(layer, arguments, batch, device, dtype, **options):
 
     live = batch["starts"][-1]
     close(found[:live], expected[:live], dtype)
-    close(apart[:, 0], state, dtype if layer != "causal_conv" else state.dtype)
+    close(apart[:, 0], state, dtype if layer not in CONVOLUTIONS else state.dtype)
     assert torch.equal(apart[[0, 4], 0], apart[[0, 4], 1])
 
 
 @pytest.mark.parametrize(("layer", "sizes"), AWKWARD)
 def test_a_mixed_batch_with_padding(device, dtype, layer, sizes):
-    if layer == "causal_conv":
+    if layer in CONVOLUTIONS:
         sizes = sizes | {"dtype": dtype}
     batch = cases.sequences([1, 131, 0, 1, 2, 0], slots=[1, 3, 0, 2, 5, 0], fresh=[1, 0, 1, 0, 1, 0])
     compare(layer, getattr(cases, layer)(140, **sizes), batch, device, dtype)
 
 
-@pytest.mark.parametrize(("layer", "sizes"), [AWKWARD[0], AWKWARD[3], AWKWARD[5]])
+@pytest.mark.parametrize(("layer", "sizes"), EACH_KIND)
 def test_a_decode_batch_with_padding(device, dtype, layer, sizes):
-    if layer == "causal_conv":
+    if layer in CONVOLUTIONS:
         sizes = sizes | {"dtype": dtype}
     batch = cases.sequences([1, 1, 0, 0], slots=[5, 2, 0, 0], fresh=[0, 1, 0, 1])
     compare(layer, getattr(cases, layer)(4, **sizes), batch, device, dtype, longest=1)
@@ -62,7 +67,7 @@ def test_real_heads_in_half_precision(device, layer, sizes):
     compare(layer, getattr(cases, layer)(130, **sizes), batch, device, torch.bfloat16)
 
 
-@pytest.mark.parametrize(("layer", "sizes"), [AWKWARD[0], AWKWARD[3], AWKWARD[5]])
+@pytest.mark.parametrize(("layer", "sizes"), EACH_KIND)
 @pytest.mark.parametrize(
     ("answer", "edges"), [(1, [0, 1, 4, 5, 9]), (0, [0, 64, 128, 129])], ids=["step", "chunked"]
 )
@@ -74,7 +79,7 @@ def test_a_form_gives_the_same_bits_however_its_rows_are_divided(device, dtype, 
         for first, end in pairwise(cuts):
             given = {name: x[first:end].to(dtype) for name, x in per_token.items()} | fixed
             given |= cases.sequences([end - first], slots=[1], fresh=[0])
-            if layer != "causal_conv":
+            if layer not in CONVOLUTIONS:
                 given["stepwise"] = cases.ints([answer])
             results.append(getattr(fast, layer)(**moved(given, device), state=own, longest=end - first))
         return torch.cat(results), own
@@ -88,8 +93,13 @@ def test_a_form_gives_the_same_bits_however_its_rows_are_divided(device, dtype, 
     close(whole, getattr(reference, layer)(**inputs, state=state), dtype)
 
 
-def test_a_key_that_repeats_is_solved_stably(device, dtype):
-    per_token, fixed, state = cases.gated_delta(128, key_heads=1, heads=1, key_dim=16, value_dim=16)
+def test_strong_decays_of_single_channels_cost_no_accuracy(device, dtype):
+    compare("gated_delta", cases.strong_decays(140), cases.sequences([70, 70], [1, 2], [0, 1]), device, dtype)
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_a_key_that_repeats_is_solved_stably(device, dtype, by_channel):
+    per_token, fixed, state = cases.gated_delta(128, 1, 1, key_dim=16, value_dim=16, by_channel=by_channel)
     per_token |= {"k": per_token["k"][:1].repeat(128, 1, 1), "b": per_token["b"] + 9}
     compare("gated_delta", (per_token, fixed, state), cases.sequences([128], [1], [1]), device, dtype)
 

@@ -8,13 +8,16 @@ from linear_attn import chunked, native, reference
 from linear_attn.runtime import NativeUnavailable, Runtime, instruction_sets
 from tests.linear_attn import cases
 
-LAYERS = ["causal_conv", "gated_delta", "mamba2"]
+LAYERS = ["causal_conv", "gated_conv", "gated_delta", "mamba2"]
 VARIANTS = [
     *((layer, {}) for layer in LAYERS),
     ("causal_conv", {"channels": 800, "width": 2, "dtype": torch.float32, "bias": False}),
     ("causal_conv", {"channels": 3, "width": 1}),
     ("gated_delta", {"key_heads": 1, "heads": 1, "key_dim": 3, "value_dim": 1}),
     ("gated_delta", {"key_heads": 2, "heads": 2, "key_dim": 128, "value_dim": 128}),
+    ("gated_conv", {"channels": 800, "width": 3, "dtype": torch.float32, "bias": False}),
+    ("gated_delta", {"key_dim": 19, "by_channel": True}),
+    ("gated_delta", {"key_heads": 2, "heads": 2, "key_dim": 128, "value_dim": 128, "by_channel": True}),
     ("mamba2", {"groups": 1, "heads": 3, "state_dim": 32, "head_dim": 64}),
 ]
 
@@ -63,9 +66,9 @@ def test_a_trial_gives_the_same_results_and_leaves_its_slot(form, layer, sizes):
 
 
 @pytest.mark.parametrize("form", instruction_sets(), indirect=True)
-@pytest.mark.parametrize("layer", LAYERS)
-def test_chunking_changes_no_bit(form, layer):
-    per_token, fixed, whole = getattr(cases, layer)(40)
+@pytest.mark.parametrize(("layer", "sizes"), VARIANTS)
+def test_chunking_changes_no_bit(form, layer, sizes):
+    per_token, fixed, whole = getattr(cases, layer)(40, **sizes)
     pieces = whole.clone()
 
     def run(start, end, state):
@@ -76,6 +79,15 @@ def test_chunking_changes_no_bit(form, layer):
     found = torch.cat([run(start, end, pieces) for start, end in pairwise([0, 1, 3, 4, 20, 39, 40])])
     assert torch.equal(found, run(0, 40, whole))
     assert torch.equal(pieces, whole)
+
+
+@pytest.mark.parametrize("form", ["chunked", *instruction_sets()], indirect=True)
+def test_strong_decays_of_single_channels_cost_no_accuracy(form):
+    per_token, fixed, state = cases.strong_decays(70)
+    arguments, own = per_token | fixed | cases.sequences([70], slots=[1], fresh=[0]), state.clone()
+    expected = reference.gated_delta(**arguments, state=state)
+    torch.testing.assert_close(form.gated_delta(**arguments, state=own), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(own, state, atol=1e-5, rtol=1e-5)
 
 
 def test_the_delta_rule_replaces_what_a_key_held():

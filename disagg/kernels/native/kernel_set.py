@@ -259,6 +259,12 @@ class NativeKernels:
     ) -> Tensor:
         return self._recurrent.causal_conv(x, taps, bias, state, self.checked(batch).sequences)
 
+    def gated_conv(
+        self, bcx: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
+    ) -> Tensor:
+        b, c, x = bcx.split_with_sizes([taps.shape[1]] * 3, 1)
+        return self._recurrent.causal_conv(x, taps, bias, state, self.checked(batch).sequences, (b, c))
+
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, spec: DeltaSpec, state: Tensor, batch: Batch
     ) -> Tensor:
