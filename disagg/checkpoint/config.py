@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from disagg.checkpoint.model_types import FAMILIES, INERT, ONLY, SHARED, Family
+from disagg.checkpoint.model_types.family import positive
 from disagg.checkpoint.quantization import read_quantization
 from disagg.errors import DisaggError
 
@@ -50,6 +51,7 @@ class Config:
         self.family = family = FAMILIES[self.model_type]
         given = _flatten(outer, family)
         given |= {ours: given[other] for other, ours in family.aliases.items() if other in given}
+        given = family.respell(given)
         self._refuse_unimplemented(given)
         modelopt = read_json(path) if (path := folder / "hf_quant_config.json").exists() else None
         declared = given.pop("quantization_config", None) or given.pop("compression_config", None)
@@ -92,11 +94,11 @@ class Config:
 
     def size(self, name: str, default: int | None = None) -> int:
         """Returns an option that must be a positive integer. Without `default`, it must be present."""
-        return int(self._positive(name, default, (int,), "integer"))
+        return int(positive(name, self.get(name, default)))
 
     def number(self, name: str, default: float | None = None) -> float:
         """Returns an option that must be a positive number. Without `default`, it must be present."""
-        return float(self._positive(name, default, (int, float), "number"))
+        return float(positive(name, self.get(name, default), fractional=True))
 
     def count(self, name: str) -> int:
         """Returns an option that must be zero or a positive integer. An absent one is zero."""
@@ -170,14 +172,6 @@ class Config:
             for name, value in options.items()
             if value not in (None, [], neutral.get(name, name == "truncate"))
         }
-
-    def _positive(self, name: str, default: float | None, types: tuple[type, ...], kind: str) -> Any:
-        value = self.get(name, default)
-        if value is None:
-            raise DisaggError(f"config.json lacks {name}")
-        if type(value) not in types or not value > 0:
-            raise DisaggError(f"config.json: {name} must be a positive {kind}, not {json.dumps(value)}")
-        return value
 
 
 def read_json(path: Path) -> dict[str, Any]:

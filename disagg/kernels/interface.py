@@ -269,9 +269,9 @@ class Kernels(Protocol[M, E]):
     def gated_conv(
         self, bcx: Tensor, taps: Tensor, bias: Tensor | None, state: Tensor, batch: Batch
     ) -> Tensor:
-        """Returns C times the causal convolution of B * x, with no activation. `bcx` is B, C and x side by side.
+        """Returns C times the causal convolution of B * x, with no activation.
 
-        `taps` and `state` are as in `causal_conv`, and the state holds the latest values of B * x.
+        `bcx` is B, C and x side by side. `taps` and `state` are as in `causal_conv`, whose input is B * x.
         """
 
     def gated_delta(

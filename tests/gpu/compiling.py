@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
 from disagg.kernels.hyper import Injection
-from disagg.kernels.interface import AttentionSpec, LatentSpec
+from disagg.kernels.interface import AttentionSpec, DeltaSpec, LatentSpec
 from disagg.kernels.ngram import GateSpec, Hashing
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton import TritonKernels
@@ -93,6 +93,30 @@ MODELS = published.MODELS | {
         "shared_expert_intermediate_size": 640,
         "ple_layer_ids": [1],
     },
+    "LFM2-8B-A1B": {
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "vocab_size": 65536,
+        "hidden_size": 2048,
+        "intermediate_size": 7168,
+        "num_attention_heads": 32,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1792,
+    },
+    "Kimi-Linear-48B-A3B": {  # the sizes of its heads and latents are the config's defaults
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "vocab_size": 163840,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_attention_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_token": 8,
+        "moe_intermediate_size": 1024,
+    },
 }
 SHARDED = ("Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", "DeepSeek-V3/8")
 QUANTIZED = (
@@ -104,9 +128,9 @@ QUANTIZED = (
     "gemma-3-1b:fp8",
     "DeepSeek-V3/8:fp8",
 )
-DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram")
+DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-Linear-48B-A3B+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
-PREFILL_ONLY = ("_prefill", "_prepare", "_scan")
+PREFILL_ONLY = ("_prefill", "_prepare", "_prepare_channels", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
 
 
@@ -190,6 +214,21 @@ def launch_streams(dtype):
     ngram.advance(x, inputs, replace(batch, trial=batch.fresh))
 
 
+def launch_gated_conv_and_channel_decays(dtype):
+    """Launches the recurrent kernels of LFM2 and Kimi Linear, without the models' many products."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
+    kernels.gated_conv(
+        empty(4, 3 * 2048), empty(3, 2048, dtype=torch.float32), None, empty(9, 2, 2048), batch
+    )
+    state = empty(9, 32, 128, 128, dtype=torch.float32)
+    spec = DeltaSpec(32, 32, 128, 128, state.new_empty(32), state.new_empty(32, 128))
+    kernels.gated_delta(empty(4, 3 * 4096), empty(4, 4096), empty(4, 32), spec, state, batch)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -261,6 +300,7 @@ def compile_all(architecture, models, dtype):
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
     launch_streams(dtype)
+    launch_gated_conv_and_channel_decays(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())

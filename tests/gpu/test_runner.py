@@ -64,7 +64,9 @@ def test_steps_launched_ahead_match_transformers_and_padding_touches_nothing(dev
     assert (slots[: runner.layout.slot_bytes] == 255).all()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_next", "nemotron_h_moe", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_next", "nemotron_h_moe", "granitemoehybrid", "lfm2_moe", "kimi_linear"]
+)
 def test_a_family_matches_transformers(device, checkpoint, family):
     runner, tokens = start(checkpoint(family), device, enforce_eager=device.type == "cpu"), TOKENS[:7]
     (prompt,) = runner.launch(Step([work(1, tokens[:5], scored=tokens[1:6])]))()

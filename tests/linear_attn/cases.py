@@ -42,7 +42,7 @@ def gated_delta(tokens, key_heads=2, heads=4, key_dim=24, value_dim=83, by_chann
 
 
 def strong_decays(tokens):
-    """Returns a delta rule whose channels hardly decay, but for single tokens at which they lose everything."""
+    """Returns a delta rule whose channels hardly decay, but now and then lose everything."""
     per_token, fixed, state = gated_delta(tokens, key_heads=1, heads=1, value_dim=8, by_channel=True)
     per_token["a"] = torch.where(torch.rand(per_token["a"].shape) < 0.1, 3e4, per_token["a"] - 9)
     return per_token, fixed | {"rate": torch.tensor([-16.0])}, state

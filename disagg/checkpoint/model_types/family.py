@@ -1,7 +1,11 @@
 """The description of a model type, and the options of config.json that all types treat alike."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from disagg.errors import DisaggError
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,30 @@ class Family:
     # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
     prediction: str = ""
     float16: bool = True  # False if the trained models' activations overflow float16
+    # Returns a config's options in our spelling, where that takes more than `aliases`, which apply first.
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
     @property
     def has_rope_by_kind(self) -> bool:
         """Whether the sliding layers have a RoPE of their own."""
         return "rope_local_base_freq" in self.defaults
+
+
+def positive(name: str, value: Any, *, fractional: bool = False) -> Any:
+    """Returns an option's `value`, which must be a positive integer, or with `fractional` a number."""
+    if value is None:
+        raise DisaggError(f"config.json lacks {name}")
+    types, kind = ((int, float), "number") if fractional else ((int,), "integer")
+    if type(value) not in types or not value > 0:
+        raise DisaggError(f"config.json: {name} must be a positive {kind}, not {json.dumps(value)}")
+    return value
+
+
+def layer_numbers(name: str, value: Any, layers: range) -> list[int]:
+    """Returns the `value` of the option `name`, which must be a list of some of `layers`."""
+    if not isinstance(value, list) or any(layer not in layers for layer in value):
+        raise DisaggError(f"config.json: {name} must list layers from {layers[0]} to {layers[-1]}")
+    return value
 
 
 ROPE = """

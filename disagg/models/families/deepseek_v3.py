@@ -6,7 +6,7 @@ The prediction layer, which a checkpoint stores as one more layer, is not read.
 from collections.abc import Iterator
 
 from disagg.models.blocks import Block, Layer
-from disagg.models.layers.feed_forward import MLP, Experts, sigmoid_routing
+from disagg.models.layers.feed_forward import MLP, USUAL, Experts, Names, sigmoid_routing
 from disagg.models.layers.latent import LatentAttention
 from disagg.models.loader import Loader
 from disagg.models.model import Model
@@ -24,13 +24,14 @@ def _blocks(load: Loader) -> Iterator[Block]:
         attention = LatentAttention(layer / "self_attn", bias=bias, interleaved=interleaved)
         yield Block(layer.norm("input_layernorm"), attention)
         dense = index < config.count("first_k_dense_replace")
-        feed_forward = [MLP(layer / "mlp")] if dense else _experts(layer / "mlp")
+        feed_forward = [MLP(layer / "mlp")] if dense else experts(layer / "mlp")
         yield Block(layer.norm("post_attention_layernorm"), *feed_forward)
 
 
-def _experts(load: Loader) -> list[Layer]:
+def experts(load: Loader, names: Names = USUAL) -> list[Layer]:
+    """Returns a layer's routed experts, whose projections have these `names`, and any shared ones."""
     count = load.config.size("n_routed_experts")
-    layers: list[Layer] = [Experts(load, count, sigmoid_routing(load, count), fp32_router=True)]
+    layers: list[Layer] = [Experts(load, count, sigmoid_routing(load, count), fp32_router=True, names=names)]
     if shared := load.config.count("n_shared_experts"):
         layers.append(MLP(load / "shared_experts", "moe_intermediate_size", multiple=shared))
     return layers

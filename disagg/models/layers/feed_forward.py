@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,20 @@ from disagg.kernels.interface import Activation, Batch, RoutingSpec
 from disagg.models.loader import Linear, Loader
 from disagg.models.parallel.heads import Heads
 
-_PROJECTIONS = {"swiglu": ("gate_proj", "up_proj"), "geglu": ("gate_proj", "up_proj"), "relu2": ("up_proj",)}
+
+class Names(NamedTuple):
+    """A checkpoint's names for the projections of an MLP or of one expert."""
+
+    gate: str
+    up: str
+    down: str
+
+    def ups(self, activation: Activation) -> tuple[str, ...]:
+        """Returns the names of the projections whose results `activation` takes."""
+        return (self.up,) if activation == "relu2" else (self.gate, self.up)
+
+
+USUAL, NUMBERED = Names("gate_proj", "up_proj", "down_proj"), Names("w1", "w3", "w2")
 _STACKED_UP = {"swiglu": "experts.gate_up_proj", "relu2": "experts.up_proj"}
 
 
@@ -25,6 +39,7 @@ class MLP:
         bias: bool = False,
         fused: tuple[str, str] | None = None,
         multiple: int = 1,
+        names: Names = USUAL,
     ) -> None:
         """Loads this rank's share of an MLP.
 
@@ -36,9 +51,9 @@ class MLP:
         if fused:
             parts = load.rows(fused[0], inner, inner, bias=bias)
         else:
-            parts = [load.rows(name, inner, bias=bias)[0] for name in _PROJECTIONS[activation]]
+            parts = [load.rows(name, inner, bias=bias)[0] for name in names.ups(activation)]
         self.up = load.matrix(parts, activation)
-        self.down = load.output(fused[1] if fused else "down_proj", inner, bias)
+        self.down = load.output(fused[1] if fused else names.down, inner, bias)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         self.kernels.linear_add(residual, self.kernels.linear(x, self.up), self.down, scale)
@@ -72,6 +87,7 @@ class Experts:
         stacked: Sequence[str] = (),
         latent: int | None = None,
         fp32_router: bool = False,
+        names: Names = USUAL,
     ) -> None:
         """Loads the router, and this rank's share of each of `count` experts.
 
@@ -89,13 +105,13 @@ class Experts:
         self.kernels, self.routing = load.kernels, routing
         self.router = load.matrix([load.linear(router, count, exact=True)], fp32=fp32_router)
         stacked = stacked or (_STACKED_UP[activation], "experts.down_proj")
-        inner, hidden, ups = load.heads(width), latent or load.hidden, _PROJECTIONS[activation]
+        inner, hidden, ups = load.heads(width), latent or load.hidden, names.ups(activation)
         if stacked[0] in load:
             shapes = {stacked[0]: (len(ups) * inner.whole, hidden), stacked[1]: (hidden, inner.whole)}
         else:
             shapes = {f"experts.*.{name}": (inner.whole, hidden) for name in ups}
-            shapes["experts.*.down_proj"] = hidden, inner.whole
-        each = partial(_each_expert, load, count, inner, hidden, activation, stacked)
+            shapes[f"experts.*.{names.down}"] = hidden, inner.whole
+        each = partial(_each_expert, load, count, inner, hidden, ups, names.down, stacked)
         self.experts = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,20 +151,26 @@ def sigmoid_routing(load: Loader, count: int) -> RoutingSpec:
 
 
 def _each_expert(
-    load: Loader, count: int, inner: Heads, hidden: int, activation: Activation, stacked: Sequence[str]
+    load: Loader,
+    count: int,
+    inner: Heads,
+    hidden: int,
+    up_names: Sequence[str],
+    down_name: str,
+    stacked: Sequence[str],
 ) -> list[tuple[list[Linear], Linear]]:
     """Returns this rank's share of each expert: its up projections, and its down projection."""
-    names = _PROJECTIONS[activation]
     if stacked[0] in load:
-        ups = load.stacked(stacked[0], count, len(names) * inner.whole, hidden)
+        ups = load.stacked(stacked[0], count, len(up_names) * inner.whole, hidden)
         downs = load.stacked(stacked[1], count, hidden, inner.whole)
         return [
-            (up.take(*[inner] * len(names)), down.columns(inner)) for up, down in zip(ups, downs, strict=True)
+            (up.take(*[inner] * len(up_names)), down.columns(inner))
+            for up, down in zip(ups, downs, strict=True)
         ]
     return [
         (
-            [expert.linear(name, inner.whole, inputs=hidden).take(inner)[0] for name in names],
-            expert.linear("down_proj", hidden, inputs=inner.whole).columns(inner),
+            [expert.linear(name, inner.whole, inputs=hidden).take(inner)[0] for name in up_names],
+            expert.linear(down_name, hidden, inputs=inner.whole).columns(inner),
         )
         for expert in (load / f"experts.{index}" for index in range(count))
     ]

@@ -20,15 +20,18 @@ _EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 
 
 class LatentAttention:
-    def __init__(self, load: Loader, *, bias: bool = False, interleaved: bool = False) -> None:
+    def __init__(
+        self, load: Loader, *, bias: bool = False, interleaved: bool = False, rotary: Tensor | None = None
+    ) -> None:
         """Loads this rank's heads of an MLA layer. Every rank computes and caches the whole latent.
 
-        If `interleaved`, the checkpoint rotates adjacent dimensions as pairs.
+        If `interleaved`, the checkpoint rotates adjacent dimensions as pairs. `rotary` is a table to use in
+        place of the config's RoPE.
         """
         self.kernels, config = load.kernels, load.config
         rank, rotary_dim = config.size("kv_lora_rank"), config.head_dim
         key_dim, value_dim = config.size("qk_nope_head_dim"), config.size("v_head_dim")
-        heads, rotary = load.heads("num_attention_heads"), load.rotary(rotary_dim)
+        heads = load.heads("num_attention_heads")
         query_rank = config.count("q_lora_rank")
 
         query_heads = heads._replace(width=key_dim + rotary_dim)
@@ -61,7 +64,7 @@ class LatentAttention:
             rotary_dim=rotary_dim,
             page_size=load.page_size,
             scale=(key_dim + rotary_dim) ** -0.5 * score_factor(config),
-            rotary=rotary,
+            rotary=load.rotary(rotary_dim) if rotary is None else rotary,
             norm=load.norm("kv_a_layernorm", rank),
             eps=_EPS,
         )

@@ -24,8 +24,9 @@ def their_weights(folder):
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
+    # A convolution's taps are [channels, 1, width], and Kimi's A_log is [1, 1, heads, 1].
     return sum(
-        each.numel() for name, each in model.named_parameters() if each.ndim > 1 and "conv1d" not in name
+        each.numel() for each in model.parameters() if each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1)
     )
 
 

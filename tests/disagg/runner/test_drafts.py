@@ -53,7 +53,9 @@ def verify(runner, accepted, **params):
         yield (output.drawn, states(runner, 1)), (expected[at : len(choices)], slots[len(choices) - 2])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "qwen3_next", "nemotron_h", "qwen4_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3_5", "qwen3_next", "nemotron_h", "qwen4_moe", "lfm2", "kimi_linear"]
+)
 def test_a_rejection_at_each_position_changes_no_bit(checkpoint, family):
     runner = start(checkpoint(family), kernels="native")
     for (drawn, slot), (choices, state) in verify(runner, [4, 0, 1, 2, 3, 4, 0, 0], **PENALIZED):
@@ -61,7 +63,7 @@ def test_a_rejection_at_each_position_changes_no_bit(checkpoint, family):
         assert all(map(torch.equal, slot, state))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "qwen4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "qwen4_moe", "lfm2", "kimi_linear"])
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_the_other_kernels_verify_too(checkpoint, family, kernels):
     pytest.importorskip(kernels)
