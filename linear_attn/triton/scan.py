@@ -182,7 +182,8 @@ def _prepare_channels(
     if (first >= end) | (tl.load(stepwise + sequence) != 0):
         return
     row, i, j = first.to(tl.int64) + t, t[:, None], t[None, :]
-    live, dtype = row < end, k.dtype.element_ty
+    live = row < end
+    dtype: tl.constexpr = k.dtype.element_ty
     score, overlap = tl.zeros((_CHUNK, _CHUNK), tl.float32), tl.zeros((_CHUNK, _CHUNK), tl.float32)
     q_squares, k_squares = tl.zeros((_CHUNK,), tl.float32), tl.zeros((_CHUNK,), tl.float32)
     for base in tl.range(0, KEY_DIM, KEYS, num_stages=1):

@@ -50,7 +50,7 @@ def publish(folder):
         "num_heads": config.pop("linear_num_heads"),
         "short_conv_kernel_size": config.pop("linear_conv_kernel_dim"),
     }
-    config |= {"first_k_dense_replace": dense, "head_dim": 72, "rope_theta": 10000.0, "rope_scaling": None}
+    config |= {"first_k_dense_replace": dense, "head_dim": 72, "rope_theta": 10000.0}
     config |= {"mla_use_nope": True, "moe_router_activation_func": "sigmoid", "use_grouped_topk": True}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {
