@@ -6,7 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from linear_attn.triton.checks import check_batch, shaped
-from linear_attn.triton.parts import block, ceil_div, count_tiles, follow, kernel, locate, silu, writable
+from linear_attn.triton.parts import (
+    MAX_REGISTERS,
+    block,
+    ceil_div,
+    count_tiles,
+    follow,
+    kernel,
+    locate,
+    silu,
+    writable,
+)
 
 
 @triton.jit
@@ -95,5 +105,6 @@ def _launch(
         x, *gates, taps.contiguous(), bias, state, out, *batch, sequences,
         x.stride(0), *(0 if gate is None else gate.stride(0) for gate in gates), state.stride(0),
         CHANNELS=channels, WIDTH=width, ROWS=tile_rows, COLUMNS=columns,
+        maxnreg=None if gates[0] is None else MAX_REGISTERS,
     )  # fmt: skip
     return out

@@ -24,7 +24,17 @@ from torch import Tensor
 
 from linear_attn import inputs
 from linear_attn.triton.checks import check_batch, shaped
-from linear_attn.triton.parts import block, ceil_div, count_tiles, dot, follow, kernel, locate, writable
+from linear_attn.triton.parts import (
+    MAX_REGISTERS,
+    block,
+    ceil_div,
+    count_tiles,
+    dot,
+    follow,
+    kernel,
+    locate,
+    writable,
+)
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(1 << _LEVELS.value)
@@ -304,6 +314,7 @@ def _recur(
         q, k, v, a, b, rate, dt_bias, skip, low, high, state, out, *batch, stepwise,
         q_stride, k_stride, v_stride, *gate_strides, state.stride(0),
         **sizes, VALUE_DIM=value_dim, VALUES=values, BY_CHANNEL=by_channel,
+        maxnreg=MAX_REGISTERS if by_channel else None,
     )  # fmt: skip
     if not chunked:
         return out

@@ -16,7 +16,7 @@ _LINEAR = {
 
 def _respell(given: dict[str, Any]) -> dict[str, Any]:
     """Flattens `linear_attn_config`, and lists each layer's kinds of attention and of feed-forward layer."""
-    linear = given.get("linear_attn_config", {})
+    linear: dict[str, Any] = given.get("linear_attn_config", {})
     if not isinstance(linear, dict):
         raise DisaggError("config.json: linear_attn_config must be an object")
     options = given | {_LINEAR.get(name, name): value for name, value in linear.items() if value is not None}
