@@ -95,6 +95,7 @@ ROWS = {
             "num_shared_experts": "n_shared_experts",
         },
         ignores="qk_head_dim linear_attn_config full_attn_layers kda_layers first_k_dense_replace",
+        forces_tokenizer="kimi_linear",
         respell=_respell,
     ),
 }
