@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.overrides import read_config, read_generation_config
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
+from disagg.checkpoint.tokenizer_files import TIKTOKEN, TOKENIZER_JSON, vocabulary_file
 from disagg.errors import DisaggError
 from disagg.settings.options import FileOptions, StoreSpec, WorkerSpec
 
 CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
-    "tokenizer.json",
+    TOKENIZER_JSON,
+    TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -73,7 +75,7 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
         name = files.tokenizer or model
         own_revision = files.tokenizer_revision or (checkpoint.commit if name == model else None)
         tokenizer = _find(name, own_revision, TOKENIZER_FILES, files.download_dir).folder
-        if not (tokenizer / "tokenizer.json").exists():
+        if not vocabulary_file(tokenizer):
             raise DisaggError(f"cannot load the tokenizer of {name}: it has no tokenizer.json")
         files = replace(files, tokenizer=str(tokenizer), tokenizer_revision=None)
     if files.generation_config not in ("auto", "vllm"):
@@ -87,7 +89,8 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
 def _find(name: str, revision: str | None, wanted: list[str], cache: str | None) -> Checkpoint:
     """Finds a model or tokenizer in a folder, or downloads its `wanted` files from Hugging Face.
 
-    The first of the `wanted` files is required, and the others are optional.
+    The first of the `wanted` files is required, and the others are optional. But `tiktoken.model` can stand
+    in for `tokenizer.json`.
     """
     folder, is_model = Path(name).expanduser(), wanted[0] == "config.json"
     if name and folder.is_dir():
@@ -110,10 +113,11 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
     listing = _list_files(name, revision, cache)
     if is_model and listing is not None and (cause := other_format(listing)):
         raise DisaggError(f"cannot fetch model {name}: {cause}")
-    if listing is not None and wanted[0] not in listing:
-        raise DisaggError(f"cannot fetch model {name}: it has no {wanted[0]}")
+    required = TIKTOKEN if not is_model and TIKTOKEN in (listing or ()) else wanted[0]
+    if listing is not None and required not in listing:
+        raise DisaggError(f"cannot fetch model {name}: it has no {required}")
     if listing is not None:
-        revision = _commit(name, revision, wanted[0], cache)
+        revision = _commit(name, revision, required, cache)
     folder = _download(name, revision, wanted, listing, cache)
     return Checkpoint(name, folder, folder.name, listing)
 

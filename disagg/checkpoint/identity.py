@@ -9,6 +9,7 @@ import xxhash
 
 from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.tensors import Stored, stored_tensors, weight_files
+from disagg.checkpoint.tokenizer_files import TIKTOKEN, read_tiktoken, vocabulary_file
 from disagg.errors import DisaggError
 from disagg.protocol.identity import ModelIdentity
 
@@ -67,8 +68,11 @@ def _hash_tokenizer(folder: Path) -> str | None:
 
     Those give each id its meaning, which is all that the weights depend on.
     """
-    if not (path := folder / "tokenizer.json").exists():
+    if not (path := vocabulary_file(folder)):
         return None
+    if path.name == TIKTOKEN:
+        ranks, names = read_tiktoken(path)
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode([sorted(ranks, key=ranks.__getitem__), names]))
     try:
         content = msgspec.json.decode(path.read_bytes(), type=_Tokenizer)
     except (OSError, msgspec.DecodeError) as error:

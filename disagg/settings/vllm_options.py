@@ -118,7 +118,7 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "skip_tokenizer_init": ("False", "the tokenizer is always read; requests may still give token ids"),
     "structured_outputs_config": ("", "llguidance enforces every grammar, after any reasoning"),
     "task": ("auto generate", "it only generates text"),
-    "tokenizer_mode": ("auto hf slow", "only tokenizer.json is read"),
+    "tokenizer_mode": ("auto hf slow", "only tokenizer.json and Kimi's tiktoken.model are read"),
     "trust_request_chat_template": ("False", "a template is code, so only the operator gives one"),
     "uds": ("", "the API listens on TCP"),
 }

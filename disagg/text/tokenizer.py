@@ -10,16 +10,13 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models
 
+from disagg.checkpoint.tokenizer_files import TIKTOKEN, vocabulary_file
 from disagg.errors import DisaggError, InvalidRequestError
+from disagg.text.byte_level import BYTE_OF, from_tiktoken
 from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer_classes import follow_class
 from disagg.text_files import read_text
 
-# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 up.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 # `exceeds` encodes a text in parts of _PART_CHARS. A cut adds far fewer than _CUT_TOKENS tokens.
 _PART_CHARS, _CUT_TOKENS = 1 << 15, 64
 # A longer text is first counted in parts: encoding takes about 400 bytes a token, and each character may be a
@@ -51,18 +48,22 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer":
-        """Loads a folder's tokenizer. Without `tokenizer.json`, it refuses to encode and decodes to ""."""
+        """Loads a folder's tokenizer. Without a vocabulary, it refuses to encode and decodes to ""."""
         folder = Path(folder)
-        if not (folder / "tokenizer.json").exists():
+        if not (path := vocabulary_file(folder)):
             return cls(tokenizers.Tokenizer(models.BPE()))
         try:
-            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            backend = (
+                from_tiktoken(path) if path.name == TIKTOKEN else tokenizers.Tokenizer.from_file(str(path))
+            )
             config = _read(folder / "tokenizer_config.json")
             if "added_tokens_decoder" not in config:
                 config |= _read(folder / "special_tokens_map.json")
             usual_tokens = follow_class(backend, config, _read(folder / "config.json"))
             special_tokens = _add_tokens(backend, usual_tokens | config)
             sources = {"default": chat_template} if chat_template else _template_sources(folder, config)
+        except DisaggError:
+            raise
         except Exception as error:  # `tokenizers` raises no narrower type
             raise DisaggError(f"cannot read the tokenizer in {folder}: {error}") from error
         backend.no_truncation()
@@ -164,8 +165,8 @@ class Tokenizer:
 
     def _find_piece(self, token: int) -> bytes:
         spelling = self.spelling(token)
-        if self._byte_level and all(char in _BYTE_OF for char in spelling):
-            return bytes(_BYTE_OF[char] for char in spelling)
+        if self._byte_level and all(char in BYTE_OF for char in spelling):
+            return bytes(BYTE_OF[char] for char in spelling)
         if byte := _BYTE_FALLBACK.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         # SentencePiece drops the leading space of a text's first token, so read the second of two.

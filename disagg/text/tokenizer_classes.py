@@ -6,9 +6,10 @@ the classes here. A file that was saved again by other software may hold other r
 
 from typing import Any, NamedTuple
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from disagg.checkpoint.model_types import family_of
+from disagg.text.byte_level import split_bytes
 
 Json = dict[str, Any]
 
@@ -57,7 +58,7 @@ def follow_class(backend: Tokenizer, config: Json, model_config: Json) -> dict[s
         model.dropout, model.ignore_merges, model.byte_fallback = None, False, not chosen.byte_level
     prefix_space = config.get("add_prefix_space")
     if chosen.byte_level:
-        _split_bytes(backend, chosen.pattern, bool(prefix_space))
+        split_bytes(backend, chosen.pattern, bool(prefix_space))
     elif name == "GemmaTokenizer":  # this class never puts a space before a text
         _mark_spaces(backend, "never", strips=False)
     else:
@@ -78,13 +79,6 @@ def _class_name(config: Json, model_config: Json) -> str:
     if family and (not named or (model_type in family.forces_tokenizer.split() and not has_own_code)):
         return family.tokenizer
     return str(named or "").removesuffix("Fast")
-
-
-def _split_bytes(backend: Tokenizer, pattern: str | None, prefix_space: bool) -> None:
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=not pattern)
-    words = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*words, to_bytes])
-    backend.decoder = decoders.ByteLevel()
 
 
 def _mark_spaces(backend: Tokenizer, scheme: str, strips: bool) -> None:
