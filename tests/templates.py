@@ -30,3 +30,47 @@ XML = """
 {%- if add_generation_prompt %}
     {{- "<|im_start|>assistant\\n<think>\\n" ~ ("\\n</think>\\n\\n" if enable_thinking is false else "") }}
 {%- endif %}"""
+
+# As Kimi K2 Thinking's: it copies the ids of calls and of their results from the history.
+KIMI = """
+{%- if tools %}{{ "<|im_system|>tool_declare<|im_middle|>" ~ tools | tojson ~ "<|im_end|>" }}{% endif %}
+{%- for message in messages %}
+    {{- "<|im_system|>" ~ message.role ~ "<|im_middle|>" }}
+    {%- if message.role == "assistant" %}{{ "<think>" ~ message.reasoning_content ~ "</think>" }}{% endif %}
+    {%- if message.role == "tool" %}{{ "## Return of " ~ message.tool_call_id ~ "\\n" }}{% endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- "<|tool_calls_section_begin|>" if loop.first }}
+        {{- "<|tool_call_begin|>" ~ call.id ~ "<|tool_call_argument_begin|>" }}
+        {{- call.function.arguments | tojson ~ "<|tool_call_end|>" }}
+        {{- "<|tool_calls_section_end|>" if loop.last }}
+    {%- endfor %}
+    {{- "<|im_end|>" }}
+{%- endfor %}
+{{- "<|im_system|>assistant<|im_middle|>" if add_generation_prompt }}"""
+
+# As LFM2's first: it lists the tools, and shows only the content of each message.
+LFM2 = """
+{%- if tools %}{{ "<|im_start|>system\\nList of tools: " ~ tools | tojson ~ "<|im_end|>\\n" }}{% endif %}
+{%- for message in messages %}
+    {{- "<|im_start|>" ~ message.role ~ "\\n" ~ message.content ~ "<|im_end|>\\n" }}
+{%- endfor %}
+{{- "<|im_start|>assistant\\n" if add_generation_prompt }}"""
+
+# As LFM2.5's: it writes the calls itself, and reads reasoning only from the field `thinking`.
+LFM2_5 = """
+{%- if tools %}{{ "<|im_start|>system\\nList of tools: " ~ tools | tojson ~ "<|im_end|>\\n" }}{% endif %}
+{%- for message in messages %}
+    {{- "<|im_start|>" ~ message.role ~ "\\n" }}
+    {{- "<think>" ~ message.thinking ~ "</think>" if message.thinking is defined }}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- ("<|tool_call_start|>[" if loop.first else ", ") ~ call.function.name ~ "(" }}
+        {%- for key, value in call.function.arguments | items %}
+            {{- key ~ "=" ~ ("'" ~ value ~ "'" if value is string else value) ~ ("" if loop.last else ", ") }}
+        {%- endfor %}
+        {{- ")" ~ ("]<|tool_call_end|>" if loop.last else "") }}
+    {%- endfor %}
+    {{- "<|im_end|>\\n" }}
+{%- endfor %}
+{{- "<|im_start|>assistant\\n" if add_generation_prompt }}"""

@@ -12,6 +12,7 @@ from disagg.errors import InvalidRequestError
 from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
+from disagg.text.formats import parser_for
 from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS
 from disagg.text.parsers import reasoning
 from disagg.text.rendering import Rendered, Renderer
@@ -182,8 +183,10 @@ class Chat(ToolUse, ThinkingFields):
             )
         if self.documents and "documents" not in template.source:
             raise InvalidRequestError("the chat template cannot render documents", "documents")
-        messages = fit_system_messages([message.model_dump() for message in self.messages], template)
-        rendered = renderer.render(template, messages, variables)
+        messages = [message.model_dump() for message in self.messages]
+        if parser := parser_for(template.source, options.tool_call_parser):
+            parser.fit_chat(messages, variables, template.source)
+        rendered = renderer.render(template, fit_system_messages([*messages], template), variables)
         last = self.messages[-1]
         self.messages = [_Message(role=last.role, content=last.content)]  # kept for `echo`
         self.chat_template_kwargs, self.documents = {}, []
@@ -199,7 +202,8 @@ class Chat(ToolUse, ThinkingFields):
         """
         template, (text, marks) = tokenizer.template(bool(self.tools)), rendered
         thinking = reasoning.thinking_after(text[marks[-1] :])
-        may_think = reasoning.OPEN in template.source or options.reasoning_parser not in ("none", "auto")
+        has_tags = reasoning.OPEN in template.source or reasoning.CLOSE in template.source
+        may_think = has_tags or options.reasoning_parser not in ("none", "auto")
         if thinking == "optional" and not may_think:
             thinking = "none"
         split_reasoning |= options.reasoning_parser != "none"

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from disagg.api.problems import explain
 from disagg.errors import InvalidRequestError
 from disagg.settings.options import FrontEndOptions
-from disagg.text.answer import PARSERS, AnswerForm, InputGrammar, Tool, parser_for
+from disagg.text.answer import AnswerForm, InputGrammar, Tool
+from disagg.text.formats import parser_for
 from disagg.text.parsers import reasoning
 from disagg.text.parsers.custom_input import INPUT
-from disagg.text.parsers.json_calls import LlamaCalls
 from disagg.text.parsers.loose_json import strict_json
 from disagg.text.parsers.parts import Callee
 
@@ -199,13 +199,12 @@ class ToolUse(BaseModel):
             raise InvalidRequestError("tool_choice is required, and there are no tools", "tool_choice")
         if mode == "none" or not names:
             return AnswerForm(thinking, split)
-        if not (parser := PARSERS.get(options.tool_call_parser) or parser_for(template)):
+        if not (parser := parser_for(template, options.tool_call_parser)):
             raise InvalidRequestError(
                 "the chat template's format of calls is unknown: give the server --tool-call-parser", "tools"
             )
         tools = {name: offered[name].parsed() for name in names}
-        # Llama's templates refuse a history with two calls in a turn.
-        parallel = self.parallel_tool_calls and not isinstance(choice, _Tool) and parser is not LlamaCalls
+        parallel = self.parallel_tool_calls and not isinstance(choice, _Tool) and parser.parallel
         return AnswerForm(
             thinking, split, parser, tools, mode == "required", len(tools) < len(offered), parallel
         )

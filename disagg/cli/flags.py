@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
 
@@ -45,6 +45,8 @@ AdminKey = Annotated[
         help="The admin key. If it is set, only this key may drain workers or change their roles.",
     ),
 ]
+
+_WIDEST_CHOICES = 48  # a longer list of choices goes into the help text, since the line of a flag cannot wrap
 
 # Field: the title of the section of --help that starts at this field and runs to the next of these fields.
 _TITLES = {
@@ -89,7 +91,12 @@ def with_flags(**groups: type[Any]) -> Callable[[Command], Command]:
                 hint = str if field.name in PARSED else hints[field.name]
                 help_text = get_args(field.type)[-1]
                 shown = field.default is not None and str(field.default)
-                option = typer.Option(help=help_text, show_default=shown, rich_help_panel=title)
+                metavar, choices = None, get_args(hint) if get_origin(hint) is Literal else ()
+                if len("|".join(map(str, choices))) > _WIDEST_CHOICES:
+                    metavar, help_text = "<name>", f"{help_text} One of {', '.join(choices)}."
+                option = typer.Option(
+                    help=help_text, metavar=metavar, show_default=shown, rich_help_panel=title
+                )
                 annotation = Annotated[hint | None, option]  # type: ignore[valid-type]
                 only = inspect.Parameter.KEYWORD_ONLY
                 parameters.append(inspect.Parameter(field.name, only, default=None, annotation=annotation))

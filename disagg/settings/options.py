@@ -22,8 +22,8 @@ from disagg.protocol.speculation import Additions, Speculation
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
 Policy = Literal["adaptive", "strict"]
-ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json"]
-ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1"]
+ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "kimi_k2", "lfm2"]
+ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1", "kimi_k2"]
 
 # The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}

@@ -8,36 +8,16 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from disagg.protocol.sampling_params import FinishReason, SamplingParams, StructuredOutputsParams
-from disagg.text.parsers import calls, reasoning
+from disagg.text.formats import MARKERS
 from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.custom_input import CustomInput
-from disagg.text.parsers.json_calls import PYTHON_TAG, HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Callee, Part
 from disagg.text.parsers.reader import Reader, Reading, Sink
 from disagg.text.parsers.reasoning import Thinking, pass_reasoning, read_reasoning
 from disagg.text.parsers.tools import ToolSchemas
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import Schema
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
-
-# The parsers and the grammars treat these tags as text, even where a tokenizer has them as special tokens.
-MARKERS = (reasoning.OPEN, reasoning.CLOSE, calls.OPEN, calls.CLOSE, PYTHON_TAG)
-PARSERS: dict[str, type[CallParser]] = {
-    "hermes": HermesCalls,
-    "qwen3_coder": XmlCalls,
-    "qwen3_xml": XmlCalls,
-    "llama3_json": LlamaCalls,
-}
-
-
-def parser_for(template: str) -> type[CallParser] | None:
-    """Returns the parser for the format in which a template's source writes earlier tool calls."""
-    if "<function=" in template and "<parameter=" in template:
-        return XmlCalls
-    if calls.OPEN in template and "<arg_key>" not in template:
-        return HermesCalls
-    return LlamaCalls if "ipython" in template and '"parameters"' in template else None
 
 
 def schema_of(wanted: StructuredOutputsParams | None) -> Schema | None:
@@ -145,7 +125,7 @@ class AnswerStream(TextStream):
             self._calls += 1
             callee = self._tools[part.text].callee if part.text in self._tools else None
             self._input = CustomInput() if callee and callee.custom else None
-            part = Part("call", part.text, callee)
+            part = Part("call", part.text, callee, part.number)
         elif self._input and part.kind == "arguments":
             part = Part("arguments", self._input.add(part.text))
         elif self._input and part.kind == "end":

@@ -1,7 +1,8 @@
 """Turns a request's `thinking_token_budget` into what a worker needs to enforce it."""
 
 from disagg.protocol.sampling_params import ReasoningLimit, SamplingParams
-from disagg.text.answer import MARKERS, PARSERS, AnswerForm
+from disagg.text.answer import AnswerForm
+from disagg.text.formats import MARKERS, PARSERS
 from disagg.text.parsers.reasoning import CLOSE, OPEN
 from disagg.text.tokenizer import Tokenizer
 

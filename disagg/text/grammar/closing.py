@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from disagg.protocol.sampling_params import ReasoningLimit
-from disagg.text.answer import PARSERS
+from disagg.text.formats import PARSERS
 from disagg.text.parsers.reader import Reader
 from disagg.text.parsers.reasoning import CLOSE, pass_reasoning
 from disagg.text.parsers.tools import ToolSchemas

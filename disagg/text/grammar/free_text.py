@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from disagg.text.grammar.rules import Rules, quoted
-from disagg.text.parsers import calls, prose, reasoning
+from disagg.text.lark.rules import Rules, quoted
+from disagg.text.parsers import prose, reasoning
 from disagg.text.parsers.calls import CallParser
-from disagg.text.parsers.json_calls import PYTHON_TAG, LlamaCalls
-from disagg.text.parsers.xml_calls import FUNCTION, XmlCalls
 
 _LINE, _SPACES = r"/[^\n]*/", r"/[ \t\r]*/"
 
@@ -53,12 +51,10 @@ class FreeText:
 
     def _place(self, lines_before: str, quoting: str, blank: str) -> _Place:
         before_call = f"(/{prose.LINE_BEFORE_CALL}/ & ~/{quoting}/)"
-        if self._parser is LlamaCalls:
-            calling = f"{before_call} {quoted(PYTHON_TAG)} {_LINE}"
-        else:
-            calling = rf"{before_call} {quoted(calls.OPEN)} /[ \t\r]*([\[{{<][^\n]*)?/"
-        if self._parser is XmlCalls:
-            calling += f" | (/{blank}/ & ~/{quoting}/) {quoted(FUNCTION)} {_LINE}"
+        grammar, openers = self._parser.grammar, " | ".join(map(quoted, self._parser.openers))
+        calling = f"{before_call} {grammar.calling or f'({openers}) {_LINE}'}"
+        if grammar.line_opener:
+            calling += f" | (/{blank}/ & ~/{quoting}/) {quoted(grammar.line_opener)} {_LINE}"
         return _Place(f"{_LINE} & ~({calling})", before_call, lines_before)
 
     def _ending(self, last_line: Callable[[str], str]) -> str:

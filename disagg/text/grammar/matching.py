@@ -18,14 +18,16 @@ from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import GrammarError, InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
-from disagg.text.answer import MARKERS, AnswerForm
+from disagg.text.answer import AnswerForm
+from disagg.text.formats import MARKERS
 from disagg.text.grammar.closing import Closer, Follow, Verdict
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
 
 # An optional property takes 2.5 items of a row of llguidance's parser, so the default limit of 2,000 would
-# end an answer whose schema has 800 of them.
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000)
+# end an answer whose schema has 800 of them. Free text in which Kimi's long tag may begin a call
+# takes up to twice the default lexer fuel for one mask.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=10_000, step_lexer_fuel=800_000)
 _DRAFT_SECONDS = 0.002  # after this long, a sample's further drafts get no masks
 _TOKENS_AT_ONCE = 16
 _COMMON_CLASSES = {"type": "string", "pattern": r"^\w\s\S\d.[a-z][A-Z][0-9]$"}

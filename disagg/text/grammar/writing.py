@@ -8,14 +8,12 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.text.answer import AnswerForm, Tool, schema_of
 from disagg.text.grammar.free_text import FreeText
-from disagg.text.grammar.inputs.terminal import as_itself, in_json_string, input_terminal
-from disagg.text.grammar.rules import TEXT, Rules, check_size, quoted
-from disagg.text.grammar.values import Values
-from disagg.text.grammar.xml_parameters import XmlParameters, any_parameters, only_input
-from disagg.text.parsers import calls, reasoning
+from disagg.text.grammar.inputs.terminal import input_terminal
+from disagg.text.lark.calls import CallGrammar
+from disagg.text.lark.rules import TEXT, Rules, check_size, quoted
+from disagg.text.lark.values import Values
+from disagg.text.parsers import reasoning
 from disagg.text.parsers.custom_input import INPUT
-from disagg.text.parsers.json_calls import PYTHON_TAG, LlamaCalls
-from disagg.text.parsers.xml_calls import FUNCTION, XmlCalls
 from disagg.text.schema.document import Document, Schema
 
 MAX_DEPTH = 64
@@ -48,7 +46,7 @@ class _Writer:
             rules.add(
                 answer, f"{quoted(opening)} {rest}" if wanted or form.must_call else self._free(opening, rest)
             )
-            if form.parser is LlamaCalls:
+            if self._grammar.untagged:
                 rules.add(answer, rest)
         if form.thinking != "none" and form.parser:
             thoughts = FreeText(rules, form.parser, [])
@@ -66,7 +64,8 @@ class _Writer:
         """Returns the rule for free text, and perhaps calls after it."""
         form = self._form
         assert form.parser
-        reserved = ["{"] * (form.parser is LlamaCalls) + [reasoning.OPEN] * (form.thinking == "optional")
+        reserved = [self._grammar.untagged] if self._grammar.untagged else []
+        reserved += [reasoning.OPEN] * (form.thinking == "optional")
         text = FreeText(self._rules, form.parser, reserved)
         return self._rules.rule(text.to_the_end(), f"{text.through(opening)} {rest}")
 
@@ -77,7 +76,7 @@ class _Writer:
         check_size(self._bytes)
         document = Document(schema, strict, self._steps)
         values = Values(self._rules, document, ordered=tool is None)
-        notation = XmlParameters(values).all if tool and self._form.parser is XmlCalls else values.json
+        notation = self._grammar.notation(values) if tool else values.json
         try:
             rule = values.write([schema, _OBJECT] if tool else [schema], notation)
         except RecursionError:
@@ -97,41 +96,30 @@ class _Writer:
             return self._rules.other(regex=wanted.regex)
         return self._rules.other(grammar=wanted.grammar)
 
+    @functools.cached_property
+    def _grammar(self) -> CallGrammar:
+        assert self._form.parser
+        return self._form.parser.grammar(self._rules)
+
     def _calls(self) -> tuple[str, str]:
         """Returns the text that opens a call, and the rule for all that follows it."""
-        form, rules = self._form, self._rules
-        tail = rules.rule(*(self._tail(name, tool) for name, tool in form.tools.items()))
-        if form.parser is LlamaCalls:  # Llama's template takes one call in each turn
-            return PYTHON_TAG, rules.rule(f'"{{" {tail}')
-        head, close = quoted(FUNCTION if form.parser is XmlCalls else "{"), quoted("\n" + calls.CLOSE)
-        one, opening = rules.rule(f"{head} {tail} {close}"), calls.OPEN + "\n"
-        return opening, rules.rule(one + rf' ("\n" {quoted(opening)} {one})*' * form.parallel)
+        arguments = {name: self._arguments(name, tool) for name, tool in self._form.tools.items()}
+        return self._grammar.opening, self._grammar.calls(arguments, self._form.parallel)
 
     @functools.cached_property
     def _any_arguments(self) -> str:
-        if self._form.parser is XmlCalls:
-            return any_parameters(self._rules)
-        return self._value({}, strict=False, tool="a tool that is not strict")
+        return self._grammar.any_arguments(
+            lambda schema: self._value(schema, False, "a tool that is not strict")
+        )
 
     def _arguments(self, name: str, tool: Tool) -> str:
-        rules = self._rules
         if tool.loose:
             return self._any_arguments
         if not tool.grammar:
             return self._value(tool.parameters, tool.strict, name)
-        if self._form.parser is XmlCalls:
-            return only_input(rules, input_terminal(rules, name, tool.grammar, as_itself))
-        text = input_terminal(rules, name, tool.grammar, in_json_string)
-        return rules.rule(rules.terminal(rf'/\{{"{INPUT}": ?"/ {text} /"\}}/'))
-
-    def _tail(self, name: str, tool: Tool) -> str:
-        """Returns the body for a call of one tool, from its name to the end of its arguments."""
-        arguments = self._arguments(name, tool)
-        if self._form.parser is XmlCalls:
-            return f"{self._rules.literal(name + '>' + chr(10))} {arguments}"
-        key = "parameters" if self._form.parser is LlamaCalls else "arguments"
-        head = f'"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-        return f'{self._rules.literal(head)} {arguments} "}}"'
+        return self._grammar.only_input(
+            INPUT, functools.partial(input_terminal, self._rules, name, tool.grammar)
+        )
 
 
 def _check_depth(schema: Schema) -> None:

@@ -3,14 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from disagg.text.lark.calls import CallGrammar
 from disagg.text.parsers.parts import Answer, Part, ToolCall
 from disagg.text.parsers.prose import Prose
 from disagg.text.parsers.reader import Reader, Reading, Trimmed
 from disagg.text.parsers.tools import ToolSchemas
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 # A tag, and then a line that is neither indented nor quoted.
 _GOES_ON_AT_MARGIN = re.compile(r"<[^<>\n]*>\n[^\s>]")
 # `pass_shown` may reread this many characters, plus the length of the answer so far.
@@ -23,9 +23,12 @@ class CallParser(ABC):
     With `exact`, a grammar has kept the model to the format, so no missing tag is guessed at.
     """
 
+    grammar: ClassVar[type[CallGrammar]]
+    tags: ClassVar[tuple[str, ...]]  # the markup that a tokenizer may have as special tokens
     openers: ClassVar[tuple[str, ...]]  # the tags that begin a call
     # The openers inside the reasoning: stricter, since a model may only be thinking about the tag.
     in_reasoning: ClassVar[tuple[str, ...]]
+    parallel: ClassVar[bool] = True  # whether a turn may have several calls
 
     def __init__(self, reader: Reader, tools: ToolSchemas, exact: bool, emit: Callable[[Part], None]) -> None:
         self._reader, self._tools, self._exact, self._emit = reader, tools, exact, emit
@@ -33,6 +36,16 @@ class CallParser(ABC):
         self._prose = Prose(self._content)
         self._unused = 0  # the position from which the text belongs to no complete call
         self._reread = 0  # characters that `pass_shown` has read and put back
+
+    @staticmethod
+    @abstractmethod
+    def recognizes(template: str) -> bool:
+        """Returns whether a chat template's source is that of a model which writes this format."""
+
+    @staticmethod
+    def fit_chat(messages: list[dict[str, Any]], variables: dict[str, Any], template: str) -> None:
+        """Changes a chat's messages and its template's variables, in place, to what the model expects."""
+        return
 
     def read_answer(self, structured: bool = False) -> Reading[None]:
         """Reads the whole answer, and emits its parts.
@@ -124,9 +137,19 @@ class CallParser(ABC):
     def _read_calls(self) -> Reading[None]:
         """Reads one block of calls, or at least its opener. Raises ValueError where it stops being a call."""
 
-    def _begin(self, name: str) -> None:
+    def _expect(self, *marks: str) -> Reading[str]:
+        """Takes whitespace and one of the marks, and returns that mark. Raises ValueError if none follows."""
+        reader = self._reader
+        yield from reader.spaces()
+        if mark := (yield from reader.skip(*marks)):
+            return mark
+        if any(each.startswith(reader.text) for each in marks):  # the answer ends within a mark
+            reader.take(len(reader.text))
+        raise ValueError("no call")
+
+    def _begin(self, name: str, number: int | None = None) -> None:
         self._content.held = ""
-        self._emit(Part("call", name))
+        self._emit(Part("call", name, number=number))
 
     def _arguments(self, text: str) -> None:
         self._emit(Part("arguments", text))
@@ -142,13 +165,13 @@ class CallParser(ABC):
         self._unused = self._reader.position
         self._prose.restart()
 
-    def _close_block(self) -> Reading[None]:
+    def _close_block(self, tag: str) -> Reading[None]:
         """Takes the tag that closes a block of calls, and the whitespace around it.
 
         The tag may be missing, or cut off.
         """
         reader = self._reader
         yield from reader.spaces()
-        if not (yield from reader.skip(CLOSE)) and CLOSE.startswith(reader.text):
+        if not (yield from reader.skip(tag)) and tag.startswith(reader.text):
             reader.take(len(reader.text))
         yield from reader.spaces()

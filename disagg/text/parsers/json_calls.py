@@ -1,15 +1,16 @@
-"""Parsers for tool calls that are JSON objects: Hermes's, inside tags, and Llama 3's, without tags."""
+"""The base of the parsers for which a call is a JSON object, with the tool's name and its arguments."""
 
 import json
+from typing import ClassVar
 
-from disagg.text.parsers.calls import CLOSE, OPEN, CallParser
-from disagg.text.parsers.loose_json import mended, read_value, strict_json
-from disagg.text.parsers.reader import Reading, Sink
-
-PYTHON_TAG = "<|python_tag|>"
+from disagg.text.parsers.calls import CallParser
+from disagg.text.parsers.loose_json import mended, read_json
+from disagg.text.parsers.reader import Reading
 
 
-class _JsonCalls(CallParser):
+class JsonCalls(CallParser):
+    closers: ClassVar[tuple[str, ...]] = ()  # the tags that end a call even if its last brace is missing
+
     def _read_series(self, *, tagged: bool) -> Reading[None]:
         reader = self._reader
         while True:
@@ -45,7 +46,7 @@ class _JsonCalls(CallParser):
         reader, fields, streamed = self._reader, dict[str, object](), False
         yield from self._expect("{")
         while True:
-            key = yield from self._value()
+            key = yield from read_json(reader)
             key = "arguments" if key == "parameters" else key
             yield from self._expect(":")
             yield from reader.spaces()
@@ -57,54 +58,12 @@ class _JsonCalls(CallParser):
             if streams:
                 self._begin(str(fields["name"]))
                 streamed = True
-            fields[key] = yield from self._value(self._arguments if streams else None)
+            fields[key] = yield from read_json(reader, self._arguments if streams else None)
             yield from reader.spaces()
-            if "arguments" in fields and (yield from reader.peek(CLOSE)):  # the last brace is missing
+            if "arguments" in fields and (yield from reader.peek(*self.closers)):  # the last brace is missing
                 return fields, streamed
             if (yield from self._expect(",", "}")) == "}":
                 return fields, streamed
             yield from reader.spaces()
             if (yield from reader.skip("}")):
                 return fields, streamed
-
-    def _expect(self, *marks: str) -> Reading[str]:
-        yield from self._reader.spaces()
-        if not (mark := (yield from self._reader.skip(*marks))):
-            raise ValueError("not JSON")
-        return mark
-
-    def _value(self, sink: Sink | None = None) -> Reading[object]:
-        pieces: list[str] = []
-
-        def take(text: str) -> None:
-            pieces.append(text)
-            if sink:
-                sink(text)
-
-        pieces.append((yield from read_value(self._reader, take)))
-        return strict_json("".join(pieces))
-
-
-class HermesCalls(_JsonCalls):
-    openers = (OPEN,)
-    in_reasoning = (OPEN + "{", OPEN + "\n{")
-
-    def _read_calls(self) -> Reading[None]:
-        """Reads one `<tool_call>` block. It may hold a list of calls, as SmolLM2 writes them."""
-        reader = self._reader
-        reader.take(len(OPEN))
-        yield from reader.spaces()
-        yield from reader.skip("[")
-        yield from self._read_series(tagged=True)
-        yield from reader.skip("]")
-        yield from self._close_block()
-
-
-class LlamaCalls(_JsonCalls):
-    openers = in_reasoning = (PYTHON_TAG,)
-
-    def _read_start(self) -> Reading[bool]:
-        return self._reader.text.startswith("{") and (yield from self.read_calls(tagged=False))
-
-    def _read_calls(self) -> Reading[None]:
-        yield from self._read_series(tagged=bool((yield from self._reader.skip(PYTHON_TAG))))

@@ -40,6 +40,19 @@ def mended(text: str) -> str:
     return result
 
 
+def read_json(reader: Reader, sink: Sink | None = None) -> Reading[object]:
+    """Reads one value, and returns it. `sink` gets its JSON as it comes, except its closing bracket."""
+    pieces: list[str] = []
+
+    def take(text: str) -> None:
+        pieces.append(text)
+        if sink:
+            sink(text)
+
+    pieces.append((yield from read_value(reader, take)))
+    return strict_json("".join(pieces))
+
+
 def read_value(reader: Reader, sink: Sink) -> Reading[str]:
     """Reads one value, and passes it to `sink` as JSON, except its closing bracket, which it returns.
 
@@ -64,17 +77,14 @@ def read_value(reader: Reader, sink: Sink) -> Reading[str]:
         elif mark in "\"'":
             yield from _read_string(reader, sink)
         else:
-            sink((yield from _read_word(reader)))
+            sink((yield from read_word(reader)))
         if not depth:
             return ""
 
 
-def _read_word(reader: Reader) -> Reading[str]:
-    word = ""
-    while not (match := _AFTER_WORD.search(reader.text)) and not reader.end:
-        word += reader.take(len(reader.text))
-        yield
-    if not (word := word + reader.take(match.start() if match else len(reader.text))):
+def read_word(reader: Reader) -> Reading[str]:
+    """Reads a number or a constant, and returns it. Python's constants are returned as JSON's."""
+    if not (word := (yield from reader.before(_AFTER_WORD))):
         raise ValueError("not JSON")
     return _PYTHON.get(word, word)
 

@@ -1,11 +1,24 @@
 """The parts that a parser emits, and the answer that they add up to."""
 
+import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
+
+_NUMBERED_ID = re.compile("call_[0-9a-f]{24}_([0-9]{1,9})")
+
+
+def _call_id(number: int | None = None) -> str:
+    """Returns a unique id for a call. It ends with the model's own number for the call, if there is one."""
+    return f"call_{uuid.uuid4().hex[:24]}" + ("" if number is None else f"_{number}")
+
+
+def number_in(call_id: str) -> int | None:
+    """Returns the model's own number for a call, if this server put one in the call's id."""
+    return int(found[1]) if (found := _NUMBERED_ID.fullmatch(call_id)) else None
 
 
 class Callee(NamedTuple):
@@ -26,13 +39,14 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     kind: Literal["reasoning", "content", "call", "arguments", "end"]
     text: str = ""
     callee: Callee | None = None  # set on a "call" whose tool is custom or in a namespace
+    number: int | None = None  # set on a "call" that the model has numbered
 
 
 @dataclass
 class ToolCall:
     name: str
     arguments: str = ""  # a JSON object, or a custom tool's input
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}")
+    id: str = field(default_factory=_call_id)
     callee: Callee | None = field(default=None, repr=False)
 
     @property
@@ -51,7 +65,7 @@ class Answer:
     def add(self, parts: Iterable[Part]) -> None:
         for part in parts:
             if part.kind == "call":
-                self.begun.append(ToolCall(part.text, callee=part.callee))
+                self.begun.append(ToolCall(part.text, id=_call_id(part.number), callee=part.callee))
                 self._texts["arguments"].clear()
             elif part.kind == "end":
                 self.begun[-1].arguments = "".join(self._texts["arguments"])

@@ -75,6 +75,14 @@ class Reader:
                 return taken
             yield
 
+    def before(self, character: re.Pattern[str]) -> Reading[str]:
+        """Takes and returns the text up to the first character that matches, or to the end of the answer."""
+        pieces = []
+        while not (found := character.search(self.text)) and not self.end:
+            pieces.append(self.take(len(self.text)))
+            yield
+        return "".join(pieces) + self.take(found.start() if found else len(self.text))
+
     def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Passes text to `sink` up to the first marker, and returns that marker untaken; None at the end."""
         search = _possible_marker(markers).search

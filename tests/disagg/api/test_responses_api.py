@@ -16,7 +16,7 @@ from disagg.api.openai.responses import request
 from disagg.checkpoint.hub import resolve
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import AnswerForm, Tool
-from disagg.text.parsers.xml_calls import XmlCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from tests import templates
 from tests.disagg.api.served import Served
 from tests.disagg.api.test_agents import CALL, CHAT, HI, RESPONSES, SCHEMA, WEATHER, connect, prompt, say

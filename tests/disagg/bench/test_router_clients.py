@@ -7,7 +7,7 @@ import pytest
 
 from disagg.bench.router_clients import CHAT_TEMPLATE, Api, request_for, send_all
 from disagg.errors import DisaggError
-from disagg.text.parsers.json_calls import HermesCalls
+from disagg.text.formats.hermes import HermesCalls
 from tests.disagg.api.conftest import serve  # noqa: F401
 from tests.disagg.api.served import lose_the_worker_at
 

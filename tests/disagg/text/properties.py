@@ -21,15 +21,18 @@ from disagg import StructuredOutputsParams
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.kimi import KimiCalls
+from disagg.text.formats.lfm2 import Lfm2Calls
+from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
-from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.schemas import Parameters
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import Document
-from tests.disagg.text.test_parsers import TOOLS, hermes, llama, stream, xml
+from tests.disagg.text.test_parsers import TOOLS, hermes, kimi, lfm2, llama, stream, together, xml
 from tests.schemas import random_object, random_pattern, random_schema
 
-WRITERS = {XmlCalls: xml, HermesCalls: hermes, LlamaCalls: llama}
+WRITERS = {XmlCalls: xml, HermesCalls: hermes, LlamaCalls: llama, KimiCalls: kimi, Lfm2Calls: lfm2}
 END = 256
 MARKUP = [
     *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=text>", "<parameter=count>"),
@@ -57,7 +60,9 @@ MARKUP = [
         "\\ud83d",
         "word",
     ),
-    *"\"'{}[],:<1é",
+    *KimiCalls.tags,
+    *Lfm2Calls.tags,
+    *"\"'{}[]()=,:<1é",
 ]
 
 
@@ -118,6 +123,11 @@ def spelled(parser, schema, value, escaped=False):
         kinds = Parameters(Document(schema, False, 10**6))
         bare = {key: kinds.type(key).bare and each is not None for key, each in value.items()}
         return xml(**{key: each if bare[key] else dumps(each) for key, each in value.items()})
+    if parser is KimiCalls:
+        return kimi().replace("{}", dumps(value))
+    if parser is Lfm2Calls:
+        keys = {key: key if re.fullmatch(r"""[^\s()\[\],='"<>]+""", key) else dumps(key) for key in value}
+        return lfm2().replace("()", f"({', '.join(f'{keys[key]}={dumps(value[key])}' for key in value)})")
     if parser is HermesCalls:
         return f'<tool_call>\n{{"name": "f", "arguments": {dumps(value)}}}\n</tool_call>'
     return f'{{"name": "f", "parameters": {dumps(value)}}}' if parser else dumps(value)
@@ -159,7 +169,7 @@ _LEFT_TO_THE_GUARD = "oneOf|uniqueItems|minProperties"
 def schemas(seed):
     """A valid value is allowed, the guard agrees with `jsonschema`, and it is seldom needed."""
     rng, definitions, counts = random.Random(seed), {}, Counter()
-    parser = [None, *WRITERS][seed % 4]
+    parser = [None, *WRITERS][seed % (1 + len(WRITERS))]
     schema, value = (random_object if parser else random_schema)(rng, definitions)
     schema = schema | {"$defs": definitions}
     validator = Validator(schema)
@@ -240,7 +250,7 @@ def texts(seed):
     before, thought, value = ("".join(_shown(rng, write) for _ in range(rng.randrange(3))) for _ in range(3))
     value = rng.choice([value, write(text="a", count=1), "</think>", "#include <functional>"])
     made = [{"text": value, "count": 3}, {"count": 4}][: rng.randrange(2 if parser is LlamaCalls else 3)]
-    calls = "\n".join(write(**arguments) for arguments in made)
+    calls = together(write(**arguments) for arguments in made)
     if rng.random() < 0.3:
         thought += f"{write(count=9)}\nOr not."
     text = f"{thought}</think>\n\n{before}{calls}"
@@ -265,6 +275,13 @@ def _with_strict_tools(parser):
     return Model(AnswerForm("open", True, parser, {"f": TOOLS["f"]._replace(strict=True)}))
 
 
+# A block with no calls is dropped.
+_EMPTY_BLOCK = re.compile(
+    r"<\|tool_calls_section_begin\|>\s*<\|tool_calls_section_end\|>"
+    r"|<\|tool_call_start\|>\s*\[?\s*(\]|<\|tool_call_end\|>)"
+)
+
+
 def fuzz(seed):
     """No jumble raises, depends on its cuts, gives a call that is not JSON, or loses a word."""
     rng = random.Random(seed)
@@ -282,7 +299,7 @@ def fuzz(seed):
     answer = _parsed(text, form, rng, reason)
     for call in answer.calls:
         assert isinstance(json.loads(call.arguments), dict), text
-    if reason == "stop" and not answer.calls:
+    if reason == "stop" and not (answer.calls or _EMPTY_BLOCK.search(text)):
         kept, given = (
             re.sub("</?think>", "", _visible(each)) for each in (answer.reasoning + answer.content, text)
         )

@@ -10,10 +10,10 @@ import pytest
 
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import AnswerForm, Tool
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.guard import Claim, objection
-from disagg.text.parsers.json_calls import HermesCalls
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import TooComplexError
 from tests.disagg.text import properties
 from tests.disagg.text.properties import WRITERS, Model, model_for, spelled, value_in
@@ -195,10 +195,10 @@ def test_the_guard_stops_when_its_steps_are_spent():
 @pytest.mark.parametrize(
     ("check", "seeds", "seen"),
     [
-        (properties.schemas, 80, ["allowed", "finished", "refused"]),
+        (properties.schemas, 120, ["allowed", "finished", "refused"]),
         (properties.patterns, 30, ["found", "missed"]),
-        (properties.texts, 40, ["calls", "finished"]),
-        (properties.fuzz, 150, ["calls", "broken"]),
+        (properties.texts, 60, ["calls", "finished"]),
+        (properties.fuzz, 250, ["calls", "broken"]),
     ],
 )
 def test_property(check, seeds, seen):

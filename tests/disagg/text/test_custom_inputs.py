@@ -9,14 +9,18 @@ import pytest
 
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import AnswerForm, InputGrammar, Tool
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.kimi import KimiCalls
+from disagg.text.formats.lfm2 import Lfm2Calls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.inputs.check import matches
-from disagg.text.grammar.inputs.terminal import MAX_NESTING, as_itself, input_terminal
-from disagg.text.grammar.rules import Rules
+from disagg.text.grammar.inputs.terminal import MAX_NESTING, input_terminal
 from disagg.text.grammar.writing import answer_grammar
-from disagg.text.parsers.json_calls import HermesCalls
+from disagg.text.lark.rules import Rules
+from disagg.text.lark.strings import as_itself
 from disagg.text.parsers.parts import Callee
-from disagg.text.parsers.xml_calls import XmlCalls
 from tests.disagg.text import test_grammar
+from tests.disagg.text.properties import spelled
 from tests.disagg.text.test_grammar import PARSERS, accepts, babble
 from tests.disagg.text.test_parsers import stream
 from tests.patches import GRAMMAR, PATCH
@@ -47,6 +51,8 @@ def call(parser, text, escaped=False):
         return (
             f"<tool_call>\n<function=f>\n<parameter=input>\n{text}\n</parameter>\n</function>\n</tool_call>"
         )
+    if parser in (KimiCalls, Lfm2Calls):
+        return spelled(parser, {}, {"input": text}, escaped)
     key = "arguments" if parser is HermesCalls else "parameters"
     written = json.dumps({"name": "f", key: {"input": text}}, ensure_ascii=escaped)
     return f"<tool_call>\n{written}\n</tool_call>" if parser is HermesCalls else written

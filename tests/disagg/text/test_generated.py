@@ -21,10 +21,10 @@ from disagg.checkpoint.hub import resolve
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.matching import GrammarCompiler
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.parts import Part
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import TooComplexError
 from disagg.text.schema.formats import FORMATS
 from tests.disagg.text.properties import Model, Validator, model_for, spelled, value_in

@@ -11,17 +11,21 @@ import tokenizers
 from disagg import SamplingParams, StructuredOutputsParams
 from disagg.errors import InvalidRequestError
 from disagg.text import Tokenizer
-from disagg.text.answer import MARKERS, AnswerForm, AnswerStream, Tool
+from disagg.text.answer import AnswerForm, AnswerStream, Tool
+from disagg.text.formats import MARKERS
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.kimi import KimiCalls
+from disagg.text.formats.lfm2 import Lfm2Calls
+from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
-from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Answer
-from disagg.text.parsers.xml_calls import XmlCalls
-from tests.checkpoints import END_OF_TEXT, EOS, write_tokenizer
+from tests.checkpoints import END_OF_TEXT, EOS, VOCAB_SIZE, write_tokenizer
 from tests.disagg.text.test_parsers import xml as write_xml
 from tests.disagg.text.unboxed import unboxed_constraints
 from tests.schemas import SCHEMAS, record
 
-PARSERS = pytest.mark.parametrize("parser", [XmlCalls, HermesCalls, LlamaCalls])
+PARSERS = pytest.mark.parametrize("parser", [XmlCalls, HermesCalls, LlamaCalls, KimiCalls, Lfm2Calls])
 TEXTS = record(free={"type": "string"}, maybe={"type": ["string", "null"]})
 
 
@@ -72,10 +76,11 @@ def babble(model, form, seed, wanted=None):
         ["</think>", "<tool_call>\n", "<|python_tag|>", "\n</parameter>", "<function=", "<think>", '"', "{"],
         [],
     )
+    phrases += [form.parser.grammar.opening] if form.parser in (KimiCalls, Lfm2Calls) else []
     planned += tokenizer.encode("<think>") * (seed % 2)
     while tokens[-1:] not in ([EOS], [END_OF_TEXT]):
         may = allowed(constraint, tokens)
-        assert max(may) < 517, "the padding of the vocabulary is allowed"
+        assert max(may) < VOCAB_SIZE + len(MARKERS), "the padding of the vocabulary is allowed"
         if not planned and rng.random() < 0.3:
             planned = [*tokenizer.encode(rng.choice(phrases))] if rng.random() < 0.9 else [EOS]
         planned = planned if planned and planned[0] in may else []

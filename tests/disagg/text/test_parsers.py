@@ -7,13 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from disagg import SamplingParams
-from disagg.text.answer import AnswerForm, AnswerStream, Tool, parser_for
+from disagg.text.answer import AnswerForm, AnswerStream, Tool
+from disagg.text.formats import parser_for
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.kimi import KimiCalls
+from disagg.text.formats.lfm2 import Lfm2Calls
+from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.parsers import loose_json
-from disagg.text.parsers.json_calls import HermesCalls, LlamaCalls
 from disagg.text.parsers.parts import Answer, Part
 from disagg.text.parsers.reader import Reader
 from disagg.text.parsers.reasoning import thinking_after
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.schema.document import Document
 from tests import templates
 
@@ -79,8 +83,29 @@ def llama(name="f", **values):
     return "<|python_tag|>" + json.dumps({"name": name, "parameters": values})
 
 
+def kimi(name="f", **values):
+    call = f"functions.{name}:0<|tool_call_argument_begin|>{json.dumps(values)}"
+    return f"<|tool_calls_section_begin|><|tool_call_begin|>{call}<|tool_call_end|><|tool_calls_section_end|>"
+
+
+def lfm2(name="f", **values):
+    arguments = (f"{key}={json.dumps(value)}" for key, value in values.items())
+    return f"<|tool_call_start|>[{name}({', '.join(arguments)})]<|tool_call_end|>"
+
+
+def together(calls):
+    """Several calls as one turn holds them: Kimi's and LFM2's share a block."""
+    text = "\n".join(calls).replace("<|tool_calls_section_end|>\n<|tool_calls_section_begin|>", "")
+    return text.replace("]<|tool_call_end|>\n<|tool_call_start|>[", ", ")
+
+
+def call_of_f(parser):
+    return Part("call", "f", number=0 if parser is KimiCalls else None)
+
+
 FORMATS = pytest.mark.parametrize(
-    ("parser", "write"), [(XmlCalls, xml), (HermesCalls, hermes), (LlamaCalls, llama)]
+    ("parser", "write"),
+    [(XmlCalls, xml), (HermesCalls, hermes), (LlamaCalls, llama), (KimiCalls, kimi), (Lfm2Calls, lfm2)],
 )
 
 
@@ -169,7 +194,7 @@ def test_what_is_no_call_is_content(parser, text):
 @pytest.mark.parametrize("reason", ["length", "stop"])
 def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason):
     first, second = write("g"), write(text="rm -rf /tmp/build", count=12)
-    end = second.rindex("}") if parser is not XmlCalls else second.rindex("</function>")
+    end = second.rindex({XmlCalls: "</function>", Lfm2Calls: ")"}.get(parser, "}"))
     for at in range(second.index("text"), end + 1):
         answer, parts = stream([first + second[:at]], AnswerForm(parser=parser, tools=TOOLS), reason)
         assert ([call.name for call in answer.calls], answer.finish_reason(reason)) == (["g"], reason)
@@ -178,7 +203,7 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
             json.loads(
                 "".join(
                     part.text
-                    for part in streamed[streamed.index(Part("call", "f")) :]
+                    for part in streamed[streamed.index(call_of_f(parser)) :]
                     if part.kind == "arguments"
                 )
             )
@@ -188,7 +213,7 @@ def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason
 def test_arguments_stream_as_they_come(parser, write):
     head, tail = write(text="a long text|more").split("|more")
     _, parts = stream([head, "more", tail], AnswerForm(parser=parser, tools=TOOLS))
-    assert parts[0][0] == Part("call", "f")
+    assert parts[0][0] == call_of_f(parser)
     assert parts[1] == [Part("arguments", "more")]
 
 

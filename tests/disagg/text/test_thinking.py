@@ -10,9 +10,9 @@ from disagg.protocol.messages import Order, Tokens
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.simulation.engines import fake_engine
 from disagg.text.answer import AnswerForm
+from disagg.text.formats.hermes import HermesCalls
+from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
-from disagg.text.parsers.json_calls import HermesCalls
-from disagg.text.parsers.xml_calls import XmlCalls
 from disagg.text.reasoning_limit import reasoning_limit
 from tests.disagg.text.test_grammar import model  # noqa: F401 (a fixture)
 from tests.disagg.text.test_parsers import TOOLS, hermes, stream, xml

@@ -5,8 +5,9 @@ import functools
 import llguidance
 
 from disagg.text.answer import InputGrammar
-from disagg.text.grammar.inputs.terminal import as_itself, input_terminal
-from disagg.text.grammar.rules import Rules
+from disagg.text.grammar.inputs.terminal import input_terminal
+from disagg.text.lark.rules import Rules
+from disagg.text.lark.strings import as_itself
 
 
 @functools.lru_cache(8)

@@ -1,7 +1,6 @@
 """Writes one terminal for all the inputs that a custom tool's grammar allows."""
 
 import functools
-from collections.abc import Callable
 
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import InputGrammar
@@ -16,26 +15,13 @@ from disagg.text.grammar.inputs.expressions import (
 )
 from disagg.text.grammar.inputs.lark import read_lark
 from disagg.text.grammar.inputs.regexes import read_regex
-from disagg.text.grammar.rules import Rules
-from disagg.text.grammar.strings import Ranges, json_character
+from disagg.text.lark.rules import Rules
+from disagg.text.lark.strings import Spelling
 
 # A terminal cannot refer to itself, so a rule that does is written out to this depth.
 MAX_NESTING = 16
 
-Spelling = Callable[[Ranges], str]  # gives a terminal's body for one character
-
 _EMPTY = '""'
-
-
-def as_itself(ranges: Ranges) -> str:
-    """Returns a terminal's body for one character of `ranges`, written with no escape."""
-    return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]/"
-
-
-def in_json_string(ranges: Ranges) -> str:
-    """Returns a terminal's body for one character of `ranges`, as written inside a JSON string."""
-    plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # printable ASCII needs no \u
-    return json_character(ranges, [] if plain else ranges)
 
 
 def input_terminal(rules: Rules, tool: str, grammar: InputGrammar, spelling: Spelling) -> str:

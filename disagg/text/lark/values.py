@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from disagg.text.grammar import numbers
-from disagg.text.grammar.members import Members, in_any_order, in_order, repeated
-from disagg.text.grammar.rules import Rules
-from disagg.text.grammar.strings import QUOTE, Strings, spellings
+from disagg.text.lark import numbers
+from disagg.text.lark.members import Members, in_any_order, in_order, repeated
+from disagg.text.lark.rules import Rules
+from disagg.text.lark.strings import QUOTE, Strings, spellings
 from disagg.text.schema.document import Conjunction, Document, Schema, item, listed_values, types_of
 from disagg.text.schema.validation import Validator
 
@@ -21,7 +21,7 @@ Nodes = tuple[Schema, ...]
 Notation = Callable[[Nodes], Iterable[str | None]]
 
 # At most one space is allowed: a confused model could fill its answer with unbounded whitespace.
-_COMMA, _COLON = "/, ?/", "/: ?/"
+COMMA, _COLON = "/, ?/", "/: ?/"
 _NEVER = 1 << 30  # a count that no answer reaches
 _MAX_DISTINCT = 64  # the max number of values for which a grammar enforces `uniqueItems`, with a bit each
 
@@ -109,21 +109,21 @@ class Values:
             return
         if (members := self._distinct_items(nodes, min_count, max_count)) and members.fit_a_parameter:
             if min_count <= len(members.declared):
-                yield f'"[" {in_any_order(self.rules, members, _COMMA)} "]"'
+                yield f'"[" {in_any_order(self.rules, members, COMMA)} "]"'
             return
         # Each item before `last` has a schema of its own, and all from `last` on share one.
         last = max((len(node.get("prefixItems", ())) for node in nodes), default=0)
         last = last if max_count is None else min(last, max_count - 1)
         each = self.rule(item(nodes, last), self.json)
         more = repeated(
-            f"{_COMMA} {each}",
+            f"{COMMA} {each}",
             max(min_count - last - 1, 0),
             None if max_count is None else max_count - last - 1,
         )
         items = self.rules.rule(f"{each} {more}")
         for index in reversed(range(last)):
             each = self.rule(item(nodes, index), self.json)
-            items = self.rules.rule(f"{each} {_COMMA} {items}", *[each] * (index + 1 >= min_count))
+            items = self.rules.rule(f"{each} {COMMA} {items}", *[each] * (index + 1 >= min_count))
         yield f'"[" {items} "]"'
 
     def _distinct_items(self, nodes: Nodes, min_count: int, max_count: int | None) -> Members | None:
@@ -153,7 +153,7 @@ class Values:
                 inside = f"{self.strings.key_except(keys)}{matching}{names}"
                 others.append(member(self.rules.terminal(f"{QUOTE} ({inside}) {QUOTE}"), parts))
         declared = {key: member(self.strings.one_of([key]), self.document.member(nodes, key)) for key in keys}
-        return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, _COMMA)]
+        return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, COMMA)]
 
     def key_names(self, nodes: Nodes) -> str | None:
         """Returns what `propertyNames` adds to an undeclared key's terminal; None if it allows none."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from disagg.text.grammar.rules import Rules
+from disagg.text.lark.rules import Rules
 from disagg.text.schema.document import Schema
 
 _DIGITS = 40  # of a bound, on each side of the point; a longer bound is rounded inwards

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from disagg.text.grammar.rules import Rules
+from disagg.text.lark.rules import Rules
 
 _BITS, _COUNTER_BITS = 64, 16  # of a rule's parameter, in llguidance
 _COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"

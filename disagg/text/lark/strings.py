@@ -4,14 +4,16 @@ import functools
 import json
 import re
 import warnings
+from collections.abc import Callable
 
-from disagg.text.grammar import searches
-from disagg.text.grammar.rules import Rules, quoted
+from disagg.text.lark import searches
+from disagg.text.lark.rules import Rules, quoted
 from disagg.text.schema import patterns
 from disagg.text.schema.document import Document, Schema
 from disagg.text.schema.formats import FORMATS
 
 Ranges = list[tuple[int, int]]  # inclusive ranges of code points
+Spelling = Callable[[Ranges], str]  # gives a terminal's body for one character
 
 QUOTE = quoted('"')
 
@@ -199,6 +201,17 @@ def _code_points(token: str, surely: bool) -> Ranges:
 def _within(ranges: Ranges, limits: Ranges) -> Ranges:
     cut = [(max(low, first), min(high, last)) for low, high in ranges for first, last in limits]
     return [(low, high) for low, high in cut if low <= high]
+
+
+def as_itself(ranges: Ranges) -> str:
+    """Returns a terminal's body for one character of `ranges`, written with no escape."""
+    return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]/"
+
+
+def in_json_string(ranges: Ranges) -> str:
+    """Returns a terminal's body for one character of `ranges`, as written inside a JSON string."""
+    plain = all(low >= 0x20 and high < 0x7F for low, high in ranges)  # printable ASCII needs no \u
+    return json_character(ranges, [] if plain else ranges)
 
 
 def json_character(ranges: Ranges, escaped: Ranges) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from disagg.text.grammar.rules import Rules
+from disagg.text.lark.rules import Rules
 from disagg.text.schema import patterns
 
 _EMPTY = '""'
