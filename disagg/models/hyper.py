@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from disagg.kernels.hyper import Injection
 from disagg.kernels.interface import Batch, Kernels
@@ -15,6 +16,8 @@ from disagg.models.loader import Loader
 from disagg.models.model import Stack
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.residual import Stream
+
+_ALIGNMENT = 16  # a GPU stores a product's rows in whole vectors only if this divides their width
 
 
 class Mixer:
@@ -28,7 +31,10 @@ class Mixer:
         parts = [load.linear("input_mix_weight_down", rank, inputs=width, exact=True)]
         if injects:
             parts.append(load.linear("block_inject_weight", self.count, inputs=width, exact=True))
-        self.down, self.widths = load.matrix(parts), [rank, self.count * injects]
+        self.widths = [rank, self.count * injects]
+        self.widths.append(padding := -sum(self.widths) % _ALIGNMENT)
+        parts[-1] = parts[-1].map_rows(lambda rows: functional.pad(rows, (0, 0, 0, padding)))
+        self.down = load.matrix(parts)
         self.up = load.matrix([load.linear("input_mix_weight_up", width, inputs=rank, exact=True)])
 
 
@@ -44,7 +50,7 @@ class HyperStream(Stream):
         kernels, hyper = self._kernels, self._kernels.hyper
         normed = hyper.norm(self._values, mixer.count, mixer.norm, self._eps, self._pending)
         self._pending = None
-        narrow, logits = kernels.linear(normed, mixer.down).split_with_sizes(mixer.widths, 1)
+        narrow, logits, _ = kernels.linear(normed, mixer.down).split_with_sizes(mixer.widths, 1)
         gates = kernels.linear(hyper.activate(narrow, mixer.count), mixer.up)
         x, zeros = hyper.mix(normed, gates, mixer.count)
         return x, Injection(zeros, logits)

@@ -198,7 +198,7 @@ def launch_streams(dtype):
     kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
     hyper, ngram = kernels.hyper, kernels.ngram
     streams, weight = empty(4, 10240, dtype=torch.float32), empty(10240, dtype=torch.float32)
-    narrow, logits = empty(4, 324).split([320, 4], 1)
+    narrow, logits, _ = empty(4, 336).split([320, 4, 12], 1)
     normed = hyper.norm(streams, 4, weight, 1e-6, None)
     hyper.activate(narrow, 4)
     injection = Injection(hyper.mix(normed, normed, 4)[1], logits)
