@@ -36,6 +36,16 @@ MODELS = {
 OTHER_CACHES = {
     "windows": ("gemma3", {"num_hidden_layers": 2, "sliding_window_pattern": 2}),
     "latents": ("deepseek_v3", {"num_hidden_layers": 1, "num_key_value_heads": 2, "q_lora_rank": None}),
+    "channel-decays": (
+        "kimi_linear",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_key_value_heads": 2,
+            "linear_num_heads": 1,
+            "first_k_dense_replace": 2,
+        },
+    ),
 }
 
 
