@@ -38,6 +38,14 @@ _HYBRID = _QWEN3_5 | {
     "linear_num_key_heads": 6,
     "linear_num_value_heads": 6,
 }
+# The base of the two Qwen4 presets, which have about the size of "hybrid".
+_QWEN4 = _HYBRID | {
+    "hc_lowrank": 96,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 64,
+    "indexer_budget": 512,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "qwen3.5-0.8b": _QWEN3_5
@@ -94,6 +102,48 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+    },
+    "qwen4": _QWEN4  # 136M
+    | {"architectures": ["Qwen4ForCausalLM"], "model_type": "qwen4_text", "intermediate_size": 1792},
+    "qwen4-moe": _QWEN4  # 137M, with its n-gram table
+    | {
+        "architectures": ["Qwen4MoeForCausalLM"],
+        "model_type": "qwen4_moe_text",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 160,
+        "shared_expert_intermediate_size": 160,
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 10000,
+    },
+    # "conv" has LFM2's kinds of layers, at about the size of "hybrid".
+    "conv": _COMMON
+    | {
+        "architectures": ["Lfm2ForCausalLM"],
+        "model_type": "lfm2",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "layer_types": ["conv", "conv", "conv", "full_attention"] * 3,
+        "hidden_size": 768,
+        "intermediate_size": 2304,
+        "block_auto_adjust_ff_dim": False,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+    },
+    # "kda" has Kimi Linear's kinds of attention and no experts, at about the size of "hybrid".
+    "kda": _COMMON
+    | {
+        "architectures": ["KimiLinearForCausalLM"],
+        "model_type": "kimi_linear",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 3,
+        "first_k_dense_replace": 12,
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 6,
+        "linear_num_heads": 6,
     },
 }
 
