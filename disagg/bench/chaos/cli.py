@@ -14,6 +14,7 @@ from disagg.bench.serve.client import open_session
 from disagg.bench.spawn import Spawned, spawn
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.tokenizer_files import vocabulary_file
 from disagg.errors import DisaggError
 from disagg.settings.options import Policy, Transport
 
@@ -45,7 +46,7 @@ def command(
 
     async def run(server: Spawned) -> Record:
         async with open_session(None) as session:
-            vocab_size, has_text = Config(folder).size("vocab_size"), (folder / "tokenizer.json").exists()
+            vocab_size, has_text = Config(folder).size("vocab_size"), bool(vocabulary_file(folder))
             chaos = Chaos(server, session, str(folder), vocab_size, has_text)
             return await chaos.run(streams, count, interval, done)
 
