@@ -1,6 +1,8 @@
 """Maps a table that is too large to copy from a checkpoint's files, where it may lie in many shards."""
 
 import mmap
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import count, takewhile
@@ -15,7 +17,41 @@ from disagg.kernels.ngram import HostTable
 _DTYPES = {"F8_E4M3": np.uint8, "BF16": np.uint16, "F32": np.float32}
 
 
-def map_table(tensors: Mapping[str, Stored], module: str, rows: int, width: int) -> HostTable:
+class MappedFiles:
+    """The files whose pages a model reads as it runs, so that a write to one would change its answers.
+
+    Each is held open. Removing a file, or giving its name to another, leaves its pages as they are.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[Path, tuple[int, tuple[int, int]]] = {}  # each file's descriptor and first stamp
+
+    def open(self, path: Path) -> int:
+        """Returns a descriptor of the file, which `check` watches from now on."""
+        if path not in self._held:
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._held[path] = descriptor, _stamp(descriptor)
+        return self._held[path][0]
+
+    def check(self) -> None:
+        """Raises if the size of a file, or the time of its last write, has changed."""
+        for path, (descriptor, stamp) in self._held.items():
+            if _stamp(descriptor) != stamp:
+                raise DisaggError(
+                    f"{path} was changed while the model read its n-gram table from it: "
+                    "put new weights in new files"
+                )
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def map_table(
+    tensors: Mapping[str, Stored], module: str, rows: int, width: int, files: MappedFiles
+) -> HostTable:
     """Returns the table `module`, which is one tensor, or those of its modules shard_0, shard_1 and so on.
 
     The mappings are read-only, so the pages are the operating system's, and all processes share them. Each
@@ -29,8 +65,7 @@ def map_table(tensors: Mapping[str, Stored], module: str, rows: int, width: int)
     for path, held in by_file.items():
         start, end = min(shard.start for shard in held), max(shard.end for shard in held)
         start -= start % mmap.ALLOCATIONGRANULARITY
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), end - start, access=mmap.ACCESS_READ, offset=start)
+        mapped = mmap.mmap(files.open(path), end - start, access=mmap.ACCESS_READ, offset=start)
         mapped.madvise(mmap.MADV_RANDOM)  # a lookup needs one row, so reading ahead would be wasted
         regions.append(region := np.frombuffer(mapped, np.uint8))
         for shard in held:

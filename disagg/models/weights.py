@@ -21,7 +21,7 @@ from disagg.errors import DisaggError
 from disagg.kernels.ngram import HostTable
 from disagg.kernels.weight import Weight
 from disagg.models.formats import StoredMatrix, unstack
-from disagg.models.host_tables import map_table
+from disagg.models.host_tables import MappedFiles, map_table
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _DTYPES = _FLOATS | {
@@ -46,6 +46,7 @@ class StoredWeights:
     def __init__(self, folder: Path, quantization: Quantization | None = None) -> None:
         self._folder, self._quantization = folder, quantization
         self._entries = stored_tensors(folder)
+        self.mapped_files = MappedFiles()
         self._modules: defaultdict[str, list[str]] = defaultdict(list)
         for name in self._entries:
             module, _, last = name.rpartition(".")
@@ -65,7 +66,7 @@ class StoredWeights:
         return self._read(name, (len(dummy),), {"I64": torch.int64}).tolist()
 
     def host_table(self, module: str, rows: int, width: int) -> HostTable:
-        table = map_table(self._entries, module, rows, width)
+        table = map_table(self._entries, module, rows, width, self.mapped_files)
         if table.item_bytes == 1:
             return replace(table, scale=self.read(f"{module}.weight_scale", (1,)).item())
         return table
@@ -113,6 +114,7 @@ class DummyWeights:
     def __init__(self) -> None:
         uniform = np.random.Generator(np.random.PCG64(0)).random(_NOISE_LENGTH, dtype=np.float32)
         self._noise = torch.from_numpy((uniform - 0.5) * 0.07).bfloat16()
+        self.mapped_files = MappedFiles()
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -149,7 +151,7 @@ class NoWeights(DummyWeights):
     """Weights of which every tensor is a view of a single zero."""
 
     def __init__(self, tables: Tables | None = None) -> None:
-        self._tables = tables
+        self._tables, self.mapped_files = tables, MappedFiles()
 
     def tables(self, config: Config) -> Tables:
         return self._tables or super().tables(config)

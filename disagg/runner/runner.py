@@ -55,7 +55,7 @@ class Runner(ABC):
             if speculation and speculation.method == "mtp":
                 self.prediction = family.prediction_layer(load, self.model)
         self.kernels, self.max_model_len = load.kernels, load.max_model_len
-        self.parts = load.parts
+        self.parts, self.mapped_files = load.parts, load.weights.mapped_files
         self.layout, self.runs = self.parts.layout()
         self.fingerprint = {
             "quantization": load.formats.weights or "",

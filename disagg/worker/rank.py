@@ -156,5 +156,6 @@ class Stepper:
 
     def _collect(self, collect: Collect, started: float, warming_up: bool) -> None:
         outputs = collect()
+        self._runner.mapped_files.check()  # after the step, so that no token comes from a changed file
         started, self._ended_at = max(started, self._ended_at), time.perf_counter()
         self._done(outputs, self._ended_at - started, warming_up)

@@ -1,6 +1,7 @@
 """Qwen4: its options, the parts of its cache, and its n-gram tables."""
 
 import json
+import queue
 import shutil
 from pathlib import Path
 
@@ -10,14 +11,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
 from disagg.models.outline import outline
 from disagg.models.weights import DummyWeights
+from disagg.protocol.step import Step
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker import sizing
+from disagg.worker.rank import Stepper
 from tests.checkpoints import END_OF_TEXT, edit_config, make_checkpoint, reference_logits
-from tests.disagg.models.driving import TOKENS, forced_logits, start
+from tests.disagg.models.driving import TOKENS, forced_logits, start, work
 from tests.disagg.models.test_outline import their_weights
 
 GIB = 1 << 30
@@ -127,6 +131,41 @@ def test_a_table_is_read_from_one_shared_mapping_of_each_file(checkpoint, tmp_pa
     spans = [range(*(int(edge, 16) for edge in fields[0].split("-"))) for fields in mappings]
     for address in runner.model.stack.blocks[0].embedding.table.rows.addresses():
         assert any(address in span for span in spans)
+
+
+def worker_step(runner):
+    """Returns what a worker gets from a step: its outputs, or the error that ends the worker."""
+    results = queue.SimpleQueue()
+    stepper = Stepper(runner, lambda outputs, *_: results.put(outputs), results.put)
+    stepper.submit(Step([work(1, TOKENS, samples=[0])]), [])
+    stepper.close()
+    [result] = [results.get() for _ in range(results.qsize())]
+    return result
+
+
+def test_a_write_to_a_tables_file_ends_the_worker_before_it_sends_a_token(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen4_moe"), tmp_path / "model")
+    runner = start(folder, kernels="torch")
+    assert len(worker_step(runner)) == 1
+    shard = stored_tensors(folder)[f"{TABLE}.ngram_embedding.shard_0.weight"]
+    with shard.path.open("r+b") as file:
+        file.seek(shard.start)
+        file.write(bytes(shard.end - shard.start))
+    ended = worker_step(runner)
+    assert isinstance(ended, DisaggError)
+    assert str(ended).startswith(f"{shard.path} was changed")
+
+
+@pytest.mark.parametrize("family", ["qwen4", "qwen4_moe"])
+def test_files_may_be_replaced_and_without_a_table_overwritten(checkpoint, tmp_path, family):
+    folder = shutil.copytree(checkpoint(family), tmp_path / "model")
+    runner = start(folder, kernels="torch")
+    [before] = worker_step(runner)
+    for path in [*folder.glob("*.safetensors")]:
+        if family == "qwen4_moe":
+            path.unlink()
+        path.write_bytes(b"other weights")
+    assert worker_step(runner) == [before]
 
 
 def test_an_fp8_table_gives_the_logits_of_its_scaled_values(checkpoint, tmp_path):
