@@ -131,3 +131,19 @@ def test_the_next_prompt_has_the_turn_as_the_model_wrote_it(model, loop, strict,
 def test_kimi_is_shown_its_tools_with_sorted_keys(model):
     chat_loop(model[0], stream=False, strict=False)
     assert json.dumps([{"type": "function", "function": WEATHER}], sort_keys=True) in prompt(model[0])
+
+
+@pytest.mark.parametrize(
+    ("shown", "reasoning", "content"),
+    [
+        ("message.content.split('</think>')[-1]", "I should look.", "Hello."),
+        ("message.content", None, f"{THOUGHT}Hello."),
+    ],
+)
+def test_a_closing_tag_in_its_template_shows_that_a_model_may_reason(serve, shown, reasoning, content):
+    server = serve(chat_template=templates.LFM2.replace("message.content", shown), reasoning_parser="auto")
+    say(server, f"{THOUGHT}Hello.")
+    with connect(openai, server) as client:
+        message = client.chat.completions.create(model="tiny", messages=HI).choices[0].message
+    assert message.content == content
+    assert getattr(message, "reasoning", None) == reasoning
