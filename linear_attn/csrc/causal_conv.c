@@ -10,10 +10,10 @@ struct causal_conv {
     struct sequences sequences;
     struct rows x;
     struct rows in_gate, out_gate;  // factors of the input and the output; with NULL data, SiLU applies
-    float *out;         // [rows][channels]
-    const float *taps;  // [width][channels]
-    const float *bias;  // [channels], or NULL
-    void *state;        // [slots][width - 1][channels], in bf16 or fp32
+    float *out;                     // [rows][channels]
+    const float *taps;              // [width][channels]
+    const float *bias;              // [channels], or NULL
+    void *state;                    // [slots][width - 1][channels], in bf16 or fp32
     long slot_stride, state_is_bf16, width, channels;
 };
 EXPORT_SIZE(causal_conv);

@@ -151,7 +151,8 @@ INLINE void scan_head(enum rule rule, const struct scan *scan, struct head head)
         scan_columns(rule, 1, scan->value_dim - column, column, scan->key_dim, head);
 }
 
-INLINE void run_scan(enum rule rule, struct pool *pool, task *task, const void *job, const struct scan *scan) {
+INLINE void run_scan(enum rule rule, struct pool *pool, task *task, const void *job,
+                     const struct scan *scan) {
     long rows = scan->sequences.starts[scan->sequences.count];
     size_t scratch = scan->key_dim * SCAN_COLUMNS * sizeof(float) + rows * sizeof(struct factors);
     if (rule == CHANNEL_DELTA) scratch += rows * scan->key_dim * sizeof(float);

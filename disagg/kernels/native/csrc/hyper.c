@@ -17,8 +17,8 @@ EXPORT_SIZE(hyper_spread);
 static void spread_rows(const void *job, long item, struct thread *thread) {
     const struct hyper_spread *h = job;
     EACH_ROW(row, item, h->rows)
-        for (long s = 0; s < h->count; s++)
-            memcpy(h->out + (row * h->count + s) * h->hidden, row_of(h->x, row), h->hidden * sizeof(float));
+    for (long s = 0; s < h->count; s++)
+        memcpy(h->out + (row * h->count + s) * h->hidden, row_of(h->x, row), h->hidden * sizeof(float));
 }
 
 EXPORT void hyper_spread(struct pool *pool, const struct hyper_spread *h) {
@@ -39,15 +39,15 @@ EXPORT_SIZE(hyper_norm);
 static void norm_rows(const void *job, long item, struct thread *thread) {
     const struct hyper_norm h = *(const struct hyper_norm *)job;
     EACH_ROW(row, item, h.rows)
-        for (long s = 0; s < h.count; s++) {
-            long first = (row * h.count + s) * h.hidden;
-            float *stream = h.streams + first;
-            if (h.output) {
-                float share = 2 * sigmoid(splat(row_of(h.logits, row)[s] / h.count))[0];
-                for (long i = 0; i < h.hidden; i++) stream[i] += share * h.output[row * h.hidden + i];
-            }
-            if (h.weight) normalize(h.out + first, stream, h.weight + s * h.hidden, h.hidden, h.eps);
+    for (long s = 0; s < h.count; s++) {
+        long first = (row * h.count + s) * h.hidden;
+        float *stream = h.streams + first;
+        if (h.output) {
+            float share = 2 * sigmoid(splat(row_of(h.logits, row)[s] / h.count))[0];
+            for (long i = 0; i < h.hidden; i++) stream[i] += share * h.output[row * h.hidden + i];
         }
+        if (h.weight) normalize(h.out + first, stream, h.weight + s * h.hidden, h.hidden, h.eps);
+    }
 }
 
 EXPORT void hyper_norm(struct pool *pool, const struct hyper_norm *h) {
@@ -64,10 +64,10 @@ EXPORT_SIZE(hyper_activate);
 static void activate_rows(const void *job, long item, struct thread *thread) {
     const struct hyper_activate h = *(const struct hyper_activate *)job;
     EACH_ROW(row, item, h.rows)
-        for (long i = 0; i < h.width; i += LANES) {
-            vec x = load_part(row_of(h.x, row) + i, h.width - i);
-            store_part(h.out + row * h.width + i, silu(x / (float)h.count), h.width - i);
-        }
+    for (long i = 0; i < h.width; i += LANES) {
+        vec x = load_part(row_of(h.x, row) + i, h.width - i);
+        store_part(h.out + row * h.width + i, silu(x / (float)h.count), h.width - i);
+    }
 }
 
 EXPORT void hyper_activate(struct pool *pool, const struct hyper_activate *h) {
