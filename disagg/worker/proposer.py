@@ -60,20 +60,20 @@ def check_weights(spec: WorkerSpec, checkpoint: hub.Checkpoint) -> None:
 
 
 def settle(spec: WorkerSpec, card_bytes: float | None = None) -> WorkerSpec:
-    """Returns `spec` with its default proposer filled in, and logs the proposer. `spec.model` is a folder.
+    """Returns `spec` with its default proposer filled in, and logs any choice. `spec.model` is a folder.
 
     `card_bytes` is the memory of the worker's GPU, by default that of the host's smallest.
     """
     from disagg.kernels.load import name_here  # imports torch, which the launcher seldom needs
 
     traits = TRAITS[name_here(spec.options.kernels, spec.options.dtype, gpu=bool(spec.gpus))]
-    obstacle = _obstacle(spec, card_bytes) if _may_default_to_mtp(spec) else ""
-    if spec.options.speculative_config is None and traits.invariant:
-        spec = _running(spec, _MTP if _may_default_to_mtp(spec) and not obstacle else _NGRAM)
-    speculation = spec.options.speculation()
-    method = speculation.method if speculation else "off"
-    log.info("speculative decoding: %s%s", method, obstacle and f", and not mtp, since {obstacle}")
-    return spec
+    if spec.options.speculative_config is not None or not traits.invariant:
+        return spec
+    if not traits.graphs:
+        return _running(spec, _NGRAM)
+    obstacle = _obstacle(spec, card_bytes)
+    log.info("speculative decoding: %s", f"ngram, and not mtp, since {obstacle}" if obstacle else "mtp")
+    return _running(spec, _NGRAM if obstacle else _MTP)
 
 
 def agree(
