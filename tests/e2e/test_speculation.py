@@ -105,7 +105,9 @@ def test_ngram_is_the_default_and_ranks_follow_it(tmp_path):
 
 
 def test_a_proposer_that_cannot_work_is_refused_at_the_start(dense_model, tmp_path):
-    with pytest.raises(DisaggError, match=r"mtp is implemented for qwen3_next, .*, not for llama"):
+    with pytest.raises(
+        DisaggError, match=r"mtp is implemented for nemotron_h, qwen3_next, .*, not for llama"
+    ):
         LLM(dense_model, speculative_config={"method": "mtp"})
     other = make_checkpoint("qwen3_next", tmp_path)
     tensors = load_file(other / "model.safetensors")
