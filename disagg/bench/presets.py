@@ -135,6 +135,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "architectures": ["KimiLinearForCausalLM"],
         "model_type": "kimi_linear",
+        "pad_token_id": None,  # transformers' default lies outside this vocabulary
         "vocab_size": 49152,
         "num_hidden_layers": 12,
         "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 3,

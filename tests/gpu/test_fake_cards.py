@@ -72,6 +72,7 @@ def test_two_cards_hand_off_by_ipc_and_replay_graphs(tmp_path, hybrid_model):
 
 def test_four_cards_with_tensor_parallelism_reduce_in_bf16_on_loopback(tmp_path, checkpoint):
     machine, flags = Machine(tmp_path, 4), "--kernels triton --dtype bfloat16 --prefill-tp 2 --decode-tp 2"
+    flags += " --spec-method mtp --spec-tokens 1"  # more drafts mean more graphs, and a slow start
     hand_off(machine, checkpoint("qwen3_next"), flags, tolerance=0.2)
     assert sorted(machine.seen("opened")) == [[0, 2], [1, 3]]
     assert machine.seen("NCCL listens on") == ["=lo"] * 4
