@@ -68,8 +68,9 @@ class PredictionLayer:
         return self._hidden.tensor.index_select(0, slots).float()
 
     def predict(self, batch: Batch, hidden: Tensor) -> Tensor:
-        """Returns the input of `Model.logits` for the token after each row. Writes pages, and no slot.
+        """Returns the input of `Model.logits` for the token after each row.
 
+        It caches the rows' K and V, and leaves the state slots as they are.
         A row's `hidden` is that of the position before it: from `latest`, or the previous call's result.
         """
         return self.stack.forward(self._pairs(batch, hidden.float()), batch, None)

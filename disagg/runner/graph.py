@@ -126,7 +126,7 @@ class GraphRunner(Runner):
         run()
         if self._first_graphs:
             run = self._device.record(run)
-            run()  # the first replay also uploads the graph
+            run()  # untimed, since CUDA copies a graph to the device at its first replay
         self._device.fence()()
         began = time.perf_counter()
         run()

@@ -1,4 +1,7 @@
-"""The steps that a GPU runner runs on padding at its start: to size memory, to compile, to capture."""
+"""Lists the dummy steps that a GPU runner runs as it starts.
+
+Their batches are all padding. They measure the memory of a step, compile the kernels and capture CUDA graphs.
+"""
 
 from dataclasses import dataclass
 

@@ -41,7 +41,8 @@ def locate(spec: WorkerSpec, checkpoint: hub.Checkpoint) -> tuple[WorkerSpec, li
         able = ", ".join(name for name, family in FAMILIES.items() if family.prediction)
         raise DisaggError(f"mtp is implemented for {able}, not for {config.model_type}")
     if _may_default_to_mtp(spec) and config.family.prediction:
-        with contextlib.suppress(DisaggError):  # without the index, the config decides
+        # If the index of tensors cannot be fetched, `_has_layer` goes by config.json instead.
+        with contextlib.suppress(DisaggError):
             checkpoint.fetch_index()
     if not (speculation and speculation.model):
         return spec, []
@@ -140,7 +141,10 @@ def _fits(spec: WorkerSpec, config: Config, card_bytes: float) -> bool:
 
 
 def _has_layer(config: Config) -> bool:
-    """Returns whether the checkpoint has a prediction layer. Many copies keep the config's option alone."""
+    """Returns whether the checkpoint has a prediction layer.
+
+    The tensors' names decide if they are known, since many fine-tunes drop the layer and keep its option.
+    """
     if not config.family.prediction:
         return False
     names = tensor_names(config.folder)

@@ -280,7 +280,9 @@ class Engine:
             for end in allocation.resume_points:
                 if item.start < end <= computed:
                     self._offers.add(seq.tokens, end, seq.params.cache_salt)
-        if seq.streaming and self.info.windows:  # a stream's windows slide only when it needs a new page
+        # After a stream's last input, release the pages that its sliding windows have left. Otherwise it
+        # would hold them until it next needs a page.
+        if seq.streaming and self.info.windows:
             allocation.slide_windows(computed)
         if output.scored and seq.samples:
             self.outbox.append(m.Scored(seq.ticket, item.start, wire.encode(output.scored)))
