@@ -9,7 +9,7 @@ from disagg.models.layers.attention import Attention
 from disagg.models.loader import Loader
 from disagg.models.parallel.heads import Heads
 from disagg.models.parts import LATEST, Kept
-from disagg.protocol.step import DRAFT_ROWS
+from disagg.models.saved_rows import SavedRows
 
 
 class IndexedAttention:
@@ -21,8 +21,6 @@ class IndexedAttention:
     A sequence with drafts leaves its slot unwritten until `apply_accepted`. A pooled key that includes a
     rejected draft does no harm: no row reads it before the group is completed again.
     """
-
-    _draft_keys: Tensor | None = None  # never reallocated, since a CUDA graph writes to it
 
     def __init__(self, load: Loader, *, bias: bool = False) -> None:
         config, indexer = load.config, load / "indexer"
@@ -45,6 +43,7 @@ class IndexedAttention:
         self.index = IndexSpec(
             heads, dim, every, budget // every, load.page_size, rotary, q_norm, k_norm, load.eps
         )
+        self._raw_keys = SavedRows()
         shared, count = Heads(1, dim, range(1)), max(1, every - 1)
         self.parts = self.kv, self.keys, self.recent = (
             self.dense.parts[0],
@@ -60,18 +59,14 @@ class IndexedAttention:
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         """Advances the state slots by the given `rows` of the last batch that had drafts."""
-        assert self._draft_keys is not None
-        self.kernels.sparse.keep_recent(self._draft_keys.index_select(0, rows), self.recent.tensor, batch)
+        self.kernels.sparse.keep_recent(self._raw_keys.select(rows), self.recent.tensor, batch)
 
     def _choose(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the indexer's parts of the cache, and returns the groups that each row attends to."""
         sparse, index = self.kernels.sparse, self.index
         qk = self.kernels.linear(x, self.project)
         k = qk[:, -index.head_dim :]
-        if batch.trial is not None:
-            if self._draft_keys is None:
-                self._draft_keys = k.new_empty(DRAFT_ROWS, index.head_dim)
-            self._draft_keys[: len(k)].copy_(k[:DRAFT_ROWS])
+        self._raw_keys.save(k, batch)
         q = sparse.pool_store(qk, index, self.keys.tensor, self.recent.tensor, batch)
         sparse.keep_recent(k, self.recent.tensor, batch)
         return sparse.select(q, index, self.keys.tensor, batch)

@@ -17,7 +17,7 @@ from disagg.models.loader import Loader
 from disagg.models.parallel.heads import Heads
 from disagg.models.parts import LATEST, Part
 from disagg.models.residual import Stream
-from disagg.protocol.step import DRAFT_ROWS
+from disagg.models.saved_rows import SavedRows
 
 _LINE = 16  # a slot keeps whole cache lines of tokens, so that the states after them stay aligned
 _MAX_VOCABULARY = 1 << 24  # a slot keeps tokens as fp32, which is exact up to here
@@ -62,7 +62,7 @@ class NgramEmbedding:
             _declare_history(load, "tokens", -(-(longest - 1) // _LINE) * _LINE, 1, "float32"),
             _declare_history(load, "inputs", (width - 1) * longest, channels, load.dtype),
         )
-        self._draft_rows: dict[Part, Tensor] = {}  # never reallocated, since a CUDA graph writes to them
+        self._saved = {part: SavedRows() for part in self.parts}
 
     def add(self, streams: Tensor, batch: Batch) -> None:
         ngram = self.kernels.ngram
@@ -71,15 +71,12 @@ class NgramEmbedding:
         ngram.convolve_add(streams, x, self.taps, self.inputs.tensor, batch)
         for part, rows in ((self.tokens, batch.tokens.view(-1, 1)), (self.inputs, x)):
             ngram.advance(rows, part.tensor, batch)
-            if batch.trial is not None:
-                if part not in self._draft_rows:
-                    self._draft_rows[part] = rows.new_empty(DRAFT_ROWS, rows.shape[1])
-                self._draft_rows[part][: len(rows)].copy_(rows[:DRAFT_ROWS])
+            self._saved[part].save(rows, batch)
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         """Advances the state slots by the given `rows` of the last batch that had drafts."""
         for part in self.parts:
-            self.kernels.ngram.advance(self._draft_rows[part].index_select(0, rows), part.tensor, batch)
+            self.kernels.ngram.advance(self._saved[part].select(rows), part.tensor, batch)
 
 
 class NgramBlock(Block):

@@ -13,7 +13,7 @@ from disagg.kernels.interface import Batch, DeltaSpec, MambaSpec
 from disagg.models.loader import Loader
 from disagg.models.parallel.heads import Heads, held_rows
 from disagg.models.parts import LATEST, Part
-from disagg.protocol.step import DRAFT_ROWS
+from disagg.models.saved_rows import SavedRows
 
 
 class Recurrent(ABC):
@@ -24,7 +24,6 @@ class Recurrent(ABC):
     """
 
     project: Any
-    _draft_projections: Tensor | None = None  # never reallocated, since a CUDA graph writes to it
 
     def __init__(
         self,
@@ -51,19 +50,16 @@ class Recurrent(ABC):
             "inputs", LATEST, (width - 1, self.channels), channels * (width - 1), load.dtype
         )
         self.parts: tuple[Part, ...] = (self.inputs,)
+        self._projections = SavedRows()
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
         """Advances the state slots by the given `rows` of the last batch that had drafts."""
-        assert self._draft_projections is not None
-        self._recur(self._draft_projections.index_select(0, rows), batch)
+        self._recur(self._projections.select(rows), batch)
 
     def _project(self, x: Tensor, batch: Batch) -> Tensor:
         """Returns the input projection of `x`, and saves it for `apply_accepted` if the batch has drafts."""
         projected: Tensor = self.kernels.linear(x, self.project)
-        if batch.trial is not None:
-            if self._draft_projections is None:
-                self._draft_projections = projected.new_empty(DRAFT_ROWS, projected.shape[1])
-            self._draft_projections[: len(projected)].copy_(projected[:DRAFT_ROWS])
+        self._projections.save(projected, batch)
         return projected
 
     @abstractmethod
