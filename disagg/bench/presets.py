@@ -46,18 +46,38 @@ _QWEN4 = _HYBRID | {
     "indexer_head_dim": 64,
     "indexer_budget": 512,
 }
+# The base of the presets that have the sizes of published Qwen3.5 models.
+_PUBLISHED = _QWEN3_5 | {
+    "vocab_size": 248320,
+    "tie_word_embeddings": False,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "qwen3.5-0.8b": _QWEN3_5
+    "qwen3.5-0.8b": _PUBLISHED
     | {
-        "vocab_size": 248320,
+        "tie_word_embeddings": True,
         "num_hidden_layers": 24,
         "hidden_size": 1024,
         "intermediate_size": 3584,
         "num_attention_heads": 8,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
         "linear_num_value_heads": 16,
+    },
+    "qwen3.5-9b": _PUBLISHED
+    | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 4},
+    "qwen3.5-35b-a3b": _PUBLISHED
+    | {
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 40,
+        "hidden_size": 2048,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
     },
     "hybrid": _HYBRID | {"intermediate_size": 2048},
     # "tiny" is so small that a benchmark measures the server's overhead, and hardly the model.

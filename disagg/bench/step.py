@@ -1,11 +1,12 @@
 """`disagg bench step`: times whole steps, with Python and sampling, beside the floor and other code."""
 
+import gc
 import os
 import random
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
@@ -24,6 +25,7 @@ from disagg.bench.floor import Machine, Tally, measure_machine, timed
 from disagg.bench.presets import PRESETS, SMOLLM, write_preset
 from disagg.bench.step_host import print_host_steps
 from disagg.bench.step_peers import recurrences, transformers_steps
+from disagg.bench.step_profile import profile_table
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import fetch
 from disagg.errors import DisaggError
@@ -37,9 +39,11 @@ from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Growth, SampleRequest, SeqInput, SeqSetup, Step, Streams
 from disagg.runner import Runner, load_runner
+from disagg.runner.captures import STEPS_BETWEEN_CAPTURES
 from disagg.runner.eager import EagerRunner
 
 _PAGE_SIZE = 16
+_IN_A_ROW = 16  # how many decode steps are timed together, on a runner that has two in flight
 _GREEDY = SamplingParams(temperature=0)
 _CASES = "1/256,4/256,16/256,16/1536,16/256+64,+256,+1536"
 _HOST_CASES = "128/2048,128/16384,128/131072"
@@ -64,14 +68,17 @@ class _Case:
         parts = [f"decode {self.batch}/{self.context}"] * bool(self.batch)
         return " + ".join(parts + [f"prefill {self.prompt}"] * bool(self.prompt))
 
-    def step(self, vocab_size: int, groups: Groups) -> Step:
-        """Returns the step with an input for each sequence, which holds consecutive pages of each group."""
+    def step(self, vocab_size: int, groups: Groups, repeats: int) -> Step:
+        """Returns the step with an input for each sequence, which holds consecutive pages of each group.
+
+        The pages have room for `repeats` such steps.
+        """
         pages, choose = count(), random.Random(0).choices
         window_pages = {window: count() for window in groups.windows}
         spans = [(self.context, 1)] * self.batch + [(0, self.prompt)] * bool(self.prompt)
         inputs = []
         for s, (start, length) in enumerate(spans):
-            own = list(islice(pages, groups.pages_for(start + length)))
+            own = list(islice(pages, groups.pages_for(start + length * repeats)))
             windows = [
                 list(islice(free, len(own) - groups.first_page(window, max(0, start - 1))))
                 for window, free in window_pages.items()
@@ -85,22 +92,27 @@ class _Case:
 
 
 class _Repeated:
-    """A case's step, run again and again. Its decode rows are streams, as in a server."""
+    """A case's step, run again and again. Its decode rows are streams, as in a server.
 
-    def __init__(self, runner: Runner, step: Step) -> None:
+    A GPU's worker launches a decode step while the last one runs, so there `run` takes `repeats` steps.
+    """
+
+    def __init__(self, runner: Runner, case: _Case) -> None:
+        self.repeats = _IN_A_ROW if runner.depth > 1 and not case.prompt else 1
+        step = case.step(runner.model.vocab_size, runner.layout.groups, self.repeats)
         self._runner, self.step = runner, step
         size = runner.layout.page_size
         self._rewinds: list[SeqInput] = []
         self._growth: list[Growth] = []
         for item in (item for item in step.inputs if item.start):
-            unused = item.start % size == 0  # whether the stream's row begins the last page
+            unused = len(item.pages) - -(-item.start // size)  # the pages that only the stream's rows fill
             pages, *windows = (own[: len(own) - unused] for own in (item.pages, *item.windows))
             setup = SeqSetup(_GREEDY, item.start - 1)
             self._rewinds.append(
                 replace(item, start=item.start - 1, pages=pages, windows=windows, setup=setup)
             )
-            last_pages = [own[-1:] for own in item.windows]
-            self._growth.append(Growth(item.sequence, item.end, item.pages[-1:], item.slot, last_pages))
+            pages, *windows = (own[-max(1, unused) :] for own in (item.pages, *item.windows))
+            self._growth.append(Growth(item.sequence, item.start + self.repeats, pages, item.slot, windows))
         streams = Streams([item.sequence for item in self._rewinds])
         self._timed = Step([item for item in step.inputs if not item.start], streams=streams)
 
@@ -110,7 +122,11 @@ class _Repeated:
             self._runner.launch(step)()
 
     def run(self) -> None:
-        self._runner.launch(self._timed)()
+        collect = self._runner.launch(self._timed)
+        for _ in range(1, self.repeats):
+            earlier, collect = collect, self._runner.launch(self._timed)
+            earlier()
+        collect()
 
 
 @dataclass(frozen=True)
@@ -127,7 +143,9 @@ class _Bench:
 
     @property
     def longest(self) -> int:
-        return max(max(case.context + 1, case.prompt) for case in self.cases)
+        """The max length of a sequence. A GPU's grids depend on it, so there it is a server's at least."""
+        needed = max(max(case.context + _IN_A_ROW, case.prompt) for case in self.cases)
+        return needed if self.device.type == "cpu" else max(needed, Config(self.folder).max_positions)
 
     @property
     def max_num_seqs(self) -> int:
@@ -163,30 +181,40 @@ class _Bench:
             share=True,
         )
 
-    def steps(self, runner: Runner) -> Iterator[_Repeated]:
-        """Yields each case's step.
+    def steps(self, runner: Runner) -> list[_Repeated]:
+        """Returns each case's step.
 
         First it gives the runner a pool, in the kind of memory that a worker uses.
         """
         layout = runner.layout
-        steps = [case.step(runner.model.vocab_size, layout.groups) for case in self.cases]
+        repeated = [_Repeated(runner, case) for case in self.cases]
+        steps = [each.step for each in repeated]
         tables = [(step.inputs[-1].pages, *step.inputs[-1].windows) for step in steps]
         pages, *windows = (max(own[-1] for own in group) + 1 for group in zip(*tables, strict=True))
         counts = pages, max(len(step.inputs) for step in steps) if layout.states else 0, *windows
         memory = transfer.allocate(layout.nbytes(*counts), device=str(self.device))
         runner.attach(KVPool(layout, *counts, buffer=memory.tensor.zero_()))
         runner.kernels.use_cores(self.cores)
-        for step in steps:
-            yield _Repeated(runner, step)
+        return repeated
 
-    def times(self, runner: Runner) -> list[float]:
-        return [self.median(each.run, each.rewind) for each in self.steps(runner)]
+    def times(self, runner: Runner, *, profile: bool = False) -> list[float]:
+        """Returns the seconds of each case's step. With `profile`, it also prints each kernel's share."""
+        times = []
+        for case, each in zip(self.cases, self.steps(runner), strict=True):
+            for _ in range(STEPS_BETWEEN_CAPTURES if runner.kernels.traits.graphs else 0):
+                each.rewind()
+                each.run()
+            times.append(self.median(each.run, each.rewind) / each.repeats)
+            if profile:
+                each.rewind()
+                Console().print(profile_table(str(case), each.run, each.repeats))
+        return times
 
     def floors(self, kernels: str, machine: Machine) -> list[float]:
         """Returns each case's floor in seconds, by running it on kernels that count their work."""
         tally = Tally(load_kernels(kernels, torch.bfloat16, self.device))
         config = Config(self.folder)
-        weights = DummyWeights() if self.dummy else StoredWeights(self.folder, config.quantization)
+        weights = DummyWeights(self.device) if self.dummy else StoredWeights(self.folder, config.quantization)
         counting = cast(Kernels[Any, Any], tally)
         load = Loader(config, weights, counting, Collectives(), _PAGE_SIZE, self.longest, self.formats)
         runner = EagerRunner(load, self.max_num_seqs)
@@ -223,6 +251,9 @@ def command(
     recurrence: Annotated[
         bool, Option(help="Also time one layer's gated delta rule, beside that of transformers.")
     ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Also print the time of each kernel in a step, on a GPU.")
+    ] = False,
     seconds: Annotated[float, Option(min=0, help="How many seconds to repeat each measurement for.")] = 1.0,
     host: Annotated[
         bool, Option("--host", help="Time only the host's share of decode steps, with no model.")
@@ -234,6 +265,8 @@ def command(
         raise DisaggError(f"--cores {cores} is more than the {len(allowed)} that this process may use")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
         raise DisaggError(f"--device must be cpu or cuda, not {device!r}")
+    if profile and device == "cpu":
+        raise DisaggError("--profile times a GPU's kernels: give --device cuda")
     if load_format not in ("auto", "dummy"):
         raise DisaggError(f"--load-format must be auto or dummy, not {load_format!r}")
     if cases is None:
@@ -259,7 +292,7 @@ def command(
             seconds,
             Formats(quantization, kv_cache_dtype == "fp8"),
         )
-        _print_steps(bench, model, kernels, with_torch, transformers)
+        _print_steps(bench, model, kernels, with_torch, transformers, profile)
     if recurrence:
         table = Table("Delta rule, 16 x 128 x 128 (ms)", "ours", "transformers")
         for name, ours, theirs in recurrences(bench.device):
@@ -268,7 +301,9 @@ def command(
         Console().print(table)
 
 
-def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, transformers: bool) -> None:
+def _print_steps(
+    bench: _Bench, model: str, kernels: str, with_torch: bool, transformers: bool, profile: bool
+) -> None:
     console = Console()
     runner = bench.load(kernels)
     name, traits = f"{runner.kernels.name} {runner.kernels.isa}", runner.kernels.traits
@@ -278,8 +313,9 @@ def _print_steps(bench: _Bench, model: str, kernels: str, with_torch: bool, tran
     rates = f"{machine.bandwidth / 1e9:.1f} GB/s and {machine.peak / 1e9:.0f} GFLOP/s"
     console.print(f"{model} on {place}: {rates}, from {machine.method}", highlight=False)
 
-    ours = bench.times(runner)
+    ours = bench.times(runner, profile=profile)
     del runner
+    gc.collect()  # the weights may not fit twice
     floors = bench.floors(kernels, machine)
     peers: dict[str, list[float | None]] = {}
     if with_torch and traits is not TRAITS[REFERENCE]:

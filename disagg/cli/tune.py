@@ -63,7 +63,7 @@ def command(
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_preset(model, Path(scratch)) if model in PRESETS else fetch(model, weights=not dummy)
         config = Config(folder)
-        weights = DummyWeights() if dummy else StoredWeights(folder, config.quantization)
+        weights = DummyWeights(kernels.device) if dummy else StoredWeights(folder, config.quantization)
         ranks = Collectives(0, tensor_parallel_size)
         EagerRunner(Loader(config, weights, kernels, ranks, 16, 16, Formats(quantization)), 1)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from disagg.kernels.weight_formats import FORMATS, Kind, WeightFormat
 
 LEAST_GROUP = 16  # the min size of a quantization group; the kernels take any multiple of it
-_PIECE_ELEMENTS = 1 << 17  # elements quantized at a time, so that the temporaries stay in the CPU's cache
+# The elements that are quantized at a time: on a CPU, so few that the temporaries stay in its cache.
+_CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,9 @@ class Weight:
             raise ValueError(f"weights cannot be rounded to {kind}")
         group, max_value = rounding.group, rounding.max_value
         shape = self.outputs, -(-self.inputs // group)
-        codes, scales = torch.empty(*shape, group, dtype=torch.uint8), torch.empty(*shape, 1)
-        zeros = torch.empty(*shape, 1, dtype=torch.uint8)
-        step = max(1, _PIECE_ELEMENTS // self.inputs)
+        codes = self.codes.new_empty(*shape, group, dtype=torch.uint8)
+        scales, zeros = codes.new_empty(*shape, 1, dtype=torch.float32), codes.new_empty(*shape, 1)
+        step = max(1, (_CPU_PIECE if codes.is_cpu else _GPU_PIECE) // self.inputs)
         for rows in (slice(first, first + step) for first in range(0, self.outputs, step)):
             x = self.codes[rows].to(torch.float32, copy=True)
             x = (F.pad(x, (0, -self.inputs % group)) if self.inputs % group else x).unflatten(1, (-1, group))

@@ -111,9 +111,10 @@ class StoredWeights:
 class DummyWeights:
     """Random weights for `--load-format dummy`: slices of one fixed cycle of noise, chosen by tensor name."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        """Makes the weights on `device`: a GPU fills its memory in seconds, where the host takes minutes."""
         uniform = np.random.Generator(np.random.PCG64(0)).random(_NOISE_LENGTH, dtype=np.float32)
-        self._noise = torch.from_numpy((uniform - 0.5) * 0.07).bfloat16()
+        self._noise = torch.from_numpy((uniform - 0.5) * 0.07).bfloat16().to(device)
         self.mapped_files = MappedFiles()
 
     def __contains__(self, name: str) -> bool:
@@ -137,7 +138,7 @@ class DummyWeights:
 
     def host_table(self, module: str, rows: int, width: int) -> HostTable:
         noise = self.read(f"{module}.weight", (min(rows, _DUMMY_SHARD_ROWS), width))
-        shard = noise.bfloat16().view(torch.uint16).numpy()
+        shard = noise.bfloat16().cpu().view(torch.uint16).numpy()
         return HostTable([shard[: rows - first] for first in range(0, rows, len(shard))], [shard])
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 MAX_GRAPHS = 128
 # A capture holds up its step for about as long as a few steps without a graph take.
-_STEPS_BETWEEN_CAPTURES = 8
+STEPS_BETWEEN_CAPTURES = 8
 
 Key = TypeVar("Key", bound=Hashable)
 Replay = Callable[[], Tensor]
@@ -40,7 +40,7 @@ class Captures(Generic[Key]):
         """Returns the graph for a step with this key, or None if the step must run without one."""
         self._steps_since_capture += 1
         if key not in self._graphs:
-            if key not in self._seen or self._steps_since_capture < _STEPS_BETWEEN_CAPTURES:
+            if key not in self._seen or self._steps_since_capture < STEPS_BETWEEN_CAPTURES:
                 self._seen.add(key)
                 return None
             self.add(key)

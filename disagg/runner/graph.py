@@ -21,6 +21,7 @@ from disagg.runner.runner import Collect, Runner
 from disagg.runner.sampling.device import DeviceSampler
 from disagg.runner.shapes import Shapes
 from disagg.runner.warmup import Warmup
+from linear_attn.triton.compiling import compiling_only
 from linear_attn.triton.parts import INTERPRETED
 
 _SPARE_WORDS = 1 << 18  # of the graphs' upload buffer, for page writes and for a prefill's picks
@@ -93,8 +94,11 @@ class GraphRunner(Runner):
 
     @torch.inference_mode()
     def _rehearse(self, graphs: list[Form]) -> None:
-        """Measures the memory of the largest step and of the largest `graphs`, which have their own."""
+        """Compiles the kernels, and measures the memory of the largest step and of the largest `graphs`."""
         self._use(KVPool(self.layout, *[1] * len(self.runs), device=self.kernels.device))
+        if not INTERPRETED:
+            with compiling_only():
+                self._run_on_padding([*self._warmup.variants(), *self._first_graphs])
         for forms in ([self._warmup.largest()], graphs):
             self._working_bytes += self._device.peak_bytes(functools.partial(self._run_on_padding, forms))
 
@@ -110,7 +114,7 @@ class GraphRunner(Runner):
         super().attach(pool)
         self._device.enter()
         self._use(pool)
-        if not INTERPRETED:  # so that no request waits for a kernel to compile
+        if not INTERPRETED:  # so that no request waits for a kernel to load
             self._run_on_padding(self._warmup.variants())
         if self.kernels.device.type != "cpu":
             self._run_on_padding(self._first_graphs)

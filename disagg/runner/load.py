@@ -67,7 +67,7 @@ def load_runner(
         own: Formats | None,
     ) -> Runner:
         folder, dummy = config.folder, load_format == "dummy"
-        weights = DummyWeights() if dummy else StoredWeights(folder, config.quantization)
+        weights = DummyWeights(device) if dummy else StoredWeights(folder, config.quantization)
         load = Loader(config, weights, kernel_set, group, page_size, length, own)
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"

@@ -8,6 +8,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from linear_attn.triton.compiling import is_only_compiling
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 # The max number of registers that a thread can have. Unless it is given this limit, the assembler may spill a
 # few values to save registers.
@@ -44,6 +46,7 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
             def launch(*arguments: Any, **options: Any) -> Any:
                 options |= {"enable_fp_fusion": False, "launch_pdl": architecture() >= 90}
+                options["warmup"] |= is_only_compiling()
                 return triton.JITFunction.run(jitted, *arguments, **options)
 
             jitted.run = launch

@@ -272,6 +272,8 @@ def compile_all(architecture, models, dtype):
 
     def compile_only(function, *arguments, grid, warmup, **options):
         compiled = run(function, *arguments, grid=grid, warmup=True, **options)
+        if warmup:  # the runner compiles ahead, and will launch this kernel later
+            return
         assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False))
         if compiled.hash not in found:
             ptx = compiled.asm["ptx"]

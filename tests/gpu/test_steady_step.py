@@ -53,7 +53,7 @@ def watch(events):
 
 def count_steps(model, method):
     """Runs in a process with a fake card, and prints what each case's steady step did."""
-    captures._STEPS_BETWEEN_CAPTURES = 0
+    captures.STEPS_BETWEEN_CAPTURES = 0
     speculation = None if method == "none" else Speculation(method, num_speculative_tokens=1, tune=False)
     runner = start(model, torch.device("cuda"), speculation=speculation, max_num_seqs=2, max_prefill_tokens=2)
     only = (1 << MASKED_TOKEN).to_bytes(-(-runner.model.vocab_size // 8), "little")
@@ -91,7 +91,7 @@ def on_a_fake_card(folder, function, *arguments):
 
 def capture_while_serving(model):
     """Prints the outputs of the same steps without graphs, and with graphs that are all captured late."""
-    captures._STEPS_BETWEEN_CAPTURES = 0
+    captures.STEPS_BETWEEN_CAPTURES = 0
     Warmup.first_graphs = Warmup.largest_graphs = lambda *_: []
     speculation, found = Speculation("mtp", tune=False), []
     for eager in (True, False):
