@@ -180,8 +180,10 @@ SIZES = {
     "nemotron_h_moe": {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
     "gemma3": {},
     "deepseek_v3": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
+    "minimax_m2": {"intermediate_size": 64},
+    "glm4_moe": {"moe_intermediate_size": 64},
 }
-_QUANTIZED = re.compile("_proj|lm_head|put_linear")
+_QUANTIZED = re.compile(r"_proj|lm_head|put_linear|\.w[123]\.")
 _LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj")
 
 

@@ -130,6 +130,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 12,
         "num_key_value_heads": 4,
     },
+    # "joint-norm" has MiniMax-M2's attention and routing, at about the size of "hybrid".
+    "joint-norm": _COMMON
+    | {
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "model_type": "minimax_m2",
+        "bos_token_id": 1,  # transformers' default lies outside this vocabulary
+        "vocab_size": 49152,
+        "num_hidden_layers": 10,
+        "hidden_size": 768,
+        "intermediate_size": 384,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "rotary_dim": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     # "kda" has Kimi Linear's kinds of attention and no experts, at about the size of "hybrid".
     "kda": _COMMON
     | {

@@ -15,7 +15,7 @@ from disagg.errors import DisaggError
 _METHODS = "fp8, compressed-tensors, gptq, awq, auto-round and modelopt"
 _GROUP_MULTIPLE = 16  # the kernels apply one scale to this many inputs at a time
 # Modules that a model may be served without: a vision tower, and the layers that only draft.
-_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|vision_tower|multi_modal_projector|mtp)($|\W)")
+_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|vision_tower|multi_modal_projector|mm_projector|mtp)($|\W)")
 _COMPRESSED = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mixed-precision"),
@@ -87,7 +87,7 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
         assert isinstance(declared, dict)
         match str(declared.get("quant_method")).lower():
             case "fp8":
-                _only(declared, "fmt", "e4m3")
+                _only(declared, "fmt", "e4m3", "float8_e4m3fn")
                 _only(declared, "scale_fmt", "float", "ue8m0")  # ue8m0 scales are powers of two
                 # GPTQModel sets this, and its scales are divisors.
                 _only(declared, "weight_scale_semantics", None)

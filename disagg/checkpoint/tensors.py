@@ -83,6 +83,8 @@ def tensor_names(folder: Path) -> set[str]:
 
 
 def _usual_name(name: str) -> str:
+    # transformers saves Kimi K2.5's layers under the name that its publisher gives only to the tower's.
+    name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model.")
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.hyper import HyperKernels
+from disagg.kernels.joint_norm import JointNormKernels
 from disagg.kernels.ngram import NgramKernels
 from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
@@ -165,6 +166,9 @@ class Kernels(Protocol[M, E]):
 
     @property
     def ngram(self) -> NgramKernels: ...
+
+    @property
+    def joint_norm(self) -> JointNormKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""

@@ -18,6 +18,7 @@ from disagg.kernels.interface import (
     RoutingSpec,
 )
 from disagg.kernels.torch_hyper import TorchHyper
+from disagg.kernels.torch_joint_norm import TorchJointNorm
 from disagg.kernels.torch_ngram import TorchNgram
 from disagg.kernels.torch_pages import attend, rotate, store_entries
 from disagg.kernels.torch_sparse import TorchSparse
@@ -50,6 +51,7 @@ class TorchKernels:
     def __init__(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
         self.hyper, self.ngram = TorchHyper(dtype), TorchNgram(dtype)
+        self.joint_norm = TorchJointNorm()
         self.device = torch.device(device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))

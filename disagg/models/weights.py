@@ -91,6 +91,9 @@ class StoredWeights:
         else:  # transformers' stacks are parameters, not modules
             names = {"weight": name, "weight_scale_inv": f"{name}_scale_inv"}
         tensors = {last: self._map(each, _DTYPES) for last, each in names.items() if each in self}
+        # Qwen3-VL's publisher transposes the matrices and their scales. As in transformers, the shape tells.
+        if outputs != inputs and name in self and self._entries[name].shape == (count, inputs, outputs):
+            tensors = {last: each.mT if each.ndim == 3 else each for last, each in tensors.items()}
         return [
             StoredMatrix(module, own, (outputs, inputs), self._quantization).read
             for own in unstack(module, tensors, count)

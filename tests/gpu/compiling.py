@@ -93,6 +93,17 @@ MODELS = published.MODELS | {
         "shared_expert_intermediate_size": 640,
         "ple_layer_ids": [1],
     },
+    "MiniMax-M2": {
+        "model_type": "minimax_m2",
+        "num_hidden_layers": 1,
+        "vocab_size": 200064,
+        "hidden_size": 3072,
+        "intermediate_size": 1536,
+        "num_attention_heads": 48,
+        "rotary_dim": 64,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+    },
     "LFM2-8B-A1B": {
         "model_type": "lfm2_moe",
         "layer_types": ["conv", "full_attention"],
@@ -229,6 +240,13 @@ def launch_gated_conv_and_channel_decays(dtype):
     kernels.gated_delta(empty(4, 3 * 4096), empty(4, 4096), empty(4, 32), spec, state, batch)
 
 
+def launch_joint_norm(dtype):
+    """Launches the kernels of MiniMax-M2's norms over all heads, at its published sizes."""
+    norm, qkv = TritonKernels(dtype, META).joint_norm, torch.empty(4, 8192, dtype=dtype, device=META)
+    squares = norm.mean_squares(qkv, (6144, 1024))
+    norm.normalize(qkv, (6144, 1024), squares[None], squares.new_empty(7168), 1e-6)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -301,6 +319,7 @@ def compile_all(architecture, models, dtype):
     launch_sparse_attention(dtype)
     launch_streams(dtype)
     launch_gated_conv_and_channel_decays(dtype)
+    launch_joint_norm(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())

@@ -65,7 +65,11 @@ def test_steps_launched_ahead_match_transformers_and_padding_touches_nothing(dev
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3_next", "nemotron_h_moe", "granitemoehybrid", "lfm2_moe", "kimi_linear"]
+    "family",
+    [
+        *("qwen2", "qwen3_next", "nemotron_h_moe", "granitemoehybrid", "lfm2_moe", "kimi_linear"),
+        *("mixtral", "minimax_m2", "glm4_moe"),
+    ],
 )
 def test_a_family_matches_transformers(device, checkpoint, family):
     runner, tokens = start(checkpoint(family), device, enforce_eager=device.type == "cpu"), TOKENS[:7]
@@ -75,7 +79,7 @@ def test_a_family_matches_transformers(device, checkpoint, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("gemma3", {"sliding_window_pattern": 2}), ("deepseek_v3", {})]
+    ("family", "options"), [("gemma3", {"sliding_window_pattern": 2}), ("deepseek_v3", {}), ("mistral", {})]
 )
 def test_windows_and_latents_match_transformers_with_the_same_bits_however_served(
     device, tmp_path, family, options

@@ -1,10 +1,11 @@
-"""Qwen2, Qwen3, Qwen3-Next and Qwen3.5."""
+"""Qwen2, Qwen3, the text model of Qwen3-VL, Qwen3-Next and Qwen3.5."""
 
 from typing import Any
 
 from disagg.checkpoint.model_types.family import USUAL_DEFAULTS, Family
 
 _QWEN = USUAL_DEFAULTS | {"max_position_embeddings": 32768}
+_VISION = USUAL_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 500000.0}
 _GATED = _QWEN | {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
@@ -36,6 +37,17 @@ ROWS = {
     ),
     "qwen3_moe": Family(
         "qwen3", _QWEN, f"attention_bias {_EXPERTS}", _QWEN_ONLY, _LOCAL_EXPERTS, tokenizer="Qwen2Tokenizer"
+    ),
+    "qwen3_vl": Family(
+        "qwen3", _VISION | {"head_dim": 128}, "attention_bias", _QWEN_ONLY, tokenizer="Qwen2Tokenizer"
+    ),
+    "qwen3_vl_moe": Family(
+        "qwen3",
+        _VISION | {"norm_topk_prob": True},
+        f"attention_bias {_EXPERTS}",
+        _QWEN_ONLY | {"norm_topk_prob": (True,)},
+        _LOCAL_EXPERTS,
+        tokenizer="Qwen2Tokenizer",
     ),
     "qwen3_next": Family(
         "qwen3_5",

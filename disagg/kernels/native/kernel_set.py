@@ -21,6 +21,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, check_indices
 from disagg.kernels.native.hyper import NativeHyper
+from disagg.kernels.native.joint_norm import NativeJointNorm
 from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.sparse import NativeSparse
 from disagg.kernels.native.weights import Matrices, Packer
@@ -90,6 +91,7 @@ class NativeKernels:
         self.sparse = NativeSparse(self)
         self.hyper = NativeHyper(self.runtime, bind)
         self.ngram = NativeNgram(self.runtime, bind, self.checked)
+        self.joint_norm = NativeJointNorm(self.runtime, bind)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)

@@ -25,6 +25,7 @@ from disagg.kernels.triton import routing
 from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
 from disagg.kernels.triton.hyper import TritonHyper
+from disagg.kernels.triton.joint_norm import TritonJointNorm
 from disagg.kernels.triton.ngram import TritonNgram
 from disagg.kernels.triton.norm import normalize, ordered_sum
 from disagg.kernels.triton.product import Choices, arrange, product
@@ -65,6 +66,7 @@ class TritonKernels:
         self.forms: dict[str, Matrix] = {}  # one loaded matrix for each `Matrix.form`, to tune tiles on
         self.weight_bytes = 0
         self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
+        self.joint_norm = TritonJointNorm()
         self._attention = Attention(self.card)
         self.sparse = TritonSparse(self._attention)
 

@@ -1,4 +1,7 @@
-"""Qwen3, dense or with experts: Llama with normalized queries and keys."""
+"""Qwen3, dense or with experts: Llama with normalized queries and keys.
+
+Qwen3-VL's vision tower is not read, and on text its three-axis rotary embedding is the ordinary one.
+"""
 
 from collections.abc import Iterator
 

@@ -55,7 +55,7 @@ class Collectives:
 
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         """Returns every rank's x, in rank order."""
-        return self._stack(x.contiguous()).unbind()
+        return self.stack(x.contiguous()).unbind()
 
     def addends(self, part: Tensor, ordered_sum: Callable[[Tensor], Tensor]) -> Tensor:
         """Returns [count, *part.shape], whose `ordered_sum` is the sum of all ranks' parts in rank order.
@@ -67,7 +67,7 @@ class Collectives:
         if self.size == 2:  # a + b equals b + a, so the all-reduce's order does not matter
             _run(self.group.allreduce, AllreduceOptions(), [part])
         elif self.size * part.nbytes <= _GATHER_BYTES or part.numel() % self.size:
-            return self._stack(part)
+            return self.stack(part)
         else:
             # Each rank sums one share of the elements, which moves the same bytes as an all-reduce.
             shares = torch.empty_like(part).view(self.size, -1)
@@ -80,7 +80,10 @@ class Collectives:
         for addend in self.gather(part) if part.is_cpu else [_in_order(self.addends(part, _in_order))]:
             total += addend
 
-    def _stack(self, x: Tensor) -> Tensor:
+    def stack(self, x: Tensor) -> Tensor:
+        """Returns [size, *x.shape]: every rank's contiguous x, in rank order."""
+        if self.size == 1:
+            return x[None]
         stacked = x.new_empty((self.size, *x.shape))
         _run(self.group._allgather_base, AllgatherOptions(), stacked.view(-1), x.view(-1))
         return stacked

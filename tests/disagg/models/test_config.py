@@ -14,15 +14,23 @@ from tests.checkpoints import edit_config
 from tests.disagg.models.driving import start
 
 
+def their_config(model_type):
+    """Returns transformers' config of this type, for a config.json that leaves every option out."""
+    if model_type == "mistral3":  # without a `text_config`, it would have the sizes of one published model
+        return transformers.AutoConfig.for_model(model_type, text_config=transformers.MistralConfig())
+    # Kimi K2's publisher uses DeepSeek-V3's class, and transformers has none of its own.
+    return transformers.AutoConfig.for_model("deepseek_v3" if model_type == "kimi_k2" else model_type)
+
+
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_defaults_are_those_of_transformers(model_type):
-    family = FAMILIES[model_type]
-    config = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
+    family, outer = FAMILIES[model_type], their_config(model_type)
+    config = outer.get_text_config().to_dict() | {"tie_word_embeddings": outer.tie_word_embeddings}
     rope = config.get("rope_parameters") or {}
     theirs = config | rope.get("full_attention", rope)
     theirs["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta")
     theirs |= {ours: theirs[other] for other, ours in family.aliases.items() if other in theirs}
-    if model_type == "qwen3_5_moe":
+    if model_type in ("qwen3_5_moe", "qwen3_vl_moe"):
         theirs["norm_topk_prob"] = True  # it has no such option, and always does
     assert family.defaults == {name: theirs[name] for name in family.defaults}
     # Every other switch is off when it is left out.
@@ -32,7 +40,7 @@ def test_defaults_are_those_of_transformers(model_type):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_each_field_of_transformers_config_is_read_ignored_or_refused(model_type):
-    family, outer = FAMILIES[model_type], transformers.AutoConfig.for_model(model_type)
+    family, outer = FAMILIES[model_type], their_config(model_type)
     fields = set()
     for config in (outer, outer.get_text_config()):
         fields |= {field.name for field in dataclasses.fields(config)} | config.to_dict().keys()

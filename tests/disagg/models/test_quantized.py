@@ -60,6 +60,9 @@ def typical_error(found, expected):
         ("nemotron_h_moe", "modelopt-mixed"),
         ("gemma3", "compressed-w4a16"),
         *(("deepseek_v3", name) for name in ("block-fp8", "awq", "modelopt-mixed")),
+        ("deepseek_v3", "compressed-w4a16"),  # as in Kimi K2.5
+        *(("minimax_m2", name) for name in ("block-fp8", "modelopt-mixed")),
+        ("glm4_moe", "compressed-fp8"),
     ],
 )
 def test_a_format_matches_transformers_on_one_rank_and_two(quantized, tmp_path, family, name):
