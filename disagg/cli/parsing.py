@@ -19,6 +19,7 @@ from disagg.errors import DisaggError
 from disagg.settings import vllm_options
 from disagg.text_files import read_text
 
+_EXPERTS_ON, _EXPERTS_OFF = "--enable-expert-parallel", "--no-enable-expert-parallel"
 # These options take all the words up to the next flag.
 _LISTS = "api_key served_model_name allowed_media_domains cuda_graph_sizes cudagraph_capture_sizes"
 
@@ -119,6 +120,10 @@ class _Line:
         elif self._spare and not words:
             words = [flags.pop(self._spare[-1] + 1)]
             del flags[self._spare[-1]]
+        experts = [flag for flag in flags if flag in (_EXPERTS_ON, _EXPERTS_OFF)]  # the last of them counts
+        vllm_options.refuse_other_meanings(
+            self._options | {"enable_expert_parallel": experts[-1:] == [_EXPERTS_ON]}
+        )
         translated = [
             f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
             for name, value in vllm_options.translate(self._options).items()

@@ -35,6 +35,9 @@ def command(
             help="Tune for one rank of a worker with this tensor-parallel size.",
         ),
     ] = 1,
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel", "-ep", help="Tune for ranks that hold whole experts.")
+    ] = False,
     dtype: Annotated[
         str, Option(help="The dtype of activations: bfloat16, float16 or float32.")
     ] = "bfloat16",
@@ -64,7 +67,7 @@ def command(
         folder = write_preset(model, Path(scratch)) if model in PRESETS else fetch(model, weights=not dummy)
         config = Config(folder)
         weights = DummyWeights() if dummy else StoredWeights(folder, config.quantization)
-        ranks = Collectives(0, tensor_parallel_size)
+        ranks = Collectives(0, tensor_parallel_size, whole_experts=enable_expert_parallel)
         EagerRunner(Loader(config, weights, kernels, ranks, 16, 16, Formats(quantization)), 1)
 
     console, tiles = Console(highlight=False, markup=False), kernels.tiles

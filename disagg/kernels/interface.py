@@ -24,6 +24,8 @@ from disagg.kernels.weight import Weight
 ExpertWeights = Sequence[Weight] | Tensor
 # "geglu" is "swiglu" with GELU's tanh approximation in place of SiLU.
 Activation = Literal["swiglu", "geglu", "relu2"]
+# The id that `route` gives a chosen expert of another rank. It is above every real id.
+ELSEWHERE = 1 << 30
 
 M = TypeVar("M")  # a weight matrix, in the kernel set's own layout
 E = TypeVar("E")  # one layer's experts, in the kernel set's own layout
@@ -144,6 +146,9 @@ class RoutingSpec:
     normalize: bool  # whether the chosen scores are divided by their sum
     scale: float = 1.0  # multiplies the chosen scores, after any normalization
     bias: Tensor | None = None  # [experts] added to the scores to choose experts, but not to weight them
+    # If this rank holds only some of the experts: those. Ids then count from the first of them, and any other
+    # choice has the id `ELSEWHERE` and the weight 0.
+    held: range | None = field(default=None, kw_only=True)
     groups: int = 1  # only the `top_groups` groups whose two best scores sum highest are eligible
     top_groups: int = 1
 
@@ -329,7 +334,10 @@ class Kernels(Protocol[M, E]):
     def experts_add(
         self, residual: Tensor, x: Tensor, experts: E, ids: Tensor, weights: Tensor, scale: float = 1.0
     ) -> None:
-        """Adds scale * (the sum over k of weights[:, k] * expert ids[:, k] applied to x) to `residual`."""
+        """Adds scale * (the sum over k of weights[:, k] * expert ids[:, k] applied to x) to `residual`.
+
+        A choice with the id `ELSEWHERE` must have the weight 0. It is not computed, and adds nothing.
+        """
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
         """Adds x * sigmoid(gate) to `residual`, for fp32 x [T, hidden] and gate [T, 1]."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from disagg.kernels.interface import (
+    ELSEWHERE,
     Activation,
     AttentionSpec,
     Batch,
@@ -217,12 +218,15 @@ class TorchKernels:
         weights = scores.gather(1, ids)
         if spec.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if held := spec.held:
+            here = (ids >= held.start) & (ids < held.stop)
+            ids, weights = torch.where(here, ids - held.start, ELSEWHERE), weights * here
         return ids.int(), weights * spec.scale
 
     def experts_add(
         self, residual: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, scale: float = 1.0
     ) -> None:
-        for expert in ids.flatten().unique().tolist():
+        for expert in ids[ids != ELSEWHERE].unique().tolist():
             rows, choices = torch.where(ids == expert)
             up, down = experts[expert]
             y = self.logits(self.linear(x[rows], up), down) * weights[rows, choices, None]

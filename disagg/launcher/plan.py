@@ -89,7 +89,8 @@ def _weights_of(spec: WorkerSpec) -> object:
     """
     options = spec.options
     shares = traits_of(options.kernels, options.dtype, gpu=False).shares_weights
-    return (spec.tp, options.quantization) if shares else spec.id
+    whole_experts = options.enable_expert_parallel and spec.tp > 1
+    return (spec.tp, whole_experts, options.quantization) if shares else spec.id
 
 
 def fit_default(groups: list[Group], hardware: Hardware) -> tuple[list[Group], str]:

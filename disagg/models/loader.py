@@ -56,15 +56,18 @@ class Linear(NamedTuple):
         once = self._replace(read=cache(self.read))
         return [once.map_rows(partial(part, number)) for number in range(len(widths))]
 
-    def columns(self, inputs: Heads) -> "Linear":
-        """Returns the projection cut to the input columns of this rank's heads."""
+    def columns(self, inputs: Heads, remedy: str = "") -> "Linear":
+        """Returns the projection cut to the input columns of this rank's heads.
+
+        `remedy` ends the error, if a quantized projection cannot be cut there.
+        """
 
         def read() -> Weight:
             try:
                 return self.read().columns(inputs.held.start * inputs.width, inputs.held.stop * inputs.width)
             except ValueError as error:
                 raise DisaggError(
-                    f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}"
+                    f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}{remedy}"
                 ) from None
 
         return self._replace(read=read)
@@ -242,7 +245,7 @@ class Loader:
         count: int,
         chosen: int,
     ) -> Any:
-        """Returns a layer's `count` experts, packed. `each` gives every expert's up and down projections.
+        """Returns this rank's share of `count` experts, packed. `each` gives their up and down projections.
 
         `shapes` has the (outputs, inputs) of one expert's whole matrices, by their `MatrixSpec.name`. A token
         chooses `chosen` experts.

@@ -82,6 +82,7 @@ def outline(
     dtype: torch.dtype = torch.bfloat16,
     page_size: int = 16,
     tp: int = 1,
+    whole_experts: bool = False,
     fp8_pages: bool = False,
     predicts: bool = False,
     tables: Tables | None = None,
@@ -92,8 +93,9 @@ def outline(
     stores; by default the config decides.
     """
     kernels, formats = TorchKernels(dtype), Formats(fp8_pages=fp8_pages)
+    ranks = Collectives(0, tp, whole_experts=whole_experts)
     # A length of 0 leaves the rotary tables empty.
-    load = Loader(config, NoWeights(tables), kernels, Collectives(0, tp), page_size, 0, formats)
+    load = Loader(config, NoWeights(tables), kernels, ranks, page_size, 0, formats)
     load.keep = lambda name, pack: None
     family = family_module(config)
     model = family.build(load)

@@ -13,12 +13,12 @@ from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import NoWeights, StoredWeights
 
 
-def check_prediction_layer(config: Config, tp: int, reads_weights: bool) -> None:
+def check_prediction_layer(config: Config, tp: int, whole_experts: bool, reads_weights: bool) -> None:
     """Raises the `DisaggError` that loading the layer on `tp` ranks would.
 
     Unless it `reads_weights`, only the config is checked.
     """
-    rest = TorchKernels(torch.bfloat16), Collectives(0, tp), 16, 0
+    rest = TorchKernels(torch.bfloat16), Collectives(0, tp, whole_experts=whole_experts), 16, 0
     empty, family = Loader(config, NoWeights(), *rest), family_module(config)
     empty.keep = lambda name, pack: None
     load = (

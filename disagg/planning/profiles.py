@@ -15,7 +15,9 @@ from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.kernels.weight_formats import FORMATS, Kind
 from disagg.models.loader import Formats
+from disagg.models.matrices import MatrixSpec
 from disagg.models.outline import Outline
+from disagg.models.parallel.experts import busiest_share
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 from disagg.protocol.peers import Role
@@ -112,7 +114,7 @@ def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
     flops = card.teraflops * 1e12 * _COMPUTE_SHARE * spec.tp
     bandwidth = card.gigabytes_per_s * 1e9 * _BANDWIDTH_SHARE
     sizes = matrix_bytes(spec, config)
-    read = sum(nbytes * matrix.share_read(_TYPICAL_BATCH) for matrix, nbytes in sizes.items()) / spec.tp
+    read = sum(nbytes * _share_read(spec, matrix) for matrix, nbytes in sizes.items()) / spec.tp
     context_bytes, pair_products = _attention_rates(model, load)
     costs = Costs(
         step=read / bandwidth + model.blocks * (_BLOCK_SECONDS + _ALL_REDUCE_SECONDS * (spec.tp > 1)),
@@ -124,6 +126,14 @@ def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
     batch = spec.chunk, options.max_num_seqs
     origin = f"ESTIMATES, from the data sheet of the {name}, which has never been timed"
     return Profile(costs, costs, layout, pages, slots, *batch, spec.tp, origin, window_pages=(*windows,))
+
+
+def _share_read(spec: WorkerSpec, matrix: MatrixSpec) -> float:
+    """Returns the share of its part of a matrix that the slowest rank reads in a typical step."""
+    share = matrix.share_read(_TYPICAL_BATCH)
+    if spec.options.enable_expert_parallel and matrix.count > 1:
+        return busiest_share(matrix.count, share, spec.tp)
+    return share
 
 
 def _attention_rates(model: Outline, load: Workload) -> tuple[float, float]:

@@ -72,7 +72,8 @@ def load_runner(
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
-            key = config.computation(), files, load.formats.weights, group.rank, group.size, predicts
+            held = group.rank, group.size, group.whole_experts
+            key = config.computation(), files, load.formats.weights, *held, predicts
             with SharedWeights(kernel_set.packer, (key, kernel_set.build)) as shared:
                 load.keep = shared
                 runner = EagerRunner(load, sequences, drafts)

@@ -191,6 +191,10 @@ class EngineOptions:
     enable_prefix_caching: Annotated[
         bool, "Reuse the KV pages and recurrent state of earlier requests that have the same prefix."
     ] = True
+    enable_expert_parallel: Annotated[
+        bool,
+        "Give each tensor-parallel rank whole experts of a mixture, in place of a slice of every expert.",
+    ] = False
     enforce_eager: Annotated[bool, "Do not replay decode steps as CUDA graphs."] = False
     verify_transfers: Annotated[
         bool, "Verify a checksum of every KV page and state slot that is pulled from a peer."

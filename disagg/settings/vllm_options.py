@@ -62,7 +62,7 @@ _IGNORED_SWITCHES = """
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
     disable_nccl_for_dp_synchronization disable_sliding_window disable_uvicorn_access_log
     enable_auto_tool_choice enable_chunked_prefill enable_dbo enable_ep_weight_filter enable_eplb
-    enable_expert_parallel enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
+    enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
     enable_mamba_cache_stochastic_rounding enable_mfu_metrics enable_prompt_tokens_details
     enable_request_id_headers enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
     language_model_only log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
@@ -145,7 +145,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     If an option is given under both names, ours wins. A value may be a command line's text. `hf_token` is put
     into the environment.
     """
-    _refuse_other_meanings(given)
+    refuse_other_meanings(given)
     ours = {name: value for name, value in given.items() if name not in NAMES}
     for name, value in given.items():
         if name not in NAMES or value is None:
@@ -173,14 +173,14 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def _refuse_other_meanings(given: dict[str, Any]) -> None:
+def refuse_other_meanings(given: dict[str, Any]) -> None:
     """Refuses options that are harmless alone, but together would do something else than in vLLM."""
     replicas = str(given.get("data_parallel_size") or 1)
     if replicas != "1" and given.get("enable_expert_parallel"):
         raise DisaggError(
             f"vLLM's -dp {replicas} with --enable-expert-parallel cannot be honoured: it divides the experts "
             f"among the cards, and here each of {replicas} workers would hold them all. To divide the model, "
-            f"give -tp {replicas} in place of both, multiplied by any -tp that you gave"
+            f"give -tp {replicas} in place of -dp, multiplied by any -tp that you gave"
         )
     if (local := given.get("data_parallel_size_local")) is not None and str(local) != replicas:
         raise DisaggError(

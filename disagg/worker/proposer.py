@@ -115,9 +115,8 @@ def _obstacle(spec: WorkerSpec, card_bytes: float | None) -> str:
             return "the checkpoint has no prediction layer that disagg implements"
         from disagg.models.probe import check_prediction_layer  # imports torch
 
-        check_prediction_layer(
-            config, spec.tp, spec.options.load_format != "dummy" and has_weights(config.folder)
-        )
+        stored = spec.options.load_format != "dummy" and has_weights(config.folder)
+        check_prediction_layer(config, spec.tp, spec.options.enable_expert_parallel, stored)
     except DisaggError as error:
         return f"its layer cannot be loaded: {error}"
     if spec.gpus and (card := card_bytes or min(card_sizes(), default=0)) and not _fits(spec, config, card):

@@ -57,7 +57,9 @@ class Rank:
             enforce_eager=options.enforce_eager,
             max_num_seqs=options.max_num_seqs,
             max_prefill_tokens=aligned_chunk(spec),
-            ranks=Collectives.connect(index, spec.tp, f"/proc/self/fd/{store}", self._device),
+            ranks=Collectives.connect(
+                index, spec.tp, f"/proc/self/fd/{store}", self._device, options.enable_expert_parallel
+            ),
             speculation=options.speculation(),
             formats=Formats(options.quantization, options.kv_cache_dtype == "fp8"),
             share=True,
@@ -89,7 +91,8 @@ def empty_runner(spec: WorkerSpec) -> Runner:
     kernels = load_kernels(REFERENCE if spec.gpus else options.kernels, compute_dtype(spec), "cpu")
     sizes = options.page_size, options.context_length(config.max_positions)
     formats = Formats(fp8_pages=options.kv_cache_dtype == "fp8")
-    load = Loader(config, DummyWeights(), kernels, Collectives(0, spec.tp), *sizes, formats)
+    ranks = Collectives(0, spec.tp, whole_experts=options.enable_expert_parallel)
+    load = Loader(config, DummyWeights(), kernels, ranks, *sizes, formats)
     load.keep = lambda name, pack: None
     return EagerRunner(load, options.max_num_seqs, options.speculation())
 

@@ -17,6 +17,7 @@ def worker_outline(spec: WorkerSpec) -> Outline:
         dtype=compute_dtype(spec),
         page_size=options.page_size,
         tp=spec.tp,
+        whole_experts=options.enable_expert_parallel,
         fp8_pages=options.kv_cache_dtype == "fp8",
         predicts=options.additions.prediction_layer,
     )

@@ -5,7 +5,7 @@ import pytest
 from disagg import LLM, DisaggError, SamplingParams
 from disagg.kernels.native import instruction_sets
 from disagg.runner.eager import EagerRunner
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import FAMILIES, make_checkpoint
 from tests.disagg.models.driving import random_tokens
 from tests.e2e.cluster import held, wait_for
 
@@ -56,6 +56,17 @@ def test_a_hand_off_a_prefix_hit_and_a_failover_change_no_bit(checkpoint, monkey
         crash_once(monkeypatch, len(PROMPTS[2]) + 5)
         assert llm.generate(PROMPTS[2], PARAMS)[0].outputs == expected[2]
         assert counters(llm)[1:] == (0, 1)
+
+
+def test_ranks_with_whole_experts_give_the_same_bits_alone_together_and_after_a_hit(tmp_path):
+    folder = make_checkpoint("minimax_m2", tmp_path, intermediate_size=41)  # two ranks cannot slice these
+    options = {"prefill_tp": 2, "enable_expert_parallel": True, "policy": "strict", "num_pages": 64}
+    with LLM(folder, kernels="native", **options) as llm:
+        alone = [llm.generate(prompt, PARAMS)[0].outputs for prompt in PROMPTS]
+        together = llm.generate(PROMPTS, PARAMS)
+        assert [output.outputs for output in together] == alone
+        assert [output.cached_tokens for output in together] == [0, 16, 32, 256]
+        assert counters(llm) == (2 * len(PROMPTS), 0, 0)
 
 
 def test_float16_is_refused_for_a_family_that_overflows_it(checkpoint):

@@ -138,6 +138,7 @@ QUANTIZED = (
     "gemma-3-27b:int4",
     "gemma-3-1b:fp8",
     "DeepSeek-V3/8:fp8",
+    "MiniMax-M2/8e:fp8",
 )
 DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-Linear-48B-A3B+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
@@ -145,8 +146,9 @@ PREFILL_ONLY = ("_prefill", "_prepare", "_prepare_channels", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
 
 
-def start(config, dtype, tp, kind, method):
-    speculation, load = Speculation(method) if method else None, loader(config, dtype, tp, kind=kind)
+def start(config, dtype, tp, kind, method, whole_experts=False):
+    speculation = Speculation(method) if method else None
+    load = loader(config, dtype, tp, kind=kind, whole_experts=whole_experts)
     runner = GraphRunner(load, 64, speculation, graphs=True, max_prefill_tokens=4096)
     runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(runner.layout.groups.windows), device=META))
     return runner
@@ -277,7 +279,7 @@ def ambiguous_globals(function):
 
 
 def compile_all(architecture, models, dtype):
-    """`models` are written NAME[/RANKS][:KIND OF WEIGHT][+PROPOSER]."""
+    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER]. With e, ranks hold whole experts."""
     target, found, cached, serving = GPUTarget("cuda", architecture, 32), {}, set(), []
     triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: (
         cache_hit and cached.add(metadata["hash"])
@@ -311,7 +313,7 @@ def compile_all(architecture, models, dtype):
         model, _, method = model.partition("+")
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
-        runner = start(MODELS[name], dtype, int(tp or 1), kind or "float", method)
+        runner = start(MODELS[name], dtype, int(tp.rstrip("e") or 1), kind or "float", method, "e" in tp)
         serving.append(model)
         launch_steps(runner)
         serving.clear()

@@ -104,7 +104,7 @@ class _NoWeights(NoWeights):
         return Weight(codes, self.kind, scales, scales.byte() if self.kind == "int4" else None, group)
 
 
-def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float"):
+def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float", whole_experts=False):
     """The last rank's. Its group's `calls` lists the collectives. A quantized model has fp8 pages."""
     calls = []
     group = SimpleNamespace(
@@ -119,7 +119,7 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float")
             Config(Path(folder)),
             _NoWeights(kind),
             TritonKernels(dtype, META),
-            Collectives(tp - 1, tp, group),
+            Collectives(tp - 1, tp, group, whole_experts),
         )
     return Loader(*parts, 16, max_model_len, Formats(fp8_pages=kind != "float"))
 

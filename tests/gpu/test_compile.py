@@ -16,7 +16,7 @@ pytestmark = pytest.mark.triton
 
 ROOT = Path(__file__).parents[2]
 MODELS = {
-    80: ["Nemotron-3-Nano-30B-A3B/2+ngram"],
+    80: ["Nemotron-3-Nano-30B-A3B/2e+ngram"],
     90: ["Qwen3.5-35B-A3B:int4+mtp"],
     120: ["Qwen3.5-35B-A3B:fp8+ngram"],
 }

@@ -17,12 +17,13 @@ PagedSpec = AttentionSpec | LatentSpec | IndexSpec
 _SPAN = 32  # the max tokens of one sequence that attention.c computes in one pass over the keys
 
 
-def check_indices(name: str, indices: Tensor, limit: int) -> None:
-    """Raises ValueError unless every int32 index is from 0 to `limit` - 1.
+def check_indices(name: str, indices: Tensor, limit: int, blank: int | None = None) -> None:
+    """Raises ValueError unless every int32 index is from 0 to `limit` - 1, or is `blank`.
 
     The indices are read as unsigned, so a negative one counts as too large.
     """
-    if indices.numpy().view(np.uint32).max(initial=0) >= limit:
+    values = indices.numpy().view(np.uint32)
+    if (values if blank is None else values[values != blank]).max(initial=0) >= limit:
         raise ValueError(f"{name} must be from 0 to {limit - 1}")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import (
+    ELSEWHERE,
     Activation,
     AttentionSpec,
     Batch,
@@ -85,7 +86,7 @@ class NativeKernels:
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
         self._rms_norm = bind("rms_norm", "2l Pl 2P d l")
         self._rope_store = bind("rope_store", f"{_PAGES} 3P l d {_BATCH} Pl P")
-        self._route = bind("route", "7l d P Pl 2P")
+        self._route = bind("route", "7l d P Pl 2P 2l")
         self._sum_thirds = bind("sum_thirds", "2l 2P")
         self._zeros = bind("zeros", "2l P")
         self.sparse = NativeSparse(self)
@@ -325,6 +326,7 @@ class NativeKernels:
             *rows("logits", logits, count, experts),
             ids.data_ptr(),
             weights.data_ptr(),
+            *((spec.held.start, len(spec.held)) if spec.held else (0, experts)),
         )
         return ids, weights
 
@@ -334,7 +336,7 @@ class NativeKernels:
         (count, top_k), up = ids.shape, experts[0].layout
         chosen = address("ids", ids, count, top_k, dtype=torch.int32)
         shares = address("weights", weights, count, top_k)
-        check_indices("expert ids", ids, up.experts)
+        check_indices("expert ids", ids, up.experts, ELSEWHERE)
         scratch = self.runtime.empty(count, up.outputs + 2)
         self._experts(
             *(*experts[0].fields, *experts[1].fields, up.experts, count, top_k),

@@ -178,6 +178,8 @@ def _product(
         if starts is None:
             first = program // blocks
             expert, end = tl.load(ids + first), first + 1
+            if expert >= EXPERTS:  # another rank holds it
+                return
         else:
             expert, _, first, end = locate(starts, EXPERTS, program // blocks, PAIRS)
             if first >= end:
@@ -253,7 +255,7 @@ def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
     """Sorts the pairs by expert into `order`, and writes where each expert's pairs begin to `starts`.
 
     It is a counting sort, with a program for each expert. One more program writes where the last expert's
-    pairs end.
+    pairs end. Pairs whose expert another rank holds are left out.
     """
     follow()
     expert, earlier = tl.program_id(0), tl.full((ITEMS,), 0, tl.int32)

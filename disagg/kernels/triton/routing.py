@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import RoutingSpec
+from disagg.kernels.interface import ELSEWHERE, RoutingSpec
 from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
 _OUT = tl.constexpr(float("-inf"))
+_ELSEWHERE = tl.constexpr(ELSEWHERE)
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def _route(
     logits, bias, ids, weights, rows, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORE: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FIRST_HELD: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
     follow()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -58,6 +60,9 @@ def _route(
         biased = tl.where(expert == best, _OUT, biased)
     if NORMALIZE:
         shares /= tl.sum(shares, 1)[:, None] + 1e-20
+    if HELD < EXPERTS:
+        here = (chosen >= FIRST_HELD) & (chosen < FIRST_HELD + HELD)
+        chosen, shares = tl.where(here, chosen - FIRST_HELD, _ELSEWHERE), tl.where(here, shares, 0.0)
     tl.store(ids + row * TOP_K + choice, chosen, (row < rows) & (choice < TOP_K))
     tl.store(weights + row * TOP_K + choice, shares * scale, (row < rows) & (choice < TOP_K))
 
@@ -65,11 +70,12 @@ def _route(
 def route(logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     ids, weights = logits.new_empty(rows, spec.top_k, dtype=torch.int32), logits.new_empty(rows, spec.top_k)
-    tile = max(1, 256 // block(experts))
+    tile, held = max(1, 256 // block(experts)), spec.held or range(experts)
     _route[(ceil_div(rows, tile),)](
         logits, spec.bias, ids, weights, rows, float(spec.scale),
         EXPERTS=experts, TOP_K=spec.top_k, SCORE=spec.score, NORMALIZE=spec.normalize,
-        GROUPS=spec.groups, TOP_GROUPS=spec.top_groups, ROWS=tile, COLUMNS=block(experts), num_warps=1,
+        GROUPS=spec.groups, TOP_GROUPS=spec.top_groups, ROWS=tile, COLUMNS=block(experts),
+        FIRST_HELD=held.start, HELD=len(held), num_warps=1,
     )  # fmt: skip
     return ids, weights
 
@@ -85,6 +91,8 @@ def _add_weighted(
     for term in tl.static_range(TERMS):
         y = tl.load(x + (row * TERMS + term) * x_stride + item % WIDTH, row < rows).to(tl.float32)
         weight = tl.load(weights + row * weight_stride + term, row < rows)
+        if not SIGMOID:
+            y = tl.where(weight == 0, 0.0, y)  # the row of another rank's expert was never written
         total = tl.fma(y, tl.sigmoid(weight) if SIGMOID else weight, total)
     before = tl.load(residual + item, row < rows).to(tl.float32)
     tl.store(residual + item, tl.fma(total, scale, before), row < rows)

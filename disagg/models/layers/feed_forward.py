@@ -1,6 +1,7 @@
-"""The layers that treat each token alone: MLPs and mixtures of experts. Ranks divide the inner width."""
+"""The layers that treat each token alone: MLPs and mixtures of experts. Ranks divide their weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Batch, RoutingSpec
 from disagg.models.loader import Linear, Loader
+from disagg.models.parallel.experts import KEEP_WHOLE, ExpertShare, expert_share
 from disagg.models.parallel.heads import Heads
 
 
@@ -102,16 +104,17 @@ class Experts:
             raise DisaggError(
                 f"config.json: num_experts_per_tok ({routing.top_k}) is more than can be chosen"
             )
-        self.kernels, self.routing = load.kernels, routing
+        share = expert_share(load.ranks, count, load.config.size(width), width)
+        self.kernels, self.routing = load.kernels, replace(routing, held=share.held)
         self.router = load.matrix([load.linear(router, count, exact=True)], fp32=fp32_router)
         stacked = stacked or (_STACKED_UP[activation], "experts.down_proj")
-        inner, hidden, ups = load.heads(width), latent or load.hidden, names.ups(activation)
+        inner, hidden, ups = share.inner, latent or load.hidden, names.ups(activation)
         if stacked[0] in load:
             shapes = {stacked[0]: (len(ups) * inner.whole, hidden), stacked[1]: (hidden, inner.whole)}
         else:
             shapes = {f"experts.*.{name}": (inner.whole, hidden) for name in ups}
             shapes[f"experts.*.{names.down}"] = hidden, inner.whole
-        each = partial(_each_expert, load, count, inner, hidden, ups, names.down, stacked)
+        each = partial(_each_expert, load, count, share, hidden, ups, names.down, stacked)
         self.experts = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,24 +156,25 @@ def sigmoid_routing(load: Loader, count: int) -> RoutingSpec:
 def _each_expert(
     load: Loader,
     count: int,
-    inner: Heads,
+    share: ExpertShare,
     hidden: int,
     up_names: Sequence[str],
     down_name: str,
     stacked: Sequence[str],
 ) -> list[tuple[list[Linear], Linear]]:
-    """Returns this rank's share of each expert: its up projections, and its down projection."""
+    """Returns this rank's share of each expert that it holds: the up projections, and the down one."""
+    held, inner = share
     if stacked[0] in load:
         ups = load.stacked(stacked[0], count, len(up_names) * inner.whole, hidden)
         downs = load.stacked(stacked[1], count, hidden, inner.whole)
         return [
-            (up.take(*[inner] * len(up_names)), down.columns(inner))
-            for up, down in zip(ups, downs, strict=True)
+            (ups[index].take(*[inner] * len(up_names)), downs[index].columns(inner, KEEP_WHOLE))
+            for index in held
         ]
     return [
         (
             [expert.linear(name, inner.whole, inputs=hidden).take(inner)[0] for name in up_names],
-            expert.linear(down_name, hidden, inputs=inner.whole).columns(inner),
+            expert.linear(down_name, hidden, inputs=inner.whole).columns(inner, KEEP_WHOLE),
         )
-        for expert in (load / f"experts.{index}" for index in range(count))
+        for expert in (load / f"experts.{index}" for index in held)
     ]

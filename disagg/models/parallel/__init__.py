@@ -1,1 +1,1 @@
-"""Tensor parallelism: which heads each rank holds, and what the ranks exchange."""
+"""Tensor parallelism: which heads and experts each rank holds, and what the ranks exchange."""

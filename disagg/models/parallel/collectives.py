@@ -29,9 +29,17 @@ class Collectives:
     rank: int = 0
     size: int = 1
     group: Any = None  # a torch.distributed backend; only running the model needs one
+    whole_experts: bool = False  # expert parallelism, which `experts.py` describes
 
     @classmethod
-    def connect(cls, rank: int, size: int, store_path: Path | str, device: torch.device | str) -> Self:
+    def connect(
+        cls,
+        rank: int,
+        size: int,
+        store_path: Path | str,
+        device: torch.device | str,
+        whole_experts: bool = False,
+    ) -> Self:
         """Joins the other ranks on this host. They meet through `store_path`, which must be a new file."""
         if size == 1:
             return cls()
@@ -43,7 +51,7 @@ class Collectives:
                 raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
-            ranks = cls(rank, size, nccl_group(store, rank, size, options, device))
+            ranks = cls(rank, size, nccl_group(store, rank, size, options, device), whole_experts)
             # Before torch 2.16, NCCL connects at its first collective, and the file must still exist then.
             ranks.gather(torch.zeros(1, device=device))
             return ranks
@@ -51,7 +59,7 @@ class Collectives:
         gloo = c10d.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
-        return cls(rank, size, gloo(store, rank, size, options))
+        return cls(rank, size, gloo(store, rank, size, options), whole_experts)
 
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         """Returns every rank's x, in rank order."""

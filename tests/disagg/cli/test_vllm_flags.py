@@ -43,7 +43,7 @@ def parse(line, name="serve"):
         ),
         (
             "M --mamba_ssm_cache_dtype float32 --reasoning-parser-plugin p.py --reasoning-parser nano_v3 -ep",
-            {"reasoning_parser": "nemotron_v3"},
+            {"reasoning_parser": "nemotron_v3", "enable_expert_parallel": True},
         ),
     ],
 )

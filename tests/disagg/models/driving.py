@@ -99,6 +99,7 @@ def together(job, items):
         return list(pool.map(job, items))
 
 
-def on_ranks(size, scratch, job):
+def on_ranks(size, scratch, job, whole_experts=False):
     """job(ranks) for every rank of one Gloo group."""
-    return together(lambda rank: job(Collectives.connect(rank, size, scratch / "store", "cpu")), range(size))
+    rest = size, scratch / "store", "cpu", whole_experts
+    return together(lambda rank: job(Collectives.connect(rank, *rest)), range(size))

@@ -19,7 +19,8 @@ EXPORT void experts(struct pool *pool, const struct experts *e) {
     int32_t *rows = (int32_t *)(weights + e->rows);
     bool used[e->count];
     memset(used, 0, sizeof used);
-    for (long i = 0; i < e->rows * e->top_k; i++) used[e->ids[i]] = true;
+    for (long i = 0; i < e->rows * e->top_k; i++)
+        if (e->ids[i] < e->count) used[e->ids[i]] = true;  // a larger id stands for an expert of another rank
 
     for (long id = 0; id < e->count; id++) {
         if (!used[id]) continue;

@@ -2,15 +2,16 @@
 #include "pool.h"
 #include "simd.h"
 
-enum { BLOCK_ROWS = 8 };
+enum { BLOCK_ROWS = 8, ELSEWHERE = 1 << 30 };  // `ELSEWHERE` is as in kernels/interface.py
 
 struct route {
     long rows, experts, top_k, softmax, normalize, groups, top_groups;
     double scale;
     const float *bias;  // [experts], or NULL
     struct rows logits;
-    int32_t *ids;    // [rows][top_k]
-    float *weights;  // [rows][top_k]
+    int32_t *ids;           // [rows][top_k]
+    float *weights;         // [rows][top_k]
+    long first_held, held;  // this rank's experts
 };
 EXPORT_SIZE(route);
 
@@ -53,6 +54,16 @@ static void close_groups(const struct route *r, const float *biased, bool *open)
     for (long g = 0; g < r->groups; g++) memset(open + g * size, !losing[g], size);
 }
 
+// Renumbers a row's choices from this rank's first expert, and marks those that other ranks hold.
+static void keep_held(const struct route *r, int32_t *ids, float *weights) {
+    for (long k = 0; k < r->top_k; k++) {
+        ids[k] -= r->first_held;
+        if (ids[k] >= 0 && ids[k] < r->held) continue;
+        ids[k] = ELSEWHERE;
+        weights[k] = 0;
+    }
+}
+
 static void route_rows(const void *job, long item, struct thread *thread) {
     const struct route *r = job;
     float *scores = thread->scratch, *biased = scores + r->experts;
@@ -70,6 +81,7 @@ static void route_rows(const void *job, long item, struct thread *thread) {
         }
         for (long k = 0; k < r->top_k; k++)
             r->weights[row * r->top_k + k] = scores[ids[k]] / (r->normalize ? total : 1) * r->scale;
+        keep_held(r, ids, r->weights + row * r->top_k);
     }
 }
 
