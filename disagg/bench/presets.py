@@ -162,6 +162,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 6,
         "linear_num_heads": 6,
     },
+    # "gemma4" has the kinds of layers of Gemma 4's small models, and 135M parameters.
+    "gemma4": _COMMON
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "layer_types": ["sliding_attention", "sliding_attention", "sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 4,
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "global_head_dim": 256,
+        "vocab_size_per_layer_input": 49152,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 30.0,
+    },
 }
 
 

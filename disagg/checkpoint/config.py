@@ -24,6 +24,7 @@ _LAYER_SPELLINGS = {
 }
 _ROPE_NEEDS = {
     "default": (),
+    "proportional": (),
     "linear": ("factor",),
     "yarn": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),

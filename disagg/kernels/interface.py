@@ -17,13 +17,18 @@ from torch import Tensor
 from disagg.kernels.hyper import HyperKernels
 from disagg.kernels.joint_norm import JointNormKernels
 from disagg.kernels.ngram import NgramKernels
+from disagg.kernels.pointwise import PointwiseKernels
 from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
 
 ExpertWeights = Sequence[Weight] | Tensor
 # "geglu" is "swiglu" with GELU's tanh approximation in place of SiLU.
-Activation = Literal["swiglu", "geglu", "relu2"]
+# "clamped_swiglu" is gpt-oss's: gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), where the gate is first
+# limited to SWIGLU_LIMIT from above, and up on both sides.
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]
+GATED = ("swiglu", "geglu", "clamped_swiglu")  # these make each output from a gate row and an up row
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 # The id that `route` gives a chosen expert of another rank. It is above every real id.
 ELSEWHERE = 1 << 30
 
@@ -66,12 +71,34 @@ class Batch:
         """Returns the page table of the layers with this window, where 0 stands for no window."""
         return self.window_tables[window] if window else self.page_table
 
+    def of_rows(self, rows: Tensor) -> "Batch":
+        """Returns a batch in which each of `rows` is a sequence, for layers that only read the pages."""
+        owners, positions, count = self.sequences[rows], self.positions[rows], len(rows)
+        starts = torch.arange(count + 1, dtype=torch.int32, device=rows.device)
+        return Batch(
+            tokens=self.tokens[rows],
+            positions=positions,
+            sequences=starts[:-1],
+            starts=starts,
+            lengths=positions + 1,
+            page_table=self.page_table[owners],
+            slots=self.slots[owners],
+            fresh=self.fresh[owners],
+            stepwise=self.stepwise[owners],
+            longest=1,
+            stepwise_rows=count,
+            chunked=self.chunked,
+            window_tables={window: table[owners] for window, table in self.window_tables.items()},
+        )
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
     """The shape and parameters of one attention layer.
 
-    The layer's `qkv` input is all the query heads, then the key heads, then the value heads.
+    The layer's `qkv` input is all the query heads, then the key heads, then the value heads. `inputs`
+    says which of those it has. With "qk", the values are the keys before their norm and rotation. With "q",
+    the layer stores nothing, and attends to the K and V that another layer has stored.
     """
 
     heads: int
@@ -85,6 +112,23 @@ class AttentionSpec:
     eps: float = 0.0
     window: int = 0  # if positive, a token attends to itself and the `window - 1` tokens before it
     skips_first: bool = False  # no token attends to position 0, and that position's own result is undefined
+    inputs: Literal["qkv", "qk", "q"] = "qkv"
+    v_norm: bool = False  # values pass through an RMSNorm without weights; this needs `q_norm` too
+    # If set, rotary pairs are (i, i + head_dim / 2), and those beyond the table's width are not rotated.
+    pairs_halves: bool = False
+    sinks: Tensor | None = None  # [heads] the score of one more key in each softmax, whose value is zero
+
+    @property
+    def input_heads(self) -> int:
+        """The number of heads in `qkv`."""
+        return self.heads + (len(self.inputs) - 1) * self.kv_heads
+
+    @property
+    def pair_distance(self) -> int:
+        """How far apart the two elements of a rotary pair lie in a head."""
+        if self.rotary is None:
+            return 0
+        return self.head_dim // 2 if self.pairs_halves else self.rotary.shape[2]
 
 
 @dataclass(frozen=True)
@@ -151,6 +195,7 @@ class RoutingSpec:
     held: range | None = field(default=None, kw_only=True)
     groups: int = 1  # only the `top_groups` groups whose two best scores sum highest are eligible
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts] each expert's own factor, beside `scale`
 
 
 class Kernels(Protocol[M, E]):
@@ -174,6 +219,9 @@ class Kernels(Protocol[M, E]):
 
     @property
     def joint_norm(self) -> JointNormKernels: ...
+
+    @property
+    def pointwise(self) -> PointwiseKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""
@@ -199,8 +247,15 @@ class Kernels(Protocol[M, E]):
         Only `linear` takes the joined matrix.
         """
 
-    def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> E:
-        """Copies one layer's experts into the set's layout.
+    def experts(
+        self,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        activation: Activation,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> E:
+        """Copies one layer's experts into the set's layout. A bias is [experts, its matrix's rows].
 
         All of `up` must have one shape and format, and so must all of `down`. No expert may have GPTQ's
         permutation of columns (`Weight.order`).
@@ -221,8 +276,13 @@ class Kernels(Protocol[M, E]):
     def zeros_like(self, residual: Tensor) -> Tensor:
         """Returns fp32 zeros in the shape of the residual stream, for the `..._add` calls to add to."""
 
-    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-        """Adds the `rms_norm` of x, unrounded, to `residual` in place. Both are contiguous fp32."""
+    def norm_add(
+        self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
+    ) -> None:
+        """Adds the `rms_norm` of x, unrounded, to `residual` in place. Both are contiguous fp32.
+
+        The sum is then multiplied by `scalar` [1], if there is one.
+        """
 
     def linear(self, x: Tensor, matrix: M) -> Tensor:
         """Returns activation(x @ weight.T + bias)."""

@@ -20,7 +20,13 @@ def store_entries(new: Tensor, cache: Tensor, table: Tensor, batch: Batch) -> No
 
 
 def attend(
-    queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, skips_first: bool = False
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int = 0,
+    skips_first: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns causal attention for `queries` [T, heads, dim].
 
@@ -38,6 +44,11 @@ def attend(
         held = held.narrow(3, oldest % page_size, length - oldest)
         distance = batch.positions[first:last, None] - torch.arange(oldest, length, device=queries.device)
         visible = (distance >= 0) & (distance < reach)
+        if sinks is not None:  # a key and a value of zeros, to whose score the mask adds the sink
+            held = functional.pad(held, (0, 0, 0, 1))
+            scores = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            visible = torch.cat([scores, sinks[:, None, None].expand(-1, last - first, 1)], dim=2)[None]
+            visible = visible.to(queries.dtype)
         out[first:last] = functional.scaled_dot_product_attention(
             queries[None, first:last].transpose(1, 2),
             held[0],
@@ -53,12 +64,14 @@ def indexable(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotates the first rotary_dim elements of each head of x [T, heads, head_dim].
+def rotate(x: Tensor, angles: Tensor, distance: int = 0) -> Tensor:
+    """Rotates the first rotary_dim / 2 pairs of each head of x [T, heads, head_dim].
 
-    `angles` is [T, 2, rotary_dim / 2]: the cosines and the sines.
+    `angles` is [T, 2, rotary_dim / 2]: the cosines and the sines. A pair's elements lie `distance` apart, by
+    default rotary_dim / 2.
     """
     cos, sin = angles[:, None].unbind(2)
     half = angles.shape[2]
-    low, high, rest = x.float().split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+    gap = (distance or half) - half
+    low, between, high, rest = x.float().split_with_sizes([half, gap, half, x.shape[2] - 2 * half - gap], 2)
+    return torch.cat([low * cos - high * sin, between, high * cos + low * sin, rest], dim=2)

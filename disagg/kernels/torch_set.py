@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from disagg.kernels.interface import (
     ELSEWHERE,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionSpec,
     Batch,
@@ -22,6 +24,7 @@ from disagg.kernels.torch_hyper import TorchHyper
 from disagg.kernels.torch_joint_norm import TorchJointNorm
 from disagg.kernels.torch_ngram import TorchNgram
 from disagg.kernels.torch_pages import attend, rotate, store_entries
+from disagg.kernels.torch_pointwise import TorchPointwise
 from disagg.kernels.torch_sparse import TorchSparse
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
@@ -53,6 +56,7 @@ class TorchKernels:
         self.dtype = dtype
         self.hyper, self.ngram = TorchHyper(dtype), TorchNgram(dtype)
         self.joint_norm = TorchJointNorm()
+        self.pointwise = TorchPointwise(dtype)
         self.device = torch.device(device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
@@ -82,8 +86,19 @@ class TorchKernels:
             torch.cat([each.weight for each in matrices]), torch.cat(biases) if biases else None, None
         )
 
-    def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> Experts:
-        return [(self.matrix(u, None, activation), self.matrix(d)) for u, d in zip(up, down, strict=True)]
+    def experts(
+        self,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        activation: Activation,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Experts:
+        ups, downs = ([None] * len(up) if bias is None else bias.unbind() for bias in (up_bias, down_bias))
+        return [
+            (self.matrix(first, first_bias, activation), self.matrix(second, second_bias))
+            for first, first_bias, second, second_bias in zip(up, ups, down, downs, strict=True)
+        ]
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return weights.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -97,8 +112,12 @@ class TorchKernels:
     def zeros_like(self, residual: Tensor) -> Tensor:
         return torch.zeros_like(residual)
 
-    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    def norm_add(
+        self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
+    ) -> None:
         residual.add_(_normalize(x, eps) * weight)
+        if scalar is not None:
+            residual.mul_(scalar)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
@@ -108,6 +127,9 @@ class TorchKernels:
         if matrix.activation == "geglu":
             gate, up = y.chunk(2, dim=1)
             return functional.gelu(gate, approximate="tanh") * up
+        if matrix.activation == "clamped_swiglu":
+            gate, up = y.float().clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
+            return (gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(min=-SWIGLU_LIMIT) + 1)).to(y.dtype)
         return y.relu().square() if matrix.activation == "relu2" else y
 
     def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
@@ -122,22 +144,26 @@ class TorchKernels:
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         heads = qkv.unflatten(1, (-1, spec.head_dim))
-        q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        q, k = heads[:, : spec.heads], heads[:, spec.heads : spec.heads + spec.kv_heads]
+        v = heads[:, -spec.kv_heads :]
+        if spec.v_norm:
+            v = _normalize(v, spec.eps)
         if spec.q_norm is not None:
             q = _normalize(q, spec.eps) * spec.q_norm
         if spec.k_norm is not None:
             k = _normalize(k, spec.eps) * spec.k_norm
         if spec.rotary is not None:
             angles = spec.rotary[batch.positions]
-            q, k = rotate(q, angles), rotate(k, angles)
-        store_entries(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
+            q, k = rotate(q, angles, spec.pair_distance), rotate(k, angles, spec.pair_distance)
+        if spec.inputs != "q":
+            store_entries(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
         return torch.flatten(q, 1).to(self.dtype)
 
     def attention(
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         queries = q.to(self.dtype).unflatten(1, (spec.heads, spec.head_dim))
-        out = attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first).flatten(1)
+        out = attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first, spec.sinks).flatten(1)
         return out if gate is None else out * gate.float().sigmoid()
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
@@ -218,6 +244,8 @@ class TorchKernels:
         weights = scores.gather(1, ids)
         if spec.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if spec.expert_scales is not None:
+            weights = weights * spec.expert_scales[ids]
         if held := spec.held:
             here = (ids >= held.start) & (ids < held.stop)
             ids, weights = torch.where(here, ids - held.start, ELSEWHERE), weights * here

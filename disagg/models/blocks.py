@@ -16,7 +16,10 @@ class Layer(Protocol):
 
 @runtime_checkable
 class Cached(Protocol):
-    """A layer that looks at earlier tokens, through parts of the cache."""
+    """A layer that looks at earlier tokens, through parts of the cache.
+
+    `parts` has those that it writes, and so is empty for a layer that only reads another layer's.
+    """
 
     @property
     def parts(self) -> tuple[Part, ...]: ...
@@ -45,13 +48,16 @@ class Block:
 
 
 class SandwichBlock(Block):
-    """A layer between two RMSNorms: the second one normalizes the output before it joins the stream."""
+    """A layer between two RMSNorms: the second one normalizes the output before it joins the stream.
 
-    def __init__(self, norm: Tensor, layer: Layer, output_norm: Tensor) -> None:
+    A `scalar` [1] then multiplies the whole stream.
+    """
+
+    def __init__(self, norm: Tensor, layer: Layer, output_norm: Tensor, scalar: Tensor | None = None) -> None:
         super().__init__(norm, layer)
-        self.output_norm = output_norm
+        self.output_norm, self.scalar = output_norm, scalar
 
     def update(self, stream: Stream, batch: Batch) -> None:
         x, part = stream.norm(self.norm), stream.zeros()
         self.layers[0].add(part, x, batch, 1.0)
-        stream.add_normalized(part, self.output_norm)
+        stream.add_normalized(stream.summed(part), self.output_norm, self.scalar)

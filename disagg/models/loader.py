@@ -206,13 +206,15 @@ class Loader:
             [self.linear(name, self.hidden, bias and not self.ranks.rank, inputs.whole).columns(inputs)]
         )
 
-    def table(self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False) -> Any:
+    def table(
+        self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False, width: int = 0
+    ) -> Any:
         """Returns `rows` of an embedding or an LM head, packed, with zeros for rows beyond the vocabulary.
 
         A table that `multiplies` is used as a head, and `--quantization` may round it. One that `embeds`
-        has its rows looked up. A tied table does both.
+        has its rows looked up. A tied table does both. `width` defaults to the hidden size.
         """
-        spec = MatrixSpec(self._prefix + name, self.config.size("vocab_size"), self.hidden)
+        spec = MatrixSpec(self._prefix + name, self.config.size("vocab_size"), width or self.hidden)
         # A rank may load a tied table twice: its share as the head, and all of it as the embedding.
         spec = self.matrices.get(spec.name, spec)
         self.matrices[spec.name] = replace(spec, embeds=spec.embeds or embeds, head=spec.head or multiplies)
@@ -258,8 +260,9 @@ class Loader:
             ups, downs = zip(*each(), strict=True)
             stacked = [Weight.stack(_alike([self._weight(part) for part in up])) for up in ups]
             down = [self._weight(part) for part in downs]
+            biases = _biases(ups), _biases([[part] for part in downs])
             return self.kernels.experts(
-                _alike(stacked, ordered=False), _alike(down, ordered=False), activation
+                _alike(stacked, ordered=False), _alike(down, ordered=False), activation, *biases
             )
 
         return self.keep(self._prefix + "experts", pack)
@@ -287,6 +290,12 @@ class Loader:
     ) -> Part:
         """Reserves room in the cache for one of a layer's tensors. `Part` describes the arguments."""
         return self.parts.add(Part(self._prefix + name, kept, shape, order, dtype))
+
+
+def _biases(experts: Sequence[Sequence[Linear]]) -> Tensor | None:
+    """Returns a row for each expert with the biases of its projections, or None if they have none."""
+    biases = [part.bias for parts in experts for part in parts if part.bias is not None]
+    return torch.cat(biases).view(len(experts), -1) if biases else None
 
 
 def _runs_of_like(weights: list[Weight]) -> list[list[Weight]]:

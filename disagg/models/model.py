@@ -4,13 +4,15 @@ The pass never waits for the device or branches on a tensor's values, so it can 
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import Batch
+from disagg.kernels.interface import Batch, Kernels
 from disagg.models.blocks import Block, KeepsState
 from disagg.models.loader import Loader
+from disagg.models.parallel.collectives import Collectives
 from disagg.models.residual import FusedStream, Stream, fuses_sums
 
 # Each GPU holds all of an embedding with at most this many elements, which saves a sum over the ranks.
@@ -27,17 +29,20 @@ class Stack:
         self._stateful = [
             layer for block in self.blocks for layer in block.cached if isinstance(layer, KeepsState)
         ]
-        # After the last block with a cache, a row matters only if its logits are wanted.
-        cut = max((index + 1 for index, block in enumerate(self.blocks) if block.cached), default=0)
+        # After the last block that writes to the cache, a row matters only if its logits are wanted.
+        writes = [any(layer.parts for layer in block.cached) for block in self.blocks]
+        cut = max((index + 1 for index, each in enumerate(writes) if each), default=0)
         self._body, self._tail = self.blocks[:cut], self.blocks[cut:]
 
     def forward(self, embedded: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
         """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `embedded`."""
         residual = self._run(self._body, self._start(embedded), batch)
         if rows is not None:
-            residual = residual.index_select(0, rows)
             if not len(rows):
                 return embedded[:0]
+            residual = self._select(residual, rows)
+            if any(block.cached for block in self._tail):
+                batch = batch.of_rows(rows)
         return self._end(self._run(self._tail, residual, batch))
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
@@ -47,6 +52,10 @@ class Stack:
     def _start(self, embedded: Tensor) -> Tensor:
         """Returns the residual that the first block takes."""
         return embedded
+
+    def _select(self, residual: Tensor, rows: Tensor) -> Tensor:
+        """Returns the residual of `rows`, which are all that the remaining blocks compute."""
+        return residual.index_select(0, rows)
 
     def _end(self, residual: Tensor) -> Tensor:
         """Returns the head's input, from the last block's residual."""
@@ -74,15 +83,20 @@ class Model:
         norm_offset: float = 0,
         embedding_scale: float = 1.0,
         logit_divisor: float = 1.0,
+        logit_cap: float | None = None,
         stack: Callable[[Loader, Iterable[Block]], Stack] | None = None,
     ) -> None:
-        """Loads the model. `stack` builds another kind of `Stack`, with its own end in place of `norm`."""
+        """Loads the model. `stack` builds another kind of `Stack`, with its own end in place of `norm`.
+
+        With a `logit_cap`, the logits pass through cap * tanh(logit / cap).
+        """
         self.kernels, self.ranks = load.kernels, load.ranks
         self.embedding_scale, self.logit_divisor = embedding_scale, logit_divisor
+        self.logit_cap = logit_cap
         self.vocab_size = load.config.size("vocab_size")
-        self.vocab_shard = -(-self.vocab_size // self.ranks.size)
+        own = vocabulary_share(load)
+        self.vocab_shard = len(own)
         tables = load.weights.tables(load.config)
-        own = range(self.ranks.rank * self.vocab_shard, (self.ranks.rank + 1) * self.vocab_shard)
         # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
         self.head = load.table(tables.head, own, multiplies=True, embeds=tables.tied)
         small = self.vocab_size * load.hidden <= _SMALL_TABLE
@@ -102,17 +116,36 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, as fp32 [rows, vocab_size]."""
         logits = self.kernels.logits(hidden, self.head)
+        if self.logit_cap:
+            self.kernels.pointwise.soft_cap(logits, self.logit_cap)
         if self.ranks.size > 1:
             logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self.vocab_size]
         return logits if self.logit_divisor == 1 else logits.div_(self.logit_divisor)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Returns the residual stream at its start: the tokens' scaled embeddings, as fp32 [T, hidden]."""
-        if self.ranks.size == 1 or self._replicated:
+        if self._replicated:
             return self.kernels.embed(tokens, self.embedding, self.embedding_scale)
-        local = tokens - self.ranks.rank * self.vocab_shard
-        clamped = local.clamp(0, self.vocab_shard - 1)
-        part = self.kernels.embed(clamped, self.embedding, self.embedding_scale) * (clamped == local)[:, None]
-        residual = torch.zeros_like(part)
-        self.ranks.add(residual, part)
-        return residual
+        return look_up(
+            self.kernels, self.ranks, tokens, self.embedding, self.vocab_shard, self.embedding_scale
+        )
+
+
+def vocabulary_share(load: Loader) -> range:
+    """Returns the rows of a table that this rank holds. The last rank's may reach beyond the vocabulary."""
+    count = -(-load.config.size("vocab_size") // load.ranks.size)
+    return range(load.ranks.rank * count, (load.ranks.rank + 1) * count)
+
+
+def look_up(
+    kernels: Kernels[Any, Any], ranks: Collectives, tokens: Tensor, table: Any, held: int, scale: float
+) -> Tensor:
+    """Returns `scale` times the tokens' rows, in fp32, of a table of which each rank holds `held` rows."""
+    if ranks.size == 1:
+        return kernels.embed(tokens, table, scale)
+    local = tokens - ranks.rank * held
+    clamped = local.clamp(0, held - 1)
+    part = kernels.embed(clamped, table, scale) * (clamped == local)[:, None]
+    total = torch.zeros_like(part)
+    ranks.add(total, part)
+    return total

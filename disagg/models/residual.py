@@ -18,6 +18,11 @@ class Stream:
     def __init__(self, values: Tensor, kernels: Kernels[Any, Any], ranks: Collectives, eps: float) -> None:
         self._values, self._kernels, self._ranks, self._eps = values, kernels, ranks, eps
 
+    @property
+    def values(self) -> Tensor:
+        """The stream itself. A `FusedStream`'s lacks the latest `add`."""
+        return self._values
+
     def norm(self, weight: Tensor) -> Tensor:
         """Returns the RMSNorm of the stream."""
         return self._kernels.rms_norm(self._values, weight, self._eps)
@@ -38,13 +43,17 @@ class Stream:
         """Returns fp32 zeros in the stream's shape, to collect an output apart from the stream."""
         return self._kernels.zeros_like(self._values)
 
-    def add_normalized(self, part: Tensor, weight: Tensor) -> None:
-        """Adds the RMSNorm of the sum of all ranks' parts to the stream. `part` came from `zeros`."""
-        total = part
-        if self._ranks.size > 1:
-            total = self.zeros()
-            self._ranks.add(total, part)
-        self._kernels.norm_add(self._values, total, weight, self._eps)
+    def summed(self, part: Tensor) -> Tensor:
+        """Returns the sum of all ranks' parts, apart from the stream. `part` came from `zeros`."""
+        if self._ranks.size == 1:
+            return part
+        total = self.zeros()
+        self._ranks.add(total, part)
+        return total
+
+    def add_normalized(self, output: Tensor, weight: Tensor, scalar: Tensor | None = None) -> None:
+        """Adds the RMSNorm of a `summed` output to the stream, and then multiplies the stream by `scalar`."""
+        self._kernels.norm_add(self._values, output, weight, self._eps, scalar)
 
     def finish(self) -> Tensor:
         """Returns the stream's values, with everything that was added. The stream must not be used again."""

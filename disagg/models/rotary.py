@@ -14,17 +14,21 @@ def rotary_table(config: Config, head_dim: int, positions: int, base: float | No
     """Returns the cosines and sines, as fp32 [positions, 2, rotary_dim / 2].
 
     With a `base`, the table is plain RoPE with that base, whatever the config's base and scaling are. A
-    position's row does not depend on the table's length.
+    position's row does not depend on the table's length. Proportional RoPE has the first frequencies of a
+    whole head, where other partial RoPE spreads all frequencies over the dimensions that it rotates.
     """
-    dim = int(head_dim * config.number("partial_rotary_factor", 1))
+    dim = int(head_dim * (1 if base else config.number("partial_rotary_factor", 1)))
+    kind = "default" if base else config.get("rope_type")
+    if kind == "proportional":
+        dim -= dim % 2
     if dim % 2 or not dim:
         raise DisaggError(f"config.json: head_dim and partial_rotary_factor give {dim} rotary dimensions")
     theta = base or config.number("rope_theta")
-    inv_freq = 1 / theta ** (torch.arange(0, dim, 2).float() / dim)  # radians per position
-    kind = "default" if base else config.get("rope_type")
+    spread = head_dim if kind == "proportional" else dim
+    inv_freq = 1 / theta ** (torch.arange(0, dim, 2).float() / spread)  # radians per position
     attention_factor = 1.0
     if kind != "default":
-        factor = config.number("factor")
+        factor = config.number("factor", 1)
         kept = torch.zeros_like(inv_freq)  # how much of each frequency is not divided by `factor`
         trained = config.size("original_max_position_embeddings", config.size("max_position_embeddings"))
         if kind == "llama3":

@@ -33,6 +33,7 @@ _DTYPES = _FLOATS | {
     "I64": torch.int64,
 }
 _NOISE_LENGTH = 1_048_573  # a prime, so that no two rows of a dummy matrix are equal
+_FACTORS = ("layer_scalar", "router.scale", "per_expert_scale")  # dummy tensors near 1, as norms are
 _DUMMY_SHARD_ROWS = 65_521  # a dummy `HostTable` repeats one shard of at most this many rows
 
 
@@ -133,7 +134,7 @@ class DummyWeights:
             return noise - 4
         if name.endswith("conv1d.weight"):
             return noise * 16
-        return noise + 1 if "norm" in name else noise
+        return noise + 1 if "norm" in name or name.endswith(_FACTORS) else noise
 
     def integers(self, name: str, dummy: Sequence[int]) -> list[int]:
         return list(dummy)

@@ -54,10 +54,38 @@ def gemma3(hidden, inner, heads, kv_heads, head_dim, window):
     }
 
 
+def gemma4(hidden, inner, heads, kv_heads, global_kv_heads=None):
+    """A sliding layer and a full one. The heads' widths and the vocabulary are the config's defaults."""
+    return {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 2,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "attention_k_eq_v": bool(global_kv_heads),
+        "num_global_key_value_heads": global_kv_heads,
+        "hidden_size_per_layer_input": 0,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+    }
+
+
 MODELS = published.MODELS | {
     "gemma-3-1b": gemma3(1152, 6912, 4, 1, 256, 512),
     "gemma-3-27b": gemma3(5376, 21504, 32, 16, 128, 1024),
     "gemma-3-default": gemma3(2304, 9216, 8, 4, 256, 4096),  # transformers' default sizes
+    "gemma-4-E2B": gemma4(1536, 6144, 8, 1)
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * ["sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+    },
+    "gemma-4-26B-A4B": gemma4(2816, 2112, 16, 8, global_kv_heads=2)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma-4-31B": gemma4(5376, 21504, 32, 16, global_kv_heads=4),
     "DeepSeek-V3": {  # the sizes of its latents are the config's defaults
         "model_type": "deepseek_v3",
         "num_hidden_layers": 2,
@@ -137,6 +165,7 @@ QUANTIZED = (
     "Qwen3.6-27B:fp4",
     "gemma-3-27b:int4",
     "gemma-3-1b:fp8",
+    "gemma-4-31B:fp4",
     "DeepSeek-V3/8:fp8",
     "MiniMax-M2/8e:fp8",
 )
@@ -249,6 +278,21 @@ def launch_joint_norm(dtype):
     norm.normalize(qkv, (6144, 1024), squares[None], squares.new_empty(7168), 1e-6)
 
 
+def launch_wide_heads_and_sinks(dtype):
+    """Launches the kernels that only Gemma 4 and gpt-oss use, without the models' many products."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
+    wide = AttentionSpec(16, 2, 512, 16, 1.0, None)
+    kernels.attention(empty(4, 16 * 512), wide, empty(9, 2, 2, 16 * 512), batch)
+    sinking = AttentionSpec(64, 8, 64, 16, 0.1, None, sinks=empty(64, dtype=torch.float32))
+    kernels.attention(empty(4, 64 * 64), sinking, empty(9, 8, 2, 16 * 64), batch)
+    kernels.pointwise.geglu(empty(4, 256), empty(4, 256, dtype=torch.float32))
+    kernels.pointwise.soft_cap(empty(4, 262144, dtype=torch.float32), 30)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -319,6 +363,7 @@ def compile_all(architecture, models, dtype):
         serving.clear()
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
+    launch_wide_heads_and_sinks(dtype)
     launch_streams(dtype)
     launch_gated_conv_and_channel_decays(dtype)
     launch_joint_norm(dtype)

@@ -79,13 +79,27 @@ def test_a_family_matches_transformers(device, checkpoint, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("gemma3", {"sliding_window_pattern": 2}), ("deepseek_v3", {}), ("mistral", {})]
+    ("family", "options"),
+    [
+        ("gemma3", {"num_hidden_layers": 2, "sliding_window_pattern": 2}),
+        ("deepseek_v3", {"num_hidden_layers": 2}),
+        (
+            "gemma4",
+            {
+                "num_hidden_layers": 3,
+                "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+                "num_kv_shared_layers": 1,
+            },
+        ),
+        ("gemma4_moe", {}),
+        ("mistral", {"num_hidden_layers": 2}),
+    ],
 )
 def test_windows_and_latents_match_transformers_with_the_same_bits_however_served(
     device, tmp_path, family, options
 ):
     """A prompt of 43 tokens outgrows Gemma's window by more than a page, and an answer of 2 follows it."""
-    folder, tokens = make_checkpoint(family, tmp_path, num_hidden_layers=2, **options), TOKENS[:46]
+    folder, tokens = make_checkpoint(family, tmp_path, **options), TOKENS[:46]
     runner = start(folder, device, max_prefill_tokens=48, enforce_eager=device.type == "cpu")
 
     def rows(sequence, first, end):

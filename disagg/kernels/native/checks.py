@@ -49,6 +49,7 @@ class CheckedLayer:
         else:
             self._check_pages(spec.kv_heads, spec.head_dim, rank=0)
             self._check_rope(spec)
+            self.rope += spec.pair_distance, len(spec.inputs) - 1, spec.v_norm
 
     def _check_index(self, spec: IndexSpec) -> None:
         sizes = spec.heads, spec.head_dim, spec.page_size, spec.every, spec.top

@@ -24,6 +24,7 @@ from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, 
 from disagg.kernels.native.hyper import NativeHyper
 from disagg.kernels.native.joint_norm import NativeJointNorm
 from disagg.kernels.native.ngram import NativeNgram
+from disagg.kernels.native.pointwise import NativePointwise
 from disagg.kernels.native.sparse import NativeSparse
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
@@ -76,7 +77,7 @@ class NativeKernels:
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
 
         self.bind = bind = partial(self.runtime.bind, library)
-        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l")
+        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l P")
         self._embed = bind("embed", f"{_MATRIX} l 2P d")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
@@ -84,13 +85,14 @@ class NativeKernels:
         self._gemm = bind("gemm", f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}")
         self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
-        self._rms_norm = bind("rms_norm", "2l Pl 2P d l")
-        self._rope_store = bind("rope_store", f"{_PAGES} 3P l d {_BATCH} Pl P")
-        self._route = bind("route", "7l d P Pl 2P 2l")
+        self._rms_norm = bind("rms_norm", "2l Pl 2P d l P")
+        self._rope_store = bind("rope_store", f"{_PAGES} 3P l d 3l {_BATCH} Pl P")
+        self._route = bind("route", "7l d 2P Pl 2P 2l")
         self._sum_thirds = bind("sum_thirds", "2l 2P")
         self._zeros = bind("zeros", "2l P")
         self.sparse = NativeSparse(self)
         self.hyper = NativeHyper(self.runtime, bind)
+        self.pointwise = NativePointwise(self.runtime, bind)
         self.ngram = NativeNgram(self.runtime, bind, self.checked)
         self.joint_norm = NativeJointNorm(self.runtime, bind)
 
@@ -112,10 +114,17 @@ class NativeKernels:
     def side_by_side(self, matrices: list[Matrices]) -> Matrices:
         return sum(matrices, ())
 
-    def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> Matrices:
+    def experts(
+        self,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        activation: Activation,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Matrices:
         packed = (
-            self.packer.pack([*map(Weight.of, up)], activation),
-            self.packer.pack([*map(Weight.of, down)]),
+            self.packer.pack([*map(Weight.of, up)], activation, up_bias),
+            self.packer.pack([*map(Weight.of, down)], None, down_bias),
         )
         first, second = (each.layout for each in packed)
         if (first.experts, first.inputs, first.outputs) != (second.experts, second.outputs, second.inputs):
@@ -142,7 +151,7 @@ class NativeKernels:
         count, width = x.shape
         out = self.runtime.empty(count, width)
         source = rows("x", x, count, width)
-        self._rms_norm(count, width, *source, address("weight", weight, width), out.data_ptr(), eps, False)
+        self._rms_norm(count, width, *source, address("weight", weight, width), out.data_ptr(), eps, False, 0)
         return out
 
     def zeros_like(self, residual: Tensor) -> Tensor:
@@ -151,10 +160,13 @@ class NativeKernels:
         self._zeros(count, width, out.data_ptr())
         return out
 
-    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    def norm_add(
+        self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
+    ) -> None:
         count, width = x.shape
         source, target = rows("x", x, count, width), address("residual", residual, count, width)
-        self._rms_norm(count, width, *source, address("weight", weight, width), target, eps, True)
+        weights, factor = address("weight", weight, width), address("scalar", scalar, 1)
+        self._rms_norm(count, width, *source, weights, target, eps, True, factor)
 
     def linear(self, x: Tensor, matrix: Matrices) -> Tensor:
         count, first = x.shape[0], matrix[0].layout
@@ -212,7 +224,7 @@ class NativeKernels:
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         layer, step = self.paged(spec, cache, batch)
-        source = rows("qkv", qkv, step.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+        source = rows("qkv", qkv, step.rows, spec.input_heads * spec.head_dim)
         q = self.runtime.empty(step.rows, spec.heads * spec.head_dim)
         self._rope_store(*layer.pages, *layer.rope, *step.fields(layer), *source, q.data_ptr())
         return q
@@ -231,8 +243,9 @@ class NativeKernels:
         count, width = step.rows, spec.heads * spec.head_dim
         source, out = rows("q", q, count, width), self.runtime.empty(count, width)
         inputs = *source, *_NO_ROWS, *(_NO_ROWS if gate is None else rows("gate", gate, count, width))
+        extras = *choice, address("sinks", spec.sinks, spec.heads)
         self._attention(
-            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *choice
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *extras
         )
         return out
 
@@ -253,7 +266,7 @@ class NativeKernels:
         inputs = *latent, *rows("q_rotary", q_rotary, count, spec.heads * spec.rotary_dim), *_NO_ROWS
         out = self.runtime.empty(count, width)
         self._attention(
-            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *_DENSE
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *_DENSE, 0
         )
         return out
 
@@ -323,6 +336,7 @@ class NativeKernels:
         self._route(
             *(count, experts, top_k, spec.score == "softmax", spec.normalize, groups, top_groups, spec.scale),
             address("bias", spec.bias, experts),
+            address("expert_scales", spec.expert_scales, experts),
             *rows("logits", logits, count, experts),
             ids.data_ptr(),
             weights.data_ptr(),

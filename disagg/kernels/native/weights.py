@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import Activation
+from disagg.kernels.interface import GATED, Activation
 from disagg.kernels.native.arena import Arena, PrivateArena, Region
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import FORMATS, Kind
@@ -20,6 +20,7 @@ ACTIVATION_NUMBERS = {
     "swiglu": 1,
     "relu2": 2,
     "geglu": 3,
+    "clamped_swiglu": 4,
 }  # the values of gemm.h's `enum activation`
 _CACHE_LINE = 64
 
@@ -80,14 +81,17 @@ class Packer:
     def pack(
         self, weights: Sequence[Weight], activation: Activation | None = None, bias: Tensor | None = None
     ) -> Matrix:
-        """Packs weights of one shape and format back to back: one matrix, or a layer's experts or heads."""
-        first, parts = weights[0], 2 if activation in ("swiglu", "geglu") else 1
+        """Packs weights of one shape and format back to back: one matrix, or a layer's experts or heads.
+
+        `bias` is a vector for one matrix, or has a row for each of several.
+        """
+        first, parts = weights[0], 2 if activation in GATED else 1
         shape = first.codes.shape
         if len(shape) != 2 or not shape.numel() or shape[0] % parts:
             raise ValueError(f"{list(shape)} is no shape for a matrix with activation {activation}")
         if not all(each.codes.shape == shape and each.is_like(first) for each in weights):
             raise ValueError("the experts differ in shape or format")
-        if bias is not None and bias.shape != shape[:1]:
+        if bias is not None and (1, *bias.shape)[-2:] != (len(weights), shape[0]):
             raise ValueError(f"a bias {list(bias.shape)} does not fit {shape[0]} outputs")
         outputs, per_panel = first.outputs // parts, self._width // parts
         num_panels, step = -(-outputs // per_panel), max(1, _PIECE_ELEMENTS // (first.inputs * self._width))
@@ -106,7 +110,7 @@ class Packer:
         head = panels(first, 0)
         panel_bytes = head[0].nbytes
         bias_at = len(weights) * num_panels * panel_bytes
-        order_at = bias_at + (0 if bias is None else 4 * num_panels * self._width)
+        order_at = bias_at + (0 if bias is None else 4 * len(weights) * num_panels * self._width)
         end = order_at + (0 if first.order is None else 4 * first.inputs)
         block = self.arena.take(end + -end % _CACHE_LINE)
         for number, weight in enumerate(weights):
@@ -114,7 +118,8 @@ class Packer:
                 piece = panels(weight, start) if number or start else head
                 block.write((number * num_panels + start) * panel_bytes, piece)
         if bias is not None:
-            block.write(bias_at, in_panels(bias.detach().float()[:, None], 0, num_panels).contiguous())
+            by_output = bias.detach().float().reshape(len(weights), -1).T
+            block.write(bias_at, in_panels(by_output, 0, num_panels).T.contiguous())
         if first.order is not None:
             block.write(order_at, first.order.int())
         form = first.kind, first.group or self._chunk, first.zeros is not None, panel_bytes

@@ -35,6 +35,7 @@ _SPLIT_LATENTS = 256  # the same for latents, where a split's result is as large
 # the memory of the splits' results.
 _SLAB, _SLAB_ELEMENTS = 256, 1 << 21
 _PROGRAMS_EACH = 8  # `_decode`'s programs for each multiprocessor; each one loops over the splits
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -46,7 +47,7 @@ def _rotary_query(q_rotary, pair, used, ROTARY: tl.constexpr):
 
 @kernel("table", "sequences", "sequence_stride", "table_stride")
 def _prefill(
-    q, q_rotary, gate, out, cache, table, starts, lengths, stepwise, sequences, scale,
+    q, q_rotary, gate, sinks, out, cache, table, starts, lengths, stepwise, sequences, scale,
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr,
@@ -104,6 +105,8 @@ def _prefill(
         query, rotary_query, top, total, result, row + shift, oldest, diagonal, stop + shift,
         cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
     )  # fmt: skip
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + kv_head * GROUP + tl.arange(0, ROWS) % GROUP) * _LOG2_E - top)
     result /= total[:, None]
     if gate is not None:
         result *= tl.sigmoid(
@@ -220,7 +223,7 @@ def _decode(
 
 @kernel("base", "room")
 def _merge(
-    parts, log_totals, gate, out, positions, sequences, stepwise, base, room, gate_stride,
+    parts, log_totals, gate, sinks, out, positions, sequences, stepwise, base, room, gate_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
     TOP: tl.constexpr, EVERY: tl.constexpr,
 ):  # fmt: skip
@@ -241,7 +244,10 @@ def _merge(
         part = (first + split) * HEADS + head
         weight = tl.exp2(tl.load(log_totals + part, split < used, -float("inf")) - top)
         sums = tl.fma(weight, tl.load(parts + part * DIM + d, (split < used) & (d < DIM), 0.0), sums)
-    result = tl.sum(sums, 0) / tl.sum(tl.exp2(logs - top))
+    total = tl.sum(tl.exp2(logs - top))
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
+    result = tl.sum(sums, 0) / total
     if gate is not None:
         result *= tl.sigmoid(tl.load(gate + row * gate_stride + head * DIM + d, d < DIM, 0.0).to(tl.float32))
     tl.store(out + (row * HEADS + head) * DIM + d, result, d < DIM)
@@ -365,7 +371,7 @@ class Attention:
             maxnreg=MAX_REGISTERS,
         )  # fmt: skip
         _merge[len(rows), spec.heads](
-            *results, gate, out, *places, batch.stepwise, rows.start, room, layer.gate_stride,
+            *results, gate, spec.sinks, out, *places, batch.stepwise, rows.start, room, layer.gate_stride,
             **layer.sizes, **cuts,
         )  # fmt: skip
 
@@ -374,8 +380,8 @@ class Attention:
         table, sequences, tile = batch.table(spec.window), len(batch.lengths), self._prefill_tile(layer)
         tile["ROWS"] = block(2 * layer.group, tile["ROWS"])
         _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // layer.group) * spec.kv_heads,)](
-            q, q_rotary, gate, out, cache, table, batch.starts, batch.lengths, batch.stepwise, sequences,
-            layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
+            q, q_rotary, gate, spec.sinks, out, cache, table, batch.starts, batch.lengths, batch.stepwise,
+            sequences, layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
             **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
             WINDOW=spec.window, SKIPS_FIRST=spec.skips_first, **layer.choice, **tile,
         )  # fmt: skip
@@ -386,6 +392,8 @@ class Attention:
             # The loads of page numbers take stages too, so five stages keep two blocks in flight.
             keys = _latent_block(layer.spec.head_dim, layer.q.itemsize)
             return {"KEYS": keys, "num_warps": 8, "num_stages": 5 if layer.q.itemsize == 2 else 2}
+        if layer.spec.head_dim > 256:  # four warps would have too few registers
+            return {"KEYS": 32, "num_warps": 8}
         return {"KEYS": 64 if layer.head_bytes <= 256 else 32}
 
     def _prefill_tile(self, layer: _Layer) -> dict[str, int]:
@@ -403,7 +411,7 @@ class Attention:
         if layer.head_bytes <= 512:
             return {"ROWS": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
         rows = 32 if self._card.shared_bytes > 100 << 10 else 16  # 32 rows of 256 in fp32 take 100 KiB
-        return {"ROWS": rows, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+        return {"ROWS": rows, "KEYS": 32, "num_warps": 8 if layer.spec.head_dim > 256 else 4, "num_stages": 2}
 
 
 def _latent_block(rank: int, itemsize: int) -> int:

@@ -28,6 +28,7 @@ from disagg.kernels.triton.hyper import TritonHyper
 from disagg.kernels.triton.joint_norm import TritonJointNorm
 from disagg.kernels.triton.ngram import TritonNgram
 from disagg.kernels.triton.norm import normalize, ordered_sum
+from disagg.kernels.triton.pointwise import TritonPointwise
 from disagg.kernels.triton.product import Choices, arrange, product
 from disagg.kernels.triton.rope import latent_store, rope_store
 from disagg.kernels.triton.shift import shift_rows
@@ -67,6 +68,7 @@ class TritonKernels:
         self.weight_bytes = 0
         self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
         self.joint_norm = TritonJointNorm()
+        self.pointwise = TritonPointwise(dtype)
         self._attention = Attention(self.card)
         self.sparse = TritonSparse(self._attention)
 
@@ -88,11 +90,17 @@ class TritonKernels:
     def side_by_side(self, matrices: list[Matrix]) -> list[Matrix]:
         return matrices
 
-    def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> Experts:
+    def experts(
+        self,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        activation: Activation,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> Experts:
         ups, downs = (Weight.stack([*map(Weight.of, weights)]) for weights in (up, down))
-        return self._load(ups, None, activation, self.dtype, len(up)), self._load(
-            downs, None, None, self.dtype, len(up)
-        )
+        first = self._load(ups, up_bias, activation, self.dtype, len(up))
+        return first, self._load(downs, down_bias, None, self.dtype, len(up))
 
     def head_matrices(self, weights: Tensor) -> Matrix:
         return self._load(Weight(weights.flatten(0, 1)), None, None, self.dtype, len(weights), by_head=True)
@@ -150,8 +158,10 @@ class TritonKernels:
     def zeros_like(self, residual: Tensor) -> Tensor:
         return torch.zeros_like(residual)
 
-    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-        normalize(x, None, weight, x.shape[1], eps, False, torch.float32, add_to=residual)
+    def norm_add(
+        self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
+    ) -> None:
+        normalize(x, None, weight, x.shape[1], eps, False, torch.float32, add_to=residual, scalar=scalar)
 
     def add_norm(self, x: Tensor, addends: Tensor, part: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(x, None, weight, x.shape[1], eps, False, self.dtype, addends, part)

@@ -43,7 +43,7 @@ def ordered_sum(addends: Tensor) -> Tensor:
 # One compiled kernel serves every count of addends, so the count cannot change how the squares are summed.
 @kernel("rows", "count")
 def _normalize(
-    x, addends, part, gate, weight, out, rows, count, eps, x_stride, gate_stride,
+    x, addends, part, gate, weight, scalar, out, rows, count, eps, x_stride, gate_stride,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr,
     ADD: tl.constexpr, ITEMS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -69,6 +69,8 @@ def _normalize(
     y = y * tl.rsqrt(tl.sum(y * y, 1)[:, None] / GROUP + eps) * factor
     if ADD:
         y += tl.load(out + row * WIDTH + column, live, 0.0)
+    if scalar is not None:
+        y *= tl.load(scalar)
     tl.store(out + row * WIDTH + column, y, live)
 
 
@@ -84,18 +86,20 @@ def normalize(
     part: Tensor | None = None,
     *,
     add_to: Tensor | None = None,
+    scalar: Tensor | None = None,
     sigmoid: bool = False,
 ) -> Tensor:
     """Returns the RMSNorm of each `group` columns of x, times the SiLU or the `sigmoid` of any gate.
 
     With `addends`, which must be contiguous, it first adds their sum to x in place, and zeroes `part`.
     With `add_to`, which must be contiguous too, it adds the norm to that tensor in place, and returns it.
+    `scalar` [1] multiplies the result.
     """
     (rows, width), columns = x.shape, block(group)
     out = x.new_empty(rows, width, dtype=dtype) if add_to is None else add_to
     items = max(1, 1024 // columns)
     _normalize[(ceil_div(rows * (width // group), items),)](
-        x, addends, part, gate, weight, out, rows, 0 if addends is None else len(addends), eps,
+        x, addends, part, gate, weight, scalar, out, rows, 0 if addends is None else len(addends), eps,
         x.stride(0), 0 if gate is None else gate.stride(0),
         WIDTH=width, GROUP=group, GATE_FIRST=gate_first, SIGMOID=sigmoid, ADD=add_to is not None,
         ITEMS=items, COLUMNS=columns, num_warps=min(max(columns // 512, 4), 16),

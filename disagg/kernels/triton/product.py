@@ -15,9 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.interface import GATED, SWIGLU_ALPHA, SWIGLU_LIMIT
 from disagg.kernels.triton.fp8 import quantize_rows
 from disagg.kernels.triton.tiles import Tile
-from disagg.kernels.triton.weights import GATED, STRIP, Matrix, load_strip
+from disagg.kernels.triton.weights import STRIP, Matrix, load_strip
 from linear_attn.triton.parts import (
     MAX_REGISTERS,
     ceil_div,
@@ -31,6 +32,7 @@ from linear_attn.triton.parts import (
 )
 
 _BAND = tl.constexpr(8)  # how many tiles of tokens run side by side, to share weights in the L2 cache
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 class Choices(NamedTuple):
@@ -109,7 +111,7 @@ def _rows(block, outputs, ROWS: tl.constexpr, GATE: tl.constexpr):
 
 
 @triton.jit
-def _gelu(x):
+def gelu(x):
     """Returns GELU's tanh approximation, in which (1 + tanh(z)) / 2 is written as sigmoid(2 z)."""
     TWICE_ROOT: tl.constexpr = 1.5957691216057308  # 2 * sqrt(2 / pi)
     return x / (1 + tl.exp(-TWICE_ROOT * x * (1 + 0.044715 * x * x)))
@@ -120,7 +122,11 @@ def _activate(y, ACTIVATION: tl.constexpr, GATE: tl.constexpr):
     if GATE:
         alternating = tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1]))
         gate, up = tl.split(tl.permute(alternating, (0, 2, 3, 1)))
-        gate = silu(gate) if ACTIVATION == "swiglu" else _gelu(gate)
+        if ACTIVATION == "clamped_swiglu":
+            gate, up = tl.minimum(gate, _LIMIT), tl.minimum(tl.maximum(up, -_LIMIT), _LIMIT) + 1
+            gate *= tl.sigmoid(gate * _ALPHA)
+        else:
+            gate = silu(gate) if ACTIVATION == "swiglu" else gelu(gate)
         y = tl.reshape(gate * up, (y.shape[0] // 2, y.shape[1]))
     elif ACTIVATION == "relu2":
         y = tl.maximum(y, 0) * tl.maximum(y, 0)

@@ -28,7 +28,7 @@ def _best_groups(biased, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_G
 
 @kernel("rows")
 def _route(
-    logits, bias, ids, weights, rows, scale,
+    logits, bias, expert_scales, ids, weights, rows, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORE: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     FIRST_HELD: tl.constexpr, HELD: tl.constexpr,
@@ -60,6 +60,8 @@ def _route(
         biased = tl.where(expert == best, _OUT, biased)
     if NORMALIZE:
         shares /= tl.sum(shares, 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen)
     if HELD < EXPERTS:
         here = (chosen >= FIRST_HELD) & (chosen < FIRST_HELD + HELD)
         chosen, shares = tl.where(here, chosen - FIRST_HELD, _ELSEWHERE), tl.where(here, shares, 0.0)
@@ -72,7 +74,7 @@ def route(logits: Tensor, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
     ids, weights = logits.new_empty(rows, spec.top_k, dtype=torch.int32), logits.new_empty(rows, spec.top_k)
     tile, held = max(1, 256 // block(experts)), spec.held or range(experts)
     _route[(ceil_div(rows, tile),)](
-        logits, spec.bias, ids, weights, rows, float(spec.scale),
+        logits, spec.bias, spec.expert_scales, ids, weights, rows, float(spec.scale),
         EXPERTS=experts, TOP_K=spec.top_k, SCORE=spec.score, NORMALIZE=spec.normalize,
         GROUPS=spec.groups, TOP_GROUPS=spec.top_groups, ROWS=tile, COLUMNS=block(experts),
         FIRST_HELD=held.start, HELD=len(held), num_warps=1,

@@ -19,14 +19,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import Activation
+from disagg.kernels.interface import GATED, Activation
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import WeightFormat
 from linear_attn.triton.parts import INTERPRETED
 
 STRIP = tl.constexpr(128)
 PIECE = tl.constexpr(32)
-GATED = ("swiglu", "geglu")  # the activations that make each output from a gate row and an up row
 
 
 class Matrix(NamedTuple):

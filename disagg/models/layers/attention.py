@@ -1,10 +1,12 @@
 """Causal attention over the paged KV cache."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.models.loader import Loader
-from disagg.models.parts import Kept
+from disagg.models.parts import Kept, Part
 
 
 class Attention:
@@ -23,6 +25,11 @@ class Attention:
         skips_first: bool = False,
         output: str = "o_proj",
         norms: tuple[str, str] = ("q_norm", "k_norm"),
+        sizes: tuple[str, str] = ("num_key_value_heads", "head_dim"),
+        v_norm: bool = False,
+        keys_are_values: bool = False,
+        reads: "Attention | None" = None,
+        sinks: bool = False,
     ) -> None:
         """Loads this rank's heads of an attention layer.
 
@@ -31,16 +38,22 @@ class Attention:
         that many latest tokens, itself included. `rotary_base` asks for plain RoPE with that base, in place
         of the config's RoPE. With `skips_first`, no token attends to position 0. `output` and `norms` are
         the checkpoint's names of the output projection, and of the norms of queries and keys.
+
+        `sizes` names the config's options for the number of KV heads and for a head's width. With `v_norm`,
+        values pass through an RMSNorm without weights. If `keys_are_values`, k_proj yields both. A layer that
+        `reads` an earlier one attends to that layer's K and V, and has none of its own. With `sinks`, each
+        head has a learned score that joins its softmax.
         """
         self.kernels = load.kernels
-        dim = load.config.head_dim
+        dim = load.config.size(sizes[1], load.config.head_dim)
         q = load.heads("num_attention_heads", dim)
-        kv = load.heads("num_key_value_heads", dim, shared_by=q)
+        kv = load.heads(sizes[0], dim, shared_by=q)
         (queries,) = load.rows("q_proj", q._replace(width=dim * (1 + gated)), bias=bias)
         queries, *gates = queries.deinterleave(dim, dim) if gated else [queries]
-        keys, values = load.rows("k_proj", kv, bias=bias) + load.rows("v_proj", kv, bias=bias)
-        self.project = load.matrix([queries, keys, values, *gates])
-        self.widths = [q.local + 2 * kv.local, q.local] if gated else None
+        inputs: Literal["qkv", "qk", "q"] = "q" if reads else "qk" if keys_are_values else "qkv"
+        cached = [load.rows(f"{name}_proj", kv, bias=bias)[0] for name in inputs[1:]]
+        self.project = load.matrix([queries, *cached, *gates])
+        self.widths = [q.local + len(cached) * kv.local, q.local] if gated else None
         self.output = load.output(output, q, output_bias)
         self.spec = AttentionSpec(
             heads=len(q.held),
@@ -50,16 +63,22 @@ class Attention:
             scale=scale or dim**-0.5,
             rotary=load.rotary(dim, rotary_base) if rotary else None,
             q_norm=None if norm_offset is None else load.norm(norms[0], dim, offset=norm_offset),
-            k_norm=None if norm_offset is None else load.norm(norms[1], dim, offset=norm_offset),
+            k_norm=None if norm_offset is None or reads else load.norm(norms[1], dim, offset=norm_offset),
             eps=load.eps,
             window=window,
             skips_first=skips_first,
+            inputs=inputs,
+            v_norm=v_norm,
+            pairs_halves=not rotary_base and load.config.get("rope_type") == "proportional",
+            sinks=load.fp32_param(q._replace(width=1).take(load.read("sinks", q.total))) if sinks else None,
         )
-        self.parts = (load.declare("kv", Kept(window=window), (len(kv.held), 2, dim), [kv]),)
+        shape = len(kv.held), 2, dim
+        self.kv: Part = reads.kv if reads else load.declare("kv", Kept(window=window), shape, [kv])
+        self.parts: tuple[Part, ...] = () if reads else (self.kv,)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         q, gate = self.store(x, batch)
-        y = self.kernels.attention(q, self.spec, self.parts[0].tensor, batch, gate)
+        y = self.kernels.attention(q, self.spec, self.kv.tensor, batch, gate)
         self.kernels.linear_add(residual, y, self.output, scale)
 
     def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -67,4 +86,4 @@ class Attention:
         qkv, gate = self.kernels.linear(x, self.project), None
         if self.widths:
             qkv, gate = qkv.split_with_sizes(self.widths, 1)
-        return self.kernels.rope_store(qkv, self.spec, self.parts[0].tensor, batch), gate
+        return self.kernels.rope_store(qkv, self.spec, self.kv.tensor, batch), gate

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from disagg.errors import DisaggError
-from disagg.kernels.interface import Activation, Batch, RoutingSpec
+from disagg.kernels.interface import GATED, Activation, Batch, RoutingSpec
 from disagg.models.loader import Linear, Loader
 from disagg.models.parallel.experts import KEEP_WHOLE, ExpertShare, expert_share
 from disagg.models.parallel.heads import Heads
@@ -28,7 +28,6 @@ class Names(NamedTuple):
 
 
 USUAL, NUMBERED = Names("gate_proj", "up_proj", "down_proj"), Names("w1", "w3", "w2")
-_STACKED_UP = {"swiglu": "experts.gate_up_proj", "relu2": "experts.up_proj"}
 
 
 class MLP:
@@ -107,7 +106,10 @@ class Experts:
         share = expert_share(load.ranks, count, load.config.size(width), width)
         self.kernels, self.routing = load.kernels, replace(routing, held=share.held)
         self.router = load.matrix([load.linear(router, count, exact=True)], fp32=fp32_router)
-        stacked = stacked or (_STACKED_UP[activation], "experts.down_proj")
+        stacked = stacked or (
+            "experts.gate_up_proj" if activation in GATED else "experts.up_proj",
+            "experts.down_proj",
+        )
         inner, hidden, ups = share.inner, latent or load.hidden, names.ups(activation)
         if stacked[0] in load:
             shapes = {stacked[0]: (len(ups) * inner.whole, hidden), stacked[1]: (hidden, inner.whole)}

@@ -37,7 +37,7 @@ def test_biases_count_once_and_a_vocabulary_need_not_divide(tmp_path, family, op
     assert (logits[0] - reference_logits(folder, TOKENS)).abs().max() < 2e-4
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "gemma3", "deepseek_v3", "gemma4_moe"])
 def test_sums_that_are_fused_into_norms_match_transformers(checkpoint, tmp_path, monkeypatch, family):
     folder, fused = checkpoint(family), []
 

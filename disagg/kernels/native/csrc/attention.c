@@ -26,6 +26,7 @@ struct attention {
     struct rows gate;      // [rows][heads][value_dim]; its data may be NULL
     float *out;            // [rows][heads][value_dim]
     struct choice choice;
+    const float *sinks;  // [heads] a score that joins each softmax's total, or NULL
 };
 EXPORT_SIZE(attention);
 
@@ -253,7 +254,9 @@ static void attend(const struct division *d, long index, long first, long tokens
 
     for (long r = 0; r < rows; r++) {
         long row = first + r / heads, column = (first_head + r % heads) * out_dim;
-        float scale = 1 / sum_lanes(running[r].total);
+        float total = sum_lanes(running[r].total);
+        if (a->sinks) total += expf(a->sinks[first_head + r % heads] - running[r].max);
+        float scale = 1 / total;
         for (long i = 0; i < out_dim; i += LANES) {
             vec y = load(out + r * width + i) * scale;
             if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + column + i, out_dim - i));

@@ -3,6 +3,8 @@
 
 #include <limits.h>
 
+#include "gelu.h"
+
 enum {
     BLOCK_BYTES = 640 << 10,  // a row block's operands stay in the L2 cache beside two panels
     MIN_BLOCK_ROWS = 48,      // with fewer rows, rereading the weights costs more than L2 misses
@@ -64,10 +66,12 @@ long abreast(const struct gemm *g, long tile_rows, long threads) {
     return 2 * ceil_div(panels, threads) <= fewest ? 1 : best;  // with few panels, no thread may idle
 }
 
-// Returns GELU's tanh approximation, by way of (1 + tanh(u)) / 2 = sigmoid(2 u).
-INLINE vec gelu(vec x) {
-    const float twice_root = 1.59576912f;  // 2 sqrt(2 / pi)
-    return x * sigmoid(twice_root * (x + 0.044715f * x * x * x));
+// Returns gpt-oss's activation. The constants are interface.py's SWIGLU_ALPHA and SWIGLU_LIMIT.
+INLINE vec clamped_swiglu(vec gate, vec up) {
+    const float alpha = 1.702f, limit = 7;
+    gate = -larger(splat(-limit), -gate);
+    up = larger(splat(-limit), -larger(splat(-limit), -up));
+    return gate * sigmoid(alpha * gate) * (up + 1);
 }
 
 // Applies the bias and the activation to one panel's sums [rows][PANEL], and writes or adds them to the
@@ -82,8 +86,11 @@ void finish(const struct gemm *g, const float *sums, long row, long rows, long p
             vec y = bias ? load(sums + i) + load(bias + i) : load(sums + i);
             if (has_gate(&m)) {
                 vec up = load(sums + PANEL / 2 + i);
-                y = (m.activation == SWIGLU ? silu(y) : gelu(y)) *
-                    (bias ? up + load(bias + PANEL / 2 + i) : up);
+                if (bias) up += load(bias + PANEL / 2 + i);
+                if (m.activation == CLAMPED_SWIGLU)
+                    y = clamped_swiglu(y, up);
+                else
+                    y = (m.activation == SWIGLU ? silu(y) : gelu(y)) * up;
             } else if (m.activation == RELU2) {
                 y = larger(splat(0), y) * y;
             }

@@ -4,7 +4,7 @@
 #include "tile.h"
 
 // Python passes these numbers: `ACTIVATION_NUMBERS` in weights.py, and `native_number` in weight_formats.py.
-enum activation { LINEAR = 0, SWIGLU = 1, RELU2 = 2, GEGLU = 3 };
+enum activation { LINEAR = 0, SWIGLU = 1, RELU2 = 2, GEGLU = 3, CLAMPED_SWIGLU = 4 };
 enum kind { BF16 = 0, FP8 = 1, INT8 = 2, INT4 = 3, FP4 = 4 };
 
 // A packed matrix, stored as panels that each hold the weights of PANEL outputs. Zeros pad the inputs to
@@ -25,7 +25,7 @@ struct matrix {
     long inputs, outputs, activation, kind, group, has_zeros, panel_bytes;
 };
 
-INLINE bool has_gate(const struct matrix *m) { return m->activation == SWIGLU || m->activation == GEGLU; }
+INLINE bool has_gate(const struct matrix *m) { return m->activation != LINEAR && m->activation != RELU2; }
 INLINE long panel_outputs(const struct matrix *m) { return has_gate(m) ? PANEL / 2 : PANEL; }
 INLINE long num_panels(const struct matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 INLINE const char *panel_of(const struct matrix *m, long panel) { return m->panels + panel * m->panel_bytes; }
@@ -33,6 +33,7 @@ INLINE const char *panel_of(const struct matrix *m, long panel) { return m->pane
 // Returns one of several matrices that were packed back to back, such as a layer's experts.
 INLINE struct matrix nth_matrix(struct matrix first, long number) {
     first.panels += number * num_panels(&first) * first.panel_bytes;
+    if (first.bias) first.bias += number * num_panels(&first) * PANEL;
     return first;
 }
 

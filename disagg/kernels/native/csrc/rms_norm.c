@@ -11,16 +11,18 @@ struct rms_norm {
     float *out;           // [rows][width]
     double eps;
     long add;
+    const float *scalar;  // with `add`, a factor on the sum; or NULL
 };
 EXPORT_SIZE(rms_norm);
 
 static void norm_rows(const void *job, long item, struct thread *thread) {
     const struct rms_norm *n = job;
+    float scalar = n->scalar ? *n->scalar : 1;
     for (long row = item * BLOCK_ROWS; row < least(n->rows, (item + 1) * BLOCK_ROWS); row++) {
         float *out = n->out + row * n->width, *normed = n->add ? thread->scratch : out;
         normalize(normed, row_of(n->x, row), n->weight, n->width, n->eps);
         if (n->add)
-            for (long i = 0; i < n->width; i++) out[i] += normed[i];
+            for (long i = 0; i < n->width; i++) out[i] = (out[i] + normed[i]) * scalar;
     }
 }
 

@@ -11,6 +11,9 @@ struct rope_store {
     const float *q_norm, *k_norm;  // [head_dim], or NULL
     long half;                     // half the number of rotated dimensions; 0 without RoPE
     double eps;
+    long distance;   // between the two numbers of a rotary pair
+    long kv_inputs;  // 2 if `qkv` has keys and values, 1 if its keys are the values too, 0 if it has neither
+    long v_norm;     // whether values are normalized
     struct batch batch;
     struct rows qkv;
     float *q;  // [rows][heads][head_dim]
@@ -24,30 +27,40 @@ static void prepare(const struct rope_store *r, float *restrict out, const float
         normalize(out, x, norm, r->pages.head_dim, r->eps);
     else
         memcpy(out, x, r->pages.head_dim * sizeof(float));
-    rotate(out, r->rotary, r->half, position);
+    rotate_pairs(out, r->rotary, r->half, r->distance, position);
+}
+
+// Returns one head's value: x itself, or its RMSNorm without weights, which is written to `out`.
+static const float *value_of(const struct rope_store *r, float *restrict out, const float *x) {
+    if (!r->v_norm) return x;
+    long dim = r->pages.head_dim;
+    float scale = 1 / sqrtf(sum_squares(x, dim) / dim + (float)r->eps);
+    for (long i = 0; i < dim; i++) out[i] = x[i] * scale;
+    return out;
 }
 
 static void store_rows(const void *job, long item, struct thread *thread) {
     const struct rope_store *r = job;
     const struct pages p = r->pages;
-    long dim = p.head_dim;
+    long dim = p.head_dim, stored_heads = r->kv_inputs ? p.kv_heads : 0;
     float *key = thread->scratch;
     bf16 *rounded = (bf16 *)(key + dim);
     for (long row = item * BLOCK_ROWS; row < least(r->batch.rows, (item + 1) * BLOCK_ROWS); row++) {
         long position = r->batch.positions[row], token = position % p.page_size;
         long page = page_table_of(&r->batch, row)[position / p.page_size];
-        const float *q = row_of(r->qkv, row), *k = q + p.heads * dim, *v = k + p.kv_heads * dim;
-        for (long h = 0; h < p.kv_heads; h++) {
+        const float *q = row_of(r->qkv, row), *k = q + p.heads * dim,
+                    *v = r->kv_inputs == 2 ? k + p.kv_heads * dim : k;
+        for (long h = 0; h < stored_heads; h++) {
             prefetch_bytes(keys_of(&p, page, h), p.page_size * dim * p.item_bytes);
             prefetch_bytes(values_of(&p, page, h) + token / 2 * dim * 2 * p.item_bytes,
                            dim * 2 * p.item_bytes);
         }
         for (long h = 0; h < p.heads; h++)
             prepare(r, r->q + (row * p.heads + h) * dim, q + h * dim, r->q_norm, position);
-        for (long h = 0; h < p.kv_heads; h++) {
+        for (long h = 0; h < stored_heads; h++) {
             prepare(r, key, k + h * dim, r->k_norm, position);
             store_key(&p, keys_of(&p, page, h), token, key, rounded);
-            store_value(&p, values_of(&p, page, h), token, v + h * dim, rounded);
+            store_value(&p, values_of(&p, page, h), token, value_of(r, key, v + h * dim), rounded);
         }
     }
 }

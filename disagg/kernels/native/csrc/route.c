@@ -7,7 +7,7 @@ enum { BLOCK_ROWS = 8, ELSEWHERE = 1 << 30 };  // `ELSEWHERE` is as in kernels/i
 struct route {
     long rows, experts, top_k, softmax, normalize, groups, top_groups;
     double scale;
-    const float *bias;  // [experts], or NULL
+    const float *bias, *expert_scales;  // [experts], or NULL
     struct rows logits;
     int32_t *ids;           // [rows][top_k]
     float *weights;         // [rows][top_k]
@@ -79,8 +79,10 @@ static void route_rows(const void *job, long item, struct thread *thread) {
             ids[k] = take_best(biased, open, r->experts);
             total += scores[ids[k]];
         }
-        for (long k = 0; k < r->top_k; k++)
-            r->weights[row * r->top_k + k] = scores[ids[k]] / (r->normalize ? total : 1) * r->scale;
+        for (long k = 0; k < r->top_k; k++) {
+            double scale = r->expert_scales ? r->scale * r->expert_scales[ids[k]] : r->scale;
+            r->weights[row * r->top_k + k] = scores[ids[k]] / (r->normalize ? total : 1) * scale;
+        }
         keep_held(r, ids, r->weights + row * r->top_k);
     }
 }

@@ -4,16 +4,21 @@
 #include "fp8.h"
 #include "pages.h"
 
-// Rotates the first 2 * half numbers of x, in place. `rotary` is [positions][cos, sin][half].
-INLINE void rotate(float *x, const float *rotary, long half, long position) {
+// Rotates the first `half` pairs (i, i + distance) of x, in place. `rotary` is [positions][cos, sin][half].
+INLINE void rotate_pairs(float *x, const float *rotary, long half, long distance, long position) {
     const float *cos = rotary + position * 2 * half, *sin = cos + half;
     for (long i = 0; i < half; i += LANES) {
         long left = half - i;
-        vec a = load_part(x + i, left), b = load_part(x + half + i, left);
+        vec a = load_part(x + i, left), b = load_part(x + distance + i, left);
         vec c = load_part(cos + i, left), s = load_part(sin + i, left);
         store_part(x + i, a * c - b * s, left);
-        store_part(x + half + i, b * c + a * s, left);
+        store_part(x + distance + i, b * c + a * s, left);
     }
+}
+
+// Rotates the first 2 * half numbers of x, in place.
+INLINE void rotate(float *x, const float *rotary, long half, long position) {
+    rotate_pairs(x, rotary, half, half, position);
 }
 
 // Writes the key of a page's token number `token`. `rounded` is scratch for head_dim numbers.
