@@ -162,6 +162,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 6,
         "linear_num_heads": 6,
     },
+    # "dsa" has GLM-5.2's sparse latent attention and no experts, at about the size of "hybrid".
+    "dsa": _COMMON
+    | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "first_k_dense_replace": 12,
+        "hidden_size": 768,
+        "intermediate_size": 2304,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 6,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_n_heads": 16,
+        "index_topk": 512,
+        "index_topk_freq": 2,
+        "index_skip_topk_offset": 1,
+    },
     # "gemma4" has the kinds of layers of Gemma 4's small models, and 135M parameters.
     "gemma4": _COMMON
     | {

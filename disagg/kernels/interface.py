@@ -144,7 +144,7 @@ class LatentSpec:
     rotary_dim: int  # the width of the rotary key, and of each head's rotary query
     page_size: int
     scale: float
-    rotary: Tensor  # as in `AttentionSpec`
+    rotary: Tensor | None  # as in `AttentionSpec`
     norm: Tensor  # [rank] the weights of the latent's RMSNorm
     eps: float
 

@@ -3,6 +3,9 @@
 Tokens form groups of `every`, counted from position 0. The indexer caches one key for each complete group,
 and scores those keys for each row. The row then attends to its `top` best groups, and to the tokens after its
 last complete group. `Kernels` describes T and the activations.
+
+Qwen4 fills the indexer's cache with `pool_store`, and attends to K and V. DeepSeek-V3.2 has groups of one
+token, fills the cache with `token_store`, and attends to latents. `select` serves both.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from disagg.kernels.interface import AttentionSpec, Batch
+    from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,10 @@ class IndexSpec:
     top: int  # the max complete groups that a row attends to
     page_size: int  # in tokens
     rotary: Tensor  # as in `AttentionSpec`
-    q_norm: Tensor  # [head_dim] RMSNorm weights, applied before the rotation
-    k_norm: Tensor
+    q_norm: Tensor | None  # [head_dim] the queries' RMSNorm weights, which only `pool_store` takes
+    k_norm: Tensor  # [head_dim] the weights of the keys' norm. Both norms precede the rotation
     eps: float
+    k_bias: Tensor | None = None  # [head_dim] the bias of the keys' LayerNorm, which only `token_store` takes
 
     @property
     def reach(self) -> int:
@@ -53,17 +57,26 @@ class SparseKernels(Protocol):
         the dtype of `recent`, so it makes no difference where a step ends. `recent` is only read.
         """
 
+    def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        """Writes each row's own key, and returns the rotated queries. `every` must be 1.
+
+        `q` is [T, heads * head_dim]. The key is the LayerNorm of k [T, head_dim], rotated.
+        """
+
     def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
         """Shifts the raw keys k [T, head_dim] into the slot of each sequence that has no drafts.
 
         It reads only the batch's `starts`, `slots`, `fresh` and `trial`.
         """
 
-    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+    def select(
+        self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch, weights: Tensor | None = None
+    ) -> Tensor:
         """Returns int32 [T, top]: each row's best complete groups, in ascending order.
 
-        A group's score is the sum over the heads of ReLU(query . key), and ties go to the earlier group. A
-        row with at most `top` complete groups gets 0 to `top` - 1, and computes no scores.
+        A group's score is the sum over the heads of ReLU(query . key), each times its entry of `weights`
+        [T, heads] if those are given. Ties go to the earlier group. A row with at most `top` complete groups
+        gets 0 to `top` - 1, and computes no scores.
         """
 
     def attention(
@@ -80,3 +93,15 @@ class SparseKernels(Protocol):
 
         `spec` has neither a window nor `skips_first`. The other tokens' entries do not affect the result.
         """
+
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        batch: Batch,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        """Returns `Kernels.latent_attention` over the same tokens as `attention`."""

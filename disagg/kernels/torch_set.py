@@ -168,10 +168,12 @@ class TorchKernels:
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:
         latent, key = kv[:, None].split_with_sizes([spec.rank, spec.rotary_dim], dim=2)
-        angles = spec.rotary[batch.positions]
-        entries = torch.cat([_normalize(latent, spec.eps) * spec.norm, rotate(key, angles)], dim=2)
+        if spec.rotary is not None:
+            angles = spec.rotary[batch.positions]
+            q, key = rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1), rotate(key, angles)
+        entries = torch.cat([_normalize(latent, spec.eps) * spec.norm, key], dim=2)
         store_entries(entries[:, None], cache, batch.page_table, batch)
-        return rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1).to(self.dtype)
+        return q.to(self.dtype)
 
     def latent_attention(
         self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch

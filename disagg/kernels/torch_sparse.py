@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.sparse import IndexSpec
-from disagg.kernels.torch_pages import attend, indexable, rotate
+from disagg.kernels.torch_pages import attend, indexable, rotate, store_entries
 
 _MAX_ELEMENTS = 1 << 24  # of the scores, or the gathered entries, of the rows that are computed together
 
@@ -17,7 +17,7 @@ class TorchSparse:
     """`SparseKernels` for a batch without padding."""
 
     def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
-        def prepared(x: Tensor, norm: Tensor, positions: Tensor) -> Tensor:
+        def prepared(x: Tensor, norm: Tensor | None, positions: Tensor) -> Tensor:
             normalized = functional.rms_norm(x.float(), [spec.head_dim], norm, spec.eps)
             return rotate(normalized, spec.rotary[positions])
 
@@ -32,6 +32,12 @@ class TorchSparse:
             entries[places] = prepared(means, spec.k_norm, groups * spec.every)[:, 0].to(keys.dtype)
         return prepared(q, spec.q_norm, batch.positions).flatten(1).to(qk.dtype)
 
+    def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        angles = spec.rotary[batch.positions]
+        key = functional.layer_norm(k.float(), [spec.head_dim], spec.k_norm, spec.k_bias, spec.eps)
+        store_entries(rotate(key[:, None], angles)[:, None], keys, batch.page_table, batch)
+        return rotate(q.unflatten(1, (spec.heads, -1)), angles).flatten(1).to(q.dtype)
+
     def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
         for sequence, (first, last) in enumerate(pairwise(batch.starts.tolist())):
             if batch.trial is None or not batch.trial[sequence]:
@@ -39,7 +45,9 @@ class TorchSparse:
                 earlier = torch.zeros_like(slot) if batch.fresh[sequence] else slot
                 slot.copy_(torch.cat([earlier, k[first:last].to(recent.dtype)])[-len(slot) :])
 
-    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+    def select(
+        self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch, weights: Tensor | None = None
+    ) -> Tensor:
         chosen = torch.arange(spec.top, dtype=torch.int32, device=q.device).repeat(len(q), 1)
         for (first, last, length), pages in zip(_spans(batch), batch.page_table, strict=True):
             if length <= spec.reach:
@@ -48,7 +56,8 @@ class TorchSparse:
             entries, places = _groups(keys, spec, pages, groups)
             held = entries[places].float()
             for rows in _slabs(max(first, last - (length - spec.reach)), last, spec.heads * len(groups)):
-                scores = (q[rows].float().unflatten(1, (spec.heads, -1)) @ held.T).relu().sum(1)
+                by_head = (q[rows].float().unflatten(1, (spec.heads, -1)) @ held.T).relu()
+                scores = (by_head if weights is None else by_head * weights[rows, :, None]).sum(1)
                 scores.masked_fill_(groups >= (batch.positions[rows, None] + 1) // spec.every, -torch.inf)
                 best = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.top]
                 chosen[rows] = best.sort(1).values.int()
@@ -64,18 +73,37 @@ class TorchSparse:
         index: IndexSpec,
         chosen: Tensor,
     ) -> Tensor:
-        queries = q.unflatten(1, (spec.heads, spec.head_dim))
-        if int(batch.lengths.max()) <= index.reach:
-            out = attend(queries, cache, batch, spec.scale)
-        else:
-            out = torch.empty_like(queries)
-            for rows in _slabs(0, len(q), index.reach * spec.heads * 2 * spec.head_dim):
-                out[rows] = _attend_chosen(queries[rows], spec, cache, batch, index.every, chosen[rows], rows)
-        return out.flatten(1) if gate is None else out.flatten(1) * gate.float().sigmoid()
+        out = _attend(q.unflatten(1, (spec.heads, -1)), spec.scale, cache, batch, index, chosen).flatten(1)
+        return out if gate is None else out * gate.float().sigmoid()
+
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        batch: Batch,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        queries = torch.cat([q.unflatten(1, (spec.heads, -1)) for q in (q_latent, q_rotary)], 2)
+        return _attend(queries, spec.scale, cache, batch, index, chosen)[:, :, : spec.rank].flatten(1)
+
+
+def _attend(
+    queries: Tensor, scale: float, cache: Tensor, batch: Batch, index: IndexSpec, chosen: Tensor
+) -> Tensor:
+    """Returns sparse attention for `queries` [T, heads, dim], over a cache like that of `attend`."""
+    if int(batch.lengths.max()) <= index.reach:
+        return attend(queries, cache, batch, scale)
+    out = torch.empty_like(queries)
+    for rows in _slabs(0, len(queries), index.reach * 2 * queries[0].numel()):
+        out[rows] = _attend_chosen(queries[rows], scale, cache, batch, index.every, chosen[rows], rows)
+    return out
 
 
 def _attend_chosen(
-    queries: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, every: int, chosen: Tensor, rows: slice
+    queries: Tensor, scale: float, cache: Tensor, batch: Batch, every: int, chosen: Tensor, rows: slice
 ) -> Tensor:
     """Returns attention for some `rows` of the batch, each over a copy of its own tokens' entries."""
     own = batch.positions[rows, None]
@@ -85,14 +113,14 @@ def _attend_chosen(
     visible = positions <= own
     # A masked place repeats the row's first token, since an unwritten entry may be NaN.
     positions = torch.where(visible, positions, positions[:, :1])
-    pages = batch.page_table[batch.sequences[rows, None], positions // spec.page_size]
-    entries = indexable(cache).unflatten(3, (-1, spec.head_dim))[pages, :, :, positions % spec.page_size]
-    keys, values = entries.view(cache.dtype).to(queries.dtype).permute(3, 0, 2, 1, 4)
-    grouped = queries.unflatten(1, (spec.kv_heads, -1))
-    mask = visible[:, None, None]
-    return functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=spec.scale).flatten(
-        1, 2
-    )
+    entries = indexable(cache).unflatten(3, (-1, queries.shape[2]))
+    page_size = entries.shape[3]
+    pages = batch.page_table[batch.sequences[rows, None], positions // page_size]
+    held = entries[pages, :, :, positions % page_size].view(cache.dtype)
+    held = held.to(queries.dtype).permute(3, 0, 2, 1, 4)
+    grouped, mask = queries.unflatten(1, (cache.shape[1], -1)), visible[:, None, None]
+    out = functional.scaled_dot_product_attention(grouped, held[0], held[-1], mask, scale=scale)
+    return out.flatten(1, 2)
 
 
 def _spans(batch: Batch) -> list[tuple[int, int, int]]:

@@ -4,6 +4,7 @@ Every rank holds all of a mixer, so the streams are the same on every rank.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -28,14 +29,15 @@ class Mixer:
         self.count, rank = load.config.size("hc_count"), load.config.size("hc_lowrank")
         width = self.count * load.hidden
         self.norm = load.norm("hc_norm", width, offset=1)
-        parts = [load.linear("input_mix_weight_down", rank, inputs=width, exact=True)]
+        linear = partial(load.linear, exact=True, replicated=True)
+        parts = [linear("input_mix_weight_down", rank, inputs=width)]
         if injects:
-            parts.append(load.linear("block_inject_weight", self.count, inputs=width, exact=True))
+            parts.append(linear("block_inject_weight", self.count, inputs=width))
         self.widths = [rank, self.count * injects]
         self.widths.append(padding := -sum(self.widths) % _ALIGNMENT)
         parts[-1] = parts[-1].map_rows(lambda rows: functional.pad(rows, (0, 0, 0, padding)))
         self.down = load.matrix(parts)
-        self.up = load.matrix([load.linear("input_mix_weight_up", width, inputs=rank, exact=True)])
+        self.up = load.matrix([linear("input_mix_weight_up", width, inputs=rank)])
 
 
 class HyperStream(Stream):

@@ -145,9 +145,16 @@ class Loader:
         return self.weights.integers(self._prefix + name, dummy)
 
     def linear(
-        self, name: str, outputs: int, bias: bool = False, inputs: int | None = None, *, exact: bool = False
+        self,
+        name: str,
+        outputs: int,
+        bias: bool = False,
+        inputs: int | None = None,
+        *,
+        exact: bool = False,
+        replicated: bool = False,
     ) -> Linear:
-        spec = MatrixSpec(self._prefix + name, outputs, inputs or self.hidden, exact)
+        spec = MatrixSpec(self._prefix + name, outputs, inputs or self.hidden, exact, replicated=replicated)
         read = partial(self.weights.matrix, spec.name, spec.outputs, spec.inputs)
         return Linear(spec, read, self.read(f"{name}.bias", outputs) if bias else None)
 

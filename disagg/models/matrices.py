@@ -19,6 +19,7 @@ class MatrixSpec:
     mapped: bool = False  # the table `embeds` from the checkpoint's files, and is never loaded
     count: int = 1  # the number of experts
     chosen: int = 1  # how many of the `count` experts a token chooses
+    replicated: bool = False  # every tensor-parallel rank holds and computes all of the matrix
 
     @property
     def is_table(self) -> bool:
@@ -28,6 +29,10 @@ class MatrixSpec:
     def elements(self) -> int:
         """The number of weights, over all experts."""
         return self.count * self.outputs * self.inputs
+
+    def copies(self, ranks: int) -> int:
+        """Returns how many times the whole matrix is held by a worker with that many ranks."""
+        return ranks if self.replicated else 1
 
     def share_read(self, tokens: float) -> float:
         """Returns the share of the weights that a step of `tokens` tokens is expected to read.

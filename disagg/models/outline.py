@@ -2,36 +2,35 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from cache_manager import CacheLayout
+from cache_manager import CacheLayout, PartSpec
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.tables import Tables
-from disagg.kernels.interface import AttentionSpec, LatentSpec
 from disagg.kernels.torch_set import TorchKernels
 from disagg.models.families import family_module
-from disagg.models.layers.indexed import IndexedAttention
 from disagg.models.loader import Formats, Loader
 from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.sparse_work import SparseWork
+from disagg.models.reads import Attends, Pattern, Read
 from disagg.models.weights import NoWeights
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What a model's memory and arithmetic follow from. Only `layout` is one rank's, and the rest whole.
+    """What a model's memory and arithmetic follow from. `layout` and `reads` are one rank's.
 
+    Multiplications are summed over the ranks, so what every rank computes counts once for each.
     Norms, biases and convolutions are left out, since they add well under a thousandth of the weights.
     """
 
     matrices: tuple[MatrixSpec, ...]
     layout: CacheLayout
     blocks: int  # the number of residual blocks
-    # By window, where 0 stands for none: the multiplications for one query and one key, over those layers.
-    pair_products: dict[int, int]
-    sparse: SparseWork | None = None  # the sparse attention layers, which `pair_products` leaves out
+    reads: tuple[Read, ...]  # of all attention layers
+    ranks: int = 1
 
     @property
     def weights(self) -> int:
@@ -41,7 +40,8 @@ class Outline:
     @property
     def token_products(self) -> int:
         """The multiplications with weights that each token takes before the head."""
-        return sum(each.chosen * each.outputs * each.inputs for each in self.matrices if not each.is_table)
+        body = (each for each in self.matrices if not each.is_table)
+        return sum(each.copies(self.ranks) * each.chosen * each.outputs * each.inputs for each in body)
 
     @property
     def head_products(self) -> int:
@@ -50,29 +50,34 @@ class Outline:
 
     def attention_products(self, start: int, end: int) -> int:
         """Returns attention's multiplications for a sequence's tokens from position `start` to `end`."""
-        dense = sum(each * _pairs(window, start, end) for window, each in self.pair_products.items())
-        return dense + (self.sparse.attention_products(start, end) if self.sparse else 0)
+        return self.ranks * sum(
+            each.pairs(start, end) * products for each, products in self._products.items()
+        )
 
     def chunk_bytes(self, start: int, end: int) -> float:
         """Returns the bytes of a rank's pages that one step reads for the tokens from `start` to `end`."""
-        dense = sum(
-            nbytes * (min(end, end - start + window - 1) if window else end)
-            for window, nbytes in self._token_bytes.items()
-        )
-        return dense + (self.sparse.chunk_bytes(start, end) if self.sparse else 0)
+        return sum(each.entries(start, end) * nbytes for each, nbytes in self._entry_bytes.items())
 
     def decode_bytes(self, start: int, end: int) -> float:
         """Returns the bytes of a rank's pages that are read if each of those tokens has a step of its own."""
-        dense = sum(nbytes * _pairs(window, start, end) for window, nbytes in self._token_bytes.items())
-        return dense + (self.sparse.decode_bytes(start, end) if self.sparse else 0)
+        return sum(each.pairs(start, end) * nbytes for each, nbytes in self._entry_bytes.items())
 
-    @property
-    def _token_bytes(self) -> dict[int, float]:
-        """By window, the bytes that a rank caches for a token, apart from those of sparse layers."""
-        page, _, *of_windows = self.layout.block_bytes
-        sizes = zip((0, *self.layout.groups.windows), (page, *of_windows), strict=True)
-        found = {window: nbytes / self.layout.page_size for window, nbytes in sizes}
-        found[0] -= self.sparse.cached_bytes if self.sparse else 0
+    @cached_property
+    def _products(self) -> Counter[Pattern]:
+        """By pattern, a rank's multiplications for one query and one entry, over all layers."""
+        found = Counter[Pattern]()
+        for read in self.reads:
+            found[read.pattern] += read.products
+        return found
+
+    @cached_property
+    def _entry_bytes(self) -> Counter[Pattern]:
+        """By pattern, the bytes of a rank's entries for one token or group, over all layers."""
+        found = Counter[Pattern]()
+        for part, pattern, _ in self.reads:
+            heads, tensors, dim = part.shape
+            in_page = self.layout.part_bytes(PartSpec(1, heads, dim, tensors, dtype=part.dtype))
+            found[pattern] += in_page // self.layout.page_size
         return found
 
 
@@ -100,25 +105,12 @@ def outline(
     family = family_module(config)
     model = family.build(load)
     blocks = model.stack.blocks + (family.prediction_layer(load, model).stack.blocks if predicts else [])
-    products = Counter[int]()
-    layers = [layer for block in blocks for layer in block.cached]
-    indexed = [layer for layer in layers if isinstance(layer, IndexedAttention)]
-    for spec in (getattr(layer, "spec", None) for layer in layers if layer not in indexed):
-        # Each head multiplies the query with a key, and the score with a value.
-        if isinstance(spec, AttentionSpec):
-            products[spec.window] += tp * spec.heads * 2 * spec.head_dim
-        elif isinstance(spec, LatentSpec):
-            products[0] += tp * spec.heads * (spec.rank + spec.rotary_dim + spec.rank)
     layout = load.parts.layout()[0]
-    sparse = SparseWork.of(indexed, layout, tp) if indexed else None
-    return Outline(tuple(load.matrices.values()), layout, len(blocks), dict(products), sparse)
-
-
-def _pairs(window: int, start: int, end: int) -> int:
-    """Returns how many keys the queries from position `start` to `end` attend to, in all."""
-
-    def up_to(tokens: int) -> int:
-        growing = min(tokens, window or tokens)  # these first queries attend to every token so far
-        return growing * (growing + 1) // 2 + (tokens - growing) * window
-
-    return up_to(end) - up_to(start)
+    reads = [
+        read
+        for block in blocks
+        for layer in block.cached
+        if isinstance(layer, Attends)
+        for read in layer.reads
+    ]
+    return Outline(tuple(load.matrices.values()), layout, len(blocks), tuple(reads), tp)

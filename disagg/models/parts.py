@@ -43,6 +43,16 @@ class Part:
     tensor: Tensor = field(init=False, repr=False)
 
 
+def _place(part: Part) -> tuple[int, ...]:
+    """Returns the key by which parts are sorted in a block.
+
+    A group's parts are adjacent, and its fp32 parts go first, so that they are aligned. Pooled and narrower
+    entries follow the others, so that `Parts.layout` can join the like parts of all layers.
+    """
+    width = 0 if part.kept.latest else part.shape[2]
+    return part.kept.window, part.dtype != "float32", part.kept.every, -width
+
+
 class Parts:
     """All the parts that a model's layers have declared, on one rank."""
 
@@ -59,9 +69,7 @@ class Parts:
             raise DisaggError(f"the {self._kernels.name} kernels need an even page size and head_dim")
         parts = self._states if part.kept.latest else self._paged
         parts.append(part)
-        # A group's parts are adjacent, and its fp32 parts go first, so that they are aligned. Pooled
-        # parts follow the others, so that `layout` can join the like parts of all layers.
-        parts.sort(key=lambda each: (each.kept.window, each.dtype != "float32", each.kept.every))
+        parts.sort(key=_place)
         return part
 
     def layout(self) -> tuple[CacheLayout, list[list[Run]]]:
@@ -76,7 +84,9 @@ class Parts:
             for (kept, (heads, tensors, dim), dtype, total), layers in alike
         ]
         specs = tuple(spec for spec, _ in joined)
-        layout = CacheLayout(0, 0, 0, self._page_size, self._dtype, self._kernels.packed_kv, states, specs)
+        # Only K and V are ever packed: latents and an indexer's keys have one order in every kernel set.
+        packed = self._kernels.packed_kv and any(spec.tensors == 2 for spec in specs)
+        layout = CacheLayout(0, 0, 0, self._page_size, self._dtype, packed, states, specs)
         page, *windows = (
             [Run(total, layout.head_bytes(spec)) for spec, total in joined if spec.window == window]
             for window in (0, *layout.groups.windows)

@@ -213,7 +213,7 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
 
 
 def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:
-    """Returns an estimate of the bytes of each of a model's matrices, as this worker would load it.
+    """Returns an estimate of the bytes of each of a model's matrices, over all of this worker's ranks.
 
     A `mapped` table takes none: its pages are those of its files, which the operating system may drop.
     """
@@ -234,7 +234,7 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
         return 4 if options.dtype == "float32" else 2
 
     matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
-    return {matrix: matrix.elements * element_bytes(matrix) for matrix in matrices}
+    return {matrix: matrix.copies(spec.tp) * matrix.elements * element_bytes(matrix) for matrix in matrices}
 
 
 def _tables(config: Config, load_format: str) -> Tables:

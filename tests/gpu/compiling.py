@@ -98,6 +98,19 @@ MODELS = published.MODELS | {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
     },
+    "GLM-5.2": {  # the sizes of its latents and indexer are the config's defaults
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "index_topk_pattern": "FS",
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "intermediate_size": 12288,
+        "num_attention_heads": 64,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
     "Qwen4-Exp": {
         "model_type": "qwen4_exp_text",
         "num_hidden_layers": 2,
@@ -157,6 +170,7 @@ MODELS = published.MODELS | {
         "moe_intermediate_size": 1024,
     },
 }
+MODELS["DeepSeek-V3.2"] = MODELS["DeepSeek-V3"] | {"model_type": "deepseek_v32"}
 SHARDED = ("Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", "DeepSeek-V3/8")
 QUANTIZED = (
     "Qwen3-30B-A3B:fp8",
@@ -168,6 +182,8 @@ QUANTIZED = (
     "gemma-4-31B:fp4",
     "DeepSeek-V3/8:fp8",
     "MiniMax-M2/8e:fp8",
+    "DeepSeek-V3.2/8:fp8",
+    "GLM-5.2/8:fp4",
 )
 DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-Linear-48B-A3B+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
@@ -216,7 +232,7 @@ def launch_windows_and_latents(dtype):
 
 
 def launch_sparse_attention(dtype):
-    """Launches the kernels of Qwen4's indexer and sparse attention, at its published sizes."""
+    """Launches the kernels of Qwen4's and DeepSeek-V3.2's sparse attention, at their published sizes."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device=META)
@@ -229,6 +245,12 @@ def launch_sparse_attention(dtype):
     sparse.keep_recent(qk[:, -128:], recent, batch)
     spec, q = AttentionSpec(16, 2, 256, 16, 0.1, None), empty(4, 16 * 256)
     sparse.attention(q, spec, empty(9, 2, 2, 16 * 256), batch, q, index, chosen)
+
+    index, keys = replace(index, heads=64, every=1, top=2048, k_bias=weight), empty(9, 1, 1, 16 * 128)
+    q = sparse.token_store(empty(4, 64 * 128), empty(4, 128), index, keys, batch)
+    chosen = sparse.select(q, index, keys, batch, empty(4, 64))
+    paged = LatentSpec(16, 512, 64, 16, 0.1, None, weight, 1e-6), empty(9, 1, 1, 16 * 576), batch
+    sparse.latent_attention(empty(4, 16 * 512), empty(4, 16 * 64), *paged, index, chosen)
 
 
 def launch_streams(dtype):

@@ -93,6 +93,7 @@ def test_a_family_matches_transformers(device, checkpoint, family):
         ),
         ("gemma4_moe", {}),
         ("mistral", {"num_hidden_layers": 2}),
+        ("glm_moe_dsa", {"num_hidden_layers": 2, "index_topk": 40}),
     ],
 )
 def test_windows_and_latents_match_transformers_with_the_same_bits_however_served(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from disagg.kernels.triton import sparse
-from tests.disagg.kernels.sparse_cases import REFERENCE, Layer, joined
+from tests.disagg.kernels.sparse_cases import REFERENCE, LatentLayer, Layer, joined
 from tests.gpu.comparing import MARKS, close, moved, padded
 from tests.linear_attn.cases import ints
 
@@ -35,6 +35,29 @@ def test_every_kernel_matches_the_reference_in_both_forms(kernels, dtype, shape,
     layer.assert_matches_reference(found, cache, partial(close, dtype=dtype))
 
 
+@pytest.mark.parametrize(
+    ("shape", "pages_dtype"),
+    [({"top": 11}, None), ({"top": 13, "heads": 18, "page": 5}, torch.float8_e4m3fn)],
+    ids=str,
+)
+def test_every_kernel_over_latents_matches_the_reference_in_both_forms(kernels, dtype, shape, pages_dtype):
+    layer = LatentLayer(20, **shape)
+    cache = layer.cache(dtype, pages_dtype, kernels.device)
+    steps = [((0, 3), 1), ((3, 16), 0), ((16, 17), 1), ((17, 20), 1)]
+    found = joined([run(layer, kernels, cache, {0: span}, [answer]) for span, answer in steps])
+    layer.assert_matches_reference(found, cache, partial(close, dtype=dtype))
+
+
+def test_a_row_reads_only_its_chosen_latents_in_several_splits(kernels, dtype):
+    layer = LatentLayer(400, top=270, heads=16, rank=512, index_heads=1)
+    cache, spans = layer.cache(dtype), {0: (399, 400)}
+    expected = layer.step(REFERENCE, cache, layer.batch({0: (0, 400)}))
+    layer.spoil_unchosen(cache, expected.chosen[-1], 399)
+    cache.kv, cache.keys = moved(cache.kv, kernels.device), moved(cache.keys, kernels.device)
+    found = layer.step(kernels, cache, moved(layer.batch(spans), kernels.device), expected.chosen[-1:])
+    close(found.out, expected.out[-1:], dtype)
+
+
 def test_a_row_reads_only_its_chosen_pages_in_several_splits(kernels, dtype):
     layer = Layer(700, top=40)
     cache, batch = layer.cache(dtype), layer.batch({0: (698, 699)})
@@ -47,8 +70,8 @@ def test_a_row_reads_only_its_chosen_pages_in_several_splits(kernels, dtype):
 
 
 @pytest.mark.parametrize("answer", [0, 1])
-def test_a_row_has_the_same_bits_in_any_chunk_and_batch(kernels, dtype, monkeypatch, answer):
-    layer = Layer(27, top=3)
+@pytest.mark.parametrize("layer", [Layer(27, top=3), LatentLayer(27, top=19)], ids=["K and V", "latents"])
+def test_a_row_has_the_same_bits_in_any_chunk_and_batch(kernels, dtype, monkeypatch, layer, answer):
     whole = run(layer, kernels, layer.cache(dtype, device=kernels.device), {0: (0, 27)}, [answer])
     cache = layer.cache(dtype, device=kernels.device)
     monkeypatch.setattr(sparse, "_MAX_SCORES", 1)
@@ -66,6 +89,25 @@ def test_ties_go_to_the_earlier_groups_across_blocks_of_scores(kernels, dtype, t
     given = layer.random(3, 48).sign().to(dtype), layer.index, keys, batch
     found = kernels.sparse.select(*(moved(each, kernels.device) for each in given))
     assert torch.equal(found.cpu(), REFERENCE.sparse.select(*given))
+
+
+@pytest.mark.parametrize("heads", [1, 64])
+def test_ties_go_to_the_earlier_tokens_under_weights_of_either_sign(kernels, dtype, monkeypatch, heads):
+    monkeypatch.setattr(sparse, "_WEIGHTED_PROGRAMS", 6)  # so that a program scores several blocks
+    layer = LatentLayer(300, top=200, index_heads=heads, index_dim=128)
+    keys, batch = layer.cache(dtype).keys, layer.batch({0: (299, 300), 1: (290, 292)})
+    keys.copy_(layer.random(*keys.shape).sign())
+    weights = layer.random(3, heads).sign() * torch.tensor([[1], [-1], [2]])
+    given = layer.random(3, heads * 128).sign().to(dtype), layer.index, keys, batch, weights.to(dtype)
+    found = kernels.sparse.select(*(moved(each, kernels.device) for each in given))
+    assert torch.equal(found.cpu(), REFERENCE.sparse.select(*given))
+
+
+def test_padding_writes_no_key_of_a_token(kernels, dtype):
+    layer = LatentLayer(40)
+    cache = layer.cache(dtype, device=kernels.device)
+    run(layer, kernels, cache, {1: (0, 3)}, [0])
+    assert cache.keys.isfinite().sum() == 3 * 24
 
 
 def test_neither_drafts_nor_padding_write_to_the_cache(kernels, dtype):

@@ -58,6 +58,21 @@ def layer_numbers(name: str, value: Any, layers: range) -> list[int]:
     return value
 
 
+def kinds_of_layers(name: str, value: Any, layers: int, *kinds: str) -> list[str]:
+    """Returns the `value` of the option `name`, which must list one of `kinds` for each layer."""
+    if not isinstance(value, list) or len(value) != layers or any(kind not in kinds for kind in value):
+        raise DisaggError(f"config.json: {name} must be {' or '.join(map(json.dumps, kinds))} for each layer")
+    return value
+
+
+def mlp_layer_types(given: dict[str, Any], layers: int, default_dense: int) -> list[str]:
+    """Returns "dense" or "sparse" for each layer. By default, `first_k_dense_replace` layers are dense."""
+    dense = given.get("first_k_dense_replace", default_dense)
+    dense = positive("first_k_dense_replace", dense) if dense else 0
+    kinds = given.get("mlp_layer_types", ["dense" if layer < dense else "sparse" for layer in range(layers)])
+    return kinds_of_layers("mlp_layer_types", kinds, layers, "dense", "sparse")
+
+
 ROPE = """
     rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor
     high_freq_factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim

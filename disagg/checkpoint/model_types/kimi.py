@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from disagg.checkpoint.model_types.family import Family, layer_numbers, positive
+from disagg.checkpoint.model_types.family import Family, layer_numbers, mlp_layer_types, positive
 from disagg.errors import DisaggError
 
 _ROTARY_DIM = 64  # the default of `qk_rope_head_dim`
@@ -26,13 +26,7 @@ def _respell(given: dict[str, Any]) -> dict[str, Any]:
     layers = range(positive("num_hidden_layers", given.get("num_hidden_layers")))
     if "layer_types" not in given:
         options["layer_types"] = _layer_types(linear, len(layers))
-    dense = given.get("first_k_dense_replace", 1)
-    dense = positive("first_k_dense_replace", dense) if dense else 0
-    kinds = options.setdefault(
-        "mlp_layer_types", ["dense" if layer < dense else "sparse" for layer in layers]
-    )
-    if not isinstance(kinds, list) or kinds.count("dense") + kinds.count("sparse") != len(layers):
-        raise DisaggError('config.json: mlp_layer_types must be "dense" or "sparse" for each layer')
+    options["mlp_layer_types"] = mlp_layer_types(given, len(layers), 1)
     return options
 
 

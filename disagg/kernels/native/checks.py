@@ -30,7 +30,7 @@ def check_indices(name: str, indices: Tensor, limit: int, blank: int | None = No
 class CheckedLayer:
     """An attention layer's or indexer's spec and cache, validated and laid out as fields of C structs."""
 
-    pages: tuple[int, ...]  # pages.h's `struct pages`, or indexer.c's `struct index`
+    pages: tuple[int, ...]  # pages.h's `struct pages`, or indexer.h's `struct index`
     rope: tuple[float, ...]  # the fields that follow it in the struct of the kernel that fills the pages
     max_positions: int
 
@@ -82,7 +82,7 @@ class CheckedLayer:
                 f"and rotary size ({spec.rotary_dim})"
             )
         self._check_pages(1, spec.rank + spec.rotary_dim, spec.rank)
-        self.max_positions = len(spec.rotary)
+        self.max_positions = 1 << 31 if spec.rotary is None else len(spec.rotary)
         self.rope = (
             address("rotary", spec.rotary, self.max_positions, 2, spec.rotary_dim // 2),
             address("norm", spec.norm, spec.rank),

@@ -258,15 +258,22 @@ class NativeKernels:
         return out
 
     def latent_attention(
-        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        batch: Batch,
+        choice: tuple[int, int, int] = _DENSE,
     ) -> Tensor:
+        """Returns `Kernels.latent_attention`, or with a `choice` its sparse form."""
         layer, step = self.paged(spec, cache, batch)
         count, width = step.rows, spec.heads * spec.rank
         latent = rows("q_latent", q_latent, count, width)
         inputs = *latent, *rows("q_rotary", q_rotary, count, spec.heads * spec.rotary_dim), *_NO_ROWS
         out = self.runtime.empty(count, width)
         self._attention(
-            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *_DENSE, 0
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *choice, 0
         )
         return out
 

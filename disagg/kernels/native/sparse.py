@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.native.checks import CheckedBatch, check_indices
 from disagg.kernels.sparse import IndexSpec
 from linear_attn.runtime import address, rows
@@ -16,7 +16,7 @@ from linear_attn.runtime import address, rows
 if TYPE_CHECKING:
     from disagg.kernels.native.kernel_set import NativeKernels
 
-# The `struct` module's formats for the C structs in indexer.c and pages.h. "Pl" is a `struct rows`.
+# The `struct` module's formats for C's `struct index`, `recent` and `batch`. "Pl" is a `struct rows`.
 _INDEX, _RECENT, _BATCH = "P6l", "l5P2l", "l3Pl"
 
 
@@ -27,10 +27,13 @@ class NativeSparse:
         self._kernels: NativeKernels = weakref.proxy(kernels)  # a cycle would keep the threads alive
         self._keep_recent = kernels.bind("keep_recent", f"{_RECENT} l Pl")
         self._pool_store = kernels.bind("pool_store", f"{_INDEX} 3P l d {_BATCH} {_RECENT} Pl P")
-        self._select = kernels.bind("select_groups", f"{_INDEX} {_BATCH} Pl P")
+        self._select = kernels.bind("select_groups", f"{_INDEX} {_BATCH} Pl Pl P")
+        self._token_store = kernels.bind("token_store", f"{_INDEX} 3P l d P {_BATCH} Pl Pl P")
 
     def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
         layer, step = self._kernels.paged(spec, keys, batch)
+        if spec.q_norm is None:
+            raise ValueError("pool_store needs the weights of the queries' norm")
         if recent.shape[1] < spec.every - 1:
             raise ValueError(
                 f"groups of {spec.every} need {spec.every - 1} recent keys, not {recent.shape[1]}"
@@ -41,15 +44,31 @@ class NativeSparse:
         self._pool_store(*layer.pages, *layer.rope, *step.fields(layer), *state, *source, q.data_ptr())
         return q
 
+    def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        layer, step = self._kernels.paged(spec, keys, batch)
+        if spec.every != 1 or spec.k_bias is None:
+            raise ValueError("token_store needs groups of one token, and the bias of a LayerNorm")
+        width = spec.heads * spec.head_dim
+        inputs = *rows("q", q, step.rows, width), *rows("k", k, step.rows, spec.head_dim)
+        out, bias = (
+            self._kernels.runtime.empty(step.rows, width),
+            address("k_bias", spec.k_bias, spec.head_dim),
+        )
+        self._token_store(*layer.pages, *layer.rope, bias, *step.fields(layer), *inputs, out.data_ptr())
+        return out
+
     def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
         step, dim = self._kernels.checked(batch), recent.shape[2]
         self._keep_recent(*_recent(recent, dim, step), dim, *rows("k", k, step.rows, dim))
 
-    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+    def select(
+        self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch, weights: Tensor | None = None
+    ) -> Tensor:
         layer, step = self._kernels.paged(spec, keys, batch)
         source = rows("q", q, step.rows, spec.heads * spec.head_dim)
         chosen = self._kernels.runtime.empty(step.rows, spec.top).view(torch.int32)
-        self._select(*layer.pages, *step.fields(layer), *source, chosen.data_ptr())
+        by_head = (0, 0) if weights is None else rows("weights", weights, step.rows, spec.heads)
+        self._select(*layer.pages, *step.fields(layer), *source, *by_head, chosen.data_ptr())
         return chosen
 
     def attention(
@@ -64,12 +83,31 @@ class NativeSparse:
     ) -> Tensor:
         if spec.window or spec.skips_first:
             raise ValueError("sparse attention takes neither a window nor skips_first")
-        if min(index.top, index.every) < 1 or spec.page_size % index.every:
-            raise ValueError(f"cannot read {index.top} groups of {index.every} in pages of {spec.page_size}")
-        groups = address("chosen", chosen, len(q), index.top, dtype=torch.int32)
-        in_table = batch.page_table.shape[1] * spec.page_size // index.every
-        check_indices("chosen groups", chosen, max(index.top, in_table))
-        return self._kernels.attention(q, spec, cache, batch, gate, (groups, index.top, index.every))
+        choice = _choice(index, chosen, spec.page_size, batch)
+        return self._kernels.attention(q, spec, cache, batch, gate, choice)
+
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        batch: Batch,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        choice = _choice(index, chosen, spec.page_size, batch)
+        return self._kernels.latent_attention(q_latent, q_rotary, spec, cache, batch, choice)
+
+
+def _choice(index: IndexSpec, chosen: Tensor, page_size: int, batch: Batch) -> tuple[int, int, int]:
+    """Checks the chosen groups, and returns the fields of chosen.h's `struct choice`."""
+    if min(index.top, index.every) < 1 or page_size % index.every:
+        raise ValueError(f"cannot read {index.top} groups of {index.every} in pages of {page_size}")
+    groups = address("chosen", chosen, len(batch.tokens), index.top, dtype=torch.int32)
+    in_table = batch.page_table.shape[1] * page_size // index.every
+    check_indices("chosen groups", chosen, max(index.top, in_table))
+    return groups, index.top, index.every
 
 
 def _recent(recent: Tensor, dim: int, step: CheckedBatch) -> tuple[int, ...]:

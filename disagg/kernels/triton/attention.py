@@ -319,15 +319,22 @@ class Attention:
         return self._attend(_Layer(spec, cache, q, gate, indexer=index, chosen=chosen), batch)
 
     def over_latents(
-        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch
-    ) -> Tensor:
-        """Returns attention over latents. Each group of heads counts as a KV head with the same memory."""
+        self, q_latent: Tensor, q_rotary: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch,
+        index: IndexSpec | None = None, chosen: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Returns attention over all latents so far, or with an `index` over the `chosen` ones.
+
+        Each group of heads counts as a KV head with the same memory.
+        """
         # A prefill tile has a row for each token and head of a group, and must fit at least two tokens.
         max_group = _latent_block(spec.rank, q_latent.itemsize) // 2
         groups = spec.heads // max(size for size in range(1, max_group + 1) if spec.heads % size == 0)
         grouped = AttentionSpec(spec.heads, groups, spec.rank, spec.page_size, spec.scale, rotary=None)
         shared = cache.as_strided((len(cache), groups, 1, cache.shape[3]), (cache.stride(0), 0, 0, 1))
-        return self._attend(_Layer(grouped, shared, q_latent, q_rotary=q_rotary.contiguous()), batch)
+        layer = _Layer(
+            grouped, shared, q_latent, q_rotary=q_rotary.contiguous(), indexer=index, chosen=chosen
+        )
+        return self._attend(layer, batch)
 
     def _attend(self, layer: _Layer, batch: Batch) -> Tensor:
         if batch is not self._batch:

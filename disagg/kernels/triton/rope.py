@@ -83,12 +83,14 @@ def rope_store(qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) ->
 
 
 @triton.jit
-def _rotated(source, angles, d, live, HALF: tl.constexpr):
-    """Loads elements `d` of the vectors at `source`, rotated by one position's cosines and sines."""
+def _rotated(source, rotary, position, d, live, HALF: tl.constexpr):
+    """Loads elements `d` of the vectors at `source`, rotated to `position` if there is a `rotary` table."""
     x = tl.load(source + d, live, 0.0).to(tl.float32)
-    other = tl.load(source + tl.where(d < HALF, d + HALF, d - HALF), live, 0.0).to(tl.float32)
-    cos, sin = tl.load(angles + d % HALF), tl.load(angles + HALF + d % HALF)
-    return x * cos + tl.where(d < HALF, -other, other) * sin
+    if rotary is not None:
+        other = tl.load(source + tl.where(d < HALF, d + HALF, d - HALF), live, 0.0).to(tl.float32)
+        angle = rotary + position.to(tl.int64) * (2 * HALF) + d % HALF
+        x = x * tl.load(angle) + tl.where(d < HALF, -other, other) * tl.load(angle + HALF)
+    return x
 
 
 @kernel("sequence_stride", "table_stride")
@@ -104,10 +106,9 @@ def _latent_store(
     position = tl.load(positions + row)
     if position < 0:
         return
-    angles = rotary + position.to(tl.int64) * ROTARY
     head = tl.program_id(1) * ITEMS + tl.arange(0, ITEMS)[:, None]
     live = (head < HEADS) & (d < ROTARY)
-    queries = _rotated(q + row * q_stride + head * ROTARY, angles, d, live, ROTARY // 2)
+    queries = _rotated(q + row * q_stride + head * ROTARY, rotary, position, d, live, ROTARY // 2)
     tl.store(out + (row * HEADS + head) * ROTARY + d, queries, live)
 
     if tl.program_id(1) == 0:
@@ -117,7 +118,8 @@ def _latent_store(
         latent = tl.load(source + r, r < RANK, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
         _store(entry + r, latent * tl.load(norm + r, r < RANK, 0.0), r < RANK)
-        _store(entry + RANK + d, _rotated(source + RANK, angles, d, d < ROTARY, ROTARY // 2), d < ROTARY)
+        key = _rotated(source + RANK, rotary, position, d, d < ROTARY, ROTARY // 2)
+        _store(entry + RANK + d, key, d < ROTARY)
 
 
 def latent_store(q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:

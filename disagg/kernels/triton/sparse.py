@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionSpec, Batch
+from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
@@ -18,6 +18,15 @@ from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow
 _MAX_SCORES = 1 << 24  # the max scores in memory, unless one tile of rows has more
 _TILE_ROWS, _TILE_KEYS = 16, 64
 _KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
+_WEIGHTED_PROGRAMS = 4096  # the programs of `_score_weighted` that are enough to fill a card
+
+
+@triton.jit
+def _rotated(x, other, angles, d, HALF: tl.constexpr):
+    """Returns the heads x [heads, dims], rotated. `other` holds the element that each is paired with."""
+    turns = d < 2 * HALF
+    cos, sin = tl.load(angles + d % HALF, turns, 1.0), tl.load(angles + HALF + d % HALF, turns, 0.0)
+    return x * cos + tl.where(d < HALF, -other, other) * sin
 
 
 @triton.jit
@@ -25,9 +34,7 @@ def _normalized_and_rotated(x, other, norm, angles, d, partner, eps, DIM: tl.con
     """Returns the heads x [heads, dims], ready for scoring. `other` holds their elements `partner`."""
     inverse, turns = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + eps), d < 2 * HALF
     x = x * inverse * tl.load(norm + d, d < DIM, 0.0)
-    other = other * inverse * tl.load(norm + partner, turns, 0.0)
-    cos, sin = tl.load(angles + d % HALF, turns, 1.0), tl.load(angles + HALF + d % HALF, turns, 0.0)
-    return x * cos + tl.where(d < HALF, -other, other) * sin
+    return _rotated(x, other * inverse * tl.load(norm + partner, turns, 0.0), angles, d, HALF)
 
 
 @triton.jit
@@ -76,6 +83,40 @@ def _pool_store(
         tl.store(keys + page * page_stride + position % PAGE // EVERY * DIM + d, key, d < DIM)
 
 
+@kernel("table", "sequence_stride", "table_stride")
+def _token_store(
+    q, k, rotary, k_norm, k_bias, out, keys, table, positions, sequences, eps,
+    q_stride, k_stride, page_stride, sequence_stride, table_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
+    ITEMS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    """Rotates one row's queries for ITEMS heads. The program of its first heads also stores its key."""
+    follow()
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + row).to(tl.int64)
+    if position < 0:
+        return
+    head, d = tl.program_id(1) * ITEMS + tl.arange(0, ITEMS)[:, None], tl.arange(0, DIMS)[None, :]
+    partner, turns = tl.where(d < HALF, d + HALF, d - HALF), d < 2 * HALF
+    source, live = q + row * q_stride + head * DIM, (head < HEADS) & (d < DIM)
+    x = tl.load(source + d, live, 0.0).to(tl.float32)
+    other = tl.load(source + partner, live & turns, 0.0).to(tl.float32)
+    angles = rotary + position * 2 * HALF
+    tl.store(out + (row * HEADS + head) * DIM + d, _rotated(x, other, angles, d, HALF), live)
+
+    if tl.program_id(1) == 0:
+        key = tl.load(k + row * k_stride + d, d < DIM, 0.0).to(tl.float32)
+        mean = tl.sum(key) / DIM
+        key = tl.where(d < DIM, key - mean, 0.0)
+        partners = tl.load(k + row * k_stride + partner, turns, 0.0).to(tl.float32) - mean
+        inverse = tl.rsqrt(tl.sum(key * key) / DIM + eps)
+        key = key * inverse * tl.load(k_norm + d, d < DIM, 0.0) + tl.load(k_bias + d, d < DIM, 0.0)
+        partners *= inverse * tl.load(k_norm + partner, turns, 0.0)
+        key = _rotated(key, partners + tl.load(k_bias + partner, turns, 0.0), angles, d, HALF)
+        entry = table + tl.load(sequences + row) * sequence_stride + position // PAGE * table_stride
+        tl.store(keys + tl.load(entry).to(tl.int64) * page_stride + position % PAGE * DIM + d, key, d < DIM)
+
+
 @kernel()
 def _keep_recent(
     k, recent, starts, slots, fresh, trial, k_stride, slot_stride,
@@ -92,6 +133,16 @@ def _keep_recent(
     new = tl.load(k + row.to(tl.int64) * k_stride + d, inside & (row >= start), 0.0).to(old.dtype)
     tl.debug_barrier()  # every thread has read the slot before any writes it
     tl.store(slot + place * DIM, tl.where(is_old, old, new), inside)
+
+
+@triton.jit
+def _keys_of(
+    keys, pages, table_stride, page_stride, group, count, d, DIM: tl.constexpr, IN_PAGE: tl.constexpr
+):
+    """Loads the keys [groups, dims] of one sequence's groups, with zeros from the group `count` on."""
+    page = tl.load(pages + group // IN_PAGE * table_stride, group < count, 0).to(tl.int64)
+    place = page * page_stride + group % IN_PAGE * DIM
+    return tl.load(keys + place[:, None] + d, (group < count)[:, None] & (d < DIM), 0.0)
 
 
 @kernel("table", "base", "stop", "room", "sequence_stride", "table_stride")
@@ -116,16 +167,42 @@ def _score_groups(
         count = tl.max(wanted)
         for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
             group = first + tl.arange(0, KEYS)
-            entry = table + sequence * sequence_stride + group // (PAGE // EVERY) * table_stride
-            page = tl.load(entry, group < count, 0).to(tl.int64)
-            place = page * page_stride + group % (PAGE // EVERY) * DIM
-            held = tl.load(keys + place[:, None] + d, (group < count)[:, None] & (d < DIM), 0.0)
+            pages = table + sequence * sequence_stride
+            held = _keys_of(keys, pages, table_stride, page_stride, group, count, d, DIM, PAGE // EVERY)
             total = tl.full((ROWS, KEYS), 0, tl.float32)
             for head in range(HEADS):
                 query = tl.load(queries + head * DIM, (wanted > 0)[:, None] & (d < DIM), 0.0)
                 total += tl.maximum(dot(query, tl.trans(held)), 0.0)
             target = scores + (row - base).to(tl.int64)[:, None] * room + group[None, :]
             tl.store(target, total, group[None, :] < wanted[:, None])
+
+
+@kernel("table", "base", "room", "sequence_stride", "table_stride")
+def _score_weighted(
+    q, weights, scores, keys, table, positions, sequences, base, room,
+    q_stride, weights_stride, page_stride, sequence_stride, table_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
+    TOP: tl.constexpr, EVERY: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Writes some blocks of one row of `scores` [rows, room], with a weight for each head.
+
+    Such an indexer has dozens of heads, so one row's heads fill the COLUMNS of a product by themselves.
+    """
+    follow()
+    row, head, d = base + tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS), tl.arange(0, DIMS)[None, :]
+    count = (tl.load(positions + row) + 1) // EVERY
+    if (count <= TOP) | (tl.program_id(1) * KEYS >= count):
+        return
+    query = tl.load(q + row * q_stride + head[:, None] * DIM + d, (head < HEADS)[:, None] & (d < DIM), 0.0)
+    weight = tl.load(weights + row * weights_stride + head, head < HEADS, 0.0).to(tl.float32)
+    pages = table + tl.load(sequences + row) * sequence_stride
+    scores += tl.program_id(0).to(tl.int64) * room
+    for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
+        group = first + tl.arange(0, KEYS)
+        held = _keys_of(keys, pages, table_stride, page_stride, group, count, d, DIM, PAGE // EVERY)
+        total = tl.sum(tl.maximum(dot(held, tl.trans(query)), 0.0) * weight[None, :], 1)
+        # Negative weights can give -0, which `_ordered` would put below an equal score of 0.
+        tl.store(scores + group, tl.where(total == 0, 0.0, total), group < count)
 
 
 @triton.jit
@@ -189,6 +266,16 @@ class TritonSparse:
         )  # fmt: skip
         return q
 
+    def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+        out, items, table = q.new_empty(len(q), spec.heads * spec.head_dim), 8, batch.page_table
+        _token_store[len(q), ceil_div(spec.heads, items)](
+            q, k, spec.rotary, spec.k_norm, spec.k_bias, out, keys, table, batch.positions, batch.sequences,
+            spec.eps, q.stride(0), k.stride(0), keys.stride(0), *table.stride(),
+            HEADS=spec.heads, DIM=spec.head_dim, HALF=spec.rotary.shape[2], PAGE=spec.page_size,
+            ITEMS=items, DIMS=block(spec.head_dim), maxnreg=MAX_REGISTERS,
+        )  # fmt: skip
+        return out
+
     def keep_recent(self, k: Tensor, recent: Tensor, batch: Batch) -> None:
         _, count, dim = recent.shape
         _keep_recent[(len(batch.slots),)](
@@ -196,20 +283,35 @@ class TritonSparse:
             COUNT=count, DIM=dim, PLACES=block(count, 1), DIMS=block(dim),
         )  # fmt: skip
 
-    def select(self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
+    def select(
+        self, q: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch, weights: Tensor | None = None
+    ) -> Tensor:
         table, choice = batch.page_table, {"TOP": spec.top, "EVERY": spec.every}
         room = table.shape[1] * spec.page_size // spec.every  # the max groups of a row
         slab = max(1, _MAX_SCORES // (room * _TILE_ROWS)) * _TILE_ROWS
         scores = q.new_empty(min(slab, len(q)), room, dtype=torch.float32)
         chosen = q.new_empty(len(q), spec.top, dtype=torch.int32)
+        sizes = {
+            "HEADS": spec.heads,
+            "DIM": spec.head_dim,
+            "DIMS": block(spec.head_dim),
+            "PAGE": spec.page_size,
+        }
+        key_programs = min(_KEY_PROGRAMS, ceil_div(room, _TILE_KEYS))
         for base in range(0, len(q), slab):
             rows = min(slab, len(q) - base)
-            _score_groups[ceil_div(rows, _TILE_ROWS), min(_KEY_PROGRAMS, ceil_div(room, _TILE_KEYS))](
-                q, scores, keys, table, batch.positions, batch.sequences, base, base + rows, room,
-                q.stride(0), keys.stride(0), *table.stride(),
-                HEADS=spec.heads, DIM=spec.head_dim, DIMS=block(spec.head_dim), PAGE=spec.page_size,
-                **choice, ROWS=_TILE_ROWS, KEYS=_TILE_KEYS, maxnreg=MAX_REGISTERS,
-            )  # fmt: skip
+            if weights is None:
+                _score_groups[ceil_div(rows, _TILE_ROWS), key_programs](
+                    q, scores, keys, table, batch.positions, batch.sequences, base, base + rows, room,
+                    q.stride(0), keys.stride(0), *table.stride(),
+                    **sizes, **choice, ROWS=_TILE_ROWS, KEYS=_TILE_KEYS, maxnreg=MAX_REGISTERS,
+                )  # fmt: skip
+            else:
+                _score_weighted[rows, min(key_programs, ceil_div(_WEIGHTED_PROGRAMS, rows))](
+                    q, weights, scores, keys, table, batch.positions, batch.sequences, base, room,
+                    q.stride(0), weights.stride(0), keys.stride(0), *table.stride(),
+                    **sizes, **choice, COLUMNS=block(spec.heads), KEYS=_TILE_KEYS, maxnreg=MAX_REGISTERS,
+                )  # fmt: skip
             _choose_groups[(rows,)](
                 scores, chosen, batch.positions, base, room,
                 **choice, BLOCK=512, num_warps=8, maxnreg=MAX_REGISTERS,
@@ -227,3 +329,15 @@ class TritonSparse:
         chosen: Tensor,
     ) -> Tensor:
         return self._attention.over_chosen(q, spec, as_bytes(cache), batch, gate, index, chosen)
+
+    def latent_attention(
+        self,
+        q_latent: Tensor,
+        q_rotary: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        batch: Batch,
+        index: IndexSpec,
+        chosen: Tensor,
+    ) -> Tensor:
+        return self._attention.over_latents(q_latent, q_rotary, spec, as_bytes(cache), batch, index, chosen)

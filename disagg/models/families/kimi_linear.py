@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from disagg.models.blocks import Block, Layer
 from disagg.models.families.deepseek_v3 import experts
 from disagg.models.layers.feed_forward import MLP, NUMBERED
@@ -19,15 +17,13 @@ def build(load: Loader) -> Model:
 
 def _blocks(load: Loader) -> Iterator[Block]:
     config, bias = load.config, load.config.flag("attention_bias")
-    # A rotary table whose cosines are all 1 and whose sines are all 0 rotates nothing.
-    unrotated = load.fp32_param(torch.tensor([[1], [0]]).expand(load.max_model_len, 2, config.head_dim // 2))
     for index, kind in enumerate(config.layer_types("linear_attention", "full_attention")):
         layer = load / f"model.layers.{index}"
         norm, attention = layer.norm("input_layernorm"), layer / "self_attn"
         if kind == "linear_attention":
             yield Block(norm, KimiDeltaAttention(attention))
         else:
-            yield Block(norm, LatentAttention(attention, bias=bias, rotary=unrotated))
+            yield Block(norm, LatentAttention(attention, bias=bias, rotary=False))
         dense = config.get("mlp_layer_types")[index] == "dense"
         yield Block(layer.norm("post_attention_layernorm"), *_feed_forward(layer, dense))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionSpec, Batch
 from disagg.models.loader import Loader
 from disagg.models.parts import Kept, Part
+from disagg.models.reads import Causal, Read
 
 
 class Attention:
@@ -75,6 +76,8 @@ class Attention:
         shape = len(kv.held), 2, dim
         self.kv: Part = reads.kv if reads else load.declare("kv", Kept(window=window), shape, [kv])
         self.parts: tuple[Part, ...] = () if reads else (self.kv,)
+        # Each head multiplies the query with a key, and the score with a value.
+        self.reads = (Read(self.kv, Causal(window), 2 * q.local),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         q, gate = self.store(x, batch)

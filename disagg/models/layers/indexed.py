@@ -9,6 +9,7 @@ from disagg.models.layers.attention import Attention
 from disagg.models.loader import Loader
 from disagg.models.parallel.heads import Heads
 from disagg.models.parts import LATEST, Kept
+from disagg.models.reads import Chosen, Read, Scored
 from disagg.models.saved_rows import SavedRows
 
 
@@ -38,7 +39,8 @@ class IndexedAttention:
         self.dense = Attention(load, bias=bias, output_bias=bias, norm_offset=1, gated=True)
         self.spec = self.dense.spec
         # A small error in a score can change the choice, so neither these weights nor the keys are quantized.
-        self.project = load.matrix([indexer.linear("index_qk_proj", (heads + 1) * dim, exact=True)])
+        qk = indexer.linear("index_qk_proj", (heads + 1) * dim, exact=True, replicated=True)
+        self.project = load.matrix([qk])
         q_norm, k_norm = (indexer.norm(name, dim, offset=1) for name in ("q_layernorm", "k_layernorm"))
         self.index = IndexSpec(
             heads, dim, every, budget // every, load.page_size, rotary, q_norm, k_norm, load.eps
@@ -49,6 +51,11 @@ class IndexedAttention:
             self.dense.parts[0],
             indexer.declare("keys", Kept(every=every), (1, 1, dim), [shared], load.dtype),
             indexer.declare("recent", LATEST, (count, dim), [shared._replace(width=count * dim)], load.dtype),
+        )
+        scored = Scored(every, self.index.top)
+        self.reads = (
+            self.dense.reads[0]._replace(pattern=Chosen(scored)),
+            Read(self.keys, scored, heads * dim),
         )
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:

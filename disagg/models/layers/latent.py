@@ -14,6 +14,7 @@ from disagg.kernels.interface import Batch, LatentSpec
 from disagg.models.loader import Loader
 from disagg.models.parallel.heads import Heads
 from disagg.models.parts import Kept
+from disagg.models.reads import Causal, Read
 from disagg.models.rotary import score_factor
 
 _EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
@@ -21,12 +22,12 @@ _EPS = 1e-6  # of the latents' norms, whatever `rms_norm_eps` is
 
 class LatentAttention:
     def __init__(
-        self, load: Loader, *, bias: bool = False, interleaved: bool = False, rotary: Tensor | None = None
+        self, load: Loader, *, bias: bool = False, interleaved: bool = False, rotary: bool = True
     ) -> None:
         """Loads this rank's heads of an MLA layer. Every rank computes and caches the whole latent.
 
-        If `interleaved`, the checkpoint rotates adjacent dimensions as pairs. `rotary` is a table to use in
-        place of the config's RoPE.
+        If `interleaved`, the checkpoint rotates adjacent dimensions as pairs. Without `rotary`, nothing is
+        rotated.
         """
         self.kernels, config = load.kernels, load.config
         rank, rotary_dim = config.size("kv_lora_rank"), config.head_dim
@@ -36,15 +37,15 @@ class LatentAttention:
 
         query_heads = heads._replace(width=key_dim + rotary_dim)
         query = load.linear("q_b_proj" if query_rank else "q_proj", query_heads.whole, inputs=query_rank)
-        entry = load.linear("kv_a_proj_with_mqa", rank + rotary_dim, bias)
+        entry = load.linear("kv_a_proj_with_mqa", rank + rotary_dim, bias, replicated=True)
         (query,) = query.take(query_heads)
         if interleaved:
-            query = query.map_rows(partial(_pair_halves, key_dim, rotary_dim))
-            entry = entry.map_rows(partial(_pair_halves, rank, rotary_dim))
+            query = query.map_rows(partial(pair_halves, range(key_dim, query_heads.width), query_heads.width))
+            entry = entry.map_rows(partial(pair_halves, range(rank, rank + rotary_dim), rank + rotary_dim))
         queries = query.deinterleave(key_dim, rotary_dim)
         self.query_widths = [heads.local * key_dim, heads.local * rotary_dim]
         if query_rank:
-            self.project = load.matrix([load.linear("q_a_proj", query_rank, bias), entry])
+            self.project = load.matrix([load.linear("q_a_proj", query_rank, bias, replicated=True), entry])
             self.query_norm: Tensor | None = load.norm("q_a_layernorm", query_rank)
             self.expand_query = load.matrix(queries)
         else:
@@ -64,30 +65,46 @@ class LatentAttention:
             rotary_dim=rotary_dim,
             page_size=load.page_size,
             scale=(key_dim + rotary_dim) ** -0.5 * score_factor(config),
-            rotary=load.rotary(rotary_dim) if rotary is None else rotary,
+            rotary=load.rotary(rotary_dim) if rotary else None,
             norm=load.norm("kv_a_layernorm", rank),
             eps=_EPS,
         )
         shared = Heads(1, rank + rotary_dim, range(1))
         self.parts = (load.declare("latent", Kept(), (1, 1, shared.width), [shared]),)
+        # Each head multiplies the query with a whole entry, and the score with its latent.
+        self.reads = (Read(self.parts[0], Causal(), len(heads.held) * (shared.width + rank)),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        kernels, cache = self.kernels, self.parts[0].tensor
-        q, entry = kernels.linear(x, self.project).split_with_sizes(self.widths, 1)
+        _, q_latent, q_rotary = self.store(x, batch)
+        y = self.kernels.latent_attention(q_latent, q_rotary, self.spec, self.parts[0].tensor, batch)
+        self.add_output(residual, y, scale)
+
+    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Writes the rows' entries to the cache, and returns three forms of their queries.
+
+        The first is the input of q_b_proj, if there is one. The others are the queries of `latent_attention`.
+        """
+        kernels = self.kernels
+        narrow, entry = kernels.linear(x, self.project).split_with_sizes(self.widths, 1)
+        q = narrow
         if self.query_norm is not None:
-            q = kernels.linear(kernels.rms_norm(q, self.query_norm, _EPS), self.expand_query)
+            narrow = kernels.rms_norm(narrow, self.query_norm, _EPS)
+            q = kernels.linear(narrow, self.expand_query)
         q_plain, q_rotary = q.split_with_sizes(self.query_widths, 1)
-        q_rotary = kernels.latent_store(q_rotary, entry, self.spec, cache, batch)
-        q_latent = kernels.linear_by_head(q_plain, self.absorb_keys)
-        y = kernels.latent_attention(q_latent, q_rotary, self.spec, cache, batch)
-        kernels.linear_add(residual, kernels.linear_by_head(y, self.expand_values), self.output, scale)
+        q_rotary = kernels.latent_store(q_rotary, entry, self.spec, self.parts[0].tensor, batch)
+        return narrow, kernels.linear_by_head(q_plain, self.absorb_keys), q_rotary
+
+    def add_output(self, residual: Tensor, y: Tensor, scale: float) -> None:
+        """Adds `scale` times the layer's output to `residual`, where y is the result of attention."""
+        self.kernels.linear_add(
+            residual, self.kernels.linear_by_head(y, self.expand_values), self.output, scale
+        )
 
 
-def _pair_halves(plain: int, rotary_dim: int, rows: Tensor) -> Tensor:
-    """Reorders the rotary rows of each head from pairs (2i, 2i + 1) to the kernels' (i, i + rotary_dim / 2).
+def pair_halves(rotary: range, width: int, rows: Tensor) -> Tensor:
+    """Reorders the `rotary` rows of each head from pairs (2i, 2i + 1) to the kernels' (i, i + half).
 
-    A head has `plain` rows, and then its rotary ones. Queries and keys get one order, so no score changes.
+    A head has `width` rows. Queries and keys get one order, so no score changes.
     """
-    end = plain + rotary_dim
-    order = [*range(plain), *range(plain, end, 2), *range(plain + 1, end, 2)]
-    return torch.unflatten(rows, 0, (-1, end))[:, order].flatten(0, 1)
+    order = [*range(rotary.start), *rotary[::2], *rotary[1::2], *range(rotary.stop, width)]
+    return torch.unflatten(rows, 0, (-1, width))[:, order].flatten(0, 1)

@@ -47,9 +47,9 @@ class NgramEmbedding:
         if width < 2:
             raise DisaggError(f"config.json: ple_conv_kernel_size={width} is not implemented")
         channels = streams * load.hidden
-        keys = load.linear("key_proj", channels, inputs=embedded, exact=True)
+        keys = load.linear("key_proj", channels, inputs=embedded, exact=True, replicated=True)
         self.project = load.matrix(
-            [keys, load.linear("value_proj", load.hidden, inputs=embedded, exact=True)]
+            [keys, load.linear("value_proj", load.hidden, inputs=embedded, exact=True, replicated=True)]
         )
         query, key, output = (
             load.norm(f"norm_{name}", channels, offset=1) for name in ("query", "key", "conv")

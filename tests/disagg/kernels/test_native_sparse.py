@@ -9,7 +9,7 @@ import torch
 
 from disagg.kernels.native.replay import Replays
 from tests.disagg.kernels.native_sets import close, rounding
-from tests.disagg.kernels.sparse_cases import REFERENCE, Layer, joined
+from tests.disagg.kernels.sparse_cases import REFERENCE, LatentLayer, Layer, joined
 from tests.linear_attn.cases import ints
 
 BF16 = torch.bfloat16
@@ -36,8 +36,43 @@ def test_every_kernel_matches_the_reference(kernels, shape, pages_dtype):
     layer.assert_matches_reference(found, cache, partial(close, tolerance=rounding(kernels)))
 
 
-def test_a_row_has_the_same_bits_in_any_chunk_and_batch_and_on_any_threads(kernels):
-    layer = Layer(90)
+@pytest.mark.parametrize("pages_dtype", [BF16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"top": 270, "index_heads": 64},
+        {"page": 2, "heads": 13, "rank": 10, "index_heads": 3, "index_dim": 10},
+    ],
+    ids=str,
+)
+def test_every_kernel_over_latents_matches_the_reference(kernels, shape, pages_dtype):
+    layer = LatentLayer(301, **shape)
+    cache = layer.cache(BF16, pages_dtype)
+    found = in_chunks(layer, kernels, cache, [0, 1, 2, 21, 26, 27, 290, 300, 301])
+    layer.assert_matches_reference(found, cache, partial(close, tolerance=rounding(kernels)))
+
+
+def test_latents_that_a_row_did_not_choose_do_not_affect_it(kernels):
+    layer = LatentLayer(70)
+    cache = layer.cache(BF16)
+    whole = in_chunks(layer, kernels, cache, [0, 70])
+    layer.spoil_unchosen(cache, whole.chosen[-1], 69)
+    assert torch.equal(layer.step(kernels, cache, layer.batch({0: (69, 70)})).out, whole.out[-1:])
+
+
+def test_ties_go_to_the_earlier_tokens_under_negative_weights(kernels):
+    layer = LatentLayer(64, top=18)
+    keys = layer.cache(BF16).keys.fill_(-1)
+    keys[layer.tables[0, 1]] = 1  # tokens 16 to 31 score below 0, and the others 0
+    given = torch.ones(1, 19 * 24), layer.index, keys, layer.batch({0: (63, 64)}), -torch.ones(1, 19)
+    for each in (kernels, REFERENCE):
+        assert each.sparse.select(*given).tolist() == [[*range(16), 32, 33]]
+
+
+@pytest.mark.parametrize("kind", [Layer, LatentLayer])
+def test_a_row_has_the_same_bits_in_any_chunk_and_batch_and_on_any_threads(kernels, kind):
+    layer = kind(90)
     whole, cache = in_chunks(layer, kernels, layer.cache(BF16), [0, 90]), layer.cache(BF16)
     kernels.use_cores([0])
     for spans in ({0: (0, 22), 1: (0, 1)}, {2: (0, 61), 1: (1, 50), 0: (22, 23)}, {1: (50, 51), 2: (61, 90)}):
@@ -114,3 +149,14 @@ def test_bad_arguments_are_refused(kernels):
         kernels.sparse.select(layer.qk[:, :48], layer.index, cache.kv, batch)
     with pytest.raises(ValueError, match="a multiple of a group's 3 tokens"):
         kernels.sparse.select(layer.qk[:, :48], replace(layer.index, every=3), cache.keys, batch)
+
+
+def test_bad_arguments_for_latents_are_refused(kernels):
+    layer = LatentLayer(40)
+    cache, batch, q = layer.cache(BF16), layer.batch({0: (0, 40)}), torch.ones(40, 19 * 24)
+    with pytest.raises(ValueError, match="chosen groups must be from 0 to 47"):
+        layer.step(kernels, cache, batch, torch.full((40, 9), 48, dtype=torch.int32))
+    with pytest.raises(ValueError, match="the bias of a LayerNorm"):
+        kernels.sparse.token_store(q, q[:, :24], replace(layer.index, k_bias=None), cache.keys, batch)
+    with pytest.raises(ValueError, match="weights"):
+        kernels.sparse.select(q, layer.index, cache.keys, batch, q[:, :18])

@@ -95,7 +95,7 @@ class Latent(Layer):
         return kernels.latent_attention(q_latent, rotated, self.spec, cache, batch)
 
     def in_token_order(self):
-        return self.cache.float().unflatten(3, (-1, self.spec.page_size, 2)).transpose(3, 4).flatten(3)
+        return self.cache.float()
 
 
 class OverStoredEntries:

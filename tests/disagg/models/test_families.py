@@ -61,7 +61,7 @@ def settle_routing(runner, folder):
         return torch.where(flipped, exact_ids, ids), torch.where(flipped, exact_weights, weights)
 
     exact.kernels.route, runner.kernels.route = record, settle
-    if Config(folder).reads("indexer_budget"):
+    if any(map(Config(folder).reads, ("indexer_budget", "index_topk"))):
         settle_selection(runner, exact, flips)
     forced_logits(exact)
     return flips

@@ -18,7 +18,6 @@ from disagg.models.layers.indexed import IndexedAttention
 from disagg.models.loader import Formats, Loader
 from disagg.models.outline import Outline
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.sparse_work import SparseWork
 from disagg.models.weights import DummyWeights, StoredWeights
 from tests.disagg.kernels.batches import make_batch
 from tests.linear_attn.cases import ints
@@ -108,7 +107,7 @@ def test_rejected_drafts_leave_no_trace(tmp_path, monkeypatch, kept):
 @pytest.mark.parametrize(("start", "end"), [(0, 19), (0, 20), (10, 57), (41, 42), (43, 44), (998, 1001)])
 def test_the_outline_counts_the_chosen_tokens_and_the_scored_groups(tmp_path, start, end):
     layer, pool = load_layer(tmp_path, DummyWeights())
-    found = Outline((), pool.layout, 1, {}, SparseWork.of([layer], pool.layout, 1))
+    found = Outline((), pool.layout, 1, layer.reads)
     attended = sum(min(length, 16 + length % 4) for length in range(start + 1, end + 1))
     scored = [length // 4 if length // 4 > 4 else 0 for length in range(start + 1, end + 1)]
     assert found.attention_products(start, end) == attended * 4 * 2 * 32 + sum(scored) * 2 * 16

@@ -76,7 +76,7 @@ def test_a_prediction_layer_adds_its_matrices_and_its_cache(hybrid_model):
 def test_ranks_divide_only_the_layout(dense_model):
     whole, divided = (outline(Config(dense_model), tp=tp) for tp in (1, 2))
     assert divided.matrices == whole.matrices
-    assert divided.pair_products == whole.pair_products
+    assert divided.attention_products(0, 9) == whole.attention_products(0, 9)
     assert divided.layout.page_bytes == whole.layout.page_bytes // 2
 
 
@@ -124,7 +124,8 @@ def test_deepseek_v3_holds_576_values_a_token_and_layer(default, tp):
     found = outline(Config(default("deepseek_v3")), tp=tp)
     assert found.layout.prefix_bytes(1024) == 1024 * 61 * 576 * 2
     assert found.attention_products(99, 100) == 100 * 61 * 128 * (576 + 512)
-    assert found.token_products + found.head_products == pytest.approx(36.6e9, rel=0.01)
+    repeated = (tp - 1) * 61 * (1536 + 576) * 7168  # every rank computes the two projections to the latents
+    assert found.token_products + found.head_products - repeated == pytest.approx(36.6e9, rel=0.01)
 
 
 @pytest.mark.parametrize(("start", "end"), [(0, 100), (4000, 4200), (9000, 9001), (0, 9000)])

@@ -9,6 +9,7 @@
 
 #include "chosen.h"
 #include "key_block.h"
+#include "latent_block.h"
 
 enum {
     MAX_LATENT_ROWS = 128,  // of one pass over latents, so that their queries and sums stay in the L2 cache
@@ -53,7 +54,7 @@ struct softmax_state {
 // The pages of the next key block, which are prefetched during this one. A burst of prefetches would wait for
 // memory while nothing computes, so each pass of an inner loop prefetches as many bytes as it reads.
 struct ahead {
-    const char *pages[KEY_BLOCK / 2 + 1];  // enough for pages of 2 tokens, and one spare entry
+    const char *pages[KEY_BLOCK];  // in sparse attention over latents, each is a single entry
     long count, page_bytes;
     long page, offset;  // where the next prefetch starts
 };
@@ -88,6 +89,15 @@ static void look_ahead_of_chosen(const struct chosen *c, long start, struct ahea
         const char *keys = spot_of(c, place).keys;
         if (!ahead->count || keys != ahead->pages[ahead->count - 1]) ahead->pages[ahead->count++] = keys;
     }
+}
+
+// Fills `ahead` with the latents that a row has chosen, for the key block after the one at `start`.
+static void look_ahead_of_latents(const struct item *it, const struct chosen *c, long start,
+                                  struct ahead *ahead) {
+    ahead->count = ahead->page = ahead->offset = 0;
+    ahead->page_bytes = it->pages->head_dim * it->pages->item_bytes;
+    for (long place = block_end(start); place < least(block_end(start) + KEY_BLOCK, c->length); place++)
+        ahead->pages[ahead->count++] = entry_at(it, c, place);
 }
 
 // Returns the address of the next `bytes` to prefetch. When none are left it returns `spare`, which is
@@ -189,21 +199,22 @@ static void attend(const struct division *d, long index, long first, long tokens
     const struct pages *p = &a->pages;
     long rows = tokens * heads, position = a->batch.positions[first];
     long dim = p->head_dim, out_dim = value_dim(p), width = padded_width(p);
-    bool sparse = position >= reach(&a->choice);
+    bool sparse = position >= reach(&a->choice), copied = sparse && !p->rank;
     struct chosen chosen = {0};
     const struct pages copy = pages_of_copy(*p, (char *)scratch);
     if (sparse) {
         chosen = chosen_by(&a->choice, p, &a->batch, first, kv_head_of(d, index));
         position = chosen.length - 1;
-        scratch += copy_bytes(p) / sizeof(pair);
     }
-    struct item it = {.pages = sparse ? &copy : p,
+    bf16 *gathered = (bf16 *)scratch;
+    scratch += (copied ? copy_bytes(p) : gathering_bytes(p)) / sizeof(pair);
+    struct item it = {.pages = copied ? &copy : p,
                       .page_table = page_table_of(&a->batch, first),
                       .kv_head = kv_head_of(d, index),
                       .oldest = oldest_visible(p, position),
                       .length = position + tokens,
                       .width = width,
-                      .copies = scratch + widened_pairs(sparse ? &copy : p),
+                      .copies = scratch + widened_pairs(copied ? &copy : p),
                       .widened = scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
     operand *q = (operand *)(out + rows * width);           // packed tiles, `width` operands a row
@@ -223,14 +234,20 @@ static void attend(const struct division *d, long index, long first, long tokens
     for (long start = first_block_start(it.oldest); start < it.length; start = block_end(start)) {
         struct block block;
         struct ahead ahead;
-        if (sparse) {
+        if (copied) {
             copy_chosen(&chosen, start, &copy);
             it.page_table = COPY_TABLE - start / COPY_PAGE;  // the copy holds only this key block
         }
-        if (p->item_bytes == 1) widen_pages(&it, start);
-        locate(&it, start, &block);
-        if (sparse)
+        if (p->rank) {
+            gather_latents(&it, sparse ? &chosen : NULL, start, gathered, &block);
+        } else {
+            if (p->item_bytes == 1) widen_pages(&it, start);
+            locate(&it, start, &block);
+        }
+        if (copied)
             look_ahead_of_chosen(&chosen, start, &ahead);
+        else if (sparse)
+            look_ahead_of_latents(&it, &chosen, start, &ahead);
         else
             look_ahead(d, index, start, &ahead);
         for (long top = 0; top < rows; top += TILE_ROWS) {
@@ -270,13 +287,14 @@ static void attend_item(const void *job, long index, struct thread *thread) {
     const struct division *d = job;
     const struct attention *a = d->attention;
     long span = index % a->num_spans, slice = index / a->num_spans, slices = a->pages.kv_heads * d->slices;
-    long first = a->spans[span], tokens = a->spans[span + 1] - first, step = d->max_rows / tokens;
+    long first = a->spans[span], tokens = a->spans[span + 1] - first;
     long dense = least(tokens, greatest(0, reach(&a->choice) - a->batch.positions[first]));
     long end = a->pages.heads * (slice + 1) / slices;
-    for (long head = a->pages.heads * slice / slices; head < end; head += step) {
-        long heads = least(step, end - head);
-        if (dense) attend(d, index, first, dense, head, heads, thread->scratch);
-        for (long t = dense; t < tokens; t++) attend(d, index, first + t, 1, head, heads, thread->scratch);
+    for (long done = 0, together; done < tokens; done += together) {
+        together = done < dense ? dense : 1;
+        long step = d->max_rows / together;
+        for (long head = a->pages.heads * slice / slices; head < end; head += step)
+            attend(d, index, first + done, together, head, least(step, end - head), thread->scratch);
     }
 }
 
@@ -284,14 +302,15 @@ EXPORT void attention(struct pool *pool, const struct attention *a) {
     const struct pages *p = &a->pages;
     struct division d = {a, .slices = 1, .max_rows = a->longest_span * (p->heads / p->kv_heads)};
     if (p->rank && a->num_spans) {
-        // Each slice transposes the values again, so there are no more slices than keep the threads busy.
+        // Each slice gathers the latents again, so there are no more slices than keep the threads busy.
         long wanted = least(pool->threads, ceil_div(ITEMS_PER_THREAD * pool->threads, a->num_spans));
         d.slices = least(wanted, ceil_div(p->heads, TILE_ROWS));
         d.max_rows = least(d.max_rows, greatest(MAX_LATENT_ROWS, a->longest_span));
     }
     size_t scratch = (KEY_BLOCK + 2 * d.max_rows) * padded_width(p) * sizeof(float);
     scratch += d.max_rows * sizeof(struct softmax_state) + widened_pairs(p) * sizeof(pair);
-    if (a->choice.groups) {
+    scratch += gathering_bytes(p);
+    if (a->choice.groups && !p->rank) {
         const struct pages copy = pages_of_copy(*p, NULL);
         scratch += copy_bytes(p) + widened_pairs(&copy) * sizeof(pair);
     }

@@ -1,6 +1,6 @@
 // How sparse attention reads the tokens that a row has chosen. It copies them, a key block at a time, into
 // pages of its own, where they follow each other as a short sequence's tokens do. A token's index in that
-// short sequence is its place.
+// short sequence is its place. Latents need no such pages: latent_block.h gathers them by their places.
 #pragma once
 
 #include "key_block.h"
@@ -43,6 +43,11 @@ INLINE struct chosen chosen_by(const struct choice *c, const struct pages *p, co
                            .length = c->top * c->every + tokens % c->every};
 }
 
+INLINE uint32_t position_of(const struct chosen *c, uint32_t place) {
+    uint32_t every = c->every, group = place / every;
+    return (group < c->top ? c->groups[group] * every : c->open) + place % every;
+}
+
 // Returns the layout of a copy at `scratch`, which takes `copy_bytes`.
 INLINE struct pages pages_of_copy(struct pages p, char *scratch) {
     p.cache = scratch, p.page_size = COPY_PAGE, p.head_stride = 0;
@@ -58,8 +63,7 @@ struct spot {
 };
 
 INLINE struct spot spot_of(const struct chosen *c, uint32_t place) {
-    uint32_t every = c->every, page_size = c->pages->page_size, group = place / every;
-    uint32_t position = (group < c->top ? c->groups[group] * every : c->open) + place % every;
+    uint32_t page_size = c->pages->page_size, position = position_of(c, place);
     return (struct spot){keys_of(c->pages, c->page_table[position / page_size], c->kv_head),
                          position % page_size};
 }

@@ -1,22 +1,11 @@
-// The indexer of sparse attention: it caches one key for each group of tokens, and chooses each row's groups.
+// The indexer of sparse attention: it prepares the queries, and caches one key for each group of tokens.
+#include "indexer.h"
+
 #include "norm.h"
 #include "pool.h"
 #include "store.h"
 
-enum {
-    BLOCK_ROWS = 8,
-    HEADS_AT_ONCE = 4,  // that share each load of a key
-    PAGES_AHEAD = 4,    // how far ahead of its use a page of keys is prefetched
-};
-
-// One layer's indexer. A page holds its keys as [page_size / every][head_dim].
-struct index {
-    bf16 *keys;
-    long page_stride;  // in numbers
-    long heads, head_dim, page_size;
-    long every;  // the tokens in a group
-    long top;    // the groups that a row chooses
-};
+enum { BLOCK_ROWS = 8 };
 
 // Each sequence's latest raw keys, the oldest first.
 struct recent {
@@ -28,11 +17,6 @@ struct recent {
 
 INLINE bf16 *slot_of(const struct recent *recent, long sequence) {
     return recent->state + recent->slots[sequence] * recent->slot_stride;
-}
-
-INLINE bf16 *key_of(const struct index *x, const int32_t *page_table, long group) {
-    long per_page = x->page_size / x->every;
-    return x->keys + page_table[group / per_page] * x->page_stride + group % per_page * x->head_dim;
 }
 
 struct pool_store {
@@ -88,6 +72,44 @@ EXPORT void pool_store(struct pool *pool, const struct pool_store *s) {
     pool->run(pool, store_rows, s, ceil_div(s->batch.rows, BLOCK_ROWS), s->index.head_dim * sizeof(float));
 }
 
+struct token_store {
+    struct index index;
+    const float *rotary;           // [positions][cos, sin][half]
+    const float *q_norm, *k_norm;  // [head_dim]; `q_norm` is unused
+    long half;
+    double eps;
+    const float *k_bias;  // [head_dim]
+    struct batch batch;
+    struct rows q, k;  // [rows][heads][head_dim], and [rows][head_dim]
+    float *out;        // [rows][heads][head_dim]
+};
+EXPORT_SIZE(token_store);
+
+static void store_tokens(const void *job, long item, struct thread *thread) {
+    const struct token_store *s = job;
+    long heads = s->index.heads, dim = s->index.head_dim;
+    float *key = thread->scratch;
+    for (long row = item * BLOCK_ROWS; row < least(s->batch.rows, (item + 1) * BLOCK_ROWS); row++) {
+        long position = s->batch.positions[row];
+        float *q = memcpy(s->out + row * heads * dim, row_of(s->q, row), heads * dim * sizeof(float));
+        for (long h = 0; h < heads; h++) rotate(q + h * dim, s->rotary, s->half, position);
+
+        const float *raw = row_of(s->k, row);
+        float sum = 0;
+        for (long i = 0; i < dim; i++) sum += raw[i];
+        for (long i = 0; i < dim; i++) key[i] = raw[i] - sum / dim;
+        normalize(key, key, s->k_norm, dim, s->eps);
+        for (long i = 0; i < dim; i++) key[i] += s->k_bias[i];
+        rotate(key, s->rotary, s->half, position);
+        bf16 *cached = key_of(&s->index, page_table_of(&s->batch, row), position);
+        for (long i = 0; i < dim; i++) cached[i] = narrow(key[i]);
+    }
+}
+
+EXPORT void token_store(struct pool *pool, const struct token_store *s) {
+    pool->run(pool, store_tokens, s, ceil_div(s->batch.rows, BLOCK_ROWS), s->index.head_dim * sizeof(float));
+}
+
 struct keep_recent {
     struct recent recent;
     long head_dim;
@@ -112,98 +134,4 @@ static void keep_sequence(const void *job, long sequence, struct thread *thread)
 
 EXPORT void keep_recent(struct pool *pool, const struct keep_recent *k) {
     pool->run(pool, keep_sequence, k, k->recent.sequences, 0);
-}
-
-struct select_groups {
-    struct index index;
-    struct batch batch;
-    struct rows q;    // [rows][heads][head_dim]
-    int32_t *chosen;  // [rows][top]
-};
-EXPORT_SIZE(select_groups);
-
-INLINE long query_floats(const struct index *x) {
-    return round_up(x->heads, HEADS_AT_ONCE) * round_up(x->head_dim, 2 * LANES);
-}
-
-// Packs a row's queries as [heads / HEADS_AT_ONCE][head_dim / (2 * LANES)][HEADS_AT_ONCE][even, odd][LANES],
-// padded with zeros. A vector of a key's pairs then widens into its even and its odd dimensions.
-static void pack_queries(const struct index *x, const float *q, float *packed) {
-    size_t width = round_up(x->head_dim, 2 * LANES);
-    memset(packed, 0, query_floats(x) * sizeof(float));
-    for (size_t h = 0; h < (size_t)x->heads; h++) {
-        float *head = packed + (h - h % HEADS_AT_ONCE) * width + h % HEADS_AT_ONCE * 2 * LANES;
-        for (size_t i = 0; i < (size_t)x->head_dim; i++)
-            head[(i - i % (2 * LANES)) * HEADS_AT_ONCE + i % 2 * LANES + i / 2 % LANES] = *q++;
-    }
-}
-
-// Returns the sum over the heads of ReLU(query . key).
-INLINE float score(const struct index *x, const float *packed, const bf16 *key) {
-    float total = 0;
-    for (long head = 0; head < x->heads; head += HEADS_AT_ONCE) {
-        vec sums[HEADS_AT_ONCE] = {0};
-        for (long i = 0; i < x->head_dim; i += 2 * LANES) {
-            words pairs = (words)load_part((const float *)(key + i), (x->head_dim - i) / 2);
-            vec even = (vec)(pairs << 16), odd = (vec)(pairs & 0xffff0000);
-            UNROLL for (int h = 0; h < HEADS_AT_ONCE; h++, packed += 2 * LANES) sums[h] =
-                fmadd(load(packed + LANES), odd, fmadd(load(packed), even, sums[h]));
-        }
-        UNROLL for (int h = 0; h < HEADS_AT_ONCE; h++) {
-            float sum = sum_lanes(sums[h]);
-            total += 0.5f * (sum + fabsf(sum));  // ReLU with no branch, which would be mispredicted
-        }
-    }
-    return total;
-}
-
-// Returns an integer that is ordered as the float x is.
-INLINE uint32_t ordered(float x) { return bits_of(x) ^ (bits_of(x) >> 31 ? 0xffffffff : 0x80000000); }
-
-// Writes the indices of the `top` highest of `count` values, in ascending order. Ties go to the lower index.
-// The lowest value that is chosen is found first, a byte at a time from the highest byte.
-static void choose_highest(const uint32_t *values, long count, long top, int32_t *chosen) {
-    uint32_t lowest = 0, known = 0;
-    long ties = top;  // how many are chosen among the values whose `known` bits are those of `lowest`
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        int32_t counts[256] = {0};
-        for (long i = 0; i < count; i++) counts[values[i] >> shift & 255] += (values[i] & known) == lowest;
-        uint32_t byte = 255;
-        while (counts[byte] < ties) ties -= counts[byte--];
-        lowest |= byte << shift;
-        known |= 255u << shift;
-    }
-    for (long i = 0; i < count; i++)
-        if (values[i] > lowest || (values[i] == lowest && ties-- > 0)) *chosen++ = i;
-}
-
-static void select_row(const void *job, long row, struct thread *thread) {
-    const struct select_groups *s = job;
-    const struct index *x = &s->index;
-    long groups = (s->batch.positions[row] + 1) / x->every, per_page = x->page_size / x->every;
-    int32_t *chosen = s->chosen + row * x->top;
-    if (groups <= x->top) {
-        for (long i = 0; i < x->top; i++) chosen[i] = i;
-        return;
-    }
-    float *packed = thread->scratch;
-    uint32_t *scores = (uint32_t *)(packed + query_floats(x));
-    const int32_t *page_table = page_table_of(&s->batch, row);
-    pack_queries(x, row_of(s->q, row), packed);
-    for (long first = 0; first < groups; first += per_page) {
-        const bf16 *key = key_of(x, page_table, first);
-        const bf16 *ahead = key_of(x, page_table, least(first + PAGES_AHEAD * per_page, groups - 1));
-        for (long group = first; group < least(first + per_page, groups); group++) {
-            prefetch_bytes(ahead, x->head_dim * sizeof(bf16));
-            scores[group] = ordered(score(x, packed, key));
-            key += x->head_dim, ahead += x->head_dim;
-        }
-    }
-    choose_highest(scores, groups, x->top, chosen);
-}
-
-// A thread holds the scores of one row at a time, so their memory does not grow with the batch.
-EXPORT void select_groups(struct pool *pool, const struct select_groups *s) {
-    long max_groups = s->batch.table_stride * s->index.page_size / s->index.every;
-    pool->run(pool, select_row, s, s->batch.rows, (query_floats(&s->index) + max_groups) * sizeof(float));
 }

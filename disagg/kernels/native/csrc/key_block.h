@@ -41,6 +41,7 @@ INLINE long padded_width(const struct pages *p) { return round_up(round_up(p->he
 // The number of pairs in one KV head's keys and values, in one page.
 INLINE long page_pairs(const struct pages *p) { return p->page_size * p->head_dim / (p->rank ? 2 : 1); }
 INLINE long widened_pairs(const struct pages *p) {
+    if (p->rank) return 0;
     return p->item_bytes == 1 ? round_up((KEY_BLOCK / p->page_size + 2) * page_pairs(p), CACHE_LINE) : 0;
 }
 
@@ -93,38 +94,17 @@ static const pair *copy_values(const struct item *it, long first, pair *to, long
     return to;
 }
 
-// Transposes the keys of a latent cache's group at token `first` into its values, with zeros for the tokens
-// that no row attends to. Two dimensions of two tokens move together, and swap their middle numbers.
-static const pair *values_from_keys(const struct item *it, long first, const pair *restrict keys,
-                                    long key_stride, pair *restrict to, long stride) {
-    long rank = it->pages->rank;
-    for (long t = 0; t < LANES; t += 2) {
-        uint64_t *row = (uint64_t *)(to + t / 2 * stride),
-                 keep = visible_halves(it, first + t) * 0x100000001ul;
-        for (long i = 0; i < rank / 2; i++) {
-            uint64_t four;
-            memcpy(&four, keys + i * key_stride + t, sizeof four);
-            uint64_t swap = (four ^ four >> 16) & 0xffff0000;
-            row[i] = (four ^ swap ^ swap << 16) & keep;
-        }
-    }
-    return to;
-}
-
 // Fills `b` for the key block at token `start`, and copies the groups that cannot be read in place.
 static void locate(const struct item *it, long start, struct block *b) {
     const struct pages *p = it->pages;
     bool in_place = p->page_size % LANES == 0 && p->head_dim % LANES == 0;
     b->key_stride = in_place ? p->page_size : LANES;
-    b->value_stride = round_up(value_dim(p), LANES);
+    b->value_stride = round_up(p->head_dim, LANES);
     for (long g = 0, first = start; first < least(block_end(start), it->length); g++, first += LANES) {
         long token = first % p->page_size;
         pair *copy = it->copies + g * LANES * it->width, *value_copy = copy + LANES / 2 * it->width;
         b->keys[g] = in_place ? keys_at(it, first) + token : copy_keys(it, first, copy);
-        if (p->rank)
-            b->values[g] =
-                values_from_keys(it, first, b->keys[g], b->key_stride, value_copy, b->value_stride);
-        else if (in_place && it->oldest <= first && first + LANES <= it->length)
+        if (in_place && it->oldest <= first && first + LANES <= it->length)
             b->values[g] = values_at(it, first) + token / 2 * p->head_dim;
         else
             b->values[g] = copy_values(it, first, value_copy, b->value_stride);

@@ -6,7 +6,8 @@
 // One layer's KV cache. In a page, a KV head's keys [head_dim / 2][page_size][2] are followed by its values
 // [page_size / 2][head_dim][2]. So both are columns of pairs, the layout that tile.h multiplies.
 //
-// A latent cache has one KV head, and keys only: a token's value is the first `rank` numbers of its key.
+// A latent cache has one KV head, whose page is [page_size][head_dim]. A token's entry is its key, and the
+// entry's first `rank` numbers are its value.
 struct pages {
     char *cache;
     long page_stride, head_stride;  // in bytes
@@ -37,6 +38,12 @@ INLINE long oldest_visible(const struct pages *p, long position) {
 
 INLINE char *keys_of(const struct pages *p, long page, long kv_head) {
     return p->cache + page * p->page_stride + kv_head * p->head_stride;
+}
+
+INLINE char *latent_of(const struct pages *p, const int32_t *page_table, uint32_t position) {
+    uint32_t page_size = p->page_size;
+    return keys_of(p, page_table[position / page_size], 0) +
+           position % page_size * p->head_dim * p->item_bytes;
 }
 
 INLINE char *values_of(const struct pages *p, long page, long kv_head) {
