@@ -202,6 +202,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size_per_layer_input": 32,
         "final_logit_softcapping": 30.0,
     },
+    # "gpt-oss" has gpt-oss's kinds of layers, and 132M parameters.
+    "gpt-oss": _COMMON
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "hidden_size": 768,
+        "intermediate_size": 352,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
 }
 
 

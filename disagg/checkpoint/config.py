@@ -57,6 +57,8 @@ class Config:
         modelopt = read_json(path) if (path := folder / "hf_quant_config.json").exists() else None
         declared = given.pop("quantization_config", None) or given.pop("compression_config", None)
         self.quantization = read_quantization(declared, modelopt)
+        if self.quantization and self.quantization.method == "mxfp4" and not family.mxfp4:
+            raise DisaggError(f"quantization_config: mxfp4 is not implemented for {self.model_type}")
         self._names = {*SHARED.split(), *family.reads.split(), *family.defaults}
         self._options = family.defaults | given
         self._complete_rope()

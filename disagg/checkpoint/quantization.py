@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from disagg.errors import DisaggError
 
-_METHODS = "fp8, compressed-tensors, gptq, awq, auto-round and modelopt"
+_METHODS = "fp8, compressed-tensors, gptq, awq, auto-round, modelopt and mxfp4"
 _GROUP_MULTIPLE = 16  # the kernels apply one scale to this many inputs at a time
 # Modules that a model may be served without: a vision tower, and the layers that only draft.
 _OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|vision_tower|multi_modal_projector|mm_projector|mtp)($|\W)")
@@ -24,7 +24,7 @@ _COMPRESSED = (
 Json = dict[str, Any]
 Block = tuple[int, int]  # how many outputs and inputs of a matrix share a scale; 0 means all
 
-TENSOR, ROW, NVFP4_GROUP = (0, 0), (1, 0), (1, 16)
+TENSOR, ROW, NVFP4_GROUP, MXFP4_GROUP = (0, 0), (1, 0), (1, 16), (1, 32)
 
 # For each of ModelOpt's `quant_algo`s: its bits, and how many dimensions of a scale's block `group_size`
 # sets.
@@ -69,6 +69,11 @@ class Quantization:
         for block in self.blocks:
             _check_block(block)
 
+    @property
+    def experts_only(self) -> bool:
+        """Whether the method leaves every matrix but the experts' unquantized."""
+        return self.method == "mxfp4"
+
     def __str__(self) -> str:
         return f"{self.method} of {self.bits} bits" + " (version 1)" * self.zero_offset
 
@@ -104,6 +109,8 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
                 return _compressed(declared)
             case "modelopt":
                 return _modelopt(declared)
+            case "mxfp4":
+                return Quantization("mxfp4", 4, (MXFP4_GROUP,))
         _refuse(f"quant_method {json.dumps(declared.get('quant_method'))}", f"; {_METHODS} are")
     except (AssertionError, AttributeError, KeyError, TypeError, ValueError):
         raise DisaggError("the model's quantization_config is malformed") from None

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from disagg.checkpoint.quantization import NVFP4_GROUP, TENSOR, Block, Quantization
+from disagg.checkpoint.quantization import MXFP4_GROUP, NVFP4_GROUP, TENSOR, Block, Quantization
 from disagg.checkpoint.zero_points import ZERO_POINTS
 from disagg.errors import DisaggError
 from disagg.kernels.weight import Weight, whole_group
@@ -49,12 +49,16 @@ class StoredMatrix:
         return weight
 
     def _reader(self) -> Callable[[], Weight]:
-        name = next((each for each in ("qweight", "weight_packed") if each in self._tensors), "weight")
+        name = next(
+            (each for each in ("qweight", "weight_packed", "blocks") if each in self._tensors), "weight"
+        )
         dtype = self._peek(name).dtype
         if name == "weight" and dtype in _FLOATS:
             return lambda: Weight(self._take("weight", _FLOATS, self._outputs, self._inputs))
         if not self._declared:
             self._refuse(name, f"is {dtype}, and config.json declares no quantization")
+        if name == "blocks":
+            return self._mxfp4
         if name == "qweight":
             return self._awq if self._declared.method == "awq" else self._gptq
         if dtype == torch.uint8:
@@ -138,6 +142,16 @@ class StoredMatrix:
         return Weight(
             _nibbles(packed), "fp4", scales * overall if name == "weight" else scales / overall, None, group
         )
+
+    def _mxfp4(self) -> Weight:
+        """Reads gpt-oss's MXFP4: blocks of 32 codes, two in a byte, each with a power of two as its scale."""
+        group = MXFP4_GROUP[1]
+        if self._inputs % group:
+            self._refuse("blocks", f"cannot hold {self._inputs} inputs, which are no multiple of {group}")
+        shape = self._outputs, self._inputs // group
+        packed = self._take("blocks", (torch.uint8,), *shape, group // 2)
+        scales = self._take("scales", (torch.uint8,), *shape).view(torch.float8_e8m0fnu).float()
+        return Weight(_nibbles(packed.flatten(1)), "fp4", scales, None, group)
 
     def _sorted(self, name: str, weight: Weight) -> Weight:
         """Returns `weight` with its inputs sorted so that each group's inputs are adjacent.

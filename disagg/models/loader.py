@@ -158,10 +158,13 @@ class Loader:
         read = partial(self.weights.matrix, spec.name, spec.outputs, spec.inputs)
         return Linear(spec, read, self.read(f"{name}.bias", outputs) if bias else None)
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
+    def stacked(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Linear]:
         """Returns the projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
         spec = MatrixSpec(self._prefix + name, outputs, inputs)
-        return [Linear(spec, read) for read in self.weights.stacked(spec.name, count, outputs, inputs)]
+        readers = self.weights.stacked(spec.name, count, outputs, inputs, transposed=transposed)
+        return [Linear(spec, read) for read in readers]
 
     def rows(self, name: str, *sections: Heads, bias: bool = False, exact: bool = False) -> list[Linear]:
         """Returns this rank's rows of each section of a projection whose input is the residual stream."""

@@ -85,15 +85,25 @@ class StoredWeights:
         tensors = {last: self._map(f"{module}.{last}", _DTYPES) for last in self._modules[module]}
         return StoredMatrix(module, tensors, (outputs, inputs), self._quantization).read()
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Callable[[], Weight]]:
-        """Returns a reader for each expert, where the tensor `name` and its scales stack their matrices."""
+    def stacked(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Callable[[], Weight]]:
+        """Returns a reader for each expert, where the tensor `name` and its scales stack their matrices.
+
+        If `transposed`, the tensor is [count, inputs, outputs]. MXFP4's blocks in its place never are.
+        """
         if (module := name.removesuffix(".weight")) != name:
             names = {last: f"{module}.{last}" for last in self._modules[module]}
+        elif f"{name}_blocks" in self:
+            names, transposed = {last: f"{name}_{last}" for last in ("blocks", "scales")}, False
         else:  # transformers' stacks are parameters, not modules
             names = {"weight": name, "weight_scale_inv": f"{name}_scale_inv"}
         tensors = {last: self._map(each, _DTYPES) for last, each in names.items() if each in self}
         # Qwen3-VL's publisher transposes the matrices and their scales. As in transformers, the shape tells.
-        if outputs != inputs and name in self and self._entries[name].shape == (count, inputs, outputs):
+        transposed |= (
+            outputs != inputs and name in self and self._entries[name].shape == (count, inputs, outputs)
+        )
+        if transposed:
             tensors = {last: each.mT if each.ndim == 3 else each for last, each in tensors.items()}
         return [
             StoredMatrix(module, own, (outputs, inputs), self._quantization).read
@@ -147,7 +157,9 @@ class DummyWeights:
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return Weight(self.read(f"{module}.weight", (outputs, inputs)))
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Callable[[], Weight]]:
+    def stacked(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Callable[[], Weight]]:
         return [partial(Weight, each) for each in self.read(name, (count, outputs, inputs))]
 
 

@@ -222,12 +222,15 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
     options = spec.options
     widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
     kind = None if options.quantization == "published" else options.quantization
-    body_bits = config.quantization.bits if config.quantization else FORMATS[kind].bits if kind else None
+    declared, rounded_bits = config.quantization, FORMATS[kind].bits if kind else None
+    expert_bits = declared.bits if declared else rounded_bits
+    dense_bits = rounded_bits if declared and declared.experts_only else expert_bits
     head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
 
     def element_bytes(matrix: "MatrixSpec") -> float:
         if matrix.mapped:
             return 0
+        body_bits = expert_bits if matrix.count > 1 else dense_bits
         bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
         if bits and not widened:
             return bits / 8 + _SCALE_BYTES

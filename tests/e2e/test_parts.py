@@ -16,7 +16,7 @@ PARAMS = SamplingParams(max_tokens=3 * WINDOW, ignore_eos=True, seed=1, temperat
 IN_PROCESS = {"transport": "loopback", "kernels": "native", "speculative_config": "off", "num_pages": 128}
 
 
-@pytest.fixture(scope="module", params=["gemma3", "deepseek_v3", "gemma4", "glm_moe_dsa"])
+@pytest.fixture(scope="module", params=["gemma3", "deepseek_v3", "gemma4", "gpt_oss", "glm_moe_dsa"])
 def folder(request, checkpoint):
     return checkpoint(request.param)
 

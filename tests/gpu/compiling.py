@@ -86,6 +86,9 @@ MODELS = published.MODELS | {
     "gemma-4-26B-A4B": gemma4(2816, 2112, 16, 8, global_kv_heads=2)
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     "gemma-4-31B": gemma4(5376, 21504, 32, 16, global_kv_heads=4),
+    # The other sizes of gpt-oss are the config's defaults.
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32},
+    "gpt-oss-120b": {"model_type": "gpt_oss", "num_hidden_layers": 2},
     "DeepSeek-V3": {  # the sizes of its latents are the config's defaults
         "model_type": "deepseek_v3",
         "num_hidden_layers": 2,
@@ -180,6 +183,9 @@ QUANTIZED = (
     "gemma-3-27b:int4",
     "gemma-3-1b:fp8",
     "gemma-4-31B:fp4",
+    "gemma-4-26B-A4B:fp4",
+    "gpt-oss-20b:mxfp4",
+    "gpt-oss-120b/4:mxfp4",
     "DeepSeek-V3/8:fp8",
     "MiniMax-M2/8e:fp8",
     "DeepSeek-V3.2/8:fp8",

@@ -94,7 +94,7 @@ class _NoWeights(NoWeights):
         return torch.empty(shape, device=META)
 
     def matrix(self, module, outputs, inputs):
-        if self.kind == "float" or "proj" not in module or inputs % 128:
+        if self.kind in ("float", "mxfp4") or "proj" not in module or inputs % 128:
             return Weight(self.read(module, (outputs, inputs)))
         group = 16 if self.kind == "fp4" else 128
         codes, scales = (
@@ -102,6 +102,13 @@ class _NoWeights(NoWeights):
             self.read(module, (outputs, inputs // group)),
         )
         return Weight(codes, self.kind, scales, scales.byte() if self.kind == "int4" else None, group)
+
+    def stacked(self, name, count, outputs, inputs, **layout):
+        if self.kind not in ("fp4", "mxfp4"):
+            return super().stacked(name, count, outputs, inputs, **layout)
+        group = 16 if self.kind == "fp4" else 32
+        codes, scales = self.read(name, (outputs, inputs)).byte(), self.read(name, (outputs, inputs // group))
+        return [lambda: Weight(codes, "fp4", scales, None, group)] * count
 
 
 def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float", whole_experts=False):

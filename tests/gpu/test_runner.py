@@ -92,6 +92,7 @@ def test_a_family_matches_transformers(device, checkpoint, family):
             },
         ),
         ("gemma4_moe", {}),
+        ("gpt_oss", {}),
         ("mistral", {"num_hidden_layers": 2}),
         ("glm_moe_dsa", {"num_hidden_layers": 2, "index_topk": 40}),
     ],

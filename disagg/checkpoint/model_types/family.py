@@ -32,6 +32,7 @@ class Family:
     # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
     prediction: str = ""
     float16: bool = True  # False if the trained models' activations overflow float16
+    mxfp4: bool = False  # True if the experts may be stored as `quant_method` "mxfp4" describes
     # Returns a config's options in our spelling, where that takes more than `aliases`, which apply first.
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
 

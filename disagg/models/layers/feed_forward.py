@@ -89,12 +89,14 @@ class Experts:
         latent: int | None = None,
         fp32_router: bool = False,
         names: Names = USUAL,
+        biased: bool = False,
     ) -> None:
         """Loads the router, and this rank's share of each of `count` experts.
 
         The checkpoint has either a module for each expert, or two tensors that stack all up and all down
         projections. `stacked` names those two, and defaults to transformers' names. `latent` is the width of
-        the experts' input and output, if that is not the hidden size.
+        the experts' input and output, if that is not the hidden size. If `biased`, the router and the experts
+        have biases, and the stacks have gpt-oss's layout.
         """
         groups, top_groups = routing.groups, routing.top_groups
         if count % groups or top_groups > groups or (top_groups < groups and count < 2 * groups):
@@ -105,18 +107,20 @@ class Experts:
             )
         share = expert_share(load.ranks, count, load.config.size(width), width)
         self.kernels, self.routing = load.kernels, replace(routing, held=share.held)
-        self.router = load.matrix([load.linear(router, count, exact=True)], fp32=fp32_router)
+        self.router = load.matrix([load.linear(router, count, biased, exact=True)], fp32=fp32_router)
         stacked = stacked or (
             "experts.gate_up_proj" if activation in GATED else "experts.up_proj",
             "experts.down_proj",
         )
         inner, hidden, ups = share.inner, latent or load.hidden, names.ups(activation)
-        if stacked[0] in load:
+        if biased or stacked[0] in load:
             shapes = {stacked[0]: (len(ups) * inner.whole, hidden), stacked[1]: (hidden, inner.whole)}
         else:
             shapes = {f"experts.*.{name}": (inner.whole, hidden) for name in ups}
             shapes[f"experts.*.{names.down}"] = hidden, inner.whole
         each = partial(_each_expert, load, count, share, hidden, ups, names.down, stacked)
+        if biased:
+            each = partial(_each_biased_expert, load, count, share, hidden, stacked)
         self.experts = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,4 +183,24 @@ def _each_expert(
             expert.linear(down_name, hidden, inputs=inner.whole).columns(inner, KEEP_WHOLE),
         )
         for expert in (load / f"experts.{index}" for index in held)
+    ]
+
+
+def _each_biased_expert(
+    load: Loader, count: int, share: ExpertShare, hidden: int, stacked: Sequence[str]
+) -> list[tuple[list[Linear], Linear]]:
+    """Returns what `_each_expert` does, from transposed stacks in which gate rows and up rows alternate."""
+    held, inner = share
+
+    def read(name: str, outputs: int, inputs: int) -> list[Linear]:
+        each = load.stacked(name, count, outputs, inputs, transposed=True)
+        biases = load.read(f"{name}_bias", count, outputs)
+        return [each[index]._replace(bias=biases[index]) for index in held]
+
+    ups, downs = read(stacked[0], 2 * inner.whole, hidden), read(stacked[1], hidden, inner.whole)
+    if inner.held.start:  # the ranks' results are summed, so only an expert's first slice has its bias
+        downs = [down._replace(bias=None) for down in downs]
+    return [
+        (up.take(inner._replace(width=2))[0].deinterleave(1, 1), down.columns(inner, KEEP_WHOLE))
+        for up, down in zip(ups, downs, strict=True)
     ]

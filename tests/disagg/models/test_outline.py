@@ -26,7 +26,9 @@ def their_weights(folder):
         model = transformers.AutoModelForCausalLM.from_config(config)
     # A convolution's taps are [channels, 1, width], and Kimi's A_log is [1, 1, heads, 1].
     return sum(
-        each.numel() for each in model.parameters() if each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1)
+        each.numel()
+        for name, each in model.named_parameters()
+        if not name.endswith("bias") and (each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1))
     )
 
 
@@ -51,7 +53,8 @@ def test_a_loaded_matrix_has_the_name_and_shape_of_the_checkpoints(checkpoint, f
             assert {width for _, width in shapes} == {matrix.inputs}
             continue
         found = [stored[each] for each in fnmatch.filter(stored, f"{name}.weight") or [name]]
-        assert {each.shape[-2:] for each in found} == {(matrix.outputs, matrix.inputs)}
+        shape, transposed = (matrix.outputs, matrix.inputs), family == "gpt_oss" and matrix.count > 1
+        assert {each.shape[-2:] for each in found} == {shape[::-1] if transposed else shape}
         assert sum(math.prod(each.shape) for each in found) == matrix.elements
 
 

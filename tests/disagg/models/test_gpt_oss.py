@@ -1,0 +1,136 @@
+"""gpt-oss's options, cache and MXFP4 experts, against transformers in fp32."""
+
+import json
+import shutil
+from itertools import product
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from disagg.checkpoint.config import Config
+from disagg.errors import DisaggError
+from disagg.kernels.native import instruction_sets
+from disagg.models.parallel.collectives import Collectives
+from tests.checkpoints import edit_config, make_checkpoint, reference_logits
+from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, pages_of, start, window_pages_of
+from tests.disagg.models.test_families import EXACT, TORCH, error
+from tests.disagg.models.test_quantized import typical_error
+
+UP = "model.layers.0.mlp.experts.gate_up_proj"
+
+
+def rewritten(source, folder, change):
+    """Returns a copy of a checkpoint, whose tensors `change` has edited in place."""
+    tensors = load_file(shutil.copytree(source, folder) / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_mxfp4(source, folder):
+    """Returns a checkpoint with random MXFP4 experts, and a plain one with transformers' values for them."""
+    generator, values = torch.Generator().manual_seed(0), {}
+
+    def pack(tensors):
+        for name in [name for name in sorted(tensors) if name.endswith("_proj")]:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator).byte()
+            scales = torch.randint(120, 123, blocks.shape[:3], generator=generator).byte()
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            values[name] = convert_moe_packed_tensors(blocks, scales)
+
+    packed = rewritten(source, folder / "packed", pack)
+    edit_config(packed, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    return packed, rewritten(source, folder / "plain", lambda tensors: tensors.update(values))
+
+
+@pytest.fixture(scope="module")
+def mxfp4(checkpoint, tmp_path_factory):
+    return write_mxfp4(checkpoint("gpt_oss"), tmp_path_factory.mktemp("mxfp4"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"published": False, "attention_bias": False, "intermediate_size": 32, "tie_word_embeddings": True},
+        {"rope_parameters": None, "layer_types": ["full_attention", "sliding_attention"]},
+    ],
+    ids="-".join,
+)
+def test_options_and_spellings_match_transformers(tmp_path, options):
+    folder = make_checkpoint("gpt_oss", tmp_path, **options)
+    assert Config(folder).unknown == []
+    assert error(forced_logits(start(folder, dtype="float32")), folder) < EXACT[2]
+
+
+def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint):
+    runner = start(checkpoint("gpt_oss"), dtype="float32")
+    for layer, page in product(range(2), [1, 2]):  # at token 40, a window covers some of both pages
+        table = window_pages_of(1) if layer else pages_of(1)  # the full layer comes first
+        logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
+        assert error(logits, checkpoint("gpt_oss")) > TORCH[2]
+
+
+@pytest.mark.parametrize("lost", ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias"])
+def test_a_lost_tensor_fails_the_comparison(checkpoint, tmp_path, lost):
+    def lose(tensors):
+        tensors |= {name: torch.zeros_like(each) for name, each in tensors.items() if name.endswith(lost)}
+
+    folder = rewritten(checkpoint("gpt_oss"), tmp_path / "model", lose)
+    assert error(forced_logits(start(folder, dtype="float32")), checkpoint("gpt_oss")) > TORCH[2]
+
+
+@pytest.mark.parametrize(
+    "options", [{"swiglu_limit": 10}, {"swiglu_alpha": 1.0}, {"hidden_act": "gelu"}], ids=str
+)
+def test_another_activation_is_refused_by_name(checkpoint, tmp_path, options):
+    shutil.copy(checkpoint("gpt_oss") / "config.json", tmp_path)
+    edit_config(tmp_path, **options)
+    with pytest.raises(DisaggError, match=next(iter(options))):
+        Config(tmp_path)
+
+
+def test_a_sparse_config_has_the_identity_of_the_one_that_transformers_saves(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_oss"}))
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    assert Config(tmp_path).computation() == Config(tmp_path / "saved").computation()
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
+@pytest.mark.parametrize(("size", "whole_experts"), [(1, False), (4, False), (2, True)])
+def test_mxfp4_matches_transformers_and_stays_packed(mxfp4, tmp_path, size, whole_experts):
+    """A quarter of an expert's width is half a block."""
+    packed, plain = mxfp4
+    expected = reference_logits(plain, TOKENS)
+
+    def check(ranks):
+        assert error(forced_logits(start(packed, dtype="float32", ranks=ranks)), plain) < EXACT[2]
+        runner = start(packed, kernels="native", ranks=ranks)
+        assert typical_error(found := forced_logits(runner), expected) < 0.03
+        assert torch.equal(forced_logits(runner, chunks=[len(TOKENS)]), found)
+        assert [each.layout.kind for each in runner.model.stack.blocks[1].layers[0].experts] == ["fp4", "fp4"]
+
+    on_ranks(size, tmp_path, check, whole_experts)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop(f"{UP}_scales"), "lack .*gate_up_proj.scales"),
+        (lambda tensors: tensors.pop(f"{UP}_bias"), "lack .*gate_up_proj_bias"),
+        (lambda tensors: tensors[f"{UP}_scales"][3, 5].fill_(255), "scale of .*gate_up_proj is not finite"),
+        (lambda tensors: tensors.update({f"{UP}_blocks": tensors[f"{UP}_blocks"].flatten(2)}), "has shape"),
+    ],
+)
+def test_damaged_mxfp4_is_refused_by_name(mxfp4, tmp_path, change, cause):
+    with pytest.raises(DisaggError, match=cause):
+        start(rewritten(mxfp4[0], tmp_path / "model", change), kernels="torch")
+
+
+def test_ranks_that_would_cut_mxfp4s_blocks_are_told_to_keep_experts_whole(tmp_path):
+    packed, _ = write_mxfp4(make_checkpoint("gpt_oss", tmp_path / "source", intermediate_size=96), tmp_path)
+    with pytest.raises(DisaggError, match=r"24 inputs .*--enable-expert-parallel"):
+        start(packed, kernels="torch", ranks=Collectives(1, 4))
