@@ -180,11 +180,15 @@ SIZES = {
     "nemotron_h_moe": {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96},
     "gemma3": {},
     "deepseek_v3": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
+    "deepseek_v32": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
+    "glm_moe_dsa": {"moe_intermediate_size": 64, "q_lora_rank": 96, "kv_lora_rank": 96, "v_head_dim": 48},
+    "qwen4": {},
+    "qwen4_moe": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96, "ple_embed_dim": 64},
     "minimax_m2": {"intermediate_size": 64},
     "glm4_moe": {"moe_intermediate_size": 64},
 }
-_QUANTIZED = re.compile(r"_proj|lm_head|put_linear|\.w[123]\.")
-_LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj")
+_QUANTIZED = re.compile(r"_proj|lm_head|put_linear|\.w[123]\.|\.wq_b\.|\.wk\.")
+_LEFT_OUT = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "k_proj", "weights_proj")
 
 
 def _name(key, last):
@@ -210,7 +214,8 @@ def quantize(source, name, folder, *, prediction_layer=False):
             own, values[key] = write(shape) if tensor.ndim == 2 else each_expert(write, shape)
             tensors |= {_name(key, last): each.contiguous() for last, each in own.items()}
         save_file(tensors, quantized / path.name, {"format": "pt"})
-        save_file({key: each.float() for key, each in values.items()}, plain / path.name, {"format": "pt"})
+        values = {key: each.float() if each.is_floating_point() else each for key, each in values.items()}
+        save_file(values, plain / path.name, {"format": "pt"})
     if "quant_algo" in declaration:
         (quantized / "hf_quant_config.json").write_text(json.dumps({"quantization": declaration}))
     else:

@@ -60,6 +60,10 @@ def typical_error(found, expected):
         ("nemotron_h_moe", "modelopt-mixed"),
         ("gemma3", "compressed-w4a16"),
         *(("deepseek_v3", name) for name in ("block-fp8", "awq", "modelopt-mixed")),
+        ("deepseek_v32", "modelopt-mixed"),
+        ("glm_moe_dsa", "block-fp8"),
+        ("qwen4", "compressed-w4a16"),
+        ("qwen4_moe", "block-fp8"),
         ("deepseek_v3", "compressed-w4a16"),  # as in Kimi K2.5
         *(("minimax_m2", name) for name in ("block-fp8", "modelopt-mixed")),
         ("glm4_moe", "compressed-fp8"),
