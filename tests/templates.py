@@ -74,3 +74,71 @@ LFM2_5 = """
     {{- "<|im_end|>\\n" }}
 {%- endfor %}
 {{- "<|im_start|>assistant\\n" if add_generation_prompt }}"""
+
+# As gpt-oss's: it shows one call of a message, names a result after the latest call, and needs descriptions.
+HARMONY = """
+{%- set last = namespace(call=none) %}
+{{- "<|start|>system<|message|>Reasoning: " + reasoning_effort | default("medium") }}
+{%- for tool in tools or [] %}{{ "\\n" + tool.function.description + tool.function.name }}{% endfor %}
+{{- "<|end|>" }}
+{%- for message in messages %}
+    {%- if message.tool_calls is defined %}
+        {%- if message.content and message.thinking %}{{ raise_exception("only one") }}{% endif %}
+        {%- if message.content or message.thinking %}
+            {{- "<|start|>assistant<|channel|>analysis<|message|>" }}
+            {{- (message.content or message.thinking) + "<|end|>" }}
+        {%- endif %}
+        {%- set last.call = message.tool_calls[0].function %}
+        {{- "<|start|>assistant to=functions." + last.call.name + "<|channel|>commentary json<|message|>" }}
+        {{- last.call.arguments | tojson + "<|im_end|>" }}
+    {%- elif message.role == "tool" %}
+        {{- "<|start|>functions." + last.call.name + "<|message|>" + message.content + "<|end|>" }}
+    {%- else %}
+        {{- "<|start|>" + message.role + ("<|channel|>final" if message.role == "assistant" else "") }}
+        {{- "<|message|>" + message.content + "<|end|>" }}
+    {%- endif %}
+{%- endfor %}
+{{- "<|start|>assistant" if add_generation_prompt }}"""
+
+
+def _chat_ml(before, call, after=""):
+    """A template whose assistant's turn is `before`, then `call` for each call, and then `after`."""
+    return (
+        '{{ tools | tojson }}{% for message in messages %}{{ "<|im_start|>" ~ message.role ~ "\\n" }}'
+        f'{{% if message.role == "assistant" %}}{before}'
+        f"{{% for call in message.tool_calls %}}{call}{{% endfor %}}{after}"
+        "{% else %}{{ message.content }}{% endif %}<|im_end|>{% endfor %}"
+        '{{ "<|im_start|>assistant\\n" if add_generation_prompt }}'
+    )
+
+
+# As Gemma 4's: it reasons in a channel, and writes a message's content after its calls.
+GEMMA4 = _chat_ml(
+    "<|channel>thought\n{{ message.reasoning }}\n<channel|>",
+    "<|tool_call>call:{{ call.function.name }}{{ '{' }}"
+    "{% for key, value in call.function.arguments | dictsort %}"
+    """{{ key }}:{{ '<|"|>' ~ value ~ '<|"|>' if value is string else value }}{{ "," if not loop.last }}"""
+    "{% endfor %}}<tool_call|>",
+    "{{ message.content }}",
+)
+
+GLM = _chat_ml(
+    "<think>{{ message.reasoning_content }}</think>{{ message.content }}",
+    "<tool_call>{{ call.function.name }}{% for key, value in call.function.arguments | items %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
+)
+
+# As DeepSeek-V3.1's: it takes arguments only as text.
+DEEPSEEK = _chat_ml(
+    "{{ message.content }}<｜tool▁calls▁begin｜>",
+    "{{ '<｜tool▁call▁begin｜>' + call.function.name + '<｜tool▁sep｜>' + call.function['arguments'] + '' }}"
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+)
+
+# As Mistral's of version 11: it shows the ids of calls, and reads reasoning only from the content.
+MISTRAL = _chat_ml(
+    "{# [THINK] #}{{ message.content }}",
+    "{{ raise_exception('a bad id') if call.id | length != 9 }}"
+    "[TOOL_CALLS]{{ call.function.name }}[CALL_ID]{{ call.id }}[ARGS]{{ call.function.arguments | tojson }}",
+)

@@ -6,15 +6,14 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from disagg.api.thinking import ThinkingFields
+from disagg.api.thinking import ThinkingFields, with_both_switches
 from disagg.api.tools import Json, Open, PastCall, ToolUse
 from disagg.errors import InvalidRequestError
 from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm
-from disagg.text.formats import parser_for
+from disagg.text.formats import parser_for, reasoning_for
 from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS
-from disagg.text.parsers import reasoning
 from disagg.text.rendering import Rendered, Renderer
 from disagg.text.system_messages import fit_system_messages
 from disagg.text.template import ChatTemplate
@@ -201,13 +200,15 @@ class Chat(ToolUse, ThinkingFields):
         parser.
         """
         template, (text, marks) = tokenizer.template(bool(self.tools)), rendered
+        parser = parser_for(template.source, options.tool_call_parser)
+        reasoning = reasoning_for(template.source, options.reasoning_parser, parser)
         thinking = reasoning.thinking_after(text[marks[-1] :])
-        has_tags = reasoning.OPEN in template.source or reasoning.CLOSE in template.source
-        may_think = has_tags or options.reasoning_parser not in ("none", "auto")
-        if thinking == "optional" and not may_think:
+        may_think = reasoning.appears_in(template.source) or options.reasoning_parser not in ("none", "auto")
+        if thinking == "optional" and not (may_think or reasoning.messages):
             thinking = "none"
-        split_reasoning |= options.reasoning_parser != "none"
-        return Turn(text, marks, self.answer_form(thinking, split_reasoning, template.source, options))
+        split_reasoning |= options.reasoning_parser != "none" or bool(reasoning.messages)
+        form = AnswerForm(thinking, split_reasoning, reasoning=reasoning)
+        return Turn(text, marks, self.with_calls(form, parser))
 
     def _variables(self, template: ChatTemplate, options: FrontEndOptions) -> Json:
         """Returns the variables for the chat template, apart from the messages."""
@@ -221,13 +222,13 @@ class Chat(ToolUse, ThinkingFields):
             )
         if taken := self.chat_template_kwargs.keys() & {"self", "messages"}:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs")
-        variables: Json = json.loads(options.default_chat_template_kwargs or "{}")
+        variables: Json = with_both_switches(json.loads(options.default_chat_template_kwargs or "{}"))
         variables |= self.model_dump(include={"add_generation_prompt", "continue_final_message"})
-        variables |= self.thinking_switches()
+        variables |= with_both_switches(self.thinking_switches())
         if effort := self.effort:
             variables["reasoning_effort"] = effort if effort == "none" else template.nearest_effort(effort)
         if self.tools:
             variables["tools"] = self.shown_tools()
         if self.documents:
             variables["documents"] = self.documents
-        return variables | self.chat_template_kwargs
+        return variables | with_both_switches(self.chat_template_kwargs)

@@ -26,6 +26,7 @@ from disagg.sandbox.lanes import Sandbox
 from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer, guard
 from disagg.text.answer import AnswerForm
+from disagg.text.formats import end_ids
 from disagg.text.marks import token_marks
 from disagg.text.reasoning_limit import reasoning_limit
 from disagg.text.rendering import Renderer
@@ -47,7 +48,7 @@ class FrontEnd:
         self.grammars = Grammars(checkpoint)
         self.renderer = Renderer(self.tokenizer.templates, self._needs_marks)
         self.checks = Sandbox(guard.load_service)
-        self.facts = read_facts(checkpoint, self.tokenizer.eos_id)
+        self.facts = read_facts(checkpoint, end_ids(self.tokenizer))
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)

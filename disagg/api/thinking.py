@@ -1,6 +1,6 @@
 """The request fields with which other providers' clients turn a chat's reasoning on or off, and limit it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -34,6 +34,16 @@ class _Reasoning(BaseModel):
 
 def _as_object(reasoning: object) -> object:
     return {"enabled": reasoning} if isinstance(reasoning, bool) else reasoning
+
+
+def with_both_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """Returns template variables in which `enable_thinking` also sets `thinking`, unless that is given.
+
+    The second is the name in the templates of Kimi K2.5 and DeepSeek-V3.1.
+    """
+    if "enable_thinking" not in variables:
+        return variables
+    return {"thinking": variables["enable_thinking"]} | variables
 
 
 class ThinkingFields(BaseModel):

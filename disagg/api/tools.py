@@ -1,15 +1,15 @@
 """A chat's tools: their definitions, `tool_choice`, and the tool calls in the chat's history."""
 
+import dataclasses
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from disagg.api.problems import explain
 from disagg.errors import InvalidRequestError
-from disagg.settings.options import FrontEndOptions
 from disagg.text.answer import AnswerForm, InputGrammar, Tool
-from disagg.text.formats import parser_for
-from disagg.text.parsers import reasoning
+from disagg.text.formats.harmony import HarmonyCalls
+from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.custom_input import INPUT
 from disagg.text.parsers.loose_json import strict_json
 from disagg.text.parsers.parts import Callee
@@ -175,13 +175,8 @@ class ToolUse(BaseModel):
         """Returns the tool list for the chat template, which leaves out the `unlisted` tools."""
         return [tool.shown() for tool in self.tools if not tool.unlisted]
 
-    def answer_form(
-        self, thinking: reasoning.Thinking, split: bool, template: str, options: FrontEndOptions
-    ) -> AnswerForm:
-        """Validates `tool_choice`, and returns what the answer may hold: reasoning, and which tool calls.
-
-        `split` is whether reasoning is split from the content. `template` is the chat template's source.
-        """
+    def with_calls(self, form: AnswerForm, parser: type[CallParser] | None) -> AnswerForm:
+        """Validates `tool_choice`, and returns `form` with the tool calls that the answer may hold."""
         choice, offered = self.tool_choice, {tool.name: tool for tool in self.tools}
         if len(offered) < len(self.tools):
             raise InvalidRequestError("two tools have one name", "tools")
@@ -198,13 +193,22 @@ class ToolUse(BaseModel):
         if mode == "required" and not names:
             raise InvalidRequestError("tool_choice is required, and there are no tools", "tool_choice")
         if mode == "none" or not names:
-            return AnswerForm(thinking, split)
-        if not (parser := parser_for(template, options.tool_call_parser)):
+            return form
+        if not parser:
             raise InvalidRequestError(
                 "the chat template's format of calls is unknown: give the server --tool-call-parser", "tools"
             )
+        if form.reasoning.messages and parser is not HarmonyCalls:
+            raise InvalidRequestError(
+                "a model that answers in channels needs --tool-call-parser openai", "tools"
+            )
         tools = {name: offered[name].parsed() for name in names}
         parallel = self.parallel_tool_calls and not isinstance(choice, _Tool) and parser.parallel
-        return AnswerForm(
-            thinking, split, parser, tools, mode == "required", len(tools) < len(offered), parallel
+        return dataclasses.replace(
+            form,
+            parser=parser,
+            tools=tools,
+            must_call=mode == "required",
+            only_these=len(tools) < len(offered),
+            parallel=parallel,
         )

@@ -19,6 +19,7 @@ from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
 from disagg.runner.rows import Fields, PageTables
 from disagg.text import Tokenizer
+from disagg.text.formats import end_ids
 
 Quantize = Annotated[Literal["int8", "int4", "fp8"] | None, Option(help="Quantize the weights as they load.")]
 Pages = Annotated[Literal["auto", "fp8"], Option(help="The data type of the KV cache's pages.")]
@@ -90,8 +91,8 @@ def command(
         raise DisaggError("nothing to compare: give --quantization, --kv-cache-dtype fp8 or --checkpoint")
     folder = fetch(model)
     other, tokenizer = fetch(checkpoint) if checkpoint else folder, Tokenizer.load(folder)
-    facts = read_facts(resolve(str(folder)), tokenizer.eos_id)
-    if read_facts(resolve(str(other)), tokenizer.eos_id).vocab_size != facts.vocab_size:
+    facts = read_facts(resolve(str(folder)), end_ids(tokenizer))
+    if read_facts(resolve(str(other))).vocab_size != facts.vocab_size:
         raise DisaggError(f"{checkpoint} has another vocabulary than {model}")
     prompts = [tokenizer.encode_chat([{"role": "user", "content": each}]) for each in OPEN + EDIT]
     exact, quantized = _Model(folder, len(prompts), Formats(), device), _Model(other, 1, formats, device)

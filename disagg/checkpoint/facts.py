@@ -1,6 +1,7 @@
 """The facts that the server needs from a model's config.json and generation_config.json."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ class ModelFacts:
     longest_answer: int | None = None
 
 
-def read_facts(checkpoint: Checkpoint, tokenizer_eos: int | None = None) -> ModelFacts:
+def read_facts(checkpoint: Checkpoint, tokenizer_ends: Sequence[int] = ()) -> ModelFacts:
     """Returns a model's facts.
 
     The end tokens of all files are merged, because Qwen3.5 names its end-of-turn token only in its tokenizer.
@@ -32,7 +33,7 @@ def read_facts(checkpoint: Checkpoint, tokenizer_eos: int | None = None) -> Mode
         log.warning("config.json has options that we do not know, and ignore: %s", config.unknown)
     generation, longest_answer = read_generation_config(checkpoint.folder, checkpoint.files)
     vocab_size = config.size("vocab_size")
-    named = [generation.get("eos_token_id"), *config.eos_token_ids, tokenizer_eos]
+    named = [generation.get("eos_token_id"), *config.eos_token_ids, *tokenizer_ends]
     ends = [token for value in named for token in _token_ids(value) if 0 <= token < vocab_size]
     defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in SAMPLING_FIELDS.items()}
     defaults = {name: value for name, value in defaults.items() if value is not None}

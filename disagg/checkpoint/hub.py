@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.overrides import read_config, read_generation_config
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
-from disagg.checkpoint.tokenizer_files import TIKTOKEN, TOKENIZER_JSON, vocabulary_file
+from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, TOKENIZER_JSON, vocabulary_file
 from disagg.errors import DisaggError
 from disagg.settings.options import FileOptions, StoreSpec, WorkerSpec
 
@@ -18,6 +18,7 @@ CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
     TOKENIZER_JSON,
     TIKTOKEN,
+    TEKKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -89,8 +90,8 @@ def resolve(model: str, revision: str | None = None, files: FileOptions | None =
 def _find(name: str, revision: str | None, wanted: list[str], cache: str | None) -> Checkpoint:
     """Finds a model or tokenizer in a folder, or downloads its `wanted` files from Hugging Face.
 
-    The first of the `wanted` files is required, and the others are optional. But `tiktoken.model` can stand
-    in for `tokenizer.json`.
+    The first of the `wanted` files is required, and the others are optional. But `tiktoken.model` or
+    `tekken.json` can stand in for `tokenizer.json`.
     """
     folder, is_model = Path(name).expanduser(), wanted[0] == "config.json"
     if name and folder.is_dir():
@@ -113,7 +114,8 @@ def _find(name: str, revision: str | None, wanted: list[str], cache: str | None)
     listing = _list_files(name, revision, cache)
     if is_model and listing is not None and (cause := other_format(listing)):
         raise DisaggError(f"cannot fetch model {name}: {cause}")
-    required = TIKTOKEN if not is_model and TIKTOKEN in (listing or ()) else wanted[0]
+    others = () if is_model else (TIKTOKEN, TEKKEN)
+    required = next((each for each in others if each in (listing or ())), wanted[0])
     if listing is not None and required not in listing:
         raise DisaggError(f"cannot fetch model {name}: it has no {required}")
     if listing is not None:

@@ -9,7 +9,7 @@ import xxhash
 
 from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.tensors import Stored, stored_tensors, weight_files
-from disagg.checkpoint.tokenizer_files import TIKTOKEN, read_tiktoken, vocabulary_file
+from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, read_tekken, read_tiktoken, vocabulary_file
 from disagg.errors import DisaggError
 from disagg.protocol.identity import ModelIdentity
 
@@ -70,8 +70,8 @@ def _hash_tokenizer(folder: Path) -> str | None:
     """
     if not (path := vocabulary_file(folder)):
         return None
-    if path.name == TIKTOKEN:
-        ranks, names = read_tiktoken(path)
+    if path.name in (TIKTOKEN, TEKKEN):
+        ranks, names = read_tiktoken(path) if path.name == TIKTOKEN else read_tekken(path)[:2]
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode([sorted(ranks, key=ranks.__getitem__), names]))
     try:
         content = msgspec.json.decode(path.read_bytes(), type=_Tokenizer)

@@ -31,6 +31,7 @@ from disagg.settings.options import (
     WorkerSpec,
 )
 from disagg.text import Tokenizer
+from disagg.text.formats import end_ids
 from disagg.text.template import read_template
 
 _EXIT_SECONDS = 1.0  # how long a front end may take to exit after `END_NOW`, before it is killed
@@ -93,7 +94,7 @@ class Server:
         with self._socket, net.bind_control(settings.control or "127.0.0.1:0")[0]:
             checkpoint = self._resolve()
             router_spec(checkpoint, settings, self._key, max_model_len, [])
-            read_facts(checkpoint, Tokenizer.load(checkpoint.tokenizer).eos_id)
+            read_facts(checkpoint, end_ids(Tokenizer.load(checkpoint.tokenizer)))
             tls_context(settings)
             open_tracing(settings)
             launch.rehearse(checkpoint, self._key)

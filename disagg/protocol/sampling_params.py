@@ -66,6 +66,7 @@ class ReasoningLimit:
     open: bool  # the prompt has opened the reasoning; otherwise the answer may begin by opening it
     parser: str = ""  # the name of the parser of tool calls, if there is one
     exact: bool = False  # a grammar keeps the tool calls to their format
+    reasoning: str = "qwen3"  # the name of the format of reasoning
 
 
 @dataclass(kw_only=True)

@@ -22,8 +22,39 @@ from disagg.protocol.speculation import Additions, Speculation
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
 Policy = Literal["adaptive", "strict"]
-ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "kimi_k2", "lfm2"]
-ReasoningParser = Literal["none", "auto", "qwen3", "nemotron_v3", "deepseek_r1", "kimi_k2"]
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "qwen3_coder",
+    "qwen3_xml",
+    "llama3_json",
+    "kimi_k2",
+    "lfm2",
+    "openai",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "minimax_m2",
+    "mistral",
+]
+ReasoningParser = Literal[
+    "none",
+    "auto",
+    "qwen3",
+    "nemotron_v3",
+    "deepseek_r1",
+    "deepseek_v3",
+    "kimi_k2",
+    "minimax_m2",
+    "glm45",
+    "glm47",
+    "openai_gptoss",
+    "gemma4",
+    "mistral",
+]
 
 # The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}

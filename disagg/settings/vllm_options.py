@@ -52,7 +52,11 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "load_format": dict.fromkeys(("hf", "safetensors", "fastsafetensors", "runai_streamer"), "auto"),
     "max_model_len": {"-1": None, "auto": None},
     "quantization": dict.fromkeys(_PUBLISHED.split(), "published"),
-    "reasoning_parser": dict.fromkeys(("nano_v3", "super_v3"), "nemotron_v3"),
+    "reasoning_parser": {
+        "nano_v3": "nemotron_v3",
+        "super_v3": "nemotron_v3",
+        "minimax_m2_append_think": "none",
+    },
 }
 
 # These ignored options choose among vLLM's own implementations, tune its logs, or concern images and sound.
@@ -118,7 +122,10 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "skip_tokenizer_init": ("False", "the tokenizer is always read; requests may still give token ids"),
     "structured_outputs_config": ("", "llguidance enforces every grammar, after any reasoning"),
     "task": ("auto generate", "it only generates text"),
-    "tokenizer_mode": ("auto hf slow", "only tokenizer.json and Kimi's tiktoken.model are read"),
+    "tokenizer_mode": (
+        "auto hf slow mistral deepseek_v32",
+        "only tokenizer.json, tekken.json and Kimi's tiktoken.model are read",
+    ),
     "trust_request_chat_template": ("False", "a template is code, so only the operator gives one"),
     "uds": ("", "the API listens on TCP"),
 }

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from disagg.protocol.sampling_params import FinishReason, SamplingParams, StructuredOutputsParams
-from disagg.text.formats import MARKERS
+from disagg.text.formats import marker_ids
 from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.custom_input import CustomInput
 from disagg.text.parsers.parts import Callee, Part
 from disagg.text.parsers.reader import Reader, Reading, Sink
-from disagg.text.parsers.reasoning import Thinking, pass_reasoning, read_reasoning
+from disagg.text.parsers.reasoning import THINK, ReasoningFormat, Thinking
 from disagg.text.parsers.tools import ToolSchemas
 from disagg.text.schema.document import Schema
 from disagg.text.stream import TextStream
@@ -55,6 +55,7 @@ class AnswerForm:
     must_call: bool = False
     only_these: bool = False  # calls are limited to `tools`, although the prompt shows other tools too
     parallel: bool = True
+    reasoning: ReasoningFormat = THINK
 
     @functools.cached_property
     def schemas(self) -> ToolSchemas:
@@ -92,7 +93,7 @@ class AnswerStream(TextStream):
         self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, form: AnswerForm
     ) -> None:
         super().__init__(tokenizer, prompt, params)
-        self._skipped = self._skipped - tokenizer.ids_of(MARKERS)
+        self._skipped = self._skipped - marker_ids(tokenizer)
         self._max_calls, self._calls = math.inf if form.parallel else 1, 0
         self._tools = form.tools
         self._input: CustomInput | None = None  # set while a custom tool's call is being read
@@ -102,12 +103,14 @@ class AnswerStream(TextStream):
         exact = structured or form.constrains_calls
         early_calls = form.parser(self._thoughts, schemas, exact, lambda _: None) if form.parser else None
         if form.thinking != "none" and form.split_reasoning:
-            self._thinking = read_reasoning(
+            self._thinking = form.reasoning.read(
                 self._thoughts, form.thinking, self._sink("reasoning"), early_calls
             )
         elif form.thinking != "none":
-            self._thinking = pass_reasoning(self._thoughts, form.thinking, self._sink("content"), early_calls)
-        self._answering: Reading[object] = self._answer.until(self._sink("content"))
+            self._thinking = form.reasoning.pass_on(
+                self._thoughts, form.thinking, self._sink("content"), early_calls
+            )
+        self._answering = form.reasoning.read_rest(self._answer, self._emit, structured)
         if form.parser:
             emit = self._emit_call if form.must_call else self._emit
             self._answering = form.parser(self._answer, schemas, exact, emit).read_answer(structured)
@@ -125,7 +128,7 @@ class AnswerStream(TextStream):
             self._calls += 1
             callee = self._tools[part.text].callee if part.text in self._tools else None
             self._input = CustomInput() if callee and callee.custom else None
-            part = Part("call", part.text, callee, part.number)
+            part = Part("call", part.text, callee, part.label)
         elif self._input and part.kind == "arguments":
             part = Part("arguments", self._input.add(part.text))
         elif self._input and part.kind == "end":

@@ -1,10 +1,10 @@
-"""Byte-level vocabularies: how they spell bytes, and a tokenizer for one in tiktoken's format."""
+"""Byte-level vocabularies: how they spell bytes, and tokenizers for those in tiktoken's formats."""
 
 from pathlib import Path
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from disagg.checkpoint.tokenizer_files import read_tiktoken
+from disagg.checkpoint.tokenizer_files import read_tekken, read_tiktoken
 
 # A printable byte is spelled as itself, and the others, in order, from U+0100 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -12,6 +12,8 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _SPELLING = {byte: character for character, byte in BYTE_OF.items()}
+
+TEKKEN_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 # Kimi's words: a run of Chinese characters, or letters up to the next capital, or up to three digits.
 _UPPER, _LOWER = (
@@ -32,15 +34,14 @@ def split_bytes(backend: Tokenizer, pattern: str | None, prefix_space: bool = Fa
     backend.decoder = decoders.ByteLevel()
 
 
-def from_tiktoken(path: Path) -> Tokenizer:
-    """Returns a tokenizer that gives the ids that tiktoken does with Kimi's `tiktoken.model`.
+def _from_ranks(ranks: dict[bytes, int], pattern: str, first: list[str]) -> Tokenizer:
+    """Returns a tokenizer that gives tiktoken's ids, after those of the tokens in `first`.
 
-    tiktoken has no list of merges: it joins any two neighbours that make a token, the lowest id first. So
+    tiktoken has no list of merges: it joins any two neighbours that make a token, the lowest rank first. So
     every way to cut a token into two others is a merge. transformers' converter would import torch.
     """
-    ranks, added = read_tiktoken(path)
     ids = {
-        token.decode("latin-1").translate(_SPELLING): ranks[token]
+        token.decode("latin-1").translate(_SPELLING): len(first) + ranks[token]
         for token in sorted(ranks, key=ranks.__getitem__)
     }
     merges = [
@@ -49,8 +50,28 @@ def from_tiktoken(path: Path) -> Tokenizer:
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     ]
+    ids |= {name: id_ for id_, name in enumerate(first)}
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
-    split_bytes(backend, _KIMI_WORD)
+    split_bytes(backend, pattern)
+    return backend
+
+
+def from_tekken(path: Path) -> Tokenizer:
+    """Returns the tokenizer of Mistral's `tekken.json`."""
+    ranks, special, pattern = read_tekken(path)
+    backend = _from_ranks(ranks, pattern, special)
+    backend.add_special_tokens(special)
+    start = TEKKEN_TOKENS["bos_token"]
+    backend.post_processor = processors.TemplateProcessing(
+        f"{start} $A", special_tokens=[(start, special.index(start))]
+    )
+    return backend
+
+
+def from_tiktoken(path: Path) -> Tokenizer:
+    """Returns the tokenizer of Kimi's `tiktoken.model`."""
+    ranks, added = read_tiktoken(path)
+    backend = _from_ranks(ranks, _KIMI_WORD, [])
     backend.add_tokens(
         [AddedToken(name, normalized=False, special=name.startswith("<|reserved_token_")) for name in added]
     )

@@ -2,8 +2,8 @@
 
 from disagg.protocol.sampling_params import ReasoningLimit, SamplingParams
 from disagg.text.answer import AnswerForm
-from disagg.text.formats import MARKERS, PARSERS
-from disagg.text.parsers.reasoning import CLOSE, OPEN
+from disagg.text.formats import PARSERS, REASONING, marker_ids
+from disagg.text.parsers.reasoning import THINK, ReasoningFormat
 from disagg.text.tokenizer import Tokenizer
 
 
@@ -20,31 +20,34 @@ def reasoning_limit(
     # A completion's grammar starts at its first token, so it leaves no room for reasoning.
     if form.thinking == "none" if form else structured:
         return None
-    spent = None if form and form.thinking == "optional" else _reasoning_in(prompt, tokenizer)
+    tags = form.reasoning if form else THINK
+    spent = None if form and form.thinking == "optional" else _reasoning_in(prompt, tokenizer, tags)
     left = max(0, budget - (spent or 0))
     if left >= max_tokens:
         return None
     if not form:
         return ReasoningLimit(left, spent is not None)
     parser = next((name for name, kind in PARSERS.items() if kind is form.parser), "")
-    return ReasoningLimit(left, form.thinking == "open", parser, structured or form.constrains_calls)
+    reasoning = next(name for name, each in REASONING.items() if each == tags)
+    exact = structured or form.constrains_calls
+    return ReasoningLimit(left, form.thinking == "open", parser, exact, reasoning)
 
 
-def _reasoning_in(prompt: list[int], tokenizer: Tokenizer) -> int | None:
+def _reasoning_in(prompt: list[int], tokenizer: Tokenizer, tags: ReasoningFormat) -> int | None:
     """Returns how many prompt tokens follow the tag that opens the reasoning, or None if none is open.
 
     Only the last message counts, which begins after the last special token.
     """
-    borders = tokenizer.special_ids - tokenizer.ids_of(MARKERS)
+    borders = tokenizer.special_ids - marker_ids(tokenizer)
     pieces = []  # the last message's tokens as bytes, in reverse order
     for token in reversed(prompt):
         if token in borders:
             break
         pieces.append(tokenizer.piece(token))
     text = b"".join(reversed(pieces))
-    if (opened := text.rfind(OPEN.encode())) <= text.rfind(CLOSE.encode()):
+    if (opened := text.rfind(tags.open.encode())) <= text.rfind(tags.close.encode()):
         return None
-    after, count = len(text) - opened - len(OPEN), 0
+    after, count = len(text) - opened - len(tags.open), 0
     while (after := after - len(pieces[count])) >= 0:
         count += 1
     return count

@@ -10,9 +10,9 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models
 
-from disagg.checkpoint.tokenizer_files import TIKTOKEN, vocabulary_file
+from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, vocabulary_file
 from disagg.errors import DisaggError, InvalidRequestError
-from disagg.text.byte_level import BYTE_OF, from_tiktoken
+from disagg.text.byte_level import BYTE_OF, TEKKEN_TOKENS, from_tekken, from_tiktoken
 from disagg.text.template import ChatTemplate, Message
 from disagg.text.tokenizer_classes import follow_class
 from disagg.text_files import read_text
@@ -53,13 +53,15 @@ class Tokenizer:
         if not (path := vocabulary_file(folder)):
             return cls(tokenizers.Tokenizer(models.BPE()))
         try:
-            backend = (
-                from_tiktoken(path) if path.name == TIKTOKEN else tokenizers.Tokenizer.from_file(str(path))
-            )
+            read = {TIKTOKEN: from_tiktoken, TEKKEN: from_tekken}.get(path.name)
+            backend = read(path) if read else tokenizers.Tokenizer.from_file(str(path))
             config = _read(folder / "tokenizer_config.json")
             if "added_tokens_decoder" not in config:
                 config |= _read(folder / "special_tokens_map.json")
-            usual_tokens = follow_class(backend, config, _read(folder / "config.json"))
+            if path.name == TEKKEN:
+                usual_tokens = TEKKEN_TOKENS
+            else:
+                usual_tokens = follow_class(backend, config, _read(folder / "config.json"))
             special_tokens = _add_tokens(backend, usual_tokens | config)
             sources = {"default": chat_template} if chat_template else _template_sources(folder, config)
         except DisaggError:
@@ -131,7 +133,11 @@ class Tokenizer:
     def template(self, tools: bool = False) -> ChatTemplate:
         if template := (tools and self._templates.get("tool_use")) or self._templates.get("default"):
             return template
-        raise InvalidRequestError("the model has no chat template: give one with --chat-template", "messages")
+        raise InvalidRequestError(
+            "the model has no chat template: give one with --chat-template. DeepSeek-V3.2 and some of "
+            "Mistral's models are published without one, and docs/agents.md says where to get theirs",
+            "messages",
+        )
 
     def render_chat(
         self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_kwargs: Any

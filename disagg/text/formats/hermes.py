@@ -45,7 +45,7 @@ class HermesCalls(JsonCalls):
 
     @staticmethod
     def recognizes(template: str) -> bool:
-        return OPEN in template and "<arg_key>" not in template
+        return OPEN in template
 
     def _read_calls(self) -> Reading[None]:
         """Reads one `<tool_call>` block. It may hold a list of calls, as SmolLM2 writes them."""

@@ -18,7 +18,7 @@ from disagg.text.lark.calls import CallGrammar
 from disagg.text.lark.rules import quoted
 from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.loose_json import read_json
-from disagg.text.parsers.parts import number_in
+from disagg.text.parsers.parts import label_in
 from disagg.text.parsers.reader import Reading
 
 SECTION, END_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
@@ -43,8 +43,8 @@ def _restore_ids(messages: list[dict[str, Any]]) -> None:
             by_id, unanswered, answered = defaultdict(deque), deque(), set()
         for call in message["tool_calls"] or ():
             given = str(call.get("id"))
-            number = int(own[2]) if (own := _ID.fullmatch(given)) else number_in(given)
-            number = next_number if number is None else number
+            label = own[2] if (own := _ID.fullmatch(given)) else label_in(given) or ""
+            number = int(label) if label.isdigit() else next_number
             next_number = max(next_number, number + 1)
             call["id"] = f"{_PREFIX}{call['function']['name']}:{number}"
             by_id[given].append(call["id"])
@@ -112,7 +112,7 @@ class KimiCalls(CallParser):
             raise ValueError("the id names no tool")
         mark = yield from self._expect("{", END_CALL)
         reader.unread(mark)
-        self._begin(name, int(numbered[2]) if numbered else None)
+        self._begin(name, numbered[2] if numbered else None)
         if mark == "{":
             yield from read_json(reader, self._arguments)
         self._end("}" if mark == "{" else "{}")

@@ -17,8 +17,8 @@ from disagg.text.parsers.calls import CallParser
 from disagg.text.parsers.loose_json import read_json, strict_json
 from disagg.text.parsers.python_literals import read_literal, read_string
 from disagg.text.parsers.reader import Reading, Sink
-from disagg.text.parsers.schemas import NARROWING
 from disagg.text.schema.document import types_of
+from disagg.text.schema.parameters import NARROWING
 
 OPEN, CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"
 

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from disagg.protocol.sampling_params import ReasoningLimit
-from disagg.text.formats import PARSERS
+from disagg.text.formats import PARSERS, REASONING
 from disagg.text.parsers.reader import Reader
-from disagg.text.parsers.reasoning import CLOSE, pass_reasoning
 from disagg.text.parsers.tools import ToolSchemas
 
 
@@ -42,11 +41,16 @@ class Closer:
     ) -> None:
         self._limit, self._piece, self._spell = limit, piece, spell
         self._reader, self._decoder = Reader(), codecs.getincrementaldecoder("utf-8")("replace")
-        calls = None
+        self._format, calls = REASONING[limit.reasoning], None
         if limit.parser:  # always exact: the loose parser may look ahead to the end of the answer
             calls = PARSERS[limit.parser](self._reader, ToolSchemas({}), True, lambda _: None)
-        self._call_openers = calls.in_reasoning if calls else ()
-        self._parsing = pass_reasoning(self._reader, "open" if limit.open else "optional", self._pass, calls)
+        # While the parser holds a text that begins with one of these, it is reading a call or a header.
+        self._openers = (
+            (self._format.close,) if self._format.messages else calls.in_reasoning if calls else ()
+        )
+        self._parsing = self._format.pass_on(
+            self._reader, "open" if limit.open else "optional", self._pass, calls
+        )
         self._count, self._over = 0, False
         self._opened_at = 0 if limit.open else None  # how many tokens come before the reasoning
         self._held = ""  # the text that the parser has not yet passed on as reasoning
@@ -70,7 +74,7 @@ class Closer:
             return Verdict(self._count + 1)
         if (deadline := self._opened_at + self._limit.tokens) > self._count:
             return Verdict(deadline)
-        if self._in_character or self._held.lstrip().startswith(self._call_openers):
+        if self._in_character or self._held.lstrip().startswith(self._openers):
             return Verdict(self._count + 1)  # a tag here would spoil the character or the call
         return Verdict(self._count, self._spell(self._rest_of_close())[0])
 
@@ -79,8 +83,9 @@ class Closer:
         self._count += len(tokens)
         self._held += text
         # With no grammar a call may be malformed, and then even a tag within it ends the reasoning.
-        closed = not self._limit.exact and CLOSE in self._tail + text
-        self._tail = (self._tail + text)[-len(CLOSE) :]
+        close = self._format.close
+        closed = not (self._limit.exact or self._format.messages) and close in self._tail + text
+        self._tail = (self._tail + text)[-len(close) :]
         self._reader.feed(text, None)
         self._over = closed or next(self._parsing, "over") == "over"
 
@@ -93,10 +98,11 @@ class Closer:
         return bool(self._decoder.getstate()[0]) and not self._tail.endswith("\N{REPLACEMENT CHARACTER}")
 
     def _rest_of_close(self) -> str:
-        """Returns the text to force. The tag gets a line of its own, as templates write it in history."""
+        """Returns the text to force. The tag follows the whitespace that templates write before it."""
         if self._decoder.getstate()[0]:
             return "\n"
-        for size in range(len(CLOSE) - 1, 0, -1):
-            if self._tail.endswith(CLOSE[:size]):
-                return CLOSE[size:]
-        return CLOSE if self._tail.endswith("\n") else "\n"
+        close, before = self._format.close, self._format.before_close
+        for size in range(len(close) - 1, 0, -1):
+            if self._tail.endswith(close[:size]):
+                return close[size:]
+        return close if self._tail.endswith(before) else before

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from disagg.text.lark.rules import Rules, quoted
-from disagg.text.parsers import prose, reasoning
+from disagg.text.parsers import prose
 from disagg.text.parsers.calls import CallParser
 
 _LINE, _SPACES = r"/[^\n]*/", r"/[ \t\r]*/"
@@ -65,11 +65,9 @@ class FreeText:
         """Returns the rule for text that runs to the end of the answer, with no call in it."""
         return self._ending(lambda line: self._rules.terminal(rf"{line} & /[^\n]+/") + "?")
 
-    def through_reasoning(self) -> str:
+    def through_reasoning(self, close: str) -> str:
         """Returns the rule for the text up to and including the first tag that closes the reasoning."""
-        return self._ending(
-            lambda line: self._rules.shortest(f"({_LINE} {quoted(reasoning.CLOSE)}) & {line}")
-        )
+        return self._ending(lambda line: self._rules.shortest(f"({_LINE} {quoted(close)}) & {line}"))
 
     def through(self, opening: str) -> str:
         """Returns the rule for the text up to and including the `opening` of a call."""

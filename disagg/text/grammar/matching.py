@@ -4,6 +4,7 @@ A grammar can make llguidance take any time or memory, or crash, so all of this 
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import pickle
@@ -19,7 +20,7 @@ from disagg.errors import GrammarError, InvalidRequestError
 from disagg.protocol.sampling_params import StructuredOutputsParams
 from disagg.sandbox.inside import SLICE_SECONDS
 from disagg.text.answer import AnswerForm
-from disagg.text.formats import MARKERS
+from disagg.text.formats import end_ids, marker_ids
 from disagg.text.grammar.closing import Closer, Follow, Verdict
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.tokenizer import Tokenizer
@@ -39,7 +40,7 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, end: int) -> None:
-        special = tokenizer.special_ids - tokenizer.ids_of(MARKERS)
+        special = tokenizer.special_ids - marker_ids(tokenizer)
         self.tokens = [b"\xff" * (token in special) + tokenizer.piece(token) for token in range(size)]
         self.eos_token_id, self._tokenizer = end, tokenizer
 
@@ -66,7 +67,7 @@ class Compiler:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         tokenizer = Tokenizer.load(checkpoint.tokenizer)
-        facts = read_facts(checkpoint, tokenizer.eos_id)
+        facts = read_facts(checkpoint, end_ids(tokenizer))
         if not (facts.eos_token_ids and tokenizer.piece(0)):
             raise GrammarError("the model needs a tokenizer.json and an end token")
         self.spellings = _Vocabulary(tokenizer, facts.vocab_size, facts.eos_token_ids[0])
@@ -193,8 +194,9 @@ class GrammarCompiler:
 
     def _compiles(self, form: AnswerForm, name: str) -> bool:
         """Returns whether the form's tool `name` compiles on its own."""
+        tools = {name: form.tools[name]}
         try:
-            self._proven(None, AnswerForm(parser=form.parser, tools={name: form.tools[name]}, must_call=True))
+            self._proven(None, dataclasses.replace(form, thinking="none", tools=tools, must_call=True))
         except (InvalidRequestError, GrammarError):
             return False
         return True

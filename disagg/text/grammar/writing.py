@@ -12,7 +12,6 @@ from disagg.text.grammar.inputs.terminal import input_terminal
 from disagg.text.lark.calls import CallGrammar
 from disagg.text.lark.rules import TEXT, Rules, check_size, quoted
 from disagg.text.lark.values import Values
-from disagg.text.parsers import reasoning
 from disagg.text.parsers.custom_input import INPUT
 from disagg.text.schema.document import Document, Schema
 
@@ -37,27 +36,30 @@ class _Writer:
         self._needed: dict[str, str] = {}
 
     def write(self, wanted: StructuredOutputsParams | None) -> str:
-        form, rules = self._form, self._rules
-        start = answer = rules.rule()
-        if wanted and not form.must_call:
-            rules.add(answer, self._structured(wanted))
+        form, rules, reasoning = self._form, self._rules, self._form.reasoning
+        value = self._structured(wanted) if wanted and not form.must_call else None
+        if reasoning.messages:
+            calls, free = self._calls()[1] if form.parser else None, not (wanted or form.must_call)
+            start = reasoning.messages(rules).answer(form.thinking != "none", value, calls, free)
+            return rules.finish(start, self._needed)
+        lead = f"{quoted(reasoning.lead)}? " if reasoning.lead else ""
+        start = answer = rules.rule(*[value] if value else [])
         if form.parser:
             opening, rest = self._calls()
-            rules.add(
-                answer, f"{quoted(opening)} {rest}" if wanted or form.must_call else self._free(opening, rest)
-            )
+            first = rules.terminal(lead * (form.thinking == "none") + quoted(opening))
+            rules.add(answer, f"{first} {rest}" if wanted or form.must_call else self._free(opening, rest))
             if self._grammar.untagged:
                 rules.add(answer, rest)
         if form.thinking != "none" and form.parser:
             thoughts = FreeText(rules, form.parser, [])
-            start = rules.rule(f"{thoughts.through_reasoning()} {_GAP}? {answer}")
+            start = rules.rule(f"{thoughts.through_reasoning(reasoning.close)} {_GAP}? {answer}")
             # Calls in the reasoning are the answer if the output ends with them. If not, they are reasoning.
             rules.add(start, early_calls := rules.rule(f"{thoughts.through(opening)} {rest}"))
             rules.add(start, f"{early_calls} {start}")
         elif form.thinking != "none":
-            start = f"{rules.shortest(f'{TEXT} {quoted(reasoning.CLOSE)}')} {_GAP}? {answer}"
+            start = f"{rules.shortest(f'{TEXT} {quoted(reasoning.close)}')} {_GAP}? {answer}"
         if form.thinking == "optional":
-            start = f"{quoted(reasoning.OPEN)} {start} | {answer}"
+            start = f"{rules.terminal(lead + quoted(reasoning.open))} {start} | {answer}"
         return rules.finish(start, self._needed)
 
     def _free(self, opening: str, rest: str) -> str:
@@ -65,7 +67,7 @@ class _Writer:
         form = self._form
         assert form.parser
         reserved = [self._grammar.untagged] if self._grammar.untagged else []
-        reserved += [reasoning.OPEN] * (form.thinking == "optional")
+        reserved += [form.reasoning.open] * (form.thinking == "optional")
         text = FreeText(self._rules, form.parser, reserved)
         return self._rules.rule(text.to_the_end(), f"{text.through(opening)} {rest}")
 
@@ -75,7 +77,7 @@ class _Writer:
         self._bytes += len(json.dumps(schema))
         check_size(self._bytes)
         document = Document(schema, strict, self._steps)
-        values = Values(self._rules, document, ordered=tool is None)
+        values = (self._grammar.values if tool else Values)(self._rules, document, ordered=tool is None)
         notation = self._grammar.notation(values) if tool else values.json
         try:
             rule = values.write([schema, _OBJECT] if tool else [schema], notation)

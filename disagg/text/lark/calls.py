@@ -21,6 +21,7 @@ class CallGrammar(ABC):
     calling: ClassVar[str] = ""
     line_opener: ClassVar[str] = ""  # a tag that opens a call only at the start of a line
     untagged: ClassVar[str] = ""  # the text with which an answer may begin a call that has no `opening`
+    values: ClassVar[type[Values]] = Values  # writes the rules for the arguments' values
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -40,6 +41,20 @@ class CallGrammar(ABC):
     def only_input(self, key: str, text: Callable[[Spelling], str]) -> str:
         """Returns the rule for the arguments of a custom tool. `text` returns its input's terminal."""
         return self._rules.rule(self._rules.terminal(rf'/\{{"{key}": ?"/ {text(in_json_string)} /"\}}/'))
+
+
+class Messages(ABC):
+    """Writes the rules for a whole answer, in a format that divides it into messages with headers."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+
+    @abstractmethod
+    def answer(self, reasons: bool, value: str | None, calls: str | None, free: bool) -> str:
+        """Returns the rule for an answer that is the structured `value`, the `calls`, or `free` text.
+
+        With `reasons`, the answer starts at a header, and may reason first.
+        """
 
 
 def undeclared_names(

@@ -43,7 +43,7 @@ class Strings:
 
     def string(self, nodes: tuple[Schema, ...]) -> str | None:
         """Returns a grammar symbol for the strings that all the nodes allow, or None if there are none."""
-        min_len, max_len = _lengths(nodes)
+        min_len, max_len = lengths(nodes)
         if max_len is not None and min_len > max_len:
             return None
         if (inside := self.inside(nodes)) is None:
@@ -57,7 +57,7 @@ class Strings:
         """
         bodies = [self._for_pattern(node["pattern"]) for node in nodes if "pattern" in node]
         bodies += [self._rules.terminal(f"/{FORMATS[node['format']]}/") for node in nodes if "format" in node]
-        min_len, max_len = _lengths(nodes)
+        min_len, max_len = lengths(nodes)
         if None in bodies or (max_len is not None and min_len > max_len):
             return None
         if min_len or max_len is not None or not bodies:
@@ -164,7 +164,7 @@ def spellings(texts: list[str]) -> list[str]:
     return [json.dumps(text, ensure_ascii=escaped)[1:-1] for text in texts for escaped in (False, True)]
 
 
-def _lengths(nodes: tuple[Schema, ...]) -> tuple[int, int | None]:
+def lengths(nodes: tuple[Schema, ...]) -> tuple[int, int | None]:
     min_len = max((node.get("minLength", 0) for node in nodes), default=0)
     max_len = min(
         (node.get("maxLength", _LONGER_THAN_ANSWERS) for node in nodes), default=_LONGER_THAN_ANSWERS

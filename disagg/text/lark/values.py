@@ -80,15 +80,29 @@ class Values:
         if "integer" in types:
             yield numbers.number(self.rules, nodes, "number" not in types)
         if "string" in types:
-            yield self.strings.string(nodes)
+            yield from self._string(nodes)
         if "array" in types:
             yield from self._array(nodes)
         if "object" in types:
             yield from self._object(nodes)
 
+    # A format that spells strings or keys in its own way overrides the next four methods.
+
+    def _string(self, nodes: Nodes) -> Iterable[str | None]:
+        yield self.strings.string(nodes)
+
+    def _texts(self, texts: list[str]) -> Iterable[str]:
+        yield self.strings.one_of(texts)
+
+    def _declared_key(self, key: str) -> str:
+        return self.strings.one_of([key])
+
+    def _undeclared_key(self, inside: str) -> str:
+        return self.rules.terminal(f"{QUOTE} ({inside}) {QUOTE}")
+
     def _constants(self, values: list[Any]) -> Iterable[str]:
         if texts := [value for value in values if isinstance(value, str)]:
-            yield self.strings.one_of(texts)
+            yield from self._texts(texts)
         words = [json.dumps(value) for value in values if value is None or isinstance(value, bool)]
         words += [
             text for value in values if type(value) in (int, float) for text in numbers.spellings(value)
@@ -151,8 +165,8 @@ class Values:
         for pattern, matching in self.key_classes(nodes) if names is not None else ():
             if False not in (parts := self.document.member(nodes, None, pattern)):
                 inside = f"{self.strings.key_except(keys)}{matching}{names}"
-                others.append(member(self.rules.terminal(f"{QUOTE} ({inside}) {QUOTE}"), parts))
-        declared = {key: member(self.strings.one_of([key]), self.document.member(nodes, key)) for key in keys}
+                others.append(member(self._undeclared_key(inside), parts))
+        declared = {key: member(self._declared_key(key), self.document.member(nodes, key)) for key in keys}
         return [f'"{{" {body} "}}"' for body in self.members(nodes, declared, others, COMMA)]
 
     def key_names(self, nodes: Nodes) -> str | None:

@@ -24,7 +24,9 @@ class CallParser(ABC):
     """
 
     grammar: ClassVar[type[CallGrammar]]
-    tags: ClassVar[tuple[str, ...]]  # the markup that a tokenizer may have as special tokens
+    # The markup that a tokenizer may have as special tokens. The first tag identifies such a vocabulary.
+    tags: ClassVar[tuple[str, ...]]
+    end_tokens: ClassVar[tuple[str, ...]] = ()  # these end an answer, even if the checkpoint lists none
     openers: ClassVar[tuple[str, ...]]  # the tags that begin a call
     # The openers inside the reasoning: stricter, since a model may only be thinking about the tag.
     in_reasoning: ClassVar[tuple[str, ...]]
@@ -147,9 +149,9 @@ class CallParser(ABC):
             reader.take(len(reader.text))
         raise ValueError("no call")
 
-    def _begin(self, name: str, number: int | None = None) -> None:
+    def _begin(self, name: str, label: str | None = None) -> None:
         self._content.held = ""
-        self._emit(Part("call", name, number=number))
+        self._emit(Part("call", name, label=label))
 
     def _arguments(self, text: str) -> None:
         self._emit(Part("arguments", text))

@@ -8,17 +8,17 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-_NUMBERED_ID = re.compile("call_[0-9a-f]{24}_([0-9]{1,9})")
+_LABELLED_ID = re.compile("call_[0-9a-f]{24}_([0-9a-zA-Z]{1,9})")
 
 
-def _call_id(number: int | None = None) -> str:
-    """Returns a unique id for a call. It ends with the model's own number for the call, if there is one."""
-    return f"call_{uuid.uuid4().hex[:24]}" + ("" if number is None else f"_{number}")
+def _call_id(label: str | None = None) -> str:
+    """Returns a unique id for a call. It ends with the model's own label for the call, if there is one."""
+    return f"call_{uuid.uuid4().hex[:24]}" + ("" if label is None else f"_{label}")
 
 
-def number_in(call_id: str) -> int | None:
-    """Returns the model's own number for a call, if this server put one in the call's id."""
-    return int(found[1]) if (found := _NUMBERED_ID.fullmatch(call_id)) else None
+def label_in(call_id: str) -> str | None:
+    """Returns the model's own label for a call, if this server put one in the call's id."""
+    return found[1] if (found := _LABELLED_ID.fullmatch(call_id)) else None
 
 
 class Callee(NamedTuple):
@@ -39,7 +39,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     kind: Literal["reasoning", "content", "call", "arguments", "end"]
     text: str = ""
     callee: Callee | None = None  # set on a "call" whose tool is custom or in a namespace
-    number: int | None = None  # set on a "call" that the model has numbered
+    label: str | None = None  # set on a "call" to which the model has given a number or an id
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Answer:
     def add(self, parts: Iterable[Part]) -> None:
         for part in parts:
             if part.kind == "call":
-                self.begun.append(ToolCall(part.text, id=_call_id(part.number), callee=part.callee))
+                self.begun.append(ToolCall(part.text, id=_call_id(part.label), callee=part.callee))
                 self._texts["arguments"].clear()
             elif part.kind == "end":
                 self.begun[-1].arguments = "".join(self._texts["arguments"])

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 
 from disagg.text.parsers.parts import ToolCall
-from disagg.text.parsers.schemas import Parameters, ValueType
 from disagg.text.schema.document import Document, Schema, TooComplexError
+from disagg.text.schema.parameters import Parameters, ValueType
 from disagg.text.schema.validation import Validator
 
 _QUESTION_STEPS, _REQUEST_STEPS = 20_000, 200_000  # a step takes about a microsecond of the event loop

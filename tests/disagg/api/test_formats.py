@@ -1,5 +1,7 @@
-"""A tool loop in Kimi's and LFM2's formats, through the three APIs, with their makers' clients."""
+"""A tool loop in the formats of several families, through the three APIs, with their makers' clients."""
 
+import contextlib
+import itertools
 import json
 import re
 import shutil
@@ -10,10 +12,10 @@ import pytest
 import tokenizers
 
 from disagg.checkpoint.hub import resolve
-from disagg.text.formats import MARKERS
 from tests import templates
 from tests.disagg.api.served import Served
 from tests.disagg.api.test_agents import BOTH, HI, SCHEMA, WEATHER, connect, prompt, say
+from tests.disagg.text.writers import SPECIAL_TAGS, gemma4, glm
 
 ARGUMENTS = [{"city": "São Paulo", "days": 3}, {"city": "Oslo", "days": 1}]
 # The numbers are not those that counting the history's calls would give.
@@ -29,6 +31,24 @@ MODELS = {
     "lfm2": (templates.LFM2, f"Wait.{LFM2}"),
     "lfm2.5": (templates.LFM2_5, f"{THOUGHT}Wait.{LFM2}"),
 }
+AS_JSON = [json.dumps(each, ensure_ascii=False) for each in ARGUMENTS]
+DEEPSEEK = "".join(f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{each}<｜tool▁call▁end｜>" for each in AS_JSON)
+MISTRAL = "".join(f"[TOOL_CALLS]weather[CALL_ID]Abc12345{n}[ARGS]{each}" for n, each in enumerate(AS_JSON))
+ANALYSIS = "<|channel|>analysis<|message|>I should look.<|end|><|start|>assistant"
+OTHERS = {
+    "gemma4": (
+        templates.GEMMA4,
+        "<|channel>thought\nI should look.\n<channel|>"
+        + "".join(gemma4("weather", **each) for each in ARGUMENTS),
+    ),
+    "glm": (templates.GLM, f"{THOUGHT}Wait." + "".join(glm("weather", **each) for each in ARGUMENTS)),
+    "deepseek": (templates.DEEPSEEK, f"Wait.<｜tool▁calls▁begin｜>{DEEPSEEK}<｜tool▁calls▁end｜>"),
+    "mistral": (templates.MISTRAL, f"[THINK]I should look.[/THINK]Wait.{MISTRAL}"),
+    "harmony": (
+        templates.HARMONY,
+        f"{ANALYSIS} to=functions.weather<|channel|>commentary json<|message|>{AS_JSON[0]}",
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +58,17 @@ def special_tags(smollm, tmp_path_factory):
     for name in ("config.json", "tokenizer_config.json"):
         shutil.copy(smollm / name, folder)
     content = json.loads((smollm / "tokenizer.json").read_text())
-    del content["model"]["merges"][-len(MARKERS) :]
-    content["model"]["vocab"] = dict(list(content["model"]["vocab"].items())[: -len(MARKERS)])
+    del content["model"]["merges"][-len(SPECIAL_TAGS) :]
+    content["model"]["vocab"] = dict(list(content["model"]["vocab"].items())[: -len(SPECIAL_TAGS)])
     backend = tokenizers.Tokenizer.from_str(json.dumps(content))
-    backend.add_special_tokens(list(MARKERS))
+    backend.add_special_tokens(list(SPECIAL_TAGS))
     backend.save(str(folder / "tokenizer.json"))
     return folder
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, special_tags):
-    template, answer = MODELS[request.param]
+    template, answer = (MODELS | OTHERS)[request.param]
     server = Served(resolve(str(special_tags)), chat_template=template, reasoning_parser="auto")
     say(server, answer)
     yield server, answer
@@ -125,6 +145,43 @@ def test_the_next_prompt_has_the_turn_as_the_model_wrote_it(model, loop, strict,
     assert re.findall(r"Return of (\S+)\n25 C", prompt(server)) == re.findall(
         r"functions\.weather:\d", answer
     )
+
+
+@pytest.mark.parametrize("model", OTHERS, indirect=True)
+def test_each_api_replays_a_turn_of_the_other_formats(model):
+    server, answer = model
+    for loop, stream in itertools.product([chat_loop, responses_loop, messages_loop], [False, True]):
+        calls = loop(server, stream, strict=stream)
+        assert list(calls.values()) == ARGUMENTS[: answer.count("weather")]
+        assert all(re.fullmatch(r"[a-zA-Z0-9_-]{1,40}", each) for each in calls)
+        assert f"{answer}<|im_end|>" in prompt(server)
+
+
+def test_harmony_is_split_with_no_flag_and_no_tools(special_tags):
+    server = Served(resolve(str(special_tags)), chat_template=templates.HARMONY)
+    say(server, f"{ANALYSIS}<|channel|>final<|message|>Hello.")
+    with contextlib.closing(server), connect(openai, server) as client:
+        reply = client.chat.completions.create(
+            model="tiny", messages=HI, reasoning_effort="max", stop="final"
+        )
+        assert "Reasoning: high" in prompt(server)
+    assert reply.choices[0].message.content == "Hello."
+    assert reply.choices[0].message.reasoning == "I should look."
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({}, "True"),
+        ({"thinking": {"type": "disabled"}}, "False"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "False"),
+        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, "True"),
+    ],
+)
+def test_the_switch_for_reasoning_reaches_a_template_that_calls_it_thinking(serve, fields, shown):
+    server = serve(chat_template="{{ thinking }}", default_chat_template_kwargs='{"thinking": true}')
+    server.ask("/v1/chat/completions", {"messages": HI, "max_tokens": 1, **fields})
+    assert prompt(server) == shown
 
 
 @pytest.mark.parametrize("model", ["kimi"], indirect=True)

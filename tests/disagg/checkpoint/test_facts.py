@@ -28,7 +28,7 @@ def folder(dense_model, tmp_path):
 
 def test_facts_come_from_the_tokenizer_and_both_configs(hybrid_model, tmp_path):
     shutil.copy(hybrid_model / "config.json", tmp_path)
-    eos = Tokenizer.load(hybrid_model).eos_id
+    eos = [Tokenizer.load(hybrid_model).eos_id]
     assert read_facts(resolve(str(tmp_path)), eos) == ModelFacts(512, 2048, (END_OF_TEXT, EOS), {})
     generation = {"eos_token_id": [7, 2], "temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 9}
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))

@@ -21,18 +21,23 @@ from disagg import StructuredOutputsParams
 from disagg.errors import InvalidRequestError
 from disagg.text import guard
 from disagg.text.answer import AnswerForm, Tool
+from disagg.text.formats import reasoning_for
+from disagg.text.formats.dsml import DsmlCalls
+from disagg.text.formats.gemma4 import Gemma4Calls
+from disagg.text.formats.glm import GlmCalls
+from disagg.text.formats.harmony import HarmonyCalls
 from disagg.text.formats.hermes import HermesCalls
-from disagg.text.formats.kimi import KimiCalls
 from disagg.text.formats.lfm2 import Lfm2Calls
 from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.minimax import MinimaxCalls
 from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
-from disagg.text.parsers.schemas import Parameters
 from disagg.text.schema.document import Document
-from tests.disagg.text.test_parsers import TOOLS, hermes, kimi, lfm2, llama, stream, together, xml
+from disagg.text.schema.parameters import Parameters
+from tests.disagg.text.test_parsers import TOOLS, stream
+from tests.disagg.text.writers import SPECIAL_TAGS, WRITERS, harmony, lfm2, together
 from tests.schemas import random_object, random_pattern, random_schema
 
-WRITERS = {XmlCalls: xml, HermesCalls: hermes, LlamaCalls: llama, KimiCalls: kimi, Lfm2Calls: lfm2}
 END = 256
 MARKUP = [
     *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=text>", "<parameter=count>"),
@@ -60,8 +65,8 @@ MARKUP = [
         "\\ud83d",
         "word",
     ),
-    *KimiCalls.tags,
-    *Lfm2Calls.tags,
+    *SPECIAL_TAGS,
+    "</｜DSML｜parameter>",
     *"\"'{}[]()=,:<1é",
 ]
 
@@ -116,27 +121,49 @@ class Model:
         return stream([text], self._form, reason, structured_outputs=self._wanted)[0]
 
 
+def _with_bare_keys(value, dumps):
+    """The value in Gemma's notation. A text with an escape keeps JSON's quotes, as a pattern requires."""
+    if isinstance(value, dict):
+        keys = {key: key if re.fullmatch(r"""[^\s"'<:,{}\[\]\\]+""", key) else dumps(key) for key in value}
+        return "{" + ",".join(f"{keys[key]}:{_with_bare_keys(value[key], dumps)}" for key in value) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(_with_bare_keys(each, dumps) for each in value)}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) and "\\" not in dumps(value) else dumps(value)
+
+
 def spelled(parser, schema, value, escaped=False):
     """The value as an answer, or as the arguments of a call."""
     dumps = functools.partial(json.dumps, ensure_ascii=escaped)
-    if parser is XmlCalls:
+    if parser is Gemma4Calls:
+        return f"<|tool_call>call:f{_with_bare_keys(value, dumps)}<tool_call|>"
+    if parser in (XmlCalls, GlmCalls, MinimaxCalls):
         kinds = Parameters(Document(schema, False, 10**6))
         bare = {key: kinds.type(key).bare and each is not None for key, each in value.items()}
-        return xml(**{key: each if bare[key] else dumps(each) for key, each in value.items()})
-    if parser is KimiCalls:
-        return kimi().replace("{}", dumps(value))
+        return WRITERS[parser](**{key: each if bare[key] else dumps(each) for key, each in value.items()})
+    if parser is DsmlCalls:
+        kinds = Parameters(Document(schema, False, 10**6))
+        text = WRITERS[parser](
+            **{key: each if kinds.type(key).bare else [key] for key, each in value.items()}
+        )
+        for key, each in value.items():
+            text = text.replace(f">{json.dumps([key], ensure_ascii=False)}<", f">{dumps(each)}<")
+        return text
     if parser is Lfm2Calls:
         keys = {key: key if re.fullmatch(r"""[^\s()\[\],='"<>]+""", key) else dumps(key) for key in value}
         return lfm2().replace("()", f"({', '.join(f'{keys[key]}={dumps(value[key])}' for key in value)})")
     if parser is HermesCalls:
         return f'<tool_call>\n{{"name": "f", "arguments": {dumps(value)}}}\n</tool_call>'
-    return f'{{"name": "f", "parameters": {dumps(value)}}}' if parser else dumps(value)
+    if parser is LlamaCalls:
+        return f'{{"name": "f", "parameters": {dumps(value)}}}'
+    return WRITERS.get(parser, harmony)().replace("{}", dumps(value)) if parser else dumps(value)
 
 
 def model_for(parser, schema, strict=True):
     if parser is None:
         return Model(AnswerForm(), schema)
-    return Model(AnswerForm(parser=parser, tools={"f": Tool(schema, strict)}, must_call=True, parallel=False))
+    thinking, tools = "optional" if parser is HarmonyCalls else "none", {"f": Tool(schema, strict)}
+    reasoning = reasoning_for("", "auto", parser)
+    return Model(AnswerForm(thinking, True, parser, tools, True, parallel=False, reasoning=reasoning))
 
 
 def value_in(model, text):
@@ -169,7 +196,7 @@ _LEFT_TO_THE_GUARD = "oneOf|uniqueItems|minProperties"
 def schemas(seed):
     """A valid value is allowed, the guard agrees with `jsonschema`, and it is seldom needed."""
     rng, definitions, counts = random.Random(seed), {}, Counter()
-    parser = [None, *WRITERS][seed % (1 + len(WRITERS))]
+    parser = [None, *WRITERS, HarmonyCalls][seed % (2 + len(WRITERS))]
     schema, value = (random_object if parser else random_schema)(rng, definitions)
     schema = schema | {"$defs": definitions}
     validator = Validator(schema)
@@ -249,6 +276,8 @@ def texts(seed):
     parser, write = rng.choice(list(WRITERS.items()))
     before, thought, value = ("".join(_shown(rng, write) for _ in range(rng.randrange(3))) for _ in range(3))
     value = rng.choice([value, write(text="a", count=1), "</think>", "#include <functional>"])
+    if parser in (GlmCalls, MinimaxCalls, DsmlCalls):  # these cannot write the end of a value inside one
+        value = value.replace(parser.layout.end_value, "")
     made = [{"text": value, "count": 3}, {"count": 4}][: rng.randrange(2 if parser is LlamaCalls else 3)]
     calls = together(write(**arguments) for arguments in made)
     if rng.random() < 0.3:

@@ -17,7 +17,7 @@ from disagg.text.guard import Claim, objection
 from disagg.text.schema.document import TooComplexError
 from tests.disagg.text import properties
 from tests.disagg.text.properties import WRITERS, Model, model_for, spelled, value_in
-from tests.disagg.text.test_parsers import hermes, xml
+from tests.disagg.text.writers import hermes, xml
 from tests.schemas import record
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -107,7 +107,7 @@ def test_keywords_side_by_side_all_hold(parser, schema):
 def test_a_choice_among_whole_sets_of_parameters_holds(parser):
     schema = {"oneOf": [record(kind={"const": "a"}, n=INTEGER), record(kind={"const": "b"}, text=TEXT)]}
     model, rng = model_for(parser, schema), random.Random(0)
-    values = [value_in(model, text) for _ in range(12) if (text := model.babble(rng))]
+    values = [value_in(model, text) for _ in range(20) if (text := model.babble(rng))]
     assert {value["kind"] for value in values} == {"a", "b"}
     assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values))
 

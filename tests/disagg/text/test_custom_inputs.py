@@ -9,9 +9,12 @@ import pytest
 
 from disagg.errors import InvalidRequestError
 from disagg.text.answer import AnswerForm, InputGrammar, Tool
+from disagg.text.formats.dsml import DsmlCalls
+from disagg.text.formats.gemma4 import Gemma4Calls
+from disagg.text.formats.glm import GlmCalls
 from disagg.text.formats.hermes import HermesCalls
-from disagg.text.formats.kimi import KimiCalls
-from disagg.text.formats.lfm2 import Lfm2Calls
+from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.minimax import MinimaxCalls
 from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.inputs.check import matches
 from disagg.text.grammar.inputs.terminal import MAX_NESTING, input_terminal
@@ -23,6 +26,7 @@ from tests.disagg.text import test_grammar
 from tests.disagg.text.properties import spelled
 from tests.disagg.text.test_grammar import PARSERS, accepts, babble
 from tests.disagg.text.test_parsers import stream
+from tests.disagg.text.writers import WRITERS
 from tests.patches import GRAMMAR, PATCH
 from tests.schemas import record
 
@@ -47,11 +51,9 @@ def form_of(parser, definition, syntax="lark", **more):
 
 
 def call(parser, text, escaped=False):
-    if parser is XmlCalls:
-        return (
-            f"<tool_call>\n<function=f>\n<parameter=input>\n{text}\n</parameter>\n</function>\n</tool_call>"
-        )
-    if parser in (KimiCalls, Lfm2Calls):
+    if parser in (XmlCalls, Gemma4Calls, GlmCalls, MinimaxCalls, DsmlCalls):
+        return WRITERS[parser](input=text)
+    if parser not in (HermesCalls, LlamaCalls):
         return spelled(parser, {}, {"input": text}, escaped)
     key = "arguments" if parser is HermesCalls else "parameters"
     written = json.dumps({"name": "f", key: {"input": text}}, ensure_ascii=escaped)
@@ -72,6 +74,8 @@ def call(parser, text, escaped=False):
 def test_a_call_is_allowed_only_with_a_valid_input(model, parser, definition, valid, invalid):
     form = form_of(parser, definition)
     assert accepts(model, form, "No call is needed.")
+    if parser is MinimaxCalls:  # no value can hold its closing tag
+        valid = [text.replace("</parameter>", "") for text in valid]
     for text, escaped in itertools.product(valid, {False, parser is not XmlCalls}):
         assert accepts(model, form, call(parser, text, escaped))
         answer, _ = stream(list(call(parser, text, escaped)), form)

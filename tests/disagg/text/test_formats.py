@@ -8,9 +8,9 @@ import typing
 import pytest
 
 from disagg.errors import InvalidRequestError
-from disagg.settings.options import ToolCallParser
+from disagg.settings.options import ReasoningParser, ToolCallParser
 from disagg.text.answer import AnswerForm, Tool
-from disagg.text.formats import PARSERS, parser_for
+from disagg.text.formats import PARSERS, REASONING, parser_for
 from disagg.text.formats.kimi import ARGUMENTS, CALL, END_CALL, END_SECTION, SECTION, KimiCalls
 from disagg.text.formats.lfm2 import CLOSE, OPEN, Lfm2Calls
 from disagg.text.parsers.reader import Reader
@@ -22,6 +22,7 @@ from tests.schemas import record
 
 def test_the_flag_names_every_format():
     assert set(typing.get_args(ToolCallParser)) == {"auto", *PARSERS}
+    assert set(typing.get_args(ReasoningParser)) == {"none", "auto", *REASONING}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from disagg.text.parsers.parts import Part
 from disagg.text.schema.document import TooComplexError
 from disagg.text.schema.formats import FORMATS
 from tests.disagg.text.properties import Model, Validator, model_for, spelled, value_in
-from tests.disagg.text.test_parsers import xml
+from tests.disagg.text.writers import xml
 from tests.schemas import record
 
 LINES = Path(__file__).with_name("generated_schemas.jsonl").read_text(encoding="utf-8").splitlines()

@@ -1,5 +1,6 @@
 """Whatever a grammar lets a model write must pass the parser, and then an independent validator."""
 
+import itertools
 import json
 import re
 
@@ -12,7 +13,7 @@ from disagg import SamplingParams, StructuredOutputsParams
 from disagg.errors import InvalidRequestError
 from disagg.text import Tokenizer
 from disagg.text.answer import AnswerForm, AnswerStream, Tool
-from disagg.text.formats import MARKERS
+from disagg.text.formats.gemma4 import Gemma4Calls
 from disagg.text.formats.hermes import HermesCalls
 from disagg.text.formats.kimi import KimiCalls
 from disagg.text.formats.lfm2 import Lfm2Calls
@@ -21,11 +22,12 @@ from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.parsers.parts import Answer
 from tests.checkpoints import END_OF_TEXT, EOS, VOCAB_SIZE, write_tokenizer
-from tests.disagg.text.test_parsers import xml as write_xml
 from tests.disagg.text.unboxed import unboxed_constraints
+from tests.disagg.text.writers import SPECIAL_TAGS, WRITERS
+from tests.disagg.text.writers import xml as write_xml
 from tests.schemas import SCHEMAS, record
 
-PARSERS = pytest.mark.parametrize("parser", [XmlCalls, HermesCalls, LlamaCalls, KimiCalls, Lfm2Calls])
+PARSERS = pytest.mark.parametrize("parser", WRITERS)
 TEXTS = record(free={"type": "string"}, maybe={"type": ["string", "null"]})
 
 
@@ -37,13 +39,13 @@ def model(request, tmp_path_factory):
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if request.param != "spelled":
         backend.add_tokens(
-            [tokenizers.AddedToken(each, special=request.param == "special") for each in MARKERS]
+            [tokenizers.AddedToken(each, special=request.param == "special") for each in SPECIAL_TAGS]
         )
     backend.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(
-        json.dumps({"model_type": "llama", "vocab_size": 530, "eos_token_id": END_OF_TEXT})
+        json.dumps({"model_type": "llama", "vocab_size": 600, "eos_token_id": END_OF_TEXT})
     )
-    return Tokenizer.load(folder), unboxed_constraints(folder, 530)
+    return Tokenizer.load(folder), unboxed_constraints(folder, 600)
 
 
 def constrain(model, form, wanted=None, **params):
@@ -76,11 +78,14 @@ def babble(model, form, seed, wanted=None):
         ["</think>", "<tool_call>\n", "<|python_tag|>", "\n</parameter>", "<function=", "<think>", '"', "{"],
         [],
     )
-    phrases += [form.parser.grammar.opening] if form.parser in (KimiCalls, Lfm2Calls) else []
+    if form.parser not in (None, XmlCalls, HermesCalls, LlamaCalls):
+        phrases += [form.parser.grammar.opening]
+        phrases += [form.parser.layout.end_value] * 8 if hasattr(form.parser, "layout") else []
+        phrases += ['<|"|>'] * 4 * (form.parser is Gemma4Calls)
     planned += tokenizer.encode("<think>") * (seed % 2)
     while tokens[-1:] not in ([EOS], [END_OF_TEXT]):
         may = allowed(constraint, tokens)
-        assert max(may) < VOCAB_SIZE + len(MARKERS), "the padding of the vocabulary is allowed"
+        assert max(may) < VOCAB_SIZE + len(SPECIAL_TAGS), "the padding of the vocabulary is allowed"
         if not planned and rng.random() < 0.3:
             planned = [*tokenizer.encode(rng.choice(phrases))] if rng.random() < 0.9 else [EOS]
         planned = planned if planned and planned[0] in may else []
@@ -90,7 +95,15 @@ def babble(model, form, seed, wanted=None):
     return answer
 
 
-@PARSERS
+@pytest.mark.parametrize(
+    ("model", "parser"),
+    [
+        *(("special", parser) for parser in WRITERS),
+        *itertools.product(["spelled", "added"], [XmlCalls, HermesCalls, LlamaCalls, KimiCalls, Lfm2Calls]),
+    ],
+    indirect=["model"],
+    scope="module",
+)
 @pytest.mark.parametrize("must_call", [True, False])
 def test_every_call_that_a_grammar_allows_is_valid(model, parser, must_call):
     calls = 0

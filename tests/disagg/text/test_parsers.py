@@ -9,17 +9,21 @@ import pytest
 from disagg import SamplingParams
 from disagg.text.answer import AnswerForm, AnswerStream, Tool
 from disagg.text.formats import parser_for
+from disagg.text.formats.dsml import DsmlCalls
+from disagg.text.formats.glm import GlmCalls
 from disagg.text.formats.hermes import HermesCalls
 from disagg.text.formats.kimi import KimiCalls
 from disagg.text.formats.lfm2 import Lfm2Calls
 from disagg.text.formats.llama import LlamaCalls
+from disagg.text.formats.minimax import MinimaxCalls
 from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.parsers import loose_json
 from disagg.text.parsers.parts import Answer, Part
 from disagg.text.parsers.reader import Reader
-from disagg.text.parsers.reasoning import thinking_after
+from disagg.text.parsers.reasoning import THINK
 from disagg.text.schema.document import Document
 from tests import templates
+from tests.disagg.text.writers import WRITERS, function, hermes, llama, xml
 
 PARAMETERS = {
     "properties": {
@@ -66,47 +70,11 @@ def parse(text, parser, thinking="none", reason="stop", parallel=True, **params)
     return results[0]
 
 
-def function(name="f", **values):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<function={name}>\n{parameters}</function>\n"
-
-
-def xml(name="f", **values):
-    return f"<tool_call>\n{function(name, **values)}</tool_call>"
-
-
-def hermes(name="f", **values):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values})}\n</tool_call>"
-
-
-def llama(name="f", **values):
-    return "<|python_tag|>" + json.dumps({"name": name, "parameters": values})
-
-
-def kimi(name="f", **values):
-    call = f"functions.{name}:0<|tool_call_argument_begin|>{json.dumps(values)}"
-    return f"<|tool_calls_section_begin|><|tool_call_begin|>{call}<|tool_call_end|><|tool_calls_section_end|>"
-
-
-def lfm2(name="f", **values):
-    arguments = (f"{key}={json.dumps(value)}" for key, value in values.items())
-    return f"<|tool_call_start|>[{name}({', '.join(arguments)})]<|tool_call_end|>"
-
-
-def together(calls):
-    """Several calls as one turn holds them: Kimi's and LFM2's share a block."""
-    text = "\n".join(calls).replace("<|tool_calls_section_end|>\n<|tool_calls_section_begin|>", "")
-    return text.replace("]<|tool_call_end|>\n<|tool_call_start|>[", ", ")
-
-
 def call_of_f(parser):
-    return Part("call", "f", number=0 if parser is KimiCalls else None)
+    return Part("call", "f", label="0" if parser is KimiCalls else None)
 
 
-FORMATS = pytest.mark.parametrize(
-    ("parser", "write"),
-    [(XmlCalls, xml), (HermesCalls, hermes), (LlamaCalls, llama), (KimiCalls, kimi), (Lfm2Calls, lfm2)],
-)
+FORMATS = pytest.mark.parametrize(("parser", "write"), WRITERS.items())
 
 
 @FORMATS
@@ -194,7 +162,8 @@ def test_what_is_no_call_is_content(parser, text):
 @pytest.mark.parametrize("reason", ["length", "stop"])
 def test_a_call_that_is_cut_off_anywhere_is_never_complete(parser, write, reason):
     first, second = write("g"), write(text="rm -rf /tmp/build", count=12)
-    end = second.rindex({XmlCalls: "</function>", Lfm2Calls: ")"}.get(parser, "}"))
+    tagged = parser in (XmlCalls, GlmCalls, MinimaxCalls, DsmlCalls)
+    end = second.rindex(parser.layout.end_call if tagged else ")" if parser is Lfm2Calls else "}")
     for at in range(second.index("text"), end + 1):
         answer, parts = stream([first + second[:at]], AnswerForm(parser=parser, tools=TOOLS), reason)
         assert ([call.name for call in answer.calls], answer.finish_reason(reason)) == (["g"], reason)
@@ -233,7 +202,7 @@ def test_without_parallel_calls_only_the_first_counts(parser, write):
     ],
 )
 def test_the_prompt_decides_what_is_reasoning(generation_prompt, text, expected):
-    assert parse(text, HermesCalls, thinking_after(generation_prompt))[:2] == expected
+    assert parse(text, HermesCalls, THINK.thinking_after(generation_prompt))[:2] == expected
 
 
 @FORMATS
@@ -265,7 +234,7 @@ def test_the_template_picks_the_parser():
         "<tool_call>f<arg_key>",
         "plain",
     )
-    assert list(map(parser_for, sources)) == [XmlCalls, HermesCalls, LlamaCalls, None, None]
+    assert list(map(parser_for, sources)) == [XmlCalls, HermesCalls, LlamaCalls, GlmCalls, None]
 
 
 @FORMATS

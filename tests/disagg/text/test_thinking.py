@@ -10,13 +10,15 @@ from disagg.protocol.messages import Order, Tokens
 from disagg.protocol.step import Choice, SeqOutput
 from disagg.simulation.engines import fake_engine
 from disagg.text.answer import AnswerForm
+from disagg.text.formats import REASONING
 from disagg.text.formats.hermes import HermesCalls
 from disagg.text.formats.qwen_xml import XmlCalls
 from disagg.text.grammar.writing import answer_grammar
 from disagg.text.reasoning_limit import reasoning_limit
 from tests.disagg.text.test_grammar import model  # noqa: F401 (a fixture)
-from tests.disagg.text.test_parsers import TOOLS, hermes, stream, xml
+from tests.disagg.text.test_parsers import TOOLS, stream
 from tests.disagg.text.unboxed import Late
+from tests.disagg.text.writers import hermes, xml
 
 OPENED, OPTIONAL = AnswerForm("open", True), AnswerForm("optional", True)
 LONG = "so we go on and on " * 4
@@ -45,6 +47,7 @@ class Thinker:
     def write(self, params, script):
         """Return the text. At each token, a new constraint must agree with the one that has followed."""
         constraint, tokens, planned = self.constraints(params), [], self.encode(script)
+        close = REASONING[params.reasoning_limit.reasoning].close
         while planned is None or planned:
             mask = constraint.mask(tokens, 0)
             assert self.constraints(params).mask(tokens, 0) == mask
@@ -54,7 +57,7 @@ class Thinker:
                 continue
             [forced], planned = may, None
             tokens.append(forced)
-            if self.tokenizer.decode(tokens, False).endswith("</think>"):
+            if self.tokenizer.decode(tokens, False).endswith(close):
                 break
         return self.tokenizer.decode(tokens, False)
 
@@ -70,6 +73,25 @@ def test_the_reasoning_gets_exactly_its_budget(thinker, form, budget):
     opening = "<think>" * (form is OPTIONAL)
     kept = thinker.tokenizer.decode(thinker.encode(LONG)[:budget])
     assert thinker.write(thinker.params(budget, form), opening + LONG) == f"{opening}{kept}\n</think>"
+
+
+@pytest.mark.parametrize("wanted", [None, {"choice": ["yes"]}])
+@pytest.mark.parametrize(
+    ("name", "close"), [("gemma4", "\n<channel|>"), ("mistral", "[/THINK]"), ("openai_gptoss", "<|end|>")]
+)
+def test_each_format_is_closed_with_its_own_tag(thinker, name, close, wanted):
+    form, opening = AnswerForm("optional", True, reasoning=REASONING[name]), REASONING[name].open
+    kept = thinker.tokenizer.decode(thinker.encode(" " + LONG)[:7])
+    assert thinker.write(thinker.params(7, form, wanted), f"{opening} {LONG}") == opening + kept + close
+
+
+def test_harmony_may_answer_after_its_budget_but_not_reason_again(thinker):
+    channels = REASONING["openai_gptoss"]
+    params = thinker.params(0, AnswerForm("optional", True, reasoning=channels))
+    closed = f"{channels.open}<|end|><|start|>assistant"
+    answer = f"{closed}<|channel|>final<|message|>{LONG}"
+    assert thinker.write(params, answer) == answer
+    assert thinker.write(params, closed + channels.open + LONG) == f"{closed}{channels.open}<|end|>"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +143,7 @@ def test_a_sample_far_from_its_budget_has_no_mask_and_no_job(thinker, monkeypatc
 
 
 def test_an_engine_runs_ahead_except_around_the_close(thinker):
-    engine = fake_engine("decode", None, 530, 1e-3, thinker.constraints)
+    engine = fake_engine("decode", None, 600, 1e-3, thinker.constraints)
     params = thinker.params(10, OPENED, max_tokens=40)
     engine.handle(Order(1, (0, 0, 0), [70], {0: []}, params, "never", None), 0)
     launched, ahead, tokens = [], [], []
@@ -180,14 +202,14 @@ def test_neither_preemption_nor_a_late_sandbox_moves_the_close(thinker, monkeypa
         wanted = {"regex": "a{99}"} if ticket % 2 else None
         params = thinker.params(budget, OPENED, wanted, max_tokens=48)
         orders.append(Order(ticket, (0, 0, ticket), [70 + ticket], {0: []}, params, "never", None))
-    roomy = fake_engine("decode", None, 530, 1e-3, thinker.constraints)
+    roomy = fake_engine("decode", None, 600, 1e-3, thinker.constraints)
     expected = run_together(roomy, orders, script, lambda: None)
     assert all("\n</think>" in thinker.tokenizer.decode(each, False) for each in expected.values())
 
     sandbox = Late(thinker.constraints.sandbox.service)
     monkeypatch.setattr(thinker.constraints, "sandbox", sandbox)
     monkeypatch.setattr(sandbox.news, "wait_for", lambda *_: None)
-    tight = fake_engine("decode", None, 530, 1e-3, thinker.constraints, page_size=4, num_pages=24)
+    tight = fake_engine("decode", None, 600, 1e-3, thinker.constraints, page_size=4, num_pages=24)
     assert (
         run_together(tight, orders, script, lambda: rng.random() < 0.5 and sandbox.end_one(rng)) == expected
     )

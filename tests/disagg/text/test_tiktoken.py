@@ -1,4 +1,4 @@
-"""A folder with Kimi's `tiktoken.model` and no tokenizer.json, against tiktoken itself."""
+"""A folder with Kimi's `tiktoken.model` or Mistral's `tekken.json`, against tiktoken itself."""
 
 import base64
 import json
@@ -89,6 +89,23 @@ def test_the_ids_are_tiktokens(kimi, ranks):
         tokens = ours.encode(text)
         assert tokens == theirs.encode(text, allowed_special="all"), text
         assert b"".join(map(ours.piece, tokens)) == text.encode()
+
+
+def test_tekken_has_its_special_tokens_first(ranks, smollm, tmp_path):
+    tiktoken = pytest.importorskip("tiktoken")
+    shutil.copy(smollm / "config.json", tmp_path)
+    config = {"pattern": PATTERN, "default_vocab_size": 5000, "default_num_special_tokens": 100}
+    vocab = [{"rank": rank, "token_bytes": base64.b64encode(token).decode()} for token, rank in ranks.items()]
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocab[:6000]}))
+    used = {token: rank for token, rank in ranks.items() if rank < 4900}
+    theirs = tiktoken.Encoding("tekken", pat_str=PATTERN, mergeable_ranks=used, special_tokens={})
+    ours, text = Tokenizer.load(tmp_path), "".join(PIECES).replace("<", "")
+    assert ours.encode(f"[INST]{text}") == [1, 3, *(100 + rank for rank in theirs.encode(text))]
+    assert ours.eos_id == 2
+    assert identify(Checkpoint("model", tmp_path), "dummy").tokenizer
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config}))
+    with pytest.raises(DisaggError, match=r"tekken\.json is malformed: KeyError\('vocab'\)"):
+        Tokenizer.load(tmp_path)
 
 
 def test_the_config_says_which_tokens_are_special(kimi, ranks):
