@@ -44,7 +44,9 @@ class _Values(Values):
         if any(node.keys() & {"pattern", "format"} for node in nodes):
             if inside := self.strings.inside(nodes):  # a text that JSON need not escape is spelled alike
                 yield self._quoted(rf"{inside} & /[^\\]*/")
-        elif max_len != 0 and min_len <= (max_len or min_len):
+        elif min_len == max_len == 0:
+            yield self.rules.literal(2 * QUOTE)
+        elif max_len is None or min_len <= max_len:
             yield self._quoted(f"/(?s:.){{{min_len},{max_len or ''}}}/ & {_NO_QUOTE}")
 
     def _texts(self, texts: list[str]) -> Iterable[str]:

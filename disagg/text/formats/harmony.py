@@ -172,7 +172,9 @@ def _one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
             continue
         calls = message["tool_calls"] or []
         first = message | {"tool_calls": calls[:1] or None}
-        later = [{"role": "assistant", "content": "", "tool_calls": [each]} for each in calls[1:]]
+        later: list[dict[str, Any]] = [
+            {"role": "assistant", "content": "", "tool_calls": [each]} for each in calls[1:]
+        ]
         own = [[each] for each in (first, *later)]
         groups += own
         unanswered = dict(enumerate(own[: len(calls)]))
