@@ -226,17 +226,18 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
     expert_bits = declared.bits if declared else rounded_bits
     dense_bits = rounded_bits if declared and declared.experts_only else expert_bits
     head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
+    matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
+    listed = config.unquantized.among([matrix.name for matrix in matrices])
 
     def element_bytes(matrix: "MatrixSpec") -> float:
         if matrix.mapped:
             return 0
-        body_bits = expert_bits if matrix.count > 1 else dense_bits
+        body_bits = rounded_bits if matrix.name in listed else expert_bits if matrix.count > 1 else dense_bits
         bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
         if bits and not widened:
             return bits / 8 + _SCALE_BYTES
         return 4 if options.dtype == "float32" else 2
 
-    matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
     return {matrix: matrix.copies(spec.tp) * matrix.elements * element_bytes(matrix) for matrix in matrices}
 
 

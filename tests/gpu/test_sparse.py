@@ -75,6 +75,7 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(kernels, dtype, monkeypa
     whole = run(layer, kernels, layer.cache(dtype, device=kernels.device), {0: (0, 27)}, [answer])
     cache = layer.cache(dtype, device=kernels.device)
     monkeypatch.setattr(sparse, "_MAX_SCORES", 1)
+    monkeypatch.setattr(sparse, "_MIN_SLAB", 16)
     for spans in ({0: (0, 18), 1: (0, 1)}, {1: (1, 22), 0: (18, 19)}, {0: (19, 21), 1: (22, 27)}):
         found = run(layer, kernels, cache, spans, [answer] * 2)
         assert torch.equal(found.chosen, whole.chosen[layer.batch(spans).positions])

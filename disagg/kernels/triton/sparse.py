@@ -15,7 +15,8 @@ from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel, writable
 
-_MAX_SCORES = 1 << 24  # the max scores in memory, unless one tile of rows has more
+_MAX_SCORES = 1 << 24  # the max scores in memory, unless the smallest slab has more
+_MIN_SLAB = 128  # rows; `_choose_groups` has a program for each, and fewer would leave most of a card idle
 _TILE_ROWS, _TILE_KEYS = 16, 64
 _KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
 _WEIGHTED_PROGRAMS = 4096  # the programs of `_score_weighted` that are enough to fill a card
@@ -288,7 +289,7 @@ class TritonSparse:
     ) -> Tensor:
         table, choice = batch.page_table, {"TOP": spec.top, "EVERY": spec.every}
         room = table.shape[1] * spec.page_size // spec.every  # the max groups of a row
-        slab = max(1, _MAX_SCORES // (room * _TILE_ROWS)) * _TILE_ROWS
+        slab = max(_MIN_SLAB, _MAX_SCORES // (room * _TILE_ROWS) * _TILE_ROWS)
         scores = q.new_empty(min(slab, len(q)), room, dtype=torch.float32)
         chosen = q.new_empty(len(q), spec.top, dtype=torch.int32)
         sizes = {
