@@ -32,7 +32,7 @@ class PerLayerInputs:
         self._kernels, self._ranks, self._width = load.kernels, load.ranks, config.size(WIDTH)
         total, self._held = len(config.layer_types()) * self._width, vocabulary_share(load)
         self._table = load.table("model.embed_tokens_per_layer", self._held, embeds=True, width=total)
-        self._project = load.matrix([model.linear("per_layer_model_projection", total)])
+        self._project = load.matrix([model.linear("per_layer_model_projection", total, replicated=True)])
         # The sum is divided by the root of 2, which each term does for itself. The projection is divided by
         # the root of the hidden size before its norm, which only makes the norm's epsilon count for more.
         self._norm = model.norm("per_layer_projection_norm", self._width) * 0.5**0.5

@@ -8,7 +8,7 @@ _SHARED = {
     "sliding_window": 24,
     "head_dim": 16,
     "global_head_dim": 32,
-    "final_logit_softcapping": 4.0,
+    "final_logit_softcapping": 6.0,
     "rope_parameters": {
         _SLIDING: {"rope_type": "default", "rope_theta": 300.0},
         _FULL: {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.375},
@@ -47,6 +47,8 @@ def sensitive(name, tensor, generator):
         return (1 + 0.2 * torch.randn(tensor.shape, generator=generator)) * len(tensor) ** -0.5
     if name.endswith("embed_tokens_per_layer.weight"):
         return 0.2 * torch.randn(tensor.shape, generator=generator)
+    if name == "lm_head.weight":  # larger, to make up for what the cap takes from the highest logits
+        return 1.4 * torch.randn(tensor.shape, generator=generator) * tensor.shape[1] ** -0.5
     return None
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4, with or without the towers' encoders."""
+"""Gemma 4, and its unified models, whose text model is the same."""
 
 from typing import Any
 

@@ -44,6 +44,7 @@ ROWS = {
         nullable="sliding_window",
         between="sliding_attention",
         interval=2,
+        float16=False,
         mxfp4=True,
         respell=_respell,
     ),

@@ -29,11 +29,11 @@ def _blocks(load: Loader, inputs: PerLayerInputs | None) -> Iterator[Block]:
     storing: dict[str, Attention] = {}  # the latest layer of each kind that has its own K and V
     for index, kind in enumerate(kinds):
         layer = load / f"model.layers.{index}"
-        reads = storing[kind] if index >= len(kinds) - config.count("num_kv_shared_layers") else None
-        attention = _attention(layer / "self_attn", reads, sliding=kind == "sliding_attention")
-        storing[kind] = reads or attention
+        source = storing[kind] if index >= len(kinds) - config.count("num_kv_shared_layers") else None
+        attention = _attention(layer / "self_attn", source, sliding=kind == "sliding_attention")
+        storing[kind] = source or attention
         yield SandwichBlock(layer.norm("input_layernorm"), attention, layer.norm("post_attention_layernorm"))
-        multiple = 2 if reads and config.flag("use_double_wide_mlp") else 1
+        multiple = 2 if source and config.flag("use_double_wide_mlp") else 1
         mlp = MLP(layer / "mlp", activation="geglu", multiple=multiple)
         before, after = (layer.norm(f"{side}_feedforward_layernorm") for side in ("pre", "post"))
         block = partial(MixtureBlock, layer) if config.flag("enable_moe_block") else SandwichBlock
@@ -43,10 +43,10 @@ def _blocks(load: Loader, inputs: PerLayerInputs | None) -> Iterator[Block]:
             yield PerLayerBlock(layer, inputs, index, scalar)
 
 
-def _attention(load: Loader, reads: Attention | None, *, sliding: bool) -> Attention:
+def _attention(load: Loader, source: Attention | None, *, sliding: bool) -> Attention:
     config, bias = load.config, load.config.flag("attention_bias")
     attention = partial(
-        Attention, load, bias=bias, output_bias=bias, norm_offset=0, scale=1, v_norm=True, reads=reads
+        Attention, load, bias=bias, output_bias=bias, norm_offset=0, scale=1, v_norm=True, source=source
     )
     if sliding:
         return attention(

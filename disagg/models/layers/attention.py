@@ -29,7 +29,7 @@ class Attention:
         sizes: tuple[str, str] = ("num_key_value_heads", "head_dim"),
         v_norm: bool = False,
         keys_are_values: bool = False,
-        reads: "Attention | None" = None,
+        source: "Attention | None" = None,
         sinks: bool = False,
     ) -> None:
         """Loads this rank's heads of an attention layer.
@@ -41,8 +41,8 @@ class Attention:
         the checkpoint's names of the output projection, and of the norms of queries and keys.
 
         `sizes` names the config's options for the number of KV heads and for a head's width. With `v_norm`,
-        values pass through an RMSNorm without weights. If `keys_are_values`, k_proj yields both. A layer that
-        `reads` an earlier one attends to that layer's K and V, and has none of its own. With `sinks`, each
+        values pass through an RMSNorm without weights. If `keys_are_values`, k_proj yields both. A layer with
+        a `source` attends to that layer's K and V, and has none of its own. With `sinks`, each
         head has a learned score that joins its softmax.
         """
         self.kernels = load.kernels
@@ -51,7 +51,7 @@ class Attention:
         kv = load.heads(sizes[0], dim, shared_by=q)
         (queries,) = load.rows("q_proj", q._replace(width=dim * (1 + gated)), bias=bias)
         queries, *gates = queries.deinterleave(dim, dim) if gated else [queries]
-        inputs: Literal["qkv", "qk", "q"] = "q" if reads else "qk" if keys_are_values else "qkv"
+        inputs: Literal["qkv", "qk", "q"] = "q" if source else "qk" if keys_are_values else "qkv"
         cached = [load.rows(f"{name}_proj", kv, bias=bias)[0] for name in inputs[1:]]
         self.project = load.matrix([queries, *cached, *gates])
         self.widths = [q.local + len(cached) * kv.local, q.local] if gated else None
@@ -64,7 +64,7 @@ class Attention:
             scale=scale or dim**-0.5,
             rotary=load.rotary(dim, rotary_base) if rotary else None,
             q_norm=None if norm_offset is None else load.norm(norms[0], dim, offset=norm_offset),
-            k_norm=None if norm_offset is None or reads else load.norm(norms[1], dim, offset=norm_offset),
+            k_norm=None if norm_offset is None or source else load.norm(norms[1], dim, offset=norm_offset),
             eps=load.eps,
             window=window,
             skips_first=skips_first,
@@ -74,8 +74,8 @@ class Attention:
             sinks=load.fp32_param(q._replace(width=1).take(load.read("sinks", q.total))) if sinks else None,
         )
         shape = len(kv.held), 2, dim
-        self.kv: Part = reads.kv if reads else load.declare("kv", Kept(window=window), shape, [kv])
-        self.parts: tuple[Part, ...] = () if reads else (self.kv,)
+        self.kv: Part = source.kv if source else load.declare("kv", Kept(window=window), shape, [kv])
+        self.parts: tuple[Part, ...] = () if source else (self.kv,)
         # Each head multiplies the query with a key, and the score with a value.
         self.reads = (Read(self.kv, Causal(window), 2 * q.local),)
 

@@ -7,15 +7,17 @@ from itertools import product
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
 from disagg.models.outline import outline
-from tests.checkpoints import FAMILIES, edit_config, make_checkpoint
+from tests.checkpoints import FAMILIES, edit_config, make_checkpoint, reference_logits
 from tests.disagg.kernels.batches import make_batch
 from tests.disagg.models.driving import TOKENS, forced_logits, pages_of, start, window_pages_of
 from tests.disagg.models.test_families import EXACT, TORCH, error
+from tests.quantizing import quantize
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -84,6 +86,25 @@ def test_layers_that_share_compute_only_the_wanted_rows_with_the_same_bits(check
     )
     assert torch.equal(runner.model.forward(batch, rows.int()), every_row[rows])
     assert counts == [61, 61, 61, 3, 3]
+
+
+def test_nvfp4_experts_with_a_module_each_are_read(tmp_path):
+    """NVIDIA's checkpoints have this layout, which transformers does not read."""
+    folder = make_checkpoint("gemma4_moe", tmp_path / "source", moe_intermediate_size=32)
+    expected, tensors = reference_logits(folder, TOKENS), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        prefix, _, last = name.rpartition(".")
+        parts = last.split("_")[:-1]
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                tensors[f"{prefix}.{expert}.{part}_proj.weight"] = rows.clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert (forced_logits(start(folder, dtype="float32")) - expected).abs().max() < EXACT[2]
+
+    packed, plain = (
+        forced_logits(start(each, dtype="float32")) for each in quantize(folder, "modelopt-mixed", tmp_path)
+    )
+    assert (packed - plain).abs().max() < EXACT[2]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
 from disagg.models.parallel.collectives import Collectives
+from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.worker.sizing import matrix_bytes
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, pages_of, start, window_pages_of
 from tests.disagg.models.test_families import EXACT, TORCH, error
@@ -114,6 +116,16 @@ def test_mxfp4_matches_transformers_and_stays_packed(mxfp4, tmp_path, size, whol
         assert [each.layout.kind for each in runner.model.stack.blocks[1].layers[0].experts] == ["fp4", "fp4"]
 
     on_ranks(size, tmp_path, check, whole_experts)
+
+
+def test_memory_is_estimated_with_only_the_experts_packed(mxfp4):
+    spec = WorkerSpec(id="", role="decode", model="", options=EngineOptions(kernels="native"))
+    each = {
+        matrix.name: nbytes / matrix.elements
+        for matrix, nbytes in matrix_bytes(spec, Config(mxfp4[0])).items()
+    }
+    assert each[UP] < 0.7
+    assert each["model.layers.0.self_attn.q_proj"] == 2
 
 
 @pytest.mark.parametrize(
