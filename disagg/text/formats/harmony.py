@@ -8,8 +8,10 @@ message with a recipient (`to=`, before or after the channel) is a call. `<|call
 tokens, so a turn has at most one call.
 """
 
+import contextlib
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -163,7 +165,7 @@ def _one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     The template shows only a message's first call, and gives every result the name of the latest call.
     """
     groups: list[list[dict[str, Any]]] = []  # each is a message, and then the results of its call
-    unanswered: dict[int, list[dict[str, Any]]] = {}  # the groups of the last turn's calls, by position
+    unanswered = OrderedDict[int, list[dict[str, Any]]]()  # the groups of the last turn's calls, by position
     positions: dict[str, int] = {}  # by the calls' ids
     for message in messages:
         if message["role"] == "tool" and unanswered:
@@ -177,7 +179,7 @@ def _one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         ]
         own = [[each] for each in (first, *later)]
         groups += own
-        unanswered = dict(enumerate(own[: len(calls)]))
+        unanswered = OrderedDict(enumerate(own[: len(calls)]))
         positions = {str(call.get("id")): position for position, call in enumerate(calls)}
     return [message for group in groups for message in group]
 
@@ -212,8 +214,9 @@ class HarmonyCalls(CallParser):
             if message["tool_calls"] and message["thinking"] and message["content"]:  # it takes only one
                 message.update(thinking=f"{message['thinking']}\n\n{message['content']}", content="")
         messages[:] = _one_call_each(messages)
-        for tool in variables.get("tools") or ():
-            _fit_tool(tool["function"])
+        with contextlib.suppress(TypeError, KeyError, AttributeError):  # a client's variable may be anything
+            for tool in variables.get("tools") or ():
+                _fit_tool(tool["function"])
         effort = "none" if variables.get("enable_thinking") is False else variables.get("reasoning_effort")
         if isinstance(effort, str):
             variables["reasoning_effort"] = _EFFORTS.get(effort, effort)

@@ -8,6 +8,7 @@ form, since a model writes only its own. Templates that show ids refuse any that
 """
 
 import hashlib
+import itertools
 import json
 import re
 from typing import Any
@@ -52,9 +53,10 @@ def _keep_system_prompt(messages: list[dict[str, Any]]) -> None:
     They would drop it after a call.
     """
     question = next((each for each in reversed(messages) if each["role"] == "user"), None)
-    while question and question is not messages[-1] and messages[0]["role"] == "system":
-        last = next(index for index, each in enumerate(messages) if each["role"] != "system") - 1
-        question["content"] = f"{messages.pop(last)['content']}\n\n{question['content']}"
+    if question and question is not messages[-1]:
+        leading = [*itertools.takewhile(lambda each: each["role"] == "system", messages)]
+        question["content"] = "\n\n".join(each["content"] for each in (*leading, question))
+        del messages[: len(leading)]
 
 
 class _Grammar(CallGrammar):
