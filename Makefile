@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 AGENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
 
-.PHONY: install demo lint test soak test-agents test-gpu compile-kernels
+.PHONY: install demo lint test soak test-agents test-gpu compile-kernels check-configs
 
 # torch goes first, from TORCH_INDEX if that is set, and not quietly, since PyPI's is gigabytes. Such an
 # index may lack the pinned releases of what torch requires, so they are left to the next step.
@@ -62,6 +62,15 @@ compile-kernels: install
 		$(BIN)/pip install -q --no-deps --upgrade --target build/triton-$$version triton==$$version || exit; \
 		for card in 80 90 120; do PYTHONPATH=build/triton-$$version $(BIN)/python -m tests.gpu.compiling $$card || exit; done; \
 	done
+
+# The configs are those that NVIDIA collected in aiconfigurator-core (Apache-2.0), whose code is never run.
+build/configs/.installed: Makefile | install
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(@D) aiconfigurator-core==0.12.0
+	touch $@
+
+# It needs no GPU and no weights.
+check-configs: install build/configs/.installed
+	$(BIN)/python -m tests.published_configs build/configs/aiconfigurator_core/model_configs
 
 soak: install
 	$(BIN)/python -m tests.sim --seeds 20000

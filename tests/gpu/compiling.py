@@ -195,11 +195,11 @@ DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-L
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_prepare_channels", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
+_SERVING = []  # holds the runner, once it has started and while it runs steps
 
 
-def start(config, dtype, tp, kind, method, whole_experts=False):
+def start(load, method=""):
     speculation = Speculation(method) if method else None
-    load = loader(config, dtype, tp, kind=kind, whole_experts=whole_experts)
     runner = GraphRunner(load, 64, speculation, graphs=True, max_prefill_tokens=4096)
     runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(runner.layout.groups.windows), device=META))
     return runner
@@ -217,6 +217,15 @@ def launch_steps(runner):
     asked = 2 if method else 0
     for count, drafts, inputs in ((1, 0, []), (1, 1, []), (33, 2, []), (64, 0, []), (2, 3, work.inputs[2:])):
         runner.launch(streams(count, drafts if method else 0, asked, inputs))
+
+
+def serve(runner):
+    """Launches the steps of `launch_steps`, and marks any kernel that they compile as late."""
+    _SERVING.append(runner)
+    try:
+        launch_steps(runner)
+    finally:
+        _SERVING.clear()
 
 
 def launch_windows_and_latents(dtype):
@@ -350,9 +359,9 @@ def ambiguous_globals(function):
     return [name for name, each in values.items() if len(each) > 1]
 
 
-def compile_all(architecture, models, dtype):
-    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER]. With e, ranks hold whole experts."""
-    target, found, cached, serving = GPUTarget("cuda", architecture, 32), {}, set(), []
+def only_compile(architecture):
+    """Makes every later launch compile its kernel and not run it. Returns a table that gets their facts."""
+    target, found, cached = GPUTarget("cuda", architecture, 32), {}, set()
     triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: (
         cache_hit and cached.add(metadata["hash"])
     )
@@ -375,20 +384,26 @@ def compile_all(architecture, models, dtype):
                 "waits_first": waits_first(ptx),
                 "options": str(options),
                 "cached": compiled.hash in cached,  # whether an earlier process had compiled it
-                "late": bool(serving),
+                "late": bool(_SERVING),
                 "ambiguous": ambiguous_globals(function),
             }
             found[compiled.hash] = facts | resources(compiled)
 
     triton.JITFunction.run = compile_only
+    return found
+
+
+def compile_all(architecture, models, dtype):
+    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER]. With e, ranks hold whole experts."""
+    found = only_compile(architecture)
     for model in models:
         model, _, method = model.partition("+")
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
-        runner = start(MODELS[name], dtype, int(tp.rstrip("e") or 1), kind or "float", method, "e" in tp)
-        serving.append(model)
-        launch_steps(runner)
-        serving.clear()
+        ranks = int(tp.rstrip("e") or 1)
+        serve(
+            start(loader(MODELS[name], dtype, ranks, kind=kind or "float", whole_experts="e" in tp), method)
+        )
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
     launch_wide_heads_and_sinks(dtype)

@@ -86,35 +86,36 @@ MODELS = {
 
 
 class _NoWeights(NoWeights):
-    def __init__(self, kind):
+    """Weights whose projections are of one kind. With "mxfp4", only the experts are quantized."""
+
+    def __init__(self, kind, group):
         super().__init__()
-        self.kind = kind
+        self.kind, self.group = kind, group or {"fp4": 16, "mxfp4": 32}.get(kind, 128)
 
     def read(self, name, shape):
         return torch.empty(shape, device=META)
 
     def matrix(self, module, outputs, inputs):
-        if self.kind in ("float", "mxfp4") or "proj" not in module or inputs % 128:
-            return Weight(self.read(module, (outputs, inputs)))
-        group = 16 if self.kind == "fp4" else 128
-        codes, scales = (
-            self.read(module, (outputs, inputs)).byte(),
-            self.read(module, (outputs, inputs // group)),
-        )
-        return Weight(codes, self.kind, scales, scales.byte() if self.kind == "int4" else None, group)
+        quantized = self.kind != "mxfp4" and "proj" in module
+        return self._weight(module, outputs, inputs, self.kind if quantized else "float")
 
     def stacked(self, name, count, outputs, inputs, **layout):
-        if self.kind not in ("fp4", "mxfp4"):
-            return super().stacked(name, count, outputs, inputs, **layout)
-        group = 16 if self.kind == "fp4" else 32
-        codes, scales = self.read(name, (outputs, inputs)).byte(), self.read(name, (outputs, inputs // group))
-        return [lambda: Weight(codes, "fp4", scales, None, group)] * count
+        weight = self._weight(name, outputs, inputs, self.kind.removeprefix("mx"))
+        return [lambda: weight] * count
+
+    def _weight(self, name, outputs, inputs, kind):
+        if kind == "float" or inputs % self.group:
+            return Weight(self.read(name, (outputs, inputs)))
+        codes, scales = self.read(name, (outputs, inputs)), self.read(name, (outputs, inputs // self.group))
+        return Weight(codes.byte(), kind, scales, scales.byte() if kind == "int4" else None, self.group)
 
 
-def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float", whole_experts=False):
-    """The last rank's. Its group's `calls` lists the collectives. A quantized model has fp8 pages."""
+def loader(
+    config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float", whole_experts=False, group=0
+):
+    """The last rank's. `ranks.group.calls` lists the collectives. A quantized model has fp8 pages."""
     calls = []
-    group = SimpleNamespace(
+    backend = SimpleNamespace(
         calls=calls,
         allreduce=lambda parts, _: calls.append(("allreduce", parts[0].dtype)),
         _allgather_base=lambda _, part, __: calls.append(("allgather", part.dtype)),
@@ -124,9 +125,9 @@ def loader(config, dtype=torch.bfloat16, tp=1, max_model_len=4096, kind="float",
         (Path(folder) / "config.json").write_text(json.dumps(config))
         parts = (
             Config(Path(folder)),
-            _NoWeights(kind),
+            _NoWeights(kind, group),
             TritonKernels(dtype, META),
-            Collectives(tp - 1, tp, group, whole_experts),
+            Collectives(tp - 1, tp, backend, whole_experts),
         )
     return Loader(*parts, 16, max_model_len, Formats(fp8_pages=kind != "float"))
 

@@ -1,6 +1,7 @@
 """A model's outline, beside transformers' model and the tensors of a checkpoint."""
 
 import fnmatch
+import json
 import math
 
 import pytest
@@ -21,9 +22,17 @@ from tests.checkpoints import FAMILIES, make_checkpoint
 
 def their_weights(folder):
     """The elements of the matrices of transformers' model, which is built on the meta device."""
-    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    content = json.loads((folder / "config.json").read_text())
+    # Kimi K2's publisher uses DeepSeek-V3's class, and transformers has none of its own.
+    reader = transformers.DeepseekV3Config if content["model_type"] == "kimi_k2" else transformers.AutoConfig
+    config = reader.from_pretrained(folder, trust_remote_code=False)
+    text = config.get_text_config()
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            model = transformers.AutoModelForCausalLM.from_config(text, trust_remote_code=False)
+        else:
+            whole = transformers.AutoModelForImageTextToText.from_config(config)
+            model = torch.nn.ModuleList([whole.model.language_model, whole.lm_head])
     # A convolution's taps are [channels, 1, width], and Kimi's A_log is [1, 1, heads, 1].
     return sum(
         each.numel()
