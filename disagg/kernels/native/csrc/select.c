@@ -99,10 +99,13 @@ INLINE long weighted_floats(const struct index *x) {
 }
 
 // Adds weight * ReLU(query . key) to each key's lanes of `totals`, for HEAD_VECTORS vectors of heads.
-// `queries` is [dim + 1][HEAD_VECTORS][LANES], and ends with the heads' weights.
-INLINE void add_weighted(vec totals[KEYS_AT_ONCE], const float *queries, const float *keys, long dim) {
+// `queries` is [dim + 1][HEAD_VECTORS][LANES], and ends with the heads' weights. The keys at `ahead` are
+// prefetched bit by bit, since a burst would wait for memory.
+INLINE void add_weighted(vec totals[KEYS_AT_ONCE], const float *queries, const float *keys, long dim,
+                         const bf16 *ahead) {
     vec sums[KEYS_AT_ONCE][HEAD_VECTORS] = {0};
     for (long i = 0; i < dim; i++, queries += HEAD_VECTORS * LANES) {
+        prefetch(ahead + i * KEYS_AT_ONCE);
         UNROLL for (int k = 0; k < KEYS_AT_ONCE; k++) {
             UNROLL for (int j = 0; j < HEAD_VECTORS; j++) sums[k][j] =
                 fmadd(splat(keys[k * dim + i]), load(queries + j * LANES), sums[k][j]);
@@ -121,25 +124,26 @@ static void score_weighted(const struct select_groups *s, long row, long groups,
     const struct index *x = &s->index;
     const int32_t *page_table = page_table_of(&s->batch, row);
     const long width = HEAD_VECTORS * LANES;
-    long dim = x->head_dim, distance = PAGES_AHEAD * x->page_size / x->every;
+    long dim = x->head_dim, per_page = x->page_size / x->every;
     float *keys = packed + (dim + 1) * padded_heads(x);
-    memset(packed, 0, (keys - packed) * sizeof(float));
+    memset(packed, 0, weighted_floats(x) * sizeof(float));
     for (long h = 0; h < x->heads; h++) {
         float *column = packed + (h - h % width) * (dim + 1) + h % width;
         for (long i = 0; i < dim; i++) column[i * width] = row_of(s->q, row)[h * dim + i];
         column[dim * width] = row_of(s->weights, row)[h];
     }
-    for (long first = 0; first < groups; first += KEYS_AT_ONCE) {
-        for (long k = 0; k < KEYS_AT_ONCE; k++) {
-            const bf16 *key = key_of(x, page_table, least(first + k, groups - 1));
-            prefetch_bytes(key_of(x, page_table, least(first + k + distance, groups - 1)),
-                           dim * sizeof(bf16));
-            for (long i = 0; i < dim; i++) keys[k * dim + i] = widen(key[i]);
+    for (long first = 0; first < groups; first += per_page) {
+        const bf16 *key = key_of(x, page_table, first);
+        const bf16 *ahead = key_of(x, page_table, least(first + PAGES_AHEAD * per_page, groups - 1));
+        for (long group = first, end = least(first + per_page, groups); group < end; group += KEYS_AT_ONCE) {
+            long count = least(KEYS_AT_ONCE, end - group);
+            for (long i = 0; i < count * dim; i++) keys[i] = widen(key[i]);
+            vec totals[KEYS_AT_ONCE] = {0};
+            for (long h = 0; h < x->heads; h += width)
+                add_weighted(totals, packed + h * (dim + 1), keys, dim, ahead);
+            for (long k = 0; k < count; k++) scores[group + k] = ordered(sum_lanes(totals[k]));
+            key += count * dim, ahead += count * dim;
         }
-        vec totals[KEYS_AT_ONCE] = {0};
-        for (long h = 0; h < x->heads; h += width) add_weighted(totals, packed + h * (dim + 1), keys, dim);
-        for (long k = 0; k < least(KEYS_AT_ONCE, groups - first); k++)
-            scores[first + k] = ordered(sum_lanes(totals[k]));
     }
 }
 
