@@ -36,6 +36,10 @@ MODELS = {
 OTHER_CACHES = {
     "windows": ("gemma3", {"num_hidden_layers": 2, "sliding_window_pattern": 2}),
     "latents": ("deepseek_v3", {"num_hidden_layers": 1, "num_key_value_heads": 2, "q_lora_rank": None}),
+    "chosen-latents": (  # the second layer reuses the first one's choice
+        "glm_moe_dsa",
+        {"num_hidden_layers": 2, "num_key_value_heads": 2, "index_n_heads": 8, "index_topk": 72},
+    ),
     "channel-decays": (
         "kimi_linear",
         {
