@@ -61,6 +61,7 @@ def launch(config, model):
     """Runs steps of all sizes through the model's first layers, among which is every kind that it has."""
     kind, group = weight_format(config.quantization)
     content = json.loads((config.folder / "config.json").read_text())
+    content.pop("quantization_config", None)  # it may be incomplete without hf_quant_config.json
     load = published.loader(content, kind=kind, group=group)
     kinds = config.layer_types()
     count = max(needed_layers(model), 1 + max(map(kinds.index, kinds)))
