@@ -84,8 +84,8 @@ class Parts:
             for (kept, (heads, tensors, dim), dtype, total), layers in alike
         ]
         specs = tuple(spec for spec, _ in joined)
-        # Only K and V are ever packed: latents and an indexer's keys have one order in every kernel set.
-        packed = self._kernels.packed_kv and any(spec.tensors == 2 for spec in specs)
+        # Latents and an indexer's keys have one order in every kernel set, so pages of those alone are plain.
+        packed = self._kernels.packed_kv and {spec.tensors for spec in specs} != {1}
         layout = CacheLayout(0, 0, 0, self._page_size, self._dtype, packed, states, specs)
         page, *windows = (
             [Run(total, layout.head_bytes(spec)) for spec, total in joined if spec.window == window]
