@@ -150,6 +150,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 12,
         "num_key_value_heads": 4,
     },
+    # "joint-norm" has MiniMax-M2's attention and routing, at about the size of "hybrid".
+    "joint-norm": _COMMON
+    | {
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "model_type": "minimax_m2",
+        "bos_token_id": 1,  # transformers' default lies outside this vocabulary
+        "vocab_size": 49152,
+        "num_hidden_layers": 10,
+        "hidden_size": 768,
+        "intermediate_size": 384,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "rotary_dim": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     # "kda" has Kimi Linear's kinds of attention and no experts, at about the size of "hybrid".
     "kda": _COMMON
     | {
@@ -165,6 +181,60 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 6,
         "num_key_value_heads": 6,
         "linear_num_heads": 6,
+    },
+    # "dsa" has GLM-5.2's sparse latent attention and no experts, at about the size of "hybrid".
+    "dsa": _COMMON
+    | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "first_k_dense_replace": 12,
+        "hidden_size": 768,
+        "intermediate_size": 2304,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 6,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_n_heads": 16,
+        "index_topk": 512,
+        "index_topk_freq": 2,
+        "index_skip_topk_offset": 1,
+    },
+    # "gemma4" has the kinds of layers of Gemma 4's small models, and 135M parameters.
+    "gemma4": _COMMON
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "layer_types": ["sliding_attention", "sliding_attention", "sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 4,
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "global_head_dim": 256,
+        "vocab_size_per_layer_input": 49152,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 30.0,
+    },
+    # "gpt-oss" has gpt-oss's kinds of layers, and 132M parameters.
+    "gpt-oss": _COMMON
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "vocab_size": 49152,
+        "num_hidden_layers": 12,
+        "hidden_size": 768,
+        "intermediate_size": 352,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
     },
 }
 

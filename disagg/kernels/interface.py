@@ -15,14 +15,22 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.hyper import HyperKernels
+from disagg.kernels.joint_norm import JointNormKernels
 from disagg.kernels.ngram import NgramKernels
+from disagg.kernels.pointwise import PointwiseKernels
 from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
 from disagg.kernels.weight import Weight
 
 ExpertWeights = Sequence[Weight] | Tensor
 # "geglu" is "swiglu" with GELU's tanh approximation in place of SiLU.
-Activation = Literal["swiglu", "geglu", "relu2"]
+# "clamped_swiglu" is gpt-oss's: gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), where the gate is first
+# limited to SWIGLU_LIMIT from above, and up on both sides.
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]
+GATED = ("swiglu", "geglu", "clamped_swiglu")  # these make each output from a gate row and an up row
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+# The id that `route` gives a chosen expert of another rank. It is above every real id.
+ELSEWHERE = 1 << 30
 
 M = TypeVar("M")  # a weight matrix, in the kernel set's own layout
 E = TypeVar("E")  # one layer's experts, in the kernel set's own layout
@@ -63,12 +71,34 @@ class Batch:
         """Returns the page table of the layers with this window, where 0 stands for no window."""
         return self.window_tables[window] if window else self.page_table
 
+    def of_rows(self, rows: Tensor) -> "Batch":
+        """Returns a batch in which each of `rows` is a sequence, for layers that only read the pages."""
+        owners, positions, count = self.sequences[rows], self.positions[rows], len(rows)
+        starts = torch.arange(count + 1, dtype=torch.int32, device=rows.device)
+        return Batch(
+            tokens=self.tokens[rows],
+            positions=positions,
+            sequences=starts[:-1],
+            starts=starts,
+            lengths=positions + 1,
+            page_table=self.page_table[owners],
+            slots=self.slots[owners],
+            fresh=self.fresh[owners],
+            stepwise=self.stepwise[owners],
+            longest=1,
+            stepwise_rows=count,
+            chunked=self.chunked,
+            window_tables={window: table[owners] for window, table in self.window_tables.items()},
+        )
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
     """The shape and parameters of one attention layer.
 
-    The layer's `qkv` input is all the query heads, then the key heads, then the value heads.
+    The layer's `qkv` input is all the query heads, then the key heads, then the value heads. `inputs`
+    says which of those it has. With "qk", the values are the keys before their norm and rotation. With "q",
+    the layer stores nothing, and attends to the K and V that another layer has stored.
     """
 
     heads: int
@@ -82,6 +112,23 @@ class AttentionSpec:
     eps: float = 0.0
     window: int = 0  # if positive, a token attends to itself and the `window - 1` tokens before it
     skips_first: bool = False  # no token attends to position 0, and that position's own result is undefined
+    inputs: Literal["qkv", "qk", "q"] = "qkv"
+    v_norm: bool = False  # values pass through an RMSNorm without weights; this needs `q_norm` too
+    # If set, rotary pairs are (i, i + head_dim / 2), and those beyond the table's width are not rotated.
+    pairs_halves: bool = False
+    sinks: Tensor | None = None  # [heads] the score of one more key in each softmax, whose value is zero
+
+    @property
+    def input_heads(self) -> int:
+        """The number of heads in `qkv`."""
+        return self.heads + (len(self.inputs) - 1) * self.kv_heads
+
+    @property
+    def pair_distance(self) -> int:
+        """How far apart the two elements of a rotary pair lie in a head."""
+        if self.rotary is None:
+            return 0
+        return self.head_dim // 2 if self.pairs_halves else self.rotary.shape[2]
 
 
 @dataclass(frozen=True)
@@ -97,7 +144,7 @@ class LatentSpec:
     rotary_dim: int  # the width of the rotary key, and of each head's rotary query
     page_size: int
     scale: float
-    rotary: Tensor  # as in `AttentionSpec`
+    rotary: Tensor | None  # as in `AttentionSpec`
     norm: Tensor  # [rank] the weights of the latent's RMSNorm
     eps: float
 
@@ -143,8 +190,12 @@ class RoutingSpec:
     normalize: bool  # whether the chosen scores are divided by their sum
     scale: float = 1.0  # multiplies the chosen scores, after any normalization
     bias: Tensor | None = None  # [experts] added to the scores to choose experts, but not to weight them
+    # If this rank holds only some of the experts: those. Ids then count from the first of them, and any other
+    # choice has the id `ELSEWHERE` and the weight 0.
+    held: range | None = field(default=None, kw_only=True)
     groups: int = 1  # only the `top_groups` groups whose two best scores sum highest are eligible
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts] each expert's own factor, beside `scale`
 
 
 class Kernels(Protocol[M, E]):
@@ -165,6 +216,12 @@ class Kernels(Protocol[M, E]):
 
     @property
     def ngram(self) -> NgramKernels: ...
+
+    @property
+    def joint_norm(self) -> JointNormKernels: ...
+
+    @property
+    def pointwise(self) -> PointwiseKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""
@@ -190,8 +247,15 @@ class Kernels(Protocol[M, E]):
         Only `linear` takes the joined matrix.
         """
 
-    def experts(self, up: ExpertWeights, down: ExpertWeights, activation: Activation) -> E:
-        """Copies one layer's experts into the set's layout.
+    def experts(
+        self,
+        up: ExpertWeights,
+        down: ExpertWeights,
+        activation: Activation,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> E:
+        """Copies one layer's experts into the set's layout. A bias is [experts, its matrix's rows].
 
         All of `up` must have one shape and format, and so must all of `down`. No expert may have GPTQ's
         permutation of columns (`Weight.order`).
@@ -212,8 +276,13 @@ class Kernels(Protocol[M, E]):
     def zeros_like(self, residual: Tensor) -> Tensor:
         """Returns fp32 zeros in the shape of the residual stream, for the `..._add` calls to add to."""
 
-    def norm_add(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-        """Adds the `rms_norm` of x, unrounded, to `residual` in place. Both are contiguous fp32."""
+    def norm_add(
+        self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
+    ) -> None:
+        """Adds the `rms_norm` of x, unrounded, to `residual` in place. Both are contiguous fp32.
+
+        The sum is then multiplied by `scalar` [1], if there is one.
+        """
 
     def linear(self, x: Tensor, matrix: M) -> Tensor:
         """Returns activation(x @ weight.T + bias)."""
@@ -325,7 +394,10 @@ class Kernels(Protocol[M, E]):
     def experts_add(
         self, residual: Tensor, x: Tensor, experts: E, ids: Tensor, weights: Tensor, scale: float = 1.0
     ) -> None:
-        """Adds scale * (the sum over k of weights[:, k] * expert ids[:, k] applied to x) to `residual`."""
+        """Adds scale * (the sum over k of weights[:, k] * expert ids[:, k] applied to x) to `residual`.
+
+        A choice with the id `ELSEWHERE` must have the weight 0. It is not computed, and adds nothing.
+        """
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:
         """Adds x * sigmoid(gate) to `residual`, for fp32 x [T, hidden] and gate [T, 1]."""

@@ -56,15 +56,18 @@ class Linear(NamedTuple):
         once = self._replace(read=cache(self.read))
         return [once.map_rows(partial(part, number)) for number in range(len(widths))]
 
-    def columns(self, inputs: Heads) -> "Linear":
-        """Returns the projection cut to the input columns of this rank's heads."""
+    def columns(self, inputs: Heads, remedy: str = "") -> "Linear":
+        """Returns the projection cut to the input columns of this rank's heads.
+
+        `remedy` ends the error, if a quantized projection cannot be cut there.
+        """
 
         def read() -> Weight:
             try:
                 return self.read().columns(inputs.held.start * inputs.width, inputs.held.stop * inputs.width)
             except ValueError as error:
                 raise DisaggError(
-                    f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}"
+                    f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}{remedy}"
                 ) from None
 
         return self._replace(read=read)
@@ -142,16 +145,26 @@ class Loader:
         return self.weights.integers(self._prefix + name, dummy)
 
     def linear(
-        self, name: str, outputs: int, bias: bool = False, inputs: int | None = None, *, exact: bool = False
+        self,
+        name: str,
+        outputs: int,
+        bias: bool = False,
+        inputs: int | None = None,
+        *,
+        exact: bool = False,
+        replicated: bool = False,
     ) -> Linear:
-        spec = MatrixSpec(self._prefix + name, outputs, inputs or self.hidden, exact)
+        spec = MatrixSpec(self._prefix + name, outputs, inputs or self.hidden, exact, replicated=replicated)
         read = partial(self.weights.matrix, spec.name, spec.outputs, spec.inputs)
         return Linear(spec, read, self.read(f"{name}.bias", outputs) if bias else None)
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
+    def stacked(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Linear]:
         """Returns the projections of `count` experts, which the checkpoint stacks in the tensor `name`."""
         spec = MatrixSpec(self._prefix + name, outputs, inputs)
-        return [Linear(spec, read) for read in self.weights.stacked(spec.name, count, outputs, inputs)]
+        readers = self.weights.stacked(spec.name, count, outputs, inputs, transposed=transposed)
+        return [Linear(spec, read) for read in readers]
 
     def rows(self, name: str, *sections: Heads, bias: bool = False, exact: bool = False) -> list[Linear]:
         """Returns this rank's rows of each section of a projection whose input is the residual stream."""
@@ -203,13 +216,15 @@ class Loader:
             [self.linear(name, self.hidden, bias and not self.ranks.rank, inputs.whole).columns(inputs)]
         )
 
-    def table(self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False) -> Any:
+    def table(
+        self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False, width: int = 0
+    ) -> Any:
         """Returns `rows` of an embedding or an LM head, packed, with zeros for rows beyond the vocabulary.
 
         A table that `multiplies` is used as a head, and `--quantization` may round it. One that `embeds`
-        has its rows looked up. A tied table does both.
+        has its rows looked up. A tied table does both. `width` defaults to the hidden size.
         """
-        spec = MatrixSpec(self._prefix + name, self.config.size("vocab_size"), self.hidden)
+        spec = MatrixSpec(self._prefix + name, self.config.size("vocab_size"), width or self.hidden)
         # A rank may load a tied table twice: its share as the head, and all of it as the embedding.
         spec = self.matrices.get(spec.name, spec)
         self.matrices[spec.name] = replace(spec, embeds=spec.embeds or embeds, head=spec.head or multiplies)
@@ -242,7 +257,7 @@ class Loader:
         count: int,
         chosen: int,
     ) -> Any:
-        """Returns a layer's `count` experts, packed. `each` gives every expert's up and down projections.
+        """Returns this rank's share of `count` experts, packed. `each` gives their up and down projections.
 
         `shapes` has the (outputs, inputs) of one expert's whole matrices, by their `MatrixSpec.name`. A token
         chooses `chosen` experts.
@@ -255,8 +270,9 @@ class Loader:
             ups, downs = zip(*each(), strict=True)
             stacked = [Weight.stack(_alike([self._weight(part) for part in up])) for up in ups]
             down = [self._weight(part) for part in downs]
+            biases = _biases(ups), _biases([[part] for part in downs])
             return self.kernels.experts(
-                _alike(stacked, ordered=False), _alike(down, ordered=False), activation
+                _alike(stacked, ordered=False), _alike(down, ordered=False), activation, *biases
             )
 
         return self.keep(self._prefix + "experts", pack)
@@ -284,6 +300,12 @@ class Loader:
     ) -> Part:
         """Reserves room in the cache for one of a layer's tensors. `Part` describes the arguments."""
         return self.parts.add(Part(self._prefix + name, kept, shape, order, dtype))
+
+
+def _biases(experts: Sequence[Sequence[Linear]]) -> Tensor | None:
+    """Returns a row for each expert with the biases of its projections, or None if they have none."""
+    biases = [part.bias for parts in experts for part in parts if part.bias is not None]
+    return torch.cat(biases).view(len(experts), -1) if biases else None
 
 
 def _runs_of_like(weights: list[Weight]) -> list[list[Weight]]:

@@ -213,7 +213,7 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
 
 
 def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:
-    """Returns an estimate of the bytes of each of a model's matrices, as this worker would load it.
+    """Returns an estimate of the bytes of each of a model's matrices, over all of this worker's ranks.
 
     A `mapped` table takes none: its pages are those of its files, which the operating system may drop.
     """
@@ -222,19 +222,23 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
     options = spec.options
     widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
     kind = None if options.quantization == "published" else options.quantization
-    body_bits = config.quantization.bits if config.quantization else FORMATS[kind].bits if kind else None
+    declared, rounded_bits = config.quantization, FORMATS[kind].bits if kind else None
+    expert_bits = declared.bits if declared else rounded_bits
+    dense_bits = rounded_bits if declared and declared.experts_only else expert_bits
     head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
+    matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
+    listed = config.unquantized.among([matrix.name for matrix in matrices])
 
     def element_bytes(matrix: "MatrixSpec") -> float:
         if matrix.mapped:
             return 0
+        body_bits = rounded_bits if matrix.name in listed else expert_bits if matrix.count > 1 else dense_bits
         bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
         if bits and not widened:
             return bits / 8 + _SCALE_BYTES
         return 4 if options.dtype == "float32" else 2
 
-    matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
-    return {matrix: matrix.elements * element_bytes(matrix) for matrix in matrices}
+    return {matrix: matrix.copies(spec.tp) * matrix.elements * element_bytes(matrix) for matrix in matrices}
 
 
 def _tables(config: Config, load_format: str) -> Tables:

@@ -54,10 +54,41 @@ def gemma3(hidden, inner, heads, kv_heads, head_dim, window):
     }
 
 
+def gemma4(hidden, inner, heads, kv_heads, global_kv_heads=None):
+    """A sliding layer and a full one. The heads' widths and the vocabulary are the config's defaults."""
+    return {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 2,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "attention_k_eq_v": bool(global_kv_heads),
+        "num_global_key_value_heads": global_kv_heads,
+        "hidden_size_per_layer_input": 0,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+    }
+
+
 MODELS = published.MODELS | {
     "gemma-3-1b": gemma3(1152, 6912, 4, 1, 256, 512),
     "gemma-3-27b": gemma3(5376, 21504, 32, 16, 128, 1024),
     "gemma-3-default": gemma3(2304, 9216, 8, 4, 256, 4096),  # transformers' default sizes
+    "gemma-4-E2B": gemma4(1536, 6144, 8, 1)
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * ["sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+    },
+    "gemma-4-26B-A4B": gemma4(2816, 2112, 16, 8, global_kv_heads=2)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma-4-31B": gemma4(5376, 21504, 32, 16, global_kv_heads=4),
+    # The other sizes of gpt-oss are the config's defaults.
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32},
+    "gpt-oss-120b": {"model_type": "gpt_oss", "num_hidden_layers": 2},
     "DeepSeek-V3": {  # the sizes of its latents are the config's defaults
         "model_type": "deepseek_v3",
         "num_hidden_layers": 2,
@@ -66,6 +97,19 @@ MODELS = published.MODELS | {
         "hidden_size": 7168,
         "intermediate_size": 18432,
         "num_attention_heads": 128,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
+    "GLM-5.2": {  # the sizes of its latents and indexer are the config's defaults
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "index_topk_pattern": "FS",
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "intermediate_size": 12288,
+        "num_attention_heads": 64,
         "n_routed_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
@@ -93,6 +137,17 @@ MODELS = published.MODELS | {
         "shared_expert_intermediate_size": 640,
         "ple_layer_ids": [1],
     },
+    "MiniMax-M2": {
+        "model_type": "minimax_m2",
+        "num_hidden_layers": 1,
+        "vocab_size": 200064,
+        "hidden_size": 3072,
+        "intermediate_size": 1536,
+        "num_attention_heads": 48,
+        "rotary_dim": 64,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+    },
     "LFM2-8B-A1B": {
         "model_type": "lfm2_moe",
         "layer_types": ["conv", "full_attention"],
@@ -118,6 +173,7 @@ MODELS = published.MODELS | {
         "moe_intermediate_size": 1024,
     },
 }
+MODELS["DeepSeek-V3.2"] = MODELS["DeepSeek-V3"] | {"model_type": "deepseek_v32"}
 SHARDED = ("Qwen3-Next-80B-A3B/4", "Nemotron-3-Super-120B-A12B/8", "DeepSeek-V3/8")
 QUANTIZED = (
     "Qwen3-30B-A3B:fp8",
@@ -126,16 +182,24 @@ QUANTIZED = (
     "Qwen3.6-27B:fp4",
     "gemma-3-27b:int4",
     "gemma-3-1b:fp8",
+    "gemma-4-31B:fp4",
+    "gemma-4-26B-A4B:fp4",
+    "gpt-oss-20b:mxfp4",
+    "gpt-oss-120b/4:mxfp4",
     "DeepSeek-V3/8:fp8",
+    "MiniMax-M2/8e:fp8",
+    "DeepSeek-V3.2/8:fp8",
+    "GLM-5.2/8:fp4",
 )
 DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-Linear-48B-A3B+ngram")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_prepare_channels", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
+_SERVING = []  # holds the runner, once it has started and while it runs steps
 
 
-def start(config, dtype, tp, kind, method):
-    speculation, load = Speculation(method) if method else None, loader(config, dtype, tp, kind=kind)
+def start(load, method=""):
+    speculation = Speculation(method) if method else None
     runner = GraphRunner(load, 64, speculation, graphs=True, max_prefill_tokens=4096)
     runner.attach(KVPool(runner.layout, 1000, 64, *[1000] * len(runner.layout.groups.windows), device=META))
     return runner
@@ -153,6 +217,15 @@ def launch_steps(runner):
     asked = 2 if method else 0
     for count, drafts, inputs in ((1, 0, []), (1, 1, []), (33, 2, []), (64, 0, []), (2, 3, work.inputs[2:])):
         runner.launch(streams(count, drafts if method else 0, asked, inputs))
+
+
+def serve(runner):
+    """Launches the steps of `launch_steps`, and marks any kernel that they compile as late."""
+    _SERVING.append(runner)
+    try:
+        launch_steps(runner)
+    finally:
+        _SERVING.clear()
 
 
 def launch_windows_and_latents(dtype):
@@ -174,7 +247,7 @@ def launch_windows_and_latents(dtype):
 
 
 def launch_sparse_attention(dtype):
-    """Launches the kernels of Qwen4's indexer and sparse attention, at its published sizes."""
+    """Launches the kernels of Qwen4's and DeepSeek-V3.2's sparse attention, at their published sizes."""
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device=META)
@@ -187,6 +260,12 @@ def launch_sparse_attention(dtype):
     sparse.keep_recent(qk[:, -128:], recent, batch)
     spec, q = AttentionSpec(16, 2, 256, 16, 0.1, None), empty(4, 16 * 256)
     sparse.attention(q, spec, empty(9, 2, 2, 16 * 256), batch, q, index, chosen)
+
+    index, keys = replace(index, heads=64, every=1, top=2048, k_bias=weight), empty(9, 1, 1, 16 * 128)
+    q = sparse.token_store(empty(4, 64 * 128), empty(4, 128), index, keys, batch)
+    chosen = sparse.select(q, index, keys, batch, empty(4, 64))
+    paged = LatentSpec(16, 512, 64, 16, 0.1, None, weight, 1e-6), empty(9, 1, 1, 16 * 576), batch
+    sparse.latent_attention(empty(4, 16 * 512), empty(4, 16 * 64), *paged, index, chosen)
 
 
 def launch_streams(dtype):
@@ -229,6 +308,28 @@ def launch_gated_conv_and_channel_decays(dtype):
     kernels.gated_delta(empty(4, 3 * 4096), empty(4, 4096), empty(4, 32), spec, state, batch)
 
 
+def launch_joint_norm(dtype):
+    """Launches the kernels of MiniMax-M2's norms over all heads, at its published sizes."""
+    norm, qkv = TritonKernels(dtype, META).joint_norm, torch.empty(4, 8192, dtype=dtype, device=META)
+    squares = norm.mean_squares(qkv, (6144, 1024))
+    norm.normalize(qkv, (6144, 1024), squares[None], squares.new_empty(7168), 1e-6)
+
+
+def launch_wide_heads_and_sinks(dtype):
+    """Launches the kernels that only Gemma 4 and gpt-oss use, without the models' many products."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
+    wide = AttentionSpec(16, 2, 512, 16, 1.0, None)
+    kernels.attention(empty(4, 16 * 512), wide, empty(9, 2, 2, 16 * 512), batch)
+    sinking = AttentionSpec(64, 8, 64, 16, 0.1, None, sinks=empty(64, dtype=torch.float32))
+    kernels.attention(empty(4, 64 * 64), sinking, empty(9, 8, 2, 16 * 64), batch)
+    kernels.pointwise.geglu(empty(4, 256), empty(4, 256, dtype=torch.float32))
+    kernels.pointwise.soft_cap(empty(4, 262144, dtype=torch.float32), 30)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -258,9 +359,9 @@ def ambiguous_globals(function):
     return [name for name, each in values.items() if len(each) > 1]
 
 
-def compile_all(architecture, models, dtype):
-    """`models` are written NAME[/RANKS][:KIND OF WEIGHT][+PROPOSER]."""
-    target, found, cached, serving = GPUTarget("cuda", architecture, 32), {}, set(), []
+def only_compile(architecture):
+    """Makes every later launch compile its kernel and not run it. Returns a table that gets their facts."""
+    target, found, cached = GPUTarget("cuda", architecture, 32), {}, set()
     triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: (
         cache_hit and cached.add(metadata["hash"])
     )
@@ -285,24 +386,32 @@ def compile_all(architecture, models, dtype):
                 "waits_first": waits_first(ptx),
                 "options": str(options),
                 "cached": compiled.hash in cached,  # whether an earlier process had compiled it
-                "late": bool(serving),
+                "late": bool(_SERVING),
                 "ambiguous": ambiguous_globals(function),
             }
             found[compiled.hash] = facts | resources(compiled)
 
     triton.JITFunction.run = compile_only
+    return found
+
+
+def compile_all(architecture, models, dtype):
+    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER]. With e, ranks hold whole experts."""
+    found = only_compile(architecture)
     for model in models:
         model, _, method = model.partition("+")
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
-        runner = start(MODELS[name], dtype, int(tp or 1), kind or "float", method)
-        serving.append(model)
-        launch_steps(runner)
-        serving.clear()
+        ranks = int(tp.rstrip("e") or 1)
+        serve(
+            start(loader(MODELS[name], dtype, ranks, kind=kind or "float", whole_experts="e" in tp), method)
+        )
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
+    launch_wide_heads_and_sinks(dtype)
     launch_streams(dtype)
     launch_gated_conv_and_channel_decays(dtype)
+    launch_joint_norm(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())

@@ -32,6 +32,7 @@ class Family:
     # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
     prediction: str = ""
     float16: bool = True  # False if the trained models' activations overflow float16
+    mxfp4: bool = False  # True if the experts may be stored as `quant_method` "mxfp4" describes
     # Returns a config's options in our spelling, where that takes more than `aliases`, which apply first.
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
@@ -56,6 +57,21 @@ def layer_numbers(name: str, value: Any, layers: range) -> list[int]:
     if not isinstance(value, list) or any(layer not in layers for layer in value):
         raise DisaggError(f"config.json: {name} must list layers from {layers[0]} to {layers[-1]}")
     return value
+
+
+def kinds_of_layers(name: str, value: Any, layers: int, *kinds: str) -> list[str]:
+    """Returns the `value` of the option `name`, which must list one of `kinds` for each layer."""
+    if not isinstance(value, list) or len(value) != layers or any(kind not in kinds for kind in value):
+        raise DisaggError(f"config.json: {name} must be {' or '.join(map(json.dumps, kinds))} for each layer")
+    return value
+
+
+def mlp_layer_types(given: dict[str, Any], layers: int, default_dense: int) -> list[str]:
+    """Returns "dense" or "sparse" for each layer. By default, `first_k_dense_replace` layers are dense."""
+    dense = given.get("first_k_dense_replace", default_dense)
+    dense = positive("first_k_dense_replace", dense) if dense else 0
+    kinds = given.get("mlp_layer_types", ["dense" if layer < dense else "sparse" for layer in range(layers)])
+    return kinds_of_layers("mlp_layer_types", kinds, layers, "dense", "sparse")
 
 
 ROPE = """

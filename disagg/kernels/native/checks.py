@@ -17,19 +17,20 @@ PagedSpec = AttentionSpec | LatentSpec | IndexSpec
 _SPAN = 32  # the max tokens of one sequence that attention.c computes in one pass over the keys
 
 
-def check_indices(name: str, indices: Tensor, limit: int) -> None:
-    """Raises ValueError unless every int32 index is from 0 to `limit` - 1.
+def check_indices(name: str, indices: Tensor, limit: int, blank: int | None = None) -> None:
+    """Raises ValueError unless every int32 index is from 0 to `limit` - 1, or is `blank`.
 
     The indices are read as unsigned, so a negative one counts as too large.
     """
-    if indices.numpy().view(np.uint32).max(initial=0) >= limit:
+    values = indices.numpy().view(np.uint32)
+    if (values if blank is None else values[values != blank]).max(initial=0) >= limit:
         raise ValueError(f"{name} must be from 0 to {limit - 1}")
 
 
 class CheckedLayer:
     """An attention layer's or indexer's spec and cache, validated and laid out as fields of C structs."""
 
-    pages: tuple[int, ...]  # pages.h's `struct pages`, or indexer.c's `struct index`
+    pages: tuple[int, ...]  # pages.h's `struct pages`, or indexer.h's `struct index`
     rope: tuple[float, ...]  # the fields that follow it in the struct of the kernel that fills the pages
     max_positions: int
 
@@ -48,6 +49,7 @@ class CheckedLayer:
         else:
             self._check_pages(spec.kv_heads, spec.head_dim, rank=0)
             self._check_rope(spec)
+            self.rope += spec.pair_distance, len(spec.inputs) - 1, spec.v_norm
 
     def _check_index(self, spec: IndexSpec) -> None:
         sizes = spec.heads, spec.head_dim, spec.page_size, spec.every, spec.top
@@ -80,7 +82,7 @@ class CheckedLayer:
                 f"and rotary size ({spec.rotary_dim})"
             )
         self._check_pages(1, spec.rank + spec.rotary_dim, spec.rank)
-        self.max_positions = len(spec.rotary)
+        self.max_positions = 1 << 31 if spec.rotary is None else len(spec.rotary)
         self.rope = (
             address("rotary", spec.rotary, self.max_positions, 2, spec.rotary_dim // 2),
             address("norm", spec.norm, spec.rank),

@@ -29,9 +29,17 @@ class Collectives:
     rank: int = 0
     size: int = 1
     group: Any = None  # a torch.distributed backend; only running the model needs one
+    whole_experts: bool = False  # expert parallelism, which `experts.py` describes
 
     @classmethod
-    def connect(cls, rank: int, size: int, store_path: Path | str, device: torch.device | str) -> Self:
+    def connect(
+        cls,
+        rank: int,
+        size: int,
+        store_path: Path | str,
+        device: torch.device | str,
+        whole_experts: bool = False,
+    ) -> Self:
         """Joins the other ranks on this host. They meet through `store_path`, which must be a new file."""
         if size == 1:
             return cls()
@@ -43,7 +51,7 @@ class Collectives:
                 raise DisaggError("tensor parallelism on GPUs needs a torch built with NCCL")
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT
-            ranks = cls(rank, size, nccl_group(store, rank, size, options, device))
+            ranks = cls(rank, size, nccl_group(store, rank, size, options, device), whole_experts)
             # Before torch 2.16, NCCL connects at its first collective, and the file must still exist then.
             ranks.gather(torch.zeros(1, device=device))
             return ranks
@@ -51,11 +59,11 @@ class Collectives:
         gloo = c10d.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
-        return cls(rank, size, gloo(store, rank, size, options))
+        return cls(rank, size, gloo(store, rank, size, options), whole_experts)
 
     def gather(self, x: Tensor) -> tuple[Tensor, ...]:
         """Returns every rank's x, in rank order."""
-        return self._stack(x.contiguous()).unbind()
+        return self.stack(x.contiguous()).unbind()
 
     def addends(self, part: Tensor, ordered_sum: Callable[[Tensor], Tensor]) -> Tensor:
         """Returns [count, *part.shape], whose `ordered_sum` is the sum of all ranks' parts in rank order.
@@ -67,7 +75,7 @@ class Collectives:
         if self.size == 2:  # a + b equals b + a, so the all-reduce's order does not matter
             _run(self.group.allreduce, AllreduceOptions(), [part])
         elif self.size * part.nbytes <= _GATHER_BYTES or part.numel() % self.size:
-            return self._stack(part)
+            return self.stack(part)
         else:
             # Each rank sums one share of the elements, which moves the same bytes as an all-reduce.
             shares = torch.empty_like(part).view(self.size, -1)
@@ -80,7 +88,10 @@ class Collectives:
         for addend in self.gather(part) if part.is_cpu else [_in_order(self.addends(part, _in_order))]:
             total += addend
 
-    def _stack(self, x: Tensor) -> Tensor:
+    def stack(self, x: Tensor) -> Tensor:
+        """Returns [size, *x.shape]: every rank's contiguous x, in rank order."""
+        if self.size == 1:
+            return x[None]
         stacked = x.new_empty((self.size, *x.shape))
         _run(self.group._allgather_base, AllgatherOptions(), stacked.view(-1), x.view(-1))
         return stacked

@@ -1,6 +1,7 @@
 """A model's outline, beside transformers' model and the tensors of a checkpoint."""
 
 import fnmatch
+import json
 import math
 
 import pytest
@@ -21,12 +22,22 @@ from tests.checkpoints import FAMILIES, make_checkpoint
 
 def their_weights(folder):
     """The elements of the matrices of transformers' model, which is built on the meta device."""
-    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    content = json.loads((folder / "config.json").read_text())
+    # Kimi K2's publisher uses DeepSeek-V3's class, and transformers has none of its own.
+    reader = transformers.DeepseekV3Config if content["model_type"] == "kimi_k2" else transformers.AutoConfig
+    config = reader.from_pretrained(folder, trust_remote_code=False)
+    text = config.get_text_config()
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            model = transformers.AutoModelForCausalLM.from_config(text, trust_remote_code=False)
+        else:
+            whole = transformers.AutoModelForImageTextToText.from_config(config)
+            model = torch.nn.ModuleList([whole.model.language_model, whole.lm_head])
     # A convolution's taps are [channels, 1, width], and Kimi's A_log is [1, 1, heads, 1].
     return sum(
-        each.numel() for each in model.parameters() if each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1)
+        each.numel()
+        for name, each in model.named_parameters()
+        if not name.endswith("bias") and (each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1))
     )
 
 
@@ -51,7 +62,8 @@ def test_a_loaded_matrix_has_the_name_and_shape_of_the_checkpoints(checkpoint, f
             assert {width for _, width in shapes} == {matrix.inputs}
             continue
         found = [stored[each] for each in fnmatch.filter(stored, f"{name}.weight") or [name]]
-        assert {each.shape[-2:] for each in found} == {(matrix.outputs, matrix.inputs)}
+        shape, transposed = (matrix.outputs, matrix.inputs), family == "gpt_oss" and matrix.count > 1
+        assert {each.shape[-2:] for each in found} == {shape[::-1] if transposed else shape}
         assert sum(math.prod(each.shape) for each in found) == matrix.elements
 
 
@@ -76,7 +88,7 @@ def test_a_prediction_layer_adds_its_matrices_and_its_cache(hybrid_model):
 def test_ranks_divide_only_the_layout(dense_model):
     whole, divided = (outline(Config(dense_model), tp=tp) for tp in (1, 2))
     assert divided.matrices == whole.matrices
-    assert divided.pair_products == whole.pair_products
+    assert divided.attention_products(0, 9) == whole.attention_products(0, 9)
     assert divided.layout.page_bytes == whole.layout.page_bytes // 2
 
 
@@ -124,7 +136,8 @@ def test_deepseek_v3_holds_576_values_a_token_and_layer(default, tp):
     found = outline(Config(default("deepseek_v3")), tp=tp)
     assert found.layout.prefix_bytes(1024) == 1024 * 61 * 576 * 2
     assert found.attention_products(99, 100) == 100 * 61 * 128 * (576 + 512)
-    assert found.token_products + found.head_products == pytest.approx(36.6e9, rel=0.01)
+    repeated = (tp - 1) * 61 * (1536 + 576) * 7168  # every rank computes the two projections to the latents
+    assert found.token_products + found.head_products - repeated == pytest.approx(36.6e9, rel=0.01)
 
 
 @pytest.mark.parametrize(("start", "end"), [(0, 100), (4000, 4200), (9000, 9001), (0, 9000)])
