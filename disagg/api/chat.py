@@ -17,6 +17,7 @@ from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS
 from disagg.text.rendering import Rendered, Renderer
 from disagg.text.system_messages import fit_system_messages
 from disagg.text.template import ChatTemplate
+from disagg.text.tool_results import order_results
 
 TEXT_ONLY = "the server takes only text, so describe it in words or leave it out"
 _BILLING = "x-anthropic-billing-header"
@@ -182,10 +183,11 @@ class Chat(ToolUse, ThinkingFields):
             )
         if self.documents and "documents" not in template.source:
             raise InvalidRequestError("the chat template cannot render documents", "documents")
-        messages = [message.model_dump() for message in self.messages]
+        given = fit_system_messages([message.model_dump() for message in self.messages], template)
+        messages = [dict(message) for message in order_results(given)]
         if parser := parser_for(template.source, options.tool_call_parser):
             parser.fit_chat(messages, variables, template.source)
-        rendered = renderer.render(template, fit_system_messages([*messages], template), variables)
+        rendered = renderer.render(template, messages, variables)
         last = self.messages[-1]
         self.messages = [_Message(role=last.role, content=last.content)]  # kept for `echo`
         self.chat_template_kwargs, self.documents = {}, []

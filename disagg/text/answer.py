@@ -78,8 +78,9 @@ class AnswerForm:
 
     @property
     def plain(self) -> bool:
-        """Whether the answer is all content, with no calls to parse and no reasoning to split off."""
-        return not (self.parser or (self.split_reasoning and self.thinking != "none"))
+        """Whether the answer needs no parser: it has no calls, and no reasoning to split off or to mark."""
+        reads_reasoning = self.split_reasoning or self.reasoning.special
+        return not (self.parser or (reads_reasoning and self.thinking != "none"))
 
 
 class AnswerStream(TextStream):

@@ -4,6 +4,9 @@ Agents send a reminder as a system message after each tool result. Moving those 
 prompt's beginning in every turn, and no cache would hit. So a late one keeps its place, in another role.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from disagg.text.marks import MARKS
 from disagg.text.template import ChatTemplate, Message
 
@@ -32,10 +35,10 @@ def fit_system_messages(messages: list[Message], template: ChatTemplate) -> list
         if not joins:
             groups.append([])
         groups[-1].append(message)
-    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
+    return [joined(group) if len(group) > 1 else group[0] for group in groups]
 
 
-def _joined(messages: list[Message]) -> Message:
+def joined(messages: Sequence[Message]) -> dict[str, Any]:
     """Returns the first message, with the contents and marks of them all."""
     marks, start = [], 0
     for message in messages:

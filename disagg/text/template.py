@@ -12,7 +12,9 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.text_files import read_text
@@ -22,6 +24,7 @@ Message = Mapping[str, Any]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the reasoning efforts, except "none"
 
 _END = "\ue000end of the message\ue000"  # private-use characters, which no template trims
+_DICT_ATTRIBUTES = frozenset(dir(dict))  # after a dot, these names take precedence over a key
 _PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -45,7 +48,7 @@ class ChatTemplate:
     @cached_property
     def compiled(self) -> jinja2.Template:
         # A template is code from the model's author, so it runs in Jinja's sandboxed environment.
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -112,6 +115,26 @@ class ChatTemplate:
             return text
         kept, _, after = text.rpartition(_END)
         return kept if after.startswith(" ") else kept.rstrip()  # as the template would have trimmed it
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Jinja's sandboxed environment, with shortcuts for the lookups that need none of its checks.
+
+    Some templates, such as Gemma 4's, scan the chat once for each message. The checks would then take most of
+    a long chat's time.
+    """
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) in (Namespace, LoopContext) and not attribute.startswith(
+            "_"
+        ):  # the template's own values
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        elif type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

@@ -1,7 +1,9 @@
 """The tool calls of DeepSeek-V3.1, and of V3 and R1. A turn's calls lie between `SECTION` and `END_SECTION`.
 
+V3.1:
 <｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{...}<｜tool▁call▁end｜>
 
+V3 and R1:
 <｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME
 ```json
 {...}
@@ -23,7 +25,7 @@ CALL, SEPARATOR, END_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>",
 
 _FENCE, _END_FENCE = "```json", "```"
 _AFTER_NAME = re.compile(r"[\s<]")
-_JOINS_ARGUMENTS = re.compile(r"""arguments['"]\]\s*\+""")  # in a template that takes them only as text
+_JOINS_ARGUMENTS = re.compile(r"""arguments['"]\]\s*\+""")  # a template that has this needs arguments as text
 
 
 class _Grammar(CallGrammar):
@@ -62,27 +64,17 @@ class DeepseekV31Calls(CallParser):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
 
     def _read_calls(self) -> Reading[None]:
-        """Reads one section. Its closing tags may be missing."""
-        reader = self._reader
-        reader.take(len(SECTION))
-        yield from self._expect(CALL)
-        while True:
-            yield from self._read_call()
-            yield from self._close_block(END_CALL)
-            if not (yield from reader.skip(CALL)):
-                break
-        if reader.end == "length" and CALL.startswith(reader.text):
-            reader.take(len(reader.text))
-        yield from self._close_block(END_SECTION)
+        self._reader.take(len(SECTION))
+        yield from self._read_section(CALL, END_SECTION, self._read_call)
 
     def _read_call(self) -> Reading[None]:
         yield from self._read_function(SEPARATOR)
+        yield from self._close_block(END_CALL)
 
     def _read_function(self, after_name: str) -> Reading[None]:
         reader = self._reader
         yield from reader.spaces()
-        if not (name := (yield from reader.before(_AFTER_NAME))):
-            raise ValueError("no name")
+        name = yield from self._name_before(_AFTER_NAME)
         yield from self._expect(after_name)
         reader.unread((yield from self._expect("{")))
         self._begin(name)
@@ -101,3 +93,4 @@ class DeepseekV3Calls(DeepseekV31Calls):
         yield from self._expect(f"function{SEPARATOR}")
         yield from self._read_function(_FENCE)
         yield from self._close_block(_END_FENCE)
+        yield from self._close_block(END_CALL)

@@ -21,7 +21,7 @@ from disagg.text.parsers.reader import Reading, Sink
 from disagg.text.parsers.reasoning import ReasoningFormat
 
 OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>")
+THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>", special=True)
 
 _CALL = "call:"
 _NOT_IN_KEY = r"""\s"'<:,{}\[\]"""
@@ -116,8 +116,7 @@ class Gemma4Calls(CallParser):
 
         reader.take(len(OPEN))
         yield from self._expect(_CALL)
-        if not (name := (yield from reader.before(_AFTER_NAME))):
-            raise ValueError("no name")
+        name = yield from self._name_before(_AFTER_NAME)
         yield from self._expect("{")
         self._begin(name)
         yield from self._read_members(emit)

@@ -1,4 +1,4 @@
-"""The tool calls of GLM-4.5, 4.7 and 5. GLM-4.5 and 4.6 put a newline before each of these tags.
+"""The tool calls of GLM-4.5 to 5.3. GLM-4.5 and 4.6 put a newline after the name, each key and each value.
 
 <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
 """
@@ -43,7 +43,6 @@ class GlmCalls(TaggedValuesCalls):
         reader = self._reader
         reader.take(len(OPEN))
         yield from reader.spaces()
-        if not (name := (yield from reader.before(_AFTER_NAME))):
-            raise ValueError("no name")
+        name = yield from self._name_before(_AFTER_NAME)
         yield from self._read_parameters(name)
         yield from reader.spaces()

@@ -31,7 +31,7 @@ _FUNCTIONS = "functions."
 _BODY_ENDS = (END, START, CHANNEL)  # the last two count because a model may leave out what precedes them
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # for those that gpt-oss lacks
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # levels that gpt-oss lacks
 
 _BODY = without(*(tag.replace("|", r"\|") for tag in _BODY_ENDS))
 _JSON_TYPE = f'(" json" | " "? {quoted(CONSTRAIN + "json")})?'
@@ -211,7 +211,8 @@ class HarmonyCalls(CallParser):
         """Puts reasoning where the template reads it, and keeps to the efforts that the model knows."""
         for message in messages:
             message["thinking"] = message.get("thinking") or message["reasoning"]
-            if message["tool_calls"] and message["thinking"] and message["content"]:  # it takes only one
+            if message["tool_calls"] and message["thinking"] and message["content"]:
+                # The template refuses a call that has both reasoning and content.
                 message.update(thinking=f"{message['thinking']}\n\n{message['content']}", content="")
         messages[:] = _one_call_each(messages)
         with contextlib.suppress(TypeError, KeyError, AttributeError):  # a client's variable may be anything

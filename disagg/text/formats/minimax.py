@@ -46,19 +46,13 @@ class InvokeCalls(TaggedValuesCalls):
     block: ClassVar[Block]
 
     def _read_calls(self) -> Reading[None]:
-        reader, block = self._reader, self.block
-        reader.take(len(block.open))
-        yield from self._expect(block.invoke)
-        while True:
-            name = yield from self._read_word('"', "\n")
-            yield from self._expect('">')
-            yield from self._read_parameters(name)
-            yield from reader.spaces()
-            if not (yield from reader.skip(block.invoke)):
-                break
-        if reader.end == "length" and block.invoke.startswith(reader.text):
-            reader.take(len(reader.text))
-        yield from self._close_block(block.close)
+        self._reader.take(len(self.block.open))
+        yield from self._read_section(self.block.invoke, self.block.close, self._read_call)
+
+    def _read_call(self) -> Reading[None]:
+        name = yield from self._read_word('"', "\n")
+        yield from self._expect('">')
+        yield from self._read_parameters(name)
 
 
 _BLOCK = Block(OPEN, '<invoke name="', CLOSE)

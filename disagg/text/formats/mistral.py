@@ -8,7 +8,6 @@ form, since a model writes only its own. Templates that show ids refuse any that
 """
 
 import hashlib
-import itertools
 import json
 import re
 from typing import Any
@@ -20,9 +19,10 @@ from disagg.text.parsers.loose_json import read_json
 from disagg.text.parsers.parts import label_in
 from disagg.text.parsers.reader import Reading
 from disagg.text.parsers.reasoning import ReasoningFormat
+from disagg.text.system_messages import joined
 
 OPEN, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-THINK = ReasoningFormat("[THINK]", "[/THINK]", before_close="")
+THINK = ReasoningFormat("[THINK]", "[/THINK]", before_close="", special=True)
 
 _ID_LENGTH = 9
 _ID = f"[a-zA-Z0-9]{{{_ID_LENGTH}}}"
@@ -37,26 +37,43 @@ def _short_id(given: object) -> str:
     return hashlib.sha256(str(given).encode(errors="replace")).hexdigest()[:_ID_LENGTH]
 
 
+def _is_empty_answer(message: dict[str, Any], shows_reasoning: bool) -> bool:
+    shown = message["content"] or message["tool_calls"] or (shows_reasoning and message["reasoning"])
+    return message["role"] == "assistant" and not shown
+
+
 def _alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the chat with a placeholder answer between each tool's result and a user's message after it."""
-    fitted: list[dict[str, Any]] = []
+    """Returns the chat with questions and answers in turn, for a template that refuses any other order.
+
+    Such a template does not count calls and their results. Consecutive messages of one role are joined. A
+    placeholder stands for an answer that is missing after calls, and an empty message for a first question.
+    """
+    groups: list[list[dict[str, Any]]] = []  # each group becomes one message
     for message in messages:
-        if message["role"] == "user" and fitted and fitted[-1]["role"] == "tool":
-            fitted.append({"role": "assistant", "content": "..."})
-        fitted.append(message)
-    return fitted
+        role, last = message["role"], groups[-1][-1] if groups else {"role": "system"}
+        if role == last["role"] and role in ("user", "assistant") and not last["tool_calls"]:
+            groups[-1].append(message)
+            continue
+        if role == "user" and (last["role"] == "tool" or last.get("tool_calls")):
+            groups.append([{"role": "assistant", "content": "...", "tool_calls": None}])
+        elif role == "assistant" and last["role"] == "system":
+            groups.append([{"role": "user", "content": "", "tool_calls": None}])
+        groups.append([message])
+    return [
+        joined([each for each in group if each["content"]] or group[:1])
+        | {"tool_calls": group[-1]["tool_calls"]}
+        for group in groups
+    ]
 
 
 def _keep_system_prompt(messages: list[dict[str, Any]]) -> None:
-    """Moves the system prompt into the last question, where the first templates show it only at a chat's end.
+    """Moves the system prompt into the last question, unless that question ends the chat.
 
-    They would drop it after a call.
+    Mistral's first templates show the system prompt only in a question that ends the chat.
     """
     question = next((each for each in reversed(messages) if each["role"] == "user"), None)
-    if question and question is not messages[-1]:
-        leading = [*itertools.takewhile(lambda each: each["role"] == "system", messages)]
-        question["content"] = "\n\n".join(each["content"] for each in (*leading, question))
-        del messages[: len(leading)]
+    if question and question is not messages[-1] and messages[0]["role"] == "system":
+        question["content"] = f"{messages.pop(0)['content']}\n\n{question['content']}"
 
 
 class _Grammar(CallGrammar):
@@ -90,7 +107,8 @@ class MistralCalls(JsonCalls):
     @staticmethod
     def fit_chat(messages: list[dict[str, Any]], variables: dict[str, Any], template: str) -> None:
         """Shortens the ids of calls, and rewrites what the template would refuse or drop."""
-        in_content = THINK.open in template and "reasoning_content" not in template
+        shows_reasoning = "reasoning_content" in template
+        in_content = THINK.open in template and not shows_reasoning
         for message in messages:
             for call in message["tool_calls"] or ():
                 call["id"] = _short_id(call.get("id"))
@@ -98,12 +116,13 @@ class MistralCalls(JsonCalls):
                 message["tool_call_id"] = _short_id(message.get("tool_call_id"))
             if in_content and message["reasoning"]:
                 message["content"] = THINK.open + message["reasoning"] + THINK.close + message["content"]
-            if message["tool_calls"] and "both content and tool calls" in template:  # it refuses that
-                message["content"] = ""
-        if "loop.last and system_message" in template:
-            _keep_system_prompt(messages)
+        messages[:-1] = [each for each in messages[:-1] if not _is_empty_answer(each, shows_reasoning)]
         if "must alternate" in template:
             messages[:] = _alternating(messages)
+        if "both content and tool calls" in template:  # words of the error that such a message raises
+            messages[:] = [each | {"content": ""} if each["tool_calls"] else each for each in messages]
+        if "loop.last and system_message" in template:
+            _keep_system_prompt(messages)
         if variables.get("enable_thinking") is False:
             variables["reasoning_effort"] = "none" if re.search("['\"]none['\"]", template) else "low"
         elif variables.get("enable_thinking"):
@@ -129,8 +148,7 @@ class MistralCalls(JsonCalls):
 
     def _read_named(self) -> Reading[None]:
         reader, call_id = self._reader, ""
-        if not (name := (yield from reader.before(_AFTER_NAME))):
-            raise ValueError("no name")
+        name = yield from self._name_before(_AFTER_NAME)
         if (mark := (yield from self._expect(CALL_ID, ARGUMENTS, "{"))) == CALL_ID:
             call_id = yield from reader.before(_AFTER_NAME)
             mark = yield from self._expect(ARGUMENTS)

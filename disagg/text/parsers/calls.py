@@ -149,6 +149,25 @@ class CallParser(ABC):
             reader.take(len(reader.text))
         raise ValueError("no call")
 
+    def _name_before(self, character: re.Pattern[str]) -> Reading[str]:
+        """Takes and returns a tool's name, up to a character that matches. Raises ValueError if empty."""
+        if not (name := (yield from self._reader.before(character))):
+            raise ValueError("no name")
+        return name
+
+    def _read_section(self, call: str, close: str, read_call: Callable[[], Reading[None]]) -> Reading[None]:
+        """Reads one or more calls, each after the tag `call`, and then `close`, which may be missing."""
+        reader = self._reader
+        yield from self._expect(call)
+        while True:
+            yield from read_call()
+            yield from reader.spaces()
+            if not (yield from reader.skip(call)):
+                break
+        if reader.end == "length" and call.startswith(reader.text):
+            reader.take(len(reader.text))
+        yield from self._close_block(close)
+
     def _begin(self, name: str, label: str | None = None) -> None:
         self._content.held = ""
         self._emit(Part("call", name, label=label))

@@ -22,6 +22,7 @@ class ReasoningFormat:
     close: str
     lead: str = ""  # whitespace that the model may write before its answer's first tag
     before_close: str = "\n"  # whitespace that templates write before the closing tag
+    special: bool = False  # the tags are special tokens, which an answer that is not parsed would lose
 
     # The grammar of a format whose answers are a series of messages. Such an answer may reason again after
     # `close`, and its reasoning is always split from its content.

@@ -39,10 +39,11 @@ class _HeldValue:
 
 class TaggedValuesCalls(CallParser):
     layout: ClassVar[Layout]
+    _tool = ""  # the name in the call whose parameters are being read
 
     def _read_parameters(self, name: str) -> Reading[None]:
         """Reads a call from its first parameter to its end."""
-        layout = self.layout
+        layout, self._tool = self.layout, name
         tag, separator = (yield from self._expect(layout.before_key, layout.end_call)), ""
         self._begin(name)
         self._arguments("{")
@@ -67,6 +68,8 @@ class TaggedValuesCalls(CallParser):
 
     def _read_value(self, kind: ValueType, nullable: bool) -> Reading[None]:
         """Reads a parameter's value, and emits it as JSON. A bare string streams once it cannot be "null"."""
+        if kind.is_text and not self._exact:  # only a grammar makes a model put a text in quotes
+            kind = kind._replace(bare=True)
         held, streaming = _HeldValue(), False
 
         def take(piece: str) -> None:
@@ -85,20 +88,34 @@ class TaggedValuesCalls(CallParser):
         """Passes a value's text to `sink`, and takes its closing tag.
 
         `in_string` returns whether the value so far ends inside a JSON string. With no grammar, the tag is
-        part of the value unless another parameter or the end of the call follows it.
+        part of the value unless another parameter or the end of the call follows it. Once the value has shown
+        a parameter's opening tag, as a file of XML may, that other parameter must be one of the tool's.
         """
-        reader, layout = self._reader, self.layout
-        while (yield from reader.until(sink, layout.end_value)):
-            tag = reader.take(len(layout.end_value))
-            if self._exact:
+        reader, layout, shows_parameters = self._reader, self.layout, False
+        while marker := (yield from reader.until(sink, layout.end_value, layout.before_key)):
+            tag = reader.take(len(marker))
+            if marker == layout.before_key:
+                shows_parameters = True
+            elif self._exact:
                 if not in_string():
                     return
             else:
                 tag += yield from reader.spaces()
                 follows = yield from reader.peek(layout.before_key, layout.end_call)
-                if follows or (reader.end and len(reader.text) < len(layout.end_call)):
+                if follows == layout.before_key and shows_parameters:
+                    if self._tools.declares(self._tool, (yield from self._peek_key())):
+                        return
+                elif follows or (reader.end and len(reader.text) < len(layout.end_call)):
                     return
             sink(tag)
+
+    def _peek_key(self) -> Reading[str]:
+        """Returns the key of the parameter that comes next. It takes nothing."""
+        reader, layout = self._reader, self.layout
+        pieces = [reader.take(len(layout.before_key))]
+        yield from reader.until(pieces.append, *layout.not_in_key)
+        reader.unread("".join(pieces))
+        return "".join(pieces[1:]).strip()
 
     def _as_json(self, text: str, kind: ValueType, nullable: bool) -> str:
         """Returns a parameter's text as JSON: a literal if it parses as one that fits, or else a string."""

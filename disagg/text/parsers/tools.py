@@ -29,8 +29,14 @@ class ToolSchemas:
             self._types[tool, key] = ValueType(frozenset(), False), False
             with self._reading(tool) as document:
                 kind = (parameters := Parameters(document)).type(key)
-                self._types[tool, key] = kind, kind.bare and parameters.nullable(kind)
+                self._types[tool, key] = kind, kind.is_text and parameters.nullable(kind)
         return self._types[tool, key]
+
+    def declares(self, tool: str, key: str) -> bool:
+        """Returns whether the tool's schema names this parameter, or is too complex to tell."""
+        with self._reading(tool) as document:
+            return any(key in node.get("properties", ()) for node in Parameters(document).nodes)
+        return True
 
     def allow(self, call: ToolCall) -> bool:
         """Returns whether the call is known to name a tool and to satisfy that tool's schema."""

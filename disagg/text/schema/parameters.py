@@ -23,6 +23,11 @@ class ValueType(NamedTuple):
     bare: bool  # the value is a string or perhaps a null, which a grammar writes with no quotes
     parts: tuple[object, ...] = ()
 
+    @property
+    def is_text(self) -> bool:
+        """Whether the only types are a string and perhaps a null, even if a grammar writes it in quotes."""
+        return self.types - {"null"} == {"string"}
+
 
 class Parameters:
     """Finds the types of a tool's parameters.

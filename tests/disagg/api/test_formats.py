@@ -204,3 +204,68 @@ def test_a_closing_tag_in_its_template_shows_that_a_model_may_reason(serve, show
         message = client.chat.completions.create(model="tiny", messages=HI).choices[0].message
     assert message.content == content
     assert getattr(message, "reasoning", None) == reasoning
+
+
+def _calls(*ids):
+    calls = [{"id": each, "function": {"name": each, "arguments": "{}"}} for each in ids]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def _result(call_id):
+    return {"role": "tool", "tool_call_id": call_id, "content": call_id.upper()}
+
+
+def _says(role, content):
+    return {"role": role, "content": content}
+
+
+def _shown(server, messages):
+    status, body = server.ask("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+    assert status == 200, body
+    return prompt(server)
+
+
+def test_results_follow_their_calls_in_the_order_of_the_calls(serve):
+    server = serve(chat_template="{% for each in messages %}{{ each.content }} {% endfor %}")
+    turn = [*HI, _calls("a", "b", "c")]
+    assert (
+        _shown(server, [*turn, _result("c"), _says("system", "Note"), *map(_result, "ab")])
+        == "Hi  A B C Note "
+    )
+    assert _shown(server, [*turn, *map(_result, "cxa")]) == "Hi  C X A "
+
+
+# Like Mistral's templates, this counts every message but calls and their results.
+ALTERNATING = """{# [TOOL_CALLS] #}{% set counted = namespace(index=0) %}
+{% for each in messages if each.role != "system" %}
+{{- raise_exception("empty") if each.role == "assistant" and not (each.content or each.tool_calls) -}}
+{% if each.role != "tool" and not each.tool_calls %}
+{{- raise_exception("roles must alternate") if (each.role == "user") != counted.index is even -}}
+{% set counted.index = counted.index + 1 %}
+{% endif %}{{ each.content }}|{% endfor %}"""
+
+
+def test_mistral_takes_the_histories_that_agents_send(serve):
+    server, question, answer = serve(chat_template=ALTERNATING), _says("user", "Q"), _says("assistant", "W")
+    loop = [*HI, _calls("a"), _result("a")]
+    assert _shown(server, [*HI, question]) == "Hi\n\nQ|"
+    assert _shown(server, [*HI, _says("assistant", ""), question]) == "Hi\n\nQ|"
+    assert _shown(server, [answer, question]) == "|W|Q|"
+    assert _shown(server, [*HI, _calls("a"), question]) == "Hi||...|Q|"
+    assert _shown(server, [*loop, _says("system", "Note"), question]) == "Hi||A\n\nNote|...|Q|"
+    assert _shown(server, [*HI, answer, *loop[1:], answer, question]) == "Hi|W|A|W|Q|"
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        (templates.GEMMA4, "<|channel>thought\nHm.\n<channel|>Hello."),
+        (templates.MISTRAL, "[THINK]Hm.[/THINK]Hello."),
+    ],
+    ids=["gemma4", "mistral"],
+)
+def test_reasoning_that_stays_in_the_content_keeps_its_tags(special_tags, template, answer):
+    with contextlib.closing(Served(resolve(str(special_tags)), chat_template=template)) as server:
+        say(server, answer)
+        _, reply = server.ask("/v1/chat/completions", {"messages": HI})
+    assert reply["choices"][0]["message"]["content"] == answer

@@ -1,5 +1,6 @@
 """What is particular to the formats of Gemma 4, GLM, DeepSeek, MiniMax and Mistral."""
 
+import json
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from disagg.text.formats.mistral import MistralCalls
 from tests import templates
 from tests.disagg.text.properties import Model
 from tests.disagg.text.test_parsers import parse, stream
-from tests.disagg.text.writers import dsml, gemma4, glm, minimax
+from tests.disagg.text.writers import dsml, gemma4, glm, minimax, xml
 from tests.schemas import record
 
 SCHEMA = record(text={"type": "string", "maxLength": 5}, count={"type": "integer"})
@@ -81,6 +82,23 @@ def test_the_schema_gives_a_bare_value_its_type(name, write):
     assert found == {"text": "7", "count": 7, "note": None, "names": ["a"]}
 
 
+@pytest.mark.parametrize(("name", "write"), [("glm47", glm), ("minimax_m2", minimax), ("qwen3_xml", xml)])
+@pytest.mark.parametrize(("written", "value"), [('"1.0.0"', '"1.0.0"'), (" [1] ", " [1] "), ("null", None)])
+def test_a_text_with_a_length_keeps_its_quotes_if_no_grammar_asked_for_them(name, write, written, value):
+    tools = {"f": Tool(record(text={"type": ["string", "null"], "minLength": 1}), False)}
+    answer, _ = stream(list(write(text=written)), AnswerForm("none", True, PARSERS[name], tools))
+    assert json.loads(answer.calls[0].arguments) == {"text": value}
+
+
+@pytest.mark.parametrize(("name", "write"), [("glm47", glm), ("minimax_m2", minimax), ("deepseek_v32", dsml)])
+def test_a_value_may_show_parameters_that_its_tool_lacks(name, write):
+    layout = PARSERS[name].layout
+    file = "".join(f"  {layout.before_key}{key}{layout.after_key[0]}1{layout.end_value}\n" for key in "ab")
+    for text in (file, layout.before_key):
+        assert parse(write(text=text, count=2), PARSERS[name])[2] == [("f", {"text": text, "count": 2})]
+    assert parse(write(text="x", other="y"), PARSERS[name])[2] == [("f", {"text": "x", "other": "y"})]
+
+
 def test_a_value_of_deepseek_v32_says_its_own_type():
     values = {"text": 7, "count": "7", "note": "null"}
     assert parse(dsml(**values), PARSERS["deepseek_v32"])[2] == [("f", values)]
@@ -116,9 +134,9 @@ def test_mistral_is_shown_ids_of_nine_characters(given):
 
 
 def test_mistral_s_first_templates_keep_the_system_prompt_and_take_a_question_after_a_result():
-    chat = [message("system", "A"), message("system", "B"), message("user", "Q"), *tool_loop()]
+    chat = [message("system", "A"), message("user", "Q"), *tool_loop()]
     MistralCalls.fit_chat(chat, {}, "loop.last and system_message")
-    assert chat[0]["content"] == "A\n\nB\n\nQ"
+    assert chat[0]["content"] == "A\n\nQ"
     chat.append(message("user", "Stop."))
     MistralCalls.fit_chat(chat, {}, "roles must alternate")
     assert [each["role"] for each in chat] == ["user", "assistant", "tool", "assistant", "user"]
