@@ -83,7 +83,8 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(kernels, dtype, monkeypa
 
 
 @pytest.mark.parametrize("top", [3, 700, 1090])
-def test_ties_go_to_the_earlier_groups_across_blocks_of_scores(kernels, dtype, top):
+def test_ties_go_to_the_earlier_groups_across_blocks_of_scores(kernels, dtype, monkeypatch, top):
+    monkeypatch.setattr(sparse, "_CHOICE_BLOCK", 512)
     layer = Layer(1100, every=1, top=top)
     keys, batch = layer.cache(dtype).keys, layer.batch({0: (1099, 1100), 1: (1094, 1096)})
     keys.copy_(layer.random(*keys.shape).sign())  # small integers, whose scores are exact and often equal
@@ -102,6 +103,26 @@ def test_ties_go_to_the_earlier_tokens_under_weights_of_either_sign(kernels, dty
     given = layer.random(3, heads * 128).sign().to(dtype), layer.index, keys, batch, weights.to(dtype)
     found = kernels.sparse.select(*(moved(each, kernels.device) for each in given))
     assert torch.equal(found.cpu(), REFERENCE.sparse.select(*given))
+
+
+@pytest.mark.parametrize("kind", ["distinct", "neighbours", "extremes", "nan"])
+def test_the_choice_is_exact_for_any_bits(device, kind):
+    """The scores fill two blocks and part of a third. A NaN whose bits are all set is the lowest score."""
+    count, top, generator = 2 * sparse._CHOICE_BLOCK + 5, 2048, torch.Generator().manual_seed(0)
+    picks = torch.randint(4, (count,), generator=generator)
+    scores = {
+        "distinct": torch.randn(count, generator=generator),
+        "neighbours": -1 - picks * 2.0**-23,
+        "extremes": torch.tensor([-torch.inf, -1e-45, 0, torch.inf])[picks],
+        "nan": -(picks > 0).int(),
+    }[kind].view(torch.float32)
+    chosen = torch.full((top + 1,), -1, dtype=torch.int32, device=device)
+    sparse._choose_groups[(1,)](
+        scores.to(device), chosen, ints([count - 1]).to(device), 0, count,
+        TOP=top, EVERY=1, BLOCK=sparse._CHOICE_BLOCK, num_warps=8,
+    )  # fmt: skip
+    best = scores.nan_to_num(-1).argsort(descending=True, stable=True)[:top]
+    assert chosen.tolist() == [*sorted(best.tolist()), -1]
 
 
 def test_padding_writes_no_key_of_a_token(kernels, dtype):

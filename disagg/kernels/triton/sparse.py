@@ -18,6 +18,7 @@ from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow
 _MAX_SCORES = 1 << 24  # the max scores in memory, unless the smallest slab has more
 _MIN_SLAB = 128  # rows; `_choose_groups` has a program for each, and fewer would leave most of a card idle
 _TILE_ROWS, _TILE_KEYS = 16, 64
+_CHOICE_BLOCK = 2048  # the scores that `_choose_groups` takes at a time
 _KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
 _WEIGHTED_PROGRAMS = 4096  # the programs of `_score_weighted` that are enough to fill a card
 
@@ -207,10 +208,11 @@ def _score_weighted(
 
 
 @triton.jit
-def _ordered(scores, group, count):
-    """Loads scores as integers from 0 to 2^32 - 1 in the order of the floats, and -1 from `count` on."""
-    bits = tl.load(scores + group, group < count, 0.0).to(tl.int32, bitcast=True)
-    return tl.where(group < count, (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + 0x80000000, -1)
+def _ordered(scores, first, count, BLOCK: tl.constexpr):
+    """Loads a block of scores as int32 in the order of the floats, and the least int32 from `count` on."""
+    lane = tl.arange(0, BLOCK)
+    bits = tl.load(scores.to(tl.pointer_type(tl.int32)) + first + lane, lane < count - first, -1)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @kernel("base", "room")
@@ -219,10 +221,11 @@ def _choose_groups(
 ):
     """Writes the TOP groups with one row's highest scores, in ascending order. Ties go to the earlier group.
 
-    The lowest score that is chosen is found first, four bits at a time from the highest bits.
+    A lower bound on the chosen scores is found first, two bits at a time from the highest bits. The search
+    ends early once exactly TOP scores reach the bound.
     """
     follow()
-    row, lane, digit = base + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 16)
+    row, lane, digit = base + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 4)
     count = (tl.load(positions + row) + 1) // EVERY
     scores += tl.program_id(0).to(tl.int64) * room
     chosen += row * TOP
@@ -230,23 +233,29 @@ def _choose_groups(
         for first in range(0, TOP, BLOCK):
             tl.store(chosen + first + lane, first + lane, first + lane < TOP)
         return
-    lowest, above = tl.full((), 0, tl.int64), 0  # `above` counts the scores that are known to be higher
-    for done in range(8):
-        candidates = lowest + (digit.to(tl.int64) << (28 - 4 * done))
-        reached = tl.full((16, BLOCK), 0, tl.int32)
+    # `at_least` counts the scores from `lowest` on, and `above` those that are known to be higher.
+    lowest, at_least, above, shift = tl.full((), -0x80000000, tl.int32), count, 0, 30
+    while (shift >= 0) & (at_least > TOP):
+        candidates = lowest + (digit << shift)
+        reached = tl.full((4, BLOCK), 0, tl.int32)
         for first in range(0, count, BLOCK):
-            reached += (_ordered(scores, first + lane, count)[None, :] >= candidates[:, None]).to(tl.int32)
+            reached += (_ordered(scores, first, count, BLOCK)[None, :] >= candidates[:, None]).to(tl.int32)
         counts = tl.sum(reached, 1)
-        lowest = tl.max(tl.where(counts >= TOP, candidates, 0))
+        lowest = tl.max(tl.where(counts >= TOP, candidates, lowest))
+        at_least = tl.min(tl.where(counts >= TOP, counts, at_least))
         above = tl.max(tl.where(counts >= TOP, above, counts))
+        shift -= 2
     ties, written = TOP - above, 0
     for first in range(0, count, BLOCK):
-        values = _ordered(scores, first + lane, count)
-        tied = (values == lowest).to(tl.int32)
-        taken = ((values > lowest) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
-        tl.store(chosen + written + tl.cumsum(taken, 0) - 1, first + lane, taken != 0)
-        ties -= tl.sum(tied)
-        written += tl.sum(taken)
+        values = _ordered(scores, first, count, BLOCK)
+        # One scan counts both: the higher scores in the upper half of each word, and the tied in the lower.
+        marks = tl.where(values > lowest, 1 << 16, (values == lowest).to(tl.int32))
+        so_far, total = tl.cumsum(marks, 0), tl.sum(marks)
+        place = written + (so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties) - 1
+        taken = (values > lowest) | ((values == lowest) & (so_far & 0xFFFF <= ties))
+        tl.store(chosen + place, first + lane, taken)
+        tied = tl.minimum(total & 0xFFFF, ties)
+        ties, written = ties - tied, written + (total >> 16) + tied
 
 
 class TritonSparse:
@@ -315,7 +324,7 @@ class TritonSparse:
                 )  # fmt: skip
             _choose_groups[(rows,)](
                 scores, chosen, batch.positions, base, room,
-                **choice, BLOCK=512, num_warps=8, maxnreg=MAX_REGISTERS,
+                **choice, BLOCK=_CHOICE_BLOCK, num_warps=8, maxnreg=MAX_REGISTERS,
             )  # fmt: skip
         return chosen
 
