@@ -4,8 +4,10 @@ Steps run in order on the default stream. Under Triton's interpreter, where each
 returns, `DeviceQueue` stands in for `Cuda`, so that the rest of the runner can be tested without a GPU.
 """
 
+import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -91,7 +93,7 @@ class Cuda(DeviceQueue):
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
         # `torch.cuda.graph` would first wait for the whole device, and so for the transfers that are running.
-        with _whole_device, torch.cuda.stream(stream):
+        with _whole_device, _collector_paused(), torch.cuda.stream(stream):
             # In the default mode, a transfer's or NCCL's thread that calls CUDA would spoil the capture.
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
@@ -116,3 +118,18 @@ class Cuda(DeviceQueue):
             peak = torch.cuda.max_memory_allocated() - before
             torch.cuda.empty_cache()
         return peak
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pauses the garbage collector, which must not free an earlier runner while a graph is captured.
+
+    Destroying that runner's graphs, or unpinning its n-gram table, would spoil the capture.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import threading
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ def _enter_mode():
 
 class _Graph:
     def capture_begin(self, pool, capture_error_mode):
+        cards.require(not gc.isenabled(), "the garbage collector could destroy a graph during a capture")
         thread.capture = self.calls = []
 
     def capture_end(self):
