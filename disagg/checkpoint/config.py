@@ -5,7 +5,7 @@ The file is read as plain JSON, because importing transformers would add seconds
 
 import json
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,11 @@ class Config:
         assert self.reads(name), f"{name} must be listed for its family, or a model's identity omits it"
         return self._options.get(name, default)
 
+    def inert(self, name: str) -> Any:
+        """Returns an option that no answer depends on, such as one of the prediction layer's, or None."""
+        assert name in INERT.split(), f"{name} must be listed in INERT"
+        return self._options.get(name)
+
     def flag(self, name: str) -> bool:
         return bool(self.get(name, False))
 
@@ -123,8 +128,7 @@ class Config:
 
     def layer_types(self, *implemented: str) -> list[str]:
         """Returns each layer's kind. If `implemented` lists kinds, any other kind is refused."""
-        spellings = _LAYER_SPELLINGS | self.family.layer_aliases
-        kinds = [spellings.get(str(kind), str(kind)) for kind in self.get("layer_types") or ()]
+        kinds = self.layer_kinds(self.get("layer_types") or ())
         if not kinds:
             interval = self.family.interval
             if self.reads("full_attention_interval"):
@@ -138,24 +142,10 @@ class Config:
             raise DisaggError(f"config.json: num_hidden_layers is not the {len(kinds)} of layer_types")
         return kinds
 
-    @property
-    def declares_prediction_layer(self) -> bool:
-        """Whether the config says that the model has a prediction layer. The weights may still lack it.
-
-        Qwen3-Next's config has no such option, and its publisher's weights always have the layer.
-        """
-        counts = (self._options.get(name) for name in ("mtp_num_hidden_layers", "num_nextn_predict_layers"))
-        return any(counts) or self.model_type == "qwen3_next"
-
-    def prediction_layer_types(self) -> list[str]:
-        """Returns the kinds of the blocks in Nemotron's prediction layer, by default attention and experts.
-
-        No answer depends on them, so they are no part of `computation`.
-        """
-        given = self._options.get("mtp_hybrid_override_pattern") or self._options.get("mtp_layers_block_type")
-        if not isinstance(kinds := given or "*E", str | list):
-            raise DisaggError(f"config.json: {json.dumps(kinds)} lists no blocks of a prediction layer")
-        return [_LAYER_SPELLINGS.get(str(kind), str(kind)) for kind in kinds]
+    def layer_kinds(self, listed: Iterable[object]) -> list[str]:
+        """Returns our names for the kinds of layers in a list, or in a pattern with a letter for each."""
+        spellings = _LAYER_SPELLINGS | self.family.layer_aliases
+        return [spellings.get(str(kind), str(kind)) for kind in listed]
 
     def computation(self) -> dict[str, Any]:
         """Returns the options that the model's outputs depend on.

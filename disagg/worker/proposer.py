@@ -144,10 +144,12 @@ def _has_layer(config: Config) -> bool:
 
     The tensors' names decide if they are known, since many fine-tunes drop the layer and keep its option.
     """
-    if not config.family.prediction:
+    family = config.family
+    if not family.prediction:
         return False
-    names = tensor_names(config.folder)
-    return config.family.prediction in names if names else config.declares_prediction_layer
+    if names := tensor_names(config.folder):
+        return family.prediction in names
+    return not family.prediction_count or bool(config.inert(family.prediction_count))
 
 
 def _may_default_to_mtp(spec: WorkerSpec) -> bool:

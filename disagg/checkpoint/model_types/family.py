@@ -31,6 +31,8 @@ class Family:
     forces_tokenizer: str = ""
     # If the family's module has a `prediction_layer`: a tensor that only checkpoints with that layer have.
     prediction: str = ""
+    # The option that counts those layers. Without one, the publisher's weights always have the layer.
+    prediction_count: str = ""
     float16: bool = True  # False if the trained models' activations overflow float16
     mxfp4: bool = False  # True if the experts may be stored as `quant_method` "mxfp4" describes
     # Returns a config's options in our spelling, where that takes more than `aliases`, which apply first.

@@ -42,6 +42,7 @@ ROWS = {
         },
         embedding="model.embeddings",
         prediction="mtp.layers.0.enorm.weight",
+        prediction_count="num_nextn_predict_layers",
     ),
     "granitemoehybrid": Family(
         "granitemoehybrid",

@@ -68,6 +68,7 @@ ROWS = {
         tokenizer="Qwen3_5Tokenizer",
         forces_tokenizer="qwen3_5",
         prediction=_QWEN_MTP,
+        prediction_count="mtp_num_hidden_layers",
     ),
     "qwen3_5_moe": Family(
         "qwen3_5",
@@ -79,5 +80,6 @@ ROWS = {
         tokenizer="Qwen3_5Tokenizer",
         forces_tokenizer="qwen3_5_moe qwen3_5_moe_text",
         prediction=_QWEN_MTP,
+        prediction_count="mtp_num_hidden_layers",
     ),
 }

@@ -1,7 +1,9 @@
 """Nemotron-H and Nemotron 3: each layer is Mamba-2, attention without positions, an MLP or experts."""
 
+import json
 from collections.abc import Iterator
 
+from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.models.blocks import Block, Layer
 from disagg.models.layers.attention import Attention
@@ -19,12 +21,20 @@ def build(load: Loader) -> Model:
 
 def prediction_layer(load: Loader, model: Model) -> PredictionLayer:
     """Loads Nemotron 3's prediction layer. Its first block's module has the join, and its last the norm."""
-    first, *others = kinds = load.config.prediction_layer_types()
+    first, *others = kinds = _prediction_kinds(load.config)
     if first != "full_attention" or not {*others} <= {"mlp", "moe"}:
         raise DisaggError(f"config.json: a prediction layer of {', '.join(kinds)} is not implemented")
     load /= "mtp.layers"
     names = Names("0.enorm", "0.hnorm", "0.eh_proj", f"{len(others)}.final_layernorm")
     return PredictionLayer(load, model, _blocks(load, kinds, skips_first=True), names)
+
+
+def _prediction_kinds(config: Config) -> list[str]:
+    """Returns the kinds of the prediction layer's blocks, by default attention and experts."""
+    listed = config.inert("mtp_hybrid_override_pattern") or config.inert("mtp_layers_block_type") or "*E"
+    if not isinstance(listed, str | list):
+        raise DisaggError(f"config.json: {json.dumps(listed)} lists no blocks of a prediction layer")
+    return config.layer_kinds(listed)
 
 
 def _blocks(load: Loader, kinds: list[str], *, skips_first: bool = False) -> Iterator[Block]:
