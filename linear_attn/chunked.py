@@ -99,6 +99,16 @@ def _scan(
     return torch.cat(outputs, dim=2).transpose(1, 2), memory
 
 
+def _convolve(taps: Tensor, bias: Tensor | None, past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the depthwise causal convolution of `new`, with no activation, and the next `past` inputs."""
+    length = new.shape[1]
+    inputs = torch.cat([past, new], dim=1)
+    total = inputs[:, :length] * taps[0] + (0 if bias is None else bias)
+    for i in range(1, len(taps)):
+        total.addcmul_(inputs[:, i : i + length], taps[i])
+    return total.float(), inputs[:, length:]
+
+
 def causal_conv(
     *,
     x: Tensor,
@@ -110,7 +120,8 @@ def causal_conv(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
-    return F.silu(_convolve(x, taps, bias, state, starts, slots, fresh, trial))
+    rounded = x.to(state.dtype)
+    return F.silu(_apply(partial(_convolve, taps, bias), [rounded], state, starts, slots, fresh, trial))
 
 
 def gated_conv(
@@ -126,32 +137,9 @@ def gated_conv(
     fresh: Tensor,
     trial: Tensor | None = None,
 ) -> Tensor:
-    return out_gate.float() * _convolve(
-        in_gate.float() * x.float(), taps, bias, state, starts, slots, fresh, trial
-    )
-
-
-def _convolve(
-    x: Tensor,
-    taps: Tensor,
-    bias: Tensor | None,
-    state: Tensor,
-    starts: Tensor,
-    slots: Tensor,
-    fresh: Tensor,
-    trial: Tensor | None,
-) -> Tensor:
-    """Returns the depthwise causal convolution of x, with no activation, and updates `state`."""
-
-    def convolve(past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-        length = new.shape[1]
-        inputs = torch.cat([past, new], dim=1)
-        total = inputs[:, :length] * taps[0] + (0 if bias is None else bias)
-        for i in range(1, len(taps)):
-            total.addcmul_(inputs[:, i : i + length], taps[i])
-        return total.float(), inputs[:, length:]
-
-    return _apply(convolve, [x.to(state.dtype)], state, starts, slots, fresh, trial)
+    gated = (in_gate.float() * x.float()).to(state.dtype)
+    total = _apply(partial(_convolve, taps, bias), [gated], state, starts, slots, fresh, trial)
+    return out_gate.float() * total
 
 
 def gated_delta(
