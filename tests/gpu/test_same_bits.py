@@ -38,7 +38,7 @@ OTHER_CACHES = {
     "latents": ("deepseek_v3", {"num_hidden_layers": 1, "num_key_value_heads": 2, "q_lora_rank": None}),
     "chosen-latents": (  # the second layer reuses the first one's choice
         "glm_moe_dsa",
-        {"num_hidden_layers": 2, "num_key_value_heads": 2, "index_n_heads": 8, "index_topk": 72},
+        {"num_hidden_layers": 2, "num_key_value_heads": 2, "index_n_heads": 8, "index_topk": 12},
     ),
     "channel-decays": (
         "kimi_linear",
@@ -67,6 +67,16 @@ REQUESTS = [
 ]
 
 
+# The interpreter is slow for each row beyond an indexer's budget, so these prompts are short. Every answer
+# lies beyond it, and so does the end of the prefix that the second prompt hits.
+OWN_REQUESTS = {
+    "chosen-latents": [
+        body | {"prompt": prompt(length), "max_tokens": count}
+        for body, length, count in zip(REQUESTS, (14, 17, 13), (4, 2, 9), strict=True)
+    ]
+}
+
+
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     """cases(name, device, dtype) is a router for that model, with the reference answers, made once."""
@@ -79,13 +89,15 @@ def cases(tmp_path_factory):
             flags = "--policy", "strict", "--worker-timeout", 60
             server = stack.enter_context(router(model, *flags, control=f"127.0.0.1:{free_port()}"))
             rig = Rig(server, model, folder, device, dtype)
+            case = SimpleNamespace(rig=rig, requests=OWN_REQUESTS.get(name, REQUESTS))
             # One request at a time, on one worker, in one chunk, with no reuse and no padding.
             with rig.running("decode", enable_prefix_caching=False, enforce_eager=True):
-                alone = [rig.ask([body]).answers[0] for body in REQUESTS]
-                history = REQUESTS[0]["prompt"] + alone[0][0]
-                next_turn = {"prompt": [*history, 30], "max_tokens": 2, "temperature": 0}
-                cold = rig.ask([next_turn]).answers
-            return SimpleNamespace(rig=rig, alone=alone, next_turn=next_turn, cold=cold)
+                case.alone = [rig.ask([body]).answers[0] for body in case.requests]
+                if name in MODELS:
+                    history = REQUESTS[0]["prompt"] + case.alone[0][0]
+                    case.next_turn = {"prompt": [*history, 30], "max_tokens": 2, "temperature": 0}
+                    case.cold = rig.ask([case.next_turn]).answers
+            return case
 
         yield make
 
@@ -113,14 +125,14 @@ def test_batched_and_then_a_next_turn_from_the_prefix_cache(case):
 @pytest.mark.parametrize("case", MODELS | OTHER_CACHES, indirect=True)
 def test_chunked_and_handed_off_and_then_hit_in_the_prefix_cache(case):
     with case.rig.running("decode", "prefill", max_num_batched_tokens=23):
-        cold = case.rig.ask(REQUESTS, salt="twice")
-        warm = case.rig.ask(REQUESTS[1:2], salt="twice")
+        cold = case.rig.ask(case.requests, salt="twice")
+        warm = case.rig.ask(case.requests[1:2], salt="twice")
     assert cold.answers == case.alone
     assert any(0 < item.start < item.num_prompt for item in cold.inputs)
     assert cold.counted["handoffs"] == len(REQUESTS)
     assert cold.counted["recomputed_tokens"] == 0
     assert warm.answers == case.alone[1:2]
-    assert warm.counted["cached_tokens"] == 64
+    assert warm.counted["cached_tokens"] == len(case.requests[1]["prompt"]) - 1
     assert warm.counted["handoffs"] == 1
     assert warm.counted["recomputed_tokens"] == 0
 
@@ -148,7 +160,7 @@ def test_with_drafts(case, method):
     if method == "draft_model":  # the model itself is right about greedy tokens, and often wrong about others
         config["model"] = str(case.rig.model)
     with case.rig.running("decode", plant=[draft_at_once], speculative_config=config):
-        served = case.rig.ask(REQUESTS[::2])
+        served = case.rig.ask(case.requests[::2])
     assert served.answers == case.alone[::2]
     assert served.counted["accepted_tokens"] > 0
     assert served.counted["accepted_tokens"] < served.counted["drafted_tokens"]

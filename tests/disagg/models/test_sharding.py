@@ -114,7 +114,9 @@ def test_every_unique_value_arrives_in_its_place(checkpoint, worker, family, sou
 
 
 @pytest.mark.parametrize(("source_size", "size"), [(2, 4), (4, 2)])
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "kimi_linear", "minimax_m2"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_next", "nemotron_h", "lfm2", "kimi_linear", "minimax_m2", "qwen4_moe", "deepseek_v32"]
+)
 def test_a_sequence_continues_at_another_size(checkpoint, worker, family, source_size, size):
     folder, head, tail = checkpoint(family), work(1, TOKENS[:40]), work(2, TOKENS[40:], 40)
     sources, targets = worker(folder, source_size, "float32"), worker(folder, size, "float32")

@@ -55,7 +55,10 @@ def verify(runner, accepted, **params):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "qwen3_5", "qwen3_next", "nemotron_h", "qwen4_moe", "lfm2", "kimi_linear", "minimax_m2"],
+    [
+        *("llama", "qwen3_5", "qwen3_next", "nemotron_h", "qwen4_moe", "lfm2", "kimi_linear", "minimax_m2"),
+        *("qwen4", "lfm2_moe", "deepseek_v32", "glm_moe_dsa"),
+    ],
 )
 def test_a_rejection_at_each_position_changes_no_bit(checkpoint, family):
     runner = start(checkpoint(family), kernels="native")
