@@ -1,7 +1,7 @@
 """Which entries of the cache a layer's queries read. An outline counts arithmetic and bytes from that.
 
-Each pattern counts for a sequence's queries from position `start` to `end`: `pairs` is the entries that they
-read one by one, in all, and `entries` is those that a step with all of these queries reads at least once.
+A pattern has two counts for a sequence's queries from position `start` to `end`. `pairs` counts every pair of
+a query and an entry that it reads. `entries` counts each entry once, however many of the queries read it.
 """
 
 from dataclasses import dataclass

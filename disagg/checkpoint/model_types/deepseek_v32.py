@@ -14,7 +14,7 @@ _LETTERS = {"F": "full", "S": "shared"}  # of `index_topk_pattern`
 
 
 def _respell_deepseek(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns `_respell`'s options, and refuses shared choices, which transformers would ignore."""
+    """Returns `_respell`'s options. Refuses layers without an indexer, since transformers gives each one."""
     options = _respell(given, interleaved=False)
     if "shared" in options["indexer_types"]:
         raise DisaggError(
@@ -27,17 +27,12 @@ def _respell_deepseek(given: dict[str, Any]) -> dict[str, Any]:
 def _respell(given: dict[str, Any], *, interleaved: bool) -> dict[str, Any]:
     """Lists each layer's kinds of indexer and of feed-forward layer, and says how the indexer rotates."""
     layers = positive("num_hidden_layers", given.get("num_hidden_layers"))
-    return (
-        {"indexer_rope_interleave": interleaved}
-        | given
-        | {
-            "head_dim": given.get(
-                "qk_rope_head_dim", _V3.defaults["head_dim"]
-            ),  # GLM-5.2's own has no effect
-            "mlp_layer_types": mlp_layer_types(given, layers, _DENSE_LAYERS),
-            "indexer_types": _indexer_types(given, layers),
-        }
-    )
+    options = {"indexer_rope_interleave": interleaved} | given
+    # GLM-5.2's own `head_dim` has no effect.
+    options["head_dim"] = given.get("qk_rope_head_dim", _V3.defaults["head_dim"])
+    options["mlp_layer_types"] = mlp_layer_types(given, layers, _DENSE_LAYERS)
+    options["indexer_types"] = _indexer_types(given, layers)
+    return options
 
 
 def _indexer_types(given: dict[str, Any], layers: int) -> list[str]:

@@ -20,7 +20,7 @@ _MIN_SLAB = 128  # rows; `_choose_groups` has a program for each, and fewer woul
 _TILE_ROWS, _TILE_KEYS = 16, 64
 _CHOICE_BLOCK = 2048  # the scores that `_choose_groups` takes at a time
 _KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
-_WEIGHTED_PROGRAMS = 4096  # the programs of `_score_weighted` that are enough to fill a card
+_WEIGHTED_PROGRAMS = 4096  # this many programs of `_score_weighted` fill a card
 
 
 @triton.jit

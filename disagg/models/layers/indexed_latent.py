@@ -67,7 +67,7 @@ class Indexer:
 class LatestChoice:
     """What a model's latest indexer chose, for the layers after it that have no indexer of their own.
 
-    A model has just one, since a long chunk's choice takes tens of MiB.
+    All layers share one instance, so that only one choice is in memory: a long chunk's takes tens of MiB.
     """
 
     indexer: Indexer
