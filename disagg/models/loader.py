@@ -196,7 +196,7 @@ class Loader:
         values' half takes a latent to the head's output. Both are floats, whatever the checkpoint's format.
         """
         whole = self.linear(name, heads.whole, inputs=inputs, exact=True)
-        self.matrices[whole.spec.name] = replace(whole.spec, dequantized=True)
+        self.matrices[whole.spec.name] = whole.spec
 
         @cache
         def held() -> Tensor:
@@ -207,14 +207,14 @@ class Loader:
         values = self.keep(f"{whole.spec.name}.values", lambda: pack(held()[:, key_dim:].contiguous()))
         return keys, values
 
-    def output(self, name: str, inputs: Heads, bias: bool = False) -> Any:
+    def output(self, name: str, inputs: Heads, bias: bool = False, *, replicated: bool = False) -> Any:
         """Returns this rank's columns of a projection into the residual stream, packed.
 
         The ranks' results are summed, so only rank 0 has the bias.
         """
-        return self.matrix(
-            [self.linear(name, self.hidden, bias and not self.ranks.rank, inputs.whole).columns(inputs)]
-        )
+        has_bias = bias and not self.ranks.rank
+        whole = self.linear(name, self.hidden, has_bias, inputs.whole, replicated=replicated)
+        return self.matrix([whole.columns(inputs)])
 
     def table(
         self, name: str, rows: range, *, multiplies: bool = False, embeds: bool = False, width: int = 0

@@ -13,7 +13,6 @@ class MatrixSpec:
     outputs: int
     inputs: int
     exact: bool = False  # `--quantization` does not apply to the matrix
-    dequantized: bool = False  # the matrix is held as floats, even if the checkpoint has it quantized
     embeds: bool = False  # the matrix is a table whose rows are looked up
     head: bool = False  # the matrix is a table that gives the logits; a tied one also `embeds`
     mapped: bool = False  # the table `embeds` from the checkpoint's files, and is never loaded

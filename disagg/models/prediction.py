@@ -43,7 +43,9 @@ class PredictionLayer:
         self._model, self._kernels, self._eps = model, load.kernels, load.eps
         self._embedding_norm = load.norm(names.embedding_norm, offset=norm_offset)
         self._hidden_norm = load.norm(names.hidden_norm, offset=norm_offset)
-        self._join = load.matrix([load.linear(names.join, load.hidden, inputs=2 * load.hidden)])
+        self._join = load.matrix(
+            [load.linear(names.join, load.hidden, inputs=2 * load.hidden, replicated=True)]
+        )
         self.stack = Stack(load, blocks, load.norm(names.final_norm, offset=norm_offset))
         (attention,) = (layer for block in self.stack.blocks for layer in block.cached)
         assert isinstance(attention, Attention)

@@ -65,7 +65,7 @@ class GatedMLP:
 
     def __init__(self, load: Loader, mlp: MLP, gate: str) -> None:
         self.kernels, self.mlp = load.kernels, mlp
-        self.gate = load.matrix([load.linear(gate, 1, exact=True)])
+        self.gate = load.matrix([load.linear(gate, 1, exact=True, replicated=True)])
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels = self.kernels
@@ -107,7 +107,8 @@ class Experts:
             )
         share = expert_share(load.ranks, count, load.config.size(width), width)
         self.kernels, self.routing = load.kernels, replace(routing, held=share.held)
-        self.router = load.matrix([load.linear(router, count, biased, exact=True)], fp32=fp32_router)
+        scores = load.linear(router, count, biased, exact=True, replicated=True)
+        self.router = load.matrix([scores], fp32=fp32_router)
         stacked = stacked or (
             "experts.gate_up_proj" if activation in GATED else "experts.up_proj",
             "experts.down_proj",
@@ -135,8 +136,8 @@ class LatentExperts:
 
     def __init__(self, load: Loader, mixture: Experts, width: int, bias: bool) -> None:
         self.kernels, self.mixture = load.kernels, mixture
-        self.narrow = load.matrix([load.linear("fc1_latent_proj", width, bias)])
-        self.widen = load.output("fc2_latent_proj", Heads(1, width, range(1)), bias)
+        self.narrow = load.matrix([load.linear("fc1_latent_proj", width, bias, replicated=True)])
+        self.widen = load.output("fc2_latent_proj", Heads(1, width, range(1)), bias, replicated=True)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         latent = self.kernels.linear(x, self.narrow)

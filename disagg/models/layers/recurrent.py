@@ -150,7 +150,8 @@ class KimiDeltaAttention(Recurrent):
         super().__init__(load, [heads] * 3, load.config.size("linear_conv_kernel_dim"), False, modules)
         self.state, per_head = self._declare_state(load, heads, dim), heads._replace(width=1)
         parts = [load.rows(f"{name}_proj", heads)[0] for name in "qkv"]
-        parts += load.linear("g_a_proj", dim), forget.linear("f_a_proj", dim, exact=True)
+        parts.append(load.linear("g_a_proj", dim, replicated=True))
+        parts.append(forget.linear("f_a_proj", dim, exact=True, replicated=True))
         self.project = load.matrix(parts + load.rows("b_proj", per_head, exact=True))
         self.widths = [self.channels, dim, dim, per_head.local]
         self.expand_gate = load.matrix(load.linear("g_b_proj", heads.whole, inputs=dim).take(heads))

@@ -123,9 +123,9 @@ def test_the_outline_counts_the_chosen_latents_and_the_keys_of_each_indexer(glm,
     assert found.attention_products(9999, 10000) == 2048 * 78 * 64 * 1088 + tp * 10000 * 21 * 32 * 128
 
 
-def test_every_rank_is_charged_for_the_indexers_and_the_projections_to_the_latents(glm):
+def test_every_rank_is_charged_for_the_indexers_the_routers_and_the_projections_to_the_latents(glm):
     def held(tp):
         return weight_bytes(WorkerSpec(id="", role="decode", model="", tp=tp, options=EngineOptions()), glm)
 
     indexer = 32 * 128 * 2048 + (128 + 32) * 6144
-    assert held(8) - held(1) == 7 * 2 * (21 * indexer + 78 * (2048 + 576) * 6144)
+    assert held(8) - held(1) == 7 * 2 * (21 * indexer + (75 * 256 + 78 * (2048 + 576)) * 6144)

@@ -3,19 +3,21 @@
 import fnmatch
 import json
 import math
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 
 from cache_manager import KVCacheManager
-from disagg.checkpoint.config import Config
+from disagg.checkpoint.config import Config, read_json
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.kernels.torch_set import TorchKernels
+from disagg.models.families import family_module
 from disagg.models.loader import Loader
 from disagg.models.outline import outline
 from disagg.models.parallel.collectives import Collectives
-from disagg.models.weights import StoredWeights
+from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.runner.eager import EagerRunner
 from tests.checkpoints import FAMILIES, make_checkpoint
 
@@ -65,6 +67,27 @@ def test_a_loaded_matrix_has_the_name_and_shape_of_the_checkpoints(checkpoint, f
         shape, transposed = (matrix.outputs, matrix.inputs), family == "gpt_oss" and matrix.count > 1
         assert {each.shape[-2:] for each in found} == {shape[::-1] if transposed else shape}
         assert sum(math.prod(each.shape) for each in found) == matrix.elements
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((family, {}) for family in FAMILIES), ("nemotron_h_moe", {"moe_latent_size": 32})],
+)
+def test_a_matrix_that_a_rank_holds_whole_counts_for_each_rank(checkpoint, family, options):
+    content, held = read_json(checkpoint(family) / "config.json"), Counter()
+
+    class Counting(Loader):
+        def matrix(self, parts, *_, **__):
+            for part in parts:
+                held[part.spec] += part.read().codes.numel()
+
+    config = Config(checkpoint(family), content | options)
+    family_module(config).build(Counting(config, DummyWeights(), TorchKernels(), Collectives(1, 2), 16, 16))
+    whole = {matrix.name for matrix, elements in held.items() if elements >= matrix.elements}
+    # KV heads are replicated only where there are fewer than ranks, which `replicated` does not describe.
+    assert {name for name in whole if not name.endswith((".k_proj", ".v_proj"))} == {
+        matrix.name for matrix in held if matrix.replicated
+    }
 
 
 def test_a_matrix_says_how_it_is_used(checkpoint):
@@ -136,7 +159,8 @@ def test_deepseek_v3_holds_576_values_a_token_and_layer(default, tp):
     found = outline(Config(default("deepseek_v3")), tp=tp)
     assert found.layout.prefix_bytes(1024) == 1024 * 61 * 576 * 2
     assert found.attention_products(99, 100) == 100 * 61 * 128 * (576 + 512)
-    repeated = (tp - 1) * 61 * (1536 + 576) * 7168  # every rank computes the two projections to the latents
+    # Every rank computes the two projections to the latents, and the routers.
+    repeated = (tp - 1) * (61 * (1536 + 576) + 58 * 256) * 7168
     assert found.token_products + found.head_products - repeated == pytest.approx(36.6e9, rel=0.01)
 
 
