@@ -43,7 +43,7 @@ _DENSE = Family(
     },
     ignores="mtp",
     interval=4,
-    layer_aliases={"indexed_attention": "full_attention"},
+    layer_aliases=dict.fromkeys(("indexed_attention", "qwen_sparse_attention"), "full_attention"),
     tokenizer="Qwen3_5Tokenizer",
 )
 _MIXTURE = replace(

@@ -60,6 +60,14 @@ def test_the_experimental_type_matches_transformers(checkpoint, tmp_path):
     assert error(start(folder, dtype="float32"), folder) < 2e-4
 
 
+@pytest.mark.parametrize("kind", ["indexed_attention", "qwen_sparse_attention"])
+def test_each_name_that_transformers_has_saved_for_a_sparse_layer_is_read(checkpoint, kind):
+    folder = checkpoint("qwen4_moe")
+    saved = json.loads((folder / "config.json").read_text())
+    saved["text_config"]["layer_types"][1] = kind
+    assert Config(folder, saved).computation() == Config(folder).computation()
+
+
 @pytest.mark.parametrize("family", ["qwen4", "qwen4_moe"])
 def test_any_lost_part_of_the_cache_fails_the_comparison(checkpoint, family):
     runner = start(checkpoint(family), dtype="float32")
