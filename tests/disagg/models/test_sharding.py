@@ -15,7 +15,7 @@ from disagg.models.parallel.sharding import divisible, share
 from disagg.peer.actions import Grant, StartPull
 from disagg.settings.options import EngineOptions, WorkerSpec
 from disagg.worker.rank import Rank
-from tests.checkpoints import reference_logits
+from tests.checkpoints import FAMILIES, reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, start, step_logits, together, work
 from tests.disagg.models.test_weights import rewrite
 
@@ -67,7 +67,8 @@ def worker():
         stores.append(store := os.memfd_create("ranks"))
         ranks = together(lambda index: Rank(spec, index, store), range(size))
         for rank in ranks:
-            rank.exchange = rank.open(32 + len(made), 4 if rank.runner.layout.states else 0)
+            layout, pages = rank.runner.layout, 32 + len(made)
+            rank.exchange = rank.open(pages, 4 if layout.states else 0, *[pages] * len(layout.groups.windows))
             rank.runner.pool.buffer.fill_(255)
         made.extend(ranks)
         return ranks
@@ -113,17 +114,40 @@ def test_every_unique_value_arrives_in_its_place(checkpoint, worker, family, sou
         assert (rank.runner.pool.buffer == 255).all(), "bytes landed outside the page and the slot"
 
 
-@pytest.mark.parametrize(("source_size", "size"), [(2, 4), (4, 2)])
-@pytest.mark.parametrize(
-    "family", ["qwen3_next", "nemotron_h", "lfm2", "kimi_linear", "minimax_m2", "qwen4_moe", "deepseek_v32"]
-)
-def test_a_sequence_continues_at_another_size(checkpoint, worker, family, source_size, size):
-    folder, head, tail = checkpoint(family), work(1, TOKENS[:40]), work(2, TOKENS[40:], 40)
-    sources, targets = worker(folder, source_size, "float32"), worker(folder, size, "float32")
-    together(lambda rank: step_logits(rank.runner, [head]), sources)
-    hand_off(sources, targets, list(zip(pages_of(1), pages_of(2), strict=True)), (head.slot, tail.slot))
-    logits, *_ = together(lambda rank: step_logits(rank.runner, [tail]), targets)
-    assert (logits - reference_logits(folder, TOKENS)[40:]).abs().max() < 2e-4
+def move(sources, targets, source, target):
+    """Hands the cache of the sequence `source` over, into the blocks of the sequence `target`."""
+    hand_off(sources, targets, list(zip(pages_of(source), pages_of(target), strict=True)), (source, target))
+
+
+def head_on(ranks):
+    together(lambda rank: step_logits(rank.runner, [work(1, TOKENS[:40])]), ranks)
+
+
+def tail_on(ranks, sequence):
+    """Returns the logits of the tokens that follow those of `head_on`."""
+    return together(lambda rank: step_logits(rank.runner, [work(sequence, TOKENS[40:], 40)]), ranks)[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sequence_continues_at_other_sizes(checkpoint, worker, family):
+    two, four, one = (worker(checkpoint(family), size, "float32") for size in (2, 4, 1))
+    head_on(two)
+    move(two, four, 1, 2)
+    move(four, one, 2, 3)
+    expected = reference_logits(checkpoint(family), TOKENS)[40:]
+    assert (tail_on(four, 2) - expected).abs().max() < 2e-4
+    assert (tail_on(one, 3) - expected).abs().max() < 2e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_cache_that_comes_back_through_other_sizes_changes_no_bit(checkpoint, worker, family):
+    """Each size rounds its own sums differently, so only the size that computed a cache can show `==`."""
+    two, four, one = (worker(checkpoint(family), size) for size in (2, 4, 1))
+    head_on(two)
+    move(two, one, 1, 2)
+    move(one, four, 2, 3)
+    move(four, two, 3, 0)
+    assert torch.equal(tail_on(two, 0), tail_on(two, 1))
 
 
 @pytest.fixture
@@ -153,10 +177,9 @@ def test_layers_with_unlike_heads_continue_at_another_size(
 ):
     sources, targets = worker(unlike_layers, source_size, dtype), worker(unlike_layers, size, dtype)
     assert sources[0].runner.fingerprint == targets[0].runner.fingerprint
-    together(lambda rank: step_logits(rank.runner, [work(1, TOKENS[:40])]), sources)
-    hand_off(sources, targets, list(zip(pages_of(1), pages_of(2), strict=True)), None)
-    logits, *_ = together(lambda rank: step_logits(rank.runner, [work(2, TOKENS[40:], 40)]), targets)
-    assert (logits - reference_logits(dense_model, TOKENS)[40:]).abs().max() < tolerance
+    head_on(sources)
+    move(sources, targets, 1, 2)
+    assert (tail_on(targets, 2) - reference_logits(dense_model, TOKENS)[40:]).abs().max() < tolerance
 
 
 def test_heads_are_split_or_replicated():
