@@ -3,7 +3,7 @@
 FOLDER holds NAME_config.json, and for some models NAME_hf_quant_config.json. `make check-configs` passes the
 89 that NVIDIA collected in the package aiconfigurator-core (Apache-2.0).
 
-A config must either be refused with an error that names its model type, or give a model with as many weights
+A config must either be refused because its model type is not supported, or give a model with as many weights
 as transformers' own. The kernels of the accepted ones must compile for sm_90 and break no rule of `faults`.
 """
 
@@ -76,7 +76,7 @@ def check(folder, compiles):
         config = Config(folder)
         model = outline(config)
     except DisaggError as error:
-        if content["model_type"] not in str(error):
+        if f"model_type {content['model_type']!r} is not supported" not in str(error):
             raise
         print(f"refused   {folder.name}: {str(error).partition(';')[0]}", flush=True)
         return False

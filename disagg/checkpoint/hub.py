@@ -22,6 +22,7 @@ TOKENIZER_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
 ]
 
 _Spec = TypeVar("_Spec", WorkerSpec, StoreSpec)

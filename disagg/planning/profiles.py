@@ -31,18 +31,18 @@ from disagg.worker.sizing import block_counts, host_room, matrix_bytes, pool_siz
 
 
 class Card(NamedTuple):
-    """A GPU's figures, from its maker's data sheet."""
+    """A GPU's peak rates, from its maker's data sheet, and its memory."""
 
     teraflops: float  # dense, in bf16
     gigabytes_per_s: float
-    gigabytes: float
+    gigabytes: float  # of 10^9 bytes, as the driver counts them: an "80 GB" card has about 80 GiB
 
 
 CARDS = {
-    "a100": Card(312, 2039, 80),
-    "h100": Card(989, 3350, 80),
-    "h200": Card(989, 4800, 141),
-    "b200": Card(2250, 7700, 180),
+    "a100": Card(312, 2039, 85),
+    "h100": Card(989, 3350, 85),
+    "h200": Card(989, 4800, 150),
+    "b200": Card(2250, 7700, 192),
     "l4": Card(121, 300, 24),
     "l40s": Card(362, 864, 48),
     "rtx4090": Card(165, 1008, 24),

@@ -44,7 +44,7 @@ _KEYS = {
 }
 _PUBLISHED = (
     "auto-round inc awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors modelopt modelopt_fp4 "
-    "modelopt_mixed"
+    "modelopt_mixed mxfp4 gpt_oss_mxfp4"
 )
 _VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},

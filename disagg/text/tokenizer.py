@@ -210,7 +210,8 @@ def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
             each.stem: each for each in folder.glob("additional_chat_templates/*.jinja")
         }
         return {name: read_text(each) for name, each in files.items()}
-    source = config.get("chat_template")
+    # A multimodal model, such as Mistral Small 3.1, may have a template only in its processor's file.
+    source = config.get("chat_template") or _read(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}
     return {"default": source} if source else {}

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from disagg.checkpoint import hub
+from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
 from disagg.checkpoint.tensors import has_weights, stored_tensors
 from disagg.checkpoint.zero_points import has_misleading_zero_points
@@ -44,15 +45,23 @@ def fetch_for(
             raise DisaggError(f"{config.model_type} overflows float16: use --dtype bfloat16 or float32")
         if options.load_format != "dummy" and (download or not any(each.commit for each in models)):
             wanted.append((spec, models))
-            # Sizing imports torch, so the launcher checks the size only if that could save a download.
+            # This check imports torch, so the launcher makes it only if it could save a download.
             if not all(has_weights(each.folder) for each in models):
-                check_size = check_fits_largest_card if spec.gpus else host_room
-                check_size(local[-1], config)
+                _check_can_load(local[-1], config)
     for model in {each.folder: each for _, models in wanted for each in models}.values():
         model.fetch_weights()
     for spec, _ in wanted:
         proposer.check_weights(spec, checkpoint)
     return local
+
+
+def _check_can_load(spec: WorkerSpec, config: Config) -> None:
+    """Raises if the worker's ranks cannot divide the model, or their shares do not fit the memory."""
+    from disagg.worker.rehearsal import worker_outline
+
+    worker_outline(spec)
+    check_size = check_fits_largest_card if spec.gpus else host_room
+    check_size(spec, config)
 
 
 class ModelFiles:

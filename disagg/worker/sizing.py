@@ -5,6 +5,7 @@ This module imports torch only once a model is sized, since the launcher imports
 
 import contextlib
 import logging
+import math
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from cache_manager import CacheLayout
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.quantization import Quantization
 from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
@@ -29,7 +31,7 @@ _ROUTER_BYTES = 128 << 20
 _PROCESS_BYTES = 256 << 20  # a rank's Python, torch and activations
 _CUDA_OVERHEAD = 1 << 30  # the CUDA context, the graphs and the buffers of transfers
 _TYPICAL_STEP_BYTES = 2 << 30  # a guess of the GPU memory that a step needs, before one has been rehearsed
-_SCALE_BYTES = 0.1  # the bytes of scales for each quantized weight
+_SCALE_BYTES = 0.1  # the bytes of scales for each weight that `--quantization` rounds
 # A pool is divided among its groups as if each sequence had this many tokens, or this many times the longest
 # window. Of a pool for Gemma 3, short sequences can then use two thirds, and very long ones half.
 _TYPICAL_TOKENS, _TYPICAL_WINDOWS = 1024, 8
@@ -222,23 +224,34 @@ def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) ->
     options = spec.options
     widened = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).widens_weights
     kind = None if options.quantization == "published" else options.quantization
-    declared, rounded_bits = config.quantization, FORMATS[kind].bits if kind else None
-    expert_bits = declared.bits if declared else rounded_bits
-    dense_bits = rounded_bits if declared and declared.experts_only else expert_bits
-    head_bits = FORMATS[rounded].bits if (rounded := head_kind(kind)) else None
+    declared = config.quantization
     matrices = outline(config, predicts=predicts, tables=_tables(config, options.load_format)).matrices
     listed = config.unquantized.among([matrix.name for matrix in matrices])
 
     def element_bytes(matrix: "MatrixSpec") -> float:
         if matrix.mapped:
             return 0
-        body_bits = rounded_bits if matrix.name in listed else expert_bits if matrix.count > 1 else dense_bits
-        bits = head_bits if matrix.head else None if matrix.embeds or matrix.exact else body_bits
-        if bits and not widened:
-            return bits / 8 + _SCALE_BYTES
-        return 4 if options.dtype == "float32" else 2
+        float_bytes = 4 if options.dtype == "float32" else 2
+        if widened or (not matrix.head and (matrix.embeds or matrix.exact)):
+            return float_bytes
+        stored_as_floats = matrix.head or matrix.name in listed
+        if declared and not stored_as_floats and (matrix.count > 1 or not declared.experts_only):
+            return _stored_bytes(declared)
+        rounded = head_kind(kind) if matrix.head else kind
+        return FORMATS[rounded].bits / 8 + _SCALE_BYTES if rounded else float_bytes
 
     return {matrix: matrix.copies(spec.tp) * matrix.elements * element_bytes(matrix) for matrix in matrices}
+
+
+def _stored_bytes(declared: Quantization) -> float:
+    """Returns the bytes of a weight of a quantized checkpoint once it is loaded, with its share of scales.
+
+    Each group of a row has a 16-bit scale, and perhaps a zero point. A GPU holds at least 4 bytes of those
+    for every 128 inputs.
+    """
+    group = min((inputs for _, inputs in declared.blocks if inputs), default=math.inf)
+    has_zeros = declared.symmetric is False
+    return declared.bits / 8 + max((4 if has_zeros else 2) / group, 4 / 128)
 
 
 def _tables(config: Config, load_format: str) -> Tables:

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kerne
 PROMPTS = [random_tokens(length, seed=length) for length in (5, 100, 300)]
 PARAMS = SamplingParams(max_tokens=3 * WINDOW, ignore_eos=True, seed=1, temperature=0.3, logprobs=5)
 IN_PROCESS = {"transport": "loopback", "kernels": "native", "speculative_config": "off", "num_pages": 128}
+FAMILIES = ["gemma3", "deepseek_v3", "gemma4", "gpt_oss", "glm_moe_dsa"]
 
 
-@pytest.fixture(scope="module", params=["gemma3", "deepseek_v3", "gemma4", "gpt_oss", "glm_moe_dsa"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, checkpoint):
     return checkpoint(request.param)
 
@@ -53,6 +54,7 @@ def test_a_failover_far_into_an_answer_changes_no_bit(folder, expected, monkeypa
         assert counters(llm)[1:] == (0, 1)
 
 
+@pytest.mark.parametrize("folder", [*FAMILIES, "gemma4_moe", "mistral", "mixtral", "glm4_moe"], indirect=True)
 def test_drafts_change_no_bit(folder, expected):
     """The model drafts for itself, greedily, so some of its drafts are drawn and others are not."""
     drafts = {"model": str(folder), "num_speculative_tokens": 4, "tune": False}

@@ -22,7 +22,8 @@ ROWS = {
     "kimi_k25": replace(
         _V3,
         defaults=_V3.defaults | {"tie_word_embeddings": True},
-        only=_V3.only | {"model_type": ("kimi_k2", "deepseek_v3")},  # that of `text_config`
+        # The type is that of `text_config`, if that has one.
+        only=_V3.only | {"model_type": ("kimi_k2", "deepseek_v3", "kimi_k25")},
         ignores=f"{_V3.ignores} {_VISION} {_WRITTEN_DEFAULTS}",
         forces_tokenizer="kimi_k25",
     ),

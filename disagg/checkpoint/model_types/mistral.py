@@ -20,7 +20,7 @@ ROWS = {
     "mistral3": replace(
         _MISTRAL,
         defaults=_MISTRAL.defaults | {"tie_word_embeddings": True},
-        only=_MISTRAL.only | {"model_type": ("mistral",)},  # that of `text_config`
+        only=_MISTRAL.only | {"model_type": ("mistral", "mistral3")},  # `text_config`'s, if it has one
         ignores="""
         image_token_index multimodal_projector_bias projector_hidden_act spatial_merge_size
         vision_feature_layer

@@ -105,7 +105,7 @@ class Experts:
             raise DisaggError(
                 f"config.json: num_experts_per_tok ({routing.top_k}) is more than can be chosen"
             )
-        share = expert_share(load.ranks, count, load.config.size(width), width)
+        share = expert_share(load.ranks, load.config, count, width)
         self.kernels, self.routing = load.kernels, replace(routing, held=share.held)
         scores = load.linear(router, count, biased, exact=True, replicated=True)
         self.router = load.matrix([scores], fp32=fp32_router)

@@ -7,7 +7,9 @@ of the chosen experts, and the sum that ends each block adds the shares.
 import math
 from typing import NamedTuple
 
+from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
+from disagg.kernels.weight import LEAST_GROUP
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.parallel.heads import Heads
 from disagg.models.parallel.sharding import share
@@ -22,15 +24,21 @@ class ExpertShare(NamedTuple):
     inner: Heads  # its part of the inner width of each of those
 
 
-def expert_share(ranks: Collectives, count: int, width: int, option: str) -> ExpertShare:
-    """Returns a rank's share of `count` experts, whose inner `width` the config's `option` gives."""
-    size = ranks.size
+def expert_share(ranks: Collectives, config: Config, count: int, option: str) -> ExpertShare:
+    """Returns a rank's share of `count` experts, whose inner width the config's `option` gives."""
+    size, width = ranks.size, config.size(option)
     if ranks.whole_experts:
         if count % size:
             raise DisaggError(f"--enable-expert-parallel cannot divide {count} experts among {size} ranks")
         return ExpertShare(share(count, ranks.rank, size), Heads(width, 1, range(width)))
     if width % size:
         raise DisaggError(f"a tensor-parallel size of {size} does not divide {option} ({width}){KEEP_WHOLE}")
+    # With other methods, only the stored tensors show whether the experts are quantized.
+    if size > 1 and config.quantization and config.quantization.experts_only and width // size % LEAST_GROUP:
+        raise DisaggError(
+            f"a tensor-parallel size of {size} cuts the experts' quantized groups: {width // size} inputs "
+            f"are no multiple of {LEAST_GROUP}{KEEP_WHOLE}"
+        )
     return ExpertShare(range(count), Heads(width, 1, share(width, ranks.rank, size)))
 
 

@@ -32,6 +32,7 @@ def parse(line, name="serve"):
             "M -q gptq_marlin --kv-cache-dtype fp8_e4m3",
             {"quantization": "published", "kv_cache_dtype": "fp8"},
         ),
+        ("M --quantization mxfp4", {"quantization": "published"}),
         (f"M --rope-scaling '{YARN}'", {"hf_overrides": f'{{"rope_scaling": {YARN}}}'}),
         (
             "M -sc.method mtp --spec-tokens 2",

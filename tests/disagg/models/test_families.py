@@ -106,11 +106,20 @@ def test_a_lost_cache_fails_the_comparison(checkpoint, family, lost):
     assert error(logits, checkpoint(family)) > TORCH[2]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma3", "gemma4", "gemma4_moe", "gpt_oss"),
+        *("deepseek_v3", "mistral", "mixtral", "minimax_m2", "glm4_moe"),
+    ],
+)
 def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint, family):
     runner = start(checkpoint(family), dtype="float32")
-    for layer, page in product(range(3), [1, 2]):  # at token 40, a window covers some of both pages
-        table = window_pages_of(1) if family == "gemma3" and layer else pages_of(1)  # full layers come first
+    windows = [part.window for part in runner.layout.parts for _ in range(part.num_layers)]
+    assert len(windows) > 1
+    # At token 40, a window covers some of both pages.
+    for (layer, window), page in product(enumerate(windows), [1, 2]):
+        table = window_pages_of(1) if window else pages_of(1)
         logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
         assert error(logits, checkpoint(family)) > TORCH[2]
 
@@ -128,6 +137,11 @@ def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint, family):
         ("deepseek_v3", {"rope_theta": 300.0}),
         ("deepseek_v3", {"rope_scaling": None}),
         ("deepseek_v3", {"topk_group": 4}),
+        ("mistral", {"sliding_window": WINDOW - 1}),
+        ("mistral", {"sliding_window": WINDOW + 1}),
+        ("minimax_m2", {"rotary_dim": 32}),
+        ("glm4_moe", {"use_qk_norm": False}),
+        ("glm4_moe", {"partial_rotary_factor": 1}),
     ],
     ids=str,
 )

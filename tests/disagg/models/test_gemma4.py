@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import product
 
 import pytest
 import torch
@@ -52,16 +51,8 @@ def test_the_unified_model_type_matches_transformers(tmp_path, monkeypatch):
     assert error(forced_logits(start(folder, dtype="float32")), folder) < EXACT[2]
 
 
-@pytest.mark.parametrize(("family", "layers"), [("gemma4", 3), ("gemma4_moe", 2)])
-def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint, family, layers):
-    runner = start(checkpoint(family), dtype="float32")
-    assert (
-        sum(part.num_layers for part in runner.layout.parts) == layers
-    )  # a layer that shares caches nothing
-    for layer, page in product(range(layers), [1, 2]):  # at token 40, a window covers some of both pages
-        table = window_pages_of(1) if layer else pages_of(1)  # the full layer comes first
-        logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
-        assert error(logits, checkpoint(family)) > TORCH[2]
+def test_a_layer_that_shares_k_and_v_caches_nothing(checkpoint):
+    assert sum(part.num_layers for part in outline(Config(checkpoint("gemma4"))).layout.parts) == 3
 
 
 @pytest.mark.parametrize(

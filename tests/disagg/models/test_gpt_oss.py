@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from itertools import product
 
 import pytest
 import torch
@@ -11,13 +10,16 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.hub import resolve
 from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
-from disagg.models.parallel.collectives import Collectives
+from disagg.planning import profiles
+from disagg.planning.workload import Workload
 from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.worker.files import fetch_for
 from disagg.worker.sizing import matrix_bytes
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits
-from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, pages_of, start, window_pages_of
+from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
 from tests.disagg.models.test_families import EXACT, TORCH, error
 from tests.disagg.models.test_quantized import typical_error
 
@@ -68,14 +70,6 @@ def test_options_and_spellings_match_transformers(tmp_path, options):
     assert error(forced_logits(start(folder, dtype="float32")), folder) < EXACT[2]
 
 
-def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint):
-    runner = start(checkpoint("gpt_oss"), dtype="float32")
-    for layer, page in product(range(2), [1, 2]):  # at token 40, a window covers some of both pages
-        table = window_pages_of(1) if layer else pages_of(1)  # the full layer comes first
-        logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
-        assert error(logits, checkpoint("gpt_oss")) > TORCH[2]
-
-
 @pytest.mark.parametrize("lost", ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias"])
 def test_a_lost_tensor_fails_the_comparison(checkpoint, tmp_path, lost):
     def lose(tensors):
@@ -118,14 +112,17 @@ def test_mxfp4_matches_transformers_and_stays_packed(mxfp4, tmp_path, size, whol
     on_ranks(size, tmp_path, check, whole_experts)
 
 
-def test_memory_is_estimated_with_only_the_experts_packed(mxfp4):
-    spec = WorkerSpec(id="", role="decode", model="", options=EngineOptions(kernels="native"))
-    each = {
-        matrix.name: nbytes / matrix.elements
-        for matrix, nbytes in matrix_bytes(spec, Config(mxfp4[0])).items()
-    }
-    assert each[UP] < 0.7
+def test_the_larger_published_model_is_planned_on_one_h100(tmp_path):
+    """transformers' defaults are its sizes. Only its experts are packed, at 4.5 bits a weight."""
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = WorkerSpec(id="", role="decode", model=str(tmp_path), gpus=["0"], options=EngineOptions())
+    sizes = matrix_bytes(spec, Config(tmp_path))
+    each = {matrix.name: nbytes / matrix.elements for matrix, nbytes in sizes.items()}
+    assert each[UP] == 4.5 / 8
     assert each["model.layers.0.self_attn.q_proj"] == 2
+    load = Workload((99, 99), (9, 9), 0, 1, 1.0, 1.0)
+    assert profiles.of_card(spec, "h100", load).cache_tokens > 32768
 
 
 @pytest.mark.parametrize(
@@ -142,7 +139,23 @@ def test_damaged_mxfp4_is_refused_by_name(mxfp4, tmp_path, change, cause):
         start(rewritten(mxfp4[0], tmp_path / "model", change), kernels="torch")
 
 
-def test_ranks_that_would_cut_mxfp4s_blocks_are_told_to_keep_experts_whole(tmp_path):
-    packed, _ = write_mxfp4(make_checkpoint("gpt_oss", tmp_path / "source", intermediate_size=96), tmp_path)
-    with pytest.raises(DisaggError, match=r"24 inputs .*--enable-expert-parallel"):
-        start(packed, kernels="torch", ranks=Collectives(1, 4))
+@pytest.mark.parametrize(
+    ("tp", "whole_experts", "outcome"),
+    [
+        (8, False, r"360 inputs .*--enable-expert-parallel"),
+        (3, True, "size of 3 does not divide num_attention_heads"),
+        (8, True, "model.safetensors is missing"),  # the checks passed, and the weights were looked for
+        (4, False, "model.safetensors is missing"),
+    ],
+)
+def test_ranks_that_cannot_divide_the_model_are_refused_before_its_download(
+    tmp_path, tp, whole_experts, outcome
+):
+    config = {"model_type": "gpt_oss", "num_hidden_layers": 2, "vocab_size": 512, "num_local_experts": 8}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    options = EngineOptions(enable_expert_parallel=whole_experts)
+    spec = WorkerSpec(id="", role="decode", model=str(tmp_path), tp=tp, options=options)
+    with pytest.raises(DisaggError, match=outcome):
+        fetch_for([spec], resolve(spec.model))

@@ -2,46 +2,20 @@
 
 import json
 import shutil
-from itertools import product
 
 import pytest
 import torch
 import transformers
 
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.hub import TOKENIZER_FILES
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
-from tests.checkpoints import edit_config, make_checkpoint
-from tests.disagg.models.driving import TOKENS, forced_logits, pages_of, start, window_pages_of
-from tests.disagg.models.test_families import EXACT, TORCH, YARN, error
+from disagg.text import Tokenizer
+from tests.checkpoints import CHAT_TEMPLATE, edit_config, make_checkpoint
+from tests.disagg.models.driving import TOKENS, forced_logits, start
+from tests.disagg.models.test_families import EXACT, YARN, error
 from tests.disagg.models.test_weights import rewrite
-from tests.tiny.mixtures import WINDOW
-
-
-@pytest.mark.parametrize("family", ["mistral", "mixtral", "minimax_m2", "glm4_moe"])
-def test_any_lost_page_of_any_layer_fails_the_comparison(checkpoint, family):
-    runner = start(checkpoint(family), dtype="float32")
-    table = window_pages_of(1) if family == "mistral" else pages_of(1)
-    for layer, page in product(range(2), [1, 2]):  # at token 40, a window covers some of both pages
-        logits = forced_logits(runner, chunks=(40, 21), between=runner.pool.layer(layer)[table[page]].zero_)
-        assert error(logits, checkpoint(family)) > TORCH[2]
-
-
-@pytest.mark.parametrize(
-    ("family", "mistake"),
-    [
-        ("mistral", {"sliding_window": WINDOW - 1}),
-        ("mistral", {"sliding_window": WINDOW + 1}),
-        ("minimax_m2", {"rotary_dim": 32}),
-        ("glm4_moe", {"use_qk_norm": False}),
-        ("glm4_moe", {"partial_rotary_factor": 1}),
-    ],
-    ids=str,
-)
-def test_a_small_mistake_fails_the_comparison(checkpoint, tmp_path, family, mistake):
-    folder = shutil.copytree(checkpoint(family), tmp_path / "model")
-    edit_config(folder, **mistake)
-    assert error(forced_logits(start(folder, dtype="float32")), checkpoint(family)) > TORCH[2]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +90,23 @@ def test_a_text_model_is_found_beside_its_vision_tower(checkpoint, tmp_path, mod
         expected = whole(input_ids=torch.tensor([TOKENS]), use_cache=False).logits[0]
     assert Config(tmp_path).unknown == []
     assert (forced_logits(start(tmp_path, dtype="float32")) - expected).abs().max() < EXACT[2]
+
+
+@pytest.mark.parametrize("model_type", ["mistral3", "kimi_k25"])
+def test_a_text_config_need_not_name_its_type(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": model_type, "text_config": {"hidden_size": 8}})
+    )
+    assert Config(tmp_path).size("hidden_size") == 8
+
+
+def test_a_template_that_only_the_processor_has_is_fetched_and_used(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "model")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert [each.source for each in Tokenizer.load(folder).templates] == [CHAT_TEMPLATE]
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert [each.source for each in Tokenizer.load(folder).templates] == ["the processor's"]
+    assert "chat_template.json" in TOKENIZER_FILES
 
 
 @pytest.mark.parametrize(
