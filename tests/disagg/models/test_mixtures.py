@@ -6,11 +6,14 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import TOKENIZER_FILES
+from disagg.checkpoint.quantization import read_quantization
 from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
+from disagg.models.weights import StoredWeights
 from disagg.text import Tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, edit_config, make_checkpoint
 from tests.disagg.models.driving import TOKENS, forced_logits, start
@@ -90,6 +93,17 @@ def test_a_text_model_is_found_beside_its_vision_tower(checkpoint, tmp_path, mod
         expected = whole(input_ids=torch.tensor([TOKENS]), use_cache=False).logits[0]
     assert Config(tmp_path).unknown == []
     assert (forced_logits(start(tmp_path, dtype="float32")) - expected).abs().max() < EXACT[2]
+
+
+def test_qwen3_vls_fp8_experts_are_transposed_with_their_scales(tmp_path):
+    generator, name = torch.Generator().manual_seed(0), "model.layers.0.mlp.experts.gate_up_proj"
+    codes = torch.randn(2, 96, 64, generator=generator).to(torch.float8_e4m3fn)  # [experts, inputs, outputs]
+    scales = torch.rand(2, 3, 2, generator=generator)
+    save_file({name: codes, f"{name}_scale_inv": scales}, tmp_path / "model.safetensors")
+    declared = read_quantization({"quant_method": "fp8", "weight_block_size": [32, 32]}, None)
+    readers = StoredWeights(tmp_path, declared).stacked(name, 2, 64, 96)
+    expected = codes.float() * scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+    assert torch.equal(torch.stack([read().values() for read in readers]), expected.mT)
 
 
 @pytest.mark.parametrize("model_type", ["mistral3", "kimi_k25"])
