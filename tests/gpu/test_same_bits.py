@@ -72,7 +72,7 @@ REQUESTS = [
 OWN_REQUESTS = {
     "chosen-latents": [
         body | {"prompt": prompt(length), "max_tokens": count}
-        for body, length, count in zip(REQUESTS, (14, 17, 13), (4, 2, 9), strict=True)
+        for body, length, count in zip(REQUESTS, (24, 17, 13), (3, 2, 12), strict=True)
     ]
 }
 

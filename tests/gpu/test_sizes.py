@@ -89,6 +89,9 @@ CONFIGS = MODELS | {
     },
     # DeepSeek-V3 with 8 of its 61 layers.
     "deepseek-v3": transformers.DeepseekV3Config(num_hidden_layers=8).to_dict(),
+    # Two models whose indexers' scores grow with the context, each with four of its layers.
+    "glm-5.2": transformers.GlmMoeDsaConfig(num_hidden_layers=4, index_topk_pattern="FSFS").to_dict(),
+    "qwen4": transformers.AutoConfig.for_model("qwen4_moe_text", num_hidden_layers=4).to_dict(),
 }
 
 
@@ -118,6 +121,8 @@ def start(name, tp=1, **sizes):
         ("granite-4.0-h-tiny", 2, 7),
         ("gemma-3-27b", 2, 27),
         ("deepseek-v3", 8, 61),
+        ("glm-5.2", 8, 13),
+        ("qwen4", 2, 7.65),
     ],
 )
 def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions):
