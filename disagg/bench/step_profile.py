@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from rich.table import Table
 from torch.profiler import ProfilerActivity, profile
@@ -12,17 +13,22 @@ _SHOWN = 24  # how many of the costliest kernels get a row
 
 
 def profile_table(title: str, run: Callable[[], object], steps: int) -> Table:
-    """Profiles `run`, which waits for `steps` steps, and returns each kernel's launches and time in a step.
-
-    Launches with different grids count apart, which tells a model's products from each other. A kernel may
-    start while the one before it runs, so its time is counted from that one's end to its own.
-    """
+    """Profiles `run`, which waits for `steps` steps, and returns each kernel's share of a step."""
     with profile(activities=[ProfilerActivity.CUDA]) as seen:
         run()
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         seen.export_chrome_trace(file.name)
         with open(file.name) as trace:  # torch has replaced the file
             events = json.load(trace)["traceEvents"]
+    return kernel_table(title, events, steps)
+
+
+def kernel_table(title: str, events: list[dict[str, Any]], steps: int) -> Table:
+    """Returns the table for the `events` of a Chrome trace of `steps` steps.
+
+    Launches with different grids count apart, which tells a model's products from each other. A kernel may
+    start while the one before it runs, so its time is counted from that one's end to its own.
+    """
     kernels = [event for event in events if event.get("cat") == "kernel"]
     launches: Counter[tuple[str, str]] = Counter()
     microseconds: Counter[tuple[str, str]] = Counter()

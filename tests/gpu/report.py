@@ -57,7 +57,7 @@ PARTS = {
     "cards": Part(f"{_PYTEST} tests/gpu/test_handoff.py -k two_cards", f"{_SERVER} pytest transformers", 2),
     "doctor": Part("disagg doctor", _BENCH, 1, ("cuda yes", "triton yes", "tcp yes", "auto yes")),
     "server": Part(_CHAOS, f"{_HTTP} aiohttp", 1, ("pause for a kill", "pause for a freeze")),
-    "steps": Part(_STEP, _BENCH),
+    "steps": Part(f"{_STEP} --profile", _BENCH),
     "peer": Part(f"{_STEP} --transformers", f"{_BENCH} transformers"),
     "transfers": Part("disagg bench transfer --device cuda", _BENCH),
 }

@@ -29,6 +29,12 @@ def test_step(hybrid_model):
     assert len(re.findall(r"[\d.]+ \([\d.]+x\)", table)) == 4  # ours and torch, for each case
 
 
+def test_a_profile_needs_a_gpu():
+    done = run("bench", "step", "tiny", "--profile")
+    assert done.returncode
+    assert "give --device cuda" in done.stderr
+
+
 def test_the_hosts_share_of_a_step_sends_no_more_for_a_longer_context():
     table = output_of("step", "--host", "--cases", "4/70000,4/280000")
     short, long = map(int, re.findall(r"4/\d+ │ [\d.]+ │ (\d+)", table))
