@@ -29,7 +29,6 @@ MODULES = GATE, GATE_PROJ, ATTENTION, TENTH = [
         ({"ignore": ["re:(", 3, "o_proj"], "exclude_modules": "gate"}, {TENTH}),
         (None, set()),
     ],
-    ids=str,
 )
 def test_a_list_names_modules_and_what_lies_within_them(declared, expected):
     assert Unquantized(declared).among(MODULES) == expected
