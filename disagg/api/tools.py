@@ -176,7 +176,7 @@ class ToolUse(BaseModel):
         return [tool.shown() for tool in self.tools if not tool.unlisted]
 
     def with_calls(self, form: AnswerForm, parser: type[CallParser] | None) -> AnswerForm:
-        """Validates `tool_choice`, and returns `form` with the tool calls that the answer may hold."""
+        """Validates `tool_choice`, and returns the answer's `form` with the tools that it may call added."""
         choice, offered = self.tool_choice, {tool.name: tool for tool in self.tools}
         if len(offered) < len(self.tools):
             raise InvalidRequestError("two tools have one name", "tools")

@@ -69,9 +69,9 @@ class _Case:
         return " + ".join(parts + [f"prefill {self.prompt}"] * bool(self.prompt))
 
     def step(self, vocab_size: int, groups: Groups, repeats: int) -> Step:
-        """Returns the step with an input for each sequence, which holds consecutive pages of each group.
+        """Returns this case as a `Step`, with an input for each sequence.
 
-        The pages have room for `repeats` such steps.
+        Each sequence gets its own consecutive page ids, with room for `repeats` such steps.
         """
         pages, choose = count(), random.Random(0).choices
         window_pages = {window: count() for window in groups.windows}
@@ -99,13 +99,13 @@ class _Repeated:
 
     def __init__(self, runner: Runner, case: _Case) -> None:
         self.repeats = _IN_A_ROW if runner.depth > 1 and not case.prompt else 1
-        step = case.step(runner.model.vocab_size, runner.layout.groups, self.repeats)
+        groups = runner.layout.groups
+        step = case.step(runner.model.vocab_size, groups, self.repeats)
         self._runner, self.step = runner, step
-        size = runner.layout.page_size
         self._rewinds: list[SeqInput] = []
         self._growth: list[Growth] = []
         for item in (item for item in step.inputs if item.start):
-            unused = len(item.pages) - -(-item.start // size)  # the pages that only the stream's rows fill
+            unused = len(item.pages) - groups.pages_for(item.start)  # pages that only the stream's rows fill
             pages, *windows = (own[: len(own) - unused] for own in (item.pages, *item.windows))
             setup = SeqSetup(_GREEDY, item.start - 1)
             self._rewinds.append(
@@ -143,7 +143,10 @@ class _Bench:
 
     @property
     def longest(self) -> int:
-        """The max length of a sequence. A GPU's grids depend on it, so there it is a server's at least."""
+        """The max length of a sequence to load the model for.
+
+        On a GPU it is at least the model's whole context, as in a server, since kernels' grids depend on it.
+        """
         needed = max(max(case.context + _IN_A_ROW, case.prompt) for case in self.cases)
         return needed if self.device.type == "cpu" else max(needed, Config(self.folder).max_positions)
 

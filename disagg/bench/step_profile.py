@@ -18,7 +18,8 @@ def profile_table(title: str, run: Callable[[], object], steps: int) -> Table:
         run()
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         seen.export_chrome_trace(file.name)
-        with open(file.name) as trace:  # torch has replaced the file
+        # torch renames a new file over this one, so the open handle would read nothing.
+        with open(file.name) as trace:
             events = json.load(trace)["traceEvents"]
     return kernel_table(title, events, steps)
 

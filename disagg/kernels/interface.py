@@ -120,7 +120,7 @@ class AttentionSpec:
 
     @property
     def input_heads(self) -> int:
-        """The number of heads in `qkv`."""
+        """The number of query, key and value heads, together, that the layer's projection yields."""
         return self.heads + (len(self.inputs) - 1) * self.kv_heads
 
     @property

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -228,12 +229,14 @@ def serve(runner):
         _SERVING.clear()
 
 
+def meta_tensors(dtype):
+    """Returns a function that makes a meta tensor of the given sizes, by default in `dtype`."""
+    return partial(torch.empty, dtype=dtype, device=META)
+
+
 def launch_windows_and_latents(dtype):
     """Launches the kernels that only Gemma 3 and DeepSeek-V3 use, without the models' many products."""
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
-
+    empty = meta_tensors(dtype)
     kernels, weight = TritonKernels(dtype, META), empty(512, dtype=torch.float32)
     batch = moved(make_batch([(5, 6), (0, 3)], windows={512: [[0]] * 2}), META)
     sliding = AttentionSpec(4, 1, 256, 16, 0.1, None, window=512)
@@ -248,10 +251,7 @@ def launch_windows_and_latents(dtype):
 
 def launch_sparse_attention(dtype):
     """Launches the kernels of Qwen4's and DeepSeek-V3.2's sparse attention, at their published sizes."""
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
-
+    empty = meta_tensors(dtype)
     sparse, weight = TritonKernels(dtype, META).sparse, empty(128, dtype=torch.float32)
     index = IndexSpec(4, 128, 4, 512, 16, empty(9, 2, 32, dtype=torch.float32), weight, weight, 1e-6)
     batch = moved(make_batch([(5, 6), (0, 3)], [[0] * 1024] * 2), META)
@@ -270,10 +270,7 @@ def launch_sparse_attention(dtype):
 
 def launch_streams(dtype):
     """Launches the kernels of Qwen4's hyper-connections and n-gram embeddings, at its published sizes."""
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
-
+    empty = meta_tensors(dtype)
     kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
     hyper, ngram = kernels.hyper, kernels.ngram
     streams, weight = empty(4, 10240, dtype=torch.float32), empty(10240, dtype=torch.float32)
@@ -295,10 +292,7 @@ def launch_streams(dtype):
 
 def launch_gated_conv_and_channel_decays(dtype):
     """Launches the recurrent kernels of LFM2 and Kimi Linear, without the models' many products."""
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
-
+    empty = meta_tensors(dtype)
     kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
     kernels.gated_conv(
         empty(4, 3 * 2048), empty(3, 2048, dtype=torch.float32), None, empty(9, 2, 2048), batch
@@ -317,10 +311,7 @@ def launch_joint_norm(dtype):
 
 def launch_wide_heads_and_sinks(dtype):
     """Launches the kernels that only Gemma 4 and gpt-oss use, without the models' many products."""
-
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
-
+    empty = meta_tensors(dtype)
     kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
     wide = AttentionSpec(16, 2, 512, 16, 1.0, None)
     kernels.attention(empty(4, 16 * 512), wide, empty(9, 2, 2, 16 * 512), batch)

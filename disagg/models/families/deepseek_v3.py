@@ -24,8 +24,13 @@ def _blocks(load: Loader) -> Iterator[Block]:
         attention = LatentAttention(layer / "self_attn", bias=bias, interleaved=interleaved)
         yield Block(layer.norm("input_layernorm"), attention)
         dense = index < config.count("first_k_dense_replace")
-        feed_forward = [MLP(layer / "mlp")] if dense else experts(layer / "mlp")
-        yield Block(layer.norm("post_attention_layernorm"), *feed_forward)
+        yield feed_forward_block(layer, dense=dense)
+
+
+def feed_forward_block(layer: Loader, *, dense: bool) -> Block:
+    """Returns a layer's second block: an MLP if it is `dense`, and otherwise its experts."""
+    layers = [MLP(layer / "mlp")] if dense else experts(layer / "mlp")
+    return Block(layer.norm("post_attention_layernorm"), *layers)
 
 
 def experts(load: Loader, names: Names = USUAL) -> list[Layer]:

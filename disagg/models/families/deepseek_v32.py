@@ -6,8 +6,7 @@ The prediction layer, which a checkpoint stores as one more layer, is not read.
 from collections.abc import Iterator
 
 from disagg.models.blocks import Block
-from disagg.models.families.deepseek_v3 import experts
-from disagg.models.layers.feed_forward import MLP
+from disagg.models.families.deepseek_v3 import feed_forward_block
 from disagg.models.layers.indexed_latent import IndexedLatentAttention, LatestChoice
 from disagg.models.loader import Loader
 from disagg.models.model import Model
@@ -25,5 +24,4 @@ def _blocks(load: Loader) -> Iterator[Block]:
         attention = IndexedLatentAttention(layer / "self_attn", latest, chooses=chooses, bias=bias)
         yield Block(layer.norm("input_layernorm"), attention)
         dense = config.get("mlp_layer_types")[index] == "dense"
-        feed_forward = [MLP(layer / "mlp")] if dense else experts(layer / "mlp")
-        yield Block(layer.norm("post_attention_layernorm"), *feed_forward)
+        yield feed_forward_block(layer, dense=dense)

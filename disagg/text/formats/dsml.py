@@ -47,7 +47,8 @@ class _Grammar(InvokeGrammar):
         return _Parameters(values, _LAYOUT).all
 
     def any_arguments(self, by_schema: Callable[[Schema], str]) -> str:
-        return CallGrammar.any_arguments(self, by_schema)  # each value says its own type
+        # Each parameter's `string` attribute says whether it is text, so the general rule needs no change.
+        return CallGrammar.any_arguments(self, by_schema)
 
 
 class DsmlCalls(InvokeCalls):

@@ -44,7 +44,10 @@ class _Header(NamedTuple):
 
 
 def _read_header(reader: Reader) -> Reading[_Header]:
-    """Takes a message's header. Text that has no header is content, and so is a header that never ends."""
+    """Reads the header of the next message, which names its channel and any recipient.
+
+    If no header follows, or it never reaches `<|message|>`, the message counts as content.
+    """
     pieces = [(yield from reader.skip(END)), (yield from reader.spaces())]
     if not (yield from reader.peek(START, CHANNEL, CONSTRAIN, MESSAGE, "to=")):
         reader.unread(pieces.pop())

@@ -88,7 +88,10 @@ class TaggedValues:
             yield self._rules.terminal(f"{self._rules.literal(*texts)} {quoted(layout.end_value)}")
 
     def _python_boolean(self, nodes: Nodes) -> Iterable[str]:
-        """Returns the bodies for `True` and `False`, as some templates write earlier turns' booleans."""
+        """Returns the grammar's literals `True` and `False`, as far as the schema admits them.
+
+        Some templates show earlier calls' booleans in Python's spelling, which a model may copy.
+        """
         return [quoted(str(value)) for value in self._values.validator.admitted(nodes, [True, False])]
 
 
