@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from disagg.errors import DisaggError, InvalidRequestError, OverloadedError, UnavailableError
 from disagg.protocol.identity import ModelIdentity
+from disagg.protocol.images import PromptImages
 from disagg.protocol.messages import Outputs, Refused, Scored
 from disagg.protocol.peers import CacheForm, Role
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
@@ -70,6 +71,7 @@ class Submit(Message):
     variant: str | None  # the model variant of the workers that drew the request's tokens so far
     resumed: bool  # the request was submitted before, under another id
     marks: list[int] = []  # as in an `Order`
+    images: PromptImages | None = None
 
 
 class Abort(Message):

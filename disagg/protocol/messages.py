@@ -19,6 +19,7 @@ from typing import Literal
 from cache_manager import RemoteHandle
 from disagg.protocol.cache_index import CacheChange
 from disagg.protocol.costs import Costs
+from disagg.protocol.images import PromptImages
 from disagg.protocol.peers import Numerics, PoolMap, Role, StoreInfo, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
@@ -132,6 +133,7 @@ class Order(Message):
     # recur.
     marks: list[int] = []
     keep: bool = False  # the worker keeps this order for later `RepeatOrder`s, until a `ForgetOrder`
+    images: PromptImages | None = None
 
     def __post_init__(self) -> None:
         if not self.prompt or not self.outputs:

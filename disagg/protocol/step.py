@@ -8,6 +8,7 @@ engine can plan it before it has read that draw.
 
 import msgspec
 
+from disagg.protocol.images import Image, TowerWork
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.wire import Message, Value
 
@@ -26,6 +27,8 @@ class SeqSetup(Value):
     # Every token known so far, if penalties or a proposer will read them. If `params` is an id, only the
     # output.
     history: list[int] = []
+    # All of the prompt's images, cached or not, since they decide later tokens' rotary positions.
+    images: list[Image] = []
 
 
 class SampleRequest(Value):
@@ -102,6 +105,10 @@ class Step(Message):
     released: list[int] = []
     streams: Streams = msgspec.field(default_factory=Streams)
     growth: list[Growth] = []
+    # Before any row runs, the runner also drops these images' embeddings, and then does the tower's work. An
+    # input may hold an image's tokens only if the runner then has its embeddings.
+    dropped_images: list[bytes] = []
+    tower: list[TowerWork] = []
 
     @property
     def num_sequences(self) -> int:

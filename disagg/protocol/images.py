@@ -1,0 +1,90 @@
+"""Images in a prompt: the tokens that stand for them, and what a worker must know to compute those tokens.
+
+A front end replaces each image with tokens that are made from its digest. Caches, the router and stores treat
+those like any other tokens. Only a worker that must compute them pulls the pixels, from that front end.
+"""
+
+import hashlib
+import struct
+from typing import NamedTuple
+
+from disagg.protocol.wire import Value
+
+# An image's tokens are this or more, and so lie beyond every vocabulary. Their other 62 bits are random.
+FIRST_IMAGE_TOKEN = 1 << 62
+
+
+class Pixels(Value):
+    """One input of a vision tower, at the size that the tower takes: rows of RGB bytes, from the top."""
+
+    height: int
+    width: int
+    data: bytes
+
+    def digest(self) -> bytes:
+        """Returns the name of these pixels, by which their embeddings are cached."""
+        size = struct.pack("<II", self.height, self.width)
+        hashed = hashlib.blake2b(size, digest_size=16, person=b"image")
+        hashed.update(self.data)
+        return hashed.digest()
+
+
+class Image(Value):
+    """The place in a prompt of one tower input's tokens, which are a grid in reading order.
+
+    A model that cuts a picture into tiles has an `Image` for each tile.
+    """
+
+    digest: bytes
+    start: int  # the position of the first token
+    rows: int
+    columns: int
+
+    @property
+    def count(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
+
+    def tokens(self) -> list[int]:
+        """Returns the image's tokens. Each depends on the whole digest, since a page may hold just one."""
+        words = struct.unpack(f"<{self.count}Q", hashlib.shake_128(self.digest).digest(8 * self.count))
+        return [FIRST_IMAGE_TOKEN | word >> 2 for word in words]
+
+
+class PromptImages(Value):
+    """A prompt's images in order, and the address of the front end that has their pixels."""
+
+    images: list[Image]
+    source: str
+
+
+class PicturedPrompt(NamedTuple):
+    """A prompt as a front end holds it: its tokens, its images, and their pixels by digest."""
+
+    tokens: list[int]
+    images: list[Image]
+    pixels: dict[bytes, Pixels]
+
+
+class TowerWork(Value):
+    """Some of the tower's work on one image, which is cut into stages so that streams can run between them.
+
+    The first stage brings the pixels. The runner then keeps the image until a step drops it.
+    """
+
+    digest: bytes
+    first: int
+    stop: int  # the stage after the last that this step runs
+    pixels: Pixels | None = None
+
+
+class TowerInfo(Value):
+    """What an engine must know about its worker's tower."""
+
+    stages: int  # of each image; they take about equally long
+    capacity: int  # the max image tokens whose embeddings the runner keeps, finished or begun
+    # Whether an image's tokens attend to each other in both directions. If so, no chunk may end within one.
+    bidirectional: bool = False
