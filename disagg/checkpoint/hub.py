@@ -14,7 +14,13 @@ from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, TOKENIZER_JSON, 
 from disagg.errors import DisaggError
 from disagg.settings.options import FileOptions, StoreSpec, WorkerSpec
 
-CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
+CONFIG_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
 TOKENIZER_FILES = [
     TOKENIZER_JSON,
     TIKTOKEN,

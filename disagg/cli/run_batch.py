@@ -33,6 +33,7 @@ _Settings = dataclasses.make_dataclass(
 _ANSWER_FLAGS = {
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
     *("dtype", "quantization", "kv_cache_dtype", "load_format", "hf_overrides"),
+    *("language_model_only", "mm_processor_kwargs"),
 }
 
 

@@ -153,11 +153,20 @@ class FileOptions:
     override_generation_config: Annotated[
         str | None, "A JSON object whose keys override the sampling defaults, such as temperature."
     ] = None
+    language_model_only: Annotated[
+        bool, "Leave out the model's vision tower, to save its memory. Images then get a 400."
+    ] = False
+    mm_processor_kwargs: Annotated[
+        str | None,
+        "A JSON object whose keys override those of the model's preprocessor_config.json, such as "
+        "max_pixels. They decide how many tokens an image takes.",
+    ] = None
 
     def __post_init__(self) -> None:
         _as_paths(self, "download_dir", "tokenizer", "generation_config")
         _as_json_text(self, "hf_overrides")
         _as_json_text(self, "override_generation_config")
+        _as_json_text(self, "mm_processor_kwargs")
         _check_fields(self)
 
 

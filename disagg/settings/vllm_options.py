@@ -69,7 +69,7 @@ _IGNORED_SWITCHES = """
     enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
     enable_mamba_cache_stochastic_rounding enable_mfu_metrics enable_prompt_tokens_details
     enable_request_id_headers enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
-    language_model_only log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
+    log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
     use_tqdm_on_load
 """
 _IGNORED = """
@@ -81,7 +81,7 @@ _IGNORED = """
     mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
     mamba_ssm_cache_dtype mamba_ssu_algorithm max_cudagraph_capture_size max_log_len
     max_parallel_loading_workers max_seq_len_to_capture media_io_kwargs mm_encoder_attn_backend
-    mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs
+    mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
     data_parallel_address data_parallel_rpc_port data_parallel_size_local

@@ -53,11 +53,11 @@ def test_spellings(line, expected):
 
 
 def test_an_ignored_flag_gets_one_line(caplog):
-    parse("M --trust-remote-code --pipeline-parallel-size 1 --language-model-only")
+    parse("M --trust-remote-code --pipeline-parallel-size 1 --skip-mm-profiling")
     assert [message.split()[1] for message in caplog.messages] == [
         "--trust-remote-code",
         "--pipeline-parallel-size",
-        "--language-model-only",
+        "--skip-mm-profiling",
     ]
 
 
