@@ -1,6 +1,7 @@
-"""Listening sockets, and the ZeroMQ connections to the router, which the cluster key protects."""
+"""Listening sockets, and the ZeroMQ connections between processes, which the cluster key protects."""
 
 import contextlib
+import functools
 import hashlib
 import ipaddress
 import os
@@ -79,7 +80,8 @@ def bind(host: str, port: int, purpose: str = "") -> socket.socket:
     return sock
 
 
-def _resolve_control(address: str) -> tuple[str, int]:
+def resolve(address: str) -> tuple[str, int]:
+    """Returns the IP address and the port on which a router with this control address listens."""
     host, port = split_address(address)
     try:
         return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0]), port
@@ -92,7 +94,7 @@ def control_key(address: str, given: bytes) -> bytes:
 
     Beyond loopback the key must be given, because no other host has this host's default key.
     """
-    host, _ = _resolve_control(address)
+    host, _ = resolve(address)
     if not given and not ipaddress.ip_address(host).is_loopback:
         raise DisaggError(f"listening for workers on {host} needs a cluster key: set {cluster_key.VARIABLE}")
     return given or cluster_key.default()
@@ -100,7 +102,7 @@ def control_key(address: str, given: bytes) -> bytes:
 
 def bind_control(address: str) -> tuple[socket.socket, str]:
     """Returns the router's listening socket, and the address to which it is bound."""
-    host, port = _resolve_control(address)
+    host, port = resolve(address)
     sock = bind(host, port, " for workers")
     return sock, join_address(host, sock.getsockname()[1])
 
@@ -120,15 +122,15 @@ class _End:
 
 
 class Hub(_End):
-    """The router's end of every connection. It takes over a listening descriptor."""
+    """The listening end of many connections, such as the router's. It takes over a listening descriptor."""
 
-    def __init__(self, listener: int, key: bytes) -> None:
+    def __init__(self, listener: int, key: bytes, purpose: bytes = b"router") -> None:
         super().__init__(zmq.ROUTER)
         self.socket.router_mandatory = True  # a send to a peer whose connection has closed fails at once
         if key:
-            # The router's public key is derived from the cluster key and never sent, so only a peer that
+            # The hub's public key is derived from the cluster key and never sent, so only a peer that
             # holds the cluster key can connect.
-            self.socket.curve_secretkey = _secret(key, b"router")
+            self.socket.curve_secretkey = _secret(key, purpose)
             self.socket.curve_server = True
         self.socket.use_fd = listener
         self.socket.bind("tcp://127.0.0.1:0")  # with a descriptor, the address is not used
@@ -166,9 +168,7 @@ class Dealer(_End):
         dealer.immediate = True  # nothing queues up for a router that is not there
         # ZeroMQ's heartbeats detect a router whose host has vanished without closing the connection.
         dealer.heartbeat_ivl, dealer.heartbeat_timeout = 5_000, 15_000
-        if key:
-            dealer.curve_serverkey = zmq.curve_public(_secret(key, b"router"))
-            dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
+        _prove_key(dealer, key, b"router")
         failures = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
         self._monitor = dealer.get_monitor_socket(failures | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         dealer.connect(f"tcp://{join_address(host, port)}")
@@ -190,6 +190,25 @@ class Dealer(_End):
             raise DisaggError(self._refusal)
 
 
+class Caller(_End):
+    """A short connection to a `Hub` with the same `purpose`, whose replies may have any size."""
+
+    def __init__(self, address: str, key: bytes, purpose: bytes) -> None:
+        host, port = split_address(address)
+        super().__init__(zmq.DEALER)
+        self.socket.maxmsgsize, self.socket.ipv6 = -1, ":" in host
+        _prove_key(self.socket, key, purpose)
+        self.socket.connect(f"tcp://{join_address(host, port)}")
+
+
+def _prove_key(client: Socket, key: bytes, purpose: bytes) -> None:
+    """Makes a socket that has yet to connect acceptable to a `Hub` with this key and purpose."""
+    if key:
+        client.curve_serverkey = zmq.curve_public(_secret(key, purpose))
+        client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
+
+
+@functools.lru_cache(8)  # a worker connects anew for each pull of pixels
 def _secret(key: bytes, purpose: bytes) -> bytes:
     secret: bytes = z85.encode(hashlib.pbkdf2_hmac("sha256", key, b"disagg " + purpose, 10_000))
     return secret

@@ -20,6 +20,7 @@ from disagg.errors import (
     overloaded,
 )
 from disagg.protocol.frontend import GetStatus
+from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 from disagg.router.client import RouterClient
 from disagg.sandbox.lanes import Sandbox
@@ -123,7 +124,7 @@ class FrontEnd:
 
     def check(
         self,
-        prompt: list[int],
+        prompt: list[int] | PicturedPrompt,
         params: SamplingParams,
         grammar: str,
         turn: Turn | None = None,
@@ -134,6 +135,10 @@ class FrontEnd:
         `grammar` comes from `Grammars.write`. `turn` is the rendered chat, if the prompt is one. `tenant` is
         put before the cache salt, which gives the client a prefix cache of its own.
         """
+        pictured = None
+        if isinstance(prompt, PicturedPrompt):
+            # Only the images' own places are hidden, so an image token anywhere else is refused below.
+            pictured, prompt = prompt, prompt.shown()
         if not prompt:
             raise InvalidRequestError("the prompt is empty", "prompt")
         room = self.max_model_len - len(prompt)
@@ -176,7 +181,7 @@ class FrontEnd:
         marks = []
         if turn and self._needs_marks():
             marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer)
-        return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks)
+        return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks, pictured)
 
     def submit(self, name: str, prompts: list[Checked]) -> list[Generation]:
         """Submits the prompts of one request to the router: either all of them, or none.

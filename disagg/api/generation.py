@@ -11,6 +11,7 @@ import msgspec
 
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol import wire
+from disagg.protocol.images import FIRST_IMAGE_TOKEN, PicturedPrompt
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.client import RouterClient
@@ -30,7 +31,7 @@ MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their 
 class Checked:
     """A prompt and its parameters, after `FrontEnd.check` has accepted them."""
 
-    prompt: list[int]
+    prompt: list[int]  # as a client may see it: with the model's placeholder for each token of an image
     params: SamplingParams  # as the client gave them
     # The parameters for the workers: with a seed, `max_tokens` and every end token, and with no strings to
     # stop at or to ban.
@@ -38,6 +39,7 @@ class Checked:
     fills_context: bool  # whether the resolved `max_tokens` reaches the end of the context
     form: AnswerForm
     marks: list[int]  # token counts at which a hybrid model takes snapshots, and windows stay cached
+    pictured: PicturedPrompt | None = None
 
     @property
     def grammar(self) -> str:
@@ -85,6 +87,7 @@ class Generation(Submission):
         super().__init__(name, checked.prompt, checked.resolved, checked.fills_context, place)
         self._client, self._own_stops = client, checked.params.stop_token_ids
         self._checks = checks  # the sandbox for `guard.objection` checks too slow for the event loop
+        self.pictured = checked.pictured
         self.marks, self._parsed = checked.marks, not checked.form.plain
         stream = partial(AnswerStream, form=checked.form) if self._parsed else TextStream
         self._texts = [stream(tokenizer, self.prompt, checked.params) for _ in self.outputs]
@@ -108,7 +111,10 @@ class Generation(Submission):
         If the request asked for them, all have arrived by the first update.
         """
         for block in self.scores:
-            yield from wire.decode(block, list[Choice])
+            for choice in wire.decode(block, list[Choice]):
+                if self.pictured and choice.token >= FIRST_IMAGE_TOKEN:
+                    choice.token = self.pictured.placeholder
+                yield choice
 
     def cancel(self) -> None:
         if self.outputs:

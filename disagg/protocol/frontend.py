@@ -151,6 +151,7 @@ class ServerState(Message):
     weights: tuple[str | None, str | None] = (None, None)
     stores: list[str] = []
     cache: CacheForm | None = None  # the cache form of the newest worker
+    control: str = ""  # the address on which the router listens for workers; empty for loopback
 
 
 class Reached(Message):

@@ -35,6 +35,7 @@ class Image(Value):
     A model that cuts a picture into tiles has an `Image` for each tile.
     """
 
+    # In a step, this is only a name for the embeddings: the engine mixes the request's cache salt into it.
     digest: bytes
     start: int  # the position of the first token
     rows: int
@@ -67,6 +68,14 @@ class PicturedPrompt(NamedTuple):
     tokens: list[int]
     images: list[Image]
     pixels: dict[bytes, Pixels]
+    placeholder: int  # the model's own id for an image's token
+
+    def shown(self) -> list[int]:
+        """Returns the ids that a client sees: the placeholder stands for each of the images' tokens."""
+        tokens = list(self.tokens)
+        for image in self.images:
+            tokens[image.start : image.end] = [self.placeholder] * image.count
+        return tokens
 
 
 class TowerWork(Value):

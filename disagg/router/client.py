@@ -10,6 +10,7 @@ from disagg import net
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.protocol import frontend as f
 from disagg.protocol.link import HEARTBEAT
+from disagg.router.pixels import PixelServer, listening_host
 from disagg.router.session import ClientSession
 
 _ANSWER_SECONDS = 10.0
@@ -26,8 +27,11 @@ class RouterClient:
     def __init__(
         self, address: str, key: bytes, hello: f.Attach, wait: float = 0.0, kind: str = "front end"
     ) -> None:
-        self._kind = kind
-        self.session = ClientSession(hello, max(wait, _MIN_WAIT), random.Random(), time.monotonic())
+        self._address, self._key, self._kind = address, key, kind
+        self._pixel_server: PixelServer | None = None
+        self._control = ""  # the router's address for which the pixel server was opened
+        wait = max(wait, _MIN_WAIT)
+        self.session = ClientSession(hello, wait, random.Random(), time.monotonic(), self._pixel_source)
         self._loop = asyncio.get_running_loop()
         # Resolves to the reason why the client can no longer be used.
         self.ended: asyncio.Future[Exception] = self._loop.create_future()
@@ -51,6 +55,22 @@ class RouterClient:
             self._timer.cancel()
             self._loop.remove_reader(self._dealer.socket.fileno())
             self._dealer.close()
+            self._close_pixel_server()
+
+    def _pixel_source(self) -> str:
+        """Returns the address at which workers pull pixels. Its socket is opened for the first image."""
+        if self._control != self.state.control:  # a new router may have workers on other hosts
+            self._close_pixel_server()
+        if not self._pixel_server:
+            self._control = self.state.control
+            host = listening_host(self._address, self._control)
+            self._pixel_server = PixelServer(host, self._key, self.session.pixels)
+        return self._pixel_server.address
+
+    def _close_pixel_server(self) -> None:
+        if self._pixel_server:
+            self._pixel_server.close()
+            self._pixel_server = None
 
     async def ask(self, question: Callable[[int], f.Question]) -> Any:
         """Sends the router a question, and returns the answer's value.

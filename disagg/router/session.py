@@ -7,12 +7,14 @@ import itertools
 import math
 import random
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from disagg.errors import DisaggError, UnavailableError
 from disagg.protocol import frontend as f
 from disagg.protocol import wire
+from disagg.protocol.images import PicturedPrompt, Pixels, PromptImages
 from disagg.protocol.link import Link
 from disagg.protocol.messages import Outputs, Refused, Scored
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
@@ -47,6 +49,7 @@ class Submission(ABC):
         self.fills_context, self.place = fills_context, place
         self.outputs: Outputs = {sample: [] for sample in range(params.n)}  # of the unfinished samples
         self.marks: list[int] = []
+        self.pictured: PicturedPrompt | None = None  # if set, workers get its tokens in place of `prompt`
         self.variant: str | None = None
         self.cached_tokens = 0
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
@@ -63,13 +66,43 @@ class Submission(ABC):
     def fail(self, error: DisaggError) -> None: ...
 
 
+class HeldPixels(dict[bytes, Pixels]):
+    """The pixels of a front end's live requests, by digest. A worker may need them until a request ends."""
+
+    def __init__(self) -> None:
+        self._holders = Counter[bytes]()
+
+    def hold(self, prompt: PicturedPrompt) -> None:
+        self._holders.update(prompt.pixels.keys())
+        self.update(prompt.pixels)
+
+    def release(self, prompt: PicturedPrompt) -> None:
+        for digest in prompt.pixels:
+            self._holders[digest] -= 1
+            if not self._holders[digest]:
+                del self._holders[digest], self[digest]
+
+
+def _no_pixel_server() -> str:
+    raise DisaggError("this front end cannot serve images to workers")
+
+
 class ClientSession:
     """A front end's requests and questions, which it sends again to each new router.
 
-    `wait` is how many seconds requests wait while there is no router.
+    `wait` is how many seconds requests wait while there is no router. `pixel_source` returns the address at
+    which workers can pull what is in `pixels`.
     """
 
-    def __init__(self, hello: f.Attach, wait: float, rng: random.Random, now: float) -> None:
+    def __init__(
+        self,
+        hello: f.Attach,
+        wait: float,
+        rng: random.Random,
+        now: float,
+        pixel_source: Callable[[], str] = _no_pixel_server,
+    ) -> None:
+        self.pixels, self._pixel_source = HeldPixels(), pixel_source
         self.state = f.ServerState()
         self.refusal: str | None = None
         self.requests: dict[Submission, None] = {}
@@ -110,6 +143,8 @@ class ClientSession:
 
     def submit(self, request: Submission) -> None:
         """Queues a new request for the router, or continues a paused one."""
+        if request.pictured and request not in self.requests:
+            self.pixels.hold(request.pictured)
         self.requests[request] = self._unsent[request] = None
 
     def pause(self, request: Submission) -> None:
@@ -125,9 +160,15 @@ class ClientSession:
         if sample is None or request.outputs.keys() <= {sample}:
             self.pause(request)
             request.outputs.clear()
-            self.requests.pop(request, None)
+            self._forget(request)
         elif request.outputs.pop(sample, None) is not None and request.id is not None:
             self._link.send(f.Abort(request.id, sample))
+
+    def _forget(self, request: Submission) -> None:
+        if request in self.requests:
+            del self.requests[request]
+            if request.pictured:
+                self.pixels.release(request.pictured)
 
     def fail_all(self, error: DisaggError) -> None:
         for request in list(self.requests):
@@ -162,15 +203,9 @@ class ClientSession:
         return [wire.pack(frame) for frame in self._link.frames(now)]
 
     def _send_waiting(self) -> None:
-        for each in self._unsent:
-            each.id = next(self.ids)
-            self._sent[each.id] = each
-            fields = each.name, each.prompt, each.params, each.outputs, each.fills_context
-            # An answer that has begun has already waited for its round.
-            place = 0 if each.variant else each.place
-            self._link.send(f.Submit(each.id, *fields, place, each.variant, each.resumed, each.marks))
-            each.resumed = True
-        self._unsent.clear()
+        unsent, self._unsent = self._unsent, {}
+        for request in unsent:
+            self._send(request)
         if self._unsent_responses:
             self._link.send(f.Responded([*self._unsent_responses.items()]))
             self._unsent_responses.clear()
@@ -180,6 +215,21 @@ class ClientSession:
             for number in sorted(self.questions.keys() - self._asked):
                 self._link.send(self.questions[number])
             self._asked = set(self.questions)
+
+    def _send(self, request: Submission) -> None:
+        prompt, images = request.prompt, None
+        if (pictured := request.pictured) and pictured.images:
+            try:
+                prompt, images = pictured.tokens, PromptImages(pictured.images, self._pixel_source())
+            except DisaggError as error:
+                self._fail(request, error)
+                return
+        request.id = next(self.ids)
+        self._sent[request.id] = request
+        fields = request.id, request.name, prompt, request.params, request.outputs, request.fills_context
+        place = 0 if request.variant else request.place  # an answer that has begun has waited for its round
+        self._link.send(f.Submit(*fields, place, request.variant, request.resumed, request.marks, images))
+        request.resumed = True
 
     def receive(self, data: bytes, now: float) -> None:
         try:
@@ -216,7 +266,8 @@ class ClientSession:
                 if reason:
                     del request.outputs[sample]
                 if not request.outputs:  # the router has ended the request already
-                    del self._sent[number], self.requests[request]
+                    del self._sent[number]
+                    self._forget(request)
                     request.id = None
                 request.push(sample, choice, reason)
 

@@ -407,6 +407,7 @@ class Dispatcher:
             self.membership.weights,
             [store.info.id for store in self.stores if store.cache_known],
             self.workers[-1].info.cache_form if self.workers else None,
+            self.settings.control or "",
         )
         for frontend in self.frontends:
             if frontend.told != state:

@@ -81,6 +81,7 @@ class Jobs:
                 source,
                 request.marks,
                 keep,
+                request.images,
             )
         )
 

@@ -68,7 +68,7 @@ class Request:
         self.frontend, self.age, self.submitted_at = frontend, age, now
         self.id, self.name, self.fills_context = message.id, message.name, message.fills_context
         self.prompt, self.params, self.outputs = message.prompt, message.params, message.outputs
-        self.marks, self._place = message.marks, message.place
+        self.marks, self.images, self._place = message.marks, message.images, message.place
         self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
         self.variant = message.variant  # the variant of the workers that have computed its tokens
