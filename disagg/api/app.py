@@ -87,7 +87,7 @@ class Api:
         self._frontend, self._options, self._keys = frontend, options, keys
         self._names, self._monitor = options.served_names, Monitor(frontend, options)
         self._created = int(time.time())
-        self.intake = Intake(options.max_body_bytes, options.body_timeout)
+        self.intake = Intake(options.max_body_bytes or 4 << 20, options.body_timeout)
         self.replies = ReplyBudget(options.max_reply_bytes)
         endpoints: list[tuple[str, str, Callable[..., Any]]] = [
             ("POST", "/v1/completions", self._complete),

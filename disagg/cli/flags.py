@@ -53,6 +53,7 @@ _TITLES = {
     "host": "Server",
     "max_requests": "Bounds on requests",
     "chat_template": "Answers",
+    "limit_mm_per_prompt": "Images",
     "allowed_origins": "Browsers and TLS",
     "otlp_traces_endpoint": "Server",
     "transport": "Engine",

@@ -41,6 +41,8 @@ T = TypeVar("T")
 SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("seed", "served_model_name", "policy"),
+    *("limit_mm_per_prompt", "max_image_bytes", "max_image_pixels", "mm_processor_cache_gb"),
+    *("allowed_media_domains", "allowed_local_media_path"),
 )
 # These limits protect clients from each other, so an embedded server lifts them.
 _BOUNDS = ("max_requests", "max_body_bytes", "max_n", "max_reply_bytes")

@@ -112,12 +112,13 @@ class Sandbox:
         self._jobs: set[Job] = set()  # waiting or running, and still wanted
         self._closed = False
 
-    def call(self, argument: Any, what: str, field: str | None = None) -> "Future[Any]":
+    def call(self, argument: Any, what: str, field: str | None = None, lane: int = 0) -> "Future[Any]":
         """Submits one job on a new account, and returns its future. Cancelling the future ends the job.
 
-        An error about the budget or a grammar begins with `what`, and names the request's `field`.
+        An error about the budget or a grammar begins with `what`, and names the request's `field`. A job
+        that is known to be costly may start in a later `lane`.
         """
-        job = _Call(argument, what, field)
+        job = _Call(argument, what, field, lane)
         # A reference cycle would keep `argument` alive until the next garbage collection.
         known = weakref.ref(job)
 
@@ -286,8 +287,8 @@ class Sandbox:
 
 
 class _Call(Job):
-    def __init__(self, argument: Any, what: str, field: str | None) -> None:
-        super().__init__(Account())
+    def __init__(self, argument: Any, what: str, field: str | None, lane: int) -> None:
+        super().__init__(Account(lane))
         self._argument, self._what, self._field = argument, what, field
         self.future: Future[Any] = Future()
 

@@ -60,6 +60,9 @@ ReasoningParser = Literal[
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
 PARSED = {*SIZES, "speculative_config"}  # the options that may be given as text, which their class parses
 
+_MAX_IMAGES = 256
+_HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*\]?")  # a name, or an IP address
+
 _Duration = Annotated[float, Meta(gt=0, le=MAX_INT)]
 _Wait = Annotated[float, Meta(ge=0, le=MAX_INT)]  # a duration that may be 0
 _Strings = Annotated[list[str], Meta(description="a list of strings")]
@@ -335,7 +338,10 @@ class FrontEndOptions:
     max_requests: Annotated[Positive, "Max requests that are running or queued; further ones get a 429."] = (
         2048
     )
-    max_body_bytes: Annotated[Positive, "Max size of a request's body, in bytes."] = 4 << 20
+    max_body_bytes: Annotated[
+        Positive | None,
+        "Max size of a request's body, in bytes; by default 4 MiB, or 32 MiB if the model reads images.",
+    ] = None
     body_timeout: Annotated[
         _Duration, "Seconds that a client may take to send a request's body, or may pause in reading a reply."
     ] = 60.0
@@ -362,6 +368,23 @@ class FrontEndOptions:
         NonNegative | None,
         "The seed from which requests that have none get theirs, in the order of their arrival.",
     ] = None
+    limit_mm_per_prompt: Annotated[
+        str | None,
+        f'Max images in one request, as a JSON object such as {{"image": 8}}; by default {_MAX_IMAGES}.',
+    ] = None
+    max_image_bytes: Annotated[Positive, "Max size of an image's file, in bytes."] = 20 << 20
+    max_image_pixels: Annotated[Positive, "Max pixels of an image's file, before it is resized."] = 1 << 26
+    allowed_media_domains: Annotated[
+        _Strings | None, "The hosts from which a request's image URLs may be fetched; by default none."
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, "The folder whose files a request may name in file: URLs; by default none."
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        float,
+        Meta(ge=0, le=MAX_INT),
+        "The GiB in which each front end keeps decoded images, so that it need not decode them again.",
+    ] = 4.0
     allowed_origins: Annotated[_Strings | None, "CORS: the origins whose web pages may call the API."] = None
     allowed_methods: Annotated[
         _Strings | None, "CORS: the HTTP methods that web pages may use; all by default."
@@ -389,11 +412,25 @@ class FrontEndOptions:
     def __post_init__(self) -> None:
         _as_json_text(self, "default_chat_template_kwargs")
         _as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
+        _as_json_text(self, "limit_mm_per_prompt")
+        _as_lists(self, "allowed_media_domains")
+        _as_paths(self, "allowed_local_media_path")
         _check_fields(self)
+        if type(self.max_images) is not int or self.max_images < 0:
+            raise DisaggError(f"limit_mm_per_prompt: image must be a count, not {self.max_images!r}")
+        if wrong := [host for host in self.allowed_media_domains or () if not _HOST.fullmatch(host)]:
+            raise DisaggError(f"allowed_media_domains takes hosts, such as example.com, not {wrong[0]!r}")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise DisaggError("ssl_cert_reqs must be 0, or else 1 or 2 with ssl_ca_certs")
         if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers) and not self.ssl_certfile:
             raise DisaggError("TLS needs ssl_certfile")
+
+    @property
+    def max_images(self) -> int:
+        """The max images of one request. As in vLLM, the limit is a number, or an object with a `count`."""
+        limit = msgspec.json.decode(self.limit_mm_per_prompt or "{}").get("image", _MAX_IMAGES)
+        count: int = limit.get("count", _MAX_IMAGES) if isinstance(limit, dict) else limit
+        return count
 
     @property
     def served_names(self) -> list[str]:

@@ -59,7 +59,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
     },
 }
 
-# These ignored options choose among vLLM's own implementations, tune its logs, or concern images and sound.
+# These ignored options choose among vLLM's own implementations, tune its logs, or concern video and sound.
 _IGNORED_SWITCHES = """
     aggregate_engine_logging allow_deprecated_quantization async_scheduling cudagraph_metrics
     disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce disable_fastapi_docs
@@ -73,15 +73,15 @@ _IGNORED_SWITCHES = """
     use_tqdm_on_load
 """
 _IGNORED = """
-    all2all_backend allowed_local_media_path allowed_media_domains attention_backend attention_config
+    all2all_backend attention_backend attention_config
     chat_template_content_format code_revision collect_detailed_traces compilation_config
     cuda_graph_sizes cudagraph_capture_sizes disable_access_log_for_endpoints
     distributed_timeout_seconds eplb_config gdn_prefill_backend guided_decoding_backend kernel_config
-    kv_offloading_backend limit_mm_per_prompt linear_backend log_level long_prefill_token_threshold
+    kv_offloading_backend linear_backend log_level long_prefill_token_threshold
     mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
     mamba_ssm_cache_dtype mamba_ssu_algorithm max_cudagraph_capture_size max_log_len
     max_parallel_loading_workers max_seq_len_to_capture media_io_kwargs mm_encoder_attn_backend
-    mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type
+    mm_encoder_tp_mode mm_processor_cache_type
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
     data_parallel_address data_parallel_rpc_port data_parallel_size_local
