@@ -45,6 +45,7 @@ class Config:
         The model that is served may have `hf_overrides`, so its config comes from `overrides.read_config`.
         """
         self.folder, outer = folder, content or read_json(folder / "config.json")
+        self.outer = outer  # the file's content, which `vision.py` reads too
         self.model_type = str(outer.get("model_type")).removesuffix("_text")
         if self.model_type not in FAMILIES:
             raise DisaggError(

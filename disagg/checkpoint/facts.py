@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.overrides import SAMPLING_FIELDS, read_generation_config
+from disagg.checkpoint.vision import NoTower, UnsupportedTower, read_vision
 from disagg.errors import DisaggError
 
 __all__ = ["ModelFacts", "read_facts"]
@@ -31,6 +33,7 @@ def read_facts(checkpoint: Checkpoint, tokenizer_ends: Sequence[int] = ()) -> Mo
     config = checkpoint.config()
     if config.unknown:
         log.warning("config.json has options that we do not know, and ignore: %s", config.unknown)
+    _warn_of_tower(config)
     generation, longest_answer = read_generation_config(checkpoint.folder, checkpoint.files)
     vocab_size = config.size("vocab_size")
     named = [generation.get("eos_token_id"), *config.eos_token_ids, *tokenizer_ends]
@@ -38,6 +41,18 @@ def read_facts(checkpoint: Checkpoint, tokenizer_ends: Sequence[int] = ()) -> Mo
     defaults: dict[str, Any] = {ours: generation.get(name) for name, ours in SAMPLING_FIELDS.items()}
     defaults = {name: value for name, value in defaults.items() if value is not None}
     return ModelFacts(vocab_size, config.max_positions, tuple(dict.fromkeys(ends)), defaults, longest_answer)
+
+
+def _warn_of_tower(config: Config) -> None:
+    try:
+        if unknown := read_vision(config).unknown:
+            log.warning(
+                "config.json's vision_config has options that we do not know, and ignore: %s", unknown
+            )
+    except UnsupportedTower as error:
+        log.warning("%s. The model serves only text.", error)
+    except NoTower:
+        pass
 
 
 def _token_ids(value: Any) -> list[int]:

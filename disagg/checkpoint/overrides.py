@@ -33,6 +33,8 @@ def read_config(model: Path | str, options: FileOptions) -> Config:
         content = _overridden(content, changes, family.has_rope_by_kind)
     elif changes:
         content |= changes  # for `Config` to refuse the model type
+    if options.language_model_only:
+        content["language_model_only"] = True
     return Config(Path(model), content)
 
 

@@ -14,7 +14,7 @@ from disagg.errors import DisaggError
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 # Publishers' names for the module that a text-only model calls `model`.
-_PUBLISHED_PREFIX = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
+_PUBLISHED_PREFIX = re.compile(r"^(model\.(language|text)_model|language_model\.model|backbone)\.")
 
 
 class Stored(NamedTuple):

@@ -20,6 +20,7 @@ from disagg.kernels.ngram import NgramKernels
 from disagg.kernels.pointwise import PointwiseKernels
 from disagg.kernels.sparse import SparseKernels
 from disagg.kernels.traits import Traits
+from disagg.kernels.vision import VisionKernels
 from disagg.kernels.weight import Weight
 
 ExpertWeights = Sequence[Weight] | Tensor
@@ -222,6 +223,9 @@ class Kernels(Protocol[M, E]):
 
     @property
     def pointwise(self) -> PointwiseKernels: ...
+
+    @property
+    def vision(self) -> VisionKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""

@@ -26,6 +26,7 @@ from disagg.kernels.torch_ngram import TorchNgram
 from disagg.kernels.torch_pages import attend, rotate, store_entries
 from disagg.kernels.torch_pointwise import TorchPointwise
 from disagg.kernels.torch_sparse import TorchSparse
+from disagg.kernels.torch_vision import TorchVision
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
 from linear_attn import chunked
@@ -57,6 +58,7 @@ class TorchKernels:
         self.hyper, self.ngram = TorchHyper(dtype), TorchNgram(dtype)
         self.joint_norm = TorchJointNorm()
         self.pointwise = TorchPointwise(dtype)
+        self.vision = TorchVision(dtype)
         self.device = torch.device(device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))

@@ -19,6 +19,7 @@ class MatrixSpec:
     count: int = 1  # the number of experts
     chosen: int = 1  # how many of the `count` experts a token chooses
     replicated: bool = False  # every tensor-parallel rank holds and computes all of the matrix
+    tower: bool = False  # the matrix is the vision tower's, which no step of text reads
 
     @property
     def is_table(self) -> bool:
@@ -38,6 +39,6 @@ class MatrixSpec:
 
         Experts are taken to be chosen uniformly. The few rows that an embedding looks up count as none.
         """
-        if self.embeds and not self.head:
+        if self.tower or (self.embeds and not self.head):
             return 0.0
         return 1 - math.pow(1 - self.chosen / self.count, tokens)

@@ -14,6 +14,7 @@ from disagg.models.blocks import Block, KeepsState
 from disagg.models.loader import Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.residual import FusedStream, Stream, fuses_sums
+from disagg.models.towers import load_tower
 
 # Each GPU holds all of an embedding with at most this many elements, which saves a sum over the ranks.
 _SMALL_TABLE = 1 << 29
@@ -108,6 +109,7 @@ class Model:
         self.stack = (
             stack(load, blocks) if stack else Stack(load, blocks, load.norm(norm, offset=norm_offset))
         )
+        self.tower = load_tower(load)
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""

@@ -34,13 +34,13 @@ class Outline:
 
     @property
     def weights(self) -> int:
-        """The number of elements in all matrices."""
+        """The number of elements in all matrices, the vision tower's included."""
         return sum(matrix.elements for matrix in self.matrices)
 
     @property
     def token_products(self) -> int:
         """The multiplications with weights that each token takes before the head."""
-        body = (each for each in self.matrices if not each.is_table)
+        body = (each for each in self.matrices if not each.is_table and not each.tower)
         return sum(each.copies(self.ranks) * each.chosen * each.outputs * each.inputs for each in body)
 
     @property

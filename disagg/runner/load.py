@@ -7,6 +7,7 @@ import torch
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import weights_stamp
+from disagg.checkpoint.vision import find_vision
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import NativeKernels
@@ -73,7 +74,7 @@ def load_runner(
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
             held = group.rank, group.size, group.whole_experts
-            key = config.computation(), files, load.formats.weights, *held, predicts
+            key = config.computation(), files, load.formats.weights, *held, predicts, find_vision(config)
             with SharedWeights(kernel_set.packer, (key, kernel_set.build)) as shared:
                 load.keep = shared
                 runner = EagerRunner(load, sequences, drafts)

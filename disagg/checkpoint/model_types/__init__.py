@@ -1,6 +1,6 @@
 """The supported model types, and which options of config.json each reads, refuses or ignores.
 
-Each module here but `family` has `ROWS`: the `Family` of each of some related model types.
+Each module here but `family` and `towers` has `ROWS`: the `Family` of each of some related model types.
 """
 
 import importlib

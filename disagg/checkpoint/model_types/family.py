@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from disagg.checkpoint.model_types.towers import TowerKind
 from disagg.errors import DisaggError
 
 
@@ -35,6 +36,7 @@ class Family:
     prediction_count: str = ""
     float16: bool = True  # False if the trained models' activations overflow float16
     mxfp4: bool = False  # True if the experts may be stored as `quant_method` "mxfp4" describes
+    tower: TowerKind | None = None  # the vision tower, where a config has a `vision_config`
     # Returns a config's options in our spelling, where that takes more than `aliases`, which apply first.
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from disagg.checkpoint.model_types.family import Family, positive
+from disagg.checkpoint.model_types.towers import GEMMA4, GEMMA4_UNIFIED, TowerKind
 from disagg.errors import DisaggError
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -78,7 +79,7 @@ def _full_layers_options(by_layer: Any, kinds: list[str]) -> dict[str, Any]:
     )
 
 
-def _family(defaults: dict[str, Any]) -> Family:
+def _family(tower: TowerKind, defaults: dict[str, Any]) -> Family:
     return Family(
         "gemma4",
         _DEFAULTS | defaults,
@@ -103,18 +104,20 @@ def _family(defaults: dict[str, Any]) -> Family:
         nullable="sliding_window",
         between=_SLIDING,
         float16=False,
+        tower=tower,
         respell=_respell,
     )
 
 
 ROWS = {
     "gemma4": _family(
+        GEMMA4,
         {
             "max_position_embeddings": 131072,
             "sliding_window": 512,
             "hidden_size_per_layer_input": 256,
             "vocab_size_per_layer_input": 262144,
-        }
+        },
     ),
-    "gemma4_unified": _family({"max_position_embeddings": 262144, "sliding_window": 1024}),
+    "gemma4_unified": _family(GEMMA4_UNIFIED, {"max_position_embeddings": 262144, "sliding_window": 1024}),
 }

@@ -1,8 +1,9 @@
-"""Qwen2, Qwen3, the text model of Qwen3-VL, Qwen3-Next and Qwen3.5."""
+"""Qwen2, Qwen3, Qwen3-VL, Qwen3-Next and Qwen3.5."""
 
 from typing import Any
 
 from disagg.checkpoint.model_types.family import USUAL_DEFAULTS, Family
+from disagg.checkpoint.model_types.towers import QWEN3_5, QWEN3_VL
 
 _QWEN = USUAL_DEFAULTS | {"max_position_embeddings": 32768}
 _VISION = USUAL_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 500000.0}
@@ -39,7 +40,12 @@ ROWS = {
         "qwen3", _QWEN, f"attention_bias {_EXPERTS}", _QWEN_ONLY, _LOCAL_EXPERTS, tokenizer="Qwen2Tokenizer"
     ),
     "qwen3_vl": Family(
-        "qwen3", _VISION | {"head_dim": 128}, "attention_bias", _QWEN_ONLY, tokenizer="Qwen2Tokenizer"
+        "qwen3",
+        _VISION | {"head_dim": 128},
+        "attention_bias",
+        _QWEN_ONLY,
+        tokenizer="Qwen2Tokenizer",
+        tower=QWEN3_VL,
     ),
     "qwen3_vl_moe": Family(
         "qwen3",
@@ -48,6 +54,7 @@ ROWS = {
         _QWEN_ONLY | {"norm_topk_prob": (True,)},
         _LOCAL_EXPERTS,
         tokenizer="Qwen2Tokenizer",
+        tower=QWEN3_VL,
     ),
     "qwen3_next": Family(
         "qwen3_5",
@@ -69,6 +76,7 @@ ROWS = {
         forces_tokenizer="qwen3_5",
         prediction=_QWEN_MTP,
         prediction_count="mtp_num_hidden_layers",
+        tower=QWEN3_5,
     ),
     "qwen3_5_moe": Family(
         "qwen3_5",
@@ -81,5 +89,6 @@ ROWS = {
         forces_tokenizer="qwen3_5_moe qwen3_5_moe_text",
         prediction=_QWEN_MTP,
         prediction_count="mtp_num_hidden_layers",
+        tower=QWEN3_5,
     ),
 }

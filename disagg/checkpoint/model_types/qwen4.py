@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from disagg.checkpoint.model_types.family import USUAL_DEFAULTS, Family
+from disagg.checkpoint.model_types.towers import QWEN3_5, QWEN4
 
 _DEFAULTS = USUAL_DEFAULTS | {
     "max_position_embeddings": 32768,
@@ -45,6 +46,7 @@ _DENSE = Family(
     interval=4,
     layer_aliases=dict.fromkeys(("indexed_attention", "qwen_sparse_attention"), "full_attention"),
     tokenizer="Qwen3_5Tokenizer",
+    tower=QWEN4,
 )
 _MIXTURE = replace(
     _DENSE,
@@ -68,5 +70,5 @@ _MIXTURE = replace(
 ROWS = {
     "qwen4": _DENSE,
     "qwen4_moe": _MIXTURE,
-    "qwen4_exp": replace(_MIXTURE, defaults=_MIXTURE_DEFAULTS, forces_tokenizer="qwen4_exp"),
+    "qwen4_exp": replace(_MIXTURE, defaults=_MIXTURE_DEFAULTS, forces_tokenizer="qwen4_exp", tower=QWEN3_5),
 }

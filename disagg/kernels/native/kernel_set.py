@@ -26,6 +26,7 @@ from disagg.kernels.native.joint_norm import NativeJointNorm
 from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.pointwise import NativePointwise
 from disagg.kernels.native.sparse import NativeSparse
+from disagg.kernels.native.vision import NativeVision
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
 from disagg.kernels.traits import TRAITS
@@ -70,8 +71,8 @@ class NativeKernels:
         library = self.runtime.library(_FOLDER)
         # Identifies this build of the library, so that different installations do not share packed weights.
         self.build = library._name, Path(library._name).stat().st_mtime_ns
-        sizes = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
-        self.packer = Packer(*sizes)
+        panel, chunk = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
+        self.packer = Packer(panel, chunk)
         self._recurrent = Layers(self.runtime)
         self._batch: CheckedBatch | None = None
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
@@ -95,6 +96,7 @@ class NativeKernels:
         self.pointwise = NativePointwise(self.runtime, bind)
         self.ngram = NativeNgram(self.runtime, bind, self.checked)
         self.joint_norm = NativeJointNorm(self.runtime, bind)
+        self.vision = NativeVision(self.runtime, bind, panel)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)

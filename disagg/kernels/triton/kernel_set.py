@@ -34,6 +34,7 @@ from disagg.kernels.triton.rope import latent_store, rope_store
 from disagg.kernels.triton.shift import shift_rows
 from disagg.kernels.triton.sparse import TritonSparse
 from disagg.kernels.triton.tiles import Card, Tiles
+from disagg.kernels.triton.vision import TritonVision
 from disagg.kernels.triton.weights import Matrix, pack, table_rows
 from disagg.kernels.weight import Weight
 from linear_attn.triton.parts import INTERPRETED
@@ -69,6 +70,7 @@ class TritonKernels:
         self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
         self.joint_norm = TritonJointNorm()
         self.pointwise = TritonPointwise(dtype)
+        self.vision = TritonVision(dtype)
         self._attention = Attention(self.card)
         self.sparse = TritonSparse(self._attention)
 

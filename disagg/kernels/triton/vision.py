@@ -1,0 +1,135 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""`VisionKernels` in Triton. No kernel is compiled again for another size of image."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.triton.product import gelu
+from disagg.kernels.triton.running_softmax import NO_SCORE
+from disagg.kernels.vision import PatchAttentionSpec
+from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel
+
+_COLUMNS = 1024
+
+
+@kernel()
+def _layer_norm(x, weight, bias, out, stride, eps, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    follow()
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    live = column < WIDTH
+    y = tl.load(x + row * stride + column, live, 0.0)
+    y = tl.where(live, y - tl.sum(y) / WIDTH, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+    y = tl.fma(y, tl.load(weight + column, live, 0.0), tl.load(bias + column, live, 0.0))
+    tl.store(out + row * WIDTH + column, y, live)
+
+
+@kernel()
+def _gelu(x, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EXACT: tl.constexpr):
+    follow()
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    place = x + tl.program_id(0).to(tl.int64) * WIDTH + column
+    y = tl.load(place, column < WIDTH, 0.0).to(tl.float32)
+    y = y * (1 + tl.erf(y * 0.7071067811865476)) / 2 if EXACT else gelu(y)
+    tl.store(place, y, column < WIDTH)
+
+
+@kernel()
+def _rotate(
+    qkv, rotary, norms, stride, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DISTANCE: tl.constexpr,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """Normalizes and rotates the heads of one patch. A row of the tile is a head, and a column a pair."""
+    follow()
+    patch, head, pair = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, ROWS)[:, None],
+        tl.arange(0, PAIRS)[None, :],
+    )
+    is_rotated = head < HEADS + KV_HEADS
+    live = (is_rotated if norms is None else head < HEADS + 2 * KV_HEADS) & (pair < DIM // 2)
+    column = pair // DISTANCE * (2 * DISTANCE) + pair % DISTANCE
+    place = qkv + patch * stride + head * DIM + column
+    first = tl.load(place, live, 0.0).to(tl.float32)
+    second = tl.load(place + DISTANCE, live, 0.0).to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / DIM + eps)[:, None]
+        weight = norms + tl.where(is_rotated, (head >= HEADS).to(tl.int32), 2) * DIM + column
+        first *= scale * tl.load(weight, live, 0.0)
+        second *= scale * tl.load(weight + DISTANCE, live, 0.0)
+    cos = tl.where(is_rotated, tl.load(rotary + patch * DIM + pair, pair < DIM // 2, 0.0), 1.0)
+    sin = tl.where(is_rotated, tl.load(rotary + patch * DIM + DIM // 2 + pair, pair < DIM // 2, 0.0), 0.0)
+    tl.debug_barrier()  # an element may be loaded by other threads than the one that overwrites it
+    tl.store(place, first * cos - second * sin, live)
+    tl.store(place + DISTANCE, second * cos + first * sin, live)
+
+
+@kernel("patches")
+def _attend(
+    qkv, out, patches, stride, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Computes one head's attention for ROWS patches, with a running softmax in base 2."""
+    follow()
+    row, head = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.program_id(1)
+    d = tl.arange(0, DIMS)[None, :]
+    live = (row < patches) & (d < DIM)
+    query = tl.load(qkv + row * stride + head * DIM + d, live, 0.0)
+    keys = qkv + (HEADS + head // (HEADS // KV_HEADS)) * DIM + d
+    top, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    result = tl.full((ROWS, DIMS), 0, tl.float32)
+    for base in range(0, patches, KEYS):
+        patch = base + tl.arange(0, KEYS)
+        place, held = keys + patch.to(tl.int64)[:, None] * stride, (patch < patches)[:, None] & (d < DIM)
+        scores = dot(query, tl.trans(tl.load(place, held, 0.0)))
+        scores = tl.where((patch < patches)[None, :], scores, -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, shrink = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
+        values = tl.load(place + KV_HEADS * DIM, held, 0.0)
+        result = dot(weights.to(values.dtype), values, result * shrink[:, None])
+        top, total = higher, tl.fma(total, shrink, tl.sum(weights, 1))
+    tl.store(out + row * (HEADS * DIM) + head * DIM + d, result / total[:, None], live)
+
+
+class TritonVision:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False
+    ) -> Tensor:
+        rows, width = x.shape
+        out = x.new_empty(rows, width, dtype=torch.float32 if fp32 else self._dtype)
+        _layer_norm[(rows,)](
+            x, weight, bias, out, x.stride(0), float(eps),
+            WIDTH=width, COLUMNS=block(width), num_warps=min(max(block(width) // 512, 4), 16),
+        )  # fmt: skip
+        return out
+
+    def gelu(self, x: Tensor, *, exact: bool = False) -> None:
+        rows, width = x.shape
+        _gelu[rows, ceil_div(width, _COLUMNS)](x, WIDTH=width, COLUMNS=_COLUMNS, EXACT=exact)
+
+    def rotate(self, qkv: Tensor, spec: PatchAttentionSpec, rotary: Tensor) -> None:
+        heads = spec.heads + (1 if spec.norms is None else 2) * spec.kv_heads
+        _rotate[(len(qkv),)](
+            qkv, rotary, spec.norms, qkv.stride(0), float(spec.eps),
+            HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DISTANCE=spec.pair_distance,
+            ROWS=block(heads, 1), PAIRS=block(spec.head_dim // 2), num_warps=8,
+        )  # fmt: skip
+
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
+        out, dims = qkv.new_empty(len(qkv), spec.heads * spec.head_dim), block(spec.head_dim)
+        # The tiles of wider heads would not fit in a multiprocessor's shared memory.
+        rows, keys = (128, 64) if dims * qkv.element_size() <= 256 else (32, 32)
+        _attend[ceil_div(len(qkv), rows), spec.heads](
+            qkv, out, len(qkv), qkv.stride(0), spec.scale * math.log2(math.e),
+            HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DIMS=dims, ROWS=rows, KEYS=keys,
+            num_warps=8, num_stages=2, maxnreg=MAX_REGISTERS,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,53 @@
+"""The kernels of vision towers, which a kernel set has as `kernels.vision`.
+
+Each call takes the patches of one image, so its result depends on no other image. P is their number.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PatchAttentionSpec:
+    """The shape and parameters of one attention layer of a tower.
+
+    The layer's `qkv` input is all the query heads, then the key heads, then the value heads.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # even
+    scale: float
+    # With RoPE, a head is runs of twice this many elements, and a run's pairs are (i, i + pair_distance).
+    pair_distance: int = 0
+    norms: Tensor | None = None  # [3, head_dim] the RMSNorm weights of queries, keys and values
+    eps: float = 0.0
+
+    @property
+    def input_width(self) -> int:
+        """The number of columns of `qkv`."""
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+
+class VisionKernels(Protocol):
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False
+    ) -> Tensor:
+        """Returns (x - mean) / sqrt(variance + eps) * weight + bias for each row of fp32 x.
+
+        The result is contiguous. It is an activation, or with `fp32` unrounded.
+        """
+
+    def gelu(self, x: Tensor, *, exact: bool = False) -> None:
+        """Replaces the contiguous activation x with its GELU: the tanh approximation, unless `exact`."""
+
+    def rotate(self, qkv: Tensor, spec: PatchAttentionSpec, rotary: Tensor) -> None:
+        """Applies the heads' norms, if there are any, and then rotates Q and K, all in place.
+
+        `rotary` is contiguous fp32 [P, 2, head_dim / 2]: the cos and sin of each pair of each patch.
+        """
+
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
+        """Returns [P, heads * head_dim]: each patch's attention over all the patches."""

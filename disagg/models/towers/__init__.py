@@ -1,0 +1,24 @@
+"""Vision towers, which turn an image's pixels into the embeddings of its tokens.
+
+Each `TowerKind` names a module here with `build(load: Loader, vision: Vision) -> Tower`.
+"""
+
+import importlib
+
+from disagg.checkpoint.vision import find_vision
+from disagg.errors import DisaggError
+from disagg.models.loader import Loader
+from disagg.models.towers.tower import Encoding, Tower
+
+__all__ = ["Encoding", "Tower", "load_tower"]
+
+
+def load_tower(load: Loader) -> Tower | None:
+    """Returns the model's tower, or None if it takes no images."""
+    if not (vision := find_vision(load.config)):
+        return None
+    try:
+        tower: Tower = importlib.import_module(f"{__name__}.{vision.module}").build(load, vision)
+    except DisaggError as error:
+        raise DisaggError(f"{error}; --language-model-only starts without the vision tower") from None
+    return tower

@@ -1,0 +1,202 @@
+"""Vision towers against transformers, and which checkpoints have one."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from disagg.checkpoint.config import Config, read_json
+from disagg.checkpoint.overrides import read_config
+from disagg.checkpoint.vision import NoTower, UnsupportedTower, read_vision
+from disagg.errors import DisaggError
+from disagg.kernels import load_kernels
+from disagg.models.families import family_module
+from disagg.models.loader import Formats, Loader
+from disagg.models.outline import outline
+from disagg.models.parallel.collectives import Collectives
+from disagg.models.weights import DummyWeights, StoredWeights
+from disagg.protocol.images import Pixels
+from disagg.settings.options import FileOptions
+from tests.tiny.vision import TOWERS, make_vision_checkpoint, random_pixels, reference_embeddings
+
+KINDS = ["idefics3", "qwen3_vl", "gemma4", "gemma4_unified"]  # one of each module
+
+
+@pytest.fixture(scope="module")
+def pictured(tmp_path_factory):
+    return functools.cache(lambda name: make_vision_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+def tower_of(config, kernels="native", ranks=(0, 1), formats=None, weights=None):
+    config = config if isinstance(config, Config) else Config(config)
+    kernel_set = load_kernels(kernels, torch.float32 if kernels == "torch" else torch.bfloat16, "cpu")
+    weights = weights or StoredWeights(config.folder, config.quantization)
+    load = Loader(config, weights, kernel_set, Collectives(*ranks), 16, 16, formats)
+    return family_module(config).build(load).tower, kernel_set
+
+
+def with_vision(folder, **options):
+    content = read_json(folder / "config.json")
+    return Config(folder, content | {"vision_config": content["vision_config"] | options})
+
+
+@pytest.mark.parametrize(("kernels", "tolerance"), [("torch", 2e-5), ("native", 0.02)])
+@pytest.mark.parametrize("name", TOWERS)
+def test_embeddings_are_those_of_transformers(pictured, name, kernels, tolerance):
+    tower, _ = tower_of(pictured(name), kernels)
+    # transformers' Idefics3 takes only squares.
+    for rows, columns in [(4, 4), (1, 1), (2, 2)] if name == "idefics3" else [(3, 5), (1, 1), (9, 2), (1, 7)]:
+        pixels = random_pixels(rows * tower.token_side, columns * tower.token_side)
+        ours, theirs = tower.encode(pixels), reference_embeddings(pictured(name), pixels)
+        assert ours.dtype == torch.float32
+        assert ours.shape == (rows * columns, tower.width)
+        assert (ours - theirs).abs().max() < tolerance * theirs.abs().max()
+
+
+def test_the_unified_gemma_loads_under_transformers_own_names(pictured, tmp_path):
+    saved = make_vision_checkpoint("gemma4_unified", tmp_path, published=False)
+    assert "model.embed_vision.pos_embedding" in load_file(saved / "model.safetensors")
+    own, published = (
+        tower_of(each)[0].encode(random_pixels(24, 36)) for each in (saved, pictured("gemma4_unified"))
+    )
+    assert torch.equal(own, published)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_an_images_bits_depend_on_that_image_alone(pictured, name):
+    tower, kernels = tower_of(pictured(name))
+    pixels, other = random_pixels(96, 120), random_pixels(24, 48, seed=1)
+    alone = tower.encode(pixels)
+    kernels.use_cores([0, 1])
+    images = [tower.begin(other), tower.begin(pixels)]
+    results = [tower.run(image, stage, stage + 1) for stage in range(tower.stages) for image in images]
+    assert all(result is None for result in results[:-2])
+    assert torch.equal(results[-1], alone)
+    assert torch.equal(tower_of(pictured(name), ranks=(1, 2))[0].encode(pixels), alone)
+    assert torch.equal(tower_of(pictured(name), formats=Formats("int8"))[0].encode(pixels), alone)
+
+
+def test_a_stage_is_half_a_layer_and_stages_run_in_order(pictured):
+    tower, _ = tower_of(pictured("qwen3_vl"))
+    assert tower.stages == 6
+    assert tower.deepstack == 2
+    with pytest.raises(ValueError, match="stages 1 to 2 cannot follow 0 of 6"):
+        tower.run(tower.begin(random_pixels(8, 8)), 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (random_pixels(12, 16), "no whole tokens"),
+        (Pixels(0, 12, b""), "no whole tokens"),
+        (Pixels(12, 12, b"abc"), "cannot have 3 bytes"),
+        (random_pixels(12, 4104), "longer than the tower's 1024 positions"),
+    ],
+    ids=["ragged", "empty", "short", "long"],
+)
+def test_pixels_that_do_not_fit_are_refused(pictured, pixels, message):
+    with pytest.raises(ValueError, match=message):
+        tower_of(pictured("gemma4"))[0].begin(pixels)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_dummy_tower_gives_finite_embeddings(pictured, name):
+    tower, _ = tower_of(pictured(name), weights=DummyWeights())
+    assert tower.encode(random_pixels(24, 48)).isfinite().all()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_outline_counts_the_towers_weights_but_not_in_a_step_of_text(pictured, name):
+    folder = pictured(name)
+    whole, text = (
+        outline(read_config(folder, FileOptions(language_model_only=off))) for off in (False, True)
+    )
+    stored = load_file(folder / "model.safetensors").items()
+    of_tower = [each for key, each in stored if any(word in key for word in ("vis", "connector"))]
+    assert whole.weights - text.weights == sum(each.numel() for each in of_tower if each.ndim > 1)
+    assert whole.token_products == text.token_products
+    assert {each.share_read(100) for each in {*whole.matrices} - {*text.matrices}} == {0}
+
+
+def test_language_model_only_skips_the_tower_and_keeps_the_models_identity(pictured):
+    config = read_config(pictured("qwen3_5"), FileOptions(language_model_only=True))
+    assert tower_of(config)[0] is None
+    assert config.computation() == Config(pictured("qwen3_5")).computation()
+    with pytest.raises(NoTower, match="--language-model-only"):
+        read_vision(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"), [("llama", "has no vision tower"), ("qwen3_5", "weights lack model.visual")]
+)
+def test_a_checkpoint_without_a_tower_serves_text(checkpoint, family, message):
+    assert tower_of(checkpoint(family))[0] is None
+    with pytest.raises(NoTower, match=message):
+        read_vision(Config(checkpoint(family)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("qwen3_5", {"hidden_act": "relu"}, 'hidden_act="relu" is not implemented'),
+        ("qwen3_5", {"deepstack_visual_indexes": [1]}, "deepstack_visual_indexes"),
+        ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type="yarn"'),
+        ("qwen3_5", {"rope_parameters": 3}, "must be objects"),
+        ("qwen3_5", {"num_heads": 8}, r"hidden_size \(48\) must be a multiple of 32"),
+        ("qwen3_5", {"out_hidden_size": 80}, "out_hidden_size"),
+        ("qwen3_5", {"num_position_embeddings": 24}, "must be a square"),
+        ("qwen3_vl", {"deepstack_visual_indexes": "all"}, "must be a list of layers"),
+        ("idefics3", {"patch_size": [4, 4]}, "patch_size must be a positive integer"),
+        ("idefics3", {"num_channels": 1}, "num_channels=1"),
+        ("gemma4", {"num_key_value_heads": 3}, "must divide the 4 heads"),
+    ],
+)
+def test_an_option_that_we_lack_is_named_and_the_model_serves_text(pictured, name, options, message):
+    config = with_vision(pictured(name), **options)
+    with pytest.raises(UnsupportedTower, match=message):
+        read_vision(config)
+    assert tower_of(config)[0] is None
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_every_option_that_transformers_saves_is_known(pictured, name):
+    assert read_vision(Config(pictured(name))).unknown == []
+    assert read_vision(with_vision(pictured(name), novelty=1)).unknown == ["novelty"]
+
+
+def test_a_tower_that_does_not_fit_its_config_names_the_way_around_it(pictured):
+    with pytest.raises(DisaggError, match=r"linear_fc1.*--language-model-only"):
+        tower_of(with_vision(pictured("qwen3_5"), intermediate_size=64))
+
+
+def test_the_processors_nested_config_sets_the_normalization(pictured, tmp_path):
+    folder = shutil.copytree(pictured("idefics3"), tmp_path / "copy")
+    nested = {"image_mean": 0.25, "image_std": [1, 2, 4], "rescale_factor": 0.5}
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": nested}))
+    assert read_vision(Config(folder)).scale == (0.5, 0.25, 0.125)
+    assert read_vision(Config(folder)).shift == (-0.25, -0.125, -0.0625)
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": {"image_std": 0}}))
+    with pytest.raises(UnsupportedTower, match="image_std cannot be 0"):
+        read_vision(Config(folder))
+
+
+@pytest.mark.parametrize("in_tower", [False, True])
+def test_a_quantized_checkpoints_tower_loads_as_it_is_stored(pictured, tmp_path, in_tower):
+    folder = shutil.copytree(pictured("qwen3_5"), tmp_path / "fp8")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".mlp." in name and name.endswith(".weight")]:
+        if in_tower or "visual" not in name:
+            scale = tensors[name].float().abs().max() / 448
+            tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+    save_file(tensors, folder / "model.safetensors")
+    config = Config(
+        folder, read_json(folder / "config.json") | {"quantization_config": {"quant_method": "fp8"}}
+    )
+    quantized, plain = (
+        tower_of(each)[0].encode(random_pixels(24, 40)) for each in (config, pictured("qwen3_5"))
+    )
+    assert torch.equal(quantized, plain) != in_tower
+    assert (quantized - plain).norm() < 0.05 * plain.norm()
