@@ -55,6 +55,7 @@ class KVCacheManager:
         self.groups = Groups(page_size, num_state_slots > 0, tuple(windows))
         self.counts = num_pages, num_state_slots, *windows.values()  # the number of blocks in each group
         self.num_pages, self.page_size, self.num_state_slots = num_pages, page_size, num_state_slots
+        self.prefix_caching = prefix_caching
         self.incarnation = secrets.randbits(63) if incarnation is None else incarnation
         self._index = PrefixIndex(self.groups, self.counts, max_snapshots, record_events)
         self._leases = LeaseTable(self._index, self.incarnation)

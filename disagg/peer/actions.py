@@ -30,4 +30,12 @@ class StartPull(Message):
     blocks: list[list[tuple[int, int]]]
 
 
-Action = Grant | Revoke | StartPull | PeerGone | ExpectGrammars
+class PullPixels(Message):
+    """Starts to pull pixels from the front end at `source`. The process then calls `pixels_pulled`."""
+
+    id: int
+    source: str
+    digests: list[bytes]
+
+
+Action = Grant | Revoke | StartPull | PullPixels | PeerGone | ExpectGrammars

@@ -12,6 +12,7 @@ from disagg.protocol.wire import Value
 
 # An image's tokens are this or more, and so lie beyond every vocabulary. Their other 62 bits are random.
 FIRST_IMAGE_TOKEN = 1 << 62
+MAX_BEGUN_IMAGES = 2  # a runner has memory for the activations of this many unfinished images
 
 
 class Pixels(Value):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from cache_manager import Groups, KVCacheManager
 from disagg.protocol.identity import ModelIdentity
+from disagg.protocol.images import TowerInfo
 from disagg.protocol.wire import Value
 
 Role = Literal["prefill", "decode"]
@@ -143,6 +144,7 @@ class WorkerInfo(PeerInfo, kw_only=True):
     invariant: bool = True  # the kernels give a request the same tokens in any batch
     two_forms: bool = False  # the kernels round a token differently in a prompt than in an answer
     chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
+    tower: TowerInfo | None = None  # None if the worker cannot compute images
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,6 +152,8 @@ class WorkerInfo(PeerInfo, kw_only=True):
             raise ValueError("a worker needs a chunk size")
         if not 1 <= self.chunk_alignment <= self.chunk:
             raise ValueError("a worker's chunk must hold its alignment")
+        if self.tower and self.tower.bidirectional and self.num_slots:
+            raise ValueError("a snapshot of recurrent state could lie within a bidirectional image")
 
     @property
     def pool_tokens(self) -> int:

@@ -20,11 +20,13 @@ UNMEASURED_SECONDS = 1800.0  # for the first steps, from which the costs are est
 PERIOD_SECONDS = 1.0
 
 
-def patience(step: Step, costs: Costs | None, *, on_gpu: bool) -> float:
-    """Returns the seconds after which a step counts as stuck."""
+def patience(step: Step, costs: Costs | None, *, on_gpu: bool, tower_seconds: float = 0.0) -> float:
+    """Returns the seconds after which a step counts as stuck. Its tower work should take `tower_seconds`."""
     if costs is None:
         return UNMEASURED_SECONDS
-    return max(MIN_GPU_SECONDS if on_gpu else MIN_SECONDS, SLOWDOWN * sum(costs.parts(step)))
+    return max(
+        MIN_GPU_SECONDS if on_gpu else MIN_SECONDS, SLOWDOWN * (sum(costs.parts(step)) + tower_seconds)
+    )
 
 
 class Watchdog:

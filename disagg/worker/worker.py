@@ -14,13 +14,15 @@ from collections.abc import Callable
 
 import msgspec
 
-from disagg.peer.actions import Action, StartPull
+from disagg.peer.actions import Action, PullPixels, StartPull
 from disagg.peer.exchange import when_all_end
 from disagg.peer.loop import PeerLoop
 from disagg.protocol.costs import Costs
+from disagg.protocol.images import Pixels
 from disagg.protocol.messages import ExpectGrammars
 from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
+from disagg.router.pixels import PixelPuller
 from disagg.settings.options import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
@@ -156,6 +158,10 @@ class Worker(PeerLoop):
         if isinstance(action, ExpectGrammars):
             self._constraints.sandbox.start()
             return
+        if isinstance(action, PullPixels):
+            puller = PixelPuller(self._spec.router, self._spec.key)
+            puller.start(action.source, action.digests, functools.partial(self._pixels_pulled, action.id))
+            return
         started = self._exchange.perform(action)
         for follower in self._followers:
             started += follower.send(action)
@@ -185,7 +191,11 @@ class Worker(PeerLoop):
         return any(follower.silent for follower in self._followers)
 
     def _patience(self, step: Step) -> float:
-        return watchdog.patience(step, self._costs(), on_gpu=bool(self._spec.gpus))
+        tower = self.engine.embeddings.longest_work if step.tower else 0.0
+        return watchdog.patience(step, self._costs(), on_gpu=bool(self._spec.gpus), tower_seconds=tower)
+
+    def _pixels_pulled(self, pull: int, result: list[Pixels] | str) -> None:
+        self.inbox.post(lambda: self.engine.pixels_pulled(pull, result, time.monotonic()))
 
     def _step_done(self, outputs: list[SeqOutput], seconds: float, warming_up: bool) -> None:
         for follower in self._followers:

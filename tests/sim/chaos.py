@@ -1,10 +1,13 @@
 """A random cluster, random requests and random faults, all from one seed."""
 
+import dataclasses
 import functools
 import random
 
 from disagg.peer.leases import LEASE_SECONDS
+from disagg.protocol.images import TowerInfo
 from disagg.protocol.speculation import Speculation
+from tests.sim import images
 from tests.sim.model import VOCABULARY, Forms, Parts
 from tests.sim.worker import Shape
 from tests.sim.world import World
@@ -13,6 +16,7 @@ TROUBLE_SECONDS = 2.5
 _SPECULATIONS = [Speculation("ngram"), Speculation("mtp", num_speculative_tokens=5, tune=False)]
 _FORMS = [Forms(), Forms(True, 4), Forms(), Forms(True, 3), Forms(), Forms(True, 8)]
 _WINDOWS = [(), (), (5,), (), (2, 12)]
+_LARGEST_IMAGE = 5
 
 
 def run(seed):
@@ -20,6 +24,8 @@ def run(seed):
     rng = random.Random(seed)
     shapes = _shapes(rng, windows_of(seed))
     hybrid, page_size = bool(shapes[0].num_slots), shapes[0].page_size
+    if has_images(seed):
+        shapes = _with_towers(shapes, rng, forms_of(seed).alignment if hybrid else 1)
     world = World(
         shapes,
         seed,
@@ -63,6 +69,24 @@ def windows_of(seed):
     return _WINDOWS[seed % len(_WINDOWS)]
 
 
+def has_images(seed):
+    return seed % 11 < 4
+
+
+def _with_towers(shapes, rng, alignment):
+    """The smallest capacity is what one aligned chunk can need."""
+    bidirectional = not shapes[0].num_slots and rng.random() < 0.6
+    smallest = _LARGEST_IMAGE if alignment == 1 else alignment + 2 * (_LARGEST_IMAGE - 1)
+    return [
+        dataclasses.replace(
+            shape,
+            tower=TowerInfo(rng.choice([1, 3, 8]), smallest + rng.choice([0, 0, 4, 60]), bidirectional),
+            chunk=max(shape.chunk, _LARGEST_IMAGE * bidirectional),
+        )
+        for shape in shapes
+    ]
+
+
 def _shapes(rng, windows):
     page_size, hybrid = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.6
     roles = ["prefill"] * rng.choice([0, 1, 1, 1, 2]) + ["decode"] * rng.choice([1, 1, 2])
@@ -88,14 +112,17 @@ def _shapes(rng, windows):
 def _request(world, rng, longest):
     """Often an earlier conversation, cut somewhere or continued."""
     earlier = rng.choice([*world.clients, None, None])
-    prompt = earlier.prompt + [choice.token for choice in earlier.expected[0]] if earlier else []
+    prompt = earlier.items + [choice.token for choice in earlier.expected[0]] if earlier else []
     if rng.random() < 0.5:
         del prompt[rng.randint(0, len(prompt)) :]
-    prompt += [rng.randrange(VOCABULARY) for _ in range(rng.choice([0, 1, 3, rng.randint(1, longest)]))]
-    prompt = prompt[: longest - 1] or [1]
+    pictures = rng.choice([0, 0.2, 0.7]) if any(w.shape.tower for w in world.by_address.values()) else 0
+    prompt += [_item(rng, pictures) for _ in range(rng.choice([0, 1, 3, rng.randint(1, longest)]))]
+    while images.length(prompt) >= longest:
+        prompt.pop()
+    prompt = prompt or [1]
     client = world.submit(
         prompt,
-        rng.randint(1, min(20, longest + 1 - len(prompt))),
+        rng.randint(1, min(20, longest + 1 - images.length(prompt))),
         frontend=rng.choice(world.frontends),
         place=rng.choice([0, 0, 0, 5]),
         n=rng.choice([1, 1, 1, 2, 3]),
@@ -112,6 +139,13 @@ def _request(world, rng, longest):
         world.after(rng.expovariate(6), world.cancel, client, rng.choice([None, 0]))
     if rng.random() < 0.1:
         world.after(rng.expovariate(6), world.pause, client, rng.expovariate(6))
+
+
+def _item(rng, pictures):
+    """A token or, with the chance `pictures`, one of so few pictures that they recur."""
+    if pictures and rng.random() < pictures:
+        return images.picture(rng.randrange(3), rng.randint(1, _LARGEST_IMAGE))
+    return rng.randrange(VOCABULARY)
 
 
 def _make_trouble(world, rng):
@@ -131,6 +165,7 @@ def _make_trouble(world, rng):
         return rng.expovariate(1 / slow) * (50 if rng.random() < 0.005 else 1)
 
     world.delays, world.block_seconds = delays, block_seconds
+    world.pixel_seconds = lambda: rng.expovariate(1 / slow)
     world.breaks = lambda _: rng.random() < broken
     world.step_slowdown = lambda: 100 if rng.random() < 0.002 else rng.uniform(0.5, 2)
     world.disk_seconds = lambda: rng.expovariate(1 / slow) * (50 if rng.random() < 0.02 else 1)

@@ -5,13 +5,14 @@ from disagg.protocol.frontend import Attach
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Choice
 from disagg.router.session import ClientSession, Submission
+from tests.sim.images import pictured
 from tests.sim.model import reference
 
 
 class FrontEnd:
     def __init__(self, world, name, wait):
         self.world, self.alive = world, True
-        self.session = ClientSession(Attach(name, None), wait, world.rng, world.now)
+        self.session = ClientSession(Attach(name, None), wait, world.rng, world.now, lambda: name)
         self._tick()
 
     def _tick(self):
@@ -35,8 +36,11 @@ class FrontEnd:
 
 
 class Client(Submission):
-    def __init__(self, frontend, *request):
-        super().__init__(*request)
+    def __init__(self, frontend, name, items, *request):
+        """`items` are the prompt's token ids and pictures."""
+        prompt = pictured(items)
+        super().__init__(name, prompt.shown(), *request)
+        self.items, self.pictured = items, prompt if prompt.images else None
         self.frontend, self.world = frontend, frontend.world
         self.times = []  # of its tokens
         self.error = None
@@ -47,7 +51,8 @@ class Client(Submission):
     def expect(self, weights):
         self.weights = weights
         references = [
-            reference(self.prompt, self.params, sample, self.world, weights) for sample in self.received
+            reference(self.prompt, self.params, sample, self.world, weights, self.pictured)
+            for sample in self.received
         ]
         self.expected = dict(enumerate(choices for choices, _ in references))
         self.expected_scores = references[0][1]

@@ -9,6 +9,7 @@ from itertools import chain
 
 from cache_manager.groups import FIRST_WINDOW, PAGES, SLOTS
 from disagg.protocol.step import PROPOSED, Choice, SampleRequest, SeqInput, SeqOutput
+from tests.sim.images import Tower, embed, places
 
 VOCABULARY = 1000
 RUBBISH = -7
@@ -40,8 +41,9 @@ class Parts:
 class Context:
     """All that the model remembers of a sequence."""
 
-    def __init__(self, parts, hybrid, weights):
+    def __init__(self, parts, hybrid, weights, images):
         self.parts, self.hybrid, self.weights = parts, hybrid, weights
+        self.places = places(images)
         self.entries, self.pooled, self.windows = [], [], [[] for _ in parts.windows]
         self.state = self.unfinished = 0
 
@@ -62,7 +64,7 @@ class Context:
 
     def draw(self, params, sample, history, mask):
         seen = tuple(history) if params.penalized else ()
-        value = hash((self.everything(), params.seed, sample, seen, *(mask or ())))
+        value = hash((self.everything(), params.seed, sample, seen, *(mask or ()), *self.places))
         return Choice(value % VOCABULARY, logprob=-float(value % 9973))
 
     def score(self, token):
@@ -73,14 +75,20 @@ def mask_after(answer):
     return hash(tuple(answer)).to_bytes(8, signed=True)
 
 
-def reference(prompt, params, sample, world, weights=0):
+def reference(prompt, params, sample, world, weights=0, pictured=None):
     """A sample's choices and the prompt's scores, computed with no cache manager at all."""
+    prompt, images = (pictured.tokens, pictured.images) if pictured else (prompt, [])
     tokens, choices, scores, forms = list(prompt), [], [], world.forms
-    context = Context(world.parts, world.hybrid, weights)
+    embeddings = {
+        position: value
+        for image in images
+        for position, value in enumerate(embed(pictured.pixels[image.digest]), image.start)
+    }
+    context = Context(world.parts, world.hybrid, weights, images)
     for position, token in enumerate(tokens):
         if world.hybrid and forms.two and position == len(prompt):
             context.state = forms.after_chunk(context.state, position)
-        context.add(token, forms.chunked(position, len(prompt)))
+        context.add(embeddings.get(position, token), forms.chunked(position, len(prompt)))
         if position + 1 < len(prompt):
             scores.append(context.score(prompt[position + 1]))
         else:
@@ -99,6 +107,7 @@ class Resident:
     num_prompt: int
     history: list
     tables: dict  # from (group, page number) to the page
+    images: list
     slot: int | None = None
     length: int = 0
     last: tuple | None = None  # the sample and the token of its latest draw, if it may be a stream
@@ -112,7 +121,8 @@ class Memory:
     entry.
     """
 
-    def __init__(self, counts, page_size, weights, forms, parts):
+    def __init__(self, counts, page_size, weights, forms, parts, tower):
+        self.tower = Tower(tower)
         self.page_size, self.weights, self.forms, self.parts = page_size, weights, forms, parts
         self.blocks = {(group, n): self.rubbish() for group, count in enumerate(counts) for n in range(count)}
         self.sequences = {}
@@ -165,6 +175,7 @@ class Memory:
     def run(self, step):
         for sequence in step.released:
             del self.sequences[sequence]
+        self.tower.run(step)
         for group, copies in enumerate(step.copies):
             for source, target in copies:
                 self.blocks[group, target] = list(self.blocks[group, source])
@@ -194,7 +205,7 @@ class Memory:
     def _read(self, own, item):
         """The context that the pool has for the tokens before an input."""
         context, size, start = (
-            Context(self.parts, item.slot is not None, self.weights),
+            Context(self.parts, item.slot is not None, self.weights, own.images),
             self.page_size,
             item.start,
         )
@@ -234,7 +245,7 @@ class Memory:
         if isinstance(params, int):
             sibling = self.sequences[params]
             params, history = sibling.params, sibling.history[: setup.num_prompt] + history
-        self.sequences[sequence] = Resident(params, setup.num_prompt, history, {})
+        self.sequences[sequence] = Resident(params, setup.num_prompt, history, {}, setup.images)
 
     def _stream(self, sequence, streams):
         own = self.sequences[sequence]
@@ -259,7 +270,7 @@ class Memory:
     def _compute(self, item, stream=False):
         own = self.sequences[item.sequence]
         context, chunked = self._read(own, item), self.forms.chunked(item.start, own.num_prompt)
-        output = SeqOutput(item.end)
+        output, values = SeqOutput(item.end), self.tower.inputs(own.images, item)
         for row, token in enumerate(item.tokens):
             position = item.start + row
             if stream and row and (position > output.computed or token != output.drawn[-1].token):
@@ -267,7 +278,7 @@ class Memory:
                 self._spoil(own, position, hash((token, -1)))
                 continue
             before = len(context.pooled)
-            context.add(token, chunked)
+            context.add(values[row], chunked)
             pooled = context.pooled[-1] if len(context.pooled) > before else RUBBISH
             self._write(
                 own, position, context.entries[-1], pooled, [latest[-1] for latest in context.windows]

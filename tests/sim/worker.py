@@ -4,10 +4,11 @@ import functools
 from dataclasses import dataclass
 
 from disagg.errors import GrammarError
-from disagg.peer.actions import Grant, Revoke
+from disagg.peer.actions import Grant, PullPixels, Revoke
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
 from disagg.protocol.identity import ModelIdentity
+from disagg.protocol.images import TowerInfo
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.peers import PoolMap, WorkerInfo
 from disagg.protocol.speculation import Speculation
@@ -17,6 +18,7 @@ from disagg.worker.engine.engine import Engine
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
+TOWER_SECONDS = 0.001  # of one stage, for each of an image's tokens
 MODEL = ModelIdentity("model", None, {"layer_types": "same"}, tokenizer="same", weights="same")
 FINGERPRINT = ("weights", "tokenizer", "layer_types", "kv_dtype", "state_dtype", "page_size")
 
@@ -40,6 +42,7 @@ class Shape:
     commit: str | None = None
     speculation: Speculation | None = None
     disk_cells: int = 0  # of a store
+    tower: TowerInfo | None = None
 
     @property
     def weights(self):
@@ -121,7 +124,9 @@ class Worker(SimulatedHost):
             num_slots=shape.num_slots,
             windows=windows,
         )
-        self.memory = Memory(info.counts, shape.page_size, shape.weights, world.forms, world.parts)
+        self.memory = Memory(
+            info.counts, shape.page_size, shape.weights, world.forms, world.parts, shape.tower
+        )
         incarnation = world.rng.getrandbits(62)
         self.manager = info.manager(incarnation=incarnation, prefix_caching=shape.prefix_caching)
         super().__init__(self.make_engine(info), world.rng)
@@ -131,6 +136,8 @@ class Worker(SimulatedHost):
         self._unrun = []  # the steps in flight
         self._written = set()  # the blocks that they may write
         self.computed = 0  # tokens
+        self.pulled_images = 0
+        self.pixel_pulls = set()  # the ids of those in flight
         self._deferred = []
         self._tick()
 
@@ -154,6 +161,7 @@ class Worker(SimulatedHost):
             core_group=world.core_group,
             two_forms=world.forms.two or shape.two_forms,
             chunk_alignment=alignment,
+            tower=shape.tower,
         )
 
     def make_engine(self, info):
@@ -204,6 +212,7 @@ class Worker(SimulatedHost):
     def start_step(self, step):
         drafts = sum(map(len, step.streams.drafts.values()))
         seconds = sum(COSTS.parts(step)) + drafts * (COSTS.token + COSTS.sequence)
+        seconds += TOWER_SECONDS * self.memory.tower.token_stages(step)
         seconds *= self.world.step_slowdown() / len(self.engine.cores)
         self._after(seconds, functools.partial(self._end_step, step, seconds))
 
@@ -236,7 +245,25 @@ class Worker(SimulatedHost):
                 self.granted.setdefault(lease, set()).update(blocks)
             case Revoke(lease):
                 self.granted.pop(lease, None)
+            case PullPixels():
+                self.pixel_pulls.add(action.id)
+                self.world.after(self.world.pixel_seconds(), self._pull_pixels, action)
         super().perform(action)
+
+    def _pull_pixels(self, pull):
+        world = self.world
+        frontend = next((each for each in world.frontends if each.session.name == pull.source), None)
+        result = [frontend.session.pixels.get(digest) for digest in pull.digests] if frontend else []
+        if not frontend or None in result or world.breaks(pull):
+            result = "the front end did not send them"
+        else:
+            self.pulled_images += len(result)
+
+        def end():
+            self.pixel_pulls.remove(pull.id)
+            self.engine.pixels_pulled(pull.id, result, world.now)
+
+        self._after(0 if frontend else 5, end)
 
     def start_pull(self, pull):
         pairs = enumerate(pull.blocks)

@@ -29,6 +29,7 @@ class World:
         self.delays = lambda peer, frame: [0.001]  # one for each copy of a frame that arrives
         self.step_slowdown = lambda: 1.0
         self.block_seconds = lambda transfer: 0.001
+        self.pixel_seconds = lambda: 0.002
         self.mask_seconds = lambda: self.rng.choice([0, 0, 0, 0.03])
         self.stalls = self.breaks = lambda transfer: False
         self.disk_seconds, self.disk_is_full, self.platters = lambda: 0.003, lambda move: False, {}
@@ -222,6 +223,7 @@ class World:
         routed = any(member.jobs or member.leases for member in self._members)
         routed |= any(worker.engine.usage().unsaved for worker in self.workers.values())
         routed |= any(getattr(worker.session, "kept_orders", None) for worker in self.workers.values())
+        routed |= any(each.pixel_pulls or each.memory.tower.unfinished for each in self.workers.values())
         return not routed and all(worker.manager.empty() for worker in self.workers.values())
 
     def finish(self):
@@ -234,4 +236,5 @@ class World:
         for worker in self.workers.values():
             worker.manager.check()
             assert not worker.granted, "a grant outlives its lease"
+        assert not any(each.session.pixels for each in self.frontends), "pixels outlive their request"
         return counters

@@ -74,6 +74,7 @@ class Dispatcher:
         self._balancer = Balancer(self.workers, self.jobs, self._placement, self._relay, settings)
         self._spec, self._pid = spec, pid
         self._startup = Startup(spec.workers, spec.stores)
+        self._had_tower = False
         self._changed = False  # whether placement must run again; a plain decode token does not set this
 
     def receive(self, frame: Frame, now: float) -> None:
@@ -147,6 +148,11 @@ class Dispatcher:
                 self._requests.fail(
                     job.request, UnavailableError("the model was replaced while it was answering")
                 )
+            elif job.request.images and self._all_lack_towers():
+                reason = (
+                    "the model takes no images here: no worker has a vision tower (--language-model-only)"
+                )
+                self._requests.fail(job.request, InvalidRequestError(reason))
             elif job.stranded_at is None:
                 job.stranded_at = now
             elif now - job.stranded_at > wait:
@@ -154,6 +160,10 @@ class Dispatcher:
                 self._requests.fail(job.request, UnavailableError(reason))
         self._balancer.rebalance()
         self._changed = True
+
+    def _all_lack_towers(self) -> bool:
+        """Returns whether there are workers, and none that has ever joined this router had a vision tower."""
+        return bool(self.workers) and not self._had_tower
 
     def frames(self, now: float) -> list[Frame]:
         """Admits waiting peers, places queued jobs, and returns the frames to transmit."""
@@ -193,7 +203,9 @@ class Dispatcher:
             self.lose(namesake, "it has started a new session")
         if isinstance(hello, m.StoreHello):
             return self.membership.admit_store(applicant, hello)
-        return self.membership.admit(applicant, hello)
+        worker = self.membership.admit(applicant, hello)
+        self._had_tower |= bool(worker and hello.info.tower)
+        return worker
 
     def _place(self, now: float) -> None:
         """Places queued jobs on workers.

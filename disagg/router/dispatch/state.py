@@ -258,5 +258,9 @@ class WorkerState(PeerState):
         return any(not isinstance(handoff.receiver, Save) for handoff in self.leases.values())
 
     def fits(self, request: Request, tokens: int) -> bool:
-        """Returns whether this worker can hold `tokens` tokens, and has the request's variant, if any."""
-        return self.capacity >= tokens and request.variant in (None, self.variant)
+        """Returns whether this worker can hold `tokens` tokens, and has the request's variant, if any.
+
+        A request with images needs a tower even where it only decodes, since a preemption computes it again.
+        """
+        sees = request.images is None or self.info.tower is not None
+        return self.capacity >= tokens and request.variant in (None, self.variant) and sees

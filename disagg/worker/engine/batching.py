@@ -1,7 +1,7 @@
 """Chooses how many rows each sequence gets in a step.
 
 Every decoding sequence gets one. The time that the step has to spare then goes to the streams' drafts, and to
-chunks of prompts. The same step may hold all three.
+chunks of prompts, with the tower's work on their images. The same step may hold all of these.
 """
 
 import math
@@ -12,6 +12,7 @@ from disagg.protocol.costs import SMALLEST_SHARE, Costs
 from disagg.protocol.messages import PrefillBudget
 from disagg.protocol.peers import WorkerInfo
 from disagg.worker.engine.drafting import Drafting
+from disagg.worker.engine.embeddings import Embeddings
 from disagg.worker.engine.plan import Plan
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Sequence
@@ -22,8 +23,11 @@ _UNPACED_DRAFT_SHARE = 1 / 8
 
 
 class Batcher:
-    def __init__(self, scheduler: Scheduler, info: WorkerInfo, drafting: Drafting) -> None:
+    def __init__(
+        self, scheduler: Scheduler, info: WorkerInfo, drafting: Drafting, embeddings: Embeddings
+    ) -> None:
         self._scheduler, self._info, self._drafting = scheduler, info, drafting
+        self._embeddings = embeddings
         self._short_first = False
 
     def plan(self, costs: Costs, budget: PrefillBudget, speed: float) -> Plan:
@@ -37,15 +41,18 @@ class Batcher:
         context = plan.step.streams.context + sum(seq.scheduled for seq in plan.inputs)
         slack = costs.slack(len(plan), context, budget.target, speed)
         paced = budget.enabled and (len(plan) > 0 or budget.expecting)
+        # The router cannot foresee the tower's time, so the tower keeps the streams' gap even when unpaced.
+        tower_seconds = min(self._info.chunk * costs.token, slack if plan else math.inf)
         if not self._has_prompt(plan, prompts):
             self._drafting.add(plan, costs, slack)
         elif paced:
             slack -= self._drafting.add(plan, costs, slack / 2)
-            self._add_chunks(plan, prompts, costs, slack)
+            self._add_chunks(plan, prompts, costs, slack, tower_seconds)
         else:
             prefill = self._full_chunk_seconds(prompts, costs)
             self._drafting.add(plan, costs, max(slack, prefill * _UNPACED_DRAFT_SHARE), beside=prefill)
-            self._add_chunks(plan, prompts, costs, math.inf)
+            self._add_chunks(plan, prompts, costs, math.inf, tower_seconds)
+        self._embeddings.drop_abandoned(plan)
         plan.list_growth()
         return plan
 
@@ -63,7 +70,7 @@ class Batcher:
         )
 
     def _add_decoding(self, plan: Plan) -> list[Sequence]:
-        """Adds a row for each sequence that has one token to compute, and returns those that have more.
+        """Adds a row for each sequence that has one token of text to compute, and returns those with more.
 
         It makes room for them all, oldest first. A sequence that lacks room or its mask sits the step out.
         A stream keeps its place meanwhile, or the runner would swap it for another sequence at every step.
@@ -82,7 +89,7 @@ class Batcher:
                 free -= seq.phase is running  # a grammar that fails has ended it
             elif seq.scheduled >= len(seq.tokens) or seq.awaits_snapshot or not scheduler.grow(seq):
                 continue
-            elif seq.scheduled + 1 < len(seq.tokens):
+            elif seq.scheduled + 1 < len(seq.tokens) or (seq.images and seq.scheduled < seq.images.end):
                 prompts.append(seq)
                 free -= 1
             elif (mask := self._mask(seq)) is not None:
@@ -105,10 +112,13 @@ class Batcher:
             plan.step.streams.masks[seq.id] = [mask]
         return True
 
-    def _add_chunks(self, plan: Plan, prompts: list[Sequence], costs: Costs, seconds: float) -> None:
+    def _add_chunks(
+        self, plan: Plan, prompts: list[Sequence], costs: Costs, seconds: float, tower_seconds: float
+    ) -> None:
         """Adds chunks of prompts, within the step's tokens and its spare `seconds`.
 
-        The first chunk has a smallest size whatever the seconds, so that no prompt starves.
+        The tower may take `tower_seconds` of those. So that no prompt starves, the first that can advance
+        gets a stage of the tower or a chunk of the smallest size, whatever the seconds.
         """
         tokens, max_draws = self._info.chunk, self._info.max_num_seqs
         min_tokens = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
@@ -117,11 +127,24 @@ class Batcher:
                 return
             seq = prompts.pop(0)
             token_seconds = costs.prefill_token(seq.scheduled)
-            seconds -= costs.sequence + costs.context * seq.scheduled
-            affordable = max(min_tokens, seconds / token_seconds)
+            fixed_seconds = costs.sequence + costs.context * seq.scheduled
+            smallest = min_tokens and max(min_tokens, self._inseparable(seq))
+            affordable = max(smallest, (seconds - fixed_seconds) / token_seconds)
             count = self._chunk_size(seq, int(min(tokens, affordable)))
             if count < 1:
                 return
+            if seq.images:
+                end, allowed = seq.scheduled + count, min(seconds, tower_seconds)
+                if spent := self._embeddings.encode(plan, seq, end, allowed, insist=min_tokens > 0):
+                    seconds -= spent
+                    tower_seconds -= spent
+                    min_tokens = 0
+                    affordable = max(0, (seconds - fixed_seconds) / token_seconds)
+                ready = self._embeddings.ready_until(seq, end) - seq.scheduled
+                if (count := self._chunk_size(seq, int(min(ready, affordable)))) < 1:
+                    continue
+                self._embeddings.read(plan, seq, seq.scheduled + count)
+            seconds -= fixed_seconds
             draws = seq.scheduled + count == len(seq.tokens)
             if (mask := self._mask(seq) if draws else b"") is None:
                 continue
@@ -145,11 +168,17 @@ class Batcher:
                 prompts.append(seq)
         return bool(prompts)
 
+    def _inseparable(self, seq: Sequence) -> int:
+        """Returns how many tokens are left of the bidirectional image that a sequence is at, or else 0."""
+        image = seq.images.at(seq.scheduled) if seq.images and self._embeddings.tower.bidirectional else None
+        return image.end - seq.scheduled if image else 0
+
     def _chunk_size(self, seq: Sequence, budget: int) -> int:
         """Returns how many tokens to compute next, up to `budget`: less than 1 if no chunk fits it.
 
         A chunk stops at a wanted snapshot and, with two forms, at the prompt's end. If the budget cuts a
-        prompt's chunk short, the chunk ends at a multiple of the alignment.
+        prompt's chunk short, the chunk ends at a multiple of the alignment, and before a bidirectional image
+        that it would split.
         """
         start, end = seq.scheduled, seq.allocation.next_snapshot or len(seq.tokens)
         chunked = self._info.two_forms and start < seq.num_prompt
@@ -159,6 +188,8 @@ class Batcher:
             end = start + budget
             if chunked:
                 end -= end % self._info.chunk_alignment
+        if seq.images and self._embeddings.tower.bidirectional and (split := seq.images.at(end)):
+            end = split.start
         return end - start
 
     def _alternate_short_prompts(self, prompts: list[Sequence]) -> None:

@@ -10,13 +10,17 @@ from disagg.peer.pulls import Pulls
 from disagg.protocol import messages as m
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
+from disagg.protocol.images import Pixels
 from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqInput, SeqOutput, Step
 from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.drafting import Drafting
+from disagg.worker.engine.embeddings import Embeddings
 from disagg.worker.engine.exports import Exports
+from disagg.worker.engine.images import SeqImages, objection, text_tokens
 from disagg.worker.engine.offers import Offers
+from disagg.worker.engine.pixel_pulls import PixelPulls
 from disagg.worker.engine.plan import Plan, Roster
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, SharedPrompt
@@ -48,7 +52,9 @@ class Engine:
         self._offers = Offers(manager, self._exports, self.outbox)
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
         self._drafting = Drafting(speculation, self._scheduler)
-        self._batcher = Batcher(self._scheduler, info, self._drafting)
+        self.embeddings = Embeddings(info, costs, self._scheduler.running)
+        self._pixel_pulls = PixelPulls(self._scheduler, self.embeddings, self.actions)
+        self._batcher = Batcher(self._scheduler, info, self._drafting, self.embeddings)
         self._roster = Roster(info.max_num_seqs, histories=speculation is not None)
         self._budget = m.PrefillBudget(enabled=False, target=None)
         self._launched: deque[tuple[Plan, Copies]] = deque()
@@ -109,15 +115,25 @@ class Engine:
 
     def _accept(self, order: m.Order, now: float) -> None:
         """Queues an order's sequence. An order that would crash a whole step is failed here instead."""
-        tokens = [order.prompt, *filter(None, order.outputs.values())]
+        images = order.images.images if order.images else []
+        text = text_tokens(order.prompt, images) if images else order.prompt
+        tokens = [each for each in (text, *order.outputs.values()) if each]
         length = len(order.prompt) + max(map(len, order.outputs.values()))
-        if min(map(min, tokens)) < 0 or max(map(max, tokens)) >= self.info.vocab_size:
+        if text is None:
+            self.outbox.append(m.OrderFailed(order.ticket, "its images do not lie on their tokens"))
+        elif any(min(each) < 0 or max(each) >= self.info.vocab_size for each in tokens):
             self.outbox.append(m.OrderFailed(order.ticket, "it has a token outside the vocabulary"))
         elif length > self._capacity and order.stop != "now":
             self.outbox.append(m.OrderFailed(order.ticket, f"its {length} tokens do not fit"))
+        elif images and order.stop != "now" and (reason := objection(images, self.info)):
+            self.outbox.append(m.OrderFailed(order.ticket, reason, invalid=True))
         else:
             kind = SharedPrompt if len(order.outputs) > 1 else Sample
             seq = kind(next(self._ids), order, self._constrain, self.info)
+            if order.images and images:
+                # Embeddings are shared as prefixes are: under one salt, and only with prefix caching.
+                scope = order.params.cache_salt if self.manager.prefix_caching else seq.id
+                seq.images = SeqImages.named(order.images, wire.encode(scope))
             self._scheduler.add(seq)
             if order.stop == "now":
                 self._export(seq, now)
@@ -167,6 +183,10 @@ class Engine:
             self._scheduler.fail_pull(seq, error)
         self._scheduler.release_if_at_rest(seq)
 
+    def pixels_pulled(self, pull: int, result: list[Pixels] | str, now: float) -> None:
+        """Takes the result of a `PullPixels`: the pixels in the order of its digests, or why it failed."""
+        self._pixel_pulls.ended(pull, result, now)
+
     def tick(self, now: float) -> None:
         self._exports.expire(now)
         self._offers.tick()
@@ -209,6 +229,7 @@ class Engine:
             pass
         for seq in self._in_phase(Phase.RECEIVING):
             self._pulls.advance(seq, now)
+        self._pixel_pulls.advance(now)
         return step
 
     def _in_phase(self, phase: Phase) -> list[Sequence]:
@@ -220,7 +241,7 @@ class Engine:
         while True:
             plan = self._batcher.plan(self.costs, self._budget, speed)
             copies = self.manager.take_copies(hold=True)
-            if plan or copies:
+            if plan or copies or plan.step.tower or plan.step.dropped_images:
                 self._launched.append((plan, copies))
                 self._roster.update(plan, scheduler.freed)
                 scheduler.freed.clear()
@@ -240,7 +261,10 @@ class Engine:
         copies.release()
         step, scheduler, capacity, ending = plan.step, self._scheduler, self._capacity, Phase.ENDING
         self._drafting.take(plan, outputs)
-        if plan and seconds is not None:
+        if step.tower and seconds is not None:
+            rows = sum(self.costs.parts(step)) if plan else 0.0
+            self.embeddings.costs.learn(plan.tower_stages, rows, seconds * plan.speed)
+        elif plan and seconds is not None:
             self.costs = self.costs.updated(step, self._drafting.learn(plan, outputs, self.costs, seconds))
         for seq, item, output in zip(plan.inputs, step.inputs, outputs[len(plan.streams) :], strict=True):
             self._record(seq, item, output, now)
@@ -338,3 +362,5 @@ class Engine:
         assert self.manager.num_leases <= len(self._exports.finished) + growing, "nobody will free a lease"
         kept = self._roster.kept.keys() - scheduler.freed
         assert kept == {seq.id for seq in known if seq.resident}, "the runner keeps other sequences"
+        self.embeddings.check()
+        self._pixel_pulls.check(known)

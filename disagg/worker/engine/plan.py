@@ -15,6 +15,10 @@ class Plan:
         self.streams: list[Sequence] = []
         self.inputs: list[Sequence] = []
         self.grown: dict[Sequence, None] = {}  # the streams that have got more room for this step
+        self.images: set[bytes] = set()  # the embeddings that the step reads or writes, and so must not drop
+        self.tower_stages: list[
+            tuple[int, int]
+        ] = []  # for each `TowerWork`: its stages, and its image's tokens
 
     def __len__(self) -> int:
         return len(self.streams) + len(self.inputs)
@@ -86,5 +90,5 @@ class Roster:
             holder = holders.setdefault(id(seq.params), seq.id)
             params, first = (seq.params, 0) if holder == seq.id else (holder, seq.num_prompt)
             history = seq.tokens[first:] if self._histories or seq.params.penalized else []
-            item.setup = SeqSetup(params, seq.num_prompt, history)
+            item.setup = SeqSetup(params, seq.num_prompt, history, seq.images.images if seq.images else [])
             seq.resident, self.kept[seq.id] = True, seq

@@ -177,9 +177,9 @@ class Scheduler:
         self._outbox.append(PullFailed(seq.ticket, reason))
         self.end(seq)
 
-    def refuse(self, seq: Sequence, reason: str) -> None:
-        """Ends a sequence, and tells the router that the client's request is at fault."""
-        self._outbox.append(OrderFailed(seq.ticket, reason, invalid=True))
+    def refuse(self, seq: Sequence, reason: str, *, invalid: bool = True) -> None:
+        """Ends a sequence, and has the router fail its request. With `invalid`, the client is at fault."""
+        self._outbox.append(OrderFailed(seq.ticket, reason, invalid))
         self.end(seq)
 
     def end(self, seq: Sequence) -> None:
@@ -250,6 +250,8 @@ class Scheduler:
                 self._offers.add(allocation.tokens, allocation.num_computed, seq.params.cache_salt)
         allocation.release()
         del seq.allocation
+        if seq.images:
+            seq.images.pixels, seq.images.failing_since = {}, None
         seq.outbound = None
         seq.computed = seq.scheduled = 0
         seq.resident = seq.streaming = False

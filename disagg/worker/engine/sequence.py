@@ -11,6 +11,7 @@ from disagg.protocol.messages import Order, Outputs, age_of
 from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice, SampleRequest
+from disagg.worker.engine.images import SeqImages
 
 Drawn = list[tuple[int, int, Choice]]  # (ticket, sample, choice)
 
@@ -33,6 +34,7 @@ class Sequence(Receiver, ABC):
         # How many positions a stream may come to compute here. An answer's last token is never computed.
         self.limit = min(info.capacity, self.num_prompt + (order.params.max_tokens or info.capacity) - 1)
         self.marks = order.marks
+        self.images: SeqImages | None = None
         self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # the samples that have not ended
         self.hands_off = order.stop == "prefill"  # the sequence is exported as soon as it could decode
@@ -142,6 +144,7 @@ class SharedPrompt(Sequence):
         outputs = {sample: self.outputs[sample]}
         order = Order(self.ticket, self.request_age, self.tokens, outputs, self.params, "never", None)
         seq = Sample(sequence_id, order, constrain, info)
+        seq.images = self.images and self.images.fork()
         seq.on(Event.ADMIT)
         seq.allocation = self.allocation.fork()
         seq.computed = seq.scheduled = self.computed

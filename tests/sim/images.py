@@ -1,0 +1,91 @@
+"""Images for the simulator: a pixel is a token, and its embedding is a hash of the whole image."""
+
+from dataclasses import dataclass
+
+from disagg.protocol.images import FIRST_IMAGE_TOKEN, MAX_BEGUN_IMAGES, Image, PicturedPrompt, Pixels
+
+PLACEHOLDER = 999
+
+
+def picture(number, tokens=4):
+    return Pixels(1, tokens, number.to_bytes(3) * tokens)
+
+
+def length(items):
+    """The tokens of a prompt whose items are token ids and pictures."""
+    return sum(item.width if isinstance(item, Pixels) else 1 for item in items)
+
+
+def pictured(items):
+    prompt = PicturedPrompt([], [], {}, PLACEHOLDER)
+    for item in items:
+        if isinstance(item, Pixels):
+            prompt.images.append(Image(item.digest(), len(prompt.tokens), item.height, item.width))
+            prompt.tokens.extend(prompt.images[-1].tokens())
+            prompt.pixels[item.digest()] = item
+        else:
+            prompt.tokens.append(item)
+    return prompt
+
+
+def embed(pixels):
+    return [hash((int.from_bytes(pixels.data), index)) for index in range(pixels.height * pixels.width)]
+
+
+def places(images):
+    """What decides the rotary positions of the tokens after these images."""
+    return tuple((image.start, image.rows, image.columns) for image in images)
+
+
+@dataclass
+class Encoding:
+    pixels: Pixels
+    stages: int = 0
+
+
+class Tower:
+    """A runner's tower, which holds it to the contract of a `Step`."""
+
+    def __init__(self, info):
+        self.info, self.kept = info, {}
+        self.begins = 0
+
+    @property
+    def unfinished(self):
+        return [each for each in self.kept.values() if each.stages < self.info.stages]
+
+    def run(self, step):
+        for name in step.dropped_images:
+            del self.kept[name]
+        for work in step.tower:
+            assert (work.pixels is not None) == (work.first == 0) == (work.digest not in self.kept)
+            if work.pixels:
+                self.kept[work.digest] = Encoding(work.pixels)
+                self.begins += 1
+            encoding = self.kept[work.digest]
+            assert len(self.unfinished) <= MAX_BEGUN_IMAGES, "too many images are begun"
+            assert encoding.stages == work.first < work.stop <= self.info.stages, "stages are out of order"
+            assert length(each.pixels for each in self.kept.values()) <= self.info.capacity, (
+                "too much is kept"
+            )
+            encoding.stages = work.stop
+
+    def token_stages(self, step):
+        """The stages of a step that is about to run, each times the tokens of its image."""
+        begun = {work.digest: Encoding(work.pixels) for work in step.tower if work.pixels}
+        known = self.kept | begun
+        return sum((work.stop - work.first) * known[work.digest].pixels.width for work in step.tower)
+
+    def inputs(self, images, item):
+        """What the model reads for each of an input's tokens: its id, or an image's embedding."""
+        values = list(item.tokens)
+        for image in images:
+            for position in range(max(image.start, item.start), min(image.end, item.end)):
+                encoding = self.kept.get(image.digest)
+                assert encoding, "a step reads embeddings that the runner lacks"
+                assert encoding.stages == self.info.stages, "a step reads unfinished embeddings"
+                assert not self.info.bidirectional or image.end <= item.end, "a chunk ends within an image"
+                embeddings = embed(encoding.pixels)
+                values[position - item.start] = embeddings[(position - image.start) % len(embeddings)]
+        assert all(a != b for a, b in zip(values, item.tokens, strict=True) if b >= FIRST_IMAGE_TOKEN)
+        return values
