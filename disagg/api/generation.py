@@ -11,7 +11,7 @@ import msgspec
 
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol import wire
-from disagg.protocol.images import FIRST_IMAGE_TOKEN, PicturedPrompt
+from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.client import RouterClient
@@ -111,10 +111,7 @@ class Generation(Submission):
         If the request asked for them, all have arrived by the first update.
         """
         for block in self.scores:
-            for choice in wire.decode(block, list[Choice]):
-                if self.pictured and choice.token >= FIRST_IMAGE_TOKEN:
-                    choice.token = self.pictured.placeholder
-                yield choice
+            yield from wire.decode(block, list[Choice])
 
     def cancel(self) -> None:
         if self.outputs:

@@ -241,6 +241,12 @@ class Progress(Message):
     remaining: int
 
 
+class AwaitingPixels(Message):
+    """Reports that a sequence's front end is slow to send pixels, so no prompt should queue behind it."""
+
+    ticket: int
+
+
 class Scored(Message):
     """The logprobs of the prompt's tokens after position `start`. All come before the first draw.
 
@@ -356,7 +362,7 @@ ToEngine = Order | ToSequence | Advice | ToPeer
 ToSession = Welcome | Refused | Retire
 ToWorker = ToSession | Remember | RepeatOrder | ForgetOrder | ToEngine
 ToStore = ToSession | ToKeeper
-ToJob = Started | Progress | Scored | Pulled | PullFailed | OrderFailed
+ToJob = Started | Progress | AwaitingPixels | Scored | Pulled | PullFailed | OrderFailed
 FromPeer = (
     Hello
     | StoreHello

@@ -13,8 +13,10 @@ from disagg.protocol.messages import LeaseStatus
 from disagg.router.dispatch import phases as job
 from disagg.router.dispatch.jobs import Jobs
 from disagg.worker.engine.batching import Batcher
+from disagg.worker.engine.embeddings import Embeddings
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.exports import Exports
+from disagg.worker.engine.images import SeqImages
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Sequence
 from tests.sim import chaos
@@ -33,6 +35,7 @@ def test_seeds_pass_and_reach_every_mechanism():
             error.add_note(f"replay it with: python -m tests.sim --first {seed} --seeds 1")
             raise
         totals.update(dataclasses.asdict(world.dispatcher.counters))
+        totals["pulled_images"] += sum(worker.pulled_images for worker in world.by_address.values())
     for counter in (
         "handoffs",
         "handoff_failures",
@@ -43,6 +46,7 @@ def test_seeds_pass_and_reach_every_mechanism():
         "stale_messages",
         "accepted_tokens",
         "store_hit_tokens",
+        "pulled_images",
     ):
         assert totals[counter] > 50, totals
 
@@ -192,6 +196,46 @@ def test_a_planted_hand_off_without_its_pooled_entries_is_caught(monkeypatch):
 
     monkeypatch.setattr(Worker, "_end_transfer", lose_them)
     assert "is not the reference's" in str(next(failures()))
+
+
+def two_images_of_one_size_share_embeddings(patch):
+    named = SeqImages.named
+
+    def by_size(given, scope):
+        own = named(given, scope)
+        for image, original in zip(own.images, given.images, strict=True):
+            image.digest = bytes([image.count])
+            own.digests[image.digest] = original.digest
+        return own
+
+    patch.setattr(SeqImages, "named", by_size)
+
+
+def a_fork_forgets_its_images(patch):
+    patch.setattr(SeqImages, "fork", lambda self: None)
+
+
+def a_step_drops_embeddings_that_it_reads(patch):
+    patch.setattr(Embeddings, "read", lambda *_: None)
+
+
+def a_chunk_splits_a_bidirectional_image(patch):
+    patch.setattr(SeqImages, "at", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (two_images_of_one_size_share_embeddings, "is not the reference's"),
+        (a_fork_forgets_its_images, "is not the reference's"),
+        (a_step_drops_embeddings_that_it_reads, "embeddings that the runner lacks"),
+        (a_chunk_splits_a_bidirectional_image, "a chunk ends within an image"),
+    ],
+)
+def test_a_planted_bug_about_images_is_caught_by_its_effect(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    monkeypatch.setattr(World, "check", lambda *_: None)
+    assert any(symptom in str(error) for error in failures(filter(chaos.has_images, SEEDS)))
 
 
 def failures(seeds=SEEDS):

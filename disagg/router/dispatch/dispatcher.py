@@ -327,6 +327,9 @@ class Dispatcher:
                 job.on(Event.REPORT)
                 job.prefill_tokens_left = remaining
                 request.prefilled = max(request.prefilled, computed)
+            case m.AwaitingPixels():
+                job.on(Event.REPORT)
+                job.prefill_tokens_left = 1  # still a prompt, but no backlog until its next `Progress`
             case m.Scored(_, start, choices):
                 job.on(Event.REPORT)
                 request.frontend.send(m.Scored(request.id, start, choices))

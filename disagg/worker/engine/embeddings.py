@@ -104,7 +104,7 @@ class Embeddings:
         for image in seq.images.between(seq.scheduled, end):
             self._use(plan, image.digest)
         if end >= seq.images.end:
-            seq.images.pixels.clear()
+            seq.images.release()
 
     def drop_abandoned(self, plan: Plan) -> None:
         """Drops the unfinished images that no sequence claims, since their activations take much memory."""

@@ -53,7 +53,7 @@ class Engine:
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
         self._drafting = Drafting(speculation, self._scheduler)
         self.embeddings = Embeddings(info, costs, self._scheduler.running)
-        self._pixel_pulls = PixelPulls(self._scheduler, self.embeddings, self.actions)
+        self._pixel_pulls = PixelPulls(self._scheduler, self.embeddings, self.outbox, self.actions)
         self._batcher = Batcher(self._scheduler, info, self._drafting, self.embeddings)
         self._roster = Roster(info.max_num_seqs, histories=speculation is not None)
         self._budget = m.PrefillBudget(enabled=False, target=None)

@@ -25,7 +25,8 @@ class SeqImages:
     source: str
     pixels: dict[bytes, Pixels] = field(default_factory=dict)  # by name, until the tower begins the image
     pulling: bool = False
-    failing_since: float | None = None  # when the first of the pulls failed that have failed in a row
+    wanted_since: float | None = None  # since when pixels have been wanted, with none arriving
+    reported_at: int | None = None  # how many tokens were computed at the last `AwaitingPixels`
     retry_at: float = 0.0
 
     @staticmethod
@@ -40,6 +41,10 @@ class SeqImages:
 
     def fork(self) -> "SeqImages":
         return SeqImages(self.images, self.digests, self.source)
+
+    def release(self) -> None:
+        """Drops the pixels, and forgets any wait for more."""
+        self.pixels, self.wanted_since, self.reported_at = {}, None, None
 
     @property
     def end(self) -> int:

@@ -5,6 +5,7 @@ import itertools
 from disagg.peer.actions import Action, PullPixels
 from disagg.peer.phases import Phase
 from disagg.protocol.images import Image, Pixels
+from disagg.protocol.messages import AwaitingPixels, FromPeer
 from disagg.worker.engine.embeddings import Embeddings
 from disagg.worker.engine.images import SeqImages
 from disagg.worker.engine.scheduler import Scheduler
@@ -14,6 +15,7 @@ from disagg.worker.engine.sequence import Sequence
 # front end that is dead or frozen.
 PIXELS_PATIENCE = 15.0
 _RETRY_SECONDS = 0.2
+_SLOW_SECONDS = 0.5  # the router is told of a wait for pixels that lasts this long
 _PULL_TOKENS = (
     256  # a pull ends with the image that brings it to this many tokens, so that the tower can begin
 )
@@ -25,8 +27,11 @@ class PixelPulls:
     Each sequence pulls for itself, one pull at a time, so a dead front end delays no other's requests.
     """
 
-    def __init__(self, scheduler: Scheduler, embeddings: Embeddings, actions: list[Action]) -> None:
-        self._scheduler, self._embeddings, self._actions = scheduler, embeddings, actions
+    def __init__(
+        self, scheduler: Scheduler, embeddings: Embeddings, outbox: list[FromPeer], actions: list[Action]
+    ) -> None:
+        self._scheduler, self._embeddings = scheduler, embeddings
+        self._outbox, self._actions = outbox, actions
         self._ids = itertools.count()
         self.open: dict[int, tuple[Sequence, list[bytes]]] = {}  # by id: for whom, and the images' names
 
@@ -37,9 +42,16 @@ class PixelPulls:
             images.pixels = {name: pixels for name, pixels in images.pixels.items() if name in missing}
             wanted = {name: count for name, count in missing.items() if name not in images.pixels}
             if not wanted:
-                images.failing_since = None
-            elif not images.pulling and now >= images.retry_at:
+                images.wanted_since = None
+                continue
+            if images.wanted_since is None:
+                images.wanted_since = now
+            if not images.pulling and now >= images.retry_at:
                 self._start(seq, images, wanted)
+            stalled = now - images.wanted_since > _SLOW_SECONDS and not images.pixels
+            if stalled and images.reported_at != seq.computed:
+                images.reported_at = seq.computed
+                self._outbox.append(AwaitingPixels(seq.ticket))
 
     def _missing(self, ahead: list[Image]) -> dict[bytes, int]:
         """Returns the tokens of each image that lacks embeddings, among as many as the runner could keep."""
@@ -69,12 +81,10 @@ class PixelPulls:
             return
         if not isinstance(result, str):
             images.pixels.update(zip(names, result, strict=True))
-            images.failing_since = None
+            images.wanted_since = None
             return
         images.retry_at = now + _RETRY_SECONDS
-        if images.failing_since is None:
-            images.failing_since = now
-        elif now - images.failing_since >= PIXELS_PATIENCE:
+        if images.wanted_since is not None and now - images.wanted_since >= PIXELS_PATIENCE:
             self._scheduler.refuse(seq, f"its images cannot be pulled: {result}", invalid=False)
 
     def check(self, known: set[Sequence]) -> None:

@@ -251,7 +251,7 @@ class Scheduler:
         allocation.release()
         del seq.allocation
         if seq.images:
-            seq.images.pixels, seq.images.failing_since = {}, None
+            seq.images.release()
         seq.outbound = None
         seq.computed = seq.scheduled = 0
         seq.resident = seq.streaming = False
