@@ -18,7 +18,6 @@ from disagg.protocol.images import Pixels
 
 _PURPOSE = b"pixels"  # keeps this socket's key apart from the router's
 _SILENCE_SECONDS = 5.0  # a pull fails if its next image takes this long
-_Size = tuple[int, int]  # (height, width)
 
 
 def listening_host(router: str, control: str) -> str:
@@ -96,7 +95,8 @@ class PixelPuller:
         size, *data = socket.recv_multipart()
         if not data:
             raise DisaggError(f"the front end at {address} no longer has the image")
-        pixels = Pixels(*wire.decode(size, _Size), data[0])
+        height, width = wire.decode(size, tuple[int, int])
+        pixels = Pixels(height, width, data[0])
         if pixels.digest() != digest:
             raise DisaggError(f"the front end at {address} sent other pixels than were asked for")
         return pixels
