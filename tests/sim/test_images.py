@@ -106,6 +106,16 @@ def test_a_long_prompt_is_not_starved_by_a_flood_of_short_ones():
     assert long.complete
 
 
+def test_a_short_text_does_not_wait_for_the_tower():
+    world, worker = cluster("decode", tower=TowerInfo(200, 24), itl_target_ms=30, chunk=32)
+    stream = world.submit(prompt(4), 300)
+    world.run_until(lambda: stream.times)
+    pictured = world.submit([picture(1, 8), 1])
+    world.run_until(lambda: begins(worker))
+    world.serve(prompt(6, 1), 1)
+    assert not pictured.times
+
+
 def test_a_bidirectional_image_is_one_chunk_however_tight_the_gap():
     world, _ = cluster("decode", tower=TowerInfo(4, 24, bidirectional=True), itl_target_ms=1)
     stream = world.submit(prompt(4), 100)

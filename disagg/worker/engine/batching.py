@@ -193,11 +193,15 @@ class Batcher:
         return end - start
 
     def _alternate_short_prompts(self, prompts: list[Sequence]) -> None:
-        """Puts the prompts that fit one step first, in every other step while the oldest needs several."""
+        """Puts the prompts that fit one step first, in every other step while the oldest needs several.
+
+        A prompt that waits for the tower counts as needing several.
+        """
         chunk = self._info.chunk
 
         def is_long(seq: Sequence) -> bool:
-            return len(seq.tokens) - seq.scheduled > chunk
+            end = len(seq.tokens)
+            return end - seq.scheduled > chunk or self._embeddings.ready_until(seq, end) < end
 
         self._short_first = not self._short_first and bool(prompts) and is_long(prompts[0])
         if self._short_first:

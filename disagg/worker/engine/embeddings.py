@@ -92,8 +92,7 @@ class Embeddings:
 
     def ready_until(self, seq: Sequence, end: int) -> int:
         """Returns the position, up to `end`, of a sequence's first token that lacks its embedding."""
-        assert seq.images
-        for image in seq.images.between(seq.scheduled, end):
+        for image in seq.images.between(seq.scheduled, end) if seq.images else ():
             if image.digest not in self._entries or image.digest in self._begun:
                 return max(image.start, seq.scheduled)
         return end
