@@ -38,6 +38,11 @@ def read_config(model: Path | str, options: FileOptions) -> Config:
     return Config(Path(model), content)
 
 
+def text_config(folder: Path) -> Config:
+    """Returns the config in `folder` without its vision tower, which a draft model never runs."""
+    return Config(folder, read_json(folder / "config.json") | {"language_model_only": True})
+
+
 def _overridden(config: Json, changes: Json, by_kind: bool) -> Json:
     """Returns `config` with `changes`, which are `hf_overrides`, applied.
 

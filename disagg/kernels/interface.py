@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.hyper import HyperKernels
+from disagg.kernels.images import ONE_AXIS, ImageRows, Sections
 from disagg.kernels.joint_norm import JointNormKernels
 from disagg.kernels.ngram import NgramKernels
 from disagg.kernels.pointwise import PointwiseKernels
@@ -67,13 +68,21 @@ class Batch:
     # For each window of the model, by its number of tokens: a table like `page_table`, of that group's pages.
     # The entries for pages that lie wholly before a sequence's window may name any page of the group.
     window_tables: Mapping[int, Tensor] = field(default_factory=dict)
+    rotary_offsets: Tensor | None = None  # [T, Offset.WIDTH], for a model with M-RoPE; images.py describes it
+    images: ImageRows | None = None  # only a model reads this, and no kernel
+    # [T] the last position that each row attends to in `bidirectional` layers, if any row sees beyond its
+    # own. Only a prompt's rows may. It never falls within a sequence, and is below the sequence's length.
+    last_visible: Tensor | None = None
 
     def table(self, window: int) -> Tensor:
         """Returns the page table of the layers with this window, where 0 stands for no window."""
         return self.window_tables[window] if window else self.page_table
 
     def of_rows(self, rows: Tensor) -> "Batch":
-        """Returns a batch in which each of `rows` is a sequence, for layers that only read the pages."""
+        """Returns a batch in which each of `rows` is a sequence, for layers that only read the pages.
+
+        That batch has neither `images` nor `last_visible`.
+        """
         owners, positions, count = self.sequences[rows], self.positions[rows], len(rows)
         starts = torch.arange(count + 1, dtype=torch.int32, device=rows.device)
         return Batch(
@@ -90,6 +99,7 @@ class Batch:
             stepwise_rows=count,
             chunked=self.chunked,
             window_tables={window: table[owners] for window, table in self.window_tables.items()},
+            rotary_offsets=None if self.rotary_offsets is None else self.rotary_offsets[rows],
         )
 
 
@@ -118,6 +128,8 @@ class AttentionSpec:
     # If set, rotary pairs are (i, i + head_dim / 2), and those beyond the table's width are not rotated.
     pairs_halves: bool = False
     sinks: Tensor | None = None  # [heads] the score of one more key in each softmax, whose value is zero
+    sections: Sections = ONE_AXIS  # which of `Batch.rotary_offsets` each frequency takes
+    bidirectional: bool = False  # a row attends up to its `Batch.last_visible`; `window` limits only the past
 
     @property
     def input_heads(self) -> int:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
+from disagg.kernels.images import ONE_AXIS, Sections
+
 if TYPE_CHECKING:
     from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 
@@ -33,6 +35,7 @@ class IndexSpec:
     k_norm: Tensor  # [head_dim] the weights of the keys' norm. Both norms precede the rotation
     eps: float
     k_bias: Tensor | None = None  # [head_dim] the bias of the keys' LayerNorm, which only `token_store` takes
+    sections: Sections = ONE_AXIS  # as in `AttentionSpec`; only `pool_store` reads rotary offsets
 
     @property
     def reach(self) -> int:
@@ -91,7 +94,8 @@ class SparseKernels(Protocol):
     ) -> Tensor:
         """Returns `Kernels.attention` over the groups that `select` has `chosen`, and each row's open group.
 
-        `spec` has neither a window nor `skips_first`. The other tokens' entries do not affect the result.
+        `spec` has no window, and is neither `skips_first` nor `bidirectional`. The other tokens' entries do
+        not affect the result.
         """
 
     def latent_attention(

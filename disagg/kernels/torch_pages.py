@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from disagg.kernels.images import Sections
 from disagg.kernels.interface import Batch
 from disagg.kernels.weight_formats import FP8_MAX
 
@@ -27,8 +28,9 @@ def attend(
     window: int = 0,
     skips_first: bool = False,
     sinks: Tensor | None = None,
+    last_visible: Tensor | None = None,
 ) -> Tensor:
-    """Returns causal attention for `queries` [T, heads, dim].
+    """Returns attention for `queries` [T, heads, dim]: causal, or up to each row's `last_visible`.
 
     A layer's first tensor in the cache has the keys, and its last the values.
     """
@@ -43,7 +45,8 @@ def attend(
         held = held.to(queries.dtype).permute(2, 1, 0, 3).reshape(cache.shape[2], 1, cache.shape[1], -1, dim)
         held = held.narrow(3, oldest % page_size, length - oldest)
         distance = batch.positions[first:last, None] - torch.arange(oldest, length, device=queries.device)
-        visible = (distance >= 0) & (distance < reach)
+        ahead = 0 if last_visible is None else (last_visible - batch.positions)[first:last, None]
+        visible = (distance >= -ahead) & (distance < reach)
         if sinks is not None:  # a key and a value of zeros, to whose score the mask adds the sink
             held = functional.pad(held, (0, 0, 0, 1))
             scores = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
@@ -62,6 +65,17 @@ def attend(
 
 def indexable(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def angles_at(rotary: Tensor, positions: Tensor, offsets: Tensor | None, sections: Sections) -> Tensor:
+    """Returns `rotate`'s angles for these positions, to which each frequency adds its axis's offset.
+
+    The first columns of `offsets` [T, columns] are those of the axes.
+    """
+    if offsets is None:
+        return rotary[positions]
+    axes = [sections.axis(frequency) for frequency in range(rotary.shape[2])]
+    return rotary.gather(0, (positions[:, None] + offsets[:, axes]).long()[:, None].expand(-1, 2, -1))
 
 
 def rotate(x: Tensor, angles: Tensor, distance: int = 0) -> Tensor:

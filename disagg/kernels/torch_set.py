@@ -23,7 +23,7 @@ from disagg.kernels.interface import (
 from disagg.kernels.torch_hyper import TorchHyper
 from disagg.kernels.torch_joint_norm import TorchJointNorm
 from disagg.kernels.torch_ngram import TorchNgram
-from disagg.kernels.torch_pages import attend, rotate, store_entries
+from disagg.kernels.torch_pages import angles_at, attend, rotate, store_entries
 from disagg.kernels.torch_pointwise import TorchPointwise
 from disagg.kernels.torch_sparse import TorchSparse
 from disagg.kernels.torch_vision import TorchVision
@@ -155,7 +155,7 @@ class TorchKernels:
         if spec.k_norm is not None:
             k = _normalize(k, spec.eps) * spec.k_norm
         if spec.rotary is not None:
-            angles = spec.rotary[batch.positions]
+            angles = angles_at(spec.rotary, batch.positions, batch.rotary_offsets, spec.sections)
             q, k = rotate(q, angles, spec.pair_distance), rotate(k, angles, spec.pair_distance)
         if spec.inputs != "q":
             store_entries(torch.stack([k.float(), v.float()], dim=2), cache, batch.table(spec.window), batch)
@@ -165,7 +165,13 @@ class TorchKernels:
         self, q: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch, gate: Tensor | None = None
     ) -> Tensor:
         queries = q.to(self.dtype).unflatten(1, (spec.heads, spec.head_dim))
-        out = attend(queries, cache, batch, spec.scale, spec.window, spec.skips_first, spec.sinks).flatten(1)
+        options = (
+            spec.window,
+            spec.skips_first,
+            spec.sinks,
+            batch.last_visible if spec.bidirectional else None,
+        )
+        out = attend(queries, cache, batch, spec.scale, *options).flatten(1)
         return out if gate is None else out * gate.float().sigmoid()
 
     def latent_store(self, q: Tensor, kv: Tensor, spec: LatentSpec, cache: Tensor, batch: Batch) -> Tensor:

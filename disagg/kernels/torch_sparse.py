@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from disagg.kernels.images import AXES, Offset
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.sparse import IndexSpec
-from disagg.kernels.torch_pages import attend, indexable, rotate, store_entries
+from disagg.kernels.torch_pages import angles_at, attend, indexable, rotate, store_entries
 
 _MAX_ELEMENTS = 1 << 24  # of the scores, or the gathered entries, of the rows that are computed together
 
@@ -17,9 +18,9 @@ class TorchSparse:
     """`SparseKernels` for a batch without padding."""
 
     def pool_store(self, qk: Tensor, spec: IndexSpec, keys: Tensor, recent: Tensor, batch: Batch) -> Tensor:
-        def prepared(x: Tensor, norm: Tensor | None, positions: Tensor) -> Tensor:
+        def prepared(x: Tensor, norm: Tensor | None, positions: Tensor, offsets: Tensor | None) -> Tensor:
             normalized = functional.rms_norm(x.float(), [spec.head_dim], norm, spec.eps)
-            return rotate(normalized, spec.rotary[positions])
+            return rotate(normalized, angles_at(spec.rotary, positions, offsets, spec.sections))
 
         q, k = qk.unflatten(1, (-1, spec.head_dim)).split_with_sizes([spec.heads, 1], 1)
         for sequence, (first, last, length) in enumerate(_spans(batch)):
@@ -29,8 +30,10 @@ class TorchSparse:
             raw = torch.cat([earlier, k[first:last, 0].to(recent.dtype)])[: len(groups) * spec.every]
             means = raw.float().view(len(groups), spec.every, spec.head_dim).mean(1, keepdim=True)
             entries, places = _groups(keys, spec, batch.page_table[sequence], groups)
-            entries[places] = prepared(means, spec.k_norm, groups * spec.every)[:, 0].to(keys.dtype)
-        return prepared(q, spec.q_norm, batch.positions).flatten(1).to(qk.dtype)
+            firsts = groups * spec.every
+            offsets = _group_offsets(batch, firsts, firsts + spec.every - 1 - start + first)
+            entries[places] = prepared(means, spec.k_norm, firsts, offsets)[:, 0].to(keys.dtype)
+        return prepared(q, spec.q_norm, batch.positions, batch.rotary_offsets).flatten(1).to(qk.dtype)
 
     def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
         angles = spec.rotary[batch.positions]
@@ -121,6 +124,15 @@ def _attend_chosen(
     grouped, mask = queries.unflatten(1, (cache.shape[1], -1)), visible[:, None, None]
     out = functional.scaled_dot_product_attention(grouped, held[0], held[-1], mask, scale=scale)
     return out.flatten(1, 2)
+
+
+def _group_offsets(batch: Batch, firsts: Tensor, rows: Tensor) -> Tensor | None:
+    """Returns the rotary offsets of the groups that start at the positions `firsts`, and end at `rows`."""
+    if batch.rotary_offsets is None:
+        return None
+    offsets = batch.rotary_offsets[rows]
+    anchored = offsets[:, Offset.ANCHOR] == firsts
+    return torch.where(anchored[:, None], offsets[:, Offset.OF_ANCHOR :], offsets[:, :AXES])
 
 
 def _spans(batch: Batch) -> list[tuple[int, int, int]]:

@@ -109,6 +109,7 @@ class Loader:
         self.dtype = str(kernels.dtype).removeprefix("torch.")
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
+        self.max_image_tokens = 1  # of one input of the tower; a runner reserves memory for it
         self._prefix = ""
         # These containers are shared with every loader that `/` derives from this one.
         self._rotary: dict[tuple[int, float | None], Tensor] = {}

@@ -113,7 +113,12 @@ class Model:
 
     def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Runs a batch and writes its cache. Returns the input of `logits` for `rows`, by default all."""
-        return self.stack.forward(self.embed(batch.tokens), batch, rows)
+        embedded, images = self.embed(batch), batch.images
+        has_deepstack = images is not None and images.features.shape[1] > embedded.shape[1]
+        if rows is not None and (has_deepstack or batch.last_visible is not None):
+            # Those two refer to the whole batch's rows, so the last blocks cannot leave any out.
+            return self.stack.forward(embedded, batch, None).index_select(0, rows)
+        return self.stack.forward(embedded, batch, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, as fp32 [rows, vocab_size]."""
@@ -124,8 +129,17 @@ class Model:
             logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self.vocab_size]
         return logits if self.logit_divisor == 1 else logits.div_(self.logit_divisor)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Returns the residual stream at its start: the tokens' scaled embeddings, as fp32 [T, hidden]."""
+    def embed(self, batch: Batch) -> Tensor:
+        """Returns the residual stream at its start, as fp32 [T, hidden].
+
+        A row has its token's scaled embedding, or within an image the tower's, which is not scaled.
+        """
+        embedded = self._look_up(batch.tokens)
+        if batch.images:
+            embedded.index_copy_(0, batch.images.rows, batch.images.features[:, : embedded.shape[1]])
+        return embedded
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self._replicated:
             return self.kernels.embed(tokens, self.embedding, self.embedding_scale)
         return look_up(

@@ -11,6 +11,7 @@ from torch import Tensor
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Batch
 from disagg.models.blocks import Block
+from disagg.models.image_tokens import token_option
 from disagg.models.loader import Loader
 from disagg.models.model import Stack, look_up, vocabulary_share
 from disagg.models.residual import Stream
@@ -37,10 +38,13 @@ class PerLayerInputs:
         # the root of the hidden size before its norm, which only makes the norm's epsilon count for more.
         self._norm = model.norm("per_layer_projection_norm", self._width) * 0.5**0.5
         self._scale, self._eps = (self._width / 2) ** 0.5, load.eps * load.hidden
+        self._padding = token_option(config, "pad_token_id")
 
-    def compute(self, embedded: Tensor, tokens: Tensor) -> None:
-        """Sets `values` for these tokens, whose scaled embeddings are `embedded`."""
-        kernels, each = self._kernels, (-1, self._width)
+    def compute(self, embedded: Tensor, batch: Batch) -> None:
+        """Sets `values` for a batch whose embeddings are `embedded`. Images take the padding token's row."""
+        kernels, each, tokens = self._kernels, (-1, self._width), batch.tokens
+        if batch.images:
+            tokens = tokens.index_fill(0, batch.images.rows, self._padding)
         self.values = look_up(kernels, self._ranks, tokens, self._table, len(self._held), self._scale)
         projected = kernels.logits(kernels.pointwise.as_activation(embedded), self._project)
         kernels.norm_add(self.values.view(each), projected.view(each), self._norm, self._eps)
@@ -76,7 +80,7 @@ class PerLayerStack(Stack):
         self._inputs, self._stream = inputs, Stream
 
     def forward(self, embedded: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
-        self._inputs.compute(embedded, batch.tokens)
+        self._inputs.compute(embedded, batch)
         try:
             return super().forward(embedded, batch, rows)
         finally:

@@ -79,6 +79,6 @@ class PredictionLayer:
 
     def _pairs(self, batch: Batch, previous: Tensor) -> Tensor:
         """Returns the blocks' residual stream, from each row's token and the hidden state before it."""
-        embedded = self._kernels.rms_norm(self._model.embed(batch.tokens), self._embedding_norm, self._eps)
+        embedded = self._kernels.rms_norm(self._model.embed(batch), self._embedding_norm, self._eps)
         hidden = self._kernels.rms_norm(previous, self._hidden_norm, self._eps)
         return self._kernels.logits(torch.cat([embedded, hidden], dim=1), self._join)

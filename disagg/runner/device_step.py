@@ -15,6 +15,7 @@ from disagg.kernels.sampling import Picks, Result
 from disagg.kernels.triton.streams import TABLE_WIDTH, accept, keep_drafts, resolve
 from disagg.models.model import Model
 from disagg.protocol.step import DRAFT_ROWS
+from disagg.runner.image_steps import Overlay
 from disagg.runner.packing import Form, mask_words
 from disagg.runner.proposers.device import DeviceProposer
 from disagg.runner.rows import PageTables
@@ -35,10 +36,12 @@ class DeviceStep:
         # A multiple of 4 picks starts every block at a multiple of 16 bytes, for Triton.
         self.picks_at_once = 4 * max(1, min(_LOGITS_AT_ONCE // model.vocab_size // 4, max_num_seqs))
 
-    def whole(self, form: Form, upload: Tensor) -> Tensor:
+    def whole(self, form: Form, upload: Tensor, overlay: Overlay | None = None) -> Tensor:
         """Runs a step, and returns its download, which `Packed.outputs` describes."""
         resolve(upload, self.table, self._page_tables.tensor, _fields(form, upload))
         batch = self._batch(form, upload)
+        if overlay:
+            batch = overlay.on(batch)
         return self._finish(form, upload, batch, self._model.forward(batch))
 
     def forward(self, form: Form, upload: Tensor, out: Tensor) -> Tensor:

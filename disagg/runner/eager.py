@@ -14,6 +14,7 @@ from disagg.kernels.interface import Batch
 from disagg.kernels.native import NativeKernels
 from disagg.kernels.native.replay import Replays
 from disagg.protocol.step import DRAFT_ROWS, SampleRequest, SeqOutput, Step, Streams
+from disagg.runner.image_steps import Overlay
 from disagg.runner.residents import Resident
 from disagg.runner.rows import Fields
 from disagg.runner.runner import Collect, Runner
@@ -44,17 +45,20 @@ class EagerRunner(Runner):
             self._replays = Replays(self.kernels, self.model.forward, self.model.vocab_size)
 
     def device_bytes(self) -> int:
-        return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES
+        images = self._embeddings.reserved_bytes(0) if self._embeddings else 0
+        return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES + images
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Collect:
         if on_card := self.kernels.device.type == "cuda":
             torch.cuda.set_device(self.kernels.device)  # a new thread's current device is GPU 0
-        places, pages = self.upload(self._begin(step).page_writes)
+        changes = self._begin(step)
+        step, overlay = self._images.prepare(step, changes.started, self.upload)
+        places, pages = self.upload(changes.page_writes)
         self._page_tables.tensor.put_(places.long(), pages)
         spans = self._stream_spans(step.streams)
         spans += [_Span(self.residents[i.sequence], i.start, i.tokens, i.requests) for i in step.inputs]
-        outputs = self._compute(spans) if spans else []
+        outputs = self._compute(spans, overlay) if spans else []
         self._propose(step.streams, outputs)
         if on_card:  # a peer may read the pages as soon as this returns
             torch.cuda.current_stream(self.kernels.device).synchronize()
@@ -83,7 +87,7 @@ class EagerRunner(Runner):
             raise ValueError(f"the streams of a step with drafts have more than {DRAFT_ROWS} rows")
         return spans
 
-    def _compute(self, spans: list[_Span]) -> list[SeqOutput]:
+    def _compute(self, spans: list[_Span], overlay: Overlay | None) -> list[SeqOutput]:
         fields = Fields()
         picked: dict[int, None] = {}  # the rows that need logits; a shared prompt's samples read one row
         for span in spans:
@@ -93,7 +97,9 @@ class EagerRunner(Runner):
             picked |= {first + request.row: None for request in span.requests}
         batch, every_row = self.batch(fields), len(picked) == len(fields.tokens)
         wanted = None if every_row else self.upload(np.array([*picked], np.int32))
-        if self._replays and every_row and len(picked) <= DRAFT_ROWS:
+        if overlay:
+            batch = overlay.on(batch)
+        if self._replays and not overlay and every_row and len(picked) <= DRAFT_ROWS:
             hidden = self._replays.forward(batch)
         else:  # the prediction layer reads the hidden state of every row
             hidden = self.model.forward(batch, None if self.prediction else wanted)

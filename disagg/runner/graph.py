@@ -9,11 +9,14 @@ from torch import Tensor
 from cache_manager import KVPool
 from disagg.kernels.triton import TritonKernels
 from disagg.models.loader import Loader
+from disagg.protocol.images import MAX_BEGUN_IMAGES
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import DRAFT_ROWS, SeqOutput, Step
 from disagg.runner.captures import MAX_GRAPHS, Captures, Replay
 from disagg.runner.cuda import Cuda, DeviceQueue
 from disagg.runner.device_step import DeviceStep
+from disagg.runner.embeddings import Embeddings
+from disagg.runner.image_steps import Overlay
 from disagg.runner.packing import Form, Packed, Packer, Words, mask_words
 from disagg.runner.proposers.device import DeviceMtp, DeviceNgram, DeviceProposer
 from disagg.runner.rows import Shape
@@ -32,7 +35,7 @@ class GraphRunner(Runner):
     """A runner that can launch a step before the host has read what the previous step drew and proposed.
 
     If each row of a step draws once, as in every step of streams alone, one graph holds the whole step.
-    Otherwise a graph holds the forward pass, unless the step is too large to need one.
+    Otherwise a graph holds the forward pass, unless the step is too large to need one, or has images.
     """
 
     depth = 2
@@ -78,9 +81,13 @@ class GraphRunner(Runner):
         self._static_hidden = torch.empty(
             shapes.max_rows if shapes else 0, load.hidden, dtype=self.kernels.dtype, device=device
         )
-        self._working_bytes = 0
+        self._working_bytes = self._image_bytes = 0
         if device.type != "cpu":  # the host's memory is not budgeted
             self._rehearse(self._warmup.largest_graphs(shapes) if shapes else [])
+            if self._embeddings:
+                self._image_bytes = self._rehearse_tower(self._embeddings) + self._embeddings.reserved_bytes(
+                    max_rows
+                )
 
     def device_bytes(self) -> int:
         tables = self._page_tables.tensor, self._step.table, self._static_upload, self._static_hidden
@@ -90,7 +97,7 @@ class GraphRunner(Runner):
         if self._first_graphs:
             kept += MAX_GRAPHS * _GRAPH_BYTES
         # A further 50% covers the rotary tables, and memory that torch has cached but cannot reuse.
-        return kept + self._working_bytes * 3 // 2
+        return kept + self._image_bytes + self._working_bytes * 3 // 2
 
     @torch.inference_mode()
     def _rehearse(self, graphs: list[Form]) -> None:
@@ -101,6 +108,14 @@ class GraphRunner(Runner):
                 self._run_on_padding([*self._warmup.variants(), *self._first_graphs])
         for forms in ([self._warmup.largest()], graphs):
             self._working_bytes += self._device.peak_bytes(functools.partial(self._run_on_padding, forms))
+
+    @torch.inference_mode()
+    def _rehearse_tower(self, embeddings: Embeddings) -> int:
+        """Compiles and loads the tower's kernels, and returns the memory of the images that it has begun."""
+        if not INTERPRETED:
+            with compiling_only():
+                embeddings.rehearse()
+        return MAX_BEGUN_IMAGES * self._device.peak_bytes(embeddings.rehearse)
 
     def _use(self, pool: KVPool) -> None:
         self.parts.attach(pool)
@@ -163,13 +178,14 @@ class GraphRunner(Runner):
     def launch(self, step: Step) -> Collect:
         self._device.enter()
         changes = self._begin(step)
+        step, overlay = self._images.prepare(step, changes.started, self._device.upload)
         self._sampler.update(changes.ended, changes.started)
         if self._device_proposer:
             self._device_proposer.begin(step)
         packed = self._packer.pack(step, changes)
         download = None
         if step.num_sequences:
-            download = self._device.download(self._queue(packed))
+            download = self._device.download(self._queue(packed, overlay))
         elif step.growth:
             places, pages = self._device.upload(changes.page_writes)
             self._page_tables.tensor.put_(places.long(), pages)
@@ -187,16 +203,16 @@ class GraphRunner(Runner):
 
         return collect
 
-    def _queue(self, packed: Packed) -> Tensor:
+    def _queue(self, packed: Packed, overlay: Overlay | None) -> Tensor:
         """Queues a step's upload and its kernels, and returns the tensor to download."""
         form, replay = packed.form, None
         self.warming_up = False
-        if packed.padded and self._fits(packed.upload):
+        if packed.padded and self._fits(packed.upload) and not overlay:
             # A forward pass depends on neither the picks nor the passes.
             key = form if form.picks is None else form._replace(picks=0, passes=0)
             self.warming_up = key not in self._captures
             replay = self._captures.for_step(key)
         upload = self._upload(packed.upload)  # only now, since a capture overwrites the graphs' buffer
         if not replay:
-            return self._step.whole(form, upload)
+            return self._step.whole(form, upload, overlay)
         return replay() if form.picks is None else self._step.finish(form, upload, replay())

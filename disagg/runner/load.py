@@ -7,6 +7,7 @@ import torch
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import weights_stamp
+from disagg.checkpoint.overrides import text_config
 from disagg.checkpoint.vision import find_vision
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
@@ -42,12 +43,13 @@ def load_runner(
     speculation: Speculation | None = None,
     formats: Formats | None = None,
     share: bool = False,
+    max_image_tokens: int = 1,
 ) -> Runner:
     """Loads a model from its config or folder, and returns a runner that has no KV pool yet.
 
     `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
     must be a local folder. With `share`, the native kernels share one copy of the packed weights with this
-    user's other processes.
+    user's other processes. Memory is reserved, and kernels are compiled, for images of `max_image_tokens`.
     """
     if dtype not in _DTYPES:
         raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
@@ -70,6 +72,7 @@ def load_runner(
         folder, dummy = config.folder, load_format == "dummy"
         weights = DummyWeights(device) if dummy else StoredWeights(folder, config.quantization)
         load = Loader(config, weights, kernel_set, group, page_size, length, own)
+        load.max_image_tokens = max_image_tokens
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
@@ -91,7 +94,7 @@ def load_runner(
     runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, speculation, formats)
     confidence = _CONFIDENCE if speculation and speculation.tune else 0.0
     if speculation and speculation.model and not ranks.rank:  # other ranks get its drafts with the next step
-        draft_config = Config(Path(speculation.model))
+        draft_config = text_config(Path(speculation.model))
         length = min(max_model_len, draft_config.max_positions)
         narrow = formats or Formats()
         if speculation.tune and not traits.on_gpu:  # on a CPU, int8 halves a draft's time

@@ -1,12 +1,14 @@
 """The host's record of each sequence that a runner keeps, and a step's changes to those records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from cache_manager import Groups
+from disagg.protocol.images import FIRST_IMAGE_TOKEN, Image
 from disagg.protocol.step import Growth, SeqInput, SeqOutput, Step
 from disagg.runner.sampling.rules import Rules
 
@@ -27,6 +29,7 @@ class Resident:
     slot: int = 0
     sample: int = 0  # the sample that the latest input drew for, and that a stream draws for
     room: int = 0  # how many positions the sequence's page table covers
+    images: list[Image] = field(default_factory=list)  # of the prompt
 
     def take(self, output: SeqOutput) -> None:
         """Records what a step computed and drew."""
@@ -46,8 +49,12 @@ class Changes(NamedTuple):
 class Residents(dict[int, Resident]):
     """A runner's sequences, by id."""
 
-    def __init__(self, groups: Groups, vocab_size: int, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self, groups: Groups, vocab_size: int, max_num_seqs: int, max_model_len: int, placeholder: int = 0
+    ) -> None:
+        """In the records, `placeholder` takes the place of each token of an image."""
         super().__init__()
+        self._placeholder = placeholder
         self._page_size, self._vocab_size, self._max_model_len = groups.page_size, vocab_size, max_model_len
         self.table_shape = 1 + len(groups.windows), max_num_seqs, groups.pages_for(max_model_len)
         self._free = list(reversed(range(max_num_seqs)))
@@ -68,6 +75,10 @@ class Residents(dict[int, Resident]):
                 self[item.sequence].sample = item.requests[-1].sample
         return Changes(ended, started, np.array([places, pages], np.int32))
 
+    def in_vocabulary(self, tokens: list[int]) -> list[int]:
+        """Returns `tokens` with the placeholder for each token of an image."""
+        return [token if token < FIRST_IMAGE_TOKEN else self._placeholder for token in tokens]
+
     def _set_up(self, item: SeqInput) -> Resident:
         setup = item.setup
         assert setup
@@ -76,10 +87,14 @@ class Residents(dict[int, Resident]):
         if isinstance(setup.params, int):
             sibling, output = self[setup.params], setup.history[:]
             rules, salt, prompt = sibling.rules.for_sibling(output), sibling.salt, sibling.prompt
+            images = sibling.images
         else:
+            if images := setup.images:
+                setup = structs.replace(setup, history=self.in_vocabulary(setup.history))
             prompt, output = setup.history[: setup.num_prompt], setup.history[setup.num_prompt :]
             rules, salt = Rules(setup, self._vocab_size), setup.params.cache_salt
         resident = Resident(item.sequence, self._free.pop(), rules, salt, setup.num_prompt, prompt, output)
+        resident.images = images
         self[item.sequence] = resident
         return resident
 

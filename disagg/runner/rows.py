@@ -28,9 +28,10 @@ class PageTables(NamedTuple):
 
     windows: tuple[int, ...]
     tensor: Tensor  # [1 + windows, sequences, pages]
+    rotary_offsets: Tensor | None = None  # with M-RoPE: one row of `Batch.rotary_offsets` for each sequence
 
     def narrowed(self, pages: int) -> "PageTables":
-        return PageTables(self.windows, self.tensor[:, :, :pages])
+        return PageTables(self.windows, self.tensor[:, :, :pages], self.rotary_offsets)
 
 
 class Shape(NamedTuple):
@@ -58,8 +59,13 @@ class Shape(NamedTuple):
     def view(self, flat: Tensor, tables: PageTables, *, drafts: bool) -> Batch:
         """Returns the `Batch` whose fields are views of `flat`, a buffer from `pack` on the device."""
         fields = {name: flat[place] for name, place in aligned_places(self.sizes).items()}
-        page_table, *of_windows = tables.tensor.index_select(1, fields.pop("indices")).unbind()
-        trial = fields.pop("trial")
+        indices, trial, offsets = fields.pop("indices"), fields.pop("trial"), tables.rotary_offsets
+        page_table, *of_windows = tables.tensor.index_select(1, indices).unbind()
+        if offsets is not None:
+            one_row_each = self.longest == 1 and self.rows == self.sequences
+            offsets = offsets.index_select(
+                0, indices if one_row_each else indices.index_select(0, fields["sequences"])
+            )
         return Batch(
             **fields,
             page_table=page_table,
@@ -68,6 +74,7 @@ class Shape(NamedTuple):
             stepwise_rows=self.stepwise_rows,
             chunked=self.chunked,
             trial=trial if drafts else None,
+            rotary_offsets=offsets,
         )
 
     @property

@@ -13,12 +13,16 @@ import torch
 from cache_manager import KVPool
 from disagg.kernels.native.shared import SharedWeights
 from disagg.models.families import family_module
+from disagg.models.image_tokens import ImageTokens
 from disagg.models.loader import Loader
 from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
+from disagg.protocol.images import TowerInfo
 from disagg.protocol.peers import PREDICTION_LAYER, runs_digest
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqOutput, Step, Streams
+from disagg.runner.embeddings import Embeddings
+from disagg.runner.image_steps import ImageSteps
 from disagg.runner.residents import Changes, Resident, Residents
 from disagg.runner.rows import PageTables
 
@@ -65,13 +69,21 @@ class Runner(ABC):
             PREDICTION_LAYER: "that of --speculative-config's mtp" if self.prediction else "",
             "layout": f"{'packed' if self.layout.packed else 'plain'}, {runs_digest(self.base_runs)}",
         }
+        rules, tower = ImageTokens.of(load.config), self.model.tower
         self.residents = Residents(
-            self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len
+            self.layout.groups, self.model.vocab_size, max_num_seqs, load.max_model_len, rules.placeholder
         )
+        self._embeddings: Embeddings | None = None
+        self.tower_info: TowerInfo | None = None
+        if tower:
+            dtype = self.kernels.dtype if self.kernels.traits.on_gpu else torch.float32
+            self._embeddings = Embeddings(tower, load.max_image_tokens, dtype)
+            self.tower_info = TowerInfo(tower.stages, self._embeddings.capacity, rules.bidirectional)
+        self._images = ImageSteps(rules, self.residents, self._embeddings, self.kernels.device)
         # numpy's zeros take host memory only as they are written.
         tables = np.zeros(self.residents.table_shape, np.int32)
         self._page_tables = PageTables(
-            self.layout.groups.windows, torch.from_numpy(tables).to(self.kernels.device)
+            self.layout.groups.windows, torch.from_numpy(tables).to(self.kernels.device), self._images.offsets
         )
 
     def attach(self, pool: KVPool) -> None:

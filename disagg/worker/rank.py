@@ -24,6 +24,7 @@ from disagg.runner.eager import EagerRunner
 from disagg.runner.runner import Collect
 from disagg.settings.options import WorkerSpec
 from disagg.worker.affinity import rank_device
+from disagg.worker.image_sizing import max_image_tokens
 from disagg.worker.sizing import aligned_chunk, check_fits_card
 from transfer.settings import choose_nccl_interface
 
@@ -63,6 +64,7 @@ class Rank:
             speculation=options.speculation(),
             formats=Formats(options.quantization, options.kv_cache_dtype == "fp8"),
             share=True,
+            max_image_tokens=max_image_tokens(spec, config),
         )
 
     def open(self, *counts: int) -> Exchange:

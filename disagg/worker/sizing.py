@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from cache_manager import CacheLayout
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.overrides import text_config
 from disagg.checkpoint.quantization import Quantization
 from disagg.checkpoint.tables import Tables, find_tables
 from disagg.checkpoint.tensors import stored_tensors
@@ -21,6 +22,7 @@ from disagg.kernels.traits import traits_of
 from disagg.kernels.weight_formats import FORMATS, head_kind
 from disagg.settings.options import WorkerSpec
 from disagg.worker.cgroup import memory_limit
+from disagg.worker.image_sizing import image_bytes
 
 if TYPE_CHECKING:
     from disagg.models.matrices import MatrixSpec
@@ -86,7 +88,7 @@ def card_sizes() -> list[int]:
 def room_on_card(spec: WorkerSpec, config: Config, card_bytes: float) -> float:
     """Returns an estimate of the bytes that a GPU of this size leaves for a rank's cache. Uses no GPU."""
     needed = weight_bytes(spec, config) / spec.tp + _CUDA_OVERHEAD + _TYPICAL_STEP_BYTES
-    return _share_of(spec, card_bytes) - needed
+    return _share_of(spec, card_bytes) - needed - image_bytes(spec, config)
 
 
 def _check_fits_share(spec: WorkerSpec, config: Config, share: int, device: str) -> None:
@@ -122,7 +124,10 @@ def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, 
     """Returns how many blocks of each group a rank's pool has: (pages, slots), and each window's pages."""
     layout = runner.layout
     counts = block_counts(spec, layout, runner.max_model_len, lambda: _budget(spec, runner, config))
-    if not spec.gpus and (nbytes := layout.nbytes(*counts)) > (room := host_room(spec, config)):
+    if spec.gpus:
+        return counts
+    nbytes, room, images = layout.nbytes(*counts), host_room(spec, config), image_bytes(spec, config)
+    if nbytes > room:
         pages, slots, *windows = counts
         excess = (
             f"{pages + sum(windows)} pages and {slots} state slots need {_gib(nbytes)}, "
@@ -131,6 +136,13 @@ def pool_size(spec: WorkerSpec, runner: "Runner", config: Config) -> tuple[int, 
         if nbytes > memory_limit():
             raise DisaggError(excess)
         log.warning("%s: the worker may be killed once they fill", excess)
+    elif nbytes + images > room:
+        log.warning(
+            "the largest images need %s, and %s are left for them: the worker may be killed by one; "
+            "--mm-processor-kwargs can make them smaller, and --language-model-only refuses them",
+            _gib(images),
+            _gib(room - nbytes),
+        )
     return counts
 
 
@@ -178,7 +190,9 @@ def _with_room_for(
 def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
     """Returns the bytes that a rank's pool may take by default."""
     if not spec.gpus:
-        return min(_CPU_BUDGET, memory_limit() // 8, host_room(spec, config))
+        room = host_room(spec, config)
+        images = min(image_bytes(spec, config), room // 2)  # text must still be served if they cannot all fit
+        return min(_CPU_BUDGET, memory_limit() // 8, room - images)
     import torch
 
     device = runner.kernels.device
@@ -210,7 +224,7 @@ def weight_bytes(spec: WorkerSpec, config: Config) -> int:
     """Returns an estimate of the loaded weights' bytes, with those of the `Additions` and their cache."""
     additions = spec.options.additions
     models = [matrix_bytes(spec, config, predicts=additions.prediction_layer)]
-    models += [matrix_bytes(spec, Config(Path(folder))) for folder in additions.models]
+    models += [matrix_bytes(spec, text_config(Path(folder))) for folder in additions.models]
     return int(sum(sum(each.values()) for each in models)) + additions.cache_bytes
 
 

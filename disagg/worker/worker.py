@@ -135,6 +135,7 @@ class Worker(PeerLoop):
             invariant=traits.invariant,
             two_forms=traits.two_forms,
             chunk_alignment=traits.chunk_alignment if has_state else 1,
+            tower=runner.tower_info,
         )
 
     def serve(self) -> None:

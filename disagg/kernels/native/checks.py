@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disagg.kernels.images import AXES, Offset
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.sparse import IndexSpec
 from linear_attn.native import Sequences
@@ -149,6 +150,7 @@ class CheckedBatch:
             spans += range(start, end, _SPAN)
         if batch.positions.tolist() != positions or batch.sequences.tolist() != owners:
             raise ValueError("the batch's positions and sequences do not follow from its starts and lengths")
+        self.rotary_offsets, self.last_visible = _rotary_offsets(batch), _last_visible(batch)  # addresses
         self._spans = np.array([*spans, self.rows], dtype=np.int32)
         self.spans = (self._spans.ctypes.data, len(spans), _SPAN)
         self._length = max(lengths, default=0)
@@ -157,7 +159,8 @@ class CheckedBatch:
     def form(self) -> tuple[object, ...]:
         """Returns a key of the batch's shapes. Batches with equal keys differ only in their values."""
         widths = tuple((window, table.width) for window, table in self._tables.items())
-        return self.rows, len(self.sequences.edges), widths, len(self._spans), self.batch.trial is None
+        absent = self.batch.trial is None, not self.rotary_offsets, not self.last_visible
+        return self.rows, len(self.sequences.edges), widths, len(self._spans), absent
 
     def become(self, other: "CheckedBatch") -> None:
         """Copies the values of `other`, a batch of the same `form`, into this batch's tensors for a replay.
@@ -188,3 +191,30 @@ class CheckedBatch:
         if self._length > table.width * layer.spec.page_size or self._length > layer.max_positions:
             raise ValueError(f"{self._length} tokens do not fit the page table or the rotary table")
         self._layers[layer] = None
+
+
+def _rotary_offsets(batch: Batch) -> int:
+    """Returns the address of the batch's `rotary_offsets`, which must stay within the rotary table, or 0."""
+    if batch.rotary_offsets is None:
+        return 0
+    rows = len(batch.positions)
+    first = address("rotary_offsets", batch.rotary_offsets, rows, Offset.WIDTH, dtype=torch.int32)
+    offsets = batch.rotary_offsets.numpy()
+    if offsets.any():
+        positions, anchors = batch.positions.numpy()[:, None], offsets[:, Offset.ANCHOR, None]
+        for own, position in ((offsets[:, :AXES], positions), (offsets[:, Offset.OF_ANCHOR :], anchors)):
+            if (own > 0).any() or (own < -position).any():
+                raise ValueError("a rotary position must be from 0 to the token's position in the cache")
+    return first
+
+
+def _last_visible(batch: Batch) -> int:
+    """Returns the address of the batch's `last_visible`, which must stay within each sequence, or 0."""
+    if batch.last_visible is None:
+        return 0
+    first = address("last_visible", batch.last_visible, len(batch.positions), dtype=torch.int32)
+    last, owners = batch.last_visible.numpy(), batch.sequences.numpy()
+    falls = (last[1:] < last[:-1]) & (owners[1:] == owners[:-1])
+    if falls.any() or (last < batch.positions.numpy()).any() or (last >= batch.lengths.numpy()[owners]).any():
+        raise ValueError("last_visible must lie between a row and its sequence's end, and never fall")
+    return first

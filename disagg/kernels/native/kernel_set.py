@@ -78,7 +78,7 @@ class NativeKernels:
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
 
         self.bind = bind = partial(self.runtime.bind, library)
-        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l P")
+        self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l 2P")
         self._embed = bind("embed", f"{_MATRIX} l 2P d")
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
@@ -87,7 +87,7 @@ class NativeKernels:
         self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
         self._rms_norm = bind("rms_norm", "2l Pl 2P d l P")
-        self._rope_store = bind("rope_store", f"{_PAGES} 3P l d 3l {_BATCH} Pl P")
+        self._rope_store = bind("rope_store", f"{_PAGES} 3P l d 3l {_BATCH} P2l Pl P")
         self._route = bind("route", "7l d 2P Pl 2P 2l")
         self._sum_thirds = bind("sum_thirds", "2l 2P")
         self._zeros = bind("zeros", "2l P")
@@ -228,7 +228,8 @@ class NativeKernels:
         layer, step = self.paged(spec, cache, batch)
         source = rows("qkv", qkv, step.rows, spec.input_heads * spec.head_dim)
         q = self.runtime.empty(step.rows, spec.heads * spec.head_dim)
-        self._rope_store(*layer.pages, *layer.rope, *step.fields(layer), *source, q.data_ptr())
+        mrope = step.rotary_offsets, *spec.sections
+        self._rope_store(*layer.pages, *layer.rope, *step.fields(layer), *mrope, *source, q.data_ptr())
         return q
 
     def attention(
@@ -245,7 +246,11 @@ class NativeKernels:
         count, width = step.rows, spec.heads * spec.head_dim
         source, out = rows("q", q, count, width), self.runtime.empty(count, width)
         inputs = *source, *_NO_ROWS, *(_NO_ROWS if gate is None else rows("gate", gate, count, width))
-        extras = *choice, address("sinks", spec.sinks, spec.heads)
+        extras = (
+            *choice,
+            address("sinks", spec.sinks, spec.heads),
+            step.last_visible if spec.bidirectional else 0,
+        )
         self._attention(
             *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *extras
         )
@@ -274,8 +279,9 @@ class NativeKernels:
         latent = rows("q_latent", q_latent, count, width)
         inputs = *latent, *rows("q_rotary", q_rotary, count, spec.heads * spec.rotary_dim), *_NO_ROWS
         out = self.runtime.empty(count, width)
+        extras = *choice, 0, 0  # neither sinks nor `last_visible`
         self._attention(
-            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *choice, 0
+            *layer.pages, spec.scale, *step.fields(layer), *step.spans, *inputs, out.data_ptr(), *extras
         )
         return out
 

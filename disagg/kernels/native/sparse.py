@@ -26,7 +26,7 @@ class NativeSparse:
     def __init__(self, kernels: NativeKernels) -> None:
         self._kernels: NativeKernels = weakref.proxy(kernels)  # a cycle would keep the threads alive
         self._keep_recent = kernels.bind("keep_recent", f"{_RECENT} l Pl")
-        self._pool_store = kernels.bind("pool_store", f"{_INDEX} 3P l d {_BATCH} {_RECENT} Pl P")
+        self._pool_store = kernels.bind("pool_store", f"{_INDEX} 3P l d {_BATCH} P2l {_RECENT} Pl P")
         self._select = kernels.bind("select_groups", f"{_INDEX} {_BATCH} Pl Pl P")
         self._token_store = kernels.bind("token_store", f"{_INDEX} 3P l d P {_BATCH} Pl Pl P")
 
@@ -40,8 +40,8 @@ class NativeSparse:
             )
         source = rows("qk", qk, step.rows, (spec.heads + 1) * spec.head_dim)
         q = self._kernels.runtime.empty(step.rows, spec.heads * spec.head_dim)
-        state = _recent(recent, spec.head_dim, step)
-        self._pool_store(*layer.pages, *layer.rope, *step.fields(layer), *state, *source, q.data_ptr())
+        inputs = step.rotary_offsets, *spec.sections, *_recent(recent, spec.head_dim, step), *source
+        self._pool_store(*layer.pages, *layer.rope, *step.fields(layer), *inputs, q.data_ptr())
         return q
 
     def token_store(self, q: Tensor, k: Tensor, spec: IndexSpec, keys: Tensor, batch: Batch) -> Tensor:
@@ -83,6 +83,8 @@ class NativeSparse:
     ) -> Tensor:
         if spec.window or spec.skips_first:
             raise ValueError("sparse attention takes neither a window nor skips_first")
+        if spec.bidirectional:
+            raise ValueError("sparse attention cannot be bidirectional")
         choice = _choice(index, chosen, spec.page_size, batch)
         return self._kernels.attention(q, spec, cache, batch, gate, choice)
 

@@ -47,7 +47,7 @@ def _rotary_query(q_rotary, pair, used, ROTARY: tl.constexpr):
 
 @kernel("table", "sequences", "sequence_stride", "table_stride")
 def _prefill(
-    q, q_rotary, gate, sinks, out, cache, table, starts, lengths, stepwise, sequences, scale,
+    q, q_rotary, gate, sinks, out, cache, table, starts, lengths, stepwise, last_visible, sequences, scale,
     q_stride, gate_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
     ROTARY: tl.constexpr, WINDOW: tl.constexpr, SKIPS_FIRST: tl.constexpr,
@@ -101,9 +101,13 @@ def _prefill(
         query, rotary_query, top, total, result, row + shift, oldest, inner, diagonal,
         cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, False,
     )  # fmt: skip
+    newest, last = row + shift, stop + shift
+    if last_visible is not None:
+        newest, last = tl.load(last_visible + tl.minimum(row, stop - 1)), tl.load(last_visible + stop - 1) + 1
     top, total, result = attend(
-        query, rotary_query, top, total, result, row + shift, oldest, diagonal, stop + shift,
+        query, rotary_query, top, total, result, row + shift, oldest, diagonal, last,
         cache, table, table_stride, page_stride, scale, DIM, ROTARY, WINDOW, PAGE, KEYS, SKIPS_FIRST, True,
+        newest=newest,
     )  # fmt: skip
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + kv_head * GROUP + tl.arange(0, ROWS) % GROUP) * _LOG2_E - top)
@@ -386,10 +390,13 @@ class Attention:
         spec, cache, q, gate, q_rotary, *_ = layer
         table, sequences, tile = batch.table(spec.window), len(batch.lengths), self._prefill_tile(layer)
         tile["ROWS"] = block(2 * layer.group, tile["ROWS"])
+        last_visible = None
+        if spec.bidirectional:  # one kernel serves batches with and without images, so text has the same bits
+            last_visible = batch.positions if batch.last_visible is None else batch.last_visible
         _prefill[(count_tiles(len(q), sequences, tile["ROWS"] // layer.group) * spec.kv_heads,)](
             q, q_rotary, gate, spec.sinks, out, cache, table, batch.starts, batch.lengths, batch.stepwise,
-            sequences, layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2], *table.stride(),
-            **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
+            last_visible, sequences, layer.scale, q.stride(0), layer.gate_stride, *cache.stride()[:2],
+            *table.stride(), **layer.sizes, GROUP=layer.group, PAGE=spec.page_size, ROTARY=layer.rotary_dim,
             WINDOW=spec.window, SKIPS_FIRST=spec.skips_first, **layer.choice, **tile,
         )  # fmt: skip
 

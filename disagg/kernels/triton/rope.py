@@ -5,9 +5,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.images import AXES, Offset
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.triton.fp8 import narrow_to_fp8
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, follow, kernel
+
+OFFSETS = tl.constexpr(Offset.WIDTH.value)  # the columns of `Batch.rotary_offsets`
+_AXES = tl.constexpr(AXES)
+
+
+@triton.jit
+def axis_offsets(offsets, frequency, live, BY_HEIGHT: tl.constexpr, BY_WIDTH: tl.constexpr):
+    """Returns each frequency's rotary offset. `offsets` points to a token's, with one for each axis."""
+    turn, axis = frequency // _AXES, frequency % _AXES
+    time, height, width = (
+        tl.load(offsets, live, 0),
+        tl.load(offsets + 1, live, 0),
+        tl.load(offsets + 2, live, 0),
+    )
+    chosen = tl.where((axis == 1) & (turn < BY_HEIGHT), height, time)
+    return tl.where((axis == 2) & (turn < BY_WIDTH), width, chosen)
 
 
 @triton.jit
@@ -20,11 +37,11 @@ def _store(place, x, live):
 
 @kernel("table", "rows", "sequence_stride", "table_stride")
 def _rope_store(
-    qkv, rotary, q_norm, k_norm, q, cache, table, positions, sequences, rows, eps,
+    qkv, rotary, q_norm, k_norm, q, cache, table, positions, offsets, sequences, rows, eps,
     qkv_stride, page_stride, head_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     INPUTS: tl.constexpr, V_NORM: tl.constexpr, DISTANCE: tl.constexpr,
-    ITEMS: tl.constexpr, DIMS: tl.constexpr,
+    BY_HEIGHT: tl.constexpr, BY_WIDTH: tl.constexpr, ITEMS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """Normalizes, rotates and stores ITEMS items. An item is one token's query, key or value for one head."""
     follow()
@@ -51,6 +68,10 @@ def _rope_store(
         other *= inverse * tl.load(weight + partner, turns, 0.0)
     if rotary is not None:
         angle = rotary + position.to(tl.int64) * (2 * HALF) + d % DISTANCE
+        if offsets is not None:
+            angle += axis_offsets(
+                offsets + row * OFFSETS, d % DISTANCE, position >= 0, BY_HEIGHT, BY_WIDTH
+            ) * (2 * HALF)
         cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
         x = x * cos + tl.where(d < HALF, -other, other) * sin
 
@@ -73,11 +94,12 @@ def rope_store(qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) ->
     table = batch.table(spec.window)
     _rope_store[(ceil_div(rows * each, items),)](
         qkv, spec.rotary, spec.q_norm, k_norm, q, cache, table,
-        batch.positions, batch.sequences, rows, spec.eps,
+        batch.positions, batch.rotary_offsets, batch.sequences, rows, spec.eps,
         qkv.stride(0), *cache.stride()[:2], *table.stride(),
         HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAGE=spec.page_size,
         HALF=0 if spec.rotary is None else spec.rotary.shape[2], ITEMS=items, DIMS=dims,
-        INPUTS=spec.inputs, V_NORM=spec.v_norm, DISTANCE=spec.pair_distance, maxnreg=MAX_REGISTERS,
+        INPUTS=spec.inputs, V_NORM=spec.v_norm, DISTANCE=spec.pair_distance,
+        BY_HEIGHT=spec.sections.height, BY_WIDTH=spec.sections.width, maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return q
 

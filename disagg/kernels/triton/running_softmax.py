@@ -35,13 +35,14 @@ def attend(
     cache, pages, table_stride, page_stride, scale,
     DIM: tl.constexpr, ROTARY: tl.constexpr, WINDOW: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     SKIPS_FIRST: tl.constexpr, MASKED: tl.constexpr,
-    chosen=None, open_group=0, TOP: tl.constexpr = 0, EVERY: tl.constexpr = 1,
+    chosen=None, open_group=0, TOP: tl.constexpr = 0, EVERY: tl.constexpr = 1, newest=None,
 ):  # fmt: skip
     """Folds the keys from `first` to `last` into a running softmax in base 2, and returns its new state.
 
     `top` is each row's max score, `total` its sum of weights, and `result` its weighted sum of values. `own`
     is each row's position, for the mask. `oldest` is the first position in any row's window. With TOP, all
     of these positions are places among the `chosen` groups of EVERY tokens and then the `open_group`.
+    `newest` is the last position that each row attends to, if that may lie beyond its own.
     """
     d = tl.arange(0, query.shape[1])[None, :]
     for base in range(first, last, KEYS):
@@ -65,7 +66,7 @@ def attend(
             rotary_keys = _cached(entry + DIM + r, held[:, None] & (r < ROTARY), query.dtype)
             scores = dot(rotary_query, tl.trans(rotary_keys), scores)
         if MASKED:
-            visible = position[None, :] <= own
+            visible = position[None, :] <= (own if newest is None else newest)
             if WINDOW:
                 visible &= position[None, :] > own - WINDOW
             if SKIPS_FIRST:

@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.images import Offset
 from disagg.kernels.interface import AttentionSpec, Batch, LatentSpec
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
+from disagg.kernels.triton.rope import OFFSETS, axis_offsets
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel, writable
 
 _MAX_SCORES = 1 << 24  # the max scores in memory, unless the smallest slab has more
@@ -21,6 +23,7 @@ _TILE_ROWS, _TILE_KEYS = 16, 64
 _CHOICE_BLOCK = 2048  # the scores that `_choose_groups` takes at a time
 _KEY_PROGRAMS = 128  # the max programs that divide the keys of one tile of rows
 _WEIGHTED_PROGRAMS = 4096  # this many programs of `_score_weighted` fill a card
+_ANCHOR, _OF_ANCHOR = tl.constexpr(Offset.ANCHOR.value), tl.constexpr(Offset.OF_ANCHOR.value)
 
 
 @triton.jit
@@ -48,10 +51,11 @@ def _raw_key(in_batch, in_slot, is_new, d, inside):
 
 @kernel("table", "sequence_stride", "table_stride")
 def _pool_store(
-    qk, rotary, q_norm, k_norm, q, keys, recent, table, positions, sequences, starts, slots, eps,
+    qk, rotary, q_norm, k_norm, q, keys, recent, table, positions, offsets, sequences, starts, slots, eps,
     qk_stride, page_stride, slot_stride, sequence_stride, table_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr, EVERY: tl.constexpr,
-    COUNT: tl.constexpr, ITEMS: tl.constexpr, DIMS: tl.constexpr,
+    COUNT: tl.constexpr, BY_HEIGHT: tl.constexpr, BY_WIDTH: tl.constexpr,
+    ITEMS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """Prepares one row's queries, and stores the key of the group that the row completes, if any."""
     follow()
@@ -64,7 +68,12 @@ def _pool_store(
     source, live = qk + row * qk_stride + head * DIM, (head < HEADS) & (d < DIM)
     x = tl.load(source + d, live, 0.0).to(tl.float32)
     other = tl.load(source + partner, live & turns, 0.0).to(tl.float32)
-    x = _normalized_and_rotated(x, other, q_norm, rotary + position * 2 * HALF, d, partner, eps, DIM, HALF)
+    own_angles = rotary + position * 2 * HALF
+    if offsets is not None:
+        own_angles += (
+            axis_offsets(offsets + row * OFFSETS, d % HALF, position >= 0, BY_HEIGHT, BY_WIDTH) * 2 * HALF
+        )
+    x = _normalized_and_rotated(x, other, q_norm, own_angles, d, partner, eps, DIM, HALF)
     tl.store(q + (row * HEADS + head) * DIM + d, x, live)
 
     if (position + 1) % EVERY == 0:
@@ -78,6 +87,10 @@ def _pool_store(
             total += _raw_key(in_batch, in_slot, member >= start, d, d < DIM)
             partners += _raw_key(in_batch, in_slot, member >= start, partner, turns)
         angles = rotary + (position + 1 - EVERY) * 2 * HALF
+        if offsets is not None:
+            anchored = tl.load(offsets + row * OFFSETS + _ANCHOR) == position + 1 - EVERY
+            of_group = offsets + row * OFFSETS + tl.where(anchored, _OF_ANCHOR, 0)
+            angles += axis_offsets(of_group, d % HALF, position >= 0, BY_HEIGHT, BY_WIDTH) * 2 * HALF
         key = _normalized_and_rotated(
             total / EVERY, partners / EVERY, k_norm, angles, d, partner, eps, DIM, HALF
         )
@@ -268,11 +281,11 @@ class TritonSparse:
         q = qk.new_empty(len(qk), spec.heads * spec.head_dim)
         _pool_store[(len(qk),)](
             qk, spec.rotary, spec.q_norm, spec.k_norm, q, keys, recent, batch.page_table,
-            batch.positions, batch.sequences, batch.starts, batch.slots, spec.eps,
+            batch.positions, batch.rotary_offsets, batch.sequences, batch.starts, batch.slots, spec.eps,
             qk.stride(0), keys.stride(0), recent.stride(0), *batch.page_table.stride(),
             HEADS=spec.heads, DIM=spec.head_dim, HALF=spec.rotary.shape[2], PAGE=spec.page_size,
             EVERY=spec.every, COUNT=recent.shape[1], ITEMS=block(spec.heads, 1), DIMS=block(spec.head_dim),
-            maxnreg=MAX_REGISTERS,
+            BY_HEIGHT=spec.sections.height, BY_WIDTH=spec.sections.width, maxnreg=MAX_REGISTERS,
         )  # fmt: skip
         return q
 

@@ -1,6 +1,6 @@
 """Qwen3, dense or with experts: Llama with normalized queries and keys.
 
-Qwen3-VL's vision tower is not read, and on text its three-axis rotary embedding is the ordinary one.
+Qwen3-VL adds M-RoPE, which on text is the ordinary rotary embedding, and DeepStack.
 """
 
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from disagg.checkpoint.config import Config
 from disagg.kernels.interface import RoutingSpec
 from disagg.models.blocks import Block, Layer
+from disagg.models.image_tokens import DeepStack
 from disagg.models.layers.attention import Attention
 from disagg.models.layers.feed_forward import MLP, Experts, GatedMLP
 from disagg.models.loader import Loader
@@ -24,7 +25,13 @@ def _blocks(load: Loader) -> Iterator[Block]:
         layer = load / f"model.layers.{index}"
         attention = Attention(layer / "self_attn", bias=bias, output_bias=bias, norm_offset=0)
         yield Block(layer.norm("input_layernorm"), attention)
-        yield Block(layer.norm("post_attention_layernorm"), *feed_forward(layer / "mlp", index, shared=False))
+        norm, layers = (
+            layer.norm("post_attention_layernorm"),
+            feed_forward(layer / "mlp", index, shared=False),
+        )
+        if load.config.model_type.startswith("qwen3_vl"):
+            layers.append(DeepStack(load, index))
+        yield Block(norm, *layers)
 
 
 def feed_forward(load: Loader, index: int, *, shared: bool) -> list[Layer]:

@@ -1,7 +1,6 @@
 """Qwen3-Next and Qwen3.5, dense or with experts: Gated DeltaNet, and gated attention every few layers.
 
-Their RMSNorm weights are offsets from 1. Qwen3.5's vision tower is not read, and on text its
-three-axis rotary embedding is the ordinary one.
+Their RMSNorm weights are offsets from 1. Qwen3.5 has M-RoPE, which on text is the ordinary rotary embedding.
 """
 
 from collections.abc import Iterator

@@ -42,9 +42,8 @@ class IndexedAttention:
         qk = indexer.linear("index_qk_proj", (heads + 1) * dim, exact=True, replicated=True)
         self.project = load.matrix([qk])
         q_norm, k_norm = (indexer.norm(name, dim, offset=1) for name in ("q_layernorm", "k_layernorm"))
-        self.index = IndexSpec(
-            heads, dim, every, budget // every, load.page_size, rotary, q_norm, k_norm, load.eps
-        )
+        sizes = heads, dim, every, budget // every, load.page_size
+        self.index = IndexSpec(*sizes, rotary, q_norm, k_norm, load.eps, sections=self.spec.sections)
         self._raw_keys = SavedRows()
         shared, count = Heads(1, dim, range(1)), max(1, every - 1)
         self.parts = self.kv, self.keys, self.recent = (

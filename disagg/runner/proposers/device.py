@@ -63,6 +63,8 @@ class DeviceMtp(DeviceProposer):
     ) -> tuple[Tensor, Tensor]:
         count = len(asked)
         starts = torch.arange(count + 1, dtype=torch.int32, device=asked.device)
+        if (offsets := batch.rotary_offsets) is not None:  # all rows of a stream have the same
+            offsets = offsets.index_select(0, batch.starts[:-1].clamp(max=len(offsets) - 1))
         one_row_each = replace(
             batch,
             sequences=starts[:count],
@@ -71,6 +73,9 @@ class DeviceMtp(DeviceProposer):
             stepwise_rows=count,
             chunked=False,
             trial=None,
+            rotary_offsets=offsets,
+            images=None,
+            last_visible=None,
         )
         hidden, tokens, drafts = self._layer.latest(batch.slots), last, []
         for done in range(passes):

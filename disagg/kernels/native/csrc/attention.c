@@ -27,9 +27,15 @@ struct attention {
     struct rows gate;      // [rows][heads][value_dim]; its data may be NULL
     float *out;            // [rows][heads][value_dim]
     struct choice choice;
-    const float *sinks;  // [heads] a score that joins each softmax's total, or NULL
+    const float *sinks;           // [heads] a score that joins each softmax's total, or NULL
+    const int32_t *last_visible;  // [rows] the last position that each row attends to, or NULL for its own
 };
 EXPORT_SIZE(attention);
+
+// Returns how many tokens after its own a row attends to.
+INLINE long sees_ahead(const struct attention *a, long row) {
+    return a->last_visible ? a->last_visible[row] - a->batch.positions[row] : 0;
+}
 
 // How a call is divided into work items, which are numbered as [kv_heads][slices][num_spans].
 struct division {
@@ -212,7 +218,7 @@ static void attend(const struct division *d, long index, long first, long tokens
                       .page_table = page_table_of(&a->batch, first),
                       .kv_head = kv_head_of(d, index),
                       .oldest = oldest_visible(p, position),
-                      .length = position + tokens,
+                      .length = position + tokens + sees_ahead(a, first + tokens - 1),
                       .width = width,
                       .copies = scratch + widened_pairs(copied ? &copy : p),
                       .widened = scratch};
@@ -253,15 +259,16 @@ static void attend(const struct division *d, long index, long first, long tokens
         for (long top = 0; top < rows; top += TILE_ROWS) {
             // `visible` counts the keys from `start` up to the span's first token.
             long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;
-            long groups =
-                ceil_div(least(block_end(start) - start, visible + (top + height - 1) / heads), LANES);
+            long last = (top + height - 1) / heads, seen = visible + last + sees_ahead(a, first + last);
+            long groups = ceil_div(least(block_end(start) - start, seen), LANES);
             if (groups <= 0) continue;
             for (long g = 0; g < groups; g += VECTORS)
                 WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim, &ahead);
             for (long r = 0; r < height; r++) {
                 long token = (top + r) / heads, expired = oldest_visible(p, position + token) - start;
                 online_softmax(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK, expired,
-                               visible + token, groups, out + (top + r) * width, width);
+                               visible + token + sees_ahead(a, first + token), groups,
+                               out + (top + r) * width, width);
             }
             for (long column = 0; column < out_dim; column += PANEL)
                 WITH_ROWS(height, add_values, out + top * width, width, weights, &block, groups, column,

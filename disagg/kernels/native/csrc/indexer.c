@@ -1,6 +1,7 @@
 // The indexer of sparse attention: it prepares the queries, and caches one key for each group of tokens.
 #include "indexer.h"
 
+#include "mrope.h"
 #include "norm.h"
 #include "pool.h"
 #include "store.h"
@@ -26,17 +27,18 @@ struct pool_store {
     long half;
     double eps;
     struct batch batch;
+    struct mrope mrope;
     struct recent recent;
     struct rows qk;  // [rows][heads + 1][head_dim]
     float *q;        // [rows][heads][head_dim]
 };
 EXPORT_SIZE(pool_store);
 
-// Writes the key of the group that ends at `row`. `mean` is scratch for head_dim numbers.
-static void store_group(const struct pool_store *s, long row, float *mean) {
+// Writes the key of the group that ends at `row`. `mean` and `mixed` are scratch for head_dim numbers each.
+static void store_group(const struct pool_store *s, long row, float *mean, float *mixed) {
     const struct index *x = &s->index;
     long dim = x->head_dim, sequence = s->batch.sequences[row], start = s->recent.starts[sequence];
-    long group = s->batch.positions[row] / x->every;
+    long group = s->batch.positions[row] / x->every, first = group * x->every;
     memset(mean, 0, dim * sizeof(float));
     for (long member = row + 1 - x->every; member <= row; member++) {
         if (member < start) {
@@ -49,7 +51,8 @@ static void store_group(const struct pool_store *s, long row, float *mean) {
     }
     for (long i = 0; i < dim; i++) mean[i] /= x->every;
     normalize(mean, mean, s->k_norm, dim, s->eps);
-    rotate(mean, s->rotary, s->half, group * x->every);
+    const int32_t *offsets = group_offsets(&s->mrope, row, first);
+    rotate(mean, angles_at(&s->mrope, s->rotary, s->half, first, offsets, mixed), s->half, 0);
     bf16 *key = key_of(x, page_table_of(&s->batch, row), group);
     for (long i = 0; i < dim; i++) key[i] = narrow(mean[i]);
 }
@@ -57,19 +60,23 @@ static void store_group(const struct pool_store *s, long row, float *mean) {
 static void store_rows(const void *job, long item, struct thread *thread) {
     const struct pool_store *s = job;
     long heads = s->index.heads, dim = s->index.head_dim;
+    float *mean = thread->scratch, *mixed = mean + dim;
     for (long row = item * BLOCK_ROWS; row < least(s->batch.rows, (item + 1) * BLOCK_ROWS); row++) {
         long position = s->batch.positions[row];
+        const float *angles =
+            angles_at(&s->mrope, s->rotary, s->half, position, own_offsets(&s->mrope, row), mixed);
         for (long h = 0; h < heads; h++) {
             float *query = s->q + (row * heads + h) * dim;
             normalize(query, row_of(s->qk, row) + h * dim, s->q_norm, dim, s->eps);
-            rotate(query, s->rotary, s->half, position);
+            rotate(query, angles, s->half, 0);
         }
-        if ((position + 1) % s->index.every == 0) store_group(s, row, thread->scratch);
+        if ((position + 1) % s->index.every == 0) store_group(s, row, mean, mixed);
     }
 }
 
 EXPORT void pool_store(struct pool *pool, const struct pool_store *s) {
-    pool->run(pool, store_rows, s, ceil_div(s->batch.rows, BLOCK_ROWS), s->index.head_dim * sizeof(float));
+    pool->run(pool, store_rows, s, ceil_div(s->batch.rows, BLOCK_ROWS),
+              2 * s->index.head_dim * sizeof(float));
 }
 
 struct token_store {

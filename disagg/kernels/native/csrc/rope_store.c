@@ -1,4 +1,5 @@
 // Normalizes and rotates queries and keys, and writes keys and values to their pages.
+#include "mrope.h"
 #include "norm.h"
 #include "pool.h"
 #include "store.h"
@@ -15,6 +16,7 @@ struct rope_store {
     long kv_inputs;  // 2 if `qkv` has keys and values, 1 if its keys are the values too, 0 if it has neither
     long v_norm;     // whether values are normalized
     struct batch batch;
+    struct mrope mrope;
     struct rows qkv;
     float *q;  // [rows][heads][head_dim]
 };
@@ -22,12 +24,12 @@ EXPORT_SIZE(rope_store);
 
 // Writes one head's query or key to `out`: normalized if `norm` is given, and then rotated.
 static void prepare(const struct rope_store *r, float *restrict out, const float *x, const float *norm,
-                    long position) {
+                    const float *angles) {
     if (norm)
         normalize(out, x, norm, r->pages.head_dim, r->eps);
     else
         memcpy(out, x, r->pages.head_dim * sizeof(float));
-    rotate_pairs(out, r->rotary, r->half, r->distance, position);
+    rotate_pairs(out, angles, r->half, r->distance, 0);
 }
 
 // Returns one head's value: x itself, or its RMSNorm without weights, which is written to `out`.
@@ -43,8 +45,8 @@ static void store_rows(const void *job, long item, struct thread *thread) {
     const struct rope_store *r = job;
     const struct pages p = r->pages;
     long dim = p.head_dim, stored_heads = r->kv_inputs ? p.kv_heads : 0;
-    float *key = thread->scratch;
-    bf16 *rounded = (bf16 *)(key + dim);
+    float *key = thread->scratch, *mixed = key + dim;
+    bf16 *rounded = (bf16 *)(mixed + dim);
     for (long row = item * BLOCK_ROWS; row < least(r->batch.rows, (item + 1) * BLOCK_ROWS); row++) {
         long position = r->batch.positions[row], token = position % p.page_size;
         long page = page_table_of(&r->batch, row)[position / p.page_size];
@@ -55,10 +57,12 @@ static void store_rows(const void *job, long item, struct thread *thread) {
             prefetch_bytes(values_of(&p, page, h) + token / 2 * dim * 2 * p.item_bytes,
                            dim * 2 * p.item_bytes);
         }
+        const float *angles =
+            angles_at(&r->mrope, r->rotary, r->half, position, own_offsets(&r->mrope, row), mixed);
         for (long h = 0; h < p.heads; h++)
-            prepare(r, r->q + (row * p.heads + h) * dim, q + h * dim, r->q_norm, position);
+            prepare(r, r->q + (row * p.heads + h) * dim, q + h * dim, r->q_norm, angles);
         for (long h = 0; h < stored_heads; h++) {
-            prepare(r, key, k + h * dim, r->k_norm, position);
+            prepare(r, key, k + h * dim, r->k_norm, angles);
             store_key(&p, keys_of(&p, page, h), token, key, rounded);
             store_value(&p, values_of(&p, page, h), token, value_of(r, key, v + h * dim), rounded);
         }
@@ -67,5 +71,5 @@ static void store_rows(const void *job, long item, struct thread *thread) {
 
 EXPORT void rope_store(struct pool *pool, const struct rope_store *r) {
     pool->run(pool, store_rows, r, ceil_div(r->batch.rows, BLOCK_ROWS),
-              2 * r->pages.head_dim * sizeof(float));
+              3 * r->pages.head_dim * sizeof(float));
 }

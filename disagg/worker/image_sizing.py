@@ -1,0 +1,38 @@
+"""The largest image that a worker may get, and an estimate of the memory that its images take."""
+
+from disagg.checkpoint.config import Config
+from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.vision import find_vision
+from disagg.images.families import processor_for
+from disagg.protocol.images import MAX_BEGUN_IMAGES
+from disagg.settings.options import WorkerSpec
+
+# How many tensors of the tower's width are alive in one of its layers: the residual stream, its norm, the
+# queries, keys and values, and attention's output.
+_WIDE_TENSORS = 6
+
+
+def max_image_tokens(spec: WorkerSpec, config: Config) -> int:
+    """Returns the most tokens of one input of the tower, or 1 if the model takes no images."""
+    processor = find_vision(config) and processor_for(Checkpoint(spec.model, config.folder, files=spec.files))
+    return min(processor.max_tokens, spec.options.context_length(config.max_positions)) if processor else 1
+
+
+def image_bytes(spec: WorkerSpec, config: Config) -> int:
+    """Returns an estimate of a rank's memory for kept embeddings, and for the tower on the largest image.
+
+    A runner on a GPU measures the tower's part instead, once it has loaded.
+    """
+    from disagg.runner.embeddings import capacity  # which imports torch
+
+    if not (vision := find_vision(config)):
+        return 0
+    options, largest, element_bytes = vision.options, max_image_tokens(spec, config), 2 if spec.gpus else 4
+    features = 1 + len(options.get("deepstack_visual_indexes", ()))
+    token_bytes = features * config.size("hidden_size") * element_bytes
+    merge = options.get("spatial_merge_size") or options.get("scale_factor") or options["pooling_kernel_size"]
+    width = options.get("hidden_size") or options["mm_embed_dim"] // merge**2  # of a patch
+    layer_bytes = (_WIDE_TENSORS * width + options.get("intermediate_size", 0)) * element_bytes
+    waiting_bytes = (MAX_BEGUN_IMAGES - 1) * width * 4  # the fp32 streams of images between two stages
+    working = largest * merge**2 * (layer_bytes + waiting_bytes)
+    return capacity(largest, token_bytes) * token_bytes + int(working)

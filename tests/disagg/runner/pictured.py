@@ -1,0 +1,117 @@
+"""Drives a runner through a prompt with images, and gives transformers' logprobs for the same prompt."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from msgspec import structs
+
+from disagg.protocol.images import FIRST_IMAGE_TOKEN, Image, Pixels, TowerWork
+from disagg.protocol.step import Growth, Step, Streams
+from tests.disagg.models import driving
+from tests.disagg.models.driving import PAGES_EACH, pages_of, random_tokens, window_pages_of, work
+from tests.tiny.vision import IMAGE_TOKEN, random_pixels, reference_inputs, reference_model
+
+PARAMS = {"seed": 5, "logprobs": 3, "prompt_logprobs": 3, "repetition_penalty": 1.3}
+GRIDS = (3, 5), (1, 2), (6, 3)
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    images: list[Image]
+    pixels: list[Pixels]
+    params: dict
+
+    def setup(self, output=()):
+        made = driving.setup(len(self.tokens), [*self.tokens, *output], **self.params)
+        return structs.replace(made, images=self.images)
+
+    def tower(self, runner):
+        """Returns all of the tower's work on the images."""
+        pairs = zip(self.images, self.pixels, strict=True)
+        return [TowerWork(image.digest, 0, runner.tower_info.stages, pixels) for image, pixels in pairs]
+
+    def chunk(self, runner, sequence, start, end):
+        """Returns an input that scores its following tokens, and draws if it ends the prompt."""
+        options = {"scored": self.tokens[start + 1 : end + 1], "samples": [0] * (end == len(self.tokens))}
+        options |= {"setup": None if start else self.setup(), "windows": runner.layout.groups.windows}
+        return work(sequence, self.tokens[start:end], start, **options)
+
+
+def make_prompt(folder, seed=0, grids=GRIDS, **params):
+    """Returns a prompt whose last image ends within an indexer's group, which the answer completes."""
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    side = 12 if model_type.startswith("gemma4") else 8
+    prompt = Prompt(random_tokens(4, seed), [], [], PARAMS | params)
+    for number, (rows, columns) in enumerate([(4, 4)] * len(grids) if model_type == "idefics3" else grids):
+        prompt.tokens += random_tokens(2, seed + number + 1)
+        prompt.pixels.append(pixels := random_pixels(rows * side, columns * side, 10 * seed + number))
+        prompt.images.append(image := Image(pixels.digest(), len(prompt.tokens), rows, columns))
+        prompt.tokens += image.tokens()
+    prompt.tokens.append(7)
+    return prompt
+
+
+def chunk_edges(runner, prompt):
+    """Returns edges that lie inside images, unless those cannot be cut, and around the text between them."""
+    first, second, third = prompt.images
+    if runner.tower_info.bidirectional:
+        return [0, 2, first.end, second.start, second.end + 1, third.end, len(prompt.tokens)]
+    inside = [first.start + 1, first.start + 2, first.start + 9, first.end, second.start, third.start + 4]
+    return [0, 2, *inside, len(prompt.tokens)]
+
+
+def stream_step(runner, *sequences, inputs=(), **columns):
+    """Returns a step in which these sequences go on from their last draw, with all their pages."""
+    windows = len(runner.layout.groups.windows)
+    growth = [
+        Growth(each, PAGES_EACH * 16, pages_of(each), each, [window_pages_of(each)] * windows)
+        for each in sequences
+    ]
+    return Step(list(inputs), streams=Streams(list(sequences), **columns), growth=growth)
+
+
+def prefill(runner, prompt, sequence=1, edges=None, beside=()):
+    """Returns the choices of a prompt's rows. The streams `beside` it have a row in each of its steps."""
+    choices = []
+    for span in pairwise(edges or [0, len(prompt.tokens)]):
+        step = stream_step(runner, *beside, inputs=[prompt.chunk(runner, sequence, *span)])
+        output = runner.launch(step)()[-1]
+        choices += output.scored + output.drawn
+    return choices
+
+
+def answer(runner, prompt, sequence=1, edges=None, beside=(), count=6):
+    """Returns a choice for each position but the first, until `count` tokens are drawn."""
+    choices = prefill(runner, prompt, sequence, edges, beside)
+    for _ in range(count - 1):
+        choices += runner.launch(stream_step(runner, *beside, sequence))()[-1].drawn
+    return choices
+
+
+def encode(runner, *prompts):
+    assert (
+        runner.launch(Step([], tower=[each for prompt in prompts for each in prompt.tower(runner)]))() == []
+    )
+
+
+def worst_error(folder, prompt, choices):
+    """Returns how far the logprobs of `answer`'s tokens, and of the likeliest, are from transformers'."""
+    drawn = [choice.token for choice in choices[len(prompt.tokens) - 1 :]]
+    tokens = [IMAGE_TOKEN if token >= FIRST_IMAGE_TOKEN else token for token in prompt.tokens] + drawn
+    assert [choice.token for choice in choices] == tokens[1:]
+    model, ids = reference_model(folder), torch.tensor([tokens])
+    inputs = reference_inputs(folder, prompt.pixels)
+    if model.config.model_type != "idefics3":
+        inputs["mm_token_type_ids"] = (torch.arange(len(tokens)) < len(prompt.tokens)) * (
+            ids == IMAGE_TOKEN
+        ).int()
+    with torch.no_grad():
+        logprobs = model(input_ids=ids, **inputs).logits[0].log_softmax(1)
+    return max(
+        abs(row[token].item() - logprob)
+        for row, choice in zip(logprobs, choices, strict=False)
+        for token, (logprob, _) in choice.ranked().items()
+    )
