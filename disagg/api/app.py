@@ -1,5 +1,6 @@
 """The HTTP routes, with the authorization and error handling that all of them share."""
 
+import asyncio
 import re
 import time
 import traceback
@@ -33,6 +34,7 @@ from disagg.api.monitor import Monitor
 from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
 from disagg.api.openai.reply import ChoicesReply
+from disagg.api.pictures import Loaded, as_notes, count_tokens
 from disagg.api.reply import ID_HEADERS, Reply, Submitted
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
@@ -50,6 +52,8 @@ _B = TypeVar("_B", bound=bodies.Body)
 _Encoded = TypeVar("_Encoded", bound=bodies.TokenizeText | bodies.TokenizeChat | bodies.ChatCompletion)
 # Chooses a request's reply, given its format and the body's fields that `_kept` returns.
 _ReplyFor = Callable[[ChatFormat, Json], Callable[[Submitted], Reply]]
+# A chat's rendering, or None if the chat has pictures that must be loaded first.
+_Rendering = Future[Rendered] | None
 
 # The body fields, in any of the APIs, that are dropped once the prompt is made. A request stays charged for
 # the memory of its other fields.
@@ -87,7 +91,7 @@ class Api:
         self._frontend, self._options, self._keys = frontend, options, keys
         self._names, self._monitor = options.served_names, Monitor(frontend, options)
         self._created = int(time.time())
-        self.intake = Intake(options.max_body_bytes or 4 << 20, options.body_timeout)
+        self.intake = Intake(options.max_body_bytes, options.body_timeout, pictured=bool(frontend.pictures))
         self.replies = ReplyBudget(options.max_reply_bytes)
         endpoints: list[tuple[str, str, Callable[..., Any]]] = [
             ("POST", "/v1/completions", self._complete),
@@ -220,7 +224,7 @@ class Api:
         """
         frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
 
-        def begin(fields: Json) -> tuple[bodies.ChatCompletion, SamplingParams, Future[Rendered], Json, int]:
+        def begin(fields: Json) -> tuple[bodies.ChatCompletion, SamplingParams, _Rendering, Json, int]:
             name(fields)
             body = self._validate(kind, as_chat(fields) if as_chat else fields)
             asked, kept = self._asked(body, 1), _kept(fields)
@@ -229,7 +233,7 @@ class Api:
         def encode() -> tuple[Turn, list[int], Future[str]]:
             split = bool(as_chat or body.structure)
             turn = body.turn(rendered, frontend.tokenizer, self._options, split_reasoning=split)
-            prompt = frontend.encode(turn.text, asked, body.add_special_tokens)
+            turn, prompt = frontend.encode_turn(turn, rendered, loaded, asked, body.add_special_tokens)
             return turn, prompt, stay.own(frontend.grammars.write(asked.structured_outputs, turn.form))
 
         def finish() -> tuple[list[Checked], ChatFormat]:
@@ -240,15 +244,32 @@ class Api:
             return self._fitted([checked], form), form
 
         body, asked, rendering, kept, held = await self._read(request, begin)
-        rendered = await stay.wait(rendering)
-        turn, prompt, writing = await stay.run(encode, len(rendered.text))
+        rendered, loaded = await self._rendered(request, body, rendering, asked.cache_salt, decode=True)
+        size = len(rendered.text) + count_tokens(loaded)
+        turn, prompt, writing = await stay.run(encode, size)
         grammar = await stay.wait(writing)
-        checked, form = await stay.run(finish, len(turn.text))
+        checked, form = await stay.run(finish, size)
         stay.keep(held + len(grammar) + len(body.echoed) + len(turn.text) * body.return_prompt_text)
         return reply(form, kept)(self._submit(request, checked))
 
-    def _render(self, stay: Stay, chat: Chat) -> Future[Rendered]:
-        return stay.own(chat.render(self._frontend.renderer, self._frontend.tokenizer, self._options))
+    def _render(self, stay: Stay, chat: Chat) -> _Rendering:
+        """Starts rendering a chat, unless its pictures must be loaded first."""
+        if (attachments := chat.attachments()) and self._frontend.pictures:
+            return None
+        return stay.own(self._frontend.render(chat, as_notes(attachments)))
+
+    async def _rendered(
+        self, request: Request, chat: Chat, rendering: _Rendering, salt: str, *, decode: bool
+    ) -> tuple[Rendered, list[Loaded]]:
+        """Returns a chat's prompt and pictures, given what `_render` returned, and the request's cache salt."""
+        frontend, stay = self._frontend, _stay(request)
+        if rendering:
+            return await stay.wait(rendering), []
+        assert frontend.pictures
+        check = frontend.check_picture_tokens if decode else None
+        loading = frontend.pictures.load(chat.attachments(), check, request.scope["tenant"] + salt, stay)
+        loaded = await stay.wait(asyncio.create_task(loading))
+        return await stay.wait(await stay.run(lambda: stay.own(frontend.render(chat, loaded)))), loaded
 
     def _fitted(self, checked: list[Checked], form: Format[Any]) -> list[Checked]:
         return limits.fit_reply(checked, form.sizes(), self._options.max_reply_bytes)
@@ -283,20 +304,28 @@ class Api:
         """Reads the body, and returns it with the token ids of its text or chat."""
         tokenizer, stay = self._frontend.tokenizer, _stay(request)
 
-        def begin(fields: Json) -> tuple[_Encoded, str | Future[Rendered]]:
+        def begin(fields: Json) -> tuple[_Encoded, str | _Rendering]:
             body = validate(fields)
             return body, self._render(stay, body) if isinstance(body, Chat) else body.prompt
 
         def encode() -> list[int]:
-            if tokenizer.exceeds(text, limit := max(limits.MAX_TOKENIZED, self._frontend.max_model_len)):
+            limit = max(limits.MAX_TOKENIZED, self._frontend.max_model_len)
+            if pictured > limit or tokenizer.exceeds(text, limit):
                 raise InvalidRequestError(
                     f"the text has more than {limit:,} tokens: send it in parts", "prompt"
                 )
-            return tokenizer.encode(text, body.add_special_tokens)
+            tokens, pictures = tokenizer.encode(text, body.add_special_tokens), self._frontend.pictures
+            return pictures.expand(tokens, loaded, numbers).ids if pictures and numbers else tokens
 
         body, given = await self._read(request, begin)
-        text = given if isinstance(given, str) else (await stay.wait(given)).text
-        return body, await stay.run(encode, len(text))
+        loaded: list[Loaded] = []
+        if isinstance(given, str):
+            text, numbers = given, None
+        else:
+            assert isinstance(body, Chat)
+            (text, _, numbers), loaded = await self._rendered(request, body, given, "", decode=False)
+        pictured = count_tokens(loaded)
+        return body, await stay.run(encode, len(text) + pictured)
 
     async def _count_tokens(self, request: Request) -> Response:
         def validate(fields: Json) -> bodies.ChatCompletion:

@@ -6,6 +6,8 @@ import itertools
 from disagg.errors import OverloadedError
 
 BUDGET_BYTES = 256 << 20
+DOWNLOAD_BYTES = 1 << 30  # the budget for pictures' files that are fetched, until they are decoded
+PIXEL_BYTES = 4 << 30  # the budget for decoded pictures, which a request holds until it ends
 SMALL_BYTES = 32 << 10  # a request that holds no more than this never waits for room
 PROMPT_TOKEN_BYTES = 36  # a Python integer in a list; the router holds each token too
 # Prompts have a budget of their own, which grows to this many times the tokens that the workers' pools hold.
@@ -39,8 +41,8 @@ class Charges:
     A request may take at most half of the room that is left, so large requests leave some for smaller ones.
     """
 
-    def __init__(self) -> None:
-        self.budget = BUDGET_BYTES
+    def __init__(self, budget: int = BUDGET_BYTES) -> None:
+        self.budget = budget
         self.held = 0  # bytes charged, by the requests that hold more than `SMALL_BYTES`
         self.unprepared = 0
         self._waiting: dict[tuple[int, int], tuple[Charge, asyncio.Future[None]]] = {}  # by (bytes, arrival)
@@ -91,6 +93,15 @@ class Charge:
         counted = nbytes if nbytes > SMALL_BYTES else 0
         self._charges.held += counted - self.nbytes
         self.nbytes = counted
+
+    async def wait_for(self, nbytes: int, seconds: float, what: str) -> None:
+        """Takes `nbytes` once there is room. After `seconds` it refuses the request, naming `what` they hold."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._charges.admit(self, nbytes)
+        except TimeoutError:
+            raise OverloadedError(f"the server has no room for {what}; try again later") from None
+        self.keep(nbytes)
 
     def keep(self, nbytes: int) -> None:
         """Ends the request's preparation, and sets its charge to `nbytes`. Raises if that does not fit."""

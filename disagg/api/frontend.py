@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import random
 import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
-from disagg.api.chat import Turn
+from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import Grammars
 from disagg.api.limits import MAX_TOKENIZED
+from disagg.api.pictures import Loaded, Pictures
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import (
@@ -19,6 +22,8 @@ from disagg.errors import (
     UnavailableError,
     overloaded,
 )
+from disagg.images.expansion import Expansion
+from disagg.images.families import processor_for
 from disagg.protocol.frontend import GetStatus
 from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
@@ -30,7 +35,7 @@ from disagg.text.answer import AnswerForm
 from disagg.text.formats import end_ids
 from disagg.text.marks import token_marks
 from disagg.text.reasoning_limit import reasoning_limit
-from disagg.text.rendering import Renderer
+from disagg.text.rendering import Rendered, Renderer
 
 
 @functools.lru_cache(16)  # every prompt of a request has the same `bad_words`
@@ -53,12 +58,16 @@ class FrontEnd:
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
+        processor = processor_for(checkpoint) if options.max_images else None
+        self.pictures = processor and Pictures(processor, self.tokenizer, options)
 
     def close(self) -> None:
         """Ends the sandboxes' processes."""
         self.grammars.sandbox.close()
         self.renderer.sandbox.close()
         self.checks.close()
+        if self.pictures:
+            self.pictures.library.sandbox.close()
 
     def _needs_marks(self) -> bool:
         """Returns whether the model has recurrent state or windows. Assumes so until a worker has joined."""
@@ -95,18 +104,72 @@ class FrontEnd:
         rule = f"This model's maximum context length is {limit} tokens, the answer included{hint}"
         return ContextLengthError(f"{cause}. {rule}", field)
 
+    def check_picture_tokens(self, count: int) -> None:
+        """Refuses a request whose pictures alone fill the context."""
+        if count >= self.max_model_len:
+            raise self._too_long(f"the prompt is too long: its images alone have {count} tokens", "prompt")
+
+    def render(
+        self, chat: Chat, loaded: Sequence[Loaded], tokenizer: Tokenizer | None = None
+    ) -> Future[Rendered]:
+        """Starts rendering a chat, given what was loaded for each of its attachments.
+
+        A `tokenizer` brings another chat template than the server's.
+        """
+        notes = [each if isinstance(each, str) else None for each in loaded]
+        if notes:
+            chat.place_pictures(notes)
+        markup = self.pictures.markup if self.pictures and None in notes else None
+        return chat.render(self.renderer, tokenizer or self.tokenizer, self.options, markup)
+
+    def encode_pictured(
+        self,
+        prompt: str | list[int],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        loaded: Sequence[Loaded],
+        numbers: Mapping[int, int] | None = None,
+    ) -> Expansion:
+        """Tokenizes a prompt, and expands its pictures as `Pictures.expand` does. It is never truncated."""
+        assert self.pictures
+        tokens = self.encode(prompt, SamplingParams(), add_special_tokens)
+        expansion = self.pictures.expand(tokens, loaded, numbers)
+        if (keep := self._kept_tokens(params)) is not None and len(expansion.ids) > keep:
+            problem = (
+                f"a prompt with images cannot be truncated, and this one has {len(expansion.ids)} tokens"
+            )
+            raise InvalidRequestError(problem, "truncate_prompt_tokens")
+        return expansion
+
+    def encode_turn(
+        self,
+        turn: Turn,
+        rendered: Rendered,
+        loaded: Sequence[Loaded],
+        params: SamplingParams,
+        add_special_tokens: bool,
+    ) -> tuple[Turn, list[int]]:
+        """Returns a chat's turn with any `expansion`, and its token ids as a client sees them."""
+        if not rendered.pictures:
+            return turn, self.encode(turn.text, params, add_special_tokens)
+        expansion = self.encode_pictured(turn.text, params, add_special_tokens, loaded, rendered.pictures)
+        return turn._replace(expansion=expansion), expansion.ids
+
+    def _kept_tokens(self, params: SamplingParams) -> int | None:
+        """Returns the length to which `params` truncate a prompt, if they do."""
+        keep = params.truncate_prompt_tokens
+        return max(1, self.max_model_len - (params.max_tokens or 1)) if keep == -1 else keep
+
     def encode(self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool) -> list[int]:
         """Returns the prompt's token ids, truncated as `params` asks.
 
         A text that is far too long is refused before all of it is tokenized.
         """
-        keep, tokens = params.truncate_prompt_tokens, prompt
+        keep, tokens = self._kept_tokens(params), prompt
         if isinstance(tokens, str):
             if self.tokenizer.exceeds(tokens, limit := max(self.max_model_len, MAX_TOKENIZED if keep else 0)):
                 raise self._too_long(f"the prompt is too long: it has more than {limit} tokens", "prompt")
             tokens = self.tokenizer.encode(tokens, add_special_tokens)
-        if keep == -1:
-            keep = max(1, self.max_model_len - (params.max_tokens or 1))
         if keep is None or len(tokens) <= keep:
             return tokens
         if params.truncation_side == "right":
@@ -136,6 +199,8 @@ class FrontEnd:
         put before the cache salt, which gives the client a prefix cache of its own.
         """
         pictured = None
+        if turn and turn.expansion:
+            prompt = turn.expansion.pictured()
         if isinstance(prompt, PicturedPrompt):
             # Only the images' own places are hidden, so an image token anywhere else is refused below.
             pictured, prompt = prompt, prompt.shown()
@@ -179,7 +244,12 @@ class FrontEnd:
             reasoning_limit=reasoning_limit(params, max_tokens, prompt, turn and turn.form, self.tokenizer),
         )
         marks = []
-        if turn and self._needs_marks():
+        if turn and turn.expansion and pictured and self._needs_marks():
+            length, moved = turn.expansion.unexpanded_length, turn.expansion.moved
+            marks = token_marks(
+                turn.marks, turn.text, length, self.tokenizer, moved, [pictured.images[-1].end]
+            )
+        elif turn and self._needs_marks():
             marks = token_marks(turn.marks, turn.text, len(prompt), self.tokenizer)
         return Checked(prompt, params, resolved, resolved.max_tokens == room, form, marks, pictured)
 

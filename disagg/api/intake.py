@@ -14,6 +14,8 @@ from starlette.types import Receive
 
 from disagg.api.charges import (
     BUDGET_BYTES,
+    DOWNLOAD_BYTES,
+    PIXEL_BYTES,
     POOLS_OF_PROMPTS,
     PROMPT_TOKEN_BYTES,
     Charge,
@@ -24,6 +26,7 @@ from disagg.api.charges import (
 from disagg.errors import OverloadedError
 from disagg.process import first_of
 
+TEXT_BYTES, PICTURED_BYTES = 4 << 20, 32 << 20  # the default max size of a body, without and with a tower
 BODIES_IN_FLIGHT = 16  # all bodies together may take this many times the max size of one body
 _INLINE_BYTES = 2048  # a larger body takes over a millisecond to tokenize
 _SMALL_BYTES = 64 << 10  # a body up to this size is never dropped to make room for arriving bodies
@@ -31,6 +34,9 @@ _LARGE_BYTES = 512 << 10
 # Parsing holds the GIL throughout, and longest for JSON objects and arrays. So a body may have only one of
 # those for every this many bytes of the max body size. Real chats and schemas spend more bytes on each.
 _BYTES_A_CONTAINER = 16
+# The room that a body gets by default for pictures is for long strings. A body that uses that room may have
+# only this many commas and colons, so that it parses no slower than one of `TEXT_BYTES`.
+_MAX_SEPARATORS = 1 << 20
 # The thread pools, as (max body size, threads). A body waits only behind others of its size class. Large
 # bodies get fewer threads, because tokenizing takes about 100 times the memory of its text.
 _LANES = ((_SMALL_BYTES, 4), (_LARGE_BYTES, 2), (float("inf"), 1))
@@ -47,10 +53,11 @@ class Stay:
     """
 
     def __init__(
-        self, receive: Receive, charge: Charge, prompts: Charge, lanes: list[tuple[float, ThreadPoolExecutor]]
+        self, receive: Receive, intake: "Intake", lanes: list[tuple[float, ThreadPoolExecutor]]
     ) -> None:
-        self._receive, self.charge, self._lanes = receive, charge, lanes
-        self._prompts = prompts
+        self._receive, self._lanes = receive, lanes
+        self.charge, self._prompts = Charge(intake.charges), Charge(intake.prompt_charges)
+        self.downloads, self.pixels = Charge(intake.download_charges), Charge(intake.pixel_charges)
         self.size = 0  # bytes of the request's body
         self._left: asyncio.Task[None] | None = None
         self._started: list[Future[Any]] = []
@@ -108,6 +115,8 @@ class Stay:
     def close(self) -> None:
         self._closed = True
         self.keep_prompts(0)
+        self.downloads.keep(0)
+        self.pixels.keep(0)
         self.keep(0)
 
     async def _until_left(self) -> None:
@@ -139,19 +148,22 @@ class ParsingShare:
 class Intake:
     """Receives and parses all of a front end's request bodies, and owns their memory budgets."""
 
-    def __init__(self, max_bytes: int, seconds: float) -> None:
-        self._max_bytes, self._seconds = max_bytes, seconds
-        self._budget = BODIES_IN_FLIGHT * max(max_bytes, 4 << 20)
-        self._max_containers = max(max_bytes, 4 << 20) // _BYTES_A_CONTAINER
+    def __init__(self, max_bytes: int | None, seconds: float, *, pictured: bool = False) -> None:
+        """`max_bytes` limits a body. Its default is larger if the model is `pictured`: if it has a tower."""
+        self._max_bytes, self._seconds = max_bytes or (PICTURED_BYTES if pictured else TEXT_BYTES), seconds
+        self._budget = BODIES_IN_FLIGHT * max(self._max_bytes, TEXT_BYTES)
+        self._text_bytes = max(max_bytes or 0, TEXT_BYTES)
+        self._max_containers = self._text_bytes // _BYTES_A_CONTAINER
         self.held = 0  # bytes of the raw bodies now in memory
         self._arriving: dict[asyncio.Timeout, bytearray] = {}  # bodies being received, oldest first
         self.charges, self.prompt_charges = Charges(), Charges()
+        self.download_charges, self.pixel_charges = Charges(DOWNLOAD_BYTES), Charges(PIXEL_BYTES)
         self._lanes = [(limit, ThreadPoolExecutor(threads, "disagg body")) for limit, threads in _LANES]
         self._parsing = ParsingShare()
 
     def stay(self, receive: Receive) -> Stay:
         """Begins a request's stay. The caller must close the stay when the response has ended."""
-        return Stay(receive, Charge(self.charges), Charge(self.prompt_charges), self._lanes)
+        return Stay(receive, self, self._lanes)
 
     def fit_pools(self, tokens: int) -> None:
         """Sizes the memory budget for prompts, given the `tokens` that all the workers' pools hold."""
@@ -205,6 +217,11 @@ class Intake:
         if len(body) <= _SMALL_BYTES:
             return interpret(body)
         with self._parsing.taken():
+            if len(body) > self._text_bytes and body.count(b",") + body.count(b":") > _MAX_SEPARATORS:
+                problem = (
+                    f"a body of over {self._text_bytes} bytes may have {_MAX_SEPARATORS:,} commas and colons"
+                )
+                raise HTTPException(413, problem)
             limit = self._max_containers
             if body.count(b"{") + body.count(b"[") > limit and count_containers(body) > limit:
                 raise HTTPException(413, f"the body has more than {limit:,} JSON objects and arrays")

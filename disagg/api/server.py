@@ -36,6 +36,8 @@ class HttpServer:
         self._timeout, self._patience = options.shutdown_timeout, options.body_timeout
         self._client = RouterClient(spec.router, spec.key, hello, options.worker_wait)
         self.frontend = FrontEnd(hub.resolve(spec.folder, None, spec.files), self._client, options)
+        if pictures := self.frontend.pictures:
+            pictures.library.sandbox.start()  # so that the first picture does not wait for Pillow's import
         self.app = Api(self.frontend, options, spec.keys)
         self._outermost, self._tls = across_origins(self.app, options), tls_context(options)
         self._linger, self._leaving = spec.linger, False

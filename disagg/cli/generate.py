@@ -2,8 +2,12 @@
 
 import dataclasses
 import json
+import os
 import sys
-from typing import Annotated
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -30,6 +34,13 @@ def command(
         bool,
         typer.Option("--chat", help="Send each text prompt as a user's message, through the chat template."),
     ] = False,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An image's file or URL, which is shown before each prompt. Repeat the flag for several. "
+            "It implies --chat."
+        ),
+    ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(help="Max tokens of an answer.", show_default="256, or as many as fit")
     ] = None,
@@ -77,6 +88,9 @@ def command(
     for where, line in named.items():
         if not line.prompt:
             raise DisaggError(f"{where}: the prompt is empty")
+        if image and not isinstance(line.prompt, str):
+            raise DisaggError(f"{where}: --image needs a prompt of text, not token ids")
+    sources = [_image_source(each) for each in image or ()]
     with LLM(
         model,
         prefill,
@@ -85,22 +99,48 @@ def command(
         prefill_tp=prefill_tp,
         decode_tp=decode_tp,
         revision=revision,
+        allowed_media_domains=_hosts(sources),
         **files,
         **engine,
     ) as llm:
-        requests = [_prepare(llm, where, line, chat) for where, line in named.items()]
-        tokens, each_params = zip(*requests, strict=True)
+        if sources:
+            requests: list[Any] = [_with_images(line, sources) for line in named.values()]
+        else:
+            requests = [_prepare(llm, where, line, chat) for where, line in named.items()]
+        answer = partial(llm.chat if sources else llm.generate, *zip(*requests, strict=True))
         if len(requests) == 1 and not as_json:
-            outputs = llm.generate(
-                tokens, each_params, on_text=lambda _, text: print(text, end="", flush=True)
-            )
+            outputs = answer(on_text=lambda _, text: print(text, end="", flush=True))
             print(flush=True)
         else:
-            outputs = llm.generate(tokens, each_params, on_output=_Printer([*named.values()], as_json).add)
+            outputs = answer(on_output=_Printer([*named.values()], as_json).add)
     if not as_json:
         print(_summary(outputs), file=sys.stderr)
     if failed := sum(output.error is not None for output in outputs):
         raise DisaggError(f"{failed} of {len(outputs)} prompts failed")
+
+
+def _image_source(text: str) -> str | Path:
+    """Returns the URL or the file that `--image` names. A missing file is refused before any worker starts."""
+    if text.startswith(("http://", "https://", "data:")):
+        return text
+    if not os.path.isfile(path := Path(text).expanduser()):
+        raise DisaggError(f"--image {text}: there is no such file")
+    return path
+
+
+def _hosts(sources: list[str | Path]) -> list[str]:
+    """Returns the hosts of the URLs, which the user allows by naming them."""
+    try:
+        return [host for each in sources if isinstance(each, str) and (host := urlsplit(each).hostname)]
+    except ValueError as error:
+        raise DisaggError(f"--image is not a valid URL: {error}") from None
+
+
+def _with_images(line: Line, sources: list[str | Path]) -> tuple[list[dict[str, Any]], SamplingParams]:
+    """Returns a line as a chat that begins with the images, and its parameters."""
+    parts = [*({"type": "image", "image": each} for each in sources), {"type": "text", "text": line.prompt}]
+    max_tokens = line.params.max_tokens or _DEFAULT_MAX_TOKENS
+    return [{"role": "user", "content": parts}], dataclasses.replace(line.params, max_tokens=max_tokens)
 
 
 def _prepare(llm: LLM, where: str, line: Line, chat: bool) -> tuple[list[int], SamplingParams]:

@@ -25,6 +25,7 @@ class Expansion:
     ) -> None:
         self.ids: list[int] = []
         self._places, self._pictures = places, pictures
+        self._placeholder = processor.placeholder
         self._starts: list[list[int]] = []  # for each picture, the position in `ids` of each tile
         self._added = [0]  # item n is the tokens by which the first n pictures lengthen the prompt
         copied = 0
@@ -49,7 +50,7 @@ class Expansion:
 
     def pictured(self) -> PicturedPrompt:
         """Returns the prompt for the workers, whose tiles' tokens are made from their digests."""
-        prompt = PicturedPrompt(list(self.ids), [], {})
+        prompt = PicturedPrompt(list(self.ids), [], {}, self._placeholder)
         for picture, starts in zip(self._pictures, self._starts, strict=True):
             for (digest, pixels), start in zip(picture.tiles, starts, strict=True):
                 image = Image(digest, start, *picture.plan.grid)

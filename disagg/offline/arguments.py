@@ -4,7 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from disagg.api.chat_parts import UNREAD, Attachment
 from disagg.errors import InvalidRequestError
+
+# vLLM names pictures by `multi_modal_uuids` to save hashing them. Here their content always names them.
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "multi_modal_uuids"}
 
 
 def plain(value: Any) -> Any:
@@ -28,18 +32,30 @@ def prompt_list(prompts: Any) -> list[Any]:
     return [listed] if listed and isinstance(plain(listed[0]), Integral) else listed
 
 
-def read_prompt(prompt: Any) -> tuple[str | list[int], dict[str, Any]]:
-    """Returns a prompt's text or token ids, and the sampling parameters that the prompt overrides."""
-    changes = {}
+def read_prompt(prompt: Any) -> tuple[str | list[int], list[Attachment], dict[str, Any]]:
+    """Returns a prompt's text or token ids, its pictures, and the sampling parameters that it overrides."""
+    changes, attachments = {}, []
     if isinstance(prompt, Mapping):
         given = {name: value for name, value in prompt.items() if value is not None}
-        if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        if unknown := given.keys() - _PROMPT_KEYS:
             raise InvalidRequestError(f"a prompt is text or token ids, with no {min(unknown)}", "prompt")
+        attachments = _attachments(given.get("multi_modal_data", {}))
         prompt = given.get("prompt_token_ids", given.get("prompt"))
         changes = {name: given[name] for name in given.keys() & {"cache_salt"}}
     if not isinstance(prompt := plain(prompt), Iterable):
         raise InvalidRequestError(f"a prompt is text or token ids, not {prompt!r}", "prompt")
-    return prompt if isinstance(prompt, str) else [*map(plain, prompt)], changes
+    return prompt if isinstance(prompt, str) else [*map(plain, prompt)], attachments, changes
+
+
+def _attachments(media: Any) -> list[Attachment]:
+    """Returns the pictures of a prompt's `multi_modal_data`, whose `image` is one picture or a list."""
+    if not isinstance(media, Mapping):
+        raise InvalidRequestError('multi_modal_data must be a dict, such as {"image": image}', "prompt")
+    if others := sorted(str(kind) for kind, given in media.items() if kind != "image" and given is not None):
+        raise InvalidRequestError(f"the {others[0]} of multi_modal_data cannot be read: {UNREAD}", "prompt")
+    images = media.get("image")
+    listed = [] if images is None else images if isinstance(images, list | tuple) else [images]
+    return [Attachment(each, field="prompt") for each in listed]
 
 
 def read_tokenization(

@@ -11,13 +11,16 @@ from os import PathLike, fspath
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from disagg.api.chat import Chat, Turn
+from disagg.api.chat_parts import Attachment
 from disagg.api.generation import Checked
 from disagg.api.openai.bodies import validate
+from disagg.api.pictures import Loaded, as_notes
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
 from disagg.offline.arguments import for_each_prompt, plain, prompt_list, read_prompt, read_tokenization
 from disagg.offline.outputs import Completion, Output, TokenLogprobs, UnfinishedError
 from disagg.progress import progress_bar
+from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.settings import vllm_options
 from disagg.settings.options import Policy
@@ -107,9 +110,14 @@ class LLM:
         special, cut = read_tokenization(tokenization_kwargs, lora_request, default=True)
 
         def check(prompt: Any, own: SamplingParams) -> _Request:
-            given, changes = read_prompt(prompt)
+            given, attachments, changes = read_prompt(prompt)
             own = own.clone(**cut | changes)
-            checked = self._check(self._frontend.encode(given, own, special), own)
+            if loaded := self._load(attachments):
+                checked = self._check(
+                    self._frontend.encode_pictured(given, own, special, loaded).pictured(), own
+                )
+            else:
+                checked = self._check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
 
         params = sampling_params or params or SamplingParams()
@@ -145,11 +153,14 @@ class LLM:
 
         def check(conversation: Sequence[Message], own: SamplingParams) -> _Request:
             body, own = validate(Chat, given | {"messages": conversation}), own.clone(**cut)
-            rendered = _result(body.render(frontend.renderer, tokenizer, frontend.options))
+            loaded = self._load(body.attachments())
+            rendered = _result(frontend.render(body, loaded, tokenizer))
             turn = body.turn(
                 rendered, tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs)
             )
-            prompt = frontend.encode(turn.text, own, body.add_special_tokens or special)
+            turn, prompt = frontend.encode_turn(
+                turn, rendered, loaded, own, body.add_special_tokens or special
+            )
             return _Request(self._check(prompt, own, turn), turn.text)
 
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
@@ -157,9 +168,18 @@ class LLM:
         requests = self._checked(listed, params, priority, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
-    def _check(self, prompt: list[int], params: SamplingParams, turn: Turn | None = None) -> Checked:
+    def _load(self, attachments: list[Attachment]) -> list[Loaded]:
+        if not (attachments and (pictures := self._frontend.pictures)):
+            return as_notes(attachments)
+        return self._server.run(pictures.load(attachments, self._frontend.check_picture_tokens))
+
+    def _check(
+        self, prompt: list[int] | PicturedPrompt, params: SamplingParams, turn: Turn | None = None
+    ) -> Checked:
         """Checks a request. As in vLLM, a `max_tokens` that exceeds the context is lowered, not refused."""
-        room = self._frontend.max_model_len - len(prompt)
+        room = self._frontend.max_model_len - len(
+            prompt.tokens if isinstance(prompt, PicturedPrompt) else prompt
+        )
         if room > 0:
             max_tokens = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=max_tokens, min_tokens=min(params.min_tokens, room))

@@ -4,6 +4,7 @@ A hybrid model can resume only from a snapshot of its state, so a worker takes o
 
 - the ends of the tools and of the system prompt, which other conversations share;
 - the end of the first question's preamble: the long parts before it, such as a project's rules;
+- the end of the last picture, about which another question may follow;
 - the places that the client names, with `cache_control`;
 - where the template will rewrite the history once the user speaks again, by dropping a tool loop's reasoning;
 - the start of the generation prompt, which the next turn may write otherwise.
@@ -13,7 +14,7 @@ A wrong mark costs a snapshot, and changes no answer.
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from disagg.errors import InvalidRequestError
@@ -69,10 +70,20 @@ def text_marks(
     return marks[1:]
 
 
-def token_marks(marks: Sequence[int], text: str, num_tokens: int, tokenizer: Tokenizer) -> list[int]:
+def token_marks(
+    marks: Sequence[int],
+    text: str,
+    num_tokens: int,
+    tokenizer: Tokenizer,
+    moved: Callable[[int], int] = lambda count: count,
+    more: Sequence[int] = (),
+) -> list[int]:
     """Converts marks from offsets in a prompt's text to counts of tokens, and drops those that gain little.
 
     The stretches between marks are tokenized again, except the longest, whose count follows from the total.
+
+    If the prompt has pictures, `num_tokens` counts a placeholder for each. `moved` turns such a count into
+    one of the whole prompt, and `more` are further marks in that.
     """
     stretches = [text[start:end] for start, end in itertools.pairwise([0, *marks, len(text)])]
     longest = max(range(len(stretches)), key=lambda index: len(stretches[index]))
@@ -82,10 +93,10 @@ def token_marks(marks: Sequence[int], text: str, num_tokens: int, tokenizer: Tok
         return []
     # Each cut may have split a token, and the last token before a mark may join with what follows it.
     *earlier, last = (
-        max(0, end - 1 - min(i, longest)) for i, end in enumerate(itertools.accumulate(counts[:-1]))
+        moved(max(0, end - 1 - min(i, longest))) for i, end in enumerate(itertools.accumulate(counts[:-1]))
     )
     kept = [0]
-    for at in earlier:
+    for at in sorted([*earlier, *more]):
         if kept[-1] + _MIN_GAIN <= at < last:
             kept.append(at)
     return [*kept[1:], last] if last else []

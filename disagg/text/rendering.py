@@ -14,6 +14,7 @@ from disagg.sandbox.forks import pack
 from disagg.sandbox.inside import unmetered
 from disagg.sandbox.lanes import Sandbox
 from disagg.text.marks import shared_length, text_marks
+from disagg.text.pictured_template import Markup, PicturedTemplate
 from disagg.text.template import ChatTemplate, Message
 
 
@@ -22,6 +23,8 @@ class Rendered(NamedTuple):
 
     text: str
     marks: list[int]  # offsets in the text, as in `marks.py`; the last starts the generation prompt
+    # For each placeholder that stands for a picture: its index among the text's, and that picture's number.
+    pictures: Mapping[int, int] | None = None
 
 
 class Renderer:
@@ -37,10 +40,15 @@ class Renderer:
         self.sandbox = Sandbox(functools.partial(_Templates, [each.source for each in templates]))
 
     def render(
-        self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]
+        self,
+        template: ChatTemplate,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        markup: Markup | None = None,
     ) -> Future[Rendered]:
         """Returns a future for the chat's prompt. Cancelling the future ends the work."""
-        pickled = pack((template.source, messages, {**template.defaults, **variables}, self._wants_marks()))
+        variables = {**template.defaults, **variables}
+        pickled = pack((template.source, markup, messages, variables, self._wants_marks()))
         return self.sandbox.call(pickled, "the chat template cannot render this chat", "messages")
 
 
@@ -50,18 +58,18 @@ class _Templates:
     def __init__(self, sources: list[str]) -> None:
         self._compiled = functools.lru_cache(16)(self._compile)
         for source in sources:
-            self._compiled(source)
+            self._compiled(source, None)
 
     @staticmethod
-    def _compile(source: str) -> ChatTemplate:
-        template = ChatTemplate(source, {})
+    def _compile(source: str, markup: Markup | None) -> ChatTemplate:
+        template = PicturedTemplate(source, markup) if markup else ChatTemplate(source, {})
         with unmetered(), contextlib.suppress(jinja2.TemplateError):  # `render` reports the error
             _ = template.compiled
         return template
 
     def __call__(self, pickled: bytes) -> Rendered:
-        source, messages, variables, marked = pickle.loads(pickled)
-        return render_turn(self._compiled(source), messages, variables, marked=marked)
+        source, markup, messages, variables, marked = pickle.loads(pickled)
+        return render_turn(self._compiled(source, markup), messages, variables, marked=marked)
 
 
 def render_turn(
@@ -77,4 +85,7 @@ def render_turn(
         history = template.render(messages[:-1] if variables["continue_final_message"] else messages, bare)
     end = shared_length(text, history)
     marks = text_marks(text, template, messages, bare) if marked else []
-    return Rendered(text, [*(at for at in marks if 0 < at < end), end])
+    text, pictures = (
+        template.filled(text, messages) if isinstance(template, PicturedTemplate) else (text, None)
+    )
+    return Rendered(text, [*(at for at in marks if 0 < at < end), end], pictures)

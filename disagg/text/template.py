@@ -75,6 +75,27 @@ class ChatTemplate:
         return self._shows_in_order("system", "user", "assistant", "system", "user")
 
     @cached_property
+    def takes_only_parts(self) -> bool:
+        """Whether the template shows a content only as a list of parts, as some of Idefics3's do."""
+
+        def shows(content: object) -> bool:
+            with contextlib.suppress(Exception):  # a template can raise anything that Python can
+                chat = [{"role": "user", "content": content}]
+                return "probe_0" in self.compiled.render(self.defaults, messages=chat)
+            return False
+
+        return (
+            "image" in self.source and not shows("probe_0") and shows([{"type": "text", "text": "probe_0"}])
+        )
+
+    def _as_taken(self, text: str) -> Any:
+        return [{"type": "text", "text": text}] if self.takes_only_parts else text
+
+    def _content(self, role: str, text: str) -> Any:
+        """Returns a message's content in the form that the template takes."""
+        return self._as_taken(text)
+
+    @cached_property
     def _efforts(self) -> list[str]:
         return [each for each in EFFORTS if self._shows_in_order("user", reasoning_effort=each)]
 
@@ -104,6 +125,9 @@ class ChatTemplate:
         try:
             if continued:
                 chat[-1]["content"] += _END + " "
+            for message in chat:
+                if isinstance(content := message.get("content"), str):
+                    message["content"] = self._content(message.get("role", ""), content)
             text = self.compiled.render({**self.defaults, **variables, "messages": chat})
         except MemoryError:
             raise  # the sandbox's memory budget is spent, which is not the template's error

@@ -1,32 +1,42 @@
-"""The content blocks of a Messages request, and the text that the model is shown for each."""
+"""The content blocks of a Messages request, and what the model is shown for each."""
 
 import json
 from typing import Annotated, Any, Literal, TypeGuard
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from disagg.api.chat import TEXT_ONLY, left_out, tool_found
+from disagg.api.chat_parts import left_out, picture_part, tool_found
 from disagg.api.tools import Json
-
-_REFUSED = {
-    "image": f"an image cannot be read: {TEXT_ONLY}",
-    "container_upload": "the server has no containers: send the file's text as a document",
-}
 
 
 def _listed(content: object) -> object:
-    """Returns `content` as a list of content blocks. Refuses images and container uploads."""
+    """Returns `content` as a list of content blocks. Refuses container uploads."""
     if not isinstance(content, list):
         return [] if content is None else [{"type": "text", "text": content}]
     for block in content:
-        if isinstance(block, dict) and (remedy := _REFUSED.get(str(block.get("type")))):
-            raise ValueError(remedy)
+        if _is(block, "container_upload"):
+            raise ValueError("the server has no containers: send the file's text as a document")
     return content
 
 
+def _without_images(content: object) -> object:
+    if isinstance(content, list) and any(_is(block, "image") for block in content):
+        raise ValueError("an image must be a block of a user's message or of a tool's result")
+    return content
+
+
+def _is(block: object, kind: str) -> TypeGuard[Json]:
+    return isinstance(block, dict) and block.get("type") == kind
+
+
 def with_notes(content: object) -> object:
-    """Returns a tool's result with a text note in place of each image, PDF and stored file."""
-    return [_or_note(block) for block in content] if isinstance(content, list) else content
+    """Returns a tool's result with a text note in place of each PDF and stored file.
+
+    Its images are flagged as a tool's, and become notes later if they cannot be shown.
+    """
+    if not isinstance(content, list):
+        return content
+    return [block | {"from_tool": True} if _is(block, "image") else _or_note(block) for block in content]
 
 
 def _or_note(block: object) -> object:
@@ -36,7 +46,9 @@ def _or_note(block: object) -> object:
     if kind == "image" or (kind == "document" and not _is_text(block.get("source"))):
         return block | {"type": "text", "text": left_out(kind)}
     if kind == "document":
-        return block | {"source": block["source"] | {"content": with_notes(block["source"].get("content"))}}
+        inner = block["source"].get("content")
+        noted = [_or_note(each) for each in inner] if isinstance(inner, list) else inner
+        return block | {"source": block["source"] | {"content": noted}}
     return block
 
 
@@ -64,7 +76,23 @@ class Text(Marked):
         return self._part(self.text)
 
 
-Texts = Annotated[list[Text], Field(fail_fast=True), LISTED]
+Texts = Annotated[list[Text], Field(fail_fast=True), LISTED, BeforeValidator(_without_images)]
+
+
+class Image(Marked):
+    type: Literal["image"]
+    source: Any = None  # a tool's image is never refused, whatever its source
+    from_tool: bool = False
+
+    def part(self) -> Json:
+        match self.source:
+            case {"type": "base64", "data": str(data)}:
+                url = f"data:;base64,{data}"  # the file says what its format is
+            case {"type": "url", "url": str(url)}:
+                pass
+            case _:
+                url = None
+        return self._part("") | picture_part("image", url, from_tool=self.from_tool)
 
 
 def _quoted(tag: str, texts: list[Text], **about: str | None) -> str:
@@ -141,7 +169,7 @@ class Result(Marked):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts, **marked}
 
 
-_InResult = Annotated[Text | Document | SearchResult | _ToolReference | _BrowserState, TYPED]
+_InResult = Annotated[Text | Image | Document | SearchResult | _ToolReference | _BrowserState, TYPED]
 _STATES = {"failed": "The tool call failed.", "running": "The tool call is still running."}
 
 

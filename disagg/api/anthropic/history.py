@@ -12,6 +12,7 @@ from disagg.api.anthropic.content import (
     Call,
     Document,
     HostedResult,
+    Image,
     Marked,
     SearchResult,
     Text,
@@ -20,7 +21,7 @@ from disagg.api.anthropic.content import (
     with_notes,
 )
 from disagg.api.anthropic.toolbox import ToolChange
-from disagg.api.chat import without_billing_line
+from disagg.api.chat_parts import is_picture, without_billing_line
 from disagg.api.tools import Json
 
 
@@ -44,7 +45,7 @@ class _Note(BaseModel):
     type: Literal["fallback", "mcp_tool_listing"]
 
 
-_Shown = Text | Document | SearchResult
+_Shown = Text | Image | Document | SearchResult
 _Result = ToolResult | HostedResult
 _Block = _Shown | _Result | Thinking | Call | ToolChange | _Compaction | _Note
 
@@ -62,7 +63,7 @@ class Message(BaseModel):
     @field_validator("content", mode="before")
     @classmethod
     def _note_attachments(cls, content: object) -> object:
-        """Replaces media with text notes, if the message has a tool's result.
+        """Treats media as `with_notes` does, if the message has a tool's result.
 
         Such media count as part of the result: Claude Code puts a PDF that it has read beside the result.
         """
@@ -106,7 +107,11 @@ def as_messages(system: list[Text], messages: list[Message]) -> list[Json]:
 def _system(blocks: Sequence[_Block]) -> list[Json]:
     """Returns a list of one system message, or an empty list if the content blocks have no text."""
     parts = without_billing_line([block.part() for block in blocks if isinstance(block, _Shown)])
-    return [{"role": "system", "content": parts}] if any(part["text"] for part in parts) else []
+    return (
+        [{"role": "system", "content": parts}]
+        if any(part["text"] or is_picture(part) for part in parts)
+        else []
+    )
 
 
 def _turn(role: str, blocks: Sequence[_Block]) -> list[Json]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Discriminator, Tag, model_validator
 
-from disagg.api.chat import join_parts, left_out
+from disagg.api.chat_parts import UNREAD, is_picture, join_parts, left_out, picture_part
 from disagg.api.openai.responses.toolbox import OfferedTools, Toolbox
 from disagg.api.tools import Json, Open
 from disagg.text.parsers.custom_input import INPUT
@@ -25,7 +25,7 @@ _REFUSED = {
 _LEFT_OUT = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "reasoning_deadline")
 _BOOKKEEPING = {"id", "call_id", "status", "caller", "execution", "fingerprint"}
 _OUTCOMES = {"output", "outputs", "result", "results", "error"}
-_PICTURES = ("image_generation_call", "computer_call_output", "video_read_call_output")
+_PICTURES = ("image_generation_call", "video_read_call_output")
 
 
 def packed_reasoning(text: str) -> str:
@@ -57,19 +57,31 @@ def _text_of(part: Json) -> object:
     return part.get("refusal") if kind == "refusal" else part.get("text") if kind in _TEXTS else None
 
 
+def _url_of(picture: object) -> object:
+    """Returns the URL of an image or a screenshot. Some clients nest it, as in a chat completion."""
+    url = picture.get("image_url") if isinstance(picture, dict) else None
+    return url.get("url") if isinstance(url, dict) else url
+
+
 def _chat_content(content: object, *, from_tool: bool = False) -> object:
-    """Converts an item's content to chat parts, with their cache marks. A tool's media become text notes."""
+    """Converts an item's content to chat parts, with their cache marks. A tool's other media become notes."""
     if not isinstance(content, list):
         return "" if content is None else content
     parts = []
     for given in content:
         part = given if isinstance(given, dict) else {"text": given}
+        marks = {mark: part[mark] for mark in _MARKS if mark in part}
+        if part.get("type") == "input_image":
+            parts.append(picture_part("input_image", _url_of(part)) | marks)
+            continue
         if not isinstance(text := _text_of(part), str):
             if not from_tool:
                 kind = str(part.get("type"))[:64]
-                raise ValueError(f"only text is supported: send this {kind!r} part as input_text")
+                raise ValueError(
+                    f"a part of type {kind!r} cannot be read: {UNREAD}, or send it as input_text"
+                )
             text = left_out(part.get("type"))
-        parts.append({"type": "text", "text": text} | {mark: part[mark] for mark in _MARKS if mark in part})
+        parts.append({"type": "text", "text": text} | marks)
     return parts
 
 
@@ -135,10 +147,12 @@ class _Hosted(Open):
         return {name: value for name, value in self._fields.items() if name not in _BOOKKEEPING | _OUTCOMES}
 
     @property
-    def result(self) -> str | None:
-        """The text of the tool's result, or None if the result comes in an item of its own."""
+    def result(self) -> str | list[Json] | None:
+        """The content of the tool's result, or None if the result comes in an item of its own."""
         if "call_id" in self._fields and not self.type.endswith("_output"):
             return None
+        if self.type == "computer_call_output":
+            return [picture_part(self.type, _url_of(self._fields.get("output")))]
         if self.type in _PICTURES:
             return left_out(self.type)
         found = [value for name, value in self._fields.items() if name in _OUTCOMES]
@@ -234,7 +248,7 @@ class _History:
         match item:
             case _Message(role="assistant", content=content):
                 parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-                self._turn()["content"] += [part for part in parts if part["text"]]
+                self._turn()["content"] += [part for part in parts if part["text"] or is_picture(part)]
             case _Message():
                 self.messages.append({"role": item.role, "content": item.content})
             case _Reasoning():

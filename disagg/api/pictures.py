@@ -1,0 +1,144 @@
+"""`Pictures`: loads a request's pictures within a front end's limits, and puts them into its prompt."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from disagg.api.chat_parts import Attachment, left_out
+from disagg.api.intake import Stay
+from disagg.errors import InvalidRequestError
+from disagg.images.expansion import Expansion
+from disagg.images.library import Library, Picture
+from disagg.images.processor import Processor
+from disagg.images.sources import Sources, is_fetched
+from disagg.settings.options import FrontEndOptions
+from disagg.text import Tokenizer
+from disagg.text.pictured_template import Markup
+
+MAX_FETCHED_BYTES = 128 << 20  # of the files that one request names by URL, and that are not yet decoded
+
+Loaded = Picture | str  # a picture, or the note that the model is shown in its place
+
+
+def count_tokens(loaded: Sequence[Loaded]) -> int:
+    """Returns the tokens of the pictures' tiles."""
+    return sum(each.plan.num_tokens for each in loaded if isinstance(each, Picture))
+
+
+def as_notes(attachments: Sequence[Attachment]) -> list[Loaded]:
+    """Returns a note for each picture, for a model that reads none. Refuses any that is not a tool's."""
+    for attachment in attachments:
+        if not attachment.from_tool:
+            raise InvalidRequestError(
+                "an image cannot be read: the model is served without a vision tower and takes only text, so "
+                "describe the image in words or leave it out",
+                attachment.field,
+            )
+    return [left_out(each.kind, "this model reads only text") for each in attachments]
+
+
+class Pictures:
+    """The pictures of a front end whose model has a tower.
+
+    `load` must run on the front end's event loop. Any thread may call the other methods.
+    """
+
+    def __init__(self, processor: Processor, tokenizer: Tokenizer, options: FrontEndOptions) -> None:
+        self._processor, self._tokenizer, self._options = processor, tokenizer, options
+        self._sources, self.library = Sources(options), Library(processor, options)
+
+    @property
+    def markup(self) -> Markup:
+        """How a chat's text spells a picture."""
+        spelling, token = self._tokenizer.spelling, self._processor.placeholder
+        if not spelling(token):
+            raise InvalidRequestError(f"the model's tokenizer lacks its image token, {token}", "messages")
+        return Markup(spelling(token), "".join(map(spelling, self._processor.markup)))
+
+    async def load(
+        self,
+        attachments: Sequence[Attachment],
+        check_tokens: Callable[[int], None] | None,
+        scope: str = "",
+        stay: Stay | None = None,
+    ) -> list[Loaded]:
+        """Returns each attachment's picture. One of a tool's that cannot be read becomes a note.
+
+        Nothing is decoded until every header has been read, and `check_tokens` has accepted the pictures'
+        count of tokens. Without `check_tokens`, they are only measured. Requests share decoded pictures if
+        they have the same `scope`. A `stay` is charged for the files that are fetched, and for the pixels.
+        """
+        if (count := len(attachments)) > (limit := self._options.max_images):
+            problem = f"the request has {count} images, and the limit is {limit} (--limit-mm-per-prompt)"
+            raise InvalidRequestError(problem, attachments[0].field)
+        loaded = await self._measure(attachments, scope, stay)
+        pictures = {index: each for index, each in enumerate(loaded) if isinstance(each, Picture)}
+        if not check_tokens:
+            return loaded
+        check_tokens(count_tokens(loaded))
+        if stay:
+            nbytes = sum({each.key: each.plan.nbytes for each in pictures.values()}.values())
+            await stay.pixels.wait_for(nbytes, self._options.body_timeout, "these images' pixels")
+        for index, picture in pictures.items():
+            with _or_note(attachments, index, loaded):
+                await self.library.decode(picture)
+        if stay:
+            stay.downloads.keep(0)
+        return loaded
+
+    async def _measure(
+        self, attachments: Sequence[Attachment], scope: str, stay: Stay | None
+    ) -> list[Loaded]:
+        """Gets each attachment's file, and reads its header."""
+        options, fetched = self._options, 0
+        if stay and (urls := sum(is_fetched(each.source) for each in attachments)):
+            most = min(urls * options.max_image_bytes, MAX_FETCHED_BYTES + options.max_image_bytes)
+            await stay.downloads.wait_for(most, options.body_timeout, "these images' files")
+        loaded: list[Loaded] = [""] * len(attachments)
+        distinct: dict[bytes, Picture] = {}
+        for index, attachment in enumerate(attachments):
+            with _or_note(attachments, index, loaded):
+                charged = stay and is_fetched(attachment.source)
+                if charged and fetched > MAX_FETCHED_BYTES:
+                    raise InvalidRequestError(f"the URLs before it have over {MAX_FETCHED_BYTES:,} new bytes")
+                picture = await self.library.measure(await self._sources.read(attachment.source), scope)
+                if charged and picture.encoded and picture.key not in distinct:
+                    fetched += picture.encoded.nbytes
+                loaded[index] = distinct.setdefault(picture.key, picture)
+        return loaded
+
+    def expand(
+        self, tokens: list[int], loaded: Sequence[Loaded], numbers: Mapping[int, int] | None = None
+    ) -> Expansion:
+        """Returns the prompt with its pictures' tokens in place of their placeholders.
+
+        `numbers` is the `pictures` of a chat's `Rendered`. Without it, each placeholder is the next picture.
+        """
+        processor = self._processor
+        places = [place for place, token in enumerate(tokens) if token == processor.placeholder]
+        if numbers is None:
+            numbers = {number: number for number in range(len(loaded))}
+            matches = len(places) == len(loaded)
+        else:
+            matches = len(places) > max(numbers)
+        if not matches:
+            name = self._tokenizer.spelling(processor.placeholder)
+            problem = f"the prompt has {len(places)} of the token {name} ({processor.placeholder})"
+            raise InvalidRequestError(f"{problem}, and needs one for each of {len(numbers)} images", "prompt")
+        pictures = [each for number in numbers.values() if isinstance(each := loaded[number], Picture)]
+        chosen = [places[index] for index in numbers]
+        return Expansion(
+            tokens, chosen, pictures, processor, lambda text: self._tokenizer.encode(text, False)
+        )
+
+
+@contextlib.contextmanager
+def _or_note(attachments: Sequence[Attachment], index: int, loaded: list[Loaded]) -> Iterator[None]:
+    """Turns the refusal of a tool's picture into its note in `loaded`. Any other refusal names its picture."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if not (attachment := attachments[index]).from_tool:
+            raise InvalidRequestError(
+                f"image {index + 1} cannot be read: {error}", attachment.field
+            ) from None
+        loaded[index] = left_out(attachment.kind, str(error))
