@@ -256,12 +256,12 @@ class Api:
         """Starts rendering a chat, unless its pictures must be loaded first."""
         if (attachments := chat.attachments()) and self._frontend.pictures:
             return None
-        return stay.own(self._frontend.render(chat, as_notes(attachments)))
+        return stay.own(self._frontend.render(chat, as_notes(attachments, self._frontend.why_no_pictures)))
 
     async def _rendered(
         self, request: Request, chat: Chat, rendering: _Rendering, salt: str, *, decode: bool
     ) -> tuple[Rendered, list[Loaded]]:
-        """Returns a chat's prompt and pictures, given what `_render` returned, and the request's cache salt."""
+        """Returns a chat's prompt and pictures, given what `_render` returned and its cache salt."""
         frontend, stay = self._frontend, _stay(request)
         if rendering:
             return await stay.wait(rendering), []

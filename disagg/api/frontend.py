@@ -12,7 +12,7 @@ from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import Grammars
 from disagg.api.limits import MAX_TOKENIZED
-from disagg.api.pictures import Loaded, Pictures
+from disagg.api.pictures import Loaded, Pictures, why_no_pictures
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import Checkpoint
 from disagg.errors import (
@@ -58,7 +58,8 @@ class FrontEnd:
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
-        processor = processor_for(checkpoint) if options.max_images else None
+        self.why_no_pictures = why_no_pictures(checkpoint, options)
+        processor = None if self.why_no_pictures else processor_for(checkpoint)
         self.pictures = processor and Pictures(processor, self.tokenizer, options)
 
     def close(self) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from disagg.api.chat_parts import Attachment, left_out
 from disagg.api.intake import Stay
+from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.vision import NoTower, read_vision
 from disagg.errors import InvalidRequestError
 from disagg.images.expansion import Expansion
 from disagg.images.library import Library, Picture
@@ -19,18 +21,27 @@ MAX_FETCHED_BYTES = 128 << 20  # of the files that one request names by URL, and
 Loaded = Picture | str  # a picture, or the note that the model is shown in its place
 
 
+def why_no_pictures(checkpoint: Checkpoint, options: FrontEndOptions) -> str:
+    """Returns why the server reads no pictures, or "" if it reads them."""
+    try:
+        read_vision(checkpoint.config())
+    except NoTower as error:
+        return str(error)
+    return "" if options.max_images else "--limit-mm-per-prompt allows no image"
+
+
 def count_tokens(loaded: Sequence[Loaded]) -> int:
     """Returns the tokens of the pictures' tiles."""
     return sum(each.plan.num_tokens for each in loaded if isinstance(each, Picture))
 
 
-def as_notes(attachments: Sequence[Attachment]) -> list[Loaded]:
-    """Returns a note for each picture, for a model that reads none. Refuses any that is not a tool's."""
+def as_notes(attachments: Sequence[Attachment], reason: str) -> list[Loaded]:
+    """Returns a note for each picture, where the server reads none for `reason`. Refuses any but a tool's."""
     for attachment in attachments:
         if not attachment.from_tool:
             raise InvalidRequestError(
-                "an image cannot be read: the model is served without a vision tower and takes only text, so "
-                "describe the image in words or leave it out",
+                f"an image cannot be read: {reason}. The server takes only text, so describe the image in "
+                "words or leave it out",
                 attachment.field,
             )
     return [left_out(each.kind, "this model reads only text") for each in attachments]
@@ -133,7 +144,7 @@ class Pictures:
 
 @contextlib.contextmanager
 def _or_note(attachments: Sequence[Attachment], index: int, loaded: list[Loaded]) -> Iterator[None]:
-    """Turns the refusal of a tool's picture into its note in `loaded`. Any other refusal names its picture."""
+    """Turns the refusal of a tool's picture into its note in `loaded`. Any other gets its number."""
     try:
         yield
     except InvalidRequestError as error:

@@ -120,7 +120,7 @@ def command(
 
 
 def _image_source(text: str) -> str | Path:
-    """Returns the URL or the file that `--image` names. A missing file is refused before any worker starts."""
+    """Returns the URL or the file that `--image` names. Refuses a missing file, before any worker starts."""
     if text.startswith(("http://", "https://", "data:")):
         return text
     if not os.path.isfile(path := Path(text).expanduser()):

@@ -6,15 +6,17 @@ from pathlib import Path
 
 from disagg.checkpoint.config import read_json
 from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.vision import find_vision
 from disagg.images.gemma4 import Gemma4Processor
 from disagg.images.idefics3 import Idefics3Processor
 from disagg.images.processor import Json, Processor, Settings
 from disagg.images.qwen import QwenProcessor
 
-_QWEN = "qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp"
+# By the module of the model's tower.
 _PROCESSORS: dict[str, type[Processor]] = {
-    **dict.fromkeys(_QWEN.split(), QwenProcessor),
+    "qwen": QwenProcessor,
     "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4Processor,
     "idefics3": Idefics3Processor,
 }
 
@@ -23,17 +25,14 @@ log = logging.getLogger(__name__)
 
 def processor_for(checkpoint: Checkpoint) -> Processor | None:
     """Returns the processor of a model's pictures, or None if the model is served without a tower."""
-    files = checkpoint.files
-    config = read_json(checkpoint.folder / "config.json") | json.loads(files.hf_overrides or "{}")
-    kind = _PROCESSORS.get(str(config.get("model_type")))
-    text_only = files.language_model_only or config.get("language_model_only")
-    if not kind or text_only or not config.get("vision_config"):
+    config, files = checkpoint.config(), checkpoint.files
+    if not (vision := find_vision(config)):
         return None
     changes: Json = json.loads(files.mm_processor_kwargs or "{}")
     changes |= changes.pop("images_kwargs") if isinstance(changes.get("images_kwargs"), dict) else {}
     where = "preprocessor_config.json" + (" with mm_processor_kwargs" if changes else "")
     settings = Settings(_changed(_published(checkpoint.folder), changes), where)
-    processor = kind(Settings(config, "config.json"), settings)
+    processor = _PROCESSORS[vision.module](vision, Settings(config.outer, "config.json"), settings)
     if unread := changes.keys() - settings.read:
         log.warning("mm_processor_kwargs has options that we ignore: %s", sorted(unread))
     return processor

@@ -2,18 +2,18 @@
 
 import math
 
+from disagg.checkpoint.vision import Vision
 from disagg.images.processor import BICUBIC, Encode, Plan, Processor, Settings
 
 
 class Gemma4Processor(Processor):
     """Scales a picture, in proportion, to the largest grid of at most `max_soft_tokens` tokens."""
 
-    def __init__(self, config: Settings, settings: Settings) -> None:
+    def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:
         self.placeholder = config.token("image_token_id", 258880)
         self.markup = (self.placeholder,)
         self._begin, self._end = config.token("boi_token_id", 255999), config.token("eoi_token_id", 258882)
-        vision = config.table("vision_config")
-        self._unit = vision.number("patch_size", 16) * vision.number("pooling_kernel_size", 3)
+        self._unit = vision["patch_size"] * vision["pooling_kernel_size"]
         self.max_tokens = settings.number("max_soft_tokens", 280)
         self._resample = settings.resample(BICUBIC)
 

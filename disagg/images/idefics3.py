@@ -2,6 +2,7 @@
 
 import math
 
+from disagg.checkpoint.vision import Vision
 from disagg.images.processor import LANCZOS, Encode, Plan, Processor, Settings, Size
 
 _MAX_EDGE = 4096  # transformers' limit on the resized picture, whatever the settings say
@@ -11,12 +12,11 @@ _AROUND = "<fake_token_around_image>"
 class Idefics3Processor(Processor):
     """Scales a picture's longer side to `size`, stretches both sides to whole squares, and cuts those out."""
 
-    def __init__(self, config: Settings, settings: Settings) -> None:
+    def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:
         self.placeholder = config.token("image_token_id", 128257)
         self.markup = (self.placeholder,)
-        vision = config.table("vision_config")
-        self._side = vision.number("image_size", 224)
-        tokens = self._side // vision.number("patch_size", 32) // config.number("scale_factor", 2)
+        self._side = vision["image_size"]
+        tokens = self._side // vision["patch_size"] // vision["scale_factor"]
         self._grid, self.max_tokens = (tokens, tokens), tokens**2
         self._edge = settings.table("size").number("longest_edge", 4 * self._side)
         self._resizes = settings.flag("do_resize", True)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from disagg.checkpoint.vision import Vision
 from disagg.errors import DisaggError
 
 Json = dict[str, Any]
@@ -93,8 +94,8 @@ class Processor(ABC):
     max_tokens: int  # of one tile
 
     @abstractmethod
-    def __init__(self, config: Settings, settings: Settings) -> None:
-        """Reads the model's config.json, and the `settings` of its image processor."""
+    def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:
+        """Reads the tower's sizes, the tokens in config.json, and the `settings` of the image processor."""
 
     @abstractmethod
     def plan(self, height: int, width: int) -> Plan:

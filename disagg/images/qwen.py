@@ -2,6 +2,7 @@
 
 import math
 
+from disagg.checkpoint.vision import Vision
 from disagg.errors import DisaggError
 from disagg.images.processor import BICUBIC, Encode, Plan, Processor, Settings
 
@@ -9,12 +10,12 @@ from disagg.images.processor import BICUBIC, Encode, Plan, Processor, Settings
 class QwenProcessor(Processor):
     """Rounds each side to whole tokens, and scales a picture whose area is outside the limits."""
 
-    def __init__(self, config: Settings, settings: Settings) -> None:
+    def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:
         self.placeholder = config.token("image_token_id", 248056)
         start = config.token("vision_start_token_id", 248053)
         self.markup = (start, self.placeholder, config.token("vision_end_token_id", 248054))
-        vision, size = config.table("vision_config"), settings.table("size")
-        self._unit = vision.number("patch_size", 16) * vision.number("spatial_merge_size", 2)
+        size = settings.table("size")
+        self._unit = vision["patch_size"] * vision["spatial_merge_size"]
         area = self._unit**2
         # Despite their names, the two edges are areas.
         self._max_pixels = settings.number("max_pixels", size.number("longest_edge", 16384 * area))

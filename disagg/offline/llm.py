@@ -170,7 +170,7 @@ class LLM:
 
     def _load(self, attachments: list[Attachment]) -> list[Loaded]:
         if not (attachments and (pictures := self._frontend.pictures)):
-            return as_notes(attachments)
+            return as_notes(attachments, self._frontend.why_no_pictures)
         return self._server.run(pictures.load(attachments, self._frontend.check_picture_tokens))
 
     def _check(

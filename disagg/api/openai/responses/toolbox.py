@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from disagg.api.chat import tool_found
+from disagg.api.chat_parts import tool_found
 from disagg.api.tools import MAX_NAME, MAX_TOOLS, Json, shown_function
 from disagg.errors import InvalidRequestError
 
