@@ -45,3 +45,9 @@ def mamba_model(checkpoint):
 @pytest.fixture(scope="session")
 def smollm():
     return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm_files():
+    """SmolVLM's folder, perhaps without its weights."""
+    return fetch("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False)

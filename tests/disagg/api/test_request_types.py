@@ -20,6 +20,7 @@ from disagg.api.anthropic import request as messages_api
 from disagg.api.anthropic.typed_tools import TYPED_TOOLS
 from disagg.api.chat import Chat
 from disagg.api.openai.bodies import ChatCompletion, Completion, validate
+from disagg.api.pictures import as_notes
 from disagg.errors import InvalidRequestError
 from tests.disagg.api.sdk_types import examples, fields_of, nested_names
 
@@ -173,9 +174,11 @@ def test_the_sdks_have_no_new_field_inside_a_message_or_an_option():
 
 
 def outcome(read, name, value):
-    """Return all that the chat holds, as JSON text, or else the error."""
+    """Return all that the chat holds for a model without a tower, as JSON text, or else the error."""
     try:
-        return json.dumps(read(**{name: value}).model_dump())
+        if isinstance(body := read(**{name: value}), Chat):
+            body.place_pictures(as_notes(body.attachments(), "no tower"))
+        return json.dumps(body.model_dump())
     except InvalidRequestError as error:
         return error
 
@@ -189,7 +192,7 @@ def test_every_chat_message_is_shown_unless_it_is_media():
     for [message] in examples(SDK_CHAT["messages"], "messages"):
         sent, got = json.dumps(message), outcome(read_chat, "messages", [message])
         if re.search(r'"(image_url|input_audio|file|audio)": \{', sent):
-            assert "takes only text" in str(got), sent
+            assert ("takes only text" if '"image_url"' in sent else "takes no audio") in str(got), sent
         else:
             assert isinstance(got, str), sent
             assert_texts_are_kept(sent, got, "text", "content", "refusal", "name", "arguments", "input")
@@ -208,7 +211,9 @@ def test_every_anthropic_block_is_shown_unless_it_is_not_text():
             r'"type": "(image|container_upload)"|"source": {[^{}]*"type": "(base64|url|file)"', sent
         ):
             in_result = 'tool_result"' in sent and '"container_upload"' not in sent
-            expected = "left out" if in_result else "takes only text|send (its|the file's) text"
+            expected = (
+                "left out" if in_result else "takes only text|an image must be|send (its|the file's) text"
+            )
             assert re.search(expected, str(got)), sent
         elif re.search(CLAUDES_OWN_TOOL, sent):
             assert "input_schema" in str(got), sent

@@ -20,7 +20,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "read", "arguments":
 
 
 class InProcess:
-    def render(self, template, messages, variables):
+    def render(self, template, messages, variables, markup):
         return render_turn(template, messages, {**template.defaults, **variables}, marked=True)
 
 
