@@ -5,7 +5,6 @@ may spell the placeholder too, as when an agent reads a chat template. So the te
 slot in its place, which tells the two apart. Flags and slots are made of Unicode's noncharacters.
 """
 
-import contextlib
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -56,13 +55,11 @@ class PicturedTemplate(ChatTemplate):
         question = {"role": "user", "content": self._as_taken("Hi")}
         call = {"role": "assistant", "content": self._as_taken(""), "tool_calls": [_PROBE_CALL]}
         parts = [{"type": "text", "text": "Look"}, {"type": "image"}]
-        roles = set()
-        for role, before in (("user", []), ("tool", [question, call])):
-            with contextlib.suppress(Exception):  # a template can raise anything that Python can
-                chat = [*before, {"role": role, "content": parts, "tool_call_id": "call"}]
-                if self.compiled.render(self.defaults, messages=chat).count(self._slot) == 1:
-                    roles.add(role)
-        return roles
+        chats = {
+            "user": [{"role": "user", "content": parts}],
+            "tool": [question, call, {"role": "tool", "content": parts, "tool_call_id": "call"}],
+        }
+        return {role for role, chat in chats.items() if self._probe(chat).count(self._slot) == 1}
 
     def _content(self, role: str, text: str) -> Any:
         """Returns a content with flags as parts, or else with the markup that the template cannot write."""

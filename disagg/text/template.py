@@ -79,14 +79,18 @@ class ChatTemplate:
         """Whether the template shows a content only as a list of parts, as some of Idefics3's do."""
 
         def shows(content: object) -> bool:
-            with contextlib.suppress(Exception):  # a template can raise anything that Python can
-                chat = [{"role": "user", "content": content}]
-                return "probe_0" in self.compiled.render(self.defaults, messages=chat)
-            return False
+            return "probe_0" in self._probe([{"role": "user", "content": content}])
 
         return (
             "image" in self.source and not shows("probe_0") and shows([{"type": "text", "text": "probe_0"}])
         )
+
+    def _probe(self, chat: Sequence[Message]) -> str:
+        """Renders a chat with its contents just as they are, and returns "" if the template fails."""
+        variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
+        with contextlib.suppress(Exception):  # a template can raise anything that Python can
+            return self.compiled.render(variables | self.defaults, messages=chat)
+        return ""
 
     def _as_taken(self, text: str) -> Any:
         return [{"type": "text", "text": text}] if self.takes_only_parts else text

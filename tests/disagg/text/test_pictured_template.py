@@ -1,4 +1,4 @@
-"""A chat's pictures reach its template as parts where it takes them, and each is found again in the prompt."""
+"""A chat's pictures reach its template as parts where it takes them, and are found again in the prompt."""
 
 import pytest
 
