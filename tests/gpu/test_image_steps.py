@@ -5,11 +5,13 @@ import pytest
 from disagg.protocol.speculation import Speculation
 from tests.disagg.runner.pictured import (
     answer,
+    check_draft_positions,
     chunk_edges,
     encode,
     make_prompt,
     prefill,
     stream_step,
+    with_prediction_layer,
     worst_error,
 )
 from tests.gpu.comparing import MARKS
@@ -39,9 +41,16 @@ def test_no_bit_depends_on_chunks_batches_or_drafts(device, dtype, tmp_path):
     assert choices == alone
 
 
+def test_the_prediction_layer_drafts_at_the_rotary_positions(device, tmp_path, monkeypatch):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = with_prediction_layer(make_vision_checkpoint("qwen3_5", tmp_path, **layers))
+    runner = start(folder, device, speculation=Speculation("mtp"), enforce_eager=True)
+    check_draft_positions(runner, make_prompt(folder, grids=[(2, 3)]), monkeypatch)
+
+
 def test_decoding_after_images_takes_one_upload_and_a_graph(device, tmp_path, monkeypatch):
     folder = make_vision_checkpoint("qwen3_vl", tmp_path, num_hidden_layers=1)
-    runner, prompt = start(folder, device), make_prompt(folder)
+    runner, prompt = start(folder, device), make_prompt(folder, grids=[(2, 3)])
     encode(runner, prompt)
     prefill(runner, prompt)
     calls = []

@@ -7,8 +7,10 @@ from itertools import pairwise
 import torch
 from msgspec import structs
 
+from disagg.kernels.images import AXES
 from disagg.protocol.images import FIRST_IMAGE_TOKEN, Image, Pixels, TowerWork
 from disagg.protocol.step import Growth, Step, Streams
+from tests import checkpoints
 from tests.disagg.models import driving
 from tests.disagg.models.driving import PAGES_EACH, pages_of, random_tokens, window_pages_of, work
 from tests.tiny.vision import IMAGE_TOKEN, random_pixels, reference_inputs, reference_model
@@ -97,6 +99,33 @@ def encode(runner, *prompts):
     )
 
 
+def with_prediction_layer(folder):
+    """Adds a prediction layer to a Qwen3.5 checkpoint with a tower, and returns the folder."""
+    config = json.loads((folder / "config.json").read_text())
+    config["hidden_size"] = config["text_config"]["hidden_size"]
+    (folder / "config.json").write_text(json.dumps(config))
+    checkpoints._add_prediction_layer(folder, torch.Generator().manual_seed(0))
+    return folder
+
+
+def check_draft_positions(runner, prompt, monkeypatch):
+    """The prediction layer must rotate each stream's drafts as the model will, beside a stream of text."""
+    encode(runner, prompt)
+    prefill(runner, prompt)
+    runner.launch(Step([work(2, [5, 6, 7], samples=[0])]))()
+    found, predict = [], runner.prediction.predict
+
+    def watched(batch, hidden):
+        found.append((batch.positions[:, None] + batch.rotary_offsets[:, :AXES])[:2].tolist())
+        return predict(batch, hidden)
+
+    monkeypatch.setattr(runner.prediction, "predict", watched)
+    outputs = runner.launch(stream_step(runner, 2, 1, drafts={2: [1, 2]}, asked={2: 2, 1: 2}))()
+    saved = sum(image.count - max(image.rows, image.columns) for image in prompt.images)
+    text, pictured = outputs[0].computed, len(prompt.tokens) + 1 - saved
+    assert found == [[[text + done] * AXES, [pictured + done] * AXES] for done in range(2)]
+
+
 def worst_error(folder, prompt, choices):
     """Returns how far the logprobs of `answer`'s tokens, and of the likeliest, are from transformers'."""
     drawn = [choice.token for choice in choices[len(prompt.tokens) - 1 :]]
@@ -108,6 +137,12 @@ def worst_error(folder, prompt, choices):
         inputs["mm_token_type_ids"] = (torch.arange(len(tokens)) < len(prompt.tokens)) * (
             ids == IMAGE_TOKEN
         ).int()
+    if model.config.model_type == "gemma4_unified":
+        # Its `forward` makes the full layers bidirectional too, unlike Gemma 4's and these masks of its own.
+        rest = torch.empty(1, len(tokens), 0), None, None, torch.arange(len(tokens))[None]
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, *rest, inputs["mm_token_type_ids"]
+        )
     with torch.no_grad():
         logprobs = model(input_ids=ids, **inputs).logits[0].log_softmax(1)
     return max(

@@ -16,11 +16,13 @@ from tests.disagg.models.driving import TOKENS, on_ranks, setup, start, work
 from tests.disagg.runner.pictured import (
     PARAMS,
     answer,
+    check_draft_positions,
     chunk_edges,
     encode,
     make_prompt,
     prefill,
     stream_step,
+    with_prediction_layer,
     worst_error,
 )
 from tests.tiny.vision import IMAGE_TOKEN, TOWERS, make_vision_checkpoint, random_pixels
@@ -151,6 +153,23 @@ def test_prompt_lookup_reads_a_prompt_with_images(pictured):
     prefill(runner, prompt)
     assert runner.launch(stream_step(runner, 1, asked={1: 2}))()[0].drafts == [7, 7]
     assert runner.residents[1].prompt.count(IMAGE_TOKEN) == sum(image.count for image in prompt.images)
+
+
+def test_the_prediction_layer_drafts_at_the_rotary_positions(tmp_path, monkeypatch):
+    folder = with_prediction_layer(make_vision_checkpoint("qwen3_5", tmp_path))
+    runner = start(folder, kernels="native", speculation=Speculation("mtp", tune=False))
+    check_draft_positions(runner, make_prompt(folder), monkeypatch)
+
+
+def test_a_draft_model_loads_no_tower_and_drafts_after_images(pictured):
+    folder = pictured("qwen3_vl")
+    runner, prompt = ready(
+        folder, kernels="native", speculation=Speculation("draft_model", model=str(folder), tune=False)
+    )
+    assert runner.proposer._runner.tower_info is None
+    prefill(runner, prompt)
+    steps = [stream_step(runner, 1, asked={1: 2}, catch_up_seconds=9) for _ in range(4)]
+    assert [len(runner.launch(step)()[0].drafts) for step in steps][-1] == 2
 
 
 def test_stages_may_be_spread_over_steps_and_interleaved(pictured):

@@ -148,6 +148,7 @@ def test_a_batch_describes_each_row_from_what_is_kept_and_what_has_changed():
     assert {
         name: value if isinstance(value, int | dict) else value.tolist()
         for name, value in vars(batch).items()
+        if value is not None
     } == {
         "tokens": [5, 6, 7, 44],
         "positions": [0, 1, 2, 4],
