@@ -94,7 +94,7 @@ def _as_part(part: object) -> Json:
     """Returns a part of a message's content, in one form if it is any kind of text or picture."""
     if not isinstance(part, dict):
         return {"type": "text", "text": part}
-    match part.get("type", "image_url" if "image_url" in part else None):
+    match part.get("type", "image_url" if part.get("image_url") else None):
         case "image_url" | "input_image" | "image_pil" | "image" as kind if not is_picture(part):
             source = next((part[key] for key in _SOURCES if part.get(key) is not None), None)
             return part | picture_part(kind, source.get("url") if isinstance(source, dict) else source)

@@ -69,11 +69,24 @@ def decode(encoded: Encoded, plan: Plan) -> list[Tile]:
     return [(each.digest(), each) for each in pixels]
 
 
-def load_service() -> Callable[[tuple[Encoded, Plan | None]], Size | list[Tile]]:
+def load_service(max_pixels: int) -> Callable[[tuple[Encoded, Plan | None]], Size | list[Tile]]:
     """Returns a sandbox's service, which decodes a picture that has a plan, and measures one without."""
     Image.init()  # imports the formats' modules before any job is timed
-    Image.MAX_IMAGE_PIXELS = None  # the front end has a limit of its own
-    return lambda job: decode(job[0], job[1]) if job[1] else measure(job[0])
+
+    def serve(job: tuple[Encoded, Plan | None]) -> Size | list[Tile]:
+        encoded, plan = job
+        # Pillow refuses twice this many pixels. It does so before it fills the canvas of a GIF that it opens.
+        Image.MAX_IMAGE_PIXELS = None if plan else max_pixels
+        try:
+            return decode(encoded, plan) if plan else measure(encoded)
+        except Image.DecompressionBombError:
+            raise too_many_pixels(f"over {2 * max_pixels:,}", max_pixels) from None
+
+    return serve
+
+
+def too_many_pixels(count: str, limit: int) -> InvalidRequestError:
+    return InvalidRequestError(f"it has {count} pixels, and the limit is {limit:,} (--max-image-pixels)")
 
 
 def _open(encoded: Encoded) -> Image.Image:
@@ -88,8 +101,8 @@ def _open(encoded: Encoded) -> Image.Image:
 def _as_client_errors() -> Iterator[None]:
     try:
         yield
-    except MemoryError:
-        raise  # the sandbox's budget is spent, and the job may move to a larger one
+    except (MemoryError, Image.DecompressionBombError):
+        raise  # a limit is reached, which the sandbox or its service reports
     except binascii.Error:
         raise InvalidRequestError("its data is not valid base64") from None
     except UnidentifiedImageError:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from disagg.errors import InvalidRequestError
@@ -16,9 +17,9 @@ from disagg.settings.options import FrontEndOptions
 
 MAX_SIDE = 65_535  # as in JPEG and GIF; resizing takes memory in proportion to a side
 # The sandbox's lanes. Headers have their own, so that no refusal waits for a photograph, and so do pictures
-# of up to `_SMALL_PIXELS`, such as screenshots.
+# of up to `_SMALL_PIXELS`, such as screenshots. Opening a WebP file reserves up to 2 GiB, but touches none.
 _HEADERS, _SMALL, _LARGE = range(3)
-_BUDGETS = (Budget(0.25, 256 << 20), Budget(2.0, 512 << 20), Budget(20.0, 2 << 30, niceness=5))
+_BUDGETS = (Budget(0.25, 3 << 30), Budget(2.0, 512 << 20), Budget(20.0, 2 << 30, niceness=5))
 _SMALL_PIXELS = 1 << 22
 
 
@@ -42,7 +43,7 @@ class Library:
 
     def __init__(self, processor: Processor, options: FrontEndOptions) -> None:
         self._processor, self._max_pixels = processor, options.max_image_pixels
-        self.sandbox = Sandbox(decoding.load_service, _BUDGETS)
+        self.sandbox = Sandbox(partial(decoding.load_service, self._max_pixels), _BUDGETS)
         self._turns = {_SMALL: asyncio.Lock(), _LARGE: asyncio.Lock()}
         self._kept: OrderedDict[bytes, Picture] = OrderedDict()
         self._room = int(options.mm_processor_cache_gb * 2**30)  # the bytes that `_kept` may still take
@@ -54,8 +55,7 @@ class Library:
             return known
         height, width = await self._call(encoded, None, _HEADERS)
         if height * width > self._max_pixels:
-            limit = f"{self._max_pixels:,} pixels (--max-image-pixels)"
-            raise InvalidRequestError(f"it has {width} x {height} pixels, and the limit is {limit}")
+            raise decoding.too_many_pixels(f"{width} x {height}", self._max_pixels)
         if not 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
             raise InvalidRequestError(f"it has {width} x {height} pixels; a side may have 1 to {MAX_SIDE:,}")
         return Picture(key, self._processor.plan(height, width), height * width, encoded)

@@ -88,8 +88,8 @@ def test_a_vllm_script(llm):
     assert max(own[own.token].rank for own in outputs[0].prompt_logprobs[1:]) > 2
     with pytest.raises(InvalidRequestError, match="512 tokens"):
         llm.generate([5] * 600)
-    with pytest.raises(InvalidRequestError, match="multi_modal_data"):
-        llm.generate({"prompt": "a", "multi_modal_data": {}})
+    with pytest.raises(InvalidRequestError, match="no vision tower"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
 
 
 def test_parameters_can_be_changed_and_the_operator_caps_answers(llm):

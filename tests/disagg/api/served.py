@@ -13,9 +13,13 @@ from concurrent.futures import Future
 from disagg import net
 from disagg.api.server import HttpServer
 from disagg.checkpoint.identity import identify
+from disagg.checkpoint.vision import find_vision
 from disagg.launcher.server import router_spec
+from disagg.peer.actions import PullPixels
+from disagg.protocol.images import TowerInfo
 from disagg.protocol.step import Choice
 from disagg.router.loop import RouterLoop
+from disagg.router.pixels import PixelPuller
 from disagg.settings.options import ApiKeys, FrontEndSpec, ServerOptions
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.worker import FakeWorker
@@ -27,11 +31,28 @@ class ScriptedWorker(FakeWorker):
 
     def __init__(self, checkpoint, answer):
         fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
-        self.constraints = constraints = Constraints(checkpoint, 49152, lambda: self.inbox.post(lambda: None))
+        if find_vision(checkpoint.config()):
+            fields["tower"] = TowerInfo(stages=1, capacity=1 << 16)
+        vocabulary = checkpoint.config().size("vocab_size")
+        self.constraints = constraints = Constraints(
+            checkpoint, vocabulary, lambda: self.inbox.post(lambda: None)
+        )
         super().__init__(
-            fake_engine("decode", identify(checkpoint, "dummy"), 49152, 1e-6, constraints, **fields)
+            fake_engine("decode", identify(checkpoint, "dummy"), vocabulary, 1e-6, constraints, **fields)
         )
         self.answer, self.before_token, self._setups = answer, lambda count: None, {}
+
+    def serve(self, router, key):
+        self._puller = PixelPuller(router, key)
+        super().serve(router, key)
+
+    def perform(self, action):
+        def pulled(result):
+            self.inbox.post(lambda: self.engine.pixels_pulled(action.id, result, self.now))
+
+        if isinstance(action, PullPixels):
+            self._puller.start(action.source, action.digests, pulled)
+        super().perform(action)
 
     def compute(self, step):
         for item in step.inputs:

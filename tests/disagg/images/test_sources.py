@@ -31,21 +31,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response({"to": 302, "loop": 307, "missing": 404}.get(kind, 200))
         self.send_header("location", rest if kind == "to" else self.path)
         if kind != "unsized":
-            self.send_header("content-length", len(FILE) + (kind == "short"))
+            self.send_header("content-length", len(self.server.file) + (kind == "short"))
         self.end_headers()
         with contextlib.suppress(OSError):
-            self.wfile.write(FILE)
+            self.wfile.write(self.server.file)
 
     def log_message(self, *_):
         pass
 
 
 @contextlib.contextmanager
-def serving(tls=None):
+def serving(tls=None, file=FILE):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.asked, server.ending = [], threading.Event()
+        server.file, server.asked, server.ending = file, [], threading.Event()
         server.url = f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
