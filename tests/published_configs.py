@@ -42,7 +42,7 @@ def needed_layers(model):
     """Returns how many of an outline's first layers include every set of matrices that a layer has."""
     layers = defaultdict(set)
     for matrix in model.matrices:
-        if match := re.search(r"\.layers\.(\d+)\.(.+)", matrix.name):
+        if not matrix.tower and (match := re.search(r"\.layers\.(\d+)\.(.+)", matrix.name)):
             layers[int(match[1])].add((match[2], matrix.outputs, matrix.inputs))
     kinds = [layers[index] for index in range(len(layers))]
     return max(2, 1 + max(map(kinds.index, kinds)))

@@ -58,7 +58,7 @@ class TorchKernels:
         self.hyper, self.ngram = TorchHyper(dtype), TorchNgram(dtype)
         self.joint_norm = TorchJointNorm()
         self.pointwise = TorchPointwise(dtype)
-        self.vision = TorchVision(dtype)
+        self.vision = TorchVision(dtype, self)
         self.device = torch.device(device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from disagg.kernels.vision import PatchAttentionSpec
+from disagg.kernels.vision import PatchAttentionSpec, Products
 
 
 class TorchVision:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, products: Products) -> None:
+        self._dtype, self.products = dtype, products
 
     def layer_norm(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False

@@ -4,7 +4,7 @@ Each call takes the patches of one image, so its result depends on no other imag
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -31,7 +31,21 @@ class PatchAttentionSpec:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
+class Products(Protocol):
+    """The matrix products of `Kernels`, with the same meanings."""
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor: ...
+
+    def logits(self, x: Tensor, matrix: Any) -> Tensor: ...
+
+    def linear_add(self, residual: Tensor, x: Tensor, matrix: Any) -> None: ...
+
+
 class VisionKernels(Protocol):
+    @property
+    def products(self) -> Products:
+        """The products for a tower's layers: the set's own, or ones that are faster for many rows."""
+
     def layer_norm(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False
     ) -> Tensor:

@@ -28,6 +28,7 @@ from disagg.kernels.ngram import GateSpec, Hashing
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
+from disagg.kernels.vision import PatchAttentionSpec
 from disagg.models.weights import NoWeights
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
@@ -321,6 +322,19 @@ def launch_wide_heads_and_sinks(dtype):
     kernels.pointwise.soft_cap(empty(4, 262144, dtype=torch.float32), 30)
 
 
+def launch_towers(dtype):
+    """Launches the kernels of Qwen3.5's and Gemma 4's vision towers, at their published sizes."""
+    vision, x = TritonKernels(dtype, META).vision, torch.empty(4, 1152, device=META)
+    normed = vision.layer_norm(x, x[0], x[0], 1e-6)
+    vision.gelu(normed)
+    vision.gelu(normed, exact=True)
+    qwen = PatchAttentionSpec(16, 16, 72, 0.1, 36)
+    for spec in qwen, PatchAttentionSpec(12, 12, 64, 1.0, 16, x.new_empty(3, 64), 1e-6):
+        qkv = normed.new_empty(4, spec.input_width)
+        vision.rotate(qkv, spec, x.new_empty(4, 2, spec.head_dim // 2))
+        vision.attention(qkv, spec)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -403,6 +417,7 @@ def compile_all(architecture, models, dtype):
     launch_streams(dtype)
     launch_gated_conv_and_channel_decays(dtype)
     launch_joint_norm(dtype)
+    launch_towers(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())
@@ -416,7 +431,8 @@ def faults(kernels, architecture):
         rules = {
             "takes too much shared memory": kernel["shared"] > SHARED_KIB[architecture] * 1024,
             "spills in a decode step": kernel["spilled"] and name not in PREFILL_ONLY,
-            "uses no tensor cores": name in ("_prefill", "_decode", "_scan") and not kernel["tensor_cores"],
+            "uses no tensor cores": name in ("_prefill", "_decode", "_scan", "_attend_patches")
+            and not kernel["tensor_cores"],
             "is not compiled as the runner starts": kernel["late"],
             "has a key in Triton's cache that depends on addresses": kernel["ambiguous"],
             "is launched wrongly": kernel["overlaps"] != (architecture >= 90 and name != "_copy"),

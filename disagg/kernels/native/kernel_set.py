@@ -22,6 +22,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, check_indices
 from disagg.kernels.native.hyper import NativeHyper
+from disagg.kernels.native.int16 import Int16Products
 from disagg.kernels.native.joint_norm import NativeJointNorm
 from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.pointwise import NativePointwise
@@ -30,6 +31,7 @@ from disagg.kernels.native.vision import NativeVision
 from disagg.kernels.native.weights import Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
 from disagg.kernels.traits import TRAITS
+from disagg.kernels.vision import Products
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import FORMATS
 from linear_attn import runtime
@@ -42,6 +44,7 @@ _FLOAT = 4  # bytes
 # The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
 _MATRIX, _PAGES, _BATCH = "3P7l", "P10l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
+_GEMM = f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}"
 _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 _DENSE = 0, 0, 0  # a `struct choice` whose groups are NULL
 
@@ -71,8 +74,8 @@ class NativeKernels:
         library = self.runtime.library(_FOLDER)
         # Identifies this build of the library, so that different installations do not share packed weights.
         self.build = library._name, Path(library._name).stat().st_mtime_ns
-        panel, chunk = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
-        self.packer = Packer(panel, chunk)
+        self.panel, chunk = (c_long.in_dll(library, name).value for name in ("panel_width", "chunk_length"))
+        self.packer = Packer(self.panel, chunk)
         self._recurrent = Layers(self.runtime)
         self._batch: CheckedBatch | None = None
         self._layers: dict[tuple[int, int], CheckedLayer] = {}
@@ -83,7 +86,7 @@ class NativeKernels:
         self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
         self._gated_norm = bind("gated_norm", "5l Pl Pl 2P d")
-        self._gemm = bind("gemm", f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}")
+        self._gemm = bind("gemm", _GEMM)
         self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
         self._rms_norm = bind("rms_norm", "2l Pl 2P d l P")
@@ -96,7 +99,10 @@ class NativeKernels:
         self.pointwise = NativePointwise(self.runtime, bind)
         self.ngram = NativeNgram(self.runtime, bind, self.checked)
         self.joint_norm = NativeJointNorm(self.runtime, bind)
-        self.vision = NativeVision(self.runtime, bind, panel)
+        products: Products = self
+        if self.isa == "avx2":
+            products = Int16Products(self, _GEMM, c_long.in_dll(library, "int16_tile_rows").value)
+        self.vision = NativeVision(self.runtime, bind, self.panel, products)
 
     def use_cores(self, cores: Sequence[int]) -> None:
         self.runtime.use_cores(cores)

@@ -4,14 +4,20 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from disagg.kernels.vision import PatchAttentionSpec
+from disagg.kernels.vision import PatchAttentionSpec, Products
 from linear_attn.runtime import Runtime, address, rows
 
 
 class NativeVision:
-    def __init__(self, runtime: Runtime, bind: Callable[[str, str], Callable[..., None]], panel: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        bind: Callable[[str, str], Callable[..., None]],
+        panel: int,
+        products: Products,
+    ) -> None:
         """`panel` is the library's PANEL, to which attention pads its copy of the keys and values."""
-        self._runtime, self._panel = runtime, panel
+        self._runtime, self._panel, self.products = runtime, panel, products
         self._layer_norm = bind("layer_norm", "2l Pl 3P d")
         self._gelu = bind("apply_gelu", "l P l")
         self._rotate = bind("rotate_patches", "5l Pl 2P d")

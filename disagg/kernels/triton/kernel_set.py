@@ -70,7 +70,7 @@ class TritonKernels:
         self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
         self.joint_norm = TritonJointNorm()
         self.pointwise = TritonPointwise(dtype)
-        self.vision = TritonVision(dtype)
+        self.vision = TritonVision(dtype, self)
         self._attention = Attention(self.card)
         self.sparse = TritonSparse(self._attention)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disagg.kernels.triton.product import gelu
 from disagg.kernels.triton.running_softmax import NO_SCORE
-from disagg.kernels.vision import PatchAttentionSpec
+from disagg.kernels.vision import PatchAttentionSpec, Products
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel
 
 _COLUMNS = 1024
@@ -38,7 +38,7 @@ def _gelu(x, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, EXACT: tl.constexpr):
 
 
 @kernel()
-def _rotate(
+def _rotate_patches(
     qkv, rotary, norms, stride, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DISTANCE: tl.constexpr,
     ROWS: tl.constexpr, PAIRS: tl.constexpr,
@@ -69,7 +69,7 @@ def _rotate(
 
 
 @kernel("patches")
-def _attend(
+def _attend_patches(
     qkv, out, patches, stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -97,8 +97,8 @@ def _attend(
 
 
 class TritonVision:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, products: Products) -> None:
+        self._dtype, self.products = dtype, products
 
     def layer_norm(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False
@@ -117,7 +117,7 @@ class TritonVision:
 
     def rotate(self, qkv: Tensor, spec: PatchAttentionSpec, rotary: Tensor) -> None:
         heads = spec.heads + (1 if spec.norms is None else 2) * spec.kv_heads
-        _rotate[(len(qkv),)](
+        _rotate_patches[(len(qkv),)](
             qkv, rotary, spec.norms, qkv.stride(0), float(spec.eps),
             HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DISTANCE=spec.pair_distance,
             ROWS=block(heads, 1), PAIRS=block(spec.head_dim // 2), num_warps=8,
@@ -125,9 +125,10 @@ class TritonVision:
 
     def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
         out, dims = qkv.new_empty(len(qkv), spec.heads * spec.head_dim), block(spec.head_dim)
-        # The tiles of wider heads would not fit in a multiprocessor's shared memory.
-        rows, keys = (128, 64) if dims * qkv.element_size() <= 256 else (32, 32)
-        _attend[ceil_div(len(qkv), rows), spec.heads](
+        # Wider heads take smaller tiles, to fit in a multiprocessor's registers and shared memory.
+        head_bytes = dims * qkv.element_size()
+        rows, keys = 128 if head_bytes <= 256 else 32, 64 if head_bytes <= 128 else 32
+        _attend_patches[ceil_div(len(qkv), rows), spec.heads](
             qkv, out, len(qkv), qkv.stride(0), spec.scale * math.log2(math.e),
             HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DIMS=dims, ROWS=rows, KEYS=keys,
             num_warps=8, num_stages=2, maxnreg=MAX_REGISTERS,

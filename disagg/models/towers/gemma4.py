@@ -101,14 +101,15 @@ class _Clipped:
     """A projection without a bias, whose inputs and outputs are clipped if the config says so."""
 
     def __init__(self, load: Loader, vision: Vision, outputs: int, inputs: int) -> None:
-        self._kernels, self._matrix = load.kernels, layers.matrix(load, "linear", outputs, inputs, bias=False)
+        self._products = load.kernels.vision.products
+        self._matrix = layers.matrix(load, "linear", outputs, inputs, bias=False)
         names = (
             ("input_min", "input_max", "output_min", "output_max") if vision["use_clipped_linears"] else ()
         )
         self._bounds = [load.read(name).item() for name in names]
 
     def __call__(self, x: Tensor, *, fp32: bool = False) -> Tensor:
-        multiply = self._kernels.logits if fp32 else self._kernels.linear
+        multiply = self._products.logits if fp32 else self._products.linear
         if not self._bounds:
             return multiply(x, self._matrix)
         input_min, input_max, output_min, output_max = self._bounds

@@ -58,17 +58,17 @@ class AttentionBlock:
         """`qkv` names the three projections, or one that stacks them."""
         width, heads = vision["hidden_size"], vision["num_attention_heads"]
         dim = width // heads
-        self._kernels, self._norm = load.kernels, norm
+        self._vision, self._norm = load.kernels.vision, norm
         self._spec = PatchAttentionSpec(heads, heads, dim, dim**-0.5, pair_distance=dim // 2)
         self._qkv = load.matrix([linear(load, name, 3 * width // len(qkv), width) for name in qkv])
         self._output = matrix(load, output, width, width)
 
     def __call__(self, image: Encoding) -> None:
-        kernels = self._kernels
-        qkv = kernels.linear(self._norm(image.state), self._qkv)
+        vision = self._vision
+        qkv = vision.products.linear(self._norm(image.state), self._qkv)
         if image.rotary is not None:
-            kernels.vision.rotate(qkv, self._spec, image.rotary)
-        kernels.linear_add(image.state, kernels.vision.attention(qkv, self._spec), self._output)
+            vision.rotate(qkv, self._spec, image.rotary)
+        vision.products.linear_add(image.state, vision.attention(qkv, self._spec), self._output)
 
 
 class MLPBlock:
@@ -85,12 +85,12 @@ class MLPBlock:
     ) -> None:
         """`feature` makes a DeepStack feature from the block's result."""
         width, inner = vision["hidden_size"], vision["intermediate_size"]
-        self._kernels, self._norm, self._feature = load.kernels, norm, feature
+        self._vision, self._norm, self._feature = load.kernels.vision, norm, feature
         self._up, self._down = matrix(load, up, inner, width), matrix(load, down, width, inner)
 
     def __call__(self, image: Encoding) -> None:
-        inner = self._kernels.linear(self._norm(image.state), self._up)
-        self._kernels.vision.gelu(inner)
-        self._kernels.linear_add(image.state, inner, self._down)
+        inner = self._vision.products.linear(self._norm(image.state), self._up)
+        self._vision.gelu(inner)
+        self._vision.products.linear_add(image.state, inner, self._down)
         if self._feature:
             image.features.append(self._feature(image.state))

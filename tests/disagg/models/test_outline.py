@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import math
+import re
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from cache_manager import KVCacheManager
 from disagg.checkpoint.config import Config, read_json
 from disagg.checkpoint.tensors import stored_tensors
+from disagg.checkpoint.vision import find_vision
 from disagg.kernels.torch_set import TorchKernels
 from disagg.models.families import family_module
 from disagg.models.loader import Loader
@@ -20,6 +22,8 @@ from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.runner.eager import EagerRunner
 from tests.checkpoints import FAMILIES, make_checkpoint
+
+_TOWER = re.compile("visual|vision_|embed_vision|connector")
 
 
 def their_weights(folder):
@@ -35,8 +39,12 @@ def their_weights(folder):
         else:
             whole = transformers.AutoModelForImageTextToText.from_config(config)
             model = torch.nn.ModuleList([whole.model.language_model, whole.lm_head])
+        of_tower = 0
+        if find_vision(Config(folder)):
+            parts = transformers.AutoModelForImageTextToText.from_config(config).model.named_parameters()
+            of_tower = sum(each.numel() for name, each in parts if each.ndim > 1 and _TOWER.match(name))
     # A convolution's taps are [channels, 1, width], and Kimi's A_log is [1, 1, heads, 1].
-    return sum(
+    return of_tower + sum(
         each.numel()
         for name, each in model.named_parameters()
         if not name.endswith("bias") and (each.ndim == 2 or (each.ndim > 2 and each.shape[1] > 1))

@@ -6,9 +6,12 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 from disagg.checkpoint.config import Config, read_json
+from disagg.checkpoint.facts import read_facts
+from disagg.checkpoint.hub import Checkpoint, fetch
 from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.vision import NoTower, UnsupportedTower, read_vision
 from disagg.errors import DisaggError
@@ -200,3 +203,19 @@ def test_a_quantized_checkpoints_tower_loads_as_it_is_stored(pictured, tmp_path,
     )
     assert torch.equal(quantized, plain) != in_tower
     assert (quantized - plain).norm() < 0.05 * plain.norm()
+
+
+def test_the_start_warns_of_a_tower_that_is_not_loaded(pictured, caplog):
+    overrides = json.dumps({"vision_config": {"hidden_act": "relu"}})
+    read_facts(Checkpoint("tiny", pictured("qwen3_5"), files=FileOptions(hf_overrides=overrides)))
+    assert 'hidden_act="relu" is not implemented. The model serves only text.' in caplog.text
+
+
+def test_smolvlms_trained_tower_gives_the_embeddings_of_transformers():
+    folder = fetch("HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert Config(folder).unknown == []
+    assert read_vision(Config(folder)).unknown == []
+    ImageDraw.Draw(picture := Image.new("RGB", (64, 64), "white")).text((10, 25), "Harbour", fill="red")
+    pixels = Pixels(256, 256, picture.resize((256, 256)).tobytes())
+    ours, theirs = tower_of(folder)[0].encode(pixels), reference_embeddings(folder, pixels)
+    assert (ours - theirs).norm() < 0.01 * theirs.norm()
