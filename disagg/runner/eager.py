@@ -45,8 +45,7 @@ class EagerRunner(Runner):
             self._replays = Replays(self.kernels, self.model.forward, self.model.vocab_size)
 
     def device_bytes(self) -> int:
-        images = self._embeddings.reserved_bytes(0) if self._embeddings else 0
-        return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES + images
+        return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Collect:

@@ -21,18 +21,19 @@ def max_image_tokens(spec: WorkerSpec, config: Config) -> int:
 def image_bytes(spec: WorkerSpec, config: Config) -> int:
     """Returns an estimate of a rank's memory for kept embeddings, and for the tower on the largest image.
 
-    A runner on a GPU measures the tower's part instead, once it has loaded.
+    A graph runner measures the tower's part instead, once it has loaded.
     """
     from disagg.runner.embeddings import capacity  # which imports torch
 
     if not (vision := find_vision(config)):
         return 0
     options, largest, element_bytes = vision.options, max_image_tokens(spec, config), 2 if spec.gpus else 4
-    features = 1 + len(options.get("deepstack_visual_indexes", ()))
-    token_bytes = features * config.size("hidden_size") * element_bytes
+    features = (1 + len(options.get("deepstack_visual_indexes", ()))) * config.size("hidden_size")
+    token_bytes = features * element_bytes
     merge = options.get("spatial_merge_size") or options.get("scale_factor") or options["pooling_kernel_size"]
     width = options.get("hidden_size") or options["mm_embed_dim"] // merge**2  # of a patch
     layer_bytes = (_WIDE_TENSORS * width + options.get("intermediate_size", 0)) * element_bytes
     waiting_bytes = (MAX_BEGUN_IMAGES - 1) * width * 4  # the fp32 streams of images between two stages
-    working = largest * merge**2 * (layer_bytes + waiting_bytes)
+    result_bytes = 2 * features * 4  # a token's fp32 features, apart and then joined
+    working = largest * (merge**2 * (layer_bytes + waiting_bytes) + result_bytes)
     return capacity(largest, token_bytes) * token_bytes + int(working)

@@ -198,6 +198,8 @@ def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
     device = runner.kernels.device
     free, share = torch.cuda.mem_get_info(device)[0], _card_share(spec, str(device))
     needed = runner.device_bytes() + _CUDA_OVERHEAD + spec.options.additions.device_bytes
+    if runner.tower_info and not runner.kernels.traits.graphs:  # a graph runner has measured its tower
+        needed += image_bytes(spec, config)
     given = f"gpu_memory_utilization gives this worker {_gib(share)} of {device}"
     if needed >= share:
         raise DisaggError(f"{given}, and the model needs {_gib(needed)} before any cache")
