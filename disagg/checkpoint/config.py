@@ -11,7 +11,7 @@ from typing import Any
 
 from disagg.checkpoint.model_types import FAMILIES, INERT, ONLY, SHARED, Family
 from disagg.checkpoint.model_types.family import positive
-from disagg.checkpoint.quantization import read_quantization
+from disagg.checkpoint.quantization import Unreadable, read_quantization
 from disagg.checkpoint.unquantized import Unquantized
 from disagg.errors import DisaggError
 
@@ -58,7 +58,8 @@ class Config:
         self._refuse_unimplemented(given)
         modelopt = read_json(path) if (path := folder / "hf_quant_config.json").exists() else None
         declared = given.pop("quantization_config", None) or given.pop("compression_config", None)
-        self.quantization = read_quantization(declared, modelopt)
+        self.unreadable: Unreadable = {}  # of the modules that text does not need
+        self.quantization = read_quantization(declared, modelopt, self.unreadable)
         self.unquantized = Unquantized(modelopt or declared)
         if self.quantization and self.quantization.method == "mxfp4" and not family.mxfp4:
             raise DisaggError(f"quantization_config: mxfp4 is not implemented for {self.model_type}")

@@ -15,13 +15,16 @@ from disagg.errors import DisaggError
 _METHODS = "fp8, compressed-tensors, gptq, awq, auto-round, modelopt and mxfp4"
 _GROUP_MULTIPLE = 16  # the kernels apply one scale to this many inputs at a time
 # Modules that a model may be served without: a vision tower, and the layers that only draft.
-_OPTIONAL_MODULE = re.compile(r"(^|\W)(visual|vision_tower|multi_modal_projector|mm_projector|mtp)($|\W)")
+_OPTIONAL_MODULE = re.compile(
+    r"(^|\W)(visual|vision_tower|vision_model|multi_modal_projector|mm_projector|mtp)($|\W)"
+)
 _COMPRESSED = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mixed-precision"),
 )
 
 Json = dict[str, Any]
+Unreadable = dict[str, str]  # maps a module's name, or a pattern, to why its format is refused
 Block = tuple[int, int]  # how many outputs and inputs of a matrix share a scale; 0 means all
 
 TENSOR, ROW, NVFP4_GROUP, MXFP4_GROUP = (0, 0), (1, 0), (1, 16), (1, 32)
@@ -78,15 +81,18 @@ class Quantization:
         return f"{self.method} of {self.bits} bits" + " (version 1)" * self.zero_offset
 
 
-def read_quantization(declared: object, modelopt: Json | None) -> Quantization | None:
+def read_quantization(
+    declared: object, modelopt: Json | None, unreadable: Unreadable | None = None
+) -> Quantization | None:
     """Returns a checkpoint's quantization, or None if its weights are not quantized.
 
     `declared` is config.json's `quantization_config`. `modelopt` is hf_quant_config.json, which takes
-    precedence.
+    precedence. `unreadable` receives the optional modules whose format is not implemented.
     """
+    unreadable = {} if unreadable is None else unreadable
     try:
         if modelopt is not None:
-            return _modelopt(modelopt.get("quantization", modelopt))
+            return _modelopt(modelopt.get("quantization", modelopt), unreadable)
         if not declared:
             return None
         assert isinstance(declared, dict)
@@ -98,17 +104,17 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
                 _only(declared, "weight_scale_semantics", None)
                 return Quantization("fp8", 8, _blocks(declared.get("weight_block_size")))
             case "gptq":
-                return _gptq(declared)
+                return _gptq(declared, unreadable)
             case "awq":
                 _only(declared, "version", "gemm", "GEMM")
                 symmetric = declared.get("zero_point") is False
                 return Quantization("awq", _only(declared, "bits", 4), (_group(declared),), 0, symmetric)
             case "auto-round":
-                return _auto_round(declared)
+                return _auto_round(declared, unreadable)
             case "compressed-tensors":
                 return _compressed(declared)
             case "modelopt":
-                return _modelopt(declared)
+                return _modelopt(declared, unreadable)
             case "mxfp4":
                 return Quantization("mxfp4", 4, (MXFP4_GROUP,))
         _refuse(f"quant_method {json.dumps(declared.get('quant_method'))}", f"; {_METHODS} are")
@@ -116,7 +122,7 @@ def read_quantization(declared: object, modelopt: Json | None) -> Quantization |
         raise DisaggError("the model's quantization_config is malformed") from None
 
 
-def _gptq(declared: Json) -> Quantization:
+def _gptq(declared: Json, unreadable: Unreadable) -> Quantization:
     spelling = "checkpoint_format" if "checkpoint_format" in declared else "format"
     version = _only(declared, spelling, "gptq", "gptq_v2")
     _only(declared, "pack_dtype", "int32")
@@ -127,12 +133,12 @@ def _gptq(declared: Json) -> Quantization:
         _only(scheme, "bits", 4, 8)
         _check_block(_group(scheme))
 
-    schemes = _schemes(declared, "dynamic", check)
+    schemes = _schemes(declared, "dynamic", check, unreadable)
     groups = tuple(map(_group, schemes))
     return Quantization("gptq", bits, groups, int(version == "gptq"), _agreed(schemes, "sym"))
 
 
-def _auto_round(declared: Json) -> Quantization:
+def _auto_round(declared: Json, unreadable: Unreadable) -> Quantization:
     """Returns an auto-round checkpoint's quantization, named for the method whose layout it uses.
 
     auto-round's weight-only FP8 declares no `packing_format`, so the default depends on `data_type`.
@@ -156,7 +162,7 @@ def _auto_round(declared: Json) -> Quantization:
             if scheme.get(rotation):
                 _refuse(f"auto-round's {rotation}")
 
-    schemes = _schemes(declared, "extra_config", check)
+    schemes = _schemes(declared, "extra_config", check, unreadable)
     bits = min(_only(scheme, "bits", *packing.bits) for scheme in schemes)
     blocks = tuple(map(block, schemes))
     if integers:
@@ -164,7 +170,9 @@ def _auto_round(declared: Json) -> Quantization:
     return Quantization(packing.method, bits, (TENSOR, *blocks))
 
 
-def _schemes(declared: Json, exceptions: str, check: Callable[[Json], object]) -> list[Json]:
+def _schemes(
+    declared: Json, exceptions: str, check: Callable[[Json], object], unreadable: Unreadable
+) -> list[Json]:
     """Returns the default scheme, and then the scheme of each quantized module that overrides it.
 
     A scheme is a table of quantization options. `declared[exceptions]` holds the overrides, by module.
@@ -175,19 +183,22 @@ def _schemes(declared: Json, exceptions: str, check: Callable[[Json], object]) -
         for module, own in (declared.get(exceptions) or {}).items()
     }
     quantized = {module: scheme for module, scheme in schemes.items() if (scheme.get("bits") or 0) < 16}
-    return [declared, *_readable(quantized, check)]
+    return [declared, *_readable(quantized, check, unreadable)]
 
 
-def _readable(schemes: dict[str, Json], check: Callable[[Json], object]) -> list[Json]:
+def _readable(
+    schemes: dict[str, Json], check: Callable[[Json], object], unreadable: Unreadable
+) -> list[Json]:
     """Returns the modules' schemes that pass `check`. Only an optional module's scheme may fail it."""
     readable = []
     for module, scheme in schemes.items():
         try:
             check(scheme)
             readable.append(scheme)
-        except DisaggError:
+        except DisaggError as error:
             if not _OPTIONAL_MODULE.search(module):
                 raise
+            unreadable[module] = str(error)
     return readable
 
 
@@ -209,11 +220,13 @@ def _compressed(declared: Json) -> Quantization | None:
     return Quantization("compressed-tensors", bits, tuple(blocks), symmetric=_agreed(schemes, "symmetric"))
 
 
-def _modelopt(declared: Json) -> Quantization | None:
+def _modelopt(declared: Json, unreadable: Unreadable) -> Quantization | None:
     if declared.get("quant_algo") is None:
         return None
     mixed = declared["quant_algo"].upper() == "MIXED_PRECISION"
-    layers = _readable(declared.get("quantized_layers", {}), _modelopt_layer) if mixed else [declared]
+    layers = (
+        _readable(declared.get("quantized_layers", {}), _modelopt_layer, unreadable) if mixed else [declared]
+    )
     formats = [_modelopt_layer(layer) for layer in layers]
     blocks = dict.fromkeys([TENSOR, ROW, *(block for _, block in formats)])
     return Quantization("modelopt", min((bits for bits, _ in formats), default=8), tuple(blocks))

@@ -61,6 +61,9 @@ def read_vision(config: Config) -> Vision:
     if (names := tensor_names(config.folder)) and names.isdisjoint(kind.markers):
         raise NoTower(f"the checkpoint has no vision tower: its weights lack {kind.markers[0]}")
     try:
+        for module, reason in config.unreadable.items():
+            if "visual" in module or "vision" in module:
+                raise DisaggError(f"{module}: {reason}")
         given = _given(config.outer, kind)
         options = {
             name: _checked(name, given.get(name, usual), usual) for name, usual in kind.defaults.items()

@@ -17,7 +17,7 @@ ROWS = {
         },
         ignores=f"""
         scale_factor pixel_shuffle_factor image_seq_len perceiver_config neftune_noise_alpha
-        _flash_attn_2_enabled {SAVED_EVERYWHERE}
+        _flash_attn_2_enabled _pad_token_id {SAVED_EVERYWHERE}
         """,
         tower=IDEFICS3,
     ),

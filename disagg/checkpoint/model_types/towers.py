@@ -99,7 +99,9 @@ GEMMA4 = TowerKind(
         "standardize": False,
     },
     {"hidden_activation": _TANH_GELU, "attention_bias": (False,), "rope_type": _AXIAL},
-    ignores="default_output_length global_head_dim max_position_embeddings",
+    ignores="""
+    default_output_length global_head_dim max_position_embeddings image_seq_length video_seq_length
+    """,
     mean=(0.0, 0.0, 0.0),
     std=(1.0, 1.0, 1.0),
     normalizes=False,

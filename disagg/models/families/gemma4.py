@@ -1,7 +1,7 @@
 """Gemma 4's text model: Gemma 3's blocks, with wider heads in the full layers and a scalar after each layer.
 
 The last layers may read earlier layers' K and V. A model may have experts beside each MLP, or per-layer
-embeddings. The vision and audio towers are not read.
+embeddings. The audio tower is not read.
 """
 
 from collections.abc import Iterator

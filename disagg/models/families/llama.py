@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the many models with their layout, such as SmolLM2."""
+"""Llama 2 and 3, and the many models with their layout, such as SmolLM2 and Idefics3's text model."""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,6 @@
 """Qwen4, dense or with experts: Qwen3.5's layers over hyper-connections, with an indexer in each attention.
 
-A mixture may add n-gram embeddings before some layers. No vision tower or prediction layer is read.
+A mixture may add n-gram embeddings before some layers. No prediction layer is read.
 """
 
 from collections.abc import Iterator

@@ -18,6 +18,8 @@ def their_config(model_type):
     """Returns transformers' config of this type, for a config.json that leaves every option out."""
     if model_type == "mistral3":  # without a `text_config`, it would have the sizes of one published model
         return transformers.AutoConfig.for_model(model_type, text_config=transformers.MistralConfig())
+    if model_type == "idefics3":  # likewise
+        return transformers.AutoConfig.for_model(model_type, text_config={"model_type": "llama"})
     # Kimi K2's publisher uses DeepSeek-V3's class, and transformers has none of its own.
     return transformers.AutoConfig.for_model("deepseek_v3" if model_type == "kimi_k2" else model_type)
 

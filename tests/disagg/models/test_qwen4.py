@@ -111,11 +111,12 @@ def test_a_table_takes_no_memory_of_a_worker_and_no_time_of_a_step(default_confi
     assert sizing.weight_bytes(spec, with_table) - sizing.weight_bytes(spec, plain) == 2 * projections
 
 
-def test_every_rank_is_charged_for_the_mixers_the_indexers_and_the_routers(default_config):
+def test_every_rank_is_charged_for_the_mixers_the_indexers_the_routers_and_the_tower(default_config):
     config = default_config("qwen4_moe")
     whole = [each for each in outline(config).matrices if "_mix_" in each.name or "_inject_" in each.name]
     whole += [each for each in outline(config).matrices if ".indexer." in each.name]
     whole += [each for each in outline(config).matrices if each.name.endswith("gate")]
+    whole += [each for each in outline(config).matrices if ".visual." in each.name]
     one, four = (WorkerSpec(id="", role="decode", model="", tp=tp, options=EngineOptions()) for tp in (1, 4))
     added = sizing.weight_bytes(four, config) - sizing.weight_bytes(one, config)
     assert added == 3 * 2 * sum(each.elements for each in whole) > GIB

@@ -205,6 +205,18 @@ def test_a_quantized_checkpoints_tower_loads_as_it_is_stored(pictured, tmp_path,
     assert (quantized - plain).norm() < 0.05 * plain.norm()
 
 
+def test_a_tower_in_a_format_that_we_lack_is_left_out(pictured):
+    def config(module):
+        layers = {"model.layers.0.mlp.up_proj": {"quant_algo": "FP8"}, module: {"quant_algo": "MXFP8"}}
+        declared = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        return Config(folder, read_json(folder / "config.json") | {"quantization_config": declared})
+
+    folder = pictured("qwen3_5")
+    assert read_vision(config("mtp.fc")) == read_vision(Config(folder))
+    with pytest.raises(UnsupportedTower, match=r"blocks.0.attn.qkv: .*MXFP8"):
+        read_vision(config("model.visual.blocks.0.attn.qkv"))
+
+
 def test_the_start_warns_of_a_tower_that_is_not_loaded(pictured, caplog):
     overrides = json.dumps({"vision_config": {"hidden_act": "relu"}})
     read_facts(Checkpoint("tiny", pictured("qwen3_5"), files=FileOptions(hf_overrides=overrides)))
