@@ -67,8 +67,8 @@ def _blocks(load: Loader, vision: Vision) -> Iterator[Layer]:
         layer = load / f"encoder.layers.{index}"
         names = "input", "post_attention", "pre_feedforward", "post_feedforward"
         norms = [layer.norm(f"{name}_layernorm", vision["hidden_size"]) for name in names]
-        yield partial(block, _attention(layer / "self_attn", vision), *norms[:2])
-        yield partial(block, _mlp(layer / "mlp", vision), *norms[2:])
+        yield partial(block, _attention(layer / "self_attn", vision), norms[0], norms[1])
+        yield partial(block, _mlp(layer / "mlp", vision), norms[2], norms[3])
 
 
 def _attention(load: Loader, vision: Vision) -> _Inner:
