@@ -89,10 +89,11 @@ class Residents(dict[int, Resident]):
             rules, salt, prompt = sibling.rules.for_sibling(output), sibling.salt, sibling.prompt
             images = sibling.images
         else:
-            if images := setup.images:
+            salt, images = setup.params.cache_salt, setup.images
+            if images:
                 setup = structs.replace(setup, history=self.in_vocabulary(setup.history))
             prompt, output = setup.history[: setup.num_prompt], setup.history[setup.num_prompt :]
-            rules, salt = Rules(setup, self._vocab_size), setup.params.cache_salt
+            rules = Rules(setup, self._vocab_size)
         resident = Resident(item.sequence, self._free.pop(), rules, salt, setup.num_prompt, prompt, output)
         resident.images = images
         self[item.sequence] = resident

@@ -75,6 +75,7 @@ class Shape(NamedTuple):
             chunked=self.chunked,
             trial=trial if drafts else None,
             rotary_offsets=offsets,
+            images=None,
         )
 
     @property

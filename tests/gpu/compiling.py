@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from cache_manager import KVPool
 from disagg.kernels.hyper import Injection
+from disagg.kernels.images import Offset
 from disagg.kernels.interface import AttentionSpec, DeltaSpec, LatentSpec
 from disagg.kernels.ngram import GateSpec, Hashing
 from disagg.kernels.sparse import IndexSpec
@@ -256,6 +257,7 @@ def launch_sparse_attention(dtype):
     sparse, weight = TritonKernels(dtype, META).sparse, empty(128, dtype=torch.float32)
     index = IndexSpec(4, 128, 4, 512, 16, empty(9, 2, 32, dtype=torch.float32), weight, weight, 1e-6)
     batch = moved(make_batch([(5, 6), (0, 3)], [[0] * 1024] * 2), META)
+    batch = replace(batch, rotary_offsets=empty(4, Offset.WIDTH, dtype=torch.int32))
     qk, keys, recent = empty(4, 5 * 128), empty(9, 1, 1, 4 * 128), empty(2, 3, 128)
     chosen = sparse.select(sparse.pool_store(qk, index, keys, recent, batch), index, keys, batch)
     sparse.keep_recent(qk[:, -128:], recent, batch)
@@ -316,6 +318,9 @@ def launch_wide_heads_and_sinks(dtype):
     kernels, batch = TritonKernels(dtype, META), moved(make_batch([(5, 6), (0, 3)]), META)
     wide = AttentionSpec(16, 2, 512, 16, 1.0, None)
     kernels.attention(empty(4, 16 * 512), wide, empty(9, 2, 2, 16 * 512), batch)
+    bidirectional = AttentionSpec(16, 8, 256, 16, 1.0, None, window=512, bidirectional=True)
+    windowed = replace(batch, window_tables={512: batch.page_table})
+    kernels.attention(empty(4, 16 * 256), bidirectional, empty(9, 8, 2, 16 * 256), windowed)
     sinking = AttentionSpec(64, 8, 64, 16, 0.1, None, sinks=empty(64, dtype=torch.float32))
     kernels.attention(empty(4, 64 * 64), sinking, empty(9, 8, 2, 16 * 64), batch)
     kernels.pointwise.geglu(empty(4, 256), empty(4, 256, dtype=torch.float32))

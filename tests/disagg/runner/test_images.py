@@ -9,6 +9,7 @@ from msgspec import structs
 
 from disagg.errors import DisaggError
 from disagg.kernels.native.replay import Replays
+from disagg.kernels.torch_set import TorchKernels
 from disagg.protocol.images import TowerWork
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqSetup, Step
@@ -71,6 +72,22 @@ def test_ranks_match_transformers_and_each_other(pictured, tmp_path, name):
     first, second = on_ranks(2, tmp_path, lambda ranks: answer(*ready(folder, dtype="float32", ranks=ranks)))
     assert first == second
     assert worst_error(folder, make_prompt(folder), first) < 3e-4
+
+
+def test_deepstack_counts_once_where_the_ranks_sums_are_fused_into_norms(pictured, tmp_path, monkeypatch):
+    folder, fused = pictured("qwen3_vl"), []
+
+    def add_norm(self, x, addends, part, weight, eps):
+        fused.append(len(addends))
+        x += addends.sum(0)
+        part.zero_()
+        return self.rms_norm(x, weight, eps)
+
+    monkeypatch.setattr(TorchKernels, "add_norm", add_norm, raising=False)
+    monkeypatch.setattr(TorchKernels, "ordered_sum", lambda _, addends: addends.sum(0), raising=False)
+    choices, _ = on_ranks(2, tmp_path, lambda ranks: answer(*ready(folder, dtype="float32", ranks=ranks)))
+    assert fused
+    assert worst_error(folder, make_prompt(folder), choices) < 3e-4
 
 
 @pytest.mark.parametrize("name", KINDS)
