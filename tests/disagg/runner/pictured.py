@@ -26,6 +26,10 @@ class Prompt:
     pixels: list[Pixels]
     params: dict
 
+    @property
+    def ids(self):
+        return [IMAGE_TOKEN if token >= FIRST_IMAGE_TOKEN else token for token in self.tokens]
+
     def setup(self, output=()):
         made = driving.setup(len(self.tokens), [*self.tokens, *output], **self.params)
         return structs.replace(made, images=self.images)
@@ -126,11 +130,9 @@ def check_draft_positions(runner, prompt, monkeypatch):
     assert found == [[[text + done] * AXES, [pictured + done] * AXES] for done in range(2)]
 
 
-def worst_error(folder, prompt, choices):
-    """Returns how far the logprobs of `answer`'s tokens, and of the likeliest, are from transformers'."""
-    drawn = [choice.token for choice in choices[len(prompt.tokens) - 1 :]]
-    tokens = [IMAGE_TOKEN if token >= FIRST_IMAGE_TOKEN else token for token in prompt.tokens] + drawn
-    assert [choice.token for choice in choices] == tokens[1:]
+def reference_logprobs(folder, prompt, drawn):
+    """Returns transformers' logprobs after each token of a prompt, and of its answer `drawn`."""
+    tokens = prompt.ids + drawn
     model, ids = reference_model(folder), torch.tensor([tokens])
     inputs = reference_inputs(folder, prompt.pixels)
     if model.config.model_type != "idefics3":
@@ -144,7 +146,14 @@ def worst_error(folder, prompt, choices):
             model.config, *rest, inputs["mm_token_type_ids"]
         )
     with torch.no_grad():
-        logprobs = model(input_ids=ids, **inputs).logits[0].log_softmax(1)
+        return model(input_ids=ids, **inputs).logits[0].log_softmax(1)
+
+
+def worst_error(folder, prompt, choices):
+    """Returns how far the logprobs of `answer`'s tokens, and of the likeliest, are from transformers'."""
+    drawn = [choice.token for choice in choices[len(prompt.tokens) - 1 :]]
+    assert [choice.token for choice in choices] == prompt.ids[1:] + drawn
+    logprobs = reference_logprobs(folder, prompt, drawn)
     return max(
         abs(row[token].item() - logprob)
         for row, choice in zip(logprobs, choices, strict=False)
