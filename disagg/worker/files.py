@@ -12,6 +12,7 @@ from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.settings.options import WorkerSpec
 from disagg.worker import proposer
+from disagg.worker.image_sizing import max_image_tokens
 from disagg.worker.sizing import check_fits_largest_card, host_room
 
 
@@ -64,6 +65,15 @@ def _check_can_load(spec: WorkerSpec, config: Config) -> None:
     check_size(spec, config)
 
 
+def _holding_an_image(spec: WorkerSpec, config: Config) -> WorkerSpec:
+    """Returns the spec with a chunk that holds the largest image, if an image's tokens cannot be split."""
+    from disagg.models.image_tokens import is_bidirectional  # which imports torch
+
+    if not is_bidirectional(config) or (largest := max_image_tokens(spec, config)) <= spec.chunk:
+        return spec
+    return replace(spec, options=replace(spec.options, max_num_batched_tokens=largest))
+
+
 class ModelFiles:
     """A worker's model folder, with its config and identity.
 
@@ -75,6 +85,7 @@ class ModelFiles:
         [self.spec] = map(proposer.settle, fetch_for([spec], checkpoint))
         self.folder = folder = checkpoint.folder
         self.config = checkpoint.config()
+        self.spec = _holding_an_image(self.spec, self.config)
         if not spec.gpus:
             host_room(self.spec, self.config)
         self._stamp = None if spec.options.load_format == "dummy" else weights_stamp(folder)
