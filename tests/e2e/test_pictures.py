@@ -6,6 +6,7 @@ import anthropic
 import numpy as np
 import openai
 import pytest
+import tokenizers
 
 from disagg import LLM, SamplingParams
 from disagg.checkpoint.hub import fetch
@@ -13,7 +14,8 @@ from disagg.errors import InvalidRequestError
 from tests.disagg.api.test_agents import connect
 from tests.disagg.api.test_images import block, part, user
 from tests.e2e.cluster import run, serve
-from tests.pictures import saved, sign
+from tests.pictures import noise, saved, sign
+from tests.tiny.vision import IMAGE_END, IMAGE_START, IMAGE_TOKEN, make_vision_checkpoint
 
 QUESTION = "What word is written in the image?"
 TEXT = {"type": "text", "text": QUESTION}
@@ -89,3 +91,27 @@ def test_a_batch_reads_the_allowed_folder(smolvlm, tmp_path):
     results = {each["custom_id"]: each for each in map(json.loads, done.stdout.splitlines())}
     assert "hello" in results["sign.png"]["response"]["body"]["choices"][0]["message"]["content"].lower()
     assert "No such file" in results["missing.png"]["error"]["message"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])
+def test_a_hybrid_and_a_windowed_model_reuse_a_picture_for_another_question(family, tmp_path):
+    folder = make_vision_checkpoint(family, tmp_path)
+    # The last three tokens are the picture's. They become special tokens, as in a published tokenizer.
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    content, names = json.loads(tokenizer.to_str()), ["<end>", "<start>", "<pad>"]
+    kept = {piece: token for piece, token in content["model"]["vocab"].items() if token < IMAGE_END}
+    content["model"] |= {
+        "vocab": kept,
+        "merges": [m for m in content["model"]["merges"] if "".join(m) in kept],
+    }
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
+    tokenizer.add_special_tokens(names)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with LLM(folder, 0) as llm:
+        first, second = (
+            llm.chat(user(part(noise(64, 64)), question * 40), GREEDY)[0] for question in ("a", "b")
+        )
+    ids = first.prompt_token_ids
+    start, end = ids.index(IMAGE_START), ids.index(IMAGE_END)
+    assert ids[start + 1 : end] == [IMAGE_TOKEN] * 64
+    assert second.cached_tokens >= end - end % 16
