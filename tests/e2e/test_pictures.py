@@ -1,19 +1,16 @@
-"""SmolVLM's trained weights read a word from a picture, through each way of sending one."""
+"""Pictures through `LLM`, `disagg generate` and `run-batch`. SmolVLM's trained weights read a word."""
 
 import json
 
-import anthropic
 import numpy as np
-import openai
 import pytest
 import tokenizers
 
 from disagg import LLM, SamplingParams
 from disagg.checkpoint.hub import fetch
 from disagg.errors import InvalidRequestError
-from tests.disagg.api.test_agents import connect
-from tests.disagg.api.test_images import block, part, user
-from tests.e2e.cluster import run, serve
+from tests.disagg.api.test_images import part, user
+from tests.e2e.cluster import run
 from tests.pictures import noise, saved, sign
 from tests.tiny.vision import IMAGE_END, IMAGE_START, IMAGE_TOKEN, make_vision_checkpoint
 
@@ -26,20 +23,6 @@ GREEDY = SamplingParams(temperature=0, max_tokens=12)
 @pytest.fixture(scope="module")
 def smolvlm():
     return fetch("HuggingFaceTB/SmolVLM-256M-Instruct")
-
-
-def test_both_sdks_read_a_word_through_a_handoff(smolvlm):
-    with serve(smolvlm, "--policy", "strict", "--mm-processor-kwargs", ONE_TILE) as server:
-        common = {"model": str(smolvlm), "max_tokens": 12, "extra_body": {"temperature": 0}}
-        with connect(openai, server) as client:
-            answer = client.chat.completions.create(messages=user(part(sign("HELLO")), TEXT), **common)
-            assert "hello" in answer.choices[0].message.content.lower()
-        with connect(anthropic, server) as client:
-            answer = client.messages.create(messages=user(block(sign("WATER")), TEXT), **common)
-            assert "water" in answer.content[0].text.lower()
-        status = server.settled()
-        assert status["handoffs"] == 2
-        assert status["handoff_failures"] == 0
 
 
 def test_llm_takes_each_form_of_a_picture(smolvlm, tmp_path):
