@@ -30,7 +30,7 @@ class _Message(Open):
     reasoning: str | None = None
     reasoning_content: str | None = None
     # All the parts of a content that has pictures, until `Chat.place_pictures` makes them its text.
-    pictured_parts: Any = Field(None, exclude=True)
+    pictured_parts: Any = Field(default=None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod

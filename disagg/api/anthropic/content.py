@@ -85,13 +85,12 @@ class Image(Marked):
     from_tool: bool = False
 
     def part(self) -> Json:
+        url = None
         match self.source:
             case {"type": "base64", "data": str(data)}:
                 url = f"data:;base64,{data}"  # the file says what its format is
-            case {"type": "url", "url": str(url)}:
-                pass
-            case _:
-                url = None
+            case {"type": "url", "url": str(given)}:
+                url = given
         return self._part("") | picture_part("image", url, from_tool=self.from_tool)
 
 
