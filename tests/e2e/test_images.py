@@ -140,7 +140,7 @@ def draws(outputs):
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4_moe"])
 def test_the_same_bits_alone_batched_cached_with_drafts_and_after_a_death(name, tmp_path):
     model = make_vision_checkpoint(name, tmp_path)
-    params = SamplingParams(max_tokens=60, ignore_eos=True, logprobs=1, seed=3, n=2, temperature=0.3)
+    params = SamplingParams(max_tokens=200, ignore_eos=True, logprobs=1, seed=3, n=2, temperature=0.3)
     with LLM(model, prefill=0, num_pages=256) as llm:
         expected = [draws(llm.generate(each, params))[0] for each in prompts("alone")]
         [scored] = llm.generate(prompts("scored")[1], SamplingParams(max_tokens=1, prompt_logprobs=0))
