@@ -22,9 +22,9 @@ class Attachment(NamedTuple):
     field: str = "messages"
 
 
-def picture_part(kind: str, source: object, *, from_tool: bool = False) -> Json:
+def picture_part(kind: str, source: object, *, from_tool: bool = False, field: str = "messages") -> Json:
     """Returns a picture's part in its one form, into which each API translates its own."""
-    return {"type": _PICTURE, "text": "", "attachment": Attachment(source, kind, from_tool)}
+    return {"type": _PICTURE, "text": "", "attachment": Attachment(source, kind, from_tool, field)}
 
 
 def is_picture(part: Json) -> bool:

@@ -40,8 +40,8 @@ def as_notes(attachments: Sequence[Attachment], reason: str) -> list[Loaded]:
     for attachment in attachments:
         if not attachment.from_tool:
             raise InvalidRequestError(
-                f"an image cannot be read: {reason}. The server takes only text, so describe the image in "
-                "words or leave it out",
+                f"{attachment.field}: an image cannot be read: {reason}. The server takes only text, so "
+                "describe the image in words or leave it out",
                 attachment.field,
             )
     return [left_out(each.kind, "this model reads only text") for each in attachments]

@@ -450,7 +450,9 @@ def test_every_part_of_a_content(server):
         if kind in texts:
             assert "word" in work(server, input=[message])[0]
         else:
-            assert "as input_text" in ask(server, input=[message])[1]["error"]["message"]
+            error = ask(server, input=[message])[1]["error"]
+            assert ("no vision tower" if kind == "input_image" else "as input_text") in error["message"]
+            assert error["param"] == "input"
             assert f"[{kind}: left out" in work(server, input=[*HI, result])[0]
     data = "data:text/plain;base64," + base64.b64encode(b"Buy milk.").decode()
     file = {"type": "input_file", "filename": "notes.txt", "file_data": data}

@@ -72,7 +72,7 @@ def _chat_content(content: object, *, from_tool: bool = False) -> object:
         part = given if isinstance(given, dict) else {"text": given}
         marks = {mark: part[mark] for mark in _MARKS if mark in part}
         if part.get("type") == "input_image":
-            parts.append(picture_part("input_image", _url_of(part)) | marks)
+            parts.append(picture_part("input_image", _url_of(part), field="input") | marks)
             continue
         if not isinstance(text := _text_of(part), str):
             if not from_tool:
@@ -152,7 +152,7 @@ class _Hosted(Open):
         if "call_id" in self._fields and not self.type.endswith("_output"):
             return None
         if self.type == "computer_call_output":
-            return [picture_part(self.type, _url_of(self._fields.get("output")))]
+            return [picture_part(self.type, _url_of(self._fields.get("output")), field="input")]
         if self.type in _PICTURES:
             return left_out(self.type)
         found = [value for name, value in self._fields.items() if name in _OUTCOMES]
