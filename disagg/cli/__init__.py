@@ -37,6 +37,7 @@ _BENCHMARKS = {
     "transfer": ("disagg.bench.transfer:command", "Time each transport, and the bare library under it."),
     "serve": ("disagg.bench.serve:command", "Measure and compare OpenAI servers."),
     "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
+    "images": ("disagg.bench.images:command", "Time a picture's first token, and a stream beside pictures."),
     "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain a server's processes under load."),
     "isolation": (
         "disagg.bench.isolation:command",

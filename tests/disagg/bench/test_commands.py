@@ -54,6 +54,13 @@ def test_chaos(hybrid_model):
     assert re.search("cut with their front end [1-4] ", table)
 
 
+def test_images():
+    one_tile = "--mm-processor-kwargs", '{"do_image_splitting": false}'
+    table = output_of("images", *one_tile, "--repeats", 1, "--photographs", 1)
+    for row in ("First token", "second question", "decompression bomb", "beside 1 photographs"):
+        assert re.search(rf"{row} │ [\d.]+ │", table), table
+
+
 def test_isolation():
     done = run(
         "bench", "isolation", "--only", "streamed 128 times", "--cases", 1
