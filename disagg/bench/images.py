@@ -27,7 +27,7 @@ _QUESTIONS = "What does this picture show?", "Which colours does it have?"
 _SCREEN, _CAMERA = (1280, 720), (4032, 3024)  # widths and heights
 _CHAT = "/v1/chat/completions"
 _STREAM_TOKENS = 512
-_FIRST, _SECOND = "First token", "First token of a second question"
+_FIRST, _SECOND, _PEER = "First token", "First token of a second question", "transformers in"
 
 # Takes a picture's file and a question, and returns when it has the answer's first token.
 Peer = Callable[[bytes, str], object]
@@ -56,7 +56,7 @@ def command(
 
     async def measure(url: str) -> dict[str, float]:
         peers = {
-            f"transformers in {dtype}": _transformers(model, dtype, json.loads(mm_processor_kwargs))
+            f"{_PEER} {dtype}": _transformers(model, dtype, json.loads(mm_processor_kwargs))
             for dtype in transformers or ()
         }
         async with open_session(None) as session:
@@ -71,7 +71,7 @@ def command(
             raise DisaggError(f"{failures} hand-offs failed")
     table = Table("", "Seconds", "Over the first token")
     for name, value in figures.items():
-        ratio = f"{value / figures[_FIRST]:.3f}" if name in (_SECOND, *peers) else ""
+        ratio = f"{value / figures[_FIRST]:.3f}" if name == _SECOND or name.startswith(_PEER) else ""
         table.add_row(name, f"{value:.3f}", ratio)
     Console().print(table)
 
@@ -82,7 +82,7 @@ def _transformers(model: str, dtype: str, settings: dict[str, Any]) -> Peer:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    processor = transformers.AutoProcessor.from_pretrained(model, **settings)  # type: ignore[no-untyped-call]
+    processor = transformers.AutoProcessor.from_pretrained(model, **settings)
     network = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
 
     def first_token(file: bytes, question: str) -> object:
