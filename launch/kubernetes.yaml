@@ -48,9 +48,10 @@ spec:
       containers:
         - name: frontend
           image: disagg
-          args: [frontend, Qwen/Qwen3.5-0.8B, --host, 0.0.0.0, --port, "8000", --router, "disagg-control:7100"]
+          args: [frontend, Qwen/Qwen3.5-0.8B, --host, 0.0.0.0, --port, "8000", --router, "disagg-control:7100",
+                 --mm-processor-cache-gb, "1"]
           resources:
-            requests: {cpu: 1, memory: 1Gi}
+            requests: {cpu: 1, memory: 4Gi} # with room for decoded images
           envFrom:
             - secretRef: {name: disagg}
           # It stays ready for as long as requests wait for the next router: --worker-wait, 60 s.
@@ -78,11 +79,14 @@ spec:
       containers:
         - name: router
           image: disagg
-          args: [router, Qwen/Qwen3.5-0.8B, --host, 0.0.0.0, --port, "8000", --control, "0.0.0.0:7100"]
+          args: [router, Qwen/Qwen3.5-0.8B, --host, 0.0.0.0, --port, "8000", --control, "0.0.0.0:7100",
+                 --advertise, $(POD_IP), --mm-processor-cache-gb, "0"]
           resources:
             requests: {cpu: 1, memory: 1Gi}
           envFrom:
             - secretRef: {name: disagg}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           startupProbe:
             httpGet: {path: /metrics, port: 8000}
             failureThreshold: 30

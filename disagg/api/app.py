@@ -16,6 +16,7 @@ from urllib.parse import quote
 from pydantic_core import to_json
 from starlette import routing
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -243,7 +244,13 @@ class Api:
             checked = frontend.check(prompt, params, grammar, turn, request.scope["tenant"])
             return self._fitted([checked], form), form
 
-        body, asked, rendering, kept, held = await self._read(request, begin)
+        try:
+            body, asked, rendering, kept, held = await self._read(request, begin)
+        except HTTPException as error:
+            if error.status_code != 413 or not frontend.pictures:
+                raise
+            # Screenshots may fill a body before they fill the context. A 413 would end an agent's session.
+            raise frontend.too_long(f"the prompt is too long: {error.detail}", "messages") from None
         rendered, loaded = await self._rendered(request, body, rendering, asked.cache_salt, decode=True)
         size = len(rendered.text) + count_tokens(loaded)
         turn, prompt, writing = await stay.run(encode, size)
@@ -266,8 +273,8 @@ class Api:
         if rendering:
             return await stay.wait(rendering), []
         assert frontend.pictures
-        check = frontend.check_picture_tokens if decode else None
-        loading = frontend.pictures.load(chat.attachments(), check, request.scope["tenant"] + salt, stay)
+        scope, kwargs = request.scope["tenant"] + salt, chat.mm_processor_kwargs
+        loading = frontend.pictures.load(chat.attachments(), kwargs, scope, stay, decode=decode)
         loaded = await stay.wait(asyncio.create_task(loading))
         return await stay.wait(await stay.run(lambda: stay.own(frontend.render(chat, loaded)))), loaded
 

@@ -73,6 +73,7 @@ class Chat(ToolUse, ThinkingFields):
     add_special_tokens: bool = False
     chat_template_kwargs: Json = Field({})
     documents: list[dict[str, str]] = Field([], fail_fast=True)
+    mm_processor_kwargs: Json = Field({})
 
     def attachments(self) -> list[Attachment]:
         """Returns the chat's pictures. If it has any, `place_pictures` must come before `render`."""
@@ -115,9 +116,8 @@ class Chat(ToolUse, ThinkingFields):
             parser.fit_chat(messages, variables, template.source)
         rendered = renderer.render(template, messages, variables, markup)
         last = self.messages[-1]
-        self.messages = [
-            _Message(role=last.role, content=without_flags(last.content or ""))
-        ]  # kept for `echo`
+        # Only the last message is kept, for `echo`.
+        self.messages = [_Message(role=last.role, content=without_flags(last.content or ""))]
         self.chat_template_kwargs, self.documents = {}, []
         return rendered
 

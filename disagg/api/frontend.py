@@ -23,7 +23,6 @@ from disagg.errors import (
     overloaded,
 )
 from disagg.images.expansion import Expansion
-from disagg.images.families import processor_for
 from disagg.protocol.frontend import GetStatus
 from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
@@ -59,8 +58,7 @@ class FrontEnd:
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
         self.why_no_pictures = why_no_pictures(checkpoint, options)
-        processor = None if self.why_no_pictures else processor_for(checkpoint)
-        self.pictures = processor and Pictures(processor, self.tokenizer, options)
+        self.pictures = None if self.why_no_pictures else Pictures(checkpoint, self.tokenizer, options, self)
 
     def close(self) -> None:
         """Ends the sandboxes' processes."""
@@ -95,7 +93,7 @@ class FrontEnd:
                 return pool + 1, f", because the pool holds {pool} (raise --num-pages)"
         return context, ""
 
-    def _too_long(self, cause: str, field: str) -> ContextLengthError:
+    def too_long(self, cause: str, field: str) -> ContextLengthError:
         """Returns the error for a request that exceeds the context length.
 
         Clients recognize this error by its wording: "prompt is too long" is Anthropic's, and the last
@@ -104,11 +102,6 @@ class FrontEnd:
         limit, hint = self._limit()
         rule = f"This model's maximum context length is {limit} tokens, the answer included{hint}"
         return ContextLengthError(f"{cause}. {rule}", field)
-
-    def check_picture_tokens(self, count: int) -> None:
-        """Refuses a request whose pictures alone fill the context."""
-        if count >= self.max_model_len:
-            raise self._too_long(f"the prompt is too long: its images alone have {count} tokens", "prompt")
 
     def render(
         self, chat: Chat, loaded: Sequence[Loaded], tokenizer: Tokenizer | None = None
@@ -169,7 +162,7 @@ class FrontEnd:
         keep, tokens = self._kept_tokens(params), prompt
         if isinstance(tokens, str):
             if self.tokenizer.exceeds(tokens, limit := max(self.max_model_len, MAX_TOKENIZED if keep else 0)):
-                raise self._too_long(f"the prompt is too long: it has more than {limit} tokens", "prompt")
+                raise self.too_long(f"the prompt is too long: it has more than {limit} tokens", "prompt")
             tokens = self.tokenizer.encode(tokens, add_special_tokens)
         if keep is None or len(tokens) <= keep:
             return tokens
@@ -209,7 +202,7 @@ class FrontEnd:
             raise InvalidRequestError("the prompt is empty", "prompt")
         room = self.max_model_len - len(prompt)
         if room < 1:
-            raise self._too_long(f"the prompt is too long: it has {len(prompt)} tokens", "prompt")
+            raise self.too_long(f"the prompt is too long: it has {len(prompt)} tokens", "prompt")
         vocabulary, bad_words = self.facts.vocab_size, self._bad_words(params.bad_words)
         for name, ids in (
             ("prompt", prompt),
@@ -223,7 +216,7 @@ class FrontEnd:
         for name in ("max_tokens", "min_tokens"):
             if (more := getattr(params, name) or 0) > room:
                 fit = f"only {room} tokens fit after the prompt's {len(prompt)}"
-                raise self._too_long(f"{name} is too large: it is {more}, and {fit}", name)
+                raise self.too_long(f"{name} is too large: it is {more}, and {fit}", name)
         form = turn.form if turn else AnswerForm()
         # With a grammar, EOS ends the answer despite `ignore_eos`, since no token can follow a grammar's end.
         ends = () if params.ignore_eos and not grammar else self.facts.eos_token_ids

@@ -207,7 +207,9 @@ class Intake:
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
-            raise HTTPException(413, f"the body is over the limit of {self._max_bytes} bytes")
+            raise HTTPException(
+                413, f"the body is over the limit of {self._max_bytes} bytes (--max-body-bytes)"
+            )
 
     def _parse(self, body: bytes, interpret: Callable[[bytes], T]) -> T:
         """Returns `interpret(body)`. A large body first waits for its `ParsingShare`.

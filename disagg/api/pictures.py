@@ -1,7 +1,9 @@
 """`Pictures`: loads a request's pictures within a front end's limits, and puts them into its prompt."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 from disagg.api.chat_parts import Attachment, left_out
 from disagg.api.intake import Stay
@@ -9,8 +11,9 @@ from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.vision import NoTower, read_vision
 from disagg.errors import InvalidRequestError
 from disagg.images.expansion import Expansion
+from disagg.images.families import Processors
 from disagg.images.library import Library, Picture
-from disagg.images.processor import Processor
+from disagg.images.processor import Json, Processor
 from disagg.images.sources import Sources, is_fetched
 from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
@@ -19,6 +22,15 @@ from disagg.text.pictured_template import Markup
 MAX_FETCHED_BYTES = 128 << 20  # of the files that one request names by URL, and that are not yet decoded
 
 Loaded = Picture | str  # a picture, or the note that the model is shown in its place
+
+
+class Context(Protocol):
+    """The limit on a prompt's length, and the error on which agents shorten their history."""
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    def too_long(self, cause: str, field: str) -> InvalidRequestError: ...
 
 
 def why_no_pictures(checkpoint: Checkpoint, options: FrontEndOptions) -> str:
@@ -53,39 +65,48 @@ class Pictures:
     `load` must run on the front end's event loop. Any thread may call the other methods.
     """
 
-    def __init__(self, processor: Processor, tokenizer: Tokenizer, options: FrontEndOptions) -> None:
-        self._processor, self._tokenizer, self._options = processor, tokenizer, options
-        self._sources, self.library = Sources(options), Library(processor, options)
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, options: FrontEndOptions, context: Context
+    ) -> None:
+        self._processors = Processors(checkpoint, read_vision(checkpoint.config()))
+        self._tokenizer, self._options, self._context = tokenizer, options, context
+        self._sources, self.library = Sources(options), Library(options)
 
     @property
     def markup(self) -> Markup:
         """How a chat's text spells a picture."""
-        spelling, token = self._tokenizer.spelling, self._processor.placeholder
+        spelling, processor = self._tokenizer.spelling, self._processors.default
+        token = processor.placeholder
         if not spelling(token):
             raise InvalidRequestError(f"the model's tokenizer lacks its image token, {token}", "messages")
-        return Markup(spelling(token), "".join(map(spelling, self._processor.markup)))
+        return Markup(spelling(token), "".join(map(spelling, processor.markup)))
 
     async def load(
         self,
         attachments: Sequence[Attachment],
-        check_tokens: Callable[[int], None] | None,
+        kwargs: Json,
         scope: str = "",
         stay: Stay | None = None,
+        *,
+        decode: bool = True,
     ) -> list[Loaded]:
         """Returns each attachment's picture. One of a tool's that cannot be read becomes a note.
 
-        Nothing is decoded until every header has been read, and `check_tokens` has accepted the pictures'
-        count of tokens. Without `check_tokens`, they are only measured. Requests share decoded pictures if
-        they have the same `scope`. A `stay` is charged for the files that are fetched, and for the pixels.
+        Nothing is decoded until every header has been read, and the pictures are known to fit the context.
+        `kwargs` are the request's `mm_processor_kwargs`. Requests share decoded pictures if they have the
+        same `scope`. A `stay` is charged for the files that are fetched, and for the pixels.
         """
+        context, field = self._context, attachments[0].field
         if (count := len(attachments)) > (limit := self._options.max_images):
-            problem = f"the request has {count} images, and the limit is {limit} (--limit-mm-per-prompt)"
-            raise InvalidRequestError(problem, attachments[0].field)
-        loaded = await self._measure(attachments, scope, stay)
+            cause = f"it has {count} images, and the limit is {limit} (--limit-mm-per-prompt)"
+            raise context.too_long(f"the prompt is too long: {cause}", field)
+        processor = await asyncio.to_thread(self._processors.for_request, kwargs)
+        loaded = await self._measure(attachments, processor, scope, stay)
         pictures = {index: each for index, each in enumerate(loaded) if isinstance(each, Picture)}
-        if not check_tokens:
+        if not decode:
             return loaded
-        check_tokens(count_tokens(loaded))
+        if (count := count_tokens(loaded)) >= context.max_model_len:
+            raise context.too_long(f"the prompt is too long: its images alone have {count} tokens", field)
         if stay:
             nbytes = sum({each.key: each.plan.nbytes for each in pictures.values()}.values())
             await stay.pixels.wait_for(nbytes, self._options.body_timeout, "these images' pixels")
@@ -97,7 +118,7 @@ class Pictures:
         return loaded
 
     async def _measure(
-        self, attachments: Sequence[Attachment], scope: str, stay: Stay | None
+        self, attachments: Sequence[Attachment], processor: Processor, scope: str, stay: Stay | None
     ) -> list[Loaded]:
         """Gets each attachment's file, and reads its header."""
         options, fetched = self._options, 0
@@ -111,7 +132,11 @@ class Pictures:
                 charged = stay and is_fetched(attachment.source)
                 if charged and fetched > MAX_FETCHED_BYTES:
                     raise InvalidRequestError(f"the URLs before it have over {MAX_FETCHED_BYTES:,} new bytes")
-                picture = await self.library.measure(await self._sources.read(attachment.source), scope)
+                encoded = await self._sources.read(attachment.source)
+                picture = await self.library.measure(encoded, processor, scope)
+                # No shortening of its history would let an agent get past such a picture.
+                if attachment.from_tool and (count := picture.plan.num_tokens) >= self._context.max_model_len:
+                    raise InvalidRequestError(f"its {count} tokens do not fit the model's context")
                 if charged and picture.encoded and picture.key not in distinct:
                     fetched += picture.encoded.nbytes
                 loaded[index] = distinct.setdefault(picture.key, picture)
@@ -124,7 +149,7 @@ class Pictures:
 
         `numbers` is the `pictures` of a chat's `Rendered`. Without it, each placeholder is the next picture.
         """
-        processor = self._processor
+        processor = self._processors.default
         places = [place for place, token in enumerate(tokens) if token == processor.placeholder]
         if numbers is None:
             numbers = {number: number for number in range(len(loaded))}

@@ -34,7 +34,9 @@ class HttpServer:
         options, pid = spec.options, os.getpid()
         hello = Attach(frontend_name(socket.gethostname(), pid), spec.model, pid)
         self._timeout, self._patience = options.shutdown_timeout, options.body_timeout
-        self._client = RouterClient(spec.router, spec.key, hello, options.worker_wait)
+        self._client = RouterClient(
+            spec.router, spec.key, hello, options.worker_wait, advertise=spec.advertise
+        )
         self.frontend = FrontEnd(hub.resolve(spec.folder, None, spec.files), self._client, options)
         if pictures := self.frontend.pictures:
             pictures.library.sandbox.start()  # so that the first picture does not wait for Pillow's import

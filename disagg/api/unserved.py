@@ -19,7 +19,7 @@ IGNORED = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
     # Options of things that never happen here: refusals by policy, hosted tools, drawing, beam search
     *("fallbacks", "fallback_credit_token", "max_tool_calls", "image", "length_penalty", "early_stopping"),
-    # Options of vLLM's image processor. Here the server's --mm-processor-kwargs size every image.
+    # vLLM's options for media. Every route that takes images serves `mm_processor_kwargs`.
     *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
     "context_management",  # allows a server to shorten the history, which this server never does
     "verbosity",  # a hint that only OpenAI's models were trained on

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from disagg import cluster_key, net
-from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
+from disagg.cli.flags import (
+    AdminKey,
+    Advertise,
+    Given,
+    KeyFile,
+    Model,
+    Revision,
+    ServerKeys,
+    api_keys,
+    with_flags,
+)
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
 from disagg.settings.options import FileOptions, FrontEndOptions
@@ -21,6 +31,7 @@ def command(
     api_key: ServerKeys = None,
     admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
+    advertise: Advertise = None,
     revision: Revision = None,
     *,
     server: Given,
@@ -30,6 +41,6 @@ def command(
     configure_logging("supervisor", logging.INFO)
     net.split_address(router)
     keys = cluster_key.find(cluster_key_file), api_keys(api_key, admin_key)
-    service = Server(model, revision, FileOptions(**files), FrontEndOptions(**server), *keys)
+    service = Server(model, revision, FileOptions(**files), FrontEndOptions(**server), *keys, advertise)
     logging.getLogger(__name__).info("listening at %s; joining %s", service.url, router)
     service.join(router, lambda _: print(f"Serving {model} at {service.url}", flush=True))

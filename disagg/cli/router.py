@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from disagg import cluster_key, net
-from disagg.cli.flags import AdminKey, Given, KeyFile, Model, Revision, ServerKeys, api_keys, with_flags
+from disagg.cli.flags import (
+    AdminKey,
+    Advertise,
+    Given,
+    KeyFile,
+    Model,
+    Revision,
+    ServerKeys,
+    api_keys,
+    with_flags,
+)
 from disagg.launcher.server import Server
 from disagg.logs import configure_logging
 from disagg.protocol.frontend import ServerState
@@ -22,6 +32,7 @@ def command(
     api_key: ServerKeys = None,
     admin_key: AdminKey = None,
     cluster_key_file: KeyFile = None,
+    advertise: Advertise = None,
     revision: Revision = None,
     *,
     server: Given,
@@ -32,7 +43,8 @@ def command(
     server.setdefault("control", net.DEFAULT_CONTROL)
     settings = ServerOptions(**server)
     key = net.control_key(server["control"], cluster_key.given(cluster_key_file))
-    service = Server(model, revision, FileOptions(**files), settings, key, api_keys(api_key, admin_key))
+    keys = api_keys(api_key, admin_key)
+    service = Server(model, revision, FileOptions(**files), settings, key, keys, advertise)
 
     def ready(state: ServerState, address: str) -> None:
         print(f"Workers can join at {address}\nServing {model} at {service.url}", flush=True)

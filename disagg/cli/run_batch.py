@@ -33,14 +33,8 @@ _Settings = dataclasses.make_dataclass(
 _ANSWER_FLAGS = {
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "seed"),
     *("dtype", "quantization", "kv_cache_dtype", "load_format", "hf_overrides"),
-    *(
-        "language_model_only",
-        "mm_processor_kwargs",
-        "limit_mm_per_prompt",
-        "max_image_bytes",
-        "max_image_pixels",
-    ),
-    *("allowed_media_domains", "allowed_local_media_path"),
+    *("language_model_only", "mm_processor_kwargs", "limit_mm_per_prompt"),
+    *("max_image_bytes", "max_image_pixels", "allowed_media_domains", "allowed_local_media_path"),
 }
 
 

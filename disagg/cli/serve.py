@@ -95,9 +95,8 @@ def command(
             key = net.control_key(joinable, key)
         else:  # no other command will join, so a random key needs no file
             key = key or secrets.token_bytes(32)
-        service = Server(
-            topology.model, topology.revision, topology.files, settings, key, api_keys(api_key, admin_key)
-        )
+        keys = api_keys(api_key, admin_key)
+        service = Server(topology.model, topology.revision, topology.files, settings, key, keys, advertise)
 
         def ready(state: ServerState, address: str) -> None:
             print(launch.layout)

@@ -5,9 +5,10 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
+from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from disagg.errors import InvalidRequestError
 from disagg.images.processor import Plan, Size
@@ -72,28 +73,25 @@ def decode(encoded: Encoded, plan: Plan) -> list[Tile]:
 def load_service(max_pixels: int) -> Callable[[tuple[Encoded, Plan | None]], Size | list[Tile]]:
     """Returns a sandbox's service, which decodes a picture that has a plan, and measures one without."""
     Image.init()  # imports the formats' modules before any job is timed
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor may write megabytes of XMP
 
     def serve(job: tuple[Encoded, Plan | None]) -> Size | list[Tile]:
         encoded, plan = job
-        # Pillow refuses twice this many pixels. It does so before it fills the canvas of a GIF that it opens.
-        Image.MAX_IMAGE_PIXELS = None if plan else max_pixels
+        # Pillow refuses twice this many pixels when it opens a file, and before it fills a GIF's canvas.
+        Image.MAX_IMAGE_PIXELS = None if plan else (max_pixels + 1) // 2
         try:
             return decode(encoded, plan) if plan else measure(encoded)
         except Image.DecompressionBombError:
-            raise too_many_pixels(f"over {2 * max_pixels:,}", max_pixels) from None
+            raise InvalidRequestError(f"it has over {max_pixels:,} pixels (--max-image-pixels)") from None
 
     return serve
-
-
-def too_many_pixels(count: str, limit: int) -> InvalidRequestError:
-    return InvalidRequestError(f"it has {count} pixels, and the limit is {limit:,} (--max-image-pixels)")
 
 
 def _open(encoded: Encoded) -> Image.Image:
     data = encoded.data
     if encoded.form == "base64":
         # The decoder skips line breaks and surplus padding, so a text that lacks its padding is read too.
-        data = binascii.a2b_base64(data.translate(_URL_SAFE) + b"==")
+        data = binascii.a2b_base64(unquote_to_bytes(data).translate(_URL_SAFE) + b"==")
     return Image.open(io.BytesIO(data), formats=("PPM",) if encoded.form == "bitmap" else _FORMATS)
 
 

@@ -2,11 +2,13 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 
 from disagg.checkpoint.config import read_json
 from disagg.checkpoint.hub import Checkpoint
-from disagg.checkpoint.vision import find_vision
+from disagg.checkpoint.vision import Vision, find_vision
+from disagg.errors import DisaggError, InvalidRequestError
 from disagg.images.gemma4 import Gemma4Processor
 from disagg.images.idefics3 import Idefics3Processor
 from disagg.images.processor import Json, Processor, Settings
@@ -20,22 +22,56 @@ _PROCESSORS: dict[str, type[Processor]] = {
     "idefics3": Idefics3Processor,
 }
 
+# Qwen's examples send these options of video with every request, also with one that has only images.
+_OF_VIDEO = {"fps", "do_sample_frames", "num_frames", "min_frames", "max_frames", "videos_kwargs"}
+
 log = logging.getLogger(__name__)
 
 
+class Processors:
+    """A vision model's processors: the server's `default`, and those with a request's own settings."""
+
+    def __init__(self, checkpoint: Checkpoint, vision: Vision) -> None:
+        self._make = partial(
+            _PROCESSORS[vision.module], vision, Settings(checkpoint.config().outer, "config.json")
+        )
+        changes = _flattened(json.loads(checkpoint.files.mm_processor_kwargs or "{}"))
+        self._table = _changed(_published(checkpoint.folder), changes)
+        where = "preprocessor_config.json" + (" with mm_processor_kwargs" if changes else "")
+        self.default = self._make(settings := Settings(self._table, where))
+        if unread := changes.keys() - settings.read:
+            log.warning("mm_processor_kwargs has options that we ignore: %s", sorted(unread))
+
+    def for_request(self, kwargs: Json) -> Processor:
+        """Returns the processor for a request's `mm_processor_kwargs`.
+
+        They may not allow a larger tile than the server's do, since workers size their memory by that.
+        """
+        changes, field = _flattened(kwargs), "mm_processor_kwargs"
+        try:
+            processor = self._make(settings := Settings(_changed(self._table, changes), field))
+        except DisaggError as error:
+            raise InvalidRequestError(str(error), field) from None
+        if unread := changes.keys() - settings.read - _OF_VIDEO:
+            known = ", ".join(sorted(settings.read))
+            raise InvalidRequestError(f"{field}: this model takes {known}; not {min(unread)!r:.100}", field)
+        if processor.max_tokens > (limit := self.default.max_tokens):
+            problem = f"{field} allow an image {processor.max_tokens} tokens"
+            raise InvalidRequestError(f"{problem}, and the limit is {limit} (--mm-processor-kwargs)", field)
+        return processor
+
+
 def processor_for(checkpoint: Checkpoint) -> Processor | None:
-    """Returns the processor of a model's pictures, or None if the model is served without a tower."""
-    config, files = checkpoint.config(), checkpoint.files
-    if not (vision := find_vision(config)):
-        return None
-    changes: Json = json.loads(files.mm_processor_kwargs or "{}")
-    changes |= changes.pop("images_kwargs") if isinstance(changes.get("images_kwargs"), dict) else {}
-    where = "preprocessor_config.json" + (" with mm_processor_kwargs" if changes else "")
-    settings = Settings(_changed(_published(checkpoint.folder), changes), where)
-    processor = _PROCESSORS[vision.module](vision, Settings(config.outer, "config.json"), settings)
-    if unread := changes.keys() - settings.read:
-        log.warning("mm_processor_kwargs has options that we ignore: %s", sorted(unread))
-    return processor
+    """Returns the default processor of a model's pictures, or None if the model is served without a tower."""
+    vision = find_vision(checkpoint.config())
+    return Processors(checkpoint, vision).default if vision else None
+
+
+def _flattened(kwargs: Json) -> Json:
+    """Returns the options with those of any `images_kwargs` among them, and without those that are null."""
+    if isinstance(nested := kwargs.get("images_kwargs"), dict):
+        kwargs = kwargs | {"images_kwargs": None} | nested
+    return {name: value for name, value in kwargs.items() if value is not None}
 
 
 def _published(folder: Path) -> Json:
@@ -47,7 +83,7 @@ def _published(folder: Path) -> Json:
 
 
 def _changed(published: Json, changes: Json) -> Json:
-    """Returns the settings with the operator's changes. A new `size` wins over its older spellings."""
+    """Returns the settings with the changes. A new `size` wins over its older spellings."""
     if not isinstance(size := changes.get("size"), dict):
         return published | changes
     older = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}

@@ -27,7 +27,7 @@ _SMALL_PIXELS = 1 << 22
 class Picture:
     """A picture whose header has been accepted. It holds its file until it has its tiles."""
 
-    key: bytes  # the digest of its file
+    key: bytes  # the digest of its file, and of the settings that size it
     plan: Plan
     area: int  # the file's pixels
     encoded: Encoded | None
@@ -41,24 +41,21 @@ class Library:
     their files, and the least recently used is dropped first.
     """
 
-    def __init__(self, processor: Processor, options: FrontEndOptions) -> None:
-        self._processor, self._max_pixels = processor, options.max_image_pixels
-        self.sandbox = Sandbox(partial(decoding.load_service, self._max_pixels), _BUDGETS)
+    def __init__(self, options: FrontEndOptions) -> None:
+        self.sandbox = Sandbox(partial(decoding.load_service, options.max_image_pixels), _BUDGETS)
         self._turns = {_SMALL: asyncio.Lock(), _LARGE: asyncio.Lock()}
         self._kept: OrderedDict[bytes, Picture] = OrderedDict()
         self._room = int(options.mm_processor_cache_gb * 2**30)  # the bytes that `_kept` may still take
 
-    async def measure(self, encoded: Encoded, scope: str) -> Picture:
-        """Returns a file's picture, which has its tiles if it was decoded before, in the same `scope`."""
-        key = await asyncio.to_thread(_key, encoded, scope)
+    async def measure(self, encoded: Encoded, processor: Processor, scope: str) -> Picture:
+        """Returns a file's picture, which has its tiles if it was decoded before in the same `scope`."""
+        key = await asyncio.to_thread(_key, encoded, processor, scope)
         if known := self._recall(key):
             return known
         height, width = await self._call(encoded, None, _HEADERS)
-        if height * width > self._max_pixels:
-            raise decoding.too_many_pixels(f"{width} x {height}", self._max_pixels)
         if not 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
             raise InvalidRequestError(f"it has {width} x {height} pixels; a side may have 1 to {MAX_SIDE:,}")
-        return Picture(key, self._processor.plan(height, width), height * width, encoded)
+        return Picture(key, processor.plan(height, width), height * width, encoded)
 
     async def decode(self, picture: Picture) -> None:
         """Gives the picture its tiles. Callers take turns, a picture at a time."""
@@ -87,7 +84,7 @@ class Library:
             self._room += self._kept.popitem(last=False)[1].plan.nbytes
 
 
-def _key(encoded: Encoded, scope: str) -> bytes:
-    hashed = hashlib.sha256(repr((scope, encoded.form)).encode())
+def _key(encoded: Encoded, processor: Processor, scope: str) -> bytes:
+    hashed = hashlib.sha256(repr((scope, vars(processor), encoded.form)).encode())
     hashed.update(encoded.data)
     return hashed.digest()

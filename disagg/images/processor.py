@@ -12,6 +12,7 @@ Json = dict[str, Any]
 Size = tuple[int, int]  # height, width
 Encode = Callable[[str], list[int]]
 
+_MAX_NUMBER = 1 << 40  # of any setting, so that arithmetic on it stays within floats
 LANCZOS, BICUBIC = 1, 3  # Pillow's numbers for its filters, which preprocessor_config.json uses too
 
 
@@ -58,6 +59,8 @@ class Settings:
         value = self._get(name, default)
         if type(value) is not int or value < lowest:
             raise self._wrong(name, f"an integer of at least {lowest}")
+        if value > _MAX_NUMBER:
+            raise self._wrong(name, f"at most {_MAX_NUMBER:,}")
         return value
 
     def token(self, name: str, default: int) -> int:
@@ -83,11 +86,15 @@ class Settings:
         return default if (value := self._table.get(name)) is None else value
 
     def _wrong(self, name: str, wanted: str) -> DisaggError:
-        return DisaggError(f"{self._where}: {name} must be {wanted}, not {json.dumps(self._table[name])}")
+        given = json.dumps(self._table[name], default=repr)
+        return DisaggError(f"{self._where}: {name} must be {wanted}, not {given:.100}")
 
 
 class Processor(ABC):
-    """One family's rules for sizing a picture, and for the tokens around its tiles."""
+    """One family's rules for sizing a picture, and for the tokens around its tiles.
+
+    Its attributes are plain values, whose `repr` is part of the key under which a decoded picture is kept.
+    """
 
     placeholder: int  # the token that a chat template writes for a picture
     markup: tuple[int, ...]  # all that the template writes for a picture, with the placeholder

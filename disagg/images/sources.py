@@ -15,7 +15,7 @@ from disagg.images.decoding import Encoded, bitmap
 from disagg.images.download import download
 from disagg.settings.options import FrontEndOptions
 
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:[^,]{0,200}; ?base64,", re.IGNORECASE)
 
 
 def _scheme(source: object) -> str:

@@ -72,9 +72,10 @@ class Server:
         options: FrontEndOptions,
         key: bytes,
         keys: ApiKeys,
+        advertise: str | None,
     ) -> None:
         self._resolve = partial(hub.resolve, model, revision, files)
-        self._key, self._keys = key, keys
+        self._key, self._keys, self._advertise = key, keys, advertise
         own = msgspec.convert(options, FrontEndOptions, from_attributes=True)
         template = options.chat_template and read_template(options.chat_template)
         self._options = dataclasses.replace(
@@ -152,6 +153,7 @@ class Server:
             router=router,
             key=self._key,
             keys=self._keys,
+            advertise=self._advertise,
         )
 
     async def _run(

@@ -7,8 +7,10 @@ from typing import Any
 from disagg.api.chat_parts import UNREAD, Attachment
 from disagg.errors import InvalidRequestError
 
-# vLLM names pictures by `multi_modal_uuids` to save hashing them. Here their content always names them.
-_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "multi_modal_uuids"}
+_PROMPT_KEYS = {
+    *("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs"),
+    "multi_modal_uuids",  # ignored: vLLM names pictures by these, and here their content names them
+}
 
 
 def plain(value: Any) -> Any:
@@ -32,19 +34,21 @@ def prompt_list(prompts: Any) -> list[Any]:
     return [listed] if listed and isinstance(plain(listed[0]), Integral) else listed
 
 
-def read_prompt(prompt: Any) -> tuple[str | list[int], list[Attachment], dict[str, Any]]:
-    """Returns a prompt's text or token ids, its pictures, and the sampling parameters that it overrides."""
-    changes, attachments = {}, []
+def read_prompt(prompt: Any) -> tuple[str | list[int], list[Attachment], dict[str, Any], dict[str, Any]]:
+    """Returns a prompt's text or ids, its pictures, its `mm_processor_kwargs` and its sampling fields."""
+    changes, attachments, kwargs = {}, [], {}
     if isinstance(prompt, Mapping):
         given = {name: value for name, value in prompt.items() if value is not None}
         if unknown := given.keys() - _PROMPT_KEYS:
             raise InvalidRequestError(f"a prompt is text or token ids, with no {min(unknown)}", "prompt")
         attachments = _attachments(given.get("multi_modal_data", {}))
+        if not isinstance(kwargs := given.get("mm_processor_kwargs", {}), dict):
+            raise InvalidRequestError("mm_processor_kwargs must be a dict", "prompt")
         prompt = given.get("prompt_token_ids", given.get("prompt"))
         changes = {name: given[name] for name in given.keys() & {"cache_salt"}}
     if not isinstance(prompt := plain(prompt), Iterable):
         raise InvalidRequestError(f"a prompt is text or token ids, not {prompt!r}", "prompt")
-    return prompt if isinstance(prompt, str) else [*map(plain, prompt)], attachments, changes
+    return prompt if isinstance(prompt, str) else [*map(plain, prompt)], attachments, kwargs, changes
 
 
 def _attachments(media: Any) -> list[Attachment]:

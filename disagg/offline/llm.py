@@ -110,12 +110,11 @@ class LLM:
         special, cut = read_tokenization(tokenization_kwargs, lora_request, default=True)
 
         def check(prompt: Any, own: SamplingParams) -> _Request:
-            given, attachments, changes = read_prompt(prompt)
+            given, attachments, kwargs, changes = read_prompt(prompt)
             own = own.clone(**cut | changes)
-            if loaded := self._load(attachments):
-                checked = self._check(
-                    self._frontend.encode_pictured(given, own, special, loaded).pictured(), own
-                )
+            if loaded := self._load(attachments, kwargs):
+                expansion = self._frontend.encode_pictured(given, own, special, loaded)
+                checked = self._check(expansion.pictured(), own)
             else:
                 checked = self._check(self._frontend.encode(given, own, special), own)
             return _Request(checked, given if isinstance(given, str) else None)
@@ -153,7 +152,7 @@ class LLM:
 
         def check(conversation: Sequence[Message], own: SamplingParams) -> _Request:
             body, own = validate(Chat, given | {"messages": conversation}), own.clone(**cut)
-            loaded = self._load(body.attachments())
+            loaded = self._load(body.attachments(), body.mm_processor_kwargs)
             rendered = _result(frontend.render(body, loaded, tokenizer))
             turn = body.turn(
                 rendered, tokenizer, frontend.options, split_reasoning=bool(own.structured_outputs)
@@ -168,18 +167,17 @@ class LLM:
         requests = self._checked(listed, params, priority, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
-    def _load(self, attachments: list[Attachment]) -> list[Loaded]:
+    def _load(self, attachments: list[Attachment], kwargs: dict[str, Any]) -> list[Loaded]:
         if not (attachments and (pictures := self._frontend.pictures)):
             return as_notes(attachments, self._frontend.why_no_pictures)
-        return self._server.run(pictures.load(attachments, self._frontend.check_picture_tokens))
+        return self._server.run(pictures.load(attachments, kwargs))
 
     def _check(
         self, prompt: list[int] | PicturedPrompt, params: SamplingParams, turn: Turn | None = None
     ) -> Checked:
         """Checks a request. As in vLLM, a `max_tokens` that exceeds the context is lowered, not refused."""
-        room = self._frontend.max_model_len - len(
-            prompt.tokens if isinstance(prompt, PicturedPrompt) else prompt
-        )
+        tokens = prompt.tokens if isinstance(prompt, PicturedPrompt) else prompt
+        room = self._frontend.max_model_len - len(tokens)
         if room > 0:
             max_tokens = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=max_tokens, min_tokens=min(params.min_tokens, room))

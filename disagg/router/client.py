@@ -21,13 +21,20 @@ _MIN_WAIT = 10.0  # requests wait at least this many seconds for a router, so th
 class RouterClient:
     """A connection to the router, for a front end or a supervisor.
 
-    Make, use and close it on one running loop. Call `wake` after changing its session.
+    Make, use and close it on one running loop. Call `wake` after changing its session. `advertise` is the
+    host at which workers reach this process for pixels, if that is not the one on which it listens.
     """
 
     def __init__(
-        self, address: str, key: bytes, hello: f.Attach, wait: float = 0.0, kind: str = "front end"
+        self,
+        address: str,
+        key: bytes,
+        hello: f.Attach,
+        wait: float = 0.0,
+        kind: str = "front end",
+        advertise: str | None = None,
     ) -> None:
-        self._address, self._key, self._kind = address, key, kind
+        self._address, self._key, self._kind, self._advertise = address, key, kind, advertise
         self._pixel_server: PixelServer | None = None
         self._control = ""  # the router's address for which the pixel server was opened
         wait = max(wait, _MIN_WAIT)
@@ -64,7 +71,7 @@ class RouterClient:
         if not self._pixel_server:
             self._control = self.state.control
             host = listening_host(self._address, self._control)
-            self._pixel_server = PixelServer(host, self._key, self.session.pixels)
+            self._pixel_server = PixelServer(host, self._key, self.session.pixels, self._advertise)
         return self._pixel_server.address
 
     def _close_pixel_server(self) -> None:

@@ -33,10 +33,12 @@ def listening_host(router: str, control: str) -> str:
 class PixelServer:
     """Answers each digest that a worker sends with that image's size and bytes, if `held` has them."""
 
-    def __init__(self, host: str, key: bytes, held: Mapping[bytes, Pixels]) -> None:
+    def __init__(
+        self, host: str, key: bytes, held: Mapping[bytes, Pixels], advertise: str | None = None
+    ) -> None:
         self._held = held
         listener = net.bind(host, 0, " for workers that pull images")
-        self.address = net.join_address(host, listener.getsockname()[1])
+        self.address = net.join_address(advertise or host, listener.getsockname()[1])
         self._hub = net.Hub(listener.detach(), key, _PURPOSE)
         self._inbox, self._closed = net.Inbox(), False
         self._thread = threading.Thread(target=self._serve, name="disagg pixels", daemon=True)
@@ -91,7 +93,7 @@ class PixelPuller:
     def _ask(socket: net.Socket, address: str, digest: bytes) -> Pixels:
         socket.send(digest)
         if not socket.poll(int(_SILENCE_SECONDS * 1000)):
-            raise DisaggError(f"the front end at {address} does not answer")
+            raise DisaggError(f"the front end at {address} does not answer; it may need --advertise")
         size, *data = socket.recv_multipart()
         if not data:
             raise DisaggError(f"the front end at {address} no longer has the image")

@@ -505,6 +505,7 @@ class FrontEndSpec:
     router: str
     key: bytes = field(default=b"", repr=False)
     keys: ApiKeys = field(default_factory=ApiKeys)
+    advertise: str | None = None  # the host at which workers reach the front end, for images' pixels
     linger: float = 0.0  # seconds for which the front end still accepts connections after SIGTERM
 
 

@@ -6,7 +6,7 @@ slot in its place, which tells the two apart. Flags and slots are made of Unicod
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -72,10 +72,13 @@ class PicturedTemplate(ChatTemplate):
             if piece
         ]
 
-    def filled(self, text: str, messages: Sequence[Message]) -> tuple[str, dict[int, int]]:
+    def filled(
+        self, text: str, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> tuple[str, dict[int, int]]:
         """Returns the rendered `text` with placeholders in its slots, and the `pictures` of `Rendered`."""
-        numbers = [int(each) for message in messages for each in _FLAG.findall(message["content"])]
-        pieces = text.split(self._slot)
+        numbers, pieces = _numbers(messages), text.split(self._slot)
+        if len(pieces) - 1 < len(numbers):
+            numbers = _numbers(self._without_dropped_results(messages, variables))
         if len(pieces) - 1 != len(numbers):
             problem = f"the chat has {len(numbers)} images, but its template shows {len(pieces) - 1}"
             raise InvalidRequestError(problem, "messages")
@@ -85,3 +88,20 @@ class PicturedTemplate(ChatTemplate):
             pictures[placeholders] = number
             placeholders += 1
         return self._placeholder.join(pieces), pictures
+
+    def _without_dropped_results(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[Message]:
+        """Returns the messages without the tools' results that the template leaves out.
+
+        Gemma 4's template leaves out a result that does not directly follow its call.
+        """
+        labels = [f"{_FILL}{index}{_CLOSE}" for index in range(len(messages))]
+        pairs = list(zip(messages, labels, strict=True))
+        text = self.render([{**message, "content": label} for message, label in pairs], variables)
+        return [message for message, label in pairs if message["role"] != "tool" or label in text]
+
+
+def _numbers(messages: Sequence[Message]) -> list[int]:
+    """Returns the numbers of the messages' pictures, in order."""
+    return [int(each) for message in messages for each in _FLAG.findall(message["content"])]

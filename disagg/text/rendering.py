@@ -85,7 +85,7 @@ def render_turn(
         history = template.render(messages[:-1] if variables["continue_final_message"] else messages, bare)
     end = shared_length(text, history)
     marks = text_marks(text, template, messages, bare) if marked else []
-    text, pictures = (
-        template.filled(text, messages) if isinstance(template, PicturedTemplate) else (text, None)
-    )
+    pictures = None
+    if isinstance(template, PicturedTemplate):
+        text, pictures = template.filled(text, messages, variables)
     return Rendered(text, [*(at for at in marks if 0 < at < end), end], pictures)

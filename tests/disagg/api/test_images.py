@@ -181,8 +181,8 @@ def test_the_least_recently_used_picture_is_dropped(smolvlm_files):
 @pytest.mark.parametrize(
     ("picture", "cause"),
     [
-        (claiming(60_000, 60_000), "over 134,217,728 pixels, and the limit is 67,108,864"),
-        (claiming(9000, 8000), "8000 x 9000 pixels, and the limit is 67,108,864"),
+        (claiming(60_000, 60_000), "over 67,108,864 pixels"),
+        (claiming(9000, 8000), "over 67,108,864 pixels"),
         (claiming(1, 70_000), "a side may have 1 to 65,535"),
         (b"%PDF", "not a PNG"),
         ("data:image/svg+xml,<svg/>", "must begin with data:"),
@@ -209,10 +209,40 @@ def test_a_damaged_picture_fails_alone(server):
     assert len(checked.pictured.images) == 5
 
 
-def test_too_many_pictures_or_tokens_are_refused_before_decoding(server):
-    assert "has 9 images, and the limit is 8" in refusal(server, user(*[part(strip(6))] * 9))
-    assert "its images alone have 2176 tokens" in refusal(server, user(*[part(noise(9, 9))] * 2))
+@pytest.mark.parametrize(
+    ("pictures", "cause"),
+    [
+        ([strip(6)] * 9, "it has 9 images, and the limit is 8"),
+        ([noise(9, 9)] * 2, "its images alone have 2176 tokens"),
+        ([bytes(5 << 20)] * 5, "the body is over the limit"),
+    ],
+    ids=["count", "tokens", "bytes"],
+)
+def test_too_many_screenshots_get_the_error_on_which_agents_compact(server, pictures, cause):
+    with connect(openai, server) as client, pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="tiny", messages=from_tool(*map(part, pictures)))
+    assert caught.value.code == "context_length_exceeded"
+    assert f"the prompt is too long: {cause}" in caught.value.message
     assert server.decoded == []
+
+
+def test_a_tools_picture_that_alone_exceeds_the_context_becomes_a_note(server):
+    larger = {"size": {"longest_edge": 4096}}
+    checked = accepted(server, from_tool(part(noise(9, 9))), mm_processor_kwargs=larger)
+    assert "its 4160 tokens do not fit" in text_of(server, checked)
+
+
+def test_a_request_may_size_its_own_pictures(server):
+    messages, whole = user(part(strip(20))), {"images_kwargs": {"do_image_splitting": False}, "fps": 2}
+    assert len(accepted(server, messages, mm_processor_kwargs=whole).pictured.images) == 1
+    assert len(accepted(server, messages).pictured.images) == 5
+    assert (
+        len(accepted(server, user(block(strip(20))), MESSAGES, mm_processor_kwargs=whole).pictured.images)
+        == 1
+    )
+    assert len(server.decoded) == 2
+    assert "not 'max_pixels'" in refusal(server, messages, mm_processor_kwargs={"max_pixels": 9})
+    assert "size must be an object" in refusal(server, messages, mm_processor_kwargs={"size": 9})
 
 
 def test_what_cannot_be_read_is_named(server):

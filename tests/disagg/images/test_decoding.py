@@ -2,6 +2,7 @@
 
 import base64
 import io
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -74,6 +75,12 @@ def test_base64_in_each_style_and_without_padding(encode, seed):
     text = encode(saved(picture := noise(9, 14 + seed, seed)))
     assert np.array_equal(pixels(Encoded(text, "base64")), picture)
     assert np.array_equal(pixels(Encoded(text.rstrip(b"=\n"), "base64")), picture)
+
+
+def test_base64_may_have_a_urls_escapes():
+    text = quote(base64.b64encode(saved(picture := noise(9, 14))), safe="")
+    assert "%2B" in text
+    assert np.array_equal(pixels(Encoded(text.encode(), "base64")), picture)
 
 
 def test_a_picture_in_memory_keeps_its_pixels():

@@ -10,11 +10,11 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from disagg.checkpoint.hub import resolve
-from disagg.checkpoint.vision import Vision
-from disagg.errors import DisaggError
+from disagg.checkpoint.vision import Vision, read_vision
+from disagg.errors import DisaggError, InvalidRequestError
 from disagg.images.decoding import bitmap, decode
 from disagg.images.expansion import Expansion
-from disagg.images.families import processor_for
+from disagg.images.families import Processors, processor_for
 from disagg.images.gemma4 import Gemma4Processor
 from disagg.images.library import MAX_SIDE, Picture
 from disagg.images.processor import Settings
@@ -138,8 +138,13 @@ def test_gemma_puts_its_two_tokens_around_a_picture(tmp_path):
     assert expansion.ids == [1, IMAGE_START, *[IMAGE_TOKEN] * picture.plan.num_tokens, IMAGE_END, 2]
 
 
-def test_the_operator_overrides_the_files(tmp_path, caplog):
+def test_the_operator_overrides_the_files_and_a_request_stays_within_them(tmp_path, caplog):
     folder = make_vision_checkpoint("qwen3_vl", tmp_path)
+    checkpoint = resolve(str(folder))
+    processors = Processors(checkpoint, read_vision(checkpoint.config()))
+    assert processors.for_request({"max_pixels": 1024}).plan(800, 800).grid == (4, 4)
+    with pytest.raises(InvalidRequestError, match="mm_processor_kwargs allow an image"):
+        processors.for_request({"max_pixels": 1 << 20})
     assert loaded(folder).plan(800, 800).grid == (8, 8)
     assert loaded(folder, max_pixels=1024).plan(800, 800).grid == (4, 4)
     nested = {"image_processor": {"max_pixels": 256, "min_pixels": 64}}
@@ -150,7 +155,10 @@ def test_the_operator_overrides_the_files(tmp_path, caplog):
     assert processor_for(resolve(str(folder), None, FileOptions(language_model_only=True))) is None
 
 
-@pytest.mark.parametrize("wrong", [{"max_pixels": "many"}, {"max_pixels": 9}, {"size": 3}, {"resample": 9}])
+@pytest.mark.parametrize(
+    "wrong",
+    [{"max_pixels": "many"}, {"max_pixels": 9}, {"min_pixels": 10**400}, {"size": 3}, {"resample": 9}],
+)
 def test_a_wrong_setting_is_named(wrong):
     with pytest.raises(DisaggError, match=f"{min(wrong)} must be"):
         made(QwenProcessor, **wrong)

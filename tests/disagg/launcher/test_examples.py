@@ -52,6 +52,9 @@ def test_the_manifests_agree_with_the_commands_and_each_other():
     control, http = (port["port"] for port in objects["disagg-control"]["ports"])
     assert (router["control"], router["port"]) == (f"0.0.0.0:{control}", http)
     assert pods["router"]["readinessProbe"]["httpGet"] == {"path": "/health", "port": http}
+    assert (
+        router["advertise"] == f"$({pods['router']['env'][0]['name']})"
+    )  # the service has no port for pixels
     frontend, deployment = parse(*pods["frontend"]["args"]), objects["disagg-frontend"]
     assert (frontend["model"], frontend["router"]) == (router["model"], f"disagg-control:{control}")
     assert [port["port"] for port in objects["disagg"]["ports"]] == [frontend["port"]]

@@ -50,6 +50,12 @@ def test_pixels_need_the_cluster_key(server, impatient, key):
         PixelPuller(ROUTER, key).pull(server.address, [SMALL.digest()])
 
 
+def test_an_advertised_host_replaces_the_bound_one():
+    with contextlib.closing(PixelServer("127.0.0.1", KEY, {SMALL.digest(): SMALL}, "localhost")) as server:
+        assert server.address.startswith("localhost:")
+        assert PixelPuller(ROUTER, KEY).pull(server.address, [SMALL.digest()]) == [SMALL]
+
+
 def test_a_wildcard_source_is_on_the_routers_host(server):
     source = net.join_address("0.0.0.0", net.split_address(server.address)[1])
     assert PixelPuller(ROUTER, KEY).pull(source, [SMALL.digest()]) == [SMALL]

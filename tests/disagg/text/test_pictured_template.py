@@ -81,6 +81,12 @@ def test_a_message_with_a_picture_can_be_continued(render):
     assert render(EITHER, user(IMAGE, "It is"), **fields).text == "user:[<pad>]It is"
 
 
-def test_a_picture_that_the_template_drops_is_refused(render):
+def test_a_tools_picture_is_dropped_with_its_result(render):
+    result = {"role": "tool", "tool_call_id": "a", "content": [IMAGE]}
+    rendered = render("{{ m.content if m.role != 'tool' }}", user("Hi"), result, user(IMAGE))
+    assert rendered.pictures == {0: 1}
+
+
+def test_a_users_picture_that_the_template_drops_is_refused(render):
     with pytest.raises(InvalidRequestError, match="has 1 images, but its template shows 0"):
         render("{{ m.content if loop.last }}", user(IMAGE), user("a"))
