@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from disagg.kernels.vision import PatchAttentionSpec, Products
+from disagg.kernels.vision import Attend, PatchAttentionSpec, Products
 
 
 class TorchVision:
@@ -31,12 +31,16 @@ class TorchVision:
                 x = torch.stack([first * cos - second * sin, second * cos + first * sin], 3).flatten(2)
             heads.copy_(x)
 
-    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Attend:
         q, k, v = (heads.float().transpose(0, 1)[None] for heads in _split(qkv, spec))
         # With as many KV heads as query heads, torch has kernels that never hold all the scores.
         k, v = (each.repeat_interleave(spec.heads // spec.kv_heads, 1) for each in (k, v))
-        out = functional.scaled_dot_product_attention(q, k, v, scale=spec.scale)
-        return out[0].transpose(0, 1).flatten(1).to(self._dtype)
+
+        def attend(patches: slice) -> Tensor:
+            out = functional.scaled_dot_product_attention(q[:, :, patches], k, v, scale=spec.scale)
+            return out[0].transpose(0, 1).flatten(1).to(self._dtype)
+
+        return attend
 
 
 def _split(qkv: Tensor, spec: PatchAttentionSpec) -> tuple[Tensor, ...]:

@@ -3,10 +3,14 @@
 Each call takes the patches of one image, so its result depends on no other image. P is their number.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
+
+# Takes a range of patches, and returns their attention over all the patches, as [range, heads * head_dim].
+Attend = Callable[[slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,5 +67,8 @@ class VisionKernels(Protocol):
         `rotary` is contiguous fp32 [P, 2, head_dim / 2]: the cos and sin of each pair of each patch.
         """
 
-    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
-        """Returns [P, heads * head_dim]: each patch's attention over all the patches."""
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Attend:
+        """Prepares an image's keys and values once, and returns the function that attends to them.
+
+        That function reads `qkv`, which must not change meanwhile.
+        """

@@ -6,6 +6,7 @@ those like any other tokens. Only a worker that must compute them pulls the pixe
 
 import hashlib
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from disagg.protocol.wire import Value
@@ -91,10 +92,44 @@ class TowerWork(Value):
     pixels: Pixels | None = None
 
 
-class TowerInfo(Value):
-    """What an engine must know about its worker's tower."""
+class Piece(NamedTuple):
+    """Consecutive stages of one pass, which a tower runs together."""
 
-    stages: int  # of each image; they take about equally long
+    number: int  # of the pass
+    start: int  # the first of the image's tokens that the piece covers
+    count: int
+    total: int  # all of the image's tokens
+
+    @property
+    def attends(self) -> bool:
+        return self.number % 2 == 1
+
+
+class TowerInfo(Value):
+    """What an engine must know about its worker's tower.
+
+    A tower goes over an image in passes, two for each layer. The first makes the queries, keys and values.
+    The second attends to them, and runs the MLP. A stage is one pass over one band of the image's tokens.
+    """
+
+    passes: int
     capacity: int  # the max image tokens whose embeddings the runner keeps, finished or begun
     # Whether an image's tokens attend to each other in both directions. If so, no chunk may end within one.
     bidirectional: bool = False
+    band: int = 1  # in tokens; an image's last band may be shorter
+
+    def bands(self, tokens: int) -> int:
+        return -(-tokens // self.band)
+
+    def stages(self, tokens: int) -> int:
+        """Returns the number of stages of an image of `tokens` tokens."""
+        return self.passes * self.bands(tokens)
+
+    def pieces(self, tokens: int, first: int = 0, stop: int | None = None) -> Iterator[Piece]:
+        """Yields the work of an image's stages from `first` to before `stop`, which by default is the end."""
+        bands, stop = self.bands(tokens), self.stages(tokens) if stop is None else stop
+        while first < stop:
+            number, band = divmod(first, bands)
+            taken, start = min(bands - band, stop - first), band * self.band
+            yield Piece(number, start, min(taken * self.band, tokens - start), tokens)
+            first += taken

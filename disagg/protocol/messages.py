@@ -23,6 +23,7 @@ from disagg.protocol.images import PromptImages
 from disagg.protocol.peers import Numerics, PoolMap, Role, StoreInfo, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
+from disagg.protocol.tower_costs import TowerCosts
 from disagg.protocol.wire import Message, Value
 
 # When a worker stops and exports: never; "prefill", once it has drawn a token; "now", with what it has
@@ -375,6 +376,7 @@ FromPeer = (
     | Usage
     | DiskUsage
     | Costs
+    | TowerCosts
     | CacheChanges
     | Leaving
 )

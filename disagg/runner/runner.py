@@ -78,7 +78,9 @@ class Runner(ABC):
         if tower:
             dtype = self.kernels.dtype if self.kernels.traits.on_gpu else torch.float32
             self._embeddings = Embeddings(tower, load.max_image_tokens, dtype)
-            self.tower_info = TowerInfo(tower.stages, self._embeddings.capacity, rules.bidirectional)
+            self.tower_info = TowerInfo(
+                tower.info.passes, self._embeddings.capacity, rules.bidirectional, tower.info.band
+            )
         self._images = ImageSteps(rules, self.residents, self._embeddings, self.kernels.device)
         # numpy's zeros take host memory only as they are written.
         tables = np.zeros(self.residents.table_shape, np.int32)

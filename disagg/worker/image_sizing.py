@@ -33,7 +33,8 @@ def image_bytes(spec: WorkerSpec, config: Config) -> int:
     merge = options.get("spatial_merge_size") or options.get("scale_factor") or options["pooling_kernel_size"]
     width = options.get("hidden_size") or options["mm_embed_dim"] // merge**2  # of a patch
     layer_bytes = (_WIDE_TENSORS * width + options.get("intermediate_size", 0)) * element_bytes
-    waiting_bytes = (MAX_BEGUN_IMAGES - 1) * width * 4  # the fp32 streams of images between two stages
-    result_bytes = 2 * features * 4  # a token's fp32 features, apart and then joined
+    # Between two stages, an image keeps its fp32 stream, its queries, keys and values, and a packed copy.
+    waiting_bytes = (MAX_BEGUN_IMAGES - 1) * width * (4 + 4 * element_bytes)
+    result_bytes = MAX_BEGUN_IMAGES * features * 4  # a token's fp32 features
     working = largest * (merge**2 * (layer_bytes + waiting_bytes) + result_bytes)
     return capacity(largest, token_bytes) * token_bytes + int(working)

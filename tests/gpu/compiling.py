@@ -337,7 +337,7 @@ def launch_towers(dtype):
     for spec in qwen, PatchAttentionSpec(12, 12, 64, 1.0, 16, x.new_empty(3, 64), 1e-6):
         qkv = normed.new_empty(4, spec.input_width)
         vision.rotate(qkv, spec, x.new_empty(4, 2, spec.head_dim // 2))
-        vision.attention(qkv, spec)
+        vision.attention(qkv, spec)(slice(None))
 
 
 def resources(compiled):

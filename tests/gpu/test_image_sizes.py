@@ -41,7 +41,10 @@ def test_the_largest_images_fit_beside_the_pool(monkeypatch, tmp_path):
         runner.attach(KVPool(runner.layout, *pool_size(worker(1), runner, load.config), device=META))
         meter.peak = meter.live
 
-        pixels, stages = Pixels(32 * SIDE, 32 * SIDE, bytes(3 * (32 * SIDE) ** 2)), runner.tower_info.stages
+        pixels, stages = (
+            Pixels(32 * SIDE, 32 * SIDE, bytes(3 * (32 * SIDE) ** 2)),
+            runner.tower_info.stages(SIDE**2),
+        )
         names = [bytes([number]) for number in range(MAX_BEGUN_IMAGES)]
         runner.launch(Step([], tower=[TowerWork(name, 0, stages - 1, pixels) for name in names]))
         work = step([8192], SamplingParams())

@@ -47,7 +47,10 @@ def test_rotation_matches_the_reference(kernels, device, dtype, name):
 def test_attention_matches_the_reference(kernels, device, dtype, name, count):
     spec = layer(name)
     qkv = rows(count, spec.input_width, dtype)
-    close(kernels.vision.attention(moved(qkv, device), spec), REFERENCE.attention(qkv, spec), dtype)
+    attend = kernels.vision.attention(moved(qkv, device), spec)
+    found, later = attend(slice(None)), slice(count // 3, None)
+    close(found, REFERENCE.attention(qkv, spec)(slice(None)), dtype)
+    assert torch.equal(attend(later), found[later])
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma4", "gemma4_unified"])

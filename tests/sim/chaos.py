@@ -80,7 +80,12 @@ def _with_towers(shapes, rng, alignment):
     return [
         dataclasses.replace(
             shape,
-            tower=TowerInfo(rng.choice([1, 3, 8]), smallest + rng.choice([0, 0, 4, 60]), bidirectional),
+            tower=TowerInfo(
+                rng.choice([1, 3, 8]),
+                smallest + rng.choice([0, 0, 4, 60]),
+                bidirectional,
+                rng.choice([1, 2, 8]),
+            ),
             chunk=max(shape.chunk, _LARGEST_IMAGE * bidirectional),
         )
         for shape in shapes

@@ -50,9 +50,12 @@ class Tower:
         self.info, self.kept = info, {}
         self.begins = 0
 
+    def _stages(self, encoding):
+        return self.info.stages(encoding.pixels.width)
+
     @property
     def unfinished(self):
-        return [each for each in self.kept.values() if each.stages < self.info.stages]
+        return [each for each in self.kept.values() if each.stages < self._stages(each)]
 
     def run(self, step):
         for name in step.dropped_images:
@@ -64,17 +67,20 @@ class Tower:
                 self.begins += 1
             encoding = self.kept[work.digest]
             assert len(self.unfinished) <= MAX_BEGUN_IMAGES, "too many images are begun"
-            assert encoding.stages == work.first < work.stop <= self.info.stages, "stages are out of order"
+            assert encoding.stages == work.first < work.stop <= self._stages(encoding), (
+                "stages are out of order"
+            )
             assert length(each.pixels for each in self.kept.values()) <= self.info.capacity, (
                 "too much is kept"
             )
             encoding.stages = work.stop
 
-    def token_stages(self, step):
-        """The stages of a step that is about to run, each times the tokens of its image."""
+    def tokens(self, step):
+        """The tokens that the passes of a step will go over."""
         begun = {work.digest: Encoding(work.pixels) for work in step.tower if work.pixels}
         known = self.kept | begun
-        return sum((work.stop - work.first) * known[work.digest].pixels.width for work in step.tower)
+        ranges = [(known[work.digest].pixels.width, work.first, work.stop) for work in step.tower]
+        return sum(piece.count for each in ranges for piece in self.info.pieces(*each))
 
     def inputs(self, images, item):
         """What the model reads for each of an input's tokens: its id, or an image's embedding."""
@@ -83,7 +89,7 @@ class Tower:
             for position in range(max(image.start, item.start), min(image.end, item.end)):
                 encoding = self.kept.get(image.digest)
                 assert encoding, "a step reads embeddings that the runner lacks"
-                assert encoding.stages == self.info.stages, "a step reads unfinished embeddings"
+                assert encoding.stages == self._stages(encoding), "a step reads unfinished embeddings"
                 assert not self.info.bidirectional or image.end <= item.end, "a chunk ends within an image"
                 embeddings = embed(encoding.pixels)
                 values[position - item.start] = embeddings[(position - image.start) % len(embeddings)]

@@ -15,7 +15,7 @@ from tests.sim.staging import prompt
 from tests.sim.worker import COSTS, TOWER_SECONDS, Shape
 from tests.sim.world import World
 
-TOWER = TowerInfo(stages=4, capacity=24)
+TOWER = TowerInfo(passes=4, capacity=24)
 QUESTION = [1, 2, picture(1, 8), 3, picture(2, 8), 4, 5]
 
 
@@ -53,6 +53,29 @@ def test_embeddings_are_reused_under_another_prefix():
     world.serve(QUESTION)
     assert world.serve([9, picture(2, 8), picture(1, 8), picture(2, 8)]).cached_tokens == 0
     assert worker.pulled_images == begins(worker) == 2
+
+
+@pytest.mark.parametrize("again", [[*QUESTION[:-2], 6, 7], [9, *QUESTION]], ids=["question", "prefix"])
+def test_a_request_waits_a_little_for_the_worker_that_has_its_embeddings(again):
+    world, *workers = cluster("prefill", "prefill", "decode", tower=TowerInfo(40, 24), chunk=32)
+    world.serve(QUESTION)
+    ahead = world.submit([8, 8, picture(2, 8), *prompt(12)])
+    world.serve(again)
+    world.finish()
+    assert ahead.complete
+    assert sum(map(begins, workers)) == 2
+
+
+def test_text_goes_around_a_worker_whose_tower_is_busy():
+    world, *_ = cluster("prefill", "prefill", "decode", tower=TowerInfo(100, 24), chunk=64)
+    world.serve([picture(9, 2), 1])  # so that the tower's cost is known
+    world.run_for(1)
+    world.submit([picture(1, 8), 1])
+    world.submit(prompt(14))
+    world.submit(prompt(12, 1))
+    world.run_until(lambda: sum(len(each.jobs) for each in world.dispatcher.workers) >= 3)
+    [busy] = [each for each in world.dispatcher.workers if any(job.tower_work for job in each.jobs.values())]
+    assert len(busy.jobs) == 1
 
 
 def test_embeddings_are_not_shared_between_salts():
@@ -132,8 +155,21 @@ def test_the_tower_keeps_a_streams_gap_and_learns_its_cost():
     gaps = [later - earlier for earlier, later in itertools.pairwise(stream.times)]
     assert stream.open
     assert max(gaps[8:]) < 0.05 * 1.15
-    assert worker.engine.embeddings.costs.stage(4) == pytest.approx(4 * TOWER_SECONDS, rel=0.1)
+    learned = worker.engine.embeddings.costs.seconds(worker.shape.tower.pieces(4))
+    assert learned == pytest.approx(40 * 4 * TOWER_SECONDS, rel=0.1)
     assert worker.engine.costs.token == pytest.approx(COSTS.token, rel=0.1)
+
+
+def test_a_pass_that_is_longer_than_the_gap_is_cut():
+    tokens = round(0.2 / TOWER_SECONDS)
+    world, _ = cluster(
+        "decode", tower=TowerInfo(2, tokens, band=2), itl_target_ms=50, chunk=32, num_pages=512
+    )
+    stream = world.submit(prompt(4), 200)
+    world.run_until(lambda: stream.times)
+    world.serve([picture(1, tokens), 1], 1)
+    assert stream.open
+    assert max(later - earlier for earlier, later in itertools.pairwise(stream.times)) < 0.05 * 1.15
 
 
 def test_the_tower_keeps_a_streams_gap_on_an_unpaced_worker():

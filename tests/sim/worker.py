@@ -212,7 +212,7 @@ class Worker(SimulatedHost):
     def start_step(self, step):
         drafts = sum(map(len, step.streams.drafts.values()))
         seconds = sum(COSTS.parts(step)) + drafts * (COSTS.token + COSTS.sequence)
-        seconds += TOWER_SECONDS * self.memory.tower.token_stages(step)
+        seconds += TOWER_SECONDS * self.memory.tower.tokens(step)
         seconds *= self.world.step_slowdown() / len(self.engine.cores)
         self._after(seconds, functools.partial(self._end_step, step, seconds))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from disagg.kernels.vision import PatchAttentionSpec, Products
+from disagg.kernels.vision import Attend, PatchAttentionSpec, Products
 from linear_attn.runtime import Runtime, address, rows
 
 
@@ -21,7 +21,8 @@ class NativeVision:
         self._layer_norm = bind("layer_norm", "2l Pl 3P d")
         self._gelu = bind("apply_gelu", "l P l")
         self._rotate = bind("rotate_patches", "5l Pl 2P d")
-        self._attention = bind("patch_attention", "4l Pl d 2P")
+        self._pack = bind("pack_patches", "4l Pl P")
+        self._attention = bind("patch_attention", "4l Pl P 2l d P")
 
     def layer_norm(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fp32: bool = False
@@ -48,13 +49,19 @@ class NativeVision:
             spec.eps,
         )
 
-    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
-        source, count = _checked(qkv, spec), len(qkv)
-        out = self._runtime.empty(count, spec.heads * spec.head_dim)
-        patches, dim = (size + -size % self._panel for size in (count, spec.head_dim))
-        packed = self._runtime.empty(spec.kv_heads * patches, dim)  # a bf16 key and value take one float
-        self._attention(*source, spec.scale, packed.data_ptr(), out.data_ptr())
-        return out
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Attend:
+        padded, dim = (size + -size % self._panel for size in (len(qkv), spec.head_dim))
+        packed = self._runtime.empty(spec.kv_heads * padded, dim)  # a bf16 key and value take one float
+        self._pack(*_checked(qkv, spec), packed.data_ptr())
+
+        def attend(patches: slice) -> Tensor:
+            first, stop, _ = patches.indices(len(qkv))
+            out = self._runtime.empty(stop - first, spec.heads * spec.head_dim)
+            source = *_checked(qkv, spec), packed.data_ptr()
+            self._attention(*source, first, len(out), spec.scale, out.data_ptr())
+            return out
+
+        return attend
 
 
 def _checked(qkv: Tensor, spec: PatchAttentionSpec) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disagg.kernels.triton.product import gelu
 from disagg.kernels.triton.running_softmax import NO_SCORE
-from disagg.kernels.vision import PatchAttentionSpec, Products
+from disagg.kernels.vision import Attend, PatchAttentionSpec, Products
 from linear_attn.triton.parts import MAX_REGISTERS, block, ceil_div, dot, follow, kernel
 
 _COLUMNS = 1024
@@ -68,18 +68,18 @@ def _rotate_patches(
     tl.store(place + DISTANCE, second * cos + first * sin, live)
 
 
-@kernel("patches")
+@kernel("patches", "first", "count")
 def _attend_patches(
-    qkv, out, patches, stride, scale,
+    qkv, out, patches, first, count, stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Computes one head's attention for ROWS patches, with a running softmax in base 2."""
+    """Computes one head's attention for ROWS of the `count` patches from `first`. The softmax is base 2."""
     follow()
     row, head = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.program_id(1)
     d = tl.arange(0, DIMS)[None, :]
-    live = (row < patches) & (d < DIM)
-    query = tl.load(qkv + row * stride + head * DIM + d, live, 0.0)
+    live = (row < count) & (d < DIM)
+    query = tl.load(qkv + (first + row) * stride + head * DIM + d, live, 0.0)
     keys = qkv + (HEADS + head // (HEADS // KV_HEADS)) * DIM + d
     top, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.full((ROWS,), 0, tl.float32)
     result = tl.full((ROWS, DIMS), 0, tl.float32)
@@ -123,14 +123,20 @@ class TritonVision:
             ROWS=block(heads, 1), PAIRS=block(spec.head_dim // 2), num_warps=8,
         )  # fmt: skip
 
-    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Tensor:
-        out, dims = qkv.new_empty(len(qkv), spec.heads * spec.head_dim), block(spec.head_dim)
+    def attention(self, qkv: Tensor, spec: PatchAttentionSpec) -> Attend:
+        dims = block(spec.head_dim)
         # Wider heads take smaller tiles, to fit in a multiprocessor's registers and shared memory.
         head_bytes = dims * qkv.element_size()
         rows, keys = 128 if head_bytes <= 256 else 32, 64 if head_bytes <= 128 else 32
-        _attend_patches[ceil_div(len(qkv), rows), spec.heads](
-            qkv, out, len(qkv), qkv.stride(0), spec.scale * math.log2(math.e),
-            HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DIMS=dims, ROWS=rows, KEYS=keys,
-            num_warps=8, num_stages=2, maxnreg=MAX_REGISTERS,
-        )  # fmt: skip
-        return out
+
+        def attend(patches: slice) -> Tensor:
+            first, stop, _ = patches.indices(len(qkv))
+            out = qkv.new_empty(stop - first, spec.heads * spec.head_dim)
+            _attend_patches[ceil_div(len(out), rows), spec.heads](
+                qkv, out, len(qkv), first, len(out), qkv.stride(0), spec.scale * math.log2(math.e),
+                HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, DIMS=dims, ROWS=rows, KEYS=keys,
+                num_warps=8, num_stages=2, maxnreg=MAX_REGISTERS,
+            )  # fmt: skip
+            return out
+
+        return attend

@@ -3,7 +3,7 @@
 The small models clip each projection's inputs and outputs to bounds that the checkpoint stores.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, reduce
 
 import torch
@@ -14,10 +14,7 @@ from disagg.kernels.vision import PatchAttentionSpec
 from disagg.models.loader import Loader
 from disagg.models.towers import layers
 from disagg.models.towers.patches import Cutter, Grid
-from disagg.models.towers.tower import Encoding, Layer, Tower
-
-# A layer between two norms. It takes an activation and the patches' rotary table, and returns fp32.
-_Inner = Callable[[Tensor, Tensor], Tensor]
+from disagg.models.towers.tower import Layer, Tower
 
 
 def build(load: Loader, vision: Vision) -> Tower:
@@ -44,7 +41,8 @@ def build(load: Loader, vision: Vision) -> Tower:
 
     cutter = Cutter(load, vision, patch, merge, max_patches=side)
     rotary = partial(Grid.rotary, head_dim=vision["head_dim"], base=vision["rope_theta"], columns_first=True)
-    return Tower(cutter, embed, [*_blocks(own, vision)], project, hidden=load.hidden, rotary=rotary)
+    stack = [_layer(own / f"encoder.layers.{index}", vision) for index in range(vision["num_hidden_layers"])]
+    return Tower(load, cutter, embed, stack, project, rotary)
 
 
 def text_projection(load: Loader, vision: Vision, width: int) -> Callable[[Tensor], Tensor]:
@@ -54,47 +52,40 @@ def text_projection(load: Loader, vision: Vision, width: int) -> Callable[[Tenso
     return lambda x: kernels.logits(kernels.rms_norm(x, ones, vision["rms_norm_eps"]), projection)
 
 
-def _blocks(load: Loader, vision: Vision) -> Iterator[Layer]:
-    kernels, eps = load.kernels, vision["rms_norm_eps"]
-
-    def block(inner: _Inner, before: Tensor, after: Tensor, image: Encoding) -> None:
-        assert image.rotary is not None
-        kernels.norm_add(
-            image.state, inner(kernels.rms_norm(image.state, before, eps), image.rotary), after, eps
-        )
-
-    for index in range(vision["num_hidden_layers"]):
-        layer = load / f"encoder.layers.{index}"
-        names = "input", "post_attention", "pre_feedforward", "post_feedforward"
-        norms = [layer.norm(f"{name}_layernorm", vision["hidden_size"]) for name in names]
-        yield partial(block, _attention(layer / "self_attn", vision), norms[0], norms[1])
-        yield partial(block, _mlp(layer / "mlp", vision), norms[2], norms[3])
-
-
-def _attention(load: Loader, vision: Vision) -> _Inner:
-    kernels, width, dim = load.kernels, vision["hidden_size"], vision["head_dim"]
+def _layer(load: Loader, vision: Vision) -> Layer:
+    kernels, eps, attention = load.kernels, vision["rms_norm_eps"], load / "self_attn"
+    width, inner, dim = vision["hidden_size"], vision["intermediate_size"], vision["head_dim"]
     heads, kv_heads = vision["num_attention_heads"], vision["num_key_value_heads"]
-    norms = torch.stack(
-        [load.norm("q_norm", dim), load.norm("k_norm", dim), load.fp32_param(torch.ones(dim))]
+    before_attention, after_attention, before_mlp, after_mlp = (
+        load.norm(f"{name}_layernorm", width)
+        for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
     )
-    spec = PatchAttentionSpec(heads, kv_heads, dim, 1.0, dim // 4, norms, vision["rms_norm_eps"])
+    head_norms = (
+        attention.norm("q_norm", dim),
+        attention.norm("k_norm", dim),
+        load.fp32_param(torch.ones(dim)),
+    )
     counts = {"q": heads, "k": kv_heads, "v": kv_heads}
-    inputs = [_Clipped(load / f"{name}_proj", vision, count * dim, width) for name, count in counts.items()]
-    output = _Clipped(load / "o_proj", vision, width, heads * dim)
+    inputs = [
+        _Clipped(attention / f"{name}_proj", vision, count * dim, width) for name, count in counts.items()
+    ]
+    output = _Clipped(attention / "o_proj", vision, width, heads * dim)
+    gate, up = (_Clipped(load / "mlp" / name, vision, inner, width) for name in ("gate_proj", "up_proj"))
+    down = _Clipped(load / "mlp" / "down_proj", vision, width, inner)
 
-    def attend(x: Tensor, rotary: Tensor) -> Tensor:
-        qkv = torch.cat([each(x) for each in inputs], dim=1)
-        kernels.vision.rotate(qkv, spec, rotary)
-        return output(kernels.vision.attention(qkv, spec), fp32=True)
+    def qkv(rows: Tensor) -> Tensor:
+        x = kernels.rms_norm(rows, before_attention, eps)
+        return torch.cat([each(x) for each in inputs], dim=1)
 
-    return attend
+    def finish(rows: Tensor, attended: Tensor) -> None:
+        kernels.norm_add(rows, output(attended, fp32=True), after_attention, eps)
+        x = kernels.rms_norm(rows, before_mlp, eps)
+        x = kernels.pointwise.geglu(gate(x), up(x, fp32=True))
+        kernels.norm_add(rows, down(x, fp32=True), after_mlp, eps)
 
-
-def _mlp(load: Loader, vision: Vision) -> _Inner:
-    width, inner = vision["hidden_size"], vision["intermediate_size"]
-    gate, up = (_Clipped(load / name, vision, inner, width) for name in ("gate_proj", "up_proj"))
-    down, geglu = _Clipped(load / "down_proj", vision, width, inner), load.kernels.pointwise.geglu
-    return lambda x, _: down(geglu(gate(x), up(x, fp32=True)), fp32=True)
+    return Layer(
+        PatchAttentionSpec(heads, kv_heads, dim, 1.0, dim // 4, torch.stack(head_norms), eps), qkv, finish
+    )
 
 
 class _Clipped:

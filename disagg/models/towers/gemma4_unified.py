@@ -30,4 +30,4 @@ def build(load: Loader, vision: Vision) -> Tower:
         return last(x, fp32=True)
 
     cutter = Cutter(load, vision, patch, 1, max_patches=vision["mm_posemb_size"])
-    return Tower(cutter, embed, [], text_projection(end, vision, width), hidden=load.hidden)
+    return Tower(load, cutter, embed, [], text_projection(end, vision, width))

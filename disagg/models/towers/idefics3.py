@@ -1,14 +1,12 @@
 """The tower of Idefics3 and SmolVLM: SigLIP, and a projection of each square of patches."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from torch import Tensor
 
 from disagg.checkpoint.vision import Vision
 from disagg.models.loader import Loader
 from disagg.models.towers import layers
-from disagg.models.towers.layers import AttentionBlock, LayerNorm, MLPBlock
+from disagg.models.towers.layers import LayerNorm
 from disagg.models.towers.patches import Cutter, Grid
 from disagg.models.towers.tower import Layer, Tower
 
@@ -35,16 +33,17 @@ def build(load: Loader, vision: Vision) -> Tower:
     def project(residual: Tensor) -> Tensor:
         return kernels.logits(norm(residual).view(-1, merged), connector)
 
-    return Tower(
-        Cutter(load, vision, patch, merge), embed, [*_blocks(own, vision)], project, hidden=load.hidden
+    stack = [_layer(own / f"encoder.layers.{index}", vision) for index in range(vision["num_hidden_layers"])]
+    return Tower(load, Cutter(load, vision, patch, merge), embed, stack, project)
+
+
+def _layer(load: Loader, vision: Vision) -> Layer:
+    return layers.biased_layer(
+        load,
+        vision,
+        vision["layer_norm_eps"],
+        norms=["layer_norm1", "layer_norm2"],
+        qkv=[f"self_attn.{name}_proj" for name in "qkv"],
+        output="self_attn.out_proj",
+        mlp=["mlp.fc1", "mlp.fc2"],
     )
-
-
-def _blocks(load: Loader, vision: Vision) -> Iterator[Layer]:
-    sizes = vision["hidden_size"], vision["layer_norm_eps"]
-    for index in range(vision["num_hidden_layers"]):
-        layer, qkv = load / f"encoder.layers.{index}", ["q_proj", "k_proj", "v_proj"]
-        yield AttentionBlock(
-            layer / "self_attn", vision, LayerNorm(layer / "layer_norm1", *sizes), qkv, "out_proj"
-        )
-        yield MLPBlock(layer / "mlp", vision, LayerNorm(layer / "layer_norm2", *sizes), "fc1", "fc2")

@@ -1,6 +1,5 @@
 """The layers that towers share. Their matrices are whole on every rank, and `--quantization` leaves them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from disagg.checkpoint.vision import Vision
 from disagg.kernels.vision import PatchAttentionSpec
 from disagg.kernels.weight import Weight
 from disagg.models.loader import Linear, Loader
-from disagg.models.towers.tower import Encoding
+from disagg.models.towers.tower import Layer
 
 
 def linear(load: Loader, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Linear:
@@ -51,46 +50,25 @@ class LayerNorm:
         return self._vision.layer_norm(x, self._weight, self._bias, self._eps, fp32=fp32)
 
 
-class AttentionBlock:
-    """The first half of a vision transformer's layer: LayerNorm, attention with biases, and the residual."""
+def biased_layer(
+    load: Loader, vision: Vision, eps: float, *, norms: list[str], qkv: list[str], output: str, mlp: list[str]
+) -> Layer:
+    """Returns a layer with LayerNorms before its attention and its GELU MLP, and biases everywhere.
 
-    def __init__(self, load: Loader, vision: Vision, norm: LayerNorm, qkv: list[str], output: str) -> None:
-        """`qkv` names the three projections, or one that stacks them."""
-        width, heads = vision["hidden_size"], vision["num_attention_heads"]
-        dim = width // heads
-        self._vision, self._norm = load.kernels.vision, norm
-        self._spec = PatchAttentionSpec(heads, heads, dim, dim**-0.5, pair_distance=dim // 2)
-        self._qkv = load.matrix([linear(load, name, 3 * width // len(qkv), width) for name in qkv])
-        self._output = matrix(load, output, width, width)
+    The keywords name its tensors. `qkv` has three projections, or one that stacks them.
+    """
+    width, inner, heads = vision["hidden_size"], vision["intermediate_size"], vision["num_attention_heads"]
+    kernels, products, dim = load.kernels.vision, load.kernels.vision.products, width // heads
+    attention_norm, mlp_norm = (LayerNorm(load / name, width, eps) for name in norms)
+    inputs = load.matrix([linear(load, name, 3 * width // len(qkv), width) for name in qkv])
+    out = matrix(load, output, width, width)
+    up, down = matrix(load, mlp[0], inner, width), matrix(load, mlp[1], width, inner)
 
-    def __call__(self, image: Encoding) -> None:
-        vision = self._vision
-        qkv = vision.products.linear(self._norm(image.state), self._qkv)
-        if image.rotary is not None:
-            vision.rotate(qkv, self._spec, image.rotary)
-        vision.products.linear_add(image.state, vision.attention(qkv, self._spec), self._output)
+    def finish(rows: Tensor, attention: Tensor) -> None:
+        products.linear_add(rows, attention, out)
+        x = products.linear(mlp_norm(rows), up)
+        kernels.gelu(x)
+        products.linear_add(rows, x, down)
 
-
-class MLPBlock:
-    """The second half of a vision transformer's layer: LayerNorm, an MLP with GELU, and the residual."""
-
-    def __init__(
-        self,
-        load: Loader,
-        vision: Vision,
-        norm: LayerNorm,
-        up: str,
-        down: str,
-        feature: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
-        """`feature` makes a DeepStack feature from the block's result."""
-        width, inner = vision["hidden_size"], vision["intermediate_size"]
-        self._vision, self._norm, self._feature = load.kernels.vision, norm, feature
-        self._up, self._down = matrix(load, up, inner, width), matrix(load, down, width, inner)
-
-    def __call__(self, image: Encoding) -> None:
-        inner = self._vision.products.linear(self._norm(image.state), self._up)
-        self._vision.gelu(inner)
-        self._vision.products.linear_add(image.state, inner, self._down)
-        if self._feature:
-            image.features.append(self._feature(image.state))
+    spec = PatchAttentionSpec(heads, heads, dim, dim**-0.5, pair_distance=dim // 2)
+    return Layer(spec, lambda rows: products.linear(attention_norm(rows), inputs), finish)

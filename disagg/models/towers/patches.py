@@ -5,7 +5,7 @@ the order of their tokens, and merging a token's patches is a view.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,16 +26,22 @@ class Grid:
     columns: int
     merge: int
     device: torch.device
+    # The tables below cover only the patches from `first` to before `stop`.
+    first: int = 0
+    stop: int | None = None
 
     @property
     def tokens(self) -> int:
         return self.rows * self.columns // self.merge**2
 
+    def part(self, patches: slice) -> "Grid":
+        return replace(self, first=patches.start, stop=patches.stop)
+
     def spread(self, by_row: NDArray[Any], by_column: NDArray[Any]) -> tuple[Tensor, Tensor]:
         """Returns, on the device, each patch's entry of a table for the rows and of one for the columns."""
         merge = self.merge
         places = np.indices((self.rows, self.columns)).reshape(2, self.rows // merge, merge, -1, merge)
-        rows, columns = places.swapaxes(2, 3).reshape(2, -1)
+        rows, columns = places.swapaxes(2, 3).reshape(2, -1)[:, self.first : self.stop]
         return _upload(by_row[rows], self.device), _upload(by_column[columns], self.device)
 
     def places(self) -> tuple[Tensor, Tensor]:

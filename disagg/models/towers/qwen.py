@@ -4,7 +4,6 @@ Qwen3-VL also merges the results of some inner layers, which are its DeepStack f
 """
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from disagg.checkpoint.vision import Vision
 from disagg.models.loader import Loader
 from disagg.models.towers import layers
-from disagg.models.towers.layers import AttentionBlock, LayerNorm, MLPBlock
+from disagg.models.towers.layers import LayerNorm
 from disagg.models.towers.patches import Cutter, Grid
 from disagg.models.towers.tower import Layer, Tower
 
@@ -46,15 +45,17 @@ def build(load: Loader, vision: Vision) -> Tower:
         return residual
 
     return Tower(
+        load,
         Cutter(load, vision, patch, vision["spatial_merge_size"]),
         embed,
-        [*_blocks(own, vision, features)],
+        [
+            _layer(own / f"blocks.{index}", vision, features.get(index))
+            for index in range(vision["num_hidden_layers"])
+        ],
         _Merger(own / "merger", vision, norms_merged=False),
-        hidden=load.hidden,
         rotary=partial(
             Grid.rotary, head_dim=width // vision["num_attention_heads"], base=vision["rope_theta"]
         ),
-        deepstack=len(features),
     )
 
 
@@ -83,9 +84,9 @@ class _Merger:
         return self._kernels.logits(inner, self._down)
 
 
-def _blocks(load: Loader, vision: Vision, features: dict[int, _Merger]) -> Iterator[Layer]:
-    for index in range(vision["num_hidden_layers"]):
-        layer = load / f"blocks.{index}"
-        first, second = (LayerNorm(layer / name, vision["hidden_size"], _EPS) for name in ("norm1", "norm2"))
-        yield AttentionBlock(layer / "attn", vision, first, ["qkv"], "proj")
-        yield MLPBlock(layer / "mlp", vision, second, "linear_fc1", "linear_fc2", features.get(index))
+def _layer(load: Loader, vision: Vision, feature: _Merger | None) -> Layer:
+    norms, mlp = ["norm1", "norm2"], ["mlp.linear_fc1", "mlp.linear_fc2"]
+    layer = layers.biased_layer(
+        load, vision, _EPS, norms=norms, qkv=["attn.qkv"], output="attn.proj", mlp=mlp
+    )
+    return layer._replace(feature=feature)

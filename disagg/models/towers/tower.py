@@ -5,13 +5,28 @@ alone.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from disagg.kernels.vision import Attend, PatchAttentionSpec
+from disagg.models.loader import Loader
 from disagg.models.towers.patches import Cutter, Grid
-from disagg.protocol.images import Pixels
+from disagg.protocol.images import Piece, Pixels, TowerInfo
+
+# The patches of a stage. On a CPU that is one work item of attention for each head. A GPU needs more.
+_CPU_BAND, _GPU_BAND = 96, 1024
+
+
+class Layer(NamedTuple):
+    """One layer of a vision transformer, around its attention. Its functions take residual rows."""
+
+    spec: PatchAttentionSpec
+    qkv: Callable[[Tensor], Tensor]  # returns the rows' queries, keys and values, before RoPE
+    finish: Callable[[Tensor, Tensor], None]  # also takes the rows' attention, and updates the rows in place
+    feature: Callable[[Tensor], Tensor] | None = None  # makes a DeepStack feature from the updated rows
 
 
 @dataclass
@@ -19,47 +34,51 @@ class Encoding:
     """One image on its way through a tower."""
 
     grid: Grid
-    # Before the first stage, the patches' bytes; then their fp32 residual stream; and last the embeddings.
-    state: Tensor
-    rotary: Tensor | None = None  # as `VisionKernels.rotate` takes it
-    features: list[Tensor] = field(default_factory=list)  # DeepStack's so far, each [tokens, hidden]
+    patches: Tensor  # their bytes
+    rotary: Tensor | None  # as `VisionKernels.rotate` takes it
+    embeddings: Tensor  # which the last stages fill
+    residual: Tensor | None = None  # fp32
+    qkv: Tensor | None = None  # of the current layer
+    attend: Attend | None = None  # set once `qkv` is complete
     stages_done: int = 0
 
 
-# One piece of a tower's work, which updates an `Encoding` in place.
-Layer = Callable[[Encoding], None]
-
-
 class Tower:
-    """A vision tower, with its projection to the text model's width."""
+    """A vision tower, with its projection to the text model's width.
+
+    `TowerInfo` describes its stages. A patch's bits do not depend on which stages run together.
+    """
 
     def __init__(
         self,
+        load: Loader,
         cutter: Cutter,
         embed: Callable[[Tensor, Grid], Tensor],
-        blocks: Sequence[Layer],
+        layers: Sequence[Layer],
         project: Callable[[Tensor], Tensor],
-        *,
-        hidden: int,
         rotary: Callable[[Grid], Tensor] | None = None,
-        deepstack: int = 0,
     ) -> None:
-        """Each of `blocks` is a stage. The first stage also embeds the patches, and the last projects them.
+        """The first pass also embeds the patches, and the last projects them.
 
-        `embed` takes the normalized patches to the residual stream, and `project` takes that to fp32
-        [tokens, hidden]. The blocks append `deepstack` features of the same shape.
+        `embed` takes some tokens' normalized patches to the residual stream, and `project` takes that to fp32
+        [tokens, hidden].
         """
-        self._cutter, self._embed, self._blocks, self._project = cutter, embed, blocks, project
-        self._rotary = rotary
-        self.stages = max(1, len(blocks))
+        self._cutter, self._embed, self._layers, self._project = cutter, embed, layers, project
+        self._kernels, self._hidden, self._rotary = load.kernels, load.hidden, rotary
+        band = _GPU_BAND if load.kernels.traits.on_gpu else _CPU_BAND
+        # The runner adds what depends on its memory and on the text model.
+        self.info = TowerInfo(max(1, 2 * len(layers)), capacity=0, band=-(-band // cutter.merge**2))
+        self._featured = [index for index, layer in enumerate(layers) if layer.feature]
         # The text model adds the nth DeepStack feature to an image's rows after its nth layer.
-        self.deepstack = deepstack
-        self.width = (1 + deepstack) * hidden  # of the embeddings
+        self.deepstack = len(self._featured)
+        self.width = (1 + self.deepstack) * load.hidden  # of the embeddings
         self.token_side = cutter.side * cutter.merge  # in pixels
 
     def begin(self, pixels: Pixels) -> Encoding:
         """Returns an image before its first stage. Raises ValueError if its size gives no whole tokens."""
-        return Encoding(*self._cutter.cut(pixels))
+        grid, patches = self._cutter.cut(pixels)
+        embeddings = patches.new_empty(grid.tokens, self.width, dtype=torch.float32)
+        return Encoding(grid, patches, self._rotary(grid) if self._rotary else None, embeddings)
 
     def run(self, image: Encoding, first: int, stop: int) -> Tensor | None:
         """Runs an image's next stages, from `first` to before `stop`. After the last, returns its embeddings.
@@ -67,21 +86,54 @@ class Tower:
         They are fp32 [tokens, width] in reading order: what replaces the tokens' scaled embeddings, and then
         any DeepStack features.
         """
-        if not image.stages_done == first < stop <= self.stages:
-            raise ValueError(f"stages {first} to {stop} cannot follow {image.stages_done} of {self.stages}")
-        if first == 0:
-            image.state = self._embed(self._cutter.normalize(image.state), image.grid)
-            image.rotary = self._rotary(image.grid) if self._rotary else None
-        for block in self._blocks[first:stop]:
-            block(image)
+        stages = self.info.stages(image.grid.tokens)
+        if not image.stages_done == first < stop <= stages:
+            raise ValueError(f"stages {first} to {stop} cannot follow {image.stages_done} of {stages}")
+        for piece in self.info.pieces(image.grid.tokens, first, stop):
+            self._run_piece(image, piece)
         image.stages_done = stop
-        if stop < self.stages:
-            return None
-        image.state = torch.cat([self._project(image.state), *image.features], dim=1)
-        image.rotary, image.features = None, []
-        return image.state
+        return image.embeddings if stop == stages else None
 
     def encode(self, pixels: Pixels) -> Tensor:
         """Returns an image's embeddings, by running all its stages at once."""
-        self.run(image := self.begin(pixels), 0, self.stages)
-        return image.state
+        image = self.begin(pixels)
+        self.run(image, 0, self.info.stages(image.grid.tokens))
+        return image.embeddings
+
+    def _run_piece(self, image: Encoding, piece: Piece) -> None:
+        tokens, per_token = slice(piece.start, piece.start + piece.count), image.grid.merge**2
+        patches, total = slice(tokens.start * per_token, tokens.stop * per_token), len(image.patches)
+        if piece.number == 0:
+            embedded = self._embed(self._cutter.normalize(image.patches[patches]), image.grid.part(patches))
+            image.residual = _filled(image.residual, embedded, patches, total)
+        assert image.residual is not None
+        rows, index = image.residual[patches], piece.number // 2
+        outputs = image.embeddings[tokens].split_with_sizes([self._hidden] * (1 + self.deepstack), 1)
+        if piece.attends:
+            assert image.attend
+            layer = self._layers[index]
+            layer.finish(rows, image.attend(patches))
+            if layer.feature:
+                outputs[1 + self._featured.index(index)].copy_(layer.feature(rows))
+            if patches.stop == total:
+                image.qkv = image.attend = None
+        elif self._layers:
+            layer, vision = self._layers[index], self._kernels.vision
+            qkv = layer.qkv(rows)
+            if image.rotary is not None:
+                vision.rotate(qkv, layer.spec, image.rotary[patches])
+            image.qkv = _filled(image.qkv, qkv, patches, total)
+            if patches.stop == total:
+                image.attend = vision.attention(image.qkv, layer.spec)
+        if piece.number == self.info.passes - 1:
+            outputs[0].copy_(self._project(rows))
+
+
+def _filled(whole: Tensor | None, part: Tensor, rows: slice, total: int) -> Tensor:
+    """Returns a tensor of `total` rows that has `part` at `rows`. It is `whole`, if that exists."""
+    if len(part) == total:
+        return part
+    if whole is None:
+        whole = part.new_empty(total, part.shape[1])
+    whole[rows] = part
+    return whole

@@ -84,7 +84,7 @@ class Balancer:
         if not load.streams:
             return
         slack = worker.costs.slack(load.streams, load.context, self._settings.itl_target)
-        if self._adaptive and load.backlog * worker.costs.token <= max(slack, 0):
+        if self._adaptive and (load.backlog + load.tower) * worker.costs.token <= max(slack, 0):
             return
         for job in _movable(worker):
             if not job.prefill_tokens_left and any(map(job.fits, self._placement.serving("decode"))):
@@ -136,9 +136,9 @@ class Balancer:
             return False
         length, seconds = job.length, self._placement.prefill_seconds
         here = seconds(busy, Load.of(busy), 0, length) / _speed(busy)
-        there = seconds(idle, Load(), job.prefill_tokens_left, length) + 2 * self._placement.pull_seconds(
-            busy, length
-        )
+        left, pull = job.prefill_tokens_left, self._placement.pull_seconds(busy, length)
+        tower = sum(self._placement.towers.work(idle, job.request, length - left).values())
+        there = seconds(idle, Load(), left, length, tower) + 2 * pull
         if there < here * _WORTH_MOVING:
             self._jobs.move(job, idle)
         return job.phase is Phase.MOVING

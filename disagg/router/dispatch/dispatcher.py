@@ -11,6 +11,7 @@ from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
 from disagg.protocol.costs import Costs
 from disagg.protocol.link import Unreadable
+from disagg.protocol.tower_costs import TowerCosts
 from disagg.protocol.wire import Frame
 from disagg.router.dispatch import statistics
 from disagg.router.dispatch.balance import Balancer
@@ -237,12 +238,14 @@ class Dispatcher:
                 self.jobs.place(
                     job, decision.worker, self._placement.stop_for(request, job.samples, decision.worker)
                 )
+                self._placement.towers.assign(job)
             else:
                 request.fetched, job.target = True, decision.worker
                 if store:
                     request.store_read = StoreRead(now, now + max(_STORE_PATIENCE, decision.saved))
                 self.jobs.fetch(job, decision.holder)
             loads[decision.worker].add_prompt(decision.prefill_tokens_left, decision.worker)
+            loads[decision.worker].tower += decision.tower
 
     def _other_suspect_runs(self, request: Request) -> bool:
         jobs = (job for worker in self.workers for job in worker.jobs.values())
@@ -276,6 +279,8 @@ class Dispatcher:
                 peer.cache_known = True
             case Costs() if isinstance(peer, WorkerState):
                 peer.costs = message
+            case TowerCosts() if isinstance(peer, WorkerState):
+                self._placement.towers.observe(peer, message)
             case m.Leaving():
                 peer.draining = True
                 if isinstance(peer, WorkerState):

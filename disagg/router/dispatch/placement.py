@@ -11,6 +11,7 @@ from disagg.protocol.messages import Stop
 from disagg.protocol.peers import Role
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.state import Job, PeerState, Request, StoreState, WorkerState
+from disagg.router.dispatch.towers import Towers
 from disagg.settings.options import ServerOptions
 
 # Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen.
@@ -24,6 +25,7 @@ class Load:
 
     backlog: int = 0  # tokens to prefill
     short: int = 0  # the part of `backlog` that is in prompts of at most one chunk
+    tower: float = 0.0  # the tower's work on the images in `backlog`, in tokens of text
     streams: int = 0  # samples that decode here, or will
     context: int = 0  # the total tokens of those samples
     # A heap of (priority, tokens) for the less urgent prompts, which `backlog` leaves out.
@@ -40,6 +42,7 @@ class Load:
                     load.context += len(job.samples) * job.length
             elif job.request.params.priority <= priority:
                 load.add_prompt(job.prefill_tokens_left, worker)
+                load.tower += job.tower_work_left
             else:
                 heapq.heappush(load.overtaken, (job.request.params.priority, job.prefill_tokens_left))
         return load
@@ -61,6 +64,7 @@ class Decision:
     worker: WorkerState
     prefill_tokens_left: int
     holder: PeerState | None  # a worker or store with a longer prefix, which is worth pulling first
+    tower: float  # the tower's work, in tokens of text
     saved: float = 0.0  # the seconds that computing that prefix would take
 
 
@@ -96,6 +100,7 @@ class Placement:
         self._workers, self._stores = workers, stores
         self._settings = settings
         self._seconds_per_byte = 0.0
+        self.towers = Towers()
 
     def observe_transfer(self, nbytes: int, seconds: float) -> None:
         if nbytes:
@@ -188,15 +193,18 @@ class Placement:
         aligned = worker.info.chunk_alignment if worker.info.two_forms else 0
         return min(full, max(full * SMALLEST_SHARE, aligned, slack / worker.costs.prefill_token(position)))
 
-    def prefill_seconds(self, worker: WorkerState, load: Load, tokens_left: int, length: int) -> float:
+    def prefill_seconds(
+        self, worker: WorkerState, load: Load, tokens_left: int, length: int, tower: float = 0.0
+    ) -> float:
         """Returns the seconds until a worker would have prefilled the last `tokens_left` of `length` tokens.
 
-        Its backlog comes first.
+        Its backlog comes first. `tower` is the work on those tokens' images, in tokens of text.
         """
         position, tokens = length - tokens_left / 2, load.backlog + tokens_left
-        steps = math.ceil(tokens / self.chunk(worker, load, position))
-        costs = worker.costs
-        return steps * costs.decode(load.streams, load.context) + tokens * costs.prefill_token(position)
+        costs, tower = worker.costs, load.tower + tower
+        steps = math.ceil((tokens + tower) / self.chunk(worker, load, position))
+        computing = tokens * costs.prefill_token(position) + tower * costs.token
+        return steps * costs.decode(load.streams, load.context) + computing
 
     def pull_seconds(self, holder: PeerState, tokens: int) -> float:
         nbytes = holder.info.prefix_bytes(tokens)
@@ -223,16 +231,14 @@ class Placement:
             for holder in peers + [store for store in self._stores if store.variant == worker.variant]:
                 if (more := cached.get(holder, 0) - cached[worker]) > 0:
                     ways.append((self.pull_seconds(holder, more), holder, cached[holder]))
+            uncached = sum(self.towers.work(worker, request, cached[worker]).values())
             for wait, source, have in ways:
-                seconds = wait + self.prefill_seconds(worker, loads[worker], length - have, length)
+                tower = sum(self.towers.work(worker, request, have).values()) if source else uncached
+                seconds = wait + self.prefill_seconds(worker, loads[worker], length - have, length, tower)
                 # What a prefill worker computes must still be handed off.
                 seconds += worker.costs.step if worker.role == "prefill" else seconds * (_DECODE_HANDICAP - 1)
-                options.append(
-                    (
-                        seconds,
-                        Decision(worker, length - have, source, (have - cached[worker]) * worker.costs.token),
-                    )
-                )
+                saved = (have - cached[worker] + uncached - tower) * worker.costs.token
+                options.append((seconds, Decision(worker, length - have, source, tower, saved)))
         return min(options, key=lambda option: option[0])[1]
 
     def receiver(

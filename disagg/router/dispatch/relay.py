@@ -75,6 +75,7 @@ class Relay:
             stop = self._placement.stop_for(request, samples, worker) if left > 1 else "never"
             job = self._jobs.receive(handoff, request, samples, worker, stop)
             job.prefill_tokens_left = left if left > 1 else 0
+            self._placement.towers.assign(job)
         elif final:
             self._jobs.close(handoff)
             self._jobs.enqueue(request, samples)

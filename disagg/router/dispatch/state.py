@@ -124,6 +124,7 @@ class Job:
     peer: "PeerState" = field(init=False)
     hands_off: bool = False  # its worker will export it once it could decode
     prefill_tokens_left: int = 0  # the tokens to compute before its next draw
+    tower_work: dict[int, float] = field(default_factory=dict)  # as `Towers.work` returns it
     target: "WorkerState | None" = None  # the worker that should receive its export
     inbound: "Handoff | None" = None  # the hand-off that it receives, until that is confirmed
     outbound: "Handoff | None" = None  # the hand-off that it sends, while that lease still grows
@@ -151,6 +152,12 @@ class Job:
     @property
     def length(self) -> int:
         return self.request.length(self.samples)
+
+    @property
+    def tower_work_left(self) -> float:
+        """The tower's work on the images among the tokens that are left to prefill, in tokens of text."""
+        start = self.length - self.prefill_tokens_left if self.tower_work else 0
+        return sum(work for end, work in self.tower_work.items() if end > start)
 
     def fits(self, worker: "WorkerState") -> bool:
         """Returns whether the job could continue on this worker."""
@@ -248,6 +255,8 @@ class WorkerState(PeerState):
     outdated: bool = False  # a rollout is replacing its weights
     offers: bool = False  # whether the worker has been told to offer its prefixes to stores
     expects_grammars: bool = False  # whether the worker has been told that clients use grammars
+    # The tokens of each image that it is believed to keep, by cache salt and digest, the least recent first.
+    embedded: dict[tuple[str, bytes], int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.capacity, self.two_forms = self.info.capacity, self.info.two_forms

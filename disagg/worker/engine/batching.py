@@ -41,7 +41,7 @@ class Batcher:
         context = plan.step.streams.context + sum(seq.scheduled for seq in plan.inputs)
         slack = costs.slack(len(plan), context, budget.target, speed)
         paced = budget.enabled and (len(plan) > 0 or budget.expecting)
-        # The router cannot foresee the tower's time, so the tower keeps the streams' gap even when unpaced.
+        # An image can take as long as many chunks, so the tower keeps the streams' gap even when unpaced.
         tower_seconds = min(self._info.chunk * costs.token, slack if plan else math.inf)
         if not self._has_prompt(plan, prompts):
             self._drafting.add(plan, costs, slack)
@@ -118,7 +118,7 @@ class Batcher:
         """Adds chunks of prompts, within the step's tokens and its spare `seconds`.
 
         The tower may take `tower_seconds` of those. So that no prompt starves, the first that can advance
-        gets a stage of the tower or a chunk of the smallest size, whatever the seconds.
+        gets a chunk of the smallest size, or as long in the tower, whatever the seconds.
         """
         tokens, max_draws = self._info.chunk, self._info.max_num_seqs
         min_tokens = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)
@@ -134,7 +134,8 @@ class Batcher:
             if count < 1:
                 return
             if seq.images:
-                end, allowed = seq.scheduled + count, min(seconds, tower_seconds)
+                end = seq.scheduled + count
+                allowed = max(min(seconds, tower_seconds), min_tokens * costs.token)
                 if spent := self._embeddings.encode(plan, seq, end, allowed, insist=min_tokens > 0):
                     seconds -= spent
                     tower_seconds -= spent

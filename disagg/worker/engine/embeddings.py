@@ -18,13 +18,13 @@ from disagg.protocol.costs import Costs
 from disagg.protocol.images import MAX_BEGUN_IMAGES, Image, TowerInfo, TowerWork
 from disagg.protocol.messages import Age
 from disagg.protocol.peers import WorkerInfo
+from disagg.protocol.tower_costs import TowerCosts
 from disagg.worker.engine.images import SeqImages
 from disagg.worker.engine.plan import Plan
 from disagg.worker.engine.sequence import Sequence
-from disagg.worker.engine.tower_costs import TowerCosts
 
 Claim = tuple[Age, int, int]  # the sequence's age and id, and the image's position; the lowest wins
-_NO_TOWER = TowerInfo(stages=1, capacity=0)
+_NO_TOWER = TowerInfo(passes=1, capacity=0)
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class Embeddings:
 
     def __init__(self, info: WorkerInfo, costs: Costs, running: list[Sequence]) -> None:
         self.tower = info.tower or _NO_TOWER
-        self.costs = TowerCosts(costs, self.tower.stages)
+        self.costs = TowerCosts.guess(costs, self.tower)
         self.longest_work = 0.0  # the most seconds of tower work that one prompt has had in a step
         self._alignment, self._running = info.chunk_alignment, running
         self._entries: dict[bytes, _Entry] = {}  # by name, the least recently used first
@@ -64,11 +64,11 @@ class Embeddings:
         spent = 0.0
         for image in seq.images.between(seq.scheduled, end):
             name, entry = image.digest, self._entries.get(image.digest)
-            if not (left := self.tower.stages - (entry.stages if entry else 0)):
+            first, last = entry.stages if entry else 0, self.tower.stages(image.count)
+            if first == last:
                 continue
-            stage_seconds = self.costs.stage(image.count)
-            affordable = max(math.floor((seconds - spent) / stage_seconds), int(insist and not spent))
-            if affordable < 1:
+            stages = max(self._affordable(image.count, first, seconds - spent), int(insist and not spent))
+            if not stages:
                 break
             pixels = None
             if entry is None:
@@ -78,17 +78,29 @@ class Embeddings:
                 entry = self._entries[name] = _Entry(image.count)
                 self._begun[name] = None
                 self._free -= image.count
-            stages = min(left, affordable)
-            plan.step.tower.append(TowerWork(name, entry.stages, entry.stages + stages, pixels))
-            plan.tower_stages.append((stages, image.count))
-            self._use(plan, name)
             entry.stages += stages
-            spent += stages * stage_seconds
-            if stages < left:
+            pieces = list(self.tower.pieces(image.count, first, entry.stages))
+            plan.step.tower.append(TowerWork(name, first, entry.stages, pixels))
+            plan.tower_pieces += pieces
+            self._use(plan, name)
+            spent += self.costs.seconds(pieces)
+            if entry.stages < last:
                 break
             del self._begun[name]
         self.longest_work = max(self.longest_work, spent)
         return spent
+
+    def _affordable(self, tokens: int, first: int, seconds: float) -> int:
+        """Returns how many stages of an image, from `first` on, take at most `seconds`."""
+        stages = 0
+        for piece in self.tower.pieces(tokens, first):
+            whole = self.costs.seconds([piece])
+            if whole > seconds:
+                band_seconds = self.tower.band * self.costs.token(piece)
+                return stages + math.floor(max(0, seconds - self.costs.piece) / band_seconds)
+            stages += self.tower.bands(piece.count)
+            seconds -= whole
+        return stages
 
     def ready_until(self, seq: Sequence, end: int) -> int:
         """Returns the position, up to `end`, of a sequence's first token that lacks its embedding."""
@@ -165,6 +177,8 @@ class Embeddings:
         entries, tower = self._entries, self.tower
         assert self._free >= 0, "the runner keeps more embeddings than fit"
         assert self._free + sum(entry.tokens for entry in entries.values()) == tower.capacity
-        assert all(0 < entry.stages <= tower.stages for entry in entries.values())
-        assert self._begun.keys() == {name for name, entry in entries.items() if entry.stages < tower.stages}
+        for name, entry in entries.items():
+            assert 0 < entry.stages <= tower.stages(entry.tokens)
+            assert (name in self._begun) == (entry.stages < tower.stages(entry.tokens))
+        assert self._begun.keys() <= entries.keys()
         assert len(self._begun) <= MAX_BEGUN_IMAGES, "too many images are begun"

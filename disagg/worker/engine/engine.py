@@ -262,8 +262,8 @@ class Engine:
         step, scheduler, capacity, ending = plan.step, self._scheduler, self._capacity, Phase.ENDING
         self._drafting.take(plan, outputs)
         if step.tower and seconds is not None:
-            rows = sum(self.costs.parts(step)) if plan else 0.0
-            self.embeddings.costs.learn(plan.tower_stages, rows, seconds * plan.speed)
+            embeddings, rows = self.embeddings, sum(self.costs.parts(step)) if plan else 0.0
+            embeddings.costs = embeddings.costs.updated(plan.tower_pieces, rows, seconds * plan.speed)
         elif plan and seconds is not None:
             self.costs = self.costs.updated(step, self._drafting.learn(plan, outputs, self.costs, seconds))
         for seq, item, output in zip(plan.inputs, step.inputs, outputs[len(plan.streams) :], strict=True):

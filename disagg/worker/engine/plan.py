@@ -1,5 +1,6 @@
 """Writes the batcher's decisions down as a `Step`, and tracks which sequences the runner keeps."""
 
+from disagg.protocol.images import Piece
 from disagg.protocol.step import Growth, SampleRequest, SeqInput, SeqSetup, Step
 from disagg.worker.engine.sequence import Sample, Sequence
 
@@ -16,9 +17,7 @@ class Plan:
         self.inputs: list[Sequence] = []
         self.grown: dict[Sequence, None] = {}  # the streams that have got more room for this step
         self.images: set[bytes] = set()  # the embeddings that the step reads or writes, and so must not drop
-        self.tower_stages: list[
-            tuple[int, int]
-        ] = []  # for each `TowerWork`: its stages, and its image's tokens
+        self.tower_pieces: list[Piece] = []  # the tower's work in the step
 
     def __len__(self) -> int:
         return len(self.streams) + len(self.inputs)

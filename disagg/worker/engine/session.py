@@ -39,6 +39,7 @@ class WorkerSession(Session):
 
     def _hello(self) -> m.Hello:
         self._costs = self._engine.costs  # as the router last heard them
+        self._tower_costs = self._engine.embeddings.costs  # sent only when a step has changed them
         self.kept_orders: dict[int, m.Order] = {}  # by ticket
         return m.Hello(self._engine.info, self._costs, self._served)
 
@@ -69,6 +70,9 @@ class WorkerSession(Session):
         if self.joined and self._costs != self._engine.costs:
             self._costs = self._engine.costs
             self._link.send(self._costs)
+        if self.joined and self._tower_costs != self._engine.embeddings.costs:
+            self._tower_costs = self._engine.embeddings.costs
+            self._link.send(self._tower_costs)
 
     def _advance(self, now: float) -> None:
         engine, host, steps = self._engine, self._runner, []

@@ -32,7 +32,7 @@ class ScriptedWorker(FakeWorker):
     def __init__(self, checkpoint, answer):
         fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
         if find_vision(checkpoint.config()):
-            fields["tower"] = TowerInfo(stages=1, capacity=1 << 16)
+            fields["tower"] = TowerInfo(passes=1, capacity=1 << 16)
         vocabulary = checkpoint.config().size("vocab_size")
         self.constraints = constraints = Constraints(
             checkpoint, vocabulary, lambda: self.inbox.post(lambda: None)

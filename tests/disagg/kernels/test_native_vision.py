@@ -35,14 +35,14 @@ def test_rotation_matches_the_reference(kernels, name):
 
 @pytest.mark.parametrize("count", [1, 97, 531])
 @pytest.mark.parametrize("name", LAYERS)
-def test_attention_matches_the_reference_on_any_number_of_threads(kernels, monkeypatch, name, count):
+def test_attention_matches_the_reference_on_any_threads_and_range(kernels, monkeypatch, name, count):
     monkeypatch.setattr(kernels.runtime, "empty", lambda *shape: torch.full(shape, torch.nan))
     spec = layer(name)
     qkv = exact(count, spec.input_width)
-    found = kernels.vision.attention(qkv, spec)
-    close(found, REFERENCE.vision.attention(qkv, spec), rounding(kernels))
+    found, later = kernels.vision.attention(qkv, spec)(slice(None)), slice(count // 3, None)
+    close(found, REFERENCE.vision.attention(qkv, spec)(slice(None)), rounding(kernels))
     kernels.use_cores(CORES[:1])
-    assert torch.equal(kernels.vision.attention(qkv, spec), found)
+    assert torch.equal(kernels.vision.attention(qkv, spec)(later), found[later])
 
 
 def test_shapes_that_would_reach_outside_a_tensor_are_refused(kernels):

@@ -74,17 +74,20 @@ def test_an_images_bits_depend_on_that_image_alone(pictured, name):
     pixels, other = random_pixels(96, 120), random_pixels(24, 48, seed=1)
     alone = tower.encode(pixels)
     kernels.use_cores([0, 1])
-    images = [tower.begin(other), tower.begin(pixels)]
-    results = [tower.run(image, stage, stage + 1) for stage in range(tower.stages) for image in images]
-    assert all(result is None for result in results[:-2])
-    assert torch.equal(results[-1], alone)
+    tower.info.band = 3
+    image = tower.begin(pixels)
+    for stage in range(tower.info.stages(len(alone))):
+        found = tower.run(image, stage, stage + 1)
+        if stage == 1:
+            tower.encode(other)
+    assert torch.equal(found, alone)
     assert torch.equal(tower_of(pictured(name), ranks=(1, 2))[0].encode(pixels), alone)
     assert torch.equal(tower_of(pictured(name), formats=Formats("int8"))[0].encode(pixels), alone)
 
 
-def test_a_stage_is_half_a_layer_and_stages_run_in_order(pictured):
+def test_a_layer_is_two_passes_and_stages_run_in_order(pictured):
     tower, _ = tower_of(pictured("qwen3_vl"))
-    assert tower.stages == 6
+    assert tower.info.passes == 6
     assert tower.deepstack == 2
     with pytest.raises(ValueError, match="stages 1 to 2 cannot follow 0 of 6"):
         tower.run(tower.begin(random_pixels(8, 8)), 1, 2)

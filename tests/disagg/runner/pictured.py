@@ -37,7 +37,10 @@ class Prompt:
     def tower(self, runner):
         """Returns all of the tower's work on the images."""
         pairs = zip(self.images, self.pixels, strict=True)
-        return [TowerWork(image.digest, 0, runner.tower_info.stages, pixels) for image, pixels in pairs]
+        return [
+            TowerWork(image.digest, 0, runner.tower_info.stages(image.count), pixels)
+            for image, pixels in pairs
+        ]
 
     def chunk(self, runner, sequence, start, end):
         """Returns an input that scores its following tokens, and draws if it ends the prompt."""

@@ -193,16 +193,14 @@ def test_stages_may_be_spread_over_steps_and_interleaved(pictured):
     runner, prompt = ready(pictured("qwen3_vl"), kernels="native")
     expected, names = answer(runner, prompt), [image.digest for image in prompt.images]
     runner.launch(Step([], dropped_images=names))
-    for stage in range(runner.tower_info.stages):
-        pixels = [None if stage else each for each in prompt.pixels]
-        runner.launch(
-            Step(
-                [],
-                tower=[
-                    TowerWork(name, stage, stage + 1, own) for name, own in zip(names, pixels, strict=True)
-                ],
-            )
-        )
+    whole = prompt.tower(runner)
+    for stage in range(max(each.stop for each in whole)):
+        work = [
+            TowerWork(each.digest, stage, stage + 1, None if stage else each.pixels)
+            for each in whole
+            if stage < each.stop
+        ]
+        runner.launch(Step([], tower=work))
     assert answer(runner, prompt) == expected
 
 

@@ -1,8 +1,9 @@
 // Attention in both directions among one image's patches.
 //
-// Keys and values are first rounded to bf16 and packed as the columns that tile.h multiplies. A work item is
-// then a span of one head's queries, which folds each block of keys into a running softmax. The blocks lie at
-// fixed places, so the number of threads changes no result.
+// `pack_patches` first rounds the keys and values to bf16, and packs them as the columns that tile.h
+// multiplies. A work item of `patch_attention` is then a span of one head's queries, which folds each block
+// of keys into a running softmax. The blocks lie at fixed places, so neither the threads nor the range of
+// queries changes a result.
 #include <float.h>
 
 #include "patches.h"
@@ -13,13 +14,19 @@ enum {
     SPAN = 96,        // the queries of a work item; a multiple of every TILE_ROWS
 };
 
-struct patch_attention {
+struct pack_patches {
     struct patches patches;
-    double scale;
     // Room for the packed keys and values, with the patches and head_dim padded to whole panels. Each KV head
     // has keys [patches / PANEL][head_dim / 2][PANEL], and then values [head_dim / PANEL][patches /
     // 2][PANEL].
     pair *packed;
+};
+EXPORT_SIZE(pack_patches);
+
+struct patch_attention {
+    struct pack_patches input;
+    long first, count;  // the patches whose queries attend
+    double scale;
     float *out;  // [count][heads][head_dim]
 };
 EXPORT_SIZE(patch_attention);
@@ -28,12 +35,12 @@ INLINE long padded_count(const struct patches *p) { return round_up(p->count, PA
 INLINE long padded_dim(const struct patches *p) { return round_up(p->head_dim, PANEL); }
 
 // Returns the panel of keys that starts at the patch `first`.
-INLINE pair *key_panel(const struct patch_attention *a, long kv_head, long first) {
+INLINE pair *key_panel(const struct pack_patches *a, long kv_head, long first) {
     return a->packed + (kv_head * padded_count(&a->patches) + first / 2) * padded_dim(&a->patches);
 }
 
 // Returns the panel of values that starts at `column`, from the even patch `first` on.
-INLINE pair *value_panel(const struct patch_attention *a, long kv_head, long first, long column) {
+INLINE pair *value_panel(const struct pack_patches *a, long kv_head, long first, long column) {
     long count = padded_count(&a->patches);
     return key_panel(a, kv_head, count) + column * count / 2 + first / 2 * PANEL;
 }
@@ -42,7 +49,7 @@ INLINE pair pair_of(float low, float high) { return narrow(low) | (pair)narrow(h
 
 // Packs the keys and values of PANEL patches, with zeros for the padding.
 static void pack_panel(const void *job, long item, struct thread *thread) {
-    const struct patch_attention *a = job;
+    const struct pack_patches *a = job;
     const struct patches *p = &a->patches;
     long first = item * PANEL, count = least(PANEL, p->count - first), dim = p->head_dim;
     for (long kv_head = 0; kv_head < p->kv_heads; kv_head++) {
@@ -123,15 +130,16 @@ INLINE long span_width(const struct patches *p) { return round_up(padded_dim(p),
 
 static void attend_span(const void *job, long item, struct thread *thread) {
     const struct patch_attention *a = job;
-    const struct patches *p = &a->patches;
-    long spans = ceil_div(p->count, SPAN), head = item / spans, kv_head = head / (p->heads / p->kv_heads);
-    long first = item % spans * SPAN, rows = least(SPAN, p->count - first);
+    const struct patches *p = &a->input.patches;
+    long spans = ceil_div(a->count, SPAN), head = item / spans, kv_head = head / (p->heads / p->kv_heads);
+    long first = item % spans * SPAN, rows = least(SPAN, a->count - first);
     long dim = p->head_dim, width = span_width(p);
     float *out = memset(thread->scratch, 0, SPAN * width * sizeof(float));  // [SPAN][width]
     operand *q = (operand *)(out + SPAN * width);  // packed tiles, `width` operands a row
     struct running_softmax running[SPAN];
     for (long r = 0; r < round_up(rows, TILE_ROWS); r++) {
-        const float *query = head_of(p, first + least(r, rows - 1), head);  // the last one fills its tile
+        // The last query is repeated to fill its tile.
+        const float *query = head_of(p, a->first + first + least(r, rows - 1), head);
         pack_row(q + (r - r % TILE_ROWS) * width, TILE_ROWS, r % TILE_ROWS, query, dim, a->scale);
         running[r] = (struct running_softmax){.max = -FLT_MAX};
     }
@@ -144,13 +152,13 @@ static void attend_span(const void *job, long item, struct thread *thread) {
         long keys = least(KEY_BLOCK, p->count - start);
         for (long top = 0; top < rows; top += TILE_ROWS) {
             for (long key = 0; key < keys; key += PANEL)
-                score(scores + key, q + top * width, key_panel(a, kv_head, start + key), dim);
+                score(scores + key, q + top * width, key_panel(&a->input, kv_head, start + key), dim);
             for (long r = 0; r < TILE_ROWS; r++)
                 fold(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK, keys,
                      out + (top + r) * width, width);
             for (long column = 0; column < dim; column += PANEL)
-                add_values(out + top * width + column, width, weights, value_panel(a, kv_head, start, column),
-                           keys);
+                add_values(out + top * width + column, width, weights,
+                           value_panel(&a->input, kv_head, start, column), keys);
         }
     }
 
@@ -160,9 +168,12 @@ static void attend_span(const void *job, long item, struct thread *thread) {
     }
 }
 
+EXPORT void pack_patches(struct pool *pool, const struct pack_patches *a) {
+    pool->run(pool, pack_panel, a, ceil_div(a->patches.count, PANEL), 0);
+}
+
 EXPORT void patch_attention(struct pool *pool, const struct patch_attention *a) {
-    const struct patches *p = &a->patches;
-    pool->run(pool, pack_panel, a, ceil_div(p->count, PANEL), 0);
-    pool->run(pool, attend_span, a, p->heads * ceil_div(p->count, SPAN),
+    const struct patches *p = &a->input.patches;
+    pool->run(pool, attend_span, a, p->heads * ceil_div(a->count, SPAN),
               2 * SPAN * span_width(p) * sizeof(float));
 }
