@@ -15,7 +15,7 @@ from tests.sim.staging import prompt
 from tests.sim.worker import COSTS, TOWER_SECONDS, Shape
 from tests.sim.world import World
 
-TOWER = TowerInfo(passes=4, capacity=24)
+TOWER = TowerInfo(passes=4, capacity=24, band=8)
 QUESTION = [1, 2, picture(1, 8), 3, picture(2, 8), 4, 5]
 
 
