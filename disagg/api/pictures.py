@@ -36,7 +36,7 @@ class Context(Protocol):
 def why_no_pictures(checkpoint: Checkpoint, options: FrontEndOptions) -> str:
     """Returns why the server reads no pictures, or "" if it reads them."""
     try:
-        read_vision(checkpoint.config())
+        Processors(checkpoint, read_vision(checkpoint.config()))
     except NoTower as error:
         return str(error)
     return "" if options.max_images else "--limit-mm-per-prompt allows no image"

@@ -97,7 +97,7 @@ class Config:
         return self._options.get(name, default)
 
     def inert(self, name: str) -> Any:
-        """Returns an option that no answer depends on, such as one of the prediction layer's, or None."""
+        """Returns an option that no answer to text depends on, such as the prediction layer's, or None."""
         assert name in INERT.split(), f"{name} must be listed in INERT"
         return self._options.get(name)
 

@@ -10,6 +10,7 @@ import xxhash
 from disagg.checkpoint.hub import Checkpoint
 from disagg.checkpoint.tensors import Stored, stored_tensors, weight_files
 from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, read_tekken, read_tiktoken, vocabulary_file
+from disagg.checkpoint.vision import image_computation
 from disagg.errors import DisaggError
 from disagg.protocol.identity import ModelIdentity
 
@@ -21,10 +22,13 @@ _LONGEST_SHOWN = 40
 
 def identify(checkpoint: Checkpoint, weights: str | None) -> ModelIdentity:
     """Returns a checkpoint's identity. `weights` is the digest from `hash_weights`, if it is known."""
-    options = {name: _shown(value) for name, value in checkpoint.config().computation().items()}
-    return ModelIdentity(
-        checkpoint.name, checkpoint.commit, options, _hash_tokenizer(checkpoint.tokenizer), weights
+    config = checkpoint.config()
+    options, images = (
+        {name: _shown(value) for name, value in each.items()}
+        for each in (config.computation(), image_computation(config))
     )
+    tokenizer = _hash_tokenizer(checkpoint.tokenizer)
+    return ModelIdentity(checkpoint.name, checkpoint.commit, options, tokenizer, weights, images)
 
 
 def hash_weights(folder: Path, wanted: Callable[[], bool] = lambda: True) -> str:

@@ -48,8 +48,11 @@ def _overridden(config: Json, changes: Json, by_kind: bool) -> Json:
 
     A change reaches the text model whether or not the config nests that under `text_config`. RoPE's options
     may be in `rope_scaling` or in `rope_parameters`, and if `by_kind`, nested there by kind of layer.
+    A `vision_config` keeps the options that the changes do not name.
     """
     own = {name: value for name, value in changes.items() if name not in ("text_config", *_ROPE_TABLES)}
+    if isinstance(own.get("vision_config"), dict) and isinstance(config.get("vision_config"), dict):
+        own["vision_config"] = config["vision_config"] | own["vision_config"]
     inner = changes.get("text_config", {})
     if not isinstance(inner, dict):
         raise DisaggError("hf_overrides: text_config must be an object")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from disagg.checkpoint.config import Config, read_json
+from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.checkpoint.model_types import INERT
 from disagg.checkpoint.model_types.family import positive
 from disagg.checkpoint.model_types.towers import SAVED_EVERYWHERE, TowerKind
@@ -60,7 +61,32 @@ def read_vision(config: Config) -> Vision:
         raise NoTower("the vision tower is not loaded, because of --language-model-only")
     if (names := tensor_names(config.folder)) and names.isdisjoint(kind.markers):
         raise NoTower(f"the checkpoint has no vision tower: its weights lack {kind.markers[0]}")
+    return _described(config, kind)
+
+
+def image_computation(config: Config) -> dict[str, Any]:
+    """Returns the options that only the outputs for images depend on, whether or not the tower is loaded."""
+    if not (kind := config.family.tower) or config.outer.get("vision_config") is None:
+        return {}
     try:
+        vision = _described(config, kind)
+    except UnsupportedTower:
+        return {}
+    tokens = ImageTokens.of(config)
+    return {f"vision_config's {name}": value for name, value in vision.options.items()} | {
+        "the image processor's normalization": [vision.scale, vision.shift],
+        "image_token_id": tokens.placeholder,
+        "pad_token_id": tokens.padding,
+        "mrope_section": tokens.sections,
+        "use_bidirectional_attention": tokens.bidirectional,
+    }
+
+
+def _described(config: Config, kind: TowerKind) -> Vision:
+    """Returns the tower that the config and the processor's files describe, or raises `UnsupportedTower`."""
+    try:
+        if ImageTokens.of(config).sections == ():
+            raise DisaggError("config.json: mrope_section must be three counts of frequencies")
         for module, reason in config.unreadable.items():
             if "visual" in module or "vision" in module:
                 raise DisaggError(f"{module}: {reason}")
@@ -143,8 +169,10 @@ def _normalization(folder: Path, kind: TowerKind) -> tuple[tuple[float, ...], tu
         return values
 
     factors = channels("rescale_factor", 1 / 255, "do_rescale", True, 1)
-    means = channels("image_mean", kind.mean, "do_normalize", kind.normalizes, 0)
-    stds = channels("image_std", kind.std, "do_normalize", kind.normalizes, 1)
+    # A copy of a model may lack both files. Every published one that normalizes has 0.5 for both values.
+    mean, std = (kind.mean, kind.std) if given else (0.5, 0.5)
+    means = channels("image_mean", mean, "do_normalize", kind.normalizes, 0)
+    stds = channels("image_std", std, "do_normalize", kind.normalizes, 1)
     return (
         tuple(factor / std for factor, std in zip(factors, stds, strict=True)),
         tuple(-mean / std for mean, std in zip(means, stds, strict=True)),

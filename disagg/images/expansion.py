@@ -25,7 +25,7 @@ class Expansion:
     ) -> None:
         self.ids: list[int] = []
         self._places, self._pictures = places, pictures
-        self._placeholder = processor.placeholder
+        self._placeholder, self._salt = processor.placeholder, processor.salt
         self._starts: list[list[int]] = []  # for each picture, the position in `ids` of each tile
         self._added = [0]  # item n is the tokens by which the first n pictures lengthen the prompt
         copied = 0
@@ -54,7 +54,7 @@ class Expansion:
         for picture, starts in zip(self._pictures, self._starts, strict=True):
             for (digest, pixels), start in zip(picture.tiles, starts, strict=True):
                 image = Image(digest, start, *picture.plan.grid)
-                prompt.tokens[start : image.end] = image.tokens()
+                prompt.tokens[start : image.end] = image.tokens(self._salt)
                 prompt.images.append(image)
                 prompt.pixels[digest] = pixels
         return prompt

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from disagg.checkpoint.config import read_json
 from disagg.checkpoint.hub import Checkpoint
-from disagg.checkpoint.vision import Vision, find_vision
+from disagg.checkpoint.vision import UnsupportedTower, Vision, find_vision, image_computation
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.images.gemma4 import Gemma4Processor
 from disagg.images.idefics3 import Idefics3Processor
@@ -32,13 +32,19 @@ class Processors:
     """A vision model's processors: the server's `default`, and those with a request's own settings."""
 
     def __init__(self, checkpoint: Checkpoint, vision: Vision) -> None:
-        self._make = partial(
-            _PROCESSORS[vision.module], vision, Settings(checkpoint.config().outer, "config.json")
-        )
+        """Raises `UnsupportedTower` if the checkpoint's own settings are not valid."""
+        config = checkpoint.config()
+        self._make = partial(_PROCESSORS[vision.module], vision, Settings(config.outer, "config.json"))
         changes = _flattened(json.loads(checkpoint.files.mm_processor_kwargs or "{}"))
         self._table = _changed(_published(checkpoint.folder), changes)
         where = "preprocessor_config.json" + (" with mm_processor_kwargs" if changes else "")
-        self.default = self._make(settings := Settings(self._table, where))
+        try:
+            self.default = self._make(settings := Settings(self._table, where))
+        except DisaggError as error:
+            if changes:
+                raise
+            raise UnsupportedTower(f"the vision tower is not loaded: {error}") from None
+        self.default.salt = json.dumps(image_computation(config)).encode()
         if unread := changes.keys() - settings.read:
             log.warning("mm_processor_kwargs has options that we ignore: %s", sorted(unread))
 

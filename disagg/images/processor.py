@@ -99,6 +99,7 @@ class Processor(ABC):
     placeholder: int  # the token that a chat template writes for a picture
     markup: tuple[int, ...]  # all that the template writes for a picture, with the placeholder
     max_tokens: int  # of one tile
+    salt = b""  # for `Image.tokens`
 
     @abstractmethod
     def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:

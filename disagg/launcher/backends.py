@@ -90,10 +90,10 @@ def _local(model: str, topology: Topology, advertise: str | None) -> Launch:
         return [checkpoint.given_to(spec) for spec in proposer.agree(specs, checkpoint)]
 
     def rehearse(checkpoint: Checkpoint, key: bytes) -> None:
-        from disagg.worker import rehearsal
+        from disagg.worker import defaults, rehearsal
 
         for spec in _one_of_each(proposer.agree(fetch_for(specs, checkpoint, download=False), checkpoint)):
-            rehearsal.rehearse(dataclasses.replace(proposer.settle(spec), key=key))
+            rehearsal.rehearse(dataclasses.replace(defaults.settle(spec), key=key))
 
     return Launch(layout, prepare, start_local, None, _store(topology, host, advertise), rehearse)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Batch
 from disagg.models.blocks import Block
-from disagg.models.image_tokens import token_option
 from disagg.models.loader import Loader
 from disagg.models.model import Stack, look_up, vocabulary_share
 from disagg.models.residual import Stream
@@ -38,7 +38,7 @@ class PerLayerInputs:
         # the root of the hidden size before its norm, which only makes the norm's epsilon count for more.
         self._norm = model.norm("per_layer_projection_norm", self._width) * 0.5**0.5
         self._scale, self._eps = (self._width / 2) ** 0.5, load.eps * load.hidden
-        self._padding = token_option(config, "pad_token_id")
+        self._padding = ImageTokens.of(config).padding
 
     def compute(self, embedded: Tensor, batch: Batch) -> None:
         """Sets `values` for a batch whose embeddings are `embedded`. Images take the padding token's row."""

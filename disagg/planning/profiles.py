@@ -25,7 +25,8 @@ from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
 from disagg.settings.options import WorkerSpec
-from disagg.worker import proposer
+from disagg.worker import defaults, proposer
+from disagg.worker.image_sizing import image_bytes
 from disagg.worker.rehearsal import worker_outline
 from disagg.worker.sizing import block_counts, host_room, matrix_bytes, pool_size, weight_bytes
 
@@ -102,11 +103,12 @@ def of_card(spec: WorkerSpec, name: str, load: Workload) -> Profile:
     """Returns a profile that is estimated from the model's outline and the data sheet of the GPU `name`."""
     if (card := CARDS.get(name.lower().replace(" ", "").replace("-", ""))) is None:
         raise DisaggError(f"no card is named {name!r}; there are {', '.join(CARDS)}")
-    spec = proposer.settle(dataclasses.replace(spec, gpus=["0"]), card.gigabytes * 1e9)
+    spec = defaults.settle(dataclasses.replace(spec, gpus=["0"]), card.gigabytes * 1e9)
     config = read_config(spec.model, spec.files)
     model, weights, options = worker_outline(spec), weight_bytes(spec, config) / spec.tp, spec.options
     layout = model.layout
-    budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - _RESERVED_BYTES)
+    reserved = _RESERVED_BYTES + image_bytes(spec, config)
+    budget = int(card.gigabytes * 1e9 * options.gpu_memory_utilization - weights - reserved)
     if budget < layout.nbytes(*[1] * len(layout.block_bytes)):
         raise DisaggError(f"a rank's {weights / 1e9:.0f} GB of weights leave no cache on a {name}: raise -tp")
     longest = options.context_length(config.max_positions)
@@ -211,6 +213,7 @@ def of_this_machine(spec: WorkerSpec, cores: list[int], workers: int, context: i
     """
     if spec.tp > 1:
         raise DisaggError("only workers of one rank are timed here: give --costs or --card")
+    spec = defaults.settle_images(spec)
     options, config, own = spec.options, read_config(spec.model, spec.files), max(1, len(cores) // workers)
     assert options.quantization != "published"
     kind: Kind | None = options.quantization

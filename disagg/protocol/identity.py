@@ -1,6 +1,6 @@
 """The identity of the model that a process has loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DUMMY_WEIGHTS = "dummy"
 
@@ -12,6 +12,9 @@ class ModelIdentity:
     config: dict[str, str]  # the options of config.json that the outputs depend on
     tokenizer: str | None  # a digest; None without a tokenizer
     weights: str | None  # a digest, or DUMMY_WEIGHTS; None for a router that has no copy of the weights
+    # The options that only the outputs for images depend on. A store's folder is not named for them, so that
+    # its text outlives a change. An image's tokens are made from them instead.
+    images: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.name} at {self.commit}" if self.commit else self.name

@@ -51,9 +51,12 @@ class Image(Value):
     def end(self) -> int:
         return self.start + self.count
 
-    def tokens(self) -> list[int]:
-        """Returns the image's tokens. Each depends on the whole digest, since a page may hold just one."""
-        words = struct.unpack(f"<{self.count}Q", hashlib.shake_128(self.digest).digest(8 * self.count))
+    def tokens(self, salt: bytes = b"") -> list[int]:
+        """Returns the image's tokens. Each depends on the whole digest, since a page may hold just one.
+
+        `salt` stands for the model's options for images, so that no cache serves what others computed.
+        """
+        words = struct.unpack(f"<{self.count}Q", hashlib.shake_128(self.digest + salt).digest(8 * self.count))
         return [FIRST_IMAGE_TOKEN | word >> 2 for word in words]
 
 

@@ -15,9 +15,9 @@ from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.kernels.images import ImageRows, Offset
 from disagg.kernels.interface import Batch
-from disagg.models.image_tokens import ImageTokens
 from disagg.protocol.images import FIRST_IMAGE_TOKEN, Image
 from disagg.protocol.step import SeqInput, Step
 from disagg.runner.embeddings import Embeddings
@@ -55,7 +55,7 @@ class ImageSteps:
         self._rules, self._residents, self._embeddings = rules, residents, embeddings
         # Each sequence's `later_offsets`, by its index. The table never moves, so a graph may read it.
         size = residents.table_shape[1], Offset.WIDTH
-        self.offsets = torch.zeros(size, dtype=torch.int32, device=device) if rules.mrope else None
+        self.offsets = torch.zeros(size, dtype=torch.int32, device=device) if rules.sections else None
         self._shifted: set[int] = set()  # the indices whose row of `offsets` belongs to a prompt with images
 
     def prepare(self, step: Step, started: list[Resident], upload: Upload) -> tuple[Step, Overlay | None]:
@@ -104,7 +104,7 @@ class ImageSteps:
                 rows += range(first_row + first - item.start, first_row + stop - item.start)
                 last_visible += [image.end - 1] * (stop - first)
                 features.append(self._features(image)[first - image.start : stop - image.start])
-        offsets = self._offsets(step, upload) if self._rules.mrope else None
+        offsets = self._offsets(step, upload) if self._rules.sections else None
         if not rows:
             return Overlay(None, None, offsets) if offsets else None
         reach = upload(np.array(last_visible, np.int32)) if self._rules.bidirectional else None

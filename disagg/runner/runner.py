@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from cache_manager import KVPool
+from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.kernels.native.shared import SharedWeights
 from disagg.models.families import family_module
-from disagg.models.image_tokens import ImageTokens
 from disagg.models.loader import Loader
 from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer

@@ -162,7 +162,8 @@ class FileOptions:
     mm_processor_kwargs: Annotated[
         str | None,
         "A JSON object whose keys override those of the model's preprocessor_config.json, such as "
-        "max_pixels. They decide how many tokens an image takes.",
+        "max_pixels. They decide how many tokens an image takes. With this option, a worker loads the vision "
+        "tower however little memory that leaves for its cache.",
     ] = None
 
     def __post_init__(self) -> None:
@@ -229,7 +230,7 @@ class EngineOptions:
     max_num_batched_tokens: Annotated[
         Positive | None,
         "Max prefill tokens in one step; by default 256 on a CPU and 8192 on a GPU. On a GPU, a hybrid "
-        "model's step may always take 64.",
+        "model's step may always take 64. It is raised to hold an image that cannot be split, as in Gemma 4.",
     ] = None
     enable_prefix_caching: Annotated[
         bool, "Reuse the KV pages and recurrent state of earlier requests that have the same prefix."

@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from disagg.checkpoint import hub
-from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import hash_weights, identify, weights_stamp
+from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.tensors import has_weights, stored_tensors
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.settings.options import WorkerSpec
-from disagg.worker import proposer
-from disagg.worker.image_sizing import max_image_tokens
+from disagg.worker import defaults, proposer
+from disagg.worker.image_sizing import required_config
 from disagg.worker.sizing import check_fits_largest_card, host_room
 
 
@@ -48,7 +48,7 @@ def fetch_for(
             wanted.append((spec, models))
             # This check imports torch, so the launcher makes it only if it could save a download.
             if not all(has_weights(each.folder) for each in models):
-                _check_can_load(local[-1], config)
+                _check_can_load(local[-1])
     for model in {each.folder: each for _, models in wanted for each in models}.values():
         model.fetch_weights()
     for spec, _ in wanted:
@@ -56,22 +56,13 @@ def fetch_for(
     return local
 
 
-def _check_can_load(spec: WorkerSpec, config: Config) -> None:
+def _check_can_load(spec: WorkerSpec) -> None:
     """Raises if the worker's ranks cannot divide the model, or their shares do not fit the memory."""
     from disagg.worker.rehearsal import worker_outline
 
     worker_outline(spec)
     check_size = check_fits_largest_card if spec.gpus else host_room
-    check_size(spec, config)
-
-
-def _holding_an_image(spec: WorkerSpec, config: Config) -> WorkerSpec:
-    """Returns the spec with a chunk that holds the largest image, if an image's tokens cannot be split."""
-    from disagg.models.image_tokens import is_bidirectional  # which imports torch
-
-    if not is_bidirectional(config) or (largest := max_image_tokens(spec, config)) <= spec.chunk:
-        return spec
-    return replace(spec, options=replace(spec.options, max_num_batched_tokens=largest))
+    check_size(spec, required_config(spec))
 
 
 class ModelFiles:
@@ -82,10 +73,9 @@ class ModelFiles:
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.checkpoint = checkpoint = hub.resolve(spec.model, spec.revision, spec.files)
-        [self.spec] = map(proposer.settle, fetch_for([spec], checkpoint))
+        [self.spec] = map(defaults.settle, fetch_for([spec], checkpoint))
         self.folder = folder = checkpoint.folder
-        self.config = checkpoint.config()
-        self.spec = _holding_an_image(self.spec, self.config)
+        self.config = read_config(folder, self.spec.files)
         if not spec.gpus:
             host_room(self.spec, self.config)
         self._stamp = None if spec.options.load_format == "dummy" else weights_stamp(folder)

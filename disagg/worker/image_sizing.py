@@ -1,7 +1,10 @@
 """The largest image that a worker may get, and an estimate of the memory that its images take."""
 
+from dataclasses import replace
+
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.vision import find_vision
 from disagg.images.families import processor_for
 from disagg.protocol.images import MAX_BEGUN_IMAGES
@@ -10,6 +13,20 @@ from disagg.settings.options import WorkerSpec
 # How many tensors of the tower's width are alive in one of its layers: the residual stream, its norm, the
 # queries, keys and values, and attention's output.
 _WIDE_TENSORS = 6
+
+
+def wants_images(spec: WorkerSpec) -> bool:
+    """Returns whether the operator has asked for the tower, so that it is loaded however much it takes."""
+    return spec.files.mm_processor_kwargs is not None
+
+
+def text_only(spec: WorkerSpec) -> WorkerSpec:
+    return replace(spec, files=replace(spec.files, language_model_only=True))
+
+
+def required_config(spec: WorkerSpec) -> Config:
+    """Returns the config of what a worker must load, which has a tower only if the operator asked for it."""
+    return read_config(spec.model, (spec if wants_images(spec) else text_only(spec)).files)
 
 
 def max_image_tokens(spec: WorkerSpec, config: Config) -> int:

@@ -23,7 +23,8 @@ from disagg.errors import DisaggError
 from disagg.kernels.traits import TRAITS, traits_of
 from disagg.protocol.speculation import Speculation
 from disagg.settings.options import FileOptions, WorkerSpec
-from disagg.worker.sizing import card_sizes, room_on_card
+from disagg.worker.image_sizing import required_config
+from disagg.worker.sizing import card_sizes, requested_bytes, room_on_card
 
 _NGRAM, _MTP = Speculation("ngram"), Speculation("mtp")
 _MAX_SHARE = 0.5  # by default, the prediction layer may take at most this share of the cache's memory
@@ -119,24 +120,19 @@ def _obstacle(spec: WorkerSpec, card_bytes: float | None) -> str:
         check_prediction_layer(config, spec.tp, spec.options.enable_expert_parallel, stored)
     except DisaggError as error:
         return f"its layer cannot be loaded: {error}"
-    if spec.gpus and (card := card_bytes or min(card_sizes(), default=0)) and not _fits(spec, config, card):
+    if spec.gpus and (card := card_bytes or min(card_sizes(), default=0)) and not _fits(spec, card):
         return f"its layer would take too much of the cache's memory on a {spec.role} worker's GPU"
     return ""
 
 
-def _fits(spec: WorkerSpec, config: Config, card_bytes: float) -> bool:
+def _fits(spec: WorkerSpec, card_bytes: float) -> bool:
     """Returns whether the layer leaves enough of the cache's memory, and all that the options ask for."""
     from disagg.worker.rehearsal import worker_outline
 
-    options, with_layer = spec.options, _running(spec, _MTP)
-    layout = worker_outline(with_layer).layout
-    needs = [
-        (1 - _MAX_SHARE) * room_on_card(spec, config, card_bytes),
-        options.kv_cache_memory_bytes or 0,
-        layout.nbytes(options.num_pages or 0, options.num_state_slots or 0),
-        layout.prefix_bytes(options.max_model_len or 1),
-    ]
-    return room_on_card(with_layer, config, card_bytes) >= max(needs)
+    config, with_layer = required_config(spec), _running(spec, _MTP)
+    requested = requested_bytes(spec, worker_outline(with_layer).layout)
+    needed = max((1 - _MAX_SHARE) * room_on_card(spec, config, card_bytes), requested)
+    return room_on_card(with_layer, config, card_bytes) >= needed
 
 
 def _has_layer(config: Config) -> bool:

@@ -61,6 +61,26 @@ def host_room(spec: WorkerSpec, config: Config) -> int:
     return (limit - needed) // (spec.host_sharers * spec.tp)
 
 
+def host_budget(spec: WorkerSpec, config: Config) -> int:
+    """Returns the bytes that a CPU rank's pool may take by default.
+
+    Images take host memory only while they are in use, and few are of the largest size. So at most an eighth
+    of the room is kept for them.
+    """
+    room = host_room(spec, config)
+    return min(_CPU_BUDGET, memory_limit() // 8, room - min(image_bytes(spec, config), room // 8))
+
+
+def requested_bytes(spec: WorkerSpec, layout: CacheLayout) -> int:
+    """Returns the bytes of the smallest pool that has the size and the context that the options ask for."""
+    options = spec.options
+    return max(
+        options.kv_cache_memory_bytes or 0,
+        layout.nbytes(options.num_pages or 0, options.num_state_slots or 0),
+        layout.prefix_bytes(options.max_model_len or 1),
+    )
+
+
 def check_fits_card(spec: WorkerSpec, config: Config, device: str) -> None:
     """Raises if a rank's weights leave no room in its share of the GPU `device`."""
     _check_fits_share(spec, config, _card_share(spec, device), device)
@@ -190,9 +210,7 @@ def _with_room_for(
 def _budget(spec: WorkerSpec, runner: "Runner", config: Config) -> int:
     """Returns the bytes that a rank's pool may take by default."""
     if not spec.gpus:
-        room = host_room(spec, config)
-        images = min(image_bytes(spec, config), room // 2)  # text must still be served if they cannot all fit
-        return min(_CPU_BUDGET, memory_limit() // 8, room - images)
+        return host_budget(spec, config)
     import torch
 
     device = runner.kernels.device

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from disagg.checkpoint.config import Config
 from disagg.kernels.interface import RoutingSpec
 from disagg.models.blocks import Block, Layer
-from disagg.models.image_tokens import DeepStack
 from disagg.models.layers.attention import Attention
+from disagg.models.layers.deepstack import DeepStack
 from disagg.models.layers.feed_forward import MLP, Experts, GatedMLP
 from disagg.models.loader import Loader
 from disagg.models.model import Model
@@ -25,10 +25,8 @@ def _blocks(load: Loader) -> Iterator[Block]:
         layer = load / f"model.layers.{index}"
         attention = Attention(layer / "self_attn", bias=bias, output_bias=bias, norm_offset=0)
         yield Block(layer.norm("input_layernorm"), attention)
-        norm, layers = (
-            layer.norm("post_attention_layernorm"),
-            feed_forward(layer / "mlp", index, shared=False),
-        )
+        norm = layer.norm("post_attention_layernorm")
+        layers = feed_forward(layer / "mlp", index, shared=False)
         if load.config.model_type.startswith("qwen3_vl"):
             layers.append(DeepStack(load, index))
         yield Block(norm, *layers)

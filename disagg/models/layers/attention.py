@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from disagg.kernels.images import ONE_AXIS
+from disagg.checkpoint.image_tokens import ImageTokens
+from disagg.kernels.images import ONE_AXIS, Sections
 from disagg.kernels.interface import AttentionSpec, Batch
-from disagg.models.image_tokens import is_bidirectional, mrope_sections
 from disagg.models.loader import Loader
 from disagg.models.parts import Kept, Part
 from disagg.models.reads import Causal, Read
@@ -58,6 +58,7 @@ class Attention:
         self.project = load.matrix([queries, *cached, *gates])
         self.widths = [q.local + len(cached) * kv.local, q.local] if gated else None
         self.output = load.output(output, q, output_bias)
+        images = ImageTokens.of(load.config)
         self.spec = AttentionSpec(
             heads=len(q.held),
             kv_heads=len(kv.held),
@@ -74,8 +75,8 @@ class Attention:
             v_norm=v_norm,
             pairs_halves=not rotary_base and load.config.get("rope_type") == "proportional",
             sinks=load.fp32_param(q._replace(width=1).take(load.read("sinks", q.total))) if sinks else None,
-            sections=mrope_sections(load.config) or ONE_AXIS,
-            bidirectional=window > 0 and is_bidirectional(load.config),
+            sections=Sections(*images.sections[1:]) if images.sections else ONE_AXIS,
+            bidirectional=window > 0 and images.bidirectional,
         )
         shape = len(kv.held), 2, dim
         self.kv: Part = source.kv if source else load.declare("kv", Kept(window=window), shape, [kv])

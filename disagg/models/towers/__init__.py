@@ -4,6 +4,7 @@ Each `TowerKind` names a module here with `build(load: Loader, vision: Vision) -
 """
 
 import importlib
+import logging
 
 from disagg.checkpoint.vision import find_vision
 from disagg.errors import DisaggError
@@ -13,12 +14,16 @@ from disagg.models.towers.tower import Encoding, Tower
 __all__ = ["Encoding", "Tower", "load_tower"]
 
 
+log = logging.getLogger(__name__)
+
+
 def load_tower(load: Loader) -> Tower | None:
-    """Returns the model's tower, or None if it takes no images."""
+    """Returns the model's tower, or None if it takes no images. A tower that cannot be read is left out."""
     if not (vision := find_vision(load.config)):
         return None
     try:
         tower: Tower = importlib.import_module(f"{__name__}.{vision.module}").build(load, vision)
     except DisaggError as error:
-        raise DisaggError(f"{error}; --language-model-only starts without the vision tower") from None
+        log.warning("the vision tower is not loaded: %s. The model serves only text.", error)
+        return None
     return tower

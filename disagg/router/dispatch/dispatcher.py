@@ -151,7 +151,7 @@ class Dispatcher:
                 )
             elif job.request.images and self._all_lack_towers():
                 reason = (
-                    "the model takes no images here: no worker has a vision tower (--language-model-only)"
+                    "the model takes no images here: no worker has a vision tower, for a reason in its log"
                 )
                 self._requests.fail(job.request, InvalidRequestError(reason))
             elif job.stranded_at is None:

@@ -228,7 +228,7 @@ class Membership:
 
         Returns None if they agree.
         """
-        ours, theirs = dict(self.model.config), dict(model.config)
+        ours, theirs = self.model.config | self.model.images, model.config | model.images
         if self.model.tokenizer and model.tokenizer:
             ours["tokenizer"], theirs["tokenizer"] = self.model.tokenizer, model.tokenizer
         if self.workers and fingerprint is not None:

@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 from disagg.checkpoint.config import Config, read_json
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import Checkpoint, fetch
+from disagg.checkpoint.identity import identify
+from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.checkpoint.overrides import read_config
-from disagg.checkpoint.vision import NoTower, UnsupportedTower, read_vision
-from disagg.errors import DisaggError
+from disagg.checkpoint.vision import NoTower, UnsupportedTower, image_computation, read_vision
+from disagg.images.families import processor_for
 from disagg.kernels import load_kernels
 from disagg.models.families import family_module
 from disagg.models.loader import Formats, Loader
@@ -131,6 +133,7 @@ def test_language_model_only_skips_the_tower_and_keeps_the_models_identity(pictu
     config = read_config(pictured("qwen3_5"), FileOptions(language_model_only=True))
     assert tower_of(config)[0] is None
     assert config.computation() == Config(pictured("qwen3_5")).computation()
+    assert image_computation(config) == image_computation(Config(pictured("qwen3_5")))
     with pytest.raises(NoTower, match="--language-model-only"):
         read_vision(config)
 
@@ -173,9 +176,47 @@ def test_every_option_that_transformers_saves_is_known(pictured, name):
     assert read_vision(with_vision(pictured(name), novelty=1)).unknown == ["novelty"]
 
 
-def test_a_tower_that_does_not_fit_its_config_names_the_way_around_it(pictured):
-    with pytest.raises(DisaggError, match=r"linear_fc1.*--language-model-only"):
-        tower_of(with_vision(pictured("qwen3_5"), intermediate_size=64))
+def test_a_tower_that_does_not_fit_its_config_is_left_out(pictured, caplog):
+    assert tower_of(with_vision(pictured("qwen3_5"), intermediate_size=64))[0] is None
+    assert "linear_fc1" in caplog.text
+
+
+def test_sections_that_are_not_valid_leave_text_served(pictured):
+    config = read_config(pictured("qwen3_5"), FileOptions(hf_overrides={"mrope_section": [2, 2]}))
+    with pytest.raises(UnsupportedTower, match="mrope_section"):
+        read_vision(config)
+    assert tower_of(config)[0] is None
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, True), ({"use_bidirectional_attention": None}, False)]
+)
+def test_the_unified_gemma_is_bidirectional_unless_it_says_otherwise(pictured, options, expected):
+    content = read_json(pictured("gemma4_unified") / "config.json")
+    del content["text_config"]["use_bidirectional_attention"]
+    content["text_config"] |= options
+    assert ImageTokens.of(Config(pictured("gemma4_unified"), content)).bidirectional == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("qwen3_5", {"vision_config": {"depth": 1}}),
+        ("qwen3_5", {"mrope_section": [1, 2, 1]}),
+        ("qwen4", {"image_token_id": 7}),
+        ("idefics3", {"scale_factor": 4}),
+        ("gemma4", {"pad_token_id": 7}),
+        ("gemma4", {"use_bidirectional_attention": "vision"}),
+    ],
+)
+def test_an_option_for_images_changes_their_tokens_and_not_the_identity_of_text(pictured, name, overrides):
+    plain, changed = (
+        Checkpoint("tiny", pictured(name), files=FileOptions(hf_overrides=each)) for each in (None, overrides)
+    )
+    ours, theirs = identify(plain, None), identify(changed, None)
+    assert ours.config == theirs.config
+    assert len(ours.images.items() - theirs.images.items()) == 1
+    assert processor_for(plain).salt != processor_for(changed).salt
 
 
 def test_the_processors_nested_config_sets_the_normalization(pictured, tmp_path):
@@ -184,9 +225,15 @@ def test_the_processors_nested_config_sets_the_normalization(pictured, tmp_path)
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": nested}))
     assert read_vision(Config(folder)).scale == (0.5, 0.25, 0.125)
     assert read_vision(Config(folder)).shift == (-0.25, -0.125, -0.0625)
+    assert image_computation(Config(folder)) != image_computation(Config(pictured("idefics3")))
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": {"image_std": 0}}))
     with pytest.raises(UnsupportedTower, match="image_std cannot be 0"):
         read_vision(Config(folder))
+
+
+def test_a_copy_without_the_processors_files_is_normalized_as_published(pictured, tmp_path):
+    shutil.copy(pictured("qwen3_5") / "config.json", tmp_path)
+    assert read_vision(Config(tmp_path)).shift == (-1, -1, -1)
 
 
 @pytest.mark.parametrize("in_tower", [False, True])
