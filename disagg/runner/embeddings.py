@@ -22,7 +22,7 @@ class Embeddings:
     """The tower's work so far, by the names that the engine gives to images. Every rank has all of it."""
 
     def __init__(self, tower: Tower, max_image_tokens: int, dtype: torch.dtype) -> None:
-        """Finished embeddings are kept in `dtype`."""
+        """Embeddings are kept in `dtype`."""
         self._tower, self._max_image_tokens, self._dtype = tower, max_image_tokens, dtype
         self._token_bytes = tower.width * dtype.itemsize
         self.capacity = capacity(max_image_tokens, self._token_bytes)
@@ -43,13 +43,13 @@ class Embeddings:
             if not (image := self._begun.get(each.digest)):
                 raise ValueError("a step has stages of an image that is not begun, or is finished")
             if (embeddings := self._tower.run(image, each.first, each.stop)) is not None:
-                self._finished[each.digest] = embeddings.to(self._dtype)
+                self._finished[each.digest] = embeddings
                 del self._begun[each.digest]
 
     def _begin(self, name: bytes, pixels: Pixels) -> None:
         if name in self._tokens:
             raise ValueError("a step begins an image that the runner already has")
-        image = self._tower.begin(pixels)
+        image = self._tower.begin(pixels, self._dtype)
         if sum(self._tokens.values()) + image.grid.tokens > self.capacity:
             raise ValueError(f"the images have more than the {self.capacity} tokens that the runner keeps")
         self._begun[name], self._tokens[name] = image, image.grid.tokens
@@ -66,6 +66,11 @@ class Embeddings:
         """Returns the most memory that the embeddings take, with their copies for a step of `max_rows`."""
         return self.capacity * self._token_bytes + max_rows * (self._token_bytes + 4 * self._tower.width)
 
+    @property
+    def largest_bytes(self) -> int:
+        """The memory of the largest image's embeddings."""
+        return self._max_image_tokens * self._token_bytes
+
     def rehearse(self) -> None:
         """Runs the tower on black images, the largest first, which launch every variant of its kernels.
 
@@ -76,4 +81,5 @@ class Embeddings:
         powers = reversed(range((most - 1).bit_length()))
         grids = [(rows, -(-most // rows)), *((1 << power // 2, 1 << (power + 1) // 2) for power in powers)]
         for rows, columns in grids:
-            self._tower.encode(Pixels(rows * side, columns * side, bytes(3 * rows * columns * side * side)))
+            black = Pixels(rows * side, columns * side, bytes(3 * rows * columns * side * side))
+            self._tower.encode(black, self._dtype)

@@ -85,9 +85,7 @@ class GraphRunner(Runner):
         if device.type != "cpu":  # the host's memory is not budgeted
             self._rehearse(self._warmup.largest_graphs(shapes) if shapes else [])
             if self._embeddings:
-                self._image_bytes = self._rehearse_tower(self._embeddings) + self._embeddings.reserved_bytes(
-                    max_rows
-                )
+                self._image_bytes = self._rehearse_tower(self._embeddings, max_rows)
 
     def device_bytes(self) -> int:
         tables = self._page_tables.tensor, self._step.table, self._static_upload, self._static_hidden
@@ -110,12 +108,13 @@ class GraphRunner(Runner):
             self._working_bytes += self._device.peak_bytes(functools.partial(self._run_on_padding, forms))
 
     @torch.inference_mode()
-    def _rehearse_tower(self, embeddings: Embeddings) -> int:
-        """Compiles and loads the tower's kernels, and returns the memory of the images that it has begun."""
+    def _rehearse_tower(self, embeddings: Embeddings, max_rows: int) -> int:
+        """Compiles and loads the tower's kernels, and returns the memory to reserve for images."""
         if not INTERPRETED:
             with compiling_only():
                 embeddings.rehearse()
-        return MAX_BEGUN_IMAGES * self._device.peak_bytes(embeddings.rehearse)
+        activations = max(0, self._device.peak_bytes(embeddings.rehearse) - embeddings.largest_bytes)
+        return MAX_BEGUN_IMAGES * activations + embeddings.reserved_bytes(max_rows)
 
     def _use(self, pool: KVPool) -> None:
         self.parts.attach(pool)

@@ -40,7 +40,8 @@ def image_bytes(spec: WorkerSpec, config: Config) -> int:
 
     A graph runner measures the tower's part instead, once it has loaded.
     """
-    from disagg.runner.embeddings import capacity  # which imports torch
+    from disagg.models.towers.tower import PATCHES_AT_ONCE  # both import torch
+    from disagg.runner.embeddings import capacity
 
     if not (vision := find_vision(config)):
         return 0
@@ -49,9 +50,10 @@ def image_bytes(spec: WorkerSpec, config: Config) -> int:
     token_bytes = features * element_bytes
     merge = options.get("spatial_merge_size") or options.get("scale_factor") or options["pooling_kernel_size"]
     width = options.get("hidden_size") or options["mm_embed_dim"] // merge**2  # of a patch
+    # Between two stages, a patch keeps its fp32 stream, its queries, keys and values, and about as much again
+    # as one of those: its pixels and angles, or on a CPU a packed copy of its keys and values.
+    begun_bytes = MAX_BEGUN_IMAGES * width * (4 + 4 * element_bytes)
     layer_bytes = (_WIDE_TENSORS * width + options.get("intermediate_size", 0)) * element_bytes
-    # Between two stages, an image keeps its fp32 stream, its queries, keys and values, and a packed copy.
-    waiting_bytes = (MAX_BEGUN_IMAGES - 1) * width * (4 + 4 * element_bytes)
-    result_bytes = MAX_BEGUN_IMAGES * features * 4  # a token's fp32 features
-    working = largest * (merge**2 * (layer_bytes + waiting_bytes) + result_bytes)
+    patches = largest * merge**2
+    working = patches * begun_bytes + min(patches, PATCHES_AT_ONCE) * layer_bytes
     return capacity(largest, token_bytes) * token_bytes + int(working)

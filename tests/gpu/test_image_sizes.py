@@ -16,7 +16,7 @@ from tests.gpu.test_sizes import CARD, Meter, launches, peak_of, worker  # noqa:
 pytestmark = pytest.mark.triton
 
 SIDE = 128  # in tokens, of the largest image that Qwen's processor makes
-# Qwen3-VL-8B. Its tower's other sizes are the config's defaults.
+# Qwen3-VL-8B, with 3 of its tower's 27 layers. The tower's other sizes are the config's defaults.
 CONFIG = {
     "model_type": "qwen3_vl",
     "text_config": {
@@ -27,7 +27,7 @@ CONFIG = {
         "num_key_value_heads": 8,
         "vocab_size": 151936,
     },
-    "vision_config": {"out_hidden_size": 4096},
+    "vision_config": {"out_hidden_size": 4096, "depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
 }
 
 

@@ -41,6 +41,16 @@ def test_another_model_is_refused_even_when_every_worker_has_died(slots, field):
     assert f"differs in {field}" in session.refusal
 
 
+def test_a_worker_with_other_options_for_images_is_refused(slots):
+    world, p, d = pair(slots)
+    world.kill(p)
+    world.kill(d)
+    world.restart_router(dataclasses.replace(MODEL, images={"mrope_section": "[1, 2, 1]"}))
+    session = world.start("stranger", d.shape).session
+    world.run_until(lambda: session.refusal)
+    assert "differs in mrope_section: it has none, and the server has [1, 2, 1]" in session.refusal
+
+
 @pytest.mark.parametrize(("commit", "joins"), [("a" * 40, True), (None, True), ("b" * 40, False)])
 def test_a_router_without_the_weights_goes_by_the_commit(slots, commit, joins):
     world, *workers = pair(slots)

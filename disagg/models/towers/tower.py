@@ -18,6 +18,7 @@ from disagg.protocol.images import Piece, Pixels, TowerInfo
 
 # The patches of a stage. On a CPU that is one work item of attention for each head. A GPU needs more.
 _CPU_BAND, _GPU_BAND = 96, 1024
+PATCHES_AT_ONCE = 4096  # the most rows of a product, which bounds a layer's activations
 
 
 class Layer(NamedTuple):
@@ -74,29 +75,36 @@ class Tower:
         self.width = (1 + self.deepstack) * load.hidden  # of the embeddings
         self.token_side = cutter.side * cutter.merge  # in pixels
 
-    def begin(self, pixels: Pixels) -> Encoding:
-        """Returns an image before its first stage. Raises ValueError if its size gives no whole tokens."""
+    def begin(self, pixels: Pixels, dtype: torch.dtype = torch.float32) -> Encoding:
+        """Returns an image before its first stage. Raises ValueError if its size gives no whole tokens.
+
+        Its embeddings will have `dtype`.
+        """
         grid, patches = self._cutter.cut(pixels)
-        embeddings = patches.new_empty(grid.tokens, self.width, dtype=torch.float32)
+        embeddings = patches.new_empty(grid.tokens, self.width, dtype=dtype)
         return Encoding(grid, patches, self._rotary(grid) if self._rotary else None, embeddings)
 
     def run(self, image: Encoding, first: int, stop: int) -> Tensor | None:
         """Runs an image's next stages, from `first` to before `stop`. After the last, returns its embeddings.
 
-        They are fp32 [tokens, width] in reading order: what replaces the tokens' scaled embeddings, and then
+        They are [tokens, width] in reading order: what replaces the tokens' scaled embeddings, and then
         any DeepStack features.
         """
         stages = self.info.stages(image.grid.tokens)
         if not image.stages_done == first < stop <= stages:
             raise ValueError(f"stages {first} to {stop} cannot follow {image.stages_done} of {stages}")
+        most = max(1, PATCHES_AT_ONCE // image.grid.merge**2)
         for piece in self.info.pieces(image.grid.tokens, first, stop):
-            self._run_piece(image, piece)
+            for done in range(0, piece.count, most):
+                self._run_piece(
+                    image, piece._replace(start=piece.start + done, count=min(most, piece.count - done))
+                )
         image.stages_done = stop
         return image.embeddings if stop == stages else None
 
-    def encode(self, pixels: Pixels) -> Tensor:
+    def encode(self, pixels: Pixels, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns an image's embeddings, by running all its stages at once."""
-        image = self.begin(pixels)
+        image = self.begin(pixels, dtype)
         self.run(image, 0, self.info.stages(image.grid.tokens))
         return image.embeddings
 

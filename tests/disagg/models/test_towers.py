@@ -71,7 +71,7 @@ def test_the_unified_gemma_loads_under_transformers_own_names(pictured, tmp_path
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_an_images_bits_depend_on_that_image_alone(pictured, name):
+def test_an_images_bits_depend_on_that_image_alone(pictured, name, monkeypatch):
     tower, kernels = tower_of(pictured(name))
     pixels, other = random_pixels(96, 120), random_pixels(24, 48, seed=1)
     alone = tower.encode(pixels)
@@ -85,6 +85,8 @@ def test_an_images_bits_depend_on_that_image_alone(pictured, name):
     assert torch.equal(found, alone)
     assert torch.equal(tower_of(pictured(name), ranks=(1, 2))[0].encode(pixels), alone)
     assert torch.equal(tower_of(pictured(name), formats=Formats("int8"))[0].encode(pixels), alone)
+    monkeypatch.setattr("disagg.models.towers.tower.PATCHES_AT_ONCE", 50)
+    assert torch.equal(tower.encode(pixels), alone)
 
 
 def test_a_layer_is_two_passes_and_stages_run_in_order(pictured):
