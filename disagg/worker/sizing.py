@@ -73,10 +73,10 @@ def host_budget(spec: WorkerSpec, config: Config) -> int:
 
 def requested_bytes(spec: WorkerSpec, layout: CacheLayout) -> int:
     """Returns the bytes of the smallest pool that has the size and the context that the options ask for."""
-    options = spec.options
+    options, pages = spec.options, spec.options.num_pages or 0
     return max(
         options.kv_cache_memory_bytes or 0,
-        layout.nbytes(options.num_pages or 0, options.num_state_slots or 0),
+        layout.nbytes(pages, options.num_state_slots or 0, *[pages] * len(layout.groups.windows)),
         layout.prefix_bytes(options.max_model_len or 1),
     )
 

@@ -77,6 +77,15 @@ def test_a_towers_products_hold_for_parallel_spiked_and_empty_vectors(kernels):
     torch.testing.assert_close(found, x @ vectors.T, rtol=2e-3, atol=1e-15)
 
 
+def test_a_row_that_is_not_finite_shows_and_spoils_no_other(kernels):
+    matrix, x = kernels.matrix(exact(20, 70)), exact(9, 70)
+    expected = kernels.vision.products.linear(x, matrix)
+    x[0, 3], x[1, 69] = torch.nan, torch.inf
+    found = kernels.vision.products.linear(x, matrix)
+    assert not found[:2].isfinite().any()
+    assert torch.equal(found[2:], expected[2:])
+
+
 def test_a_towers_quantized_matrix_takes_the_sets_own_product(kernels):
     matrix, x = kernels.matrix(Weight(exact(20, 64)).quantized("int8")), exact(9, 64)
     assert torch.equal(kernels.vision.products.linear(x, matrix), kernels.linear(x, matrix))

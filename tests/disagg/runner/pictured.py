@@ -143,7 +143,7 @@ def reference_logprobs(folder, prompt, drawn):
             ids == IMAGE_TOKEN
         ).int()
     if model.config.model_type == "gemma4_unified":
-        # Its `forward` makes the full layers bidirectional too, unlike Gemma 4's and these masks of its own.
+        # Its `forward` makes the full layers bidirectional too, unlike vLLM and these masks of its own.
         rest = torch.empty(1, len(tokens), 0), None, None, torch.arange(len(tokens))[None]
         inputs["attention_mask"] = model.create_masks_for_generate(
             model.config, *rest, inputs["mm_token_type_ids"]

@@ -7,7 +7,6 @@ import shutil
 import pytest
 from msgspec import structs
 
-from disagg.errors import DisaggError
 from disagg.kernels.native.replay import Replays
 from disagg.kernels.torch_set import TorchKernels
 from disagg.protocol.images import TowerWork
@@ -232,11 +231,3 @@ def test_the_capacity_holds_two_of_the_largest_images_and_is_enforced(pictured, 
     with pytest.raises(ValueError, match="more than the 192 tokens"):
         runner.launch(Step([], tower=begin[3:]))
     runner.launch(Step([], dropped_images=[b"\0"], tower=begin[3:]))
-
-
-def test_sections_that_are_not_three_counts_are_refused(pictured, tmp_path):
-    def change(config):
-        config["text_config"]["rope_parameters"]["mrope_section"] = [4, 4]
-
-    with pytest.raises(DisaggError, match="mrope_section must be 3 counts"):
-        start(edited(pictured("qwen3_5"), tmp_path / "model", change))

@@ -83,3 +83,8 @@ def test_a_processor_that_is_not_valid_leaves_text_served(qwen, caplog):
     (qwen / "preprocessor_config.json").write_text('{"size": 448}')
     assert defaults.settle_images(spec_of(qwen)).files.language_model_only
     assert "size must be an object" in caplog.text
+
+
+def test_a_chunk_holds_an_image_that_cannot_be_split(tmp_path):
+    spec = spec_of(make_vision_checkpoint("gemma4_unified", tmp_path), max_num_batched_tokens=8)
+    assert defaults.settle(replace(spec, gpus=["0"]), 24e9).chunk == 70
