@@ -261,9 +261,10 @@ class Api:
 
     def _render(self, stay: Stay, chat: Chat) -> _Rendering:
         """Starts rendering a chat, unless its pictures must be loaded first."""
-        if (attachments := chat.attachments()) and self._frontend.pictures:
+        attachments, why_not = chat.attachments(), self._frontend.why_no_pictures
+        if attachments and not why_not:
             return None
-        return stay.own(self._frontend.render(chat, as_notes(attachments, self._frontend.why_no_pictures)))
+        return stay.own(self._frontend.render(chat, as_notes(attachments, why_not)))
 
     async def _rendered(
         self, request: Request, chat: Chat, rendering: _Rendering, salt: str, *, decode: bool

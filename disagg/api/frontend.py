@@ -57,8 +57,15 @@ class FrontEnd:
         self.client = client
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
-        self.why_no_pictures = why_no_pictures(checkpoint, options)
-        self.pictures = None if self.why_no_pictures else Pictures(checkpoint, self.tokenizer, options, self)
+        self._never_pictures = cause = why_no_pictures(checkpoint, options)
+        self.pictures = None if cause else Pictures(checkpoint, self.tokenizer, options, self)
+
+    @property
+    def why_no_pictures(self) -> str:
+        """Why the server reads no pictures now, or "" if it reads them."""
+        if self.pictures and self.client.state.text_only:
+            return "no worker has loaded the vision tower, for a reason in its log"
+        return self._never_pictures
 
     def close(self) -> None:
         """Ends the sandboxes' processes."""

@@ -168,8 +168,9 @@ class LLM:
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def _load(self, attachments: list[Attachment], kwargs: dict[str, Any]) -> list[Loaded]:
-        if not (attachments and (pictures := self._frontend.pictures)):
-            return as_notes(attachments, self._frontend.why_no_pictures)
+        pictures, why_not = self._frontend.pictures, self._frontend.why_no_pictures
+        if why_not or not (attachments and pictures):
+            return as_notes(attachments, why_not)
         return self._server.run(pictures.load(attachments, kwargs))
 
     def _check(

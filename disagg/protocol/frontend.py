@@ -152,6 +152,7 @@ class ServerState(Message):
     stores: list[str] = []
     cache: CacheForm | None = None  # the cache form of the newest worker
     control: str = ""  # the address on which the router listens for workers; empty for loopback
+    text_only: bool = False  # the workers have left out the model's vision tower
 
 
 class Reached(Message):

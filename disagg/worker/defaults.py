@@ -12,7 +12,7 @@ from disagg.worker import proposer
 from disagg.worker.image_sizing import max_image_tokens, text_only, wants_images
 from disagg.worker.sizing import card_sizes, host_budget, requested_bytes, room_on_card
 
-_MAX_SHARE = 0.25  # by default, a tower and its images may take at most this share of the cache's memory
+_MAX_SHARE = 0.5  # by default, a tower and its images may take at most this share of the cache's memory
 
 log = logging.getLogger(__name__)
 

@@ -428,6 +428,7 @@ class Dispatcher:
             [store.info.id for store in self.stores if store.cache_known],
             self.workers[-1].info.cache_form if self.workers else None,
             self.settings.control or "",
+            self._all_lack_towers(),
         )
         for frontend in self.frontends:
             if frontend.told != state:

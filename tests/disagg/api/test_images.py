@@ -324,6 +324,13 @@ def test_without_a_tower_only_a_tools_picture_is_let_through(smollm):
         assert "[image_url: left out, because this model reads only text]" in text_of(server, checked)
 
 
+def test_a_tools_picture_is_a_note_if_the_workers_have_left_the_tower_out(smolvlm_files, monkeypatch):
+    monkeypatch.setattr("tests.disagg.api.served.find_vision", lambda config: None)
+    with started(smolvlm_files) as server:
+        assert "no worker has loaded the vision tower" in refusal(server, user(part(strip(0))))
+        assert "left out, because" in text_of(server, accepted(server, from_tool(part(strip(0)))))
+
+
 def test_a_limit_of_zero_makes_a_text_model(smolvlm_files):
     with started(smolvlm_files, limit_mm_per_prompt='{"image": {"count": 0}, "video": 0}') as server:
         assert "--limit-mm-per-prompt allows no image" in refusal(server, user(part(strip(0))))
