@@ -157,12 +157,14 @@ def test_the_same_bits_alone_batched_cached_with_drafts_and_after_a_death(name, 
         assert llm.status()["handoff_failures"] == 0
         assert llm.status()["drafted_tokens"] > 0
 
-        wait_for(lambda: len(llm.status()["workers"]) == 2)
-        pids = [each["pid"] for each in llm.status()["workers"]]
+        pids = [llm.status()["router"]["pid"]]
 
-        def kill_both(*_):
+        def kill(*_):
             while pids:
                 os.kill(pids.pop(), signal.SIGKILL)
 
-        assert draws(llm.generate(prompts("killed"), params, on_text=kill_both)) == expected
+        assert draws(llm.generate(prompts("no router"), params, on_text=kill)) == expected
+        wait_for(lambda: len(llm.status()["workers"]) == 2)
+        pids += [each["pid"] for each in llm.status()["workers"]]
+        assert draws(llm.generate(prompts("no workers"), params, on_text=kill)) == expected
         assert llm.status()["failovers"] > 0

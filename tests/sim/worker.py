@@ -18,7 +18,7 @@ from disagg.worker.engine.engine import Engine
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
-TOWER_SECONDS = 0.001  # of one stage, for each of an image's tokens
+TOWER_SECONDS = 0.001  # of one pass, for each of an image's tokens
 MODEL = ModelIdentity("model", None, {"layer_types": "same"}, tokenizer="same", weights="same")
 FINGERPRINT = ("weights", "tokenizer", "layer_types", "kv_dtype", "state_dtype", "page_size")
 

@@ -16,8 +16,9 @@ from disagg.models.loader import Loader
 from disagg.models.towers.patches import Cutter, Grid
 from disagg.protocol.images import Piece, Pixels, TowerInfo
 
-# The patches of a stage. On a CPU that is one work item of attention for each head. A GPU needs more.
-_CPU_BAND, _GPU_BAND = 96, 1024
+# The patches of a stage. On one CPU core, 48 attend to the largest image in about 0.2 s.
+# A GPU needs more to be kept busy.
+_CPU_BAND, _GPU_BAND = 48, 1024
 PATCHES_AT_ONCE = 4096  # the most rows of a product, which bounds a layer's activations
 
 
