@@ -100,7 +100,7 @@ class Piece(NamedTuple):
 
     number: int  # of the pass
     start: int  # the first of the image's tokens that the piece covers
-    count: int
+    tokens: int
     total: int  # all of the image's tokens
 
     @property

@@ -41,7 +41,7 @@ class TowerCosts(Message):
         return self.mlp + self.pair * piece.total if piece.attends else self.qkv
 
     def seconds(self, pieces: Iterable[Piece]) -> float:
-        return sum(self.piece + piece.count * self.token(piece) for piece in pieces)
+        return sum(self.piece + piece.tokens * self.token(piece) for piece in pieces)
 
     def updated(self, pieces: list[Piece], other_seconds: float, seconds: float) -> "TowerCosts":
         """Returns costs that are moved towards a step's measured `seconds`, as in `Costs.updated`.
@@ -50,9 +50,9 @@ class TowerCosts(Message):
         """
         amounts = (
             len(pieces),
-            sum(piece.count for piece in pieces if not piece.attends),
-            sum(piece.count for piece in pieces if piece.attends),
-            sum(piece.count * piece.total for piece in pieces if piece.attends),
+            sum(piece.tokens for piece in pieces if not piece.attends),
+            sum(piece.tokens for piece in pieces if piece.attends),
+            sum(piece.tokens * piece.total for piece in pieces if piece.attends),
         )
         predicted = other_seconds + self.seconds(pieces)
         shares = [term * amount / predicted for term, amount in zip(self._terms, amounts, strict=True)]

@@ -80,7 +80,7 @@ class Tower:
         begun = {work.digest: Encoding(work.pixels) for work in step.tower if work.pixels}
         known = self.kept | begun
         ranges = [(known[work.digest].pixels.width, work.first, work.stop) for work in step.tower]
-        return sum(piece.count for each in ranges for piece in self.info.pieces(*each))
+        return sum(piece.tokens for each in ranges for piece in self.info.pieces(*each))
 
     def inputs(self, images, item):
         """What the model reads for each of an input's tokens: its id, or an image's embedding."""

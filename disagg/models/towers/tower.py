@@ -96,9 +96,9 @@ class Tower:
             raise ValueError(f"stages {first} to {stop} cannot follow {image.stages_done} of {stages}")
         most = max(1, PATCHES_AT_ONCE // image.grid.merge**2)
         for piece in self.info.pieces(image.grid.tokens, first, stop):
-            for done in range(0, piece.count, most):
+            for done in range(0, piece.tokens, most):
                 self._run_piece(
-                    image, piece._replace(start=piece.start + done, count=min(most, piece.count - done))
+                    image, piece._replace(start=piece.start + done, tokens=min(most, piece.tokens - done))
                 )
         image.stages_done = stop
         return image.embeddings if stop == stages else None
@@ -110,7 +110,7 @@ class Tower:
         return image.embeddings
 
     def _run_piece(self, image: Encoding, piece: Piece) -> None:
-        tokens, per_token = slice(piece.start, piece.start + piece.count), image.grid.merge**2
+        tokens, per_token = slice(piece.start, piece.start + piece.tokens), image.grid.merge**2
         patches, total = slice(tokens.start * per_token, tokens.stop * per_token), len(image.patches)
         if piece.number == 0:
             embedded = self._embed(self._cutter.normalize(image.patches[patches]), image.grid.part(patches))

@@ -98,7 +98,7 @@ class Embeddings:
             if whole > seconds:
                 band_seconds = self.tower.band * self.costs.token(piece)
                 return stages + math.floor(max(0, seconds - self.costs.piece) / band_seconds)
-            stages += self.tower.bands(piece.count)
+            stages += self.tower.bands(piece.tokens)
             seconds -= whole
         return stages
 
