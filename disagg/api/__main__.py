@@ -10,7 +10,7 @@ import uvloop
 
 from disagg import process
 from disagg.api.server import HttpServer
-from disagg.settings.options import FrontEndSpec
+from disagg.settings.specs import FrontEndSpec
 
 
 async def _serve(start: process.Start[FrontEndSpec]) -> None:

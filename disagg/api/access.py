@@ -13,7 +13,8 @@ from starlette.types import ASGIApp
 from disagg.api.errors import WrongKeyError
 from disagg.api.reply import ID_HEADERS
 from disagg.errors import DisaggError
-from disagg.settings.options import ApiKeys, FrontEndOptions
+from disagg.settings.options import FrontEndOptions
+from disagg.settings.specs import ApiKeys
 
 _OPEN_PATHS = ("/health", "/metrics", "/version")  # for probes and scrapers, as in vLLM
 _ADMIN_PREFIX = "/workers/"

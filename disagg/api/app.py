@@ -42,7 +42,8 @@ from disagg.api.trail import Trail
 from disagg.errors import InvalidRequestError
 from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.sampling_params import SamplingParams
-from disagg.settings.options import ApiKeys, FrontEndOptions
+from disagg.settings.options import FrontEndOptions
+from disagg.settings.specs import ApiKeys
 from disagg.text.answer import AnswerForm
 from disagg.text.rendering import Rendered
 

@@ -17,7 +17,7 @@ from disagg.checkpoint import hub
 from disagg.process import first_of
 from disagg.protocol.frontend import Attach, frontend_name
 from disagg.router.client import RouterClient
-from disagg.settings.options import FrontEndSpec
+from disagg.settings.specs import FrontEndSpec
 
 # Connections wait up to this long for the front end to join the router, so that their requests are checked
 # against the server's real limits.

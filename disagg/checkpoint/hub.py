@@ -12,7 +12,8 @@ from disagg.checkpoint.overrides import read_config, read_generation_config
 from disagg.checkpoint.tensors import INDEX, SINGLE, other_format, shard_names, weight_files
 from disagg.checkpoint.tokenizer_files import TEKKEN, TIKTOKEN, TOKENIZER_JSON, vocabulary_file
 from disagg.errors import DisaggError
-from disagg.settings.options import FileOptions, StoreSpec, WorkerSpec
+from disagg.settings.options import FileOptions
+from disagg.settings.specs import StoreSpec, WorkerSpec
 
 CONFIG_FILES = [
     "config.json",

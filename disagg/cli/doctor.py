@@ -20,7 +20,7 @@ from disagg.kernels.traits import TRAITS
 from disagg.launcher.hardware import Hardware, usable_cores
 from disagg.launcher.plan import Group, plan
 from disagg.protocol import wire
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import affinity
 from disagg.worker.cgroup import memory_limit
 from transfer.ucx_agent import rdma_ports

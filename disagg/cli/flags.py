@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import typer
 
 from disagg import cluster_key
-from disagg.settings.options import PARSED, ApiKeys
+from disagg.settings.conversions import PARSED
+from disagg.settings.specs import ApiKeys
 
 Given = dict[str, Any]  # only the flags that were on the command line
 Command = Callable[..., None]

@@ -21,7 +21,9 @@ from disagg.planning.estimates import GOOD_SHARE
 from disagg.planning.search import choices, predict
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
-from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, WorkerSpec, parse_size
+from disagg.settings.conversions import parse_size
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.files import fetch_for
 
 _PACED_SHARE = 0.85  # in a search, --itl-target-ms defaults to this share of --gap-target-ms

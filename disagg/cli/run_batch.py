@@ -19,7 +19,8 @@ from disagg.cli.flags import DECODE_TP, PREFILL_TP, TP, Given, Model, Revision, 
 from disagg.errors import DisaggError
 from disagg.launcher.embedded import SETTINGS, Embedded
 from disagg.progress import progress_bar
-from disagg.settings.options import ApiKeys, EngineOptions, FileOptions, ServerOptions, StoreOptions
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
+from disagg.settings.specs import ApiKeys
 from disagg.text.template import read_template
 from disagg.text_files import name_of, parse_line, read_lines
 

@@ -10,7 +10,8 @@ import typer
 from disagg import cluster_key, net, process
 from disagg.cli.flags import Advertise, Given, KeyFile, Model, Revision, with_flags
 from disagg.logs import configure_logging
-from disagg.settings.options import FileOptions, StoreOptions, StoreSpec, Transport
+from disagg.settings.options import FileOptions, StoreOptions, Transport
+from disagg.settings.specs import StoreSpec
 
 
 @with_flags(store=StoreOptions, files=FileOptions)

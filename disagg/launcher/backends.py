@@ -17,7 +17,7 @@ from disagg.launcher.plan import describe, fit_default, idle_gpus, plan
 from disagg.launcher.ray_plan import describe_cluster, plan_cluster
 from disagg.launcher.supervisor import Running
 from disagg.launcher.topology import Topology
-from disagg.settings.options import StoreSpec, WorkerSpec
+from disagg.settings.specs import StoreSpec, WorkerSpec
 from disagg.worker import proposer
 from disagg.worker.files import fetch_for
 

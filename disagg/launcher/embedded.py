@@ -23,14 +23,8 @@ from disagg.launcher.server import router_spec
 from disagg.launcher.supervisor import Member, Supervisor
 from disagg.protocol.frontend import Attach
 from disagg.router.client import RouterClient
-from disagg.settings.options import (
-    EngineOptions,
-    FileOptions,
-    ServerOptions,
-    StoreOptions,
-    StoreSpec,
-    WorkerSpec,
-)
+from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
+from disagg.settings.specs import StoreSpec, WorkerSpec
 from disagg.text.template import read_template
 from disagg.worker import proposer
 from disagg.worker.files import fetch_for

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from disagg import process
 from disagg.errors import DisaggError
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import affinity
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from disagg.launcher.local import Child
 from disagg.process import WEIGHTS_FILE, open_files
 from disagg.protocol.frontend import GetStatus, frontend_name
 from disagg.router.client import RouterClient
-from disagg.settings.options import FrontEndSpec, RouterSpec, StoreSpec, WorkerSpec
+from disagg.settings.specs import FrontEndSpec, RouterSpec, StoreSpec, WorkerSpec
 
 _SAVING_SECONDS, _POLL_SECONDS = 5.0, 0.02
 

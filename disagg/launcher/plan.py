@@ -9,7 +9,8 @@ from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.launcher.hardware import Hardware
 from disagg.protocol.peers import Role
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from disagg.launcher.hardware import Hardware
 from disagg.launcher.local import start_child
 from disagg.launcher.ray_plan import Node
 from disagg.protocol import wire
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 
 try:
     import ray

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,8 @@ from disagg.launcher.supervisor import Member, Supervisor
 from disagg.protocol.frontend import Attach, ServerState
 from disagg.protocol.identity import ModelIdentity
 from disagg.router.client import RouterClient
-from disagg.settings.options import (
-    ApiKeys,
-    EngineOptions,
-    FileOptions,
-    FrontEndOptions,
-    FrontEndSpec,
-    RouterSpec,
-    ServerOptions,
-    WorkerSpec,
-)
+from disagg.settings.options import EngineOptions, FileOptions, FrontEndOptions, ServerOptions
+from disagg.settings.specs import ApiKeys, FrontEndSpec, RouterSpec, WorkerSpec
 from disagg.text import Tokenizer
 from disagg.text.formats import end_ids
 from disagg.text.template import read_template

@@ -24,7 +24,7 @@ from disagg.protocol.peers import Role
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import SampleRequest, SeqInput, SeqSetup, Step
 from disagg.runner import load_runner
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import defaults, proposer
 from disagg.worker.image_sizing import image_bytes
 from disagg.worker.rehearsal import worker_outline

@@ -23,7 +23,8 @@ from disagg.protocol.sampling_params import FinishReason, SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
 from disagg.router.session import ClientSession, Submission
-from disagg.settings.options import RouterSpec, ServerOptions
+from disagg.settings.options import ServerOptions
+from disagg.settings.specs import RouterSpec
 
 _HOP_SECONDS = 0.0005  # the latency of one message
 

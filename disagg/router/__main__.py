@@ -5,7 +5,7 @@ import signal
 
 from disagg import process
 from disagg.router.loop import RouterLoop
-from disagg.settings.options import RouterSpec
+from disagg.settings.specs import RouterSpec
 
 
 def main() -> None:

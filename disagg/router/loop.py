@@ -16,7 +16,7 @@ from disagg.errors import DisaggError
 from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.router.dispatch.dispatcher import Dispatcher
-from disagg.settings.options import RouterSpec
+from disagg.settings.specs import RouterSpec
 
 _COMPLAINT_SECONDS = 5.0
 

@@ -1,13 +1,11 @@
-"""The settings, and the specs from which processes start.
+"""The settings.
 
 Each `Annotated` field is a flag, with its bounds and its help text, and a key of topology files. The fields
 of `EngineOptions` are arguments of `LLM` too.
 """
 
 import re
-from dataclasses import dataclass, field
-from decimal import Decimal
-from os import PathLike, fspath
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,10 +13,16 @@ import msgspec
 from msgspec import Meta
 
 from disagg.errors import DisaggError
-from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
-from disagg.protocol.identity import ModelIdentity
-from disagg.protocol.peers import Role
+from disagg.protocol.field_types import MAX_INT, NonNegative, Positive
 from disagg.protocol.speculation import Additions, Speculation
+from disagg.settings.conversions import (
+    as_json_text,
+    as_lists,
+    as_paths,
+    as_sizes,
+    as_speculation,
+    check_fields,
+)
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
 Policy = Literal["adaptive", "strict"]
@@ -56,84 +60,12 @@ ReasoningParser = Literal[
     "mistral",
 ]
 
-# The integer options that may also be written with a unit, such as 8k or 1G.
-SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
-PARSED = {*SIZES, "speculative_config"}  # the options that may be given as text, which their class parses
-
 _MAX_IMAGES = 256
 _HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*\]?")  # a name, or an IP address
 
 _Duration = Annotated[float, Meta(gt=0, le=MAX_INT)]
 _Wait = Annotated[float, Meta(ge=0, le=MAX_INT)]  # a duration that may be 0
 _Strings = Annotated[list[str], Meta(description="a list of strings")]
-
-
-def _check_fields(options: Any) -> None:
-    """Raises unless every field has its annotated type and is within its bounds."""
-    convert_fields(options, lambda message, name: DisaggError(message))
-
-
-def parse_size(name: str, text: str) -> int:
-    """Returns the integer that a text such as 8k or 1.5G stands for.
-
-    As in vLLM, k, m, g and t are powers of 1,000, and their capitals are powers of 1,024.
-    """
-    if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgtKMGT])(i?B)?)?", text.strip())):
-        raise DisaggError(f"{name} must be a number such as 4096, 8k or 1.5G, not {text!r}")
-    number, unit, suffix = match.groups("")
-    base = 1024 if suffix == "iB" or (unit.isupper() and not suffix) else 1000
-    return int(Decimal(number) * base ** " kmgt".index(unit.lower() or " "))
-
-
-def _as_sizes(options: Any) -> None:
-    for name in SIZES & vars(options).keys():
-        if isinstance(text := getattr(options, name), str):
-            object.__setattr__(options, name, parse_size(name, text))
-
-
-def _as_json_text(options: Any, name: str, wanted: str = "a JSON object") -> None:
-    """Turns the option `name` into the text of a JSON object, or raises.
-
-    The option is text on a command line, but may be a table in a file or a dict in Python.
-    """
-    if (value := getattr(options, name)) is not None:
-        try:
-            text = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=fspath).decode()
-            msgspec.json.decode(text, type=dict)
-        except (msgspec.DecodeError, TypeError) as error:
-            raise DisaggError(f"{name} must be {wanted}: {error}") from None
-        object.__setattr__(options, name, text)
-
-
-def _as_speculation(options: Any, name: str) -> None:
-    """Parses the option `name` into a `Speculation`, if it was given as JSON text or as a dict."""
-    value = getattr(options, name)
-    if value != "off" and not isinstance(value, Speculation | None):
-        _as_json_text(options, name, "off or a JSON object")
-        object.__setattr__(options, name, Speculation.parse(getattr(options, name)))
-
-
-def _as_lists(options: Any, *names: str) -> None:
-    """Turns these options into lists. A single string is a list of one item, or a whole list in JSON."""
-    for name in names:
-        value = getattr(options, name)
-        value = [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-        if (
-            isinstance(value, list)
-            and len(value) == 1
-            and str(value[0]).startswith(('["', "['", "[]", "[ ", "[*"))
-        ):
-            try:
-                value = msgspec.json.decode(str(value[0]), type=list[str])
-            except msgspec.DecodeError as error:
-                raise DisaggError(f"{name} is no JSON list of strings: {error}") from None
-        object.__setattr__(options, name, value)
-
-
-def _as_paths(options: Any, *names: str) -> None:
-    for name in names:
-        if isinstance(path := getattr(options, name), PathLike):
-            object.__setattr__(options, name, fspath(path))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,11 +99,11 @@ class FileOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        _as_paths(self, "download_dir", "tokenizer", "generation_config")
-        _as_json_text(self, "hf_overrides")
-        _as_json_text(self, "override_generation_config")
-        _as_json_text(self, "mm_processor_kwargs")
-        _check_fields(self)
+        as_paths(self, "download_dir", "tokenizer", "generation_config")
+        as_json_text(self, "hf_overrides")
+        as_json_text(self, "override_generation_config")
+        as_json_text(self, "mm_processor_kwargs")
+        check_fields(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,9 +183,9 @@ class EngineOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        _as_sizes(self)
-        _as_speculation(self, "speculative_config")
-        _check_fields(self)
+        as_sizes(self)
+        as_speculation(self, "speculative_config")
+        check_fields(self)
 
     def speculation(self) -> Speculation | None:
         """Returns `speculative_config`, or None if it is off or was not given."""
@@ -301,9 +233,9 @@ class StoreOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        _as_sizes(self)
-        _as_paths(self, "store_dir")
-        _check_fields(self)
+        as_sizes(self)
+        as_paths(self, "store_dir")
+        check_fields(self)
         if self.store_dir == "" or (self.store_disk and not self.store_dir):
             raise DisaggError(
                 "store_dir must name a folder" + ", since store_disk is given" * bool(self.store_disk)
@@ -411,12 +343,12 @@ class FrontEndOptions:
     otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces to this OTLP endpoint."] = None
 
     def __post_init__(self) -> None:
-        _as_json_text(self, "default_chat_template_kwargs")
-        _as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
-        _as_json_text(self, "limit_mm_per_prompt")
-        _as_lists(self, "allowed_media_domains")
-        _as_paths(self, "allowed_local_media_path")
-        _check_fields(self)
+        as_json_text(self, "default_chat_template_kwargs")
+        as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
+        as_json_text(self, "limit_mm_per_prompt")
+        as_lists(self, "allowed_media_domains")
+        as_paths(self, "allowed_local_media_path")
+        check_fields(self)
         if type(self.max_images) is not int or self.max_images < 0:
             raise DisaggError(f"limit_mm_per_prompt: image must be a count, not {self.max_images!r}")
         if wrong := [host for host in self.allowed_media_domains or () if not _HOST.fullmatch(host)]:
@@ -464,97 +396,3 @@ class ServerOptions(FrontEndOptions):
     @property
     def itl_target(self) -> float | None:
         return self.itl_target_ms and self.itl_target_ms / 1000
-
-
-@dataclass(frozen=True, repr=False)
-class ApiKeys:
-    clients: tuple[str, ...] = ()
-    admin: str | None = None
-
-    @staticmethod
-    def of(clients: list[str] | None, admin: str | None) -> "ApiKeys":
-        if admin and admin in (clients or ()):
-            raise DisaggError("the admin key must differ from every client's key")
-        return ApiKeys(tuple(filter(None, clients or ())), admin)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RouterSpec:
-    """All that is needed to start a router, except its listening socket."""
-
-    settings: ServerOptions
-    model: ModelIdentity
-    folder: str = ""  # the folder with the router's copy of the weights, if it has one
-    # After a restart: the digest of the weights that the previous router's workers served.
-    served_weights: str | None = None
-    max_model_len: int | None = None
-    # The server is not healthy until the workers with these ids have joined.
-    workers: list[str] = field(default_factory=list)
-    # The server also waits for the stores with these ids, unless they take too long.
-    stores: list[str] = field(default_factory=list)
-    key: bytes = field(default=b"", repr=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FrontEndSpec:
-    """All that is needed to start a front end, except its listening socket."""
-
-    options: FrontEndOptions  # its `served_model_name` is always set
-    model: ModelIdentity
-    folder: str
-    files: FileOptions = field(default_factory=FileOptions)
-    router: str
-    key: bytes = field(default=b"", repr=False)
-    keys: ApiKeys = field(default_factory=ApiKeys)
-    advertise: str | None = None  # the host at which workers reach the front end, for images' pixels
-    linger: float = 0.0  # seconds for which the front end still accepts connections after SIGTERM
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoreSpec:
-    """All that is needed to start a store."""
-
-    id: str = "store-0"
-    model: str
-    revision: str | None = None
-    files: FileOptions = field(default_factory=FileOptions)
-    options: StoreOptions
-    transport: Transport = "auto"
-    router: str
-    key: bytes = field(default=b"", repr=False)
-    host: str = "127.0.0.1"
-    advertise: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.transport in ("loopback", "nccl"):
-            raise DisaggError(
-                f"a store is a process with no GPU, which the {self.transport} transport cannot reach"
-            )
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerSpec:
-    """All that is needed to start one worker."""
-
-    id: str
-    role: Role
-    model: str  # a folder, or a name on Hugging Face
-    revision: str | None = None
-    files: FileOptions = field(default_factory=FileOptions)
-    options: EngineOptions
-    router: str = ""
-    key: bytes = field(default=b"", repr=False)
-    tp: int = 1
-    cores: list[int] = field(default_factory=list)  # if empty, the worker runs one thread, on any core
-    core_group: str = ""
-    gpus: list[str] = field(default_factory=list)  # one for each rank, as CUDA_VISIBLE_DEVICES names them
-    gpu_sharers: int = 1  # how many ranks share each of the worker's GPUs
-    host_sharers: int = 1  # how many CPU workers share the host's memory
-    host_copies: int = 1  # how many copies of the weights the host's CPU workers hold
-    host: str = "127.0.0.1"  # the address on which the worker's transfer endpoints listen
-    advertise: str | None = None
-
-    @property
-    def chunk(self) -> int:
-        """Returns the max prefill tokens in one step."""
-        return self.options.max_num_batched_tokens or (8192 if self.gpus else 256)

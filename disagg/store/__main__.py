@@ -1,7 +1,7 @@
 """The entry point of a store that runs as a child process."""
 
 from disagg import process
-from disagg.settings.options import StoreSpec
+from disagg.settings.specs import StoreSpec
 
 with process.importing():
     from disagg.store.store import serve

@@ -25,7 +25,8 @@ from disagg.protocol.frontend import Attach
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.peers import CacheForm, PoolMap, StoreInfo
 from disagg.router.client import RouterClient
-from disagg.settings.options import StoreOptions, StoreSpec
+from disagg.settings.options import StoreOptions
+from disagg.settings.specs import StoreSpec
 from disagg.store.catalog import Catalog
 from disagg.store.conversion import Conversion, find_conversion
 from disagg.store.disk import ThreadedDisk

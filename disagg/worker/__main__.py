@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from disagg import process
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import affinity
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 
 
 def rank_cores(spec: WorkerSpec, rank: int) -> list[int]:

@@ -7,7 +7,7 @@ from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.vision import UnsupportedTower, find_vision
 from disagg.errors import DisaggError
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import proposer
 from disagg.worker.image_sizing import max_image_tokens, text_only, wants_images
 from disagg.worker.sizing import card_sizes, host_budget, requested_bytes, room_on_card

@@ -10,7 +10,7 @@ from disagg.checkpoint.tensors import has_weights, stored_tensors
 from disagg.checkpoint.zero_points import has_misleading_zero_points
 from disagg.errors import DisaggError
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import defaults, proposer
 from disagg.worker.image_sizing import required_config
 from disagg.worker.sizing import check_fits_largest_card, host_room

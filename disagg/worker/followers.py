@@ -22,7 +22,7 @@ from disagg.peer.exchange import when_all_end
 from disagg.protocol import wire
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Step
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import affinity
 from disagg.worker.rank import Rank, Stepper
 

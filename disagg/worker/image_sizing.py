@@ -8,7 +8,7 @@ from disagg.checkpoint.overrides import read_config
 from disagg.checkpoint.vision import find_vision
 from disagg.images.families import processor_for
 from disagg.protocol.images import MAX_BEGUN_IMAGES
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 
 # How many tensors of the tower's width are alive in one of its layers: the residual stream, its norm, the
 # queries, keys and values, and attention's output.

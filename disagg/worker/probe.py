@@ -15,7 +15,7 @@ from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
 from disagg.kernels.traits import TRAITS
 from disagg.protocol import wire
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.affinity import rank_device
 
 _BLOCK_BYTES, _BLOCKS = 4096, 16  # enough for the kernel that copies pages on a GPU

@@ -22,7 +22,8 @@ from disagg.checkpoint.tensors import has_weights, stored_tensors, tensor_names
 from disagg.errors import DisaggError
 from disagg.kernels.traits import TRAITS, traits_of
 from disagg.protocol.speculation import Speculation
-from disagg.settings.options import FileOptions, WorkerSpec
+from disagg.settings.options import FileOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.image_sizing import required_config
 from disagg.worker.sizing import card_sizes, requested_bytes, room_on_card
 

@@ -22,7 +22,7 @@ from disagg.protocol.step import SeqOutput, Step
 from disagg.runner import Runner, load_runner
 from disagg.runner.eager import EagerRunner
 from disagg.runner.runner import Collect
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.affinity import rank_device
 from disagg.worker.image_sizing import max_image_tokens
 from disagg.worker.sizing import aligned_chunk, check_fits_card

@@ -4,7 +4,7 @@ import transfer
 from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 from disagg.models.outline import Outline, outline
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.rank import compute_dtype, empty_runner
 from disagg.worker.sizing import pool_size
 

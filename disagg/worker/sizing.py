@@ -20,7 +20,7 @@ from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.kernels.weight_formats import FORMATS, head_kind
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.cgroup import memory_limit
 from disagg.worker.image_sizing import image_bytes
 

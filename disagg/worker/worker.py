@@ -23,7 +23,7 @@ from disagg.protocol.messages import ExpectGrammars
 from disagg.protocol.peers import WorkerInfo
 from disagg.protocol.step import SeqOutput, Step
 from disagg.router.pixels import PixelPuller
-from disagg.settings.options import WorkerSpec
+from disagg.settings.specs import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate

@@ -14,7 +14,8 @@ import threading
 from disagg import cluster_key, process
 from disagg.protocol.costs import Costs
 from disagg.runner.eager import EagerRunner
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import watchdog
 from disagg.worker import worker as workers
 from transfer import Endpoint

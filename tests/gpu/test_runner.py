@@ -13,7 +13,8 @@ from disagg.runner import load_runner
 from disagg.runner.captures import MAX_GRAPHS, Captures
 from disagg.runner.rows import Shape
 from disagg.runner.shapes import Shapes
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.sizing import pool_size
 from tests.checkpoints import VOCAB_SIZE, make_checkpoint, reference_logits
 from tests.disagg.models.driving import PAGES_EACH, SEQUENCES, TOKENS, setup, window_pages_of, work

@@ -17,7 +17,8 @@ from disagg.models.outline import outline
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.cuda import DeviceQueue
 from disagg.runner.graph import GraphRunner
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.sizing import check_fits_card, pool_size
 from tests.gpu.published import META, MODELS, loader, step
 

@@ -10,7 +10,8 @@ from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import Dispatcher
-from disagg.settings.options import RouterSpec, ServerOptions
+from disagg.settings.options import ServerOptions
+from disagg.settings.specs import RouterSpec
 from tests.sim.frontend import Client, FrontEnd
 from tests.sim.model import Forms, Parts
 from tests.sim.store import Store

@@ -33,7 +33,7 @@ from disagg.router.dispatch.state import (
     WorkerState,
 )
 from disagg.router.dispatch.stores import Stores
-from disagg.settings.options import RouterSpec
+from disagg.settings.specs import RouterSpec
 
 # A front end that is silent for this long loses its requests, and submits them again if it wakes.
 FRONTEND_PATIENCE = 10.0

@@ -20,7 +20,8 @@ from disagg.protocol.images import TowerInfo
 from disagg.protocol.step import Choice
 from disagg.router.loop import RouterLoop
 from disagg.router.pixels import PixelPuller
-from disagg.settings.options import ApiKeys, FrontEndSpec, ServerOptions
+from disagg.settings.options import ServerOptions
+from disagg.settings.specs import ApiKeys, FrontEndSpec
 from disagg.simulation.engines import fake_engine
 from disagg.simulation.worker import FakeWorker
 from disagg.text.grammar.constraints import Constraints

@@ -7,7 +7,7 @@ import json
 
 from disagg.api.app import Api
 from disagg.api.batch import answer_all
-from disagg.settings.options import ApiKeys
+from disagg.settings.specs import ApiKeys
 from disagg.text import guard
 from tests import templates
 from tests.disagg.api.test_agents import CALL, CHAT, HI, MESSAGES, RESPONSES, SCHEMA, WEATHER, say

@@ -4,7 +4,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from disagg.api.access import authorize
-from disagg.settings.options import ApiKeys
+from disagg.settings.specs import ApiKeys
 
 TEXT = "A prompt that is long enough to be cached."
 CHAT = [{"role": "user", "content": TEXT}]

@@ -15,7 +15,8 @@ from disagg.checkpoint.hub import resolve
 from disagg.checkpoint.identity import hash_weights, identify
 from disagg.checkpoint.tensors import INDEX
 from disagg.errors import DisaggError
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.text import Tokenizer
 from disagg.worker.files import ModelFiles
 from tests.checkpoints import END_OF_TEXT, EOS, FAMILIES, edit_config, make_checkpoint

@@ -6,7 +6,8 @@ import pytest
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.unquantized import Unquantized
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.sizing import matrix_bytes
 
 MODULES = GATE, GATE_PROJ, ATTENTION, TENTH = [

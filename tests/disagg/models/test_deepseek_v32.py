@@ -10,7 +10,8 @@ from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError
 from disagg.models.loader import Formats
 from disagg.models.outline import outline
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.sizing import weight_bytes
 from tests.checkpoints import edit_config, make_checkpoint
 from tests.disagg.models.driving import forced_logits, pages_of, start

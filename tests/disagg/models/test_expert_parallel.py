@@ -14,7 +14,8 @@ from disagg.models.parallel.collectives import Collectives
 from disagg.models.parallel.experts import busiest_share
 from disagg.planning import profiles
 from disagg.planning.workload import Workload
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from tests.checkpoints import FAMILIES, make_checkpoint, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
 from tests.disagg.models.test_quantized import typical_error

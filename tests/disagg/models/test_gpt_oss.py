@@ -15,7 +15,8 @@ from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
 from disagg.planning import profiles
 from disagg.planning.workload import Workload
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.files import fetch_for
 from disagg.worker.sizing import matrix_bytes
 from tests.checkpoints import edit_config, make_checkpoint, reference_logits

@@ -17,7 +17,8 @@ from disagg.kernels.native import instruction_sets
 from disagg.models.outline import outline
 from disagg.models.weights import DummyWeights
 from disagg.protocol.step import Step
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import sizing
 from disagg.worker.rank import Stepper
 from tests.checkpoints import END_OF_TEXT, edit_config, make_checkpoint, reference_logits

@@ -13,7 +13,8 @@ from disagg.models.families import llama
 from disagg.models.layers.attention import Attention
 from disagg.models.parallel.sharding import divisible, share
 from disagg.peer.actions import Grant, StartPull
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.rank import Rank
 from tests.checkpoints import FAMILIES, reference_logits
 from tests.disagg.models.driving import TOKENS, pages_of, start, step_logits, together, work

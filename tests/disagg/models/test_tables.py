@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from disagg.checkpoint.config import Config
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker.sizing import weight_bytes
 from tests.checkpoints import edit_config, reference_logits
 from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start

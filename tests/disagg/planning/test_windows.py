@@ -14,7 +14,8 @@ from disagg.planning.search import predict
 from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
-from disagg.settings.options import EngineOptions, ServerOptions, WorkerSpec
+from disagg.settings.options import EngineOptions, ServerOptions
+from disagg.settings.specs import WorkerSpec
 
 COSTS = Costs(step=0.01, token=1e-6, sequence=1e-6, context=1e-12, pair=1e-12)
 # One layer keeps every token, and 31 keep a window. Each takes 1 KiB a token.

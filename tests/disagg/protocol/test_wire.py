@@ -16,7 +16,8 @@ from disagg.protocol.peers import PoolMap
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
 from disagg.router.dispatch.dispatcher import Dispatcher
-from disagg.settings.options import RouterSpec, ServerOptions
+from disagg.settings.options import ServerOptions
+from disagg.settings.specs import RouterSpec
 from disagg.simulation.engines import fake_engine
 
 POOL = PoolMap([b"address"], [64, 0], [0, 640])

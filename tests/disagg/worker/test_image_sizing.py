@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from disagg.checkpoint.overrides import read_config
-from disagg.settings.options import EngineOptions, FileOptions, WorkerSpec
+from disagg.settings.options import EngineOptions, FileOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import defaults, sizing
 from disagg.worker.image_sizing import image_bytes, max_image_tokens
 from disagg.worker.rank import empty_runner

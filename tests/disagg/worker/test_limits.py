@@ -17,7 +17,8 @@ from disagg.checkpoint.config import Config
 from disagg.checkpoint.hub import resolve
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.plan import Group, plan
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import cgroup
 from disagg.worker.files import ModelFiles, fetch_for
 from disagg.worker.sizing import block_counts, check_fits_card, pool_size

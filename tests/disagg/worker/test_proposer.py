@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from disagg.checkpoint import hub
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.tensors import INDEX, SINGLE, stored_tensors, weight_files
-from disagg.settings.options import EngineOptions, WorkerSpec
+from disagg.settings.options import EngineOptions
+from disagg.settings.specs import WorkerSpec
 from disagg.worker import proposer
 from disagg.worker.files import ModelFiles, fetch_for
 from disagg.worker.rehearsal import worker_outline
