@@ -73,6 +73,7 @@ class Batch:
     # [T] the last position that each row attends to in `bidirectional` layers, if any row sees beyond its
     # own. Only a prompt's rows may. It never falls within a sequence, and is below the sequence's length.
     last_visible: Tensor | None = None
+    adapters: Tensor | None = None  # [T] the slot of each row's adapter; a model gives it to `lora.select`
 
     def table(self, window: int) -> Tensor:
         """Returns the page table of the layers with this window, where 0 stands for no window."""
@@ -100,6 +101,7 @@ class Batch:
             chunked=self.chunked,
             window_tables={window: table[owners] for window, table in self.window_tables.items()},
             rotary_offsets=None if self.rotary_offsets is None else self.rotary_offsets[rows],
+            adapters=None if self.adapters is None else self.adapters[rows],
         )
 
 

@@ -145,6 +145,7 @@ class WorkerInfo(PeerInfo, kw_only=True):
     two_forms: bool = False  # the kernels round a token differently in a prompt than in an answer
     chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
     tower: TowerInfo | None = None  # None if the worker cannot compute images
+    adapter_slots: int = 0  # how many adapters the worker's sequences can use at once
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,6 +29,7 @@ class SeqSetup(Value):
     history: list[int] = []
     # All of the prompt's images, cached or not, since they decide later tokens' rotary positions.
     images: list[Image] = []
+    adapter: int = 0  # the slot of the sequence's adapter, which stays loaded until its release; 0 for none
 
 
 class SampleRequest(Value):
@@ -109,6 +110,8 @@ class Step(Message):
     # input may hold an image's tokens only if the runner then has its embeddings.
     dropped_images: list[bytes] = []
     tower: list[TowerWork] = []
+    # The adapters to load before the tower's work and the rows, as (slot, digest of the adapter's bundle).
+    adapter_loads: list[tuple[int, str]] = []
 
     @property
     def num_sequences(self) -> int:

@@ -181,6 +181,15 @@ class EngineOptions:
         "mtp if the checkpoint has a prediction layer that fits, and otherwise ngram. On the native "
         "kernels it is ngram, and on the torch kernels off.",
     ] = None
+    enable_lora: Annotated[bool, "Reserve memory for LoRA adapters, so that the server can load them."] = (
+        False
+    )
+    max_loras: Annotated[
+        Positive | None,
+        "Max adapters in one step. More may be loaded, and then take turns. By default it is 8, or fewer if "
+        "their memory would crowd out the cache.",
+    ] = None
+    max_lora_rank: Annotated[Positive, "Max rank of an adapter."] = 16
 
     def __post_init__(self) -> None:
         as_sizes(self)
@@ -341,12 +350,26 @@ class FrontEndOptions:
     ] = 0
     ssl_ciphers: Annotated[str | None, "The ciphers to allow for TLS 1.2, as an OpenSSL cipher list."] = None
     otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces to this OTLP endpoint."] = None
+    lora_modules: Annotated[
+        _Strings | None,
+        "The LoRA adapters to load at the start, each as NAME=PATH. A request's model field names one.",
+    ] = None
+    weight_transfer_config: Annotated[
+        str | None,
+        'Serve the routes that replace the weights. It is a JSON object such as {"backend": "nccl"}, and '
+        "needs --admin-key.",
+    ] = None
+    enable_sleep_mode: Annotated[
+        bool,
+        "Serve /sleep and /wake_up, which free the workers' memory and take it back. It needs --admin-key.",
+    ] = False
 
     def __post_init__(self) -> None:
         as_json_text(self, "default_chat_template_kwargs")
         as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
         as_json_text(self, "limit_mm_per_prompt")
-        as_lists(self, "allowed_media_domains")
+        as_lists(self, "allowed_media_domains", "lora_modules")
+        as_json_text(self, "weight_transfer_config")
         as_paths(self, "allowed_local_media_path")
         check_fields(self)
         if type(self.max_images) is not int or self.max_images < 0:

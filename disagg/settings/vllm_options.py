@@ -85,7 +85,7 @@ _IGNORED = """
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
     data_parallel_address data_parallel_rpc_port data_parallel_size_local
-    expert_placement_strategy master_addr master_port max_cpu_loras max_lora_rank max_loras
+    expert_placement_strategy master_addr master_port max_cpu_loras
     stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
 """
 _ONE_HOST = "a worker's ranks share one host and divide each layer; more hosts join as more workers"
@@ -98,16 +98,13 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "decode_context_parallel_size": ("1", _ONE_HOST),
     "distributed_executor_backend": ("mp ray uni", "a worker starts its own ranks, so run one process"),
     "enable_force_include_usage": ("False", "a stream has its usage if stream_options asks for it"),
-    "enable_lora": ("False", "there are no adapters; merge them into the weights"),
     "enable_prompt_embeds": ("False", "prompts are text or token ids"),
-    "enable_sleep_mode": ("False", "a worker keeps its weights until it is drained"),
     "exclude_tools_when_tool_choice_none": ("False", "a prompt shows every tool of its request"),
     "headless": ("False", "`disagg prefill` and `disagg decode` start workers alone"),
     "kv_events_config": ("", "the router follows the workers' caches itself"),
     "kv_transfer_config": ("", "the split is built in; see --prefill, --decode and --transport"),
     "logits_processors": ("", "no code of the user's runs in a worker"),
     "logprobs_mode": ("raw_logprobs", "logprobs are those before temperature and penalties"),
-    "lora_modules": ("", "there are no adapters; merge them into the weights"),
     "max_logprobs": (" ".join(map(str, range(MAX_LOGPROBS + 1))), f"the most is {MAX_LOGPROBS}"),
     "middleware": ("", "no code of the user's runs in a front end; put a proxy before it"),
     "model_impl": ("auto vllm", "only our own implementations run"),

@@ -1,0 +1,52 @@
+"""The state that an operator has asked of a running server: its adapters, its weights, and its pause.
+
+The router decides every change, and sends the whole state to each worker and front end. They keep it, and
+show it to the next router, which takes the newest. So a worker that joins or restarts needs no history.
+"""
+
+from typing import Literal
+
+from disagg.protocol.wire import Value
+
+# What a pause does with running requests: it ends them, lets them finish, or keeps them for later.
+PauseMode = Literal["abort", "wait", "keep"]
+FIRST_VERSION = "default"  # the version of the weights with which the server started, as in vLLM
+
+
+class Bundle(Value, frozen=True):
+    """An immutable safetensors file that is named by its content, and that processes pull from each other."""
+
+    digest: str
+    nbytes: int
+
+
+class Adapter(Value, frozen=True):
+    name: str  # a request's `model` names the adapter by this
+    bundle: Bundle
+    path: str  # where it was loaded from, as the operator gave it
+
+
+class DesiredState(Value, frozen=True):
+    serial: int = 0  # grows with every change
+    adapters: tuple[Adapter, ...] = ()
+    unloading: tuple[Bundle, ...] = ()  # adapters that have lost their names, while requests still use them
+    weights: Bundle | None = None  # the tensors that take the place of the checkpoint's
+    version: str = FIRST_VERSION  # the name of the weights in replies
+    epoch: str = ""  # changes whenever the prefix caches are reset
+    paused: PauseMode | None = None
+    sleep_level: int = 0  # 0 while the workers are awake
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        """The bundles that a worker must hold."""
+        held = [*(adapter.bundle for adapter in self.adapters), *self.unloading]
+        return list(dict.fromkeys([*held, self.weights] if self.weights else held))
+
+    def prefix_name(self, salt: str, adapter: str) -> str:
+        """Returns the salt that names a request's prefixes, given its own salt and its adapter's digest.
+
+        A request to the first weights keeps its own salt, so that a store's folder still serves it. No
+        client's salt can equal a composed one, because a salt that starts like one is composed too.
+        """
+        parts = [adapter, self.weights.digest if self.weights else "", self.epoch]
+        return "\0".join(["", *parts, salt]) if any(parts) or salt.startswith("\0") else salt
