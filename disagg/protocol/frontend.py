@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from disagg.errors import DisaggError, InvalidRequestError, OverloadedError, UnavailableError
+from disagg.protocol.desired import Adapter, Bundle, DesiredState, PauseMode
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.images import PromptImages
 from disagg.protocol.messages import Outputs, Refused, Scored
@@ -124,7 +125,70 @@ class SetRole(Message):
     role: Role
 
 
-Question = GetStatus | Drain | SetRole
+# The questions below change the `DesiredState`. Each is answered once every live worker has applied the
+# change, or with a refusal if nothing has changed. A `source` is the address of a process that has the bundle.
+
+
+class LoadAdapter(Message):
+    id: int
+    adapter: Adapter
+    source: str
+    replace: bool = False  # the adapter may take the name of another
+    # The adapter is from --lora-modules. It is loaded once in a server's life, so an unload lasts.
+    at_start: bool = False
+
+
+class UnloadAdapter(Message):
+    id: int
+    name: str
+
+
+class SetWeights(Message):
+    """Asks for new weights, or with no `bundle` for a new name. The answer's value is the version."""
+
+    id: int
+    bundle: Bundle | None
+    over: Bundle | None  # the weights over which `bundle` was merged, which must still be the server's
+    version: str | None  # with None, the router makes one
+    source: str
+
+
+class Pause(Message):
+    id: int
+    mode: PauseMode
+    clear_cache: bool
+
+
+class Resume(Message):
+    id: int
+
+
+class Sleep(Message):
+    id: int
+    level: int
+    mode: PauseMode
+
+
+class WakeUp(Message):
+    id: int
+
+
+class ResetCaches(Message):
+    """Asks to forget every cached prefix. The answer's value says whether that was done."""
+
+    id: int
+    running: bool  # running requests are computed again; otherwise they prevent the reset
+
+
+class AbortRequests(Message):
+    """Ends the named requests, or all, with the tokens that they have. The answer's value is their number."""
+
+    id: int
+    names: list[str] | None
+
+
+Change = LoadAdapter | UnloadAdapter | SetWeights | Pause | Resume | Sleep | WakeUp | ResetCaches
+Question = GetStatus | Drain | SetRole | AbortRequests | Change
 FromFrontEnd = Attach | Submit | Abort | WorkerExited | Responded | Ended | Question
 
 
@@ -153,6 +217,9 @@ class ServerState(Message):
     cache: CacheForm | None = None  # the cache form of the newest worker
     control: str = ""  # the address on which the router listens for workers; empty for loopback
     text_only: bool = False  # the workers have left out the model's vision tower
+    desired: DesiredState = DesiredState()
+    sources: list[str] = []  # the addresses from which the bundles of `desired` can be pulled
+    adapter_slots: int = 0  # the most that any worker has
 
 
 class Reached(Message):
@@ -172,6 +239,12 @@ class Answering(Message):
 
 class Drawn(Message):
     tokens: list[tuple[int, int, Choice, FinishReason | None]]  # (id, sample, choice, finish reason)
+
+
+class Aborted(Message):
+    """Says that an operator has ended a request. Its samples keep their tokens."""
+
+    id: int
 
 
 class HandedOff(Message):
@@ -194,4 +267,5 @@ class Answer(Message):
 
 
 # When the router forwards a `Scored`, the request's id takes the place of the ticket.
-ToFrontEnd = Refused | ServerState | Scored | Reached | Answering | Drawn | HandedOff | Failed | Answer
+ToRequest = Scored | Reached | Answering | Aborted | HandedOff | Failed
+ToFrontEnd = Refused | ServerState | Drawn | Answer | ToRequest

@@ -51,6 +51,8 @@ class Submission(ABC):
         self.marks: list[int] = []
         self.pictured: PicturedPrompt | None = None  # if set, workers get its tokens in place of `prompt`
         self.variant: str | None = None
+        # For each sample: the versions of the weights that drew it, each with the index of its first token.
+        self.versions: dict[int, list[tuple[str, int]]] = {}
         self.cached_tokens = 0
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
         self.handoff: f.HandoffReport | None = None
@@ -64,6 +66,10 @@ class Submission(ABC):
 
     @abstractmethod
     def fail(self, error: DisaggError) -> None: ...
+
+    def abort(self, samples: list[int]) -> None:
+        """Ends these unfinished samples with the tokens that they have, because an operator has asked."""
+        self.fail(UnavailableError("the request was aborted by the server's operator"))
 
 
 class HeldPixels(dict[bytes, Pixels]):
@@ -260,6 +266,9 @@ class ClientSession:
         for number, sample, choice, reason in tokens:
             if (request := self._sent.get(number)) and sample in request.outputs:
                 output = request.outputs[sample]
+                version, spans = self._next_state.desired.version, request.versions.setdefault(sample, [])
+                if not spans or spans[-1][0] != version:
+                    spans.append((version, len(output)))
                 output.append(choice.token)
                 request.timeline.latest[sample] = len(output), now
                 request.strikes = 0
@@ -280,7 +289,7 @@ class ClientSession:
             back = self.state.workers.keys() <= state.workers.keys()
             self._join_at = min(self._join_at, now + (_CACHES_SECONDS if back else _WORKERS_SECONDS))
 
-    def _update(self, message: Scored | f.Reached | f.Answering | f.HandedOff | f.Failed, now: float) -> None:
+    def _update(self, message: f.ToRequest, now: float) -> None:
         request = self._sent.get(message.ticket if isinstance(message, Scored) else message.id)
         if request is None:  # the router sent the message before it got our `Abort`
             return
@@ -297,5 +306,9 @@ class ClientSession:
                 if timeline.first_token and not timeline.handoff:
                     timeline.handoff = max(timeline.first_token, now - report.ms / 1000), now
                 request.handoff = request.handoff or report
+            case f.Aborted():
+                samples = list(request.outputs)
+                self.cancel(request)
+                request.abort(samples)
             case f.Failed(_, kind, reason):
                 self._fail(request, f.ERRORS[kind](reason))

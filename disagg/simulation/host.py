@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from disagg.peer.actions import Action, StartPull
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.step import SeqOutput, Step
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.session import WorkerSession
@@ -54,6 +55,15 @@ class FakeHost(ABC):
         """Starts a pull. Other actions are ignored, since only a real transport or tokenizer needs them."""
         if isinstance(action, StartPull):
             self.start_pull(action)
+
+    def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
+        done(None)
+
+    def apply(self, state: DesiredState, done: Callable[[], None]) -> None:
+        done()
+
+    def bundle_address(self) -> str:
+        return self.engine.info.id
 
     def finish_pull(self, pull: int, error: str | None = None, transport: str = "") -> None:
         self.engine.pull_ended(pull, error, self.now, transport)

@@ -1,6 +1,7 @@
 """A worker's session with the router, which also drives the engine's steps."""
 
 import random
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from disagg.peer.session import Host, Session
 from disagg.protocol import messages as m
 from disagg.protocol import wire
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.link import Unreadable
 from disagg.protocol.step import Step
 from disagg.worker.engine.engine import Engine
@@ -20,6 +22,22 @@ class WorkerHost(Host, Protocol):
 
     def launch(self, step: Step) -> None:
         """Starts a step. The host passes the outputs to `Engine.finish`, in the order of the steps."""
+
+    def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
+        """Obtains a state's bundles and validates them, in the background and without changing anything.
+
+        The host then calls `done` on the main thread, with the reason if the state cannot be applied.
+        """
+
+    def apply(self, state: DesiredState, done: Callable[[], None]) -> None:
+        """Applies the state that was last prepared, and drops the bundles that it lacks.
+
+        If it changes the weights or the sleep, no step, pull or lease is live until `done` is called on the
+        main thread. A host whose pool has moved sets `engine.info.pool` before that. A failure ends the worker.
+        """
+
+    def bundle_address(self) -> str:
+        """Returns the address at which other hosts can pull this worker's bundles."""
 
 
 class _Order(wire.Value, tag="Order"):
