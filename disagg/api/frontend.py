@@ -11,7 +11,7 @@ from typing import Any
 from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import Grammars
-from disagg.api.limits import MAX_TOKENIZED
+from disagg.api.limits import MAX_TOKENIZED, check_logprobs
 from disagg.api.pictures import Loaded, Pictures, why_no_pictures
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import Checkpoint
@@ -224,6 +224,7 @@ class FrontEnd:
             if (more := getattr(params, name) or 0) > room:
                 fit = f"only {room} tokens fit after the prompt's {len(prompt)}"
                 raise self.too_long(f"{name} is too large: it is {more}, and {fit}", name)
+        check_logprobs(params, self.options.max_logprobs, "top_logprobs" if turn else "logprobs")
         form = turn.form if turn else AnswerForm()
         # With a grammar, EOS ends the answer despite `ignore_eos`, since no token can follow a grammar's end.
         ends = () if params.ignore_eos and not grammar else self.facts.eos_token_ids
@@ -239,6 +240,7 @@ class FrontEnd:
             if self.options.scheduling_policy == "priority"
             else max(0, params.priority),
             cache_salt=tenant + params.cache_salt,
+            logprobs_mode=self.options.logprobs_mode,
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,

@@ -42,6 +42,14 @@ def check_counts(prompts: int, params: SamplingParams, max_n: int) -> None:
             raise InvalidRequestError(problem, name)
 
 
+def check_logprobs(params: SamplingParams, max_logprobs: int, field: str) -> None:
+    """Refuses more alternatives than `--max-logprobs`. `field` is the request's name for `logprobs`."""
+    for name, asked in ((field, params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if asked and asked > max_logprobs >= 0:
+            problem = f"{name} must be at most {max_logprobs}, not {asked}; --max-logprobs sets that limit"
+            raise InvalidRequestError(problem, name)
+
+
 def fit_reply(prompts: list[Checked], sizes: ChoiceBytes, max_bytes: int) -> list[Checked]:
     """Returns the prompts if their reply is estimated to fit in `max_bytes`, and otherwise refuses them.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from disagg.protocol.sampling_params import MAX_LOGPROBS
+from disagg.protocol.sampling_params import USUAL_LOGPROBS
 
 
 class Picks(NamedTuple):
@@ -54,8 +54,8 @@ class Result(IntEnum):
     RANK = 2
     LOGPROB = 3
     TOP_TOKENS = 4
-    TOP_LOGPROBS = 4 + MAX_LOGPROBS
-    WIDTH = 4 + 2 * MAX_LOGPROBS
+    TOP_LOGPROBS = 4 + USUAL_LOGPROBS
+    WIDTH = 4 + 2 * USUAL_LOGPROBS
 
 
 # A sparse vector over the vocabulary is made of 32-bit words. It starts with a word for each run of RUN

@@ -34,7 +34,7 @@ T = TypeVar("T")
 # The server's options that have a meaning without HTTP.
 SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
-    *("seed", "served_model_name", "policy"),
+    *("seed", "served_model_name", "policy", "logprobs_mode", "max_logprobs"),
     *("limit_mm_per_prompt", "max_image_bytes", "max_image_pixels", "mm_processor_cache_gb"),
     *("allowed_media_domains", "allowed_local_media_path"),
 )

@@ -13,8 +13,11 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol.field_types import MAX_INT, NonNegative, Positive, convert_fields
 
 FinishReason = Literal["stop", "length"]
+# What a reported "logprob" is: a log-probability or a logit, before or after the request's sampling rules.
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
-MAX_LOGPROBS = 20
+USUAL_LOGPROBS = 20  # the default of --max-logprobs
+MAX_LOGPROBS = 128  # the most that --max-logprobs may allow
 
 _Limit = Annotated[int, Meta(ge=-1, le=MAX_INT)]  # a count, or -1 for no limit of its own
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -107,6 +110,7 @@ class SamplingParams:
     detokenize: bool = True
     spaces_between_special_tokens: bool = True  # has no effect: no supported tokenizer adds such spaces
     reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # set only by a front end
+    logprobs_mode: LogprobsMode = field(default="raw_logprobs", repr=False)  # set only by a front end
     adapter: str = field(
         default="", repr=False
     )  # the digest of the adapter's bundle; set only by a front end

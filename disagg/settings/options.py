@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from disagg.errors import DisaggError
 from disagg.protocol.field_types import MAX_INT, NonNegative, Positive
+from disagg.protocol.sampling_params import MAX_LOGPROBS, USUAL_LOGPROBS, LogprobsMode
 from disagg.protocol.speculation import Additions, Speculation
 from disagg.settings.conversions import (
     as_json_text,
@@ -288,6 +289,17 @@ class FrontEndOptions:
         _Duration, "Seconds that a client may take to send a request's body, or may pause in reading a reply."
     ] = 60.0
     max_n: Annotated[Positive, "Max samples of one prompt (a request's n)."] = 128
+    max_logprobs: Annotated[
+        int,
+        Meta(ge=-1, le=MAX_LOGPROBS),
+        f"Max alternatives that a request may ask for with each token's logprob; -1 means {MAX_LOGPROBS}, "
+        "which is the most.",
+    ] = USUAL_LOGPROBS
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        "What replies report as logprobs: log-probabilities or logits, either raw from the model, or "
+        "processed by the request's penalties, temperature, top-k and the like. A prompt's are always raw.",
+    ] = "raw_logprobs"
     max_reply_bytes: Annotated[Positive, "Max size of a reply, in bytes."] = 128 << 20
     worker_wait: Annotated[
         _Wait, "Seconds that a request waits while there is no worker, before it gets a 503."

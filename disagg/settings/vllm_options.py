@@ -9,7 +9,6 @@ import os
 from typing import Any
 
 from disagg.errors import DisaggError
-from disagg.protocol.sampling_params import MAX_LOGPROBS
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +103,6 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "kv_events_config": ("", "the router follows the workers' caches itself"),
     "kv_transfer_config": ("", "the split is built in; see --prefill, --decode and --transport"),
     "logits_processors": ("", "no code of the user's runs in a worker"),
-    "logprobs_mode": ("raw_logprobs", "logprobs are those before temperature and penalties"),
-    "max_logprobs": (" ".join(map(str, range(MAX_LOGPROBS + 1))), f"the most is {MAX_LOGPROBS}"),
     "middleware": ("", "no code of the user's runs in a front end; put a proxy before it"),
     "model_impl": ("auto vllm", "only our own implementations run"),
     "nnodes": ("1", _ONE_HOST),

@@ -63,7 +63,7 @@ def test_an_ignored_flag_gets_one_line(caplog):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--headless", "--pipeline-parallel-size 2", "--logprobs-mode processed_logprobs", "--runner pooling"],
+    ["--headless", "--pipeline-parallel-size 2", "--model-impl transformers", "--runner pooling"],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused_with_its_reason(flags):
     with pytest.raises(DisaggError, match=f"{flags.split()[0]} cannot be honoured: .{{15}}"):
