@@ -7,6 +7,7 @@ import ipaddress
 import os
 import queue
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
@@ -188,6 +189,45 @@ class Dealer(_End):
             self._failures = 0 if succeeded else self._failures + 1
         if self._failures >= _REFUSED_HANDSHAKES:
             raise DisaggError(self._refusal)
+
+
+class Responder:
+    """A `Hub` on a free port, and a thread that replies to a `Caller`'s questions with `answer`'s frames."""
+
+    def __init__(
+        self,
+        host: str,
+        key: bytes,
+        purpose: bytes,
+        answer: Callable[[bytes], list[bytes]],
+        advertise: str | None,
+    ) -> None:
+        self._answer = answer
+        listener = bind(host, 0, f" for pulls of {purpose.decode()}")
+        self.address = join_address(advertise or host, listener.getsockname()[1])
+        self._hub = Hub(listener.detach(), key, purpose)
+        self._inbox, self._closed = Inbox(), False
+        self._thread = threading.Thread(target=self._serve, name=f"disagg {purpose.decode()}", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._inbox.post(lambda: None)
+        self._thread.join()
+        self._inbox.close()
+
+    def _serve(self) -> None:
+        with contextlib.closing(self._hub) as hub:
+            poller = zmq.Poller()
+            poller.register(hub.socket, zmq.POLLIN)
+            poller.register(self._inbox.fileno(), zmq.POLLIN)
+            while not self._closed:
+                poller.poll()
+                for route, question in hub.receive():
+                    if self._closed:
+                        return
+                    with contextlib.suppress(zmq.ZMQError):  # the caller has gone, or will time out
+                        hub.socket.send_multipart([route, *self._answer(question)], zmq.NOBLOCK, copy=False)
 
 
 class Caller(_End):

@@ -123,20 +123,34 @@ def open_files(prefix: str, pids: Iterable[int] | None = None) -> dict[str, int]
     It searches the processes `pids`, or all if that is None, and takes only this user's memfds.
     """
     found: dict[str, int] = {}
+
+    def name(link: str) -> str:
+        return link.removeprefix("/memfd:").removesuffix(" (deleted)")
+
+    def is_new(link: str) -> bool:
+        return link.startswith(f"/memfd:{prefix}") and name(link) not in found
+
+    for link, descriptor in reopen_files(is_new, os.O_RDWR, pids):
+        found[name(link)] = descriptor
+    return found
+
+
+def reopen_files(
+    wanted: Callable[[str], object], flags: int, pids: Iterable[int] | None = None
+) -> Iterator[tuple[str, int]]:
+    """Opens this user's open files whose links in /proc are `wanted`. Yields each link and descriptor."""
     for pid in psutil.pids() if pids is None else pids:
         folder = f"/proc/{pid}/fd"
         with contextlib.suppress(OSError):  # the process has ended
             for number in os.listdir(folder) if os.stat(folder).st_uid == os.geteuid() else ():
                 with contextlib.suppress(OSError):
-                    if (link := os.readlink(f"{folder}/{number}")).startswith(f"/memfd:{prefix}"):
-                        name = link.removeprefix("/memfd:").removesuffix(" (deleted)")
-                        if name not in found and (descriptor := _reopen(f"{folder}/{number}", link)):
-                            found[name] = descriptor
-    return found
+                    link = os.readlink(path := f"{folder}/{number}")
+                    if wanted(link) and (descriptor := _reopen(path, link, flags)) is not None:
+                        yield link, descriptor
 
 
-def _reopen(path: str, link: str) -> int | None:
-    """Opens another process's descriptor at `path`, if it still leads to this user's memfd `link`.
+def _reopen(path: str, link: str, flags: int) -> int | None:
+    """Opens another process's descriptor at `path`, if it still leads to this user's file `link`.
 
     The descriptor's number may have been reused. O_PATH pins whatever is there without opening it, so that it
     can be checked first.
@@ -144,7 +158,7 @@ def _reopen(path: str, link: str) -> int | None:
     own = f"/proc/self/fd/{(held := os.open(path, os.O_PATH))}"
     try:
         is_ours = os.readlink(own) == link and os.fstat(held).st_uid == os.geteuid()
-        return os.open(own, os.O_RDWR) if is_ours else None
+        return os.open(own, flags) if is_ours else None
     finally:
         os.close(held)
 

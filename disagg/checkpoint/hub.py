@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 _Spec = TypeVar("_Spec", WorkerSpec, StoreSpec)
 
@@ -138,6 +140,21 @@ def fetch(model: str, *, weights: bool = True) -> Path:
     if weights:
         checkpoint.fetch_weights()
     return checkpoint.folder
+
+
+def fetch_adapter(name: str) -> Path:
+    """Returns the folder of a local or Hugging Face adapter, after downloading it if necessary."""
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return Path(folder)
+    if os.path.lexists(folder) or name.startswith((".", "/", "~")):
+        raise DisaggError(f"adapter {name!r} is not a folder on the front end's host")
+    listing = _list_files(name, None, None)
+    if listing is not None and (missing := [file for file in ADAPTER_FILES if file not in listing]):
+        raise DisaggError(
+            f"cannot fetch adapter {name}: {other_format(listing) or f'it has no {missing[0]}'}"
+        )
+    commit = None if listing is None else _commit(name, None, ADAPTER_FILES[0], None)
+    return _download(name, commit, ADAPTER_FILES, listing, None)
 
 
 def _list_files(model: str, revision: str | None, cache: str | None) -> list[str] | None:

@@ -30,38 +30,18 @@ def listening_host(router: str, control: str) -> str:
     return net.resolve(control)[0] if control and ipaddress.ip_address(own).is_loopback else own
 
 
-class PixelServer:
+class PixelServer(net.Responder):
     """Answers each digest that a worker sends with that image's size and bytes, if `held` has them."""
 
     def __init__(
         self, host: str, key: bytes, held: Mapping[bytes, Pixels], advertise: str | None = None
     ) -> None:
         self._held = held
-        listener = net.bind(host, 0, " for workers that pull images")
-        self.address = net.join_address(advertise or host, listener.getsockname()[1])
-        self._hub = net.Hub(listener.detach(), key, _PURPOSE)
-        self._inbox, self._closed = net.Inbox(), False
-        self._thread = threading.Thread(target=self._serve, name="disagg pixels", daemon=True)
-        self._thread.start()
+        super().__init__(host, key, _PURPOSE, self._reply, advertise)
 
-    def close(self) -> None:
-        self._closed = True
-        self._inbox.post(lambda: None)
-        self._thread.join()
-        self._inbox.close()
-
-    def _serve(self) -> None:
-        with contextlib.closing(self._hub) as hub:
-            poller = zmq.Poller()
-            poller.register(hub.socket, zmq.POLLIN)
-            poller.register(self._inbox.fileno(), zmq.POLLIN)
-            while not self._closed:
-                poller.poll()
-                for route, digest in hub.receive():
-                    pixels = self._held.get(digest)
-                    reply = [wire.encode((pixels.height, pixels.width)), pixels.data] if pixels else [b""]
-                    with contextlib.suppress(zmq.ZMQError):  # the worker has gone, or will time out
-                        hub.socket.send_multipart([route, *reply], zmq.NOBLOCK, copy=False)
+    def _reply(self, digest: bytes) -> list[bytes]:
+        pixels = self._held.get(digest)
+        return [wire.encode((pixels.height, pixels.width)), pixels.data] if pixels else [b""]
 
 
 class PixelPuller:
