@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from disagg.api.errors import WrongKeyError
-from disagg.api.reply import ID_HEADERS
+from disagg.api.reply import ID_HEADERS, VERSION_HEADER
 from disagg.errors import DisaggError
 from disagg.settings.options import FrontEndOptions
 from disagg.settings.specs import ApiKeys
@@ -61,7 +61,7 @@ def across_origins(app: ASGIApp, options: FrontEndOptions) -> ASGIApp:
         allow_methods=options.allowed_methods or ["*"],
         allow_headers=options.allowed_headers or ["*"],
         allow_credentials=options.allow_credentials,
-        expose_headers=ID_HEADERS,
+        expose_headers=[*ID_HEADERS, VERSION_HEADER],
     )
 
 

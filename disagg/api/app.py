@@ -21,7 +21,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from disagg.api import limits
+from disagg.api import limits, tokens_in_out
 from disagg.api.access import authorize
 from disagg.api.anthropic import request as anthropic
 from disagg.api.anthropic.reply import MessagesReply
@@ -59,7 +59,7 @@ _Rendering = Future[Rendered] | None
 
 # The body fields, in any of the APIs, that are dropped once the prompt is made. A request stays charged for
 # the memory of its other fields.
-_PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents", "chat_template_kwargs"}
+_PROMPT_FIELDS = {"prompt", "token_ids", "messages", "input", "system", "documents", "chat_template_kwargs"}
 
 
 def _stay(request: Request) -> Stay:
@@ -101,6 +101,7 @@ class Api:
             ("POST", "/v1/responses", self._respond),
             ("POST", "/v1/messages", self._message),
             ("POST", "/v1/messages/count_tokens", self._count_tokens),
+            ("POST", "/inference/v1/generate", self._generate),
             ("GET", "/v1/models", self._models),
             ("GET", "/v1/models/{model:path}", self._model),
             ("POST", "/tokenize", self._tokenize),
@@ -169,22 +170,37 @@ class Api:
         return asked
 
     async def _complete(self, request: Request) -> ASGIApp:
-        frontend, stay, name = self._frontend, _stay(request), self._namer(request, "cmpl-")
+        return await self._continue(request, "cmpl-", None, bodies.Completion, CompletionFormat)
+
+    async def _generate(self, request: Request) -> ASGIApp:
+        parts = tokens_in_out.as_completion, tokens_in_out.Generate, tokens_in_out.GenerateFormat
+        return await self._continue(request, "generate-tokens-", *parts)
+
+    async def _continue(
+        self,
+        request: Request,
+        prefix: str,
+        as_completion: Callable[[Json], Json] | None,
+        kind: type[bodies.Completion],
+        format_for: Callable[..., Format[Any]],
+    ) -> ASGIApp:
+        """Continues a request's prompts. `as_completion` translates another API's body into a `kind`'s."""
+        frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
 
         def begin(fields: Json) -> tuple[bodies.Completion, SamplingParams, Future[str], int]:
             name(fields)
-            body = self._validate(bodies.Completion, fields)
+            body = self._validate(kind, as_completion(fields) if as_completion else fields)
             asked = self._asked(body, len(body.prompts))
             grammar = stay.own(frontend.grammars.write(asked.structured_outputs, AnswerForm()))
             return body, asked, grammar, parsed_bytes(to_json(_kept(fields))) * len(body.prompts)
 
-        def finish() -> tuple[list[Checked], CompletionFormat]:
+        def finish() -> tuple[list[Checked], Format[Any]]:
             checked = []
             for each in body.prompts:
                 prompt = frontend.encode(each, asked, body.add_special_tokens)
                 params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
                 checked.append(frontend.check(prompt, params, grammar, tenant=request.scope["tenant"]))
-            form = CompletionFormat(body, [each.prompt for each in checked], frontend.tokenizer)
+            form = format_for(body, [each.prompt for each in checked], frontend.tokenizer)
             body.prompt = ""
             return self._fitted(checked, form), form
 

@@ -106,7 +106,7 @@ class BlocksReply(Reply):
         """Adds one token's update to the answer, and queues the stream events that it causes."""
         if not self._count:
             self._queue(self._begun())
-        self._count, self._last = self._count + 1, update
+        self._count, self._last = self._count + bool(update.choice), update
         if update.parts is None and update.text:
             self._add(Part("content", update.text))
         for part in update.parts or ():

@@ -2,10 +2,10 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -25,6 +25,8 @@ from disagg.text.schema.document import TooComplexError
 
 MAX_UNREAD_TOKENS = 1024  # for each sample
 MAX_UNREAD_ENTRIES = 1 << 18  # for each prompt: its samples' tokens, and their logprobs' alternatives
+
+SampleEnd = Literal[FinishReason, "abort"]
 
 
 @dataclass(frozen=True)
@@ -55,16 +57,31 @@ class Checked:
         return dataclasses.replace(self, resolved=dataclasses.replace(self.resolved, max_tokens=max_tokens))
 
 
+@dataclass(frozen=True)
+class WeightVersionSpan:
+    """A sample's tokens from `start` up to `end`, which one version of the weights drew."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Update(msgspec.Struct, gc=False):
     """One new token of one sample, with the text that it adds."""
 
     sample: int
-    choice: Choice
+    choice: Choice | None  # None if the finish reason is "abort", which comes without a token
     text: str
     offset: int  # where the token starts in its sample's text
-    finish_reason: FinishReason | None
+    finish_reason: SampleEnd | None
     stop_reason: str | int | None  # the client's stop string or stop token; None for the model's EOS
     parts: list[Part] | None  # None unless the answer is parsed
+    weight_versions: list[WeightVersionSpan] | None = None  # of the whole sample; set with a finish reason
+
+
+def drawn(updates: Iterable[Update]) -> list[Choice]:
+    """Returns the tokens of these updates."""
+    return [update.choice for update in updates if update.choice]
 
 
 class Generation(Submission):
@@ -95,7 +112,7 @@ class Generation(Submission):
         guarded = schema is not None or checked.form.constrains_calls
         self._claims = [guard.Claims(checked.form, schema) for _ in self.outputs if guarded]
         self._updates: list[Update] = []
-        self.finished: dict[int, FinishReason] = {}  # the finish reason of each sample that has ended
+        self.finished: dict[int, SampleEnd] = {}  # the finish reason of each sample that has ended
         entries = 1 + (checked.params.logprobs or 0)
         self._max_unread = min(MAX_UNREAD_TOKENS * len(self._texts), MAX_UNREAD_ENTRIES // entries)
         self.paused = False
@@ -126,16 +143,36 @@ class Generation(Submission):
         if stream.stop_string is not None:
             reason, stop = "stop", stream.stop_string
             self._client.session.cancel(self, sample)
-        if reason:
-            self.finished[sample] = reason
-        if not self._updates:
-            self._client.after_receiving.append(self._deliver)
-        self._updates.append(
+        self._queue(
             Update(sample, choice, text, offset, reason, stop, stream.parts if self._parsed else None)
         )
         if len(self._updates) >= self._max_unread:
             self.paused = True
             self._client.session.pause(self)
+
+    def abort(self, samples: list[int]) -> None:
+        for sample in samples:
+            stream = self._texts[sample]
+            offset, text = stream.length, stream.flush()
+            parts = stream.parts if self._parsed else None
+            self._queue(Update(sample, None, text, offset, "abort", None, parts))
+        self._deliver()
+
+    def _queue(self, update: Update) -> None:
+        if update.finish_reason:
+            self.finished[update.sample] = update.finish_reason
+            update.weight_versions = self._spans(update.sample)
+        if not self._updates:
+            self._client.after_receiving.append(self._deliver)
+        self._updates.append(update)
+
+    def _spans(self, sample: int) -> list[WeightVersionSpan]:
+        end, _ = self.timeline.latest.get(sample, (0, 0.0))
+        spans = []
+        for version, start in reversed(self.versions.get(sample, [])):
+            spans.append(WeightVersionSpan(version, start, end))
+            end = start
+        return spans[::-1]
 
     def fail(self, error: DisaggError) -> None:
         self._error = error
@@ -179,7 +216,7 @@ class Generation(Submission):
         claims = list(
             follower.of_calls([Part("content", update.text)] if update.parts is None else update.parts)
         )
-        if update.finish_reason == "stop":
+        if update.choice and update.finish_reason == "stop":
             end_token = self._piece(update.choice.token).decode(errors="replace")
             claims += follower.at_stop("" if isinstance(update.stop_reason, str) else end_token)
         for claim in claims:

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 _UNCOUNTED_ROUTES = ("/health", "/metrics", "/version")  # as in vLLM
 # The response counts for these routes and statuses start at 0, since Prometheus sees no increase in a series
 # that first appears with a 1.
-_ANSWERING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+_ANSWERING_ROUTES = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
+    "/inference/v1/generate",
+)
 _USUAL_STATUSES = (200, 400, 401, 404, 408, 413, 429, 499, 500, 503)
 
 

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -21,6 +22,8 @@ from disagg.api.trail import Trail
 
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's and Anthropic's
+VERSION_HEADER = "x-weight-version"
+_MAX_HEADER_VERSIONS = 8
 TOKENS_AT_ONCE = 64  # with 20 logprobs each, formatting them takes a few milliseconds
 _BYTES_AT_ONCE = 256 << 10
 _STREAM_HEADERS = {
@@ -140,9 +143,16 @@ class Reply(ABC):
                 await self._write(b": keep-alive\n\n")
         self._wrote = False
 
+    def _versions(self) -> list[str]:
+        """Returns the versions of the weights that have drawn any of the reply's tokens so far."""
+        samples = (starts for each in self._generations for starts in each.versions.values())
+        return list(dict.fromkeys(version for starts in samples for version, _ in starts))
+
     async def _start(self, headers: dict[str, Any]) -> None:
         self._started = True
         named = headers | dict.fromkeys(ID_HEADERS, self._name)
+        if versions := self._versions()[-_MAX_HEADER_VERSIONS:]:
+            named[VERSION_HEADER] = ",".join(quote(version, safe=":/@") for version in versions)
         encoded = [(name.encode(), str(value).encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 

@@ -24,6 +24,9 @@ IGNORED = {
     "context_management",  # allows a server to shorten the history, which this server never does
     "verbosity",  # a hint that only OpenAI's models were trained on
     *("parallel_tool_calls", "include_reasoning", "stream_interval", "guided_decoding_backend"),
+    # How vLLM's engine passes results to its front end. Clients of /inference/v1/generate send these.
+    *("output_kind", "flat_logprobs", "skip_clone", "output_text_buffer_length", "skip_reading_prefix_cache"),
+    *("token_offsets", "parse_context", "reasoning_parser_kwargs"),
 }
 
 
@@ -37,6 +40,7 @@ class Refusal(NamedTuple):
 _TEXT_ONLY = "the server writes only text"
 _HOSTED = "the server runs no tools: give the model your own, in tools"
 _BEST = "ask for n answers with logprobs, and choose among them"
+_IMAGES = "send images in the messages of /v1/chat/completions, where return_token_ids gives the ids"
 _TRANSFER = "the server moves caches between its workers by itself, so leave it out"
 
 # Fields that would change the answer. Each is refused by every route that does not serve it.
@@ -72,11 +76,17 @@ REFUSED = {
     "prompt_embeds": Refusal("send the prompt as text or token ids"),
     "repetition_detection": Refusal("use repetition_penalty and max_tokens"),
     "return_token_offsets": Refusal("use return_token_ids", (False,)),
-    "return_weight_versions": Refusal("/status shows the weights of each worker", (False,)),
     "routed_experts_prompt_start": Refusal("the server does not report experts, so leave it out", (0,)),
     "use_beam_search": Refusal(_BEST, (False,)),
     "vllm_xargs": Refusal("the server has no plugins, so leave it out", ({},)),
     "watermarking": Refusal("the server cannot watermark, so leave it out", (False,)),
+    # vLLM's, for /inference/v1/generate and its sampling_params
+    **dict.fromkeys(("features", "content_parts", "encode_media_fragment"), Refusal(_IMAGES, ([],))),
+    "return_prompt_features": Refusal(_IMAGES, (False,)),
+    "reasoning_ended": Refusal("a grammar applies from the first token, so leave it out", (True,)),
+    "extra_args": Refusal("the server has no plugins, so leave it out", ({},)),
+    **dict.fromkeys(("prompt_logprob_token_ids", "prompt_logprob_start"), Refusal("use prompt_logprobs")),
+    "trace_decode_token_ids": Refusal("add the tokens to the prompt, and score them with prompt_logprobs"),
     # SGLang's, llama.cpp's and Ollama's
     "regex": Refusal("use structured_outputs.regex"),
     "json_schema": Refusal("use response_format"),

@@ -279,11 +279,12 @@ class LLM:
                 for update in updates:
                     sample = samples[update.sample]
                     sample.text += update.text if params.detokenize else ""
-                    sample.token_ids.append(update.choice.token)
                     answers[update.sample].add(update.parts or ())
                     sample.finish_reason = answers[update.sample].finish_reason(update.finish_reason)
-                    sample.stop_reason = update.stop_reason
-                    if params.logprobs is not None:
+                    sample.stop_reason, sample.weight_versions = update.stop_reason, update.weight_versions
+                    if update.choice:
+                        sample.token_ids.append(update.choice.token)
+                    if update.choice and params.logprobs is not None:
                         sample.logprobs.append(TokenLogprobs(update.choice, self.tokenizer))
                     if update.text and not update.sample:
                         on_text(update.text)

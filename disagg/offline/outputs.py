@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg.api.generation import WeightVersionSpan
 from disagg.errors import DisaggError, UnavailableError
 from disagg.protocol.frontend import HandoffReport
 from disagg.protocol.step import Choice
@@ -50,12 +51,14 @@ class Completion:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: str | None = None  # "stop" or "length"; in a chat also "tool_calls"; or "error"
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"; in a chat also "tool_calls"
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     index: int = field(default=0, compare=False)
     # The stop string or stop token that ended the sample; None for the model's own end token.
     stop_reason: str | int | None = None
+    # Which version of the weights drew which tokens; None if the sample ended in an error.
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:

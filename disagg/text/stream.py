@@ -73,6 +73,12 @@ class TextStream:
         self.length += len(text)
         return self._release(text, finish_reason)
 
+    def flush(self) -> str:
+        """Ends the sample without a further token, and returns the text that was held back."""
+        text, self._bytes, self._placeholder = self._bytes.decode(errors="replace"), b"", ""
+        self.length += len(text)
+        return self._release(text, "length")
+
     def _release(self, text: str, finish_reason: FinishReason | None) -> str:
         if self._stops:
             text = self._watch_for_stops(text + self._placeholder, finish_reason is not None)

@@ -28,7 +28,7 @@ class MessagesReply(BlocksReply):
         self._max_tokens = max_tokens
 
     def _take(self, update: Update) -> None:
-        if self._max_tokens == 0:
+        if self._max_tokens == 0 and update.choice:
             update = msgspec.structs.replace(update, parts=[], finish_reason="length")
         super()._take(update)
 
@@ -70,7 +70,7 @@ class MessagesReply(BlocksReply):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         if reason == "length" and self._generations[0].fills_context and self._written != self._max_tokens:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
-        names = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+        names = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
         return {"stop_reason": names[str(reason)], "stop_sequence": None}
 
     def _usage(self) -> Json:

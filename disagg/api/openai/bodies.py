@@ -15,7 +15,7 @@ from disagg.api.unserved import IGNORED, REFUSED, Refusal, log_ignored
 from disagg.errors import InvalidRequestError
 from disagg.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
 
-MAX_PROMPTS = 256
+MAX_PROMPTS = 1024
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 # Fields that only `/v1/chat/completions` can honour, with their defaults. The other chat APIs refuse any
@@ -26,6 +26,7 @@ _CHAT_ONLY_FIELDS = {
     "prompt_logprobs": None,
     "messages": None,
     **dict.fromkeys(("logprobs", "return_token_ids", "return_prompt_text", "echo"), False),
+    "return_weight_versions": False,
 }
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {
     "max_tokens",
@@ -129,6 +130,7 @@ class Sampling(Body):
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -149,6 +151,11 @@ class Sampling(Body):
                 "give response_format or structured_outputs, not both", "response_format"
             )
         return wanted or given or None
+
+    @property
+    def alternatives(self) -> int:
+        """The most alternatives that any logprob of the reply has."""
+        return self.prompt_logprobs or 0
 
     def _params(self, defaults: dict[str, Any], room: int, limit: int | None, **more: Any) -> SamplingParams:
         """Returns the `SamplingParams` of this body, with `defaults` for the fields that it leaves out.
@@ -175,6 +182,10 @@ class Completion(Sampling):
     def prompts(self) -> list[Any]:
         prompt = self.prompt
         return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+    @property
+    def alternatives(self) -> int:
+        return max(super().alternatives, self.logprobs or 0)
 
     @property
     def only_echo(self) -> bool:
@@ -207,6 +218,10 @@ class ChatCompletion(Sampling, Chat):
         if self.reasoning.exclude:
             self.include_reasoning = False
         return self
+
+    @property
+    def alternatives(self) -> int:
+        return max(super().alternatives, self.top_logprobs)
 
     @property
     def limit(self) -> int | None:
@@ -264,11 +279,7 @@ def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
 
     A field that `kind` lacks is refused if it may change the answer, and is otherwise ignored.
     """
-    unserved = [name for name in fields if name not in kind.model_fields]
-    for name in unserved:
-        if (refusal := _refusal(kind, name)) and fields[name] not in refusal.harmless:
-            raise _unsupported(name, refusal.remedy)
-    log_ignored(name for name in unserved if name not in REFUSED)
+    screen(kind, {name: value for name, value in fields.items() if name not in kind.model_fields})
     try:
         body = kind.model_validate(fields)
     except ValidationError as error:
@@ -277,6 +288,14 @@ def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
     if isinstance(body, Chat) and body.reasoning_budget is not None and not issubclass(kind, Body):
         raise InvalidRequestError("a budget for reasoning belongs in SamplingParams: thinking_token_budget")
     return body
+
+
+def screen(kind: type[BaseModel], unserved: dict[str, Any]) -> None:
+    """Refuses any of these fields, which `kind` does not serve, that may change the answer. Logs the rest."""
+    for name, value in unserved.items():
+        if (refusal := _refusal(kind, name)) and value not in refusal.harmless:
+            raise _unsupported(name, refusal.remedy)
+    log_ignored(name for name in unserved if name not in REFUSED)
 
 
 def _worded(kind: type[BaseModel], problem: InvalidRequestError) -> InvalidRequestError:

@@ -4,6 +4,7 @@ A streamed chunk and a whole response are built in the same way, from runs of to
 """
 
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic_core import to_json
 
 from disagg.api.event_templates import BLANK
-from disagg.api.generation import Generation, Update
+from disagg.api.generation import Generation, Update, drawn
 from disagg.api.limits import TOKEN_BYTES, ChoiceBytes
 from disagg.api.openai.bodies import ChatCompletion, Completion, Sampling
 from disagg.api.reply import TOKENS_AT_ONCE
+from disagg.protocol.sampling_params import USUAL_LOGPROBS
 from disagg.protocol.step import Choice
 from disagg.text import Tokenizer
 from disagg.text.parsers.parts import Answer, Part, ToolCall
@@ -39,20 +41,22 @@ class Format(ABC, Generic[_S]):
         self.prompts = prompts
         self.completion_tokens = [0] * (len(prompts) * body.n)
         self._tokenizer = tokenizer
+        # Tokens with more alternatives are formatted in smaller blocks, so that no block takes longer.
+        self.tokens_at_once = TOKENS_AT_ONCE * USUAL_LOGPROBS // max(USUAL_LOGPROBS, body.alternatives)
 
-    @property
     @abstractmethod
-    def object_name(self) -> str: ...
+    def head(self, name: str, model: str) -> Json:
+        """Returns the fields with which the whole response, or each chunk, begins."""
 
     @abstractmethod
     def sizes(self) -> ChoiceBytes: ...
 
     @abstractmethod
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
-        """Formats the next tokens of choice `index`: one if streaming, else up to `TOKENS_AT_ONCE`."""
+        """Formats the next tokens of choice `index`: one if streaming, else up to `tokens_at_once`."""
 
     @abstractmethod
-    def delta(self, index: int, update: Update) -> str | Json:
+    def delta(self, index: int, update: Update) -> str | Json | list[int]:
         """Takes a streamed token like `choice`, but returns only the value for `blank_choice`'s blank."""
 
     def blank_choice(self, index: int) -> Json:
@@ -80,7 +84,7 @@ class Format(ABC, Generic[_S]):
             return
         yield {"prompt_logprobs": [None]}  # nothing predicts the first token
         choices = generation.prompt_logprobs()
-        while block := list(itertools.islice(choices, TOKENS_AT_ONCE)):
+        while block := list(itertools.islice(choices, self.tokens_at_once)):
             yield {"prompt_logprobs": [self._ranked(choice, top) for choice in block]}
 
     def _ranked(self, choice: Choice, top: int) -> Json:
@@ -99,11 +103,14 @@ class Format(ABC, Generic[_S]):
         return 0 if self.body.prompt_logprobs is None else 80 * (self.body.prompt_logprobs + 1)
 
     def _common(self, index: int, updates: Sequence[Update]) -> Json:
-        """Counts the updates' tokens, and returns the fields that both kinds of choice have."""
-        self.completion_tokens[index] += len(updates)
-        choice = _bare_choice(index, updates[-1].finish_reason, updates[-1].stop_reason)
+        """Counts the updates' tokens, and returns the fields that every kind of choice has."""
+        last, choices = updates[-1], drawn(updates)
+        self.completion_tokens[index] += len(choices)
+        choice = _bare_choice(index, last.finish_reason, last.stop_reason)
         if self.body.return_token_ids:
-            choice["token_ids"] = [update.choice.token for update in updates]
+            choice["token_ids"] = [each.token for each in choices]
+        if self.body.return_weight_versions and last.finish_reason:
+            choice["weight_versions"] = last.weight_versions
         return choice
 
     def _name(self, token: int) -> str:
@@ -111,9 +118,13 @@ class Format(ABC, Generic[_S]):
             return f"token_id:{token}"
         return self._tokenizer.piece(token).decode(errors="replace")
 
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        """Returns a token and its logprob in the shape that a chat has."""
+        piece = list(self._tokenizer.piece(token))
+        return {"token": self._name(token), "logprob": finite(logprob), "bytes": piece}
+
 
 class CompletionFormat(Format[Completion]):
-    object_name = "text_completion"
     delta_field = "text"
 
     def __init__(self, body: Completion, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
@@ -127,11 +138,14 @@ class CompletionFormat(Format[Completion]):
             else [""] * len(prompts)
         )
 
+    def head(self, name: str, model: str) -> Json:
+        return _head(name, "text_completion", model)
+
     def sizes(self) -> ChoiceBytes:
         body = self.body
-        drawn = TOKEN_BYTES + (0 if body.logprobs is None else 40 * (body.logprobs + 1))
-        echoed = drawn if body.echo and body.logprobs is not None else TOKEN_BYTES * body.return_token_ids
-        return ChoiceBytes(sum(map(_text_bytes, self._echoes)), self._ranked_bytes + echoed, drawn)
+        token = TOKEN_BYTES + (0 if body.logprobs is None else 40 * (body.logprobs + 1))
+        echoed = token if body.echo and body.logprobs is not None else TOKEN_BYTES * body.return_token_ids
+        return ChoiceBytes(sum(map(_text_bytes, self._echoes)), self._ranked_bytes + echoed, token)
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
         body, tokens, text = self.body, self.prompts[prompt], self._echoes[prompt]
@@ -143,20 +157,20 @@ class CompletionFormat(Format[Completion]):
         if body.echo and body.logprobs is not None:
             choices = itertools.chain([Choice(tokens[0])], generation.prompt_logprobs())
             offsets = self._tokenizer.offsets(text, tokens)
-            while block := list(itertools.islice(choices, TOKENS_AT_ONCE)):
+            while block := list(itertools.islice(choices, self.tokens_at_once)):
                 yield {"logprobs": self._logprobs(block, list(itertools.islice(offsets, len(block))))}
 
     def choice(self, index: int, updates: Sequence[Update]) -> Json:
         body, choice = self.body, self._common(index, updates)
         choice["text"] = "".join([update.text for update in updates])
-        if body.only_echo:
+        if body.only_echo and updates[-1].choice:
             updates, self.completion_tokens[index] = [], 0
             choice.update(text="", finish_reason="length", stop_reason=None)
             choice.pop("token_ids", None)
         if body.logprobs is not None:
             start = len(self._echoes[index // body.n])
-            offsets = [start + update.offset for update in updates]
-            choice["logprobs"] = self._logprobs([update.choice for update in updates], offsets)
+            offsets = [start + update.offset for update in updates if update.choice]
+            choice["logprobs"] = self._logprobs(drawn(updates), offsets)
         return choice
 
     def delta(self, index: int, update: Update) -> str:
@@ -167,7 +181,7 @@ class CompletionFormat(Format[Completion]):
         return {
             "tokens": [self._name(choice.token) for choice in choices],
             "text_offset": offsets,
-            "token_logprobs": [_finite(choice.logprob) for choice in choices],
+            "token_logprobs": [finite(choice.logprob) for choice in choices],
             "top_logprobs": [self._top(choice) for choice in choices],
         }
 
@@ -177,7 +191,7 @@ class CompletionFormat(Format[Completion]):
         top: Json = {}
         for token, logprob in [*choice.top[: self.body.logprobs], (choice.token, choice.logprob)]:
             # If two tokens have the same text, the likelier one is kept.
-            top.setdefault(self._name(token), _finite(logprob))
+            top.setdefault(self._name(token), finite(logprob))
         return top
 
 
@@ -191,9 +205,8 @@ class ChatFormat(Format[ChatCompletion]):
         self.only_deltas = not (body.logprobs or body.return_token_ids)
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)  # by index, for the parsed choices
 
-    @property
-    def object_name(self) -> str:
-        return "chat.completion.chunk" if self.body.stream else "chat.completion"
+    def head(self, name: str, model: str) -> Json:
+        return _head(name, "chat.completion.chunk" if self.body.stream else "chat.completion", model)
 
     def opening(self) -> Json:
         ids: Json = {"prompt_token_ids": self.prompts[0]} if self.body.return_token_ids else {}
@@ -203,8 +216,8 @@ class ChatFormat(Format[ChatCompletion]):
         return self._prompt_logprobs(generation)
 
     def sizes(self) -> ChoiceBytes:
-        drawn = TOKEN_BYTES + 80 * self.body.logprobs * (self.body.top_logprobs + 1)
-        return ChoiceBytes(_text_bytes(self._echo), self._ranked_bytes, drawn)
+        token = TOKEN_BYTES + 80 * self.body.logprobs * (self.body.top_logprobs + 1)
+        return ChoiceBytes(_text_bytes(self._echo), self._ranked_bytes, token)
 
     def preface(self, prompt: int, generation: Generation) -> Iterator[Json]:
         if self._echo:
@@ -225,7 +238,7 @@ class ChatFormat(Format[ChatCompletion]):
             choice["finish_reason"] = answer.finish_reason(choice["finish_reason"])
         choice["delta" if self.body.stream else "message"] = message
         if self.body.logprobs:
-            choice["logprobs"] = {"content": [self._scored(update.choice) for update in updates]}
+            choice["logprobs"] = {"content": list(map(self._scored, drawn(updates)))}
         return choice
 
     def delta(self, index: int, update: Update) -> Json:
@@ -273,9 +286,9 @@ class ChatFormat(Format[ChatCompletion]):
         top = [self._entry(token, logprob) for token, logprob in choice.top]
         return self._entry(choice.token, choice.logprob) | {"top_logprobs": top}
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        piece = list(self._tokenizer.piece(token))
-        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": piece}
+
+def _head(name: str, kind: str, model: str) -> Json:
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
 def _bare_choice(index: int, finish_reason: str | None = None, stop_reason: str | int | None = None) -> Json:
@@ -296,5 +309,5 @@ def _text_bytes(text: str) -> int:
     return len(to_json(text)) - len('""')
 
 
-def _finite(logprob: float | None) -> float | None:
+def finite(logprob: float | None) -> float | None:
     return None if logprob is None else max(_LOWEST_LOGPROB, logprob)

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from disagg.api.errors import Failure
 from disagg.api.event_templates import BLANK, encode, template_of
 from disagg.api.generation import Update
 from disagg.api.openai.formats import Format, Json
-from disagg.api.reply import TOKENS_AT_ONCE, Reply, Submitted
+from disagg.api.reply import Reply, Submitted
 from disagg.api.spliced import Spliced
 
 _DONE = b"data: [DONE]\n\n"
@@ -23,12 +22,7 @@ class ChoicesReply(Reply):
     def __init__(self, submitted: Submitted, form: Format[Any]) -> None:
         super().__init__(submitted, form.body.stream)
         self._form, self._opening = form, form.opening()
-        self._head = {
-            "id": self._name,
-            "object": form.object_name,
-            "created": int(time.time()),
-            "model": self._model,
-        }
+        self._head = form.head(self._name, self._model)
         self._choices: dict[int, Spliced] = {}  # by index; used only if the reply is not streamed
         self._closing = Spliced()
         self._templates: dict[int, bytes] = {}  # by index, for a choice's chunks between its first and last
@@ -54,9 +48,8 @@ class ChoicesReply(Reply):
     def _ending(self) -> Iterable[bytes]:
         if not self._streamed:
             choices = [choice for _, choice in sorted(self._choices.items())]
-            return _with_choices(
-                {**self._head, "usage": self._usage(), **self._opening}, choices, self._closing
-            )
+            fields = {**self._head, **_fingerprint(self._versions()), "usage": self._usage(), **self._opening}
+            return _with_choices(fields, choices, self._closing)
         wanted = self._form.body.stream_options.include_usage
         return _event({**self._head, "choices": [], "usage": self._usage()}) if wanted else b"", _DONE
 
@@ -81,7 +74,7 @@ class ChoicesReply(Reply):
         async for updates in self._generations[prompt]:
             for update in updates:
                 (block := pending[update.sample]).append(update)
-                if update.finish_reason or len(block) == TOKENS_AT_ONCE:
+                if update.finish_reason or len(block) == form.tokens_at_once:
                     async with self._writing:
                         preface = preface or await self._preface(prompt)
                         if (index := first_index + update.sample) not in self._choices:
@@ -104,13 +97,13 @@ class ChoicesReply(Reply):
                     index = first_index + update.sample
                     if begun[update.sample]:
                         events.append(self._chunk(index, update))
-                        if len(events) < TOKENS_AT_ONCE:
+                        if len(events) < form.tokens_at_once:
                             continue
                         await self._write(b"".join(events))
                     else:
                         begun[update.sample], preface = True, preface or await self._preface(prompt)
                         self._count((whole := copy.deepcopy(preface)).add(form.choice(index, (update,))))
-                        pieces = _with_choices(self._fields(index), [whole])
+                        pieces = _with_choices(self._fields(index, update), [whole])
                         await self._write_pieces([*events, b"data: ", *pieces, b"\n\n"])
                     events.clear()
                     await asyncio.sleep(0)
@@ -128,7 +121,7 @@ class ChoicesReply(Reply):
         form, template = self._form, self._templates.get(index)
         if template is None or update.finish_reason:
             choice = form.choice(index, (update,))
-            event = _event(self._fields(index) | {"choices": [choice]})
+            event = _event(self._fields(index, update) | {"choices": [choice]})
             if form.only_deltas and not update.finish_reason:
                 self._templates[index] = self._template(index)
         elif self._counting:
@@ -140,9 +133,11 @@ class ChoicesReply(Reply):
             self._count(len(event) - self._repeated)
         return event
 
-    def _fields(self, index: int) -> Json:
-        """Returns the fields before `choices` in the chunk that was last formatted for choice `index`."""
+    def _fields(self, index: int, update: Update) -> Json:
+        """Returns the fields before `choices` in an update's chunk, once its choice has been formatted."""
         fields, self._opening = self._head | self._opening, {}
+        if update.weight_versions:
+            fields |= _fingerprint(span.version for span in update.weight_versions)
         if self._counting:
             prompt, out = self._form.counts(index)
             fields["usage"] = _usage(prompt, out, prompt + out)
@@ -169,6 +164,11 @@ def _with_choices(fields: Json, choices: list[Spliced], more: Spliced | None = N
     yield b"]"
     yield from more.members(first=False) if more else ()
     yield b"}"
+
+
+def _fingerprint(versions: Iterable[str]) -> Json:
+    """Returns the field that names the versions of the weights. It is null if no token was drawn."""
+    return {"system_fingerprint": ",".join(versions) or None}
 
 
 def _usage(prompt: int, completion: int | str, total: int | str) -> Json:

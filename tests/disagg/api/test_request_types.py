@@ -249,7 +249,7 @@ def user(*blocks):
     ("read", "fields", "message"),
     [
         (read_chat, {"temperature": "hot"}, "temperature must be a number"),
-        (read_chat, {"top_logprobs": 21}, "top_logprobs must be at most 20"),
+        (read_chat, {"top_logprobs": 129}, "top_logprobs must be at most 128"),
         (read_chat, {"messages": [{}]}, "messages.0.role is required"),
         (read_chat, {"messages": [5]}, "messages.0 must be an object"),
         (read_chat, {"truncation_side": "up"}, "truncation_side must be 'left' or 'right'"),

@@ -118,6 +118,8 @@ def test_every_sampling_field_reaches_the_router(server):
         "structured_outputs": None,
         "thinking_token_budget": None,
         "reasoning_limit": None,
+        "adapter": "",
+        "logprobs_mode": "raw_logprobs",
     }
 
 

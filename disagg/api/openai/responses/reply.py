@@ -27,6 +27,7 @@ _ECHOED: Json = {
     "tools": [],
     "top_p": None,
 }
+_STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}  # by finish reason
 _PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc", "custom": "ctc"}
 _EVENTS = {
     "reasoning": "reasoning_text",
@@ -109,10 +110,12 @@ class ResponsesReply(BlocksReply):
 
     def _ended(self) -> Iterator[Json]:
         whole = self._whole()
-        yield {"type": f"response.{whole['status']}", "response": whole}
+        # The API has no event for a cancelled response.
+        name = "completed" if whole["status"] == "completed" else "incomplete"
+        yield {"type": f"response.{name}", "response": whole}
 
     def _whole(self) -> Json:
-        (prompt, cached), cut = self._trail.tokens_in, self._last.finish_reason == "length"
+        (prompt, cached), reason = self._trail.tokens_in, str(self._last.finish_reason)
         usage = {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
@@ -121,8 +124,8 @@ class ResponsesReply(BlocksReply):
             "total_tokens": prompt + self._count,
         }
         return self._head | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "status": _STATUSES[reason],
+            "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
             "output": list(map(self._output, self._kept())),
             "usage": usage,
         }
