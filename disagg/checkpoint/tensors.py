@@ -74,7 +74,7 @@ def other_format(files: Iterable[str]) -> str | None:
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     """Returns where each tensor of a checkpoint lies, under the name that transformers gives it."""
-    return {name: stored for path in weight_files(folder) for name, stored in _header(path).items()}
+    return {name: stored for path in weight_files(folder) for name, stored in read_header(path).items()}
 
 
 def tensor_names(folder: Path) -> set[str]:
@@ -88,7 +88,8 @@ def _usual_name(name: str) -> str:
     return _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model.")
 
 
-def _header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, Stored]:
+    """Returns where each tensor of one safetensors file lies."""
     try:
         # `safe_open` checks the header against the file's length, but does not give the tensors' offsets.
         with safe_open(path, framework="numpy"), path.open("rb") as file:

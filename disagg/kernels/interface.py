@@ -17,6 +17,7 @@ from torch import Tensor
 from disagg.kernels.hyper import HyperKernels
 from disagg.kernels.images import ONE_AXIS, ImageRows, Sections
 from disagg.kernels.joint_norm import JointNormKernels
+from disagg.kernels.lora import LoraKernels
 from disagg.kernels.ngram import NgramKernels
 from disagg.kernels.pointwise import PointwiseKernels
 from disagg.kernels.sparse import SparseKernels
@@ -240,6 +241,9 @@ class Kernels(Protocol[M, E]):
 
     @property
     def vision(self) -> VisionKernels: ...
+
+    @property
+    def lora(self) -> LoraKernels: ...
 
     def use_cores(self, cores: Sequence[int]) -> None:
         """Runs later calls on these cores. The change is cheap, and alters no native kernel's result."""

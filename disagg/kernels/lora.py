@@ -54,6 +54,6 @@ class LoraKernels(Protocol):
     def select(self, slots: Tensor | None) -> None:
         """Gives the slot of each row of later calls' inputs, as contiguous int32 [T] on the device.
 
-        None stands for slot 0 in every row. The kernels read the tensor when they run, so a graph or a replay
-        follows its contents.
+        The tensor may be longer than the inputs. None stands for slot 0 in every row. The kernels read the
+        tensor when they run, so a graph or a replay follows its contents.
         """

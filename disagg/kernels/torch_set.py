@@ -1,7 +1,7 @@
 """The kernel interface in plain torch, on any device: the reference for the other sets."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from disagg.kernels.interface import (
 )
 from disagg.kernels.torch_hyper import TorchHyper
 from disagg.kernels.torch_joint_norm import TorchJointNorm
+from disagg.kernels.torch_lora import Experts, Matrix, TorchLora
 from disagg.kernels.torch_ngram import TorchNgram
 from disagg.kernels.torch_pages import angles_at, attend, rotate, store_entries
 from disagg.kernels.torch_pointwise import TorchPointwise
@@ -30,15 +31,6 @@ from disagg.kernels.torch_vision import TorchVision
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.weight import Weight
 from linear_attn import chunked
-
-
-class Matrix(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
-    activation: Activation | None
-
-
-Experts = list[tuple[Matrix, Matrix]]  # each expert's up and down projections
 
 
 class TorchKernels:
@@ -60,6 +52,7 @@ class TorchKernels:
         self.pointwise = TorchPointwise(dtype)
         self.vision = TorchVision(dtype, self)
         self.device = torch.device(device)
+        self.lora = TorchLora(dtype, self.device)
         if self.device.type == "cuda":
             self.isa = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
         else:
@@ -102,11 +95,13 @@ class TorchKernels:
             for first, first_bias, second, second_bias in zip(up, ups, down, downs, strict=True)
         ]
 
-    def head_matrices(self, weights: Tensor) -> Tensor:
-        return weights.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+    def head_matrices(self, weights: Tensor) -> Matrix:
+        return self.matrix(weights)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        return table.weight[tokens].float() * scale
+        rows = table.weight[tokens].float()
+        self.lora.add_rows(rows, tokens, table)
+        return rows * scale
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (_normalize(x, eps) * weight).to(self.dtype)
@@ -122,7 +117,12 @@ class TorchKernels:
             residual.mul_(scalar)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._linear(x, matrix, None)
+
+    def _linear(self, x: Tensor, matrix: Matrix, rows: Tensor | None) -> Tensor:
+        """Computes `linear` of x, which has these `rows` of the batch, or all."""
         y = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
+        self.lora.add_products(y, x, matrix, rows)
         if matrix.activation == "swiglu":
             gate, up = y.chunk(2, dim=1)
             return functional.silu(gate) * up
@@ -134,9 +134,11 @@ class TorchKernels:
             return (gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(min=-SWIGLU_LIMIT) + 1)).to(y.dtype)
         return y.relu().square() if matrix.activation == "relu2" else y
 
-    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        heads = x.to(self.dtype).unflatten(1, (len(matrices), -1))
-        return torch.einsum("thi,hoi->tho", heads, matrices).flatten(1)
+    def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
+        heads = x.to(self.dtype).unflatten(1, (len(matrices.weight), -1))
+        y = torch.einsum("thi,hoi->tho", heads, matrices.weight)
+        self.lora.add_products(y, heads, matrices)
+        return y.flatten(1)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix).float()
@@ -267,7 +269,10 @@ class TorchKernels:
         for expert in ids[ids != ELSEWHERE].unique().tolist():
             rows, choices = torch.where(ids == expert)
             up, down = experts[expert]
-            y = self.logits(self.linear(x[rows], up), down) * weights[rows, choices, None]
+            y = (
+                self._linear(self._linear(x[rows], up, rows), down, rows).float()
+                * weights[rows, choices, None]
+            )
             residual.index_add_(0, rows, y, alpha=scale)
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:

@@ -18,6 +18,7 @@ from disagg.kernels.interface import Activation, Kernels
 from disagg.kernels.ngram import HostTable
 from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import Kind, head_kind
+from disagg.models.adapters import AdapterSlots, Cut
 from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.parallel.heads import Heads, held_rows
@@ -33,10 +34,12 @@ class Linear(NamedTuple):
     spec: MatrixSpec  # describes the whole projection
     read: Callable[[], Weight]
     bias: Tensor | None = None
+    cut: Cut = Cut()  # an adapter's factors are cut as the weights are
 
     def map_rows(self, choose: Callable[[Tensor], Tensor]) -> "Linear":
         bias = None if self.bias is None else choose(self.bias)
-        return self._replace(read=lambda: self.read().map_rows(choose), bias=bias)
+        cut = self.cut._replace(rows=(*self.cut.rows, choose))
+        return self._replace(read=lambda: self.read().map_rows(choose), bias=bias, cut=cut)
 
     def take(self, *sections: Heads) -> list["Linear"]:
         """Returns this rank's rows of each section that a fused projection stacks, such as Q, K and V."""
@@ -61,16 +64,17 @@ class Linear(NamedTuple):
 
         `remedy` ends the error, if a quantized projection cannot be cut there.
         """
+        (held,) = held_rows([inputs])
 
         def read() -> Weight:
             try:
-                return self.read().columns(inputs.held.start * inputs.width, inputs.held.stop * inputs.width)
+                return self.read().columns(held.start, held.stop)
             except ValueError as error:
                 raise DisaggError(
                     f"so many tensor-parallel ranks cannot divide {self.spec.name}: {error}{remedy}"
                 ) from None
 
-        return self._replace(read=read)
+        return self._replace(read=read, cut=self.cut._replace(columns=held))
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,7 @@ class Loader:
         self.dtype = str(kernels.dtype).removeprefix("torch.")
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
+        self.adapters = AdapterSlots(kernels)
         self.max_image_tokens = 1  # of one input of the tower; a runner reserves memory for it
         self._prefix = ""
         # These containers are shared with every loader that `/` derives from this one.
@@ -123,6 +128,9 @@ class Loader:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self.weights
+
+    def full_name(self, name: str) -> str:
+        return self._prefix + name
 
     def heads(self, option: str, width: int = 1, *, shared_by: Heads | None = None) -> Heads:
         """Returns this rank's share of the heads that the config option `option` counts.
@@ -187,7 +195,8 @@ class Loader:
             return matrices[0] if len(matrices) == 1 else self.kernels.side_by_side(matrices)
 
         self.matrices.update((part.spec.name, part.spec) for part in parts)
-        return self.keep(parts[0].spec.name, pack)
+        packed = self.keep(parts[0].spec.name, pack)
+        return self.adapters.matrix(packed, [(part.spec, part.cut) for part in parts])
 
     def head_matrices(self, name: str, heads: Heads, key_dim: int, inputs: int) -> tuple[Any, Any]:
         """Returns the two halves of a projection from a latent to keys and values, for `linear_by_head`.
@@ -206,7 +215,7 @@ class Loader:
         pack = self.kernels.head_matrices
         keys = self.keep(f"{whole.spec.name}.keys", lambda: pack(held()[:, :key_dim].mT.contiguous()))
         values = self.keep(f"{whole.spec.name}.values", lambda: pack(held()[:, key_dim:].contiguous()))
-        return keys, values
+        return self.adapters.head_matrices(keys, values, whole.spec, heads, key_dim)
 
     def output(self, name: str, inputs: Heads, bias: bool = False, *, replicated: bool = False) -> Any:
         """Returns this rank's columns of a projection into the residual stream, packed.

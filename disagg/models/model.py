@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch, Kernels
+from disagg.models.adapters import EMBEDDING, HEAD
 from disagg.models.blocks import Block, KeepsState
 from disagg.models.loader import Loader
+from disagg.models.matrices import MatrixSpec
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.residual import FusedStream, Stream, fuses_sums
 from disagg.models.towers import load_tower
@@ -25,7 +27,7 @@ class Stack:
 
     def __init__(self, load: Loader, blocks: Iterable[Block], norm: Tensor) -> None:
         self.kernels, self.ranks, self.eps = load.kernels, load.ranks, load.eps
-        self.blocks, self.norm = list(blocks), norm
+        self.blocks, self.norm, self._adapters = list(blocks), norm, load.adapters
         self._stream = FusedStream if fuses_sums(load.kernels, load.ranks) else Stream
         self._stateful = [
             layer for block in self.blocks for layer in block.cached if isinstance(layer, KeepsState)
@@ -37,16 +39,21 @@ class Stack:
 
     def forward(self, embedded: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
         """Runs the blocks, and returns the final norm of `rows`, or of all rows. Overwrites `embedded`."""
+        self._adapters.select(batch.adapters)
         residual = self._run(self._body, self._start(embedded), batch)
         if rows is not None:
             if not len(rows):
                 return embedded[:0]
             residual = self._select(residual, rows)
+            if batch.adapters is not None:
+                self._adapters.select(batch.adapters.index_select(0, rows))
             if any(block.cached for block in self._tail):
                 batch = batch.of_rows(rows)
         return self._end(self._run(self._tail, residual, batch))
 
     def apply_accepted(self, batch: Batch, rows: Tensor) -> None:
+        """Advances the state slots by `rows` of the last batch with drafts. `batch` has only those rows."""
+        self._adapters.select(batch.adapters)
         for layer in self._stateful:
             layer.apply_accepted(batch, rows)
 
@@ -91,7 +98,7 @@ class Model:
 
         With a `logit_cap`, the logits pass through cap * tanh(logit / cap).
         """
-        self.kernels, self.ranks = load.kernels, load.ranks
+        self.kernels, self.ranks, self.adapters = load.kernels, load.ranks, load.adapters
         self.embedding_scale, self.logit_divisor = embedding_scale, logit_divisor
         self.logit_cap = logit_cap
         self.vocab_size = load.config.size("vocab_size")
@@ -99,13 +106,16 @@ class Model:
         self.vocab_shard = len(own)
         tables = load.weights.tables(load.config)
         # A matrix is in memory twice while it is copied, so the largest go first and `blocks` is lazy.
-        self.head = load.table(tables.head, own, multiplies=True, embeds=tables.tied)
+        head = load.table(tables.head, own, multiplies=True, embeds=tables.tied)
         small = self.vocab_size * load.hidden <= _SMALL_TABLE
         self._replicated = small and fuses_sums(load.kernels, load.ranks)
-        if self._replicated:
-            self.embedding = load.table(tables.embedding, range(self.vocab_size), embeds=True)
-        else:
-            self.embedding = self.head if tables.tied else load.table(tables.embedding, own, embeds=True)
+        embedded = range(self.vocab_size) if self._replicated else own
+        shares_head = tables.tied and not self._replicated
+        embedding = head if shares_head else load.table(tables.embedding, embedded, embeds=True)
+        # An adapter changes the head and the embedding separately, even if they are tied.
+        shape = self.vocab_size, load.hidden
+        self.head = load.adapters.table(head, MatrixSpec(HEAD, *shape), own)
+        self.embedding = load.adapters.table(embedding, MatrixSpec(EMBEDDING, *shape), embedded)
         self.stack = (
             stack(load, blocks) if stack else Stack(load, blocks, load.norm(norm, offset=norm_offset))
         )
@@ -120,8 +130,12 @@ class Model:
             return self.stack.forward(embedded, batch, None).index_select(0, rows)
         return self.stack.forward(embedded, batch, rows)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits of the whole vocabulary, as fp32 [rows, vocab_size]."""
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """Returns the logits of the whole vocabulary, as fp32 [rows, vocab_size].
+
+        `adapters` has the slot of each row of `hidden`, as `Batch.adapters` does.
+        """
+        self.adapters.select(adapters)
         logits = self.kernels.logits(hidden, self.head)
         if self.logit_cap:
             self.kernels.pointwise.soft_cap(logits, self.logit_cap)
@@ -134,6 +148,7 @@ class Model:
 
         A row has its token's scaled embedding, or within an image the tower's, which is not scaled.
         """
+        self.adapters.select(batch.adapters)
         embedded = self._look_up(batch.tokens)
         if batch.images:
             embedded.index_copy_(0, batch.images.rows, batch.images.features[:, : embedded.shape[1]])

@@ -17,6 +17,7 @@ from disagg.models.model import Stack, look_up, vocabulary_share
 from disagg.models.residual import Stream
 
 WIDTH = "hidden_size_per_layer_input"  # the config's option for the width of one layer's vector
+_TABLE = "model.embed_tokens_per_layer"
 
 
 class PerLayerInputs:
@@ -32,7 +33,8 @@ class PerLayerInputs:
             )
         self._kernels, self._ranks, self._width = load.kernels, load.ranks, config.size(WIDTH)
         total, self._held = len(config.layer_types()) * self._width, vocabulary_share(load)
-        self._table = load.table("model.embed_tokens_per_layer", self._held, embeds=True, width=total)
+        table = load.table(_TABLE, self._held, embeds=True, width=total)
+        self._table = load.adapters.table(table, load.matrices[_TABLE], self._held)
         self._project = load.matrix([model.linear("per_layer_model_projection", total, replicated=True)])
         # The sum is divided by the root of 2, which each term does for itself. The projection is divided by
         # the root of the hidden size before its norm, which only makes the norm's epsilon count for more.

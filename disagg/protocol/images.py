@@ -93,6 +93,7 @@ class TowerWork(Value):
     first: int
     stop: int  # the stage after the last that this step runs
     pixels: Pixels | None = None
+    adapter: int = 0  # the slot of the adapter under which the image is computed; 0 for none
 
 
 class Piece(NamedTuple):

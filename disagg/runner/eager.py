@@ -1,7 +1,7 @@
 """The runner for the native and the torch kernels. It runs one step at a time, and samples on the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,13 +96,17 @@ class EagerRunner(Runner):
             picked |= {first + request.row: None for request in span.requests}
         batch, every_row = self.batch(fields), len(picked) == len(fields.tokens)
         wanted = None if every_row else self.upload(np.array([*picked], np.int32))
+        slots = None
+        if self.adapter_slots:
+            batch = self._with_adapters(batch, spans, fields)
+            slots = batch.adapters if wanted is None or batch.adapters is None else batch.adapters[wanted]
         if overlay:
             batch = overlay.on(batch)
         if self._replays and not overlay and every_row and len(picked) <= DRAFT_ROWS:
             hidden = self._replays.forward(batch)
         else:  # the prediction layer reads the hidden state of every row
             hidden = self.model.forward(batch, None if self.prediction else wanted)
-        logits = self._logits(hidden[wanted] if self.prediction and wanted is not None else hidden)
+        logits = self._logits(hidden[wanted] if self.prediction and wanted is not None else hidden, slots)
         outputs = [_sample(span, logits) for span in spans]
         kept = [output.computed - span.start for span, output in zip(spans, outputs, strict=True)]
         if fields.drafts and self.layout.states:
@@ -111,21 +115,32 @@ class EagerRunner(Runner):
             self.prediction.remember(batch, hidden, self.upload(np.array(kept, np.int32)))
         return outputs
 
-    def _logits(self, hidden: Tensor) -> Iterator[NDArray[np.float32]]:
-        """Yields each row's logits. It computes a block of rows at a time."""
+    def _with_adapters(self, batch: Batch, spans: list[_Span], fields: Fields) -> Batch:
+        """Returns the batch with the slot of each row's adapter, if any of its `spans` has one."""
+        slots = np.array([span.resident.adapter for span in spans], np.int32)
+        if not slots.any():
+            return batch
+        return replace(batch, adapters=self.upload(slots.repeat(np.diff(fields.starts))))
+
+    def _logits(self, hidden: Tensor, slots: Tensor | None) -> Iterator[NDArray[np.float32]]:
+        """Yields each row's logits under the adapter in its slot. It computes a block of rows at a time."""
         at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
         for first in range(0, len(hidden), at_once):
-            yield from self.model.logits(hidden[first : first + at_once]).cpu().numpy()
+            block = slice(first, first + at_once)
+            yield from self.model.logits(hidden[block], None if slots is None else slots[block]).cpu().numpy()
 
     def _advance_slots(self, spans: list[_Span], firsts: list[int], kept: list[int]) -> None:
         """Applies the rows that a stream with drafts kept to its slot, which the forward pass only read."""
         accepted = Fields()
         rows: list[int] = []
+        drafted = []
         for span, first, count in zip(spans, firsts, kept, strict=False):
             if span.stream and len(span.tokens) > 1:
                 accepted.add(span.resident.index, span.resident.slot, span.start, span.tokens[:count])
                 rows += range(first, first + count)
-        self.model.stack.apply_accepted(self.batch(accepted), self.upload(np.array(rows)))
+                drafted.append(span)
+        batch = self._with_adapters(self.batch(accepted), drafted, accepted)
+        self.model.stack.apply_accepted(batch, self.upload(np.array(rows)))
 
 
 def _sample(span: _Span, logits: Iterator[NDArray[np.float32]]) -> SeqOutput:

@@ -42,6 +42,7 @@ class Embeddings:
                 self._begin(each.digest, each.pixels)
             if not (image := self._begun.get(each.digest)):
                 raise ValueError("a step has stages of an image that is not begun, or is finished")
+            image.adapter = each.adapter
             if (embeddings := self._tower.run(image, each.first, each.stop)) is not None:
                 self._finished[each.digest] = embeddings
                 del self._begun[each.digest]

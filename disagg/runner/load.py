@@ -13,6 +13,7 @@ from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import NativeKernels
 from disagg.kernels.native.shared import SharedWeights
+from disagg.models.adapters import AdapterLimits, AdapterSlots
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
@@ -44,12 +45,14 @@ def load_runner(
     formats: Formats | None = None,
     share: bool = False,
     max_image_tokens: int = 1,
+    adapters: AdapterLimits | None = None,
 ) -> Runner:
     """Loads a model from its config or folder, and returns a runner that has no KV pool yet.
 
     `enforce_eager` and `max_prefill_tokens` apply only to the Triton kernels. A draft model in `speculation`
     must be a local folder. With `share`, the native kernels share one copy of the packed weights with this
     user's other processes. Memory is reserved, and kernels are compiled, for images of `max_image_tokens`.
+    `adapters` gives the model slots for adapters; a draft model has none.
     """
     if dtype not in _DTYPES:
         raise DisaggError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
@@ -68,11 +71,12 @@ def load_runner(
         chunk: int,
         drafts: Speculation | None,
         own: Formats | None,
+        limits: AdapterLimits | None = None,
     ) -> Runner:
         folder, dummy = config.folder, load_format == "dummy"
         weights = DummyWeights(device) if dummy else StoredWeights(folder, config.quantization)
         load = Loader(config, weights, kernel_set, group, page_size, length, own)
-        load.max_image_tokens = max_image_tokens
+        load.max_image_tokens, load.adapters = max_image_tokens, AdapterSlots(kernel_set, limits)
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
@@ -91,7 +95,9 @@ def load_runner(
 
     ranks = ranks or Collectives()
     config = model if isinstance(model, Config) else Config(Path(model))
-    runner = make(config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, speculation, formats)
+    runner = make(
+        config, ranks, max_model_len, max_num_seqs, max_prefill_tokens, speculation, formats, adapters
+    )
     confidence = _CONFIDENCE if speculation and speculation.tune else 0.0
     if speculation and speculation.model and not ranks.rank:  # other ranks get its drafts with the next step
         draft_config = text_config(Path(speculation.model))

@@ -30,6 +30,7 @@ class Resident:
     sample: int = 0  # the sample that the latest input drew for, and that a stream draws for
     room: int = 0  # how many positions the sequence's page table covers
     images: list[Image] = field(default_factory=list)  # of the prompt
+    adapter: int = 0  # the slot of the sequence's adapter; 0 for none
 
     def take(self, output: SeqOutput) -> None:
         """Records what a step computed and drew."""
@@ -95,7 +96,7 @@ class Residents(dict[int, Resident]):
             prompt, output = setup.history[: setup.num_prompt], setup.history[setup.num_prompt :]
             rules = Rules(setup, self._vocab_size)
         resident = Resident(item.sequence, self._free.pop(), rules, salt, setup.num_prompt, prompt, output)
-        resident.images = images
+        resident.images, resident.adapter = images, setup.adapter
         self[item.sequence] = resident
         return resident
 

@@ -5,18 +5,22 @@ import ctypes
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from cache_manager import KVPool
+from disagg.bundles.shelf import find
 from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.kernels.native.shared import SharedWeights
+from disagg.models.adapters import AdapterSlots
 from disagg.models.families import family_module
 from disagg.models.loader import Loader
 from disagg.models.model import Model
 from disagg.models.prediction import PredictionLayer
+from disagg.models.weights import StoredWeights
 from disagg.protocol.images import TowerInfo
 from disagg.protocol.peers import PREDICTION_LAYER, runs_digest
 from disagg.protocol.speculation import Speculation
@@ -57,9 +61,13 @@ class Runner(ABC):
             self.model: Model = family.build(load)
             self.base_runs = load.parts.layout()[1]
             if speculation and speculation.method == "mtp":
+                load.adapters = AdapterSlots(load.kernels)  # no adapter has factors of the prediction layer
                 self.prediction = family.prediction_layer(load, self.model)
         self.kernels, self.max_model_len = load.kernels, load.max_model_len
         self.parts, self.mapped_files = load.parts, load.weights.mapped_files
+        limits = self.model.adapters.limits
+        self.adapter_slots = limits.slots if limits else 0
+        self._config, self._has_weights = load.config, isinstance(load.weights, StoredWeights)
         self.layout, self.runs = self.parts.layout()
         self.fingerprint = {
             "quantization": load.formats.weights or "",
@@ -94,6 +102,11 @@ class Runner(ABC):
         self.pool = pool
         self.parts.attach(pool)
 
+    def check_adapter(self, path: Path) -> None:
+        """Raises DisaggError unless a step could load the adapter in this bundle. Any thread may call it."""
+        has_tower = self.model.tower is not None
+        self.model.adapters.check(path, self._config, has_tower=has_tower, has_weights=self._has_weights)
+
     @abstractmethod
     def launch(self, step: Step) -> Collect:
         """Starts a step, and returns a function that collects its outputs.
@@ -106,7 +119,9 @@ class Runner(ABC):
         """Returns the GPU memory that the runner needs beside the pool: the weights, and room for a step."""
 
     def _begin(self, step: Step) -> Changes:
-        """Does a step's copies, and brings the records of the sequences up to date."""
+        """Does a step's copies, loads its adapters, and brings the records of the sequences up to date."""
+        for slot, digest in step.adapter_loads:
+            self.model.adapters.load(slot, find(digest))
         self.pool.copy(*step.copies)
         changes = self.residents.apply(step)
         if self.proposer:

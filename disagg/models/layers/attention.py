@@ -55,6 +55,8 @@ class Attention:
         queries, *gates = queries.deinterleave(dim, dim) if gated else [queries]
         inputs: Literal["qkv", "qk", "q"] = "q" if source else "qk" if keys_are_values else "qkv"
         cached = [load.rows(f"{name}_proj", kv, bias=bias)[0] for name in inputs[1:]]
+        for name in ("k_proj", "v_proj") if source else ():
+            load.adapters.allow_unused(load.full_name(name))
         self.project = load.matrix([queries, *cached, *gates])
         self.widths = [q.local + len(cached) * kv.local, q.local] if gated else None
         self.output = load.output(output, q, output_bias)

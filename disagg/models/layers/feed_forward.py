@@ -10,6 +10,7 @@ from torch import Tensor
 
 from disagg.errors import DisaggError
 from disagg.kernels.interface import GATED, Activation, Batch, RoutingSpec
+from disagg.models.adapter_factors import Whole
 from disagg.models.loader import Linear, Loader
 from disagg.models.parallel.experts import KEEP_WHOLE, ExpertShare, expert_share
 from disagg.models.parallel.heads import Heads
@@ -122,7 +123,11 @@ class Experts:
         each = partial(_each_expert, load, count, share, hidden, ups, names.down, stacked)
         if biased:
             each = partial(_each_biased_expert, load, count, share, hidden, stacked)
-        self.experts = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
+        packed = load.experts(each, activation, shapes, count=count, chosen=routing.top_k)
+        module, whole = load.full_name("experts"), Whole(inner.whole, hidden, count)
+        self.experts = load.adapters.experts(
+            packed, module, whole, share, gated=activation in GATED, alternate=biased
+        )
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.kernels.route(self.kernels.logits(x, self.router), self.routing)

@@ -43,6 +43,7 @@ class Encoding:
     qkv: Tensor | None = None  # of the current layer
     attend: Attend | None = None  # set once `qkv` is complete
     stages_done: int = 0
+    adapter: int = 0  # the slot of the adapter that the next stages use
 
 
 class Tower:
@@ -67,6 +68,7 @@ class Tower:
         """
         self._cutter, self._embed, self._layers, self._project = cutter, embed, layers, project
         self._kernels, self._hidden, self._rotary = load.kernels, load.hidden, rotary
+        self._adapters = load.adapters
         band = _GPU_BAND if load.kernels.traits.on_gpu else _CPU_BAND
         # The runner adds what depends on its memory and on the text model.
         self.info = TowerInfo(max(1, 2 * len(layers)), capacity=0, band=-(-band // cutter.merge**2))
@@ -95,6 +97,7 @@ class Tower:
         if not image.stages_done == first < stop <= stages:
             raise ValueError(f"stages {first} to {stop} cannot follow {image.stages_done} of {stages}")
         most = max(1, PATCHES_AT_ONCE // image.grid.merge**2)
+        self._select(image.adapter, min(most, image.grid.tokens) * image.grid.merge**2)
         for piece in self.info.pieces(image.grid.tokens, first, stop):
             for done in range(0, piece.tokens, most):
                 self._run_piece(
@@ -108,6 +111,11 @@ class Tower:
         image = self.begin(pixels, dtype)
         self.run(image, 0, self.info.stages(image.grid.tokens))
         return image.embeddings
+
+    def _select(self, slot: int, rows: int) -> None:
+        """Gives one adapter to every row of products that have at most so many."""
+        device = self._kernels.device
+        self._adapters.select(torch.full((rows,), slot, dtype=torch.int32, device=device) if slot else None)
 
     def _run_piece(self, image: Encoding, piece: Piece) -> None:
         tokens, per_token = slice(piece.start, piece.start + piece.tokens), image.grid.merge**2

@@ -1,0 +1,124 @@
+"""An adapter's factors for whole matrices, under names that every spelling of a module shares.
+
+Publishers, transformers 4 and transformers 5 name some modules differently, and store experts either as a
+module for each or as stacked tensors. An adapter may follow any of them, whatever the checkpoint follows.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from disagg.checkpoint.adapters import Pair, read_bundle
+from disagg.checkpoint.tensors import Stored
+from disagg.errors import DisaggError
+from disagg.kernels.lora import Factors
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_RESPELLINGS = [
+    (re.compile(old), new)
+    for old, new in (
+        (r"^((model|backbone|language_model|text_model)\.)+", ""),
+        (r"^blocks\.", "layers."),
+        (r"^embeddings$", "embed_tokens"),
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.forget_gate\.", "."),
+        (r"\.router\.layer$", ".router"),
+        (r"\.weight$", ""),
+        (r"(\.experts\.\d+)\.w1$", r"\1.gate_proj"),
+        (r"(\.experts\.\d+)\.w3$", r"\1.up_proj"),
+        (r"(\.experts\.\d+)\.w2$", r"\1.down_proj"),
+    )
+]
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+
+
+def common_name(name: str) -> str:
+    """Returns the one name that stands for all spellings of a module's name."""
+    for old, new in _RESPELLINGS:
+        name = old.sub(new, name)
+    return name
+
+
+class Whole(NamedTuple):
+    """The shape of a matrix before ranks divide it."""
+
+    outputs: int
+    inputs: int
+    experts: int = 0  # how many such matrices a tensor stacks; 0 for a single matrix
+
+
+class AdapterFile:
+    """An adapter's bundle. Tensors are read only when they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        pairs, self.tables = read_bundle(path)
+        self.given = {common_name(name): name for name in pairs}  # each name as the adapter spells it
+        self.pairs = {common: pairs[name] for common, name in self.given.items()}
+        if len(self.pairs) < len(pairs):
+            raise DisaggError("the adapter has factors of one matrix under two names")
+        self._by_expert: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+        for name in self.pairs:
+            if found := _EXPERT.fullmatch(name):
+                self._by_expert[found[1], found[3]][int(found[2])] = name
+
+    def check_shape(self, name: str, whole: Whole) -> None:
+        """Raises unless the factors `name` fit a matrix of this shape, and have the config's rank."""
+        pair = self.pairs[name]
+        rank = pair.rank * max(1, whole.experts)
+        inputs, outputs = (whole.outputs, whole.inputs) if pair.embedding else (whole.inputs, whole.outputs)
+        found = [(each.shape[0], torch.Size(each.shape[1:]).numel()) for each in (pair.a, pair.b)]
+        if found != [(rank, inputs), (outputs, rank)]:
+            raise DisaggError(
+                f"the factors of {self.given[name]!r} have the shapes {list(pair.a.shape)} and "
+                f"{list(pair.b.shape)}, but this model and the rank {pair.rank} imply {[rank, inputs]} and "
+                f"{[outputs, rank]}"
+            )
+
+    def matrix(self, name: str) -> Factors | None:
+        """Returns the factors of a projection or a table, or None if the adapter leaves it."""
+        if not (pair := self.pairs.get(name)):
+            return None
+        a, b = _read_pair(pair)
+        if pair.embedding:
+            return Factors(b.T, a.T, pair.scale)
+        # The factors of a tower's convolution get the order of its matrix, with the channels innermost.
+        return Factors(a.movedim(1, -1).flatten(1), b.flatten(1), pair.scale)
+
+    def stacked(self, name: str, count: int, held: range) -> Factors | None:
+        """Returns the factors of the `held` experts, from those of a tensor that stacks `count` experts."""
+        if not (pair := self.pairs.get(name)):
+            return None
+        (a, b), own = _read_pair(pair), slice(held.start, held.stop)
+        # PEFT orders the rows of A by expert and then by rank, and the columns of B the other way.
+        a, b = a.view(count, pair.rank, -1), b.view(-1, pair.rank, count).permute(2, 0, 1)
+        return Factors(a[own], b[own], pair.scale)
+
+    def each_expert(self, experts: str, projection: str, held: range) -> Factors | None:
+        """Returns the factors of the `held` experts' modules, stacked, with zeros for any that has none."""
+        names = self._by_expert.get((experts, projection), {})
+        found = {index - held.start: self.pairs[name] for index, name in names.items() if index in held}
+        if not found:
+            return None
+        # The rank is that of all experts, so that it does not depend on which of them a rank holds.
+        rank, first = max(self.pairs[name].rank for name in names.values()), next(iter(found.values()))
+        a, b = torch.zeros(len(held), rank, first.a.shape[1]), torch.zeros(len(held), first.b.shape[0], rank)
+        for index, pair in found.items():
+            own_a, own_b = _read_pair(pair)
+            a[index, : pair.rank], b[index, :, : pair.rank] = own_a, own_b.float() * pair.scale
+        return Factors(a, b, 1.0)
+
+
+def read_tensor(stored: Stored) -> Tensor:
+    data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
+    with stored.path.open("rb") as file:
+        file.seek(stored.start)
+        file.readinto(data.numpy().data)
+    return data.view(_DTYPES[stored.dtype]).view(stored.shape)
+
+
+def _read_pair(pair: Pair) -> tuple[Tensor, Tensor]:
+    return read_tensor(pair.a), read_tensor(pair.b)
