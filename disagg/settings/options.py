@@ -188,7 +188,7 @@ class EngineOptions:
     max_loras: Annotated[
         Positive | None,
         "Max adapters in one step. More may be loaded, and then take turns. By default it is 8, or fewer if "
-        "their memory would crowd out the cache.",
+        "they would take more than both 512 MiB and a tenth of the weights' memory.",
     ] = None
     max_lora_rank: Annotated[Positive, "Max rank of an adapter."] = 16
 

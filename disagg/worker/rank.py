@@ -25,7 +25,7 @@ from disagg.runner.runner import Collect
 from disagg.settings.specs import WorkerSpec
 from disagg.worker.affinity import rank_device
 from disagg.worker.image_sizing import max_image_tokens
-from disagg.worker.sizing import aligned_chunk, check_fits_card
+from disagg.worker.sizing import adapter_limits, aligned_chunk, check_fits_card
 from transfer.settings import choose_nccl_interface
 
 
@@ -65,6 +65,7 @@ class Rank:
             formats=Formats(options.quantization, options.kv_cache_dtype == "fp8"),
             share=True,
             max_image_tokens=max_image_tokens(spec, config),
+            adapters=adapter_limits(spec, config),
         )
 
     def open(self, *counts: int) -> Exchange:

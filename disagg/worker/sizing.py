@@ -21,10 +21,12 @@ from disagg.errors import DisaggError
 from disagg.kernels.traits import traits_of
 from disagg.kernels.weight_formats import FORMATS, head_kind
 from disagg.settings.specs import WorkerSpec
+from disagg.worker.adapter_sizing import adapter_room
 from disagg.worker.cgroup import memory_limit
 from disagg.worker.image_sizing import image_bytes
 
 if TYPE_CHECKING:
+    from disagg.models.adapters import AdapterLimits
     from disagg.models.matrices import MatrixSpec
     from disagg.runner import Runner
 
@@ -54,6 +56,8 @@ def host_room(spec: WorkerSpec, config: Config) -> int:
         remedy = "; --prefill 0 runs one worker" * several
         if not (several or config.quantization or spec.options.quantization):
             remedy = "; --quantization int8 halves them"
+        if spec.options.enable_lora:
+            remedy += "; --max-loras and --max-lora-rank decide the adapters' part of the weights"
         raise DisaggError(
             f"the model is too large: {_gib(weights)} of weights{copies} need {_gib(needed)} before any "
             f"cache, and this machine allows {_gib(limit)}{remedy}"
@@ -241,11 +245,21 @@ def _share_of(spec: WorkerSpec, card_bytes: float) -> float:
 
 
 def weight_bytes(spec: WorkerSpec, config: Config) -> int:
-    """Returns an estimate of the loaded weights' bytes, with those of the `Additions` and their cache."""
+    """Returns an estimate of the loaded weights' bytes, with the adapters' slots and the `Additions`."""
     additions = spec.options.additions
     models = [matrix_bytes(spec, config, predicts=additions.prediction_layer)]
     models += [matrix_bytes(spec, text_config(Path(folder))) for folder in additions.models]
-    return int(sum(sum(each.values()) for each in models)) + additions.cache_bytes
+    adapters = adapter_room(spec, matrix_bytes(spec, config)).nbytes if spec.options.enable_lora else 0
+    return int(sum(sum(each.values()) for each in models)) + additions.cache_bytes + adapters
+
+
+def adapter_limits(spec: WorkerSpec, config: Config) -> "AdapterLimits | None":
+    """Returns the number and the rank of a worker's slots for adapters, or None without --enable-lora."""
+    from disagg.models.adapters import AdapterLimits
+
+    if not spec.options.enable_lora:
+        return None
+    return AdapterLimits(adapter_room(spec, matrix_bytes(spec, config)).slots, spec.options.max_lora_rank)
 
 
 def matrix_bytes(spec: WorkerSpec, config: Config, *, predicts: bool = False) -> dict["MatrixSpec", float]:

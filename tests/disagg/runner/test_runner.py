@@ -71,7 +71,7 @@ def test_prompt_logprobs_match_transformers_in_blocks(hybrid_model, monkeypatch)
     monkeypatch.setattr("disagg.runner.eager._LOGITS_AT_ONCE", 7 * VOCAB_SIZE)
     runner, blocks = start(hybrid_model, dtype="float32"), []
     logits = runner.model.logits
-    runner.model.logits = lambda hidden: blocks.append(len(hidden)) or logits(hidden)
+    runner.model.logits = lambda hidden, slots: blocks.append(len(hidden)) or logits(hidden, slots)
     greedy = setup(temperature=0, prompt_logprobs=1)
     unscored, outcome = run(
         runner, work(0, TOKENS[:9]), work(1, TOKENS, samples=[0], scored=TOKENS[1:], setup=greedy)

@@ -1,0 +1,43 @@
+"""How many slots for adapters a worker has, and the memory that they take."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from disagg.settings.specs import WorkerSpec
+
+if TYPE_CHECKING:
+    from disagg.models.matrices import MatrixSpec
+
+_USUAL_SLOTS = 8
+# By default the slots take at most this share of the weights' memory, or these bytes if they are more.
+_SHARE_OF_WEIGHTS, _ALWAYS_ALLOWED = 0.1, 512 << 20
+_FUSED = 1.25  # allows for projections that are cut into sections, each of which has its own copy of lora_A
+
+
+class AdapterRoom(NamedTuple):
+    slots: int
+    nbytes: int  # an estimate for all slots, over all ranks
+
+
+def adapter_room(spec: WorkerSpec, matrix_bytes: Mapping["MatrixSpec", float]) -> AdapterRoom:
+    """Returns the slots of a worker whose model has these matrices. Every slot has room for all of them."""
+    options = spec.options
+    if not options.enable_lora:
+        return AdapterRoom(0, 0)
+    element_bytes = 4 if options.dtype == "float32" else 2
+    elements = sum(_elements(spec, matrix) for matrix in matrix_bytes if not matrix.mapped)
+    each = int(_FUSED * elements * options.max_lora_rank * element_bytes)
+    allowed = max(_ALWAYS_ALLOWED, int(_SHARE_OF_WEIGHTS * sum(matrix_bytes.values())))
+    slots = options.max_loras or max(1, min(_USUAL_SLOTS, allowed // each))
+    return AdapterRoom(slots, slots * each)
+
+
+def _elements(spec: WorkerSpec, matrix: "MatrixSpec") -> int:
+    """Returns the elements of a matrix's factors of rank 1, over all of a worker's ranks."""
+    both = matrix.outputs + matrix.inputs
+    if matrix.count > 1 and spec.options.enable_expert_parallel:
+        return matrix.count * both
+    # Ranks divide at most one factor. A table's is the long one, and an expert's is often the short one.
+    whole = matrix.inputs if matrix.is_table else max(matrix.outputs, matrix.inputs)
+    tied = 2 if matrix.head and matrix.embeds else 1
+    return tied * matrix.count * (both + (spec.tp - 1) * (both if matrix.replicated else whole))
