@@ -7,6 +7,7 @@ from disagg.inputs import TextPrompt, TokensPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from disagg.offline.adapters import LoRARequest
     from disagg.offline.llm import LLM
     from disagg.offline.outputs import Completion, Output, UnfinishedError
 
@@ -18,6 +19,7 @@ __all__ = [
     "CompletionOutput",
     "DisaggError",
     "InvalidRequestError",
+    "LoRARequest",
     "Output",
     "RequestOutput",
     "SamplingParams",

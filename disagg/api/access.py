@@ -1,5 +1,7 @@
 """Access control: API keys, CORS and TLS."""
 
+import base64
+import contextlib
 import functools
 import hashlib
 import hmac
@@ -17,29 +19,41 @@ from disagg.settings.options import FrontEndOptions
 from disagg.settings.specs import ApiKeys
 
 _OPEN_PATHS = ("/health", "/metrics", "/version")  # for probes and scrapers, as in vLLM
-_ADMIN_PREFIX = "/workers/"
 
 
 def authorize(path: str, headers: Headers, keys: ApiKeys) -> str:
     """Checks the request's API key, and returns the caller's tenant.
 
     The tenant is a prefix of each of the caller's cache salts, and is "" unless there are several client
-    keys. The admin key opens every route. If an admin key is set, no other key may drain or change a worker.
+    keys. The admin key opens every route.
     """
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-
-    def has(key: str) -> bool:
-        return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
-
     if path in _OPEN_PATHS:
         return ""
-    key = next(filter(has, filter(None, [keys.admin, *keys.clients])), None)
+    key = next((key for key in (keys.admin, *keys.clients) if key and _has(headers, key)), None)
     if keys.clients and not key:
         raise WrongKeyError
-    if keys.admin and key != keys.admin and path.startswith(_ADMIN_PREFIX):
-        raise HTTPException(403, "this route needs the server's --admin-key")
     return _tenant(key) if key and len(set(keys.clients)) > 1 else ""
+
+
+def require_admin(headers: Headers, keys: ApiKeys) -> None:
+    """Raises if the server has an admin key, and the request lacks it."""
+    if keys.admin and not _has(headers, keys.admin):
+        raise HTTPException(403, "this route needs the server's --admin-key")
+
+
+def _has(headers: Headers, key: str) -> bool:
+    """Returns whether a request has the key: as a bearer token, in `x-api-key`, or as HTTP Basic's password.
+
+    Basic is for clients that take nothing but a URL, which can then begin with `user:key@`.
+    """
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [headers.get("x-api-key", "").strip().encode("latin-1")]
+    if scheme.lower() == "bearer":
+        given.append(token.strip().encode("latin-1"))
+    elif scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            given.append(base64.b64decode(token).partition(b":")[2])
+    return any(hmac.compare_digest(each, key.encode()) for each in given)
 
 
 @functools.cache

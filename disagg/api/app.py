@@ -7,7 +7,6 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
 from typing import Any, TypeVar
@@ -23,14 +22,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from disagg.api import limits, tokens_in_out
 from disagg.api.access import authorize
+from disagg.api.admin import admin_endpoints
 from disagg.api.anthropic import request as anthropic
 from disagg.api.anthropic.reply import MessagesReply
 from disagg.api.charges import parsed_bytes
 from disagg.api.chat import Chat, Turn
-from disagg.api.errors import UnknownModelError, report
+from disagg.api.errors import report
 from disagg.api.frontend import FrontEnd
 from disagg.api.generation import Checked
 from disagg.api.intake import Intake, Stay
+from disagg.api.models import Models
 from disagg.api.monitor import Monitor
 from disagg.api.openai import bodies, responses
 from disagg.api.openai.formats import ChatFormat, CompletionFormat, Format, Json
@@ -40,7 +41,6 @@ from disagg.api.reply import ID_HEADERS, Reply, Submitted
 from disagg.api.reply_budget import ReplyBudget
 from disagg.api.trail import Trail
 from disagg.errors import InvalidRequestError
-from disagg.protocol.frontend import Drain, SetRole
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.settings.options import FrontEndOptions
 from disagg.settings.specs import ApiKeys
@@ -91,8 +91,7 @@ class Api:
 
     def __init__(self, frontend: FrontEnd, options: FrontEndOptions, keys: ApiKeys) -> None:
         self._frontend, self._options, self._keys = frontend, options, keys
-        self._names, self._monitor = options.served_names, Monitor(frontend, options)
-        self._created = int(time.time())
+        self.models, self._monitor = Models(frontend, options.served_names), Monitor(frontend, options)
         self.intake = Intake(options.max_body_bytes, options.body_timeout, pictured=bool(frontend.pictures))
         self.replies = ReplyBudget(options.max_reply_bytes)
         endpoints: list[tuple[str, str, Callable[..., Any]]] = [
@@ -111,8 +110,7 @@ class Api:
             ("GET", "/health", self._health),
             ("GET", "/status", self._status),
             ("GET", "/metrics", self._monitor.scrape),
-            ("POST", "/workers/{worker}/drain", self._drain),
-            ("POST", "/workers/{worker}/role", self._role),
+            *admin_endpoints(frontend, self.intake, keys),
         ]
         self._routes = routing.Router(
             [routing.Route(path, to, methods=[verb]) for verb, path, to in endpoints]
@@ -151,12 +149,8 @@ class Api:
 
     def _validate(self, kind: type[_B], fields: Json) -> _B:
         body = bodies.validate(kind, {name: value for name, value in fields.items() if value is not None})
-        self._check_model(body.model)
+        self.models.find(body.model)
         return body
-
-    def _check_model(self, name: str | None) -> None:
-        if name and name not in self._names:
-            raise UnknownModelError(name, self._names)
 
     def _asked(self, body: bodies.Completion | bodies.ChatCompletion, prompts: int) -> SamplingParams:
         """Returns a request's sampling parameters, and checks their counts before any prompt is tokenized.
@@ -199,16 +193,19 @@ class Api:
             for each in body.prompts:
                 prompt = frontend.encode(each, asked, body.add_special_tokens)
                 params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
-                checked.append(frontend.check(prompt, params, grammar, tenant=request.scope["tenant"]))
+                checked.append(
+                    frontend.check(prompt, params, grammar, None, request.scope["tenant"], target.adapter)
+                )
             form = format_for(body, [each.prompt for each in checked], frontend.tokenizer)
             body.prompt = ""
             return self._fitted(checked, form), form
 
         body, asked, writing, held = await self._read(request, begin)
         grammar = await stay.wait(writing)
+        target = self.models.find(body.model)
         checked, form = await stay.run(finish)
         stay.keep(held + len(grammar) + stay.size * body.echo)
-        return ChoicesReply(self._submit(request, checked), form=form)
+        return ChoicesReply(self._submit(request, checked, target.name), form=form)
 
     async def _chat(self, request: Request) -> ASGIApp:
         return await self._converse(
@@ -258,7 +255,7 @@ class Api:
             params = body.params(frontend.facts.sampling_defaults, frontend.max_model_len - len(prompt))
             body.messages[-1].content = body.echoed
             form = ChatFormat(body, prompt, turn.text if body.return_prompt_text else "", frontend.tokenizer)
-            checked = frontend.check(prompt, params, grammar, turn, request.scope["tenant"])
+            checked = frontend.check(prompt, params, grammar, turn, request.scope["tenant"], target.adapter)
             return self._fitted([checked], form), form
 
         try:
@@ -272,9 +269,10 @@ class Api:
         size = len(rendered.text) + count_tokens(loaded)
         turn, prompt, writing = await stay.run(encode, size)
         grammar = await stay.wait(writing)
+        target = self.models.find(body.model)
         checked, form = await stay.run(finish, size)
         stay.keep(held + len(grammar) + len(body.echoed) + len(turn.text) * body.return_prompt_text)
-        return reply(form, kept)(self._submit(request, checked))
+        return reply(form, kept)(self._submit(request, checked, target.name))
 
     def _render(self, stay: Stay, chat: Chat) -> _Rendering:
         """Starts rendering a chat, unless its pictures must be loaded first."""
@@ -291,7 +289,8 @@ class Api:
         if rendering:
             return await stay.wait(rendering), []
         assert frontend.pictures
-        scope, kwargs = request.scope["tenant"] + salt, chat.mm_processor_kwargs
+        scope = frontend.operations.desired.epoch + request.scope["tenant"] + salt
+        kwargs = chat.mm_processor_kwargs
         loading = frontend.pictures.load(chat.attachments(), kwargs, scope, stay, decode=decode)
         loaded = await stay.wait(asyncio.create_task(loading))
         return await stay.wait(await stay.run(lambda: stay.own(frontend.render(chat, loaded)))), loaded
@@ -314,14 +313,14 @@ class Api:
 
         return rename
 
-    def _submit(self, request: Request, checked: list[Checked]) -> Submitted:
+    def _submit(self, request: Request, checked: list[Checked], model: str) -> Submitted:
         """Charges the request for the memory of its prompts, and submits them to the router."""
         frontend, trail = self._frontend, request.scope["trail"]
         state = frontend.client.state
         self.intake.fit_pools(len(state.workers) * state.largest[1] if state.largest else 0)
         _stay(request).keep_prompts(sum(len(each.prompt) for each in checked))
         trail.submitted, trail.generations = time.monotonic(), frontend.submit(trail.name, checked)
-        return Submitted(trail, self._names[0], lambda: frontend.healthy, self.replies)
+        return Submitted(trail, model, lambda: frontend.healthy, self.replies)
 
     async def _encode(
         self, request: Request, validate: Callable[[Json], _Encoded]
@@ -399,43 +398,25 @@ class Api:
     async def _version(self, request: Request) -> Response:
         return JSONResponse({"version": metadata.version("disagg")})
 
-    def _card(self, request: Request, name: str) -> Json:
-        """Returns one model's entry for `/v1/models`."""
-        longest = self._frontend.max_model_len
-        card = {"id": name, "object": "model", "created": self._created}
-        card |= {"owned_by": "disagg", "max_model_len": longest}
-        if _is_anthropics(request.scope):
-            card |= {"type": "model", "display_name": name, "lifecycle": "active"}
-            card |= {"created_at": datetime.fromtimestamp(self._created, UTC).isoformat()}
-            card |= {
-                "max_input_tokens": longest,
-                "max_tokens": self._frontend.facts.longest_answer or longest,
-            }
-        return card
-
     async def _models(self, request: Request) -> Response:
-        page: Json = {"object": "list", "data": [self._card(request, name) for name in self._names]}
-        if _is_anthropics(request.scope):
-            page |= {"has_more": False, "first_id": self._names[0], "last_id": self._names[-1]}
+        page = self.models.page(anthropic=_is_anthropics(request.scope))
         return JSONResponse(page, headers=_id_headers(request.scope))
 
     async def _model(self, request: Request) -> Response:
-        self._check_model(name := request.path_params["model"])
-        return JSONResponse(self._card(request, name or self._names[0]), headers=_id_headers(request.scope))
+        card = self.models.card(request.path_params["model"], anthropic=_is_anthropics(request.scope))
+        return JSONResponse(card, headers=_id_headers(request.scope))
 
     async def _health(self, request: Request) -> Response:
-        return Response(status_code=200 if self._frontend.healthy else 503)
+        """A paused or sleeping server is healthy, so that no probe restarts it. The body needs no key."""
+        desired = self._frontend.operations.desired
+        state = {
+            "paused": desired.paused,
+            "sleep_level": desired.sleep_level,
+            "weight_version": desired.version,
+        }
+        return JSONResponse(
+            state | {"adapters": len(desired.adapters)}, 200 if self._frontend.healthy else 503
+        )
 
     async def _status(self, request: Request) -> Response:
         return JSONResponse(await self._frontend.status())
-
-    async def _drain(self, request: Request) -> Response:
-        worker = request.path_params["worker"]
-        await self._frontend.client.ask(lambda number: Drain(number, worker))
-        return JSONResponse({"id": worker, "draining": True})
-
-    async def _role(self, request: Request) -> Response:
-        role = await self._read(request, lambda fields: bodies.validate(bodies.Role, fields).role)
-        worker = request.path_params["worker"]
-        await self._frontend.client.ask(lambda number: SetRole(number, worker, role))
-        return JSONResponse({"id": worker, "role": role})

@@ -12,6 +12,7 @@ from disagg.api.chat import Chat, Turn
 from disagg.api.generation import Checked, Generation
 from disagg.api.grammars import Grammars
 from disagg.api.limits import MAX_TOKENIZED, check_logprobs
+from disagg.api.operations import Operations
 from disagg.api.pictures import Loaded, Pictures, why_no_pictures
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.hub import Checkpoint
@@ -54,7 +55,9 @@ class FrontEnd:
         self.renderer = Renderer(self.tokenizer.templates, self._needs_marks)
         self.checks = Sandbox(guard.load_service)
         self.facts = read_facts(checkpoint, end_ids(self.tokenizer))
-        self.client = client
+        self.client, self.checkpoint = client, checkpoint
+        self.operations = Operations(client, options.served_names)
+        self._first_adapters = [module.name for module in options.adapters]
         self.options, self._max_requests = options, options.max_requests
         self._seeds = random.Random(options.seed)
         self._never_pictures = cause = why_no_pictures(checkpoint, options)
@@ -80,10 +83,16 @@ class FrontEnd:
         return (cache := self.client.state.cache) is None or not cache.groups.resumes_anywhere
 
     @property
+    def awaited_adapters(self) -> list[str]:
+        """The names of `--lora-modules` that the server has yet to load."""
+        return [name for name in self._first_adapters if name not in self.client.state.desired.preloaded]
+
+    @property
     def healthy(self) -> bool:
         state = self.client.state
         serving = any(not worker.draining for worker in state.workers.values())
-        return serving and not state.starting and self.client.session.connected(time.monotonic())
+        starting = state.starting or self.awaited_adapters
+        return serving and not starting and self.client.session.connected(time.monotonic())
 
     @property
     def max_model_len(self) -> int:
@@ -193,11 +202,13 @@ class FrontEnd:
         grammar: str,
         turn: Turn | None = None,
         tenant: str = "",
+        adapter: str = "",
     ) -> Checked:
         """Validates a prompt, and returns it with its parameters resolved for the workers.
 
         `grammar` comes from `Grammars.write`. `turn` is the rendered chat, if the prompt is one. `tenant` is
-        put before the cache salt, which gives the client a prefix cache of its own.
+        put before the cache salt, which gives the client a prefix cache of its own. `adapter` is the digest
+        of the request's adapter, if it has one.
         """
         pictured = None
         if turn and turn.expansion:
@@ -241,6 +252,7 @@ class FrontEnd:
             else max(0, params.priority),
             cache_salt=tenant + params.cache_salt,
             logprobs_mode=self.options.logprobs_mode,
+            adapter=adapter,
             bad_words=[*bad_words],
             stop_token_ids=[*params.stop_token_ids, *ends],
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,

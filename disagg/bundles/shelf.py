@@ -67,11 +67,14 @@ class Shelf:
         if dropped:  # freeing a large file takes long, so another thread closes it
             threading.Thread(target=dropped.clear, name="disagg bundles", daemon=True).start()
 
-    def address(self) -> str:
-        """Returns the address from which others pull this shelf's bundles. The first call starts serving."""
+    def address(self, host: str | None = None) -> str:
+        """Returns the address from which others pull this shelf's bundles.
+
+        The first call starts serving, on `host` if that is given.
+        """
         with self._lock:
             if not self._server:
-                host = self._host or net.address_towards(self._router)
+                host = host or self._host or net.address_towards(self._router)
                 answer = functools.partial(pulling.answer, self._held)
                 self._server = net.Responder(host, self._key, pulling.PURPOSE, answer, self._advertise)
             return self._server.address

@@ -43,7 +43,8 @@ AdminKey = Annotated[
     str | None,
     typer.Option(
         envvar="DISAGG_ADMIN_KEY",
-        help="The admin key. If it is set, only this key may drain workers or change their roles.",
+        help="The admin key. If it is set, only this key may drain workers or change their roles. "
+        "It also turns on the routes that load adapters, and the routes for trainers need it.",
     ),
 ]
 
@@ -57,6 +58,8 @@ _TITLES = {
     "limit_mm_per_prompt": "Images",
     "allowed_origins": "Browsers and TLS",
     "otlp_traces_endpoint": "Server",
+    "lora_modules": "Adapters and training",
+    "control": "Server",
     "transport": "Engine",
     "max_model_len": "Engine: memory and steps",
 }

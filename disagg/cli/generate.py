@@ -14,6 +14,7 @@ import typer
 from disagg.cli.flags import DECODE_TP, PREFILL_TP, Given, Model, Revision, given, with_flags
 from disagg.cli.prompts import Line, read_prompts
 from disagg.errors import DisaggError, InvalidRequestError
+from disagg.offline.adapters import LoRARequest
 from disagg.offline.llm import LLM
 from disagg.offline.outputs import Output
 from disagg.protocol.sampling_params import SamplingParams
@@ -39,6 +40,12 @@ def command(
         typer.Option(
             help="An image's file or URL, which is shown before each prompt. Repeat the flag for several. "
             "It implies --chat."
+        ),
+    ] = None,
+    lora: Annotated[
+        str | None,
+        typer.Option(
+            help="Answer with this LoRA adapter: a folder in PEFT's format, or a Hugging Face name."
         ),
     ] = None,
     max_tokens: Annotated[
@@ -91,6 +98,9 @@ def command(
         if image and not isinstance(line.prompt, str):
             raise DisaggError(f"{where}: --image needs a prompt of text, not token ids")
     sources = [_image_source(each) for each in image or ()]
+    adapter = None if lora is None else LoRARequest("--lora", 1, lora)
+    if adapter:
+        engine = {"enable_lora": True, "max_loras": 1} | engine
     with LLM(
         model,
         prefill,
@@ -107,7 +117,9 @@ def command(
             requests: list[Any] = [_with_images(line, sources) for line in named.values()]
         else:
             requests = [_prepare(llm, where, line, chat) for where, line in named.items()]
-        answer = partial(llm.chat if sources else llm.generate, *zip(*requests, strict=True))
+        answer = partial(
+            llm.chat if sources else llm.generate, *zip(*requests, strict=True), lora_request=adapter
+        )
         if len(requests) == 1 and not as_json:
             outputs = answer(on_text=lambda _, text: print(text, end="", flush=True))
             print(flush=True)

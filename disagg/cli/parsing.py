@@ -21,7 +21,9 @@ from disagg.text_files import read_text
 
 _EXPERTS_ON, _EXPERTS_OFF = "--enable-expert-parallel", "--no-enable-expert-parallel"
 # These options take all the words up to the next flag.
-_LISTS = "api_key served_model_name allowed_media_domains cuda_graph_sizes cudagraph_capture_sizes"
+_LISTS = """
+    api_key served_model_name allowed_media_domains lora_modules cuda_graph_sizes cudagraph_capture_sizes
+"""
 
 
 class Command(TyperCommand):

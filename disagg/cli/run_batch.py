@@ -11,6 +11,7 @@ import xxhash
 
 from disagg.api.app import Api
 from disagg.api.batch import Json, answer_all
+from disagg.bundles import Shelf
 from disagg.checkpoint import hub
 from disagg.checkpoint.identity import hash_weights
 from disagg.checkpoint.overrides import read_generation_config
@@ -105,6 +106,9 @@ def _origin(checkpoint: hub.Checkpoint, options: Given) -> list[object]:
     flags = {name: options[name] for name in options.keys() & _ANSWER_FLAGS}
     if "chat_template" in flags:
         flags["chat_template"] = read_template(flags["chat_template"])
+    if modules := ServerOptions(lora_modules=options.get("lora_modules")).adapters:
+        with contextlib.closing(Shelf("", b"")) as shelf:
+            flags["lora_modules"] = {each.name: shelf.stage_adapter(each.path).digest for each in modules}
     folder, is_dummy = checkpoint.folder, flags.get("load_format") == "dummy"
     if options.keys() & {"generation_config", "override_generation_config"}:
         flags["generation_config"] = read_generation_config(folder, checkpoint.files)

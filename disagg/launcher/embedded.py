@@ -34,7 +34,7 @@ T = TypeVar("T")
 # The server's options that have a meaning without HTTP.
 SETTINGS = (
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
-    *("seed", "served_model_name", "policy", "logprobs_mode", "max_logprobs"),
+    *("seed", "served_model_name", "policy", "lora_modules", "logprobs_mode", "max_logprobs"),
     *("limit_mm_per_prompt", "max_image_bytes", "max_image_pixels", "mm_processor_cache_gb"),
     *("allowed_media_domains", "allowed_local_media_path"),
 )
@@ -79,6 +79,7 @@ class Embedded:
         )
         if unknown := options.keys() - {each.name for each in dataclasses.fields(EngineOptions)}:
             raise TypeError(f"there is no option {min(unknown)!r}")
+        options.setdefault("enable_lora", bool(settings.adapters))
         store.check([engine := EngineOptions(**options)])
         hardware, groups = (
             Hardware.detect(),
@@ -129,7 +130,11 @@ class Embedded:
         self._closing.callback(client.close)
         self.frontend = FrontEnd(self.checkpoint, client, settings)
         self._closing.callback(self.frontend.close)
-        await self.supervisor.start()
+        operations = self.frontend.operations
+        with operations.staging():
+            adapters = await operations.stage_modules(settings.adapters)
+            await self.supervisor.start()
+            await operations.load_modules(adapters)
         if store.store_dir:
             self._closing.push_async_callback(wait_until_saved, client)
 

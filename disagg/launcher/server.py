@@ -10,9 +10,11 @@ from functools import partial
 import msgspec
 
 from disagg import net, process
+from disagg.api.operations import Operations
 from disagg.checkpoint import hub
 from disagg.checkpoint.facts import read_facts
 from disagg.checkpoint.identity import identify
+from disagg.errors import DisaggError
 from disagg.launcher.backends import Launch
 from disagg.launcher.local import start_local
 from disagg.launcher.members import FrontEndMember, RouterMember, StoreMember, WorkerMember, wait_until_saved
@@ -66,6 +68,9 @@ class Server:
         keys: ApiKeys,
         advertise: str | None,
     ) -> None:
+        if options.training_flag and not keys.admin:
+            problem = "turns on routes that can stop the server or change its weights"
+            raise DisaggError(f"{options.training_flag} {problem}, so it needs --admin-key")
         self._resolve = partial(hub.resolve, model, revision, files)
         self._key, self._keys, self._advertise = key, keys, advertise
         own = msgspec.convert(options, FrontEndOptions, from_attributes=True)
@@ -155,12 +160,29 @@ class Server:
         ready: Callable[[ServerState], None],
     ) -> None:
         """Serves until SIGTERM or SIGINT, then lets accepted requests finish. A second signal ends them."""
-        client = RouterClient(spec.router, spec.key, Attach("", None))
+        client = RouterClient(spec.router, spec.key, Attach("", None), advertise=spec.advertise)
+        operations = Operations(client, spec.options.served_names)
         frontends = [
             FrontEndMember(client, spec, self._socket, n) for n in range(spec.options.api_server_count)
         ]
         supervisor = Supervisor([*others(client), *frontends])
-        starting, signals = asyncio.create_task(supervisor.start()), asyncio.Queue[int]()
+
+        async def start() -> None:
+            with operations.staging():
+                adapters = await operations.stage_modules(spec.options.adapters)
+                await supervisor.start()
+                # The adapters wait for a worker, and whoever starts the first one needs the router's address.
+                if early := not client.state.workers:
+                    started()
+                await operations.load_modules(adapters)
+            if not early:
+                started()
+
+        def started() -> None:
+            serving.set()
+            ready(client.state)
+
+        starting, signals, serving = asyncio.create_task(start()), asyncio.Queue[int](), asyncio.Event()
 
         def on_signal(number: int) -> None:
             supervisor.closing = True
@@ -172,7 +194,7 @@ class Server:
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await starting
-                ready(client.state)
+            if serving.is_set():
                 first = asyncio.create_task(signals.get())
                 await process.first_of(first, client.ended)
                 if not first.done():

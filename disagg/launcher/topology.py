@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from disagg.errors import DisaggError
 from disagg.launcher.plan import Group
 from disagg.protocol.peers import Role
+from disagg.settings import lora_modules
 from disagg.settings.options import EngineOptions, FileOptions, ServerOptions, StoreOptions
 from disagg.text_files import read_text
 
@@ -64,6 +65,8 @@ def read_topology(path: Path) -> Document:
         for key in keys:
             if document.get(name, {}).get(key, "").startswith("."):
                 document[name][key] = str(path.resolve().parent / document[name][key])
+    if modules := document.get("server", {}).get("lora_modules"):
+        document["server"]["lora_modules"] = lora_modules.anchored(modules, path.resolve().parent)
     for table in (document.get(name, {}) for name in ("engine", "prefill", "decode")):
         EngineOptions.anchor_paths(table, path.resolve().parent)
     return document
@@ -84,14 +87,15 @@ def resolve(file: Document, flags: Document) -> Topology:
         raise DisaggError(f"revision must be a branch, a tag or a commit in quotes, not {revision!r}")
     if backend not in get_args(Backend):
         raise DisaggError(f"backend must be one of {', '.join(get_args(Backend))}, not {backend!r}")
+    server = ServerOptions(**file.get("server", {}) | flags.get("server", {}))
     groups = []
     for role in get_args(Role):
         values = {
             k: v for side in (file, flags) for name in ("engine", role) for k, v in side.get(name, {}).items()
         }
+        values.setdefault("enable_lora", bool(server.adapters))
         count, tp = values.pop("workers", 1), values.pop("tp", 1)
         groups.append(Group(role, count, tp, EngineOptions(**values)))
-    server = ServerOptions(**file.get("server", {}) | flags.get("server", {}))
     store = StoreOptions(**file.get("store", {}) | flags.get("store", {}))
     store.check([group.options for group in groups])
     chose = bool(file.get("prefill") or flags.get("prefill") or server.policy == "strict")

@@ -62,12 +62,8 @@ def _attachments(media: Any) -> list[Attachment]:
     return [Attachment(each, field="prompt") for each in listed]
 
 
-def read_tokenization(
-    given: Mapping[str, Any] | None, lora_request: object, *, default: bool
-) -> tuple[bool, dict[str, Any]]:
+def read_tokenization(given: Mapping[str, Any] | None, *, default: bool) -> tuple[bool, dict[str, Any]]:
     """Returns whether to add special tokens, and the sampling parameters that truncate a prompt."""
-    if lora_request is not None:
-        raise InvalidRequestError("there are no adapters: merge them into the weights", "lora_request")
     cut = dict(given or {})
     special = bool(cut.pop("add_special_tokens", default))
     if cut.pop("truncation", False):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from os import PathLike, fspath
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from disagg.api.chat import Chat, Turn
 from disagg.api.chat_parts import Attachment
@@ -17,9 +17,11 @@ from disagg.api.openai.bodies import validate
 from disagg.api.pictures import Loaded, as_notes
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.launcher.embedded import Embedded
+from disagg.offline.adapters import LoRARequest
 from disagg.offline.arguments import for_each_prompt, plain, prompt_list, read_prompt, read_tokenization
 from disagg.offline.outputs import Completion, Output, TokenLogprobs, UnfinishedError
 from disagg.progress import progress_bar
+from disagg.protocol.desired import PauseMode
 from disagg.protocol.images import PicturedPrompt
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.settings import vllm_options
@@ -31,6 +33,7 @@ from disagg.text.template import Message, read_template
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 512
@@ -80,7 +83,8 @@ class LLM:
         options |= {"prefill_tp": prefill_tp, "decode_tp": decode_tp}
         self._server = Embedded(fspath(model), revision, prefill=prefill, policy=policy, **options)
         self._frontend, self._names = self._server.frontend, itertools.count()
-        self.tokenizer = self._frontend.tokenizer
+        self.tokenizer, self._operations = self._frontend.tokenizer, self._frontend.operations
+        self._loaded: dict[str, LoRARequest] = {}  # the request that each name was last loaded for
 
     def generate(
         self,
@@ -90,7 +94,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: object = True,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Priority = None,
         on_text: Callable[[int, str], None] | None = None,
         on_output: Callable[[int, Output], None] | None = None,
@@ -102,12 +106,13 @@ class LLM:
         finished.
 
         `priority` is one value for all prompts or one for each, and overrides that of the sampling
-        parameters. The lowest is served first.
+        parameters. The lowest is served first. `lora_request` is one adapter for all, or a list with an
+        adapter or None for each.
 
         `on_text` gets a prompt's index and the new text of its first sample. `on_output` gets the index and
         the finished output. Both run on the calling thread.
         """
-        special, cut = read_tokenization(tokenization_kwargs, lora_request, default=True)
+        special, cut = read_tokenization(tokenization_kwargs, default=True)
 
         def check(prompt: Any, own: SamplingParams) -> _Request:
             given, attachments, kwargs, changes = read_prompt(prompt)
@@ -120,7 +125,7 @@ class LLM:
             return _Request(checked, given if isinstance(given, str) else None)
 
         params = sampling_params or params or SamplingParams()
-        requests = self._checked(prompt_list(prompts), params, priority, check)
+        requests = self._checked(prompt_list(prompts), params, priority, lora_request, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def chat(
@@ -133,7 +138,7 @@ class LLM:
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Priority = None,
         on_text: Callable[[int, str], None] | None = None,
         on_output: Callable[[int, Output], None] | None = None,
@@ -145,7 +150,7 @@ class LLM:
         `tools`, `tool_choice` and `chat_template_kwargs`.
         """
         frontend, given = self._frontend, {name: value for name, value in fields.items() if value is not None}
-        special, cut = read_tokenization(tokenization_kwargs, lora_request, default=False)
+        special, cut = read_tokenization(tokenization_kwargs, default=False)
         tokenizer = (
             self.tokenizer.with_template(read_template(chat_template)) if chat_template else self.tokenizer
         )
@@ -164,7 +169,7 @@ class LLM:
 
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
         params = sampling_params or params or SamplingParams(max_tokens=None)
-        requests = self._checked(listed, params, priority, check)
+        requests = self._checked(listed, params, priority, lora_request, check)
         return self._answer(requests, bool(use_tqdm), on_text, on_output)
 
     def _load(self, attachments: list[Attachment], kwargs: dict[str, Any]) -> list[Loaded]:
@@ -182,7 +187,7 @@ class LLM:
         if room > 0:
             max_tokens = params.max_tokens and min(params.max_tokens, room)
             params = params.clone(max_tokens=max_tokens, min_tokens=min(params.min_tokens, room))
-        return self._frontend.check(prompt, params, self._grammar(params, turn), turn)
+        return self._frontend.check(prompt, params, self._grammar(params, turn), turn, adapter=params.adapter)
 
     def _grammar(self, params: SamplingParams, turn: Turn | None = None) -> str:
         form = turn.form if turn else AnswerForm()
@@ -193,11 +198,13 @@ class LLM:
         prompts: Sequence[T],
         params: SamplingParams | Sequence[SamplingParams],
         priority: Priority,
+        lora_request: Adapters,
         check: Callable[[T, SamplingParams], _Request],
     ) -> list[_Request]:
         """Returns a request for each prompt, made by `check`. Among several, an error names its prompt."""
         each_params = for_each_prompt(params, len(prompts), "SamplingParams")
         priorities = for_each_prompt(plain(priority), len(prompts), "priorities")
+        adapters = self._digests(for_each_prompt(lora_request, len(prompts), "LoRARequests"))
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each_params, strict=True)):
             try:
@@ -205,11 +212,28 @@ class LLM:
                     raise InvalidRequestError(f"it needs disagg's SamplingParams, not a {type(own)}")
                 if priorities[index] is not None:
                     own = own.clone(priority=plain(priorities[index]))
+                if own.adapter != adapters[index]:
+                    own = own.clone(adapter=adapters[index])
                 requests.append(check(prompt, own))
             except InvalidRequestError as error:
                 where = f"prompt {index + 1}: " if len(prompts) > 1 else ""
                 raise type(error)(f"{where}{error}", error.field) from None
         return requests
+
+    def _digests(self, requests: Sequence[LoRARequest | None]) -> list[str]:
+        """Loads the adapters that are not loaded yet, and returns the digest of each, or "" for a None."""
+        named: dict[str, LoRARequest] = {}
+        for request in (each for each in requests if each is not None):
+            if not isinstance(request, LoRARequest):
+                raise InvalidRequestError(f"lora_request needs disagg's LoRARequest, not a {type(request)}")
+            if named.setdefault(request.name, request).path != request.path:
+                raise InvalidRequestError(f"two adapters are named {request.name}", "lora_request")
+        for name, request in named.items():
+            if request.load_inplace or self._loaded.get(name) != request:
+                self._server.run(self._operations.load_adapter(name, request.path, replace=True))
+                self._loaded[name] = request
+        digests = {each.name: each.bundle.digest for each in self._operations.desired.adapters}
+        return [digests[request.name] if request else "" for request in requests]
 
     def _answer(
         self,
@@ -219,6 +243,8 @@ class LLM:
         on_output: Callable[[int, Output], None] | None,
     ) -> list[Output]:
         """Runs the requests on the front end's thread, and their callbacks on the calling thread."""
+        if self._operations.sleeping:
+            raise DisaggError("this LLM is asleep: call wake_up first")
         calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
         def later(callback: Callable[[int, T], None] | None) -> Callable[[int, T], None]:
@@ -332,6 +358,45 @@ class LLM:
     def status(self) -> dict[str, Any]:
         """Returns the workers and counters, as a server does at /status."""
         return self._server.run(self._frontend.status())
+
+    def unload_lora(self, name: str) -> None:
+        """Frees the memory of the adapter with this name. A later `LoRARequest` loads it again."""
+        self._loaded.pop(name, None)
+        self._server.run(self._operations.unload_adapter(name))
+
+    def update_weights_from_disk(self, folder: str | PathLike[str], weight_version: str | None = None) -> str:
+        """Replaces the weights with the tensors in `folder`, which may be only some, and returns the version.
+
+        Every worker gets them, or none does.
+        """
+        served = self._server.checkpoint
+        return self._server.run(self._operations.update_from_folder(fspath(folder), weight_version, served))
+
+    def get_weight_version(self) -> str:
+        return self._operations.desired.version
+
+    def update_weight_version(self, new_version: str) -> None:
+        """Renames the current weights."""
+        self._server.run(self._operations.rename_weights(new_version))
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Forgets every cached prefix, and returns whether that was done. A store is always included."""
+        return self._server.run(self._operations.reset_caches(running=bool(reset_running_requests)))
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Frees the workers' caches, and at level 2 their weights too, until `wake_up`."""
+        if type(level) is not int or not 0 <= level <= 2:
+            raise InvalidRequestError(f"level must be 0, 1 or 2, not {level!r}", "level")
+        if mode not in get_args(PauseMode):
+            raise InvalidRequestError(f"mode must be abort, wait or keep, not {mode!r}", "mode")
+        self._server.run(self._operations.sleep(level, mode))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Ends a sleep, unless `tags` are given and lack "kv_cache". Returns whether the LLM is awake."""
+        return self._server.run(self._operations.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._operations.sleeping
 
     def close(self) -> None:
         """Stops the router and the workers. A second call does nothing."""

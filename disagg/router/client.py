@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from disagg import net
+from disagg.bundles import Shelf
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.protocol import frontend as f
 from disagg.protocol.link import HEARTBEAT
@@ -37,7 +38,7 @@ class RouterClient:
         self._address, self._key, self._kind, self._advertise = address, key, kind, advertise
         self._pixel_server: PixelServer | None = None
         self._control = ""  # the router's address for which the pixel server was opened
-        wait = max(wait, _MIN_WAIT)
+        self._wait = wait = max(wait, _MIN_WAIT)
         self.session = ClientSession(hello, wait, random.Random(), time.monotonic(), self._pixel_source)
         self._loop = asyncio.get_running_loop()
         # Resolves to the reason why the client can no longer be used.
@@ -46,6 +47,8 @@ class RouterClient:
         self._answers: dict[int, asyncio.Future[f.Answer]] = {}
         # Calls to make once all the messages that have arrived are taken, so that tokens can share a write.
         self.after_receiving: list[Callable[[], None]] = []
+        self.on_state: Callable[[], None] = lambda: None  # called whenever `state` has been replaced
+        self._seen_state = self.state
         self._awake = False
         self._loop.add_reader(self._dealer.socket.fileno(), self._pump)
         self._timer = self._loop.call_later(0, self._tick)
@@ -64,13 +67,21 @@ class RouterClient:
             self._dealer.close()
             self._close_pixel_server()
 
+    def new_shelf(self) -> Shelf:
+        return Shelf(self._address, self._key, self._advertise)
+
+    @property
+    def listening_host(self) -> str:
+        """The host on which this process must listen, so that the router's workers can reach it."""
+        return listening_host(self._address, self.state.control)
+
     def _pixel_source(self) -> str:
         """Returns the address at which workers pull pixels. Its socket is opened for the first image."""
         if self._control != self.state.control:  # a new router may have workers on other hosts
             self._close_pixel_server()
         if not self._pixel_server:
             self._control = self.state.control
-            host = listening_host(self._address, self._control)
+            host = self.listening_host
             self._pixel_server = PixelServer(host, self._key, self.session.pixels, self._advertise)
         return self._pixel_server.address
 
@@ -79,7 +90,9 @@ class RouterClient:
             self._pixel_server.close()
             self._pixel_server = None
 
-    async def ask(self, question: Callable[[int], f.Question]) -> Any:
+    async def ask(
+        self, question: Callable[[int], f.Question], seconds: float | None = _ANSWER_SECONDS
+    ) -> Any:
         """Sends the router a question, and returns the answer's value.
 
         `question` builds the message from an id. If the router restarts meanwhile, the question is sent
@@ -90,7 +103,7 @@ class RouterClient:
         future = self._answers[number] = self._loop.create_future()
         self.wake()
         try:
-            answer = await asyncio.wait_for(future, _ANSWER_SECONDS)
+            answer = await asyncio.wait_for(future, seconds)
         except TimeoutError:
             raise UnavailableError("the router does not answer") from None
         finally:
@@ -99,6 +112,21 @@ class RouterClient:
         if answer.refusal:
             raise InvalidRequestError(answer.refusal)
         return answer.value
+
+    async def ask_patiently(self, question: Callable[[int], f.Question]) -> Any:
+        """Asks like `ask`, but waits for as long as there is a router. A change may take minutes."""
+        asking, absent = asyncio.create_task(self.ask(question, None)), 0.0
+        try:
+            while not asking.done():
+                if self.ended.done():
+                    raise UnavailableError(str(self.ended.result()))
+                absent = 0.0 if self.session.connected(time.monotonic()) else absent + HEARTBEAT
+                if absent > self._wait:
+                    raise UnavailableError(f"there has been no router for {self._wait:g} s")
+                await asyncio.wait([asking], timeout=HEARTBEAT)
+            return asking.result()
+        finally:
+            asking.cancel()
 
     async def ask_if_present(self, question: Callable[[int], f.Question]) -> Any:
         """Asks like `ask`, but returns None as soon as the router is known to be down or frozen."""
@@ -157,3 +185,6 @@ class RouterClient:
         session.answers.clear()
         for frame in session.frames(now):
             self._dealer.send(frame)
+        if self._seen_state is not session.state:
+            self._seen_state = session.state
+            self.on_state()

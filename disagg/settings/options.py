@@ -4,6 +4,7 @@ Each `Annotated` field is a flag, with its bounds and its help text, and a key o
 of `EngineOptions` are arguments of `LLM` too.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from disagg.settings.conversions import (
     as_speculation,
     check_fields,
 )
+from disagg.settings.lora_modules import LoraModule, as_entries, read_modules
 
 Transport = Literal["auto", "shm", "tcp", "ucx", "nccl", "gloo", "loopback"]
 Policy = Literal["adaptive", "strict"]
@@ -364,7 +366,8 @@ class FrontEndOptions:
     otlp_traces_endpoint: Annotated[str | None, "Send OpenTelemetry traces to this OTLP endpoint."] = None
     lora_modules: Annotated[
         _Strings | None,
-        "The LoRA adapters to load at the start, each as NAME=PATH. A request's model field names one.",
+        "The LoRA adapters to load at the start, each as NAME=PATH. A request's model field names one. "
+        "Workers that the same command starts get --enable-lora.",
     ] = None
     weight_transfer_config: Annotated[
         str | None,
@@ -380,10 +383,17 @@ class FrontEndOptions:
         as_json_text(self, "default_chat_template_kwargs")
         as_lists(self, "served_model_name", "allowed_origins", "allowed_methods", "allowed_headers")
         as_json_text(self, "limit_mm_per_prompt")
-        as_lists(self, "allowed_media_domains", "lora_modules")
+        as_lists(self, "allowed_media_domains")
+        object.__setattr__(self, "lora_modules", as_entries(self.lora_modules))
         as_json_text(self, "weight_transfer_config")
         as_paths(self, "allowed_local_media_path")
         check_fields(self)
+        read_modules(self.lora_modules or (), self.served_names)
+        if self.weight_transfer_config and self.weight_transfer_backend not in ("nccl", "gloo"):
+            problem = f"backend must be nccl or gloo, not {self.weight_transfer_backend!r}"
+            raise DisaggError(f"weight_transfer_config: {problem}")
+        if unknown := msgspec.json.decode(self.weight_transfer_config or "{}").keys() - {"backend"}:
+            raise DisaggError(f"weight_transfer_config takes only a backend, not {min(unknown)!r}")
         if type(self.max_images) is not int or self.max_images < 0:
             raise DisaggError(f"limit_mm_per_prompt: image must be a count, not {self.max_images!r}")
         if wrong := [host for host in self.allowed_media_domains or () if not _HOST.fullmatch(host)]:
@@ -399,6 +409,27 @@ class FrontEndOptions:
         limit = msgspec.json.decode(self.limit_mm_per_prompt or "{}").get("image", _MAX_IMAGES)
         count: int = limit.get("count", _MAX_IMAGES) if isinstance(limit, dict) else limit
         return count
+
+    @property
+    def adapters(self) -> list[LoraModule]:
+        """The adapters to load at the start."""
+        return read_modules(self.lora_modules or ())
+
+    @property
+    def weight_transfer_backend(self) -> str:
+        """The library over which a trainer broadcasts weights, or "" if the routes for weights are off."""
+        config = self.weight_transfer_config
+        return msgspec.json.decode(config).get("backend", "nccl") if config else ""
+
+    @property
+    def training_flag(self) -> str:
+        """The first setting that turns on routes for trainers, such as /pause, or "" if none does."""
+        flags = {
+            "--weight-transfer-config": self.weight_transfer_config,
+            "--enable-sleep-mode": self.enable_sleep_mode,
+            "VLLM_SERVER_DEV_MODE=1": os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
+        }
+        return next((flag for flag, given in flags.items() if given), "")
 
     @property
     def served_names(self) -> list[str]:

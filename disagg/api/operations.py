@@ -1,0 +1,249 @@
+"""What an operator can do to a running server: load adapters, replace the weights, pause, and sleep."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
+
+from disagg.checkpoint.hub import Checkpoint
+from disagg.errors import DisaggError, InvalidRequestError
+from disagg.protocol import frontend as f
+from disagg.protocol.desired import Adapter, Bundle, DesiredState, PauseMode
+from disagg.router.client import RouterClient
+from disagg.settings.lora_modules import LoraModule, check_adapter_name
+
+T = TypeVar("T")
+
+_WAKE_TAGS = ("weights", "kv_cache", "scheduling")  # the parts that vLLM wakes separately
+_MAX_VERSION = 256
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 30.0  # seconds until a bundle that could not be obtained is tried again
+
+log = logging.getLogger(__name__)
+
+
+class Operations:
+    """Changes the server's `DesiredState`, and holds that state's bundles, whichever process staged them.
+
+    HTTP, `LLM` and the supervisor share this class. Make and use it on the client's event loop; it ends with
+    the client. A change that has begun runs to its end, even if its caller is cancelled.
+    """
+
+    def __init__(self, client: RouterClient, served_names: Sequence[str]) -> None:
+        self._client, self.shelf, self._served_names = client, client.new_shelf(), served_names
+        self._stagings = 0  # how many changes have a bundle on the shelf that the state may not name yet
+        self._updating = asyncio.Lock()
+        self._news = asyncio.Event()
+        client.on_state = self._news.set
+        self._holding = asyncio.create_task(self._hold())
+        self._tasks: set[asyncio.Task[Any]] = set()  # the event loop keeps only weak references
+        client.ended.add_done_callback(lambda _: self._close())
+
+    @property
+    def desired(self) -> DesiredState:
+        return self._client.state.desired
+
+    def _close(self) -> None:
+        self._holding.cancel()
+        self.shelf.close()
+
+    # Adapters.
+
+    def adapter(self, name: str) -> Adapter | None:
+        return next((each for each in self.desired.adapters if each.name == name), None)
+
+    async def load_adapter(self, name: str, path: str, *, replace: bool = False) -> Adapter:
+        """Loads the adapter at `path`, and returns it once every worker can use it."""
+        check_adapter_name(name, self._served_names)
+        if self._client.state.workers and not self._client.state.adapter_slots:
+            raise InvalidRequestError("the workers have no room for adapters: start them with --enable-lora")
+        if not replace and self.adapter(name):
+            problem = f"an adapter named {name} has already been loaded; set load_inplace to replace it"
+            raise InvalidRequestError(problem, "lora_name")
+
+        async def load() -> Adapter:
+            with self.staging():
+                adapter = await self._stage_adapter(name, path)
+                await self._load(adapter, replace=replace)
+                return adapter
+
+        return await self._finish(load())
+
+    async def stage_modules(self, modules: Sequence[LoraModule]) -> list[Adapter]:
+        """Reads the adapters of `--lora-modules`. Stay within `staging` until `load_modules` has ended."""
+        for module in modules:
+            check_adapter_name(module.name, self._served_names)
+        return [await self._stage_adapter(module.name, module.path) for module in modules]
+
+    async def load_modules(self, adapters: Sequence[Adapter]) -> None:
+        """Loads what `stage_modules` returned, once there is a worker to check it against the model."""
+        while adapters and not self._client.state.workers:
+            await asyncio.sleep(_FIRST_RETRY)
+        for adapter in adapters:
+            await self._load(adapter, at_start=True)
+
+    async def _stage_adapter(self, name: str, path: str) -> Adapter:
+        with _blaming(f"the adapter {name} cannot be loaded", "lora_path"):
+            if not path:
+                raise DisaggError("its path is empty")
+            return Adapter(name, await asyncio.to_thread(self.shelf.stage_adapter, path), path)
+
+    async def _load(self, adapter: Adapter, *, replace: bool = False, at_start: bool = False) -> None:
+        source = self._source()
+        await self._change(lambda number: f.LoadAdapter(number, adapter, source, replace, at_start))
+        log.info("loaded the adapter %r from %r", adapter.name, adapter.path)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._change(lambda number: f.UnloadAdapter(number, name))
+        log.info("unloaded the adapter %r", name)
+
+    # Weights.
+
+    async def update_from_folder(self, folder: str, version: str | None, served: Checkpoint) -> str:
+        """Replaces the weights of `served` with the tensors in `folder`, and returns the new version."""
+
+        async def stage(over: Bundle | None) -> Bundle:
+            with _blaming("the weights cannot be read", "model_path"):
+                if not folder:
+                    raise DisaggError("their path is empty")
+                return await asyncio.to_thread(self.shelf.stage_weights, folder, over)
+
+        return await self.update_weights(stage, version)
+
+    async def update_weights(
+        self, stage: Callable[[Bundle | None], Awaitable[Bundle]], version: str | None
+    ) -> str:
+        """Replaces the weights, and returns the new version once every worker has them.
+
+        `stage` puts the new bundle on the shelf, given the bundle of the earlier updates to merge it over.
+        """
+        _check_version(version)
+
+        async def update() -> str:
+            if over := self.desired.weights:
+                await asyncio.to_thread(self.shelf.obtain, over, self._client.state.sources)
+            bundle, source = await stage(over), self._source()
+            named: str = await self._change(
+                lambda number: f.SetWeights(number, bundle, over, version, source)
+            )
+            log.info("the weights are now at version %r", named)
+            return named
+
+        async def in_turn() -> str:
+            async with self._updating:
+                with self.staging():
+                    return await update()
+
+        return await self._finish(in_turn())
+
+    async def rename_weights(self, version: str) -> None:
+        _check_version(version)
+        await self._change(lambda number: f.SetWeights(number, None, self.desired.weights, version, ""))
+
+    # Pauses, sleep and caches.
+
+    async def pause(self, mode: PauseMode, *, clear_cache: bool) -> None:
+        await self._change(lambda number: f.Pause(number, mode, clear_cache))
+
+    async def resume(self) -> None:
+        await self._change(f.Resume)
+
+    async def sleep(self, level: int, mode: PauseMode) -> None:
+        """Frees the workers' memory. As in vLLM, level 0 frees none, and only pauses."""
+        if level:
+            await self._change(lambda number: f.Sleep(number, level, mode))
+        else:
+            await self.pause(mode, clear_cache=False)
+
+    @property
+    def sleeping(self) -> bool:
+        """Whether the server sleeps at any level. As in vLLM, a pause counts as level 0."""
+        return bool(self.desired.sleep_level or self.desired.paused)
+
+    async def wake_up(self, tags: Sequence[str] | None) -> bool:
+        """Ends a sleep and any pause, and returns whether the server is then awake.
+
+        Trainers wake only "weights" in order to update them, and "kv_cache" once they have freed their own
+        memory. Sleeping workers accept new weights, so the first does nothing, and the second wakes all.
+        """
+        if unknown := [tag for tag in tags or () if tag not in _WAKE_TAGS]:
+            raise InvalidRequestError(
+                f"tags must be among {', '.join(_WAKE_TAGS)}, not {unknown[0]!r}", "tags"
+            )
+        if tags and "kv_cache" not in tags and self.desired.sleep_level:
+            return False
+
+        async def wake() -> None:
+            await self._change(f.WakeUp)
+            if self.desired.paused:
+                await self.resume()
+
+        await self._finish(wake())
+        return True
+
+    async def reset_caches(self, *, running: bool) -> bool:
+        """Makes every cached prefix and image unusable, and returns whether that was done."""
+        return bool(await self._change(lambda number: f.ResetCaches(number, running)))
+
+    async def abort_requests(self, names: list[str] | None) -> int:
+        """Ends the named requests, or all, and returns how many there were."""
+        return int(await self._client.ask(lambda number: f.AbortRequests(number, names)))
+
+    async def _change(self, question: Callable[[int], f.Change]) -> Any:
+        return await self._finish(self._client.ask_patiently(question))
+
+    async def _finish(self, work: Coroutine[Any, Any, T]) -> T:
+        """Returns the result of `work`, which goes on if the caller is cancelled."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    # The shelf.
+
+    def _source(self) -> str:
+        return self.shelf.address(self._client.listening_host)
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[None]:
+        """Keeps every bundle on the shelf, so that a new one lasts until the router has answered."""
+        self._stagings += 1
+        try:
+            yield
+        finally:
+            self._stagings -= 1
+            self._news.set()
+
+    async def _hold(self) -> None:
+        """Obtains each new state's bundles, and drops the others. So a bundle outlives any one process."""
+        delay = _FIRST_RETRY
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            try:
+                for bundle in self.desired.bundles:
+                    await asyncio.to_thread(self.shelf.obtain, bundle, self._client.state.sources)
+                delay = _FIRST_RETRY
+            except DisaggError as error:
+                if not self._news.is_set():  # otherwise the bundle may just have left the state
+                    log.warning("cannot keep a copy of an adapter or of the weights: %s", error)
+                    asyncio.get_running_loop().call_later(delay, self._news.set)
+                    delay = min(2 * delay, _LONGEST_RETRY)
+            if not self._stagings:
+                self.shelf.keep_only(self.desired.bundles)
+
+
+def _check_version(version: str | None) -> None:
+    if version is not None and not (0 < len(version) <= _MAX_VERSION and version.isprintable()):
+        raise InvalidRequestError(
+            f"a version needs 1 to {_MAX_VERSION} printable characters", "weight_version"
+        )
+
+
+@contextlib.contextmanager
+def _blaming(what: str, field: str) -> Iterator[None]:
+    """Turns a failure to read the operator's files into an error about the request's `field`."""
+    try:
+        yield
+    except DisaggError as error:
+        raise InvalidRequestError(f"{what}: {error}", field) from None
