@@ -67,7 +67,8 @@ _IGNORED_SWITCHES = """
     enable_auto_tool_choice enable_chunked_prefill enable_dbo enable_ep_weight_filter enable_eplb
     enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
     enable_mamba_cache_stochastic_rounding enable_mfu_metrics enable_prompt_tokens_details
-    enable_request_id_headers enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
+    enable_mixed_moe_lora_format fully_sharded_loras
+    enable_request_id_headers enable_scale_out enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
     log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
     use_tqdm_on_load
 """
@@ -84,7 +85,7 @@ _IGNORED = """
     model_loader_extra_config moe_backend optimization_level performance_mode prefix_caching_hash_algo
     reasoning_parser_plugin renderer_num_workers safetensors_load_strategy sse_keep_alive_interval
     data_parallel_address data_parallel_rpc_port data_parallel_size_local
-    expert_placement_strategy master_addr master_port max_cpu_loras
+    expert_placement_strategy master_addr master_port max_cpu_loras lora_dtype
     stream_interval swap_space tool_parser_plugin uvicorn_log_level video_pruning_rate
 """
 _ONE_HOST = "a worker's ranks share one host and divide each layer; more hosts join as more workers"
@@ -98,6 +99,7 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "distributed_executor_backend": ("mp ray uni", "a worker starts its own ranks, so run one process"),
     "enable_force_include_usage": ("False", "a stream has its usage if stream_options asks for it"),
     "enable_prompt_embeds": ("False", "prompts are text or token ids"),
+    "enable_return_routed_experts": ("False", "replies do not name the experts that a token used"),
     "exclude_tools_when_tool_choice_none": ("False", "a prompt shows every tool of its request"),
     "headless": ("False", "`disagg prefill` and `disagg decode` start workers alone"),
     "kv_events_config": ("", "the router follows the workers' caches itself"),
@@ -110,6 +112,7 @@ _LIMITED: dict[str, tuple[str, str]] = {
     "pipeline_parallel_size": ("1", _ONE_HOST),
     "prefill_context_parallel_size": ("1", _ONE_HOST),
     "response_role": ("assistant", "every answer is the assistant's"),
+    "return_sampling_mask": ("False", "replies do not list the tokens that a draw chose among"),
     "return_tokens_as_token_ids": ("False", "it is a field of each request"),
     "root_path": ("", "have the proxy remove its prefix"),
     "runner": ("auto generate", "it only generates text"),
