@@ -6,6 +6,7 @@ exits, so the ranks fail together.
 
 import contextlib
 import functools
+import queue
 import signal
 import threading
 import time
@@ -20,11 +21,13 @@ from disagg.errors import DisaggError
 from disagg.peer.actions import Action, Grant, StartPull
 from disagg.peer.exchange import when_all_end
 from disagg.protocol import wire
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.step import Step
 from disagg.settings.specs import WorkerSpec
 from disagg.worker import affinity
 from disagg.worker.rank import Rank, Stepper
+from disagg.worker.rank_state import RankState, refusal_of
 
 _SILENT_SECONDS = 5 * HEARTBEAT
 
@@ -35,8 +38,24 @@ class Open(wire.Message):
     counts: tuple[int, ...]  # the number of blocks in each group
 
 
+class Prepare(wire.Message):
+    """Tells a follower to check that it can apply a state. It replies with `Prepared`."""
+
+    state: DesiredState
+
+
+class Apply(wire.Message):
+    """Tells a follower to apply the state that it has prepared. It replies with `Opened`."""
+
+    state: DesiredState
+
+
 class Opened(wire.Message):
-    address: bytes
+    address: bytes  # of the rank's pool
+
+
+class Prepared(wire.Message):
+    refusal: str | None
 
 
 class Stepped(wire.Message):
@@ -56,8 +75,8 @@ class Crashed(wire.Message):
     error: str
 
 
-Command = Open | Step | Action
-Reply = Opened | Stepped | Granted | PullEnded | Crashed | None  # None is a heartbeat
+Command = Open | Prepare | Apply | Step | Action
+Reply = Opened | Prepared | Stepped | Granted | PullEnded | Crashed | None  # None is a heartbeat
 _decode_command: Callable[[bytes], Command] = msgspec.msgpack.Decoder(Command).decode
 _decode_reply: Callable[[bytes], Reply] = msgspec.msgpack.Decoder(Reply).decode
 
@@ -68,7 +87,9 @@ class Follower:
     def __init__(self, spec: WorkerSpec, index: int, store: int, died: Callable[[str], None]) -> None:
         start, variables = process.Start(spec, store, rank=index), affinity.environment(spec, index)
         self._process, self._connection = process.spawn("disagg.worker", start, variables)
-        self.address: Future[bytes] = Future()
+        self._sending = threading.Lock()  # the thread of a change sends too
+        self.addresses: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # one for each `Open` and `Apply`
+        self.refusals: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # one for each `Prepare`
         self.steps_done = threading.Semaphore(0)
         self._granted = threading.Semaphore(0)
         self._pulls: dict[int, Future[None]] = {}
@@ -87,7 +108,7 @@ class Follower:
         grant is in force.
         """
         started = [self._pulls.setdefault(body.id, Future())] if isinstance(body, StartPull) else []
-        with contextlib.suppress(ConnectionError):  # `_listen` reports the rank's death, with its cause
+        with self._sending, contextlib.suppress(ConnectionError):  # `_listen` reports the rank's death
             self._connection.send_bytes(wire.encode(body))
         if isinstance(body, Grant):
             self._granted.acquire()  # or else a quick receiver could be refused by this rank
@@ -106,7 +127,9 @@ class Follower:
                 self._heard_at = time.monotonic()
                 match reply:
                     case Opened(address):
-                        self.address.set_result(address)
+                        self.addresses.put(address)
+                    case Prepared(refusal):
+                        self.refusals.put(refusal)
                     case Stepped():
                         self.steps_done.release()
                     case Granted():
@@ -145,25 +168,37 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
             reply(None)
             time.sleep(HEARTBEAT)
 
+    def change(command: Prepare | Apply) -> None:
+        try:
+            if isinstance(command, Prepare):
+                reply(Prepared(refusal_of(lambda: state.prepare(command.state))))
+            else:
+                reply(Opened(state.apply(command.state)))
+        except Exception as error:
+            crash(error)
+
     try:
         threading.Thread(target=beat, daemon=True).start()
         rank = Rank(start.spec, start.rank, start.descriptor)
+        state = RankState(rank)
         stepper = Stepper(rank.runner, lambda *_: reply(Stepped()), crash)
         cores = affinity.rank_cores(start.spec, start.rank)
         while True:
             match _decode_command(leader.recv_bytes()):
                 case Open(counts):
-                    exchange = rank.open(*counts)
-                    reply(Opened(exchange.endpoint.address))
+                    rank.open(*counts)
+                    reply(Opened(rank.address))
+                case Prepare() | Apply() as command:
+                    threading.Thread(target=change, args=(command,), daemon=True).start()
                 case Step() as step:
                     stepper.submit(step, cores)
                 case StartPull(id=pull) as action:
-                    when_all_end(exchange.perform(action), functools.partial(pull_ended, pull))
+                    when_all_end(rank.exchange.perform(action), functools.partial(pull_ended, pull))
                 case Grant() as action:
-                    exchange.perform(action)
+                    rank.exchange.perform(action)
                     reply(Granted())
                 case action:
-                    exchange.perform(action)
+                    rank.exchange.perform(action)
     except (EOFError, ConnectionError):
         process.exit_now(0)
     except Exception as error:

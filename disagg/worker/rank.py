@@ -35,6 +35,8 @@ class Rank:
     `store` is the descriptor of the file through which a worker's ranks find each other.
     """
 
+    exchange: Exchange  # once the rank has a pool
+
     def __init__(self, spec: WorkerSpec, index: int, store: int) -> None:
         self._spec, self._index = spec, index
         options = spec.options
@@ -85,7 +87,12 @@ class Rank:
             raise DisaggError(str(error)) from None
         self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
         pool = PoolMap([endpoint.address], [*layout.block_bytes], layout.offsets(*counts))
-        return Exchange(endpoint, pool, self.runner.runs, self._index, spec.tp)
+        self.exchange = Exchange(endpoint, pool, self.runner.runs, self._index, spec.tp)
+        return self.exchange
+
+    @property
+    def address(self) -> bytes:
+        return self.exchange.endpoint.address
 
 
 def empty_runner(spec: WorkerSpec) -> Runner:

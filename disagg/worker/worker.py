@@ -18,6 +18,7 @@ from disagg.peer.actions import Action, PullPixels, StartPull
 from disagg.peer.exchange import when_all_end
 from disagg.peer.loop import PeerLoop
 from disagg.protocol.costs import Costs
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.images import Pixels
 from disagg.protocol.messages import ExpectGrammars
 from disagg.protocol.peers import WorkerInfo
@@ -27,11 +28,13 @@ from disagg.settings.specs import WorkerSpec
 from disagg.text.grammar.constraints import Constraints
 from disagg.worker import affinity, watchdog
 from disagg.worker.calibrate import calibrate
+from disagg.worker.changes import Changes
 from disagg.worker.engine.engine import Engine
 from disagg.worker.engine.session import WorkerSession
 from disagg.worker.files import ModelFiles
 from disagg.worker.followers import Follower, Open
 from disagg.worker.rank import Rank, Stepper
+from disagg.worker.rank_state import RankState
 from disagg.worker.sizing import aligned_chunk, pool_size
 
 log = logging.getLogger(__name__)
@@ -72,13 +75,15 @@ class Worker(PeerLoop):
             shared = self._rank.runner.shared
             note = msgspec.json.decode((shared and shared.note) or b"{}", type=_Note)
             info = self._open(files, note.weights)
-            stack.callback(self._exchange.endpoint.close)
+            stack.callback(lambda: self._rank.exchange.endpoint.close())
+            self._changes = Changes(spec, RankState(self._rank), self._followers, self._crashed)
+            stack.callback(self._changes.shelf.close)
             self.depth = self._rank.runner.depth
             self._costs: Callable[[], Costs | None] = lambda: None
             self._watchdog = watchdog.Watchdog(self._patience, self._a_rank_is_frozen, fail)
             self._watchdog.start()
             stack.callback(self._watchdog.close)  # closes after the stepper, whose `close` waits for its step
-            self._stepper = Stepper(self._rank.runner, self._step_done, self._step_crashed)
+            self._stepper = Stepper(self._rank.runner, self._step_done, self._crashed)
             stack.callback(self._stepper.close)
             manager = info.manager(prefix_caching=spec.options.enable_prefix_caching)
             self._finish: Callable[[list[SeqOutput], float, bool], None]
@@ -102,9 +107,8 @@ class Worker(PeerLoop):
         num_pages, num_slots, *window_pages = counts = pool_size(spec, runner, files.config)
         for follower in self._followers:
             follower.send(Open(counts))
-        self._exchange = rank.open(*counts)
-        pool = self._exchange.pool
-        addresses = pool.addresses + [follower.address.result() for follower in self._followers]
+        pool = rank.open(*counts).pool
+        addresses = pool.addresses + [follower.addresses.get() for follower in self._followers]
         traits = runner.kernels.traits
         has_state = bool(runner.layout.states)  # without state, a chunk may end anywhere
         lends = traits.lends_cores and spec.tp == 1
@@ -115,7 +119,7 @@ class Worker(PeerLoop):
             pid=os.getpid(),
             kernels=runner.kernels.name,
             isa=runner.kernels.isa,
-            transport=self._exchange.endpoint.transports[0],
+            transport=rank.exchange.endpoint.transports[0],
             pool=msgspec.structs.replace(pool, addresses=addresses),
             model=files.identity(digest),
             fingerprint=runner.fingerprint | files.fingerprint(),
@@ -163,11 +167,25 @@ class Worker(PeerLoop):
             puller = PixelPuller(self._spec.router, self._spec.key)
             puller.start(action.source, action.digests, functools.partial(self._pixels_pulled, action.id))
             return
-        started = self._exchange.perform(action)
+        started = self._rank.exchange.perform(action)
         for follower in self._followers:
             started += follower.send(action)
         if isinstance(action, StartPull):
             when_all_end(started, functools.partial(self._pull_ended, action))
+
+    def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
+        self._changes.prepare(state, sources, lambda refusal: self.inbox.post(lambda: done(refusal)))
+
+    def apply(self, state: DesiredState, done: Callable[[], None]) -> None:
+        def applied(addresses: list[bytes]) -> None:
+            info = self.engine.info
+            info.pool = msgspec.structs.replace(info.pool, addresses=addresses)
+            done()
+
+        self._changes.apply(state, lambda addresses: self.inbox.post(lambda: applied(addresses)))
+
+    def bundle_address(self) -> str:
+        return self._changes.shelf.address()
 
     def transmit(self, frame: bytes) -> None:
         # No step can end while a rank is frozen. Send nothing, so the router takes the worker for frozen.
@@ -204,12 +222,12 @@ class Worker(PeerLoop):
         self._watchdog.step_ended()
         self.inbox.post(lambda: self._finish(outputs, seconds, warming_up))
 
-    def _step_crashed(self, error: BaseException) -> None:
+    def _crashed(self, error: BaseException) -> None:
         def raise_it() -> None:
             raise error
 
         self.inbox.post(raise_it)
 
     def _pull_ended(self, pull: StartPull, error: str | None) -> None:
-        transport = "" if error else self._exchange.transport_from(pull.source)
+        transport = "" if error else self._rank.exchange.transport_from(pull.source)
         self.inbox.post(lambda: self.engine.pull_ended(pull.id, error, time.monotonic(), transport))

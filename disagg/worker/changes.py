@@ -1,0 +1,64 @@
+"""A worker's part in a change of the desired state: it obtains the bundles, and has every rank follow."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from disagg.bundles import Shelf
+from disagg.protocol.desired import DesiredState
+from disagg.settings.specs import WorkerSpec
+from disagg.worker.followers import Apply, Follower, Prepare
+from disagg.worker.rank_state import RankState, refusal_of
+
+
+class Changes:
+    """Prepares and applies states on threads of their own, so that heartbeats and steps go on meanwhile.
+
+    Calls must not overlap. The callbacks are called on those threads, and `crashed` gets a failure to apply.
+    """
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        own: RankState,
+        followers: Sequence[Follower],
+        crashed: Callable[[BaseException], None],
+    ) -> None:
+        self.shelf = Shelf(spec.router, spec.key, spec.advertise, spec.host)
+        self._own, self._followers, self._crashed = own, followers, crashed
+
+    def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
+        """Calls `done` with the reason why some rank cannot apply `state`, or with None."""
+
+        def obtain() -> None:
+            for bundle in state.bundles:
+                self.shelf.obtain(bundle, sources)
+
+        def on_all_ranks() -> str | None:
+            for follower in self._followers:
+                follower.send(Prepare(state))
+            refusals = [refusal_of(lambda: self._own.prepare(state))]
+            refusals += [follower.refusals.get() for follower in self._followers]
+            return next(filter(None, refusals), None)
+
+        self._start(lambda: done(refusal_of(obtain) or on_all_ranks()))
+
+    def apply(self, state: DesiredState, done: Callable[[list[bytes]], None]) -> None:
+        """Calls `done` with the address of each rank's pool. A sleeping rank gives the one that it had."""
+
+        def work() -> None:
+            for follower in self._followers:
+                follower.send(Apply(state))
+            addresses = [self._own.apply(state), *(follower.addresses.get() for follower in self._followers)]
+            self.shelf.keep_only(state.bundles)
+            done(addresses)
+
+        self._start(work)
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._crashed(error)
+
+        threading.Thread(target=guarded, name="disagg change", daemon=True).start()
