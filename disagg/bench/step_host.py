@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cache_manager import Groups
-from disagg.kernels.sampling import Result
+from disagg.kernels.sampling import Result, result_width
 from disagg.peer.actions import StartPull
 from disagg.protocol import wire
 from disagg.protocol.identity import ModelIdentity
@@ -88,7 +88,7 @@ class HostOnly(SimulatedHost):
         self._lengths[indices] += 1
         for item in packed.inputs:
             self._lengths[self._residents[item.sequence].index] = item.end
-        results = np.full((form.num_picks, Result.WIDTH), -1, np.int32)
+        results = np.full((form.num_picks, result_width(form.wide)), -1, np.int32)
         results[:, Result.TOKEN] = random.randrange(_VOCAB_SIZE)
         kept, computed = np.ones((2, form.shape.sequences), np.int32)
         computed[: len(indices)] = self._lengths[indices]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from disagg.protocol.sampling_params import USUAL_LOGPROBS
+from disagg.protocol.sampling_params import MAX_LOGPROBS, USUAL_LOGPROBS
 
 
 class Picks(NamedTuple):
@@ -33,17 +33,19 @@ class Setting(IntEnum):
     PROMPT_LOGPROBS = 2  # the number of top logprobs of a scored token
     TOP_K = 3  # 0 if the sequence has no filter; the vocabulary's size if it has only top-p or min-p
     BAN_UNTIL = 4  # the bans apply at positions before this one
+    REPORTS_PROCESSED = 5  # 1 if a draw's logprobs are of the logits that it was drawn from
+    REPORTS_LOGITS = 6  # 1 if logits are reported in place of logprobs
     # Addresses, or 0 for none.
-    BIAS = 5  # of a sparse vector
-    BANS = 6  # of a sparse vector that is -inf at each banned token
-    COUNTS = 7  # of penalty counts
+    BIAS = 7  # of a sparse vector
+    BANS = 8  # of a sparse vector that is -inf at each banned token
+    COUNTS = 9  # of penalty counts
     # Floats.
-    INV_TEMPERATURE = 8  # 0 for greedy
-    TOP_P = 9
-    MIN_P = 10
-    REPETITION = 11
-    FREQUENCY = 12
-    PRESENCE = 13
+    INV_TEMPERATURE = 10  # 0 for greedy
+    TOP_P = 11
+    MIN_P = 12
+    REPETITION = 13
+    FREQUENCY = 14
+    PRESENCE = 15
 
 
 class Result(IntEnum):
@@ -53,9 +55,12 @@ class Result(IntEnum):
     NUM_TOP = 1  # the number of top logprobs, or -1 if the pick reports no logprob and the rest is unwritten
     RANK = 2
     LOGPROB = 3
-    TOP_TOKENS = 4
-    TOP_LOGPROBS = 4 + USUAL_LOGPROBS
-    WIDTH = 4 + 2 * USUAL_LOGPROBS
+    TOP = 4  # from here on, each of the likeliest tokens is followed by its logprob
+
+
+def result_width(wide: bool) -> int:
+    """Returns the columns of the results. They must be `wide` for more than `USUAL_LOGPROBS` top logprobs."""
+    return Result.TOP + 2 * (MAX_LOGPROBS if wide else USUAL_LOGPROBS)
 
 
 # A sparse vector over the vocabulary is made of 32-bit words. It starts with a word for each run of RUN

@@ -119,7 +119,7 @@ class Step(Message):
 
 
 class Choice(Value, omit_defaults=True):
-    """A token, with its logprob under the unmodified logits if that was asked for."""
+    """A token, with its logprob if that was asked for. The request's `logprobs_mode` says what that is."""
 
     token: int
     logprob: float | None = None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch
-from disagg.kernels.sampling import Picks, Result
+from disagg.kernels.sampling import Picks, Result, result_width
 from disagg.kernels.triton.streams import TABLE_WIDTH, accept, keep_drafts, resolve
 from disagg.models.model import Model
 from disagg.protocol.step import DRAFT_ROWS
@@ -91,7 +91,7 @@ class DeviceStep:
         """Returns the sampler's results for each row of `hidden`. `tail` starts with the masks."""
         words = mask_words(self._model.vocab_size)
         masks = tail[: len(tail) // words * words].view(-1, words).view(torch.uint8)
-        results = tail.new_empty(max(1, len(hidden)), Result.WIDTH)
+        results = tail.new_empty(max(1, len(hidden)), result_width(form.wide))
         # The sampler needs all of a stream's rows in one block.
         at_once = max(self.picks_at_once, DRAFT_ROWS) if form.verifies else self.picks_at_once
         for first in range(0, len(hidden), at_once):

@@ -207,8 +207,8 @@ class GraphRunner(Runner):
         form, replay = packed.form, None
         self.warming_up = False
         if packed.padded and self._fits(packed.upload) and not overlay:
-            # A forward pass depends on neither the picks nor the passes.
-            key = form if form.picks is None else form._replace(picks=0, passes=0)
+            # A forward pass depends on neither the picks, their results nor the passes.
+            key = form if form.picks is None else form._replace(picks=0, passes=0, wide=False)
             self.warming_up = key not in self._captures
             replay = self._captures.for_step(key)
         upload = self._upload(packed.upload)  # only now, since a capture overwrites the graphs' buffer

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg.kernels.sampling import Result
+from disagg.kernels.sampling import result_width
+from disagg.protocol.sampling_params import USUAL_LOGPROBS
 from disagg.protocol.speculation import MAX_DRAFTS
 from disagg.protocol.step import DRAFT_ROWS, PROPOSED, SeqInput, SeqOutput, Step, Streams
 from disagg.runner.residents import Changes, Residents
@@ -33,6 +34,7 @@ class Form(NamedTuple):
     picks: int | None  # the number of picks, or None if every row, padding included, is its own pick
     verifies: bool = False  # whether any stream has drafts
     passes: int = 0  # of the device's proposer
+    wide: bool = False  # whether any pick reports more top logprobs than the usual results have room for
 
     @property
     def num_picks(self) -> int:
@@ -80,9 +82,10 @@ class Packed(NamedTuple):
         """
         form, streams = self.form, self.streams
         count, rows, sequences = len(streams["indices"]), len(streams["tokens"]), form.shape.sequences
-        results, rest = download[: form.num_picks * Result.WIDTH], download[form.num_picks * Result.WIDTH :]
+        width = result_width(form.wide)
+        results, rest = download[: form.num_picks * width], download[form.num_picks * width :]
         picks = rows + sum(len(item.requests) for item in self.inputs)
-        choices = read_choices(results.reshape(-1, Result.WIDTH)[:picks])
+        choices = read_choices(results.reshape(-1, width)[:picks])
         kept, computed = rest[:count], rest[sequences : sequences + count]
         if (computed - kept > streams["last_start"]).any():
             raise ValueError("a stream's rows did not fit the positions that it had")
@@ -118,6 +121,7 @@ class Packer:
         # Copies of the residents' fields: the indices by sequence, and the others by index.
         self._indices: dict[int, int] = {}
         self._slots, self._samples, self._rooms = np.zeros((3, residents.table_shape[1]), np.int32)
+        self._wide_draws: set[int] = set()  # the sequences whose draws need wide results
 
     def pack(self, step: Step, changes: Changes) -> Packed:
         """Packs a step whose `changes` the residents have taken. It must be given every step."""
@@ -141,7 +145,13 @@ class Packer:
             every_row = picks == exact.rows and inputs["picked"] == [*range(rows, picks)]
         padded = self._shapes.padded(exact) if self._shapes and exact.rows else None
         shape, passes = padded or exact, min(self._max_passes, max(step.streams.asked.values(), default=0))
-        form = Form(shape, None if every_row and not shape.chunked else picks, rows > count, passes)
+        form = Form(
+            shape,
+            None if every_row and not shape.chunked else picks,
+            rows > count,
+            passes,
+            self._is_wide(step),
+        )
 
         places, upload = form.places(), form.padding()
         upload[places["starts"]] = exact.rows
@@ -157,11 +167,25 @@ class Packer:
         upload = np.concatenate([upload, mask_rows, writes.ravel()])
         return Packed(form, padded is not None, upload, step.inputs, streams)
 
+    def _is_wide(self, step: Step) -> bool:
+        """Returns whether any pick of a step reports more than `USUAL_LOGPROBS` top logprobs."""
+        if self._wide_draws and not self._wide_draws.isdisjoint(step.streams.sequences):
+            return True
+        return any(
+            item.sequence in self._wide_draws
+            or self._residents[item.sequence].rules.prompt_logprobs > USUAL_LOGPROBS
+            for item in step.inputs
+            if item.requests
+        )
+
     def _follow(self, step: Step, changes: Changes) -> None:
         for resident in changes.ended:
             del self._indices[resident.sequence]
+            self._wide_draws.discard(resident.sequence)
         for resident in changes.started:
             self._indices[resident.sequence] = resident.index
+            if (resident.rules.logprobs or 0) > USUAL_LOGPROBS:
+                self._wide_draws.add(resident.sequence)
         for sequence in [each.sequence for each in step.growth] + [item.sequence for item in step.inputs]:
             resident = self._residents[sequence]
             index = resident.index

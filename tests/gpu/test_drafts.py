@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from disagg.kernels.sampling import result_width
 from disagg.kernels.triton.lookup import look_up
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Growth, Step, Streams
@@ -24,9 +26,10 @@ pytestmark = MARKS
 _ANY_DIGIT = {"temperature": 1e4, "top_k": 3, "logit_bias": dict.fromkeys(DIGITS, 100), "seed": 4}
 _ONE_DIGIT = {"temperature": 0, "logit_bias": {DIGITS[2]: 100}}
 _PENALIZED = {"temperature": 2, "top_p": 0.95, "frequency_penalty": 0.3, "seed": 1}
+_PROCESSED = "processed_logprobs"
 PROMPTS = {
     1: ([*random.Random(3).choices(DIGITS, k=9), *[DIGITS[2]] * 4], _ONE_DIGIT | {"logprobs": 2}),
-    2: (random.Random(2).choices(DIGITS, k=14), _PENALIZED | {"logprobs": 1}),
+    2: (random.Random(2).choices(DIGITS, k=14), _PENALIZED | {"logprobs": 1, "logprobs_mode": _PROCESSED}),
     3: (random.Random(1).choices(DIGITS, k=9), _ANY_DIGIT | {"logprobs": 0}),
 }
 # For each step: the sequences that start, and the asks. The third step has drafts beside a prompt.
@@ -65,6 +68,21 @@ def test_blind_drafts_change_no_token_and_no_logprob(device, models, name, metho
         assert drawn == without_drafts(models(name), device).drawn(sequence)[: len(drawn)]
     accepted = sum(len(output.drawn) - 1 for outputs in drafted.outputs.values() for output in outputs)
     assert 0 < accepted < sum(sum(asked.values()) for _, asked in SCRIPT)
+
+
+def test_only_a_step_with_many_alternatives_has_wide_results(device, models):
+    runner, (prompt, usual) = start(models("dense"), device), PROMPTS[2]
+    driver, downloads = Driver(runner), []
+    runner._device.download = functools.partial(
+        lambda download, tensor: downloads.append(len(tensor)) or download(tensor), runner._device.download
+    )
+    for prompts in ({1: (prompt, usual)}, {}, {2: (prompt, usual | {"logprobs": 21})}, {}):
+        driver.run(driver.plan(prompts))
+    driver.run(Step([], released=[2], streams=Streams([1])))
+    driver.collect()
+    assert [size > result_width(wide=True) for size in downloads] == [False, False, True, True, False]
+    assert [len(choice.top) for choice in driver.drawn(2)] == [21, 21]
+    assert [replace(choice, top=choice.top[:1]) for choice in driver.drawn(2)] == driver.drawn(1)[:2]
 
 
 def test_the_prediction_layer_drafts_as_on_the_host(device, models):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.kernels.sampling import CARRY, Picks, Result
+from disagg.kernels.sampling import CARRY, Picks, result_width
 from disagg.kernels.triton.nucleus import find_floors
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice
@@ -19,6 +19,7 @@ from disagg.runner.sampling.device import DeviceSampler
 from disagg.runner.sampling.host import Distribution, Pick
 from disagg.runner.sampling.results import read_choices
 from disagg.runner.sampling.rules import LOWEST_LOGPROB
+from tests.disagg.runner.test_logprobs_modes import CASES, HISTORY, MODES, check_report
 from tests.disagg.runner.test_sampler import EXTREMES, NUM_PROMPT, logits_of, probabilities, rules_for
 from tests.gpu.comparing import MARKS
 
@@ -184,6 +185,25 @@ def test_greedy_choices_and_logprobs_equal_the_cpus(device):
         assert dict(found.top) == pytest.approx(dict(wanted.top), abs=1e-4)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_reports_what_transformers_processors_give(device, mode):
+    logits = logits_of(2100)
+    picks = [pick(len(HISTORY), HISTORY, logprobs=4, logprobs_mode=mode, **case) for case in CASES]
+    for choice, case in zip(choices(device, logits, picks), picks, strict=True):
+        check_report(choice, logits, case.params, case.mask)
+
+
+def test_a_mask_shows_in_processed_logprobs_but_never_in_a_prompts(device):
+    """The mask empties the first block of logits, and leaves fewer tokens than are asked for."""
+    logits, mask = logits_of(2100), np.packbits(np.arange(2112) // 3 == 690, bitorder="little").tobytes()
+    fields = {"temperature": 0.5, "top_k": 9, "logprobs_mode": "processed_logprobs"}
+    picks = [pick(mask=mask, logprobs=30, **fields), pick(token=7, prompt_logprobs=2, **fields)]
+    drawn, scored, raw = choices(device, logits, [*picks, pick(token=7, prompt_logprobs=2)])
+    check_report(drawn, logits, picks[0].params, mask)
+    assert list(dict(drawn.top)) == list(dict(picks[0].on_host(logits).top))
+    assert scored == raw
+
+
 def test_ties_go_to_the_lower_token_as_on_the_cpu(device):
     """The ties lie within blocks of the vocabulary and across them. The 20 likeliest end within a tie."""
     logits = logits_of(4500).round().clip(max=4)
@@ -209,7 +229,7 @@ def test_a_row_has_the_same_bits_alone_and_in_company(device):
     cases = [
         (smooth, pick()),
         (smooth, pick(top_p=0.9, logprobs=1)),
-        (smooth, pick(top_k=600, top_p=0.8, logprobs=0)),
+        (smooth, pick(top_k=600, top_p=0.8, logprobs=0, logprobs_mode="processed_logprobs")),
         (smooth, pick(5, [1, 2, 3, 4, 4], repetition_penalty=1.3, logit_bias={4: 9}, logprobs=2)),
         (tied, pick(temperature=0, logprobs=3)),
         (tied, pick(min_p=0.01, mask=mask, logprobs=20)),
@@ -227,7 +247,8 @@ def test_a_row_has_the_same_bits_alone_and_in_company(device):
 def test_no_logits_or_parameters_give_an_invalid_token(device, bad):
     logits = logits_of(9)
     logits[::2] = bad
-    for choice in choices(device, logits, [pick(4, [0, 0, 0, 8], logprobs=2, **each) for each in EXTREMES]):
+    fields = [each | {"logprobs_mode": mode} for each in EXTREMES for mode in MODES if "logprobs" in mode]
+    for choice in choices(device, logits, [pick(4, [0, 0, 0, 8], logprobs=2, **each) for each in fields]):
         assert 0 <= choice.token < len(logits)
         assert all(LOWEST_LOGPROB <= value <= 0 for value in [choice.logprob, *dict(choice.top).values()])
     plain = choices(device, logits, [pick(), pick(temperature=0)])
@@ -262,7 +283,7 @@ def test_padding_reads_only_its_resident_and_changes_nothing(device):
 def test_results_go_into_the_given_columns_of_a_buffer(device):
     sampler, buffer = (
         sampler_on(device, 3, 1),
-        torch.full((2, Result.WIDTH + 1), 7, dtype=torch.int32, device=device),
+        torch.full((2, result_width(wide=False) + 1), 7, dtype=torch.int32, device=device),
     )
     sampler.update([], [resident(0, rules_for(range(3), temperature=0))])
     masks = torch.zeros(1, 1, dtype=torch.uint8, device=device)

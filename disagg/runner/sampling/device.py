@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from disagg.kernels.sampling import Picks, Result
+from disagg.kernels.sampling import Picks, result_width
 from disagg.kernels.triton.adjust import adjust, count
 from disagg.kernels.triton.draw import draw
 from disagg.kernels.triton.logprobs import report
@@ -39,16 +39,19 @@ class DeviceSampler:
         self._table.update(ended, started)
 
     def choose(self, logits: Tensor, picks: Picks, masks: Tensor, out: Tensor | None = None) -> Tensor:
-        """Draws or scores a token for each row, and returns int32 [rows, Result.WIDTH] for `read_choices`.
+        """Draws or scores a token for each row, and returns int32 [rows, columns] for `read_choices`.
 
         `logits` is fp32 [rows, vocabulary], and is not changed. `masks` is uint8 [masks, bytes], each row as
         `SampleRequest.mask`. The results go into `out`, if it is given. All three may have gaps between rows.
+        `out` must have the `result_width` that the rows' settings need.
         """
-        results = logits.new_empty(len(logits), Result.WIDTH, dtype=torch.int32) if out is None else out
+        if out is None:
+            out = logits.new_empty(len(logits), result_width(wide=True), dtype=torch.int32)
         batch = LogitRows(logits, picks, self._table.settings)
         adjusted = adjust(batch, masks)
-        report(batch, draw(batch, adjusted, find_floors(batch, adjusted)), results)
-        return results
+        floors = find_floors(batch, adjusted)
+        report(batch, adjusted, floors, draw(batch, adjusted, floors), out)
+        return out
 
     def count(self, picks: Picks, kept: Tensor | None) -> None:
         """Adds the input tokens of the streams' kept rows to the penalty counts, after `choose`.

@@ -1,7 +1,7 @@
 """Chooses tokens from logits, on the CPU.
 
 The sampler works on one row at a time in numpy, which has no threads, so a result depends only on that row,
-its request and its position. Nothing here sorts the vocabulary.
+its request and its position. No draw sorts the vocabulary.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from disagg.protocol.step import Choice
 from disagg.protocol.wire import Value
-from disagg.runner.sampling.rules import LOWEST_LOGPROB, Rules
+from disagg.runner.sampling.rules import LOWEST_LOGPROB, Filters, Rules
 
 _HUGE = 1e38  # logits are clipped to this size, so that the difference of two is still finite
 _COLUMNS = 1024  # logits are reshaped to this many columns, since numpy reduces across rows fastest
@@ -46,6 +46,34 @@ def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[f
     return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:]) / 2**48
 
 
+class _Scores:
+    """The logits from which logprobs are reported. `best` has the highest, and `scale` multiplies all."""
+
+    def __init__(self, logits: Floats, best: int, scale: float) -> None:
+        self._logits, self._best, self._scale = logits, best, scale
+        self._log_total: float | None = None
+
+    def report(self, token: int, top: int, *, as_logits: bool) -> Choice:
+        """Returns `token` with its logprob or logit, its rank, and the `top` likeliest tokens."""
+        logits, value = self._logits, self._logit if as_logits else self._logprob
+        ids = _highest(logits, top) if top else np.empty(0, np.intp)
+        likeliest = ids[np.argsort(-logits[ids], kind="stable")[:top]].tolist()
+        rank = 1 if token == self._best else 1 + int(np.count_nonzero(logits > logits[token]))
+        return Choice(token, value(token), [(other, value(other)) for other in likeliest], rank)
+
+    def _logit(self, token: int) -> float:
+        return max(float(self._logits[token]) * self._scale, LOWEST_LOGPROB)
+
+    def _logprob(self, token: int) -> float:
+        logit, peak = float(self._logits[token]), float(self._logits[self._best])
+        if logit == -math.inf:
+            return LOWEST_LOGPROB
+        if self._log_total is None:
+            weights = _weights(self._logits, peak, self._scale)
+            self._log_total = math.log(weights.sum(axis=0).sum(dtype=np.float64))
+        return max((logit - peak) * self._scale - self._log_total, LOWEST_LOGPROB)
+
+
 class Distribution:
     """One row of logits, from which tokens are drawn or scored.
 
@@ -58,33 +86,22 @@ class Distribution:
             logits = np.nan_to_num(logits, nan=-_HUGE).clip(-_HUGE, _HUGE)
             self.best = int(logits.argmax())
         self.logits = logits
-        self._log_total: float | None = None
+        self._raw = _Scores(logits, self.best, 1.0)
 
     def choose(self, pick: Pick) -> Choice:
-        token, top = self._draw(pick) if pick.token is None else pick.token, pick.top
+        token, top, rules = self._draw(pick) if pick.token is None else pick.token, pick.top, pick.rules
         if top is None:
             return Choice(token)
-        ids = _highest(self.logits, top) if top else np.empty(0, np.intp)
-        likeliest = ids[np.argsort(-self.logits[ids], kind="stable")[:top]].tolist()
-        rank = 1 if token == self.best else 1 + int(np.count_nonzero(self.logits > self.logits[token]))
-        return Choice(
-            token, self._logprob(token), [(other, self._logprob(other)) for other in likeliest], rank
-        )
-
-    def _logprob(self, token: int) -> float:
-        peak = float(self.logits[self.best])
-        if self._log_total is None:
-            self._log_total = math.log(_weights(self.logits, peak, 1.0).sum(axis=0).sum(dtype=np.float64))
-        return max(float(self.logits[token]) - peak - self._log_total, LOWEST_LOGPROB)
+        processed = rules.reports_processed and pick.token is None
+        scores = _processed(self.logits, pick, token) if processed else self._raw
+        return scores.report(token, top, as_logits=rules.reports_logits)
 
     def _draw(self, pick: Pick) -> int:
         rules = pick.rules
         logits = _adjusted(self.logits, pick)
         best = self.best if logits is self.logits else int(logits.argmax())
         if pick.mask and (rules.inv_temperature or not pick.mask[best >> 3] >> (best & 7) & 1):
-            logits = (
-                logits + _MASKED.take(np.frombuffer(pick.mask, np.uint8), axis=0).reshape(-1)[: len(logits)]
-            )
+            logits = _masked(logits, pick.mask)
             best = int(logits.argmax())
         peak = float(logits[best])
         if not rules.inv_temperature or peak == -math.inf:
@@ -120,6 +137,42 @@ def _adjusted(logits: Floats, pick: Pick) -> Floats:
     if bans:
         logits[rules.banned] = -np.inf
     return logits
+
+
+def _masked(logits: Floats, mask: bytes) -> Floats:
+    """Returns a copy of the logits, with -inf for each token that the mask forbids."""
+    masked: Floats = logits + _MASKED.take(np.frombuffer(mask, np.uint8), axis=0).reshape(-1)[: len(logits)]
+    return masked
+
+
+def _processed(logits: Floats, pick: Pick, drawn: int) -> _Scores:
+    """Returns the logits from which the token `drawn` was drawn, with -inf for each that could not be."""
+    rules, logits = pick.rules, _adjusted(logits, pick)
+    if pick.mask:
+        logits = _masked(logits, pick.mask)
+    best = int(logits.argmax())
+    if rules.filters and logits[best] > -math.inf:
+        # At the edge of the nucleus, the draw's sums may round otherwise than the floor's.
+        floor = min(_floor(logits, float(logits[best]), rules.inv_temperature, rules.filters), logits[drawn])
+        logits = np.where(logits < floor, np.float32(-np.inf), logits)
+    return _Scores(logits, best, rules.inv_temperature or 1.0)
+
+
+def _floor(logits: Floats, peak: float, inv_temperature: float, filters: Filters) -> np.float32:
+    """Returns the lowest logit that the filters keep. `peak` is the highest."""
+    if filters.top_k < len(logits):
+        logits = logits[_highest(logits, filters.top_k)]
+    weights = _weights(logits, peak, inv_temperature).reshape(-1)[: len(logits)]
+    kept = weights >= filters.min_p
+    if filters.top_p < 1:
+        limit = filters.top_p * np.sum(weights, where=kept, dtype=np.float64)
+        # The weights below this bound together have less than half of the mass that top-p drops.
+        bound = max(filters.min_p, (1 - filters.top_p) / (2 * len(logits)))
+        ordered = np.sort(weights[weights >= bound])[::-1]
+        last = min(int(ordered.cumsum(dtype=np.float64).searchsorted(limit)), len(ordered) - 1)
+        kept = weights >= ordered[last]
+    floor: np.float32 = logits[kept].min()
+    return floor
 
 
 def count_output(rules: Rules, token: int) -> None:

@@ -9,15 +9,15 @@ from disagg.runner.sampling.rules import LOWEST_LOGPROB
 
 
 def read_choices(results: NDArray[np.int32]) -> list[Choice]:
-    """Returns a choice for each row of `results`, [rows, Result.WIDTH]. Padding gives `Choice(0)`."""
+    """Returns a choice for each row of `results`, laid out as `Result` says. Padding gives `Choice(0)`."""
     choices = list(map(Choice, results[:, Result.TOKEN].tolist()))
     rows = (results[:, Result.NUM_TOP] >= 0).nonzero()[0]
     if not len(rows):
         return choices
-    reported = results[rows]
+    reported = results[rows, : Result.TOP + 2 * results[:, Result.NUM_TOP].max()]
     logprobs = np.fmax(reported.view(np.float32), LOWEST_LOGPROB)
     for row, words, floats in zip(rows.tolist(), reported.tolist(), logprobs.tolist(), strict=True):
-        tokens = words[Result.TOP_TOKENS : Result.TOP_TOKENS + words[Result.NUM_TOP]]
-        top = list(zip(tokens, floats[Result.TOP_LOGPROBS :], strict=False))
+        end = Result.TOP + 2 * words[Result.NUM_TOP]
+        top = list(zip(words[Result.TOP : end : 2], floats[Result.TOP + 1 : end : 2], strict=True))
         choices[row] = Choice(words[Result.TOKEN], floats[Result.LOGPROB], top, words[Result.RANK])
     return choices

@@ -108,6 +108,8 @@ class SettingsTable:
             min(rules.prompt_logprobs, vocab_size),
             filters.top_k,
             min(rules.ban_until, MAX_INT),
+            rules.reports_processed,
+            rules.reports_logits,
             bias,
             bans,
             counts,

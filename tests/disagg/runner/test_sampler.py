@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cache_manager import Groups
-from disagg.kernels.sampling import Result
+from disagg.kernels.sampling import Result, result_width
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Choice, SeqInput, SeqSetup, Step
 from disagg.runner.residents import Residents
@@ -144,12 +144,13 @@ EXTREMES = [
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("fields", EXTREMES, ids=lambda fields: "-".join(fields))
-def test_no_logits_or_parameters_give_an_invalid_token(fields):
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_no_logits_or_parameters_give_an_invalid_token(fields, mode):
     bad_values = [np.nan, np.inf, -np.inf, 3.4e38, -3.4e38, 0]
     for size, bad, every in product([1, 9, 1500], bad_values, [1, 2]):
         logits = logits_of(size)
         logits[::every] = bad
-        choice = choose(logits, 4, [0, 0, 0, size - 1], logprobs=2, **fields)
+        choice = choose(logits, 4, [0, 0, 0, size - 1], logprobs=2, logprobs_mode=mode, **fields)
         assert 0 <= choice.token < size
         assert all(LOWEST_LOGPROB <= value <= 0 for value in [choice.logprob, *dict(choice.top).values()])
 
@@ -179,11 +180,11 @@ def test_siblings_share_their_bias_and_count_their_own_tokens():
 
 
 def test_a_devices_results_become_choices():
-    results = np.full((3, Result.WIDTH), 77, np.int32)
+    results = np.full((3, result_width(wide=False)), 77, np.int32)
     results[:, [Result.TOKEN, Result.NUM_TOP, Result.RANK]] = [4, -1, 77], [5, 2, 3], [6, 0, 1]
     results.view(np.float32)[1:, Result.LOGPROB] = -1e30, -0.5
-    results[1, Result.TOP_TOKENS :][:2] = 8, 9
-    results.view(np.float32)[1, Result.TOP_LOGPROBS :][:2] = -0.25, -2
+    results[1, Result.TOP :: 2][:2] = 8, 9
+    results.view(np.float32)[1, Result.TOP + 1 :: 2][:2] = -0.25, -2
     plain, with_top, without_top = read_choices(results)
     assert plain == Choice(4)
     assert with_top == Choice(5, LOWEST_LOGPROB, [(8, -0.25), (9, -2)], 3)
