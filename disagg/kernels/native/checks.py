@@ -159,7 +159,12 @@ class CheckedBatch:
     def form(self) -> tuple[object, ...]:
         """Returns a key of the batch's shapes. Batches with equal keys differ only in their values."""
         widths = tuple((window, table.width) for window, table in self._tables.items())
-        absent = self.batch.trial is None, not self.rotary_offsets, not self.last_visible
+        absent = (
+            self.batch.trial is None,
+            not self.rotary_offsets,
+            not self.last_visible,
+            self.batch.adapters is None,
+        )
         return self.rows, len(self.sequences.edges), widths, len(self._spans), absent
 
     def become(self, other: "CheckedBatch") -> None:

@@ -41,7 +41,8 @@ class Int16Products:
         sides = *rows("x", x, count, layout.inputs), *rows("out", out, count, layout.outputs)
         pairs = layout.panel_bytes // (4 * self._kernels.panel)
         packed, factors = (self._kernels.runtime.empty(padded, width) for width in (pairs, 1))
-        self._gemm(*only.fields, count, *sides, add, 1, packed.data_ptr(), factors.data_ptr())
+        lora, _scratch = self._kernels.lora.fields(only, count)
+        self._gemm(*only.fields, count, *sides, add, 1, *lora, packed.data_ptr(), factors.data_ptr())
 
 
 def _is_plain(matrix: Matrices) -> bool:

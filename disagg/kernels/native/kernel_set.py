@@ -24,6 +24,7 @@ from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, 
 from disagg.kernels.native.hyper import NativeHyper
 from disagg.kernels.native.int16 import Int16Products
 from disagg.kernels.native.joint_norm import NativeJointNorm
+from disagg.kernels.native.lora import LORA_FIELDS, NativeLora
 from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.pointwise import NativePointwise
 from disagg.kernels.native.sparse import NativeSparse
@@ -44,7 +45,7 @@ _FLOAT = 4  # bytes
 # The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
 _MATRIX, _PAGES, _BATCH = "3P7l", "P10l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
-_GEMM = f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS}"
+_GEMM = f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS} {LORA_FIELDS}"
 _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 _DENSE = 0, 0, 0  # a `struct choice` whose groups are NULL
 
@@ -82,12 +83,12 @@ class NativeKernels:
 
         self.bind = bind = partial(self.runtime.bind, library)
         self._attention = bind("attention", f"{_PAGES} d {_BATCH} P2l Pl Pl Pl P P2l 2P")
-        self._embed = bind("embed", f"{_MATRIX} l 2P d")
-        self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P")
+        self._embed = bind("embed", f"{_MATRIX} l 2P d {LORA_FIELDS}")
+        self._experts = bind("experts", f"{_MATRIX} {_MATRIX} 3l Pl Pl 2P d P {LORA_FIELDS} {LORA_FIELDS}")
         self._gated_add = bind("gated_add", "2l Pl Pl Pl")
         self._gated_norm = bind("gated_norm", "5l Pl Pl 2P d")
         self._gemm = bind("gemm", _GEMM)
-        self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P")
+        self._gemm_by_head = bind("gemm_by_head", f"{_MATRIX} 2l Pl P {LORA_FIELDS}")
         self._latent_store = bind("latent_store", f"{_PAGES} 2P d {_BATCH} Pl Pl P")
         self._rms_norm = bind("rms_norm", "2l Pl 2P d l P")
         self._rope_store = bind("rope_store", f"{_PAGES} 3P l d 3l {_BATCH} P2l Pl P")
@@ -99,6 +100,7 @@ class NativeKernels:
         self.pointwise = NativePointwise(self.runtime, bind)
         self.ngram = NativeNgram(self.runtime, bind, self.checked)
         self.joint_norm = NativeJointNorm(self.runtime, bind)
+        self.lora = NativeLora(self.runtime, self.panel, c_long.in_dll(library, "vector_width").value, chunk)
         products: Products = self
         if self.isa == "avx2":
             products = Int16Products(self, _GEMM, c_long.in_dll(library, "int16_tile_rows").value)
@@ -152,7 +154,8 @@ class NativeKernels:
         if layout.activation or not FORMATS[layout.kind].embeds or layout.has_zeros or layout.order_at:
             raise ValueError(f"this is no table of embeddings: {layout}")
         out = self.runtime.empty(count, layout.inputs)
-        self._embed(*matrix.fields, count, source, out.data_ptr(), scale)
+        lora, _scratch = self.lora.fields(matrix, count)
+        self._embed(*matrix.fields, count, source, out.data_ptr(), scale, *lora)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -182,7 +185,8 @@ class NativeKernels:
         out, source = self.runtime.empty(count, width), rows("x", x, count, first.inputs)
         target = out.data_ptr()
         for each in matrix:
-            self._gemm(*each.fields, count, *source, target, width, False, 1)
+            lora, _scratch = self.lora.fields(each, count)
+            self._gemm(*each.fields, count, *source, target, width, False, 1, *lora)
             target += each.layout.outputs * _FLOAT
         return out
 
@@ -193,7 +197,8 @@ class NativeKernels:
             raise ValueError(f"this is no result of head_matrices: {layout}")
         source = rows("x", x, count, heads * layout.inputs)
         out = self.runtime.empty(count, heads * layout.outputs)
-        self._gemm_by_head(*matrix.fields, heads, count, *source, out.data_ptr())
+        lora, _scratch = self.lora.fields(matrix, count, heads)
+        self._gemm_by_head(*matrix.fields, heads, count, *source, out.data_ptr(), *lora)
         return out
 
     def logits(self, x: Tensor, matrix: Matrices) -> Tensor:
@@ -208,9 +213,9 @@ class NativeKernels:
     def linear_add(self, residual: Tensor, x: Tensor, matrix: Matrices, scale: float = 1.0) -> None:
         count, [only] = x.shape[0], matrix
         source = rows("x", x, count, only.layout.inputs)
-        self._gemm(
-            *only.fields, count, *source, *rows("residual", residual, count, only.layout.outputs), True, scale
-        )
+        target = rows("residual", residual, count, only.layout.outputs)
+        lora, _scratch = self.lora.fields(only, count)
+        self._gemm(*only.fields, count, *source, *target, True, scale, *lora)
 
     def checked(self, batch: Batch) -> CheckedBatch:
         """Returns the batch's `CheckedBatch`. The latest one is kept, so a step's batch is checked once."""
@@ -373,11 +378,13 @@ class NativeKernels:
         shares = address("weights", weights, count, top_k)
         check_indices("expert ids", ids, up.experts, ELSEWHERE)
         scratch = self.runtime.empty(count, up.outputs + 2)
+        up_lora, _up_scratch = self.lora.fields(experts[0], count)
+        down_lora, _down_scratch = self.lora.fields(experts[1], count)
         self._experts(
             *(*experts[0].fields, *experts[1].fields, up.experts, count, top_k),
             *rows("x", x, count, up.inputs),
             *rows("residual", residual, count, up.inputs),
-            *(chosen, shares, scale, scratch.data_ptr()),
+            *(chosen, shares, scale, scratch.data_ptr(), *up_lora, *down_lora),
         )
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:

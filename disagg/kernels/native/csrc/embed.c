@@ -10,6 +10,7 @@ struct embed {
     const int32_t *tokens;  // [rows]
     float *out;             // [rows][inputs]
     double scale;
+    struct lora lora;
 };
 EXPORT_SIZE(embed);
 
@@ -36,6 +37,7 @@ static void embed_rows(const void *job, long item, struct thread *thread) {
     for (long row = item * BLOCK_ROWS; row < least(e->rows, (item + 1) * BLOCK_ROWS); row++) {
         float *out = e->out + row * e->table.inputs;
         (e->table.kind == BF16 ? read_bf16 : read_int8)(out, &e->table, e->tokens[row]);
+        if (e->lora.table) adapt_embedding(out, &e->lora, row, e->tokens[row], e->table.inputs);
         if (scale != 1)
             for (long i = 0; i < e->table.inputs; i++) out[i] *= scale;
     }

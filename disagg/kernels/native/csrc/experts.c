@@ -10,6 +10,7 @@ struct experts {
     const float *weights;  // [rows][top_k]
     double scale;
     float *scratch;  // [rows][up.outputs + 2]
+    struct lora up_lora, down_lora;
 };
 EXPORT_SIZE(experts);
 
@@ -34,8 +35,10 @@ EXPORT void experts(struct pool *pool, const struct experts *e) {
             }
             weights[count - 1] += e->weights[i];
         }
-        gemm(pool, &(struct gemm){nth_matrix(e->up, id), count, e->x, inner, .x_rows = rows});
+        struct lora up = e->up_lora, down = e->down_lora;
+        up.number = down.number = id;
+        gemm(pool, &(struct gemm){nth_matrix(e->up, id), count, e->x, inner, .x_rows = rows, .lora = up});
         gemm(pool, &(struct gemm){nth_matrix(e->down, id), count, inner, e->residual, .add = true,
-                                  .scale = e->scale, .out_rows = rows, .row_scales = weights});
+                                  .scale = e->scale, .out_rows = rows, .row_scales = weights, .lora = down});
     }
 }

@@ -11,7 +11,7 @@ enum {
     MAX_BLOCK_ROWS = 192,
 };
 
-EXPORT const long panel_width = PANEL, chunk_length = CHUNK;
+EXPORT const long panel_width = PANEL, vector_width = LANES, chunk_length = CHUNK;
 EXPORT_SIZE(gemm);
 
 // Multiplies a tile of operands `a` by the panel `w`, into out [rows][PANEL]. Meanwhile it prefetches from
@@ -74,9 +74,10 @@ INLINE vec clamped_swiglu(vec gate, vec up) {
     return gate * sigmoid(alpha * gate) * (up + 1);
 }
 
-// Applies the bias and the activation to one panel's sums [rows][PANEL], and writes or adds them to the
-// output.
-void finish(const struct gemm *g, const float *sums, long row, long rows, long panel) {
+// Applies the adapters, the bias and the activation to one panel's sums [rows][PANEL], and writes or adds
+// them to the output.
+void finish(const struct gemm *g, float *sums, long row, long rows, long panel) {
+    if (g->lora.table) expand(g, sums, row, rows, panel);
     const struct matrix m = g->matrix;
     long first = panel * panel_outputs(&m), count = least(panel_outputs(&m), m.outputs - first);
     const float *bias = m.bias ? m.bias + panel * PANEL : NULL;
@@ -168,6 +169,7 @@ static void multiply_bf16(struct pool *pool, const struct gemm *g) {
 }
 
 void gemm(struct pool *pool, const struct gemm *g) {
+    shrink(pool, g, 1);
     (g->matrix.kind == BF16  ? multiply_bf16
      : g->matrix.kind == FP8 ? multiply_fp8
                              : multiply_integers)(pool, g);
@@ -179,6 +181,7 @@ struct gemm_by_head {
     long heads, rows;
     struct rows x;  // [rows][heads][inputs]
     float *out;     // [rows][heads][outputs]
+    struct lora lora;
 };
 EXPORT_SIZE(gemm_by_head);
 
@@ -189,6 +192,8 @@ static void multiply_head(const void *job, long item, struct thread *thread) {
     p.g.matrix = nth_matrix(p.g.matrix, head);
     p.g.x.data += head * p.g.matrix.inputs;
     p.g.out.data += head * p.g.matrix.outputs;
+    p.g.lora.number = head;
+    if (p.g.lora.table) p.g.lora.shrunk += head * p.g.rows * p.g.lora.sections * p.g.lora.width;
     thread->memo = -1;  // the scratch holds another head's inputs
     if (p.abreast > 1)
         for (long i = 0; i < ceil_div(p.panels, p.abreast); i++) multiply_few_rows(&p, i, thread);
@@ -197,7 +202,8 @@ static void multiply_head(const void *job, long item, struct thread *thread) {
 }
 
 EXPORT void gemm_by_head(struct pool *pool, const struct gemm_by_head *h) {
-    struct gemm g = {h->first, h->rows, h->x, {h->out, h->heads * h->first.outputs}};
+    struct gemm g = {h->first, h->rows, h->x, {h->out, h->heads * h->first.outputs}, .lora = h->lora};
+    shrink(pool, &g, h->heads);
     struct plan p = make_plan(&g, TILE_ROWS, CHUNK * sizeof(operand));
     p.abreast = abreast(&g, TILE_ROWS, 1);
     pool->run(pool, multiply_head, &p, h->heads * p.blocks, p.block_bytes);

@@ -1,6 +1,7 @@
 // Packed weights, and products with them.
 #pragma once
 
+#include "lora.h"
 #include "tile.h"
 
 // Python passes these numbers: `ACTIVATION_NUMBERS` in weights.py, and `native_number` in weight_formats.py.
@@ -47,6 +48,7 @@ struct gemm {
     double scale;
     const int32_t *x_rows, *out_rows;  // [rows] each row's index in x and in out, or NULL
     const float *row_scales;           // [rows] each row's extra factor on `scale`, or NULL
+    struct lora lora;                  // each row's adapter adds its term to x @ weight.T
 };
 
 EXPORT void gemm(struct pool *pool, const struct gemm *g);
@@ -70,9 +72,17 @@ struct plan {
 
 struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk);
 long abreast(const struct gemm *g, long tile_rows, long threads);
-void finish(const struct gemm *g, const float *sums, long row, long rows, long panel);
+void finish(const struct gemm *g, float *sums, long row, long rows, long panel);
 void multiply_fp8(struct pool *pool, const struct gemm *g);
 void multiply_integers(struct pool *pool, const struct gemm *g);
+
+// Multiplies each adapted row by its adapter's A, into `lora.shrunk`. It must precede the product itself.
+// With several `heads`, each has its own columns of x and its own factors.
+void shrink(struct pool *pool, const struct gemm *g, long heads);
+// Adds the adapters' terms to one panel's sums [rows][PANEL].
+void expand(const struct gemm *g, float *sums, long row, long rows, long panel);
+// Adds the term of a row's adapter to `out`, which is the embedding of that row's token.
+void adapt_embedding(float *out, const struct lora *l, long row, long token, long inputs);
 
 INLINE long first_row(const struct plan *p, long tile) { return p->g.rows * tile / p->tiles; }
 INLINE long first_tile(const struct plan *p, long block) { return p->tiles * block / p->blocks; }

@@ -1,0 +1,51 @@
+// Low-rank adapters (LoRA). An adapted product has two more parts. First `shrink` multiplies each row by its
+// adapter's A. Then, in the epilogue of each tile, `expand` multiplies that result by B and adds it to the
+// tile's sums. So every format of weights takes adapters, and the output is still written once.
+#pragma once
+
+#include "tile.h"
+
+// One adapter's factors for one section of a matrix, in bf16. With several experts or heads, each one's A
+// follows the last one's, and so does its B.
+struct factors {
+    // A in blocks of LANES ranks, or in one narrower block: [blocks][inputs / 2][least(rank, LANES)].
+    // Zeros pad the inputs to whole chunks. A vector may be loaded from any of its pairs.
+    const pair *a;
+    const pair *b;          // [strips][rank / 2][LANES]
+    long a_pairs, b_pairs;  // the sizes of one expert's A and B
+    long rank;              // even; 0 if the section is not adapted
+    double scale;
+};
+
+// The outputs that one section has in one vector of a panel. B is zero in the vector's other lanes.
+struct strip {
+    int32_t section, index;  // index: the strip's number among the section's strips
+};
+
+// The adapters of one product. All of it is zero for a plain product.
+struct lora {
+    const struct factors *table;  // [slots][sections]
+    const struct strip *strips;   // in the order of their vectors
+    const int32_t *first_strips;  // [panels * VECTORS + 1] where each vector's strips start
+    long slots, sections;         // `slots` counts slot 0, which is empty
+    long width;                   // the max rank, rounded up to whole vectors
+    const int32_t *row_slots;     // the slot of each row of the batch
+    operand *shrunk;              // room for x @ A.T: [heads][rows][sections][width]
+    int32_t *indices;             // room for 2 * rows + 1 indices
+    long number;                  // which expert or head the product is for
+};
+
+// Returns a row's slot. A replay's slots have not passed Python's check, so an unknown one counts as empty.
+INLINE long slot_at(const struct lora *l, long row) {
+    uint32_t slot = l->row_slots[row];
+    return slot < l->slots ? slot : 0;
+}
+
+INLINE const struct factors *factors_of(const struct lora *l, long slot, long section) {
+    return l->table + slot * l->sections + section;
+}
+
+INLINE long block_width(const struct factors *f) { return least(f->rank, LANES); }
+INLINE long block_pairs(const struct factors *f, long inputs) {
+    return round_up(inputs, CHUNK) / 2 * block_width(f);
+}

@@ -1,0 +1,219 @@
+"""`LoraKernels` on csrc/lora.c. csrc/lora.h describes the layout of the factors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.kernels.interface import GATED
+from disagg.kernels.lora import Factors
+from disagg.kernels.native.arena import PrivateArena, PrivateBlock
+from disagg.kernels.native.weights import Layout, Matrices, Matrix
+from linear_attn.runtime import Runtime, address
+
+LORA_FIELDS = "3P 3l 3P 8x"  # the `struct` module's format for lora.h's `struct lora`
+NO_LORA = (0,) * 9
+_FACTORS = np.dtype("P,P,l,l,l,d")  # lora.h's `struct factors`
+_CACHE_LINE = 64
+
+
+class _Share(NamedTuple):
+    """The rows that one section has in one packed matrix."""
+
+    section: int
+    rows: int  # the number of the section's rows, in all the matrices that are side by side
+    # [strips * lanes] the section's row in each lane of its strips, or `rows` where a lane has none
+    lanes: Tensor
+
+
+class _Slots:
+    """The adapters of one packed matrix.
+
+    The kernels find a slot's factors through `table`, which never moves. So a slot has memory only while it
+    is filled, and only as much as its ranks need.
+    """
+
+    def __init__(
+        self, shares: list[_Share], vectors: int, strips: list[Tensor], slots: int, rank: int, lanes: int
+    ) -> None:
+        """`strips` has, for each share, the numbers of the vectors in which its strips lie."""
+        self.shares, self.slots, self.rank = shares, slots, rank
+        self.table = np.zeros((slots + 1, len(shares)), _FACTORS)
+        self.blocks: dict[int, PrivateBlock | None] = {}  # by slot
+        places = torch.cat(strips)
+        sections = torch.cat([torch.full_like(own, number) for number, own in enumerate(strips)])
+        indices = torch.cat([torch.arange(len(own)) for own in strips])
+        self._strips = torch.stack([sections, indices], 1)[places.argsort(stable=True)].int()
+        self._first_strips = F.pad(places.bincount(minlength=vectors).cumsum(0), (1, 0)).int()
+        width = rank + -rank % lanes
+        self.shrunk_width = len(shares) * width
+        pointers = self.table.ctypes.data, self._strips.data_ptr(), self._first_strips.data_ptr()
+        self.fields = *pointers, slots + 1, len(shares), width
+
+
+@dataclass(frozen=True)
+class AdaptedMatrix(Matrix):
+    """A packed matrix with slots for adapters."""
+
+    slots: _Slots
+    sections: int  # how many entries `fill` takes for the matrices of which this is one
+
+
+class NativeLora:
+    def __init__(self, runtime: Runtime, panel: int, lanes: int, chunk: int) -> None:
+        """`panel`, `lanes` and `chunk` are the library's PANEL, LANES and CHUNK."""
+        self._runtime, self._panel, self._lanes, self._chunk = runtime, panel, lanes, chunk
+        # By slot: the arena of its latest adapter, and the matrices that have been filled from that arena.
+        self._arenas: dict[int, tuple[PrivateArena, WeakSet[_Slots]]] = {}
+        self._selected: Tensor | None = None
+        self._highest = 0  # the highest of the selected slots
+
+    def adapt(self, matrix: Matrices, sections: Sequence[int], slots: int, rank: int) -> Matrices:
+        if slots < 1 or rank < 1:
+            raise ValueError(f"cannot adapt a matrix with {slots} slots of rank {rank}")
+        edges = [0, *accumulate(_weight_rows(each.layout) for each in matrix)]
+        if min(sections, default=0) < 1 or sum(sections) != edges[-1]:
+            raise ValueError(f"sections of {list(sections)} rows do not divide a matrix of {edges[-1]}")
+        return tuple(
+            AdaptedMatrix(
+                each.layout, each.block, self._slots(each.layout, first, sections, slots, rank), len(sections)
+            )
+            for each, first in zip(matrix, edges, strict=False)
+        )
+
+    def adapt_experts(self, experts: Matrices, sections: Sequence[int], slots: int, rank: int) -> Matrices:
+        return self.adapt(experts, [*sections, experts[1].layout.outputs], slots, rank)
+
+    def adapt_heads(self, matrices: Matrices, slots: int, rank: int) -> Matrices:
+        return self.adapt(matrices, [matrices[0].layout.outputs], slots, rank)
+
+    def _slots(self, layout: Layout, first: int, sections: Sequence[int], slots: int, rank: int) -> _Slots:
+        """Returns empty slots for a packed matrix, whose rows start at row `first` of the sections."""
+        parts = 2 if layout.activation in GATED else 1
+        by_part = torch.arange(parts * layout.outputs).view(parts, -1)
+        by_part = F.pad(by_part, (0, -layout.outputs % (self._panel // parts)), value=-1)
+        # The weight's row in each lane of each vector of the panels, in the order of `Packer.pack`.
+        own = by_part.view(parts, -1, self._panel // parts).transpose(0, 1).reshape(-1, self._lanes)
+        real = (own >= 0) & (own < _weight_rows(layout))
+        shares, strips = [], []
+        for section, (start, stop) in enumerate(pairwise([0, *accumulate(sections)])):
+            rows = own + (first - start)
+            inside = real & (rows >= 0) & (rows < stop - start)
+            if len(vectors := inside.any(1).nonzero()[:, 0]):
+                lanes = rows.where(inside, stop - start)[vectors].flatten()
+                shares.append(_Share(section, stop - start, lanes.int()))
+                strips.append(vectors)
+        return _Slots(shares, len(own), strips, slots, rank, self._lanes)
+
+    def fill(self, adapted: Matrices, slot: int, factors: Sequence[Factors | None]) -> None:
+        matrices = [each for each in adapted if isinstance(each, AdaptedMatrix)]
+        if len(matrices) != len(adapted):
+            raise ValueError("this matrix has no slots for adapters")
+        for each in matrices:
+            _check_factors(each, slot, factors)
+        for each in matrices:
+            self._fill(each, slot, [factors[share.section] for share in each.slots.shares])
+
+    def _fill(self, matrix: AdaptedMatrix, slot: int, factors: list[Factors | None]) -> None:
+        """Replaces one packed matrix's factors in a slot. `factors` has an entry for each of its shares."""
+        slots, experts = matrix.slots, matrix.layout.experts
+        slots.table[slot] = 0
+        slots.blocks[slot] = None
+        arena = self._arena(slots, slot)
+        given = {number: each for number, each in enumerate(factors) if each}
+        if not given:
+            return
+        # The tensors lie in the order in which a product reads them, so each one's prefetches start the next.
+        packed = [self._pack_a(each.a, experts) for each in given.values()]
+        packed += [self._pack_b(each.b, experts, slots.shares[number]) for number, each in given.items()]
+        offsets = [0, *accumulate(each.nbytes + -each.nbytes % _CACHE_LINE for each in packed)]
+        block = slots.blocks[slot] = arena.take(offsets[-1])
+        for offset, each in zip(offsets, packed, strict=False):
+            block.write(offset, each)
+        for a, (number, each) in enumerate(given.items()):
+            b, rank = a + len(given), each.a.shape[-2]
+            pointers = block.address + offsets[a], block.address + offsets[b]
+            sizes = packed[a].numel() // experts, packed[b].numel() // experts
+            slots.table[slot, number] = (*pointers, *sizes, rank + rank % 2, each.scale)
+
+    def _arena(self, matrix: _Slots, slot: int) -> PrivateArena:
+        """Returns the arena for a matrix's new factors in a slot.
+
+        An arena reuses no memory. So a slot gets a new one when a matrix is filled for the second time, and
+        the old one is unmapped once all its blocks have been replaced.
+        """
+        if slot not in self._arenas or matrix in self._arenas[slot][1]:
+            self._arenas[slot] = PrivateArena(), WeakSet()
+        arena, filled = self._arenas[slot]
+        filled.add(matrix)
+        return arena
+
+    def _pack_a(self, a: Tensor, experts: int) -> Tensor:
+        rank, inputs = a.shape[-2:]
+        width = min(rank + rank % 2, self._lanes)
+        pairs = _as_pairs(F.pad(a.bfloat16(), (0, -inputs % self._chunk, 0, -rank % width)))
+        return pairs.view(experts, -1, width, pairs.shape[-1]).mT.contiguous()
+
+    def _pack_b(self, b: Tensor, experts: int, share: _Share) -> Tensor:
+        pairs = _as_pairs(F.pad(b.bfloat16(), (0, b.shape[-1] % 2, 0, 1))).index_select(-2, share.lanes)
+        return pairs.view(experts, -1, self._lanes, pairs.shape[-1]).mT.contiguous()
+
+    def select(self, slots: Tensor | None) -> None:
+        if slots is not None:
+            address("the rows' slots", slots, slots.numel(), dtype=torch.int32)
+            self._highest = int(slots.numpy().view(np.uint32).max(initial=0))
+        self._selected = slots
+
+    def fields(self, matrix: Matrix, count: int, heads: int = 1) -> tuple[tuple[int, ...], Tensor | None]:
+        """Returns the fields of `struct lora` for a product of `count` rows, and the scratch that they name.
+
+        The caller must hold the scratch until its kernel has returned.
+        """
+        if self._selected is None or not isinstance(matrix, AdaptedMatrix):
+            return NO_LORA, None
+        slots = matrix.slots
+        if self._selected.numel() != count:
+            raise ValueError(f"{self._selected.numel()} rows have a selected slot, but the input has {count}")
+        if self._highest > slots.slots:
+            raise ValueError(f"the rows' slots must be from 0 to {slots.slots}")
+        floats = count * heads * slots.shrunk_width
+        scratch = self._runtime.empty(1, floats + 2 * count + 1)
+        start = scratch.data_ptr()
+        return (*slots.fields, self._selected.data_ptr(), start, start + 4 * floats), scratch
+
+
+def _weight_rows(layout: Layout) -> int:
+    """Returns the rows of the weight that was packed. Of an fp32 matrix, the first third takes the term."""
+    if layout.fp32:
+        return layout.outputs // 3
+    return layout.outputs * (2 if layout.activation in GATED else 1)
+
+
+def _as_pairs(values: Tensor) -> Tensor:
+    return values.detach().contiguous().view(torch.int32)
+
+
+def _check_factors(matrix: AdaptedMatrix, slot: int, factors: Sequence[Factors | None]) -> None:
+    """Raises ValueError unless the matrix has this slot, and the factors fit its sections."""
+    slots, layout = matrix.slots, matrix.layout
+    if not 1 <= slot <= slots.slots:
+        raise ValueError(f"the slot must be from 1 to {slots.slots}, not {slot}")
+    if len(factors) != matrix.sections:
+        raise ValueError(f"the matrix has {matrix.sections} sections, not {len(factors)}")
+    for share in slots.shares:
+        if not (each := factors[share.section]):
+            continue
+        a, b = ((1, *tensor.shape) if tensor.ndim == 2 else tuple(tensor.shape) for tensor in each[:2])
+        rank = a[1] if len(a) == 3 else 0
+        wanted = (layout.experts, rank, layout.inputs), (layout.experts, share.rows, rank)
+        if (a, b) != wanted or not 1 <= rank <= slots.rank:
+            raise ValueError(
+                f"factors {list(each.a.shape)} and {list(each.b.shape)} do not fit {layout.experts} matrices "
+                f"[{share.rows}, {layout.inputs}] with a rank of at most {slots.rank}"
+            )
