@@ -23,7 +23,7 @@ from disagg.api.trail import Trail
 KEEP_ALIVE_SECONDS = 10.0  # a stream is silent for less than twice this
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's and Anthropic's
 VERSION_HEADER = "x-weight-version"
-_MAX_HEADER_VERSIONS = 8
+_MAX_HEADER_BYTES = 1024  # proxies and clients refuse long headers
 TOKENS_AT_ONCE = 64  # with 20 logprobs each, formatting them takes a few milliseconds
 _BYTES_AT_ONCE = 256 << 10
 _STREAM_HEADERS = {
@@ -151,8 +151,8 @@ class Reply(ABC):
     async def _start(self, headers: dict[str, Any]) -> None:
         self._started = True
         named = headers | dict.fromkeys(ID_HEADERS, self._name)
-        if versions := self._versions()[-_MAX_HEADER_VERSIONS:]:
-            named[VERSION_HEADER] = ",".join(quote(version, safe=":/@") for version in versions)
+        if versions := self._versions():
+            named[VERSION_HEADER] = _version_header(versions)
         encoded = [(name.encode(), str(value).encode()) for name, value in named.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
@@ -171,6 +171,14 @@ class Reply(ABC):
                 data.clear()
                 await asyncio.sleep(0)
         await self._write(bytes(data), last)
+
+
+def _version_header(versions: list[str]) -> str:
+    """Returns the last version, percent-encoded, after as many earlier ones as fit."""
+    *earlier, header = (quote(version, safe=":/@") for version in versions)
+    while earlier and len(earlier[-1]) + len(header) < _MAX_HEADER_BYTES:
+        header = f"{earlier.pop()},{header}"
+    return header
 
 
 async def _until_disconnected(receive: Receive) -> None:

@@ -25,6 +25,9 @@ from disagg.worker.engine.plan import Plan, Roster
 from disagg.worker.engine.scheduler import Scheduler
 from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, SharedPrompt
 
+# The most tokens in one `Scored`. With many alternatives, a large chunk's would exceed a message's limit.
+_SCORED_AT_ONCE = 256
+
 
 class Engine:
     """Turns the router's messages and the results of steps and pulls into steps, actions and replies.
@@ -309,7 +312,9 @@ class Engine:
         if seq.streaming and self.info.windows:
             allocation.slide_windows(computed)
         if output.scored and seq.samples:
-            self.outbox.append(m.Scored(seq.ticket, item.start, wire.encode(output.scored)))
+            for first in range(0, len(output.scored), _SCORED_AT_ONCE):
+                choices = wire.encode(output.scored[first : first + _SCORED_AT_ONCE])
+                self.outbox.append(m.Scored(seq.ticket, item.start + first, choices))
         if (remaining := len(seq.tokens) - computed) > 0 and seq.samples:
             self.outbox.append(m.Progress(seq.ticket, computed, remaining))
             if seq.hands_off and filled_a_page and seq.phase is Phase.RUNNING:
