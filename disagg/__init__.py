@@ -7,6 +7,7 @@ from disagg.inputs import TextPrompt, TokensPrompt
 from disagg.protocol.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from disagg.bundles.sender import WeightSender
     from disagg.offline.adapters import LoRARequest
     from disagg.offline.llm import LLM
     from disagg.offline.outputs import Completion, Output, UnfinishedError
@@ -27,15 +28,17 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "UnfinishedError",
+    "WeightSender",
 ]
 
 _VLLM_NAMES = {"CompletionOutput": "Completion", "RequestOutput": "Output"}
 
 
 def __getattr__(name: str) -> object:
-    """Imports `LLM` and its output classes on first use. Most processes do not need the router code."""
+    """Imports `LLM`, its classes and `WeightSender` on first use. Most processes need none of them."""
     if name not in __all__:
         raise AttributeError(f"module 'disagg' has no attribute {name!r}")
     import importlib
 
-    return getattr(importlib.import_module("disagg.offline.llm"), _VLLM_NAMES.get(name, name))
+    module = "disagg.bundles.sender" if name == "WeightSender" else "disagg.offline.llm"
+    return getattr(importlib.import_module(module), _VLLM_NAMES.get(name, name))

@@ -21,7 +21,9 @@ def base_url(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
-def call(url: str, path: str, api_key: str | None, body: dict[str, Any] | None = None) -> Any:
+def call(
+    url: str, path: str, api_key: str | None, body: dict[str, Any] | None = None, timeout: float | None = 30
+) -> Any:
     """Sends a GET, or a POST if there is a body (even an empty one), and returns the JSON reply."""
     target = base_url(url) + path
     headers = {"Content-Type": "application/json"} | (
@@ -31,7 +33,7 @@ def call(url: str, path: str, api_key: str | None, body: dict[str, Any] | None =
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         request = urllib.request.Request(target, None if body is None else json.dumps(body).encode(), headers)
-        with opener.open(request, timeout=30) as response:
+        with opener.open(request, timeout=timeout) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise DisaggError(f"{target} answered {error.code}: {error_message(error.read())}") from None

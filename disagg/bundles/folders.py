@@ -7,6 +7,8 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
+from disagg.checkpoint.hub import Checkpoint
+from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
 
 
@@ -16,6 +18,22 @@ def existing(name: str) -> Path:
     if not os.path.isdir(path):
         raise DisaggError(f"{name!r} is not a folder on the front end's host")
     return Path(path).resolve()
+
+
+def check_same_model(name: str, served: Checkpoint) -> None:
+    """Raises if a folder has a config.json, and that describes another model than `served`.
+
+    Only tensors are taken from the folder, so the server would otherwise ignore, say, another `rope_theta`.
+    """
+    if not ((folder := existing(name)) / "config.json").exists():
+        return
+    theirs, ours = (read_config(each, served.files).computation() for each in (folder, served.folder))
+    for option in {**ours, **theirs}:
+        if theirs.get(option) != ours.get(option):
+            raise DisaggError(
+                f"{folder / 'config.json'} describes another model: its {option} is {theirs.get(option)}, "
+                f"and the server's is {ours.get(option)}. That change needs a restart"
+            )
 
 
 @contextlib.contextmanager

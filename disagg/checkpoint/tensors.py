@@ -79,10 +79,11 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
 
 def tensor_names(folder: Path) -> set[str]:
     """Returns the names in `stored_tensors`. Until the weights are there, those of the index, if any."""
-    return {*(stored_tensors(folder) if has_weights(folder) else map(_usual_name, _index(folder)))}
+    return {*(stored_tensors(folder) if has_weights(folder) else map(usual_name, _index(folder)))}
 
 
-def _usual_name(name: str) -> str:
+def usual_name(name: str) -> str:
+    """Returns the name that transformers gives a tensor that was saved as `name`."""
     # transformers saves Kimi K2.5's layers under the name that its publisher gives only to the tower's.
     name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
     return _PUBLISHED_PREFIX.sub("model.", name).removeprefix("language_model.")
@@ -99,7 +100,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise DisaggError(f"weight file {path} is truncated or damaged: {error}") from None
     tensors.pop("__metadata__", None)
     return {
-        _usual_name(name): Stored(
+        usual_name(name): Stored(
             path, entry["dtype"], tuple(entry["shape"]), *(8 + length + at for at in entry["data_offsets"])
         )
         for name, entry in tensors.items()
