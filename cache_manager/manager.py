@@ -211,6 +211,18 @@ class KVCacheManager:
             ends = self._index.ends()
         return map(spelled, ends)
 
+    def evict(self, limit: int = sys.maxsize) -> int:
+        """Evicts up to `limit` cached pages that nothing holds, with their snapshots and windows.
+
+        Returns how many it evicted. With no limit, and if the manager is `empty`, nothing stays cached.
+        """
+        with self._lock:
+            pages, evicted = self._index.pages, 0
+            while pages.idle and evicted < limit:
+                pages.forget(next(iter(pages.idle)))
+                evicted += 1
+            return evicted
+
     def empty(self) -> bool:
         """Returns whether no allocation or lease is live, and every block is free or evictable."""
         with self._lock:

@@ -4,6 +4,7 @@ The router decides every change, and sends the whole state to each worker and fr
 show it to the next router, which takes the newest. So a worker that joins or restarts needs no history.
 """
 
+from functools import cached_property
 from typing import Literal
 
 from disagg.protocol.wire import Value
@@ -26,7 +27,7 @@ class Adapter(Value, frozen=True):
     path: str  # where it was loaded from, as the operator gave it
 
 
-class DesiredState(Value, frozen=True):
+class DesiredState(Value, frozen=True, dict=True, gc=True):
     serial: int = 0  # grows with every change
     adapters: tuple[Adapter, ...] = ()
     unloading: tuple[Bundle, ...] = ()  # adapters that have lost their names, while requests still use them
@@ -35,12 +36,45 @@ class DesiredState(Value, frozen=True):
     epoch: str = ""  # changes whenever the prefix caches are reset
     paused: PauseMode | None = None
     sleep_level: int = 0  # 0 while the workers are awake
+    # The fields below are for routers, which have no other memory.
+    term: int = 0  # grows with each router's first change, so that a later router's decisions win
+    model: str = ""  # the MODEL of the router that made this state
+    checkpoint: str | None = None  # the digest of the checkpoint to which `weights` belong
+    started: tuple[str, ...] = ()  # the names that --lora-modules has loaded, even if unloaded since
+    answered: tuple[tuple[str, str | bool | None], ...] = ()  # the latest questions, with their values
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The newer of two states has the higher rank."""
+        return self.term, self.serial
+
+    @property
+    def halted(self) -> bool:
+        """Whether no request may be computed."""
+        return bool(self.paused or self.sleep_level)
+
+    @cached_property
+    def adapter_bundles(self) -> dict[str, Bundle]:
+        """The bundles of the adapters that requests may use, by digest."""
+        bundles = *(adapter.bundle for adapter in self.adapters), *self.unloading
+        return {bundle.digest: bundle for bundle in bundles}
 
     @property
     def bundles(self) -> list[Bundle]:
         """The bundles that a worker must hold."""
-        held = [*(adapter.bundle for adapter in self.adapters), *self.unloading]
-        return list(dict.fromkeys([*held, self.weights] if self.weights else held))
+        return [*self.adapter_bundles.values(), *([self.weights] if self.weights else [])]
+
+    def updates(self, checkpoint: str | None) -> bool:
+        """Returns whether this state has new weights for the checkpoint with this digest."""
+        return self.weights is not None and self.checkpoint == checkpoint
+
+    def suits(self, checkpoint: str | None) -> bool:
+        """Returns whether a worker that has loaded the checkpoint with this digest can apply this state."""
+        return self.weights is None or self.updates(checkpoint)
+
+    def empties_caches(self, other: "DesiredState") -> bool:
+        """Returns whether a worker must stop and drop its cache to go between this state and the other."""
+        return (self.weights, self.epoch, self.sleep_level) != (other.weights, other.epoch, other.sleep_level)
 
     def prefix_name(self, salt: str, adapter: str) -> str:
         """Returns the salt that names a request's prefixes, given its own salt and its adapter's digest.

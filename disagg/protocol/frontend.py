@@ -59,6 +59,10 @@ class Attach(Message):
     pid: int = 0
     # From a store: its id. It joins once it knows the `CacheForm` of the workers' pages and slots.
     store: str = ""
+    # The session fills in the rest.
+    asker: int = 0  # a random number, which with an id names a question across routers
+    desired: DesiredState = DesiredState()  # as the last router told it
+    source: str = ""  # the address at which it has offered bundles
 
 
 class Submit(Message):
@@ -73,11 +77,22 @@ class Submit(Message):
     resumed: bool  # the request was submitted before, under another id
     marks: list[int] = []  # as in an `Order`
     images: PromptImages | None = None
+    adapter_name: str = ""  # the name that `params.adapter` had when the request began, for an error
 
 
 class Abort(Message):
     id: int
     sample: int | None  # None aborts all samples
+
+
+class UsesAdapters(Message):
+    """Lists the unloading adapters, of the state with this serial, that a front end's requests still use.
+
+    The router does not see a request whose client is behind with reading.
+    """
+
+    serial: int
+    adapters: list[str]
 
 
 class WorkerExited(Message):
@@ -126,7 +141,7 @@ class SetRole(Message):
 
 
 # The questions below change the `DesiredState`. Each is answered once every live worker has applied the
-# change, or with a refusal if nothing has changed. A `source` is the address of a process that has the bundle.
+# change, or with a refusal if nothing has changed. A `source` is the address of a holder of the bundle.
 
 
 class LoadAdapter(Message):
@@ -189,7 +204,7 @@ class AbortRequests(Message):
 
 Change = LoadAdapter | UnloadAdapter | SetWeights | Pause | Resume | Sleep | WakeUp | ResetCaches
 Question = GetStatus | Drain | SetRole | AbortRequests | Change
-FromFrontEnd = Attach | Submit | Abort | WorkerExited | Responded | Ended | Question
+FromFrontEnd = Attach | Submit | Abort | UsesAdapters | WorkerExited | Responded | Ended | Question
 
 
 # From the router.
@@ -247,6 +262,12 @@ class Aborted(Message):
     id: int
 
 
+class AbortUnread(Message):
+    """Tells a front end to abort the named requests, or all, among those that it has withdrawn for now."""
+
+    names: list[str] | None
+
+
 class HandedOff(Message):
     id: int
     report: HandoffReport
@@ -264,8 +285,9 @@ class Answer(Message):
     id: int
     value: Any = None
     refusal: str | None = None
+    unavailable: bool = False  # the refusal is for want of workers, so the same question may succeed later
 
 
 # When the router forwards a `Scored`, the request's id takes the place of the ticket.
 ToRequest = Scored | Reached | Answering | Aborted | HandedOff | Failed
-ToFrontEnd = Refused | ServerState | Drawn | Answer | ToRequest
+ToFrontEnd = Refused | ServerState | Drawn | Answer | AbortUnread | ToRequest

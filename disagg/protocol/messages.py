@@ -19,6 +19,7 @@ from typing import Literal
 from cache_manager import RemoteHandle
 from disagg.protocol.cache_index import CacheChange
 from disagg.protocol.costs import Costs
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.images import PromptImages
 from disagg.protocol.peers import Numerics, PoolMap, Role, StoreInfo, WorkerInfo
 from disagg.protocol.sampling_params import SamplingParams
@@ -204,6 +205,19 @@ class Remember(Message):
     drain: bool
 
 
+class Prepare(Message):
+    """Asks a worker to obtain a state's bundles from `sources`, and to say whether it could apply it."""
+
+    state: DesiredState
+    sources: list[str]
+
+
+class Apply(Message):
+    """Tells a worker to apply the state that it has just prepared."""
+
+    state: DesiredState
+
+
 class Retire(Message):
     """Tells a worker that it has been drained and may exit."""
 
@@ -217,6 +231,10 @@ class Hello(Message):
     info: WorkerInfo
     costs: Costs
     served: str = ""  # the `model` of the worker's last `Welcome`, from this router or an earlier one
+    state: DesiredState = DesiredState()  # that of the worker's last `Apply`
+    applied: bool = True  # false while the worker is still applying `state`
+    holds_extra: bool = False  # the worker may hold the bundles of a state that it has only prepared
+    source: str = ""  # as in `Prepared`
 
 
 class StoreHello(Message):
@@ -341,6 +359,21 @@ class CacheChanges(Message):
     more: bool  # further changes follow, which did not fit in this message
 
 
+class Prepared(Message):
+    refusal: str | None
+    source: str  # the address at which the worker's bundles can be pulled; empty if it has never had any
+
+
+class Applied(Message):
+    pool: PoolMap  # waking may have moved the pool
+
+
+class AdaptersInSlots(Message):
+    """Reports the digests of the adapters that a worker could use without loading them."""
+
+    adapters: list[str]
+
+
 class Leaving(Message):
     """Asks the router to drain this worker."""
 
@@ -361,7 +394,7 @@ ToKeeper = Fetch | Save | Cancel | LeaseStatus | ToPeer
 Advice = PrefillBudget | UseCores | UseStores | ExpectGrammars
 ToEngine = Order | ToSequence | Advice | ToPeer
 ToSession = Welcome | Refused | Retire
-ToWorker = ToSession | Remember | RepeatOrder | ForgetOrder | ToEngine
+ToWorker = ToSession | Remember | RepeatOrder | ForgetOrder | Prepare | Apply | ToEngine
 ToStore = ToSession | ToKeeper
 ToJob = Started | Progress | AwaitingPixels | Scored | Pulled | PullFailed | OrderFailed
 FromPeer = (
@@ -378,5 +411,8 @@ FromPeer = (
     | Costs
     | TowerCosts
     | CacheChanges
+    | Prepared
+    | Applied
+    | AdaptersInSlots
     | Leaving
 )

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-VERSION = 3
+VERSION = 4
 FRAME_BYTES = 64 << 10  # max size of a frame's data
 MAX_BYTES = FRAME_BYTES + 128  # max size of a whole encoded frame
 

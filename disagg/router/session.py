@@ -11,6 +11,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from disagg.errors import DisaggError, UnavailableError
 from disagg.protocol import frontend as f
 from disagg.protocol import wire
@@ -53,6 +55,7 @@ class Submission(ABC):
         self.variant: str | None = None
         # For each sample: the versions of the weights that drew it, each with the index of its first token.
         self.versions: dict[int, list[tuple[str, int]]] = {}
+        self.adapter_name = ""
         self.cached_tokens = 0
         self.scores: list[bytes] = []  # the `choices` of each `Scored`
         self.handoff: f.HandoffReport | None = None
@@ -123,13 +126,18 @@ class ClientSession:
         self._unsent: dict[Submission, None] = {}
         self._sent: dict[int, Submission] = {}
         self._connected_at = now
+        self._next_state = self.state
+        self._adapter_names: dict[str, str] = {}  # by digest, of the adapters that requests may use
         self._join(now)
 
     def _join(self, now: float) -> None:
         self.joined = False
         self._link = Link(self._rng.getrandbits(62) + 1, f.ToFrontEnd, now)
+        asker = self._hello.asker or self._link.id
+        self._hello = replace(self._hello, asker=asker, desired=self._next_state.desired)
         self._link.send(self._hello)
-        self._join_at, self._next_state = math.inf, self.state
+        self._join_at = math.inf
+        self._uses: f.UsesAdapters | None = None  # as this router last heard it
         self._asked: set[int] = set()
         self._unsent_responses = dict(self.responses)
         sent, self._sent = self._sent, {}
@@ -151,6 +159,8 @@ class ClientSession:
         """Queues a new request for the router, or continues a paused one."""
         if request.pictured and request not in self.requests:
             self.pixels.hold(request.pictured)
+        if adapter := request.params.adapter:
+            request.adapter_name = request.adapter_name or self._adapter_names.get(adapter, adapter)
         self.requests[request] = self._unsent[request] = None
 
     def pause(self, request: Submission) -> None:
@@ -183,6 +193,11 @@ class ClientSession:
     def _fail(self, request: Submission, error: DisaggError) -> None:
         self.cancel(request)
         request.fail(error)
+
+    def _abort(self, request: Submission) -> None:
+        samples = list(request.outputs)
+        self.cancel(request)
+        request.abort(samples)
 
     def worker_exited(self, worker_id: str) -> None:
         self._link.send(f.WorkerExited(worker_id))
@@ -219,8 +234,18 @@ class ClientSession:
             self._link.send(self._unsent_ends.popleft())
         if self.questions:
             for number in sorted(self.questions.keys() - self._asked):
-                self._link.send(self.questions[number])
+                self._link.send(question := self.questions[number])
+                if isinstance(question, f.LoadAdapter | f.SetWeights) and question.source:
+                    self._hello = replace(self._hello, source=question.source)
             self._asked = set(self.questions)
+        if (desired := self.state.desired).unloading:
+            used = {request.params.adapter for request in self.requests}
+            uses = f.UsesAdapters(
+                desired.serial, [each.digest for each in desired.unloading if each.digest in used]
+            )
+            if uses != self._uses:
+                self._uses = uses
+                self._link.send(uses)
 
     def _send(self, request: Submission) -> None:
         prompt, images = request.prompt, None
@@ -234,7 +259,8 @@ class ClientSession:
         self._sent[request.id] = request
         fields = request.id, request.name, prompt, request.params, request.outputs, request.fills_context
         place = 0 if request.variant else request.place  # an answer that has begun has waited for its round
-        self._link.send(f.Submit(*fields, place, request.variant, request.resumed, request.marks, images))
+        rest = place, request.variant, request.resumed, request.marks, images, request.adapter_name
+        self._link.send(f.Submit(*fields, *rest))
         request.resumed = True
 
     def receive(self, data: bytes, now: float) -> None:
@@ -257,6 +283,10 @@ class ClientSession:
                 case f.Answer():
                     if self.questions.pop(message.id, None):
                         self.answers.append(message)
+                case f.AbortUnread(names):
+                    for request in [each for each in self.requests if each.resumed and each.id is None]:
+                        if names is None or request.name in names:
+                            self._abort(request)
                 case Refused(reason):
                     self.refusal = reason
                 case _:
@@ -282,7 +312,11 @@ class ClientSession:
 
     def _take_state(self, state: f.ServerState, now: float) -> None:
         state.largest = state.largest or self.state.largest  # so that limits hold while workers restart
-        self._next_state = state
+        self._next_state, desired = state, state.desired
+        names = {
+            digest: name for digest, name in self._adapter_names.items() if digest in desired.adapter_bundles
+        }
+        self._adapter_names = names | {adapter.bundle.digest: adapter.name for adapter in desired.adapters}
         if self.joined or not self.state.workers:
             self.joined, self.state = True, state
         else:
@@ -307,8 +341,6 @@ class ClientSession:
                     timeline.handoff = max(timeline.first_token, now - report.ms / 1000), now
                 request.handoff = request.handoff or report
             case f.Aborted():
-                samples = list(request.outputs)
-                self.cancel(request)
-                request.abort(samples)
+                self._abort(request)
             case f.Failed(_, kind, reason):
                 self._fail(request, f.ERRORS[kind](reason))

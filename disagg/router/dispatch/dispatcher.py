@@ -15,6 +15,8 @@ from disagg.protocol.tower_costs import TowerCosts
 from disagg.protocol.wire import Frame
 from disagg.router.dispatch import statistics
 from disagg.router.dispatch.balance import Balancer
+from disagg.router.dispatch.changes import Changes
+from disagg.router.dispatch.gate import Gate
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.membership import Applicant, Membership
 from disagg.router.dispatch.phases import Event, Phase
@@ -73,6 +75,8 @@ class Dispatcher:
         self.requests = self._requests.live
         self._relay = Relay(self.jobs, self._placement, self.counters, self.timings)
         self._balancer = Balancer(self.workers, self.jobs, self._placement, self._relay, settings)
+        self._gate = Gate(self.membership, self._requests, self.jobs)
+        self.changes = Changes(spec, self.membership, self._gate, rng)
         self._spec, self._pid = spec, pid
         self._startup = Startup(spec.workers, spec.stores)
         self._had_tower = False
@@ -141,9 +145,10 @@ class Dispatcher:
         for frontend in [each for each in self.frontends if each.link.broken(now, FRONTEND_PATIENCE)]:
             self.lose(frontend, f"no answer for {FRONTEND_PATIENCE:g} s")
         wait, variants = self.settings.worker_wait, {worker.variant for worker in self.workers}
+        delayed = self.changes.delays_requests
         for job in list(self.jobs.queue):
             job.overdue = now - job.request.submitted_at > _NEWEST_WEIGHTS_WAIT
-            if job.phase is Phase.ENDED or self._placement.candidates(job):
+            if job.phase is Phase.ENDED or delayed or self._placement.candidates(job):
                 job.stranded_at = None
             elif variants and job.request.variant not in (None, *variants):
                 self._requests.fail(
@@ -171,10 +176,14 @@ class Dispatcher:
         self._admit(now)
         if self._changed:
             self._changed = False
+            self.changes.advance(now, starting=self._startup.goes_on(self.workers, self.stores))
             self._place(now)
             self._stores.update()
             self._balancer.update()
             self._publish()
+            for frontend, answer in self.changes.answers:  # after the state that they are about
+                frontend.send(answer)
+            self.changes.answers.clear()
         return self.membership.frames(now)
 
     def _admit(self, now: float) -> None:
@@ -184,17 +193,21 @@ class Dispatcher:
             hello, *rest = applicant.inbox
             peer: PeerState | FrontEndState | None = None
             if isinstance(hello, m.Hello | m.StoreHello):
-                peer = self._admit_peer(applicant, hello)
+                peer = self._admit_peer(applicant, hello, now)
             elif isinstance(hello, f.Attach):
-                if (peer := self.membership.attach(applicant, hello)) and hello.store:
-                    self._startup.expect_store(hello.store)
+                if peer := self.membership.attach(applicant, hello):
+                    self.changes.meet(hello.desired, now)
+                    if hello.store:
+                        self._startup.expect_store(hello.store)
             else:
                 self.membership.refuse(applicant, f"a peer began with {getattr(hello, 'reason', 'no hello')}")
             if peer:
                 self._changed = True
                 self._handle_all(peer, rest, now)
 
-    def _admit_peer(self, applicant: Applicant, hello: m.Hello | m.StoreHello) -> PeerState | None:
+    def _admit_peer(
+        self, applicant: Applicant, hello: m.Hello | m.StoreHello, now: float
+    ) -> PeerState | None:
         if namesake := self.membership.by_id(hello.info.id):
             if namesake.info.pool != hello.info.pool:
                 if not applicant.warned:
@@ -204,8 +217,9 @@ class Dispatcher:
             self.lose(namesake, "it has started a new session")
         if isinstance(hello, m.StoreHello):
             return self.membership.admit_store(applicant, hello)
-        worker = self.membership.admit(applicant, hello)
-        self._had_tower |= bool(worker and hello.info.tower)
+        if worker := self.membership.admit(applicant, hello):
+            self._had_tower |= bool(hello.info.tower)
+            self.changes.meet_worker(worker, hello, now)
         return worker
 
     def _place(self, now: float) -> None:
@@ -214,7 +228,7 @@ class Dispatcher:
         A job for which no worker has room stays in the queue, from where it can still go anywhere. A worker's
         less urgent prompts take no room from a job, since the worker lets the job overtake them.
         """
-        if not self.jobs.queue:
+        if not self.jobs.queue or self.changes.state.halted:
             return
         most_urgent = self.jobs.queue[0].request.params.priority
         loads = {worker: Load.of(worker, most_urgent) for worker in self.workers if not worker.retired}
@@ -281,6 +295,10 @@ class Dispatcher:
                 peer.costs = message
             case TowerCosts() if isinstance(peer, WorkerState):
                 self._placement.towers.observe(peer, message)
+            case m.Prepared() | m.Applied() if isinstance(peer, WorkerState):
+                self.changes.take_reply(peer, message, now)
+            case m.AdaptersInSlots(adapters) if isinstance(peer, WorkerState):
+                peer.in_slots = adapters
             case m.Leaving():
                 peer.draining = True
                 if isinstance(peer, WorkerState):
@@ -363,7 +381,7 @@ class Dispatcher:
                 self._answers.observe(message)
                 return
             case f.Submit():
-                self._requests.submit(frontend, message, now)
+                self._gate.submit(frontend, message, self.changes.state, now)
                 if message.params.structured_outputs:
                     self._announce_grammars()
             case f.Abort(request_id, sample) if request_id in frontend.requests:
@@ -374,9 +392,15 @@ class Dispatcher:
                 answer = self._answer(message)
                 self._publish()  # so that a client that has the answer finds /health to agree
                 frontend.send(answer)
+            case f.UsesAdapters():
+                frontend.uses = message
+            case f.AbortRequests(number, names):
+                frontend.send(f.Answer(number, self._gate.abort(names)))
+            case _ if isinstance(message, f.Change):
+                self.changes.ask(frontend, message)
         self._changed = True
 
-    def _answer(self, question: f.Question) -> f.Answer:
+    def _answer(self, question: f.GetStatus | f.Drain | f.SetRole) -> f.Answer:
         if isinstance(question, f.GetStatus):
             figures = statistics.Figures(self.timings, self._answers, self._responses.rows())
             return f.Answer(question.id, (self.status(), figures))
@@ -400,6 +424,7 @@ class Dispatcher:
             "waiting": len(self.jobs.queue),
             "waiting_tokens": sum(job.length for job in self.jobs.queue),
             "weights": self.membership.newest_weights,
+            **self.changes.status(),
             "router": {"pid": self._pid},
             "frontends": [
                 {"id": each.name, "pid": each.pid, "requests": len(each.requests)}
@@ -429,6 +454,9 @@ class Dispatcher:
             self.workers[-1].info.cache_form if self.workers else None,
             self.settings.control or "",
             self._all_lack_towers(),
+            self.changes.state,
+            self.changes.catch_up.sources,
+            max((worker.info.adapter_slots for worker in self.workers), default=0),
         )
         for frontend in self.frontends:
             if frontend.told != state:
@@ -437,6 +465,7 @@ class Dispatcher:
 
     def check(self) -> None:
         """Asserts the invariants. They hold between any two calls of the other methods."""
+        self.changes.check()
         jobs = [job for request in self.requests for job in request.jobs]
         holders = (*self.workers, *self.stores)
         placed = [job for worker in holders for job in worker.jobs.values()]

@@ -206,7 +206,9 @@ class Membership:
             )
             return None
         del self.applicants[applicant.link.peer]
-        self.frontends.append(FrontEndState(hello.name, hello.pid, applicant.link))
+        self.frontends.append(
+            FrontEndState(hello.name, hello.pid, applicant.link, asker=hello.asker, source=hello.source)
+        )
         return self.frontends[-1]
 
     def _refuse_model(self, applicant: Applicant, who: str, difference: str, model: ModelIdentity) -> None:

@@ -17,6 +17,8 @@ from disagg.settings.options import ServerOptions
 # Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen.
 _DECODE_HANDICAP = 1.25
 _FETCH_SECONDS = 0.002  # how long a store takes to answer a fetch, apart from reading
+_ADAPTER_BYTES_PER_SECOND = 1e9  # how fast a worker is assumed to load an adapter into a slot
+_STEPS_FOR_A_SLOT = 100  # how long a job is assumed to wait on a worker whose jobs use every slot
 
 
 @dataclass
@@ -76,6 +78,17 @@ def cached_tokens(peer: PeerState, request: Request) -> int:
         request.digests[size] = page_digests(request.prefix[:-1], size, request.params.cache_salt)
     limit = peer.reusable(request, len(request.prefix))
     return peer.cached.usable(peer.groups, request.digests[size], request.prefix, limit)
+
+
+def _adapter_seconds(worker: WorkerState, request: Request) -> float:
+    """Returns about how long a worker would take to get a request's adapter into a slot."""
+    if not (adapter := request.params.adapter):
+        return 0.0
+    in_use = {job.request.params.adapter for job in worker.jobs.values()} - {""}
+    if adapter in worker.in_slots or (adapter in in_use and len(in_use) <= worker.info.adapter_slots):
+        return 0.0
+    steps = 1 if len(in_use) < worker.info.adapter_slots else _STEPS_FOR_A_SLOT
+    return steps * worker.costs.step + worker.sync.adapters[adapter].nbytes / _ADAPTER_BYTES_PER_SECOND
 
 
 def _current(workers: list[WorkerState]) -> list[WorkerState]:
@@ -217,7 +230,9 @@ class Placement:
         """Chooses the worker that would draw a queued job's next token soonest, and any prefix to pull."""
         request, length = job.request, job.length
         cached: dict[PeerState, int] = {
-            worker: cached_tokens(worker, request) for worker in self._workers if not worker.retired
+            worker: cached_tokens(worker, request)
+            for worker in self._workers
+            if not worker.retired and worker.may_serve(request)
         }
         holders = {worker.variant: worker for worker in sorted(cached, key=cached.__getitem__)}
         may_pull = not request.pull_failed and not request.fetched
@@ -232,9 +247,11 @@ class Placement:
                 if (more := cached.get(holder, 0) - cached[worker]) > 0:
                     ways.append((self.pull_seconds(holder, more), holder, cached[holder]))
             uncached = sum(self.towers.work(worker, request, cached[worker]).values())
+            loading = _adapter_seconds(worker, request)
             for wait, source, have in ways:
                 tower = sum(self.towers.work(worker, request, have).values()) if source else uncached
-                seconds = wait + self.prefill_seconds(worker, loads[worker], length - have, length, tower)
+                seconds = wait + loading
+                seconds += self.prefill_seconds(worker, loads[worker], length - have, length, tower)
                 # What a prefill worker computes must still be handed off.
                 seconds += worker.costs.step if worker.role == "prefill" else seconds * (_DECODE_HANDICAP - 1)
                 saved = (have - cached[worker] + uncached - tower) * worker.costs.token
@@ -265,6 +282,7 @@ class Placement:
             step = worker.costs.decode(load.streams + 1, load.context + length)
             moved = length - cached_tokens(worker, request)
             total = step * (request.max_length + 1 - length) + self.pull_seconds(holder, moved)
+            total += _adapter_seconds(worker, request)
             full = not worker.info.holds(load.streams + 1, load.context + length)
             return worker.role != "decode", full, total
 

@@ -27,11 +27,12 @@ class Requests:
         self._arrivals = itertools.count()
         self._rounds = Rounds()
 
-    def submit(self, frontend: FrontEndState, message: f.Submit, now: float) -> None:
+    def submit(self, frontend: FrontEndState, message: f.Submit, now: float) -> Request | None:
+        """Queues a request and returns it, or fails it if the server is full."""
         if not message.resumed:
             if len(self.live) >= self._max_requests:
                 frontend.fail(message.id, overloaded(self._max_requests))
-                return
+                return None
             self._counters.prompt_tokens += len(message.prompt)
         priority = message.params.priority
         age = priority, self._rounds.current(priority) + message.place, next(self._arrivals)
@@ -41,6 +42,7 @@ class Requests:
         frontend.requests[request.id] = request
         self.live[request] = None
         self._jobs.enqueue(request, set(request.outputs))
+        return request
 
     def emit(self, peer: PeerState, drawn: list[tuple[int, int, Choice]], now: float) -> bool:
         """Records a step's tokens and queues them for their front ends.

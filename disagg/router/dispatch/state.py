@@ -1,5 +1,6 @@
 """What the router knows about front ends, requests, workers, stores and hand-offs."""
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,7 +11,8 @@ from cache_manager import Groups, RemoteHandle
 from disagg.errors import DisaggError
 from disagg.protocol.cache_index import CacheIndex
 from disagg.protocol.costs import Costs
-from disagg.protocol.frontend import Drawn, Failed, ServerState, Submit
+from disagg.protocol.desired import Bundle, DesiredState
+from disagg.protocol.frontend import Drawn, Failed, ServerState, Submit, UsesAdapters
 from disagg.protocol.link import Link
 from disagg.protocol.messages import (
     Age,
@@ -40,6 +42,9 @@ class FrontEndState:
     # The tokens not yet sent, as (request id, sample, choice, finish reason).
     drawn: list[tuple[int, int, Choice, FinishReason | None]] = field(default_factory=list)
     told: ServerState | None = None  # the state that this front end was last sent
+    asker: int = 0  # as in `Attach`
+    source: str = ""  # the address of its bundles, if it has offered any
+    uses: UsesAdapters | None = None
 
     def flush(self) -> None:
         if self.drawn:
@@ -69,11 +74,24 @@ class Request:
         self.id, self.name, self.fills_context = message.id, message.name, message.fills_context
         self.prompt, self.params, self.outputs = message.prompt, message.params, message.outputs
         self.marks, self.images, self._place = message.marks, message.images, message.place
+        # The client's own salt. `params.cache_salt` also names the adapter and the weights.
+        self.salt, self.adapter_name = message.params.cache_salt, message.adapter_name
+        self.held = False  # it arrived while a change waits for the earlier requests to end
         self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
         self.variant = message.variant  # the variant of the workers that have computed its tokens
         self.answering = message.variant is not None  # whether a token has gone to its client
-        # The answer began before this submission, so its cache may be on any worker, whatever the policy.
+        self.start_again()
+        self.pull_failed = False  # if set, the request is recomputed on a decode worker, and not pulled again
+        self.lost_leases = 0
+        self.store_read: StoreRead | None = None  # the latest read from a store
+        self.strikes = 0  # workers that have died while computing it since its last token
+        self.reached: WorkerState | None = None  # the worker that its front end was last told of
+        self.token_at: dict[int, float] = {}
+
+    def start_again(self) -> None:
+        """Forgets what was computed and looked up, for a request that is on no worker. Its tokens stay."""
+        # The answer has begun, so its cache may be on any worker, whatever the policy.
         self.continued = self.answering
         self.cached_tokens: int | None = 0 if self.answering else None
         # The tokens to look for in the workers' caches, and the digests of their pages by page size.
@@ -81,14 +99,14 @@ class Request:
         self.prefix = self.prompt + only_output if only_output else self.prompt
         self.digests: dict[int, list[bytes]] = {}
         self.prefilled = 0  # the most prompt tokens that any worker has covered
-        self.pull_failed = False  # if set, the request is recomputed on a decode worker, and not pulled again
-        self.lost_leases = 0
         # Whether a worker or store has been asked for its cached prefix, which is tried once.
         self.fetched = False
-        self.store_read: StoreRead | None = None  # the latest read from a store
-        self.strikes = 0  # workers that have died while computing it since its last token
-        self.reached: WorkerState | None = None  # the worker that its front end was last told of
-        self.token_at: dict[int, float] = {}
+
+    def name_prefixes(self, salt: str) -> None:
+        """Sets the salt that workers and stores are given."""
+        if salt != self.params.cache_salt:
+            self.params = copy.copy(self.params)
+            self.params.cache_salt = salt
 
     @property
     def max_length(self) -> int:
@@ -243,6 +261,26 @@ class StoreState(PeerState):
 
 
 @dataclass(eq=False)
+class Sync:
+    """How far a worker is from the desired state. `catch_up.py` keeps it."""
+
+    applied: DesiredState | None = None  # None if the worker joined while it was applying a state
+    asked: DesiredState | None = None  # the state that it is preparing or, with `applying`, applying
+    applying: bool = False
+    deadline: float = math.inf  # for its reply
+    prepared: DesiredState | None = None
+    holds_extra: bool = False  # it has prepared a state since it last applied one
+    refusal: str | None = None  # why it cannot take the committed state
+    failures: int = 0
+    retry_at: float = 0.0
+    source: str = ""  # the address of its bundles
+    has_caught_up: bool = False  # it has had the committed state at some time since it joined
+    expelled: bool = False  # it has been told to exit
+    ready: bool = False  # it may get jobs
+    adapters: dict[str, Bundle] = field(default_factory=dict)  # those that its jobs may use, by digest
+
+
+@dataclass(eq=False)
 class WorkerState(PeerState):
     info: WorkerInfo
     costs: Costs
@@ -257,6 +295,8 @@ class WorkerState(PeerState):
     expects_grammars: bool = False  # whether the worker has been told that clients use grammars
     # The tokens of each image that it is believed to keep, by cache salt and digest, the least recent first.
     embedded: dict[tuple[str, bytes], int] = field(default_factory=dict)
+    sync: Sync = field(default_factory=Sync)
+    in_slots: list[str] = field(default_factory=list)  # the digests of the adapters that it has loaded
 
     def __post_init__(self) -> None:
         self.capacity, self.two_forms = self.info.capacity, self.info.two_forms
@@ -266,10 +306,16 @@ class WorkerState(PeerState):
         """Whether the worker has a lease that is for another worker, and not for a store."""
         return any(not isinstance(handoff.receiver, Save) for handoff in self.leases.values())
 
+    def may_serve(self, request: Request) -> bool:
+        """Returns whether the desired state lets this worker compute or export a request's tokens now."""
+        adapter = request.params.adapter
+        return self.sync.ready and not request.held and (not adapter or adapter in self.sync.adapters)
+
     def fits(self, request: Request, tokens: int) -> bool:
         """Returns whether this worker can hold `tokens` tokens, and has the request's variant, if any.
 
         A request with images needs a tower even where it only decodes, since a preemption computes it again.
         """
         sees = request.images is None or self.info.tower is not None
-        return self.capacity >= tokens and request.variant in (None, self.variant) and sees
+        suits = self.capacity >= tokens and request.variant in (None, self.variant) and sees
+        return suits and self.may_serve(request)

@@ -174,7 +174,28 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "page_bytes": info.pool.block_bytes[PAGES],
         **_pool_sizes(info),
         "draining": worker.draining,
+        **_sync_status(worker),
         **msgspec.structs.asdict(worker.usage),
+    }
+
+
+def _sync_status(worker: WorkerState) -> dict[str, Any]:
+    sync, applied = worker.sync, worker.sync.applied
+    if sync.refusal or sync.expelled:
+        state = "stuck"
+    elif sync.asked:
+        state = "applying" if sync.applying else "preparing"
+    elif applied and applied.halted:
+        state = "asleep" if applied.sleep_level else "paused"
+    else:
+        state = "ready"
+    adapters = applied.adapters if applied else ()
+    return {
+        "state": state,
+        "stuck_because": sync.refusal,
+        "version": applied.version if applied else None,
+        "adapter_slots": worker.info.adapter_slots,
+        "adapters_in_slots": [each.name for each in adapters if each.bundle.digest in worker.in_slots],
     }
 
 

@@ -32,6 +32,7 @@ class Batcher:
 
     def plan(self, costs: Costs, budget: PrefillBudget, speed: float) -> Plan:
         """Returns the next step's plan, and admits the waiting sequences that fit."""
+        self._scheduler.free_a_slot()
         self._scheduler.blocked = None
         self._scheduler.admit_elders()
         plan = Plan(speed)

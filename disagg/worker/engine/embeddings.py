@@ -48,6 +48,10 @@ class Embeddings:
     def __contains__(self, name: bytes) -> bool:
         return name in self._entries
 
+    @property
+    def empty(self) -> bool:
+        return not self._entries
+
     def claimants(self) -> Iterator[tuple[Sequence, SeqImages]]:
         """Yields the running sequences that have image tokens left to compute, oldest first."""
         for seq in self._running if self.tower.capacity else ():
@@ -80,7 +84,7 @@ class Embeddings:
                 self._free -= image.count
             entry.stages += stages
             pieces = list(self.tower.pieces(image.count, first, entry.stages))
-            plan.step.tower.append(TowerWork(name, first, entry.stages, pixels))
+            plan.step.tower.append(TowerWork(name, first, entry.stages, pixels, seq.adapter_slot))
             plan.tower_pieces += pieces
             self._use(plan, name)
             spent += self.costs.seconds(pieces)
@@ -123,6 +127,10 @@ class Embeddings:
             claims = self._claims()
             for name in [name for name in self._begun if name not in claims and name not in plan.images]:
                 self._drop(plan, name)
+
+    def drop_all(self, plan: Plan) -> None:
+        for name in list(self._entries):
+            self._drop(plan, name)
 
     def _use(self, plan: Plan, name: bytes) -> None:
         self._entries[name] = self._entries.pop(name)

@@ -27,6 +27,7 @@ from disagg.worker.engine.sequence import Constrain, Drawn, Sample, Sequence, Sh
 
 # The most tokens in one `Scored`. With many alternatives, a large chunk's would exceed a message's limit.
 _SCORED_AT_ONCE = 256
+_EVICTIONS_AT_ONCE = 16384  # evicting a large cache in one go would hold up the heartbeats
 
 
 class Engine:
@@ -54,6 +55,9 @@ class Engine:
         self._pulls = Pulls[Sequence](info, self.outbox, self.actions)
         self._offers = Offers(manager, self._exports, self.outbox)
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
+        self.slots = self._scheduler.slots
+        self.clearing = False  # from `clear` until the new state has been applied
+        self.evicting = False  # `clear` has more to evict, and waits for nothing else
         self._drafting = Drafting(speculation, self._scheduler)
         self.embeddings = Embeddings(info, costs, self._scheduler.running)
         self._pixel_pulls = PixelPulls(self._scheduler, self.embeddings, self.outbox, self.actions)
@@ -88,6 +92,34 @@ class Engine:
     def retire(self) -> None:
         """Begins to offer every cached prefix to the stores, before the worker exits."""
         self._offers.add_all()
+
+    # Changes of the desired state.
+
+    def clear(self) -> bool:
+        """Drops every sequence, lease, cached prefix and embedding. Returns whether nothing is left.
+
+        Call it again until then, since steps and pulls must end first.
+        """
+        self.clearing = True
+        for seq in (*self._scheduler.running, *self._scheduler.waiting):
+            self._scheduler.end(seq)
+        for lease in list(self._exports.finished):
+            self._exports.revoke(lease)
+        if self._launched or self._pulls.open or self._roster.kept or not self.embeddings.empty:
+            return False
+        self.evicting = self.manager.evict(_EVICTIONS_AT_ONCE) == _EVICTIONS_AT_ONCE
+        return not self.evicting
+
+    def keep_adapters(self, adapters: set[str]) -> bool:
+        """Forgets the adapters with other digests, unless a step or a pull of one has yet to end.
+
+        Returns whether it did. The router has already withdrawn their jobs.
+        """
+        used = {seq.params.adapter for holders in self.slots.holders.values() for seq in holders}
+        used.update(adapter for plan, _ in self._launched for _, adapter in plan.step.adapter_loads)
+        if used <= adapters:
+            self.slots.keep_only(adapters)
+        return used <= adapters
 
     # Messages from the router.
 
@@ -128,6 +160,8 @@ class Engine:
             self.outbox.append(m.OrderFailed(order.ticket, "it has a token outside the vocabulary"))
         elif length > self._capacity and order.stop != "now":
             self.outbox.append(m.OrderFailed(order.ticket, f"its {length} tokens do not fit"))
+        elif order.params.adapter and not self.info.adapter_slots:
+            self.outbox.append(m.OrderFailed(order.ticket, "it has an adapter, and the worker has no slots"))
         elif images and order.stop != "now" and (reason := objection(images, self.info)):
             self.outbox.append(m.OrderFailed(order.ticket, reason, invalid=True))
         else:
@@ -220,13 +254,16 @@ class Engine:
         With `launch`, it also plans the next step and returns it, if there is one.
         """
         scheduler = self._scheduler
+        if self.clearing:
+            return None if self._launched else self._plan_clearing()
         for seq in self._in_phase(Phase.LEAVING):
             if not seq.steps_in_flight and seq.allocation.settled:
                 self._export(seq, now)
         self._offers.advance(now)  # first, or an admission could evict a prefix that has just been freed
         # Only a sequence with no step in flight can be preempted. So when one needs memory, the launched
         # steps must end before the next is planned.
-        waits = not launch or (self._launched and (scheduler.blocked or self._batcher.all_need_masks()))
+        must_rest = scheduler.blocked or scheduler.wants_a_slot
+        waits = not launch or (self._launched and (must_rest or self._batcher.all_need_masks()))
         step = None if waits else self._plan()
         while scheduler.admit(Phase.WAITING_TO_PULL):
             pass
@@ -245,15 +282,26 @@ class Engine:
             plan = self._batcher.plan(self.costs, self._budget, speed)
             copies = self.manager.take_copies(hold=True)
             if plan or copies or plan.step.tower or plan.step.dropped_images:
-                self._launched.append((plan, copies))
-                self._roster.update(plan, scheduler.freed)
-                scheduler.freed.clear()
-                plan.step.copies = copies.by_group if copies else []
-                return plan.step
+                return self._launch(plan, copies)
             if self._launched or not (
                 scheduler.blocked and scheduler.evict_for(scheduler.blocked, leases=True)
             ):
                 return None
+
+    def _plan_clearing(self) -> Step | None:
+        """Returns a step that makes the runner forget its sequences and images, if it has any."""
+        if self._pulls.open or (self.embeddings.empty and not self._roster.kept):
+            return None
+        self.embeddings.drop_all(plan := Plan(1.0))
+        return self._launch(plan, self.manager.take_copies(hold=True))
+
+    def _launch(self, plan: Plan, copies: Copies) -> Step:
+        self._launched.append((plan, copies))
+        self._roster.update(plan, self._scheduler.freed)
+        self._scheduler.freed.clear()
+        plan.step.copies = copies.by_group if copies else []
+        plan.step.adapter_loads = self.slots.take_loads()
+        return plan.step
 
     def finish(self, outputs: list[SeqOutput], seconds: float | None, now: float) -> None:
         """Takes the results of the oldest launched step. Only here do tokens count as computed.
@@ -264,6 +312,7 @@ class Engine:
         copies.release()
         step, scheduler, capacity, ending = plan.step, self._scheduler, self._capacity, Phase.ENDING
         self._drafting.take(plan, outputs)
+        seconds = None if step.adapter_loads else seconds
         if step.tower and seconds is not None:
             embeddings, rows = self.embeddings, sum(self.costs.parts(step)) if plan else 0.0
             embeddings.costs = embeddings.costs.updated(plan.tower_pieces, rows, seconds * plan.speed)
@@ -329,6 +378,7 @@ class Engine:
             assert isinstance(seq, SharedPrompt)
             for sample in seq.samples:
                 self._scheduler.add(fork := seq.fork(next(self._ids), sample, self._constrain, self.info))
+                self.slots.hold(fork)
                 if len(fork.tokens) > self._capacity:
                     fork.on(Event.STOP)
             self._scheduler.end(seq)
@@ -367,5 +417,6 @@ class Engine:
         assert self.manager.num_leases <= len(self._exports.finished) + growing, "nobody will free a lease"
         kept = self._roster.kept.keys() - scheduler.freed
         assert kept == {seq.id for seq in known if seq.resident}, "the runner keeps other sequences"
+        self.slots.check([seq for seq in known if hasattr(seq, "allocation")])
         self.embeddings.check()
         self._pixel_pulls.check(known)

@@ -89,5 +89,6 @@ class Roster:
             holder = holders.setdefault(id(seq.params), seq.id)
             params, first = (seq.params, 0) if holder == seq.id else (holder, seq.num_prompt)
             history = seq.tokens[first:] if self._histories or seq.params.penalized else []
-            item.setup = SeqSetup(params, seq.num_prompt, history, seq.images.images if seq.images else [])
+            images = seq.images.images if seq.images else []
+            item.setup = SeqSetup(params, seq.num_prompt, history, images, seq.adapter_slot)
             seq.resident, self.kept[seq.id] = True, seq

@@ -3,18 +3,21 @@
 Older requests have priority for memory, and age is the same on every worker. Sequences are admitted in order,
 and one that must grow preempts younger ones. A worker that can do nothing else evicts whatever is younger
 than its oldest blocked sequence, final leases too. So the oldest request anywhere always advances.
+
+A sequence with an adapter needs that adapter's slot as well as memory, and holds both for the same time.
 """
 
 import bisect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from cache_manager import InvalidHandle, KVCacheManager, OutOfPages
 from disagg.peer.phases import TRANSITIONS, Event, Phase
 from disagg.peer.pulls import Inbound
 from disagg.protocol.messages import Age, FromPeer, OrderFailed, PullFailed, Started
 from disagg.protocol.peers import WorkerInfo
+from disagg.worker.engine.adapter_slots import AdapterSlots
 from disagg.worker.engine.exports import Exports
 from disagg.worker.engine.offers import Offers
 from disagg.worker.engine.sequence import Sequence
@@ -42,9 +45,16 @@ class Scheduler:
         self.blocked: Sequence | None = None
         self.freed: list[int] = []  # ids of sequences whose memory was freed; the engine empties this
         self.preemptions = 0
+        self.slots = AdapterSlots(info.adapter_slots)
+        self.wants_a_slot = False  # a slot's holders are to be preempted once their steps have ended
 
     def add(self, seq: Sequence) -> None:
         bisect.insort(self._queue_of(seq), seq, key=_AGE)
+
+    def _admissible(self) -> Iterator[Sequence]:
+        """Yields the waiting sequences, oldest first, except those that wait for an adapter's slot."""
+        waiting = list(self.waiting)
+        return self.slots.admissible(waiting) if waiting and self.slots.holders else iter(waiting)
 
     def find(self, ticket: int) -> list[Sequence]:
         return [seq for seq in (*self.running, *self.waiting) if seq.ticket == ticket]
@@ -55,7 +65,7 @@ class Scheduler:
         Returns None if there is none, if it does not fit, or if an older sequence is blocked. With
         `max_uncached`, only a sequence with at most that many tokens to compute is admitted.
         """
-        for seq in list(self.waiting):
+        for seq in self._admissible():
             elders = bisect.bisect(self.running, seq.age, key=_AGE)
             if elders >= self._max_num_seqs or (self.blocked and self.blocked.age < seq.age):
                 break
@@ -79,13 +89,38 @@ class Scheduler:
         If such a sequence finds no memory, it preempts the samples of later rounds, so that one request
         cannot hold the whole pool.
         """
-        while self.waiting and self.running and (eldest := self.waiting[0]).age < self.running[-1].age:
+        while (
+            self.running and (eldest := next(self._admissible(), None)) and eldest.age < self.running[-1].age
+        ):
             if self.admit(Phase.WAITING, Phase.WAITING_TO_PULL):
                 continue
             end_of_round = eldest.age[0], eldest.age[1], sys.maxsize
             if self.blocked is not eldest or self._offers.leases or not self._preempt_after(end_of_round):
                 break
             self.blocked = None
+
+    def free_a_slot(self) -> None:
+        """Preempts the holders of an adapter's slot, if the oldest sequence that lacks one must not wait.
+
+        It waits for elders, and for holders of its own round that will end by themselves. A holder may not,
+        if memory is short or its source is still computing: either may in turn wait for that sequence.
+        """
+        self.wants_a_slot = False
+        if not (waiter := self.slots.first_without(self.waiting)):
+            return
+
+        def gives_way(holder: Sequence) -> bool:
+            may_be_stuck = self.blocked is not None or bool(
+                holder.inbound and not holder.inbound.source.final
+            )
+            outranked = holder.age[:2] > waiter.age[:2] or (holder.age > waiter.age and may_be_stuck)
+            return outranked and Event.PREEMPT in TRANSITIONS[holder.phase]
+
+        candidates = [list(each) for each in self.slots.holders.values() if all(map(gives_way, each))]
+        victims = min(candidates, key=len, default=[])
+        self.wants_a_slot = any(victim.steps_in_flight for victim in victims)
+        for victim in () if self.wants_a_slot else victims:
+            self._preempt(victim)
 
     def start(self, seq: Sequence) -> None:
         """Tells the router how much of a sequence is cached, as it starts to run."""
@@ -167,11 +202,14 @@ class Scheduler:
         """
         for victim in reversed(self.running):
             if victim.age > age and Event.PREEMPT in TRANSITIONS[victim.phase] and not victim.steps_in_flight:
-                self._move(victim, Event.PREEMPT)
-                self._free(victim)
-                self.preemptions += 1
+                self._preempt(victim)
                 return True
         return False
+
+    def _preempt(self, victim: Sequence) -> None:
+        self._move(victim, Event.PREEMPT)
+        self._free(victim)
+        self.preemptions += 1
 
     def fail_pull(self, seq: Sequence, reason: str) -> None:
         self._outbox.append(PullFailed(seq.ticket, reason))
@@ -226,6 +264,7 @@ class Scheduler:
         if seq.marks and not seq.has_output:
             seq.allocation.snapshot_at(seq.marks[:-1])
             seq.allocation.snapshot_within(seq.marks[-1])
+        self.slots.hold(seq)
         self._move(seq, Event.ADMIT)
 
     def _free(self, seq: Sequence) -> None:
@@ -250,6 +289,7 @@ class Scheduler:
                 self._offers.add(allocation.tokens, allocation.num_computed, seq.params.cache_salt)
         allocation.release()
         del seq.allocation
+        self.slots.release(seq)
         if seq.images:
             seq.images.release()
         seq.outbound = None

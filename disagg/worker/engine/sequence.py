@@ -34,6 +34,7 @@ class Sequence(Receiver, ABC):
         # How many positions a stream may come to compute here. An answer's last token is never computed.
         self.limit = min(info.capacity, self.num_prompt + (order.params.max_tokens or info.capacity) - 1)
         self.marks = order.marks
+        self.adapter_slot = 0  # the runner's slot with its adapter, while it has memory
         self.images: SeqImages | None = None
         self.constraint = constrain(order.params) if order.params.masked else None
         self.samples = list(order.outputs)  # the samples that have not ended

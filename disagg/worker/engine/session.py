@@ -1,7 +1,6 @@
 """A worker's session with the router, which also drives the engine's steps."""
 
 import random
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -9,35 +8,19 @@ from msgspec.structs import replace
 from disagg.peer.session import Host, Session
 from disagg.protocol import messages as m
 from disagg.protocol import wire
-from disagg.protocol.desired import DesiredState
 from disagg.protocol.link import Unreadable
 from disagg.protocol.step import Step
 from disagg.worker.engine.engine import Engine
+from disagg.worker.engine.updates import UpdateHost, Updates
 
 
-class WorkerHost(Host, Protocol):
+class WorkerHost(Host, UpdateHost, Protocol):
     """A host that also has a runner."""
 
     depth: int  # steps that may be in flight at once
 
     def launch(self, step: Step) -> None:
         """Starts a step. The host passes the outputs to `Engine.finish`, in the order of the steps."""
-
-    def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
-        """Obtains a state's bundles and validates them, in the background and without changing anything.
-
-        The host then calls `done` on the main thread, with the reason if the state cannot be applied.
-        """
-
-    def apply(self, state: DesiredState, done: Callable[[], None]) -> None:
-        """Applies the state that was last prepared, and drops the bundles that it lacks.
-
-        If it changes the weights or the sleep, no step, pull or lease is live until `done` is called on the
-        main thread. A host whose pool has moved sets `engine.info.pool` before that. A failure ends the worker.
-        """
-
-    def bundle_address(self) -> str:
-        """Returns the address at which other hosts can pull this worker's bundles."""
 
 
 class _Order(wire.Value, tag="Order"):
@@ -53,13 +36,23 @@ class WorkerSession(Session):
 
     def __init__(self, engine: Engine, host: WorkerHost, rng: random.Random, now: float) -> None:
         self._engine, self._runner = engine, host
+        self.updates = Updates(engine, host)
         super().__init__(engine, host, rng, now)
 
     def _hello(self) -> m.Hello:
         self._costs = self._engine.costs  # as the router last heard them
         self._tower_costs = self._engine.embeddings.costs  # sent only when a step has changed them
         self.kept_orders: dict[int, m.Order] = {}  # by ticket
-        return m.Hello(self._engine.info, self._costs, self._served)
+        self._in_slots: list[str] = []
+        updates = self.updates
+        updates.end_session()
+        progress = (
+            updates.committed,
+            updates.applied is updates.committed,
+            updates.holds_extra,
+            updates.source,
+        )
+        return m.Hello(self._engine.info, self._costs, self._served, *progress)
 
     def _handle(self, message: Any, now: float) -> None:
         engine = self._engine
@@ -67,6 +60,8 @@ class WorkerSession(Session):
             case m.Remember(role, drain):
                 engine.info.role = role
                 self._leaving |= drain
+            case m.Prepare() | m.Apply():
+                self.updates.take(message)
             case m.Order(keep=True):
                 self.kept_orders[message.ticket] = message
                 engine.handle(message, now)
@@ -94,8 +89,14 @@ class WorkerSession(Session):
 
     def _advance(self, now: float) -> None:
         engine, host, steps = self._engine, self._runner, []
+        self.updates.advance()
+        if engine.evicting:  # the rest of a large cache is dropped in the next pass, after a heartbeat
+            self.next_tick = now
         while step := engine.advance(now, launch=engine.steps_in_flight < host.depth):
             steps.append(step)
+        if engine.info.adapter_slots and self._in_slots != (adapters := engine.slots.adapters):
+            self._in_slots = adapters
+            engine.outbox.append(m.AdaptersInSlots(adapters))
         self._flush(now)
         for step in steps:
             host.launch(step)
