@@ -7,27 +7,33 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from disagg.checkpoint.hub import Checkpoint
+import psutil
+
+from disagg.checkpoint.config import Config
 from disagg.checkpoint.overrides import read_config
 from disagg.errors import DisaggError
+from disagg.settings.options import FileOptions
+
+_LOCAL = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
 def existing(name: str) -> Path:
     """Returns the folder of this name, with links resolved, so that a moving link cannot mix two."""
-    path = os.path.expanduser(name) if "\0" not in name else ""
-    if not os.path.isdir(path):
-        raise DisaggError(f"{name!r} is not a folder on the front end's host")
-    return Path(path).resolve()
+    with contextlib.suppress(ValueError):  # no path can have the name's characters
+        if os.path.isdir(path := os.path.expanduser(name)):
+            return Path(path).resolve()
+    raise DisaggError(f"{name!r} is not a folder on the front end's host")
 
 
-def check_same_model(name: str, served: Checkpoint) -> None:
+def check_same_model(name: str, served: Config, files: FileOptions) -> None:
     """Raises if a folder has a config.json, and that describes another model than `served`.
 
     Only tensors are taken from the folder, so the server would otherwise ignore, say, another `rope_theta`.
+    The user's changes in `files` apply to both configs.
     """
     if not ((folder := existing(name)) / "config.json").exists():
         return
-    theirs, ours = (read_config(each, served.files).computation() for each in (folder, served.folder))
+    theirs, ours = read_config(folder, files).computation(), served.computation()
     for option in {**ours, **theirs}:
         if theirs.get(option) != ours.get(option):
             raise DisaggError(
@@ -65,13 +71,15 @@ def _has_writer(path: Path) -> bool:
         try:
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except BlockingIOError:
-            return not _is_remote(file.fileno())
+            return _is_local(path)
         except OSError:
             return False
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return False
 
 
-def _is_remote(descriptor: int) -> bool:
-    """Returns whether a file may be on a network's file system, which denies leases for other reasons."""
-    return os.major(os.fstat(descriptor).st_dev) == 0  # such a file system has no block device
+def _is_local(path: Path) -> bool:
+    """Returns whether a file is known not to be on a network's file system, which may deny any lease."""
+    path = path.resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in _LOCAL

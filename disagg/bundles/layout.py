@@ -62,7 +62,8 @@ def without_digest(start: bytes) -> bytes:
 
 
 def _element_bytes(stored: Stored) -> int:
-    return (stored.end - stored.start) // (math.prod(stored.shape) or 1)
+    count = math.prod(stored.shape)
+    return (stored.end - stored.start) // count if count else 8  # an empty tensor may be of any dtype
 
 
 def _header(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> bytes:

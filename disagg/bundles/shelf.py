@@ -1,6 +1,7 @@
 """The bundles that one process holds: it stages them, obtains them from others, and serves them to others."""
 
 import functools
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from disagg import net
 from disagg.bundles import files, folders, layout, pulling
 from disagg.bundles.files import OpenFile, find
+from disagg.checkpoint.adapters import read_adapter
 from disagg.checkpoint.hub import fetch_adapter
 from disagg.checkpoint.tensors import Stored, stored_tensors
 from disagg.errors import DisaggError
@@ -33,9 +35,7 @@ class Shelf:
 
     def stage_adapter(self, path: str) -> Bundle:
         """Copies the adapter in a folder, or with this name on Hugging Face, into a bundle."""
-        from disagg.checkpoint.adapters import read_adapter
-
-        folder = folders.existing(str(fetch_adapter(path)))
+        folder = folders.existing(path) if _is_path(path) else fetch_adapter(path)
         with folders.unchanged(folder):
             config, tensors = read_adapter(folder)
             staged = layout.write(tensors, {"adapter_config": config})
@@ -65,7 +65,7 @@ class Shelf:
         with self._lock:
             dropped = [self._held.pop(digest) for digest in self._held.keys() - wanted]
         if dropped:  # freeing a large file takes long, so another thread closes it
-            threading.Thread(target=dropped.clear, name="disagg bundles", daemon=True).start()
+            threading.Thread(target=dropped.clear, name="disagg dropper", daemon=True).start()
 
     def address(self, host: str | None = None) -> str:
         """Returns the address from which others pull this shelf's bundles.
@@ -96,6 +96,10 @@ class Shelf:
         own = self._server.address if self._server else None
         others = (source for source in dict.fromkeys(sources) if source and source != own)
         return [net.reachable(source, net.split_address(self._router)[0]) for source in others]
+
+
+def _is_path(name: str) -> bool:
+    return os.path.lexists(name) or name.startswith((".", "/", "~"))
 
 
 def overlay(tensors: Mapping[str, Stored], over: Bundle | None) -> tuple[Bundle, OpenFile]:

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import logging
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -143,11 +142,7 @@ def fetch(model: str, *, weights: bool = True) -> Path:
 
 
 def fetch_adapter(name: str) -> Path:
-    """Returns the folder of a local or Hugging Face adapter, after downloading it if necessary."""
-    if os.path.isdir(folder := os.path.expanduser(name)):
-        return Path(folder)
-    if os.path.lexists(folder) or name.startswith((".", "/", "~")):
-        raise DisaggError(f"adapter {name!r} is not a folder on the front end's host")
+    """Returns the folder of an adapter on Hugging Face, after downloading it if necessary."""
     listing = _list_files(name, None, None)
     if listing is not None and (missing := [file for file in ADAPTER_FILES if file not in listing]):
         raise DisaggError(
