@@ -340,6 +340,19 @@ def launch_towers(dtype):
         vision.attention(qkv, spec)(slice(None))
 
 
+def launch_adapters(dtype):
+    """Launches the kernels of adapters, at Llama-3.1-8B's sizes: a decode step's tile, and the largest."""
+    empty = meta_tensors(dtype)
+    kernels = TritonKernels(dtype, META)
+    up = kernels.lora.adapt(kernels.matrix(empty(2 * 14336, 4096), None, "swiglu"), [14336] * 2, 8, 16)
+    down = kernels.lora.adapt(kernels.matrix(empty(4096, 14336)), [4096], 8, 16)
+    kernels.lora.select(few := empty(4, dtype=torch.int32))
+    kernels.linear(empty(4, 4096), up)
+    kernels.embed(few, down)
+    kernels.lora.select(empty(4096, dtype=torch.int32))
+    kernels.linear_add(empty(4096, 4096, dtype=torch.float32), empty(4096, 14336), down)
+
+
 def resources(compiled):
     """Bytes, but for the registers. Triton's kernels use their stack only for what they spill."""
     with tempfile.NamedTemporaryFile() as cubin:
@@ -423,6 +436,7 @@ def compile_all(architecture, models, dtype):
     launch_gated_conv_and_channel_decays(dtype)
     launch_joint_norm(dtype)
     launch_towers(dtype)
+    launch_adapters(dtype)
     ordered_sum(torch.empty(4, 4096, dtype=dtype, device=META))  # which needs more than two ranks
     copy_blocks(np.full((8, 3), 4096), "meta")
     return list(found.values())
@@ -443,7 +457,7 @@ def faults(kernels, architecture):
             "is launched wrongly": kernel["overlaps"] != (architecture >= 90 and name != "_copy"),
             "does not wait for the kernel before it": kernel["waits_first"] != kernel["overlaps"],
             # Two instructions might round differently, so all the built-in tiles must use the same.
-            "uses another tensor-core instruction": name == "_product"
+            "uses another tensor-core instruction": name in ("_product", "_shrink")
             and kernel["tensor_cores"] not in ([], ["wgmma" if architecture == 90 else "mma"]),
         }
         found += [f"{name} {fault}: {kernel}" for fault, broken in rules.items() if broken]

@@ -26,10 +26,12 @@ from disagg.kernels.triton.attention import Attention
 from disagg.kernels.triton.fp8 import as_bytes
 from disagg.kernels.triton.hyper import TritonHyper
 from disagg.kernels.triton.joint_norm import TritonJointNorm
+from disagg.kernels.triton.lora import TritonLora
 from disagg.kernels.triton.ngram import TritonNgram
 from disagg.kernels.triton.norm import normalize, ordered_sum
+from disagg.kernels.triton.pairs import Choices, arrange
 from disagg.kernels.triton.pointwise import TritonPointwise
-from disagg.kernels.triton.product import Choices, arrange, product
+from disagg.kernels.triton.product import product
 from disagg.kernels.triton.rope import latent_store, rope_store
 from disagg.kernels.triton.shift import shift_rows
 from disagg.kernels.triton.sparse import TritonSparse
@@ -69,6 +71,7 @@ class TritonKernels:
         self.weight_bytes = 0
         self.hyper, self.ngram = TritonHyper(dtype), TritonNgram(dtype, device)
         self.joint_norm = TritonJointNorm()
+        self.lora = TritonLora(dtype, device, self.card)
         self.pointwise = TritonPointwise(dtype)
         self.vision = TritonVision(dtype, self)
         self._attention = Attention(self.card)
@@ -152,6 +155,7 @@ class TritonKernels:
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         rows = table_rows(table, tokens, self.dtype)
+        self.lora.add_to_embeddings(rows, tokens, table)
         return rows if scale == 1 else rows.mul_(scale)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -192,8 +196,10 @@ class TritonKernels:
         matrix: Matrix,
         choices: Choices | None = None,
         scale: float | None = None,
+        top_k: int = 1,
     ) -> Tensor:
-        return product(out, x, matrix, self.tiles.choose(matrix, len(out)), choices, scale)
+        shrunk = self.lora.shrink(x, matrix, len(out), choices, top_k)
+        return product(out, x, matrix, self.tiles.choose(matrix, len(out)), choices, scale, shrunk)
 
     def rope_store(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, batch: Batch) -> Tensor:
         return rope_store(qkv, spec, as_bytes(cache), batch)
@@ -267,7 +273,9 @@ class TritonKernels:
     ) -> None:
         choices = arrange(ids, experts[0].experts)
         for matrix in experts:
-            x = self._multiply(x.new_empty(ids.numel(), matrix.outputs), x, matrix, choices)
+            x = self._multiply(
+                x.new_empty(ids.numel(), matrix.outputs), x, matrix, choices, top_k=ids.shape[1]
+            )
         routing.add_weighted(residual, x, weights, scale)
 
     def gated_add(self, residual: Tensor, x: Tensor, gate: Tensor) -> None:

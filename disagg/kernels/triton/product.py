@@ -5,11 +5,9 @@ Each output is one chain of tensor-core steps over the inputs, from the first to
 split. So an output's bits depend on neither the other tokens nor the tile. The weights are always the left
 operand: Hopper's `wgmma` needs 64 rows there, so it serves one token with the same instruction as thousands.
 
-A pair is a token and one of its experts. For a dense matrix it is just a token. The heads' matrices are dense
-products that share one launch, with the head on the grid's second axis.
+pairs.py says what a pair is. The heads' matrices are dense products that share one launch, with the head on
+the grid's second axis. An adapter's term continues an output's chain, as low_rank.py describes.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,12 +15,13 @@ from torch import Tensor
 
 from disagg.kernels.interface import GATED, SWIGLU_ALPHA, SWIGLU_LIMIT
 from disagg.kernels.triton.fp8 import quantize_rows
+from disagg.kernels.triton.low_rank import Shrunk, add_terms
+from disagg.kernels.triton.pairs import Choices, list_pairs, tiles_of_pairs
 from disagg.kernels.triton.tiles import Tile
-from disagg.kernels.triton.weights import STRIP, Matrix, load_strip
+from disagg.kernels.triton.weights import STRIP, Matrix, load_strip, prefetch
 from linear_attn.triton.parts import (
     MAX_REGISTERS,
     ceil_div,
-    count_tiles,
     dot,
     follow,
     kernel,
@@ -33,21 +32,7 @@ from linear_attn.triton.parts import (
 
 _BAND = tl.constexpr(8)  # how many tiles of tokens run side by side, to share weights in the L2 cache
 _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
-
-
-class Choices(NamedTuple):
-    """The expert that each pair of a batch goes to."""
-
-    ids: Tensor  # each pair's expert; or, with `starts`, the pairs' indices sorted by expert
-    starts: Tensor | None = None  # [experts + 1] where each expert's pairs begin in `ids`
-
-
-@triton.jit
-def _prefetch(weight, row_length):
-    """Starts to fetch the first KiB of each row into the L2 cache, while the previous kernel still runs."""
-    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    lines = weight[:, None] + tl.minimum(tl.arange(0, 8) * LINE, row_length - 1)[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+_NO_ADAPTERS = (None,) * len(Shrunk._fields)
 
 
 @triton.jit
@@ -134,18 +119,8 @@ def _activate(y, ACTIVATION: tl.constexpr, GATE: tl.constexpr):
 
 
 @triton.jit
-def _pairs(order, first, end, COUNT: tl.constexpr):
-    """Returns a tile's pairs, and which of them exist. If pairs are sorted by expert, `order` lists them."""
-    rank = first + tl.arange(0, COUNT)
-    pair = tl.minimum(rank, end - 1)
-    if order is not None:
-        pair = tl.load(order + pair)
-    return pair, rank < end
-
-
-@triton.jit
 def _write(out, y, scale, order, first, end, block, outputs, HEADS: tl.constexpr):
-    pair, live = _pairs(order, first, end, y.shape[1])
+    pair, live = list_pairs(order, first, end, y.shape[1])
     output = block * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
     place = out + pair.to(tl.int64)[None, :] * (HEADS * outputs) + output
     inside = live[None, :] & (output < outputs)
@@ -156,12 +131,13 @@ def _write(out, y, scale, order, first, end, block, outputs, HEADS: tl.constexpr
 
 @kernel("pairs", "tokens")
 def _product(
-    x, x_scales, weight, terms, bias, ids, starts, out, scale,
+    x, x_scales, weight, terms, bias, ids, starts, out, scale, slots, ranks, low, b,
     pairs, tokens, x_stride, weight_stride, inputs, outputs,
     EXPERTS: tl.constexpr, HEADS: tl.constexpr, REPEATS: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE: tl.constexpr,
     BITS: tl.constexpr, EXPONENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, WHOLE: tl.constexpr,
     PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    TOP_K: tl.constexpr, RANK: tl.constexpr, BOUNDS: tl.constexpr,
 ):  # fmt: skip
     """Computes one block of the matrix's rows, for one tile of pairs that have the same expert or head."""
     rows = outputs * (2 if GATE else 1)
@@ -174,9 +150,9 @@ def _product(
             expert = tl.program_id(1)
             x += expert * inputs
             out += expert * outputs
-        if PAIRS <= 64 and overlapping():
+        if PAIRS <= 64 and overlapping():  # while the previous kernel still runs
             ahead = expert * rows + _rows(block, outputs, ROWS, GATE)
-            _prefetch(weight + ahead.to(tl.int64) * weight_stride, weight_stride)
+            prefetch(weight + ahead.to(tl.int64) * weight_stride, weight_stride)
         follow()
     else:
         follow()
@@ -191,7 +167,7 @@ def _product(
             if first >= end:
                 return
     order = None if starts is None else ids
-    pair, live = _pairs(order, first, end, PAIRS)
+    pair, live = list_pairs(order, first, end, PAIRS)
     token, row = pair // REPEATS, expert * rows + _rows(block, outputs, ROWS, GATE)
     x += token.to(tl.int64) * x_stride
     weight += row.to(tl.int64) * weight_stride
@@ -207,6 +183,11 @@ def _product(
         y = _widened_sums(
             y, x, live, weight, terms + row, EXPERTS * rows, inputs,
             BITS, EXPONENT, GROUP, ZEROS, WHOLE, STAGES,
+        )  # fmt: skip
+    if slots is not None:
+        y = add_terms(
+            y, slots, ranks, low, b, pair, live, _rows(block, outputs, ROWS, GATE), expert, rows,
+            EXPERTS, HEADS, TOP_K, RANK, BOUNDS, min(COLUMNS, 64), min(STAGES, 4),
         )  # fmt: skip
     if bias is not None:
         y += tl.load(bias + row).to(tl.float32)[:, None]
@@ -226,11 +207,13 @@ def product(
     tile: Tile,
     choices: Choices | None = None,
     scale: float | None = None,
+    shrunk: Shrunk | None = None,
 ) -> Tensor:
     """Writes y = activation(x @ weight.T + bias) to `out`, or adds scale * y to `out` if given a `scale`.
 
     `out` is contiguous, with a row for each pair, and is returned. If x has fewer rows than `out`, each row
     of x serves several consecutive pairs. With heads' matrices, a row of x or `out` has all heads' columns.
+    With `shrunk`, each pair's product includes the term of its adapter.
     """
     if matrix.order is not None:
         x = x.index_select(1, matrix.order)
@@ -239,51 +222,17 @@ def product(
         x, x_scales = quantize_rows(x, STRIP.value)
     pairs, tokens = len(out), len(x)
     ids, starts = choices or (None, None)
-    if ids is None:
-        tiles = ceil_div(pairs, tile.pairs)
-    else:
-        tiles = pairs if starts is None else count_tiles(pairs, matrix.experts, tile.pairs)
+    slots, ranks, low, b, top_k, rank, bounds = shrunk or _NO_ADAPTERS
+    tiles = tiles_of_pairs(pairs, matrix.experts, choices, tile.pairs)
     _product[tiles * ceil_div(matrix.rows, tile.rows), matrix.heads](
-        x, x_scales, matrix.weight, matrix.terms, matrix.bias, ids, starts, out,
-        scale, pairs, tokens, x.stride(0), matrix.weight.stride(0), matrix.inputs, matrix.outputs,
+        x, x_scales, matrix.weight, matrix.terms, matrix.bias, ids, starts, out, scale, slots, ranks, low, b,
+        pairs, tokens, x.stride(0), matrix.weight.stride(0), matrix.inputs, matrix.outputs,
         EXPERTS=matrix.experts, HEADS=matrix.heads, REPEATS=pairs // tokens,
         ACTIVATION=matrix.activation, GATE=matrix.activation in GATED,
         BITS=matrix.format.bits, EXPONENT=matrix.format.exponent_bits,
         GROUP=matrix.group, ZEROS=matrix.has_zeros, WHOLE=matrix.inputs % tile.columns == 0,
         PAIRS=tile.pairs, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
+        TOP_K=top_k, RANK=rank, BOUNDS=bounds,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=MAX_REGISTERS,
     )  # fmt: skip
     return out
-
-
-@kernel("pairs")
-def _group(ids, order, starts, pairs, ITEMS: tl.constexpr):
-    """Sorts the pairs by expert into `order`, and writes where each expert's pairs begin to `starts`.
-
-    It is a counting sort, with a program for each expert. One more program writes where the last expert's
-    pairs end. Pairs whose expert another rank holds are left out.
-    """
-    follow()
-    expert, earlier = tl.program_id(0), tl.full((ITEMS,), 0, tl.int32)
-    for base in range(0, pairs, ITEMS):
-        pair = base + tl.arange(0, ITEMS)
-        earlier += (tl.load(ids + pair, pair < pairs, expert) < expert).to(tl.int32)
-    rank = tl.sum(earlier)
-    tl.store(starts + expert, rank)
-    for base in range(0, pairs, ITEMS):
-        pair = base + tl.arange(0, ITEMS)
-        own = (tl.load(ids + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + rank + tl.cumsum(own, 0) - 1, pair, own > 0)
-        rank += tl.sum(own)
-
-
-def arrange(ids: Tensor, experts: int) -> Choices:
-    """Returns the `Choices` for the tokens' experts [tokens, top_k].
-
-    The pairs are sorted by expert only if there are enough of them that tokens are likely to share experts.
-    """
-    if len(ids) == 1 or 4 * ids.numel() <= experts:
-        return Choices(ids.contiguous())
-    order, starts = ids.new_empty(ids.numel()), ids.new_empty(experts + 1)
-    _group[(experts + 1,)](ids.contiguous(), order, starts, ids.numel(), ITEMS=2048)
-    return Choices(order, starts)

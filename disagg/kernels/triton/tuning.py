@@ -9,7 +9,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from disagg.kernels.triton.product import arrange, product
+from disagg.kernels.triton.pairs import arrange
+from disagg.kernels.triton.product import product
 from disagg.kernels.triton.tiles import MAX_PAIRS, Tile, Tiles
 from disagg.kernels.triton.weights import Matrix
 

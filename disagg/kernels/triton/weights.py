@@ -28,6 +28,21 @@ STRIP = tl.constexpr(128)
 PIECE = tl.constexpr(32)
 
 
+class SlotFactors(NamedTuple):
+    """The factors of the adapters in a matrix's slots, padded with zeros to one rank.
+
+    Slot 0 is always empty, so `a` and `b` begin with slot 1. Their `experts` may be heads.
+    """
+
+    a: Tensor  # [slots, experts, sections, rank, inputs]
+    b: Tensor  # [slots, experts, rows, rank], times the adapter's scale
+    ranks: Tensor  # int32 [1 + slots] each adapter's own rank, or 0 if it leaves this matrix as it is
+    bounds: tuple[int, ...]  # the first row of each section
+    # For each section: its index among the sections that were given to `adapt`, and which of that one's rows
+    # it has. One of several matrices side by side has only some.
+    sources: tuple[tuple[int, slice], ...]
+
+
 class Matrix(NamedTuple):
     """A weight matrix on the GPU, or a matrix for each of a layer's experts or heads, stacked by rows.
 
@@ -46,6 +61,7 @@ class Matrix(NamedTuple):
     experts: int  # the number of stacked matrices
     by_head: bool  # whether the stacked matrices are heads': each takes its own columns of every token
     form: str  # the key for tuned tiles: shape, format and activation, as in "4096 x 1024 bfloat16 swiglu"
+    factors: SlotFactors | None = None  # only in an adapted matrix
 
     @property
     def rows(self) -> int:
@@ -104,6 +120,14 @@ def table_rows(table: Matrix, tokens: Tensor, dtype: torch.dtype) -> Tensor:
     scales = terms.view(len(tokens), len(table.terms), -1)[:, :, : STRIP.value // table.group].flatten(1)
     values: Tensor = (codes.float() - table.format.zero_point) * scales.repeat_interleave(table.group, 1)
     return values[:, : table.inputs].contiguous()
+
+
+@triton.jit
+def prefetch(weight, row_length):
+    """Starts to fetch the first KiB of each row into the L2 cache."""
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    lines = weight[:, None] + tl.minimum(tl.arange(0, 8) * LINE, row_length - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.constexpr_function
