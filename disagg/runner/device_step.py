@@ -7,17 +7,26 @@ only on the step's `Form`. So a CUDA graph can hold all of it.
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Batch
 from disagg.kernels.sampling import Picks, Result, result_width
-from disagg.kernels.triton.streams import TABLE_WIDTH, accept, keep_drafts, resolve
+from disagg.kernels.triton.streams import (
+    ADAPTER_COLUMN,
+    TABLE_WIDTH,
+    accept,
+    adapters_of_rows,
+    keep_drafts,
+    resolve,
+)
 from disagg.models.model import Model
 from disagg.protocol.step import DRAFT_ROWS
-from disagg.runner.image_steps import Overlay
+from disagg.runner.image_steps import Overlay, Upload
 from disagg.runner.packing import Form, mask_words
 from disagg.runner.proposers.device import DeviceProposer
+from disagg.runner.residents import Resident
 from disagg.runner.rows import PageTables
 from disagg.runner.sampling.device import DeviceSampler
 
@@ -35,6 +44,13 @@ class DeviceStep:
         self.table = page_tables.tensor.new_zeros(max_num_seqs, TABLE_WIDTH)
         # A multiple of 4 picks starts every block at a multiple of 16 bytes, for Triton.
         self.picks_at_once = 4 * max(1, min(_LOGITS_AT_ONCE // model.vocab_size // 4, max_num_seqs))
+
+    def set_adapters(self, started: list[Resident], upload: Upload) -> None:
+        """Queues the write of new sequences' adapters to the table, behind the steps that are in flight."""
+        if started and self._model.adapters.limits:
+            entries = [(each.index * TABLE_WIDTH + ADAPTER_COLUMN, each.adapter) for each in started]
+            places, slots = upload(np.array([*zip(*entries, strict=True)], np.int32))
+            self.table.put_(places.long(), slots)
 
     def whole(self, form: Form, upload: Tensor, overlay: Overlay | None = None) -> Tensor:
         """Runs a step, and returns its download, which `Packed.outputs` describes."""
@@ -60,13 +76,19 @@ class DeviceStep:
         return lambda: proposer.propose(batch, zeros, zeros, zeros, form.passes)[1]
 
     def _batch(self, form: Form, upload: Tensor) -> Batch:
-        return form.shape.view(upload, self._page_tables, drafts=form.verifies)
+        batch = form.shape.view(upload, self._page_tables, drafts=form.verifies)
+        if not self._model.adapters.limits:
+            return batch
+        # A step without adapters takes the same kernels, so that one graph serves any mix of them.
+        indices = upload[form.places()["indices"]]
+        return replace(batch, adapters=adapters_of_rows(self.table, batch, indices))
 
     def _finish(self, form: Form, upload: Tensor, batch: Batch, hidden: Tensor) -> Tensor:
         fields = _fields(form, upload)
         picks, indices = _picks(form, fields), fields["indices"]
+        adapters = None if batch.adapters is None else _picked(form, fields, batch.adapters)
         results = self._choose(
-            form, _picked(form, fields, hidden), picks, upload[form.places()["tail"].start :]
+            form, _picked(form, fields, hidden), adapters, picks, upload[form.places()["tail"].start :]
         )
 
         accepted = accept(self.table, batch, indices, results[:, Result.TOKEN], fields["last_picks"])
@@ -74,7 +96,8 @@ class DeviceStep:
             is_kept = accepted.is_kept[:rows] if form.verifies else None
             self._sampler.count(Picks(*(field[:rows] for field in picks)), is_kept)
         if form.verifies:
-            kept_rows = replace(batch, starts=accepted.starts, chunked=False, trial=None)
+            adapters = None if batch.adapters is None else batch.adapters.index_select(0, accepted.rows)
+            kept_rows = replace(batch, starts=accepted.starts, chunked=False, trial=None, adapters=adapters)
             self._model.stack.apply_accepted(kept_rows, accepted.rows)
 
         download = [results[: form.num_picks].flatten(), accepted.kept, accepted.computed]
@@ -87,7 +110,9 @@ class DeviceStep:
             download += counts, drafts.flatten()
         return torch.cat(download)
 
-    def _choose(self, form: Form, hidden: Tensor, picks: Picks, tail: Tensor) -> Tensor:
+    def _choose(
+        self, form: Form, hidden: Tensor, adapters: Tensor | None, picks: Picks, tail: Tensor
+    ) -> Tensor:
         """Returns the sampler's results for each row of `hidden`. `tail` starts with the masks."""
         words = mask_words(self._model.vocab_size)
         masks = tail[: len(tail) // words * words].view(-1, words).view(torch.uint8)
@@ -97,7 +122,9 @@ class DeviceStep:
         for first in range(0, len(hidden), at_once):
             block = slice(first, first + at_once)
             own = Picks(*(field[block] for field in picks))
-            self._sampler.choose(self._model.logits(hidden[block]), own, masks, out=results[block])
+            logits = self._model.logits(hidden[block], None if adapters is None else adapters[block])
+            self._sampler.choose(logits, own, masks, out=results[block])
+            del logits  # or the next block's would lie beside them
         return results
 
 

@@ -90,6 +90,7 @@ class GraphRunner(Runner):
     def device_bytes(self) -> int:
         tables = self._page_tables.tensor, self._step.table, self._static_upload, self._static_hidden
         kept = self.kernels.weight_bytes + self._sampler.reserved_bytes + sum(each.nbytes for each in tables)
+        kept += self.kernels.lora.slot_bytes
         if self._device_proposer:
             kept += self._device_proposer.reserved_bytes
         if self._first_graphs:
@@ -179,6 +180,7 @@ class GraphRunner(Runner):
         changes = self._begin(step)
         step, overlay = self._images.prepare(step, changes.started, self._device.upload)
         self._sampler.update(changes.ended, changes.started)
+        self._step.set_adapters(changes.started, self._device.upload)
         if self._device_proposer:
             self._device_proposer.begin(step)
         packed = self._packer.pack(step, changes)

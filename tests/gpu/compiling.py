@@ -29,7 +29,9 @@ from disagg.kernels.ngram import GateSpec, Hashing
 from disagg.kernels.sparse import IndexSpec
 from disagg.kernels.triton import TritonKernels
 from disagg.kernels.triton.norm import ordered_sum
+from disagg.kernels.triton.streams import adapters_of_rows
 from disagg.kernels.vision import PatchAttentionSpec
+from disagg.models.adapters import AdapterLimits, AdapterSlots
 from disagg.models.weights import NoWeights
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
@@ -195,6 +197,7 @@ QUANTIZED = (
     "GLM-5.2/8:fp4",
 )
 DRAFTING = ("Qwen3.5-9B+mtp", "Llama-3.1-8B+ngram", "Qwen4-Exp/2+ngram", "Kimi-Linear-48B-A3B+ngram")
+ADAPTED = ("Qwen3.5-9B+mtp@16", "Qwen3.5-35B-A3B:int4@64", "DeepSeek-V3/8:fp8@8")
 SHARED_KIB = {80: 163, 90: 227, 120: 99}  # the most for one block, from CUDA's programming guide
 PREFILL_ONLY = ("_prefill", "_prepare", "_prepare_channels", "_scan")
 RESOURCES = ("registers", "spilled", "shared")
@@ -346,9 +349,10 @@ def launch_adapters(dtype):
     kernels = TritonKernels(dtype, META)
     up = kernels.lora.adapt(kernels.matrix(empty(2 * 14336, 4096), None, "swiglu"), [14336] * 2, 8, 16)
     down = kernels.lora.adapt(kernels.matrix(empty(4096, 14336)), [4096], 8, 16)
-    kernels.lora.select(few := empty(4, dtype=torch.int32))
+    batch = moved(make_batch([(5, 6), (0, 3)]), META)
+    kernels.lora.select(adapters_of_rows(batch.page_table, batch, batch.slots))
     kernels.linear(empty(4, 4096), up)
-    kernels.embed(few, down)
+    kernels.embed(batch.tokens, down)
     kernels.lora.select(empty(4096, dtype=torch.int32))
     kernels.linear_add(empty(4096, 4096, dtype=torch.float32), empty(4096, 14336), down)
 
@@ -419,16 +423,21 @@ def only_compile(architecture):
 
 
 def compile_all(architecture, models, dtype):
-    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER]. With e, ranks hold whole experts."""
+    """`models` are written NAME[/RANKS[e]][:KIND OF WEIGHT][+PROPOSER][@RANK OF ADAPTERS].
+
+    With e, ranks hold whole experts.
+    """
     found = only_compile(architecture)
     for model in models:
+        model, _, adapters = model.partition("@")
         model, _, method = model.partition("+")
         model, _, kind = model.partition(":")
         name, _, tp = model.partition("/")
         ranks = int(tp.rstrip("e") or 1)
-        serve(
-            start(loader(MODELS[name], dtype, ranks, kind=kind or "float", whole_experts="e" in tp), method)
-        )
+        load = loader(MODELS[name], dtype, ranks, kind=kind or "float", whole_experts="e" in tp)
+        if adapters:
+            load.adapters = AdapterSlots(load.kernels, AdapterLimits(8, int(adapters)))
+        serve(start(load, method))
     launch_windows_and_latents(dtype)
     launch_sparse_attention(dtype)
     launch_wide_heads_and_sinks(dtype)
@@ -467,7 +476,7 @@ def faults(kernels, architecture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=SHARED_KIB)
-    parser.add_argument("models", nargs="*", default=[*MODELS, *SHARDED, *QUANTIZED, *DRAFTING])
+    parser.add_argument("models", nargs="*", default=[*MODELS, *SHARDED, *QUANTIZED, *DRAFTING, *ADAPTED])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_intermixed_args()

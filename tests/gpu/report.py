@@ -50,6 +50,10 @@ PARTS = {
     ),
     "bits": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k not(drafts)", f"{_HTTP} pytest transformers"),
     "drafts": Part(f"{_PYTEST} tests/gpu/test_same_bits.py -k drafts", f"{_HTTP} pytest transformers"),
+    "adapters": Part(
+        f"{_PYTEST} tests/gpu/test_lora.py tests/gpu/test_adapter_steps.py",
+        f"{_SERVER} pytest transformers peft",
+    ),
     "transports": Part(f"{_PYTEST} tests/transfer/test_contract.py", f"{_KERNELS} pytest transformers"),
     "handoff": Part(
         f"{_PYTEST} tests/gpu/test_handoff.py -k not(two_cards)", f"{_SERVER} pytest transformers"

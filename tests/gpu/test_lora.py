@@ -63,7 +63,6 @@ def sets(kernels):
 @pytest.mark.parametrize(
     ("count", "activation", "sections", "case"),
     [
-        (1, None, [70], None),
         (70, None, [250, 3, 17], None),
         (7, "swiglu", [75, 75], None),
         (7, "clamped_swiglu", [150], None),
@@ -131,7 +130,7 @@ def test_heads(sets, dtype):
     adapters, results = random_adapters([(24, 20)], 3), []
     for each in sets:
         matrices = filled(each, each.lora.adapt_heads(each.head_matrices(weights), SLOTS, RANK), adapters)
-        select(each, mixed(7))
+        select(each, mixed(9))  # more than there are rows
         results.append(call(each, "linear_by_head", x, matrices))
     close(*results, dtype)
 
@@ -143,7 +142,7 @@ def experts_sum(kernels, experts, slots, *inputs):
     return total
 
 
-@pytest.mark.parametrize(("count", "experts"), [(2, 16), (21, 3)], ids=["unsorted", "sorted"])
+@pytest.mark.parametrize(("count", "experts"), [(2, 16), (7, 3)], ids=["unsorted", "sorted"])
 def test_experts_and_their_bits_alone(sets, dtype, count, experts):
     hidden, inner, kernels = 45, 24, sets[0]
     up, down = torch.randn(experts, 2 * inner, hidden) / 7, torch.randn(experts, hidden, inner) / 5

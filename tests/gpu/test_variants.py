@@ -13,6 +13,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from cache_manager import KVPool
+from disagg.models.adapters import AdapterLimits, AdapterSlots
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.speculation import Speculation
 from disagg.runner.graph import GraphRunner
@@ -54,8 +55,10 @@ def variants(monkeypatch):
     return launched
 
 
-def start(speculation=None):
-    runner = GraphRunner(loader(HYBRID), 4, speculation, graphs=False, max_prefill_tokens=64)
+def start(speculation=None, limits=None):
+    load = loader(HYBRID)
+    load.adapters = AdapterSlots(load.kernels, limits)
+    runner = GraphRunner(load, 4, speculation, graphs=False, max_prefill_tokens=64)
     runner.attach(KVPool(runner.layout, 8, 1, device=META))  # one slot has the strides of the rehearsal's
     return runner
 
@@ -73,3 +76,30 @@ def test_the_first_accepted_drafts_compile_nothing(variants):
     before = set(variants["_step"]), set(variants["_convolve"])
     runner.launch(streams(1, drafts=2))
     assert (variants["_step"], variants["_convolve"]) == before
+
+
+def test_only_a_runner_with_slots_launches_the_kernels_of_adapters(variants):
+    of_adapters = {"_shrink", "_embed_terms", "_adapters_of_rows"}
+    start().launch(step([1, 20], SamplingParams()))
+    assert not of_adapters & variants.keys()
+    start(limits=AdapterLimits(2, 16)).launch(step([1, 20], SamplingParams()))
+    assert of_adapters <= variants.keys()
+
+
+def test_the_first_step_with_an_adapter_compiles_nothing(variants, monkeypatch):
+    monkeypatch.setattr("disagg.runner.graph.INTERPRETED", False)  # so that the runner warms up
+    runner = start(Speculation("mtp"), AdapterLimits(2, 16))
+    before = {name: set(each) for name, each in variants.items()}
+    first = step([1, 1, 20], SamplingParams(prompt_logprobs=0))
+    first.inputs[1].setup.adapter = 2
+    runner.launch(first)
+    runner.launch(streams(3, drafts=2, asked=2))
+    assert variants == before
+
+
+def test_a_runners_memory_includes_its_slots(variants):
+    """A slot of the head alone has 16 numbers of 2 bytes for each token."""
+    two, three = (start(limits=AdapterLimits(slots, 16)) for slots in (2, 3))
+    each = three.device_bytes() - two.device_bytes()
+    assert each > HYBRID["vocab_size"] * 16 * 2
+    assert two.device_bytes() - start().device_bytes() >= 2 * each

@@ -113,7 +113,7 @@ class TritonLora:
 
 
 def _for_rows(slots: Tensor, rows: int) -> Tensor:
-    """Returns `slots`, once it is known that no kernel will read beyond its end."""
-    if len(slots) != rows:
+    """Returns the slots of the first `rows` rows. Raises if a kernel would read beyond the end of `slots`."""
+    if len(slots) < rows:
         raise ValueError(f"adapters were selected for {len(slots)} rows, and the input has {rows}")
-    return slots
+    return slots if len(slots) == rows else slots[:rows]

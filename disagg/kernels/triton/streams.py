@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """The kernels on the table of sequences, which lets a step start before the host has read the last one.
 
-The table has a row for each sequence: its length, its last draw, and its drafts. `resolve` reads it before
-the forward pass, `accept` writes it after the draws, and `keep_drafts` after a proposer.
+The table has a row for each sequence: its length, its last draw, its drafts, and its adapter's slot.
+`resolve` and `adapters_of_rows` read it before the forward pass. `accept` writes it after the draws, and
+`keep_drafts` after a proposer. The host writes only the adapter's slot, when it sets a sequence up.
 """
 
 from typing import NamedTuple
@@ -16,9 +17,10 @@ from disagg.protocol.speculation import MAX_DRAFTS
 from disagg.protocol.step import DRAFT_ROWS
 from linear_attn.triton.parts import block, ceil_div, follow, kernel
 
-TABLE_WIDTH = 2 + MAX_DRAFTS
+ADAPTER_COLUMN = 2 + MAX_DRAFTS
+TABLE_WIDTH = ADAPTER_COLUMN + 1
 
-_WIDTH = tl.constexpr(TABLE_WIDTH)
+_WIDTH, _ADAPTER = tl.constexpr(TABLE_WIDTH), tl.constexpr(ADAPTER_COLUMN)
 _STREAM_ROWS = tl.constexpr(block(1 + MAX_DRAFTS))  # holds the rows of any one stream
 _LANES = tl.constexpr(256)
 _SEQUENCES = tl.constexpr(32)  # in one pass of `_accept`'s loop
@@ -57,6 +59,24 @@ def resolve(upload: Tensor, table: Tensor, page_tables: Tensor, fields: dict[str
     _resolve[(ceil_div(rows, _LANES.value),)](
         upload, fields["header"], table, page_tables, *(fields[name] for name in names), rows
     )
+
+
+@kernel("rows")
+def _adapters_of_rows(slots, table, positions, sequences, indices, rows):
+    follow()
+    row = tl.program_id(0) * _LANES + tl.arange(0, _LANES)
+    live = tl.load(positions + row, row < rows, -1) >= 0
+    entry = table + tl.load(indices + tl.load(sequences + row, live, 0), live, 0) * _WIDTH
+    tl.store(slots + row, tl.load(entry + _ADAPTER, live, 0), row < rows)
+
+
+def adapters_of_rows(table: Tensor, batch: Batch, indices: Tensor) -> Tensor:
+    """Returns `Batch.adapters`: for each row, the slot of its sequence's adapter, or 0 for padding."""
+    slots = torch.empty_like(batch.positions)
+    _adapters_of_rows[(ceil_div(len(slots), _LANES.value),)](
+        slots, table, batch.positions, batch.sequences, indices, len(slots)
+    )
+    return slots
 
 
 @kernel("sequences", "draw_stride")

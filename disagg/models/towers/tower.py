@@ -114,8 +114,11 @@ class Tower:
 
     def _select(self, slot: int, rows: int) -> None:
         """Gives one adapter to every row of products that have at most so many."""
-        device = self._kernels.device
-        self._adapters.select(torch.full((rows,), slot, dtype=torch.int32, device=device) if slot else None)
+        kernels = self._kernels
+        # The Triton kernels get slot 0 as a tensor too, so that the rehearsal compiles what adapters need.
+        given = slot or (self._adapters.limits and kernels.traits.graphs)
+        slots = torch.full((rows,), slot, dtype=torch.int32, device=kernels.device) if given else None
+        self._adapters.select(slots)
 
     def _run_piece(self, image: Encoding, piece: Piece) -> None:
         tokens, per_token = slice(piece.start, piece.start + piece.tokens), image.grid.merge**2

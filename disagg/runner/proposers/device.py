@@ -63,8 +63,7 @@ class DeviceMtp(DeviceProposer):
     ) -> tuple[Tensor, Tensor]:
         count = len(asked)
         starts = torch.arange(count + 1, dtype=torch.int32, device=asked.device)
-        if (offsets := batch.rotary_offsets) is not None:  # all rows of a stream have the same
-            offsets = offsets.index_select(0, batch.starts[:-1].clamp(max=len(offsets) - 1))
+        offsets, adapters = (_of_streams(batch, each) for each in (batch.rotary_offsets, batch.adapters))
         one_row_each = replace(
             batch,
             sequences=starts[:count],
@@ -74,6 +73,7 @@ class DeviceMtp(DeviceProposer):
             chunked=False,
             trial=None,
             rotary_offsets=offsets,
+            adapters=adapters,
             images=None,
             last_visible=None,
         )
@@ -83,8 +83,13 @@ class DeviceMtp(DeviceProposer):
             positions, lengths = torch.where(asked > done, lengths, -1), lengths + 1
             rows = replace(one_row_each, tokens=tokens, positions=positions, lengths=lengths)
             hidden = self._layer.predict(rows, hidden)
-            drafts.append(tokens := self._model.logits(hidden).argmax(1).int())
+            drafts.append(tokens := self._model.logits(hidden, adapters).argmax(1).int())
         return asked, torch.stack(drafts, 1)
+
+
+def _of_streams(batch: Batch, by_row: Tensor | None) -> Tensor | None:
+    """Returns each sequence's entry of a tensor in which all rows of a stream have the same."""
+    return None if by_row is None else by_row.index_select(0, batch.starts[:-1].clamp(max=len(by_row) - 1))
 
 
 class DeviceNgram(DeviceProposer):
