@@ -34,7 +34,8 @@ class _Allocation:
     def __init__(self, nbytes: int) -> None:
         pointer = c_uint64()
         driver.call("cuMemAlloc_v2", byref(pointer), nbytes)
-        weakref.finalize(self, driver.call, "cuMemFree_v2", pointer).atexit = False
+        self.free = weakref.finalize(self, driver.call, "cuMemFree_v2", pointer)
+        self.free.atexit = False
         data = pointer.value, False
         self.__cuda_array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": data, "version": 2}
 
@@ -67,7 +68,8 @@ class CudaMemory(_TensorMemory):
             with torch.cuda.device(own):  # restores this thread's current device on exit
                 self.enter()
                 torch.cuda.empty_cache()
-                super().__init__(torch.as_tensor(_Allocation(nbytes), device=own))
+                self._allocation = _Allocation(nbytes)
+                super().__init__(torch.as_tensor(self._allocation, device=own))
                 self._blocks = self._load_copy_kernel()
         except (RuntimeError, TransferError) as error:
             raise TransferError(f"cannot allocate {nbytes} bytes on {device}: {error}") from error
@@ -91,6 +93,10 @@ class CudaMemory(_TensorMemory):
 
     def enter(self) -> None:
         driver.call("cuCtxSetCurrent", self._context)
+
+    def release(self) -> None:
+        self.enter()
+        self._allocation.free()
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[driver.Stream]:

@@ -44,6 +44,13 @@ class Memory:
     def enter(self) -> None:
         """Makes the pool's device current on this thread, for libraries that expect it."""
 
+    def release(self) -> None:
+        """Gives the memory back at once, whatever still refers to it. No transfer or kernel may be using it.
+
+        Host memory then reads as zeros, also for peers, and may be used again. A GPU's must not be touched.
+        """
+        raise NotImplementedError
+
     def copy(self, moves: Table) -> None:
         """Copies rows of (source pointer, destination pointer, nbytes), and returns once all are complete."""
         raise NotImplementedError
@@ -87,7 +94,8 @@ class Memory:
 class HostMemory(Memory):
     def __init__(self, nbytes: int, fd: int = -1) -> None:
         self.nbytes = nbytes
-        self.array = np.frombuffer(mmap.mmap(fd, nbytes), np.uint8)
+        self._mapping = mmap.mmap(fd, nbytes)
+        self.array = np.frombuffer(self._mapping, np.uint8)
         self.pointer = self.array.ctypes.data
 
     @cached_property
@@ -95,6 +103,9 @@ class HostMemory(Memory):
         import torch
 
         return torch.from_numpy(self.array)
+
+    def release(self) -> None:
+        self._mapping.madvise(mmap.MADV_REMOVE)
 
     def copy(self, moves: Table) -> None:
         if _native:

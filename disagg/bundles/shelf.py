@@ -11,6 +11,7 @@ from disagg.bundles import files, folders, layout, pulling
 from disagg.bundles.files import OpenFile, find
 from disagg.checkpoint.adapters import read_adapter
 from disagg.checkpoint.hub import fetch_adapter
+from disagg.checkpoint.overlay import merged
 from disagg.checkpoint.tensors import Stored, stored_tensors
 from disagg.errors import DisaggError
 from disagg.protocol.desired import Bundle
@@ -105,4 +106,4 @@ def _is_path(name: str) -> bool:
 def overlay(tensors: Mapping[str, Stored], over: Bundle | None) -> tuple[Bundle, OpenFile]:
     """Writes a bundle of weights: `tensors`, and those of the bundle `over` that they do not replace."""
     earlier = layout.read(find(over.digest)) if over else {}
-    return layout.write({**earlier, **tensors}, {})
+    return layout.write(merged(earlier, tensors), {})

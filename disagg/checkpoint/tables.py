@@ -6,7 +6,7 @@ from typing import NamedTuple
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.tensors import Stored
 
-_HEAD = "lm_head"
+HEAD = "lm_head"
 _CODES = ("weight", "qweight", "weight_packed")  # a matrix in any format has one of these tensors
 _BLOCK_BYTES = 1 << 20
 
@@ -28,12 +28,12 @@ def find_tables(config: Config, tensors: dict[str, Stored]) -> Tables:
     As in transformers, `tie_word_embeddings` lets either table stand in for the other where only one is
     stored. Two stored tables are both used, unless they are equal.
     """
-    apart = Tables(config.family.embedding, _HEAD)
+    apart = Tables(config.family.embedding, HEAD)
     if not config.flag("tie_word_embeddings"):
         return apart
     has_embedding, has_head = (any(f"{module}.{last}" in tensors for last in _CODES) for module in apart)
     if has_head and not has_embedding:
-        return Tables(_HEAD, _HEAD)
+        return Tables(HEAD, HEAD)
     if has_head and not _equal(*(_parts(module, tensors) for module in apart)):
         return apart
     return Tables(apart.embedding, apart.embedding)
@@ -47,16 +47,18 @@ def _parts(module: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
 def _equal(first: dict[str, Stored], second: dict[str, Stored]) -> bool:
     changed = tuple(each.path.stat().st_ctime_ns for each in (*first.values(), *second.values()))
     return first.keys() == second.keys() and all(
-        _same_tensor(first[name], second[name], changed) for name in first
+        _same_when_cached(first[name], second[name], changed) for name in first
     )
 
 
 @functools.lru_cache(16)
-def _same_tensor(first: Stored, second: Stored, _changed: tuple[int, ...]) -> bool:
-    """Returns whether two stored tensors are equal, byte for byte.
+def _same_when_cached(first: Stored, second: Stored, _changed: tuple[int, ...]) -> bool:
+    """Caches `same_tensor`. `_changed` has the files' change times, so a rewritten file is compared again."""
+    return same_tensor(first, second)
 
-    `_changed` holds the files' change times, so that a cached answer is not used after a file is rewritten.
-    """
+
+def same_tensor(first: Stored, second: Stored) -> bool:
+    """Returns whether two stored tensors are equal, byte for byte."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     with first.path.open("rb") as one, second.path.open("rb") as other:

@@ -12,6 +12,7 @@ from disagg.checkpoint.config import read_json
 from disagg.errors import DisaggError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+FLOATS = ("BF16", "F16", "F32")  # the dtypes of a tensor that no format has quantized
 
 # Publishers' names for the module that a text-only model calls `model`.
 _PUBLISHED_PREFIX = re.compile(r"^(model\.(language|text)_model|language_model\.model|backbone)\.")

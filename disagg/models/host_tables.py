@@ -23,25 +23,35 @@ class MappedFiles:
     Each is held open. Removing a file, or giving its name to another, leaves its pages as they are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: "MappedFiles | None" = None) -> None:
+        """A path that `earlier` holds leads to the file that it holds, and is watched since it opened it."""
+        self._earlier = earlier._held if earlier else {}
         self._held: dict[Path, tuple[int, tuple[int, int]]] = {}  # each file's descriptor and first stamp
 
     def open(self, path: Path) -> int:
         """Returns a descriptor of the file, which `check` watches from now on."""
         if path not in self._held:
-            descriptor = os.open(path, os.O_RDONLY)
+            earlier = self._earlier.get(path)
+            descriptor = os.dup(earlier[0]) if earlier else os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            self._held[path] = descriptor, _stamp(descriptor)
+            self._held[path] = descriptor, earlier[1] if earlier else _stamp(descriptor)
         return self._held[path][0]
 
+    def has_changed(self, path: Path) -> bool:
+        """Returns whether the size of an open file, or the time of its last write, has changed."""
+        descriptor, stamp = self._held[path]
+        return _stamp(descriptor) != stamp
+
+    def changed(self) -> list[Path]:
+        return [*filter(self.has_changed, self._held)]
+
     def check(self) -> None:
-        """Raises if the size of a file, or the time of its last write, has changed."""
-        for path, (descriptor, stamp) in self._held.items():
-            if _stamp(descriptor) != stamp:
-                raise DisaggError(
-                    f"{path} was changed while the model read its n-gram table from it: "
-                    "put new weights in new files"
-                )
+        """Raises if a file has changed."""
+        if changed := self.changed():
+            raise DisaggError(
+                f"{changed[0]} was changed while the model read its n-gram table from it: "
+                "put new weights in new files"
+            )
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.checkpoint.config import Config
+from disagg.checkpoint.vision import Vision, find_vision
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Activation, Kernels
 from disagg.kernels.ngram import HostTable
@@ -128,6 +129,11 @@ class Loader:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self.weights
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """The options of the tower to load. They are read from the checkpoint's folder, unless set first."""
+        return find_vision(self.config)
 
     def full_name(self, name: str) -> str:
         return self._prefix + name

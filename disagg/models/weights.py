@@ -16,7 +16,7 @@ from torch import Tensor
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.quantization import Quantization
 from disagg.checkpoint.tables import Tables, find_tables
-from disagg.checkpoint.tensors import stored_tensors
+from disagg.checkpoint.tensors import Stored, stored_tensors
 from disagg.errors import DisaggError
 from disagg.kernels.ngram import HostTable
 from disagg.kernels.weight import Weight
@@ -44,20 +44,23 @@ class StoredWeights:
     that it copies, and a tensor's memory is unmapped when its last view is dropped.
     """
 
-    def __init__(self, folder: Path, quantization: Quantization | None = None) -> None:
+    def __init__(
+        self, folder: Path, quantization: Quantization | None = None, entries: dict[str, Stored] | None = None
+    ) -> None:
+        """Reads the tensors in `entries`, by default those of the files in `folder`."""
         self._folder, self._quantization = folder, quantization
-        self._entries = stored_tensors(folder)
+        self.entries = stored_tensors(folder) if entries is None else entries
         self.mapped_files = MappedFiles()
         self._modules: defaultdict[str, list[str]] = defaultdict(list)
-        for name in self._entries:
+        for name in self.entries:
             module, _, last = name.rpartition(".")
             self._modules[module].append(last)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def tables(self, config: Config) -> Tables:
-        return find_tables(config, self._entries)
+        return find_tables(config, self.entries)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a floating-point tensor that no format quantizes, such as a norm's weights or a bias."""
@@ -67,17 +70,17 @@ class StoredWeights:
         return self._read(name, (len(dummy),), {"I64": torch.int64}).tolist()
 
     def host_table(self, module: str, rows: int, width: int) -> HostTable:
-        table = map_table(self._entries, module, rows, width, self.mapped_files)
+        table = map_table(self.entries, module, rows, width, self.mapped_files)
         if table.item_bytes == 1:
             return replace(table, scale=self.read(f"{module}.weight_scale", (1,)).item())
         return table
 
     def _read(self, name: str, shape: tuple[int, ...], dtypes: dict[str, torch.dtype]) -> Tensor:
-        if name not in self._entries:
+        if name not in self.entries:
             raise DisaggError(f"the weights in {self._folder} lack {name}")
         tensor = self._map(name, dtypes)
         if tensor.shape != shape:
-            path, found = self._entries[name].path, list(tensor.shape)
+            path, found = self.entries[name].path, list(tensor.shape)
             raise DisaggError(f"{name} in {path} has shape {found}, but config.json implies {list(shape)}")
         return tensor
 
@@ -94,15 +97,14 @@ class StoredWeights:
         """
         if (module := name.removesuffix(".weight")) != name:
             names = {last: f"{module}.{last}" for last in self._modules[module]}
-        elif f"{name}_blocks" in self:
+        elif f"{name}_blocks" in self.entries:
             names, transposed = {last: f"{name}_{last}" for last in ("blocks", "scales")}, False
         else:  # transformers' stacks are parameters, not modules
             names = {"weight": name, "weight_scale_inv": f"{name}_scale_inv"}
-        tensors = {last: self._map(each, _DTYPES) for last, each in names.items() if each in self}
+        tensors = {last: self._map(each, _DTYPES) for last, each in names.items() if each in self.entries}
         # Qwen3-VL's publisher transposes the matrices and their scales. As in transformers, the shape tells.
-        transposed |= (
-            outputs != inputs and name in self and self._entries[name].shape == (count, inputs, outputs)
-        )
+        stack = self.entries.get(name)
+        transposed |= outputs != inputs and stack is not None and stack.shape == (count, inputs, outputs)
         if transposed:
             tensors = {last: each.mT if each.ndim == 3 else each for last, each in tensors.items()}
         return [
@@ -111,15 +113,18 @@ class StoredWeights:
         ]
 
     def _map(self, name: str, dtypes: dict[str, torch.dtype]) -> Tensor:
-        path, dtype, shape, start, end = self._entries[name]
-        if dtype not in dtypes or start == end:
-            raise DisaggError(
-                f"{name} in {path} is {dtype} {list(shape)}; only {', '.join(dtypes)} can be read"
-            )
-        first = start - start % mmap.ALLOCATIONGRANULARITY
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), end - first, access=mmap.ACCESS_COPY, offset=first)
-        return torch.frombuffer(mapped, dtype=dtypes[dtype], offset=start - first).view(shape)
+        with self.entries[name].path.open("rb") as file:
+            return map_tensor(name, self.entries[name], file.fileno(), dtypes)
+
+
+def map_tensor(name: str, stored: Stored, descriptor: int, dtypes: dict[str, torch.dtype]) -> Tensor:
+    """Maps a tensor from its open file, and raises unless it has one of `dtypes`."""
+    path, dtype, shape, start, end = stored
+    if dtype not in dtypes or start == end:
+        raise DisaggError(f"{name} in {path} is {dtype} {list(shape)}; only {', '.join(dtypes)} can be read")
+    first = start - start % mmap.ALLOCATIONGRANULARITY
+    mapped = mmap.mmap(descriptor, end - first, access=mmap.ACCESS_COPY, offset=first)
+    return torch.frombuffer(mapped, dtype=dtypes[dtype], offset=start - first).view(shape)
 
 
 class DummyWeights:

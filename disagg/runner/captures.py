@@ -36,6 +36,9 @@ class Captures(Generic[Key]):
         if len(self._graphs) > MAX_GRAPHS:
             self._graphs.popitem(last=False)
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def for_step(self, key: Key) -> Replay | None:
         """Returns the graph for a step with this key, or None if the step must run without one."""
         self._steps_since_capture += 1

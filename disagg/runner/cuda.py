@@ -53,6 +53,9 @@ class DeviceQueue:
         """
         return compute
 
+    def forget_graphs(self) -> None:
+        """Readies the device for new graphs, once all earlier ones have been dropped."""
+
     def total_bytes(self) -> int:
         """Returns the size of the device's memory. Host memory counts as 0."""
         return 0
@@ -106,6 +109,10 @@ class Cuda(DeviceQueue):
             return result
 
         return replay
+
+    def forget_graphs(self) -> None:
+        # torch refuses to capture into a memory pool whose last graph has gone.
+        self._graph_memory = torch.cuda.graph_pool_handle()
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[1]

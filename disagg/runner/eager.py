@@ -44,6 +44,10 @@ class EagerRunner(Runner):
         if isinstance(self.kernels, NativeKernels) and self.model.ranks.size == 1:
             self._replays = Replays(self.kernels, self.model.forward, self.model.vocab_size)
 
+    def detach(self) -> None:
+        super().detach()
+        self._replays = None
+
     def device_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.kernels.device) + _STEP_BYTES
 

@@ -138,6 +138,11 @@ class GraphRunner(Runner):
         if self._device_proposer:
             self._pass_seconds = self._time_a_pass()
 
+    def detach(self) -> None:
+        super().detach()
+        self._captures.clear()
+        self._device.forget_graphs()
+
     def _time_a_pass(self) -> float:
         """Returns the seconds of one pass of the device's proposer, which cannot be timed within a graph."""
         form = Form(Shape(1, 1, 1, 1, False), None, passes=1)

@@ -8,20 +8,20 @@ import torch
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.identity import weights_stamp
 from disagg.checkpoint.overrides import text_config
-from disagg.checkpoint.vision import find_vision
 from disagg.errors import DisaggError
 from disagg.kernels import load_kernels
 from disagg.kernels.native import NativeKernels
-from disagg.kernels.native.shared import SharedWeights
 from disagg.models.adapters import AdapterLimits, AdapterSlots
 from disagg.models.loader import Formats, Loader
 from disagg.models.parallel.collectives import Collectives
 from disagg.models.weights import DummyWeights, StoredWeights
 from disagg.protocol.speculation import Speculation
 from disagg.runner.eager import EagerRunner
+from disagg.runner.packed_weights import PackedWeights
 from disagg.runner.proposers.draft_model import CHUNK, SEQUENCES, DraftModel
 from disagg.runner.proposers.mtp import Mtp
 from disagg.runner.proposers.ngram import Ngram
+from disagg.runner.reloader import Reloader
 from disagg.runner.runner import Runner
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -77,21 +77,27 @@ def load_runner(
         weights = DummyWeights(device) if dummy else StoredWeights(folder, config.quantization)
         load = Loader(config, weights, kernel_set, group, page_size, length, own)
         load.max_image_tokens, load.adapters = max_image_tokens, AdapterSlots(kernel_set, limits)
+        key = None
         if share and isinstance(kernel_set, NativeKernels):
             predicts = drafts is not None and drafts.method == "mtp"
             files = None if dummy else weights_stamp(folder)
             held = group.rank, group.size, group.whole_experts
-            key = config.computation(), files, load.formats.weights, *held, predicts, find_vision(config)
-            with SharedWeights(kernel_set.packer, (key, kernel_set.build)) as shared:
-                load.keep = shared
-                runner = EagerRunner(load, sequences, drafts)
-            runner.shared = shared
-            return runner
-        if not traits.graphs:
-            return EagerRunner(load, sequences, drafts)
-        from disagg.runner.graph import GraphRunner  # Triton is optional
+            model_key = config.computation(), files, load.formats.weights, *held, predicts, load.vision
+            key = model_key, kernel_set.build
+        packed = PackedWeights(kernel_set, key)
+        load.keep = packed.keep
+        runner: Runner
+        with packed.packing():
+            if traits.graphs:
+                from disagg.runner.graph import GraphRunner  # Triton is optional
 
-        return GraphRunner(load, sequences, drafts, graphs=not enforce_eager, max_prefill_tokens=chunk)
+                runner = GraphRunner(
+                    load, sequences, drafts, graphs=not enforce_eager, max_prefill_tokens=chunk
+                )
+            else:
+                runner = EagerRunner(load, sequences, drafts)
+        runner.reloader = Reloader(load, (runner.model, runner.prediction), packed)
+        return runner
 
     ranks = ranks or Collectives()
     config = model if isinstance(model, Config) else Config(Path(model))

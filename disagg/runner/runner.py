@@ -1,10 +1,8 @@
 """The base class of both runners: a model, its KV pool, and the page tables of its sequences."""
 
-import contextlib
-import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +12,6 @@ import torch
 from cache_manager import KVPool
 from disagg.bundles.shelf import find
 from disagg.checkpoint.image_tokens import ImageTokens
-from disagg.kernels.native.shared import SharedWeights
 from disagg.models.adapters import AdapterSlots
 from disagg.models.families import family_module
 from disagg.models.loader import Loader
@@ -26,7 +23,9 @@ from disagg.protocol.peers import PREDICTION_LAYER, runs_digest
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqOutput, Step, Streams
 from disagg.runner.embeddings import Embeddings
+from disagg.runner.heap import recycling_memory
 from disagg.runner.image_steps import ImageSteps
+from disagg.runner.reloader import Reloader
 from disagg.runner.residents import Changes, Resident, Residents
 from disagg.runner.rows import PageTables
 
@@ -49,7 +48,7 @@ class Proposer(Protocol):
 class Runner(ABC):
     depth: int  # how many steps may be launched before the first is collected
     pool: KVPool
-    shared: SharedWeights | None = None
+    reloader: Reloader  # `load_runner` sets it
     warming_up = False  # whether the last step to be launched is slower than later ones of its kind will be
 
     def __init__(self, load: Loader, max_num_seqs: int, speculation: Speculation | None = None) -> None:
@@ -57,7 +56,7 @@ class Runner(ABC):
         self.speculation = speculation
         self.proposer: Proposer | None = None
         self.prediction: PredictionLayer | None = None
-        with _recycling_memory():
+        with recycling_memory():
             self.model: Model = family.build(load)
             self.base_runs = load.parts.layout()[1]
             if speculation and speculation.method == "mtp":
@@ -102,6 +101,18 @@ class Runner(ABC):
         self.pool = pool
         self.parts.attach(pool)
 
+    def detach(self) -> None:
+        """Forgets the pool and all recorded passes. No step may run until the next `attach`."""
+        del self.pool
+
+    def refill(self, digest: str | None) -> None:
+        """Takes the weights that `Reloader.check` has accepted for this digest. No step may run meanwhile."""
+        stale = self.reloader.fill(digest)
+        self.mapped_files = self.reloader.mapped_files
+        if stale and (pool := getattr(self, "pool", None)):
+            self.detach()
+            self.attach(pool)
+
     def check_adapter(self, path: Path) -> None:
         """Raises DisaggError unless a step could load the adapter in this bundle. Any thread may call it."""
         has_tower = self.model.tower is not None
@@ -140,20 +151,3 @@ class Runner(ABC):
         for sequence, output in zip(streams.sequences, outputs, strict=False):
             if sequence in streams.asked:
                 output.drafts, output.draft_seconds = proposed.get(residents[sequence], []), share
-
-
-@contextlib.contextmanager
-def _recycling_memory() -> Iterator[None]:
-    """Makes glibc reuse the memory of loading's temporaries, not map each afresh, and frees it at the end."""
-    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    if not hasattr(libc, "malloc_trim"):
-        yield
-        return
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, 1 << 30)
-    try:
-        yield
-    finally:  # restore the values that glibc's own tuning would reach
-        for option, value in ((mmap_max, 1 << 16), (mmap_threshold, 32 << 20), (trim_threshold, 64 << 20)):
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)

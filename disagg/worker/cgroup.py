@@ -9,12 +9,26 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 PROC = Path("/proc/self")
+_PAGE_CACHE = ("active_file", "inactive_file")  # in memory.stat; cgroup v1 has them after "total_" too
 
 
 def memory_limit() -> int:
     """Returns the bytes of memory that this process may use."""
     limits = [*_read("memory", "memory.max"), *_read("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+def memory_available() -> int:
+    """Returns the bytes of memory that this process could still take. The page cache counts as free."""
+    room = [psutil.virtual_memory().available]
+    for folder in _groups("memory"):
+        for names in ("max", "current"), ("limit_in_bytes", "usage_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = (counts.get(f"total_{kind}", counts.get(kind, 0)) for kind in _PAGE_CACHE)
+                room.append(limit - used + sum(map(int, cached)))
+    return min(room)
 
 
 def cpu_limit() -> float:

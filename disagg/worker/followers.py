@@ -180,7 +180,7 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
     try:
         threading.Thread(target=beat, daemon=True).start()
         rank = Rank(start.spec, start.rank, start.descriptor)
-        state = RankState(rank)
+        state = RankState(start.spec, rank)
         stepper = Stepper(rank.runner, lambda *_: reply(Stepped()), crash)
         cores = affinity.rank_cores(start.spec, start.rank)
         while True:

@@ -1,9 +1,10 @@
 """One rank's share of a worker: its part of the model, its pool and its transfer endpoint."""
 
+import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -72,9 +73,40 @@ class Rank:
 
     def open(self, *counts: int) -> Exchange:
         """Allocates a pool with `counts` blocks in its groups, and opens the endpoint that serves it."""
-        spec, layout = self._spec, self.runner.layout
-        try:
+        layout = self.runner.layout
+        with _transfer_errors():
             memory = transfer.allocate(layout.nbytes(*counts), self._device)
+        self._counts = counts
+        self._serve(memory)
+        self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
+        return self.exchange
+
+    def close_pool(self) -> None:
+        """Closes the endpoint, and gives the pool's memory back. No step or transfer may be running."""
+        endpoint = self.exchange.endpoint
+        endpoint.close()  # first, since a network card may have the memory pinned
+        if not endpoint.memory.on_host:
+            self.runner.detach()
+        endpoint.memory.release()
+
+    def reopen_pool(self) -> None:
+        """Undoes `close_pool`. The pool is empty, and has a new `address`."""
+        if (memory := self.exchange.endpoint.memory).on_host:
+            self._serve(memory)
+        else:
+            self.open(*self._counts)
+
+    @property
+    def address(self) -> bytes:
+        return self.exchange.endpoint.address
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.exchange.endpoint.memory.nbytes
+
+    def _serve(self, memory: transfer.Memory) -> None:
+        spec, layout = self._spec, self.runner.layout
+        with _transfer_errors():
             endpoint = transfer.Endpoint(
                 memory,
                 spec.options.transport,
@@ -83,16 +115,16 @@ class Rank:
                 key=spec.key or None,
                 verify=spec.options.verify_transfers,
             )
-        except transfer.TransferError as error:
-            raise DisaggError(str(error)) from None
-        self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
-        pool = PoolMap([endpoint.address], [*layout.block_bytes], layout.offsets(*counts))
+        pool = PoolMap([endpoint.address], [*layout.block_bytes], layout.offsets(*self._counts))
         self.exchange = Exchange(endpoint, pool, self.runner.runs, self._index, spec.tp)
-        return self.exchange
 
-    @property
-    def address(self) -> bytes:
-        return self.exchange.endpoint.address
+
+@contextlib.contextmanager
+def _transfer_errors() -> Iterator[None]:
+    try:
+        yield
+    except transfer.TransferError as error:
+        raise DisaggError(str(error)) from None
 
 
 def empty_runner(spec: WorkerSpec) -> Runner:

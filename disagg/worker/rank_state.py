@@ -1,12 +1,17 @@
 """Brings one rank to a desired state: its weights, and whether it sleeps."""
 
 import logging
+import time
 from collections.abc import Callable
+
+import torch
 
 from disagg import process
 from disagg.bundles import find
 from disagg.errors import DisaggError
 from disagg.protocol.desired import DesiredState
+from disagg.settings.specs import WorkerSpec
+from disagg.worker.cgroup import memory_available
 from disagg.worker.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -15,26 +20,76 @@ log = logging.getLogger(__name__)
 class RankState:
     """One rank's side of the two phases of a change. Its methods block, and calls must not overlap.
 
-    A process of this host must hold the state's bundles.
+    A process of this host must hold the state's bundles. A sleeping rank takes new weights when it wakes.
     """
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, spec: WorkerSpec, rank: Rank) -> None:
+        self._spec, self._rank, self._runner = spec, rank, rank.runner
         self._applied = DesiredState()
+        self._loaded: str | None = None  # the digest of the update that the model has, if any
+        self._released = False  # whether the weights' memory has been freed
 
     def prepare(self, state: DesiredState) -> None:
         """Raises whatever would make `apply` fail. It changes nothing, so steps may run meanwhile."""
         known = self._applied.bundles
         for bundle in state.bundles:
             if bundle != state.weights and bundle not in known:
-                self._rank.runner.check_adapter(find(bundle.digest))
-        if state.weights != self._applied.weights or state.sleep_level:
-            raise DisaggError("this worker cannot change its weights or sleep")
+                self._runner.check_adapter(find(bundle.digest))
+        if self._fills(state) or state.weights != self._applied.weights:
+            self._runner.reloader.check(_digest(state))
+        if not state.sleep_level:
+            self._check_memory(state)
 
     def apply(self, state: DesiredState) -> bytes:
         """Applies a prepared state, and returns the address of the rank's pool."""
+        rank, runner, asleep = self._rank, self._runner, bool(self._applied.sleep_level)
+        fills, began = self._fills(state), time.monotonic()
+        if self._spec.gpus:
+            torch.cuda.set_device(runner.kernels.device)  # a new thread's current device is GPU 0
+        if state.sleep_level and not asleep:
+            rank.close_pool()
+        if state.sleep_level >= (1 if self._spec.gpus else 2):
+            runner.reloader.packed.release()
+            self._released = True
+        if fills:
+            runner.refill(_digest(state))
+            self._loaded, self._released = _digest(state), False
+            log.info("loaded the weights of version %r in %.2f s", state.version, time.monotonic() - began)
+        if self._spec.gpus and (fills or state.sleep_level):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        if asleep and not state.sleep_level:
+            rank.reopen_pool()
         self._applied = state
-        return self._rank.address
+        return rank.address
+
+    def _fills(self, state: DesiredState) -> bool:
+        return not state.sleep_level and (self._released or self._loaded != _digest(state))
+
+    def _check_memory(self, state: DesiredState) -> None:
+        """Raises unless there is room for `state` in all the ranks that share this rank's memory."""
+        spec, packed = self._spec, self._runner.reloader.packed
+        needed = packed.refill_bytes(_digest(state), released=self._released) if self._fills(state) else 0
+        if spec.gpus and self._applied.sleep_level:
+            # The pool comes after the weights, in place of the one matrix that exists twice.
+            needed = max(needed, packed.nbytes + self._rank.pool_bytes)
+        if not needed:
+            return
+        if spec.gpus:
+            where, needed = f"GPU {self._runner.kernels.device.index}", needed * spec.gpu_sharers
+            free = torch.cuda.mem_get_info(self._runner.kernels.device)[0]
+        else:
+            where, needed, free = "this machine", needed * spec.tp * spec.host_copies, memory_available()
+        if needed > free:
+            what = "waking up" if self._applied.sleep_level else "loading new weights"
+            raise DisaggError(
+                f"{what} needs {needed / 2**20:,.0f} MiB more memory, and {where} has "
+                f"{free / 2**20:,.0f} MiB free"
+            )
+
+
+def _digest(state: DesiredState) -> str | None:
+    return state.weights.digest if state.weights else None
 
 
 def refusal_of(check: Callable[[], None]) -> str | None:

@@ -72,11 +72,11 @@ class Worker(PeerLoop):
                 for index in range(1, spec.tp)
             ]
             self._rank = Rank(spec, 0, store)
-            shared = self._rank.runner.shared
+            shared = self._rank.runner.reloader.packed.shared
             note = msgspec.json.decode((shared and shared.note) or b"{}", type=_Note)
             info = self._open(files, note.weights)
             stack.callback(lambda: self._rank.exchange.endpoint.close())
-            self._changes = Changes(spec, RankState(self._rank), self._followers, self._crashed)
+            self._changes = Changes(spec, RankState(spec, self._rank), self._followers, self._crashed)
             stack.callback(self._changes.shelf.close)
             self.depth = self._rank.runner.depth
             self._costs: Callable[[], Costs | None] = lambda: None

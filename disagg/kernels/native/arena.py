@@ -40,6 +40,21 @@ class PrivateBlock:
         ctypes.memmove(self.address + offset, data.data_ptr(), data.nbytes)
 
 
+class MovableRegion:
+    """A `Region` that stands for another one, which can be exchanged under the matrices that refer to it."""
+
+    def __init__(self, target: Region) -> None:
+        self.move_to(target)
+
+    def move_to(self, target: Region | None) -> None:
+        """Lets go of the last target. Without a new one, no kernel may read the region."""
+        self._target, self.address = target, target.address if target else 0
+
+    def write(self, offset: int, data: Tensor) -> None:
+        assert self._target
+        self._target.write(offset, data)
+
+
 class PrivateArena:
     """An `Arena` that cuts adjacent regions from large private mappings, called slabs.
 

@@ -108,6 +108,18 @@ def _wait_for_packer(descriptor: int) -> None:
         time.sleep(_POLL_SECONDS)
 
 
+def _prefix(key: object) -> str:
+    return f"{WEIGHTS_FILE}{xxhash.xxh3_128_hexdigest(repr(key).encode())}-"
+
+
+def has_copy(key: object) -> bool:
+    """Returns whether a process of this user holds a copy with this key, or is packing one."""
+    copies = open_files(_prefix(key))
+    for descriptor in copies.values():
+        os.close(descriptor)
+    return bool(copies)
+
+
 def _checked(result: int) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -140,7 +152,7 @@ class SharedWeights:
         self._mapping: _Mapping | None = None
         self._packing = False
         try:
-            self._mapping = self._find(f"{WEIGHTS_FILE}{xxhash.xxh3_128_hexdigest(repr(key).encode())}-")
+            self._mapping = self._find(_prefix(key))
         except OSError as error:
             self._give_up(error)
 

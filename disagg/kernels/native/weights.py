@@ -51,13 +51,18 @@ class Matrix:
     layout: Layout
     block: Region
 
-    @cached_property
+    @property
     def fields(self) -> tuple[int, ...]:
         """The fields of gemm.h's `struct matrix`, in order."""
-        own, start = self.layout, self.block.address
+        own, start = self.layout, self.block.address  # new weights move the block
         pointers = start, own.bias_at and start + own.bias_at, own.order_at and start + own.order_at
+        return pointers + self._sizes
+
+    @cached_property
+    def _sizes(self) -> tuple[int, ...]:
+        own = self.layout
         codes = ACTIVATION_NUMBERS[own.activation], FORMATS[own.kind].native_number
-        return *pointers, own.inputs, own.outputs, *codes, own.group, own.has_zeros, own.panel_bytes
+        return own.inputs, own.outputs, *codes, own.group, own.has_zeros, own.panel_bytes
 
 
 Matrices = tuple[Matrix, ...]  # one matrix, several side by side, or the experts' up and down

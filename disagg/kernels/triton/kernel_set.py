@@ -143,7 +143,7 @@ class TritonKernels:
             by_head=by_head,
             form=" ".join(filter(None, words)),
         )
-        self.forms[matrix.form] = matrix
+        self.forms.setdefault(matrix.form, matrix)  # a later one may be a passing copy of new weights
         return matrix
 
     def _copy(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:

@@ -6,7 +6,6 @@ Each `TowerKind` names a module here with `build(load: Loader, vision: Vision) -
 import importlib
 import logging
 
-from disagg.checkpoint.vision import find_vision
 from disagg.errors import DisaggError
 from disagg.models.loader import Loader
 from disagg.models.towers.tower import Encoding, Tower
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def load_tower(load: Loader) -> Tower | None:
     """Returns the model's tower, or None if it takes no images. A tower that cannot be read is left out."""
-    if not (vision := find_vision(load.config)):
+    if not (vision := load.vision):
         return None
     try:
         tower: Tower = importlib.import_module(f"{__name__}.{vision.module}").build(load, vision)
