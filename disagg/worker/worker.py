@@ -140,6 +140,7 @@ class Worker(PeerLoop):
             two_forms=traits.two_forms,
             chunk_alignment=traits.chunk_alignment if has_state else 1,
             tower=runner.tower_info,
+            adapter_slots=runner.adapter_slots,
         )
 
     def serve(self) -> None:
