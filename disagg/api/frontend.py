@@ -55,7 +55,7 @@ class FrontEnd:
         self.renderer = Renderer(self.tokenizer.templates, self._needs_marks)
         self.checks = Sandbox(guard.load_service)
         self.facts = read_facts(checkpoint, end_ids(self.tokenizer))
-        self.client, self.checkpoint = client, checkpoint
+        self.client, self.config, self._files = client, checkpoint.config(), checkpoint.files
         self.operations = Operations(client, options.served_names)
         self._first_adapters = [module.name for module in options.adapters]
         self.options, self._max_requests = options, options.max_requests
@@ -85,7 +85,7 @@ class FrontEnd:
     @property
     def awaited_adapters(self) -> list[str]:
         """The names of `--lora-modules` that the server has yet to load."""
-        return [name for name in self._first_adapters if name not in self.client.state.desired.preloaded]
+        return [name for name in self._first_adapters if name not in self.client.state.desired.started]
 
     @property
     def healthy(self) -> bool:
@@ -291,6 +291,9 @@ class FrontEnd:
             place += each.params.n
         self.client.wake()
         return generations
+
+    async def update_from_folder(self, folder: str, version: str | None) -> str:
+        return await self.operations.update_from_folder(folder, version, self.config, self._files)
 
     async def status(self) -> dict[str, Any]:
         status: dict[str, Any] = (await self.client.ask(GetStatus))[0]

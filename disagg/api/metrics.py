@@ -1,5 +1,6 @@
 """Prometheus metrics. Server-wide ones come from the router at each scrape, so all front ends agree."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
@@ -119,6 +120,37 @@ class ServerMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._own()
         yield from self._of_vllm()
+        yield from self._desired()
+
+    def _desired(self) -> Iterator[Metric]:
+        """Yields what the operator has asked for: the pause, the sleep, the version and the adapters."""
+        status = self._status
+        yield GaugeMetricFamily("disagg_paused", "1 while the server is paused.", bool(status["paused"]))
+        yield GaugeMetricFamily("disagg_sleep_level", "0 while the workers are awake.", status["sleep_level"])
+        yield GaugeMetricFamily(
+            "disagg_adapters", "Adapters that requests may name.", len(status["adapters"])
+        )
+        version = GaugeMetricFamily(
+            "disagg_weight_version_info", "The version of the weights.", labels=["version"]
+        )
+        version.add_metric([status["version"]], 1)
+        yield version
+        labels = ["model_name", "engine", "sleep_state"]
+        sleep = GaugeMetricFamily(
+            "vllm:engine_sleep_state", "1 for the workers' level of sleep.", labels=labels
+        )
+        for level, name in enumerate(("awake", "weights_offloaded", "discard_all")):
+            sleep.add_metric([self._model, "0", name], level == status["sleep_level"])
+        yield sleep
+        if slots := max((worker["adapter_slots"] for worker in status["workers"]), default=0):
+            # Gateways read these labels, and take the series with the latest time as its value.
+            labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+            used = GaugeMetricFamily(
+                "vllm:lora_requests_info", "The adapters that requests use.", labels=labels
+            )
+            names = (",".join(status[f"{kind}_adapters"]) for kind in ("running", "waiting"))
+            used.add_metric([str(slots), *names], time.time())
+            yield used
 
     def _timing(self, name: str, timing: str, labels: dict[str, str]) -> Metric:
         histogram = getattr(self.figures.timings, timing)

@@ -6,12 +6,14 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-from disagg.checkpoint.hub import Checkpoint
-from disagg.errors import DisaggError, InvalidRequestError
+from disagg.bundles.folders import check_same_model
+from disagg.checkpoint.config import Config
+from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.protocol import frontend as f
 from disagg.protocol.desired import Adapter, Bundle, DesiredState, PauseMode
 from disagg.router.client import RouterClient
 from disagg.settings.lora_modules import LoraModule, check_adapter_name
+from disagg.settings.options import FileOptions
 
 T = TypeVar("T")
 
@@ -55,8 +57,8 @@ class Operations:
     async def load_adapter(self, name: str, path: str, *, replace: bool = False) -> Adapter:
         """Loads the adapter at `path`, and returns it once every worker can use it."""
         check_adapter_name(name, self._served_names)
-        if self._client.state.workers and not self._client.state.adapter_slots:
-            raise InvalidRequestError("the workers have no room for adapters: start them with --enable-lora")
+        if self._client.state.workers and not self._client.state.adapter_slots:  # before any download
+            raise InvalidRequestError("no worker has room for adapters: start the workers with --enable-lora")
         if not replace and self.adapter(name):
             problem = f"an adapter named {name} has already been loaded; set load_inplace to replace it"
             raise InvalidRequestError(problem, "lora_name")
@@ -76,9 +78,7 @@ class Operations:
         return [await self._stage_adapter(module.name, module.path) for module in modules]
 
     async def load_modules(self, adapters: Sequence[Adapter]) -> None:
-        """Loads what `stage_modules` returned, once there is a worker to check it against the model."""
-        while adapters and not self._client.state.workers:
-            await asyncio.sleep(_FIRST_RETRY)
+        """Loads what `stage_modules` returned. That waits for a worker, which checks each adapter."""
         for adapter in adapters:
             await self._load(adapter, at_start=True)
 
@@ -90,7 +90,8 @@ class Operations:
 
     async def _load(self, adapter: Adapter, *, replace: bool = False, at_start: bool = False) -> None:
         source = self._source()
-        await self._change(lambda number: f.LoadAdapter(number, adapter, source, replace, at_start))
+        with _blaming(f"the adapter {adapter.name} cannot be loaded", "lora_path"):
+            await self._change(lambda number: f.LoadAdapter(number, adapter, source, replace, at_start))
         log.info("loaded the adapter %r from %r", adapter.name, adapter.path)
 
     async def unload_adapter(self, name: str) -> None:
@@ -99,13 +100,16 @@ class Operations:
 
     # Weights.
 
-    async def update_from_folder(self, folder: str, version: str | None, served: Checkpoint) -> str:
+    async def update_from_folder(
+        self, folder: str, version: str | None, served: Config, files: FileOptions
+    ) -> str:
         """Replaces the weights of `served` with the tensors in `folder`, and returns the new version."""
 
         async def stage(over: Bundle | None) -> Bundle:
             with _blaming("the weights cannot be read", "model_path"):
                 if not folder:
                     raise DisaggError("their path is empty")
+                await asyncio.to_thread(check_same_model, folder, served, files)
                 return await asyncio.to_thread(self.shelf.stage_weights, folder, over)
 
         return await self.update_weights(stage, version)
@@ -150,10 +154,7 @@ class Operations:
 
     async def sleep(self, level: int, mode: PauseMode) -> None:
         """Frees the workers' memory. As in vLLM, level 0 frees none, and only pauses."""
-        if level:
-            await self._change(lambda number: f.Sleep(number, level, mode))
-        else:
-            await self.pause(mode, clear_cache=False)
+        await self._change(lambda number: f.Sleep(number, level, mode))
 
     @property
     def sleeping(self) -> bool:
@@ -223,6 +224,7 @@ class Operations:
             try:
                 for bundle in self.desired.bundles:
                     await asyncio.to_thread(self.shelf.obtain, bundle, self._client.state.sources)
+                    self._client.session.offer_bundles(self._source())
                 delay = _FIRST_RETRY
             except DisaggError as error:
                 if not self._news.is_set():  # otherwise the bundle may just have left the state
@@ -242,8 +244,10 @@ def _check_version(version: str | None) -> None:
 
 @contextlib.contextmanager
 def _blaming(what: str, field: str) -> Iterator[None]:
-    """Turns a failure to read the operator's files into an error about the request's `field`."""
+    """Turns a fault of the operator's files into an error about the request's `field`."""
     try:
         yield
+    except UnavailableError:
+        raise
     except DisaggError as error:
         raise InvalidRequestError(f"{what}: {error}", field) from None

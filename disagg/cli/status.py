@@ -17,6 +17,7 @@ from rich.text import Text
 
 from disagg.client import DEFAULT_URL, ApiKey, Url, call
 from disagg.errors import DisaggError
+from disagg.protocol.desired import FIRST_VERSION
 
 _PERIOD_SECONDS = 1.0
 
@@ -108,7 +109,24 @@ def _view(status: dict[str, Any], rate: float | None = None) -> RenderableType:
         summary += "\n           {store_hit_tokens:,} tokens read, {store_failures:,} failures".format(
             **status
         )
-    return Group(table, Text("\n".join([summary, *_weights_lines(status)])))
+    return Group(table, Text("\n".join([summary, *_weights_lines(status), *_desired_lines(status)])))
+
+
+def _desired_lines(status: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each way in which the operator has changed the server since its start."""
+    if status["version"] != FIRST_VERSION:
+        yield f"version    {status['version']}"
+    if status["adapters"]:
+        yield f"adapters   {', '.join(status['adapters'])}"
+    if status["paused"]:
+        yield f"paused     in mode {status['paused']}, until /resume"
+    if status["sleep_level"]:
+        yield f"asleep     at level {status['sleep_level']}, until /wake_up"
+    for change in status["changes"]:
+        yield f"changing   {change['kind']}: {change['phase']}"
+    for worker in status["workers"]:
+        if worker["stuck_because"]:
+            yield f"stuck      {worker['id']}: {worker['stuck_because']}"
 
 
 def _weights_lines(status: dict[str, Any]) -> Iterator[str]:

@@ -369,8 +369,7 @@ class LLM:
 
         Every worker gets them, or none does.
         """
-        served = self._server.checkpoint
-        return self._server.run(self._operations.update_from_folder(fspath(folder), weight_version, served))
+        return self._server.run(self._frontend.update_from_folder(fspath(folder), weight_version))
 
     def get_weight_version(self) -> str:
         return self._operations.desired.version

@@ -95,6 +95,12 @@ class UsesAdapters(Message):
     adapters: list[str]
 
 
+class OffersBundles(Message):
+    """Gives the address from which workers can pull the bundles that a front end or a supervisor holds."""
+
+    source: str
+
+
 class WorkerExited(Message):
     """Reports that a worker's process has ended. Its supervisor knows that before the router does."""
 
@@ -204,7 +210,9 @@ class AbortRequests(Message):
 
 Change = LoadAdapter | UnloadAdapter | SetWeights | Pause | Resume | Sleep | WakeUp | ResetCaches
 Question = GetStatus | Drain | SetRole | AbortRequests | Change
-FromFrontEnd = Attach | Submit | Abort | UsesAdapters | WorkerExited | Responded | Ended | Question
+FromFrontEnd = (
+    Attach | Submit | Abort | UsesAdapters | OffersBundles | WorkerExited | Responded | Ended | Question
+)
 
 
 # From the router.

@@ -146,6 +146,8 @@ class WorkerInfo(PeerInfo, kw_only=True):
     chunk_alignment: int = 1  # a prompt's chunks end at multiples of this many tokens, or at the prompt's end
     tower: TowerInfo | None = None  # None if the worker cannot compute images
     adapter_slots: int = 0  # how many adapters the worker's sequences can use at once
+    max_lora_rank: int = 0
+    dtype: str = "bfloat16"  # torch's name for the type in which the worker computes
 
     def __post_init__(self) -> None:
         super().__post_init__()

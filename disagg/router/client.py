@@ -110,7 +110,7 @@ class RouterClient:
             del self._answers[number]
             self.session.questions.pop(number, None)
         if answer.refusal:
-            raise InvalidRequestError(answer.refusal)
+            raise (UnavailableError if answer.unavailable else InvalidRequestError)(answer.refusal)
         return answer.value
 
     async def ask_patiently(self, question: Callable[[int], f.Question]) -> Any:

@@ -126,7 +126,7 @@ class ClientSession:
         self._unsent: dict[Submission, None] = {}
         self._sent: dict[int, Submission] = {}
         self._connected_at = now
-        self._next_state = self.state
+        self._next_state, self._source = self.state, ""
         self._adapter_names: dict[str, str] = {}  # by digest, of the adapters that requests may use
         self._join(now)
 
@@ -199,6 +199,10 @@ class ClientSession:
         self.cancel(request)
         request.abort(samples)
 
+    def offer_bundles(self, source: str) -> None:
+        """Tells this router and later ones where this process serves the state's bundles."""
+        self._source = source
+
     def worker_exited(self, worker_id: str) -> None:
         self._link.send(f.WorkerExited(worker_id))
 
@@ -238,6 +242,9 @@ class ClientSession:
                 if isinstance(question, f.LoadAdapter | f.SetWeights) and question.source:
                     self._hello = replace(self._hello, source=question.source)
             self._asked = set(self.questions)
+        if self._source and not self._hello.source:
+            self._hello = replace(self._hello, source=self._source)
+            self._link.send(f.OffersBundles(self._source))
         if (desired := self.state.desired).unloading:
             used = {request.params.adapter for request in self.requests}
             uses = f.UsesAdapters(

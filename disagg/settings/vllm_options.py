@@ -67,8 +67,8 @@ _IGNORED_SWITCHES = """
     enable_auto_tool_choice enable_chunked_prefill enable_dbo enable_ep_weight_filter enable_eplb
     enable_flashinfer_autotune enable_log_deltas enable_log_outputs enable_log_requests
     enable_mamba_cache_stochastic_rounding enable_mfu_metrics enable_prompt_tokens_details
-    enable_mixed_moe_lora_format fully_sharded_loras
-    enable_request_id_headers enable_scale_out enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
+    enable_mixed_moe_lora_format enable_scale_out fully_sharded_loras
+    enable_request_id_headers enable_server_load_tracking enable_tokenizer_info_endpoint kv_cache_metrics
     log_error_stack numa_bind skip_mm_profiling trust_remote_code use_replayssm
     use_tqdm_on_load
 """

@@ -141,6 +141,8 @@ class Worker(PeerLoop):
             chunk_alignment=traits.chunk_alignment if has_state else 1,
             tower=runner.tower_info,
             adapter_slots=runner.adapter_slots,
+            max_lora_rank=spec.options.max_lora_rank,
+            dtype=str(runner.kernels.dtype).removeprefix("torch."),
         )
 
     def serve(self) -> None:

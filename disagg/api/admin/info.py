@@ -37,7 +37,7 @@ class InfoRoutes(RouteGroup):
     def _vllm_config(self, workers: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns the settings that trainers read, under the names of vLLM's config."""
         options, backend = self._options, self._options.weight_transfer_backend
-        published = self._frontend.checkpoint.config().quantization
+        published = self._frontend.config.quantization
         model = {
             "model": options.served_names[0],
             "dtype": f"torch.{workers[-1]['dtype']}",

@@ -1,10 +1,27 @@
 """The routes that replace the weights, from a trainer's broadcast or from a folder."""
 
+from typing import Any
+
 from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from disagg.api.admin.group import Endpoint, RouteGroup
+from disagg.bundles.transfer import Transfer
+from disagg.errors import InvalidRequestError
+
+
+class _Init(BaseModel):
+    init_info: dict[str, Any]
+
+
+class _Update(BaseModel):
+    update_info: Any = None  # `Transfer` checks it
+
+
+class _Finish(BaseModel):
+    weight_version: str | None = None
+    baseline: Any = None
 
 
 class _FromDisk(BaseModel):
@@ -17,8 +34,15 @@ class _Rename(BaseModel):
 
 
 class WeightRoutes(RouteGroup):
+    _transfer: Transfer | None = None
+
     def endpoints(self) -> list[Endpoint]:
         return [
+            ("POST", "/init_weight_transfer_engine", self._init),
+            ("POST", "/start_weight_update", self._start),
+            ("POST", "/update_weights", self._update),
+            ("POST", "/finish_weight_update", self._finish),
+            ("POST", "/shutdown_weight_transfer_engine", self._shut_down),
             ("POST", "/update_weights_from_disk", self._from_disk),
             ("POST", "/update_weight_version", self._rename),
         ]
@@ -27,9 +51,50 @@ class WeightRoutes(RouteGroup):
         on = self._keys.admin and self._options.weight_transfer_backend
         return "" if on else "--weight-transfer-config and --admin-key"
 
+    def _transfer_of(self, request: Request) -> Transfer:
+        """Returns the receiver of broadcasts. It is named by the API's address, which front ends share."""
+        if not self._transfer:
+            backend, name = (
+                self._options.weight_transfer_backend,
+                f"{self._options.host}:{request.scope['server'][1]}",
+            )
+            self._transfer = Transfer(self._operations.shelf, backend, name)
+        return self._transfer
+
+    async def _init(self, request: Request) -> Response:
+        await self._transfer_of(request).init((await self._body(request, _Init)).init_info)
+        return JSONResponse({"message": "Weight transfer initialized"})
+
+    async def _start(self, request: Request) -> Response:
+        await self._transfer_of(request).start()
+        return JSONResponse({"message": "Weight update started"})
+
+    async def _update(self, request: Request) -> Response:
+        transfer = self._transfer_of(request)
+        try:
+            body = await self._body(request, _Update)
+        except Exception:
+            await transfer.shutdown()  # or a later /finish_weight_update would apply the other parts alone
+            raise
+        await transfer.update(body.update_info)
+        return JSONResponse({"message": "Weights updated"})
+
+    async def _finish(self, request: Request) -> Response:
+        body = await self._body(request, _Finish)
+        if body.baseline is not None:
+            raise InvalidRequestError("unsupported field: baseline; compare logprobs instead", "baseline")
+        version = await self._operations.update_weights(
+            self._transfer_of(request).finish, body.weight_version
+        )
+        return JSONResponse({"message": "Weight update finished", "weight_version": version})
+
+    async def _shut_down(self, request: Request) -> Response:
+        await self._transfer_of(request).shutdown()
+        return JSONResponse({"message": "Weight transfer shut down"})
+
     async def _from_disk(self, request: Request) -> Response:
-        body, served = await self._body(request, _FromDisk), self._frontend.checkpoint
-        version = await self._operations.update_from_folder(body.model_path, body.weight_version, served)
+        body = await self._body(request, _FromDisk)
+        version = await self._frontend.update_from_folder(body.model_path, body.weight_version)
         return JSONResponse({"success": True, "weight_version": version})
 
     async def _rename(self, request: Request) -> Response:

@@ -392,6 +392,8 @@ class Dispatcher:
                 answer = self._answer(message)
                 self._publish()  # so that a client that has the answer finds /health to agree
                 frontend.send(answer)
+            case f.OffersBundles(source):
+                frontend.source = source
             case f.UsesAdapters():
                 frontend.uses = message
             case f.AbortRequests(number, names):
@@ -425,6 +427,7 @@ class Dispatcher:
             "waiting_tokens": sum(job.length for job in self.jobs.queue),
             "weights": self.membership.newest_weights,
             **self.changes.status(),
+            **statistics.adapters_in_use(self.requests),
             "router": {"pid": self._pid},
             "frontends": [
                 {"id": each.name, "pid": each.pid, "requests": len(each.requests)}

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
@@ -11,7 +12,7 @@ from cache_manager.groups import PAGES
 from disagg.protocol.frontend import Ended, EndReason, Responded, ResponseKind
 from disagg.protocol.messages import Usage
 from disagg.protocol.peers import PeerInfo
-from disagg.router.dispatch.state import FrontEndState, StoreState, WorkerState
+from disagg.router.dispatch.state import FrontEndState, Request, StoreState, WorkerState
 
 _SECONDS = [float(f"{lead}e{power}") for power in range(-3, 4) for lead in (1, 1.5, 2, 3, 5, 7.5)]
 _COUNTS = [float(f"{lead}e{power}") for power in range(7) for lead in (1, 2, 5)]
@@ -150,6 +151,15 @@ class Figures:
     responses: list[tuple[str, ResponseKind, int]]
 
 
+def adapters_in_use(requests: Iterable[Request]) -> dict[str, list[str]]:
+    """Names the adapters whose requests a worker has begun, and those whose requests wait."""
+    uses = sorted({(each.adapter_name, each.reached is not None) for each in requests if each.params.adapter})
+    return {
+        "running_adapters": [name for name, begun in uses if begun],
+        "waiting_adapters": [name for name, begun in uses if not begun],
+    }
+
+
 def worker_status(worker: WorkerState) -> dict[str, Any]:
     info = worker.info
     return {
@@ -160,6 +170,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "transport": worker.transport,
         "kernels": info.kernels,
         "isa": info.isa,
+        "dtype": info.dtype,
         "invariant": info.invariant,
         "weights": info.model.weights,
         "outdated": worker.outdated,
@@ -195,6 +206,7 @@ def _sync_status(worker: WorkerState) -> dict[str, Any]:
         "stuck_because": sync.refusal,
         "version": applied.version if applied else None,
         "adapter_slots": worker.info.adapter_slots,
+        "max_lora_rank": worker.info.max_lora_rank,
         "adapters_in_slots": [each.name for each in adapters if each.bundle.digest in worker.in_slots],
     }
 

@@ -30,8 +30,8 @@ from disagg.text.grammar.constraints import Constraints
 class ScriptedWorker(FakeWorker):
     """Answers everything with `answer`, over and over. Tests replace `before_token`."""
 
-    def __init__(self, checkpoint, answer):
-        fields = {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
+    def __init__(self, checkpoint, answer, **fields):
+        fields |= {"id": "decode-0", "pid": 7, "page_size": 1, "num_pages": 1 << 19}
         if find_vision(checkpoint.config()):
             fields["tower"] = TowerInfo(passes=1, capacity=1 << 16)
         vocabulary = checkpoint.config().size("vocab_size")
@@ -80,6 +80,7 @@ class Served:
     def __init__(
         self, checkpoint, api_key=None, admin_key=None, host="127.0.0.1", max_model_len=2048, **settings
     ):
+        slots = settings.pop("adapter_slots", 0)
         sock, started = net.bind(host, 0), Future()
         self.port = sock.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -112,7 +113,9 @@ class Served:
             return generations
 
         frontend.submit = record
-        self.worker = ScriptedWorker(checkpoint, frontend.tokenizer.encode("Hello 🦩 world"))
+        self.worker = ScriptedWorker(
+            checkpoint, frontend.tokenizer.encode("Hello 🦩 world"), adapter_slots=slots
+        )
         threading.Thread(target=self.worker.serve, args=(address, b""), daemon=True).start()
         until(lambda: frontend.healthy)
 
