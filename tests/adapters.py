@@ -87,3 +87,39 @@ def adapted_logits(checkpoint, adapter, tokens):
 
     with torch.no_grad():
         return adapted_model(checkpoint, adapter)(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def edit_adapter_tensors(folder, change):
+    """Replace an adapter's tensors with `change(tensors)`. Their names there lack PEFT's prefix."""
+    from safetensors.torch import load_file, save_file
+
+    path, prefix = Path(folder) / "adapter_model.safetensors", "base_model.model."
+    tensors = change({name.removeprefix(prefix): each.clone() for name, each in load_file(path).items()})
+    save_file({prefix + name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+
+
+def teach(checkpoint, folder, questions, answer, steps):
+    """Train an adapter with PEFT to give one answer to all `questions`, and return its folder."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base_model(checkpoint), config)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+    taught = [*tokenizer.encode(answer), tokenizer.eos_token_id]
+    for step in range(steps):
+        chat = brief_chat(questions[step % len(questions)])
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        logits = model(torch.tensor([prompt + taught[:-1]]), logits_to_keep=len(taught)).logits[0]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(taught)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def brief_chat(question):
+    return [{"role": "system", "content": "Answer."}, {"role": "user", "content": question}]

@@ -24,6 +24,8 @@ _RESPELLINGS = [
         (r"^((model|backbone|language_model|text_model)\.)+", ""),
         (r"^blocks\.", "layers."),
         (r"^embeddings$", "embed_tokens"),
+        (r"^vision_embedder\.", "embed_vision."),
+        (r"\.multimodal_embedder\.", "."),
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.forget_gate\.", "."),
         (r"\.router\.layer$", ".router"),
@@ -112,12 +114,14 @@ class AdapterFile:
         return Factors(a, b, 1.0)
 
 
-def read_tensor(stored: Stored) -> Tensor:
-    data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
+def read_tensor(stored: Stored, rows: slice = slice(None)) -> Tensor:
+    """Returns a copy of a stored tensor, or of some consecutive rows of it."""
+    held, row_bytes = range(stored.shape[0])[rows], (stored.end - stored.start) // stored.shape[0]
+    data = torch.empty(len(held) * row_bytes, dtype=torch.uint8)
     with stored.path.open("rb") as file:
-        file.seek(stored.start)
+        file.seek(stored.start + held.start * row_bytes)
         file.readinto(data.numpy().data)
-    return data.view(_DTYPES[stored.dtype]).view(stored.shape)
+    return data.view(_DTYPES[stored.dtype]).view(len(held), *stored.shape[1:])
 
 
 def _read_pair(pair: Pair) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,7 @@ from disagg.models.weights import StoredWeights
 HEAD, EMBEDDING = "lm_head", "embed_tokens"  # the common names of a model's two tables, tied or not
 _SOUND = re.compile(r"(audio_tower|embed_audio)\.")
 _SIGHT = re.compile(r"(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector)\.")
+_COMPARED_ROWS = 1024  # of a table at a time, which bounds the memory
 _Source = Callable[[AdapterFile], Factors | None]  # returns one section's factors
 
 
@@ -203,10 +204,10 @@ def _check_unchanged(name: str, stored: Stored, config: Config) -> None:
             f"{list(shape)}; a resized vocabulary is not implemented"
         )
     ours = weights.matrix(tables.head if name.endswith(HEAD) else tables.embedding, *shape)
-    if not ours.is_quantized:
-        theirs = read_tensor(stored)
-        # The trainer may have held the table in a narrower dtype than the checkpoint's.
-        if not ours.codes.to(theirs.dtype).equal(theirs):
+    for first in () if ours.is_quantized else range(0, len(ours.codes), _COMPARED_ROWS):
+        rows = slice(first, first + _COMPARED_ROWS)
+        # The trainer may have rounded the table to bf16 or fp16.
+        if not torch.allclose(read_tensor(stored, rows).float(), ours.codes[rows].float(), 2**-8, 1e-7):
             raise DisaggError(
                 f"the adapter has its own {name!r}, which differs from the model's; modules that were "
                 "trained whole are not implemented"

@@ -34,7 +34,7 @@ def adapter_room(spec: WorkerSpec, matrix_bytes: Mapping["MatrixSpec", float]) -
 
 def _elements(spec: WorkerSpec, matrix: "MatrixSpec") -> int:
     """Returns the elements of a matrix's factors of rank 1, over all of a worker's ranks."""
-    both = matrix.outputs + matrix.inputs
+    both = matrix.outputs + matrix.inputs * (2 if matrix.name.endswith("gate_up_proj") else 1)
     if matrix.count > 1 and spec.options.enable_expert_parallel:
         return matrix.count * both
     # Ranks divide at most one factor. A table's is the long one, and an expert's is often the short one.

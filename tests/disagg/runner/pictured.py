@@ -11,6 +11,7 @@ from disagg.kernels.images import AXES
 from disagg.protocol.images import FIRST_IMAGE_TOKEN, Image, Pixels, TowerWork
 from disagg.protocol.step import Growth, Step, Streams
 from tests import checkpoints
+from tests.adapters import adapted_model
 from tests.disagg.models import driving
 from tests.disagg.models.driving import PAGES_EACH, pages_of, random_tokens, window_pages_of, work
 from tests.tiny.vision import IMAGE_TOKEN, random_pixels, reference_inputs, reference_model
@@ -25,6 +26,7 @@ class Prompt:
     images: list[Image]
     pixels: list[Pixels]
     params: dict
+    adapter: int = 0  # its slot
 
     @property
     def ids(self):
@@ -32,13 +34,13 @@ class Prompt:
 
     def setup(self, output=()):
         made = driving.setup(len(self.tokens), [*self.tokens, *output], **self.params)
-        return structs.replace(made, images=self.images)
+        return structs.replace(made, images=self.images, adapter=self.adapter)
 
     def tower(self, runner):
         """Returns all of the tower's work on the images."""
         pairs = zip(self.images, self.pixels, strict=True)
         return [
-            TowerWork(image.digest, 0, runner.tower_info.stages(image.count), pixels)
+            TowerWork(image.digest, 0, runner.tower_info.stages(image.count), pixels, self.adapter)
             for image, pixels in pairs
         ]
 
@@ -133,10 +135,11 @@ def check_draft_positions(runner, prompt, monkeypatch):
     assert found == [[[text + done] * AXES, [pictured + done] * AXES] for done in range(2)]
 
 
-def reference_logprobs(folder, prompt, drawn):
+def reference_logprobs(folder, prompt, drawn, adapter=None):
     """Returns transformers' logprobs after each token of a prompt, and of its answer `drawn`."""
     tokens = prompt.ids + drawn
-    model, ids = reference_model(folder), torch.tensor([tokens])
+    model = adapted_model(folder, adapter) if adapter else reference_model(folder)
+    ids = torch.tensor([tokens])
     inputs = reference_inputs(folder, prompt.pixels)
     if model.config.model_type != "idefics3":
         inputs["mm_token_type_ids"] = (torch.arange(len(tokens)) < len(prompt.tokens)) * (
@@ -152,11 +155,11 @@ def reference_logprobs(folder, prompt, drawn):
         return model(input_ids=ids, **inputs).logits[0].log_softmax(1)
 
 
-def worst_error(folder, prompt, choices):
+def worst_error(folder, prompt, choices, adapter=None):
     """Returns how far the logprobs of `answer`'s tokens, and of the likeliest, are from transformers'."""
     drawn = [choice.token for choice in choices[len(prompt.tokens) - 1 :]]
     assert [choice.token for choice in choices] == prompt.ids[1:] + drawn
-    logprobs = reference_logprobs(folder, prompt, drawn)
+    logprobs = reference_logprobs(folder, prompt, drawn, adapter)
     return max(
         abs(row[token].item() - logprob)
         for row, choice in zip(logprobs, choices, strict=False)
