@@ -178,7 +178,7 @@ class NativeLora:
         if self._selected is None or not isinstance(matrix, AdaptedMatrix):
             return NO_LORA, None
         slots = matrix.slots
-        if self._selected.numel() != count:
+        if self._selected.numel() < count:
             raise ValueError(f"{self._selected.numel()} rows have a selected slot, but the input has {count}")
         if self._highest > slots.slots:
             raise ValueError(f"the rows' slots must be from 0 to {slots.slots}")
