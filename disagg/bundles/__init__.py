@@ -1,5 +1,19 @@
 """Adapters and new weights as bundles: files named by their content, and pulled between processes."""
 
-from disagg.bundles.shelf import Shelf, find
+from typing import TYPE_CHECKING
+
+from disagg.bundles.files import find
+
+if TYPE_CHECKING:
+    from disagg.bundles.shelf import Shelf
 
 __all__ = ["Shelf", "find"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports `Shelf` at its first use. It needs ZeroMQ, and a runner, which only finds bundles, does not."""
+    if name != "Shelf":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from disagg.bundles.shelf import Shelf
+
+    return Shelf

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cache_manager import KVPool
-from disagg.bundles.shelf import find
+from disagg.bundles import find
 from disagg.checkpoint.image_tokens import ImageTokens
 from disagg.models.adapters import AdapterSlots
 from disagg.models.families import family_module
