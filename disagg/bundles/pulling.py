@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import socket
 import time
 from collections.abc import Iterator, Mapping
 
@@ -58,12 +59,14 @@ class _SourceError(Exception):
 def _pull(bundle: Bundle, source: str, key: bytes, file: OpenFile, claim: int) -> None:
     starts, digest = range(0, bundle.nbytes, _CHUNK_BYTES), xxhash.xxh3_128()
     try:
+        # ZeroMQ would not say that a source has ended, but go on dialing it.
+        socket.create_connection(net.split_address(source), SILENCE_SECONDS).close()
         with contextlib.closing(net.Caller(source, key, PURPOSE)) as caller:
             for start in starts[:_CHUNKS_AHEAD]:
                 caller.socket.send(wire.encode((bundle.digest, start)))
             for start in starts:
                 if not caller.socket.poll(int(SILENCE_SECONDS * 1000)):
-                    raise _SourceError("does not answer (it may need --advertise)")
+                    raise _SourceError("does not answer")
                 chunk = caller.socket.recv()
                 if len(chunk) != min(_CHUNK_BYTES, bundle.nbytes - start):
                     raise _SourceError(
@@ -76,8 +79,8 @@ def _pull(bundle: Bundle, source: str, key: bytes, file: OpenFile, claim: int) -
                 digest.update(chunk)
                 files.write(file, chunk, start)
                 os.utime(claim)
-    except zmq.ZMQError as error:
-        raise _SourceError(f"cannot be reached ({error})") from None
+    except (OSError, zmq.ZMQError) as error:
+        raise _SourceError(f"cannot be reached ({error}); it may have ended, or need --advertise") from None
     if digest.hexdigest() != bundle.digest:
         raise _SourceError("sent other bytes than were asked for")
 

@@ -275,6 +275,8 @@ def test_another_host_pulls_a_bundle_only_with_the_key(shelves, folder, tensors,
 def test_each_source_is_tried_and_what_it_sends_is_verified(shelves, folder, tensors, monkeypatch):
     shelf = shelves()
     data = take_away(shelf, bundle := shelf.stage_weights(folder, None))
+    ended = (gone := shelves()).address()
+    gone.close()
     damaged = data[:-1] + bytes([data[-1] ^ 1])
     with (
         net.bind("127.0.0.1", 0) as mute,
@@ -282,9 +284,9 @@ def test_each_source_is_tried_and_what_it_sends_is_verified(shelves, folder, ten
         remote(data[:-9]) as short,
         remote(data) as good,
     ):
-        bad = [f"127.0.0.1:{mute.getsockname()[1]}", shelves().address(), wrong, short]
+        bad = [f"127.0.0.1:{mute.getsockname()[1]}", ended, shelves().address(), wrong, short]
         monkeypatch.setattr(pulling, "SILENCE_SECONDS", 1.0)
-        with pytest.raises(DisaggError, match=r"does not answer.*does not hold.*other bytes.*other bytes"):
+        with pytest.raises(DisaggError, match=r"not answer.*refused.*not hold.*other bytes.*other bytes"):
             shelf.obtain(bundle, bad)
         assert not files.search(bundle.digest)
         monkeypatch.undo()
