@@ -27,7 +27,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapter(hybrid_model, tmp_path_factory):
-    return make_adapter(hybrid_model, tmp_path_factory.mktemp("adapter"))
+    return make_adapter(hybrid_model, tmp_path_factory.mktemp("adapter"), targets="all-linear")
 
 
 @pytest.fixture(scope="module")
@@ -130,9 +130,7 @@ def test_an_update_and_the_adapters_outlive_every_process(server, trained, adapt
         victim.suspend()  # so that the update is still waiting for this worker when it dies
         body = {"model_path": str(trained), "weight_version": "new"}
         update = pool.submit(post, server, "/update_weights_from_disk", **body)
-        survivor = psutil.Process(server.status()["workers"][0]["pid"])
-        files = survivor.num_fds()
-        wait_for(lambda: survivor.num_fds() != files or update.done())
+        wait_for(lambda: server.status()["changes"])
         victim.kill()
         assert update.result()["weight_version"] == "new"
     assert server.tokens(PROMPT) == expected[0]
