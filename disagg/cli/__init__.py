@@ -38,6 +38,7 @@ _BENCHMARKS = {
     "serve": ("disagg.bench.serve:command", "Measure and compare OpenAI servers."),
     "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
     "images": ("disagg.bench.images:command", "Time a picture's first token, and a stream beside pictures."),
+    "updates": ("disagg.bench.updates:command", "Time new weights against a restart, and measure sleep."),
     "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain a server's processes under load."),
     "isolation": (
         "disagg.bench.isolation:command",

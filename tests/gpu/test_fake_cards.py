@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ import pytest
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS
 from tests.e2e.cluster import run, serve
+from tests.e2e.test_reloading import FLAGS, answer, post, update
 from tests.gpu.fakes import Machine
+from tests.updates import trained
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--num-pages 32 --num-state-slots 8 --max-num-seqs 2 --max-num-batched-tokens 15 --max-model-len 64"
@@ -23,7 +26,7 @@ PROMPTS = [TOKENS[:20], TOKENS[30:33]]
 def served(machine, model, flags, **environment):
     """The torch kernels spare the interpreter's time, where the kernels are not what is tested."""
     flags = f"{SMALL} --dtype float32 --worker-timeout 120 --kernels torch {flags}"
-    with serve(model, *flags.split(), env=machine.environment | environment) as server:
+    with serve(model, *shlex.split(flags), env=machine.environment | environment) as server:
         yield server
 
 
@@ -68,6 +71,23 @@ def test_two_cards_hand_off_by_ipc_and_replay_graphs(tmp_path, hybrid_model):
     )
     assert (used, machine.seen("opened")) == ({"shm"}, [[0, 1]])
     assert min(machine.seen("replayed")) > 20
+
+
+def test_old_graphs_replay_new_weights_and_sleep_captures_them_again(tmp_path, dense_model):
+    machine, new = Machine(tmp_path, 2), trained(dense_model, tmp_path / "new")
+    with served(machine, dense_model, f"--policy strict --kernels triton {shlex.join(FLAGS)}") as server:
+        first = answer(server)
+        update(server, new)
+        replays = len(machine.seen("replayed"))
+        assert answer(server) != first
+        assert len(machine.seen("replayed")) > replays
+        post(server, "/sleep?level=1")
+        update(server, dense_model)
+        post(server, "/wake_up")
+        assert answer(server) == first
+        assert server.settled()["handoffs"] == 3
+    assert machine.seen("fault") == []
+    assert sorted(machine.seen("pool on")) == [0, 0, 1, 1]
 
 
 def test_four_cards_with_tensor_parallelism_reduce_in_bf16_on_loopback(tmp_path, checkpoint):

@@ -61,6 +61,12 @@ def test_images():
         assert re.search(rf"{row} │ [\d.]+ │", table), table
 
 
+def test_updates(dense_model):
+    table = output_of("updates", dense_model, "--repeats", 1, "--pool-mib", 1)
+    assert re.search(r"An update from a folder │ [\d.]+ │ [\d.]+ │", table), table
+    assert len(re.findall(r"│ 2 │ 100.0% │", table)) == 2, table
+
+
 def test_isolation():
     done = run(
         "bench", "isolation", "--only", "streamed 128 times", "--cases", 1
