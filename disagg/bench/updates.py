@@ -53,7 +53,7 @@ def command(
                 if repeat == repeats - 1:
                     sleeps = _sleeps(server, pool_mib << 20)
     medians = {name: statistics.median(each) for name, each in times.items()}
-    table = Table("", "Seconds", "Over a restart", "MiB in the pools", "Given back")
+    table = Table("", "Seconds", "Of a restart", "Pools, MiB", "Freed")
     for name, seconds in medians.items():
         table.add_row(name, f"{seconds:.3f}", f"{seconds / medians[_RESTART]:.3f}")
     for name, seconds, memory in sleeps:
