@@ -9,6 +9,7 @@ from disagg.protocol.images import TowerInfo
 from disagg.protocol.speculation import Speculation
 from tests.sim import images
 from tests.sim.model import VOCABULARY, Forms, Parts
+from tests.sim.operator import Operator
 from tests.sim.worker import Shape
 from tests.sim.world import World
 
@@ -26,6 +27,8 @@ def run(seed):
     hybrid, page_size = bool(shapes[0].num_slots), shapes[0].page_size
     if has_images(seed):
         shapes = _with_towers(shapes, rng, forms_of(seed).alignment if hybrid else 1)
+    if has_changes(seed):
+        shapes = _with_adapter_slots(shapes, rng)
     world = World(
         shapes,
         seed,
@@ -38,9 +41,12 @@ def run(seed):
         parts=Parts(windows_of(seed), pooled=min(4, page_size) if hybrid and seed % 7 < 4 else 0),
     )
     world.audit = lambda worker: rng.random() < 0.05 and worker.manager.check()
-    longest = min(max(worker.capacity for worker in world.dispatcher.workers), 48)
+    operator = _start_operator(world, rng) if has_changes(seed) else None
+    able = [worker for worker in world.dispatcher.workers if worker.info.adapter_slots or not operator]
+    longest = min(max(worker.capacity for worker in able), 48)
     for _ in range(rng.randint(3, 20)):
-        world.after(rng.choice([0, 1, 1]) * rng.uniform(0, TROUBLE_SECONDS), _request, world, rng, longest)
+        delay = rng.choice([0, 1, 1]) * rng.uniform(0, TROUBLE_SECONDS)
+        world.after(delay, _request, world, rng, longest, operator)
     if rng.random() < 0.5:
         world.start_frontend()
     calm = rng.random() < 0.15
@@ -51,14 +57,21 @@ def run(seed):
     world.run_until(
         lambda: len(world.workers) == len(shapes) and not any(w.frozen for w in world.workers.values())
     )
+    if operator:
+        operator.finish()
     counters = world.finish()
     # Recomputing would hide a hand-off that never works.
     assert not calm or not (counters.handoff_failures or counters.failovers or counters.store_failures), (
         "a failure without a fault"
     )
-    errors = [str(client.error) for client in world.clients if client.error]
+    errors = [str(client.error) for client in world.clients if client.error and not _is_refused(client)]
     assert all("workers in a row died" in error and not calm for error in errors), errors
     return world
+
+
+def _is_refused(client):
+    """Whether a request has failed before its first token, for a pause or the loss of its adapter."""
+    return not client.times and any(each in str(client.error) for each in ("is paused", "has been unloaded"))
 
 
 def forms_of(seed):
@@ -71,6 +84,25 @@ def windows_of(seed):
 
 def has_images(seed):
     return seed % 11 < 4
+
+
+def has_changes(seed):
+    return seed % 13 < 5
+
+
+def _with_adapter_slots(shapes, rng):
+    """The first worker always has a slot."""
+    counts = [rng.choice([1, 1, 2, 3]), *(rng.choice([0, 1, 1, 2, 4]) for _ in shapes[1:])]
+    return [dataclasses.replace(shape, adapter_slots=n) for shape, n in zip(shapes, counts, strict=True)]
+
+
+def _start_operator(world, rng):
+    world.start_supervisor()
+    operator = Operator(world, rng)
+    operator.load_some()
+    for _ in range(rng.choice([0, 2, 4, 8])):
+        world.after(rng.uniform(0, TROUBLE_SECONDS), operator.act)
+    return operator
 
 
 def _with_towers(shapes, rng, alignment):
@@ -114,7 +146,7 @@ def _shapes(rng, windows):
     ]
 
 
-def _request(world, rng, longest):
+def _request(world, rng, longest, operator):
     """Often an earlier conversation, cut somewhere or continued."""
     earlier = rng.choice([*world.clients, None, None])
     prompt = earlier.items + [choice.token for choice in earlier.expected[0]] if earlier else []
@@ -128,7 +160,8 @@ def _request(world, rng, longest):
     client = world.submit(
         prompt,
         rng.randint(1, min(20, longest + 1 - images.length(prompt))),
-        frontend=rng.choice(world.frontends),
+        frontend=(frontend := rng.choice(world.frontends)),
+        adapter=operator.adapter(frontend) if operator else "",
         place=rng.choice([0, 0, 0, 5]),
         n=rng.choice([1, 1, 1, 2, 3]),
         seed=rng.randrange(3),
@@ -171,6 +204,7 @@ def _make_trouble(world, rng):
 
     world.delays, world.block_seconds = delays, block_seconds
     world.pixel_seconds = lambda: rng.expovariate(1 / slow)
+    world.prepare_seconds = world.apply_seconds = lambda _: rng.expovariate(0.3 / slow)
     world.breaks = lambda _: rng.random() < broken
     world.step_slowdown = lambda: 100 if rng.random() < 0.002 else rng.uniform(0.5, 2)
     world.disk_seconds = lambda: rng.expovariate(1 / slow) * (50 if rng.random() < 0.02 else 1)

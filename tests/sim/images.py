@@ -28,8 +28,10 @@ def pictured(items):
     return prompt
 
 
-def embed(pixels):
-    return [hash((int.from_bytes(pixels.data), index)) for index in range(pixels.height * pixels.width)]
+def embed(pixels, function):
+    return [
+        hash((int.from_bytes(pixels.data), index, function)) for index in range(pixels.height * pixels.width)
+    ]
 
 
 def places(images):
@@ -40,6 +42,7 @@ def places(images):
 @dataclass
 class Encoding:
     pixels: Pixels
+    function: int = 0  # of the weights and the adapter that encode it
     stages: int = 0
 
 
@@ -57,15 +60,17 @@ class Tower:
     def unfinished(self):
         return [each for each in self.kept.values() if each.stages < self._stages(each)]
 
-    def run(self, step):
+    def run(self, step, function_of):
+        """`function_of` returns what the model computes with the adapter in a slot."""
         for name in step.dropped_images:
             del self.kept[name]
         for work in step.tower:
             assert (work.pixels is not None) == (work.first == 0) == (work.digest not in self.kept)
             if work.pixels:
-                self.kept[work.digest] = Encoding(work.pixels)
+                self.kept[work.digest] = Encoding(work.pixels, function_of(work.adapter))
                 self.begins += 1
             encoding = self.kept[work.digest]
+            assert encoding.function == function_of(work.adapter), "an image's stages have different weights"
             assert len(self.unfinished) <= MAX_BEGUN_IMAGES, "too many images are begun"
             assert encoding.stages == work.first < work.stop <= self._stages(encoding), (
                 "stages are out of order"
@@ -91,7 +96,7 @@ class Tower:
                 assert encoding, "a step reads embeddings that the runner lacks"
                 assert encoding.stages == self._stages(encoding), "a step reads unfinished embeddings"
                 assert not self.info.bidirectional or image.end <= item.end, "a chunk ends within an image"
-                embeddings = embed(encoding.pixels)
+                embeddings = embed(encoding.pixels, encoding.function)
                 values[position - item.start] = embeddings[(position - image.start) % len(embeddings)]
         assert all(a != b for a, b in zip(values, item.tokens, strict=True) if b >= FIRST_IMAGE_TOKEN)
         return values

@@ -2,6 +2,7 @@
 
 With two forms, the hash also depends on each token's form, and a state on any chunk that ended unaligned.
 Beside its entry for each token, the model may keep windows, and entries that each pool several tokens.
+Every entry and embedding depends on the checkpoint, on any update of its weights, and on the adapter.
 """
 
 from dataclasses import dataclass, field
@@ -75,14 +76,22 @@ def mask_after(answer):
     return hash(tuple(answer)).to_bytes(8, signed=True)
 
 
-def reference(prompt, params, sample, world, weights=0, pictured=None):
-    """A sample's choices and the prompt's scores, computed with no cache manager at all."""
+def function(checkpoint, overlay, adapter):
+    """Returns a number for what the model computes, given the digests of an update and of an adapter."""
+    return hash((checkpoint, int(overlay or 0), int(adapter or 0))) if overlay or adapter else checkpoint
+
+
+def reference(prompt, params, sample, world, weights=0, pictured=None, given=()):
+    """A sample's choices and the prompt's scores, computed with no cache manager at all.
+
+    `weights` is a `function`. The sample begins with the `given` choices, which other weights have drawn.
+    """
     prompt, images = (pictured.tokens, pictured.images) if pictured else (prompt, [])
     tokens, choices, scores, forms = list(prompt), [], [], world.forms
     embeddings = {
         position: value
         for image in images
-        for position, value in enumerate(embed(pictured.pixels[image.digest]), image.start)
+        for position, value in enumerate(embed(pictured.pixels[image.digest], weights), image.start)
     }
     context = Context(world.parts, world.hybrid, weights, images)
     for position, token in enumerate(tokens):
@@ -93,7 +102,8 @@ def reference(prompt, params, sample, world, weights=0, pictured=None):
             scores.append(context.score(prompt[position + 1]))
         else:
             mask = params.structured_outputs and mask_after(tokens[len(prompt) :])
-            choices.append(context.draw(params, sample, tokens, mask))
+            is_given = len(choices) < len(given)
+            choices.append(given[len(choices)] if is_given else context.draw(params, sample, tokens, mask))
             if not params.finish_reason(choices[-1].token, len(choices)):
                 tokens.append(choices[-1].token)
     return choices, scores
@@ -108,6 +118,7 @@ class Resident:
     history: list
     tables: dict  # from (group, page number) to the page
     images: list
+    adapter: int  # a slot for adapters, or 0
     slot: int | None = None
     length: int = 0
     last: tuple | None = None  # the sample and the token of its latest draw, if it may be a stream
@@ -126,6 +137,11 @@ class Memory:
         self.page_size, self.weights, self.forms, self.parts = page_size, weights, forms, parts
         self.blocks = {(group, n): self.rubbish() for group, count in enumerate(counts) for n in range(count)}
         self.sequences = {}
+        self.overlay = ""  # the digest of the updated weights
+        self.adapters = {0: ""}  # the digest in each slot
+
+    def function(self, slot):
+        return function(self.weights, self.overlay, self.adapters[slot])
 
     def rubbish(self):
         return [RUBBISH] * 2 * self.page_size
@@ -175,7 +191,12 @@ class Memory:
     def run(self, step):
         for sequence in step.released:
             del self.sequences[sequence]
-        self.tower.run(step)
+        for slot, digest in step.adapter_loads:
+            assert all(own.adapter != slot for own in self.sequences.values()), (
+                "a slot in use is loaded again"
+            )
+            self.adapters[slot] = digest
+        self.tower.run(step, self.function)
         for group, copies in enumerate(step.copies):
             for source, target in copies:
                 self.blocks[group, target] = list(self.blocks[group, source])
@@ -205,7 +226,7 @@ class Memory:
     def _read(self, own, item):
         """The context that the pool has for the tokens before an input."""
         context, size, start = (
-            Context(self.parts, item.slot is not None, self.weights, own.images),
+            Context(self.parts, item.slot is not None, self.function(own.adapter), own.images),
             self.page_size,
             item.start,
         )
@@ -245,7 +266,9 @@ class Memory:
         if isinstance(params, int):
             sibling = self.sequences[params]
             params, history = sibling.params, sibling.history[: setup.num_prompt] + history
-        self.sequences[sequence] = Resident(params, setup.num_prompt, history, {}, setup.images)
+        self.sequences[sequence] = Resident(
+            params, setup.num_prompt, history, {}, setup.images, setup.adapter
+        )
 
     def _stream(self, sequence, streams):
         own = self.sequences[sequence]

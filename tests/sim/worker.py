@@ -7,6 +7,7 @@ from disagg.errors import GrammarError
 from disagg.peer.actions import Grant, PullPixels, Revoke
 from disagg.protocol import wire
 from disagg.protocol.costs import Costs
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.images import TowerInfo
 from disagg.protocol.link import HEARTBEAT
@@ -16,6 +17,7 @@ from disagg.protocol.step import Step
 from disagg.simulation.host import SimulatedHost
 from disagg.worker.engine.engine import Engine
 from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
+from tests.sim.operator import INVALID
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
 TOWER_SECONDS = 0.001  # of one pass, for each of an image's tokens
@@ -43,6 +45,8 @@ class Shape:
     speculation: Speculation | None = None
     disk_cells: int = 0  # of a store
     tower: TowerInfo | None = None
+    adapter_slots: int = 0
+    max_bundle: int = 1000  # it refuses a larger one, as a real worker does an adapter of too high a rank
 
     @property
     def weights(self):
@@ -138,6 +142,10 @@ class Worker(SimulatedHost):
         self.computed = 0  # tokens
         self.pulled_images = 0
         self.pixel_pulls = set()  # the ids of those in flight
+        self.state, self.shelf = DesiredState(), set()
+        self.adapter_loads = 0
+        self._prepared, self._changing = None, False
+        self._halted = False  # it is asleep, or its weights are changing
         self._deferred = []
         self._tick()
 
@@ -162,6 +170,7 @@ class Worker(SimulatedHost):
             two_forms=world.forms.two or shape.two_forms,
             chunk_alignment=alignment,
             tower=shape.tower,
+            adapter_slots=shape.adapter_slots,
         )
 
     def make_engine(self, info):
@@ -200,9 +209,56 @@ class Worker(SimulatedHost):
     def _tick(self):
         self._after(max(self.session.next_tick - self.world.now, 1e-6), self._tick)
 
+    # Changes of the desired state.
+
+    def prepare(self, state, sources, done):
+        assert not self._changing, "two changes overlap"
+        self._changing = True
+
+        def end():
+            refusal = None
+            for bundle in (each for each in state.bundles if each not in self.shelf):
+                if not self.world.exists(bundle, sources):
+                    refusal = f"no source has bundle {bundle.digest}"
+                elif bundle.nbytes == INVALID or bundle.nbytes > self.shape.max_bundle:
+                    refusal = f"bundle {bundle.digest} does not fit the model"
+                else:
+                    self.shelf.add(bundle)
+            self._prepared, self._changing = None if refusal else state, False
+            done(refusal)
+
+        self._after(self.world.prepare_seconds(self), end)
+
+    def apply(self, state, done):
+        assert not self._changing, "two changes overlap"
+        assert state == self._prepared, "a state is applied that was not prepared"
+        self._changing = True
+        if (state.weights, state.sleep_level) != (self.state.weights, self.state.sleep_level):
+            assert not (self.steps or self.transfers or self.granted), "the weights change under running work"
+            self._halted = True
+        if state.sleep_level:
+            self.memory.blocks = {block: self.memory.rubbish() for block in self.memory.blocks}
+            self.memory.adapters = {0: ""}
+        self.shelf &= set(state.bundles)
+
+        def end():
+            if self.state.sleep_level and not state.sleep_level:
+                self._move_pool()
+            self.memory.overlay = state.weights.digest if state.weights else ""
+            self.state, self._changing, self._halted = state, False, bool(state.sleep_level)
+            done()
+
+        self._after(self.world.apply_seconds(self), end)
+
+    def _move_pool(self):
+        self.address = self.world.rng.randbytes(8)
+        self.world.by_address[self.address] = self
+        self.engine.info.pool = PoolMap([self.address], self.engine.info.pool.block_bytes)
+
     # The runner.
 
     def launch(self, step):
+        assert not self._halted, "a step runs on a worker that sleeps or changes its weights"
         step = wire.decode(wire.encode(step), Step)  # as another rank gets it
         self._unrun.append(step)
         self._written = self.memory.written_by(self._unrun)
@@ -220,6 +276,10 @@ class Worker(SimulatedHost):
         if self.world.kills(self, step):
             self.world.kill(self)
             return
+        for slot, digest in step.adapter_loads:
+            assert 1 <= slot <= self.shape.adapter_slots
+            assert digest in {each.digest for each in self.shelf}, "a step loads an adapter that is gone"
+            self.adapter_loads += 1
         self.computed += sum(end - start for start, end in self.memory.spans(step))
         outputs = self.memory.run(self._unrun.pop(0))
         self._written = self.memory.written_by(self._unrun)
@@ -266,6 +326,7 @@ class Worker(SimulatedHost):
         self._after(0 if frontend else 5, end)
 
     def start_pull(self, pull):
+        assert not self._halted, "a pull writes to a worker that sleeps or changes its weights"
         pairs = enumerate(pull.blocks)
         blocks = [((group, remote), (group, local)) for group, each in pairs for remote, local in each]
         transfer = Transfer(pull.id, self.world.by_address[pull.source.addresses[0]], pull.lease, blocks)

@@ -31,6 +31,7 @@ class World:
         self.step_slowdown = lambda: 1.0
         self.block_seconds = lambda transfer: 0.001
         self.pixel_seconds = lambda: 0.002
+        self.prepare_seconds = self.apply_seconds = lambda worker: 0.02
         self.mask_seconds = lambda: self.rng.choice([0, 0, 0, 0.03])
         self.stalls = self.breaks = lambda transfer: False
         self.disk_seconds, self.disk_is_full, self.platters = lambda: 0.003, lambda move: False, {}
@@ -39,6 +40,7 @@ class World:
         self.on_exit = lambda worker: None
         self.router_weights = MODEL.weights  # what its folder holds
         self.clients, self.frontends, self.workers, self.by_address = [], [], {}, {}
+        self.supervisor = None
         self._events, self._order = [], itertools.count()
         self._settings = ServerOptions(**{"policy": "strict"} | settings)
         self.restart_router(MODEL)
@@ -105,6 +107,15 @@ class World:
         self.frontends.append(FrontEnd(self, f"front-{next(self._order)}", self._settings.worker_wait))
         return self.frontends[-1]
 
+    def start_supervisor(self):
+        """Starts a process that never dies and submits nothing, but keeps the state and its bundles."""
+        self.supervisor = FrontEnd(self, "", self._settings.worker_wait)
+        self.run_until(self._all_joined)
+
+    @property
+    def _attached(self):
+        return [*self.frontends, self.supervisor] if self.supervisor else self.frontends
+
     def kill_frontend(self, frontend, noticed_after=0.01):
         frontend.alive = False
         self.frontends.remove(frontend)
@@ -128,13 +139,16 @@ class World:
         for work in deferred:
             self._post(work)
 
-    def restart_router(self, model=None):
-        """With no `model`, it is told the last one's weights, as under a supervisor."""
+    def restart_router(self, model=None, workers=()):
+        """With no `model`, it is told the last one's weights, as under a supervisor.
+
+        With `workers`, it is the first router of a new server that has started those.
+        """
         served = None
         if model is None:
             own, served = self.dispatcher.membership.weights
             model = dataclasses.replace(self.dispatcher.membership.model, weights=own)
-        spec = RouterSpec(settings=self._settings, model=model, served_weights=served)
+        spec = RouterSpec(settings=self._settings, model=model, served_weights=served, workers=list(workers))
         self.dispatcher = Dispatcher(spec, self.rng, pid=next(self._order))
         self._routes, self._deferred = {}, None
 
@@ -146,9 +160,35 @@ class World:
 
     def _all_joined(self):
         workers = all(self.member(worker) and worker.session.joined for worker in self.workers.values())
-        frontends = all(each.session.connected(self.now) for each in self.frontends)
+        frontends = all(each.session.connected(self.now) for each in self._attached)
         counts = len(self._members), len(self.dispatcher.frontends)
-        return workers and frontends and counts == (len(self.workers), len(self.frontends))
+        return workers and frontends and counts == (len(self.workers), len(self._attached))
+
+    # Changes of the desired state.
+
+    def exists(self, bundle, sources=None):
+        """Whether a live process holds a bundle: one of the `sources`, or the supervisor on this host."""
+        holders = (*self.workers.values(), *self._attached)
+        return any(bundle in each.shelf for each in holders if sources is None or each.name in ("", *sources))
+
+    def answer(self, asked, limit=600):
+        self.run_until(lambda: asked.answer, limit)
+        return asked.answer
+
+    def change(self, kind, *arguments):
+        """Asks for a change, which must be granted, and returns the answer's value."""
+        answer = self.answer(self.frontends[0].ask(kind, *arguments))
+        assert answer.refusal is None
+        return answer.value
+
+    def agrees(self):
+        """Whether no change is under way, and every process has the router's state."""
+        changes, sessions = self.dispatcher.changes, [each.session for each in self._attached]
+        if any(each.questions or each.state.desired != changes.state for each in sessions):
+            return False
+        workers = [each for each in self.workers.values() if each.shape.role != "store"]
+        applied = all(each.session.updates.applied == changes.state for each in workers)
+        return applied and self._all_joined() and not changes.status()["changes"]
 
     # The network.
 
@@ -219,7 +259,7 @@ class World:
         """Whether every request has ended, and nothing is held anywhere."""
         if self.dispatcher.requests or any(each.session.requests for each in self.frontends):
             return False
-        if not self._all_joined():
+        if not self._all_joined() or self.dispatcher.changes.state.unloading:
             return False
         routed = any(member.jobs or member.leases for member in self._members)
         routed |= any(worker.engine.usage().unsaved for worker in self.workers.values())
