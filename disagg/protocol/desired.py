@@ -7,27 +7,27 @@ show it to the next router, which takes the newest. So a worker that joins or re
 from functools import cached_property
 from typing import Literal
 
-from disagg.protocol.wire import Value
+from msgspec import Struct
 
 # What a pause does with running requests: it ends them, lets them finish, or keeps them for later.
 PauseMode = Literal["abort", "wait", "keep"]
 FIRST_VERSION = "default"  # the version of the weights with which the server started, as in vLLM
 
 
-class Bundle(Value, frozen=True):
+class Bundle(Struct, array_like=True, frozen=True):
     """An immutable safetensors file that is named by its content, and that processes pull from each other."""
 
     digest: str
     nbytes: int
 
 
-class Adapter(Value, frozen=True):
+class Adapter(Struct, array_like=True, frozen=True):
     name: str  # a request's `model` names the adapter by this
     bundle: Bundle
     path: str  # where it was loaded from, as the operator gave it
 
 
-class DesiredState(Value, frozen=True, dict=True, gc=True):
+class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     serial: int = 0  # grows with every change
     adapters: tuple[Adapter, ...] = ()
     unloading: tuple[Bundle, ...] = ()  # adapters that have lost their names, while requests still use them
@@ -39,7 +39,7 @@ class DesiredState(Value, frozen=True, dict=True, gc=True):
     # The fields below are for routers, which have no other memory.
     term: int = 0  # grows with each router's first change, so that a later router's decisions win
     model: str = ""  # the MODEL of the router that made this state
-    checkpoint: str | None = None  # the digest of the checkpoint to which `weights` belong
+    checkpoint: str | None = None  # the digest of the workers' checkpoint, to which `weights` belong
     started: tuple[str, ...] = ()  # the names that --lora-modules has loaded, even if unloaded since
     answered: tuple[tuple[str, str | bool | None], ...] = ()  # the latest questions, with their values
 
@@ -64,13 +64,9 @@ class DesiredState(Value, frozen=True, dict=True, gc=True):
         """The bundles that a worker must hold."""
         return [*self.adapter_bundles.values(), *([self.weights] if self.weights else [])]
 
-    def updates(self, checkpoint: str | None) -> bool:
-        """Returns whether this state has new weights for the checkpoint with this digest."""
-        return self.weights is not None and self.checkpoint == checkpoint
-
     def suits(self, checkpoint: str | None) -> bool:
         """Returns whether a worker that has loaded the checkpoint with this digest can apply this state."""
-        return self.weights is None or self.updates(checkpoint)
+        return self.weights is None or self.checkpoint == checkpoint
 
     def empties_caches(self, other: "DesiredState") -> bool:
         """Returns whether a worker must stop and drop its cache to go between this state and the other."""

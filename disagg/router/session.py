@@ -29,6 +29,7 @@ SILENCE = 3.0  # seconds after which the router counts as absent
 # is at most `_WORKERS_SECONDS`, and at most `_CACHES_SECONDS` more once they are all back.
 _WORKERS_SECONDS, _CACHES_SECONDS = 1.0, 0.05
 _MAX_UNSENT_ENDS = 4096  # how many `Ended` messages are kept for the next router's metrics
+_MAX_ADAPTER_NAMES = 4096  # names of unloaded adapters are remembered too, for the errors of late requests
 
 
 @dataclass(slots=True)
@@ -127,7 +128,7 @@ class ClientSession:
         self._sent: dict[int, Submission] = {}
         self._connected_at = now
         self._next_state, self._source = self.state, ""
-        self._adapter_names: dict[str, str] = {}  # by digest, of the adapters that requests may use
+        self._adapter_names: dict[str, str] = {}  # by digest, the most recently loaded last
         self._join(now)
 
     def _join(self, now: float) -> None:
@@ -319,11 +320,12 @@ class ClientSession:
 
     def _take_state(self, state: f.ServerState, now: float) -> None:
         state.largest = state.largest or self.state.largest  # so that limits hold while workers restart
-        self._next_state, desired = state, state.desired
-        names = {
-            digest: name for digest, name in self._adapter_names.items() if digest in desired.adapter_bundles
-        }
-        self._adapter_names = names | {adapter.bundle.digest: adapter.name for adapter in desired.adapters}
+        self._next_state, names = state, self._adapter_names
+        for adapter in state.desired.adapters:
+            names.pop(adapter.bundle.digest, None)
+            names[adapter.bundle.digest] = adapter.name
+        while len(names) > _MAX_ADAPTER_NAMES:
+            del names[next(iter(names))]
         if self.joined or not self.state.workers:
             self.joined, self.state = True, state
         else:

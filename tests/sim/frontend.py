@@ -76,7 +76,7 @@ class Client(Submission):
             self._expect_rest(sample, "")
 
     def _expect_rest(self, sample, overlay):
-        """Expects a sample to go on from its tokens under these weights. The first token's decide the scores."""
+        """Expects a sample to go on under these weights. Those of the first token decide the scores."""
         weights = function(self.weights, overlay, self.params.adapter)
         fixed = self.prompt, self.params, sample, self.world
         self.expected[sample], scores = reference(*fixed, weights, self.pictured, self.received[sample])

@@ -74,7 +74,7 @@ class Operator:
                 frontend.ask(f.AbortRequests, [client.name for client in world.clients if rng.random() < 0.2])
 
     def finish(self):
-        """Ends any pause. Then every process must have one state, with each granted update and no refused one."""
+        """Ends any pause. All processes must then agree, on each granted update and no refused one."""
         world = self.world
         world.run_until(world.agrees)
         while world.dispatcher.changes.state.halted:

@@ -11,10 +11,18 @@ def prompt(length, variant=0):
     return [(variant * 37 + 11 * position) % 600 + 1 for position in range(length)]
 
 
-def pair(slots, *, num_pages=32, chunk=8, **settings):
+def pair(slots, *, num_pages=32, chunk=8, adapter_slots=0, **settings):
     """A world with one prefill and one decode worker, and those two."""
-    world = World([Shape(role, num_pages, slots, chunk=chunk) for role in ("prefill", "decode")], **settings)
+    sizes = {"chunk": chunk, "adapter_slots": adapter_slots}
+    world = World([Shape(role, num_pages, slots, **sizes) for role in ("prefill", "decode")], **settings)
     return world, *world.workers.values()
+
+
+def stream(world, max_tokens=40, **params):
+    """Submits a request, and returns its client once it has three tokens."""
+    client = world.submit(prompt(9), max_tokens, **params)
+    world.run_until(lambda: len(client.times) >= 3)
+    return client
 
 
 def restart_on_exit(world):

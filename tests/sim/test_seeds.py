@@ -3,15 +3,18 @@ import traceback
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from cache_manager import CacheError
 from cache_manager.allocation import Ledger
 from cache_manager.groups import PAGES, Groups
 from disagg.peer.phases import TRANSITIONS, Event, Phase
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.link import Link
 from disagg.protocol.messages import LeaseStatus
 from disagg.router.dispatch import phases as job
 from disagg.router.dispatch.jobs import Jobs
+from disagg.worker.engine.adapter_slots import AdapterSlots
 from disagg.worker.engine.batching import Batcher
 from disagg.worker.engine.embeddings import Embeddings
 from disagg.worker.engine.engine import Engine
@@ -36,6 +39,9 @@ def test_seeds_pass_and_reach_every_mechanism():
             raise
         totals.update(dataclasses.asdict(world.dispatcher.counters))
         totals["pulled_images"] += sum(worker.pulled_images for worker in world.by_address.values())
+        totals["adapter_loads"] += sum(worker.adapter_loads for worker in set(world.by_address.values()))
+        totals["changes"] += world.dispatcher.changes.state.serial
+        totals["later_versions"] += sum(any(client.overlays.values()) for client in world.clients)
     for counter in (
         "handoffs",
         "handoff_failures",
@@ -47,6 +53,9 @@ def test_seeds_pass_and_reach_every_mechanism():
         "accepted_tokens",
         "store_hit_tokens",
         "pulled_images",
+        "adapter_loads",
+        "changes",
+        "later_versions",
     ):
         assert totals[counter] > 50, totals
 
@@ -236,6 +245,40 @@ def test_a_planted_bug_about_images_is_caught_by_its_effect(monkeypatch, plant, 
     plant(monkeypatch)
     monkeypatch.setattr(World, "check", lambda *_: None)
     assert any(symptom in str(error) for error in failures(filter(chaos.has_images, SEEDS)))
+
+
+def names_without_the_adapter(patch):
+    name = DesiredState.prefix_name
+    patch.setattr(DesiredState, "prefix_name", lambda self, salt, adapter: name(self, salt, ""))
+
+
+def names_without_the_weights(patch):
+    """Workers drop their own caches, so only a store can then serve a prefix of the old weights."""
+    name = DesiredState.prefix_name
+    patch.setattr(DesiredState, "prefix_name", lambda self, *given: name(replace(self, weights=None), *given))
+
+
+def a_load_that_keeps_the_slots_last_adapter(patch):
+    take, first = AdapterSlots.take_loads, {}
+    patch.setattr(
+        AdapterSlots,
+        "take_loads",
+        lambda self: [(slot, first.setdefault((self, slot), digest)) for slot, digest in take(self)],
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        names_without_the_adapter,
+        names_without_the_weights,
+        a_load_that_keeps_the_slots_last_adapter,
+    ],
+)
+def test_a_planted_mix_of_adapters_or_versions_changes_a_token(monkeypatch, plant):
+    plant(monkeypatch)
+    monkeypatch.setattr(World, "check", lambda *_: None)
+    assert any("not the reference's" in str(error) for error in failures(filter(chaos.has_changes, SEEDS)))
 
 
 def failures(seeds=SEEDS):

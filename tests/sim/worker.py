@@ -234,7 +234,9 @@ class Worker(SimulatedHost):
         assert state == self._prepared, "a state is applied that was not prepared"
         self._changing = True
         if (state.weights, state.sleep_level) != (self.state.weights, self.state.sleep_level):
-            assert not (self.steps or self.transfers or self.granted), "the weights change under running work"
+            assert not self.steps, "the weights or the pool change under a step"
+            assert not self.transfers, "the weights or the pool change under a pull"
+            assert not self.granted, "the weights or the pool change under a lease"
             self._halted = True
         if state.sleep_level:
             self.memory.blocks = {block: self.memory.rubbish() for block in self.memory.blocks}

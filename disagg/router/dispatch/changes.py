@@ -21,6 +21,7 @@ from disagg.errors import InvalidRequestError
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
 from disagg.protocol.desired import FIRST_VERSION, DesiredState
+from disagg.protocol.identity import DUMMY_WEIGHTS
 from disagg.protocol.phases import transition
 from disagg.router.dispatch.catch_up import CatchUp
 from disagg.router.dispatch.gate import Gate
@@ -29,8 +30,9 @@ from disagg.router.dispatch.proposals import Proposal, propose
 from disagg.router.dispatch.state import FrontEndState, WorkerState
 from disagg.settings.specs import RouterSpec
 
-# After taking over a state, the router keeps its unloading adapters this long: a front end may be late.
-RECOVERY_SECONDS = 10.0
+# An unloading adapter stays at least this long, for requests that a front end is still tokenizing. A new
+# router keeps it for longer, since a front end may come back late.
+LINGER_SECONDS, RECOVERY_SECONDS = 2.0, 10.0
 _REMEMBERED_QUESTIONS = 64
 _MAX_ATTEMPTS = 3  # a change is refused when all its voters have gone this many times
 
@@ -88,6 +90,13 @@ class Change:
         return self.question.source if isinstance(self.question, f.LoadAdapter | f.SetWeights) else ""
 
     @property
+    def subject(self) -> str:
+        question = self.question
+        return (
+            f"the adapter {question.adapter.name!r}" if isinstance(question, f.LoadAdapter) else "the change"
+        )
+
+    @property
     def needs_a_vote(self) -> bool:
         """Whether the change brings a bundle, which some worker must validate."""
         question = self.question
@@ -109,7 +118,7 @@ class Changes:
         # A router that starts together with its workers begins a new server, and so takes over no state.
         self._inherits = not spec.workers
         self._term: int | None = None  # set by this router's first commit
-        self._recovering_until = 0.0
+        self._keep_until: dict[str, float] = {}  # for each unloading adapter, by digest
 
     # Events.
 
@@ -122,13 +131,15 @@ class Changes:
         ours = self.state
         if shown.rank < ours.rank or shown == ours:
             return
-        if shown.model != self._model and not shown.updates(self._membership.newest_weights):
+        checkpoint = self._membership.newest_weights
+        same_checkpoint = checkpoint not in (None, DUMMY_WEIGHTS) and shown.checkpoint == checkpoint
+        if shown.model != self._model and not same_checkpoint:
             log.warning("ignoring a peer's adapters, weights and pause, which are for %s", shown.model)
         elif not self._inherits:
             self._term = max(shown.term, ours.term) + 1
             self._commit(self._successor(replace(ours, serial=max(shown.serial, ours.serial))))
         elif shown.rank > ours.rank:
-            self._recovering_until = now + RECOVERY_SECONDS
+            self._keep_until = {each.digest: now + RECOVERY_SECONDS for each in shown.unloading}
             self._install(shown)
 
     def meet_worker(self, worker: WorkerState, hello: m.Hello, now: float) -> None:
@@ -173,7 +184,7 @@ class Changes:
     def delays_requests(self) -> bool:
         """Whether queued requests may be waiting for the operator or for a change, and not for a worker."""
         catching_up = any(each.sync.asked and not each.sync.refusal for each in self.catch_up.workers)
-        changing = bool(self._queue) and self._queue[0].phase is not Phase.QUEUED
+        changing = bool(self._queue) and self._queue[0].phase in (Phase.PREPARING, Phase.APPLYING)
         return self.state.halted or changing or catching_up
 
     def status(self) -> dict[str, Any]:
@@ -272,7 +283,9 @@ class Changes:
             self._commit(proposed)
         elif refusing:
             worker = (vetoing or refusing)[0]
-            self._refuse(change, f"worker {worker.info.id} has refused the change: {change.refusals[worker]}")
+            self._refuse(
+                change, f"worker {worker.info.id} has refused {change.subject}: {change.refusals[worker]}"
+            )
         elif change.attempts + 1 < _MAX_ATTEMPTS and not any(each.sync.expelled for each in change.voters):
             change.attempts += 1
             change.on(Event.RESTART)
@@ -296,12 +309,12 @@ class Changes:
             log.warning(
                 "the checkpoint has been replaced, which ends version %r of the weights", state.version
             )
-            state = replace(state, weights=None, checkpoint=None, version=FIRST_VERSION)
-        if (
-            state.unloading
-            and now >= self._recovering_until
-            and (unused := self._gate.unused_adapters(state))
-        ):
+            state = replace(state, weights=None, version=FIRST_VERSION)
+        self._keep_until = {
+            each.digest: self._keep_until.get(each.digest, now + LINGER_SECONDS) for each in state.unloading
+        }
+        due = {digest for digest, until in self._keep_until.items() if now >= until}
+        if due and (unused := due & self._gate.unused_adapters(state)):
             state = replace(
                 state, unloading=tuple(each for each in state.unloading if each.digest not in unused)
             )
@@ -310,7 +323,8 @@ class Changes:
 
     def _successor(self, state: DesiredState) -> DesiredState:
         term = self.state.term + 1 if self._term is None else self._term
-        return replace(state, term=term, serial=state.serial + 1, model=self._model)
+        checkpoint = state.checkpoint if state.weights else self._membership.newest_weights
+        return replace(state, term=term, serial=state.serial + 1, model=self._model, checkpoint=checkpoint)
 
     def _commit(self, state: DesiredState) -> None:
         self._term, self._inherits = state.term, False

@@ -148,7 +148,7 @@ class Dispatcher:
         delayed = self.changes.delays_requests
         for job in list(self.jobs.queue):
             job.overdue = now - job.request.submitted_at > _NEWEST_WEIGHTS_WAIT
-            if job.phase is Phase.ENDED or delayed or self._placement.candidates(job):
+            if job.phase is Phase.ENDED or delayed or job.request.held or self._placement.candidates(job):
                 job.stranded_at = None
             elif variants and job.request.variant not in (None, *variants):
                 self._requests.fail(

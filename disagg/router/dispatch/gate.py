@@ -86,4 +86,4 @@ class Gate:
             if frontend.uses is None or frontend.uses.serial != state.serial:
                 return set()
             unused.difference_update(frontend.uses.adapters)
-        return unused and unused.difference(request.params.adapter for request in self._requests.live)
+        return unused.difference(request.params.adapter for request in self._requests.live)
