@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 import torch
 from torch import Tensor
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 from disagg import client, net
 from disagg.bundles.broadcasts import STALL_SECONDS, InitInfo, UpdateInfo, broadcasts, parse
