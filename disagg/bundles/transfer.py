@@ -152,15 +152,19 @@ class Transfer:
     @contextlib.asynccontextmanager
     async def _calling(self, call: Call) -> AsyncIterator[Reply]:
         """Gives the receiver's reply to a call, while the connection is still open."""
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            reader, writer = await asyncio.open_unix_connection(self._address)
+            connection.connect(self._address)  # uvloop cannot connect to an abstract address itself
         except OSError:
+            connection.close()
             raise InvalidRequestError(
                 "no trainer is connected to this host: none has come, it has left, or its last update has "
                 "failed and was dropped; call /init_weight_transfer_engine"
             ) from None
+        trusted = is_own_user(connection)
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
         with contextlib.closing(writer):
-            if not is_own_user(writer.get_extra_info("socket")):
+            if not trusted:
                 raise DisaggError(f"another user has taken the receiver's socket @{self._address[1:]}")
             try:
                 writer.write(msgspec.json.encode(call) + b"\n")

@@ -17,6 +17,7 @@ import uuid
 import psutil
 import pytest
 import torch
+import uvloop
 from safetensors.torch import load_file, save_file
 from torch.distributed import HashStore, TCPStore
 
@@ -35,7 +36,7 @@ class Server(contextlib.AbstractContextManager):
         self.shelf, name = Shelf("127.0.0.1:1", b""), uuid.uuid4().hex
         self.transfers = [Transfer(self.shelf, backend, name, **options) for _ in range(2)]
         self.weights = None
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._http = http.server.ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
         self.url = f"127.0.0.1:{self._http.server_port}"
         self._threads = [
