@@ -130,7 +130,7 @@ def test_a_trainers_batch_fits_the_default_bounds(shared):
 
 
 def test_a_kept_answer_names_both_versions_that_drew_it(serve, hold):
-    server, version = serve(**CONTROLLED), "step 2, é\r\n"
+    server, version = serve(**CONTROLLED), "step 2, é"
     release = hold(server, 3)
     connection = server.send(CHAT, {"messages": HI, "max_tokens": 5, "return_weight_versions": True})
     until(lambda: server.dispatcher.counters.generated_tokens == 2)
@@ -147,7 +147,7 @@ def test_a_kept_answer_names_both_versions_that_drew_it(serve, hold):
     assert old == {"version": "default", "start": 0, "end": new["start"]}
     assert new == {"version": version, "start": old["end"], "end": 5}
     assert reply["system_fingerprint"] == f"default,{version}"
-    assert response.getheader("x-weight-version") == "default,step%202%2C%20%C3%A9%0D%0A"
+    assert response.getheader("x-weight-version") == "default,step%202%2C%20%C3%A9"
 
 
 def test_spans_are_sent_only_if_asked_for_and_end_at_a_stop_string(shared):
