@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from disagg import LLM, DisaggError, InvalidRequestError, SamplingParams
+from disagg.api.generation import WeightVersionSpan
 from disagg.launcher.hardware import Hardware
 from disagg.protocol.costs import Costs
 from disagg.worker.engine.engine import Engine
@@ -68,6 +69,20 @@ def reference(alone):
 def test_batched_and_chunked(model, reference, chunk):
     with start(model, prefill=0, max_num_batched_tokens=chunk) as llm:
         assert bits(llm.generate(PROMPTS, PARAMS)) == reference
+
+
+@pytest.mark.parametrize("model", ["qwen3_5"], ids=["hybrid"], indirect=True)
+def test_processed_logprobs_keep_their_bits_in_a_batch_and_change_no_token(model, alone):
+    prompts, params = PROMPTS[-4:], dataclasses.replace(SEEDED, top_k=50, logprobs=100)
+    with start(model, logprobs_mode="processed_logprobs", max_logprobs=100) as llm:
+        singly = [llm.generate(prompt, params.clone(cache_salt="alone"))[0] for prompt in prompts]
+        together = llm.generate(prompts, params)
+    assert bits(together) == bits(singly)
+    [[(_, raw)]] = alone(prompts[:1], [params.clone(logprobs=0)])
+    assert together[0].token_ids == [each.token for each in raw]
+    for each in together[0].logprobs:
+        assert np.exp([logprob for _, logprob in each.top]).sum() == pytest.approx(1)
+    assert together[0].weight_versions == [WeightVersionSpan("default", 0, 20)]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -19,7 +19,7 @@ _REFUSALS = {"400", "413"}
 # Each field's levels, from the cheapest to its limit.
 LEVELS: dict[str, list[Any]] = {
     "n": [1, 8, 32, 128],
-    "prompts": [1, 5, 32, 256],
+    "prompts": [1, 5, 32, 256, 1024],
     "prompt_tokens": [8, 500, 4000, 30_000],
     "max_tokens": [16, 200, 2000],
     "bias": [0, 1024, VOCABULARY],

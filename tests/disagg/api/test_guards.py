@@ -20,7 +20,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 REFUSED = [
     *(
         (COMPLETE, "prompt", value)
-        for value in (None, "", [], [1, "a"], [1.5], [True], ["a"] * 257, ["a", ""])
+        for value in (None, "", [], [1, "a"], [1.5], [True], ["a"] * 1025, ["a", ""])
     ),
     *((COMPLETE, "n", value) for value in (0, 129, 1.5)),
     *((COMPLETE, "stop", value) for value in ([""], ["a"] * 65, "a" * 1025, 5)),
