@@ -39,7 +39,10 @@ class PackedWeights:
         return sum(self._sizes)
 
     def refill_bytes(self, digest: str | None, *, released: bool) -> int:
-        """Returns the memory that `refilling` takes beside what the weights hold now."""
+        """Returns the most memory that `refilling` takes beside what the weights hold now.
+
+        A shared copy counts in full, since other processes may keep the old one.
+        """
         if self._key and has_copy((self._key, digest)):
             return 0
         return self.nbytes * (released or bool(self._key)) + max(self._sizes, default=0)
@@ -66,8 +69,11 @@ class PackedWeights:
     def refilling(self, digest: str | None) -> Iterator[Keep]:
         """Yields the `Keep` for another build of the model, which puts each matrix into the live one's place.
 
-        So only one matrix at a time exists twice, unless the weights are shared.
+        So only one matrix at a time exists twice. A shared copy is let go of first, because memory that was
+        just freed is much quicker to fill than a virtual machine's untouched memory.
         """
+        if self._key:
+            self.release()
         waiting = defaultdict[str, deque[Any]](deque)
         for name, packed in self._kept:
             waiting[name].append(packed)

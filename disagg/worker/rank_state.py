@@ -81,10 +81,12 @@ class RankState:
         else:
             where, needed, free = "this machine", needed * spec.tp * spec.host_copies, memory_available()
         if needed > free:
-            what = "waking up" if self._applied.sleep_level else "loading new weights"
+            what, remedy = "waking up", ""
+            if not self._applied.sleep_level:
+                what, remedy = "loading new weights", "; during a sleep at level 2 they need no more"
             raise DisaggError(
                 f"{what} needs {needed / 2**20:,.0f} MiB more memory, and {where} has "
-                f"{free / 2**20:,.0f} MiB free"
+                f"{free / 2**20:,.0f} MiB free{remedy}"
             )
 
 
