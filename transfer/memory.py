@@ -25,6 +25,7 @@ try:
 except OSError:  # installed without a compiler
     _native = None
 _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as its struct Move
+_RELEASE_BYTES = 32 << 20  # freed at a time, because `madvise` holds the GIL
 
 
 class Memory:
@@ -105,7 +106,8 @@ class HostMemory(Memory):
         return torch.from_numpy(self.array)
 
     def release(self) -> None:
-        self._mapping.madvise(mmap.MADV_REMOVE)
+        for start in range(0, self.nbytes, _RELEASE_BYTES):
+            self._mapping.madvise(mmap.MADV_REMOVE, start, min(_RELEASE_BYTES, self.nbytes - start))
 
     def copy(self, moves: Table) -> None:
         if _native:

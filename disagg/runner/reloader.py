@@ -50,19 +50,22 @@ class Reloader:
         self._files = MappedFiles()
         for path in {stored.path for stored in (self._stored or {}).values()}:
             self._files.open(path)
+        self.digest: str | None = None  # of the update that the model was last filled with
         self.mapped_files = load.weights.mapped_files  # those that the model reads as it runs
 
     def check(self, digest: str | None) -> None:
         """Raises DisaggError if `fill` would fail. It changes nothing, so steps may run meanwhile."""
-        overlay, is_quantized = self._overlay(digest), bool(self._load.config.quantization)
+        overlay, is_new = self._overlay(digest), digest != self.digest
+        compares_forms = is_new and bool(self._load.config.quantization)
         # The overlay has checked plain floats against the checkpoint's, so reading them would show no more.
-        reads = not overlay.plain or is_quantized or self._stored is None or bool(self._files.changed())
+        unchecked = is_new and not (overlay.plain and self._stored)
+        reads = unchecked or compares_forms or bool(self._files.changed())
         weights = self._weights(overlay)
         try:
             forms = self._rehearse(weights, reads_matrices=reads)
         finally:
             weights.check_files()
-        if is_quantized and digest and forms != self._rehearse(self._weights(self._overlay(None))):
+        if compares_forms and forms != self._rehearse(self._weights(self._overlay(None))):
             raise DisaggError(
                 "the update's matrices are quantized differently from the checkpoint's, in their groups, "
                 "zero points or order of columns: start the server on the new weights"
@@ -85,7 +88,7 @@ class Reloader:
                 overlaid.check_files()
         parameters = Parameters([kernels])
         parameters.copy(self._built, built)
-        self.mapped_files = load.weights.mapped_files
+        self.digest, self.mapped_files = digest, load.weights.mapped_files
         return self.packed.moves or parameters.graphs_are_stale
 
     def _build(self, load: Loader, keep: Keep) -> _Built:

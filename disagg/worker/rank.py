@@ -71,7 +71,7 @@ class Rank:
             adapters=adapter_limits(spec, config),
         )
 
-    def open(self, *counts: int) -> Exchange:
+    def open(self, *counts: int) -> None:
         """Allocates a pool with `counts` blocks in its groups, and opens the endpoint that serves it."""
         layout = self.runner.layout
         with _transfer_errors():
@@ -79,7 +79,6 @@ class Rank:
         self._counts = counts
         self._serve(memory)
         self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
-        return self.exchange
 
     def close_pool(self) -> None:
         """Closes the endpoint, and gives the pool's memory back. No step or transfer may be running."""

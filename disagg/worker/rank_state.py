@@ -26,7 +26,6 @@ class RankState:
     def __init__(self, spec: WorkerSpec, rank: Rank) -> None:
         self._spec, self._rank, self._runner = spec, rank, rank.runner
         self._applied = DesiredState()
-        self._loaded: str | None = None  # the digest of the update that the model has, if any
         self._released = False  # whether the weights' memory has been freed
 
     def prepare(self, state: DesiredState) -> None:
@@ -35,7 +34,8 @@ class RankState:
         for bundle in state.bundles:
             if bundle != state.weights and bundle not in known:
                 self._runner.check_adapter(find(bundle.digest))
-        if self._fills(state) or state.weights != self._applied.weights:
+        # Weights that could not be restored are not freed either.
+        if self._fills(state) or self._releases(state) or state.weights != self._applied.weights:
             self._runner.reloader.check(_digest(state))
         if not state.sleep_level:
             self._check_memory(state)
@@ -48,23 +48,26 @@ class RankState:
             torch.cuda.set_device(runner.kernels.device)  # a new thread's current device is GPU 0
         if state.sleep_level and not asleep:
             rank.close_pool()
-        if state.sleep_level >= (1 if self._spec.gpus else 2):
+        if self._releases(state):
             runner.reloader.packed.release()
             self._released = True
         if fills:
             runner.refill(_digest(state))
-            self._loaded, self._released = _digest(state), False
+            self._released = False
             log.info("loaded the weights of version %r in %.2f s", state.version, time.monotonic() - began)
         if self._spec.gpus and (fills or state.sleep_level):
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
             torch.cuda.empty_cache()
         if asleep and not state.sleep_level:
             rank.reopen_pool()
         self._applied = state
         return rank.address
 
+    def _releases(self, state: DesiredState) -> bool:
+        return not self._released and state.sleep_level >= (1 if self._spec.gpus else 2)
+
     def _fills(self, state: DesiredState) -> bool:
-        return not state.sleep_level and (self._released or self._loaded != _digest(state))
+        return not state.sleep_level and (self._released or self._runner.reloader.digest != _digest(state))
 
     def _check_memory(self, state: DesiredState) -> None:
         """Raises unless there is room for `state` in all the ranks that share this rank's memory."""

@@ -107,7 +107,8 @@ class Worker(PeerLoop):
         num_pages, num_slots, *window_pages = counts = pool_size(spec, runner, files.config)
         for follower in self._followers:
             follower.send(Open(counts))
-        pool = rank.open(*counts).pool
+        rank.open(*counts)
+        pool = rank.exchange.pool
         addresses = pool.addresses + [follower.addresses.get() for follower in self._followers]
         traits = runner.kernels.traits
         has_state = bool(runner.layout.states)  # without state, a chunk may end anywhere

@@ -69,7 +69,7 @@ def worker():
         ranks = together(lambda index: Rank(spec, index, store), range(size))
         for rank in ranks:
             layout, pages = rank.runner.layout, 32 + len(made)
-            rank.exchange = rank.open(pages, 4 if layout.states else 0, *[pages] * len(layout.groups.windows))
+            rank.open(pages, 4 if layout.states else 0, *[pages] * len(layout.groups.windows))
             rank.runner.pool.buffer.fill_(255)
         made.extend(ranks)
         return ranks

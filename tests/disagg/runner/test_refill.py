@@ -11,6 +11,7 @@ import torch
 from disagg.bundles import Shelf, find
 from disagg.errors import DisaggError
 from disagg.models.adapters import AdapterLimits
+from disagg.models.layers.ngram import NgramBlock
 from disagg.models.loader import Formats
 from disagg.process import WEIGHTS_FILE, open_files
 from disagg.protocol.speculation import Speculation
@@ -148,6 +149,17 @@ def test_tensors_keep_their_addresses(checkpoint, stage, tmp_path):
     addresses = runner.model.head.weight.data_ptr(), runner.model.stack.norm.data_ptr()
     assert not runner.reloader.fill(stage(trained(checkpoint("llama"), tmp_path / "new")))
     assert (runner.model.head.weight.data_ptr(), runner.model.stack.norm.data_ptr()) == addresses
+
+
+def test_a_graph_finds_a_new_host_table_unless_its_shards_differ(checkpoint, stage, tmp_path):
+    old, device = checkpoint("qwen4_moe"), "cuda" if torch.cuda.is_available() else "cpu"
+    runner = start(old, kernels="triton", dtype="float32", device=device, max_num_seqs=2)
+    layer = next(block.embedding for block in runner.model.stack.blocks if isinstance(block, NgramBlock))
+    addresses, before = layer.table.arrays[0], layer.table.rows.addresses()
+    assert not runner.reloader.fill(stage(trained(old, tmp_path / "new")))
+    assert addresses.tolist() == layer.table.rows.addresses() != before
+    assert runner.reloader.fill(stage(trainer_tensors(old)))
+    assert layer.table.arrays[0].tolist() == layer.table.rows.addresses()
 
 
 @pytest.mark.parametrize("whole_experts", [False, True])

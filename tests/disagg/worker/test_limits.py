@@ -89,6 +89,24 @@ def test_without_a_limit_the_host_counts(contain, layout):
     assert set(Hardware.detect().cores) == os.sched_getaffinity(0)
 
 
+@pytest.mark.parametrize(
+    ("layout", "files"),
+    [
+        (v2(1000), {"v2/memory.current": 900, "v2/memory.stat": "active_file 20\ninactive_file 30"}),
+        (
+            v1("/docker/a", "", 1000, -1),
+            {
+                "memory/memory.usage_in_bytes": 900,
+                "memory/memory.stat": "active_file 1\ntotal_active_file 20\ntotal_inactive_file 30",
+            },
+        ),
+    ],
+)
+def test_the_page_cache_counts_as_available(contain, layout, files):
+    contain(*layout[:2], layout[2] | files)
+    assert cgroup.memory_available() == 150
+
+
 def test_a_pool_gets_only_what_the_weights_leave(contain, smollm, caplog):
     contain(*v2(1200 << 20))
     runner = SimpleNamespace(layout=CacheLayout(30, 3, 64), max_model_len=8192)
