@@ -105,6 +105,7 @@ def teach(checkpoint, folder, questions, answer, steps):
     import transformers
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on shared cores, more only spin
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     config = peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     model = peft.get_peft_model(base_model(checkpoint), config)

@@ -16,6 +16,11 @@ FLOATS = ("BF16", "F16", "F32")  # the dtypes of a tensor that no format has qua
 
 # Publishers' names for the module that a text-only model calls `model`.
 _PUBLISHED_PREFIX = re.compile(r"^(model\.(language|text)_model|language_model\.model|backbone)\.")
+# These match the names of tensors in the parts of a model that take images, and sound.
+OF_TOWER = re.compile(
+    r"(model\.)?(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector)\."
+)
+OF_SOUND = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
 
 
 class Stored(NamedTuple):

@@ -5,7 +5,6 @@ A projection's change is `b @ a`, so a cut of its rows is that cut of b's rows, 
 that cut of a's columns. Each tensor-parallel rank thus computes its own share of the term.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -17,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.checkpoint.config import Config
-from disagg.checkpoint.tensors import Stored
+from disagg.checkpoint.tensors import OF_SOUND, OF_TOWER, Stored
 from disagg.errors import DisaggError
 from disagg.kernels.interface import Kernels
 from disagg.kernels.lora import Factors
@@ -28,8 +27,6 @@ from disagg.models.parallel.heads import Heads
 from disagg.models.weights import StoredWeights
 
 HEAD, EMBEDDING = "lm_head", "embed_tokens"  # the common names of a model's two tables, tied or not
-_SOUND = re.compile(r"(audio_tower|embed_audio)\.")
-_SIGHT = re.compile(r"(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector)\.")
 _COMPARED_ROWS = 1024  # of a table at a time, which bounds the memory
 _Source = Callable[[AdapterFile], Factors | None]  # returns one section's factors
 
@@ -147,7 +144,7 @@ class AdapterSlots:
         used = [
             name
             for name in file.pairs
-            if not (name in self._unused or _SOUND.match(name) or (_SIGHT.match(name) and not has_tower))
+            if not (name in self._unused or OF_SOUND.match(name) or (OF_TOWER.match(name) and not has_tower))
         ]
         if not used:
             raise DisaggError("the adapter changes only modules that this server does not compute")
@@ -168,7 +165,7 @@ class AdapterSlots:
             if not all(read_tensor(each).to(dtype).isfinite().all() for each in (pair.a, pair.b)):
                 raise DisaggError(f"the factors of {file.given[name]!r} are not finite in {dtype}")
         for name, stored in file.tables.items():
-            if has_weights and not _SIGHT.match(common_name(name)):
+            if has_weights and not OF_TOWER.match(common_name(name)):
                 _check_unchanged(name, stored, config)
 
     def load(self, slot: int, path: Path) -> None:

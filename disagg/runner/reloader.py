@@ -5,14 +5,13 @@ as one that was started on the new weights. No family has a line for this.
 """
 
 import contextlib
-import re
 from copy import copy
 from functools import cached_property
 from typing import Any
 
 from disagg.bundles import find, layout
 from disagg.checkpoint.overlay import Overlay, lay_over
-from disagg.checkpoint.tensors import Stored, tensor_names
+from disagg.checkpoint.tensors import OF_SOUND, OF_TOWER, Stored, tensor_names
 from disagg.errors import DisaggError
 from disagg.models.adapters import AdapterSlots
 from disagg.models.families import family_module
@@ -29,10 +28,6 @@ from disagg.runner.heap import recycling_memory
 from disagg.runner.packed_weights import PackedWeights
 
 _Built = tuple[Model, PredictionLayer | None]
-_TOWER = re.compile(
-    r"(model\.)?(visual|vision_\w+|embed_vision|connector|multi_modal_projector|mm_projector)\."
-)
-_SOUND = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
 
 
 class Reloader:
@@ -131,9 +126,9 @@ class Reloader:
     def _is_unread(self, name: str) -> bool:
         """Returns whether a tensor that the checkpoint lacks belongs to a part that this model leaves out."""
         outer = self._load.config.outer
-        if _TOWER.match(name):
+        if OF_TOWER.match(name):
             return not self._vision and outer.get("vision_config") is not None
-        if _SOUND.match(name):
+        if OF_SOUND.match(name):
             return outer.get("audio_config") is not None
         if self._stored:
             return False

@@ -56,6 +56,7 @@ def check_same_bits_however_served(cluster, bodies, expected):
     assert together(cluster, bodies) == expected
 
     cluster.start("prefill")  # a worker that joins gets the adapters
+    wait_for(lambda: all(worker["state"] == "ready" for worker in cluster.server.workers(2)), "ready workers")
     before = cluster.server.settled()
     assert together(cluster, bodies) == expected
     after = cluster.server.settled()
@@ -69,7 +70,7 @@ def check_same_bits_however_served(cluster, bodies, expected):
 
 
 def test_smollm_answers_as_peft_taught_it(smollm, tmp_path):
-    adapter = teach(smollm, tmp_path / "adapter", QUESTIONS, LESSON, steps=15)
+    adapter = teach(smollm, tmp_path / "adapter", QUESTIONS, LESSON, steps=10)
     with (
         cluster_of(smollm, tmp_path) as cluster,
         openai.OpenAI(base_url=cluster.server.url + "/v1", api_key="none", max_retries=0) as client,
