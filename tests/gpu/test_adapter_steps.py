@@ -13,10 +13,12 @@ from disagg.protocol.step import Step, Streams
 from tests.adapters import RANK, adapted_logits, make_adapter
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS
+from tests.disagg.runner import pictured
 from tests.gpu.comparing import MARKS
 from tests.gpu.streaming import SMALL, Driver, small_model
 from tests.gpu.test_runner import start
 from tests.narrow import DIGITS, make_narrow
+from tests.tiny.vision import make_vision_checkpoint
 
 pytestmark = MARKS
 
@@ -134,3 +136,14 @@ def test_drafts_take_their_sequences_adapter(device, cases, name, method):
     assert len(drafting.drawn(1)) < len(script) + 2  # so some rows were rejected
     for sequence in prompts:
         assert drafting.drawn(sequence) == plain.drawn(sequence)[: len(drafting.drawn(sequence))]
+
+
+def test_a_towers_adapter_matches_peft(device, tmp_path):
+    folder = make_vision_checkpoint("qwen3_vl", tmp_path / "model", num_hidden_layers=1)
+    adapter, runner = make_adapter(folder, tmp_path / "adapter"), start(folder, device, adapters=LIMITS)
+    with contextlib.closing(Shelf("127.0.0.1:1", bytes(32))) as shelf:
+        runner.launch(Step([], adapter_loads=[(2, shelf.stage_adapter(str(adapter)).digest)]))()
+    prompt = pictured.make_prompt(folder, grids=[(2, 3)])
+    prompt.adapter = 2
+    pictured.encode(runner, prompt)
+    assert pictured.worst_error(folder, prompt, pictured.answer(runner, prompt, count=1), adapter) < 2e-3
