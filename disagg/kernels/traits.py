@@ -22,11 +22,14 @@ class Traits:
     widens_weights: bool = False  # quantized weights are dequantized as they load, so save no memory
     shares_weights: bool = False  # the workers of one host map one copy of the weights
     lends_cores: bool = False  # the number of cores may change between steps, at no cost
+    rank_step: int = 1  # a slot for adapters takes the memory of its rank, rounded up to a multiple of this
 
 
 TRAITS = {
     "native": Traits(invariant=True, on_gpu=False, shares_weights=True, lends_cores=True),
-    "triton": Traits(invariant=True, two_forms=True, chunk_alignment=64, on_cpu=False, graphs=True),
+    "triton": Traits(
+        invariant=True, two_forms=True, chunk_alignment=64, on_cpu=False, graphs=True, rank_step=16
+    ),
     "torch": Traits(invariant=False, widens_weights=True),
 }
 REFERENCE = "torch"  # the set that runs wherever torch does, and with which the others are compared

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from disagg.kernels.traits import traits_of
 from disagg.settings.specs import WorkerSpec
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ def adapter_room(spec: WorkerSpec, matrix_bytes: Mapping["MatrixSpec", float]) -
         return AdapterRoom(0, 0)
     element_bytes = 4 if options.dtype == "float32" else 2
     elements = sum(_elements(spec, matrix) for matrix in matrix_bytes if not matrix.mapped)
-    each = int(_FUSED * elements * options.max_lora_rank * element_bytes)
+    step = traits_of(options.kernels, options.dtype, gpu=bool(spec.gpus)).rank_step
+    rank = options.max_lora_rank + -options.max_lora_rank % step
+    each = int(_FUSED * elements * rank * element_bytes)
     allowed = max(_ALWAYS_ALLOWED, int(_SHARE_OF_WEIGHTS * sum(matrix_bytes.values())))
     slots = options.max_loras or max(1, min(_USUAL_SLOTS, allowed // each))
     return AdapterRoom(slots, slots * each)

@@ -14,12 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.traits import TRAITS
 from disagg.kernels.triton.pairs import Choices, list_pairs, tiles_of_pairs
 from disagg.kernels.triton.tiles import Card, Tile, size_class
 from disagg.kernels.triton.weights import Matrix, SlotFactors, prefetch
 from linear_attn.triton.parts import INTERPRETED, MAX_REGISTERS, ceil_div, dot, follow, kernel, locate
 
-RANK_STEP = tl.constexpr(16)  # the columns of one tensor-core step; factors are padded to a multiple of it
+RANK_STEP = tl.constexpr(TRAITS["triton"].rank_step)  # the columns of one tensor-core step
 _NO_SLOT = tl.constexpr(1 << 30)  # above every slot
 
 # With 64 rows for four warps, these tiles take the same instruction as the product's built-in ones.

@@ -45,3 +45,15 @@ def test_slots_count_as_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "memory_limit", lambda: plain + (2 << 30))
     with pytest.raises(DisaggError, match="--max-loras and --max-lora-rank"):
         sizing.host_room(spec, config)
+
+
+def test_the_triton_kernels_slots_are_counted_at_their_padded_rank(tmp_path):
+    config = config_of(tmp_path, DENSE)
+    least, padded, more = (
+        sizing.weight_bytes(
+            spec_of(tmp_path, enable_lora=True, kernels="triton", max_lora_rank=rank, max_loras=2), config
+        )
+        for rank in (1, 16, 17)
+    )
+    assert least == padded
+    assert more > padded
