@@ -23,6 +23,7 @@ from tests.disagg.kernels.batches import make_batch
 from tests.linear_attn.cases import ints
 
 OPTIONS = {
+    "vocab_size": 64,
     "hidden_size": 32,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
