@@ -167,6 +167,10 @@ def _sort_tensors(config: AdapterConfig, tensors: dict[str, Stored]) -> AdapterT
         if missing := {"A", "B"} - own.keys():
             raise DisaggError(f"the adapter lacks lora_{missing.pop()} of {module!r}")
         name = _target(config, module)
+        # Only a convolution's factors have more than two axes, and no expert is a table.
+        of_experts, has_window = ".experts." in name, any(len(each.shape) > 2 for each in own.values())
+        if (of_experts and embedding) or (has_window and (of_experts or embedding)):
+            raise DisaggError(f"the factors of {module!r} do not have PEFT's layout for such a module")
         pairs[name.removesuffix(".weight")] = Pair(
             own["A"], own["B"], config.rank(name), config.scale(name), embedding
         )

@@ -66,6 +66,10 @@ class AdapterFile:
         for name in self.pairs:
             if found := _EXPERT.fullmatch(name):
                 self._by_expert[found[1], found[3]][int(found[2])] = name
+        for experts, projection in self._by_expert:
+            stacks = [projection] + ["gate_up_proj"] * (projection != "down_proj")
+            if any(f"{experts}.{stack}" in self.pairs for stack in stacks):
+                raise DisaggError(f"the adapter has factors of {experts!r} both stacked and for each expert")
 
     def check_shape(self, name: str, whole: Whole) -> None:
         """Raises unless the factors `name` fit a matrix of this shape, and have the config's rank."""

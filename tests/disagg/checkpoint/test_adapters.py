@@ -73,6 +73,8 @@ def test_what_a_config_asks_for_and_we_lack_is_refused_by_name(folder, options, 
         ({f"{Q}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector' is no factor"),
         ({"model.norm.weight": torch.ones(64)}, "model.norm.weight' is no factor"),
         ({f"a.experts.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}, "in target_parameters"),
+        ({f"a.experts.0.w1.lora_embedding_{half}": torch.ones(4, 4) for half in "AB"}, "PEFT's layout"),
+        ({f"a.experts.0.w1.lora_{half}.weight": torch.ones(4, 4, 1) for half in "AB"}, "PEFT's layout"),
     ],
 )
 def test_tensors_that_are_no_plain_factors_are_refused(folder, tensors, message):

@@ -124,7 +124,7 @@ def test_logprobs_match_pefts_beside_the_base_models(checkpoint, adapter, stage,
 @pytest.mark.parametrize("family", KINDS)
 def test_native_logprobs_match_pefts(checkpoint, adapter, stage, family):
     runner = adapted(checkpoint(family), stage(adapter(family)), kernels="native")
-    # The median, since rounding may change a few tokens' experts. Without the adapter it is above 1.
+    # The median, since rounding may change a few tokens' experts.
     assert peft_errors(runner, checkpoint(family), adapter(family)).median() < 0.06
 
 
@@ -347,3 +347,10 @@ def test_an_adapter_beyond_the_limits_is_refused(checkpoint, adapter, stage, lim
     runner = start(checkpoint("qwen3_moe"), kernels="torch", adapters=limits)
     with pytest.raises(DisaggError, match=message):
         runner.check_adapter(find(stage(adapter("qwen3_moe"))))
+
+
+def test_two_forms_of_one_experts_factors_are_refused(checkpoint, adapter, stage, tmp_path):
+    more = {f"model.layers.0.mlp.experts.0.up_proj.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}
+    edit_adapter_tensors(shutil.copytree(adapter("qwen3_moe"), tmp_path / "edited"), lambda own: own | more)
+    with pytest.raises(DisaggError, match="both stacked and for each expert"):
+        adapted(checkpoint("qwen3_moe"), stage(tmp_path / "edited"))
