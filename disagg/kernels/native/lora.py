@@ -28,8 +28,29 @@ class _Share(NamedTuple):
 
     section: int
     rows: int  # the number of the section's rows, in all the matrices that are side by side
-    # [strips * lanes] the section's row in each lane of its strips, or `rows` where a lane has none
-    lanes: Tensor
+    vectors: Tensor  # the vectors that hold any of those rows, by their numbers across all panels
+    lanes: Tensor  # the section's row in each lane of those vectors, or `rows` where a lane has none
+
+
+class _Strips(NamedTuple):
+    """`strips` and `first_strips` of lora.h's `struct lora`."""
+
+    fields: Tensor
+    firsts: Tensor
+
+    @classmethod
+    def of(cls, shares: list[_Share], panels: int, panel_vectors: int) -> "_Strips":
+        strips = []
+        for number, share in enumerate(shares):
+            panel, place = share.vectors // panel_vectors, share.vectors % panel_vectors
+            continues = F.pad(share.vectors.diff() == 1, (1, 0)) & (place > 0)
+            starts = (~continues).nonzero()[:, 0]
+            counts = F.pad(starts, (0, 1), value=len(place)).diff()
+            columns = panel[starts], torch.full_like(starts, number), place[starts], counts, starts
+            strips.append(torch.stack(columns, 1))
+        joined = torch.cat(strips)
+        firsts = F.pad(joined[:, 0].bincount(minlength=panels).cumsum(0), (1, 0))
+        return cls(joined[joined[:, 0].argsort(stable=True), 1:].int().contiguous(), firsts.int())
 
 
 class _Slots:
@@ -39,21 +60,13 @@ class _Slots:
     is filled, and only as much as its ranks need.
     """
 
-    def __init__(
-        self, shares: list[_Share], vectors: int, strips: list[Tensor], slots: int, rank: int, lanes: int
-    ) -> None:
-        """`strips` has, for each share, the numbers of the vectors in which its strips lie."""
-        self.shares, self.slots, self.rank = shares, slots, rank
+    def __init__(self, shares: list[_Share], strips: _Strips, slots: int, rank: int, lanes: int) -> None:
+        self.shares, self.slots, self.rank, self._strips = shares, slots, rank, strips
         self.table = np.zeros((slots + 1, len(shares)), _FACTORS)
         self.blocks: dict[int, PrivateBlock | None] = {}  # by slot
-        places = torch.cat(strips)
-        sections = torch.cat([torch.full_like(own, number) for number, own in enumerate(strips)])
-        indices = torch.cat([torch.arange(len(own)) for own in strips])
-        self._strips = torch.stack([sections, indices], 1)[places.argsort(stable=True)].int()
-        self._first_strips = F.pad(places.bincount(minlength=vectors).cumsum(0), (1, 0)).int()
         width = rank + -rank % lanes
         self.shrunk_width = len(shares) * width
-        pointers = self.table.ctypes.data, self._strips.data_ptr(), self._first_strips.data_ptr()
+        pointers = self.table.ctypes.data, strips.fields.data_ptr(), strips.firsts.data_ptr()
         self.fields = *pointers, slots + 1, len(shares), width
 
 
@@ -101,15 +114,15 @@ class NativeLora:
         # The weight's row in each lane of each vector of the panels, in the order of `Packer.pack`.
         own = by_part.view(parts, -1, self._panel // parts).transpose(0, 1).reshape(-1, self._lanes)
         real = (own >= 0) & (own < _weight_rows(layout))
-        shares, strips = [], []
+        shares = []
         for section, (start, stop) in enumerate(pairwise([0, *accumulate(sections)])):
             rows = own + (first - start)
             inside = real & (rows >= 0) & (rows < stop - start)
             if len(vectors := inside.any(1).nonzero()[:, 0]):
                 lanes = rows.where(inside, stop - start)[vectors].flatten()
-                shares.append(_Share(section, stop - start, lanes.int()))
-                strips.append(vectors)
-        return _Slots(shares, len(own), strips, slots, rank, self._lanes)
+                shares.append(_Share(section, stop - start, vectors, lanes.int()))
+        strips = _Strips.of(shares, own.numel() // self._panel, self._panel // self._lanes)
+        return _Slots(shares, strips, slots, rank, self._lanes)
 
     def fill(self, adapted: Matrices, slot: int, factors: Sequence[Factors | None]) -> None:
         matrices = [each for each in adapted if isinstance(each, AdaptedMatrix)]

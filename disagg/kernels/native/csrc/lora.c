@@ -113,30 +113,44 @@ void shrink(struct pool *pool, const struct gemm *g, long heads) {
               SHRINK_ROWS * round_up(g->matrix.inputs, CHUNK) * sizeof(operand));
 }
 
+// Adds the products of `shrunk` rows with `count` vectors of B to their sums, whose rows are PANEL apart.
+INLINE void expand_tile(int rows, int count, float *sums, const operand *shrunk, long stride, const pair *b,
+                        const struct factors *f) {
+    long pairs = f->rank / 2 * LANES;
+    tile terms;
+    clear_tile(rows, terms);
+    for (const pair *end = b + pairs; b < end; b += LANES, shrunk += 2) {
+        UNROLL for (int j = 0; j < count; j++) {
+            prefetch(b + (j + count) * pairs);  // for the next panel
+
+            words columns = load_pairs(b + j * pairs);
+            UNROLL for (int r = 0; r < rows; r++) terms[r][j] =
+                add_products(terms[r][j], shrunk + r * stride, columns);
+        }
+    }
+    vec scale = splat(f->scale);
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int j = 0; j < count; j++) {
+            float *sum = sums + r * PANEL + j * LANES;
+            store(sum, fmadd(scale, terms[r][j], load(sum)));
+        }
+    }
+}
+
+INLINE const pair *b_of(const struct lora *l, const struct factors *f, const struct strip *strip) {
+    return f->b + l->number * f->b_pairs + strip->index * (f->rank / 2 * LANES);
+}
+
 // Adds one slot's term to the sums [rows][PANEL] of consecutive rows, the first of which is `row`.
 INLINE void expand_rows(int rows, float *sums, const struct lora *l, long slot, long row, long panel) {
-    const int32_t *first = l->first_strips + panel * VECTORS;
-    long stride = l->sections * l->width;
-    for (int j = 0; j < VECTORS; j++) {
-        for (const struct strip *strip = l->strips + first[j]; strip < l->strips + first[j + 1]; strip++) {
-            const struct factors *f = factors_of(l, slot, strip->section);
-            if (!f->rank) continue;
-            long pairs = f->rank / 2 * LANES;
-            const pair *b = f->b + l->number * f->b_pairs + strip->index * pairs;
-            const operand *x = shrunk_of(l, row, strip->section);
-            vec terms[TILE_ROWS];
-            UNROLL for (int r = 0; r < rows; r++) terms[r] = splat(0);
-            for (const pair *end = b + pairs; b < end; b += LANES, x += 2) {
-                prefetch(b + VECTORS * pairs);  // for a later panel
-                words columns = load_pairs(b);
-                UNROLL for (int r = 0; r < rows; r++) terms[r] =
-                    add_products(terms[r], x + r * stride, columns);
-            }
-            vec scale = splat(f->scale);
-            UNROLL for (int r = 0; r < rows; r++) {
-                float *sum = sums + r * PANEL + j * LANES;
-                store(sum, fmadd(scale, terms[r], load(sum)));
-            }
+    for (long i = l->first_strips[panel]; i < l->first_strips[panel + 1]; i++) {
+        const struct strip *strip = l->strips + i;
+        const struct factors *f = factors_of(l, slot, strip->section);
+        if (!f->rank) continue;
+        UNROLL for (int count = 1; count <= VECTORS; count++) {
+            if (count == strip->count)
+                expand_tile(rows, count, sums + strip->first * LANES, shrunk_of(l, row, strip->section),
+                            l->sections * l->width, b_of(l, f, strip), f);
         }
     }
 }
@@ -154,11 +168,14 @@ void expand(const struct gemm *g, float *sums, long row, long rows, long panel) 
 INLINE float half_of(pair both, long index) { return widen(both >> index % 2 * 16); }
 
 void adapt_embedding(float *out, const struct lora *l, long row, long token, long inputs) {
-    const int32_t *first = l->first_strips + token / LANES;
-    for (const struct strip *strip = l->strips + first[0]; strip < l->strips + first[1]; strip++) {
+    for (long s = l->first_strips[token / PANEL]; s < l->first_strips[token / PANEL + 1]; s++) {
+        const struct strip *strip = l->strips + s;
         const struct factors *f = factors_of(l, slot_at(l, row), strip->section);
+        long vector = token % PANEL / LANES - strip->first;
+        if (vector < 0 || vector >= strip->count) continue;
         for (long k = 0, width = block_width(f); k < f->rank; k++) {
-            float b = f->scale * half_of(f->b[(strip->index * f->rank + k) / 2 * LANES + token % LANES], k);
+            pair both = b_of(l, f, strip)[(vector * f->rank + k) / 2 * LANES + token % LANES];
+            float b = f->scale * half_of(both, k);
             const pair *a = f->a + k / LANES * block_pairs(f, inputs) + k % LANES;
             for (long i = 0; i < inputs; i++) out[i] += b * half_of(a[i / 2 * width], i);
         }

@@ -11,22 +11,24 @@ struct factors {
     // A in blocks of LANES ranks, or in one narrower block: [blocks][inputs / 2][least(rank, LANES)].
     // Zeros pad the inputs to whole chunks. A vector may be loaded from any of its pairs.
     const pair *a;
-    const pair *b;          // [strips][rank / 2][LANES]
+    const pair *b;          // [the vectors of the section's strips][rank / 2][LANES]
     long a_pairs, b_pairs;  // the sizes of one expert's A and B
     long rank;              // even; 0 if the section is not adapted
     double scale;
 };
 
-// The outputs that one section has in one vector of a panel. B is zero in the vector's other lanes.
+// Adjacent vectors of one panel in which a section has outputs. B is zero in their other lanes.
 struct strip {
-    int32_t section, index;  // index: the strip's number among the section's strips
+    int32_t section;
+    int32_t first, count;  // which of the panel's vectors they are
+    int32_t index;         // the first one's number among the vectors of B
 };
 
 // The adapters of one product. All of it is zero for a plain product.
 struct lora {
     const struct factors *table;  // [slots][sections]
-    const struct strip *strips;   // in the order of their vectors
-    const int32_t *first_strips;  // [panels * VECTORS + 1] where each vector's strips start
+    const struct strip *strips;   // in the order of their panels
+    const int32_t *first_strips;  // [panels + 1] where each panel's strips start
     long slots, sections;         // `slots` counts slot 0, which is empty
     long width;                   // the max rank, rounded up to whole vectors
     const int32_t *row_slots;     // the slot of each row of the batch
