@@ -39,6 +39,7 @@ _BENCHMARKS = {
     "router": ("disagg.bench.router:command", "Time the router alone, on fake workers."),
     "images": ("disagg.bench.images:command", "Time a picture's first token, and a stream beside pictures."),
     "updates": ("disagg.bench.updates:command", "Time new weights against a restart, and measure sleep."),
+    "adapters": ("disagg.bench.adapters:command", "Compare tokens/s with LoRA adapters and without."),
     "chaos": ("disagg.bench.chaos:command", "Kill, freeze and drain a server's processes under load."),
     "isolation": (
         "disagg.bench.isolation:command",

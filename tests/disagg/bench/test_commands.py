@@ -67,6 +67,13 @@ def test_updates(dense_model):
     assert len(re.findall(r"│ 2 │ 100.0% │", table)) == 2, table
 
 
+def test_adapters(dense_model):
+    sizes = "--adapters", 2, "--rank", 3, "--streams", 3, "--max-tokens", 4, "--prompt-tokens", 20
+    table = output_of("adapters", dense_model, *sizes, "--repeats", 1)
+    for row in ("3 streams over 2 adapters", "One stream", "A prompt of 20 tokens"):
+        assert re.search(rf"{row} │ \d+ │ \d+ │ [\d.]+ │", table), table
+
+
 def test_isolation():
     done = run(
         "bench", "isolation", "--only", "streamed 128 times", "--cases", 1
