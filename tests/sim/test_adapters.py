@@ -177,6 +177,22 @@ def test_an_urgent_request_takes_the_slot_of_a_less_urgent_one(depth):
     assert holder.complete
 
 
+def test_a_receiver_whose_source_has_stalled_gives_its_slot_to_an_elder():
+    shapes = [Shape(role, 64, adapter_slots=1) for role in ("prefill", "prefill", "decode")]
+    world = loaded(World(shapes, worker_timeout=60), 1, 2)
+    first, second, decoder = world.workers.values()
+    first.frozen = True
+    elder = world.submit(prompt(9), adapter="1")
+    young = world.submit(prompt(100, 1), adapter="2")
+    world.run_until(lambda: decoder.engine.slots.adapters == ["2"])
+    second.frozen = True
+    first.thaw()
+    world.run_until(lambda: elder.complete, limit=2)
+    second.thaw()
+    assert world.finish().handoff_failures == 0
+    assert young.complete
+
+
 def test_a_request_goes_to_the_worker_that_has_its_adapter_in_a_slot():
     world = loaded(World([Shape("decode", 64, adapter_slots=1)] * 2), 1, 2)
     first = [stream(world, adapter=adapter) for adapter in "12"]

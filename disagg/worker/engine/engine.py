@@ -417,6 +417,7 @@ class Engine:
         assert self.manager.num_leases <= len(self._exports.finished) + growing, "nobody will free a lease"
         kept = self._roster.kept.keys() - scheduler.freed
         assert kept == {seq.id for seq in known if seq.resident}, "the runner keeps other sequences"
-        self.slots.check([seq for seq in known if hasattr(seq, "allocation")])
+        if self.info.adapter_slots:
+            self.slots.check([seq for seq in known if hasattr(seq, "allocation")])
         self.embeddings.check()
         self._pixel_pulls.check(known)
