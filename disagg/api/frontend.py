@@ -90,7 +90,7 @@ class FrontEnd:
     @property
     def healthy(self) -> bool:
         state = self.client.state
-        serving = any(not worker.draining for worker in state.workers.values())
+        serving = any(not (worker.draining or worker.stuck) for worker in state.workers.values())
         starting = state.starting or self.awaited_adapters
         return serving and not starting and self.client.session.connected(time.monotonic())
 

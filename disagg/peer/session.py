@@ -140,12 +140,15 @@ class Session(ABC):
 
         With that order, a receiver may read exported pages by the time it hears of them.
         """
-        for action in self._peer.actions:
-            self._host.perform(action)
-        self._peer.actions.clear()
+        self._perform_actions()
         self._report()
         for frame in self._link.frames(now):
             self._host.transmit(wire.pack(frame))
+
+    def _perform_actions(self) -> None:
+        for action in self._peer.actions:
+            self._host.perform(action)
+        self._peer.actions.clear()
 
     def _report(self) -> None:
         """Sends the router the cache's changes, the usage, and then the peer's outbox.

@@ -222,6 +222,7 @@ class WorkerSummary(Value):
     role: Role
     draining: bool
     cache_size: str
+    stuck: bool = False  # it cannot take the desired state, and so serves nothing
 
 
 class ServerState(Message):

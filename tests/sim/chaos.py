@@ -98,6 +98,7 @@ def _with_adapter_slots(shapes, rng):
 
 def _start_operator(world, rng):
     world.start_supervisor()
+    world.spares_bundles = True  # nothing can recover from the loss of an update's every copy
     operator = Operator(world, rng)
     operator.load_some()
     for _ in range(rng.choice([0, 2, 4, 8])):

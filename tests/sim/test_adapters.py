@@ -132,6 +132,7 @@ def test_adapters_that_no_process_holds_any_more_can_be_unloaded():
     world.run_for(30)
     assert second.alive
     assert world.dispatcher.status()["workers"][0]["stuck_because"] == "no source has bundle 2"
+    assert world.frontends[0].session.state.workers["second"].stuck
     world.change(f.UnloadAdapter, "adapter 1")
     world.change(f.UnloadAdapter, "adapter 2")
     world.finish()

@@ -8,9 +8,7 @@ FAILED = ResponseKind("/v1/completions", "POST", 503)
 
 def figures(world, frontend):
     world.run_for(3)
-    frontend.ask(GetStatus)
-    world.run_until(lambda: frontend.session.answers)
-    return frontend.session.answers.pop().value[1]
+    return world.answer(frontend.ask(GetStatus)).value[1]
 
 
 def responses(world, frontend):

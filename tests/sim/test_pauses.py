@@ -132,6 +132,21 @@ def test_requests_wait_during_sleep_and_wake_under_the_weights_that_came_meanwhi
     assert old.complete == (mode != "abort")
 
 
+def test_a_worker_ends_the_lease_of_an_offer_before_it_sleeps():
+    world = World([Shape("decode"), Shape("store", 64)])
+    worker = world.workers["decode-0"]
+    world.delays = lambda peer, frame: [0.05 if peer is worker else 0.001]
+    world.frontends[0].ask(f.Sleep, 1, "keep")
+    world.run_until(lambda: world.dispatcher.changes.state.sleep_level)
+    with worker.manager.acquire(prompt(9)) as allocation:
+        allocation.mark_computed(9)
+        allocation.publish()
+    worker.post(worker.engine.retire)
+    assert worker.granted
+    world.run_until(world.agrees)
+    assert not worker.granted
+
+
 def test_peers_forget_the_pool_of_a_sleeping_worker_and_pull_from_its_next_one(monkeypatch):
     world, p, d = pair(0)
     actions, address = [], p.address

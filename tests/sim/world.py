@@ -41,6 +41,7 @@ class World:
         self.router_weights = MODEL.weights  # what its folder holds
         self.clients, self.frontends, self.workers, self.by_address = [], [], {}, {}
         self.supervisor = None
+        self.spares_bundles = False  # the supervisor gets each bundle whose last holder dies
         self._events, self._order = [], itertools.count()
         self._settings = ServerOptions(**{"policy": "strict"} | settings)
         self.restart_router(MODEL)
@@ -100,6 +101,7 @@ class World:
         if worker.alive:
             worker.alive = False
             del self.workers[worker.name]
+            self._spare(worker.shelf)
             self.after(noticed_after, self._notice, worker)
             self.on_exit(worker)
 
@@ -119,6 +121,7 @@ class World:
     def kill_frontend(self, frontend, noticed_after=0.01):
         frontend.alive = False
         self.frontends.remove(frontend)
+        self._spare(frontend.shelf)
         for client in self.clients:
             client.open -= client.open if client.frontend is frontend else set()
         self.after(noticed_after, self._notice, frontend)
@@ -170,6 +173,10 @@ class World:
         """Whether a live process holds a bundle: one of the `sources`, or the supervisor on this host."""
         holders = (*self.workers.values(), *self._attached)
         return any(bundle in each.shelf for each in holders if sources is None or each.name in ("", *sources))
+
+    def _spare(self, bundles):
+        if self.spares_bundles:
+            self.supervisor.shelf.update([bundle for bundle in bundles if not self.exists(bundle)])
 
     def answer(self, asked, limit=600):
         self.run_until(lambda: asked.answer, limit)

@@ -92,26 +92,23 @@ class Change:
     @property
     def subject(self) -> str:
         question = self.question
-        return (
-            f"the adapter {question.adapter.name!r}" if isinstance(question, f.LoadAdapter) else "the change"
-        )
+        if isinstance(question, f.LoadAdapter):
+            return f"the adapter {question.adapter.name!r}"
+        return "the change"
 
     @property
     def needs_a_vote(self) -> bool:
         """Whether the change brings a bundle, which some worker must validate."""
-        question = self.question
-        return isinstance(question, f.LoadAdapter) or (
-            isinstance(question, f.SetWeights) and bool(question.bundle)
-        )
+        if isinstance(self.question, f.SetWeights):
+            return self.question.bundle is not None
+        return isinstance(self.question, f.LoadAdapter)
 
 
 class Changes:
     def __init__(self, spec: RouterSpec, membership: Membership, gate: Gate, rng: random.Random) -> None:
         self.state = DesiredState()
         self.catch_up = CatchUp(membership)
-        self.answers: list[
-            tuple[FrontEndState, f.Answer]
-        ] = []  # the caller sends these, and empties the list
+        self.answers: list[tuple[FrontEndState, f.Answer]] = []  # the caller sends and removes these
         self._membership, self._gate, self._rng = membership, gate, rng
         self._model, self._worker_wait = spec.model.name.rstrip("/"), spec.settings.worker_wait
         self._queue: deque[Change] = deque()
@@ -170,11 +167,10 @@ class Changes:
                 self._tidy(now)
         vote = self._vote
         for worker in self.catch_up.workers:
+            sync = worker.sync
             if not vote or worker not in vote.voters:
                 self.catch_up.follow(worker, self.state, now)
-            elif not (
-                worker.sync.asked or worker.sync.prepared is vote.proposal.state or worker in vote.refusals
-            ):
+            elif not (sync.asked or sync.prepared is vote.proposal.state or worker in vote.refusals):
                 self.catch_up.prepare(worker, vote.proposal.state, vote.source, now)
         self.catch_up.mark_ready(self.state)
 
@@ -214,18 +210,14 @@ class Changes:
                 self._wait_for_workers(change, now)
             case Phase.QUEUED:
                 self._begin(change)
-            case Phase.DRAINING if (
-                change.proposal.running != "wait" or self.state.halted or self._gate.drained
-            ):
+            case Phase.DRAINING if self.state.halted or self._gate.drained:
                 change.on(Event.DRAINED)
                 proposed = change.proposal.state
                 change.voters = [each for each in workers if proposed.suits(each.info.model.weights)]
                 change.refusals = {}
             case Phase.PREPARING:
                 self._count_votes(change)
-            case Phase.APPLYING if all(
-                each.sync.applied is self.state or each.sync.refusal for each in workers
-            ):
+            case Phase.APPLYING if all(w.sync.applied is self.state or w.sync.stuck for w in workers):
                 change.on(Event.APPLIED)
                 self.answers.append((change.frontend, f.Answer(change.question.id, change.proposal.value)))
         return change.phase is not before
@@ -234,9 +226,8 @@ class Changes:
         change.waiting_since = now if change.waiting_since is None else change.waiting_since
         at_start = isinstance(change.question, f.LoadAdapter) and change.question.at_start
         if not at_start and now - change.waiting_since > self._worker_wait:
-            self._refuse(
-                change, f"the server has lacked its workers for {self._worker_wait:g} s", unavailable=True
-            )
+            reason = f"the server has lacked its workers for {self._worker_wait:g} s"
+            self._refuse(change, reason, unavailable=True)
 
     def _begin(self, change: Change) -> None:
         state, answered = self.state, dict(self.state.answered)
@@ -245,10 +236,9 @@ class Changes:
             change.proposal = Proposal(state, answered[change.key])
             change.on(Event.SKIP)
             return
+        epoch = f"{self._rng.getrandbits(64):x}"
         try:
-            proposal = propose(
-                state, change.question, self.catch_up.workers, f"{self._rng.getrandbits(64):x}"
-            )
+            proposal = propose(state, change.question, self.catch_up.workers, epoch)
         except InvalidRequestError as error:
             self._refuse(change, str(error))
             return
@@ -257,9 +247,8 @@ class Changes:
             change.on(Event.SKIP)
             return
         remembered = (*state.answered, (change.key, proposal.value))[-_REMEMBERED_QUESTIONS:]
-        change.proposal = proposal._replace(
-            state=self._successor(replace(proposal.state, answered=remembered))
-        )
+        proposed = self._successor(replace(proposal.state, answered=remembered))
+        change.proposal = proposal._replace(state=proposed)
         change.on(Event.BEGIN)
         if proposal.running == "wait":
             self._gate.close(change.question)
@@ -283,9 +272,8 @@ class Changes:
             self._commit(proposed)
         elif refusing:
             worker = (vetoing or refusing)[0]
-            self._refuse(
-                change, f"worker {worker.info.id} has refused {change.subject}: {change.refusals[worker]}"
-            )
+            reason = f"worker {worker.info.id} has refused {change.subject}: {change.refusals[worker]}"
+            self._refuse(change, reason)
         elif change.attempts + 1 < _MAX_ATTEMPTS and not any(each.sync.expelled for each in change.voters):
             change.attempts += 1
             change.on(Event.RESTART)
@@ -302,22 +290,17 @@ class Changes:
     def _tidy(self, now: float) -> None:
         """Drops the adapters that have ended their last request, and updates of a replaced checkpoint."""
         state = self.state
-        if state.weights and any(
-            not (worker.outdated or state.suits(worker.info.model.weights))
-            for worker in self.catch_up.workers
-        ):
-            log.warning(
-                "the checkpoint has been replaced, which ends version %r of the weights", state.version
-            )
+        checkpoints = (worker.info.model.weights for worker in self.catch_up.workers if not worker.outdated)
+        if state.weights and not all(map(state.suits, checkpoints)):
+            log.warning("the checkpoint has been replaced, which ends the weights' version %r", state.version)
             state = replace(state, weights=None, version=FIRST_VERSION)
         self._keep_until = {
             each.digest: self._keep_until.get(each.digest, now + LINGER_SECONDS) for each in state.unloading
         }
         due = {digest for digest, until in self._keep_until.items() if now >= until}
         if due and (unused := due & self._gate.unused_adapters(state)):
-            state = replace(
-                state, unloading=tuple(each for each in state.unloading if each.digest not in unused)
-            )
+            used = tuple(each for each in state.unloading if each.digest not in unused)
+            state = replace(state, unloading=used)
         if state is not self.state:
             self._commit(self._successor(state))
 

@@ -443,7 +443,10 @@ class Dispatcher:
 
     def _publish(self) -> None:
         """Sends the server's state to each front end that has not yet been told it."""
-        workers = {w.info.id: f.WorkerSummary(w.role, w.draining, w.info.cache_size) for w in self._listed()}
+        workers = {
+            w.info.id: f.WorkerSummary(w.role, w.draining, w.info.cache_size, w.sync.stuck)
+            for w in self._listed()
+        }
         largest = max((worker.info for worker in self.workers), key=lambda info: info.capacity, default=None)
         state = f.ServerState(
             self._pid,

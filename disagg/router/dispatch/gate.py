@@ -41,7 +41,8 @@ class Gate:
 
     @property
     def drained(self) -> bool:
-        return all(request.held for request in self._requests.live)
+        """Whether every request from before `close` has ended. An open gate waits for none."""
+        return self._closed_by is None or all(request.held for request in self._requests.live)
 
     def open(self) -> None:
         if self._closed_by is not None:

@@ -279,6 +279,10 @@ class Sync:
     ready: bool = False  # it may get jobs
     adapters: dict[str, Bundle] = field(default_factory=dict)  # those that its jobs may use, by digest
 
+    @property
+    def stuck(self) -> bool:
+        return self.refusal is not None or self.expelled
+
 
 @dataclass(eq=False)
 class WorkerState(PeerState):

@@ -192,7 +192,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
 
 def _sync_status(worker: WorkerState) -> dict[str, Any]:
     sync, applied = worker.sync, worker.sync.applied
-    if sync.refusal or sync.expelled:
+    if sync.stuck:
         state = "stuck"
     elif sync.asked:
         state = "applying" if sync.applying else "preparing"

@@ -36,7 +36,7 @@ class WorkerSession(Session):
 
     def __init__(self, engine: Engine, host: WorkerHost, rng: random.Random, now: float) -> None:
         self._engine, self._runner = engine, host
-        self.updates = Updates(engine, host)
+        self.updates = Updates(engine, host, self._perform_actions)
         super().__init__(engine, host, rng, now)
 
     def _hello(self) -> m.Hello:

@@ -37,8 +37,8 @@ class Updates:
     Work that has begun outlives the session with the router, and only its reply is dropped.
     """
 
-    def __init__(self, engine: Engine, host: UpdateHost) -> None:
-        self._engine, self._host = engine, host
+    def __init__(self, engine: Engine, host: UpdateHost, perform_actions: Callable[[], None]) -> None:
+        self._engine, self._host, self._perform_actions = engine, host, perform_actions
         self.committed = self.applied = DesiredState()  # they differ from an `Apply` until its end
         self.source = ""  # the address of this worker's bundles, once it has had any
         self.holds_extra = False  # the host has prepared a state since it last applied one
@@ -71,6 +71,7 @@ class Updates:
             self._waiting.popleft()
             self._busy = True
             if isinstance(message, m.Apply):
+                self._perform_actions()  # the transport must hear of the leases that `clear` has ended
                 self._host.apply(state, self._applied)
             else:
                 self.holds_extra = True
