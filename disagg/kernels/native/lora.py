@@ -17,10 +17,11 @@ from disagg.kernels.native.arena import PrivateArena, PrivateBlock
 from disagg.kernels.native.weights import Layout, Matrices, Matrix
 from linear_attn.runtime import Runtime, address
 
-LORA_FIELDS = "3P 3l 3P 8x"  # the `struct` module's format for lora.h's `struct lora`
-NO_LORA = (0,) * 9
+LORA_FIELDS = "3P 4l 4P 8x"  # the `struct` module's format for lora.h's `struct lora`
+NO_LORA = (0,) * 11
 _FACTORS = np.dtype("P,P,l,l,l,d")  # lora.h's `struct factors`
-_CACHE_LINE = 64
+_CACHE_LINE, _FLOAT = 64, 4  # bytes
+_MAX_TERMS = 1 << 18  # the max floats of lora.h's `terms`, so that they stay in the CPU's cache
 
 
 class _Share(NamedTuple):
@@ -29,7 +30,7 @@ class _Share(NamedTuple):
     section: int
     rows: int  # the number of the section's rows, in all the matrices that are side by side
     vectors: Tensor  # the vectors that hold any of those rows, by their numbers across all panels
-    lanes: Tensor  # the section's row in each lane of those vectors, or `rows` where a lane has none
+    lanes: Tensor  # the section's row in each lane of B's vectors, or `rows` where a lane has none
 
 
 class _Strips(NamedTuple):
@@ -66,8 +67,10 @@ class _Slots:
         self.blocks: dict[int, PrivateBlock | None] = {}  # by slot
         width = rank + -rank % lanes
         self.shrunk_width = len(shares) * width
+        self.first_vectors = [0, *accumulate(len(share.lanes) // lanes for share in shares)]
+        self.terms_width = self.first_vectors[-1] * lanes
         pointers = self.table.ctypes.data, strips.fields.data_ptr(), strips.firsts.data_ptr()
-        self.fields = *pointers, slots + 1, len(shares), width
+        self.fields = *pointers, slots + 1, len(shares), width, self.first_vectors[-1]
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class NativeLora:
             inside = real & (rows >= 0) & (rows < stop - start)
             if len(vectors := inside.any(1).nonzero()[:, 0]):
                 lanes = rows.where(inside, stop - start)[vectors].flatten()
+                lanes = F.pad(lanes, (0, -len(lanes) % self._panel), value=stop - start)
                 shares.append(_Share(section, stop - start, vectors, lanes.int()))
         strips = _Strips.of(shares, own.numel() // self._panel, self._panel // self._lanes)
         return _Slots(shares, strips, slots, rank, self._lanes)
@@ -143,17 +147,18 @@ class NativeLora:
         if not given:
             return
         # The tensors lie in the order in which a product reads them, so each one's prefetches start the next.
-        packed = [self._pack_a(each.a, experts) for each in given.values()]
-        packed += [self._pack_b(each.b, experts, slots.shares[number]) for number, each in given.items()]
+        packed = []
+        for number, each in given.items():
+            packed += self._pack_a(each.a, experts), self._pack_b(each.b, experts, slots.shares[number])
         offsets = [0, *accumulate(each.nbytes + -each.nbytes % _CACHE_LINE for each in packed)]
         block = slots.blocks[slot] = arena.take(offsets[-1])
         for offset, each in zip(offsets, packed, strict=False):
             block.write(offset, each)
-        for a, (number, each) in enumerate(given.items()):
-            b, rank = a + len(given), each.a.shape[-2]
-            pointers = block.address + offsets[a], block.address + offsets[b]
-            sizes = packed[a].numel() // experts, packed[b].numel() // experts
-            slots.table[slot, number] = (*pointers, *sizes, rank + rank % 2, each.scale)
+        addresses = (block.address + offset for offset in offsets)
+        for number, each in given.items():
+            a, b, rank = next(addresses), next(addresses), each.a.shape[-2]
+            first, stop = slots.first_vectors[number : number + 2]
+            slots.table[slot, number] = a, b, stop - first, first, rank + rank % 2, each.scale
 
     def _arena(self, matrix: _Slots, slot: int) -> PrivateArena:
         """Returns the arena for a matrix's new factors in a slot.
@@ -195,10 +200,13 @@ class NativeLora:
             raise ValueError(f"{self._selected.numel()} rows have a selected slot, but the input has {count}")
         if self._highest > slots.slots:
             raise ValueError(f"the rows' slots must be from 0 to {slots.slots}")
-        floats = count * heads * slots.shrunk_width
-        scratch = self._runtime.empty(1, floats + 2 * count + 1)
-        start = scratch.data_ptr()
-        return (*slots.fields, self._selected.data_ptr(), start, start + 4 * floats), scratch
+        shrunk_floats = count * heads * slots.shrunk_width
+        terms_floats = count * slots.terms_width if count * slots.terms_width <= _MAX_TERMS else 0
+        scratch = self._runtime.empty(1, shrunk_floats + terms_floats + 2 * count + 1)
+        shrunk = scratch.data_ptr()
+        terms = shrunk + _FLOAT * shrunk_floats
+        indices = terms + _FLOAT * terms_floats
+        return (*slots.fields, self._selected.data_ptr(), shrunk, terms_floats and terms, indices), scratch
 
 
 def _weight_rows(layout: Layout) -> int:

@@ -196,10 +196,10 @@ def test_only_the_factors_that_slots_hold_now_take_memory(kernels):
     plain, factors = kernels.matrix(exact(64, 4096)), random_factors(64, 64, 4096)  # A takes 0.5 MiB
     before = psutil.Process().memory_info().rss
     matrices = [kernels.lora.adapt(plain, [64], 500, 512) for _ in range(4)]
-    for _ in range(25):
+    for _ in range(10):
         for matrix in matrices:
             kernels.lora.fill(matrix, 500, [factors])
-    assert psutil.Process().memory_info().rss - before < 25 << 20
+    assert psutil.Process().memory_info().rss - before < 12 << 20
 
 
 def test_what_would_reach_outside_the_factors_is_refused(kernels):

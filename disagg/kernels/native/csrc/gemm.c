@@ -168,11 +168,12 @@ static void multiply_bf16(struct pool *pool, const struct gemm *g) {
         pool->run(pool, multiply_block, &p, p.blocks * p.panels, p.block_bytes);
 }
 
-void gemm(struct pool *pool, const struct gemm *g) {
-    shrink(pool, g, 1);
-    (g->matrix.kind == BF16  ? multiply_bf16
-     : g->matrix.kind == FP8 ? multiply_fp8
-                             : multiply_integers)(pool, g);
+void gemm(struct pool *pool, const struct gemm *arguments) {
+    struct gemm g = *arguments;
+    shrink(pool, &g, 1);
+    (g.matrix.kind == BF16  ? multiply_bf16
+     : g.matrix.kind == FP8 ? multiply_fp8
+                            : multiply_integers)(pool, &g);
 }
 
 // The arguments of a product in which each head's columns of x meet that head's own bf16 matrix.

@@ -77,8 +77,9 @@ void multiply_fp8(struct pool *pool, const struct gemm *g);
 void multiply_integers(struct pool *pool, const struct gemm *g);
 
 // Multiplies each adapted row by its adapter's A, into `lora.shrunk`. It must precede the product itself.
-// With several `heads`, each has its own columns of x and its own factors.
-void shrink(struct pool *pool, const struct gemm *g, long heads);
+// With several `heads`, each has its own columns of x and its own factors. It clears `lora.terms`
+// unless it has filled them, and `lora.table` if no row is adapted.
+void shrink(struct pool *pool, struct gemm *g, long heads);
 // Adds the adapters' terms to one panel's sums [rows][PANEL].
 void expand(const struct gemm *g, float *sums, long row, long rows, long panel);
 // Adds the term of a row's adapter to `out`, which is the embedding of that row's token.

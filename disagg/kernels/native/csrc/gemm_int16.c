@@ -130,11 +130,12 @@ static void multiply_group(const void *job, long item, struct thread *thread) {
 
 EXPORT const long int16_tile_rows = TILE_ROWS;
 
-EXPORT void gemm_int16(struct pool *pool, const struct gemm_int16 *m) {
-    const struct gemm *g = &m->g;
+EXPORT void gemm_int16(struct pool *pool, const struct gemm_int16 *arguments) {
+    struct gemm_int16 m = *arguments;
+    struct gemm *g = &m.g;
     shrink(pool, g, 1);
-    pool->run(pool, round_rows, m, ceil_div(g->rows, TILE_ROWS), 0);
-    pool->run(pool, multiply_group, m, ceil_div(num_panels(&g->matrix), group_panels(g)) * num_blocks(g),
+    pool->run(pool, round_rows, &m, ceil_div(g->rows, TILE_ROWS), 0);
+    pool->run(pool, multiply_group, &m, ceil_div(num_panels(&g->matrix), group_panels(g)) * num_blocks(g),
               group_panels(g) * (g->matrix.panel_bytes + PANEL * sizeof(float)));
 }
 

@@ -16,6 +16,15 @@ INLINE operand *shrunk_of(const struct lora *l, long row, long section) {
     return l->shrunk + (row * l->sections + section) * l->width;
 }
 
+INLINE float *terms_of(const struct lora *l, long row, const struct factors *f) {
+    return l->terms + (row * l->vectors + f->first_vector) * LANES;
+}
+
+// Returns where one of B's vectors starts.
+INLINE const pair *b_of(const struct lora *l, const struct factors *f, long vector) {
+    return f->b + (l->number * f->vectors + vector) * (f->rank / 2 * LANES);
+}
+
 // Returns `sum` plus the products of the two operands at `x` with the two halves of each of `columns`.
 INLINE vec add_products(vec sum, const operand *x, words columns) {
 #ifdef __AVX512BF16__
@@ -27,18 +36,10 @@ INLINE vec add_products(vec sum, const operand *x, words columns) {
 #endif
 }
 
-// How `shrink` is divided. A work item is one tile of rows that share a slot, times one block of one section.
-struct shrinking {
-    const struct gemm *g;
-    const int32_t *order;   // the adapted rows, sorted by slot
-    const int32_t *starts;  // [tiles + 1] where each tile starts in `order`
-    long tiles, blocks;     // blocks: the max of any section of these slots
-};
-
-// Multiplies a tile of operands by one block of A, and writes row r's result to out[r].
-INLINE void shrink_tile(int rows, operand *const *out, const operand *x, const pair *a, long depth,
+// Multiplies a tile of operands by one block of A, and writes row r's result to out[r] + at.
+INLINE void shrink_tile(int rows, operand *const *out, long at, const operand *x, const pair *a, long depth,
                         long width) {
-    if (rows > SHRINK_ROWS) return;
+    if (rows > SHRINK_ROWS) return;  // WITH_ROWS has cases that no tile here reaches
     vec sums[TILE_ROWS][PARTS];
     UNROLL for (int r = 0; r < rows; r++) { UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] = splat(0); }
     for (long chunk = 0; chunk < depth; chunk += CHUNK, x += rows * CHUNK) {
@@ -53,29 +54,73 @@ INLINE void shrink_tile(int rows, operand *const *out, const operand *x, const p
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
-        store_operands(out[r], (sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3]));
+        store_operands(out[r] + at, (sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3]));
 }
+
+// Sets `terms` to the products of the rows `shrunk` with `count` vectors of B, and prefetches `ahead` pairs
+// beyond those.
+INLINE void expand_tile(int rows, int count, tile terms, operand *const *shrunk, const pair *b, long rank,
+                        long ahead) {
+    clear_tile(rows, terms);
+    for (long k = 0; k < rank; k += 2, b += LANES, ahead += (count - 1) * LANES) {
+        prefetch_bytes(b + ahead, count * sizeof(words));
+        UNROLL for (int j = 0; j < count; j++) {
+            words columns = load_pairs(b + j * rank / 2 * LANES);
+            UNROLL for (int r = 0; r < rows; r++) terms[r][j] =
+                add_products(terms[r][j], shrunk[r] + k, columns);
+        }
+    }
+}
+
+// Multiplies the rows `shrunk`, whose numbers are `members`, by all of a section's B, into `l->terms`.
+INLINE void expand_section(int rows, const struct lora *l, const struct factors *f, operand *const *shrunk,
+                           const int32_t *members) {
+    if (rows > SHRINK_ROWS) return;
+    float *out[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) out[r] = terms_of(l, members[r], f);
+    const pair *b = b_of(l, f, 0);
+    for (long vector = 0, end = f->vectors, rank = f->rank; vector < end; vector += VECTORS) {
+        tile terms;
+        expand_tile(rows, VECTORS, terms, shrunk, b + vector * rank / 2 * LANES, rank,
+                    STREAM_AHEAD / sizeof(pair));
+        UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL for (int j = 0; j < VECTORS; j++) store(out[r] + (vector + j) * LANES, terms[r][j]);
+        }
+    }
+}
+
+// How `shrink` is divided. A work item is one tile of rows that share a slot, times some blocks of one
+// section's A.
+struct shrinking {
+    const struct gemm *g;
+    const int32_t *order;   // the adapted rows, sorted by slot
+    const int32_t *starts;  // [tiles + 1] where each tile starts in `order`
+    long tiles, splits;     // splits: the items for each tile and section
+};
 
 static void shrink_item(const void *job, long item, struct thread *thread) {
     const struct shrinking *s = job;
     const struct gemm *g = s->g;
     const struct lora *l = &g->lora;
-    long block = item % s->blocks, section = item / s->blocks % l->sections;
-    long packing = item / s->blocks / l->sections, head = packing / s->tiles, tile = packing % s->tiles;
+    long split = item % s->splits, section = item / s->splits % l->sections;
+    long packing = item / s->splits / l->sections, head = packing / s->tiles, tile = packing % s->tiles;
     const int32_t *members = s->order + s->starts[tile];
     const struct factors *f = factors_of(l, slot_of(g, members[0]), section);
-    if (block * LANES >= f->rank) return;
+    if (split * LANES >= f->rank) return;
 
     long rows = s->starts[tile + 1] - s->starts[tile], inputs = g->matrix.inputs;
-    operand *out[SHRINK_ROWS];
+    const pair *a = f->a + (l->number + head) * ceil_div(f->rank, LANES) * block_pairs(f, inputs);
+    operand *shrunk[SHRINK_ROWS];
     for (long r = 0; r < rows; r++) {
         if (thread->memo != packing)
             pack_row(thread->scratch, rows, r, source(g, members[r]) + head * inputs, inputs, 1);
-        out[r] = shrunk_of(l, head * g->rows + members[r], section) + block * LANES;
+        shrunk[r] = shrunk_of(l, head * g->rows + members[r], section);
     }
     thread->memo = packing;
-    const pair *a = f->a + (l->number + head) * f->a_pairs + block * block_pairs(f, inputs);
-    WITH_ROWS(rows, shrink_tile, out, thread->scratch, a, round_up(inputs, CHUNK), block_width(f));
+    for (long block = split; block * LANES < f->rank; block += s->splits)
+        WITH_ROWS(rows, shrink_tile, shrunk, block * LANES, thread->scratch,
+                  a + block * block_pairs(f, inputs), round_up(inputs, CHUNK), block_width(f));
+    if (l->terms) WITH_ROWS(rows, expand_section, l, f, shrunk, members);
 }
 
 // Returns how many blocks of A the widest section of a slot has.
@@ -86,8 +131,8 @@ static long max_blocks(const struct lora *l, long slot) {
     return ceil_div(rank, LANES);
 }
 
-void shrink(struct pool *pool, const struct gemm *g, long heads) {
-    const struct lora *l = &g->lora;
+void shrink(struct pool *pool, struct gemm *g, long heads) {
+    struct lora *l = &g->lora;
     if (!l->table) return;
     int32_t *order = l->indices, *starts = order + g->rows;
     struct shrinking s = {g, order, starts};
@@ -96,72 +141,88 @@ void shrink(struct pool *pool, const struct gemm *g, long heads) {
     int32_t places[l->slots];
     memset(places, 0, sizeof places);
     for (long row = 0; row < g->rows; row++) places[slot_of(g, row)]++;
-    long sorted = 0;
+    long sorted = 0, adapters = 0;
     for (long slot = 0; slot < l->slots; slot++) {
         long count = places[slot], blocks = count ? max_blocks(l, slot) : 0;
         places[slot] = blocks ? sorted : -1;
         if (!blocks) continue;
-        if (blocks > s.blocks) s.blocks = blocks;
+        if (blocks > s.splits) s.splits = blocks;
         for (long first = 0; first < count; first += SHRINK_ROWS) starts[s.tiles++] = sorted + first;
         sorted += count;
+        adapters++;
     }
     starts[s.tiles] = sorted;
     for (long row = 0; row < g->rows; row++)
         if (places[slot_of(g, row)] >= 0) order[places[slot_of(g, row)]++] = row;
 
-    pool->run(pool, shrink_item, &s, heads * s.tiles * l->sections * s.blocks,
+    if (!adapters) l->table = NULL;
+    // Storing the terms pays if the factors are hardly reused, and if it leaves no thread without an item.
+    if (heads > 1 || s.tiles > 2 * adapters || s.tiles * l->sections < pool->threads) l->terms = NULL;
+    if (l->terms) s.splits = 1;
+    pool->run(pool, shrink_item, &s, heads * s.tiles * l->sections * s.splits,
               SHRINK_ROWS * round_up(g->matrix.inputs, CHUNK) * sizeof(operand));
 }
 
-// Adds the products of `shrunk` rows with `count` vectors of B to their sums, whose rows are PANEL apart.
-INLINE void expand_tile(int rows, int count, float *sums, const operand *shrunk, long stride, const pair *b,
-                        const struct factors *f) {
-    long pairs = f->rank / 2 * LANES;
-    tile terms;
-    clear_tile(rows, terms);
-    for (const pair *end = b + pairs; b < end; b += LANES, shrunk += 2) {
-        UNROLL for (int j = 0; j < count; j++) {
-            prefetch(b + (j + count) * pairs);  // for the next panel
+INLINE void add_term(float *sum, const struct factors *f, vec term) {
+    store(sum, fmadd(splat(f->scale), term, load(sum)));
+}
 
-            words columns = load_pairs(b + j * pairs);
-            UNROLL for (int r = 0; r < rows; r++) terms[r][j] =
-                add_products(terms[r][j], shrunk + r * stride, columns);
-        }
-    }
-    vec scale = splat(f->scale);
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int j = 0; j < count; j++) {
-            float *sum = sums + r * PANEL + j * LANES;
-            store(sum, fmadd(scale, terms[r][j], load(sum)));
+// Computes one strip's terms for consecutive rows from `row` on, and adds them to their sums [rows][PANEL].
+INLINE void expand_strip(int rows, float *sums, const struct lora *l, const struct factors *f,
+                         const struct strip *strip, long row) {
+    operand *shrunk[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) shrunk[r] = shrunk_of(l, row + r, strip->section);
+    UNROLL for (int count = 1; count <= VECTORS; count++) {
+        if (count != strip->count) continue;
+        tile terms;
+        expand_tile(rows, count, terms, shrunk, b_of(l, f, strip->index), f->rank,
+                    count * f->rank / 2 * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            UNROLL for (int j = 0; j < count; j++) add_term(sums + r * PANEL + j * LANES, f, terms[r][j]);
         }
     }
 }
 
-INLINE const pair *b_of(const struct lora *l, const struct factors *f, const struct strip *strip) {
-    return f->b + l->number * f->b_pairs + strip->index * (f->rank / 2 * LANES);
-}
-
-// Adds one slot's term to the sums [rows][PANEL] of consecutive rows, the first of which is `row`.
-INLINE void expand_rows(int rows, float *sums, const struct lora *l, long slot, long row, long panel) {
-    for (long i = l->first_strips[panel]; i < l->first_strips[panel + 1]; i++) {
-        const struct strip *strip = l->strips + i;
-        const struct factors *f = factors_of(l, slot, strip->section);
-        if (!f->rank) continue;
+// Adds the terms that `shrink` has left to one panel's sums [rows][PANEL].
+INLINE void add_stored_terms(const struct gemm *g, float *sums, long row, long rows, long panel) {
+    const struct lora l = g->lora;
+    long slots[TILE_ROWS];
+    for (long r = 0; r < rows; r++) slots[r] = slot_of(g, row + r);
+    for (long i = l.first_strips[panel]; i < l.first_strips[panel + 1]; i++) {
+        const struct strip strip = l.strips[i];
         UNROLL for (int count = 1; count <= VECTORS; count++) {
-            if (count == strip->count)
-                expand_tile(rows, count, sums + strip->first * LANES, shrunk_of(l, row, strip->section),
-                            l->sections * l->width, b_of(l, f, strip), f);
+            for (long r = 0; count == strip.count && r < rows; r++) {
+                const struct factors f = *factors_of(&l, slots[r], strip.section);
+                if (!f.rank) continue;
+                const float *terms = terms_of(&l, row + r, &f) + strip.index * LANES;
+                prefetch_bytes(terms + count * LANES, count * sizeof(vec));  // for the next panel
+                UNROLL for (int j = 0; j < count; j++)
+                    add_term(sums + r * PANEL + (strip.first + j) * LANES, &f, load(terms + j * LANES));
+            }
+        }
+    }
+}
+
+// Computes one panel's terms for each run of rows that share a slot, and adds them to the sums [rows][PANEL].
+INLINE void add_new_terms(const struct gemm *g, float *sums, long row, long rows, long panel) {
+    const struct lora l = g->lora;
+    for (long done = 0, run; done < rows; done += run) {
+        long slot = slot_of(g, row + done);
+        for (run = 1; done + run < rows && slot_of(g, row + done + run) == slot;) run++;
+        for (long i = l.first_strips[panel]; i < l.first_strips[panel + 1]; i++) {
+            const struct strip *strip = l.strips + i;
+            const struct factors *f = factors_of(&l, slot, strip->section);
+            float *first = sums + done * PANEL + strip->first * LANES;
+            if (f->rank) WITH_ROWS(run, expand_strip, first, &l, f, strip, row + done);
         }
     }
 }
 
 void expand(const struct gemm *g, float *sums, long row, long rows, long panel) {
-    const struct lora l = g->lora;
-    for (long done = 0, run; done < rows; done += run) {
-        long slot = slot_of(g, row + done);
-        for (run = 1; done + run < rows && slot_of(g, row + done + run) == slot;) run++;
-        if (slot) WITH_ROWS(run, expand_rows, sums + done * PANEL, &l, slot, row + done, panel);
-    }
+    if (g->lora.terms)
+        add_stored_terms(g, sums, row, rows, panel);
+    else
+        add_new_terms(g, sums, row, rows, panel);
 }
 
 // Returns the first or the second bf16 of a pair, as `index` is even or odd.
@@ -174,8 +235,7 @@ void adapt_embedding(float *out, const struct lora *l, long row, long token, lon
         long vector = token % PANEL / LANES - strip->first;
         if (vector < 0 || vector >= strip->count) continue;
         for (long k = 0, width = block_width(f); k < f->rank; k++) {
-            pair both = b_of(l, f, strip)[(vector * f->rank + k) / 2 * LANES + token % LANES];
-            float b = f->scale * half_of(both, k);
+            float b = f->scale * half_of(b_of(l, f, strip->index + vector)[k / 2 * LANES + token % LANES], k);
             const pair *a = f->a + k / LANES * block_pairs(f, inputs) + k % LANES;
             for (long i = 0; i < inputs; i++) out[i] += b * half_of(a[i / 2 * width], i);
         }

@@ -1,6 +1,10 @@
 // Low-rank adapters (LoRA). An adapted product has two more parts. First `shrink` multiplies each row by its
 // adapter's A. Then, in the epilogue of each tile, `expand` multiplies that result by B and adds it to the
 // tile's sums. So every format of weights takes adapters, and the output is still written once.
+//
+// Where each adapter has few rows, as in a decode step, the time goes into reading the factors. One long
+// stream is read faster than a piece for each panel. So `shrink` then goes on through B, and leaves the terms
+// for `expand` to add. The bits are the same either way.
 #pragma once
 
 #include "tile.h"
@@ -11,9 +15,10 @@ struct factors {
     // A in blocks of LANES ranks, or in one narrower block: [blocks][inputs / 2][least(rank, LANES)].
     // Zeros pad the inputs to whole chunks. A vector may be loaded from any of its pairs.
     const pair *a;
-    const pair *b;          // [the vectors of the section's strips][rank / 2][LANES]
-    long a_pairs, b_pairs;  // the sizes of one expert's A and B
-    long rank;              // even; 0 if the section is not adapted
+    const pair *b;      // [vectors][rank / 2][LANES]
+    long vectors;       // those of the section's strips, and zeros up to a multiple of VECTORS
+    long first_vector;  // the sum of the earlier sections' `vectors`
+    long rank;          // even; 0 if the section is not adapted
     double scale;
 };
 
@@ -31,8 +36,10 @@ struct lora {
     const int32_t *first_strips;  // [panels + 1] where each panel's strips start
     long slots, sections;         // `slots` counts slot 0, which is empty
     long width;                   // the max rank, rounded up to whole vectors
+    long vectors;                 // the sum of all sections' `vectors`
     const int32_t *row_slots;     // the slot of each row of the batch
     operand *shrunk;              // room for x @ A.T: [heads][rows][sections][width]
+    float *terms;                 // room for shrunk @ B.T: [rows][vectors][LANES], or NULL
     int32_t *indices;             // room for 2 * rows + 1 indices
     long number;                  // which expert or head the product is for
 };
