@@ -147,7 +147,7 @@ class NativeLora:
         if not given:
             return
         # The tensors lie in the order in which a product reads them, so each one's prefetches start the next.
-        packed = []
+        packed: list[Tensor] = []
         for number, each in given.items():
             packed += self._pack_a(each.a, experts), self._pack_b(each.b, experts, slots.shares[number])
         offsets = [0, *accumulate(each.nbytes + -each.nbytes % _CACHE_LINE for each in packed)]

@@ -49,19 +49,19 @@ class Replays:
     def __init__(self, kernels: NativeKernels, forward: Callable[[Batch], Tensor], vocab_size: int) -> None:
         self._kernels, self._forward, self._vocab_size = kernels, forward, vocab_size
         self._recordings: dict[tuple[object, ...], _Recording] = {}
-        self._replayable: dict[bool, bool] = {}  # keyed by whether the batch has drafts
+        self._replayable: dict[tuple[bool, bool], bool] = {}  # by whether the batch has drafts, and adapters
         # Buffers for the kernels' outputs. All recordings share them, so that they stay in the CPU's cache.
         self._blocks: list[NDArray[np.float32]] = []
 
     def forward(self, batch: Batch) -> Tensor:
         """Returns the forward pass's result, from a replay if a batch of the same form was recorded."""
-        step, drafts = self._kernels.checked(batch), batch.trial is not None
-        if drafts not in self._replayable:  # `_Watch` is slow, so it runs once for each key
+        step, kind = self._kernels.checked(batch), (batch.trial is not None, batch.adapters is not None)
+        if kind not in self._replayable:  # `_Watch` is slow, so it runs once for each key
             with _Watch() as watch:
                 result = self._record(step).result
-            self._replayable[drafts] = not watch.torch_computed
+            self._replayable[kind] = not watch.torch_computed
             return result.clone()
-        if not self._replayable[drafts]:
+        if not self._replayable[kind]:
             return self._forward(batch)
         if recording := self._recordings.pop(form := step.form(), None):
             check_indices("tokens", batch.tokens, self._vocab_size)

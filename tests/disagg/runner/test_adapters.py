@@ -145,6 +145,17 @@ def test_bits_depend_on_neither_the_batch_nor_the_slot(checkpoint, adapter, stag
     assert drawn[1] == expected[len(TOKENS) - 1 :]
 
 
+def test_steps_with_adapters_are_replayed_with_the_same_bits(checkpoint, adapter, stage):
+    folder, digests = checkpoint("qwen3_next"), [stage(adapter("qwen3_next", seed)) for seed in (0, 1)]
+    replayed, plain = (adapted(folder, digests[0], kernels="native") for _ in range(2))
+    plain._replays = None
+    for slots in ((0, 0), (2, 0), (3, 2)):
+        assert choices(replayed, *slots) == choices(plain, *slots)
+        load(replayed, 3, digests[1])
+        load(plain, 3, digests[1])
+    assert replayed._replays._replayable[False, True]
+
+
 def test_a_slot_keeps_nothing_of_its_last_adapter(checkpoint, adapter, stage, tmp_path):
     folder = checkpoint("qwen3_next")
     narrow = stage(make_adapter(folder, tmp_path, targets=["k_proj"], r=2))
