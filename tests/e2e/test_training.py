@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
-from disagg import LLM, DisaggError, LoRARequest, SamplingParams
-from tests.adapters import make_adapter
+from disagg import LLM, DisaggError, LoRARequest, SamplingParams, WeightSender
+from tests.adapters import edit_adapter_config, make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.e2e.cluster import run, serve, wait_for
 
@@ -112,6 +113,13 @@ def test_a_kept_answer_goes_on_from_its_tokens_under_the_new_weights(server, tra
     assert choice["token_ids"] == kept + greedy(fresh, PROMPT + kept, LONG - len(kept))
 
 
+def test_a_broadcast_gives_the_tokens_of_a_fresh_start(server, trained, fresh):
+    with WeightSender(server.url, "root", host="127.0.0.1") as sender:
+        sender.send(load_file(trained / "model.safetensors"), weight_version="sent")
+    assert server.tokens(PROMPT) == greedy(fresh)
+    assert server.call("/health")["weight_version"] == "sent"
+
+
 def test_a_bad_update_reaches_no_worker(server, dense_model, tmp_path):
     before = server.tokens(PROMPT)
     shutil.copy(dense_model / "model.safetensors", tmp_path)
@@ -152,6 +160,18 @@ def test_a_bad_adapter_ends_the_start_with_its_cause(hybrid_model, adapter):
     assert result.returncode == 1
     assert "--max-lora-rank" in result.stderr.splitlines()[-1]
     assert "Serving" not in result.stdout
+
+
+def test_a_batch_names_adapters_and_is_not_resumed_with_others(trained, adapter, fresh, tmp_path):
+    line = {"custom_id": "1", "url": "/v1/completions", "body": GREEDY | {"model": "a", "max_tokens": 8}}
+    (tmp_path / "in").write_text(json.dumps(line))
+    own = shutil.copytree(adapter, tmp_path / "adapter")
+    flags = "-i", tmp_path / "in", "-o", tmp_path / "out", "--prefill", 0, "--lora-modules", f"a={own}"
+    assert run("run-batch", trained, *flags).returncode == 0
+    [choice] = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
+    assert choice["token_ids"] == greedy(fresh, lora_request=LoRARequest("a", 1, adapter))
+    edit_adapter_config(own, lora_alpha=1)
+    assert run("run-batch", trained, *flags).returncode == 1
 
 
 def test_routes_for_trainers_need_an_admin_key(hybrid_model):

@@ -1,5 +1,6 @@
 """The routes for operators and trainers, on a real front end and router with a scripted worker."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -9,6 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from disagg.checkpoint.hub import resolve
+from disagg.cli.status import command as status_command
+from disagg.settings.lora_modules import LoraModule
 from tests.disagg.api.served import Served, until
 
 ADMIN = {"authorization": "Bearer root"}
@@ -202,6 +205,35 @@ def test_sleep_shows_everywhere_and_ends_when_the_cache_is_woken(admin):
     assert admin.ask("/is_sleeping", None, ADMIN)[1] == {"is_sleeping": True}
     assert post(admin, "/wake_up?tags=kv_cache")[1]["status"] == "awake"
     assert 'sleep_state="awake"} 1.0' in admin.ask("/metrics")[1]
+
+
+def test_disagg_status_shows_the_adapters_the_version_and_a_pause(admin, tmp_path, capsys):
+    load(admin, "[red]a", write_adapter(tmp_path))
+    post(admin, "/update_weight_version", new_version="v2")
+    post(admin, "/pause?mode=keep")
+    status_command(url=admin.url)
+    *_, version, adapters, paused = capsys.readouterr().out.splitlines()
+    assert version == "version    v2"
+    assert adapters == "adapters   [red]a"
+    assert paused == "paused     in mode keep, until /resume"
+
+
+def test_a_front_end_is_unhealthy_until_the_first_adapters_are_loaded(admin, tmp_path, monkeypatch):
+    monkeypatch.setattr(admin.frontend, "_first_adapters", ["first"])
+    assert admin.ask("/health")[0] == 503
+    assert admin.ask("/v1/completions", {"prompt": "a", "model": "first"})[0] == 503
+
+    async def start():
+        operations = admin.frontend.operations
+        with operations.staging():
+            await operations.load_modules(
+                await operations.stage_modules([LoraModule("first", write_adapter(tmp_path))])
+            )
+
+    asyncio.run_coroutine_threadsafe(start(), admin._loop).result()
+    assert admin.ask("/health")[0] == 200
+    post(admin, "/v1/unload_lora_adapter", lora_name="first")
+    assert admin.ask("/health")[0] == 200
 
 
 def test_the_metrics_name_the_adapters_in_use(admin, tmp_path, hold):
