@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from safetensors.torch import load_file
 
 from disagg import LLM, DisaggError, LoRARequest, SamplingParams, WeightSender
 from tests.adapters import edit_adapter_config, make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.e2e.cluster import run, serve, wait_for
+from tests.updates import trainer_tensors
 
 PROMPT = list(range(5, 45))
 LONG = 400  # tokens of an answer that is still running when the next call arrives
@@ -115,7 +115,7 @@ def test_a_kept_answer_goes_on_from_its_tokens_under_the_new_weights(server, tra
 
 def test_a_broadcast_gives_the_tokens_of_a_fresh_start(server, trained, fresh):
     with WeightSender(server.url, "root", host="127.0.0.1") as sender:
-        sender.send(load_file(trained / "model.safetensors"), weight_version="sent")
+        sender.send(trainer_tensors(trained), weight_version="sent")
     assert server.tokens(PROMPT) == greedy(fresh)
     assert server.call("/health")["weight_version"] == "sent"
 
