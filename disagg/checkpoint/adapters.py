@@ -21,9 +21,10 @@ CONFIG_KEY = "adapter_config"  # where a bundle's metadata has the config
 _IGNORED = """
     astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config lora_dropout
-    lora_ga_config megatron_core peft_version qalora_group_size revision runtime_config target_modules
-    task_type
+    lora_ga_config megatron_core merge_weights peft_version qalora_group_size revision runtime_config
+    target_modules task_type
 """
+_NOTES = "unsloth_"  # begins the keys in which Unsloth records how it trained
 # What some options ask for, in words. Every other unknown option is refused too, if it is set.
 _LACKING = {
     "use_dora": "DoRA",
@@ -36,6 +37,7 @@ _LACKING = {
     "use_qalora": "QA-LoRA",
 }
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")  # `init_lora_weights`
+_FIXED_STACKS = (0, 19, 1)  # earlier releases of PEFT may swap the inputs and outputs of stacked experts
 _FLOATS = ("BF16", "F16", "F32")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TABLE = re.compile(r"(.*\b(?:lm_head|embed_tokens|embeddings))(?:\.base_layer)?\.weight")
@@ -51,6 +53,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_parameters: list[str] = []
+    may_swap_stacks: bool = False  # not an option: it follows from `peft_version`
 
     def rank(self, name: str) -> int:
         return int(_by_pattern(self.rank_pattern, name, self.r))
@@ -79,6 +82,7 @@ class AdapterTensors(NamedTuple):
 
     pairs: dict[str, Pair]
     tables: dict[str, Stored]  # whole embeddings and heads, which PEFT saves beside their factors
+    may_swap_stacks: bool  # whether the factors of stacked experts may be those of the transposed matrices
 
 
 def read_adapter(folder: Path) -> tuple[str, dict[str, Stored]]:
@@ -87,7 +91,10 @@ def read_adapter(folder: Path) -> tuple[str, dict[str, Stored]]:
     Raises DisaggError for an adapter that no model could load.
     """
     if not (folder / CONFIG).is_file():
-        raise DisaggError(f"{folder} has no {CONFIG}, so it is no adapter in PEFT's format")
+        # A trainer's checkpoints and PEFT's named adapters lie one folder further down.
+        inner = max(folder.glob(f"*/{CONFIG}"), key=lambda path: (len(str(path)), path), default=None)
+        hint = f"; its subfolder {inner.parent.name!r} has one" if inner else ""
+        raise DisaggError(f"{folder} has no {CONFIG}, so it is no adapter in PEFT's format{hint}")
     config = _read_config(folder / CONFIG)
     if not (folder / TENSORS).is_file():
         pickled = (folder / "adapter_model.bin").exists()
@@ -119,9 +126,21 @@ def _read_config(path: Path) -> AdapterConfig:
         )
     known = {name: options.pop(name, None) for name in AdapterConfig.__struct_fields__}
     for name, value in options.items():
-        if value and name not in _IGNORED.split() and (name, value) != ("bias", "none"):
-            meaning = f" ({_LACKING[name]})" if name in _LACKING else ""
-            raise DisaggError(f"{path}: {json.dumps(name)}{meaning} is not implemented")
+        if (
+            not value
+            or name in _IGNORED.split()
+            or name.startswith(_NOTES)
+            or (name, value) == ("bias", "none")
+        ):
+            continue
+        if name in _LACKING:
+            raise DisaggError(
+                f"{path}: {json.dumps(name)} ({_LACKING[name]}) is not implemented; merge the adapter into "
+                "the model, and serve the result"
+            )
+        raise DisaggError(
+            f"{path}: {json.dumps(name)} is not implemented; if it changes no result, remove it"
+        )
     try:
         config = msgspec.convert({k: v for k, v in known.items() if v is not None}, AdapterConfig)
         for pattern in (*config.rank_pattern, *config.alpha_pattern):
@@ -135,7 +154,16 @@ def _read_config(path: Path) -> AdapterConfig:
     for parameter in config.target_parameters:
         if parameter.endswith("bias"):
             raise DisaggError(f"{path}: target_parameters has {parameter!r}; only matrices can be adapted")
-    return msgspec.structs.replace(config, target_parameters=sorted(set(config.target_parameters)))
+    parameters = sorted(set(config.target_parameters))
+    may_swap = bool(parameters) and _release(options.get("peft_version")) < _FIXED_STACKS
+    return msgspec.structs.replace(config, target_parameters=parameters, may_swap_stacks=may_swap)
+
+
+def _release(version: object) -> tuple[int, ...]:
+    """Returns the numbers of the last release that a version of PEFT includes, or () for no version."""
+    if not (found := re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(version))):
+        return ()
+    return int(found[1]), int(found[2]), int(found[3]) - bool(found[4])
 
 
 def _by_pattern(values: dict[str, int] | dict[str, float], name: str, default: float) -> float:
@@ -176,7 +204,7 @@ def _sort_tensors(config: AdapterConfig, tensors: dict[str, Stored]) -> AdapterT
         )
     if len(pairs) < len(halves):
         raise DisaggError("the adapter has two pairs of factors for one matrix; check its target_parameters")
-    return AdapterTensors(pairs, tables)
+    return AdapterTensors(pairs, tables, config.may_swap_stacks)
 
 
 def _target(config: AdapterConfig, module: str) -> str:

@@ -35,6 +35,7 @@ _RESPELLINGS = [
         (r"(\.experts\.\d+)\.w2$", r"\1.down_proj"),
     )
 ]
+_SWAPPED_REMEDY = "merge the adapter into the model with the PEFT that trained it, and serve the result"
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 
 
@@ -57,7 +58,7 @@ class AdapterFile:
     """An adapter's bundle. Tensors are read only when they are asked for."""
 
     def __init__(self, path: Path) -> None:
-        pairs, self.tables = read_bundle(path)
+        pairs, self.tables, self._may_swap_stacks = read_bundle(path)
         self.given = {common_name(name): name for name in pairs}  # each name as the adapter spells it
         self.pairs = {common: pairs[name] for common, name in self.given.items()}
         if len(self.pairs) < len(pairs):
@@ -71,12 +72,28 @@ class AdapterFile:
             if any(f"{experts}.{stack}" in self.pairs for stack in stacks):
                 raise DisaggError(f"the adapter has factors of {experts!r} both stacked and for each expert")
 
-    def check_shape(self, name: str, whole: Whole) -> None:
-        """Raises unless the factors `name` fit a matrix of this shape, and have the config's rank."""
+    def check_shapes(self, wholes: dict[str, Whole]) -> None:
+        """Raises unless the factors of each name fit a matrix of its shape, and have the config's rank."""
+        for name, whole in wholes.items():
+            self._check_shape(name, whole)
+        # PEFT swaps all of an adapter's stacks or none, so one that is not square vouches for the others.
+        stacks = {name: whole for name, whole in wholes.items() if whole.experts}
+        if self._may_swap_stacks and stacks and all(each.inputs == each.outputs for each in stacks.values()):
+            raise DisaggError(
+                f"PEFT before 0.19.1 may swap the inputs and outputs of {self.given[min(stacks)]!r}, and the "
+                f"shapes of square matrices do not show whether it did; {_SWAPPED_REMEDY}"
+            )
+
+    def _check_shape(self, name: str, whole: Whole) -> None:
         pair = self.pairs[name]
         rank = pair.rank * max(1, whole.experts)
         inputs, outputs = (whole.outputs, whole.inputs) if pair.embedding else (whole.inputs, whole.outputs)
         found = [(each.shape[0], torch.Size(each.shape[1:]).numel()) for each in (pair.a, pair.b)]
+        if whole.experts and inputs != outputs and found == [(rank, outputs), (inputs, rank)]:
+            raise DisaggError(
+                f"the factors of {self.given[name]!r} have their inputs and outputs swapped, as PEFT before "
+                f"0.19.1 wrote them; {_SWAPPED_REMEDY}"
+            )
         if found != [(rank, inputs), (outputs, rank)]:
             raise DisaggError(
                 f"the factors of {self.given[name]!r} have the shapes {list(pair.a.shape)} and "

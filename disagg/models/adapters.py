@@ -153,12 +153,16 @@ class AdapterSlots:
                 raise DisaggError(
                     f"the adapter targets {file.given[name]!r}, which is no matrix of this model"
                 )
-            file.check_shape(name, self._wholes[name])
+        file.check_shapes({name: self._wholes[name] for name in used})
         highest = max(used, key=lambda name: file.pairs[name].rank)
         if (rank := file.pairs[highest].rank) > self.limits.rank:
+            doubled = highest.endswith("experts.gate_up_proj") and any(
+                2 * each.rank == rank for each in file.pairs.values()
+            )
+            cause = " (PEFT doubles r for the experts' stacked gate and up projections)" * doubled
             raise DisaggError(
-                f"the adapter has the rank {rank} in {file.given[highest]!r}, and --max-lora-rank is "
-                f"{self.limits.rank}"
+                f"the adapter has the rank {rank} in {file.given[highest]!r}{cause}, and --max-lora-rank is "
+                f"{self.limits.rank}; start the workers with --max-lora-rank {rank}"
             )
         for name in used:
             pair, dtype = file.pairs[name], self._kernels.dtype
@@ -206,6 +210,7 @@ def _check_unchanged(name: str, stored: Stored, config: Config) -> None:
         # The trainer may have rounded the table to bf16 or fp16.
         if not torch.allclose(read_tensor(stored, rows).float(), ours.codes[rows].float(), 2**-8, 1e-7):
             raise DisaggError(
-                f"the adapter has its own {name!r}, which differs from the model's; modules that were "
-                "trained whole are not implemented"
+                f"the adapter has its own {name!r}, which differs from the checkpoint's that the worker "
+                "started on; modules that were trained whole are not implemented, and if this one was not, "
+                "save the adapter with save_embedding_layers=False"
             )

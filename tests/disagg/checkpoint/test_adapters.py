@@ -34,6 +34,7 @@ def test_only_options_that_change_results_are_kept(saved, folder):
     edit_adapter_config(
         folder, lora_dropout=0.1, base_model_name_or_path="other", a_new_option=None, lora_alpha=6.0
     )
+    edit_adapter_config(folder, unsloth_training_method="qlora", merge_weights=True, peft_version=None)
     assert read_adapter(folder)[0] == config
     edit_adapter_config(folder, lora_alpha=7)
     assert read_adapter(folder)[0] != config
@@ -88,6 +89,9 @@ def test_missing_and_damaged_files_are_named(folder):
     refused(folder, "truncated or damaged")
     tensors.rename(folder / "adapter_model.bin")
     refused(folder, "adapter_model.bin is pickled")
+    for name in ("checkpoint-500", "checkpoint-1000"):
+        shutil.copytree(folder, folder.parent / "run" / name)
+    refused(folder.parent / "run", "its subfolder 'checkpoint-1000' has one")
     config.write_text(json.dumps([1]))
     refused(folder, str(config))
     config.unlink()

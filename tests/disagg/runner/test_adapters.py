@@ -350,7 +350,7 @@ def test_an_adapter_that_does_not_fit_is_refused(dense_model, adapter, stage, tm
 @pytest.mark.parametrize(
     ("limits", "message"),
     [
-        (AdapterLimits(1, RANK), "rank 8 in .*experts.gate_up_proj', and --max-lora-rank is 4"),
+        (AdapterLimits(1, RANK), "rank 8 in .*gate_up_proj' .PEFT doubles r.* is 4; .* --max-lora-rank 8"),
         (None, "--enable-lora"),
     ],
 )
@@ -358,6 +358,31 @@ def test_an_adapter_beyond_the_limits_is_refused(checkpoint, adapter, stage, lim
     runner = start(checkpoint("qwen3_moe"), kernels="torch", adapters=limits)
     with pytest.raises(DisaggError, match=message):
         runner.check_adapter(find(stage(adapter("qwen3_moe"))))
+
+
+def test_stacks_that_an_old_peft_may_have_swapped_are_refused(stage, tmp_path):
+    # The stacked gate and up projections are square, and the down projections are not.
+    folder = make_checkpoint("qwen3_moe", tmp_path / "model", hidden_size=64, moe_intermediate_size=32)
+    runner = start(folder, kernels="torch", adapters=LIMITS)
+    adapter = make_adapter(folder, tmp_path / "adapter", targets=[], target_parameters=["gate_up_proj"])
+    runner.check_adapter(find(stage(adapter)))
+    for version in ("0.19.0", "0.19.1.dev0@UNKNOWN", None):
+        edit_adapter_config(adapter, peft_version=version)
+        with pytest.raises(DisaggError, match="square matrices do not show"):
+            runner.check_adapter(find(stage(adapter)))
+
+    make_adapter(folder, adapter, targets=[], target_parameters=["gate_up_proj", "down_proj"])
+    edit_adapter_config(adapter, peft_version=None)
+    runner.check_adapter(find(stage(adapter)))
+    edit_adapter_tensors(
+        adapter,
+        lambda own: {
+            name.replace("_A", "_B") if "_A" in name else name.replace("_B", "_A"): own[name].T
+            for name in own
+        },
+    )
+    with pytest.raises(DisaggError, match="down_proj' have their inputs and outputs swapped"):
+        runner.check_adapter(find(stage(adapter)))
 
 
 def test_two_forms_of_one_experts_factors_are_refused(checkpoint, adapter, stage, tmp_path):
