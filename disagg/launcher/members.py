@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import socket
 import time
@@ -44,12 +43,7 @@ class RouterMember:
         return True
 
     def exited(self) -> None:
-        """Gives the next router the digests of the weights, and no workers or stores to wait for."""
-        own, served = self._client.state.weights
-        model = dataclasses.replace(self._spec.model, weights=own)
-        self._spec = dataclasses.replace(
-            self._spec, model=model, served_weights=served, workers=[], stores=[]
-        )
+        self._spec = self._spec.after_restart(self._client.state)
 
     def needed(self) -> bool:
         return True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import signal
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -46,6 +47,7 @@ def router_spec(
         settings=settings,
         model=identify(checkpoint, None),
         folder=str(checkpoint.folder),
+        born=time.time_ns(),
         max_model_len=EngineOptions(max_model_len=max_model_len).context_length(positions),
         workers=[worker.id for worker in workers],
         key=key,

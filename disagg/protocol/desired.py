@@ -37,6 +37,7 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     paused: PauseMode | None = None
     sleep_level: int = 0  # 0 while the workers are awake
     # The fields below are for routers, which have no other memory.
+    born: int = 0  # the `RouterSpec.born` of the server that made this state
     term: int = 0  # grows with each router's first change, so that a later router's decisions win
     model: str = ""  # the MODEL of the router that made this state
     checkpoint: str | None = None  # the digest of the workers' checkpoint, to which `weights` belong
@@ -44,9 +45,9 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     answered: tuple[tuple[str, str | bool | None], ...] = ()  # the latest questions, with their values
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, int, int]:
         """The newer of two states has the higher rank."""
-        return self.term, self.serial
+        return self.born, self.term, self.serial
 
     @property
     def halted(self) -> bool:

@@ -1,8 +1,9 @@
 """The specs from which processes start: their options, and all else that their parent decides."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from disagg.errors import DisaggError
+from disagg.protocol.frontend import ServerState
 from disagg.protocol.identity import ModelIdentity
 from disagg.protocol.peers import Role
 from disagg.settings.options import (
@@ -36,12 +37,33 @@ class RouterSpec:
     folder: str = ""  # the folder with the router's copy of the weights, if it has one
     # After a restart: the digest of the weights that the previous router's workers served.
     served_weights: str | None = None
+    # When the command that runs this router began, in nanoseconds. It marks the states that its routers make.
+    born: int = 0
+    # After a restart: the `born` of the one earlier server whose state the router may take, or 0 for none.
+    # With None, that is still open.
+    heir_of: int | None = None
     max_model_len: int | None = None
     # The server is not healthy until the workers with these ids have joined.
     workers: list[str] = field(default_factory=list)
     # The server also waits for the stores with these ids, unless they take too long.
     stores: list[str] = field(default_factory=list)
     key: bytes = field(default=b"", repr=False)
+
+    def after_restart(self, last: ServerState) -> "RouterSpec":
+        """Returns the spec of the router that replaces this one, whose last report was `last`.
+
+        It has the digests of the weights, knows whose state to take, and waits for no workers or stores.
+        """
+        own, served = last.weights
+        decided = self.workers or last.workers or last.desired.born
+        return replace(
+            self,
+            model=replace(self.model, weights=own),
+            served_weights=served,
+            heir_of=last.desired.born if decided else self.heir_of,
+            workers=[],
+            stores=[],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,8 @@ import pytest
 
 from disagg.protocol import frontend as f
 from disagg.router.dispatch.catch_up import APPLY_SECONDS, PREPARE_SECONDS
+from disagg.router.dispatch.changes import INHERIT_SECONDS
+from tests.sim.frontend import FrontEnd
 from tests.sim.operator import bundle, load, update
 from tests.sim.staging import cut_off, pair, prompt, restart_on_exit, stream
 from tests.sim.worker import MODEL, Shape
@@ -183,6 +185,34 @@ def test_a_new_server_takes_no_state_from_the_processes_of_an_old_one():
     world.run_until(world.agrees)
     assert overlays(world) == {""}
     assert world.serve(prompt(9)).versions == {0: [("default", 0)]}
+
+
+@pytest.mark.parametrize("own_update", [False, True])
+@pytest.mark.parametrize("since", ["a restart of its router", "a while"])
+@pytest.mark.parametrize("own_workers", [False, True])
+def test_a_stray_worker_of_an_old_server_changes_nothing(own_workers, since, own_update):
+    world, p, d = pair(0)
+    for number in (5, 6, 7):
+        updated(world, number)
+        world.restart_router()
+        world.run_until(world.agrees)
+    reconnect = cut_off(world, d)
+    world.kill(p)
+    world.kill_frontend(world.frontends[0])
+    world.restart_router(MODEL, workers=[p.name] * own_workers)
+    world.start(p.name, p.shape)
+    world.start_frontend()
+    world.supervisor = FrontEnd(world, "", 60)
+    world.run_until(lambda: world.supervisor.session.state.workers)
+    if own_update:
+        updated(world, 8)
+    if since == "a while":
+        world.run_for(INHERIT_SECONDS + 1)
+    else:
+        world.restart_router()
+    reconnect()
+    world.run_until(world.agrees)
+    assert overlays(world) == {"8" if own_update else ""}
 
 
 @pytest.mark.parametrize(("weights", "adapters"), [("other", []), ("same", ["a"])])

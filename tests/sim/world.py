@@ -5,8 +5,10 @@ import heapq
 import itertools
 import random
 
+from msgspec.structs import replace
+
 from disagg.protocol import wire
-from disagg.protocol.frontend import Drain, SetRole
+from disagg.protocol.frontend import Drain, ServerState, SetRole
 from disagg.protocol.link import HEARTBEAT
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.router.dispatch.dispatcher import Dispatcher
@@ -147,12 +149,13 @@ class World:
 
         With `workers`, it is the first router of a new server that has started those.
         """
-        served = None
-        if model is None:
-            own, served = self.dispatcher.membership.weights
-            model = dataclasses.replace(self.dispatcher.membership.model, weights=own)
-        spec = RouterSpec(settings=self._settings, model=model, served_weights=served, workers=list(workers))
-        self.dispatcher = Dispatcher(spec, self.rng, pid=next(self._order))
+        pid = next(self._order)
+        if model:
+            self._spec = RouterSpec(settings=self._settings, model=model, born=1 + pid, workers=list(workers))
+        else:
+            last = self.supervisor.session.state if self.supervisor else ServerState()
+            self._spec = self._spec.after_restart(replace(last, weights=self.dispatcher.membership.weights))
+        self.dispatcher = Dispatcher(self._spec, self.rng, pid=pid)
         self._routes, self._deferred = {}, None
 
     def drain(self, name):

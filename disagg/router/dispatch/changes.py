@@ -5,10 +5,12 @@ ends the change. Then the router commits: the next state becomes the state, and 
 it. That second round is the same as for a worker that joins, so nothing special follows a death in it.
 
 The router stores nothing. A new router takes the newest state that a peer shows it, until it has committed a
-change of its own. From then on it outranks whatever a late peer shows.
+change of its own. From then on it outranks whatever a late peer shows. An earlier server's state is taken
+only as this server starts, and only if its workers are started by hand.
 """
 
 import logging
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
@@ -33,6 +35,9 @@ from disagg.settings.specs import RouterSpec
 # An unloading adapter stays at least this long, for requests that a front end is still tokenizing. A new
 # router keeps it for longer, since a front end may come back late.
 LINGER_SECONDS, RECOVERY_SECONDS = 2.0, 10.0
+INHERIT_SECONDS = (
+    30.0  # for this long after its first worker has joined, a server may take an earlier one's state
+)
 _REMEMBERED_QUESTIONS = 64
 _MAX_ATTEMPTS = 3  # a change is refused when all its voters have gone this many times
 
@@ -113,7 +118,8 @@ class Changes:
         self._model, self._worker_wait = spec.model.name.rstrip("/"), spec.settings.worker_wait
         self._queue: deque[Change] = deque()
         # A router that starts together with its workers begins a new server, and so takes over no state.
-        self._inherits = not spec.workers
+        self._born, self._heir_of = spec.born, 0 if spec.workers else spec.heir_of
+        self._inherit_until = math.inf
         self._term: int | None = None  # set by this router's first commit
         self._keep_until: dict[str, float] = {}  # for each unloading adapter, by digest
 
@@ -124,7 +130,7 @@ class Changes:
         frontend.source = change.source or frontend.source
 
     def meet(self, shown: DesiredState, now: float) -> None:
-        """Takes the state that a joining peer shows, if it is newer and for this router's model."""
+        """Takes the state that a joining peer shows, if it is newer and belongs to this server and model."""
         ours = self.state
         if shown.rank < ours.rank or shown == ours:
             return
@@ -132,10 +138,13 @@ class Changes:
         same_checkpoint = checkpoint not in (None, DUMMY_WEIGHTS) and shown.checkpoint == checkpoint
         if shown.model != self._model and not same_checkpoint:
             log.warning("ignoring a peer's adapters, weights and pause, which are for %s", shown.model)
-        elif not self._inherits:
+        elif self._heir_of is not None and shown.born not in (self._born, self._heir_of):
+            log.warning("ignoring a peer's adapters, weights and pause, which are from another server")
+        elif self._term is not None:
             self._term = max(shown.term, ours.term) + 1
             self._commit(self._successor(replace(ours, serial=max(shown.serial, ours.serial))))
         elif shown.rank > ours.rank:
+            log.info("took a peer's state: version %r, %d adapters", shown.version, len(shown.adapters))
             self._keep_until = {each.digest: now + RECOVERY_SECONDS for each in shown.unloading}
             self._install(shown)
 
@@ -159,6 +168,10 @@ class Changes:
     def advance(self, now: float, *, starting: bool) -> None:
         """Moves the changes and the workers as far as they can go. Call it after any other event."""
         self.catch_up.expire(now)
+        if self._heir_of is None and not starting:
+            self._inherit_until = min(self._inherit_until, now + INHERIT_SECONDS)
+            if now >= self._inherit_until:
+                self._heir_of = self.state.born
         if not self._queue or self._queue[0].phase is Phase.QUEUED:
             self._tidy(now)
         while self._queue and self._advance_first(self._queue[0], now, starting):
@@ -307,10 +320,11 @@ class Changes:
     def _successor(self, state: DesiredState) -> DesiredState:
         term = self.state.term + 1 if self._term is None else self._term
         checkpoint = state.checkpoint if state.weights else self._membership.newest_weights
-        return replace(state, term=term, serial=state.serial + 1, model=self._model, checkpoint=checkpoint)
+        born, serial = max(self._born, state.born), state.serial + 1  # hosts' clocks may differ
+        return replace(state, born=born, term=term, serial=serial, model=self._model, checkpoint=checkpoint)
 
     def _commit(self, state: DesiredState) -> None:
-        self._term, self._inherits = state.term, False
+        self._term, self._heir_of = state.term, state.born
         self._install(state)
 
     def _install(self, state: DesiredState) -> None:
