@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from typing import Any
 
-from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
+from disagg.errors import DisaggError, InvalidRequestError
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
 from disagg.protocol.costs import Costs
@@ -20,7 +20,8 @@ from disagg.router.dispatch.gate import Gate
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.membership import Applicant, Membership
 from disagg.router.dispatch.phases import Event, Phase
-from disagg.router.dispatch.placement import Load, Placement
+from disagg.router.dispatch.placement import Placement
+from disagg.router.dispatch.queue import Queue
 from disagg.router.dispatch.relay import Relay
 from disagg.router.dispatch.requests import Requests
 from disagg.router.dispatch.startup import Startup
@@ -28,9 +29,7 @@ from disagg.router.dispatch.state import (
     FrontEndState,
     Job,
     PeerState,
-    Request,
     Save,
-    StoreRead,
     StoreState,
     WorkerState,
 )
@@ -41,14 +40,6 @@ from disagg.settings.specs import RouterSpec
 FRONTEND_PATIENCE = 10.0
 # A request fails once this many workers have died while computing it, with no new token in between.
 MAX_STRIKES = 4
-# Requests with this many strikes or more run one at a time, so one that crashes workers fails no other.
-_SUSPECT_STRIKES = 2
-# How far into the queue placement looks for a job that suits a worker with room.
-_LOOKAHEAD = 32
-# In a rollout, a request waits this many seconds for a worker with the newest weights before an outdated
-# worker may take it.
-_NEWEST_WEIGHTS_WAIT = 2.0
-_STORE_PATIENCE = 0.5  # the minimum seconds that a request waits for a read from a store
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +66,11 @@ class Dispatcher:
         self.requests = self._requests.live
         self._relay = Relay(self.jobs, self._placement, self.counters, self.timings)
         self._balancer = Balancer(self.workers, self.jobs, self._placement, self._relay, settings)
+        self._queue = Queue(self.workers, self.jobs, self._placement, self._requests, settings.worker_wait)
         self._gate = Gate(self.membership, self._requests, self.jobs)
         self.changes = Changes(spec, self.membership, self._gate, rng)
         self._spec, self._pid = spec, pid
         self._startup = Startup(spec.workers, spec.stores)
-        self._had_tower = False
         self._changed = False  # whether placement must run again; a plain decode token does not set this
 
     def receive(self, frame: Frame, now: float) -> None:
@@ -144,32 +135,9 @@ class Dispatcher:
                 worker.link.send(m.Renew([*worker.leases]))
         for frontend in [each for each in self.frontends if each.link.broken(now, FRONTEND_PATIENCE)]:
             self.lose(frontend, f"no answer for {FRONTEND_PATIENCE:g} s")
-        wait, variants = self.settings.worker_wait, {worker.variant for worker in self.workers}
-        delayed = self.changes.delays_requests
-        for job in list(self.jobs.queue):
-            job.overdue = now - job.request.submitted_at > _NEWEST_WEIGHTS_WAIT
-            if job.phase is Phase.ENDED or delayed or job.request.held or self._placement.candidates(job):
-                job.stranded_at = None
-            elif variants and job.request.variant not in (None, *variants):
-                self._requests.fail(
-                    job.request, UnavailableError("the model was replaced while it was answering")
-                )
-            elif job.request.images and self._all_lack_towers():
-                reason = (
-                    "the model takes no images here: no worker has a vision tower, for a reason in its log"
-                )
-                self._requests.fail(job.request, InvalidRequestError(reason))
-            elif job.stranded_at is None:
-                job.stranded_at = now
-            elif now - job.stranded_at > wait:
-                reason = f"no worker could serve the request for {wait:g} s"
-                self._requests.fail(job.request, UnavailableError(reason))
+        self._queue.fail_stranded(now, delayed=self.changes.delays_requests)
         self._balancer.rebalance()
         self._changed = True
-
-    def _all_lack_towers(self) -> bool:
-        """Returns whether there are workers, and none that has ever joined this router had a vision tower."""
-        return bool(self.workers) and not self._had_tower
 
     def frames(self, now: float) -> list[Frame]:
         """Admits waiting peers, places queued jobs, and returns the frames to transmit."""
@@ -177,7 +145,8 @@ class Dispatcher:
         if self._changed:
             self._changed = False
             self.changes.advance(now, starting=self._startup.goes_on(self.workers, self.stores))
-            self._place(now)
+            if not self.changes.state.halted:
+                self._queue.place(now)
             self._stores.update()
             self._balancer.update()
             self._publish()
@@ -218,52 +187,9 @@ class Dispatcher:
         if isinstance(hello, m.StoreHello):
             return self.membership.admit_store(applicant, hello)
         if worker := self.membership.admit(applicant, hello):
-            self._had_tower |= bool(hello.info.tower)
+            self._queue.had_tower |= bool(hello.info.tower)
             self.changes.meet_worker(worker, hello, now)
         return worker
-
-    def _place(self, now: float) -> None:
-        """Places queued jobs on workers.
-
-        A job for which no worker has room stays in the queue, from where it can still go anywhere. A worker's
-        less urgent prompts take no room from a job, since the worker lets the job overtake them.
-        """
-        if not self.jobs.queue or self.changes.state.halted:
-            return
-        most_urgent = self.jobs.queue[0].request.params.priority
-        loads = {worker: Load.of(worker, most_urgent) for worker in self.workers if not worker.retired}
-        has_room, passed = self._placement.has_room, 0
-        for job in list(self.jobs.queue):
-            for worker, load in loads.items():
-                load.count_up_to(job.request.params.priority, worker)
-            if passed == _LOOKAHEAD or not any(has_room(worker, load, 1) for worker, load in loads.items()):
-                break
-            request, candidates = job.request, self._placement.candidates(job)
-            if not candidates or (request.strikes >= _SUSPECT_STRIKES and self._other_suspect_runs(request)):
-                continue
-            decision = self._placement.decide(job, candidates, loads)
-            store = decision.holder if isinstance(decision.holder, StoreState) else None
-            if not has_room(decision.worker, loads[decision.worker], decision.prefill_tokens_left) or (
-                store and not self._placement.can_read(store, job.length)
-            ):
-                passed += 1
-            elif decision.holder is None:
-                job.prefill_tokens_left = decision.prefill_tokens_left
-                self.jobs.place(
-                    job, decision.worker, self._placement.stop_for(request, job.samples, decision.worker)
-                )
-                self._placement.towers.assign(job)
-            else:
-                request.fetched, job.target = True, decision.worker
-                if store:
-                    request.store_read = StoreRead(now, now + max(_STORE_PATIENCE, decision.saved))
-                self.jobs.fetch(job, decision.holder)
-            loads[decision.worker].add_prompt(decision.prefill_tokens_left, decision.worker)
-            loads[decision.worker].tower += decision.tower
-
-    def _other_suspect_runs(self, request: Request) -> bool:
-        jobs = (job for worker in self.workers for job in worker.jobs.values())
-        return any(job.request.strikes >= _SUSPECT_STRIKES and job.request is not request for job in jobs)
 
     def _handle_all(self, peer: PeerState | FrontEndState, messages: list[Any], now: float) -> None:
         for message in messages:
@@ -459,7 +385,7 @@ class Dispatcher:
             [store.info.id for store in self.stores if store.cache_known],
             self.workers[-1].info.cache_form if self.workers else None,
             self.settings.control or "",
-            self._all_lack_towers(),
+            self._queue.all_lack_towers(),
             self.changes.state,
             self.changes.catch_up.sources,
             max((worker.info.adapter_slots for worker in self.workers), default=0),
