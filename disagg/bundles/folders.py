@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +12,13 @@ import psutil
 
 from disagg.checkpoint.config import Config
 from disagg.checkpoint.overrides import read_config
+from disagg.checkpoint.tensors import INDEX, shard_names
 from disagg.errors import DisaggError
 from disagg.settings.options import FileOptions
 
 _LOCAL = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
+QUIET_SECONDS, _POLL_SECONDS = 10.0, 0.05  # a save is taken to pause for less than this between two shards
+_Stamps = dict[Path, tuple[int, ...]]
 
 
 def existing(name: str) -> Path:
@@ -23,6 +27,11 @@ def existing(name: str) -> Path:
         if os.path.isdir(path := os.path.expanduser(name)):
             return Path(path).resolve()
     raise DisaggError(f"{name!r} is not a folder on the front end's host")
+
+
+def has_config(name: str) -> bool:
+    """Returns whether a folder has a config.json, as that of a whole model does."""
+    return os.path.isfile(os.path.join(os.path.expanduser(name), "config.json"))
 
 
 def check_same_model(name: str, served: Config, files: FileOptions) -> None:
@@ -48,16 +57,45 @@ def unchanged(folder: Path) -> Iterator[None]:
     try:
         before = _stamps(folder)
         busy = {path for path in before if _has_writer(path)}
+        if not busy and _may_be_half_saved(folder):
+            busy = _changes_soon(folder, before)
         if not busy:
             yield
-            busy = {path for path, _ in before.items() ^ _stamps(folder).items()}
+            busy = _changed(folder, before)
     except OSError as error:
         raise DisaggError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     if busy:
         raise DisaggError(f"{min(busy)} is being written; try again once the folder is complete")
 
 
-def _stamps(folder: Path) -> dict[Path, tuple[int, ...]]:
+def _may_be_half_saved(folder: Path) -> bool:
+    """Returns whether the first shards are newer than the index, and the others are not.
+
+    transformers writes the shards in order and the index last, so a save over an older one looks like that
+    between two shards. So may a finished copy.
+    """
+    shards = [folder / name for name in shard_names(folder)]
+    if not shards or not all(shard.exists() for shard in shards):
+        return False
+    indexed = (folder / INDEX).stat().st_mtime_ns
+    newer = [shard.stat().st_mtime_ns > indexed for shard in shards]
+    return newer[0] and not newer[-1] and newer == sorted(newer, reverse=True)
+
+
+def _changes_soon(folder: Path, before: _Stamps) -> set[Path]:
+    """Waits until a file changes or the last write is `QUIET_SECONDS` old. Returns the changed files."""
+    age = time.time() - max(path.stat().st_mtime for path in before)
+    deadline = time.monotonic() + QUIET_SECONDS - max(age, 0)
+    while not (changed := _changed(folder, before)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return changed
+
+
+def _changed(folder: Path, before: _Stamps) -> set[Path]:
+    return {path for path, _ in before.items() ^ _stamps(folder).items()}
+
+
+def _stamps(folder: Path) -> _Stamps:
     wanted = (".safetensors", ".safetensors.index.json", "config.json")
     found = {path: path.stat() for path in folder.iterdir() if path.name.endswith(wanted) and path.is_file()}
     return {path: (each.st_ino, each.st_size, each.st_ctime_ns) for path, each in found.items()}

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from disagg import DisaggError, net
-from disagg.bundles import Shelf, files, find, layout, pulling
+from disagg.bundles import Shelf, files, find, folders, layout, pulling
 from disagg.bundles.folders import check_same_model
 from disagg.checkpoint.overrides import read_config
 from disagg.protocol import wire
@@ -207,6 +207,26 @@ def test_a_folder_that_changes_during_the_copy_is_refused(shelves, folder, monke
     monkeypatch.setattr(files, "create", change_and_create)
     with pytest.raises(DisaggError, match=r"model\.safetensors (is being written|was truncated)"):
         shelves().stage_weights(folder, None)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_folder_between_two_shards_of_a_save_is_refused(shelves, tmp_path, monkeypatch, goes_on):
+    def save(number, value):
+        save_file({str(number): np.array([value])}, tmp_path / f"{number}.safetensors")
+
+    save(1, 1)
+    save(2, 0)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {each: f"{each}.safetensors" for each in "12"}}))
+    for old in (tmp_path / "2.safetensors", index):
+        os.utime(old, (1, 1))
+    if goes_on:
+        monkeypatch.setattr(folders.time, "sleep", lambda _: save(2, 1))
+        with pytest.raises(DisaggError, match=r"2\.safetensors is being written"):
+            shelves().stage_weights(str(tmp_path), None)
+    else:
+        monkeypatch.setattr(folders, "QUIET_SECONDS", 0.1)
+        assert shelves().stage_weights(str(tmp_path), None).nbytes
 
 
 def test_a_file_that_a_writer_has_open_is_refused(shelves, folder):
