@@ -1,9 +1,11 @@
 """Loading and unloading adapters, their slots on a worker, and where their requests go."""
 
+import contextlib
 import dataclasses
 
 import pytest
 
+from cache_manager import OutOfPages
 from disagg.protocol import frontend as f
 from disagg.router.dispatch import proposals
 from disagg.router.dispatch.changes import LINGER_SECONDS, RECOVERY_SECONDS
@@ -191,6 +193,25 @@ def test_a_receiver_whose_source_has_stalled_gives_its_slot_to_an_elder():
     world.run_until(lambda: elder.complete, limit=2)
     second.thaw()
     assert world.finish().handoff_failures == 0
+    assert young.complete
+
+
+def test_a_slots_holder_that_lacks_memory_gives_its_slot_to_an_elder():
+    shapes = [Shape(role, 64, adapter_slots=1) for role in ("prefill", "prefill", "decode")]
+    world = loaded(World(shapes, worker_timeout=60), 1, 2)
+    first, _, decoder = world.workers.values()
+    first.frozen = True
+    elder = world.submit(prompt(5), 3, adapter="1")
+    young = world.submit(prompt(40, 1), 100, adapter="2")
+    world.run_until(lambda: len(young.times) > 2)
+    with contextlib.ExitStack() as taken:
+        with contextlib.suppress(OutOfPages):
+            for variant in range(64):
+                taken.enter_context(decoder.manager.acquire(prompt(3, variant)))
+        first.thaw()
+        world.run_until(lambda: elder.complete, limit=2)
+        assert young.open
+    world.finish()
     assert young.complete
 
 
