@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-from disagg.bundles.folders import check_same_model
+from disagg.bundles.folders import check_same_model, has_config
 from disagg.checkpoint.config import Config
 from disagg.errors import DisaggError, InvalidRequestError, UnavailableError
 from disagg.protocol import frontend as f
@@ -33,7 +35,7 @@ class Operations:
 
     def __init__(self, client: RouterClient, served_names: Sequence[str]) -> None:
         self._client, self.shelf, self._served_names = client, client.new_shelf(), served_names
-        self._stagings = 0  # how many changes have a bundle on the shelf that the state may not name yet
+        self._stagings: list[float] = []  # when each change began whose bundle the state may not name yet
         self._updating = asyncio.Lock()
         self._news = asyncio.Event()
         client.on_state = self._news.set
@@ -112,21 +114,21 @@ class Operations:
                 await asyncio.to_thread(check_same_model, folder, served, files)
                 return await asyncio.to_thread(self.shelf.stage_weights, folder, over)
 
-        return await self.update_weights(stage, version)
+        return await self.update_weights(stage, version, whole=await asyncio.to_thread(has_config, folder))
 
     async def update_weights(
-        self, stage: Callable[[Bundle | None], Awaitable[Bundle]], version: str | None
+        self, stage: Callable[[Bundle | None], Awaitable[Bundle]], version: str | None, *, whole: bool
     ) -> str:
         """Replaces the weights, and returns the new version once every worker has them.
 
         `stage` puts the new bundle on the shelf, given the bundle of the earlier updates to merge it over.
+        `whole` says that the update is meant to have all of the model's tensors.
         """
         _check_version(version)
 
         async def update() -> str:
-            if over := self.desired.weights:
-                await asyncio.to_thread(self.shelf.obtain, over, self._client.state.sources)
-            bundle, source = await stage(over), self._source()
+            over = self.desired.weights
+            bundle, source = await stage(over and await self._obtain_earlier(over, whole)), self._source()
             named: str = await self._change(
                 lambda number: f.SetWeights(number, bundle, over, version, source)
             )
@@ -139,6 +141,22 @@ class Operations:
                     return await update()
 
         return await self._finish(in_turn())
+
+    async def _obtain_earlier(self, weights: Bundle, replaced_whole: bool) -> Bundle | None:
+        """Puts the earlier updates on the shelf. Returns None if they are lost, and so to be replaced."""
+        try:
+            await asyncio.to_thread(self.shelf.obtain, weights, self._client.state.sources)
+        except DisaggError as error:
+            if not all(worker.stuck for worker in self._client.state.workers.values()):
+                raise UnavailableError(f"the front end lacks the current weights: {error}") from None
+            if not replaced_whole:
+                raise InvalidRequestError(
+                    f"the current weights are lost ({error}), so an update must be whole: a folder with a "
+                    "config.json, or a broadcast that is not partial"
+                ) from None
+            log.warning("the version %r is lost, so this update is laid over MODEL", self.desired.version)
+            return None
+        return weights
 
     async def rename_weights(self, version: str) -> None:
         _check_version(version)
@@ -207,32 +225,38 @@ class Operations:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[None]:
-        """Keeps every bundle on the shelf, so that a new one lasts until the router has answered."""
-        self._stagings += 1
+        """Keeps what is put on the shelf from now on, so that it lasts until the router has answered."""
+        self._stagings.append(began := time.monotonic())
         try:
             yield
         finally:
-            self._stagings -= 1
+            self._stagings.remove(began)
             self._news.set()
 
     async def _hold(self) -> None:
         """Obtains each new state's bundles, and drops the others. So a bundle outlives any one process."""
         delay = _FIRST_RETRY
+        retry: asyncio.TimerHandle | None = None
         while True:
             await self._news.wait()
             self._news.clear()
-            try:
-                for bundle in self.desired.bundles:
-                    await asyncio.to_thread(self.shelf.obtain, bundle, self._client.state.sources)
+            failure = None
+            for bundle in self.desired.bundles:
+                try:
+                    if not self.shelf.holds(bundle):
+                        await asyncio.to_thread(self.shelf.obtain, bundle, self._client.state.sources)
                     self._client.session.offer_bundles(self._source())
+                except DisaggError as error:
+                    failure = str(error)
+            if not failure:
                 delay = _FIRST_RETRY
-            except DisaggError as error:
-                if not self._news.is_set():  # otherwise the bundle may just have left the state
-                    log.warning("cannot keep a copy of an adapter or of the weights: %s", error)
-                    asyncio.get_running_loop().call_later(delay, self._news.set)
-                    delay = min(2 * delay, _LONGEST_RETRY)
-            if not self._stagings:
-                self.shelf.keep_only(self.desired.bundles)
+            elif not self._news.is_set():  # otherwise the bundle may just have left the state
+                log.warning("cannot keep a copy of an adapter or of the weights: %s", failure)
+                if retry:
+                    retry.cancel()
+                retry = asyncio.get_running_loop().call_later(delay, self._news.set)
+                delay = min(2 * delay, _LONGEST_RETRY)
+            self.shelf.keep_only(self.desired.bundles, since=min(self._stagings, default=math.inf))
 
 
 def _check_version(version: str | None) -> None:

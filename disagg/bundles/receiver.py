@@ -76,7 +76,7 @@ class Receiver:
             elif isinstance(call, Begin):
                 self._updates.begin()
             elif isinstance(call, Finish):
-                bundle, file = self._updates.finish(call.over)
+                bundle, file = self._updates.finish(call.over, partial=call.partial)
                 return Reply(bundle=bundle), file
         except DisaggError as error:
             if isinstance(call, InitInfo | UpdateInfo):

@@ -34,11 +34,16 @@ class WeightSender:
         self._link: _Link | None = None
 
     def send(
-        self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], weight_version: str | None = None
+        self,
+        tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+        weight_version: str | None = None,
+        *,
+        partial: bool = False,
     ) -> None:
         """Replaces the server's tensors of these names, and returns once every worker has the new ones.
 
-        The first call connects, and so does the next after a failure.
+        Set `partial` if they are only some of the model's. The first call connects, and so does the next
+        after a failure.
         """
         named = dict(tensors)
         fields = {
@@ -55,7 +60,9 @@ class WeightSender:
             self._post_beside(
                 "/update_weights", {"update_info": fields}, lambda: link.broadcast(update, [*named.values()])
             )
-            self._post("/finish_weight_update", {"weight_version": weight_version} if weight_version else {})
+            self._post(
+                "/finish_weight_update", {"weight_version": weight_version or None, "partial": partial}
+            )
         except BaseException:
             self.close()
             raise

@@ -1,8 +1,10 @@
 """The bundles that one process holds: it stages them, obtains them from others, and serves them to others."""
 
 import functools
+import math
 import os
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -31,6 +33,7 @@ class Shelf:
     ) -> None:
         self._router, self._key, self._advertise, self._host = router, key, advertise, host
         self._held: dict[str, OpenFile] = {}
+        self._taken_at: dict[str, float] = {}  # when each was last staged or obtained
         self._server: net.Responder | None = None
         self._lock = threading.Lock()
 
@@ -60,10 +63,15 @@ class Shelf:
         self._hold(bundle, file)
         return file
 
-    def keep_only(self, bundles: Iterable[Bundle]) -> None:
-        """Lets go of all other bundles."""
+    def holds(self, bundle: Bundle) -> bool:
+        return bundle.digest in self._held
+
+    def keep_only(self, bundles: Iterable[Bundle], since: float = math.inf) -> None:
+        """Lets go of all other bundles, except those staged or obtained since a `time.monotonic()`."""
         wanted = {bundle.digest for bundle in bundles}
         with self._lock:
+            wanted.update(digest for digest, taken in self._taken_at.items() if taken >= since)
+            self._taken_at = {digest: taken for digest, taken in self._taken_at.items() if digest in wanted}
             dropped = [self._held.pop(digest) for digest in self._held.keys() - wanted]
         if dropped:  # freeing a large file takes long, so another thread closes it
             threading.Thread(target=dropped.clear, name="disagg dropper", daemon=True).start()
@@ -89,7 +97,7 @@ class Shelf:
 
     def _hold(self, bundle: Bundle, file: OpenFile) -> Bundle:
         with self._lock:
-            self._held[bundle.digest] = file
+            self._held[bundle.digest], self._taken_at[bundle.digest] = file, time.monotonic()
         return bundle
 
     def _others(self, sources: list[str]) -> list[str]:

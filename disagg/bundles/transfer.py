@@ -44,6 +44,7 @@ class Begin(msgspec.Struct, tag=True):
 
 class Finish(msgspec.Struct, tag=True):
     over: Bundle | None
+    partial: bool
 
 
 class Shutdown(msgspec.Struct, tag=True):
@@ -106,12 +107,13 @@ class Transfer:
             raise InvalidRequestError(f"{error}; the update is dropped: {MUST_INIT}", error.field) from None
         await self._call(checked)
 
-    async def finish(self, over: Bundle | None) -> Bundle:
+    async def finish(self, over: Bundle | None, *, partial: bool = False) -> Bundle:
         """Ends the update, and returns a bundle of its tensors and of those of `over` that it lacks.
 
-        A process of this host must hold `over`. An update of which any part has failed is refused.
+        A process of this host must hold `over`. An update of which any part has failed is refused. So is
+        one that lacks a tensor of the trainer's last whole update, unless it is meant to be `partial`.
         """
-        async with self._calling(Finish(over)) as reply:
+        async with self._calling(Finish(over, partial)) as reply:
             assert reply.bundle
             await asyncio.to_thread(self._shelf.obtain, reply.bundle, [])
             return reply.bundle

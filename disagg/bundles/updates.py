@@ -33,6 +33,8 @@ class Updates:
         self._group, self._init = group, init
         self._announced: dict[int, UpdateInfo] = {}  # what each of the trainer's ranks sent last
         self._received: _Received | None = None
+        # The tensors of a whole update: those that the trainer has declared, or those of its last whole one.
+        self._whole = {usual_name(name) for name, _, _ in init.metadata or ()}
 
     def begin(self) -> None:
         self._received = None
@@ -76,7 +78,11 @@ class Updates:
         torch.cuda.empty_cache()  # the GPU is a worker's too
         return received.failure
 
-    def finish(self, over: Bundle | None) -> tuple[Bundle, OpenFile]:
+    def finish(self, over: Bundle | None, *, partial: bool) -> tuple[Bundle, OpenFile]:
+        """Makes the update's bundle. Unless it is `partial`, it must have every tensor that the last had.
+
+        TRL finishes an update even when an exception has ended its loop over the parameters.
+        """
         received, self._received = self._received, None
         if not received:
             raise InvalidRequestError(_NOT_BEGUN)
@@ -84,6 +90,13 @@ class Updates:
             raise InvalidRequestError(f"the update is dropped, since a part of it failed: {received.failure}")
         if not received.tensors:
             raise InvalidRequestError("the update has no tensors: send them with /update_weights")
+        if not partial:
+            if missing := self._whole.difference(received.tensors):
+                raise InvalidRequestError(
+                    f"the update is dropped, since it lacks {len(missing)} of this trainer's tensors, "
+                    f"such as {min(missing)}; send them all, or finish it with partial=true"
+                )
+            self._whole = set(received.tensors)
         return overlay(received.tensors, over)
 
     @staticmethod

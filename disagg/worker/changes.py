@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from disagg.bundles import Shelf
-from disagg.protocol.desired import DesiredState
+from disagg.errors import DisaggError
+from disagg.protocol.desired import Bundle, DesiredState
 from disagg.settings.specs import WorkerSpec
 from disagg.worker.followers import Apply, Follower, Prepare
 from disagg.worker.rank_state import RankState, refusal_of
@@ -31,7 +32,10 @@ class Changes:
 
         def obtain() -> None:
             for bundle in state.bundles:
-                self.shelf.obtain(bundle, sources)
+                try:
+                    self.shelf.obtain(bundle, sources)
+                except DisaggError as error:
+                    raise DisaggError(f"{error}{_remedy(state, bundle)}") from None
 
         def on_all_ranks() -> str | None:
             for follower in self._followers:
@@ -62,3 +66,11 @@ class Changes:
                 self._crashed(error)
 
         threading.Thread(target=guarded, name="disagg change", daemon=True).start()
+
+
+def _remedy(state: DesiredState, bundle: Bundle) -> str:
+    """Returns the end of an error about a bundle that cannot be obtained: what it is, and what to do."""
+    if bundle == state.weights:
+        return f". They are the version {state.version!r}: if no process holds it, send whole weights again"
+    names = [adapter.name for adapter in state.adapters if adapter.bundle == bundle]
+    return f". They are the adapter {names[0]!r}: if no process holds it, unload it" if names else ""

@@ -1,5 +1,6 @@
 """The routes that replace the weights, from a trainer's broadcast or from a folder."""
 
+import functools
 from typing import Any
 
 from pydantic import BaseModel
@@ -21,6 +22,7 @@ class _Update(BaseModel):
 
 class _Finish(BaseModel):
     weight_version: str | None = None
+    partial: bool = False  # the update is meant to have only some of the tensors
     baseline: Any = None
 
 
@@ -83,9 +85,8 @@ class WeightRoutes(RouteGroup):
         body = await self._body(request, _Finish)
         if body.baseline is not None:
             raise InvalidRequestError("unsupported field: baseline; compare logprobs instead", "baseline")
-        version = await self._operations.update_weights(
-            self._transfer_of(request).finish, body.weight_version
-        )
+        stage = functools.partial(self._transfer_of(request).finish, partial=body.partial)
+        version = await self._operations.update_weights(stage, body.weight_version, whole=not body.partial)
         return JSONResponse({"message": "Weight update finished", "weight_version": version})
 
     async def _shut_down(self, request: Request) -> Response:

@@ -35,9 +35,8 @@ from disagg.settings.specs import RouterSpec
 # An unloading adapter stays at least this long, for requests that a front end is still tokenizing. A new
 # router keeps it for longer, since a front end may come back late.
 LINGER_SECONDS, RECOVERY_SECONDS = 2.0, 10.0
-INHERIT_SECONDS = (
-    30.0  # for this long after its first worker has joined, a server may take an earlier one's state
-)
+# For this long after its first worker has joined, a server may take over the state of an earlier one.
+INHERIT_SECONDS = 30.0
 _REMEMBERED_QUESTIONS = 64
 _MAX_ATTEMPTS = 3  # a change is refused when all its voters have gone this many times
 

@@ -4,11 +4,13 @@ import asyncio
 import base64
 import contextlib
 import json
+import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from disagg.bundles import files
 from disagg.checkpoint.hub import resolve
 from disagg.cli.status import command as status_command
 from disagg.settings.lora_modules import LoraModule
@@ -259,3 +261,36 @@ def test_server_info_has_what_trl_reads_and_no_key(admin):
     assert config["model_config"]["quantization"] is None
     assert config["model_config"]["logprobs_mode"] == "raw_logprobs"
     assert "root" not in json.dumps(info)
+
+
+def test_a_long_change_keeps_no_other_changes_bundles(admin, tmp_path):
+    operations = admin.frontend.operations
+    load(admin, "a", write_adapter(tmp_path, 7.0))
+    bundle = operations.adapter("a").bundle
+    with operations.staging():
+        post(admin, "/v1/unload_lora_adapter", lora_name="a")
+        until(lambda: not operations.shelf.holds(bundle))
+
+
+def test_weights_that_no_process_holds_are_replaced_only_by_whole_ones(serve, smollm, tmp_path):
+    def update(name):
+        save_file({name: np.random.default_rng().random(4)}, tmp_path / "model.safetensors")
+        return post(server, "/update_weights_from_disk", model_path=str(tmp_path), weight_version=name)
+
+    def prepare(state, sources, done):
+        done("no process holds them" if state.weights == lost else None)
+
+    server = serve(**ALL_ON)
+    operations = server.frontend.operations
+    update("first")
+    lost = operations.desired.weights
+    operations.shelf.keep_only([])
+    until(lambda: not files.search(lost.digest))
+    assert update("unreached")[0] == 503  # the worker still has them
+    server.worker.prepare = prepare
+    server.dispatcher.workers[0].sync.applied = None  # as after its restart
+    until(lambda: not server.frontend.healthy)
+    assert "an update must be whole" in update("partial")[1]["error"]["message"]
+    shutil.copy(smollm / "config.json", tmp_path)
+    assert update("whole")[0] == 200
+    until(lambda: server.frontend.healthy)

@@ -57,16 +57,17 @@ class Server(contextlib.AbstractContextManager):
         self._loop.close()
         self.shelf.close()
 
-    def begin(self, method, *arguments):
+    def begin(self, method, *arguments, **options):
         self.transfers.reverse()
-        return asyncio.run_coroutine_threadsafe(getattr(self.transfers[0], method)(*arguments), self._loop)
+        work = getattr(self.transfers[0], method)(*arguments, **options)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def call(self, method, *arguments):
-        return self.begin(method, *arguments).result(60)
+    def call(self, method, *arguments, **options):
+        return self.begin(method, *arguments, **options).result(60)
 
     def _route(self, path, body):
         if path == "/finish_weight_update":
-            self.weights = self.call("finish", self.weights)
+            self.weights = self.call("finish", self.weights, partial=body["partial"])
         else:
             self.call(path[1:].split("_")[0], *body.values())
 
@@ -144,7 +145,7 @@ def test_a_sender_gives_the_bundle_that_a_folder_gives(tmp_path):
         save_file({name: each.contiguous() for name, each in tensors.items()}, tmp_path / "model.safetensors")
         assert server.weights == server.shelf.stage_weights(str(tmp_path), None)
 
-        sender.send([("scalar", torch.tensor(8))])
+        sender.send([("scalar", torch.tensor(8))], partial=True)
         merged = load_file(find(server.weights.digest))
         assert merged["scalar"] == 8
         assert torch.equal(merged["model.odd"], tensors["backbone.odd"])
@@ -183,7 +184,12 @@ def test_unpacked_updates_and_calls_that_are_out_of_order():
         repeated = server.begin("update", {"names": [], "dtype_names": [], "shapes": []})
         trainer.broadcast(torch.tensor([6]))
         repeated.result(60)
-        assert values(server.call("finish", None)) == {"c": [6]}
+        assert values(server.call("finish", None, partial=True)) == {"c": [6]}
+
+        server.call("start")
+        trainer.send(a=torch.ones(3), c=torch.ones(1))
+        with pytest.raises(InvalidRequestError, match="lacks 1 of this trainer's tensors, such as b"):
+            server.call("finish", None)
 
         # The trainer's broadcast must end even if the disk takes none of it.
         [receiver] = receivers()
