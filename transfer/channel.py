@@ -116,10 +116,11 @@ class Channel:
         poll.register(self._socket, select.POLLRDHUP)
         return bool(poll.poll(0))
 
-    def abort(self) -> None:
+    def abort(self, *, hang_up: bool = True) -> None:
+        """Makes this side's calls raise. Without `hang_up`, the peer notices nothing until `close`."""
         self.aborted = True
         with self._closing, contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR if hang_up else socket.SHUT_RD)
 
     def close(self) -> None:
         with self._closing:

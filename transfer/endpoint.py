@@ -115,7 +115,12 @@ class Endpoint:
         if puller:
             puller.stop()
 
-    def close(self) -> None:
+    def close(self, *, after_peers: bool = False) -> None:
+        """Ends all pulls, and stops serving the pool.
+
+        With `after_peers`, it first waits until the peers that have mapped the pool have called `forget` or
+        `close`, or have ended. CUDA leaves it undefined to free memory that another process has mapped.
+        """
         with self._lock:
             if self._closed:
                 return
@@ -124,6 +129,9 @@ class Endpoint:
         atexit.unregister(self.close)
         for peer in peers:
             self.forget(peer)
+        # Only now, or two endpoints that have mapped each other's pools would wait for each other.
+        if after_peers and not self._source.wait_until_unmapped():
+            log.warning("a peer still has the pool mapped after %g s, and keeps its memory", self._timeout)
         threads = self._source.stop() + self._forgotten
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in threads:

@@ -45,6 +45,7 @@ class Transport:
     name: ClassVar[str]
     reach: ClassVar[str] = "any peer"  # the peers that `reaches` accepts, in words, for messages
     two_sided: ClassVar[bool] = False  # the source takes part in each pull, and so can check its lease
+    maps_pool: ClassVar[bool] = False  # a puller maps the source's pool, and hangs up only after unmapping it
 
     def __init__(self, memory: Memory, host: str, timeout: float) -> None:
         self.memory = memory

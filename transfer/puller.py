@@ -79,10 +79,15 @@ class Puller:
             self._changed.notify()
             channel, link = self._channel, self._link
         if channel:
-            channel.abort()
+            channel.abort(hang_up=not self._maps_pool)
         if link:
             link.abort()
         self._fail_queued(f"{self.peer} was forgotten")
+
+    @property
+    def _maps_pool(self) -> bool:
+        """Whether the source takes the end of the channel to mean that its pool is no longer mapped."""
+        return bool((chosen := self._chosen) and chosen.maps_pool)
 
     def _fail_queued(self, reason: str) -> None:
         with self._changed:
@@ -189,10 +194,12 @@ class Puller:
     def _disconnect(self) -> None:
         with self._changed:
             channel, link, self._channel, self._link = self._channel, self._link, None, None
-        if channel:
+        if channel and not self._maps_pool:
             channel.close()
         try:
             if link:
                 link.close()
         except Exception as error:
             log.warning("cannot close the link to %s: %s", self.peer, error)
+        if channel:
+            channel.close()

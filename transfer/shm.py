@@ -35,6 +35,7 @@ class MappedLink(Link):
 class Shm(Transport):
     name = "shm"
     reach = "the same kind of memory, in this user's processes on this host"
+    maps_pool = True
 
     def __init__(self, memory: Memory, host: str, timeout: float) -> None:
         super().__init__(memory, host, timeout)

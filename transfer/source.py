@@ -45,6 +45,8 @@ class Source:
         self._threads: dict[Channel, threading.Thread] = {}
         self._unauthenticated: dict[Channel, None] = {}
         self._links: dict[Channel, Link] = {}
+        self._mappers: set[Channel] = set()  # of the peers that may have the pool mapped
+        self._unmapped = threading.Condition(self._lock)
         # Closing a listener does not wake its thread on every platform, so the thread also polls one end of a
         # socket pair, and `stop` closes the other end.
         self._stop, stopped = socket.socketpair()
@@ -52,6 +54,11 @@ class Source:
             target=self._listen, args=(listener, stopped), name="transfer-listen", daemon=True
         )
         self._listening.start()
+
+    def wait_until_unmapped(self) -> bool:
+        """Waits until every peer that mapped the pool has hung up. Returns False after the timeout."""
+        with self._unmapped:
+            return self._unmapped.wait_for(lambda: not self._mappers, self._timeout)
 
     def stop(self) -> list[threading.Thread]:
         """Stops listening and aborts every connection. Returns the threads that have yet to end."""
@@ -109,6 +116,8 @@ class Source:
                 self._unauthenticated.pop(channel, None)
                 self._links.pop(channel, None)
                 del self._threads[channel]
+                self._mappers.discard(channel)
+                self._unmapped.notify_all()
 
     def _serve(self, channel: Channel) -> None:
         match channel.receive():
@@ -121,6 +130,9 @@ class Source:
         except TransportUnavailable as error:
             channel.send("unavailable", str(error))
             return
+        if transport.maps_pool:
+            with self._lock:
+                self._mappers.add(channel)
         channel.send("ok")
         with contextlib.closing(transport.accept(channel)) as link:
             with self._lock:

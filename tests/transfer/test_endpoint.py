@@ -5,6 +5,8 @@ import logging
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -124,3 +126,23 @@ def test_a_copy_library_with_another_struct_is_refused(monkeypatch):
     monkeypatch.setattr("transfer.memory._MOVE_BYTES", 32)
     with pytest.raises(TransferError, match=r"libcopy\.so is out of date\. Rebuild"):
         transfer.allocate(4096)
+
+
+def test_an_endpoint_can_wait_until_its_pool_is_unmapped(cluster, monkeypatch):
+    unmapping, may_unmap, unmap = threading.Event(), threading.Event(), MappedLink.close
+
+    def slowly(link):
+        unmapping.set()
+        may_unmap.wait(WAIT)
+        unmap(link)
+
+    monkeypatch.setattr(MappedLink, "close", slowly)
+    node, owner = cluster.local(transport="shm"), cluster.local(seed=1, transport="shm")
+    node.pull(owner, FIRST).result(WAIT)
+    with ThreadPoolExecutor(1) as pool:
+        closing = pool.submit(owner.endpoint.close, after_peers=True)
+        node.endpoint.forget(owner.address)
+        assert unmapping.wait(WAIT)
+        assert not wait([closing], timeout=0.2).done
+        may_unmap.set()
+        closing.result(WAIT)
