@@ -11,6 +11,7 @@ import xxhash
 
 from disagg.bundles import files
 from disagg.bundles.files import OpenFile
+from disagg.bundles.finite import check_finite
 from disagg.checkpoint.tensors import Stored
 from disagg.errors import DisaggError
 from disagg.protocol.desired import Bundle
@@ -20,8 +21,13 @@ _BLOCK_BYTES = 1 << 20  # small enough to stay in the CPU's cache from the read 
 _ALIGNMENT = 4096  # of the first tensor
 
 
-def write(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> tuple[Bundle, OpenFile]:
-    """Copies tensors into a new bundle. One pass copies and hashes, so the digest is that of the copy."""
+def write(
+    tensors: Mapping[str, Stored], metadata: Mapping[str, str], *, finite: bool = False
+) -> tuple[Bundle, OpenFile]:
+    """Copies tensors into a new bundle. One pass copies and hashes, so the digest is that of the copy.
+
+    With `finite`, that pass also refuses NaNs and infinities.
+    """
     # With the widest elements first, every tensor is aligned.
     ordered = dict(sorted(tensors.items(), key=lambda item: (-_element_bytes(item[1]), item[0])))
     header = _header(ordered, metadata)
@@ -31,10 +37,12 @@ def write(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> tuple[B
     buffer, at = memoryview(bytearray(_BLOCK_BYTES)), len(header)
     with contextlib.ExitStack() as closing:
         sources = {path: _open(path, closing) for path in {stored.path for stored in ordered.values()}}
-        for stored in ordered.values():
+        for name, stored in ordered.items():
             for start in range(stored.start, stored.end, _BLOCK_BYTES):
                 block = buffer[: stored.end - start]
                 _read(stored.path, sources[stored.path], block, start)
+                if finite:
+                    check_finite(name, stored.dtype, block)
                 digest.update(block)
                 files.write(file, block, at)
                 at += len(block)

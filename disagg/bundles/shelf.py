@@ -114,4 +114,4 @@ def _is_path(name: str) -> bool:
 def overlay(tensors: Mapping[str, Stored], over: Bundle | None) -> tuple[Bundle, OpenFile]:
     """Writes a bundle of weights: `tensors`, and those of the bundle `over` that they do not replace."""
     earlier = layout.read(find(over.digest)) if over else {}
-    return layout.write(merged(earlier, tensors), {})
+    return layout.write(merged(earlier, tensors), {}, finite=True)

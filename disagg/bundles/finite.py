@@ -1,0 +1,27 @@
+"""Finds NaNs and infinities in a tensor's bytes, which a diverged trainer sends."""
+
+import numpy as np
+
+from disagg.errors import DisaggError
+
+# For each dtype: its bytes, and the bits of +infinity. NaNs have larger bits.
+_INFINITIES = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F80_0000)}
+_BOUNDS = (
+    "put_min",
+    "put_max",
+)  # Gemma's input_min and the like, which are infinite where nothing is clipped
+
+
+def check_finite(name: str, dtype: str, data: memoryview) -> None:
+    """Raises if `data`, which is all or part of the tensor `name`, has a NaN or an infinity.
+
+    Two maxima over integers need no temporary. Read as signed, the largest bits are those of the largest
+    positive value. Read as unsigned, they are those of the largest negative one, if there is any.
+    """
+    if dtype not in _INFINITIES or name.endswith(_BOUNDS):
+        return
+    size, infinity = _INFINITIES[dtype]
+    sign = 1 << (8 * size - 1)
+    signed, unsigned = np.frombuffer(data, f"<i{size}"), np.frombuffer(data, f"<u{size}")
+    if signed.max() >= infinity or unsigned.max() >= sign | infinity:
+        raise DisaggError(f"{name!r} has a NaN or an infinity; the training may have diverged")
