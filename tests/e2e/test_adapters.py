@@ -19,10 +19,10 @@ NEW_QUESTION = "What is the capital of France?"
 
 
 @contextlib.contextmanager
-def cluster_of(model, folder):
+def cluster_of(model, folder, *more_flags):
     """A router whose first worker has no slots for adapters."""
     flags = ["--policy", "strict", "--served-model-name", "base", "--admin-key", "secret"]
-    with router(model, *flags, control=f"127.0.0.1:{free_port()}") as server:
+    with router(model, *flags, *more_flags, control=f"127.0.0.1:{free_port()}") as server:
         cluster = Cluster(server, model, folder / "trigger", "shm", max_model_len=512)
         try:
             cluster.start("decode")
@@ -99,7 +99,8 @@ def test_a_hybrids_adapters_keep_their_bits_with_fewer_slots_than_adapters(hybri
     adapters = {
         name: make_adapter(hybrid_model, tmp_path / name, seed=seed) for seed, name in enumerate("abc")
     }
-    with cluster_of(hybrid_model, tmp_path) as cluster:
+    # The greedy request's processed logprobs are its raw ones, which PEFT gives; the other has a nucleus.
+    with cluster_of(hybrid_model, tmp_path, "--logprobs-mode", "processed_logprobs") as cluster:
         plain = alone(cluster, REQUESTS)
         enable_adapters(cluster, 2, **adapters)
         bodies = [body | {"model": model} for model in ("base", *adapters) for body in REQUESTS]

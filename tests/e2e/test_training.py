@@ -180,6 +180,18 @@ def test_routes_for_trainers_need_an_admin_key(hybrid_model):
     assert "needs --admin-key" in result.stderr
 
 
+def test_llm_returns_an_aborted_answer_with_its_tokens(fresh):
+    def abort(_index, _text):
+        fresh.sleep(0)
+
+    params = SamplingParams(n=64, max_tokens=LONG, seed=1, top_k=1, ignore_eos=True, logprobs=0)
+    [output] = fresh.generate([PROMPT], params, on_text=abort)
+    fresh.wake_up()
+    assert output.outputs[-1].finish_reason == "abort"
+    assert len(output.logprobs) == len(output.token_ids)
+    assert output.token_ids == greedy(fresh, count=len(output.token_ids))
+
+
 def test_llm_takes_an_adapter_for_each_prompt_and_new_weights_while_asleep(
     fresh, adapter, hybrid_model, trained
 ):

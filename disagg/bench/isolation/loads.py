@@ -46,6 +46,10 @@ SCALED: dict[str, Callable[[int], Load]] = {
     "4,000 of them, streamed 128 times": lambda x: _echoed(4000 * x, n=128, stream=True),
     "4,000 of them, streamed 36 times": lambda x: _echoed(4000 * x, n=36, stream=True),
     "4,000 of them, 36 times in one reply": lambda x: _echoed(4000 * x, n=36),
+    "20,000 tokens echoed with 128 logprobs": lambda x: _echoed(20_000 * x, logprobs=128),
+    "128 streams with 128 logprobs": lambda x: Load(
+        _STREAM | {"n": 128, "logprobs": 128, "max_tokens": 100 * x}
+    ),
     "64 prompts with every token biased": lambda x: _biased(64 * x),
     "5 prompts with every token biased": lambda x: _biased(5 * x),
     "8 prompts of 4 MiB": lambda x: Load({"prompt": filler(_LARGEST_TEXT * x)}, clients=8),
@@ -56,6 +60,9 @@ SCALED: dict[str, Callable[[int], Load]] = {
         {"prompt": filler(_LARGEST_TEXT)}, 200 * x, sent_share=0.5
     ),
     "256 prompts in one request": lambda x: Load({"prompt": [random_prompt(256) for _ in range(256 * x)]}),
+    "1,024 prompts with 4 samples each": lambda x: Load(
+        {"prompt": [random_prompt(32) for _ in range(1024 * x)], "n": 4, "logprobs": 128, "max_tokens": 4}
+    ),
     CROWD: lambda x: Load(_STREAM, clients=1500 * x),
     "128 samples that nobody reads": lambda x: Load(
         _STREAM | {"n": 128, "max_tokens": 2000 * x}, reads=False

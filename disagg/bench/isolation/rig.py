@@ -14,6 +14,7 @@ from disagg.bench.isolation.sender import Sent
 from disagg.bench.serve.client import Client, open_session
 from disagg.bench.spawn import Spawned, spawn
 from disagg.process import die_with_parent
+from disagg.protocol.sampling_params import MAX_LOGPROBS
 
 _SECONDS_BEFORE_DRAIN = 2.0
 _WARMING_REQUESTS = 4
@@ -68,7 +69,7 @@ class Rig:
         return seen
 
     async def _start(self) -> Spawned:
-        flags = "--load-format", "dummy", "--chat-template", _TEMPLATE
+        flags = "--load-format", "dummy", "--chat-template", _TEMPLATE, "--max-logprobs", str(MAX_LOGPROBS)
         server = self._running.enter_context(spawn("serve", self._folder, *flags))
         for process in server.children():
             memory.cap(process)

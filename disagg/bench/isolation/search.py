@@ -26,7 +26,7 @@ LEVELS: dict[str, list[Any]] = {
     "allowed": [0, 1024, VOCABULARY],
     "bad_words": [0, 16, 256],
     "echo": [False, True],
-    "logprobs": [None, 0, 20],
+    "logprobs": [None, 0, 20, 128],
     "stops": [0, 4, 64],
     "stop_tokens": [0, 1024],
     "penalty": [0, 1],
