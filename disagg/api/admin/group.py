@@ -55,13 +55,15 @@ class RouteGroup(ABC):
         return [(method, path, guard(handler)) for method, path, handler in self.endpoints()]
 
     async def _body(self, request: Request, kind: type[_B]) -> _B:
-        """Returns the request's JSON body as a `kind`. An empty body stands for an empty object."""
-        return await self._intake.read(
-            request, request.scope["stay"], lambda data: _validated(kind, read_fields(data or b"{}"))
-        )
+        return await self._intake.read(request, request.scope["stay"], lambda data: parse_body(kind, data))
 
     def _query(self, request: Request, kind: type[_B]) -> _B:
         return _validated(kind, dict(request.query_params))
+
+
+def parse_body(kind: type[_B], data: bytes) -> _B:
+    """Returns a JSON body as a `kind`. An empty body stands for an empty object."""
+    return _validated(kind, read_fields(data or b"{}"))
 
 
 def _validated(kind: type[_B], fields: dict[str, Any]) -> _B:

@@ -1,5 +1,6 @@
 """The routes that replace the weights, from a trainer's broadcast or from a folder."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -7,9 +8,12 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from disagg.api.admin.group import Endpoint, RouteGroup
+from disagg.api.admin.group import Endpoint, RouteGroup, parse_body
+from disagg.api.intake import Intake
 from disagg.bundles.transfer import Transfer
 from disagg.errors import InvalidRequestError
+
+_ANNOUNCEMENT_BYTES = 32 << 20  # about 128 for each of the most tensors that an update may have
 
 
 class _Init(BaseModel):
@@ -63,6 +67,11 @@ class WeightRoutes(RouteGroup):
             self._transfer = Transfer(self._operations.shelf, backend, name)
         return self._transfer
 
+    @functools.cached_property
+    def _announcements(self) -> Intake:
+        """Receives the bodies of /update_weights. A large mixture's exceeds the limit on clients' bodies."""
+        return Intake(max(self._options.max_body_bytes or 0, _ANNOUNCEMENT_BYTES), self._options.body_timeout)
+
     async def _init(self, request: Request) -> Response:
         await self._transfer_of(request).init((await self._body(request, _Init)).init_info)
         return JSONResponse({"message": "Weight transfer initialized"})
@@ -74,7 +83,8 @@ class WeightRoutes(RouteGroup):
     async def _update(self, request: Request) -> Response:
         transfer = self._transfer_of(request)
         try:
-            body = await self._body(request, _Update)
+            with contextlib.closing(self._announcements.stay(request.receive)) as stay:
+                body = await self._announcements.read(request, stay, lambda data: parse_body(_Update, data))
         except Exception:
             await transfer.shutdown()  # or a later /finish_weight_update would apply the other parts alone
             raise

@@ -247,6 +247,15 @@ def test_the_metrics_name_the_adapters_in_use(admin, tmp_path, hold):
         release.set()
 
 
+def test_a_large_mixtures_announcement_is_not_too_large(admin):
+    names = [f"model.layers.{index // 900}.mlp.experts.{index}.gate_proj.weight" for index in range(70_000)]
+    info = {"names": names, "dtype_names": ["bfloat16"] * len(names), "shapes": [[2048, 7168]] * len(names)}
+    assert post(admin, "/update_weight_version", new_version="1", update_info=info)[0] == 413
+    assert (
+        "no trainer is connected" in post(admin, "/update_weights", update_info=info)[1]["error"]["message"]
+    )
+
+
 def test_a_version_is_renamed(admin):
     assert post(admin, "/update_weight_version", new_version="step 7")[1]["new_version"] == "step 7"
     assert admin.ask("/weight_info", None, ADMIN)[1] == {"weight_version": "step 7"}
