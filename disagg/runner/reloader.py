@@ -5,8 +5,10 @@ as one that was started on the new weights. No family has a line for this.
 """
 
 import contextlib
+import os
 from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from disagg.bundles import find, layout
@@ -43,10 +45,20 @@ class Reloader:
         self._tables = load.weights.tables(load.config)
         self._stored = load.weights.entries if isinstance(load.weights, StoredWeights) else None
         self._files = MappedFiles()
-        for path in {stored.path for stored in (self._stored or {}).values()}:
+        self._paths = {stored.path for stored in (self._stored or {}).values()}
+        for path in self._paths:
             self._files.open(path)
         self.digest: str | None = None  # of the update that the model was last filled with
         self.mapped_files = load.weights.mapped_files  # those that the model reads as it runs
+
+    def replaced_file(self) -> Path | None:
+        """Returns a path of the checkpoint that no longer leads to what this model was started on, if any."""
+        for path in self._paths:
+            held = os.fstat(self._files.open(path))
+            with contextlib.suppress(OSError):
+                if self._files.has_changed(path) or not os.path.samestat(path.stat(), held):
+                    return path
+        return None
 
     def check(self, digest: str | None) -> None:
         """Raises DisaggError if `fill` would fail. It changes nothing, so steps may run meanwhile."""

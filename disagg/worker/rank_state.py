@@ -55,6 +55,12 @@ class RankState:
             runner.refill(_digest(state))
             self._released = False
             log.info("loaded the weights of version %r in %.2f s", state.version, time.monotonic() - began)
+            if state.weights and (path := runner.reloader.replaced_file()):
+                log.warning(
+                    "%s has been replaced: a worker that restarts will load it, and that ends all updates; "
+                    "save a trainer's weights in another folder",
+                    path,
+                )
         if self._spec.gpus and (fills or state.sleep_level):
             torch.cuda.current_stream().synchronize()
             torch.cuda.empty_cache()

@@ -44,6 +44,19 @@ def test_new_weights_and_waking_need_memory(state, folder, tmp_path, monkeypatch
             state.prepare(DesiredState(weights=weights))
 
 
+def test_an_update_warns_if_a_restart_would_load_other_files(state, folder, tmp_path, caplog):
+    with contextlib.closing(Shelf("tcp://127.0.0.1:1", b"")) as shelf:
+        for seed in 1, 2:
+            assert "has been replaced" not in caplog.text
+            new = trained(folder, tmp_path / str(seed), seed=seed)
+            weights = shelf.stage_weights(str(new), None)
+            if seed == 2:
+                (new / "model.safetensors").replace(folder / "model.safetensors")
+            state.prepare(DesiredState(weights=weights))
+            state.apply(DesiredState(weights=weights))
+    assert "model.safetensors has been replaced" in caplog.text
+
+
 def test_weights_that_could_not_be_restored_are_not_freed(state, folder):
     os.truncate(folder / "model.safetensors", 100)
     state.prepare(DesiredState(sleep_level=1))
