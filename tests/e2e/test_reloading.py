@@ -22,9 +22,9 @@ def post(server, path, **body):
     return call(server.url, path, KEY, body, timeout=None)
 
 
-def answer(server):
+def answer(server, prompt=TOKENS[:20]):
     """The logprobs of a short answer, which needs a hand-off."""
-    body = {"prompt": TOKENS[:20], "max_tokens": 3, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    body = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 0, "ignore_eos": True}
     return post(server, "/v1/completions", **body)["choices"][0]["logprobs"]["token_logprobs"]
 
 

@@ -63,31 +63,31 @@ def hand_off(machine, model, flags="", prompts=PROMPTS, tolerance=1e-3, **enviro
     return {worker["transport"] for worker in status["workers"]}, server.output
 
 
-def test_two_cards_hand_off_by_ipc_and_replay_graphs(tmp_path, hybrid_model):
-    """torch's own allocator would then give a pool that cannot be shared."""
-    machine = Machine(tmp_path, 2)
-    used, _ = hand_off(
-        machine, hybrid_model, "--kernels triton", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"
-    )
-    assert (used, machine.seen("opened")) == ({"shm"}, [[0, 1]])
-    assert min(machine.seen("replayed")) > 20
-
-
-def test_old_graphs_replay_new_weights_and_sleep_captures_them_again(tmp_path, dense_model):
-    machine, new = Machine(tmp_path, 2), trained(dense_model, tmp_path / "new")
-    with served(machine, dense_model, f"--policy strict --kernels triton {shlex.join(FLAGS)}") as server:
-        first = answer(server)
+def test_two_cards_hand_off_by_ipc_and_replay_graphs_through_an_update_and_a_sleep(tmp_path, hybrid_model):
+    """With `expandable_segments`, torch's own allocator would give a pool that cannot be shared."""
+    machine, new = Machine(tmp_path, 2), trained(hybrid_model, tmp_path / "new")
+    flags, short = f"--policy strict --kernels triton {shlex.join(FLAGS)}", PROMPTS[1:]
+    with served(machine, hybrid_model, flags, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as server:
+        assert worst_error(server, hybrid_model) < 1e-3
+        assert machine.seen("opened") == [[0, 1]]
+        assert min(machine.seen("replayed")) > 20
+        first = answer(server, *short)
         update(server, new)
         replays = len(machine.seen("replayed"))
-        assert answer(server) != first
+        assert worst_error(server, new, short) < 1e-3
         assert len(machine.seen("replayed")) > replays
         post(server, "/sleep?level=1")
-        update(server, dense_model)
+        update(server, hybrid_model)
         post(server, "/wake_up")
-        assert answer(server) == first
-        assert server.settled()["handoffs"] == 3
+        assert answer(server, *short) == first
+        status = server.settled()
+    assert {worker["transport"] for worker in status["workers"]} == {"shm"}
+    assert status["handoffs"] == 5
+    assert status["handoff_failures"] == 0
+    assert status["recomputed_tokens"] == 0
     assert machine.seen("fault") == []
     assert sorted(machine.seen("pool on")) == [0, 0, 1, 1]
+    assert "still has the pool mapped" not in server.output
 
 
 def test_four_cards_with_tensor_parallelism_reduce_in_bf16_on_loopback(tmp_path, checkpoint):
