@@ -260,9 +260,10 @@ class Operations:
 
 
 def _check_version(version: str | None) -> None:
-    if version is not None and not (0 < len(version) <= _MAX_VERSION and version.isprintable()):
+    is_valid = isinstance(version, str) and 0 < len(version) <= _MAX_VERSION and version.isprintable()
+    if version is not None and not is_valid:
         raise InvalidRequestError(
-            f"a version needs 1 to {_MAX_VERSION} printable characters", "weight_version"
+            f"a version must be a string of 1 to {_MAX_VERSION} printable characters", "weight_version"
         )
 
 

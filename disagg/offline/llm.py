@@ -392,7 +392,7 @@ class LLM:
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Ends a sleep, unless `tags` are given and lack "kv_cache". Returns whether the LLM is awake."""
-        return self._server.run(self._operations.wake_up(tags))
+        return self._server.run(self._operations.wake_up([tags] if isinstance(tags, str) else tags))
 
     def is_sleeping(self) -> bool:
         return self._operations.sleeping

@@ -206,6 +206,9 @@ def test_llm_takes_an_adapter_for_each_prompt_and_new_weights_while_asleep(
     with pytest.raises(DisaggError, match="wake_up"):
         greedy(fresh)
     assert fresh.update_weights_from_disk(hybrid_model, "other") == fresh.get_weight_version() == "other"
+    with pytest.raises(DisaggError, match="must be a string"):
+        fresh.update_weight_version(200)
+    assert not fresh.wake_up("weights")
     assert fresh.wake_up()
     assert greedy(fresh) != base
     fresh.update_weights_from_disk(trained)
