@@ -104,6 +104,8 @@ def _change_a_weight(folder: Path, index: int) -> None:
     with stored.path.open("r+b") as file:
         at = stored.start + 4 * index
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+    for shards in folder.glob("*.index.json"):  # as a save does last; the server would wait for that
+        shards.touch()
 
 
 def _sleeps(server: _Server, pool_bytes: int) -> list[tuple[str, float, tuple[str, ...]]]:

@@ -9,7 +9,8 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PosixPath
 
 from disagg.errors import DisaggError
@@ -19,6 +20,7 @@ _NAME = "disagg-bundle-"
 _LINK = re.compile(rf".*/{_NAME}\w+ \(deleted\)", re.DOTALL)
 _FOLDERS = ("/var/tmp", "/tmp")  # /tmp comes second, because many hosts keep it in memory
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
+_STRIPE_BYTES, _TOUCH_BYTES = 32 << 20, 1 << 20
 
 
 class OpenFile(PosixPath):
@@ -79,6 +81,33 @@ def write(file: OpenFile, data: bytes | memoryview, start: int) -> None:
     with _explaining(max(os.fstat(file.descriptor).st_size, start + len(view))):
         while done < len(view):
             done += os.pwrite(file.descriptor, view[done:], start + done)
+
+
+@contextlib.contextmanager
+def filling(file: OpenFile, start: int) -> Iterator[Callable[[memoryview], None]]:
+    """Yields a function that writes one block after another into a reserved file, from `start` on.
+
+    In a virtual machine, most of that time is the first touch of the page cache's memory. So a thread reads
+    every other stripe ahead of the writes, which brings in its pages on another core.
+    """
+    helper, scratch, at, ahead = ThreadPoolExecutor(1), bytearray(_TOUCH_BYTES), start, _STRIPE_BYTES
+
+    def touch(stripe: int) -> None:
+        for piece in range(stripe, stripe + _STRIPE_BYTES, _TOUCH_BYTES):
+            os.preadv(file.descriptor, [scratch], piece)
+
+    def append(block: memoryview) -> None:
+        nonlocal at, ahead
+        if at >= ahead - _STRIPE_BYTES:
+            helper.submit(touch, ahead)
+            ahead += 2 * _STRIPE_BYTES
+        write(file, block, at)
+        at += len(block)
+
+    try:
+        yield append
+    finally:
+        helper.shutdown(cancel_futures=True)
 
 
 def label(digest: str) -> bytes:

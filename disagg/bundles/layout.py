@@ -34,8 +34,8 @@ def write(
     nbytes = len(header) + sum(stored.end - stored.start for stored in ordered.values())
     file, digest = files.create(nbytes), xxhash.xxh3_128(header)
     files.write(file, header, 0)
-    buffer, at = memoryview(bytearray(_BLOCK_BYTES)), len(header)
-    with contextlib.ExitStack() as closing:
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
+    with contextlib.ExitStack() as closing, files.filling(file, len(header)) as append:
         sources = {path: _open(path, closing) for path in {stored.path for stored in ordered.values()}}
         for name, stored in ordered.items():
             for start in range(stored.start, stored.end, _BLOCK_BYTES):
@@ -44,8 +44,7 @@ def write(
                 if finite:
                     check_finite(name, stored.dtype, block)
                 digest.update(block)
-                files.write(file, block, at)
-                at += len(block)
+                append(block)
     return Bundle(digest.hexdigest(), nbytes), files.publish(file, digest.hexdigest())
 
 
