@@ -75,13 +75,14 @@ class OverlaidDummy(OverlaidWeights):
 
     def host_table(self, module: str, rows: int, width: int) -> HostTable:
         is_new = any(name.startswith(f"{module}.") for name in self._overlay.replaced)
-        return (super() if is_new else self._dummy).host_table(module, rows, width)
+        read = super().host_table if is_new else self._dummy.host_table
+        return read(module, rows, width)
 
     def stacked(
         self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
     ) -> list[Callable[[], Weight]]:
-        source = super() if name in self._overlay.replaced else self._dummy
-        return source.stacked(name, count, outputs, inputs, transposed=transposed)
+        read = super().stacked if name in self._overlay.replaced else self._dummy.stacked
+        return read(name, count, outputs, inputs, transposed=transposed)
 
     def _piece(self, name: str, stored: Stored, dtypes: dict[str, torch.dtype]) -> Tensor:
         if stored.path != _NO_FILE:

@@ -152,8 +152,8 @@ class NativeLora:
             packed += self._pack_a(each.a, experts), self._pack_b(each.b, experts, slots.shares[number])
         offsets = [0, *accumulate(each.nbytes + -each.nbytes % _CACHE_LINE for each in packed)]
         block = slots.blocks[slot] = arena.take(offsets[-1])
-        for offset, each in zip(offsets, packed, strict=False):
-            block.write(offset, each)
+        for offset, tensor in zip(offsets, packed, strict=False):
+            block.write(offset, tensor)
         addresses = (block.address + offset for offset in offsets)
         for number, each in given.items():
             a, b, rank = next(addresses), next(addresses), each.a.shape[-2]
