@@ -30,6 +30,7 @@ class OverlaidWeights(StoredWeights):
         self.mapped_files = MappedFiles(checkpoint)
         self._files = MappedFiles(checkpoint)
         self._first_read: dict[Path, str] = {}  # the first tensor that was read from each file
+        self.names_read: set[str] = set()
 
     def tables(self, config: Config) -> Tables:
         return self._tables
@@ -39,7 +40,12 @@ class OverlaidWeights(StoredWeights):
         if changed := self._files.changed() + self.mapped_files.changed():
             raise _overwritten(changed[0], self._first_read.get(changed[0], "the n-gram table"))
 
+    def host_table(self, module: str, rows: int, width: int) -> HostTable:
+        self.names_read.update(name for name in self.entries if name.startswith(f"{module}."))
+        return super().host_table(module, rows, width)
+
     def _map(self, name: str, dtypes: dict[str, torch.dtype]) -> Tensor:
+        self.names_read.add(name)
         if not (pieces := self._overlay.joined.get(name)):
             return self._piece(name, self.entries[name], dtypes)
         mapped = [self._piece(name, piece, dtypes) for piece in pieces]

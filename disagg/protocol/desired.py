@@ -40,7 +40,7 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     born: int = 0  # the `RouterSpec.born` of the server that made this state
     term: int = 0  # grows with each router's first change, so that a later router's decisions win
     model: str = ""  # the MODEL of the router that made this state
-    checkpoint: str | None = None  # the digest of the workers' checkpoint, to which `weights` belong
+    checkpoint: str | None = None  # the digest of the workers' checkpoint; the first update fixes it
     started: tuple[str, ...] = ()  # the names that --lora-modules has loaded, even if unloaded since
     answered: tuple[tuple[str, str | bool | None], ...] = ()  # the latest questions, with their values
 
@@ -65,13 +65,21 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
         """The bundles that a worker must hold."""
         return [*self.adapter_bundles.values(), *([self.weights] if self.weights else [])]
 
-    def suits(self, checkpoint: str | None) -> bool:
-        """Returns whether a worker that has loaded the checkpoint with this digest can apply this state."""
-        return self.weights is None or self.checkpoint == checkpoint
+    @property
+    def update(self) -> tuple[Bundle, str | None] | None:
+        """The update that is in force, with the checkpoint that it is laid over."""
+        return (self.weights, self.checkpoint) if self.weights else None
+
+    def needs_every_tensor(self, checkpoint: str | None) -> bool:
+        """Returns whether a worker that has loaded this checkpoint must take all its tensors from `weights`.
+
+        A worker with other files than the server's computes the same as the rest only if it reads none.
+        """
+        return self.weights is not None and self.checkpoint != checkpoint
 
     def empties_caches(self, other: "DesiredState") -> bool:
         """Returns whether a worker must stop and drop its cache to go between this state and the other."""
-        return (self.weights, self.epoch, self.sleep_level) != (other.weights, other.epoch, other.sleep_level)
+        return (self.update, self.epoch, self.sleep_level) != (other.update, other.epoch, other.sleep_level)
 
     def prefix_name(self, salt: str, adapter: str) -> str:
         """Returns the salt that names a request's prefixes, given its own salt and its adapter's digest.

@@ -5,10 +5,8 @@ as one that was started on the new weights. No family has a line for this.
 """
 
 import contextlib
-import os
 from copy import copy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from disagg.bundles import find, layout
@@ -45,20 +43,10 @@ class Reloader:
         self._tables = load.weights.tables(load.config)
         self._stored = load.weights.entries if isinstance(load.weights, StoredWeights) else None
         self._files = MappedFiles()
-        self._paths = {stored.path for stored in (self._stored or {}).values()}
-        for path in self._paths:
+        for path in {stored.path for stored in (self._stored or {}).values()}:
             self._files.open(path)
         self.digest: str | None = None  # of the update that the model was last filled with
         self.mapped_files = load.weights.mapped_files  # those that the model reads as it runs
-
-    def replaced_file(self) -> Path | None:
-        """Returns a path of the checkpoint that no longer leads to what this model was started on, if any."""
-        for path in self._paths:
-            held = os.fstat(self._files.open(path))
-            with contextlib.suppress(OSError):
-                if self._files.has_changed(path) or not os.path.samestat(path.stat(), held):
-                    return path
-        return None
 
     def check(self, digest: str | None) -> None:
         """Raises DisaggError if `fill` would fail. It changes nothing, so steps may run meanwhile."""
@@ -76,6 +64,24 @@ class Reloader:
             raise DisaggError(
                 "the update's matrices are quantized differently from the checkpoint's, in their groups, "
                 "zero points or order of columns: start the server on the new weights"
+            )
+
+    def check_whole(self, digest: str | None) -> None:
+        """Raises DisaggError if `fill` would take any tensor from the checkpoint, and not from the update."""
+        overlay = self._overlay(digest)
+        own_files = {stored.path for stored in (self._stored or self._dummy_tensors).values()}
+        kept = {
+            name
+            for name, stored in overlay.tensors.items()
+            if any(piece.path in own_files for piece in overlay.joined.get(name, [stored]))
+        }
+        if kept and self._stored:  # files may have tensors that no layer reads
+            self._rehearse(weights := self._weights(overlay))
+            kept &= weights.names_read
+        if kept:
+            raise DisaggError(
+                "the worker was started on another checkpoint than the one that the server updates, and no "
+                f"update has brought {min(kept)}: send every tensor, or restart the worker on that checkpoint"
             )
 
     def fill(self, digest: str | None) -> bool:

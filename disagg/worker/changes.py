@@ -20,11 +20,13 @@ class Changes:
     def __init__(
         self,
         spec: WorkerSpec,
+        checkpoint: str | None,
         own: RankState,
         followers: Sequence[Follower],
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.shelf = Shelf(spec.router, spec.key, spec.advertise, spec.host)
+        self._checkpoint = checkpoint  # the digest of the weights that the worker was started on
         self._own, self._followers, self._crashed = own, followers, crashed
 
     def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
@@ -38,9 +40,10 @@ class Changes:
                     raise DisaggError(f"{error}{_remedy(state, bundle)}") from None
 
         def on_all_ranks() -> str | None:
+            whole = state.needs_every_tensor(self._checkpoint)
             for follower in self._followers:
-                follower.send(Prepare(state))
-            refusals = [refusal_of(lambda: self._own.prepare(state))]
+                follower.send(Prepare(state, whole))
+            refusals = [refusal_of(lambda: self._own.prepare(state, whole=whole))]
             refusals += [follower.refusals.get() for follower in self._followers]
             return next(filter(None, refusals), None)
 

@@ -42,6 +42,7 @@ class Prepare(wire.Message):
     """Tells a follower to check that it can apply a state. It replies with `Prepared`."""
 
     state: DesiredState
+    whole: bool  # as for `RankState.prepare`
 
 
 class Apply(wire.Message):
@@ -171,7 +172,7 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
     def change(command: Prepare | Apply) -> None:
         try:
             if isinstance(command, Prepare):
-                reply(Prepared(refusal_of(lambda: state.prepare(command.state))))
+                reply(Prepared(refusal_of(lambda: state.prepare(command.state, whole=command.whole))))
             else:
                 reply(Opened(state.apply(command.state)))
         except Exception as error:

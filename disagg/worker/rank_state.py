@@ -28,12 +28,17 @@ class RankState:
         self._applied = DesiredState()
         self._released = False  # whether the weights' memory has been freed
 
-    def prepare(self, state: DesiredState) -> None:
-        """Raises whatever would make `apply` fail. It changes nothing, so steps may run meanwhile."""
+    def prepare(self, state: DesiredState, *, whole: bool = False) -> None:
+        """Raises whatever would make `apply` fail. It changes nothing, so steps may run meanwhile.
+
+        With `whole`, it also raises unless the state's update has every tensor that this rank reads.
+        """
         known = self._applied.bundles
         for bundle in state.bundles:
             if bundle != state.weights and bundle not in known:
                 self._runner.check_adapter(find(bundle.digest))
+        if whole and state.update != self._applied.update:
+            self._runner.reloader.check_whole(_digest(state))
         # Weights that could not be restored are not freed either.
         if self._fills(state) or self._releases(state) or state.weights != self._applied.weights:
             self._runner.reloader.check(_digest(state))
@@ -55,12 +60,6 @@ class RankState:
             runner.refill(_digest(state))
             self._released = False
             log.info("loaded the weights of version %r in %.2f s", state.version, time.monotonic() - began)
-            if state.weights and (path := runner.reloader.replaced_file()):
-                log.warning(
-                    "%s has been replaced: a worker that restarts will load it, and that ends all updates; "
-                    "save a trainer's weights in another folder",
-                    path,
-                )
         if self._spec.gpus and (fills or state.sleep_level):
             torch.cuda.current_stream().synchronize()
             torch.cuda.empty_cache()

@@ -76,7 +76,8 @@ class Worker(PeerLoop):
             note = msgspec.json.decode((shared and shared.note) or b"{}", type=_Note)
             info = self._open(files, note.weights)
             stack.callback(lambda: self._rank.exchange.endpoint.close())
-            self._changes = Changes(spec, RankState(spec, self._rank), self._followers, self._crashed)
+            own = RankState(spec, self._rank)
+            self._changes = Changes(spec, info.model.weights, own, self._followers, self._crashed)
             stack.callback(self._changes.shelf.close)
             self.depth = self._rank.runner.depth
             self._costs: Callable[[], Costs | None] = lambda: None

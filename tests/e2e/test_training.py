@@ -13,6 +13,7 @@ from disagg import LLM, DisaggError, LoRARequest, SamplingParams, WeightSender
 from tests.adapters import edit_adapter_config, make_adapter
 from tests.checkpoints import make_checkpoint
 from tests.e2e.cluster import run, serve, wait_for
+from tests.updates import trained as train
 from tests.updates import trainer_tensors
 
 PROMPT = list(range(5, 45))
@@ -152,6 +153,28 @@ def test_an_update_and_the_adapters_outlive_every_process(server, trained, adapt
     assert server.tokens(PROMPT, model="first") == expected[1]
     assert [card["id"] for card in server.call("/v1/models")["data"][1:]] == ["first"]
     assert server.call("/health")["weight_version"] == "new"
+
+
+def test_a_trainer_may_save_into_the_folder_that_the_server_started_on(
+    hybrid_model, trained, fresh, tmp_path
+):
+    folder = shutil.copytree(hybrid_model, tmp_path / "model")
+    flags = ["--admin-key", "root", "--weight-transfer-config", '{"backend": "gloo"}', "--enable-sleep-mode"]
+    with serve(folder, *flags, "--prefill", 0) as server:
+        shutil.copytree(trained, folder, dirs_exist_ok=True)
+        post(server, "/update_weights_from_disk", model_path=str(folder), weight_version="step 1")
+        shutil.copytree(train(trained, tmp_path / "never applied"), folder, dirs_exist_ok=True)
+        [worker] = server.status()["workers"]
+        psutil.Process(worker["pid"]).kill()
+        assert server.tokens(PROMPT) == greedy(fresh)
+        assert server.call("/health")["weight_version"] == "step 1"
+
+        post(server, "/sleep?level=2")
+        shutil.copytree(hybrid_model, folder, dirs_exist_ok=True)
+        post(server, "/wake_up")
+        assert server.tokens(PROMPT) == greedy(fresh)
+        post(server, "/update_weights_from_disk", model_path=str(folder))
+        assert server.tokens(PROMPT) != greedy(fresh)
 
 
 def test_a_bad_adapter_ends_the_start_with_its_cause(hybrid_model, adapter):

@@ -210,9 +210,17 @@ def _make_trouble(world, rng):
     world.step_slowdown = lambda: 100 if rng.random() < 0.002 else rng.uniform(0.5, 2)
     world.disk_seconds = lambda: rng.expovariate(1 / slow) * (50 if rng.random() < 0.02 else 1)
     world.disk_is_full = lambda _: rng.random() < broken / 10
-    world.on_exit = lambda worker: world.after(rng.expovariate(2), world.start, worker.name, worker.shape)
+    world.on_exit = lambda worker: world.after(rng.expovariate(2), _restart, world, worker)
     for _ in range(rng.choice([0, 2, 3, 5, 8])):
         world.after(rng.uniform(0, TROUBLE_SECONDS), functools.partial(_strike, world, rng))
+
+
+def _restart(world, worker):
+    """Once an update is in force, the trainer has saved into the folder from which the worker starts."""
+    shape = worker.shape
+    if shape.role != "store" and world.supervisor and world.supervisor.session.state.desired.weights:
+        shape = dataclasses.replace(shape, differs_in="weights", other=f"saved at {world.now}")
+    world.start(worker.name, shape)
 
 
 def _strike(world, rng):

@@ -2,7 +2,7 @@
 
 With two forms, the hash also depends on each token's form, and a state on any chunk that ended unaligned.
 Beside its entry for each token, the model may keep windows, and entries that each pool several tokens.
-Every entry and embedding depends on the checkpoint, on any update of its weights, and on the adapter.
+Every entry and embedding depends on any update, on the checkpoint unless that is whole, and on the adapter.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from tests.sim.images import Tower, embed, places
 
 VOCABULARY = 1000
 RUBBISH = -7
+WHOLE = 100  # an update whose digest is at least this number has every tensor
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def mask_after(answer):
 
 def function(checkpoint, overlay, adapter):
     """Returns a number for what the model computes, given the digests of an update and of an adapter."""
+    checkpoint = 0 if int(overlay or 0) >= WHOLE else checkpoint
     return hash((checkpoint, int(overlay or 0), int(adapter or 0))) if overlay or adapter else checkpoint
 
 

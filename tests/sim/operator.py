@@ -5,6 +5,7 @@ A bundle's digest is a number, on which the fake model's outputs depend. A versi
 
 from disagg.protocol import frontend as f
 from disagg.protocol.desired import FIRST_VERSION, Adapter, Bundle
+from tests.sim.model import WHOLE
 
 INVALID = 13  # the size of a bundle that no worker accepts
 NAMES = "abcde"
@@ -57,7 +58,7 @@ class Operator:
             case "unload":
                 frontend.ask(f.UnloadAdapter, rng.choice(NAMES))
             case "update":
-                asked = update(frontend, 100 + len(self.updates), nbytes=nbytes)
+                asked = update(frontend, WHOLE + len(self.updates), nbytes=nbytes)
                 self.updates[asked.question.bundle] = asked
             case "rename":
                 state = frontend.session.state.desired

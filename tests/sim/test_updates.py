@@ -9,6 +9,7 @@ from disagg.protocol import frontend as f
 from disagg.router.dispatch.catch_up import APPLY_SECONDS, PREPARE_SECONDS
 from disagg.router.dispatch.changes import INHERIT_SECONDS
 from tests.sim.frontend import FrontEnd
+from tests.sim.model import WHOLE
 from tests.sim.operator import bundle, load, update
 from tests.sim.staging import cut_off, pair, prompt, restart_on_exit, stream
 from tests.sim.worker import MODEL, Shape
@@ -279,13 +280,65 @@ def test_a_worker_waits_for_a_source_of_the_weights_that_comes_late():
     assert new.shelf == {bundle(7)}
 
 
-def test_a_new_checkpoint_ends_the_updates_of_the_old_one_and_keeps_the_adapters():
-    world, _, d = pair(0, num_pages=64, adapter_slots=1)
-    world.answer(load(world.frontends[0], "a", 1))
+def restart_on_saved_files(world, worker, saved):
+    """Replaces a worker with one that starts on what a trainer has saved into the model's folder."""
+    world.kill(worker)
+    new = world.start(worker.name, dataclasses.replace(worker.shape, differs_in="weights", other=saved))
+    world.run_until(lambda: world.member(new))
+    return new
+
+
+@pytest.mark.parametrize("folder", ["step 1", "step 2", None], ids=["as loaded", "later", "half written"])
+@pytest.mark.parametrize("meanwhile", ["nothing", "a sleep", "a new router"])
+def test_a_whole_update_outlives_workers_that_restart_on_a_trainers_files(folder, meanwhile):
+    world = World([Shape("prefill", 64), Shape("decode", 64), Shape("store", 64)])
+    p, d, store = world.workers.values()
+    updated(world, WHOLE)
+    world.serve(prompt(21, 1))
+    world.run_until(world.idle)
+    client = stream(world, 200)
+    world.router_weights = folder
+    if meanwhile == "a sleep":
+        world.change(f.Sleep, 2, "keep")
+    restart_on_saved_files(world, d, "step 1")
+    restart_on_saved_files(world, p, "step 0")
+    if meanwhile == "a new router":
+        world.restart_router()
+    assert client.open
+    world.change(f.WakeUp)
+    world.finish()
+    assert client.complete
+    assert client.versions == {0: [(str(WHOLE), 0)]}
+    assert not any(worker.outdated for worker in world.dispatcher.workers)
+    assert store.alive
+    assert world.serve(prompt(21, 1)).cached_tokens == 20
+    assert world.frontends[0].session.state.cache.model.weights == MODEL.weights  # for a store that restarts
+    updated(world, WHOLE + 1)
+    assert world.serve(prompt(21, 1)).cached_tokens == 0
+
+
+def test_a_worker_on_other_files_is_stuck_under_a_partial_update_until_a_whole_one():
+    world, _, d = pair(0)
     updated(world, 7)
-    world.router_weights = "other"
-    world.start("new", dataclasses.replace(d.shape, differs_in="weights"))
+    world.router_weights = "step 1"
+    new = restart_on_saved_files(world, d, "step 1")
+    world.run_for(30)
+    assert world.member(new).sync.refusal == "the update lacks a tensor"
+    assert world.serve(prompt(9)).versions == {0: [("7", 0)]}
+    assert not new.computed
+    updated(world, WHOLE)
+    assert overlays(world) == {str(WHOLE)}
+
+
+def test_only_a_whole_update_ends_a_rollout_and_answers_on_the_old_checkpoint_go_on():
+    world, _, d = pair(0, num_pages=64)
+    client = stream(world, 200)
+    world.router_weights = "step 1"
+    restart_on_saved_files(world, d, "step 1")
     world.run_until(world.agrees)
-    assert overlays(world) == {""}
-    assert world.serve(prompt(9), adapter="1").weights == 1
-    assert "drain the outdated" in world.answer(update(world.frontends[0], 8)).refusal
+    assert "prefill-0 has refused" in world.answer(update(world.frontends[0], 7)).refusal
+    updated(world, WHOLE)
+    world.finish()
+    assert client.complete
+    assert [version for version, _ in client.versions[0]] == ["default", str(WHOLE)]
+    assert not any(worker.outdated for worker in world.dispatcher.workers)

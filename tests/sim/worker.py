@@ -16,7 +16,7 @@ from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import Step
 from disagg.simulation.host import SimulatedHost
 from disagg.worker.engine.engine import Engine
-from tests.sim.model import RUBBISH, VOCABULARY, Memory, mask_after
+from tests.sim.model import RUBBISH, VOCABULARY, WHOLE, Memory, mask_after
 from tests.sim.operator import INVALID
 
 COSTS = Costs(step=0.01, token=0.002, sequence=0.0005, context=1e-5, pair=1e-6)
@@ -224,6 +224,8 @@ class Worker(SimulatedHost):
                     refusal = f"bundle {bundle.digest} does not fit the model"
                 else:
                     self.shelf.add(bundle)
+            if state.needs_every_tensor(self.engine.info.model.weights) and int(state.weights.digest) < WHOLE:
+                refusal = "the update lacks a tensor"
             self._prepared, self._changing = None if refusal else state, False
             done(refusal)
 

@@ -47,9 +47,7 @@ class CatchUp:
         sync = worker.sync
         if sync.asked or (sync.applied is state and not sync.holds_extra):
             return
-        if not state.suits(worker.info.model.weights):
-            sync.refusal = "the server's updated weights are for another checkpoint"
-        elif sync.prepared is state:
+        if sync.prepared is state:
             self._ask(worker, state, now + APPLY_SECONDS)
             sync.applying = True
             worker.link.send(m.Apply(state))
@@ -67,7 +65,8 @@ class CatchUp:
         """Records a worker's reply to `Prepare`. `state` is the committed one.
 
         A worker that cannot prepare that state tries again, since a source of its bundles may yet appear. It
-        is expelled only if another worker has the state.
+        is expelled only if another worker has the state. A worker with other files stays, since its
+        replacement would load those too, and the next update may have the tensors that it needs.
         """
         sync = worker.sync
         asked, sync.asked, sync.deadline, sync.source = sync.asked, None, math.inf, message.source
@@ -80,7 +79,8 @@ class CatchUp:
             sync.retry_at = now + min(_FIRST_RETRY * 2 ** min(sync.failures, 8), _LONGEST_RETRY)
             others_have_it = any(each.sync.applied is state for each in self.workers if each is not worker)
             sync.failures += 1
-            if others_have_it and sync.failures >= _MAX_FAILURES:
+            has_other_files = state.needs_every_tensor(worker.info.model.weights)
+            if others_have_it and sync.failures >= _MAX_FAILURES and not has_other_files:
                 self.expel(worker, f"cannot take the server's adapters or weights: {message.refusal}")
 
     def applied(self, worker: WorkerState, message: m.Applied) -> None:
@@ -126,7 +126,6 @@ class CatchUp:
             sync.ready = (
                 sync.has_caught_up
                 and not (state.halted or sync.expelled)
-                and state.suits(worker.info.model.weights)
                 and all(own and not state.empties_caches(own) for own in owned)
             )
             sync.adapters = state.adapter_bundles if worker.info.adapter_slots else {}

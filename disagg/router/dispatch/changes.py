@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from disagg.errors import InvalidRequestError
 from disagg.protocol import frontend as f
 from disagg.protocol import messages as m
-from disagg.protocol.desired import FIRST_VERSION, DesiredState
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.identity import DUMMY_WEIGHTS
 from disagg.protocol.phases import transition
 from disagg.router.dispatch.catch_up import CatchUp
@@ -224,9 +224,7 @@ class Changes:
                 self._begin(change)
             case Phase.DRAINING if self.state.halted or self._gate.drained:
                 change.on(Event.DRAINED)
-                proposed = change.proposal.state
-                change.voters = [each for each in workers if proposed.suits(each.info.model.weights)]
-                change.refusals = {}
+                change.voters, change.refusals = workers, {}
             case Phase.PREPARING:
                 self._count_votes(change)
             case Phase.APPLYING if all(w.sync.applied is self.state or w.sync.stuck for w in workers):
@@ -300,21 +298,15 @@ class Changes:
     # The state.
 
     def _tidy(self, now: float) -> None:
-        """Drops the adapters that have ended their last request, and updates of a replaced checkpoint."""
+        """Drops the adapters that have ended their last request."""
         state = self.state
-        checkpoints = (worker.info.model.weights for worker in self.catch_up.workers if not worker.outdated)
-        if state.weights and not all(map(state.suits, checkpoints)):
-            log.warning("the checkpoint has been replaced, which ends the weights' version %r", state.version)
-            state = replace(state, weights=None, version=FIRST_VERSION)
         self._keep_until = {
             each.digest: self._keep_until.get(each.digest, now + LINGER_SECONDS) for each in state.unloading
         }
         due = {digest for digest, until in self._keep_until.items() if now >= until}
         if due and (unused := due & self._gate.unused_adapters(state)):
             used = tuple(each for each in state.unloading if each.digest not in unused)
-            state = replace(state, unloading=used)
-        if state is not self.state:
-            self._commit(self._successor(state))
+            self._commit(self._successor(replace(state, unloading=used)))
 
     def _successor(self, state: DesiredState) -> DesiredState:
         term = self.state.term + 1 if self._term is None else self._term
@@ -329,6 +321,7 @@ class Changes:
     def _install(self, state: DesiredState) -> None:
         earlier, self.state = self.state, state
         self._gate.move_to(state, earlier)
+        self._membership.follow(state)
         for worker in self.catch_up.workers:
             worker.sync.refusal, worker.sync.failures, worker.sync.retry_at = None, 0, 0.0
             if state.sleep_level and not earlier.sleep_level:

@@ -383,7 +383,7 @@ class Dispatcher:
             (largest.max_model_len, largest.pool_tokens) if largest else None,
             self.membership.weights,
             [store.info.id for store in self.stores if store.cache_known],
-            self.workers[-1].info.cache_form if self.workers else None,
+            self.workers[-1].cache_form if self.workers else None,
             self.settings.control or "",
             self._queue.all_lack_towers(),
             self.changes.state,

@@ -34,6 +34,8 @@ class Gate:
             self._requests.fail(request, InvalidRequestError(problem))
         else:
             request.name_prefixes(state.prefix_name(request.salt, adapter))
+            if state.weights:
+                request.move_to_checkpoint(state.checkpoint)
 
     def close(self, question: f.Change) -> None:
         """Keeps new requests from the workers, so that the live ones can end before `question` is applied."""

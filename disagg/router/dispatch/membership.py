@@ -6,6 +6,9 @@ is restarted with the same MODEL, whatever weights that name now leads to.
 
 The newest weights are those that the router's copy changed to last, or that took over after a drain of every
 worker. Workers with any others are `outdated`, and placement avoids them.
+
+An update in place ends all of that. A worker may then join with any weights, and counts as having the
+checkpoint that the update is laid over. It gets no job unless that is so, or the update has every tensor.
 """
 
 import logging
@@ -15,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from disagg.protocol import messages as m
+from disagg.protocol.desired import DesiredState
 from disagg.protocol.frontend import Attach, FromFrontEnd
 from disagg.protocol.identity import DUMMY_WEIGHTS, ModelIdentity
 from disagg.protocol.link import Link
@@ -51,6 +55,7 @@ class Membership:
         self._rng = rng
         self._own_weights = model.weights  # the digest of the router's own copy
         self._weights = served or model.weights  # the digest that workers should have
+        self._updated: str | None = None  # the checkpoint that an update is laid over, if one is in force
         self._readings_begun = self._readings_ended = 0
         self._readings_wanted = 1
         self._dismissed = False  # whether the worker that left most recently had been drained by the operator
@@ -68,7 +73,12 @@ class Membership:
 
     @property
     def newest_weights(self) -> str | None:
-        return self._weights
+        return self._updated or self._weights
+
+    def follow(self, state: DesiredState) -> None:
+        """Takes a new desired state, whose update decides which checkpoint the workers count as having."""
+        self._updated = state.checkpoint if state.weights else None
+        self._mark_checkpoints()
 
     def by_session(self, session: int) -> PeerState | FrontEndState | None:
         peers: list[PeerState | FrontEndState] = [*self.workers, *self.stores, *self.frontends]
@@ -123,19 +133,22 @@ class Membership:
         """
         self._readings_ended += 1
         if weights not in (None, self._own_weights):
-            if self._own_weights or any(each.info.model.weights != weights for each in self.workers):
+            replaced = self._own_weights or any(each.checkpoint != weights for each in self.workers)
+            if replaced and not self._updated:
                 log.warning("the weights of %s have been replaced: new workers take over", self.model)
             self._weights = self._own_weights = weights
-            self._mark_outdated()
+            self._mark_checkpoints()
 
     def _want_reading(self) -> int:
         """Asks for a hashing of the router's weights that begins after now, and returns its number."""
         self._readings_wanted = self._readings_begun + 1
         return self._readings_wanted
 
-    def _mark_outdated(self) -> None:
+    def _mark_checkpoints(self) -> None:
         for worker in self.workers:
-            worker.outdated = worker.info.model.weights != self._weights
+            worker.count_as(self._updated or worker.info.model.weights)
+            worker.outdated = worker.checkpoint != self.newest_weights
+        self._note_forms()
 
     def admit(self, applicant: Applicant, hello: m.Hello) -> WorkerState | None:
         """Admits a worker, and returns its state.
@@ -144,11 +157,12 @@ class Membership:
         """
         info = hello.info
         difference = self._difference(info.model, info.fingerprint)
-        if difference is None and self._was_serving(hello):
+        by_files = difference is None and not self._updated
+        if by_files and self._was_serving(hello):
             self._weights = self._weights or info.model.weights
-            if info.model.weights != self._weights:
+            if info.model.weights != self._weights and not hello.state.weights:
                 log.warning("worker %s goes on with weights that %s no longer holds", info.id, self.model)
-        elif difference is None and not self._knows(info.model.weights):
+        elif by_files and not self._knows(info.model.weights):
             applicant.reading = applicant.reading or self._want_reading()
             if applicant.reading > self._readings_ended:
                 return None
@@ -166,13 +180,12 @@ class Membership:
         del self.applicants[applicant.link.peer]
         applicant.link.send(m.Welcome(self.model.name))
         self.workers.append(WorkerState(info, applicant.link, hello.costs, info.role, info.transport))
-        self._mark_outdated()
+        self._mark_checkpoints()
         if self.workers[-1].outdated:  # perhaps the operator has gone back to the earlier weights
             self._want_reading()
         warn_of_other_workers(self.workers[-1], self.workers[:-1])
         for store in self.stores:
             warn_of_store(store, self.workers[-1:])
-        self._note_forms()
         return self.workers[-1]
 
     def admit_store(self, applicant: Applicant, hello: m.StoreHello) -> StoreState | None:

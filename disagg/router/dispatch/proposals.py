@@ -83,14 +83,11 @@ def _with_weights(state: DesiredState, question: f.SetWeights, workers: list[Wor
         raise InvalidRequestError("another update has replaced the weights meanwhile: send this one again")
     if question.bundle is None:
         return replace(state, version=question.version or state.version)
-    checkpoints = {worker.info.model.weights for worker in workers}
-    if len(checkpoints) > 1:
-        raise InvalidRequestError(
-            "the workers have different checkpoints: drain the outdated ones before updating the weights"
-        )
+    # Workers differ only during a rollout. The outdated ones then refuse an update that lacks a tensor.
+    newest = min(workers, key=lambda worker: worker.outdated)
     return replace(
         state,
         weights=question.bundle,
-        checkpoint=next(iter(checkpoints), state.checkpoint),
+        checkpoint=newest.checkpoint,
         version=question.version or question.bundle.digest[:_VERSION_DIGITS],
     )

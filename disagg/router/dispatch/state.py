@@ -3,9 +3,11 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import structs
 
 from cache_manager import Groups, RemoteHandle
 from disagg.errors import DisaggError
@@ -23,7 +25,7 @@ from disagg.protocol.messages import (
     Source,
     Usage,
 )
-from disagg.protocol.peers import PeerInfo, Role, StoreInfo, WorkerInfo
+from disagg.protocol.peers import CacheForm, PeerInfo, Role, StoreInfo, WorkerInfo
 from disagg.protocol.phases import transition
 from disagg.protocol.sampling_params import FinishReason
 from disagg.protocol.step import Choice
@@ -101,6 +103,12 @@ class Request:
         self.prefilled = 0  # the most prompt tokens that any worker has covered
         # Whether a worker or store has been asked for its cached prefix, which is tried once.
         self.fetched = False
+
+    def move_to_checkpoint(self, checkpoint: str | None) -> None:
+        """Lets an answer that has begun go on with the workers that count as having this checkpoint."""
+        if self.variant:
+            _, _, fingerprint = self.variant.partition(" ")
+            self.variant = f"{checkpoint} {fingerprint}"
 
     def name_prefixes(self, salt: str) -> None:
         """Sets the salt that workers and stores are given."""
@@ -227,14 +235,16 @@ class PeerState:
     draining: bool = False
     retired: bool = False
     two_forms: bool = False  # the worker has two forms, or for a store any worker that can read from it
+    checkpoint: str | None = field(init=False)  # the digest of the checkpoint that the peer counts as having
+    # A key for `checkpoint` and the fingerprint. Workers of one variant compute the same function, and no
+    # answer mixes two variants.
+    variant: str = field(init=False)
 
-    @cached_property
-    def variant(self) -> str:
-        """A key for the weights and the fingerprint.
+    def __post_init__(self) -> None:
+        self.count_as(self.info.model.weights)
 
-        Workers of one variant compute the same function, and no answer mixes two variants.
-        """
-        return repr((self.info.model.weights, self.info.fingerprint))
+    def count_as(self, checkpoint: str | None) -> None:
+        self.checkpoint, self.variant = checkpoint, f"{checkpoint} {self.info.fingerprint}"
 
     @cached_property
     def groups(self) -> Groups:
@@ -303,7 +313,14 @@ class WorkerState(PeerState):
     in_slots: list[str] = field(default_factory=list)  # the digests of the adapters that it has loaded
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.capacity, self.two_forms = self.info.capacity, self.info.two_forms
+
+    @property
+    def cache_form(self) -> CacheForm:
+        """The form of a store that has this worker's variant."""
+        form = self.info.cache_form
+        return structs.replace(form, model=replace(form.model, weights=self.checkpoint))
 
     @property
     def sends_jobs(self) -> bool:

@@ -172,7 +172,7 @@ def worker_status(worker: WorkerState) -> dict[str, Any]:
         "isa": info.isa,
         "dtype": info.dtype,
         "invariant": info.invariant,
-        "weights": info.model.weights,
+        "weights": worker.checkpoint,
         "outdated": worker.outdated,
         "tp": len(info.pool.addresses),
         "cores": len(info.cores),

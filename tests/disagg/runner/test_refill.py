@@ -76,7 +76,8 @@ def test_every_family_takes_a_trainers_tensors(family, checkpoint, stage, tmp_pa
     shutil.rmtree(old)
     expected = logits(start(new))
     assert not before.equal(expected)
-    assert logits(update(runner, stage(trainer_tensors(new)))).equal(expected)
+    runner.reloader.check_whole(digest := stage(trainer_tensors(new)))
+    assert logits(update(runner, digest)).equal(expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "kimi_linear", "mixtral", "granitemoehybrid", "qwen4_moe"])
@@ -269,6 +270,16 @@ def test_an_update_with_another_order_of_columns_is_refused(dense_model, stage, 
     old, new = (quantize(dense_model, name, tmp_path / name)[0] for name in ("gptq", "gptq-reordered"))
     with pytest.raises(DisaggError, match="quantized differently from the checkpoint's"):
         start(old).reloader.check(stage(new))
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_an_update_is_not_whole_without_one_expert_of_a_stack(load_format, checkpoint, stage):
+    old, module = checkpoint("qwen3_5_moe"), "model.language_model.layers.0.mlp.experts"
+    tensors = tensors_of(old)
+    stack = tensors.pop(f"{module}.down_proj")
+    tensors |= {f"{module}.{index}.down_proj.weight": stack[index] for index in range(1, len(stack))}
+    with pytest.raises(DisaggError, match=r"no update has brought model\.layers\.0\.mlp\.experts\."):
+        start(old, load_format=load_format).reloader.check_whole(stage(tensors))
 
 
 def test_an_overwritten_checkpoint_is_never_read(dense_model, stage, tmp_path):

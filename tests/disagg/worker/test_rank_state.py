@@ -14,7 +14,7 @@ from disagg.settings.specs import WorkerSpec
 from disagg.worker import rank_state
 from disagg.worker.rank import Rank
 from disagg.worker.rank_state import RankState
-from tests.updates import trained
+from tests.updates import tensors_of, trained, write_tensors
 
 
 @pytest.fixture
@@ -44,17 +44,15 @@ def test_new_weights_and_waking_need_memory(state, folder, tmp_path, monkeypatch
             state.prepare(DesiredState(weights=weights))
 
 
-def test_an_update_warns_if_a_restart_would_load_other_files(state, folder, tmp_path, caplog):
+def test_a_rank_on_other_files_takes_only_an_update_with_every_tensor(state, folder, tmp_path):
+    tensors = tensors_of(folder)
+    norm = {"model.norm.weight": tensors.pop("model.norm.weight")}
     with contextlib.closing(Shelf("tcp://127.0.0.1:1", b"")) as shelf:
-        for seed in 1, 2:
-            assert "has been replaced" not in caplog.text
-            new = trained(folder, tmp_path / str(seed), seed=seed)
-            weights = shelf.stage_weights(str(new), None)
-            if seed == 2:
-                (new / "model.safetensors").replace(folder / "model.safetensors")
-            state.prepare(DesiredState(weights=weights))
-            state.apply(DesiredState(weights=weights))
-    assert "model.safetensors has been replaced" in caplog.text
+        partial = shelf.stage_weights(str(write_tensors(tensors, tmp_path / "most")), None)
+        with pytest.raises(DisaggError, match=r"no update has brought model\.norm\.weight"):
+            state.prepare(DesiredState(weights=partial), whole=True)
+        whole = shelf.stage_weights(str(write_tensors(norm, tmp_path / "rest")), partial)
+        state.prepare(DesiredState(weights=whole), whole=True)
 
 
 def test_weights_that_could_not_be_restored_are_not_freed(state, folder):
