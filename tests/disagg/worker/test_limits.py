@@ -174,7 +174,7 @@ def test_a_model_too_large_for_every_card_is_refused_before_its_download(
 def test_the_launcher_needs_no_torch_for_weights_that_are_there(dense_model):
     code = (
         "import sys; from disagg.checkpoint import hub; from disagg.worker.files import fetch_for;"
-        "from disagg.settings.options import EngineOptions, WorkerSpec;"
+        "from disagg.settings.options import EngineOptions; from disagg.settings.specs import WorkerSpec;"
         "spec = WorkerSpec(id='', role='decode', model=sys.argv[1], options=EngineOptions());"
         "fetch_for([spec], hub.resolve(spec.model)); sys.exit('torch' in sys.modules)"
     )
