@@ -220,6 +220,7 @@ def test_workers_that_share_a_card_divide_its_memory(monkeypatch):
             kernels=kernels,
             max_model_len=4096,
             speculation=None,
+            tower_info=None,
             device_bytes=lambda: weights * GIB,
         )
         spec = WorkerSpec(
