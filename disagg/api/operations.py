@@ -250,7 +250,8 @@ class Operations:
                     failure = str(error)
             if not failure:
                 delay = _FIRST_RETRY
-            elif not self._news.is_set():  # otherwise the bundle may just have left the state
+            elif not self._news.is_set():
+                # A newer desired state may no longer have the bundle, so warn only if none has arrived.
                 log.warning("cannot keep a copy of an adapter or of the weights: %s", failure)
                 if retry:
                     retry.cancel()

@@ -25,7 +25,7 @@ class _Received:
     file: OpenFile
     end: int = 0
     tensors: dict[str, Stored] = field(default_factory=dict)
-    failure: str | None = None  # why the file lacks some of them
+    failure: str | None = None  # why some announced tensors are missing from `file`
 
 
 class Updates:

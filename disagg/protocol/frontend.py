@@ -222,7 +222,7 @@ class WorkerSummary(Value):
     role: Role
     draining: bool
     cache_size: str
-    stuck: bool = False  # it cannot take the desired state, and so serves nothing
+    stuck: bool = False  # the worker cannot apply the desired state, so it gets no requests
 
 
 class ServerState(Message):

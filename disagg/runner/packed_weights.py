@@ -31,7 +31,7 @@ class PackedWeights:
 
     @property
     def moves(self) -> bool:
-        """Whether `refilling` puts the weights at new addresses. Shared ones cannot be written in place."""
+        """Whether `refilling` moves the weights to new addresses, as it must if workers share them."""
         return self._native is not None
 
     @property

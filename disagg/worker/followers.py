@@ -89,7 +89,8 @@ class Follower:
         start, variables = process.Start(spec, store, rank=index), affinity.environment(spec, index)
         self._process, self._connection = process.spawn("disagg.worker", start, variables)
         self._sending = threading.Lock()  # the thread of a change sends too
-        self.addresses: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # one for each `Open` and `Apply`
+        # The rank replies to each `Open` and `Apply` with its transfer endpoint's address.
+        self.addresses: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.refusals: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # one for each `Prepare`
         self.steps_done = threading.Semaphore(0)
         self._granted = threading.Semaphore(0)

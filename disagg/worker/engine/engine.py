@@ -57,7 +57,7 @@ class Engine:
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
         self.slots = self._scheduler.slots
         self.clearing = False  # from `clear` until the new state has been applied
-        self.evicting = False  # `clear` has more to evict, and waits for nothing else
+        self.evicting = False  # `clear` waits only for the eviction of the remaining cached prefixes
         self._drafting = Drafting(speculation, self._scheduler)
         self.embeddings = Embeddings(info, costs, self._scheduler.running)
         self._pixel_pulls = PixelPulls(self._scheduler, self.embeddings, self.outbox, self.actions)
