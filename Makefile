@@ -5,7 +5,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 AGENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
 
-.PHONY: install demo lint test soak test-agents test-gpu compile-kernels check-configs
+.PHONY: install demo lint test test-slow soak test-agents test-gpu compile-kernels check-configs
 
 # torch goes first, from TORCH_INDEX if that is set, and not quietly, since PyPI's is gigabytes. Such an
 # index may lack the pinned releases of what torch requires, so they are left to the next step.
@@ -37,8 +37,14 @@ lint: install
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source.
 # xdist's own order would leave the files of a few slow tests to the end, and a core idle.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --durations 25
+
 test: lint
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+# The tests that compile kernels for cards, or install packages. They need a package index.
+test-slow: install
+	$(PYTEST) --dist loadfile -m slow
 
 # Qwen Code needs Node 22, and trl ships Qwen's chat templates. The packages' install scripts are skipped,
 # since they would run an agent outside the tests' network namespace.

@@ -12,7 +12,7 @@ import pytest
 
 from tests.gpu.compiling import faults
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[2]
 MODELS = {
