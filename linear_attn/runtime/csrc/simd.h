@@ -54,6 +54,18 @@ INLINE void prefetch_bytes(const void *address, long bytes) {
     for (long i = 0; i < bytes; i += CACHE_LINE) prefetch((const char *)address + i);
 }
 
+// Prefetches bytes that will be written, and takes them from other cores' caches. After a plain prefetch, a
+// store would still wait for that. An x86 processor without prefetchw ignores the instruction.
+INLINE void prefetch_to_write(const void *address, long bytes) {
+    for (long i = 0; i < bytes; i += CACHE_LINE) {
+#ifdef __x86_64__
+        __asm__("prefetchw %0" : : "m"(((const char *)address)[i]));
+#else
+        __builtin_prefetch((const char *)address + i, 1);
+#endif
+    }
+}
+
 INLINE float widen(bf16 x) {
     uint32_t bits = (uint32_t)x << 16;
     float wide;

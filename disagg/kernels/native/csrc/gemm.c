@@ -14,6 +14,16 @@ enum {
 EXPORT const long panel_width = PANEL, vector_width = LANES, chunk_length = CHUNK;
 EXPORT_SIZE(gemm);
 
+// Prefetches a line of weights. AMD's cores, for which avx512_bf16 is the default, read memory faster if the
+// prefetch names the first-level cache.
+INLINE void prefetch_weights(const void *address) {
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+    __builtin_prefetch(address, 0, 3);
+#else
+    prefetch(address);
+#endif
+}
+
 // Multiplies a tile of operands `a` by the panel `w`, into out [rows][PANEL]. Meanwhile it prefetches from
 // `ahead` on, `step` bytes for each pair of inputs.
 INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long depth, const char *ahead,
@@ -26,7 +36,7 @@ INLINE void multiply(int rows, float *out, const operand *a, const pair *w, long
         for (int i = 0; i < CHUNK; i += 2, w += PANEL) {
             const pair *columns[VECTORS];
             UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = w + j * LANES;
-            UNROLL for (int line = 0; line < LINES; line++, ahead += step / LINES) prefetch(ahead);
+            UNROLL for (int line = 0; line < LINES; line++, ahead += step / LINES) prefetch_weights(ahead);
             add_pair(rows, sums, a + i, CHUNK, columns);
         }
     }
@@ -74,31 +84,46 @@ INLINE vec clamped_swiglu(vec gate, vec up) {
     return gate * sigmoid(alpha * gate) * (up + 1);
 }
 
-// Applies the adapters, the bias and the activation to one panel's sums [rows][PANEL], and writes or adds
-// them to the output.
-void finish(const struct gemm *g, float *sums, long row, long rows, long panel) {
-    if (g->lora.table) expand(g, sums, row, rows, panel);
-    const struct matrix m = g->matrix;
-    long first = panel * panel_outputs(&m), count = least(panel_outputs(&m), m.outputs - first);
-    const float *bias = m.bias ? m.bias + panel * PANEL : NULL;
+// Applies the bias and the activation to the first `count` outputs of one panel's sums [rows][PANEL], and
+// writes or adds them to the output.
+INLINE void write_outputs(long activation, long count, const struct gemm *g, const float *sums, long row,
+                          long rows, long panel) {
+    const struct matrix m = {.activation = activation};
+    const float *bias = g->matrix.bias ? g->matrix.bias + panel * PANEL : NULL;
+    bool add = g->add;
     for (long end = row + rows; row < end; row++, sums += PANEL) {
-        float *out = target(g, row) + first, scale = g->row_scales ? g->scale * g->row_scales[row] : g->scale;
+        float *out = target(g, row) + panel * panel_outputs(&m);
+        float scale = g->row_scales ? g->scale * g->row_scales[row] : g->scale;
         for (long i = 0; i < count; i += LANES) {
             vec y = bias ? load(sums + i) + load(bias + i) : load(sums + i);
             if (has_gate(&m)) {
                 vec up = load(sums + PANEL / 2 + i);
                 if (bias) up += load(bias + PANEL / 2 + i);
-                if (m.activation == CLAMPED_SWIGLU)
+                if (activation == CLAMPED_SWIGLU)
                     y = clamped_swiglu(y, up);
                 else
-                    y = (m.activation == SWIGLU ? silu(y) : gelu(y)) * up;
-            } else if (m.activation == RELU2) {
+                    y = (activation == SWIGLU ? silu(y) : gelu(y)) * up;
+            } else if (activation == RELU2) {
                 y = larger(splat(0), y) * y;
             }
-            if (g->add) y = fmadd(splat(scale), y, load_part(out + i, count - i));
+            if (add) y = fmadd(splat(scale), y, load_part(out + i, count - i));
             store_part(out + i, y, count - i);
         }
     }
+}
+
+// Applies the adapters, the bias and the activation to one panel's sums [rows][PANEL], and writes or adds
+// them to the output. The usual cases pass constants, so that their loops are unrolled and have no branches.
+void finish(const struct gemm *g, float *sums, long row, long rows, long panel) {
+    if (g->lora.table) expand(g, sums, row, rows, panel);
+    const struct matrix *m = &g->matrix;
+    long count = least(panel_outputs(m), m->outputs - panel * panel_outputs(m));
+    if (m->activation == LINEAR && count == PANEL)
+        write_outputs(LINEAR, PANEL, g, sums, row, rows, panel);
+    else if (m->activation == SWIGLU && count == PANEL / 2)
+        write_outputs(SWIGLU, PANEL / 2, g, sums, row, rows, panel);
+    else
+        write_outputs(m->activation, count, g, sums, row, rows, panel);
 }
 
 static void multiply_block(const void *job, long item, struct thread *thread) {
@@ -119,7 +144,7 @@ static void multiply_block(const void *job, long item, struct thread *thread) {
     for (long t = first; t < end; t++, ahead += size * sizeof(pair) / (end - first)) {
         long row = first_row(p, t), rows = first_row(p, t + 1) - row;
         for (long r = 0; r < rows; r++)
-            prefetch_bytes(target(g, row + r) + panel * width, width * sizeof(float));
+            prefetch_to_write(target(g, row + r) + panel * width, width * sizeof(float));
         _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
         WITH_ROWS(rows, multiply, sums, packed + (row - base) * p->depth, w, p->depth, ahead, step);
         finish(g, sums, row, rows, panel);
