@@ -4,8 +4,11 @@ C_SOURCES := $(shell find disagg linear_attn transfer -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 AGENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
+DIST ?= dist
+WHEEL_TOOLS := $(CURDIR)/build/wheel-tools
+WHEEL_GCC := $(WHEEL_TOOLS)/bin/x86_64-conda-linux-gnu-gcc
 
-.PHONY: install demo lint test test-slow soak test-agents test-gpu compile-kernels check-configs
+.PHONY: install demo wheel lint test test-slow soak test-agents test-gpu compile-kernels check-configs
 
 # torch goes first, from TORCH_INDEX if that is set, and not quietly, since PyPI's is gigabytes. Such an
 # index may lack the pinned releases of what torch requires, so they are left to the next step.
@@ -27,6 +30,25 @@ install: .venv/.dev
 
 demo: .venv/.runtime
 	$(BIN)/disagg generate $(DEMO_MODEL) --chat --max-tokens 96 "Why is the sky blue?"
+
+# The wheel is compiled against glibc 2.28, the oldest that torch's wheels run on. It needs micromamba.
+# conda-forge's GCC would write its own folder into each library's search path, and its built-in specs do not.
+build/wheel-tools/.installed: Makefile
+	rm -rf $(@D)
+	micromamba create -q -y -p '$(WHEEL_TOOLS)' --override-channels -c conda-forge gcc_linux-64=12.4 sysroot_linux-64=2.28
+	'$(WHEEL_GCC)' -dumpspecs > $(@D)/builtin.specs
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install -q auditwheel==6.8.2 build==1.6.1 patchelf==0.19.3.0
+	touch $@
+
+# The wheel is built from the sdist, so nothing of an earlier build gets in, and the sdist is known to be whole.
+wheel: build/wheel-tools/.installed
+	rm -rf build/wheel
+	DISAGG_REQUIRE_NATIVE=1 CC="'$(WHEEL_GCC)' '-specs=$(WHEEL_TOOLS)/builtin.specs'" \
+		build/wheel-tools/venv/bin/pyproject-build --quiet --outdir build/wheel
+	PATH='$(WHEEL_TOOLS)/venv/bin':"$$PATH" \
+		auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir '$(DIST)' build/wheel/*.whl
+	cp build/wheel/*.tar.gz '$(DIST)'
 
 lint: install
 	$(BIN)/ruff check

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-__all__ = ["NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
+__all__ = ["NOT_BUILT", "NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
 
 Rows = tuple[int, int]  # the address and row stride of a checked matrix: `struct rows` in C
 Allocate = Callable[[int, int], Tensor]  # returns an fp32 matrix with the given rows and columns
@@ -27,6 +27,8 @@ _FOLDER = Path(__file__).parents[1]  # the folder of linear_attn's own kernel li
 _SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
 _ISA_VARIABLE = "DISAGG_ISA"
 _LINE_FLOATS = 16
+_REBUILD = "Rebuild it with pip install -e . in a clone, or else install the package again"
+NOT_BUILT = "the native kernels were not built: install the wheel, or install a C compiler and reinstall"
 
 
 class NativeUnavailable(RuntimeError):
@@ -44,10 +46,18 @@ def _empty(count: int, width: int) -> Tensor:
 
 
 @functools.cache
+def _load(path: Path) -> ctypes.CDLL:
+    """Loads a library."""
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NativeUnavailable(f"{error}. {_REBUILD}") from None
+    return library
+
+
+@functools.cache
 def _pool_library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_POOL))
-    if not hasattr(library, "pool_replay"):
-        raise NativeUnavailable(f"{_POOL} is out of date. Rebuild it: in the clone, pip install -e .")
+    library = _load(_POOL)
     library.pool_create.restype = ctypes.c_void_p
     return library
 
@@ -74,7 +84,7 @@ class Runtime:
     def __init__(self, isa: str | None = None, folder: Path = _FOLDER) -> None:
         available = instruction_sets(folder)
         if not available:
-            raise NativeUnavailable("the native kernels were not built: install a C compiler and reinstall")
+            raise NativeUnavailable(NOT_BUILT)
         self.isa = isa or os.environ.get(_ISA_VARIABLE) or available[0]
         if self.isa not in available:
             raise NativeUnavailable(f"instruction set {self.isa!r} is not one of {', '.join(available)}")
@@ -97,7 +107,7 @@ class Runtime:
             self._cores = wanted
 
     def library(self, folder: Path = _FOLDER) -> ctypes.CDLL:
-        return ctypes.CDLL(str(folder / f"lib{self.isa}.so"))
+        return _load(folder / f"lib{self.isa}.so")
 
     def bind(self, library: ctypes.CDLL, name: str, layout: str) -> Callable[..., None]:
         """Returns the kernel `name` as a function of its struct's fields, whose `struct` format is `layout`.
@@ -109,7 +119,7 @@ class Runtime:
         if size != struct.calcsize(layout):
             raise NativeUnavailable(
                 f"{library._name} is out of date: the size of struct {name} is {size}, and Python packs "
-                f"{struct.calcsize(layout)} bytes. Rebuild it: in the clone, pip install -e ."
+                f"{struct.calcsize(layout)} bytes. {_REBUILD}"
             )
         function, pack = library[name], struct.Struct(layout).pack
         pointer = ctypes.cast(function, ctypes.c_void_p).value or 0
