@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -9,7 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from disagg.extras import install_command
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -81,7 +85,18 @@ def test_a_missing_transformers_is_named_with_its_extra(dense_model):
     arguments = ["--cases", "1/8", "--seconds", "0.01", "--cores", "1", "--no-torch", "--transformers"]
     done = disagg("bench", "step", dense_model, *arguments, without=("transformers",))
     assert done.returncode == 1
-    assert done.stderr == "error: this command needs transformers: in the clone, pip install '.[bench]'\n"
+    assert done.stderr == f"error: this command needs transformers: {install_command('bench')}\n"
+
+
+@pytest.mark.parametrize("extra", sorted(PROJECT["optional-dependencies"].keys() - {"dev"}))
+def test_the_advice_for_an_extra_needs_no_clone(extra):
+    pip, install, *packages = shlex.split(install_command(extra))
+    assert (pip, install) == ("pip", "install")
+    assert set(map(Requirement, packages)) == set(map(Requirement, PROJECT["optional-dependencies"][extra]))
+
+
+def test_transfer_advises_the_pinned_nixl():
+    assert install_command("ucx") in (ROOT / "transfer/ucx_agent.py").read_text()
 
 
 def test_the_version_needs_no_torch():

@@ -49,7 +49,7 @@ def nixl_package(on_host: bool) -> str:
         if importlib.util.find_spec(f"nixl_cu{major}"):
             return f"nixl_cu{major}"
     wanted = "NIXL" if on_host else f"NIXL's build for CUDA {majors[0]}, which torch uses"
-    raise TransportUnavailable(f"ucx needs {wanted}: in the clone, pip install '.[ucx]'")
+    raise TransportUnavailable(f"ucx needs {wanted}: pip install nixl==1.5.1")
 
 
 class Agent:

@@ -15,6 +15,7 @@ from disagg.api.frontend import FrontEnd
 from disagg.api.metrics import FrontEndMetrics, ServerMetrics
 from disagg.api.trail import Trail
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 from disagg.protocol.frontend import GetStatus, ResponseKind
 from disagg.router.dispatch.statistics import Figures
 from disagg.settings.options import FrontEndOptions
@@ -40,7 +41,7 @@ def open_tracing(options: FrontEndOptions) -> "Tracing | None":
 
         return Tracing(options.otlp_traces_endpoint, options.served_names[0])
     except ImportError as error:
-        raise DisaggError(f"traces need {error.name}: in the clone, pip install '.[otel]'") from None
+        raise DisaggError(f"traces need {error.name}: {install_command('otel')}") from None
 
 
 class Monitor:

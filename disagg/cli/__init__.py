@@ -9,6 +9,7 @@ import typer
 
 from disagg.cli.parsing import Command
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 
 __all__ = ["main"]
 
@@ -98,6 +99,6 @@ def main() -> None:
         package = (error.name or "").partition(".")[0]
         if package not in _BENCH_EXTRA:
             raise
-        sys.exit(f"error: this command needs {package}: in the clone, pip install '.[bench]'")
+        sys.exit(f"error: this command needs {package}: {install_command('bench')}")
     except DisaggError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")

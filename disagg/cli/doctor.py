@@ -16,6 +16,7 @@ from rich.text import Text
 
 from disagg import process
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 from disagg.kernels.traits import TRAITS
 from disagg.launcher.hardware import Hardware, usable_cores
 from disagg.launcher.plan import Group, plan
@@ -123,5 +124,5 @@ def _transport(name: str, source: _Child, sink: _Child) -> str:
 
 def _ray() -> str:
     if not importlib.util.find_spec("ray"):
-        raise DisaggError("--backend ray needs it: in the clone, pip install '.[ray]'")
+        raise DisaggError(f"--backend ray needs it: {install_command('ray')}")
     return f"version {version('ray')}"

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 from disagg.kernels.interface import Kernels
 from disagg.kernels.native import NativeKernels, instruction_sets
 from disagg.kernels.torch_set import TorchKernels
 from disagg.kernels.traits import choose
-from linear_attn.runtime import NativeUnavailable
+from linear_attn.runtime import NOT_BUILT, NativeUnavailable
 
 if TYPE_CHECKING:
     from disagg.kernels.triton import TritonKernels
@@ -21,7 +22,10 @@ logger = logging.getLogger(__name__)
 def name_here(name: str, dtype: str, *, gpu: bool) -> str:
     """Returns the set that `choose` picks, or "torch" if "auto" picks native kernels that were not built."""
     chosen = choose(name, dtype, gpu=gpu)
-    return "torch" if name == "auto" and chosen == "native" and not instruction_sets() else chosen
+    try:
+        return "torch" if name == "auto" and chosen == "native" and not instruction_sets() else chosen
+    except NativeUnavailable as error:
+        raise DisaggError(str(error)) from None
 
 
 def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> Kernels[Any, Any]:
@@ -38,7 +42,7 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
     wanted = name, str(dtype).removeprefix("torch.")
     name = name_here(*wanted, gpu=device.type == "cuda")
     if name != choose(*wanted, gpu=device.type == "cuda"):
-        logger.warning("the native kernels were not built (no C compiler?); using the slower torch ones")
+        logger.warning("%s. Until then, the slower torch kernels run.", NOT_BUILT)
     if name == "torch":
         return TorchKernels(dtype, device)
     if name == "native":
@@ -52,7 +56,7 @@ def load_kernels(name: str, dtype: torch.dtype, device: torch.device | str) -> K
         try:
             from disagg.kernels.triton import TritonKernels
         except ImportError as error:
-            raise DisaggError(f"{error}: in the clone, pip install '.[triton]'") from None
+            raise DisaggError(f"{error}: {install_command('triton')}") from None
         return TritonKernels(dtype, device)
     raise DisaggError(f"kernels must be auto, native, triton or torch, not {name!r}")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from disagg import net
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 from disagg.launcher.hardware import Hardware
 from disagg.launcher.local import start_child
 from disagg.launcher.ray_plan import Node
@@ -22,7 +23,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise DisaggError("--backend ray needs the extra `ray`: in the clone, pip install '.[ray]'") from None
+    raise DisaggError(f"--backend ray needs the extra `ray`: {install_command('ray')}") from None
 
 
 @contextlib.contextmanager

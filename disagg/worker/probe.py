@@ -11,6 +11,7 @@ import torch
 import transfer
 from disagg import process
 from disagg.errors import DisaggError
+from disagg.extras import install_command
 from disagg.kernels import load_kernels
 from disagg.kernels.native import instruction_sets
 from disagg.kernels.traits import TRAITS
@@ -42,7 +43,7 @@ class Probe:
     def kernels(self, name: str) -> str:
         traits = TRAITS[name]
         if self._device == "cpu" and not traits.on_cpu:
-            raise DisaggError("they need an NVIDIA GPU, and in the clone pip install '.[triton]'")
+            raise DisaggError(f"they need an NVIDIA GPU, and {install_command('triton')}")
         kernels = load_kernels(name, torch.bfloat16, self._device if traits.on_gpu else "cpu")
         ones = torch.ones(1, 64, device=kernels.device)
         total = kernels.logits(kernels.rms_norm(ones, ones[0], 0.0), kernels.matrix(torch.ones(64, 64)))
