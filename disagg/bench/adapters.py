@@ -2,28 +2,23 @@
 
 import asyncio
 import itertools
-import json
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import numpy as np
 import uvloop
 from rich.console import Console
 from rich.table import Table
-from safetensors.numpy import save_file
 from typer import Argument, Option
 
 from disagg.bench.presets import SMOLLM
+from disagg.bench.random_adapters import PROJECTIONS, projections, write_adapter
 from disagg.bench.serve.client import Client, open_session
 from disagg.bench.spawn import spawn
-from disagg.checkpoint.adapters import CONFIG, TENSORS
 from disagg.checkpoint.hub import fetch
-from disagg.checkpoint.tensors import stored_tensors
 from disagg.errors import DisaggError
 
-_PROJECTIONS = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
 _BASE = "base"  # the name under which the model is served
 _SHORT_PROMPT = 16
 _VOCABULARY = 256  # prompts take their tokens from below this, which every model has
@@ -54,11 +49,13 @@ def command(
         _Load("One stream", 1, _SHORT_PROMPT, max_tokens, max_tokens),
         _Load(f"A prompt of {prompt_tokens} tokens", 1, prompt_tokens, 1, prompt_tokens),
     ]
-    shapes, names = _projections(fetch(model)), [f"adapter-{number}" for number in range(adapters)]
+    shapes, names = projections(fetch(model)), [f"adapter-{number}" for number in range(adapters)]
+    if not shapes:
+        raise DisaggError(f"{model} has no unquantized matrix named any of {', '.join(PROJECTIONS)}")
     table = Table("Tokens/s", "Base", f"With rank {rank}", "Ratio", "Range")
     with tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(names):
-            _write_adapter(Path(folder, name), shapes, rank, seed)
+            write_adapter(Path(folder, name), shapes, rank, seed)
         flags = ["--served-model-name", _BASE, "--speculative-config", "off", "--max-lora-rank", rank]
         modules = [f"{name}={Path(folder, name)}" for name in names]
         with spawn("serve", model, *flags, "--max-loras", adapters, "--lora-modules", *modules) as server:
@@ -71,32 +68,6 @@ def command(
             if failures := server.status()["handoff_failures"]:
                 raise DisaggError(f"{failures} hand-offs failed")
     Console().print(table)
-
-
-def _projections(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Returns the outputs and inputs of each projection of attention and of the MLPs, by its module."""
-    shapes = {}
-    for name, stored in stored_tensors(folder).items():
-        module = name.removesuffix(".weight")
-        is_plain = stored.dtype in ("BF16", "F16", "F32") and len(stored.shape) == 2
-        if is_plain and module.startswith("model.layers.") and module.endswith(_PROJECTIONS):
-            shapes[module] = stored.shape
-    if not shapes:
-        raise DisaggError(f"{folder} has no unquantized matrix named any of {', '.join(_PROJECTIONS)}")
-    return shapes
-
-
-def _write_adapter(folder: Path, shapes: dict[str, tuple[int, ...]], rank: int, seed: int) -> None:
-    """Writes an adapter with random factors, in PEFT's format."""
-    random, tensors = np.random.default_rng(seed), {}
-    for module, (outputs, inputs) in shapes.items():
-        for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            values = random.standard_normal(shape, np.float32) / (2 * shape[1] ** 0.5)
-            tensors[f"base_model.model.{module}.lora_{factor}.weight"] = values
-    folder.mkdir()
-    save_file(tensors, folder / TENSORS)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": _PROJECTIONS}
-    (folder / CONFIG).write_text(json.dumps(config))
 
 
 async def _take_turns(

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import tokenizers
 
 from disagg import LLM, SamplingParams
 from disagg.checkpoint.hub import fetch
@@ -12,7 +11,13 @@ from disagg.errors import InvalidRequestError
 from tests.disagg.api.test_images import part, user
 from tests.e2e.cluster import run
 from tests.pictures import noise, saved, sign
-from tests.tiny.vision import IMAGE_END, IMAGE_START, IMAGE_TOKEN, make_vision_checkpoint
+from tests.tiny.vision import (
+    IMAGE_END,
+    IMAGE_START,
+    IMAGE_TOKEN,
+    make_vision_checkpoint,
+    with_special_image_tokens,
+)
 
 QUESTION = "What word is written in the image?"
 TEXT = {"type": "text", "text": QUESTION}
@@ -78,18 +83,7 @@ def test_a_batch_reads_the_allowed_folder(smolvlm, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])
 def test_a_hybrid_and_a_windowed_model_reuse_a_picture_for_another_question(family, tmp_path):
-    folder = make_vision_checkpoint(family, tmp_path)
-    # The last three tokens are the picture's. They become special tokens, as in a published tokenizer.
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    content, names = json.loads(tokenizer.to_str()), ["<end>", "<start>", "<pad>"]
-    kept = {piece: token for piece, token in content["model"]["vocab"].items() if token < IMAGE_END}
-    content["model"] |= {
-        "vocab": kept,
-        "merges": [m for m in content["model"]["merges"] if "".join(m) in kept],
-    }
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(content))
-    tokenizer.add_special_tokens(names)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    folder = with_special_image_tokens(make_vision_checkpoint(family, tmp_path))
     with LLM(folder, 0) as llm:
         first, second = (
             llm.chat(user(part(noise(64, 64)), question * 40), GREEDY)[0] for question in ("a", "b")

@@ -104,6 +104,20 @@ def make_vision_checkpoint(name, folder, *, seed=0, vision=None, published=True,
     return folder
 
 
+def with_special_image_tokens(folder):
+    """Makes the image's three tokens special, as in a published tokenizer, so that a chat can spell them."""
+    from tokenizers import Tokenizer
+
+    content = json.loads((folder / "tokenizer.json").read_text())
+    kept = {piece: token for piece, token in content["model"]["vocab"].items() if token < IMAGE_END}
+    merges = [pair for pair in content["model"]["merges"] if "".join(pair) in kept]
+    content["model"] |= {"vocab": kept, "merges": merges}
+    tokenizer = Tokenizer.from_str(json.dumps(content))
+    tokenizer.add_special_tokens(["<end>", "<start>", "<pad>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def _sensitive(name, tensor, generator):
     """Returns the values of those of a tower's tensors that the usual ones do not suit, or else None."""
     import torch

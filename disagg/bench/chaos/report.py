@@ -36,6 +36,8 @@ def problems(record: Record) -> list[str]:
     errors = [stream.error for stream in record.streams if stream.error]
     found = [f"{len(errors)} requests were lost; the first: {errors[0]}"] if errors else []
     found += [f"{record.different} answers differ"] * bool(record.different)
+    if refused := record.refused_changes:
+        found += [f"{len(refused)} changes of an adapter failed; the first: {refused[0]}"]
     found += ["memory is still held"] * bool(held(record.status))
     found += ["nothing was handed off"] * (not any(made for made, _ in record.handoffs.values()))
     for name, samples in record.footprints.items():
@@ -60,6 +62,9 @@ def figures(record: Record) -> dict[str, str]:
         "with a different token": str(record.different)
         + " (the kernels are not invariant)" * (not invariant),
         "held at the end": str(held(status)),
+        "answers about a picture": f"{record.with_images:,}",
+        "answers from an adapter": f"{record.with_adapters:,}",
+        "changes of an adapter": f"{record.adapter_changes:,}, and {len(record.refused_changes)} failed",
         "hand-offs": f"{handoffs:,}, and {failed} failed",
         "cut with their front end": str(record.cut),
         "decode step": f"{step * 1000:.1f} ms (the median gap)",

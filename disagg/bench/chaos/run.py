@@ -7,26 +7,28 @@ import random
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import aiohttp
 import psutil
 
+from disagg.bench.chaos.workload import Request, Workload, has_image
 from disagg.bench.serve.client import Answer, Client
 from disagg.bench.serve.results import Stream
 from disagg.bench.spawn import Spawned, private_bytes
+from disagg.client import error_message
 from disagg.errors import DisaggError
+from disagg.router.dispatch.changes import LINGER_SECONDS
 
 Kind = Literal[
     "kill", "freeze", "drain", "router kill", "router freeze", "front-end kill", "store kill", "store freeze"
 ]
 
 _WORKERS = ("prefill-0", "decode-0")
-_DISTINCT_REQUESTS = 12
+_SWAPPED = "swapped"  # the name of the adapter that is loaded, replaced and unloaded during the run
 _POLL_SECONDS = 0.025
 _TIMEOUT_SECONDS = 120
-_LOOK_UP = {"name": "look_up", "parameters": {"type": "object", "properties": {"query": {"type": "string"}}}}
-_CALL = {"tools": [{"type": "function", "function": _LOOK_UP}], "tool_choice": "required"}
 
 
 @dataclass
@@ -48,6 +50,10 @@ class Record:
     cut: int = 0  # the number of streams that died with their front end; they are not in `streams`
     handoffs: dict[int, tuple[int, int]] = field(default_factory=dict)  # (made, failed) by router pid
     different: int = 0  # the number of answers that differ from those before the first fault
+    with_images: int = 0  # of the answers that were compared, the number that were about a picture
+    with_adapters: int = 0  # of the answers that were compared, the number that came from an adapter
+    adapter_changes: int = 0  # the loads, replacements and unloads that succeeded
+    refused_changes: list[str] = field(default_factory=list)  # the errors of those that did not
     faults: list[Fault] = field(default_factory=list)
     # Samples of (private bytes, file descriptors), by the name of the process.
     footprints: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
@@ -63,23 +69,15 @@ class Chaos:
         session: aiohttp.ClientSession,
         model: str,
         vocab_size: int,
-        has_tokenizer: bool,
+        workload: Workload,
     ) -> None:
         self._server, self._session = server, session
         self._client = Client(session, server.url, model, vocab_size)
         self._rng = random.Random(0)
-        self._requests = [
-            {
-                "prompt": self._rng.choices(range(vocab_size), k=self._rng.randint(16, 320)),
-                "max_tokens": self._rng.randint(32, 160),
-                **({"temperature": 1, "top_p": 0.9, "seed": number} if number % 2 else {}),
-            }
-            for number in range(_DISTINCT_REQUESTS)
-        ]
-        for request in self._requests[::4] if has_tokenizer else ():
-            del request["prompt"]
-            request |= {"messages": [{"role": "user", "content": f"Look up {self._rng.random()}."}], **_CALL}
-        self._reference: list[list[int]] = []
+        self._workload = workload
+        self._reference: list[list[int]] = []  # the answer to each of the workload's requests
+        self._swapped_reference: list[list[int]] = []  # the answer of each of the swapped adapters
+        self._front_end_kills = 0
         self._may_ask = asyncio.Event()
         self._over = False
         self._doomed: set[int] = set()  # the ids of the streams that were open on a killed front end
@@ -92,9 +90,11 @@ class Chaos:
         Calls `done` after each fault. Each worker, the router and the front end are spared for half of the
         faults, so that a leak in them has time to show.
         """
-        self._reference = [(await self._ask(0, request)).token_ids for request in self._requests]
+        await self._take_references()
         self._may_ask.set()
         clients = [asyncio.create_task(self._keep_asking(lane)) for lane in range(lanes)]
+        if self._workload.swapped:
+            clients.append(asyncio.create_task(self._keep_swapping(lanes)))
         start, kinds = self._client.now(), itertools.cycle(get_args(Kind))
         for number in range(count):
             first_half = 2 * number < count
@@ -118,7 +118,19 @@ class Chaos:
         self._record.cut = len(cut)
         return self._record
 
-    async def _ask(self, lane: int, request: dict[str, Any]) -> Answer:
+    async def _take_references(self) -> None:
+        """Records the answers of the server before any fault."""
+        self._reference = [(await self._ask(0, request)).token_ids for request in self._workload.requests]
+        for folder in self._workload.swapped:
+            await self._change_adapter(folder)
+            answer = await self._ask(0, self._workload.swapper_request | {"model": _SWAPPED})
+            self._swapped_reference.append(answer.token_ids)
+        if errors := self._record.refused_changes + [s.error for s in self._client.streams if s.error]:
+            raise DisaggError(f"the server failed before any fault: {errors[0]}")
+        if any(first == second for first, second in itertools.pairwise(self._swapped_reference)):
+            raise DisaggError("two adapters give the same answer, so a wrong adapter would go unnoticed")
+
+    async def _ask(self, lane: int, request: Request) -> Answer:
         """Sends one request. Half of the requests share a cache salt, and so may hit the prefix cache."""
         salt = self._rng.choice(["shared", uuid.uuid4().hex])
         answer = await self._client.ask(lane, return_token_ids=True, cache_salt=salt, **request)
@@ -127,9 +139,56 @@ class Chaos:
 
     async def _keep_asking(self, lane: int) -> None:
         while await self._may_ask.wait() and not self._over:
-            number = self._rng.randrange(_DISTINCT_REQUESTS)
-            answer = await self._ask(lane, self._requests[number])
-            self._record.different += not answer.stream.error and answer.token_ids != self._reference[number]
+            number = self._rng.randrange(len(self._reference))
+            await self._compare(lane, self._workload.requests[number], self._reference[number])
+
+    async def _keep_swapping(self, lane: int) -> None:
+        """Loads an adapter, replaces it with another and unloads that, over and over. It checks each one."""
+        request = self._workload.swapper_request | {"model": _SWAPPED}
+        for cycle in itertools.count():
+            for folder, expected in zip(self._workload.swapped, self._swapped_reference, strict=True):
+                await self._may_ask.wait()
+                await self._change_adapter(folder)
+                await self._may_ask.wait()
+                await self._compare(lane, request, expected)
+            await self._change_adapter(None)
+            if self._over:
+                return
+            if cycle % 2:
+                # The server keeps an unloaded adapter for a while. Once it has dropped both, the next loads
+                # must copy them again.
+                await asyncio.sleep(LINGER_SECONDS + 0.5)
+
+    async def _compare(self, lane: int, request: Request, expected: list[int]) -> None:
+        """Sends a request, and records whether its answer has the expected tokens."""
+        answer = await self._ask(lane, request)
+        if not answer.stream.error:
+            self._record.different += answer.token_ids != expected
+            self._record.with_images += has_image(request)
+            self._record.with_adapters += "model" in request
+
+    async def _change_adapter(self, folder: Path | None) -> None:
+        """Loads `folder` as the swapped adapter, or with None unloads that adapter.
+
+        A change whose front end was killed is asked for again. The first attempt may have been applied, so
+        a repeated unload may find nothing to unload.
+        """
+        url = f"{self._server.url}/v1/{'load' if folder else 'unload'}_lora_adapter"
+        body = {"lora_name": _SWAPPED} | ({"lora_path": str(folder), "load_inplace": True} if folder else {})
+        for attempt in itertools.count():
+            kills = self._front_end_kills
+            try:
+                async with self._session.post(url, json=body) as response:
+                    if response.ok or (attempt and not folder and response.status == 404):
+                        self._record.adapter_changes += 1
+                        return
+                    error = f"{response.status}: {error_message(await response.read())}"
+            except (aiohttp.ClientError, TimeoutError) as failure:
+                if self._front_end_kills > kills:
+                    continue
+                error = str(failure) or type(failure).__name__
+            self._record.refused_changes.append(error)
+            return
 
     async def _harm(self, kind: Kind, name: str, process: psutil.Process) -> Fault:
         """Injects one fault, and waits until the process has left /status and every stream has resumed."""
@@ -153,6 +212,7 @@ class Chaos:
         else:
             process.kill()
         if kind == "front-end kill":
+            self._front_end_kills += 1
             self._doomed |= {id(stream) for stream in self._client.streams} - self._ended
         fault.migrations = (await self._until(has_left))["migrations"] - before["migrations"]
         fault.noticed_at = self._client.now()

@@ -16,6 +16,7 @@ from disagg.bench.isolation.cli import problems
 from disagg.bench.isolation.memory import Growth
 from disagg.bench.serve.results import Stream
 from tests.e2e.cluster import run
+from tests.tiny.vision import make_vision_checkpoint, with_special_image_tokens
 
 
 def output_of(*arguments):
@@ -46,12 +47,16 @@ def test_router(dense_model):
     assert "30 tokens to 4 clients" in output_of("router", dense_model, *sizes)
 
 
-def test_chaos(hybrid_model):
-    table = output_of("chaos", hybrid_model, "--duration", 4.5, "--interval", 0.5, "--policy", "strict")
+def test_chaos(tmp_path):
+    model = with_special_image_tokens(make_vision_checkpoint("qwen3_5", tmp_path))
+    table = output_of("chaos", model, "--duration", 4.5, "--interval", 0.5, "--policy", "strict")
     assert "lost 0 with a different token 0 held at the end 0" in table
     for fault in ("kill (2)", "freeze (1)", "router kill (1)", "router freeze (1)", "store kill (1)"):
         assert f"pause for a {fault}" in table
-    assert re.search("cut with their front end [1-4] ", table)
+    assert re.search("answers about a picture [1-9]", table)
+    assert re.search("answers from an adapter [1-9]", table)
+    assert int(re.search(r"changes of an adapter (\d+), and 0 failed", table)[1]) > 5
+    assert re.search("cut with their front end [1-5] ", table)
 
 
 def test_images():
@@ -139,6 +144,7 @@ CLEAN = {
         ({"streams": [Stream(0, 0, error="503")]}, "1 requests were lost; the first: 503"),
         ({"handoffs": {7: (0, 0)}}, "nothing was handed off"),
         ({"different": 2}, "2 answers differ"),
+        ({"refused_changes": ["400: no"]}, "1 changes of an adapter failed; the first: 400: no"),
         ({"status": CLEAN | {"requests": 1}}, "memory is still held"),
         ({"footprints": {"router": [(n << 24, 9) for n in range(9)]}}, "the memory of router grows"),
         ({"footprints": {"router": [(1, 2 * n) for n in range(9)]}}, "the descriptors of router grow"),
