@@ -44,7 +44,8 @@ AdminKey = Annotated[
     typer.Option(
         envvar="DISAGG_ADMIN_KEY",
         help="The admin key. If it is set, only this key may drain workers or change their roles. "
-        "It also turns on the routes that load adapters, and the routes for trainers need it.",
+        "It also turns on the routes that load adapters, and the routes for trainers need it. "
+        "DISAGG_ADMIN_KEY sets it too.",
     ),
 ]
 

@@ -26,7 +26,10 @@ _DEFAULT_MAX_TOKENS = 256
 @with_flags(files=FileOptions, engine=EngineOptions)
 def command(
     model: Model,
-    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]...", help="The texts to answer.", show_default=False),
+    ] = None,
     source: Annotated[
         str | None,
         typer.Option("--input", help='A JSON Lines file of {"prompt": text or token ids}; - for stdin.'),

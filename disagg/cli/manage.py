@@ -54,7 +54,7 @@ def drain(
 
 def role(
     worker: Worker,
-    role: Annotated[Role, typer.Argument(show_default=False)],
+    role: Annotated[Role, typer.Argument(help="The worker's new role.", show_default=False)],
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     admin_key: AdminKey = None,
