@@ -58,12 +58,14 @@ def unpinned(resolved):
     return sorted(resolved.keys() - pins(CONSTRAINTS.read_text()).keys())
 
 
+@pytest.mark.slow
 def test_the_constraints_agree_with_pypis_torch(resolve):
     resolved = resolve(OLDEST_PYTHON)
     assert "+" not in resolved["torch"]
     assert [name for name in unpinned(resolved) if not name.startswith(("cuda-", "nvidia-"))] == []
 
 
+@pytest.mark.slow
 def test_the_constraints_agree_with_the_cpu_build(resolve, cpu_build):
     resolved = resolve(OLDEST_PYTHON, "--find-links", cpu_build)
     assert resolved["torch"].endswith("+cpu")
@@ -71,6 +73,7 @@ def test_the_constraints_agree_with_the_cpu_build(resolve, cpu_build):
     assert unpinned(resolved) == []
 
 
+@pytest.mark.slow
 def test_the_constraints_have_wheels_for_the_newest_python(resolve):
     resolve(NEWEST_PYTHON)
 

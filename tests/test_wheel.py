@@ -43,14 +43,21 @@ def run(*command, cwd, check=True, **variables):
 
 
 class Installation:
-    """A new virtual environment that holds `source` and what it requires."""
+    """A new environment with `source` installed. It is conda's if `conda` lists packages, or else a venv."""
 
-    def __init__(self, folder, source):
+    def __init__(self, folder, source, conda=()):
         self._folder = folder
-        run(sys.executable, "-m", "venv", folder, cwd=folder)
-        pip = [folder / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
-        # A wheel must install with no compiler on the PATH, too.
-        run(*pip, source, cwd=folder, **({"PATH": str(folder / "bin")} if isinstance(source, Path) else {}))
+        pip = [folder / "bin/pip", "install", "--no-compile", source]
+        if conda:
+            folder.rmdir()
+            run("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", *conda, cwd=folder.parent)
+        else:
+            run(sys.executable, "-m", "venv", folder, cwd=folder)
+            pip += ["--constraint", ROOT / "constraints.txt"]
+        if isinstance(source, Path):  # a wheel, which needs no compiler to install either
+            self.run(*pip)
+        else:
+            run(*pip, cwd=folder)
 
     def run(self, *command):
         """Runs a command with only this environment's programs on the PATH, so with no compiler."""
@@ -96,6 +103,14 @@ def from_git(clone, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="module")
+def under_conda(wheel, tmp_path_factory):
+    """The same wheel under another Python, whose module `os` lacks the newer system calls."""
+    folder = tmp_path_factory.mktemp("conda")
+    yield Installation(folder, wheel, conda=["python=3.13", "pip", "pytorch-cpu"])
+    shutil.rmtree(folder)
+
+
 def libraries_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
         return {name: archive.read(name) for name in archive.namelist() if ".so" in Path(name).suffixes}
@@ -112,7 +127,7 @@ def test_one_wheel_serves_every_python_and_instruction_set(wheel, clone):
     assert len(list(wheel.parent.glob("*.tar.gz"))) == 1
 
 
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("source", ["from_wheel", "from_git", "under_conda"])
 def test_the_main_job_runs_on_the_native_kernels(source, request, smollm):
     options = ["--chat", "--temperature", "0", "--max-tokens", "16", "--json", "--kernels", "native"]
     installed = request.getfixturevalue(source)

@@ -25,6 +25,7 @@ try:
 except OSError:  # installed without a compiler
     _native = None
 _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as its struct Move
+_MFD_CLOEXEC = 1
 _RELEASE_BYTES = 32 << 20  # freed at a time, because `madvise` holds the GIL
 
 
@@ -123,7 +124,7 @@ class SharedMemory(HostMemory):
 
     def __init__(self, nbytes: int) -> None:
         self._name = f"transfer-{secrets.token_hex(8)}"
-        self.fd = os.memfd_create(self._name)
+        self.fd = _create_memfd(self._name)
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
         super().__init__(nbytes, self.fd)
@@ -145,6 +146,14 @@ class SharedMemory(HostMemory):
         finally:
             os.close(fd)
         return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
+
+
+def _create_memfd(name: str) -> int:
+    """Returns the descriptor of a new memfd, like `os.memfd_create`, which conda's Python lacks."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _open_shared(handle: list[Any]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import xxhash
 import zmq
 
-from disagg import net
+from disagg import memfd, net
 from disagg.bundles import files, layout
 from disagg.bundles.files import OpenFile
 from disagg.errors import DisaggError
@@ -94,7 +94,7 @@ def _turn(digest: str) -> Iterator[int]:
     """
     name = f"{_CLAIM}{digest}-{time.monotonic_ns():020}"
     with contextlib.ExitStack() as closing:
-        closing.callback(os.close, own := os.memfd_create(name))
+        closing.callback(os.close, own := memfd.create(name))
         fcntl.flock(own, fcntl.LOCK_EX)
         claims = open_files(f"{_CLAIM}{digest}-")
         for claim in claims.values():

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from disagg import memfd
 from disagg.peer.actions import Action, PullPixels, StartPull
 from disagg.peer.exchange import when_all_end
 from disagg.peer.loop import PeerLoop
@@ -63,7 +64,7 @@ class Worker(PeerLoop):
         super().__init__()
         with contextlib.ExitStack() as stack:
             stack.callback(self.inbox.close)
-            store = os.memfd_create("disagg ranks")  # a memfd, so that no writable folder is needed
+            store = memfd.create("disagg ranks")  # a memfd, so that no writable folder is needed
             stack.callback(os.close, store)
             files = ModelFiles(spec)
             self._spec = spec = files.spec

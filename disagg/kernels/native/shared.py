@@ -23,6 +23,7 @@ import msgspec
 import xxhash
 from torch import Tensor
 
+from disagg import memfd
 from disagg.kernels.native.arena import HUGE_PAGE, PrivateArena, Region
 from disagg.kernels.native.weights import Layout, Matrices, Matrix, Packer
 from disagg.process import WEIGHTS_FILE, open_files
@@ -162,7 +163,7 @@ class SharedWeights:
         while True:
             name = f"{prefix}{time.monotonic_ns():020}"
             with contextlib.ExitStack() as closing:
-                closing.callback(os.close, own := os.memfd_create(name))
+                closing.callback(os.close, own := memfd.create(name))
                 os.fchmod(own, 0o600)
                 fcntl.flock(own, fcntl.LOCK_EX)
                 copies = open_files(prefix)
