@@ -32,6 +32,7 @@ X86_SETS = {
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
     "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"],
+    "amx_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
 }
 INSTRUCTION_SETS = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
 

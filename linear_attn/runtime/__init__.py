@@ -17,15 +17,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-__all__ = ["NOT_BUILT", "NativeUnavailable", "Rows", "Runtime", "address", "instruction_sets", "rows"]
+__all__ = [
+    "ISA_VARIABLE",
+    "NOT_BUILT",
+    "NativeUnavailable",
+    "Rows",
+    "Runtime",
+    "address",
+    "instruction_sets",
+    "rows",
+]
 
 Rows = tuple[int, int]  # the address and row stride of a checked matrix: `struct rows` in C
 Allocate = Callable[[int, int], Tensor]  # returns an fp32 matrix with the given rows and columns
 
 _POOL = Path(__file__).with_name("libpool.so")
 _FOLDER = Path(__file__).parents[1]  # the folder of linear_attn's own kernel libraries
-_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
-_ISA_VARIABLE = "DISAGG_ISA"
+_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx_bf16")
+ISA_VARIABLE = "DISAGG_ISA"
 _LINE_FLOATS = 16
 _REBUILD = "Rebuild it with pip install -e . in a clone, or else install the package again"
 NOT_BUILT = "the native kernels were not built: install the wheel, or install a C compiler and reinstall"
@@ -70,8 +79,9 @@ def instruction_sets(folder: Path = _FOLDER) -> list[str]:
     if not _POOL.exists():
         return []
     runnable = [*reversed(_SETS[: _pool_library().instruction_sets()])]
-    if runnable[0] == "avx512_bf16" and _pool_library().bf16_is_slow():
-        runnable.insert(2, runnable.pop(0))
+    if "avx512_bf16" in runnable and _pool_library().bf16_is_slow():
+        runnable.remove("avx512_bf16")
+        runnable.insert(runnable.index("avx2"), "avx512_bf16")
     return [isa for isa in runnable if all((each / f"lib{isa}.so").exists() for each in (_FOLDER, folder))]
 
 
@@ -85,7 +95,7 @@ class Runtime:
         available = instruction_sets(folder)
         if not available:
             raise NativeUnavailable(NOT_BUILT)
-        self.isa = isa or os.environ.get(_ISA_VARIABLE) or available[0]
+        self.isa = isa or os.environ.get(ISA_VARIABLE) or available[0]
         if self.isa not in available:
             raise NativeUnavailable(f"instruction set {self.isa!r} is not one of {', '.join(available)}")
         self._pool = ctypes.c_void_p(_pool_library().pool_create())

@@ -21,6 +21,7 @@ from disagg.kernels.interface import (
     RoutingSpec,
 )
 from disagg.kernels.native.checks import CheckedBatch, CheckedLayer, PagedSpec, check_indices
+from disagg.kernels.native.choice import choose_set, usable_sets
 from disagg.kernels.native.hyper import NativeHyper
 from disagg.kernels.native.int16 import Int16Products
 from disagg.kernels.native.joint_norm import NativeJointNorm
@@ -52,7 +53,7 @@ _DENSE = 0, 0, 0  # a `struct choice` whose groups are NULL
 
 def instruction_sets() -> list[str]:
     """Returns the instruction sets that this CPU can run, fastest first; none if no kernels were built."""
-    return runtime.instruction_sets(_FOLDER)
+    return usable_sets(_FOLDER)
 
 
 class NativeKernels:
@@ -70,7 +71,7 @@ class NativeKernels:
     packed_kv = True
 
     def __init__(self, isa: str | None = None) -> None:
-        self.runtime = runtime.Runtime(isa, _FOLDER)
+        self.runtime = runtime.Runtime(choose_set(isa, _FOLDER), _FOLDER)
         self.isa = self.runtime.isa
         library = self.runtime.library(_FOLDER)
         # Identifies this build of the library, so that different installations do not share packed weights.

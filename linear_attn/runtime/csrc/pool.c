@@ -17,6 +17,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 enum {
     MAX_THREADS = 128,
@@ -214,12 +217,23 @@ EXPORT void pool_destroy(struct team *team) {
     free(team);
 }
 
-// Returns how many of portable, avx2, avx512, avx512_vnni and avx512_bf16, in that order, can run here.
+#ifdef __x86_64__
+// Returns whether the processor has AMX for bf16 and int8. Compilers before GCC 11 cannot ask by name.
+static bool has_amx(void) {
+    const unsigned wanted = 1 << 22 | 1 << 24 | 1 << 25;  // AMX-BF16, AMX-TILE and AMX-INT8
+    unsigned a, b, c, features;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & wanted) == wanted;
+}
+#endif
+
+// Returns how many of portable, avx2, avx512, avx512_vnni, avx512_bf16 and amx_bf16, in that order, the
+// processor has. A kernel that uses AMX also needs Linux's permission.
 EXPORT int instruction_sets(void) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
     if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return 2;
-    return !__builtin_cpu_supports("avx512vnni") ? 3 : __builtin_cpu_supports("avx512bf16") ? 5 : 4;
+    if (!__builtin_cpu_supports("avx512vnni")) return 3;
+    return !__builtin_cpu_supports("avx512bf16") ? 4 : has_amx() ? 6 : 5;
 #else
     return 1;
 #endif

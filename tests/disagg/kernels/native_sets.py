@@ -28,19 +28,28 @@ CORES = [*sorted(os.sched_getaffinity(0))[:2], 1000]
 REFERENCE = TorchKernels(torch.float32, torch.device("cpu"))
 
 
+def build_emulated(output, *flags):
+    """Compiles the kernels with emulated intrinsics, so that any processor runs them."""
+    with contextlib.chdir(ROOT):
+        build = runpy.run_path("setup.py")
+        build["compile_library"](list(build["KERNELS"].glob("*.c")), [*EMULATION, *flags], output)
+
+
+def load_emulated(folder, isa):
+    """Returns kernels named `isa`, on the library that `folder` holds as libportable.so."""
+    with mock.patch.object(kernel_set, "_FOLDER", folder):
+        kernels = NativeKernels("portable")
+    kernels.isa = isa
+    return kernels
+
+
 @functools.cache
 def load(isa):
     if isa != "emulated_bf16":
         return NativeKernels(isa)
-    with contextlib.chdir(ROOT), tempfile.TemporaryDirectory() as folder:
-        build = runpy.run_path("setup.py")
-        build["compile_library"](
-            list(build["KERNELS"].glob("*.c")), EMULATION, Path(folder, "libportable.so")
-        )
-        with mock.patch.object(kernel_set, "_FOLDER", Path(folder)):
-            kernels = NativeKernels("portable")
-    kernels.isa = isa
-    return kernels
+    with tempfile.TemporaryDirectory() as folder:
+        build_emulated(Path(folder, "libportable.so"))
+        return load_emulated(Path(folder), isa)
 
 
 def exact(*shape):

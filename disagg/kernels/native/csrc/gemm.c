@@ -5,11 +5,17 @@
 
 #include "gelu.h"
 
+#ifdef __AMX_BF16__
+// AMX multiplies so fast that a weight must serve several hundred rows to be worth its read from memory. Its
+// processors have 2 MiB of L2 cache.
+enum { BLOCK_BYTES = 1 << 20, MIN_BLOCK_ROWS = 64, MAX_BLOCK_ROWS = 512 };
+#else
 enum {
     BLOCK_BYTES = 640 << 10,  // a row block's operands stay in the L2 cache beside two panels
     MIN_BLOCK_ROWS = 48,      // with fewer rows, rereading the weights costs more than L2 misses
     MAX_BLOCK_ROWS = 192,
 };
+#endif
 
 EXPORT const long panel_width = PANEL, vector_width = LANES, chunk_length = CHUNK;
 EXPORT_SIZE(gemm);
@@ -126,7 +132,14 @@ void finish(const struct gemm *g, float *sums, long row, long rows, long panel) 
         write_outputs(m->activation, count, g, sums, row, rows, panel);
 }
 
-static void multiply_block(const void *job, long item, struct thread *thread) {
+#ifndef __AMX_BF16__
+struct plan plan_bf16(const struct gemm *g, long threads) {
+    struct plan p = make_plan(g, TILE_ROWS, CHUNK * sizeof(operand));
+    p.abreast = abreast(g, TILE_ROWS, threads);
+    return p;
+}
+
+void multiply_bf16_block(const void *job, long item, struct thread *thread) {
     const struct plan *p = job;
     const struct gemm *g = &p->g;
     long block = item / p->panels, panel = item % p->panels;
@@ -150,6 +163,7 @@ static void multiply_block(const void *job, long item, struct thread *thread) {
         finish(g, sums, row, rows, panel);
     }
 }
+#endif
 
 // Multiplies all the rows, which fit in one tile, by several panels. A work item's panels are far apart, so
 // that consecutive items read each stream of weights sequentially.
@@ -186,11 +200,11 @@ struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk
 }
 
 static void multiply_bf16(struct pool *pool, const struct gemm *g) {
-    struct plan p = make_plan(g, TILE_ROWS, CHUNK * sizeof(operand));
-    if ((p.abreast = abreast(g, TILE_ROWS, pool->threads)) > 1)
+    struct plan p = plan_bf16(g, pool->threads);
+    if (p.abreast > 1)
         pool->run(pool, multiply_few_rows, &p, ceil_div(p.panels, p.abreast), p.block_bytes);
     else
-        pool->run(pool, multiply_block, &p, p.blocks * p.panels, p.block_bytes);
+        pool->run(pool, multiply_bf16_block, &p, p.blocks * p.panels, p.block_bytes);
 }
 
 void gemm(struct pool *pool, const struct gemm *arguments) {
@@ -224,13 +238,13 @@ static void multiply_head(const void *job, long item, struct thread *thread) {
     if (p.abreast > 1)
         for (long i = 0; i < ceil_div(p.panels, p.abreast); i++) multiply_few_rows(&p, i, thread);
     else
-        for (long panel = 0; panel < p.panels; panel++) multiply_block(&p, block * p.panels + panel, thread);
+        for (long panel = 0; panel < p.panels; panel++)
+            multiply_bf16_block(&p, block * p.panels + panel, thread);
 }
 
 EXPORT void gemm_by_head(struct pool *pool, const struct gemm_by_head *h) {
     struct gemm g = {h->first, h->rows, h->x, {h->out, h->heads * h->first.outputs}, .lora = h->lora};
     shrink(pool, &g, h->heads);
-    struct plan p = make_plan(&g, TILE_ROWS, CHUNK * sizeof(operand));
-    p.abreast = abreast(&g, TILE_ROWS, 1);
+    struct plan p = plan_bf16(&g, 1);
     pool->run(pool, multiply_head, &p, h->heads * p.blocks, p.block_bytes);
 }

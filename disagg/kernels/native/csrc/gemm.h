@@ -73,6 +73,9 @@ struct plan {
 struct plan make_plan(const struct gemm *g, long tile_rows, long bytes_per_chunk);
 long abreast(const struct gemm *g, long tile_rows, long threads);
 void finish(const struct gemm *g, float *sums, long row, long rows, long panel);
+// The plan of a product with bf16 weights, and one of its work items. With AMX, gemm_amx.c has these two.
+struct plan plan_bf16(const struct gemm *g, long threads);
+task multiply_bf16_block;
 void multiply_fp8(struct pool *pool, const struct gemm *g);
 void multiply_integers(struct pool *pool, const struct gemm *g);
 

@@ -27,7 +27,7 @@ INLINE const pair *b_of(const struct lora *l, const struct factors *f, long vect
 
 // Returns `sum` plus the products of the two operands at `x` with the two halves of each of `columns`.
 INLINE vec add_products(vec sum, const operand *x, words columns) {
-#ifdef __AVX512BF16__
+#ifdef BF16_OPERANDS
     pair both;
     memcpy(&both, x, sizeof both);
     return _mm512_dpbf16_ps(sum, (__m512bh)columns, (__m512bh)_mm512_set1_epi32(both));
@@ -219,10 +219,13 @@ INLINE void add_new_terms(const struct gemm *g, float *sums, long row, long rows
 }
 
 void expand(const struct gemm *g, float *sums, long row, long rows, long panel) {
-    if (g->lora.terms)
-        add_stored_terms(g, sums, row, rows, panel);
-    else
-        add_new_terms(g, sums, row, rows, panel);
+    for (long done = 0; done < rows; done += TILE_ROWS) {  // AMX's tiles have more rows than TILE_ROWS
+        long count = least(rows - done, TILE_ROWS);
+        if (g->lora.terms)
+            add_stored_terms(g, sums + done * PANEL, row + done, count, panel);
+        else
+            add_new_terms(g, sums + done * PANEL, row + done, count, panel);
+    }
 }
 
 // Returns the first or the second bf16 of a pair, as `index` is even or odd.

@@ -9,7 +9,13 @@
 #include "pool.h"
 #include "simd.h"
 
-#if defined(__AVX512BF16__)
+// BF16_OPERANDS says that operands are rounded to bf16. Processors with AMX run vdpbf16ps slowly, so there
+// only a file that defines BF16_OPERANDS_ON_AMX has such operands, for AMX's own instructions.
+#if defined(__AVX512BF16__) && (!defined(__AMX_BF16__) || defined(BF16_OPERANDS_ON_AMX))
+#define BF16_OPERANDS
+#endif
+
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
 enum { TILE_ROWS = 6, VECTORS = 4 };
 #elif LANES == 16
 // Widening bf16 competes with the FMAs for their two ports, so the tile has many rows and few columns.
@@ -39,7 +45,7 @@ INLINE words load_pairs(const pair *from) {
     return pairs;
 }
 
-#ifdef __AVX512BF16__
+#ifdef BF16_OPERANDS
 typedef bf16 operand;
 
 INLINE void store_operands(operand *to, vec x) {

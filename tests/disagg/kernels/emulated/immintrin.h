@@ -4,6 +4,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __AMX_BF16__
+#include "tiles.h"
+#endif
+
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint32_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
