@@ -30,7 +30,7 @@ void multiply_bf16_block(const void *job, long item, struct thread *thread) {
     for (long t = first; t < end; t++, ahead += g->matrix.panel_bytes / (end - first)) {
         long row = first_row(p, t), rows = first_row(p, t + 1) - row;
         for (long r = 0; r < rows; r++)
-            prefetch_bytes(target(g, row + r) + panel * width, width * sizeof(float));
+            prefetch_to_write(target(g, row + r) + panel * width, width * sizeof(float));
         const operand *a = (operand *)thread->scratch + (row - base) * p->depth;
         _Alignas(CACHE_LINE) float sums[AMX_ROWS * PANEL];
         multiply_in_registers(rows, sums, a, (const pair *)w, p->depth, ahead, step);
