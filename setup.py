@@ -27,12 +27,13 @@ SOURCES = runpy.run_path("linear_attn/runtime/sources.py")
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wall"]
 LIBRARY_FLAGS = ["-fPIC", "-fvisibility=hidden", "-pthread", f"-I{RUNTIME}"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mfma"]
+AMX = ["-mamx-tile", "-mamx-bf16", "-mamx-int8", "-D__AMX_BF16__"]  # older Clangs spell that macro otherwise
 X86_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
     "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"],
-    "amx_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
+    "amx_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni", *AMX],
 }
 INSTRUCTION_SETS = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
 
