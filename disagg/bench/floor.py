@@ -143,6 +143,10 @@ class Tally:
         self._count(matrix, 1, len(x))
         return self._kernels.linear(x, matrix)
 
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float, matrix: Any) -> Tensor:
+        self._count(matrix, 1, len(x))
+        return self._kernels.norm_linear(x, weight, eps, matrix)
+
     def logits(self, x: Tensor, matrix: Any) -> Tensor:
         self._count(matrix, 1, len(x))
         return self._kernels.logits(x, matrix)

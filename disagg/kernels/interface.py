@@ -298,6 +298,9 @@ class Kernels(Protocol[M, E]):
     def zeros_like(self, residual: Tensor) -> Tensor:
         """Returns fp32 zeros in the shape of the residual stream, for the `..._add` calls to add to."""
 
+    def take_rows(self, residual: Tensor, indices: Tensor) -> Tensor:
+        """Returns a copy of the residual stream's rows at the int32 `indices`."""
+
     def norm_add(
         self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
     ) -> None:
@@ -308,6 +311,9 @@ class Kernels(Protocol[M, E]):
 
     def linear(self, x: Tensor, matrix: M) -> Tensor:
         """Returns activation(x @ weight.T + bias)."""
+
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float, matrix: M) -> Tensor:
+        """Returns `linear` of the `rms_norm` of x, with the bits of those two calls."""
 
     def linear_by_head(self, x: Tensor, matrices: Any) -> Tensor:
         """Returns [T, heads * outputs]: each head's columns of x [T, heads * inputs] times its matrix."""

@@ -109,6 +109,9 @@ class TorchKernels:
     def zeros_like(self, residual: Tensor) -> Tensor:
         return torch.zeros_like(residual)
 
+    def take_rows(self, residual: Tensor, indices: Tensor) -> Tensor:
+        return residual.index_select(0, indices)
+
     def norm_add(
         self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
     ) -> None:
@@ -118,6 +121,9 @@ class TorchKernels:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._linear(x, matrix, None)
+
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float, matrix: Matrix) -> Tensor:
+        return self.linear(self.rms_norm(x, weight, eps), matrix)
 
     def _linear(self, x: Tensor, matrix: Matrix, rows: Tensor | None) -> Tensor:
         """Computes `linear` of x, which has these `rows` of the batch, or all."""

@@ -1,6 +1,7 @@
 """Residual blocks. A block takes the residual stream and updates it, with its own norms and scales."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -12,6 +13,16 @@ from disagg.models.residual import Stream
 class Layer(Protocol):
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         """Adds `scale` times this rank's part of the layer's output for x [T, hidden] to `residual`."""
+
+
+@runtime_checkable
+class Projects(Protocol):
+    """A layer that reads its input only through one matrix, so that a norm can be fused into that product."""
+
+    project: Any
+
+    def add_projected(self, residual: Tensor, projected: Tensor, batch: Batch, scale: float) -> None:
+        """Does what `add` does, given the product of x and `project`."""
 
 
 @runtime_checkable
@@ -39,12 +50,21 @@ class Block:
     def __init__(self, norm: Tensor, *layers: Layer, scale: float = 1.0) -> None:
         self.norm, self.layers, self.scale = norm, layers, scale
         self.cached: list[Cached] = [layer for layer in layers if isinstance(layer, Cached)]
+        self._sole = layers[0] if len(layers) == 1 and isinstance(layers[0], Projects) else None
 
     def update(self, stream: Stream, batch: Batch) -> None:
-        x, part = stream.norm(self.norm), stream.part()
+        stream.add(self._output(stream, batch, stream.part))
+
+    def _output(self, stream: Stream, batch: Batch, target: Callable[[], Tensor]) -> Tensor:
+        """Adds the layers' outputs to the tensor that `target` gives after the norm, and returns it."""
+        if self._sole:
+            projected, part = stream.project(self.norm, self._sole.project), target()
+            self._sole.add_projected(part, projected, batch, self.scale)
+            return part
+        x, part = stream.norm(self.norm), target()
         for layer in self.layers:
             layer.add(part, x, batch, self.scale)
-        stream.add(part)
+        return part
 
 
 class SandwichBlock(Block):
@@ -58,6 +78,5 @@ class SandwichBlock(Block):
         self.output_norm, self.scalar = output_norm, scalar
 
     def update(self, stream: Stream, batch: Batch) -> None:
-        x, part = stream.norm(self.norm), stream.zeros()
-        self.layers[0].add(part, x, batch, 1.0)
+        part = self._output(stream, batch, stream.zeros)
         stream.add_normalized(stream.summed(part), self.output_norm, self.scalar)

@@ -63,7 +63,7 @@ class Stack:
 
     def _select(self, residual: Tensor, rows: Tensor) -> Tensor:
         """Returns the residual of `rows`, which are all that the remaining blocks compute."""
-        return residual.index_select(0, rows)
+        return self.kernels.take_rows(residual, rows)
 
     def _end(self, residual: Tensor) -> Tensor:
         """Returns the head's input, from the last block's residual."""

@@ -27,10 +27,14 @@ class Stream:
         """Returns the RMSNorm of the stream."""
         return self._kernels.rms_norm(self._values, weight, self._eps)
 
+    def project(self, weight: Tensor, matrix: Any) -> Tensor:
+        """Returns the product of `norm` and `matrix`, which a kernel set may compute in one pass."""
+        return self._kernels.norm_linear(self._values, weight, self._eps, matrix)
+
     def part(self) -> Tensor:
         """Returns the tensor to which layers add this rank's part of their output, for `add`.
 
-        Call it after `norm`. A single rank gets the stream itself, so that `add` has nothing left to do.
+        Call it after `norm` or `project`. A single rank gets the stream itself, which leaves `add` no work.
         """
         return self._values if self._ranks.size == 1 else torch.zeros_like(self._values)
 
@@ -76,6 +80,9 @@ class FusedStream(Stream):
         x = self._fusing.add_norm(self._values, self._pending, self._part, weight, self._eps)
         self._pending = self._part[None]  # `add_norm` has zeroed the part
         return x
+
+    def project(self, weight: Tensor, matrix: Any) -> Tensor:
+        return self._kernels.linear(self.norm(weight), matrix)
 
     def part(self) -> Tensor:
         return self._part

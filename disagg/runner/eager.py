@@ -106,10 +106,8 @@ class EagerRunner(Runner):
             slots = batch.adapters if wanted is None or batch.adapters is None else batch.adapters[wanted]
         if overlay:
             batch = overlay.on(batch)
-        if self._replays and not overlay and every_row and len(picked) <= DRAFT_ROWS:
-            hidden = self._replays.forward(batch)
-        else:  # the prediction layer reads the hidden state of every row
-            hidden = self.model.forward(batch, None if self.prediction else wanted)
+        forward = self._replays.forward if self._replays and not overlay else self.model.forward
+        hidden = forward(batch, None if self.prediction else wanted)  # the prediction layer reads every row
         logits = self._logits(hidden[wanted] if self.prediction and wanted is not None else hidden, slots)
         outputs = [_sample(span, logits) for span in spans]
         kept = [output.computed - span.start for span, output in zip(spans, outputs, strict=True)]

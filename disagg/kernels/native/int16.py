@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from disagg.kernels.native.weights import Matrices
+from disagg.kernels.native.weights import NO_NORM, Matrices
 from linear_attn.runtime import rows
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ class Int16Products:
         pairs = layout.panel_bytes // (4 * self._kernels.panel)
         packed, factors = (self._kernels.runtime.empty(padded, width) for width in (pairs, 1))
         lora, _scratch = self._kernels.lora.fields(only, count)
-        self._gemm(*only.fields, count, *sides, add, 1, *lora, packed.data_ptr(), factors.data_ptr())
+        scratch = packed.data_ptr(), factors.data_ptr()
+        self._gemm(*only.fields, count, *sides, add, 1, *lora, *NO_NORM, *scratch)
 
 
 def _is_plain(matrix: Matrices) -> bool:

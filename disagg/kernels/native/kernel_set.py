@@ -30,7 +30,7 @@ from disagg.kernels.native.ngram import NativeNgram
 from disagg.kernels.native.pointwise import NativePointwise
 from disagg.kernels.native.sparse import NativeSparse
 from disagg.kernels.native.vision import NativeVision
-from disagg.kernels.native.weights import Matrices, Packer
+from disagg.kernels.native.weights import NO_NORM, Matrices, Packer
 from disagg.kernels.torch_set import shift_rows
 from disagg.kernels.traits import TRAITS
 from disagg.kernels.vision import Products
@@ -46,7 +46,7 @@ _FLOAT = 4  # bytes
 # The `struct` module's formats for the C structs in gemm.h and pages.h. "Pl" is a `struct rows`.
 _MATRIX, _PAGES, _BATCH = "3P7l", "P10l", "l3Pl"
 _NO_ROW_MAPS = f"{calcsize('3P')}x"  # NULL for the x_rows, out_rows and row_scales that only experts.c sets
-_GEMM = f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS} {LORA_FIELDS}"
+_GEMM = f"{_MATRIX} l Pl Pl l d {_NO_ROW_MAPS} {LORA_FIELDS} P d"
 _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 _DENSE = 0, 0, 0  # a `struct choice` whose groups are NULL
 
@@ -95,6 +95,7 @@ class NativeKernels:
         self._rope_store = bind("rope_store", f"{_PAGES} 3P l d 3l {_BATCH} P2l Pl P")
         self._route = bind("route", "7l d 2P Pl 2P 2l")
         self._sum_thirds = bind("sum_thirds", "2l 2P")
+        self._take_rows = bind("take_rows", "2l Pl 2P")
         self._zeros = bind("zeros", "2l P")
         self.sparse = NativeSparse(self)
         self.hyper = NativeHyper(self.runtime, bind)
@@ -172,6 +173,14 @@ class NativeKernels:
         self._zeros(count, width, out.data_ptr())
         return out
 
+    def take_rows(self, residual: Tensor, indices: Tensor) -> Tensor:
+        (total, width), count = residual.shape, indices.numel()
+        taken = address("indices", indices, count, dtype=torch.int32)
+        check_indices("indices", indices, total)
+        out = self.runtime.empty(count, width)
+        self._take_rows(count, width, *rows("residual", residual, total, width), taken, out.data_ptr())
+        return out
+
     def norm_add(
         self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
     ) -> None:
@@ -181,13 +190,19 @@ class NativeKernels:
         self._rms_norm(count, width, *source, weights, target, eps, True, factor)
 
     def linear(self, x: Tensor, matrix: Matrices) -> Tensor:
+        return self._linear(x, matrix, NO_NORM)
+
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float, matrix: Matrices) -> Tensor:
+        return self._linear(x, matrix, (address("weight", weight, matrix[0].layout.inputs), eps))
+
+    def _linear(self, x: Tensor, matrix: Matrices, norm: tuple[int, float]) -> Tensor:
         count, first = x.shape[0], matrix[0].layout
         width = first.outputs if len(matrix) == 1 else sum(each.layout.outputs for each in matrix)
         out, source = self.runtime.empty(count, width), rows("x", x, count, first.inputs)
         target = out.data_ptr()
         for each in matrix:
             lora, _scratch = self.lora.fields(each, count)
-            self._gemm(*each.fields, count, *source, target, width, False, 1, *lora)
+            self._gemm(*each.fields, count, *source, target, width, False, 1, *lora, *norm)
             target += each.layout.outputs * _FLOAT
         return out
 
@@ -216,7 +231,7 @@ class NativeKernels:
         source = rows("x", x, count, only.layout.inputs)
         target = rows("residual", residual, count, only.layout.outputs)
         lora, _scratch = self.lora.fields(only, count)
-        self._gemm(*only.fields, count, *source, *target, True, scale, *lora)
+        self._gemm(*only.fields, count, *source, *target, True, scale, *lora, *NO_NORM)
 
     def checked(self, batch: Batch) -> CheckedBatch:
         """Returns the batch's `CheckedBatch`. The latest one is kept, so a step's batch is checked once."""

@@ -4,7 +4,7 @@ Python is a fifth of a small model's decode step, during which every other core 
 """
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,12 +19,21 @@ from disagg.kernels.native.checks import CheckedBatch, check_indices
 from disagg.kernels.native.kernel_set import NativeKernels
 
 _MAX_RECORDINGS = 256
+# Python is under 2% of a step with more rows than this, and a recording's buffers are never freed.
+_MAX_ROWS = 512
+# Recording a pass costs more than running it, and the forms of most batches with prompts do not come again.
+# So such a batch is recorded only if its form is among this many latest ones.
+_RECENT_PROMPTS = 16
 # The torch functions that a replayable forward pass may call, since none of them computes anything.
 _ALLOWED_CALLS = "__get__ __getitem__ __len__ data_ptr is_contiguous numel numpy split_with_sizes stride view"
 
 
+Forward = Callable[[Batch, Tensor | None], Tensor]  # `Model.forward`
+
+
 class _Recording(NamedTuple):
     batch: CheckedBatch
+    rows: Tensor | None
     replay: Callable[[], None]
     result: Tensor
 
@@ -46,33 +55,49 @@ class Replays:
     A forward pass in which torch computes anything is never replayed.
     """
 
-    def __init__(self, kernels: NativeKernels, forward: Callable[[Batch], Tensor], vocab_size: int) -> None:
+    def __init__(self, kernels: NativeKernels, forward: Forward, vocab_size: int) -> None:
         self._kernels, self._forward, self._vocab_size = kernels, forward, vocab_size
         self._recordings: dict[tuple[object, ...], _Recording] = {}
-        self._replayable: dict[tuple[bool, bool], bool] = {}  # by whether the batch has drafts, and adapters
+        self._recent_prompts: deque[tuple[object, ...]] = deque(maxlen=_RECENT_PROMPTS)
+        # By whether the batch has drafts, whether it has adapters, and whether any or all rows are wanted.
+        self._replayable: dict[tuple[bool, bool, bool, bool], bool] = {}
         # Buffers for the kernels' outputs. All recordings share them, so that they stay in the CPU's cache.
         self._blocks: list[NDArray[np.float32]] = []
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Returns the forward pass's result, from a replay if a batch of the same form was recorded."""
-        step, kind = self._kernels.checked(batch), (batch.trial is not None, batch.adapters is not None)
+    def forward(self, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """Returns the forward pass's result for `rows`, from a replay if the same form was recorded."""
+        step, wanted = self._kernels.checked(batch), None if rows is None else len(rows)
+        kind = batch.trial is not None, batch.adapters is not None, wanted != 0, wanted is None
+        form = step.form(), wanted
+        if not self._replayable.get(kind, True) or not self._is_worth_recording(step, form):
+            return self._forward(batch, rows)
         if kind not in self._replayable:  # `_Watch` is slow, so it runs once for each key
             with _Watch() as watch:
-                result = self._record(step).result
+                result = self._record(step, rows).result
             self._replayable[kind] = not watch.torch_computed
             return result.clone()
-        if not self._replayable[kind]:
-            return self._forward(batch)
-        if recording := self._recordings.pop(form := step.form(), None):
+        if recording := self._recordings.pop(form, None):
             check_indices("tokens", batch.tokens, self._vocab_size)
             recording.batch.become(step)
+            if rows is not None and recording.rows is not None:
+                check_indices("rows", rows, step.rows)
+                recording.rows.copy_(rows)
             recording.replay()
         elif len(self._recordings) == _MAX_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        self._recordings[form] = recording = recording or self._record(step)
+        self._recordings[form] = recording = recording or self._record(step, rows)
         return recording.result.clone()
 
-    def _record(self, step: CheckedBatch) -> _Recording:
+    def _is_worth_recording(self, step: CheckedBatch, form: tuple[object, ...]) -> bool:
+        """Returns whether to record or replay this batch. It remembers a new form that has prompts."""
+        if step.rows > _MAX_ROWS:
+            return False
+        if not step.batch.chunked or form in self._recordings or form in self._recent_prompts:
+            return True
+        self._recent_prompts.append(form)
+        return False
+
+    def _record(self, step: CheckedBatch, rows: Tensor | None) -> _Recording:
         """Runs the forward pass and records its kernel calls, with their outputs in the shared buffers."""
         free, allocate = defaultdict(list), self._kernels.runtime.empty
         for block in self._blocks:
@@ -88,5 +113,5 @@ class Replays:
             return torch.from_numpy(array)
 
         results: list[Tensor] = []
-        replay = self._kernels.runtime.record(lambda: results.append(self._forward(step.batch)), empty)
-        return _Recording(step, replay, results[0])
+        replay = self._kernels.runtime.record(lambda: results.append(self._forward(step.batch, rows)), empty)
+        return _Recording(step, rows, replay, results[0])

@@ -15,6 +15,7 @@ from disagg.kernels.weight import Weight
 from disagg.kernels.weight_formats import FORMATS, Kind
 
 _PIECE_ELEMENTS = 1 << 18  # elements packed at a time, so that the temporaries stay in the CPU's cache
+NO_NORM = 0, 0.0  # the `norm` and `eps` of a `struct gemm` that takes its rows as they are
 ACTIVATION_NUMBERS = {
     None: 0,
     "swiglu": 1,

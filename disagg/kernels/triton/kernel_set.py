@@ -164,6 +164,9 @@ class TritonKernels:
     def zeros_like(self, residual: Tensor) -> Tensor:
         return torch.zeros_like(residual)
 
+    def take_rows(self, residual: Tensor, indices: Tensor) -> Tensor:
+        return residual.index_select(0, indices)
+
     def norm_add(
         self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, scalar: Tensor | None = None
     ) -> None:
@@ -179,6 +182,9 @@ class TritonKernels:
         if isinstance(matrix, list):
             return torch.cat([self.linear(x, each) for each in matrix], dim=1)
         return self._multiply(x.new_empty(len(x), matrix.outputs), x, matrix)
+
+    def norm_linear(self, x: Tensor, weight: Tensor, eps: float, matrix: Matrix | list[Matrix]) -> Tensor:
+        return self.linear(self.rms_norm(x, weight, eps), matrix)
 
     def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
         return self._multiply(x.new_empty(len(x), matrices.heads * matrices.outputs), x, matrices)

@@ -87,13 +87,19 @@ class Attention:
         self.reads = (Read(self.kv, Causal(window), 2 * q.local),)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        q, gate = self.store(x, batch)
+        self.add_projected(residual, self.kernels.linear(x, self.project), batch, scale)
+
+    def add_projected(self, residual: Tensor, projected: Tensor, batch: Batch, scale: float) -> None:
+        q, gate = self._store_projected(projected, batch)
         y = self.kernels.attention(q, self.spec, self.kv.tensor, batch, gate)
         self.kernels.linear_add(residual, y, self.output, scale)
 
     def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Writes the rows' K and V to the cache, and returns their queries and any gates."""
-        qkv, gate = self.kernels.linear(x, self.project), None
+        return self._store_projected(self.kernels.linear(x, self.project), batch)
+
+    def _store_projected(self, qkv: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        gate = None
         if self.widths:
             qkv, gate = qkv.split_with_sizes(self.widths, 1)
         return self.kernels.rope_store(qkv, self.spec, self.kv.tensor, batch), gate

@@ -54,11 +54,14 @@ class MLP:
             parts = load.rows(fused[0], inner, inner, bias=bias)
         else:
             parts = [load.rows(name, inner, bias=bias)[0] for name in names.ups(activation)]
-        self.up = load.matrix(parts, activation)
+        self.project = load.matrix(parts, activation)
         self.down = load.output(fused[1] if fused else names.down, inner, bias)
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
-        self.kernels.linear_add(residual, self.kernels.linear(x, self.up), self.down, scale)
+        self.add_projected(residual, self.kernels.linear(x, self.project), batch, scale)
+
+    def add_projected(self, residual: Tensor, projected: Tensor, batch: Batch, scale: float) -> None:
+        self.kernels.linear_add(residual, projected, self.down, scale)
 
 
 class GatedMLP:
@@ -70,7 +73,7 @@ class GatedMLP:
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         kernels = self.kernels
-        y = kernels.logits(kernels.linear(x, self.mlp.up), self.mlp.down)
+        y = kernels.logits(kernels.linear(x, self.mlp.project), self.mlp.down)
         kernels.gated_add(residual, y if scale == 1 else y * scale, kernels.logits(x, self.gate))
 
 

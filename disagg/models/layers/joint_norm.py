@@ -23,9 +23,8 @@ class JointNormAttention(Attention):
         weights = q.take(load.read("q_norm.weight", q.whole)), k.take(load.read("k_norm.weight", k.whole))
         self.norm, self.norm_widths = load.fp32_param(torch.cat(weights)), (q.local, k.local)
 
-    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def _store_projected(self, qkv: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         kernels = self.kernels
-        qkv = kernels.linear(x, self.project)
         squares = self.ranks.stack(kernels.joint_norm.mean_squares(qkv, self.norm_widths))
         kernels.joint_norm.normalize(qkv, self.norm_widths, squares, self.norm, self.spec.eps)
         return kernels.rope_store(qkv, self.spec, self.parts[0].tensor, batch), None

@@ -132,6 +132,24 @@ def test_norm_add_adds_to_the_residual_what_was_summed_into_zeros(kernels):
     close(residual, expected, 1e-5)
 
 
+@pytest.mark.parametrize("case", [None, *CASES], ids=str)
+def test_a_norm_within_a_product_has_the_bits_of_a_separate_one(kernels, case):
+    weight = random_weight(150, 109, *case) if case else exact(150, 109) / 8
+    matrix, x, norm = (
+        kernels.matrix(weight, None, "swiglu"),
+        torch.randn(211, 120)[:, 3:112],
+        torch.randn(109),
+    )
+    expected = kernels.linear(kernels.rms_norm(x, norm, 0.01), matrix)
+    for count in (0, 1, 3, 14, 211):
+        assert torch.equal(kernels.norm_linear(x[:count], norm, 0.01, matrix), expected[:count])
+
+
+def test_take_rows(kernels):
+    x, indices = torch.randn(50, 45)[:, 3:40], torch.randint(50, (70,), dtype=torch.int32)
+    assert torch.equal(kernels.take_rows(x, indices), x[indices])
+
+
 def test_norms_and_gates(kernels):
     x, gate, weight = exact(35, 111), exact(35, 111) * 40, torch.randn(111)
     close(kernels.rms_norm(x, weight, 0.01), rms(x, weight))
@@ -290,6 +308,8 @@ def test_refuses_tensors_that_do_not_fit():
         ("x must be", lambda: kernels.linear(x.to("meta"), matrix)),
         ("residual must be", lambda: kernels.linear_add(torch.ones(1, 8), x, matrix)),
         ("weight must be", lambda: kernels.rms_norm(x, torch.ones(3), 0)),
+        ("weight must be", lambda: kernels.norm_linear(x, torch.ones(3), 0, matrix)),
+        ("indices must be", lambda: kernels.take_rows(x, ints([2]))),
         ("residual must be", lambda: kernels.norm_add(torch.ones(2, 8)[:, :4], x, torch.ones(4), 0)),
         ("heads' weights must be", lambda: kernels.head_matrices(x)),
         ("x must be", lambda: kernels.linear_by_head(x, kernels.head_matrices(torch.ones(3, 2, 2)))),

@@ -106,6 +106,14 @@ def test_quantized_matrices_side_by_side(kernels, case):
     check(kernels, lambda each, rows, matrix: each.linear(x[rows], matrix), pack(kernels), *pair, 1e-3)
 
 
+def test_an_adapter_sees_the_norm_within_a_product(kernels):
+    weight, x, norm = exact(70, 77) / 8, torch.randn(ROWS, 77), torch.randn(77)
+    adapted, _ = adapted_matrices(kernels, lambda each: each.matrix(weight), [50, 20], 77)
+    kernels.lora.select(random_slots())
+    expected = kernels.linear(kernels.rms_norm(x, norm, 0.01), adapted)
+    assert torch.equal(kernels.norm_linear(x, norm, 0.01, adapted), expected)
+
+
 @pytest.mark.parametrize("tower", [False, True])
 def test_linear_add(kernels, tower):
     weight, x, residual = exact(139, 300) / 16, exact(ROWS, 300), torch.randn(ROWS, 139)

@@ -122,7 +122,7 @@ def test_a_step_recorded_within_the_reach_is_replayed_beyond_it(kernels):
     expected, cache = in_chunks(layer, kernels, layer.cache(BF16), [0, 40]).out, layer.cache(BF16)
     qkv, gate, qk = inputs = [each[:1].clone() for each in (layer.qkv, layer.gate, layer.qk)]
 
-    def forward(batch):
+    def forward(batch, rows=None):
         calls.append(batch)
         q = kernels.rope_store(qkv, layer.spec, cache.kv, batch)
         queries = sparse.pool_store(qk, layer.index, cache.keys, cache.recent, batch)

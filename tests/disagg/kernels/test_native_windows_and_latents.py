@@ -232,7 +232,7 @@ def test_a_pass_with_windows_latents_and_norms_after_is_replayed(kernels):
     gated, router = kernels.matrix(exact(12, 12), None, "geglu"), kernels.matrix(exact(5, 32), fp32=True)
     passes = []
 
-    def forward(batch):
+    def forward(batch, rows=None):
         passes.append(batch)
         residual = kernels.embed(batch.tokens, table, 1.5)
         x = windowed.forward(kernels, residual, windowed.cache, batch)

@@ -20,6 +20,15 @@ def start(folder):
     return runner
 
 
+def chunk(runner, owner, first, count, rows):
+    """Returns `count` tokens of a prompt from position `first` on, which draw at `rows`."""
+    pages = [*range(8 * owner, 8 * owner + (first + count + 3) // 4)]
+    windows = [[31 - each for each in pages]] * len(runner.layout.groups.windows)
+    tokens, requests = [3 + owner + first + i for i in range(count)], [*map(SampleRequest, rows)]
+    setup = SeqSetup(SETUP.params, 32)
+    return SeqInput(owner, first, tokens, pages, owner, requests, setup, windows=windows)
+
+
 def step(runner, position, owners, token=None, page=0):
     inputs = []
     for owner in owners:
@@ -38,6 +47,24 @@ def test_a_replay_changes_no_bit(checkpoint, family):
         for owners in ([0, 1], [3, 2]) if position % 3 else ([2], [1, 0, 3]):
             assert step(replayed, position, owners) == step(plain, position, owners)
     assert 0 < len(replayed._replays._recordings) < 20
+
+    for rows in ([[0], [4], [2], [1], [3]], [[]] * 5):
+        for number, wanted in enumerate(rows):
+            inputs = [chunk(plain, 0, 5 * number, 5, wanted), chunk(plain, 2, 3 * number, 3, [])]
+            for _ in range(1 if number else 3):  # a first chunk can be repeated, until it is recorded
+                assert replayed.launch(Step(inputs))() == plain.launch(Step(inputs))()
+
+
+@pytest.mark.parametrize("rows", [[], [4]])
+def test_a_prompt_is_recorded_only_if_its_form_comes_again(hybrid_model, monkeypatch, rows):
+    runner = start(hybrid_model)
+    prompt = Step([chunk(runner, 0, 0, 5, rows)])
+    expected = runner.launch(prompt)()
+    assert not runner._replays._recordings
+    for _ in range(2):
+        runner.launch(prompt)()
+    monkeypatch.setattr(runner.model.stack, "forward", None)
+    assert runner.launch(prompt)() == expected
 
 
 def test_a_replay_refuses_what_would_write_outside_the_pool(hybrid_model):

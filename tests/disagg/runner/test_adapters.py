@@ -153,7 +153,7 @@ def test_steps_with_adapters_are_replayed_with_the_same_bits(checkpoint, adapter
         assert choices(replayed, *slots) == choices(plain, *slots)
         load(replayed, 3, digests[1])
         load(plain, 3, digests[1])
-    assert replayed._replays._replayable[False, True]
+    assert replayed._replays._replayable[False, True, True, True]
 
 
 def test_a_slot_keeps_nothing_of_its_last_adapter(checkpoint, adapter, stage, tmp_path):

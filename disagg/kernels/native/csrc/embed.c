@@ -2,7 +2,7 @@
 #include "gemm.h"
 #include "quads.h"
 
-enum { BLOCK_ROWS = 16 };
+enum { BLOCK_ROWS = 4 };  // few, since each pair of a row's numbers lies in a cache line of its own
 
 struct embed {
     struct matrix table;

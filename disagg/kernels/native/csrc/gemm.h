@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lora.h"
+#include "norm.h"
 #include "tile.h"
 
 // Python passes these numbers: `ACTIVATION_NUMBERS` in weights.py, and `native_number` in weight_formats.py.
@@ -49,6 +50,8 @@ struct gemm {
     const int32_t *x_rows, *out_rows;  // [rows] each row's index in x and in out, or NULL
     const float *row_scales;           // [rows] each row's extra factor on `scale`, or NULL
     struct lora lora;                  // each row's adapter adds its term to x @ weight.T
+    const float *norm;                 // [inputs] the weight of an RMSNorm that x passes first, or NULL
+    double eps;                        // of that norm
 };
 
 EXPORT void gemm(struct pool *pool, const struct gemm *g);
@@ -97,17 +100,29 @@ INLINE float *target(const struct gemm *g, long row) {
     return row_of(g->out, g->out_rows ? g->out_rows[row] : row);
 }
 
+// Returns the floats that `input_row` needs as scratch.
+INLINE long input_scratch(const struct gemm *g) { return g->norm ? g->matrix.inputs : 1; }
+
+// Returns a row as the weights multiply it: the row of x itself, or its RMSNorm, which is written to
+// `scratch`. That norm has the bits of rms_norm.c's.
+INLINE const float *input_row(const struct gemm *g, long row, float *scratch) {
+    if (!g->norm) return source(g, row);
+    normalize(scratch, source(g, row), g->norm, g->matrix.inputs, g->eps);
+    return scratch;
+}
+
 // Packs a row block's inputs into the thread's scratch, tile after tile, unless the scratch holds them
 // already.
 INLINE void pack_block(const struct plan *p, long block, struct thread *thread) {
     long base = first_row(p, first_tile(p, block));
+    _Alignas(CACHE_LINE) float normed[input_scratch(&p->g)];
     for (long t = first_tile(p, block); thread->memo != block && t < first_tile(p, block + 1); t++) {
         long row = first_row(p, t), rows = first_row(p, t + 1) - row;
         operand *packed = (operand *)thread->scratch + (row - base) * p->depth;
         memset(packed + rows * round_up(p->g.matrix.inputs, CHUNK), 0,
                rows * (p->depth - round_up(p->g.matrix.inputs, CHUNK)) * sizeof(operand));
         for (long r = 0; r < rows; r++)
-            pack_row(packed, rows, r, source(&p->g, row + r), p->g.matrix.inputs, 1);
+            pack_row(packed, rows, r, input_row(&p->g, row + r, normed), p->g.matrix.inputs, 1);
     }
     thread->memo = block;
 }

@@ -221,10 +221,12 @@ INLINE void multiply_block(int kind, int length, const struct plan *p, long item
     long apart = ceil_div(p->panels, p->abreast), block = item / apart, panel = item % apart;
     long first = first_tile(p, block), end = first_tile(p, block + 1), base = first_row(p, first);
     struct run *runs = thread->scratch;
+    _Alignas(CACHE_LINE) float normed[input_scratch(&p->g)];
     for (long t = first; t < end && thread->memo != block; t++) {
         long row = first_row(p, t), rows = first_row(p, t + 1) - row;
         for (long r = 0; r < rows; r++)
-            round_row(length, runs + (row - base) * (p->depth / length) + r, rows, source(&p->g, row + r), m);
+            round_row(length, runs + (row - base) * (p->depth / length) + r, rows,
+                      input_row(&p->g, row + r, normed), m);
     }
     thread->memo = block;
 

@@ -111,9 +111,10 @@ static void shrink_item(const void *job, long item, struct thread *thread) {
     long rows = s->starts[tile + 1] - s->starts[tile], inputs = g->matrix.inputs;
     const pair *a = f->a + (l->number + head) * ceil_div(f->rank, LANES) * block_pairs(f, inputs);
     operand *shrunk[SHRINK_ROWS];
+    _Alignas(CACHE_LINE) float normed[input_scratch(g)];
     for (long r = 0; r < rows; r++) {
         if (thread->memo != packing)
-            pack_row(thread->scratch, rows, r, source(g, members[r]) + head * inputs, inputs, 1);
+            pack_row(thread->scratch, rows, r, input_row(g, members[r], normed) + head * inputs, inputs, 1);
         shrunk[r] = shrunk_of(l, head * g->rows + members[r], section);
     }
     thread->memo = packing;

@@ -4,21 +4,21 @@
 #include "fp8.h"
 #include "pages.h"
 
-// Rotates the first `half` pairs (i, i + distance) of x, in place. `rotary` is [positions][cos, sin][half].
-INLINE void rotate_pairs(float *x, const float *rotary, long half, long distance, long position) {
-    const float *cos = rotary + position * 2 * half, *sin = cos + half;
+// Writes the first `half` pairs (i, i + distance) of x to `out`, rotated by `angles` [cos, sin][half]. `out`
+// may be `x` itself.
+INLINE void rotate_pairs(float *out, const float *x, const float *angles, long half, long distance) {
     for (long i = 0; i < half; i += LANES) {
         long left = half - i;
         vec a = load_part(x + i, left), b = load_part(x + distance + i, left);
-        vec c = load_part(cos + i, left), s = load_part(sin + i, left);
-        store_part(x + i, a * c - b * s, left);
-        store_part(x + distance + i, b * c + a * s, left);
+        vec c = load_part(angles + i, left), s = load_part(angles + half + i, left);
+        store_part(out + i, a * c - b * s, left);
+        store_part(out + distance + i, b * c + a * s, left);
     }
 }
 
-// Rotates the first 2 * half numbers of x, in place.
+// Rotates the first 2 * half numbers of x, in place. `rotary` is [positions][cos, sin][half].
 INLINE void rotate(float *x, const float *rotary, long half, long position) {
-    rotate_pairs(x, rotary, half, half, position);
+    rotate_pairs(x, x, rotary + position * 2 * half, half, half);
 }
 
 // Writes the key of a page's token number `token`. `rounded` is scratch for head_dim numbers.
