@@ -3,8 +3,11 @@
 Unpatched, the interpreter uses numpy's matrix product, whose order of summation depends on the shapes. It
 also computes with the bits of bfloat16 as if they were integers, and truncates to bfloat16 where a GPU
 rounds.
+
+Some patches only save time: the interpreter spends most of it on its own bookkeeping.
 """
 
+import dataclasses
 import threading
 from typing import Any
 
@@ -19,8 +22,11 @@ _TERMS_AT_ONCE = 1 << 17  # a matrix product's terms in one pass: few enough to 
 
 _Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
 _dot, _cast, _binary, _run = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op, _Function.run
+_numpy_dtype, _init_tensor = interpreter._get_np_dtype, tl.tensor.__init__
 _running = threading.Lock()
 _patched: set[Any] = set()
+_numpy_dtypes: dict[str, Any] = {}  # by the name of Triton's type
+_tensor_fields: dict[tuple[int, ...], dict[str, Any]] = {}  # by shape
 
 
 def install() -> None:
@@ -28,6 +34,10 @@ def install() -> None:
     _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op = _ordered_dot, _rounding_cast, _arithmetic
     _Builder.get_bf16 = lambda builder, value: _rounding_cast(builder, builder.get_fp32(value), tl.bfloat16)
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
+    interpreter._get_np_dtype, tl.tensor.__init__ = _cached_numpy_dtype, _init_tensor_quickly
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:  # it would compute each int32 operation's overflow, and ignore the result
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _floats(handle: Any) -> NDArray[np.float32]:
@@ -82,3 +92,19 @@ def _call_quickly(function: Any, *arguments: Any, **options: Any) -> Any:
         _patched.add(function.fn)
         interpreter._patch_lang(function.fn)
     return function.rewrite()(*arguments, **options)
+
+
+def _cached_numpy_dtype(kind: Any) -> Any:
+    """Returns numpy's dtype for Triton's. The interpreter would build its table of them on every call."""
+    if kind.name not in _numpy_dtypes:
+        _numpy_dtypes[kind.name] = _numpy_dtype(kind)
+    return _numpy_dtypes[kind.name]
+
+
+def _init_tensor_quickly(tensor: Any, handle: Any, type: Any) -> None:
+    """Initializes a tensor, sharing the objects that describe its shape with earlier tensors."""
+    shape = tuple(type.shape) if type.is_block() else ()
+    if shape not in _tensor_fields:
+        _init_tensor(tensor, handle, type)
+        _tensor_fields[shape] = vars(tensor) | {"handle": None}
+    vars(tensor).update(_tensor_fields[shape], handle=handle, type=type, dtype=type.scalar)
