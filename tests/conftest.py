@@ -1,16 +1,44 @@
-"""The models that tests share. Treat their folders as read-only."""
+"""How tests start processes, and the models that they share. Treat the models' folders as read-only."""
 
 import functools
+import multiprocessing
 import os
+import signal
 
 import pytest
 
 from disagg.checkpoint.hub import fetch
 from disagg.launcher.hardware import Hardware
 from tests.checkpoints import make_checkpoint
+from tests.forking import client
 
-if not Hardware.detect().gpus:
+_HAS_GPUS = bool(Hardware.detect().gpus)
+if not _HAS_GPUS:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and transformers may import Triton early
+
+# multiprocessing has one fork server, so one list names what all its users need. A missing module is skipped.
+multiprocessing.set_forkserver_preload(
+    ["tests.e2e.rigged", "disagg.runner.graph", "tests.transfer.peers", "transfer.groups", "nixl_cu13"]
+)
+_FORKS = client.Forks(os.environ)
+
+
+def pytest_configure():
+    client.install(_FORKS)
+    # A shell starts its background jobs with SIGINT ignored, and children would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_unconfigure():
+    _FORKS.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Chooses how the test and its fixtures start processes. tests/compat stands for a user's program."""
+    is_real = item.get_closest_marker("real_start") or item.path.parent.name == "compat"
+    _FORKS.enabled = not (is_real or _HAS_GPUS)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,8 @@ import urllib.request
 
 import psutil
 
+from tests import forking
+
 DISAGG = [sys.executable, "-m", "disagg"]
 PATIENCE = 120
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -56,8 +58,7 @@ class Command:
 
     def __init__(self, *arguments, env=None, prefix=()):
         self.process = subprocess.Popen(
-            # A shell starts its background jobs with SIGINT ignored, and children would inherit that.
-            ["env", "--default-signal=INT", *prefix, *DISAGG, *map(str, arguments)],
+            [*prefix, *DISAGG, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -91,7 +92,7 @@ class Command:
 
     def children(self):
         try:
-            return psutil.Process(self.pid).children(recursive=True)
+            return forking.children(self.pid, recursive=True)
         except psutil.NoSuchProcess:
             return []
 

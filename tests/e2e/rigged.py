@@ -25,8 +25,7 @@ HANG = 0  # in place of a signal: the step that strikes never returns
 # A real model's. A tiny one computes a prefix about as fast as it pulls one, so load would decide which.
 COSTS = Costs(step=1e-2, token=1e-3, sequence=1e-4, context=1e-6, pair=1e-7)
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "disagg.runner.graph"])  # which is skipped without Triton
+_CONTEXT = multiprocessing.get_context("forkserver")  # tests/conftest.py names what it imports
 
 
 def arm(trigger, phase, pid, number):

@@ -70,6 +70,7 @@ def llm(smollm, tmp_path_factory):
         yield llm
 
 
+@pytest.mark.real_start
 def test_a_vllm_script(llm):
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=2, prompt_logprobs=0, stop=None)
     text = llm.get_tokenizer().apply_chat_template(HI, tokenize=False, add_generation_prompt=True)

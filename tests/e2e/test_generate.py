@@ -62,6 +62,7 @@ def test_a_truncated_weight_file_is_one_line(dense_model, tmp_path):
 
 
 @pytest.mark.parametrize("moment", ["starting", "answering"])
+@pytest.mark.real_start
 def test_ctrl_c_leaves_no_process(dense_model, moment):
     flags = "--json", "--ignore-eos", "--max-tokens", 400, "--max-num-seqs", 1
     with Command("generate", dense_model, *flags, *POOL, *["One"] * 2000) as command:

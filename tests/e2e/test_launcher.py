@@ -42,6 +42,7 @@ def test_a_worker_that_cannot_start_stops_the_server_with_its_error(dense_model)
     )
 
 
+@pytest.mark.real_start
 def test_a_dead_worker_is_restarted_and_sigterm_lets_requests_finish(hybrid_model):
     with serve(hybrid_model, "--policy", "strict", *POOL) as server:
         expected = server.tokens([5, 6, 7], 400)
@@ -59,6 +60,7 @@ def test_a_dead_worker_is_restarted_and_sigterm_lets_requests_finish(hybrid_mode
         assert all(map(gone, workers))
 
 
+@pytest.mark.real_start
 def test_a_killed_server_leaves_no_orphan_even_a_frozen_one(dense_model):
     with serve(dense_model, *POOL) as server:
         children = server.children()
@@ -112,6 +114,7 @@ def test_strangers_are_refused_and_the_server_goes_on(dense_model):
             assert len(server.status()["workers"]) == 1
 
 
+@pytest.mark.real_start
 def test_by_default_only_commands_of_the_same_user_can_join(dense_model, tmp_path):
     with router(dense_model) as server, Server("frontend", dense_model, "--router", server.control):
         other_user = os.environ | {"XDG_STATE_HOME": str(tmp_path)}

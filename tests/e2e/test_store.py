@@ -171,6 +171,7 @@ def test_a_folder_says_that_misleading_zero_points_were_ignored(tmp_path):
     assert json.loads((tmp_path / "store/store.json").read_text())["model"]["zero point"] == "the middle code"
 
 
+@pytest.mark.real_start
 def test_a_prefix_outlives_the_whole_server_across_unlike_ranks(tmp_path):
     """`LLM` writes it, and a server from a topology file reads it."""
     model = make_checkpoint("qwen3_next", tmp_path / "model")

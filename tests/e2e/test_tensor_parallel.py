@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from disagg.kernels.native import instruction_sets
+from tests import forking
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import random_tokens
 from tests.e2e import cluster
@@ -74,7 +75,7 @@ def test_killing_one_rank_loses_no_request(mamba_model):
     prompts = [random_tokens(length, seed=length) for length in (5, 40, 100)]
     with start(mamba_model) as server, contextlib.ExitStack() as stack:
         leader = psutil.Process(server.workers(2)[1]["pid"])
-        (follower,) = leader.children()
+        (follower,) = forking.children(leader.pid)
         streams = [server.stream(prompt=prompt, max_tokens=1900, **SAMPLED) for prompt in prompts]
         chunks = [list(itertools.islice(stack.enter_context(contextlib.closing(s)), 3)) for s in streams]
         follower.kill()

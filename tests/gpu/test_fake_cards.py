@@ -119,6 +119,7 @@ def test_a_plan_starts_on_all_its_cards_and_answers(tmp_path, hybrid_model, card
     assert {worker["transport"] for worker in status["workers"]} == {"shm"}
 
 
+@pytest.mark.real_start
 def test_cards_that_are_not_peers_use_tcp_and_say_why(tmp_path, hybrid_model):
     used, log = hand_off(Machine(tmp_path, 2, peer_access=False), hybrid_model)
     assert used == {"tcp"}

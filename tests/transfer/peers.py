@@ -22,8 +22,7 @@ BLANK = 0xEE
 WAIT = 30
 
 # Forking from a server that has torch loaded makes a new peer cost milliseconds.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "transfer.groups", "nixl_cu13"])
+_context = multiprocessing.get_context("forkserver")  # tests/conftest.py names what it imports
 
 
 class Case(NamedTuple):

@@ -18,6 +18,8 @@ from disagg.bench.serve.results import Stream
 from tests.e2e.cluster import run
 from tests.tiny.vision import make_vision_checkpoint, with_special_image_tokens
 
+TOO_SLOW = r"[^:\n]+: [\w/ ]+ (took|stalled for) [\d.]+ s"
+
 
 def output_of(*arguments):
     done = run("bench", *arguments)
@@ -32,7 +34,7 @@ def test_step(hybrid_model):
 
 def test_a_profile_needs_a_gpu():
     done = run("bench", "step", "tiny", "--profile")
-    assert done.returncode
+    assert done.returncode == 1
     assert "give --device cuda" in done.stderr
 
 
@@ -79,10 +81,13 @@ def test_adapters(dense_model):
         assert re.search(rf"{row} │ \d+ │ \d+ │ [\d.]+ │", table), table
 
 
+@pytest.mark.real_start
 def test_isolation():
-    done = run(
-        "bench", "isolation", "--only", "streamed 128 times", "--cases", 1
-    )  # its status depends on speed
+    """A busy machine may miss a target for speed, but the run may fail for no other reason."""
+    done = run("bench", "isolation", "--only", "streamed 128 times", "--cases", 1)
+    missed = done.stderr.removeprefix("error: ").removesuffix("\n").split("; ") if done.stderr else []
+    assert [each for each in missed if not re.fullmatch(TOO_SLOW, each)] == []
+    assert done.returncode == (1 if missed else 0)
     rows = done.stdout.splitlines()
     assert len(rows) == 6, done.stderr
     assert "1 x 400" in rows[1]

@@ -1,7 +1,13 @@
-"""Installs the fakes as soon as a process has imported torch. The launcher and the router never do."""
+"""Installs the fakes as soon as a process has imported torch."""
 
 import sys
 from importlib.machinery import PathFinder
+
+
+def _install():
+    from tests.gpu.fakes.runtime import install
+
+    install()
 
 
 class _AfterTorch:
@@ -14,12 +20,13 @@ class _AfterTorch:
 
         def execute_and_install(module):
             execute(module)
-            from tests.gpu.fakes.runtime import install
-
-            install()
+            _install()
 
         spec.loader.exec_module = execute_and_install
         return spec
 
 
-sys.meta_path.insert(0, _AfterTorch)
+if "torch" in sys.modules:  # in a fork of the tests' fork server
+    _install()
+else:
+    sys.meta_path.insert(0, _AfterTorch)
