@@ -23,10 +23,12 @@ _TERMS_AT_ONCE = 1 << 17  # a matrix product's terms in one pass: few enough to 
 _Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
 _dot, _cast, _binary, _run = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op, _Function.run
 _numpy_dtype, _init_tensor = interpreter._get_np_dtype, tl.tensor.__init__
+_init_block_type = tl.block_type.__init__
 _running = threading.Lock()
 _patched: set[Any] = set()
 _numpy_dtypes: dict[str, Any] = {}  # by the name of Triton's type
 _tensor_fields: dict[tuple[int, ...], dict[str, Any]] = {}  # by shape
+_block_types: dict[tuple[Any, ...], dict[str, Any]] = {}  # their fields, by element type and shape
 
 
 def install() -> None:
@@ -35,6 +37,7 @@ def install() -> None:
     _Builder.get_bf16 = lambda builder, value: _rounding_cast(builder, builder.get_fp32(value), tl.bfloat16)
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
     interpreter._get_np_dtype, tl.tensor.__init__ = _cached_numpy_dtype, _init_tensor_quickly
+    tl.block_type.__init__ = _init_block_type_quickly
     builder = interpreter.interpreter_builder
     if not builder.options.debug:  # it would compute each int32 operation's overflow, and ignore the result
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -108,3 +111,12 @@ def _init_tensor_quickly(tensor: Any, handle: Any, type: Any) -> None:
         _init_tensor(tensor, handle, type)
         _tensor_fields[shape] = vars(tensor) | {"handle": None}
     vars(tensor).update(_tensor_fields[shape], handle=handle, type=type, dtype=type.scalar)
+
+
+def _init_block_type_quickly(block: Any, element_ty: Any, shape: Any) -> None:
+    """Initializes a block's type, checking each shape only once."""
+    key = element_ty.name, *(size.value if isinstance(size, tl.constexpr) else size for size in shape)
+    if key not in _block_types:
+        _init_block_type(block, element_ty, shape)
+        _block_types[key] = dict(vars(block))
+    vars(block).update(_block_types[key], element_ty=element_ty)
