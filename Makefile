@@ -64,7 +64,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --durations 25
 test: lint
 	$(PYTEST) --dist loadfile --no-loadscope-reorder -m 'not slow'
 
-# The tests that compile kernels for cards, or install packages. They need a package index.
+# The tests that compile kernels for cards, install packages, or start eight fake cards. They need a package index.
 test-slow: install
 	$(PYTEST) --dist loadfile -m slow
 

@@ -1,6 +1,7 @@
 """How tests start processes, and the models that they share. Treat the models' folders as read-only."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,6 +16,10 @@ from tests.forking import client
 _HAS_GPUS = bool(Hardware.detect().gpus)
 if not _HAS_GPUS:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and transformers may import Triton early
+
+# The tests' processes share a few cores, where a thread that spins only delays the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # multiprocessing has one fork server, so one list names what all its users need. A missing module is skipped.
 multiprocessing.set_forkserver_preload(
@@ -39,6 +44,13 @@ def pytest_runtest_setup(item):
     """Chooses how the test and its fixtures start processes. tests/compat stands for a user's program."""
     is_real = item.get_closest_marker("real_start") or item.path.parent.name == "compat"
     _FORKS.enabled = not (is_real or _HAS_GPUS)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Keeps the garbage collector from walking the millions of objects of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,8 +15,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tests.e2e.cluster import run, serve
+from tests.e2e.cluster import refusal, serve
 from tests.test_install import OLDEST_PYTHON, PROJECT, ROOT
+
+pytestmark = pytest.mark.slow
 
 REQUIRED = [each for each in map(Requirement, PROJECT["dependencies"]) if each.name != "torch"]
 
@@ -61,17 +63,17 @@ def test_every_command_has_its_help(environment):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        (["serve", "MODEL", "--port", "high"], "Invalid value for '--port'"),
-        (["serve", "MODEL", "--policy", "none"], "Invalid value for '--policy'"),
-        (["serve"], "error: no model is named"),
+        (["serve", "MODEL", "--port", "high"], 2, "Invalid value for '--port'"),
+        (["serve", "MODEL", "--policy", "none"], 2, "Invalid value for '--policy'"),
+        (["serve"], 1, "error: no model is named"),
     ],
 )
-def test_a_wrong_command_line_gets_its_error(environment, arguments, message):
-    done = run(*arguments, env=environment)
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
+def test_a_wrong_command_line_gets_its_error(environment, arguments, status, message):
+    error = refusal(*arguments, status=status, env=environment)
+    assert message in error
+    assert "Traceback" not in error
 
 
 def test_a_chat_with_a_schema_is_answered_through_a_hand_off(environment, hybrid_model):

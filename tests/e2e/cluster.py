@@ -53,6 +53,20 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
+def succeed(*arguments, **options):
+    """Runs a command that must end with status 0."""
+    done = run(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def refusal(*arguments, status=1, **options):
+    """Runs a command that must end with `status`, and returns its standard error."""
+    done = run(*arguments, **options)
+    assert done.returncode == status, done.stderr
+    return done.stderr
+
+
 class Command:
     """A running `disagg ...`. `output` holds what it has printed, on either stream."""
 

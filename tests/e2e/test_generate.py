@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from tests.e2e.cluster import Command, gone, run, wait_for
+from tests.e2e.cluster import Command, gone, run, succeed, wait_for
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 
@@ -25,7 +25,7 @@ def test_json_lines_come_in_the_order_of_the_input(hybrid_model):
     lengths = 300, 1, 40
     lines = "\ufeff" + "\r\n\r\n".join(json.dumps({"prompt": [5] * length}) for length in lengths)
     flags = "--input", "-", "--json", "--ignore-eos", "--max-tokens", 3
-    done = run("generate", hybrid_model, *flags, *POOL, input=lines)
+    done = succeed("generate", hybrid_model, *flags, *POOL, input=lines)
     records = [json.loads(line) for line in done.stdout.splitlines()]
     assert [(len(r["token_ids"]), r["finish_reason"]) for r in records] == [(3, "length")] * 3
     assert [record["handoff"]["pages"] for record in records] == [19, 1, 3]

@@ -9,7 +9,7 @@ import urllib.error
 import psutil
 import pytest
 
-from tests.e2e.cluster import Server, free_port, gone, router, run, serve, wait_for, worker
+from tests.e2e.cluster import Server, free_port, gone, refusal, router, run, serve, succeed, wait_for, worker
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 KEY = {"DISAGG_CLUSTER_KEY": "a key of more than sixteen characters"}
@@ -118,8 +118,8 @@ def test_strangers_are_refused_and_the_server_goes_on(dense_model):
 def test_by_default_only_commands_of_the_same_user_can_join(dense_model, tmp_path):
     with router(dense_model) as server, Server("frontend", dense_model, "--router", server.control):
         other_user = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
-        stranger = run("frontend", dense_model, "--port", 0, "--router", server.control, env=other_user)
-        assert "the cluster key differs" in stranger.stderr
+        stranger = refusal("frontend", dense_model, "--port", 0, "--router", server.control, env=other_user)
+        assert "the cluster key differs" in stranger
         assert len(server.status()["frontends"]) == 2
 
 
@@ -129,6 +129,6 @@ def test_listening_beyond_loopback_needs_a_key(dense_model):
 
 
 def test_the_doctor_tries_every_transport():
-    report = " ".join(run("doctor").stdout.split())
+    report = " ".join(succeed("doctor").stdout.split())
     for name in ("native", "torch", "shm", "tcp", "ucx", "gloo"):
         assert f" {name} yes " in report

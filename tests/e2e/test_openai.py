@@ -302,9 +302,9 @@ def test_metrics_and_the_status_command_tell_the_same(server):
     assert before["bytes_transferred_total"] < after["bytes_transferred_total"] == status["bytes_transferred"]
     assert (after["worker_num_pages"], after["worker_pages_in_use"]) == (1024, 0)
 
-    printed = json.loads(cluster.run("status", "--url", server.url, "--json").stdout)
+    printed = json.loads(cluster.succeed("status", "--url", server.url, "--json").stdout)
     assert printed == server.status()  # by now a heartbeat has brought the costs of the last steps
-    table = " ".join(cluster.run("status", "--url", server.url).stdout.split())
+    table = " ".join(cluster.succeed("status", "--url", server.url).stdout.split())
     for worker in status["workers"]:
         assert f"{worker['id']} {worker['role']} {worker['pid']} native shm 0 0 0/1024 0/96 0" in table
     assert "France" not in server.output

@@ -9,7 +9,7 @@ from disagg import LLM, SamplingParams
 from disagg.checkpoint.hub import fetch
 from disagg.errors import InvalidRequestError
 from tests.disagg.api.test_images import part, user
-from tests.e2e.cluster import run
+from tests.e2e.cluster import refusal, succeed
 from tests.pictures import noise, saved, sign
 from tests.tiny.vision import (
     IMAGE_END,
@@ -53,9 +53,9 @@ def test_llm_takes_each_form_of_a_picture(smolvlm, tmp_path):
 
 def test_generate_shows_a_file(smolvlm, tmp_path):
     flags = QUESTION, "--image", tmp_path / "sign.png", "--mm-processor-kwargs", ONE_TILE, "--max-tokens", 12
-    assert "there is no such file" in run("generate", smolvlm, *flags).stderr
+    assert "there is no such file" in refusal("generate", smolvlm, *flags)
     (tmp_path / "sign.png").write_bytes(saved(sign("HELLO")))
-    done = run("generate", smolvlm, *flags)
+    done = succeed("generate", smolvlm, *flags)
     assert "hello" in done.stdout.lower(), done.stderr
     assert "Handed off" in done.stderr
 
@@ -75,7 +75,9 @@ def test_a_batch_reads_the_allowed_folder(smolvlm, tmp_path):
         for name in ("sign.png", "missing.png")
     ]
     flags = "--allowed-local-media-path", tmp_path, "--mm-processor-kwargs", ONE_TILE
-    done = run("run-batch", smolvlm, "-i", "-", "-o", "-", *flags, input="\n".join(map(json.dumps, records)))
+    done = succeed(
+        "run-batch", smolvlm, "-i", "-", "-o", "-", *flags, input="\n".join(map(json.dumps, records))
+    )
     results = {each["custom_id"]: each for each in map(json.loads, done.stdout.splitlines())}
     assert "hello" in results["sign.png"]["response"]["body"]["choices"][0]["message"]["content"].lower()
     assert "No such file" in results["missing.png"]["error"]["message"]

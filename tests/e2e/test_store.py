@@ -15,7 +15,7 @@ import pytest
 from disagg import LLM, SamplingParams
 from tests.checkpoints import edit_config, make_checkpoint
 from tests.disagg.models.driving import random_tokens
-from tests.e2e.cluster import Command, free_port, router, run, serve, wait_for
+from tests.e2e.cluster import Command, free_port, refusal, router, serve, wait_for
 from tests.e2e.failing import FIXED, Cluster, collect
 from tests.quantizing import GPTQ, quantize
 
@@ -92,7 +92,7 @@ def test_each_fault_of_a_store_costs_only_time_and_is_named(dense_model, tmp_pat
             restart(cluster)
             with store(dense_model, server, "--store-dir", folder) as first:
                 cold, _ = ask(server)
-                assert "another store has" in run("store", dense_model, "--store-dir", folder).stderr
+                assert "another store has" in refusal("store", dense_model, "--store-dir", folder)
                 size = (folder / "store.blocks").stat().st_size
                 restart(cluster)
                 os.kill(first.pid, signal.SIGSTOP)

@@ -9,7 +9,8 @@ waiting, killing and /proc work as usual. These things differ from a real start:
 - A command or a worker has one more child, its own fork server, which `children` leaves out.
 - /proc has the server's command line.
 
-A test to which those matter takes the marker `real_start`.
+A test to which those matter takes the marker `real_start`. A process also starts the real way if it needs
+another network namespace or working folder, or a variable that takes effect before a fork could set it.
 """
 
 import contextlib

@@ -19,8 +19,19 @@ ROOT = Path(__file__).parents[2]
 MAX_REQUEST_BYTES = 1 << 17
 # A sandbox and a receiver are left out: the first measures its memory, and the second configures torch's log.
 _MODULES = {"disagg", *(f"disagg.{name}" for name in ("api", "router", "store", "worker", "worker.probe"))}
-# The prefixes of the variables that take effect as Python starts, or as torch or Triton is imported.
-_READ_EARLY = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "TORCH_CPP_", "TRITON_")
+# The prefixes of the variables that take effect as Python starts, or may do so as a module is imported.
+_READ_EARLY = (
+    "PYTHON",
+    "LD_",
+    "LC_",
+    "LANG",
+    "MALLOC_",
+    "TMPDIR",
+    "TORCH_CPP_",
+    "TRITON_",
+    "HF_",
+    "DISAGG_ISA",
+)
 _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in ("AS", "CORE", "DATA", "FSIZE", "NOFILE")]
 _PR_SET_CHILD_SUBREAPER = 36
 _RealPopen = subprocess.Popen
@@ -54,6 +65,11 @@ def _read_early(environment):
     }
 
 
+def _namespaces():
+    """Returns the calling thread's namespaces, which a fork would not inherit."""
+    return [os.readlink(f"/proc/thread-self/ns/{kind}") for kind in ("net", "mnt")]
+
+
 def python_path(environment):
     """Returns the entries of PYTHONPATH other than the checkout."""
     return [
@@ -68,13 +84,14 @@ class Forks:
         self.enabled = True
         self.connections = {}  # by `on_fake_cards`
         self._environment, self._owner = dict(environment), os.getpid()
+        self._namespaces = _namespaces()
         self._servers, self._lock = [], threading.Lock()
 
     def can_run(self, arguments, environment):
         """Returns whether a fork can stand for Python with these arguments and this environment."""
         if not self.enabled or os.getpid() != self._owner or Path.cwd() != ROOT or len(arguments) < 2:
             return False
-        if _read_early(environment) != _read_early(self._environment):
+        if _read_early(environment) != _read_early(self._environment) or _namespaces() != self._namespaces:
             return False
         is_ours = arguments[0] == "-m" and arguments[1] in _MODULES
         if on_fake_cards(environment):

@@ -13,6 +13,7 @@ from disagg.launcher.hardware import Hardware
 from tests.e2e.cluster import gone, router, run, wait_for
 from tests.gpu.fakes import Machine
 
+HAS_TORCH = "import sys; print('torch' in sys.modules)"
 REPORT = """if True:
     import json, os, signal, sys
     print(json.dumps({
@@ -65,6 +66,13 @@ def test_an_error_is_printed_and_gives_status_1():
     done = run("serve")
     assert done.returncode == 1
     assert done.stderr.startswith("error: no model is named")
+
+
+@pytest.mark.parametrize("variable", ["PYTHONHASHSEED", "HF_HUB_OFFLINE"])
+def test_a_variable_that_is_read_early_gets_a_real_start(tmp_path, variable):
+    environment = os.environ | Machine(tmp_path, 1).environment
+    environment[variable] = "0" if os.environ.get(variable) == "1" else "1"
+    assert subprocess.check_output([sys.executable, "-c", HAS_TORCH], env=environment) == b"False\n"
 
 
 def test_nothing_outlives_a_killed_command(dense_model, forked):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -12,13 +13,14 @@ import pytest
 
 from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS
-from tests.e2e.cluster import run, serve
+from tests.e2e.cluster import serve, succeed
 from tests.e2e.test_reloading import FLAGS, answer, post, update
 from tests.gpu.fakes import Machine
 from tests.updates import trained
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--num-pages 32 --num-state-slots 8 --max-num-seqs 2 --max-num-batched-tokens 15 --max-model-len 64"
+EIGHT_PARALLEL, EIGHT_WORKERS = f"--config {ROOT}/launch/eight-gpus.toml", "--prefill 2 --decode 6"
 PROMPTS = [TOKENS[:20], TOKENS[30:33]]
 
 
@@ -104,8 +106,8 @@ def test_four_cards_with_tensor_parallelism_reduce_in_bf16_on_loopback(tmp_path,
     [
         (2, "--prefill 0 --decode-tp 2"),
         (4, f"--config {ROOT}/launch/four-gpus.toml"),
-        (8, f"--config {ROOT}/launch/eight-gpus.toml"),
-        (8, "--prefill 2 --decode 6"),
+        pytest.param(8, EIGHT_PARALLEL, marks=pytest.mark.slow),
+        pytest.param(8, EIGHT_WORKERS, marks=pytest.mark.slow),
     ],
     ids=["2-parallel", "4", "8-parallel", "8"],
 )
@@ -117,6 +119,20 @@ def test_a_plan_starts_on_all_its_cards_and_answers(tmp_path, hybrid_model, card
     assert (status["handoffs"], status["handoff_failures"]) == (0 if cards == 2 else 6, 0)
     assert (machine.seen("fault"), sorted(machine.seen("pool on"))) == ([], list(range(cards)))
     assert {worker["transport"] for worker in status["workers"]} == {"shm"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (EIGHT_PARALLEL, {"prefill-0": "0,1,2,3", "decode-0": "4,5", "decode-1": "6,7"}),
+        (EIGHT_WORKERS, {"prefill-0": "0", "prefill-1": "1"} | {f"decode-{n}": str(2 + n) for n in range(6)}),
+    ],
+    ids=["parallel", "workers"],
+)
+def test_a_plan_for_eight_cards_gives_each_to_one_worker(tmp_path, hybrid_model, flags, expected):
+    environment = os.environ | Machine(tmp_path, 8).environment
+    plan = succeed("serve", hybrid_model, "--dry-run", *shlex.split(f"{SMALL} {flags}"), env=environment)
+    assert dict(re.findall(r"^(\w+-\d) .*GPU (\d(?:,\d)*)", plan.stdout, re.MULTILINE)) == expected
 
 
 @pytest.mark.real_start
@@ -147,7 +163,7 @@ def test_loopback_gives_each_worker_its_own_card(tmp_path, hybrid_model):
 def test_one_card_gets_one_worker_and_is_told_of_a_second(tmp_path, dense_model):
     environment = os.environ | Machine(tmp_path, 1).environment
     plan, asked = (
-        run("serve", dense_model, "--dry-run", *more, env=environment).stdout
+        succeed("serve", dense_model, "--dry-run", *more, env=environment).stdout
         for more in ([], ["--prefill", 1])
     )
     assert ("prefill-0" in plan, "decode-0    GPU 0," in plan, "With 2 GPUs" in " ".join(plan.split())) == (
@@ -161,7 +177,9 @@ def test_one_card_gets_one_worker_and_is_told_of_a_second(tmp_path, dense_model)
 @pytest.mark.parametrize(("peers", "best"), [(True, "shm"), (False, "tcp")])
 def test_the_doctor_probes_from_one_workers_card_to_anothers(tmp_path, peers, best):
     machine = Machine(tmp_path, 2, peer_access=peers)
-    report = " ".join(run("doctor", env=os.environ | machine.environment | {"COLUMNS": "200"}).stdout.split())
+    report = " ".join(
+        succeed("doctor", env=os.environ | machine.environment | {"COLUMNS": "200"}).stdout.split()
+    )
     assert f" auto yes takes {best} from GPU 0 to GPU 1" in report
     assert (" shm yes " in report, "PEER_ACCESS_UNSUPPORTED" in report) == (peers, not peers)
     assert all(f" {name} yes " in report for name in ("cuda", "triton", "tcp", "nccl", "gloo"))
@@ -207,4 +225,7 @@ def test_a_broken_rule_fails(tmp_path, program, fault):
     done = subprocess.run(
         command, env=os.environ | machine.environment | {"CUDA_VISIBLE_DEVICES": "1"}, capture_output=True
     )
-    assert (done.returncode, [fault in each for each in machine.seen("fault")]) == (1, [True])
+    assert done.returncode == 1
+    [logged] = machine.seen("fault")
+    assert fault in logged
+    assert f"RuntimeError: fake CUDA: {logged}" in done.stderr.decode()

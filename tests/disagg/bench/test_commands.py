@@ -15,16 +15,14 @@ from disagg.bench.isolation.bystander import Observed
 from disagg.bench.isolation.cli import problems
 from disagg.bench.isolation.memory import Growth
 from disagg.bench.serve.results import Stream
-from tests.e2e.cluster import run
+from tests.e2e.cluster import run, succeed
 from tests.tiny.vision import make_vision_checkpoint, with_special_image_tokens
 
 TOO_SLOW = r"[^:\n]+: [\w/ ]+ (took|stalled for) [\d.]+ s"
 
 
 def output_of(*arguments):
-    done = run("bench", *arguments)
-    assert done.returncode == 0, done.stderr
-    return " ".join(done.stdout.split())
+    return " ".join(succeed("bench", *arguments).stdout.split())
 
 
 def test_step(hybrid_model):

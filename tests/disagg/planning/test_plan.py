@@ -16,7 +16,7 @@ from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 from disagg.settings.options import ServerOptions
-from tests.e2e.cluster import run
+from tests.e2e.cluster import refusal, succeed
 
 COSTS = Costs(step=0.02, token=0.001, sequence=0.001, context=1e-9, pair=1e-9)
 PROFILE = Profile(COSTS, COSTS, CacheLayout(1, 1, 2), 4096, 0, 256, 64, 1, "made up")
@@ -58,7 +58,7 @@ def test_a_target_that_no_cluster_meets_is_named(target, named):
 def test_a_card_gives_estimates_a_picture_and_a_topology(tmp_path):
     model, output, picture = write_preset("hybrid", tmp_path), tmp_path / "plan.toml", tmp_path / "plan.svg"
     load = "--rate", 40000, "--prompt-tokens", "500-1500", "--output-tokens", 4, "--kv-cache-dtype", "fp8"
-    done = run("plan", model, "--card", "L4", *load, "--output", output, "--picture", picture)
+    done = succeed("plan", model, "--card", "L4", *load, "--output", output, "--picture", picture)
     assert "ESTIMATES" in done.stdout, done.stderr
     counts = [*map(int, re.search(r"Take (\d+) prefill and (\d+) decode", done.stdout).groups())]
     topology = resolve(read_topology(output), {})
@@ -76,13 +76,11 @@ def test_costs_come_from_a_status_or_from_this_machine(dense_model, tmp_path):
     )
     (path := tmp_path / "status.json").write_text(json.dumps({"workers": [worker]}), "utf-16")
     load = "--decode", 1, "--streams", 1, "--prompt-tokens", 100, "--output-tokens", 16
-    assert re.search(r"12\d / 12\d +22 / 2\d", run("plan", dense_model, "--costs", path, *load).stdout)
-    assert "timed here" in run("plan", dense_model, *load).stdout
-    assert (
-        "another model" in run("plan", dense_model, "--costs", path, *load, "--kv-cache-dtype", "fp8").stderr
-    )
+    assert re.search(r"12\d / 12\d +22 / 2\d", succeed("plan", dense_model, "--costs", path, *load).stdout)
+    assert "timed here" in succeed("plan", dense_model, *load).stdout
+    assert "another model" in refusal("plan", dense_model, "--costs", path, *load, "--kv-cache-dtype", "fp8")
     path.write_text(json.dumps({"workers": [worker | {"cores": 1, "core_group": "a"}] * 2}))
-    borrowing = run("plan", dense_model, "--costs", path, "--prefill", 1, *load).stdout
+    borrowing = succeed("plan", dense_model, "--costs", path, "--prefill", 1, *load).stdout
     assert re.search(r"6\d / 6\d +1\d / 1\d", borrowing)
     path.write_text('{"workers": []}')
-    assert "not the status of a server" in run("plan", dense_model, "--costs", path, *load).stderr
+    assert "not the status of a server" in refusal("plan", dense_model, "--costs", path, *load)

@@ -14,7 +14,7 @@ from disagg.planning.simulation import Cluster
 from disagg.planning.workload import Workload
 from disagg.protocol.costs import Costs
 from disagg.settings.options import ServerOptions
-from tests.e2e.cluster import run
+from tests.e2e.cluster import refusal, succeed
 
 COSTS = Costs(step=0.01, token=1e-4, sequence=1e-4, context=1e-6, pair=1e-8)
 DENSE = Profile(COSTS, COSTS, CacheLayout(1, 1, 256), 4096, 0, 1024, 64, 1, "made up")  # 1 KiB a token
@@ -89,9 +89,11 @@ def test_a_history_that_no_cache_holds_is_refused():
 
 def test_the_flags(tmp_path):
     plan = "plan", write_preset("hybrid", tmp_path), "--card", "l4", "--decode", 1, "--streams", 2
-    done = run(*plan, "--random-prefix-len", 2048, "--turns", 3, "--prompt-tokens", 64, "--output-tokens", 4)
+    done = succeed(
+        *plan, "--random-prefix-len", 2048, "--turns", 3, "--prompt-tokens", 64, "--output-tokens", 4
+    )
     assert "Open conversations: 2, of 132 tokens" in done.stdout, done.stderr
     assert re.search(r"100% +9\d%", done.stdout)
-    uncached = run(*plan, "--prefix-len", 2048, "--output-tokens", 4, "--no-enable-prefix-caching")
+    uncached = succeed(*plan, "--prefix-len", 2048, "--output-tokens", 4, "--no-enable-prefix-caching")
     assert re.search(r"% +0%", uncached.stdout), uncached.stderr
-    assert "needs --turns" in run(*plan, "--conversations", 4).stderr
+    assert "needs --turns" in refusal(*plan, "--conversations", 4)
