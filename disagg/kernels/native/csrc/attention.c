@@ -5,11 +5,11 @@
 // adds exactly zero, so a row's result does not depend on the rows beside it.
 //
 // In sparse attention, each token beyond the `reach` takes a pass of its own, over the tokens that it chose.
-#include <float.h>
-
+#include "ahead.h"
 #include "chosen.h"
 #include "key_block.h"
 #include "latent_block.h"
+#include "softmax.h"
 
 enum {
     MAX_LATENT_ROWS = 128,  // of one pass over latents, so that their queries and sums stay in the L2 cache
@@ -51,44 +51,35 @@ INLINE long kv_head_of(const struct division *d, long index) {
     return index / (d->slices * d->attention->num_spans);
 }
 
-// The running state of one row's online softmax.
-struct softmax_state {
-    vec total;  // the sum of the weights, in each lane
-    float max;
-};
+// A prompt's later spans take longer. They come first, so that the threads finish on short items, together.
+INLINE long span_of(const struct division *d, long index) {
+    return d->attention->num_spans - 1 - index % d->attention->num_spans;
+}
 
-// The pages of the next key block, which are prefetched during this one. A burst of prefetches would wait for
-// memory while nothing computes, so each pass of an inner loop prefetches as many bytes as it reads.
-struct ahead {
-    const char *pages[KEY_BLOCK];  // in sparse attention over latents, each is a single entry
-    long count, page_bytes;
-    long page, offset;  // where the next prefetch starts
-};
-
-// Fills `ahead` with the pages of the key block after the one at `start`: this item's next block, or else the
-// next item's first.
-static void look_ahead(const struct division *d, long index, long start, struct ahead *ahead) {
+// Lists as many pages as the key block at `start` has, from those that the thread reads one whole key block
+// later. They may belong to the next items, so that a short last block does not leave the next item waiting.
+static void look_ahead(const struct division *d, long index, long start, const struct item *it,
+                       struct upcoming *ahead) {
     const struct attention *a = d->attention;
     const struct pages *p = &a->pages;
-    ahead->count = ahead->page = ahead->offset = 0;
+    long end_page = ceil_div(it->length, p->page_size);
+    long wanted = ceil_div(least(block_end(start), it->length), p->page_size) - start / p->page_size;
+    long skipped = least(ceil_div(KEY_BLOCK, p->page_size), end_page - it->oldest / p->page_size);
+    ahead->count = 0;
     ahead->page_bytes = 2 * page_pairs(p) * p->item_bytes;
-    for (start = block_end(start); index < num_items(d); index++, start = 0) {
-        long span = index % a->num_spans, row = a->spans[span + 1] - 1, length = a->batch.positions[row] + 1;
-        start = greatest(start, oldest_visible(p, a->batch.positions[a->spans[span]]));
-        if (start >= length) continue;
-        for (long at = start - start % p->page_size; at < least(block_end(start), length); at += p->page_size)
-            ahead->pages[ahead->count++] =
-                keys_of(p, page_table_of(&a->batch, row)[at / p->page_size], kv_head_of(d, index));
-        // Each KV page lies in a different page of virtual memory. Touching them all now lets the TLB misses
-        // overlap.
-        for (long i = 0; i < ahead->count; i++) prefetch(ahead->pages[i]);
-        return;
+    for (; index < num_items(d) && ahead->count < wanted; index++, start = 0) {
+        const int32_t *rows = a->spans + span_of(d, index), *table = page_table_of(&a->batch, rows[0]);
+        long page = greatest(start, oldest_visible(p, a->batch.positions[rows[0]])) / p->page_size + skipped;
+        long end = a->batch.positions[rows[1] - 1] / p->page_size + 1, kv_head = kv_head_of(d, index);
+        skipped = greatest(0, page - end);
+        for (; page < end && ahead->count < wanted; page++)
+            ahead->pages[ahead->count++] = keys_of(p, table[page], kv_head);
     }
 }
 
 // Fills `ahead` with the keys of the pages that a row has chosen, for the key block after the one at `start`.
-static void look_ahead_of_chosen(const struct chosen *c, long start, struct ahead *ahead) {
-    ahead->count = ahead->page = ahead->offset = 0;
+static void look_ahead_of_chosen(const struct chosen *c, long start, struct upcoming *ahead) {
+    ahead->count = 0;
     ahead->page_bytes = page_pairs(c->pages) * c->pages->item_bytes;
     long end = least(block_end(start) + KEY_BLOCK, c->length);
     for (long place = block_end(start); place < end && ahead->count < KEY_BLOCK / 2; place += c->every) {
@@ -99,86 +90,53 @@ static void look_ahead_of_chosen(const struct chosen *c, long start, struct ahea
 
 // Fills `ahead` with the latents that a row has chosen, for the key block after the one at `start`.
 static void look_ahead_of_latents(const struct item *it, const struct chosen *c, long start,
-                                  struct ahead *ahead) {
-    ahead->count = ahead->page = ahead->offset = 0;
+                                  struct upcoming *ahead) {
+    ahead->count = 0;
     ahead->page_bytes = it->pages->head_dim * it->pages->item_bytes;
     for (long place = block_end(start); place < least(block_end(start) + KEY_BLOCK, c->length); place++)
         ahead->pages[ahead->count++] = entry_at(it, c, place);
 }
 
-// Returns the address of the next `bytes` to prefetch. When none are left it returns `spare`, which is
-// already in the CPU's cache.
-INLINE const char *take_ahead(struct ahead *ahead, long bytes, const void *spare) {
-    if (ahead->page >= ahead->count) return spare;
-    const char *from = ahead->pages[ahead->page] + ahead->offset;
-    if ((ahead->offset += bytes) >= ahead->page_bytes) ahead->page++, ahead->offset = 0;
-    return from;
-}
-
-// Writes q . k into scores [rows][KEY_BLOCK], for VECTORS groups from `group` on. A vector that would lie
-// past the last group repeats that group.
-INLINE void score(int rows, float *scores, const operand *q, const struct block *b, long group, long groups,
-                  long dim, struct ahead *ahead) {
+// Writes q . k into scores [rows][KEY_BLOCK], for `vectors` groups from `group` on. A vector that would lie
+// past the last group repeats that group. The compiler drops the sums that are not stored.
+INLINE void score(int rows, int vectors, float *scores, const operand *q, const struct block *b, long group,
+                  long groups, long dim, struct ahead *ahead) {
     const pair *keys[VECTORS];
     UNROLL for (int j = 0; j < VECTORS; j++) keys[j] = b->keys[least(group + j, groups - 1)];
     tile sums;
     clear_tile(rows, sums);
     for (long chunk = 0, at = 0; chunk < dim; chunk += CHUNK, q += rows * CHUNK) {
-        const char *wanted = take_ahead(ahead, least(CHUNK, dim - chunk) / 2 * PAIR_BYTES, q);
+        const char *const *wanted = take_ahead(ahead, least(CHUNK, dim - chunk) / 2);
 #pragma GCC unroll 1
         for (long i = 0; i < least(CHUNK, dim - chunk); i += 2, at += b->key_stride) {
             const pair *columns[VECTORS];
             UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = keys[j] + at;
-            prefetch_bytes(wanted + i * (PAIR_BYTES / 2), PAIR_BYTES);
+            prefetch_bytes(*wanted++, PAIR_BYTES);
             add_pair(rows, sums, q + i, CHUNK, columns);
         }
     }
-    store_tile(rows, sums, scores + group * LANES, KEY_BLOCK);
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int j = 0; j < vectors; j++)
+            store(scores + r * KEY_BLOCK + (group + j) * LANES, sums[r][j]);
+    }
 }
 
-// Turns a row's scores into weights, and rescales its output if its maximum has grown. The row attends to the
-// keys from `expired` to `visible - 1`.
-//
-// If this were inlined, GCC would keep its constants in registers that a full tile needs for its sums.
-__attribute__((noinline)) static void online_softmax(struct softmax_state *row, float *scores,
-                                                     operand *weights, long expired, long visible,
-                                                     long groups, float *out, long width) {
-    static const float LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    for (long i = 0; i < least(expired, groups * LANES); i++) scores[i] = -INFINITY;
-    for (long g = visible > 0 ? visible / LANES : 0; g < groups; g++) {
-        words seen = (words)(load(LANE_NUMBERS) < splat(visible - g * LANES));
-        store(scores + g * LANES, choose(seen, load(scores + g * LANES), splat(-INFINITY)));
-    }
-    vec highest = splat(row->max);
-    for (long g = 0; g < groups; g++) highest = larger(highest, load(scores + g * LANES));
-    float max = max_lanes(highest);
-    vec shrink = exp_negative(splat(row->max - max)), total = row->total * shrink;
-    for (long i = 0; i < width; i += LANES) store(out + i, load(out + i) * shrink);
-    for (long g = 0; g < groups; g++) {
-        vec weight = exp_negative(load(scores + g * LANES) - max);
-        total += weight;
-        store_operands(weights + g * LANES, weight);
-    }
-    *row = (struct softmax_state){total, max};
-}
-
-// Adds the weighted values to out [rows][width], for the PANEL columns from `column` on.
-INLINE void add_values(int rows, float *out, long width, const operand *weights, const struct block *b,
-                       long groups, long column, struct ahead *ahead) {
+// Shrinks out [rows][width] and adds the weighted values, for the PANEL columns from `column` on.
+INLINE void add_values(int rows, float *out, long width, const float *shrinks, const operand *weights,
+                       const struct block *b, long groups, long column, struct ahead *ahead) {
     long columns_at[VECTORS];
+    UNROLL for (int j = 0; j < VECTORS; j++) columns_at[j] =
+        least(column + j * LANES, b->value_stride - LANES);
     tile sums;
-    UNROLL for (int j = 0; j < VECTORS; j++) {
-        columns_at[j] = least(column + j * LANES, b->value_stride - LANES);
-        UNROLL for (int r = 0; r < rows; r++) sums[r][j] = load(out + r * width + column + j * LANES);
-    }
+    load_shrunk(rows, sums, out + column, width, shrinks);
     for (long g = 0; g < groups; g++, weights += LANES) {
         const pair *values = b->values[g];
-        const char *wanted = take_ahead(ahead, LANES / 2 * PAIR_BYTES, weights);
+        const char *const *wanted = take_ahead(ahead, LANES / 2);
 #pragma GCC unroll 1
         for (long i = 0; i < LANES; i += 2, values += b->value_stride) {
             const pair *columns[VECTORS];
             UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = values + columns_at[j];
-            prefetch_bytes(wanted + i * (PAIR_BYTES / 2), PAIR_BYTES);
+            prefetch_bytes(*wanted++, PAIR_BYTES);
             add_pair(rows, sums, weights + i, KEY_BLOCK, columns);
         }
     }
@@ -194,7 +152,36 @@ INLINE void pack_query(const struct attention *a, long row, long head, float *jo
         memcpy(joined + own, row_of(a->q_rotary, row) + head * (dim - own), (dim - own) * sizeof(float));
         query = memcpy(joined, query, own * sizeof(float));
     }
-    pack_row(packed, height, tile_row, query, dim, a->scale);
+    pack_row(packed, height, tile_row, query, dim, a->scale * LOG2_E);
+}
+
+// Divides one head's `sums` by its softmax's total, and writes them through the gate to the output.
+INLINE void write_output(const struct attention *a, long row, long head, const float *sums,
+                         const struct softmax *softmax) {
+    long dim = value_dim(&a->pages);
+    float total = sum_lanes(softmax->total), *to = a->out + (row * a->pages.heads + head) * dim;
+    if (a->sinks) total += exp2f(a->sinks[head] * LOG2_E - softmax->max);
+    float scale = 1 / total;
+    for (long i = 0; i < dim; i += LANES) {
+        vec y = load(sums + i) * scale;
+        if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + head * dim + i, dim - i));
+        store_part(to + i, y, dim - i);
+    }
+}
+
+// Prefetches the queries and outputs of work item `index`, for its tokens from `token` to `end - 1`.
+//
+// This must be inlined, because GCC deletes the calls of a function that only prefetches.
+INLINE void prefetch_rows(const struct division *d, long index, long token, long end) {
+    const struct attention *a = d->attention;
+    const struct pages *p = &a->pages;
+    if (index >= num_items(d) || p->rank) return;
+    const int32_t *rows = a->spans + span_of(d, index);
+    long floats = p->heads / p->kv_heads * p->head_dim, column = kv_head_of(d, index) * floats;
+    for (long row = rows[0] + token; row < least(rows[0] + end, rows[1]); row++) {
+        prefetch_bytes(row_of(a->q, row) + column, floats * sizeof(float));
+        prefetch_bytes(a->out + row * p->heads * p->head_dim + column, floats * sizeof(float));
+    }
 }
 
 // Computes `heads` query heads from `first_head` on, for `tokens` tokens of work item `index` from the
@@ -224,22 +211,22 @@ static void attend(const struct division *d, long index, long first, long tokens
                       .widened = scratch};
     float *out = (float *)(it.copies + KEY_BLOCK * width);  // [rows][width]
     operand *q = (operand *)(out + rows * width);           // packed tiles, `width` operands a row
-    struct softmax_state *running = (struct softmax_state *)(q + rows * width);
+    struct softmax *running = (struct softmax *)(q + rows * width);
 
-    for (long r = 0; r < rows; r++) {
-        long top = r - r % TILE_ROWS;
-        pack_query(a, first + r / heads, first_head + r % heads, out, q + top * width,
-                   least(TILE_ROWS, rows - top), r - top);
-        // The max starts finite, so that a key block wholly before the row's window gives it no NaN.
-        running[r] = (struct softmax_state){.max = -FLT_MAX};
-    }
+    for (long row = first, r = 0; row < first + tokens; row++)
+        for (long head = first_head; head < first_head + heads; head++, r++) {
+            long top = r - r % TILE_ROWS;
+            pack_query(a, row, head, out, q + top * width, least(TILE_ROWS, rows - top), r - top);
+            running[r] = empty_softmax();
+        }
     memset(out, 0, rows * width * sizeof(float));
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS * KEY_BLOCK];
     _Alignas(CACHE_LINE) operand weights[TILE_ROWS * KEY_BLOCK];
+    const char *pieces[MAX_PIECES + MAX_PASSES];
     for (long start = first_block_start(it.oldest); start < it.length; start = block_end(start)) {
         struct block block;
-        struct ahead ahead;
+        struct upcoming upcoming;
         if (copied) {
             copy_chosen(&chosen, start, &copy);
             it.page_table = COPY_TABLE - start / COPY_PAGE;  // the copy holds only this key block
@@ -251,49 +238,52 @@ static void attend(const struct division *d, long index, long first, long tokens
             locate(&it, start, &block);
         }
         if (copied)
-            look_ahead_of_chosen(&chosen, start, &ahead);
+            look_ahead_of_chosen(&chosen, start, &upcoming);
         else if (sparse)
-            look_ahead_of_latents(&it, &chosen, start, &ahead);
+            look_ahead_of_latents(&it, &chosen, start, &upcoming);
         else
-            look_ahead(d, index, start, &ahead);
+            look_ahead(d, index, start, &it, &upcoming);
+        struct ahead ahead = plan_ahead(&upcoming, pieces);
         for (long top = 0; top < rows; top += TILE_ROWS) {
             // `visible` counts the keys from `start` up to the span's first token.
             long height = least(TILE_ROWS, rows - top), visible = position + 1 - start;
             long last = (top + height - 1) / heads, seen = visible + last + sees_ahead(a, first + last);
             long groups = ceil_div(least(block_end(start) - start, seen), LANES);
             if (groups <= 0) continue;
-            for (long g = 0; g < groups; g += VECTORS)
-                WITH_ROWS(height, score, scores, q + top * width, &block, g, groups, dim, &ahead);
-            for (long r = 0; r < height; r++) {
-                long token = (top + r) / heads, expired = oldest_visible(p, position + token) - start;
-                online_softmax(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK, expired,
-                               visible + token + sees_ahead(a, first + token), groups,
-                               out + (top + r) * width, width);
+            if (block_end(start) >= it.length) prefetch_rows(d, index + 1, ceil_div(top, heads), last + 1);
+            for (long g = 0; g < groups; g += VECTORS) {
+                if (VECTORS > 2 && height == TILE_ROWS && groups - g <= 2)  // on a prompt's diagonal
+                    score(TILE_ROWS, 2, scores, q + top * width, &block, g, groups, dim, &ahead);
+                else
+                    WITH_ROWS(height, score, VECTORS, scores, q + top * width, &block, g, groups, dim,
+                              &ahead);
             }
+            // Most key blocks lie wholly between the oldest key of the last row and the first row's own.
+            if (visible < groups * LANES || oldest_visible(p, position + last) > start)
+                for (long r = 0; r < height; r++) {
+                    long token = (top + r) / heads;
+                    mask_scores(scores + r * KEY_BLOCK, groups * LANES,
+                                oldest_visible(p, position + token) - start,
+                                visible + token + sees_ahead(a, first + token));
+                }
+            float shrinks[TILE_ROWS];
+            fold_scores(height, running + top, scores, weights, KEY_BLOCK, groups * LANES, shrinks);
             for (long column = 0; column < out_dim; column += PANEL)
-                WITH_ROWS(height, add_values, out + top * width, width, weights, &block, groups, column,
-                          &ahead);
+                WITH_ROWS(height, add_values, out + top * width, width, shrinks, weights, &block, groups,
+                          column, &ahead);
         }
     }
 
-    for (long r = 0; r < rows; r++) {
-        long row = first + r / heads, column = (first_head + r % heads) * out_dim;
-        float total = sum_lanes(running[r].total);
-        if (a->sinks) total += expf(a->sinks[first_head + r % heads] - running[r].max);
-        float scale = 1 / total;
-        for (long i = 0; i < out_dim; i += LANES) {
-            vec y = load(out + r * width + i) * scale;
-            if (a->gate.data) y *= sigmoid(load_part(row_of(a->gate, row) + column + i, out_dim - i));
-            store_part(a->out + row * p->heads * out_dim + column + i, y, out_dim - i);
-        }
-    }
+    for (long row = first, r = 0; row < first + tokens; row++)
+        for (long head = first_head; head < first_head + heads; head++, r++)
+            write_output(a, row, head, out + r * width, running + r);
 }
 
 // Computes one work item, in as many passes over the keys as its rows need.
 static void attend_item(const void *job, long index, struct thread *thread) {
     const struct division *d = job;
     const struct attention *a = d->attention;
-    long span = index % a->num_spans, slice = index / a->num_spans, slices = a->pages.kv_heads * d->slices;
+    long span = span_of(d, index), slice = index / a->num_spans, slices = a->pages.kv_heads * d->slices;
     long first = a->spans[span], tokens = a->spans[span + 1] - first;
     long dense = least(tokens, greatest(0, reach(&a->choice) - a->batch.positions[first]));
     long end = a->pages.heads * (slice + 1) / slices;
@@ -315,7 +305,7 @@ EXPORT void attention(struct pool *pool, const struct attention *a) {
         d.max_rows = least(d.max_rows, greatest(MAX_LATENT_ROWS, a->longest_span));
     }
     size_t scratch = (KEY_BLOCK + 2 * d.max_rows) * padded_width(p) * sizeof(float);
-    scratch += d.max_rows * sizeof(struct softmax_state) + widened_pairs(p) * sizeof(pair);
+    scratch += d.max_rows * sizeof(struct softmax) + widened_pairs(p) * sizeof(pair);
     scratch += gathering_bytes(p);
     if (a->choice.groups && !p->rank) {
         const struct pages copy = pages_of_copy(*p, NULL);

@@ -4,10 +4,8 @@
 // multiplies. A work item of `patch_attention` is then a span of one head's queries, which folds each block
 // of keys into a running softmax. The blocks lie at fixed places, so neither the threads nor the range of
 // queries changes a result.
-#include <float.h>
-
 #include "patches.h"
-#include "tile.h"
+#include "softmax.h"
 
 enum {
     KEY_BLOCK = 512,  // a multiple of every PANEL
@@ -90,40 +88,13 @@ INLINE void score(float *scores, const operand *q, const pair *keys, long dim) {
     store_tile(TILE_ROWS, sums, scores, KEY_BLOCK);
 }
 
-// Adds weights [TILE_ROWS][KEY_BLOCK] times a panel of values to out [TILE_ROWS][width].
-INLINE void add_values(float *out, long width, const operand *weights, const pair *values, long keys) {
+// Shrinks out [TILE_ROWS][width], and adds weights [TILE_ROWS][KEY_BLOCK] times a panel of values.
+INLINE void add_values(float *out, long width, const float *shrinks, const operand *weights,
+                       const pair *values, long keys) {
     tile sums;
-    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-        UNROLL for (int j = 0; j < VECTORS; j++) sums[r][j] = load(out + r * width + j * LANES);
-    }
+    load_shrunk(TILE_ROWS, sums, out, width, shrinks);
     add_panel(sums, weights, KEY_BLOCK, values, keys);
     store_tile(TILE_ROWS, sums, out, width);
-}
-
-struct running_softmax {
-    vec total;  // the sum of the weights, in each lane
-    float max;
-};
-
-// Turns the scores of a row's `keys` keys into weights, and rescales its output if its maximum has grown.
-//
-// If this were inlined, GCC would keep its constants in registers that a tile needs for its sums.
-__attribute__((noinline)) static void fold(struct running_softmax *row, float *scores, operand *weights,
-                                           long keys, float *out, long width) {
-    long padded = round_up(keys, PANEL);
-    for (long i = keys; i < padded; i++) scores[i] = -INFINITY;
-    vec highest = splat(row->max);
-    for (long i = 0; i < padded; i += 2 * LANES)
-        highest = larger(highest, larger(load(scores + i), load(scores + i + LANES)));
-    float max = max_lanes(highest);
-    vec shrink = exp_negative(splat(row->max - max)), total = row->total * shrink;
-    for (long i = 0; i < width; i += LANES) store(out + i, load(out + i) * shrink);
-    for (long i = 0; i < padded; i += LANES) {
-        vec weight = exp_negative(load(scores + i) - max);
-        total += weight;
-        store_operands(weights + i, weight);
-    }
-    *row = (struct running_softmax){total, max};
 }
 
 INLINE long span_width(const struct patches *p) { return round_up(padded_dim(p), CHUNK); }
@@ -136,12 +107,12 @@ static void attend_span(const void *job, long item, struct thread *thread) {
     long dim = p->head_dim, width = span_width(p);
     float *out = memset(thread->scratch, 0, SPAN * width * sizeof(float));  // [SPAN][width]
     operand *q = (operand *)(out + SPAN * width);  // packed tiles, `width` operands a row
-    struct running_softmax running[SPAN];
+    struct softmax running[SPAN];
     for (long r = 0; r < round_up(rows, TILE_ROWS); r++) {
         // The last query is repeated to fill its tile.
         const float *query = head_of(p, a->first + first + least(r, rows - 1), head);
-        pack_row(q + (r - r % TILE_ROWS) * width, TILE_ROWS, r % TILE_ROWS, query, dim, a->scale);
-        running[r] = (struct running_softmax){.max = -FLT_MAX};
+        pack_row(q + (r - r % TILE_ROWS) * width, TILE_ROWS, r % TILE_ROWS, query, dim, a->scale * LOG2_E);
+        running[r] = empty_softmax();
     }
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS * KEY_BLOCK];
@@ -149,15 +120,15 @@ static void attend_span(const void *job, long item, struct thread *thread) {
     _Alignas(CACHE_LINE) operand narrowed[TILE_ROWS * KEY_BLOCK];
     operand *weights = sizeof(operand) == sizeof(float) ? (operand *)scores : narrowed;
     for (long start = 0; start < p->count; start += KEY_BLOCK) {
-        long keys = least(KEY_BLOCK, p->count - start);
+        long keys = least(KEY_BLOCK, p->count - start), padded = round_up(keys, LANES);
         for (long top = 0; top < rows; top += TILE_ROWS) {
             for (long key = 0; key < keys; key += PANEL)
                 score(scores + key, q + top * width, key_panel(&a->input, kv_head, start + key), dim);
-            for (long r = 0; r < TILE_ROWS; r++)
-                fold(running + top + r, scores + r * KEY_BLOCK, weights + r * KEY_BLOCK, keys,
-                     out + (top + r) * width, width);
+            for (long r = 0; r < TILE_ROWS; r++) mask_scores(scores + r * KEY_BLOCK, padded, 0, keys);
+            float shrinks[TILE_ROWS];
+            fold_scores(TILE_ROWS, running + top, scores, weights, KEY_BLOCK, padded, shrinks);
             for (long column = 0; column < dim; column += PANEL)
-                add_values(out + top * width + column, width, weights,
+                add_values(out + top * width + column, width, shrinks, weights,
                            value_panel(&a->input, kv_head, start, column), keys);
         }
     }
