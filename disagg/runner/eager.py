@@ -57,8 +57,9 @@ class EagerRunner(Runner):
             torch.cuda.set_device(self.kernels.device)  # a new thread's current device is GPU 0
         changes = self._begin(step)
         step, overlay = self._images.prepare(step, changes.started, self.upload)
-        places, pages = self.upload(changes.page_writes)
-        self._page_tables.tensor.put_(places.long(), pages)
+        if changes.page_writes.size:
+            places, pages = self.upload(changes.page_writes)
+            self._page_tables.tensor.put_(places.long(), pages)
         spans = self._stream_spans(step.streams)
         spans += [_Span(self.residents[i.sequence], i.start, i.tokens, i.requests) for i in step.inputs]
         outputs = self._compute(spans, overlay) if spans else []

@@ -133,8 +133,21 @@ void finish(const struct gemm *g, float *sums, long row, long rows, long panel) 
 }
 
 #ifndef __AMX_BF16__
+// Gives each thread whole row blocks of equal size, if the matrix is small. Then no two threads pack the same
+// rows, and a product's outputs are in the cache of the core that reads them next. Each further block reads
+// the weights again, so the blocks must stay tall, and their number may at most double.
+static void give_threads_own_rows(struct plan *p, long threads) {
+    enum { FEW_PANELS = 32, MIN_OWN_ROWS = 24 };  // for each thread, and in each block
+    long blocks = round_up(p->blocks, threads);
+    if (threads == 1 || !blocks || p->panels > FEW_PANELS * threads) return;
+    if (blocks > 2 * p->blocks || p->g.rows < MIN_OWN_ROWS * blocks) return;
+    p->blocks = blocks;
+    p->tiles = round_up(p->tiles, blocks);
+}
+
 struct plan plan_bf16(const struct gemm *g, long threads) {
     struct plan p = make_plan(g, TILE_ROWS, CHUNK * sizeof(operand));
+    give_threads_own_rows(&p, threads);
     p.abreast = abreast(g, TILE_ROWS, threads);
     return p;
 }
