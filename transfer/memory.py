@@ -1,6 +1,7 @@
 """A pool of bytes that peers can read."""
 
 import ctypes
+import hashlib
 import mmap
 import os
 import secrets
@@ -8,7 +9,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ try:
     _native: ctypes.CDLL | None = ctypes.CDLL(str(Path(__file__).with_name("libcopy.so")))
 except OSError:  # installed without a compiler
     _native = None
+_SOURCE = Path(__file__).with_name("copy.c")
 _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as its struct Move
 _MFD_CLOEXEC = 1
 _RELEASE_BYTES = 32 << 20  # freed at a time, because `madvise` holds the GIL
@@ -170,12 +172,23 @@ def _open_shared(handle: list[Any]) -> int:
     raise FileNotFoundError("the peer's memory is gone")
 
 
+@cache
+def _built_from(library: ctypes.CDLL, source: Path) -> bool:
+    """Returns whether the library holds the digest of `source`, or that file is not there to compare."""
+    if not source.exists():
+        return True
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()
+    return hasattr(library, "source_digest") and ctypes.string_at(library.source_digest).decode() == digest
+
+
 def host_memory(nbytes: int) -> HostMemory:
     if _native and not (
-        hasattr(_native, "sizeof_move")
-        and ctypes.c_size_t.in_dll(_native, "sizeof_move").value == _MOVE_BYTES
+        _built_from(_native, _SOURCE) and ctypes.c_size_t.in_dll(_native, "sizeof_move").value == _MOVE_BYTES
     ):
-        raise TransferError(f"{_native._name} is out of date. Rebuild it: in the clone, pip install -e .")
+        raise TransferError(
+            f"{_native._name} is out of date. "
+            "Rebuild it with pip install -e . in a clone, or else install the package again"
+        )
     try:
         return SharedMemory(nbytes) if sys.platform == "linux" else HostMemory(nbytes)
     except (OSError, OverflowError) as error:

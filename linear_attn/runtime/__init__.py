@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from linear_attn.runtime import sources
+
 __all__ = [
     "ISA_VARIABLE",
     "NOT_BUILT",
@@ -56,11 +58,16 @@ def _empty(count: int, width: int) -> Tensor:
 
 @functools.cache
 def _load(path: Path) -> ctypes.CDLL:
-    """Loads a library."""
+    """Loads a library, and refuses one that was not built from the sources in the folder csrc beside it."""
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise NativeUnavailable(f"{error}. {_REBUILD}") from None
+    if (folder := path.with_name("csrc")).is_dir() and not (
+        hasattr(library, "source_digest")
+        and ctypes.string_at(library.source_digest).decode() == sources.library_digest(folder)
+    ):
+        raise NativeUnavailable(f"{path} is out of date: it was built from other sources. {_REBUILD}")
     return library
 
 
