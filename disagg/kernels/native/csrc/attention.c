@@ -121,26 +121,43 @@ INLINE void score(int rows, int vectors, float *scores, const operand *q, const 
     }
 }
 
-// Shrinks out [rows][width] and adds the weighted values, for the PANEL columns from `column` on.
-INLINE void add_values(int rows, float *out, long width, const float *shrinks, const operand *weights,
-                       const struct block *b, long groups, long column, struct ahead *ahead) {
-    long columns_at[VECTORS];
-    UNROLL for (int j = 0; j < VECTORS; j++) columns_at[j] =
-        least(column + j * LANES, b->value_stride - LANES);
-    tile sums;
-    load_shrunk(rows, sums, out + column, width, shrinks);
+// Shrinks out [rows][width] and adds the weighted values, for `panels` panels from `column` on.
+INLINE void add_panels(int rows, int panels, float *out, long width, const float *shrinks,
+                       const operand *weights, const struct block *b, long groups, long column,
+                       struct ahead *ahead) {
+    long columns_at[2 * VECTORS];
+    UNROLL for (int j = 0; j < panels * VECTORS; j++) columns_at[j] =
+        panels > 1 ? column + j * LANES : least(column + j * LANES, b->value_stride - LANES);
+    tile sums;  // [panels][rows][VECTORS]
+    UNROLL for (int k = 0; k < panels; k++)
+        load_shrunk(rows, sums + k * rows, out + column + k * PANEL, width, shrinks);
     for (long g = 0; g < groups; g++, weights += LANES) {
         const pair *values = b->values[g];
-        const char *const *wanted = take_ahead(ahead, LANES / 2);
+        const char *const *wanted = take_ahead(ahead, LANES / 2 * panels);
 #pragma GCC unroll 1
         for (long i = 0; i < LANES; i += 2, values += b->value_stride) {
-            const pair *columns[VECTORS];
-            UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = values + columns_at[j];
-            prefetch_bytes(*wanted++, PAIR_BYTES);
-            add_pair(rows, sums, weights + i, KEY_BLOCK, columns);
+            UNROLL for (int k = 0; k < panels; k++) {
+                const pair *columns[VECTORS];
+                UNROLL for (int j = 0; j < VECTORS; j++) columns[j] = values + columns_at[k * VECTORS + j];
+                prefetch_bytes(*wanted++, PAIR_BYTES);
+                add_pair(rows, sums + k * rows, weights + i, KEY_BLOCK, columns);
+            }
         }
     }
-    store_tile(rows, sums, out + column, width);
+    UNROLL for (int k = 0; k < panels; k++)
+        store_tile(rows, sums + k * rows, out + column + k * PANEL, width);
+}
+
+// Shrinks out [rows][width] and adds the weighted values. A tile that is at most half full, as in a decode
+// step, takes two narrow panels at a time, so that it reads a page in fewer and longer pieces.
+INLINE void add_values(int rows, float *out, long width, const float *shrinks, const operand *weights,
+                       const struct block *b, long groups, long dim, struct ahead *ahead) {
+    long column = 0;
+    if (VECTORS == 2 && 2 * rows <= TILE_ROWS)
+        for (; column + 2 * PANEL <= dim; column += 2 * PANEL)
+            add_panels(rows, 2, out, width, shrinks, weights, b, groups, column, ahead);
+    for (; column < dim; column += PANEL)
+        add_panels(rows, 1, out, width, shrinks, weights, b, groups, column, ahead);
 }
 
 // Packs one head's query as a row of a tile. A latent query's two parts are first joined in `joined`.
@@ -268,9 +285,8 @@ static void attend(const struct division *d, long index, long first, long tokens
                 }
             float shrinks[TILE_ROWS];
             fold_scores(height, running + top, scores, weights, KEY_BLOCK, groups * LANES, shrinks);
-            for (long column = 0; column < out_dim; column += PANEL)
-                WITH_ROWS(height, add_values, out + top * width, width, shrinks, weights, &block, groups,
-                          column, &ahead);
+            WITH_ROWS(height, add_values, out + top * width, width, shrinks, weights, &block, groups, out_dim,
+                      &ahead);
         }
     }
 
