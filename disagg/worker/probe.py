@@ -42,8 +42,8 @@ class Probe:
 
     def kernels(self, name: str) -> str:
         traits = TRAITS[name]
-        if self._device == "cpu" and not traits.on_cpu:
-            raise DisaggError(f"they need an NVIDIA GPU, and {install_command('triton')}")
+        if self._device == "cpu" and not traits.on_cpu:  # a set for GPUs has an extra of its own name
+            raise DisaggError(f"they need an NVIDIA GPU, and {install_command(name)}")
         kernels = load_kernels(name, torch.bfloat16, self._device if traits.on_gpu else "cpu")
         ones = torch.ones(1, 64, device=kernels.device)
         total = kernels.logits(kernels.rms_norm(ones, ones[0], 0.0), kernels.matrix(torch.ones(64, 64)))
