@@ -8,6 +8,7 @@ import os
 import platform
 import runpy
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -119,6 +120,16 @@ class WheelForEveryPython(bdist_wheel):
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
+
+    def run(self) -> None:
+        """Builds the wheel from empty folders.
+
+        setuptools would keep files that a clone has since lost. One such C file changes the sources' digest,
+        and the new libraries would then be refused.
+        """
+        for folder in (self.get_finalized_command("build").build_platlib, self.bdist_dir):
+            shutil.rmtree(folder, ignore_errors=True)
+        super().run()
 
 
 if __name__ == "__main__":

@@ -154,9 +154,6 @@ def build_with(compiler, folder, **variables):
 
 def test_a_source_install_without_a_compiler_falls_back(tmp_path, dense_model):
     commit_a_copy(tmp_path)
-    left = tmp_path / f"build/lib.linux-{platform.machine()}-{sys.implementation.cache_tag}/transfer"
-    left.mkdir(parents=True)
-    (left / "libcopy.so").write_text("from an earlier build")
     assert build_with("no-such-compiler", tmp_path).returncode == 0
     [built] = tmp_path.glob("*.whl")
     assert libraries_in(built) == {}
@@ -164,6 +161,20 @@ def test_a_source_install_without_a_compiler_falls_back(tmp_path, dense_model):
     command = [sys.executable, "-m", "disagg", "generate", dense_model, "--max-tokens", "2", "Hello"]
     done = run(*command, cwd=tmp_path / "site", PYTHONPATH=str(tmp_path / "site"))
     assert "the slower torch kernels run" in done.stderr
+
+
+def test_nothing_of_an_earlier_build_is_installed(tmp_path):
+    """A C file that has since been deleted would make the new libraries look out of date."""
+    commit_a_copy(tmp_path)
+    earlier = tmp_path / f"build/lib.linux-{platform.machine()}-{sys.implementation.cache_tag}"
+    left = {"transfer/libcopy.so", "linear_attn/csrc/deleted.c"}
+    for name in left:
+        (earlier / name).parent.mkdir(parents=True)
+        (earlier / name).write_text("from an earlier build")
+    assert build_with("no-such-compiler", tmp_path).returncode == 0
+    assert (earlier / "linear_attn/csrc/mamba2.c").exists()
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as built:
+        assert left.intersection(built.namelist()) == set()
 
 
 def test_a_release_fails_if_one_library_is_missing(tmp_path):
