@@ -178,7 +178,7 @@ class Api:
         kind: type[bodies.Completion],
         format_for: Callable[..., Format[Any]],
     ) -> ASGIApp:
-        """Continues a request's prompts. `as_completion` translates another API's body into a `kind`'s."""
+        """Serves a request for completions. `as_completion` turns another API's body into a `kind`'s."""
         frontend, stay, name = self._frontend, _stay(request), self._namer(request, prefix)
 
         def begin(fields: Json) -> tuple[bodies.Completion, SamplingParams, Future[str], int]:
@@ -263,7 +263,8 @@ class Api:
         except HTTPException as error:
             if error.status_code != 413 or not frontend.pictures:
                 raise
-            # Screenshots may fill a body before they fill the context. A 413 would end an agent's session.
+            # Screenshots may exceed the limit on a body before they fill the context. A 413 would end an
+            # agent's session, whereas this error makes the agent shorten its history.
             raise frontend.too_long(f"the prompt is too long: {error.detail}", "messages") from None
         rendered, loaded = await self._rendered(request, body, rendering, asked.cache_salt, decode=True)
         size = len(rendered.text) + count_tokens(loaded)
@@ -407,7 +408,10 @@ class Api:
         return JSONResponse(card, headers=_id_headers(request.scope))
 
     async def _health(self, request: Request) -> Response:
-        """A paused or sleeping server is healthy, so that no probe restarts it. The body needs no key."""
+        """Reports the server's health, and needs no key.
+
+        A paused or sleeping server counts as healthy, so that no probe restarts it.
+        """
         desired = self._frontend.operations.desired
         state = {
             "paused": desired.paused,

@@ -95,7 +95,7 @@ class Charge:
         self.nbytes = counted
 
     async def wait_for(self, nbytes: int, seconds: float, what: str) -> None:
-        """Takes `nbytes` once there is room. After `seconds`, raises that there is none for `what`."""
+        """Takes `nbytes` once there is room. After `seconds` without room, raises an error about `what`."""
         try:
             async with asyncio.timeout(seconds):
                 await self._charges.admit(self, nbytes)

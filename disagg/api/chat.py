@@ -81,7 +81,7 @@ class Chat(ToolUse, ThinkingFields):
         return [part["attachment"] for part in parts if is_picture(part)]
 
     def place_pictures(self, notes: Sequence[str | None]) -> None:
-        """Writes each picture into its message: its item of `notes`, or if that is None, its flag."""
+        """Replaces each picture with its item of `notes`, or with its flag if that item is None."""
         texts = [
             (defused(note), False) if note else (flag(number), True) for number, note in enumerate(notes)
         ]
@@ -99,7 +99,7 @@ class Chat(ToolUse, ThinkingFields):
     ) -> Future[Rendered]:
         """Starts rendering the prompt in the sandbox, and drops the fields that only the rendering needs.
 
-        A chat with pictures' flags needs the model's `markup`.
+        `markup` is the model's spelling of a picture. It is needed if `place_pictures` has written flags.
         """
         template = tokenizer.template(bool(self.tools))
         variables = self._variables(template, options)

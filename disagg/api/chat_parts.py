@@ -1,4 +1,4 @@
-"""The parts of a chat message's content: their forms, their marks, and the one text that they become."""
+"""Normalizes the parts of a chat message's content, notes their cache marks, and joins them into one text."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ from disagg.text.marks import MARKS, PREAMBLE, PREAMBLE_CHARS
 
 UNREAD = "the server takes no audio, video or files, so describe it in words or leave it out"
 _BILLING = "x-anthropic-billing-header"
-_PICTURE = "image"  # the type of a picture's part, once it is in its one form
+_PICTURE = "image"  # the `type` of a picture's part, once it is normalized
 # The keys under which a picture's part may have its source: OpenAI's, vLLM's and transformers'.
 _SOURCES = ("image_url", "image_pil", "image", "url", "path")
-_TIGHT = "disagg_tight"  # the key, in a text part, that joins it to the one before without a newline
+_TIGHT = "disagg_tight"  # a text part with this key is joined to the previous part without a newline
 
 
 class Attachment(NamedTuple):
@@ -23,7 +23,7 @@ class Attachment(NamedTuple):
 
 
 def picture_part(kind: str, source: object, *, from_tool: bool = False, field: str = "messages") -> Json:
-    """Returns a picture's part in its one form, into which each API translates its own."""
+    """Returns the normalized part for a picture. Each API translates its own parts into this form."""
     return {"type": _PICTURE, "text": "", "attachment": Attachment(source, kind, from_tool, field)}
 
 
@@ -34,8 +34,8 @@ def is_picture(part: Json) -> bool:
 def with_texts(parts: list[Json], texts: list[tuple[str, bool]]) -> list[Json]:
     """Returns the parts with the next of `texts` in place of each picture.
 
-    Each text comes with whether it is a picture's flag. A flag is joined to its neighbours without newlines,
-    as a template joins a picture.
+    Each item of `texts` is a text, and whether that text is a flag from `pictured_template.flag`. A flag is
+    joined to its neighbours without newlines, as a template joins a picture.
     """
     replaced, after_flag, remaining = [], False, iter(texts)
     for part in parts:
@@ -91,7 +91,7 @@ def _is_thought(part: Json) -> bool:
 
 
 def _as_part(part: object) -> Json:
-    """Returns a part of a message's content, in one form if it is any kind of text or picture."""
+    """Returns a part of a message's content, normalized if it is any kind of text or picture."""
     if not isinstance(part, dict):
         return {"type": "text", "text": part}
     match part.get("type", "image_url" if part.get("image_url") else None):

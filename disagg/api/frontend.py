@@ -124,7 +124,7 @@ class FrontEnd:
     ) -> Future[Rendered]:
         """Starts rendering a chat, given what was loaded for each of its attachments.
 
-        A `tokenizer` brings another chat template than the server's.
+        If `tokenizer` is given, its chat template is used instead of the server's.
         """
         notes = [each if isinstance(each, str) else None for each in loaded]
         if notes:
@@ -214,7 +214,8 @@ class FrontEnd:
         if turn and turn.expansion:
             prompt = turn.expansion.pictured()
         if isinstance(prompt, PicturedPrompt):
-            # Only the images' own places are hidden, so an image token anywhere else is refused below.
+            # `shown` replaces only the tokens within the images, so an image token anywhere else is refused
+            # below.
             pictured, prompt = prompt, prompt.shown()
         if not prompt:
             raise InvalidRequestError("the prompt is empty", "prompt")

@@ -34,8 +34,9 @@ _LARGE_BYTES = 512 << 10
 # Parsing holds the GIL throughout, and longest for JSON objects and arrays. So a body may have only one of
 # those for every this many bytes of the max body size. Real chats and schemas spend more bytes on each.
 _BYTES_A_CONTAINER = 16
-# The room that a body gets by default for pictures is for long strings. A body that uses that room may have
-# only this many commas and colons, so that it parses no slower than one of `TEXT_BYTES`.
+# With a vision tower, the default limit on a body is larger, to hold pictures, which are a few long strings.
+# A body that needs the larger limit may have only this many commas and colons, so that it parses no slower
+# than one of `TEXT_BYTES`.
 _MAX_SEPARATORS = 1 << 20
 # The thread pools, as (max body size, threads). A body waits only behind others of its size class. Large
 # bodies get fewer threads, because tokenizing takes about 100 times the memory of its text.
@@ -149,7 +150,7 @@ class Intake:
     """Receives and parses all of a front end's request bodies, and owns their memory budgets."""
 
     def __init__(self, max_bytes: int | None, seconds: float, *, pictured: bool = False) -> None:
-        """`max_bytes` limits a body. Its default is larger if the model is `pictured`: if it has a tower."""
+        """`max_bytes` limits a body. Its default is larger with `pictured`, for a model with a tower."""
         self._max_bytes, self._seconds = max_bytes or (PICTURED_BYTES if pictured else TEXT_BYTES), seconds
         self._budget = BODIES_IN_FLIGHT * max(self._max_bytes, TEXT_BYTES)
         self._text_bytes = max(max_bytes or 0, TEXT_BYTES)

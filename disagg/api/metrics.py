@@ -143,7 +143,8 @@ class ServerMetrics(Collector):
             sleep.add_metric([self._model, "0", name], level == status["sleep_level"])
         yield sleep
         if slots := max((worker["adapter_slots"] for worker in status["workers"]), default=0):
-            # Gateways read these labels, and take the series with the latest time as its value.
+            # Gateways read these labels. The gauge's value is a time, and they use the series with the
+            # latest.
             labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
             used = GaugeMetricFamily(
                 "vllm:lora_requests_info", "The adapters that requests use.", labels=labels

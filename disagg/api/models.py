@@ -1,4 +1,4 @@
-"""The names that a request's `model` may give, which are the model's and its adapters', and `/v1/models`."""
+"""Resolves a request's `model` to the served model or to an adapter, and lists both for `/v1/models`."""
 
 import time
 from datetime import UTC, datetime
@@ -11,7 +11,7 @@ from disagg.protocol.desired import Adapter
 
 
 class Target(NamedTuple):
-    """What answers a request."""
+    """The model or the adapter that a request has named."""
 
     name: str  # for the reply's `model`
     adapter: str = ""  # the digest of the adapter's bundle, if there is one

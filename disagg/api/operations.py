@@ -35,7 +35,7 @@ class Operations:
 
     def __init__(self, client: RouterClient, served_names: Sequence[str]) -> None:
         self._client, self.shelf, self._served_names = client, client.new_shelf(), served_names
-        self._stagings: list[float] = []  # when each change began whose bundle the state may not name yet
+        self._stagings: list[float] = []  # the time at which each open `staging` block began
         self._updating = asyncio.Lock()
         self._news = asyncio.Event()
         client.on_state = self._news.set
@@ -74,13 +74,16 @@ class Operations:
         return await self._finish(load())
 
     async def stage_modules(self, modules: Sequence[LoraModule]) -> list[Adapter]:
-        """Reads the adapters of `--lora-modules`. Stay within `staging` until `load_modules` has ended."""
+        """Reads the adapters of `--lora-modules` onto the shelf.
+
+        Call this and `load_modules` within one `staging` block.
+        """
         for module in modules:
             check_adapter_name(module.name, self._served_names)
         return [await self._stage_adapter(module.name, module.path) for module in modules]
 
     async def load_modules(self, adapters: Sequence[Adapter]) -> None:
-        """Loads what `stage_modules` returned. That waits for a worker, which checks each adapter."""
+        """Loads the adapters that `stage_modules` returned. Waits for a worker, which must check each one."""
         for adapter in adapters:
             await self._load(adapter, at_start=True)
 
@@ -121,8 +124,8 @@ class Operations:
     ) -> str:
         """Replaces the weights, and returns the new version once every worker has them.
 
-        `stage` puts the new bundle on the shelf, given the bundle of the earlier updates to merge it over.
-        `whole` says that the update is meant to have all of the model's tensors.
+        `stage` takes the bundle of the earlier updates, merges the new tensors over it, and puts the result
+        on the shelf. `whole` says that the update is meant to have all of the model's tensors.
         """
         _check_version(version)
 
@@ -143,7 +146,10 @@ class Operations:
         return await self._finish(in_turn())
 
     async def _obtain_earlier(self, weights: Bundle, replaced_whole: bool) -> Bundle | None:
-        """Puts the earlier updates on the shelf. Returns None if they are lost, and so to be replaced."""
+        """Puts the bundle of the earlier updates on the shelf, and returns it.
+
+        Returns None if that bundle is lost and the new update is whole, and so can do without it.
+        """
         try:
             await asyncio.to_thread(self.shelf.obtain, weights, self._client.state.sources)
         except DisaggError as error:
@@ -183,7 +189,7 @@ class Operations:
         """Ends a sleep and any pause, and returns whether the server is then awake.
 
         Trainers wake only "weights" in order to update them, and "kv_cache" once they have freed their own
-        memory. Sleeping workers accept new weights, so the first does nothing, and the second wakes all.
+        memory. Sleeping workers accept new weights, so "weights" does nothing, and "kv_cache" wakes all.
         """
         if unknown := [tag for tag in tags or () if tag not in _WAKE_TAGS]:
             raise InvalidRequestError(
@@ -225,7 +231,10 @@ class Operations:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[None]:
-        """Keeps what is put on the shelf from now on, so that it lasts until the router has answered."""
+        """Keeps every bundle that is put on the shelf during the block from being dropped.
+
+        The desired state names a new bundle only once the router has accepted the change.
+        """
         self._stagings.append(began := time.monotonic())
         try:
             yield
@@ -234,7 +243,10 @@ class Operations:
             self._news.set()
 
     async def _hold(self) -> None:
-        """Obtains each new state's bundles, and drops the others. So a bundle outlives any one process."""
+        """Keeps the bundles of each new desired state on the shelf, and drops all others.
+
+        Every front end keeps its own hold on them, so a bundle outlives any one process.
+        """
         delay = _FIRST_RETRY
         retry: asyncio.TimerHandle | None = None
         while True:
@@ -270,7 +282,7 @@ def _check_version(version: str | None) -> None:
 
 @contextlib.contextmanager
 def _blaming(what: str, field: str) -> Iterator[None]:
-    """Turns a fault of the operator's files into an error about the request's `field`."""
+    """Turns an error in reading the operator's files into an invalid request that names `field`."""
     try:
         yield
     except UnavailableError:

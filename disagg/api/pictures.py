@@ -19,13 +19,16 @@ from disagg.settings.options import FrontEndOptions
 from disagg.text import Tokenizer
 from disagg.text.pictured_template import Markup
 
-MAX_FETCHED_BYTES = 128 << 20  # of the files that one request names by URL, and that are not yet decoded
+MAX_FETCHED_BYTES = 128 << 20  # the limit on the files that one request names by URL, until they are decoded
 
 Loaded = Picture | str  # a picture, or the note that the model is shown in its place
 
 
 class Context(Protocol):
-    """The limit on a prompt's length, and the error on which agents shorten their history."""
+    """What `Pictures` needs of a front end: the max length of a prompt, and the error for a longer one.
+
+    Agents shorten their history when they get that error.
+    """
 
     @property
     def max_model_len(self) -> int: ...
@@ -43,12 +46,15 @@ def why_no_pictures(checkpoint: Checkpoint, options: FrontEndOptions) -> str:
 
 
 def count_tokens(loaded: Sequence[Loaded]) -> int:
-    """Returns the tokens of the pictures' tiles."""
+    """Returns the number of tokens in all the pictures' tiles."""
     return sum(each.plan.num_tokens for each in loaded if isinstance(each, Picture))
 
 
 def as_notes(attachments: Sequence[Attachment], reason: str) -> list[Loaded]:
-    """Returns a note for each picture, where the server reads none for `reason`. Refuses any but a tool's."""
+    """Returns a text note for each picture, for a server that reads no pictures because of `reason`.
+
+    Only a tool's picture can become a note. Any other makes the request invalid.
+    """
     for attachment in attachments:
         if not attachment.from_tool:
             raise InvalidRequestError(
@@ -60,7 +66,7 @@ def as_notes(attachments: Sequence[Attachment], reason: str) -> list[Loaded]:
 
 
 class Pictures:
-    """The pictures of a front end whose model has a tower.
+    """Loads and expands requests' pictures, for a front end whose model has a vision tower.
 
     `load` must run on the front end's event loop. Any thread may call the other methods.
     """
@@ -90,7 +96,7 @@ class Pictures:
         *,
         decode: bool = True,
     ) -> list[Loaded]:
-        """Returns each attachment's picture. One of a tool's that cannot be read becomes a note.
+        """Returns each attachment's picture, or a text note for a tool's picture that cannot be read.
 
         Nothing is decoded until every header has been read, and the pictures are known to fit the context.
         `kwargs` are the request's `mm_processor_kwargs`. Requests share decoded pictures if they have the
@@ -134,7 +140,8 @@ class Pictures:
                     raise InvalidRequestError(f"the URLs before it have over {MAX_FETCHED_BYTES:,} new bytes")
                 encoded = await self._sources.read(attachment.source)
                 picture = await self.library.measure(encoded, processor, scope)
-                # No shortening of its history would let an agent get past such a picture.
+                # A tool's picture that exceeds the context becomes a note, because an agent could not get
+                # past it by shortening its history.
                 if attachment.from_tool and (count := picture.plan.num_tokens) >= self._context.max_model_len:
                     raise InvalidRequestError(f"its {count} tokens do not fit the model's context")
                 if charged and picture.encoded and picture.key not in distinct:
@@ -147,7 +154,8 @@ class Pictures:
     ) -> Expansion:
         """Returns the prompt with its pictures' tokens in place of their placeholders.
 
-        `numbers` is the `pictures` of a chat's `Rendered`. Without it, each placeholder is the next picture.
+        `numbers` maps the index of a placeholder among the prompt's to the index of its picture in `loaded`,
+        as `Rendered.pictures` does. Without it, the nth placeholder stands for the nth picture.
         """
         processor = self._processors.default
         places = [place for place, token in enumerate(tokens) if token == processor.placeholder]
@@ -169,7 +177,10 @@ class Pictures:
 
 @contextlib.contextmanager
 def _or_note(attachments: Sequence[Attachment], index: int, loaded: list[Loaded]) -> Iterator[None]:
-    """Turns the refusal of a tool's picture into its note in `loaded`. Any other gets its number."""
+    """Handles an `InvalidRequestError` about the picture `attachments[index]`.
+
+    A tool's picture becomes a note in `loaded`. For any other, the error is raised with the picture's number.
+    """
     try:
         yield
     except InvalidRequestError as error:

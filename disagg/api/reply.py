@@ -174,7 +174,7 @@ class Reply(ABC):
 
 
 def _version_header(versions: list[str]) -> str:
-    """Returns the last version, percent-encoded, after as many earlier ones as fit."""
+    """Returns the versions for a header, percent-encoded. The oldest are left out if not all fit."""
     *earlier, header = (quote(version, safe=":/@") for version in versions)
     while earlier and len(earlier[-1]) + len(header) < _MAX_HEADER_BYTES:
         header = f"{earlier.pop()},{header}"

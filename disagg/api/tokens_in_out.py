@@ -41,7 +41,7 @@ class Generate(bodies.Completion):
     return_weight_versions: bool = True
 
     def params(self, defaults: dict[str, Any], room: int) -> SamplingParams:
-        """As in vLLM, `max_tokens` is the only default that this route takes from the model."""
+        """Returns the sampling parameters. As in vLLM, of the model's defaults only `max_tokens` applies."""
         if self.output_mode == "text" and not self.detokenize:
             raise InvalidRequestError('output_mode "text" needs detokenize', "output_mode")
         limit = {name: value for name, value in defaults.items() if name == "max_tokens"}

@@ -84,7 +84,7 @@ async def _take_turns(
         for _ in range(repeats + 1):
             prompts: list[list[int]] = []
             for models, rates in sides:
-                client = Client(session, url, _BASE, _VOCABULARY)  # each has a cache salt of its own
+                client = Client(session, url, _BASE, _VOCABULARY)  # each `Client` has a cache salt of its own
                 prompts = prompts or [client.random_prompt(load.prompt_tokens) for _ in range(load.requests)]
                 rates.append(await _rate(client, load, prompts, models))
             sides.reverse()

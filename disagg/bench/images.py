@@ -1,4 +1,4 @@
-"""`disagg bench images`: what a picture costs the client that sends it, and what it costs a bystander."""
+"""`disagg bench images`: how long a picture delays its own answer, and the streams of other clients."""
 
 import asyncio
 import contextlib
@@ -77,7 +77,7 @@ def command(
 
 
 def _transformers(model: str, dtype: str, settings: dict[str, Any]) -> Peer:
-    """Loads the model in transformers. The peer decodes and resizes the file too, as a server does."""
+    """Returns a `Peer` that runs the model in transformers. Like a server, it also decodes and resizes."""
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -11,7 +11,7 @@ from PIL import Image
 def photograph(width: int, height: int, seed: int | None = None) -> bytes:
     """Returns a JPEG file of smooth shapes under some grain, which compresses about as a photograph does.
 
-    Without a seed, no cache has seen it.
+    Without a seed, the picture is new each time, so no cache can have it.
     """
     random = np.random.default_rng(seed)
     shapes = Image.fromarray(random.integers(16, 240, (12, 16, 3), np.uint8))

@@ -1,4 +1,4 @@
-"""`disagg bench updates`: new weights against a restart, and the memory that sleep gives back."""
+"""`disagg bench updates`: times an update of the weights against a restart, and measures what sleep frees."""
 
 import contextlib
 import os
@@ -88,7 +88,8 @@ def _serving(folder: Path, pool_mib: int) -> Iterator[_Server]:
     with spawn("serve", folder, *flags, *pools, "--policy", "strict") as spawned:
         children = spawned.children()
         yield _Server(spawned, key)
-    while any(map(_is_alive, children)):  # or else the next server would map their packed weights
+    # Otherwise the next server would map these processes' packed weights.
+    while any(map(_is_alive, children)):
         time.sleep(0.01)
 
 
@@ -104,7 +105,8 @@ def _change_a_weight(folder: Path, index: int) -> None:
     with stored.path.open("r+b") as file:
         at = stored.start + 4 * index
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
-    for shards in folder.glob("*.index.json"):  # as a save does last; the server would wait for that
+    # A real save writes the index last, and the server would wait for that write.
+    for shards in folder.glob("*.index.json"):
         shards.touch()
 
 
@@ -132,7 +134,10 @@ def _sleeps(server: _Server, pool_bytes: int) -> list[tuple[str, float, tuple[st
 
 @contextlib.contextmanager
 def _pool_files(server: Spawned) -> Iterator[list[int]]:
-    """Yields a descriptor of each CPU pool. Like a peer that has mapped a pool, it keeps the file alive."""
+    """Yields a descriptor of each CPU pool's file.
+
+    The descriptor keeps the file alive, as a peer that has mapped the pool does.
+    """
     descriptors = [*open_files(_POOL_FILE, [child.pid for child in server.children()]).values()]
     try:
         yield descriptors

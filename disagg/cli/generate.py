@@ -144,7 +144,7 @@ def _image_source(text: str) -> str | Path:
 
 
 def _hosts(sources: list[str | Path]) -> list[str]:
-    """Returns the hosts of the URLs, which the user allows by naming them."""
+    """Returns the hosts of the URLs. A URL on the command line needs no further permission to be fetched."""
     try:
         return [host for each in sources if isinstance(each, str) and (host := urlsplit(each).hostname)]
     except ValueError as error:

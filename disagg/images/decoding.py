@@ -16,7 +16,8 @@ from disagg.protocol.images import Pixels
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-# What makes a picture upright, by its EXIF orientation. From 5 on, its height and width change places.
+# The operation that makes a picture upright, by its EXIF orientation. Orientations from 5 on swap its height
+# and width.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,7 +28,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Tile = tuple[bytes, Pixels]  # the digest, and the pixels that it names
+Tile = tuple[bytes, Pixels]  # a tile's digest and its pixels
 
 
 class Encoded(NamedTuple):
@@ -57,7 +58,7 @@ def measure(encoded: Encoded) -> Size:
 
 
 def decode(encoded: Encoded, plan: Plan) -> list[Tile]:
-    """Returns a picture's tiles, in the order of their tokens. Of an animation, the first frame counts."""
+    """Returns a picture's tiles, in the order of their tokens. An animation gives its first frame."""
     with _as_client_errors(), _open(encoded) as opened:
         picture = _upright_rgb(opened)
         for height, width in plan.sizes:
@@ -77,7 +78,8 @@ def load_service(max_pixels: int) -> Callable[[tuple[Encoded, Plan | None]], Siz
 
     def serve(job: tuple[Encoded, Plan | None]) -> Size | list[Tile]:
         encoded, plan = job
-        # Pillow refuses twice this many pixels when it opens a file, and before it fills a GIF's canvas.
+        # Pillow refuses a picture with over twice `MAX_IMAGE_PIXELS`. It checks that when it opens a file,
+        # before it allocates a GIF's canvas. A picture with a plan has already passed the check.
         Image.MAX_IMAGE_PIXELS = None if plan else (max_pixels + 1) // 2
         try:
             return decode(encoded, plan) if plan else measure(encoded)

@@ -27,7 +27,7 @@ class Expansion:
         self._places, self._pictures = places, pictures
         self._placeholder, self._salt = processor.placeholder, processor.salt
         self._starts: list[list[int]] = []  # for each picture, the position in `ids` of each tile
-        self._added = [0]  # item n is the tokens by which the first n pictures lengthen the prompt
+        self._added = [0]  # item n is how many tokens the first n pictures add to the prompt
         copied = 0
         for place, picture in zip(places, pictures, strict=True):
             *before_tiles, after = processor.borders(picture.plan, encode)

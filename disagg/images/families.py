@@ -51,7 +51,8 @@ class Processors:
     def for_request(self, kwargs: Json) -> Processor:
         """Returns the processor for a request's `mm_processor_kwargs`.
 
-        They may not allow a larger tile than the server's do, since workers size their memory by that.
+        Those settings may not allow a larger tile than the server's do, since the workers have sized their
+        memory for the server's.
         """
         changes, field = _flattened(kwargs), "mm_processor_kwargs"
         try:
@@ -81,7 +82,7 @@ def _flattened(kwargs: Json) -> Json:
 
 
 def _published(folder: Path) -> Json:
-    """Returns the image processor's settings. Since version 5, transformers saves them in the processor's."""
+    """Returns the image processor's settings. transformers 5 saves them within processor_config.json."""
     own, outer = folder / "preprocessor_config.json", folder / "processor_config.json"
     if outer.exists() and isinstance(nested := read_json(outer).get("image_processor"), dict):
         return nested
@@ -89,7 +90,7 @@ def _published(folder: Path) -> Json:
 
 
 def _changed(published: Json, changes: Json) -> Json:
-    """Returns the settings with the changes. A new `size` wins over its older spellings."""
+    """Returns `published` with `changes` applied. A new `size` overrides `min_pixels` and `max_pixels`."""
     if not isinstance(size := changes.get("size"), dict):
         return published | changes
     older = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}

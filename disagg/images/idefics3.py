@@ -61,5 +61,5 @@ def _shorter_side(long: int, height: int, width: int) -> int:
 
 
 def _oriented(long: int, short: int, height: int, width: int) -> Size:
-    """Returns the two sides as a size that lies or stands as `height` by `width` does."""
+    """Returns the two sides as (height, width), wide or tall as the picture of `height` by `width` is."""
     return (short, long) if width >= height else (long, short)

@@ -16,8 +16,9 @@ from disagg.sandbox.lanes import Sandbox
 from disagg.settings.options import FrontEndOptions
 
 MAX_SIDE = 65_535  # as in JPEG and GIF; resizing takes memory in proportion to a side
-# The sandbox's lanes. Headers have their own, so that no refusal waits for a photograph, and so do pictures
-# of up to `_SMALL_PIXELS`, such as screenshots. Opening a WebP file reserves up to 2 GiB, but touches none.
+# The sandbox's lanes. Reading headers has a lane of its own, so that no refusal waits for a photograph to be
+# decoded. So does decoding pictures of up to `_SMALL_PIXELS`, such as screenshots. The headers' budget of
+# memory is large because opening a WebP file reserves up to 2 GiB, though it touches none.
 _HEADERS, _SMALL, _LARGE = range(3)
 _BUDGETS = (Budget(0.25, 3 << 30), Budget(2.0, 512 << 20), Budget(20.0, 2 << 30, niceness=5))
 _SMALL_PIXELS = 1 << 22
@@ -25,11 +26,11 @@ _SMALL_PIXELS = 1 << 22
 
 @dataclass(eq=False)
 class Picture:
-    """A picture whose header has been accepted. It holds its file until it has its tiles."""
+    """A picture whose header has been accepted. `Library.decode` replaces its `encoded` file with `tiles`."""
 
     key: bytes  # the digest of its file, and of the settings that size it
     plan: Plan
-    area: int  # the file's pixels
+    area: int  # the number of pixels before resizing
     encoded: Encoded | None
     tiles: list[Tile] = field(default_factory=list)
 
@@ -58,7 +59,7 @@ class Library:
         return Picture(key, processor.plan(height, width), height * width, encoded)
 
     async def decode(self, picture: Picture) -> None:
-        """Gives the picture its tiles. Callers take turns, a picture at a time."""
+        """Decodes a picture into its `tiles`. Each lane decodes one picture at a time, oldest first."""
         if not (encoded := picture.encoded):
             return
         lane = _SMALL if max(picture.area, picture.plan.nbytes // 3) <= _SMALL_PIXELS else _LARGE

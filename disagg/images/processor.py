@@ -12,7 +12,7 @@ Json = dict[str, Any]
 Size = tuple[int, int]  # height, width
 Encode = Callable[[str], list[int]]
 
-_MAX_NUMBER = 1 << 40  # of any setting, so that arithmetic on it stays within floats
+_MAX_NUMBER = 1 << 40  # the largest value of any setting, so that arithmetic on it stays within floats
 LANCZOS, BICUBIC = 1, 3  # Pillow's numbers for its filters, which preprocessor_config.json uses too
 
 
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        """The tokens of all the tiles, without those that the family puts around them."""
+        """The number of tokens in all the tiles, without the tokens that the family puts around them."""
         return self.num_tiles * self.grid[0] * self.grid[1]
 
     @property
@@ -98,8 +98,8 @@ class Processor(ABC):
 
     placeholder: int  # the token that a chat template writes for a picture
     markup: tuple[int, ...]  # all that the template writes for a picture, with the placeholder
-    max_tokens: int  # of one tile
-    salt = b""  # for `Image.tokens`
+    max_tokens: int  # the most tokens that one tile can have
+    salt = b""  # the model's options for images, as the salt of `Image.tokens`
 
     @abstractmethod
     def __init__(self, vision: Vision, config: Settings, settings: Settings) -> None:

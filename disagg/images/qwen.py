@@ -17,14 +17,14 @@ class QwenProcessor(Processor):
         size = settings.table("size")
         self._unit = vision["patch_size"] * vision["spatial_merge_size"]
         area = self._unit**2
-        # Despite their names, the two edges are areas.
+        # Despite their names, `longest_edge` and `shortest_edge` are areas in pixels.
         self._max_pixels = settings.number("max_pixels", size.number("longest_edge", 16384 * area))
         self._min_pixels = settings.number("min_pixels", size.number("shortest_edge", 64 * area))
         if self._max_pixels < area:
             raise DisaggError(f"max_pixels must be at least one token's {area}, not {self._max_pixels}")
         self._resample = settings.resample(BICUBIC)
-        # Rounding up may add a row and a column. In a picture 200 times as wide as it is high, which is the
-        # most that transformers takes, those have fewer tokens than `edges`.
+        # Scaling up to `min_pixels` rounds up, which may add a row and a column of tokens. `edges` bounds
+        # those tokens for a picture 200 times as wide as it is high, the most that transformers takes.
         edges = math.ceil(15 * math.sqrt(max(self._min_pixels, self._max_pixels) / area)) + 1
         self.max_tokens = max(self._max_pixels // area, self._min_pixels // area + edges)
 
@@ -45,4 +45,4 @@ class QwenProcessor(Processor):
         return Plan(((rows * unit, columns * unit),), self._resample, (rows, columns))
 
     def borders(self, plan: Plan, encode: Encode) -> list[list[int]]:
-        return [[], []]  # the template has written them
+        return [[], []]  # the chat template has already written the tokens around the picture

@@ -91,7 +91,7 @@ class Sources:
         return path
 
     def _read_file(self, path: Path) -> bytes:
-        """Returns a file's bytes. Of a file that is too large, it reads just enough to show that."""
+        """Returns a file's bytes. It stops one byte beyond the limit, so that the caller can refuse it."""
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for a writer

@@ -173,7 +173,8 @@ class Server:
             with operations.staging():
                 adapters = await operations.stage_modules(spec.options.adapters)
                 await supervisor.start()
-                # The adapters wait for a worker, and whoever starts the first one needs the router's address.
+                # Loading the adapters waits for a worker. If none has joined, report the start first, because
+                # whoever starts a worker by hand needs the router's address.
                 if early := not client.state.workers:
                     started()
                 await operations.load_modules(adapters)

@@ -9,7 +9,7 @@ from disagg.errors import InvalidRequestError
 
 _PROMPT_KEYS = {
     *("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs"),
-    "multi_modal_uuids",  # ignored: vLLM names pictures by these, and here their content names them
+    "multi_modal_uuids",  # ignored: vLLM caches pictures by these ids, and we cache them by content
 }
 
 

@@ -365,9 +365,9 @@ class LLM:
         self._server.run(self._operations.unload_adapter(name))
 
     def update_weights_from_disk(self, folder: str | PathLike[str], weight_version: str | None = None) -> str:
-        """Replaces the weights with the tensors in `folder`, which may be only some, and returns the version.
+        """Replaces some or all of the weights with the tensors in `folder`, and returns the new version.
 
-        Every worker gets them, or none does.
+        Either every worker gets the new weights, or none does.
         """
         return self._server.run(self._frontend.update_from_folder(fspath(folder), weight_version))
 
@@ -379,7 +379,7 @@ class LLM:
         self._server.run(self._operations.rename_weights(new_version))
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """Forgets every cached prefix, and returns whether that was done. A store is always included."""
+        """Forgets every cached prefix, a store's too, and returns whether that was done."""
         return self._server.run(self._operations.reset_caches(running=bool(reset_running_requests)))
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:

@@ -13,7 +13,7 @@ from disagg.protocol.speculation import Speculation
 
 # The integer options that may also be written with a unit, such as 8k or 1G.
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "store_memory", "store_disk"}
-PARSED = {*SIZES, "speculative_config"}  # the options that may be given as text, which their class parses
+PARSED = {*SIZES, "speculative_config"}  # the options that may be given as text, which their dataclass parses
 
 
 def check_fields(options: Any) -> None:

@@ -37,10 +37,11 @@ class RouterSpec:
     folder: str = ""  # the folder with the router's copy of the weights, if it has one
     # After a restart: the digest of the weights that the previous router's workers served.
     served_weights: str | None = None
-    # When the command that runs this router began, in nanoseconds. It marks the states that its routers make.
+    # When the command that runs this router began, in nanoseconds. It identifies the server across restarts
+    # of its router, and is copied to `DesiredState.born`.
     born: int = 0
-    # After a restart: the `born` of the one earlier server whose state the router may take, or 0 for none.
-    # With None, that is still open.
+    # After a restart: the `born` of the one earlier server whose desired state the router may take, or 0 for
+    # none. None means that this is not decided yet.
     heir_of: int | None = None
     max_model_len: int | None = None
     # The server is not healthy until the workers with these ids have joined.
@@ -52,7 +53,8 @@ class RouterSpec:
     def after_restart(self, last: ServerState) -> "RouterSpec":
         """Returns the spec of the router that replaces this one, whose last report was `last`.
 
-        It has the digests of the weights, knows whose state to take, and waits for no workers or stores.
+        The new spec has the digests of the weights, says which server's desired state to take, and lists no
+        workers or stores to wait for.
         """
         own, served = last.weights
         decided = self.workers or last.workers or last.desired.born

@@ -81,6 +81,8 @@ def token_marks(
     """Converts marks from offsets in a prompt's text to counts of tokens, and drops those that gain little.
 
     The stretches between marks are tokenized again, except the longest, whose count follows from the total.
+    If the prompt has pictures, `num_tokens` counts one placeholder for each. `moved` converts such a count
+    into a position in the expanded prompt, and `more` are further marks, as positions in the expanded prompt.
 
     If the prompt has pictures, `num_tokens` counts a placeholder for each. `moved` turns such a count into
     one of the whole prompt, and `more` are further marks in that.

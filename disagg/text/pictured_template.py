@@ -1,8 +1,9 @@
 """Renders a chat that has pictures, and finds which placeholders in its prompt stand for them.
 
-Up to the template, a message's content is one string, with a numbered flag for each picture. A client's text
-may spell the placeholder too, as when an agent reads a chat template. So the template is made to write a
-slot in its place, which tells the two apart. Flags and slots are made of Unicode's noncharacters.
+Until the template runs, a message's content is one string, in which a numbered *flag* stands for each
+picture. A client's text may spell the model's placeholder too, as when an agent reads a chat template. So the
+template is changed to write a *slot* where it would write the placeholder, which tells a picture from such
+text. Flags and slots are made of Unicode's noncharacters.
 """
 
 import re
@@ -62,7 +63,11 @@ class PicturedTemplate(ChatTemplate):
         return {role for role, chat in chats.items() if self._probe(chat).count(self._slot) == 1}
 
     def _content(self, role: str, text: str) -> Any:
-        """Returns a content with flags as parts, or else with the markup that the template cannot write."""
+        """Returns a message's content for the template, with its flags turned into pictures.
+
+        If the template shows pictures in this role, the result is a list of parts. Otherwise it is text, with
+        the model's markup for each picture.
+        """
         pieces = _FLAG.split(text)  # texts, with a picture's number between each two
         if len(pieces) == 1 or role not in self.roles_with_pictures:
             return self._as_taken(self._inline.join(pieces[::2]))

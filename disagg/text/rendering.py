@@ -23,7 +23,8 @@ class Rendered(NamedTuple):
 
     text: str
     marks: list[int]  # offsets in the text, as in `marks.py`; the last starts the generation prompt
-    # For each placeholder that stands for a picture: its index among the text's, and that picture's number.
+    # Maps a placeholder's index among those in the text to the number of the picture that it stands for. A
+    # placeholder that a client's text spelled is left out.
     pictures: Mapping[int, int] | None = None
 
 

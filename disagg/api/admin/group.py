@@ -26,7 +26,7 @@ _B = TypeVar("_B", bound=BaseModel)
 
 
 class RouteGroup(ABC):
-    """Routes that the same options turn on, and that only the admin key opens."""
+    """A group of routes that the same options turn on. If the server has an admin key, they need it."""
 
     def __init__(self, frontend: FrontEnd, intake: Intake, keys: ApiKeys) -> None:
         self._frontend, self._operations, self._options = frontend, frontend.operations, frontend.options

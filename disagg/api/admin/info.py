@@ -42,7 +42,8 @@ class InfoRoutes(RouteGroup):
             "model": options.served_names[0],
             "dtype": f"torch.{workers[-1]['dtype']}",
             "max_model_len": self._frontend.max_model_len,
-            # Trainers refuse a quantized server. --quantization does not count: it is applied to each update.
+            # Trainers refuse a quantized server. --quantization is not reported, because the workers apply it
+            # to each update.
             "quantization": published.method if published else None,
             "logprobs_mode": options.logprobs_mode,
             "max_logprobs": options.max_logprobs,
@@ -63,7 +64,7 @@ class InfoRoutes(RouteGroup):
         }
 
     async def _world_size(self, request: Request) -> Response:
-        """Counts the processes that receive a trainer's broadcast. One receives it for all the workers."""
+        """Reports how many processes receive a trainer's broadcast: one, on behalf of all the workers."""
         return JSONResponse({"world_size": 1})
 
     async def _weight_info(self, request: Request) -> Response:

@@ -13,7 +13,8 @@ from disagg.api.intake import Intake
 from disagg.bundles.transfer import Transfer
 from disagg.errors import InvalidRequestError
 
-_ANNOUNCEMENT_BYTES = 32 << 20  # about 128 for each of the most tensors that an update may have
+# The max body of /update_weights: 128 bytes for each of the `MAX_TENSORS` tensors of an update.
+_ANNOUNCEMENT_BYTES = 32 << 20
 
 
 class _Init(BaseModel):
@@ -58,7 +59,10 @@ class WeightRoutes(RouteGroup):
         return "" if on else "--weight-transfer-config and --admin-key"
 
     def _transfer_of(self, request: Request) -> Transfer:
-        """Returns the receiver of broadcasts. It is named by the API's address, which front ends share."""
+        """Returns this front end's `Transfer`.
+
+        The API's address names the receiver process, so the front ends that share that address share it.
+        """
         if not self._transfer:
             backend, name = (
                 self._options.weight_transfer_backend,
@@ -69,7 +73,10 @@ class WeightRoutes(RouteGroup):
 
     @functools.cached_property
     def _announcements(self) -> Intake:
-        """Receives the bodies of /update_weights. A large mixture's exceeds the limit on clients' bodies."""
+        """The `Intake` for the bodies of /update_weights.
+
+        The list of a large mixture of experts' tensors exceeds the limit on clients' bodies.
+        """
         return Intake(max(self._options.max_body_bytes or 0, _ANNOUNCEMENT_BYTES), self._options.body_timeout)
 
     async def _init(self, request: Request) -> Response:
@@ -86,7 +93,8 @@ class WeightRoutes(RouteGroup):
             with contextlib.closing(self._announcements.stay(request.receive)) as stay:
                 body = await self._announcements.read(request, stay, lambda data: parse_body(_Update, data))
         except Exception:
-            await transfer.shutdown()  # or a later /finish_weight_update would apply the other parts alone
+            # Otherwise a later /finish_weight_update would apply the update without this part.
+            await transfer.shutdown()
             raise
         await transfer.update(body.update_info)
         return JSONResponse({"message": "Weights updated"})

@@ -291,7 +291,10 @@ def validate(kind: type[_B], fields: dict[str, Any]) -> _B:
 
 
 def screen(kind: type[BaseModel], unserved: dict[str, Any]) -> None:
-    """Refuses any of these fields, which `kind` does not serve, that may change the answer. Logs the rest."""
+    """Refuses each of the `unserved` fields that could change the answer, and logs the others.
+
+    They are the fields of a request that the body type `kind` does not have.
+    """
     for name, value in unserved.items():
         if (refusal := _refusal(kind, name)) and value not in refusal.harmless:
             raise _unsupported(name, refusal.remedy)
