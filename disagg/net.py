@@ -242,7 +242,7 @@ class Caller(_End):
 
 
 def _prove_key(client: Socket, key: bytes, purpose: bytes) -> None:
-    """Makes a socket that has yet to connect acceptable to a `Hub` with this key and purpose."""
+    """Sets a client socket's keys, before it connects to a `Hub` with this key and purpose."""
     if key:
         client.curve_serverkey = zmq.curve_public(_secret(key, purpose))
         client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()

@@ -138,7 +138,10 @@ def open_files(prefix: str, pids: Iterable[int] | None = None) -> dict[str, int]
 def reopen_files(
     wanted: Callable[[str], object], flags: int, pids: Iterable[int] | None = None
 ) -> Iterator[tuple[str, int]]:
-    """Opens this user's open files whose links in /proc are `wanted`. Yields each link and descriptor."""
+    """Opens the files that this user's processes hold, if `wanted` accepts a file's link in /proc.
+
+    Yields each link's text, with a new descriptor of the file.
+    """
     for pid in psutil.pids() if pids is None else pids:
         folder = f"/proc/{pid}/fd"
         with contextlib.suppress(OSError):  # the process has ended

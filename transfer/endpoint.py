@@ -129,7 +129,8 @@ class Endpoint:
         atexit.unregister(self.close)
         for peer in peers:
             self.forget(peer)
-        # Only now, or two endpoints that have mapped each other's pools would wait for each other.
+        # Wait only after forgetting our own peers. Otherwise two endpoints that have mapped each other's
+        # pools would wait for each other.
         if after_peers and not self._source.wait_until_unmapped():
             log.warning("a peer still has the pool mapped after %g s, and keeps its memory", self._timeout)
         threads = self._source.stop() + self._forgotten

@@ -28,7 +28,7 @@ except OSError:  # installed without a compiler
 _SOURCE = Path(__file__).with_name("copy.c")
 _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as its struct Move
 _MFD_CLOEXEC = 1
-_RELEASE_BYTES = 32 << 20  # freed at a time, because `madvise` holds the GIL
+_RELEASE_BYTES = 32 << 20  # how much is freed at a time, because `madvise` holds the GIL
 
 
 class Memory:

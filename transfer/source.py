@@ -45,7 +45,7 @@ class Source:
         self._threads: dict[Channel, threading.Thread] = {}
         self._unauthenticated: dict[Channel, None] = {}
         self._links: dict[Channel, Link] = {}
-        self._mappers: set[Channel] = set()  # of the peers that may have the pool mapped
+        self._mappers: set[Channel] = set()  # the channels of the peers that may have the pool mapped
         self._unmapped = threading.Condition(self._lock)
         # Closing a listener does not wake its thread on every platform, so the thread also polls one end of a
         # socket pair, and `stop` closes the other end.

@@ -11,7 +11,7 @@ __all__ = ["Shelf", "find"]
 
 
 def __getattr__(name: str) -> object:
-    """Imports `Shelf` at its first use. It needs ZeroMQ, and a runner, which only finds bundles, does not."""
+    """Imports `Shelf` at its first use, because it needs ZeroMQ, which a runner's `find` does not."""
     if name != "Shelf":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from disagg.bundles.shelf import Shelf

@@ -1,4 +1,4 @@
-"""What a trainer announces in vLLM's protocol for weights, and which broadcasts follow from that."""
+"""The messages of vLLM's protocol for sending weights, and the broadcasts that each message announces."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ BACKENDS = ("nccl", "gloo")
 STALL_SECONDS = 300.0  # the longest wait for a trainer to join, or for its next broadcast
 NCCL_ID_BYTES = 128
 MAX_TENSORS, MAX_TENSOR_BYTES, MAX_BUFFER_BYTES = 1 << 18, 64 << 30, 16 << 30
-_ALIGNMENT = 16  # of each tensor among packed ones
+_ALIGNMENT = 16  # in a packed stream, each tensor starts at a multiple of this many bytes
 
 
 class Dtype(NamedTuple):
@@ -70,7 +70,10 @@ class InitInfo(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, tag=Tru
 
 
 class UpdateInfo(msgspec.Struct, forbid_unknown_fields=True, tag=True):
-    """The tensors that the trainer's rank `src` broadcasts next. Empty lists repeat its last ones."""
+    """The tensors that the trainer's rank `src` broadcasts next.
+
+    Empty lists stand for the tensors that this rank announced last.
+    """
 
     names: Annotated[list[_Name], Meta(max_length=MAX_TENSORS)] = []
     dtype_names: list[_Name] = []
@@ -89,7 +92,7 @@ class UpdateInfo(msgspec.Struct, forbid_unknown_fields=True, tag=True):
                 raise ValueError(f"{name} has the shape {shape}, which exceeds {MAX_TENSOR_BYTES >> 30} GiB")
 
     def spans(self) -> list[range]:
-        """Returns the bytes that each tensor takes when all are packed, in order, into one stream."""
+        """Returns each tensor's range of bytes in a stream into which all are packed in order."""
         spans, end = [], 0
         for dtype, shape in zip(self.dtype_names, self.shapes, strict=True):
             start = end + -end % _ALIGNMENT
@@ -111,7 +114,7 @@ def parse(fields: object, kind: type[Info]) -> Info:
 
 
 def broadcasts(init: InitInfo, update: UpdateInfo) -> Iterator[tuple[range, str]]:
-    """Yields, for each broadcast of an update, the bytes of the stream that it carries, and their dtype."""
+    """Yields each broadcast of an update, as its range of bytes in the packed stream, and its dtype."""
     if init.packed:
         capacity = init.packed_buffer_size_bytes - init.packed_buffer_size_bytes % _ALIGNMENT
         return ((chunk, "uint8") for chunk in _chunks(update.spans(), capacity))

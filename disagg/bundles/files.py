@@ -1,7 +1,7 @@
-"""Where a bundle lies: in an open file without a name, which ends with the last process that holds it.
+"""Creates and finds bundles' files. A file has no name, so it is deleted when its last holder closes it.
 
-The file is in $TMPDIR or else /var/tmp. This user's other processes on the host find it through /proc.
-Its first bytes state its digest, and are written last, so nobody finds an unfinished bundle.
+The file is in $TMPDIR or else /var/tmp. This user's other processes on the host find it through /proc. The
+digest in its first bytes is written last, so nobody finds an unfinished bundle.
 """
 
 import contextlib
@@ -69,7 +69,8 @@ def reserve(file: OpenFile, start: int, nbytes: int) -> None:
     """Takes disk space for this range of a file, so that a full disk is reported before any work is done."""
     with _explaining(nbytes):
         disk = os.fstatvfs(file.descriptor)
-        # A reservation that fails would first fill the disk, under the host's other programs too.
+        # Check the free space first. A reservation that is too large would fill the disk before it failed,
+        # and so harm the host's other programs.
         if disk.f_blocks and nbytes > (free := disk.f_bavail * disk.f_frsize):
             raise OSError(0, f"only {free:,} bytes are free")
         if nbytes:
@@ -87,8 +88,8 @@ def write(file: OpenFile, data: bytes | memoryview, start: int) -> None:
 def filling(file: OpenFile, start: int) -> Iterator[Callable[[memoryview], None]]:
     """Yields a function that writes one block after another into a reserved file, from `start` on.
 
-    In a virtual machine, most of that time is the first touch of the page cache's memory. So a thread reads
-    every other stripe ahead of the writes, which brings in its pages on another core.
+    In a virtual machine, most of a write's time goes to the first touch of the page cache's memory. So a
+    thread reads every other stripe of the file ahead of the writes, and touches those pages on another core.
     """
     helper, scratch, at, ahead = ThreadPoolExecutor(1), bytearray(_TOUCH_BYTES), start, _STRIPE_BYTES
 
@@ -138,8 +139,8 @@ def search(digest: str) -> OpenFile | None:
 def find(digest: str) -> Path:
     """Returns the path of a bundle that a process of this user on this host holds.
 
-    Keep the returned object while you use the path: unless a `Shelf` of this process holds the bundle, the
-    path ends with that object.
+    Keep the returned object while you use the path. Unless a `Shelf` of this process holds the bundle, the
+    path stops being valid when that object is freed.
     """
     if file := search(digest):
         return file

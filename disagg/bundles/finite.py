@@ -4,19 +4,19 @@ import numpy as np
 
 from disagg.errors import DisaggError
 
-# For each dtype: its bytes, and the bits of +infinity. NaNs have larger bits.
+# For each dtype: the size of an element, and the bits of +infinity. As an integer, a positive NaN is larger.
 _INFINITIES = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F80_0000)}
 _BOUNDS = (
     "put_min",
     "put_max",
-)  # Gemma's input_min and the like, which are infinite where nothing is clipped
+)  # tensors whose names end in these, such as Gemma's input_min, are infinite where nothing is clipped
 
 
 def check_finite(name: str, dtype: str, data: memoryview) -> None:
     """Raises if `data`, which is all or part of the tensor `name`, has a NaN or an infinity.
 
-    Two maxima over integers need no temporary. Read as signed, the largest bits are those of the largest
-    positive value. Read as unsigned, they are those of the largest negative one, if there is any.
+    The check takes two maxima of the bits as integers, which needs no temporary array. The signed maximum is
+    the largest positive value. The unsigned maximum is the most negative value, if any is negative.
     """
     if dtype not in _INFINITIES or name.endswith(_BOUNDS):
         return

@@ -1,4 +1,4 @@
-"""Checks of a folder from which tensors are staged."""
+"""Checks a folder before its tensors are copied: it must be complete, and be for the served model."""
 
 import contextlib
 import fcntl
@@ -17,13 +17,17 @@ from disagg.errors import DisaggError
 from disagg.settings.options import FileOptions
 
 _LOCAL = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
-QUIET_SECONDS, _POLL_SECONDS = 10.0, 0.05  # a save is taken to pause for less than this between two shards
+# A save is assumed to pause for less than `QUIET_SECONDS` between two shards.
+QUIET_SECONDS, _POLL_SECONDS = 10.0, 0.05
 _Stamps = dict[Path, tuple[int, ...]]
 
 
 def existing(name: str) -> Path:
-    """Returns the folder of this name, with links resolved, so that a moving link cannot mix two."""
-    with contextlib.suppress(ValueError):  # no path can have the name's characters
+    """Returns the folder of this name.
+
+    Symbolic links are resolved once, so a link that is changed meanwhile cannot mix two folders' files.
+    """
+    with contextlib.suppress(ValueError):  # the name has a character that no path can have
         if os.path.isdir(path := os.path.expanduser(name)):
             return Path(path).resolve()
     raise DisaggError(f"{name!r} is not a folder on the front end's host")
@@ -71,8 +75,8 @@ def unchanged(folder: Path) -> Iterator[None]:
 def _may_be_half_saved(folder: Path) -> bool:
     """Returns whether the first shards are newer than the index, and the others are not.
 
-    transformers writes the shards in order and the index last, so a save over an older one looks like that
-    between two shards. So may a finished copy.
+    transformers writes the shards in order and the index last. So a save over an older save looks like that
+    while it is between two shards. A finished copy of a folder may look like that too.
     """
     shards = [folder / name for name in shard_names(folder)]
     if not shards or not all(shard.exists() for shard in shards):
@@ -104,7 +108,8 @@ def _stamps(folder: Path) -> _Stamps:
 def _has_writer(path: Path) -> bool:
     """Returns whether a process has the file open for writing. Linux tells this only to the file's owner."""
     with path.open("rb") as file:
-        # A writer that comes while we hold the lease causes a signal. Unlike SIGIO, SIGURG is ignored.
+        # Linux grants a read lease only on a file that has no writer. A writer that opens the file during our
+        # lease causes a signal. The default, SIGIO, would end the process, and SIGURG is ignored.
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
         try:
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
@@ -117,7 +122,7 @@ def _has_writer(path: Path) -> bool:
 
 
 def _is_local(path: Path) -> bool:
-    """Returns whether a file is known not to be on a network's file system, which may deny any lease."""
+    """Returns whether a file is on a known local file system. A network file system may deny every lease."""
     path = path.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
     return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in _LOCAL

@@ -31,7 +31,7 @@ _NCCL_DTYPES = {
 
 
 class Group(Protocol):
-    device: str  # where its buffers must lie
+    device: str  # the device on which the buffers of `broadcast` must lie
 
     def broadcast(self, data: Tensor, dtype: str, source: int) -> None:
         """Fills the bytes `data` from the rank `source`, which sends them as `dtype`. It blocks."""
@@ -100,7 +100,8 @@ class _NcclId(ctypes.Structure):
 class Nccl:
     """A receiving rank of an NCCL communicator, on the first GPU that this process sees.
 
-    It calls the library itself, as the trainer does: torch's own groups meet and start in another way.
+    This class calls the NCCL library directly, as the trainer does. torch's process groups set up their
+    communicators differently, and so could not join the trainer's.
     """
 
     device = "cuda:0"
@@ -117,7 +118,8 @@ class Nccl:
             _NcclId.from_buffer_copy(unique_id),
             rank,
         )
-        self._collect("ncclAllReduce", warm_up, 1, "float32", _NCCL_SUM)  # the trainer waits for this one
+        # The trainer's start waits for this all-reduce.
+        self._collect("ncclAllReduce", warm_up, 1, "float32", _NCCL_SUM)
 
     def broadcast(self, data: Tensor, dtype: str, source: int) -> None:
         dtype = dtype if dtype in _NCCL_DTYPES else "uint8"

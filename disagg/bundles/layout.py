@@ -1,4 +1,4 @@
-"""A bundle's bytes and its digest, which both depend only on its tensors and its metadata."""
+"""Writes and reads a bundle's file, whose bytes and digest depend only on its tensors and metadata."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from disagg.protocol.desired import Bundle
 
 NO_DIGEST = "-" * 32  # stands in the header until the bundle is finished
 _BLOCK_BYTES = 1 << 20  # small enough to stay in the CPU's cache from the read to the write
-_ALIGNMENT = 4096  # of the first tensor
+_ALIGNMENT = 4096  # the header is padded, so that the first tensor starts at a multiple of this
 
 
 def write(
@@ -70,7 +70,8 @@ def without_digest(start: bytes) -> bytes:
 
 def _element_bytes(stored: Stored) -> int:
     count = math.prod(stored.shape)
-    return (stored.end - stored.start) // count if count else 8  # an empty tensor may be of any dtype
+    # An empty tensor's element size is unknown, so assume the largest.
+    return (stored.end - stored.start) // count if count else 8
 
 
 def _header(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> bytes:

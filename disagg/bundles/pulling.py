@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.02
 
 
 def answer(held: Mapping[str, OpenFile], question: bytes) -> list[bytes]:
-    """Returns the chunk that a puller asks for by digest and offset. It is empty if `held` lacks it."""
+    """Returns the chunk that a puller asks for by digest and offset. It is empty for an unknown digest."""
     with contextlib.suppress(wire.MalformedError, OSError, OverflowError):
         digest, start = wire.decode(question, tuple[str, int])
         if file := held.get(digest):
@@ -35,7 +35,10 @@ def answer(held: Mapping[str, OpenFile], question: bytes) -> list[bytes]:
 
 
 def obtain(bundle: Bundle, sources: list[str], key: bytes) -> OpenFile:
-    """Pulls a bundle from the first source that supplies it, unless another process of this host does so."""
+    """Pulls a bundle from the first of `sources` that supplies it.
+
+    If another process of this host is already pulling the bundle, waits for that pull and shares its file.
+    """
     with _turn(bundle.digest) as claim:
         if file := files.search(bundle.digest):
             return file
@@ -53,13 +56,14 @@ def obtain(bundle: Bundle, sources: list[str], key: bytes) -> OpenFile:
 
 
 class _SourceError(Exception):
-    """One source has failed, and another may not."""
+    """One source has failed to supply a bundle. Another source may still succeed."""
 
 
 def _pull(bundle: Bundle, source: str, key: bytes, file: OpenFile, claim: int) -> None:
     starts, digest = range(0, bundle.nbytes, _CHUNK_BYTES), xxhash.xxh3_128()
     try:
-        # ZeroMQ would not say that a source has ended, but go on dialing it.
+        # Try a plain connection first. ZeroMQ would not report that the source has exited, but keep
+        # redialing.
         socket.create_connection(net.split_address(source), SILENCE_SECONDS).close()
         with contextlib.closing(net.Caller(source, key, PURPOSE)) as caller:
             for start in starts[:_CHUNKS_AHEAD]:
@@ -89,8 +93,8 @@ def _pull(bundle: Bundle, source: str, key: bytes, file: OpenFile, claim: int) -
 def _turn(digest: str) -> Iterator[int]:
     """Waits for this host's earlier pulls of a bundle. Later ones then wait for the `with` block.
 
-    Each pull holds a locked memfd, its claim, whose name has the time at which it began. The block is given
-    the claim, and touches it to show progress.
+    Each pull holds a claim: a locked memfd whose name has the time at which the pull began. The block gets
+    the claim's descriptor, and must update its time with `os.utime`, or later pulls stop waiting.
     """
     name = f"{_CLAIM}{digest}-{time.monotonic_ns():020}"
     with contextlib.ExitStack() as closing:

@@ -1,7 +1,7 @@
 """The receiver: a front end's child process, which makes bundles of one trainer's broadcasts.
 
 A collective cannot be interrupted, and after one has failed the two sides no longer agree on what comes next.
-So the receiver ends whenever an update goes wrong on the wire. What it had received ends with it.
+So the receiver exits whenever a transfer goes wrong, and the unfinished update is lost.
 """
 
 import contextlib
@@ -36,8 +36,8 @@ class Receiver:
         self._spec = spec
         self._updates: Updates | None = None  # set once the trainer's group has formed
         self._busy, self._ending = threading.Lock(), threading.Lock()
-        self._callers: set[socket.socket] = set()  # those that wait for a reply
-        self._deadline = math.inf  # by which the trainer must make progress
+        self._callers: set[socket.socket] = set()  # the connections that wait for a reply
+        self._deadline = math.inf  # the time by which the trainer must make progress
 
     def serve(self, listener: socket.socket) -> NoReturn:
         listener.settimeout(_POLL_SECONDS)
@@ -94,7 +94,7 @@ class Receiver:
             from disagg.bundles.updates import Updates
 
         self._expect_progress()
-        # torch's own limit is the longer one, since ours has the clearer message.
+        # torch gets twice our timeout, so that ours, which has the clearer message, expires first.
         group, store = groups.join(self._spec.backend, info, 2 * self._spec.stall_seconds)
         self._updates = Updates(group, info)
         if store:
@@ -124,7 +124,7 @@ class Receiver:
 
 
 def _first_sentence(error: Exception) -> str:
-    """Returns the start of an error's text, without the place in the source with which Gloo begins it."""
+    """Returns an error's first sentence, without the file name and line number that Gloo puts before it."""
     return re.split(r"\. |\n", re.sub(r"^\[\S+\] ", "", str(error).strip()))[0]
 
 

@@ -89,7 +89,10 @@ class WeightSender:
         client.call(self._url, path, self._key, body, timeout=None)
 
     def _post_beside(self, path: str, body: dict[str, Any], work: Callable[[], None]) -> None:
-        """Calls a route while a thread does the trainer's `work` for it. Neither waits if the other fails."""
+        """Calls a route while a thread runs `work`, the trainer's side of that call.
+
+        If either fails, the connection is closed, so that the other does not wait for it.
+        """
         failures: list[Exception] = []
 
         def run() -> None:

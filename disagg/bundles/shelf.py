@@ -33,7 +33,7 @@ class Shelf:
     ) -> None:
         self._router, self._key, self._advertise, self._host = router, key, advertise, host
         self._held: dict[str, OpenFile] = {}
-        self._taken_at: dict[str, float] = {}  # when each was last staged or obtained
+        self._taken_at: dict[str, float] = {}  # by digest: when the bundle was last staged or obtained
         self._server: net.Responder | None = None
         self._lock = threading.Lock()
 
@@ -67,7 +67,7 @@ class Shelf:
         return bundle.digest in self._held
 
     def keep_only(self, bundles: Iterable[Bundle], since: float = math.inf) -> None:
-        """Lets go of all other bundles, except those staged or obtained since a `time.monotonic()`."""
+        """Drops every bundle but `bundles`, and those staged or obtained since the monotonic time `since`."""
         wanted = {bundle.digest for bundle in bundles}
         with self._lock:
             wanted.update(digest for digest, taken in self._taken_at.items() if taken >= since)

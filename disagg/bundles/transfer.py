@@ -56,7 +56,7 @@ Call = InitInfo | Begin | UpdateInfo | Finish | Shutdown
 
 class Reply(msgspec.Struct):
     error: str | None = None
-    invalid: bool = False  # whether the call was at fault, so that it is no use to repeat it
+    invalid: bool = False  # whether the call itself was wrong, so that repeating it cannot help
     bundle: Bundle | None = None  # the receiver holds it until the caller closes the connection
 
 
@@ -110,8 +110,8 @@ class Transfer:
     async def finish(self, over: Bundle | None, *, partial: bool = False) -> Bundle:
         """Ends the update, and returns a bundle of its tensors and of those of `over` that it lacks.
 
-        A process of this host must hold `over`. An update of which any part has failed is refused. So is
-        one that lacks a tensor of the trainer's last whole update, unless it is meant to be `partial`.
+        A process of this host must hold `over`. An update is refused if any part of it has failed. Unless it
+        is `partial`, it is also refused if it lacks a tensor of the trainer's last whole update.
         """
         async with self._calling(Finish(over, partial)) as reply:
             assert reply.bundle
@@ -153,7 +153,7 @@ class Transfer:
 
     @contextlib.asynccontextmanager
     async def _calling(self, call: Call) -> AsyncIterator[Reply]:
-        """Gives the receiver's reply to a call, while the connection is still open."""
+        """Sends a call to the receiver and yields the reply. The connection stays open during the block."""
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             connection.connect(self._address)  # uvloop cannot connect to an abstract address itself

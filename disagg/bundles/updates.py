@@ -41,9 +41,10 @@ class Updates:
         self._received = _Received(files.create(0))
 
     def receive(self, update: UpdateInfo, progress: Callable[[], None]) -> str | None:
-        """Takes an update's broadcasts, and calls `progress` before each. Returns why they were not kept.
+        """Receives an update's broadcasts into its file. Returns why they could not be stored, or None.
 
-        With a full disk it still takes them all, since a trainer reads the reply only after sending them.
+        `progress` is called before each broadcast. All broadcasts are received even if the disk is full,
+        since a trainer reads the reply only after it has sent them.
         """
         if not (received := self._received):
             raise InvalidRequestError(_NOT_BEGUN)
@@ -75,13 +76,14 @@ class Updates:
                 piece = buffer[at : min(at + _COPY_BYTES, len(span))].cpu().numpy().data
                 self._store(received, files.write, piece, start + span.start + at)
         del buffer
-        torch.cuda.empty_cache()  # the GPU is a worker's too
+        torch.cuda.empty_cache()  # a worker may share this GPU
         return received.failure
 
     def finish(self, over: Bundle | None, *, partial: bool) -> tuple[Bundle, OpenFile]:
-        """Makes the update's bundle. Unless it is `partial`, it must have every tensor that the last had.
+        """Makes the update's bundle. Unless it is `partial`, it must have every tensor of a whole update.
 
-        TRL finishes an update even when an exception has ended its loop over the parameters.
+        That check is needed because TRL finishes an update even when an exception has ended its loop over the
+        parameters.
         """
         received, self._received = self._received, None
         if not received:
@@ -101,7 +103,7 @@ class Updates:
 
     @staticmethod
     def _store(received: _Received, action: Callable[..., None], *arguments: object) -> None:
-        """Does something to an update's file, unless an earlier action has failed."""
+        """Calls `action` on an update's file, and records its failure. After a failure it does nothing."""
         try:
             if not received.failure:
                 action(received.file, *arguments)

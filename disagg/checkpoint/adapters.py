@@ -25,7 +25,8 @@ _IGNORED = """
     target_modules task_type
 """
 _NOTES = "unsloth_"  # begins the keys in which Unsloth records how it trained
-# What some options ask for, in words. Every other unknown option is refused too, if it is set.
+# Options that are not implemented, each with its description for the error. An option that is listed nowhere
+# is refused too, if it is set.
 _LACKING = {
     "use_dora": "DoRA",
     "modules_to_save": "modules that were trained whole",
@@ -36,7 +37,8 @@ _LACKING = {
     "layer_replication": "repeated layers",
     "use_qalora": "QA-LoRA",
 }
-_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")  # `init_lora_weights`
+# The values of `init_lora_weights` that leave the base weights unchanged.
+_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
 _FIXED_STACKS = (0, 19, 1)  # earlier releases of PEFT may swap the inputs and outputs of stacked experts
 _FLOATS = ("BF16", "F16", "F32")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -74,7 +76,7 @@ class Pair(NamedTuple):
     b: Stored
     rank: int
     scale: float
-    embedding: bool  # whether the factors are in PEFT's layout for a table whose rows are looked up
+    embedding: bool  # whether the factors are in PEFT's layout for an embedding table
 
 
 class AdapterTensors(NamedTuple):
@@ -195,7 +197,7 @@ def _sort_tensors(config: AdapterConfig, tensors: dict[str, Stored]) -> AdapterT
         if missing := {"A", "B"} - own.keys():
             raise DisaggError(f"the adapter lacks lora_{missing.pop()} of {module!r}")
         name = _target(config, module)
-        # Only a convolution's factors have more than two axes, and no expert is a table.
+        # Only a convolution's factors have more than two axes, and no expert is an embedding table.
         of_experts, has_window = ".experts." in name, any(len(each.shape) > 2 for each in own.values())
         if (of_experts and embedding) or (has_window and (of_experts or embedding)):
             raise DisaggError(f"the factors of {module!r} do not have PEFT's layout for such a module")

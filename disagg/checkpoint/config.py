@@ -58,7 +58,8 @@ class Config:
         self._refuse_unimplemented(given)
         modelopt = read_json(path) if (path := folder / "hf_quant_config.json").exists() else None
         declared = given.pop("quantization_config", None) or given.pop("compression_config", None)
-        self.unreadable: Unreadable = {}  # of the modules that text does not need
+        # The modules in a format that is not implemented, which text does not need.
+        self.unreadable: Unreadable = {}
         self.quantization = read_quantization(declared, modelopt, self.unreadable)
         self.unquantized = Unquantized(modelopt or declared)
         if self.quantization and self.quantization.method == "mxfp4" and not family.mxfp4:
@@ -97,7 +98,10 @@ class Config:
         return self._options.get(name, default)
 
     def inert(self, name: str) -> Any:
-        """Returns an option that no answer to text depends on, such as the prediction layer's, or None."""
+        """Returns an option's value or None, for an option that cannot change the answer to a text prompt.
+
+        The prediction layer's options are examples.
+        """
         assert name in INERT.split(), f"{name} must be listed in INERT"
         return self._options.get(name)
 

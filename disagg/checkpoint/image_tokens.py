@@ -1,4 +1,4 @@
-"""How a language model treats an image's tokens. None of it needs a tower, so a decode worker has it too."""
+"""How a language model treats an image's tokens. A worker needs these rules even if it runs no tower."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class ImageTokens(NamedTuple):
     """The options of config.json that matter only to prompts with images."""
 
     placeholder: int  # the id that an image's tokens have for n-grams, penalties, proposers and logprobs
-    padding: int  # the id that they have in Gemma 4's per-layer embeddings
+    padding: int  # the id that an image's tokens have in Gemma 4's per-layer embeddings
     # M-RoPE's frequencies for time, height and width. None if the model has ordinary rotary positions, and
     # empty if `mrope_section` is not valid: such a model serves only text.
     sections: tuple[int, ...] | None
@@ -44,6 +44,7 @@ def _sections(config: Config) -> tuple[int, ...] | None:
 
 
 def _is_bidirectional(config: Config) -> bool:
-    options = config.outer | (config.outer.get("text_config") or {})  # in which a null is not an absence
+    # The raw options, where a null differs from a missing key.
+    options = config.outer | (config.outer.get("text_config") or {})
     default = "vision" if config.model_type == "gemma4_unified" else None
     return bool(options.get("use_bidirectional_attention", default) == "vision")

@@ -15,7 +15,8 @@ from disagg.checkpoint.tables import HEAD, Tables, same_tensor
 from disagg.checkpoint.tensors import FLOATS, Stored
 from disagg.errors import DisaggError
 
-# An earlier update's head, once a later one has brought only an embedding. A tied model ignores it.
+# The prefix of an earlier update's head, once a later update has brought an embedding and no head. A model
+# with tied embeddings ignores that head.
 _EARLIER_HEAD = f"earlier_{HEAD}."
 _EMBEDDING = re.compile(r"model\.(embed_tokens|embeddings)\.")
 # Publishers' spellings, and transformers' for the same tensor. They apply in this order.
@@ -45,14 +46,15 @@ class Overlay(NamedTuple):
 
     tensors: dict[str, Stored]
     joined: dict[str, list[Stored]]  # the tensors that lie in several places, with their pieces in order
-    replaced: set[str]  # the names of those that the update changes
-    plain: bool  # whether all of those are floats, in the shapes of the floats that they replace
+    replaced: set[str]  # the names of the tensors that the update changes
+    plain: bool  # whether every changed tensor is floats, and replaces floats of the same shape
 
 
 def merged(earlier: Mapping[str, Stored], later: Mapping[str, Stored]) -> dict[str, Stored]:
     """Returns the tensors of two updates as one update: `later`, and what it leaves of `earlier`.
 
-    A stack of experts stays beside later tensors of some of its experts, which `lay_over` prefers to it.
+    If `later` replaces only some experts of a stacked tensor, both are kept. `lay_over` then prefers the
+    single experts to the stack.
     """
     new = {*map(_common_name, later)}
     tables = {*map(_host_table, later)} - {""}
@@ -78,7 +80,8 @@ def lay_over(
 ) -> Overlay:
     """Returns `checkpoint` with the tensors of `update` in place of its own.
 
-    Raises unless each of those fits one of the checkpoint's, or `is_unread` says that no layer needs it.
+    Raises unless each tensor of `update` fits one of the checkpoint's, or `is_unread` says that no layer
+    needs it.
     """
     names = {_common_name(name): name for name in checkpoint}
     given = _by_common_name(_tied(update, tables) if tables.tied else update)
@@ -158,7 +161,7 @@ def _tied(update: Mapping[str, Stored], tables: Tables) -> dict[str, Stored]:
 
 
 def _wholes(common: str) -> list[str]:
-    """Returns the names that a tensor may have of which `common` is a piece."""
+    """Returns the possible names of the stacked tensor of which the tensor `common` is a piece."""
     if found := _EXPERT.fullmatch(common):
         stacks = {"gate": ["gate_up"], "up": ["gate_up", "up"], "down": ["down"]}[found[2]]
         return [f"{found[1]}.{stack}_proj" for stack in stacks]
@@ -167,7 +170,10 @@ def _wholes(common: str) -> list[str]:
 
 
 def _pieces(common: str, stored: Stored) -> dict[str, Stored]:
-    """Returns the pieces, in order, as which others may store this tensor: one for each projection."""
+    """Splits a tensor that stacks experts or convolutions into the separate tensors that others may store.
+
+    Returns those pieces in order, by name, or nothing for any other tensor.
+    """
     if len(stored.shape) != 3 or not math.prod(stored.shape):
         return {}
     if found := _STACK.fullmatch(common):
@@ -193,7 +199,7 @@ def _join(common: str, whole: Stored, given: dict[str, _Given]) -> tuple[Stored,
     """Returns a description of `whole` with the `given` pieces in place of its own, and all its pieces."""
     pieces, shape = _pieces(common, whole), whole.shape
     if given.keys() == pieces.keys() and _STACK.fullmatch(common):
-        # All experts are new, so they need not be transposed as the checkpoint's may be.
+        # The update replaces every expert, so its layout wins, even if the checkpoint's stack is transposed.
         first, flipped = next(iter(given.values())), whole._replace(shape=(shape[0], *shape[:0:-1]))
         others = _pieces(common, flipped)
         if others and first.stored.shape == next(iter(others.values())).shape:

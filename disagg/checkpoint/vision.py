@@ -31,7 +31,7 @@ class UnsupportedTower(NoTower):
 
 @dataclass(frozen=True)
 class Vision:
-    """A tower's checked options, and the input that it takes for a pixel: byte * scale + shift."""
+    """A tower's checked options. The tower's input for a pixel's byte is byte * scale + shift."""
 
     module: str  # the tower's module in disagg.models.towers
     options: dict[str, Any]  # has the keys of `TowerKind.defaults`
@@ -51,7 +51,10 @@ def find_vision(config: Config) -> Vision | None:
 
 
 def read_vision(config: Config) -> Vision:
-    """Returns the options of a model's tower, or raises `NoTower`. Without weights, the config decides."""
+    """Returns the options of a model's tower, or raises `NoTower`.
+
+    If the folder has no weight files, the config alone decides whether there is a tower.
+    """
     kind = config.family.tower
     if config.outer.get("vision_config") is None:
         raise NoTower("the model has no vision tower")
@@ -65,7 +68,7 @@ def read_vision(config: Config) -> Vision:
 
 
 def image_computation(config: Config) -> dict[str, Any]:
-    """Returns the options that only the outputs for images depend on, whether or not the tower is loaded."""
+    """Returns the options that affect only prompts with images, whether or not the tower is loaded."""
     if not (kind := config.family.tower) or config.outer.get("vision_config") is None:
         return {}
     try:
@@ -103,7 +106,7 @@ def _described(config: Config, kind: TowerKind) -> Vision:
 
 
 def _given(outer: dict[str, Any], kind: TowerKind) -> dict[str, Any]:
-    """Returns one table of the tower's options under our names, and refuses values that we lack."""
+    """Returns the tower's options as one table, under our names. Refuses values that are not implemented."""
     own = outer["vision_config"]
     rope = (own.get("rope_scaling") or own.get("rope_parameters") or {}) if isinstance(own, dict) else None
     if not isinstance(rope, dict):
@@ -169,7 +172,8 @@ def _normalization(folder: Path, kind: TowerKind) -> tuple[tuple[float, ...], tu
         return values
 
     factors = channels("rescale_factor", 1 / 255, "do_rescale", True, 1)
-    # A copy of a model may lack both files. Every published one that normalizes has 0.5 for both values.
+    # A copy of a model may lack both of the processor's files. Then use 0.5 for the mean and the deviation,
+    # as every published model that normalizes does.
     mean, std = (kind.mean, kind.std) if given else (0.5, 0.5)
     means = channels("image_mean", mean, "do_normalize", kind.normalizes, 0)
     stds = channels("image_std", std, "do_normalize", kind.normalizes, 1)

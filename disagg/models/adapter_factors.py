@@ -1,4 +1,4 @@
-"""An adapter's factors for whole matrices, under names that every spelling of a module shares.
+"""Reads an adapter's factors, before ranks divide them, under one common name for each module.
 
 Publishers, transformers 4 and transformers 5 name some modules differently, and store experts either as a
 module for each or as stacked tensors. An adapter may follow any of them, whatever the checkpoint follows.
@@ -76,7 +76,8 @@ class AdapterFile:
         """Raises unless the factors of each name fit a matrix of its shape, and have the config's rank."""
         for name, whole in wholes.items():
             self._check_shape(name, whole)
-        # PEFT swaps all of an adapter's stacks or none, so one that is not square vouches for the others.
+        # An old PEFT swaps the inputs and outputs of all of an adapter's stacked tensors, or of none. So if
+        # one that is not square has passed the check above, the square ones are right too.
         stacks = {name: whole for name, whole in wholes.items() if whole.experts}
         if self._may_swap_stacks and stacks and all(each.inputs == each.outputs for each in stacks.values()):
             raise DisaggError(
@@ -102,13 +103,13 @@ class AdapterFile:
             )
 
     def matrix(self, name: str) -> Factors | None:
-        """Returns the factors of a projection or a table, or None if the adapter leaves it."""
+        """Returns the factors of a projection or a table, or None if the adapter does not change it."""
         if not (pair := self.pairs.get(name)):
             return None
         a, b = _read_pair(pair)
         if pair.embedding:
             return Factors(b.T, a.T, pair.scale)
-        # The factors of a tower's convolution get the order of its matrix, with the channels innermost.
+        # For a tower's convolution, put the channels innermost, as they are in its packed matrix.
         return Factors(a.movedim(1, -1).flatten(1), b.flatten(1), pair.scale)
 
     def stacked(self, name: str, count: int, held: range) -> Factors | None:
@@ -126,7 +127,7 @@ class AdapterFile:
         found = {index - held.start: self.pairs[name] for index, name in names.items() if index in held}
         if not found:
             return None
-        # The rank is that of all experts, so that it does not depend on which of them a rank holds.
+        # Take the highest LoRA rank among all experts, so that it does not depend on which are `held` here.
         rank, first = max(self.pairs[name].rank for name in names.values()), next(iter(found.values()))
         a, b = torch.zeros(len(held), rank, first.a.shape[1]), torch.zeros(len(held), first.b.shape[0], rank)
         for index, pair in found.items():

@@ -1,8 +1,9 @@
 """A model's slots for LoRA adapters: which matrices have them, and how an adapter's factors get there.
 
-The loader adapts each matrix once it is packed, and says how it cut and stacked the checkpoint's projections.
-A projection's change is `b @ a`, so a cut of its rows is that cut of b's rows, and a cut of its columns is
-that cut of a's columns. Each tensor-parallel rank thus computes its own share of the term.
+The loader calls `AdapterSlots` for each matrix that it has packed, and says how it cut and stacked the
+checkpoint's projections. An adapter adds `b @ a` to a projection. So a cut of the projection's rows is the
+same cut of b's rows, and a cut of its columns is the same cut of a's columns. Each tensor-parallel rank thus
+computes its own share of the adapter's term.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,8 +28,9 @@ from disagg.models.parallel.heads import Heads
 from disagg.models.weights import StoredWeights
 
 HEAD, EMBEDDING = "lm_head", "embed_tokens"  # the common names of a model's two tables, tied or not
-_COMPARED_ROWS = 1024  # of a table at a time, which bounds the memory
-_Source = Callable[[AdapterFile], Factors | None]  # returns one section's factors
+_COMPARED_ROWS = 1024  # how many rows of a table are compared at a time, which bounds the memory
+# Returns an adapter's factors for one of a matrix's stacked parts.
+_Source = Callable[[AdapterFile], Factors | None]
 
 
 class AdapterLimits(NamedTuple):
@@ -37,9 +39,9 @@ class AdapterLimits(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """How a rank's part of a projection follows from the whole of it."""
+    """The rows and columns of a projection that one tensor-parallel rank holds."""
 
-    rows: tuple[Callable[[Tensor], Tensor], ...] = ()  # each chooses from the rows that the last one chose
+    rows: tuple[Callable[[Tensor], Tensor], ...] = ()  # selections of rows, applied in order
     columns: slice = slice(None)
 
     def of_rows(self, whole: Tensor) -> Tensor:
@@ -54,16 +56,16 @@ class AdapterSlots:
     def __init__(self, kernels: Kernels[Any, Any], limits: AdapterLimits | None = None) -> None:
         self._kernels, self.limits = kernels, limits
         self._matrices: list[tuple[Any, list[_Source]]] = []
-        self._wholes: dict[str, Whole] = {}  # all that an adapter may target, by common name
+        self._wholes: dict[str, Whole] = {}  # every matrix that an adapter may target, by common name
         self._unused: set[str] = set()
 
     def select(self, slots: Tensor | None) -> None:
-        """Gives the slot of each row that the model computes next."""
+        """Sets the adapter slot of each row that the model computes next."""
         if self.limits:
             self._kernels.lora.select(slots)
 
     def matrix(self, packed: Any, parts: Sequence[tuple[MatrixSpec, Cut]]) -> Any:
-        """Returns the adapted form of a matrix that stacks these parts of projections."""
+        """Returns a packed matrix with slots for adapters. It stacks `parts`, each a cut of a projection."""
         if not self.limits:
             return packed
         sections = [len(cut.of_rows(torch.empty(spec.outputs, 1))) for spec, cut in parts]
@@ -91,7 +93,7 @@ class AdapterSlots:
                 return None
             b = torch.unflatten(heads.take(whole.b), 0, (-1, heads.width))
             a = whole.a.expand(len(b), -1, -1)
-            # The keys' half is transposed, so its factors are too, and change places.
+            # The keys' half of the matrix is transposed, so its two factors are transposed and swapped.
             a, b = (b[:, :key_dim].mT, a.mT) if of_keys else (a, b[:, key_dim:])
             return Factors(a, b, whole.scale)
 
@@ -105,7 +107,7 @@ class AdapterSlots:
     ) -> Any:
         """Returns the adapted form of the experts in `module`. `whole` describes their up projections.
 
-        With `alternate`, the stacked tensor has gate rows and up rows by turns.
+        With `alternate`, the stacked tensor's rows alternate between the gate and the up projection.
         """
         if not self.limits:
             return packed
@@ -196,7 +198,10 @@ def _cut_matrix(name: str, cut: Cut, file: AdapterFile) -> Factors | None:
 
 
 def _check_unchanged(name: str, stored: Stored, config: Config) -> None:
-    """Raises if a table that PEFT saved whole is not the checkpoint's. A quantized one cannot be compared."""
+    """Raises if an embedding or a head that PEFT saved whole differs from the checkpoint's.
+
+    If the checkpoint's is quantized, only the shapes are compared.
+    """
     weights = StoredWeights(config.folder, config.quantization)
     tables, shape = weights.tables(config), (config.size("vocab_size"), config.size("hidden_size"))
     if stored.shape != shape:

@@ -1,4 +1,4 @@
-"""Builds a model without keeping any matrix, to find out whether its weights can be read and packed."""
+"""Kernels with which a model is built without keeping any matrix, to check that its weights can be read."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from disagg.kernels.weight import Weight
 
 
 class FormKernels(TorchKernels):
-    """Kernels that pack nothing, and list the form of each matrix: all that its packed size depends on."""
+    """Kernels that pack nothing, and only list each matrix's form: the facts that decide its packed size."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -24,7 +24,11 @@ class MappedFiles:
     """
 
     def __init__(self, earlier: "MappedFiles | None" = None) -> None:
-        """A path that `earlier` holds leads to the file that it holds, and is watched since it opened it."""
+        """Makes an empty set of files, which reuses the open files of `earlier`.
+
+        For a path that `earlier` holds, `open` gives that same file, and changes count from when `earlier`
+        opened it.
+        """
         self._earlier = earlier._held if earlier else {}
         self._held: dict[Path, tuple[int, tuple[int, int]]] = {}  # each file's descriptor and first stamp
 

@@ -115,7 +115,8 @@ class Loader:
         self.formats = formats or Formats()
         self.keep: Keep = lambda _, pack: pack()
         self.adapters = AdapterSlots(kernels)
-        self.max_image_tokens = 1  # of one input of the tower; a runner reserves memory for it
+        # The most tokens of one input of the tower; a runner reserves memory for it.
+        self.max_image_tokens = 1
         self._prefix = ""
         # These containers are shared with every loader that `/` derives from this one.
         self._rotary: dict[tuple[int, float | None], Tensor] = {}

@@ -126,7 +126,8 @@ class Model:
         embedded, images = self.embed(batch), batch.images
         has_deepstack = images is not None and images.features.shape[1] > embedded.shape[1]
         if rows is not None and (has_deepstack or batch.last_visible is not None):
-            # Those two refer to the whole batch's rows, so the last blocks cannot leave any out.
+            # DeepStack and `last_visible` index the whole batch's rows, so the last blocks cannot leave any
+            # out.
             return self.stack.forward(embedded, batch, None).index_select(0, rows)
         return self.stack.forward(embedded, batch, rows)
 

@@ -36,7 +36,7 @@ class OverlaidWeights(StoredWeights):
         return self._tables
 
     def check_files(self) -> None:
-        """Raises if any tensor so far came from a file that has been written since the start."""
+        """Raises if a tensor has been read from a file that was written to after the worker opened it."""
         if changed := self._files.changed() + self.mapped_files.changed():
             raise _overwritten(changed[0], self._first_read.get(changed[0], "the n-gram table"))
 
@@ -54,7 +54,8 @@ class OverlaidWeights(StoredWeights):
     def _piece(self, name: str, stored: Stored, dtypes: dict[str, torch.dtype]) -> Tensor:
         self._first_read.setdefault(stored.path, name)
         descriptor = self._files.open(stored.path)
-        if self._files.has_changed(stored.path):  # it may be shorter now, and a mapping would fault
+        # The file may be shorter now, and reading a mapping of it would crash.
+        if self._files.has_changed(stored.path):
             raise _overwritten(stored.path, name)
         return map_tensor(name, stored, descriptor, dtypes)
 

@@ -1,7 +1,7 @@
 """Copies the small parameters of a model that has been built again into the running one, in place.
 
-Both come from the same code and config, so they consist of the same objects. Walking the two side by side
-therefore pairs every tensor with its new values, however a layer derived it and wherever it keeps it.
+Both models come from the same code and config, so their objects have the same structure. Walking the two side
+by side therefore pairs every tensor with its new values, however a layer derived it and wherever it keeps it.
 """
 
 from collections.abc import Iterable
@@ -20,11 +20,12 @@ _NO_WEIGHTS = (Loader, Part, AdapterSlots, type, ModuleType)
 
 
 class Parameters:
-    """Copies all that a model keeps beside its packed weights, for which the new model must have None."""
+    """Copies every tensor of a model but its packed weights, in whose places the new model must have None."""
 
     def __init__(self, skipped: Iterable[object]) -> None:
         self._seen = {id(each): each for each in skipped}  # holds the objects, so that no id is reused
-        self.graphs_are_stale = False  # whether a number has changed that a captured graph would keep
+        # Whether a constant has changed that a captured graph would have recorded.
+        self.graphs_are_stale = False
 
     def copy(self, live: Any, new: Any) -> None:
         if new is None or new is live or id(new) in self._seen or isinstance(new, _NO_WEIGHTS):
@@ -35,7 +36,7 @@ class Parameters:
         elif isinstance(new, list) and new and all(isinstance(each, float) for each in new):
             live[:] = new  # numbers that a layer has read from a checkpoint's tensors
         elif isinstance(new, list | tuple):
-            if any(each is not None for each in new):  # or else it stands for packed weights
+            if any(each is not None for each in new):  # a sequence of Nones stands for packed weights
                 for ours, theirs in zip(live, new, strict=True):
                     self.copy(ours, theirs)
         elif isinstance(new, dict):
@@ -56,9 +57,10 @@ class Parameters:
                     self.copy(getattr(live, name), theirs)
 
     def _move_table(self, live: Any, new: Any) -> None:
-        """Readies a kernel set's form of a `HostTable` to replace `live`, whose rows lie in other files.
+        """Prepares `new`, a kernel set's form of a `HostTable`, to replace `live`.
 
-        The new one takes over the tensors through which kernels find the rows.
+        The rows of the two lie in different files. `new` takes over the tensors through which kernels find
+        the rows, filled with its own values, so that captured graphs stay valid.
         """
         for ours, theirs in zip(_fields(live), _fields(new), strict=True):
             if isinstance(theirs, HostTable):

@@ -1,4 +1,4 @@
-"""The images that a runner keeps: those on their way through the tower, and the embeddings of the others."""
+"""The images that a runner keeps: the state of those that the tower has begun, and finished embeddings."""
 
 import math
 
@@ -8,9 +8,9 @@ from torch import Tensor
 from disagg.models.towers import Encoding, Tower
 from disagg.protocol.images import Image, Pixels, TowerWork
 
-# Beyond what one step may need, embeddings are kept for reuse within this memory, and these many tokens.
+# A runner keeps embeddings for reuse, up to this many bytes and tokens, or more if one step may need more.
 _CACHE_BYTES, _CACHE_TOKENS = 128 << 20, 1 << 16
-_ALIGNED_CHUNK = 64  # the tokens of the longest piece of a prompt that an engine cannot cut
+_ALIGNED_CHUNK = 64  # the largest `chunk_alignment`: a block of tokens that an engine never cuts
 
 
 def capacity(max_image_tokens: int, token_bytes: int) -> int:
@@ -19,7 +19,7 @@ def capacity(max_image_tokens: int, token_bytes: int) -> int:
 
 
 class Embeddings:
-    """The tower's work so far, by the names that the engine gives to images. Every rank has all of it."""
+    """A runner's begun and finished images, by the names that the engine gives them. Every rank has all."""
 
     def __init__(self, tower: Tower, max_image_tokens: int, dtype: torch.dtype) -> None:
         """Embeddings are kept in `dtype`."""
@@ -28,7 +28,7 @@ class Embeddings:
         self.capacity = capacity(max_image_tokens, self._token_bytes)
         self._begun: dict[bytes, Encoding] = {}
         self._finished: dict[bytes, Tensor] = {}
-        self._tokens: dict[bytes, int] = {}  # of each image, begun or finished
+        self._tokens: dict[bytes, int] = {}  # the number of tokens of each image, begun or finished
 
     def update(self, dropped: list[bytes], work: list[TowerWork]) -> None:
         """Forgets the `dropped` images, and then runs the stages in `work`."""
@@ -73,9 +73,9 @@ class Embeddings:
         return self._max_image_tokens * self._token_bytes
 
     def rehearse(self) -> None:
-        """Runs the tower on black images, the largest first, which launch every variant of its kernels.
+        """Runs the tower on black images of many sizes, the largest first, to launch each kernel's variants.
 
-        A product's tile depends on its rows, rounded up to a power of two.
+        A product's variant depends on its number of rows, rounded up to a power of two.
         """
         most, side = self._max_image_tokens, self._tower.token_side
         rows = math.isqrt(most)

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def recycling_memory() -> Iterator[None]:
-    """Makes glibc reuse the memory of loading's temporaries, not map each afresh, and frees it at the end."""
+    """Makes glibc reuse freed memory during the block, and gives that memory back at the end.
+
+    Otherwise each large temporary of loading would be mapped afresh.
+    """
     libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
     if not hasattr(libc, "malloc_trim"):
         yield

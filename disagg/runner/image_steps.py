@@ -1,8 +1,8 @@
 """Lays out the rows of prompts with images, for both runners.
 
-Tokens after a prompt's last image need at most one row of rotary offsets, which a table on the device keeps
-for each sequence. So their steps are ordinary ones, with a graph or a replay. A step with any other row of
-such a prompt has an `Overlay` on its batch, and runs without either.
+All tokens after a prompt's last image share one row of rotary offsets, which a table on the device keeps for
+each sequence. So their steps are ordinary ones, which a graph or a replay can run. A step that computes any
+earlier token of such a prompt has an `Overlay` on its batch, and runs without a graph or a replay.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,11 +32,11 @@ class Overlay:
     """What a step's batch needs beyond the runner's tables. Its tensors are on the device."""
 
     images: ImageRows | None
-    last_visible: Tensor | None  # for each of the images' rows
+    last_visible: Tensor | None  # the last position that each of the images' rows may attend to
     offsets: tuple[Tensor, Tensor] | None  # some rows, and their rotary offsets
 
     def on(self, batch: Batch) -> Batch:
-        """Returns `batch` with the images' rows, and with the offsets and reach of the rows among them."""
+        """Returns `batch` with this overlay's image rows, rotary offsets and `last_visible`."""
         batch = replace(batch, images=self.images)
         if self.offsets and batch.rotary_offsets is not None:
             batch = replace(batch, rotary_offsets=batch.rotary_offsets.index_copy(0, *self.offsets))
@@ -47,7 +47,7 @@ class Overlay:
 
 
 class ImageSteps:
-    """A runner's handling of image tokens. Without `embeddings`, it can only go on from cached images."""
+    """A runner's handling of image tokens. Without `embeddings`, their K and V must already be cached."""
 
     def __init__(
         self, rules: ImageTokens, residents: Residents, embeddings: Embeddings | None, device: torch.device
@@ -59,7 +59,7 @@ class ImageSteps:
         self._shifted: set[int] = set()  # the indices whose row of `offsets` belongs to a prompt with images
 
     def prepare(self, step: Step, started: list[Resident], upload: Upload) -> tuple[Step, Overlay | None]:
-        """Does a step's tower work, once the residents have taken the step.
+        """Does a step's tower work. Call it after `Residents` has recorded the step.
 
         Returns the step with the placeholder for each image token, and its batch's overlay, if it needs one.
         """
@@ -111,7 +111,7 @@ class ImageSteps:
         return Overlay(ImageRows(upload(np.array(rows)), torch.cat(features).float()), reach, offsets)
 
     def _offsets(self, step: Step, upload: Upload) -> tuple[Tensor, Tensor] | None:
-        """Returns the rows for which the table's offsets may be wrong, and their own."""
+        """Returns the rows that cannot use their sequence's row of `offsets`, and the offsets of each."""
         rows, entries = [], []
         for item, first_row, images in self._among_images(step):
             rows.append(np.arange(first_row, first_row + len(item.tokens)))

@@ -1,4 +1,4 @@
-"""The record of a model's packed weights, by which they can be filled again or freed."""
+"""Keeps track of a model's packed weights, so that they can be filled again or freed."""
 
 import contextlib
 from collections import defaultdict, deque
@@ -48,7 +48,10 @@ class PackedWeights:
         return self.nbytes * (released or bool(self._key)) + max(self._sizes, default=0)
 
     def keep(self, name: str, pack: Callable[[], Any]) -> Any:
-        """A loader's `Keep` for the first build, which must run within `packing`."""
+        """Packs a matrix, records it, and returns it.
+
+        This is the loader's `Keep` for the model's first build, which must run within `packing`.
+        """
         packed = self._pack(name, pack)
         if self._native:
             packed = tuple(Matrix(each.layout, MovableRegion(each.block)) for each in packed)
@@ -58,7 +61,11 @@ class PackedWeights:
 
     @contextlib.contextmanager
     def packing(self, digest: str | None = None) -> Iterator[None]:
-        """Within this block, packed weights go to or come from the host's copy for the update `digest`."""
+        """Shares the weights that are packed during the block with the host's other workers.
+
+        They are written to the shared copy for the update `digest`, or read from it if it exists. Without a
+        `key`, nothing is shared.
+        """
         if not (self._native and self._key):
             yield
             return
@@ -69,8 +76,8 @@ class PackedWeights:
     def refilling(self, digest: str | None) -> Iterator[Keep]:
         """Yields the `Keep` for another build of the model, which puts each matrix into the live one's place.
 
-        So only one matrix at a time exists twice. A shared copy is let go of first, because memory that was
-        just freed is much quicker to fill than a virtual machine's untouched memory.
+        Only one matrix at a time therefore exists twice. A shared copy is released first, because memory that
+        was just freed is much quicker to fill than a virtual machine's untouched memory.
         """
         if self._key:
             self.release()
@@ -85,7 +92,8 @@ class PackedWeights:
 
         with self.packing(digest):
             yield keep
-        for piece in _pieces([[*left] for left in waiting.values()]):  # of a tower that failed to load
+        # The matrices that were not built again: those of a tower that failed to load.
+        for piece in _pieces([[*left] for left in waiting.values()]):
             _release(piece)
 
     def release(self) -> None:

@@ -1,7 +1,7 @@
 """Puts new weights into a running model, by building it again and moving each result into the live one.
 
-So whatever a layer derives from its tensors is derived again by the same code, and a model has the same bits
-as one that was started on the new weights. No family has a line for this.
+Whatever a layer derives from its tensors is thus derived again by the same code, and the model has the same
+bits as one that was started on the new weights. No model family needs code of its own for this.
 """
 
 import contextlib
@@ -45,14 +45,15 @@ class Reloader:
         self._files = MappedFiles()
         for path in {stored.path for stored in (self._stored or {}).values()}:
             self._files.open(path)
-        self.digest: str | None = None  # of the update that the model was last filled with
-        self.mapped_files = load.weights.mapped_files  # those that the model reads as it runs
+        self.digest: str | None = None  # the digest of the update that the model was last filled with
+        self.mapped_files = load.weights.mapped_files  # the files that the model reads as it runs
 
     def check(self, digest: str | None) -> None:
         """Raises DisaggError if `fill` would fail. It changes nothing, so steps may run meanwhile."""
         overlay, is_new = self._overlay(digest), digest != self.digest
         compares_forms = is_new and bool(self._load.config.quantization)
-        # The overlay has checked plain floats against the checkpoint's, so reading them would show no more.
+        # `lay_over` has already checked the shapes of plain floats against the checkpoint's, so those need
+        # not be read.
         unchecked = is_new and not (overlay.plain and self._stored)
         reads = unchecked or compares_forms or bool(self._files.changed())
         weights = self._weights(overlay)
@@ -93,11 +94,12 @@ class Reloader:
         overlaid = None if untouched else self._weights(self._overlay(digest))
         load = copy(self._load)  # shares the rotary tables
         load.weights, load.matrices = overlaid or load.weights, {}
-        load.kernels = kernels = copy(load.kernels)  # so that its count of the weights' bytes stays right
+        # A copy, so that the live kernels do not count the weights' bytes twice.
+        load.kernels = kernels = copy(load.kernels)
         load.adapters, load.parts = AdapterSlots(kernels), Parts(load.page_size, load.dtype, kernels)
         with recycling_memory(), self.packed.refilling(digest) as keep:
             built = self._build(load, keep)
-            if overlaid:  # within the block, so that no other worker maps a copy of mixed weights
+            if overlaid:  # check within the block, so that no other worker maps a copy of mixed weights
                 overlaid.check_files()
         parameters = Parameters([kernels])
         parameters.copy(self._built, built)

@@ -53,7 +53,7 @@ class Residents(dict[int, Resident]):
     def __init__(
         self, groups: Groups, vocab_size: int, max_num_seqs: int, max_model_len: int, placeholder: int = 0
     ) -> None:
-        """In the records, `placeholder` takes the place of each token of an image."""
+        """Makes empty records, in which `placeholder` will take the place of each token of an image."""
         super().__init__()
         self._placeholder = placeholder
         self._page_size, self._vocab_size, self._max_model_len = groups.page_size, vocab_size, max_model_len

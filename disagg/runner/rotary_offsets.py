@@ -1,7 +1,9 @@
 """M-RoPE's rotary positions, which follow from the places and grids of a prompt's images alone.
 
-An image's tokens all have the time at which it begins, and add their row and column to that for their height
-and width. The text after it goes on from the highest of those. kernels/images.py describes the offsets.
+A rotary position has three axes: time, height and width. All of an image's tokens have the same time, which
+is the rotary position at which the image begins. A token's height and width are that time plus its row and
+its column. The text after the image continues from the highest of those positions. kernels/images.py
+describes the offsets.
 """
 
 import numpy as np
@@ -23,7 +25,8 @@ def row_offsets(images: list[Image], start: int, end: int, group: int) -> NDArra
 def later_offsets(images: list[Image], group: int) -> NDArray[np.int32]:
     """Returns the one row of `Batch.rotary_offsets` that serves every token after the last image.
 
-    Its anchor starts the group of that image's last token, since no later group starts within an image.
+    The row's anchor is the first token of the indexer's group that has the image's last token. No later group
+    starts within an image.
     """
     end = images[-1].end if images else 0
     entry: NDArray[np.int32] = _entries(

@@ -14,7 +14,8 @@ class DeepStack:
 
     def __init__(self, load: Loader, index: int) -> None:
         self._columns = slice((index + 1) * load.hidden, (index + 2) * load.hidden)
-        self._adds = not load.ranks.rank  # the ranks' parts are summed
+        # Only rank 0 adds the feature, because the ranks' results are summed.
+        self._adds = not load.ranks.rank
 
     def add(self, residual: Tensor, x: Tensor, batch: Batch, scale: float) -> None:
         if self._adds and batch.images and self._columns.stop <= batch.images.features.shape[1]:

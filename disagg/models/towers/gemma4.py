@@ -1,4 +1,4 @@
-"""The tower of Gemma 4: layers like its text model's, with RoPE on two axes, and a mean of each square.
+"""The tower of Gemma 4: layers like its text model's, with RoPE on two axes. A token averages its patches.
 
 The small models clip each projection's inputs and outputs to bounds that the checkpoint stores.
 """

@@ -1,4 +1,4 @@
-"""The layers that towers share. Their matrices are whole on every rank, and `--quantization` leaves them."""
+"""The layers that towers share. Their matrices are whole on every rank, and ignore `--quantization`."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,7 @@
 """Cuts an image into patches, and says where each lies.
 
-A token is made from a square of patches. Attention does not care about the patches' order, so they are put in
-the order of their tokens, and merging a token's patches is a view.
+A token is made from a square of patches. Attention does not depend on the patches' order, so each token's
+patches are stored together, and merging them needs no copy.
 """
 
 import math
@@ -20,13 +20,13 @@ from disagg.protocol.images import Pixels
 
 @dataclass(frozen=True)
 class Grid:
-    """The number of an image's patches on each axis, and on each side of a token."""
+    """An image's grid of `rows` by `columns` patches, in which a token is `merge` by `merge` patches."""
 
     rows: int
     columns: int
     merge: int
     device: torch.device
-    # The tables below cover only the patches from `first` to before `stop`.
+    # The methods below return values only for the patches from `first` to before `stop`.
     first: int = 0
     stop: int | None = None
 
@@ -38,7 +38,7 @@ class Grid:
         return replace(self, first=patches.start, stop=patches.stop)
 
     def spread(self, by_row: NDArray[Any], by_column: NDArray[Any]) -> tuple[Tensor, Tensor]:
-        """Returns, on the device, each patch's entry of a table for the rows and of one for the columns."""
+        """Returns `by_row` at each patch's row, and `by_column` at each patch's column, on the device."""
         merge = self.merge
         places = np.indices((self.rows, self.columns)).reshape(2, self.rows // merge, merge, -1, merge)
         rows, columns = places.swapaxes(2, 3).reshape(2, -1)[:, self.first : self.stop]
@@ -49,7 +49,7 @@ class Grid:
         return self.spread(np.arange(self.rows, dtype=np.int32), np.arange(self.columns, dtype=np.int32))
 
     def rotary(self, head_dim: int, base: float, *, columns_first: bool = False) -> Tensor:
-        """Returns RoPE's table [patches, 2, head_dim / 2], where each axis turns half of the pairs."""
+        """Returns RoPE's table [patches, 2, head_dim / 2]. Each axis rotates half of a head's pairs."""
         frequencies = base ** -np.linspace(0, 1, head_dim // 4, endpoint=False)
         angles = np.outer(np.arange(max(self.rows, self.columns)), frequencies)
         table = np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
@@ -63,7 +63,10 @@ class Cutter:
     def __init__(
         self, load: Loader, vision: Vision, side: int, merge: int, max_patches: float = math.inf
     ) -> None:
-        """A token is `merge` patches on each side, and an image at most `max_patches`."""
+        """`side` is a patch's side in pixels, and `merge` is a token's side in patches.
+
+        An image may have at most `max_patches` patches on each side.
+        """
         self._max_patches = max_patches
         self.side, self.merge, self._device = side, merge, load.kernels.device
         self._scale, self._shift = (

@@ -60,7 +60,7 @@ def build(load: Loader, vision: Vision) -> Tower:
 
 
 def _taps(count: int, side: int) -> list[tuple[NDArray[np.int32], NDArray[np.float32]]]:
-    """Returns the two trained positions between which each of `count` patches lies, with their shares."""
+    """Returns the trained positions below and above each of `count` patches, with interpolation weights."""
     exact = np.linspace(0, side - 1, count)
     below, share = exact.astype(np.int32), (exact % 1).astype(np.float32)
     return [(below, 1 - share), (np.minimum(below + 1, side - 1), share)]

@@ -16,14 +16,17 @@ from disagg.models.loader import Loader
 from disagg.models.towers.patches import Cutter, Grid
 from disagg.protocol.images import Piece, Pixels, TowerInfo
 
-# The patches of a stage. On one CPU core, 48 attend to the largest image in about 0.2 s.
-# A GPU needs more to be kept busy.
+# The number of patches in a band, which one stage computes. On one CPU core, the attention of 48 patches to
+# the largest image takes about 0.2 s. A GPU needs more patches to be kept busy.
 _CPU_BAND, _GPU_BAND = 48, 1024
 PATCHES_AT_ONCE = 4096  # the most rows of a product, which bounds a layer's activations
 
 
 class Layer(NamedTuple):
-    """One layer of a vision transformer, around its attention. Its functions take residual rows."""
+    """One layer of a vision transformer, as the functions before and after its attention.
+
+    Each function takes rows of the residual stream.
+    """
 
     spec: PatchAttentionSpec
     qkv: Callable[[Tensor], Tensor]  # returns the rows' queries, keys and values, before RoPE
@@ -36,9 +39,9 @@ class Encoding:
     """One image on its way through a tower."""
 
     grid: Grid
-    patches: Tensor  # their bytes
+    patches: Tensor  # the patches' pixels, as bytes
     rotary: Tensor | None  # as `VisionKernels.rotate` takes it
-    embeddings: Tensor  # which the last stages fill
+    embeddings: Tensor  # the result, which the last stages fill
     residual: Tensor | None = None  # fp32
     qkv: Tensor | None = None  # of the current layer
     attend: Attend | None = None  # set once `qkv` is complete
@@ -61,7 +64,7 @@ class Tower:
         project: Callable[[Tensor], Tensor],
         rotary: Callable[[Grid], Tensor] | None = None,
     ) -> None:
-        """The first pass also embeds the patches, and the last projects them.
+        """Makes a tower that runs `embed` before its first layer, and `project` after its last.
 
         `embed` takes some tokens' normalized patches to the residual stream, and `project` takes that to fp32
         [tokens, hidden].
@@ -113,9 +116,10 @@ class Tower:
         return image.embeddings
 
     def _select(self, slot: int, rows: int) -> None:
-        """Gives one adapter to every row of products that have at most so many."""
+        """Selects the adapter in `slot` for all rows of the next products, which have at most `rows`."""
         kernels = self._kernels
-        # The Triton kernels get slot 0 as a tensor too, so that the rehearsal compiles what adapters need.
+        # The Triton kernels get a tensor even for slot 0, which is no adapter, so that the rehearsal at the
+        # start compiles the kernels that adapters need.
         given = slot or (self._adapters.limits and kernels.traits.graphs)
         slots = torch.full((rows,), slot, dtype=torch.int32, device=kernels.device) if given else None
         self._adapters.select(slots)
@@ -150,7 +154,10 @@ class Tower:
 
 
 def _filled(whole: Tensor | None, part: Tensor, rows: slice, total: int) -> Tensor:
-    """Returns a tensor of `total` rows that has `part` at `rows`. It is `whole`, if that exists."""
+    """Writes `part` into the `rows` of `whole`, a tensor of `total` rows, which is made if it is None.
+
+    Returns `whole`, or `part` itself if that has all the rows.
+    """
     if len(part) == total:
         return part
     if whole is None:

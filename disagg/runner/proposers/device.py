@@ -88,7 +88,7 @@ class DeviceMtp(DeviceProposer):
 
 
 def _of_streams(batch: Batch, by_row: Tensor | None) -> Tensor | None:
-    """Returns each sequence's entry of a tensor in which all rows of a stream have the same."""
+    """Returns one entry for each sequence, from a tensor with the same entry for all of a sequence's rows."""
     return None if by_row is None else by_row.index_select(0, batch.starts[:-1].clamp(max=len(by_row) - 1))
 
 

@@ -47,7 +47,7 @@ def uniforms(seed: int, sample: int, position: int, attempt: int = 0) -> tuple[f
 
 
 class _Scores:
-    """The logits from which logprobs are reported. `best` has the highest, and `scale` multiplies all."""
+    """The logits from which logprobs are reported. `best` is the top token, and `scale` multiplies each."""
 
     def __init__(self, logits: Floats, best: int, scale: float) -> None:
         self._logits, self._best, self._scale = logits, best, scale
@@ -152,7 +152,8 @@ def _processed(logits: Floats, pick: Pick, drawn: int) -> _Scores:
         logits = _masked(logits, pick.mask)
     best = int(logits.argmax())
     if rules.filters and logits[best] > -math.inf:
-        # At the edge of the nucleus, the draw's sums may round otherwise than the floor's.
+        # The drawn token is always kept: at the edge of top-p, the draw's sums may round differently from
+        # those of `_floor`.
         floor = min(_floor(logits, float(logits[best]), rules.inv_temperature, rules.filters), logits[drawn])
         logits = np.where(logits < floor, np.float32(-np.inf), logits)
     return _Scores(logits, best, rules.inv_temperature or 1.0)
@@ -166,7 +167,8 @@ def _floor(logits: Floats, peak: float, inv_temperature: float, filters: Filters
     kept = weights >= filters.min_p
     if filters.top_p < 1:
         limit = filters.top_p * np.sum(weights, where=kept, dtype=np.float64)
-        # The weights below this bound together have less than half of the mass that top-p drops.
+        # Only the weights from `bound` up are sorted. Those below it are dropped by min-p, or together have
+        # less than half of the mass that top-p drops.
         bound = max(filters.min_p, (1 - filters.top_p) / (2 * len(logits)))
         ordered = np.sort(weights[weights >= bound])[::-1]
         last = min(int(ordered.cumsum(dtype=np.float64).searchsorted(limit)), len(ordered) - 1)

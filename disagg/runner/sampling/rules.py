@@ -2,8 +2,8 @@
 
 A draw adds the bias, applies the penalties, removes banned and masked tokens, and then keeps the tokens that
 pass top-k, min-p and top-p at the temperature. Raw logprobs come from the logits before all of that.
-Processed ones come from the logits after it, divided by the temperature unless the draw is greedy, in which a
-removed token has -inf. A scored token's logprobs are always raw.
+Processed logprobs come from the logits after it, where a removed token has -inf. Those logits are divided by
+the temperature, unless the draw is greedy. A scored token's logprobs are always raw.
 """
 
 import copy
@@ -45,7 +45,7 @@ class Rules:
         self.logprobs, self.prompt_logprobs = params.logprobs, params.prompt_logprobs or 0
         self.reports_processed = params.logprobs_mode.startswith("processed")
         self.reports_logits = params.logprobs_mode.endswith("logits")
-        # A greedy draw is the quick way to a top-k of 1, but processed logprobs must show that filter.
+        # A top-k of 1 is drawn greedily, which is quicker, unless processed logprobs must show that filter.
         greedy = params.temperature < _GREEDY_BELOW or (params.top_k == 1 and not self.reports_processed)
         self.inv_temperature = 0.0 if greedy else max(1 / params.temperature, 1e-30)
         top_k = params.top_k if 0 < params.top_k < vocab_size else vocab_size
