@@ -1,7 +1,7 @@
 """The state that an operator has asked of a running server: its adapters, its weights, and its pause.
 
-The router decides every change, and sends the whole state to each worker and front end. They keep it, and
-show it to the next router, which takes the newest. So a worker that joins or restarts needs no history.
+The router decides every change, and sends the whole state to each worker and front end. They keep the state
+and show it to the next router, which takes the newest. So a worker that joins or restarts needs no history.
 """
 
 from functools import cached_property
@@ -30,23 +30,26 @@ class Adapter(Struct, array_like=True, frozen=True):
 class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     serial: int = 0  # grows with every change
     adapters: tuple[Adapter, ...] = ()
-    unloading: tuple[Bundle, ...] = ()  # adapters that have lost their names, while requests still use them
+    # Adapters that were unloaded or replaced, but that requests may still use.
+    unloading: tuple[Bundle, ...] = ()
     weights: Bundle | None = None  # the tensors that take the place of the checkpoint's
     version: str = FIRST_VERSION  # the name of the weights in replies
     epoch: str = ""  # changes whenever the prefix caches are reset
     paused: PauseMode | None = None
     sleep_level: int = 0  # 0 while the workers are awake
-    # The fields below are for routers, which have no other memory.
+    # The fields below are for the next router, since a router stores nothing itself.
     born: int = 0  # the `RouterSpec.born` of the server that made this state
     term: int = 0  # grows with each router's first change, so that a later router's decisions win
     model: str = ""  # the MODEL of the router that made this state
     checkpoint: str | None = None  # the digest of the workers' checkpoint; the first update fixes it
     started: tuple[str, ...] = ()  # the names that --lora-modules has loaded, even if unloaded since
-    answered: tuple[tuple[str, str | bool | None], ...] = ()  # the latest questions, with their values
+    # The keys of the latest changes, with their answers, so that a change that is sent again is not applied
+    # twice.
+    answered: tuple[tuple[str, str | bool | None], ...] = ()
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """The newer of two states has the higher rank."""
+        """The state's place in the order of states: the newer of two has the higher rank."""
         return self.born, self.term, self.serial
 
     @property
@@ -73,7 +76,8 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     def needs_every_tensor(self, checkpoint: str | None) -> bool:
         """Returns whether a worker that has loaded this checkpoint must take all its tensors from `weights`.
 
-        A worker with other files than the server's computes the same as the rest only if it reads none.
+        A worker whose checkpoint is not the server's gives the same results as the other workers only if it
+        reads no tensor from that checkpoint.
         """
         return self.weights is not None and self.checkpoint != checkpoint
 
@@ -84,8 +88,9 @@ class DesiredState(Struct, array_like=True, frozen=True, dict=True):
     def prefix_name(self, salt: str, adapter: str) -> str:
         """Returns the salt that names a request's prefixes, given its own salt and its adapter's digest.
 
-        A request to the first weights keeps its own salt, so that a store's folder still serves it. No
-        client's salt can equal a composed one, because a salt that starts like one is composed too.
+        Without an adapter, an update or a reset of the caches, a request keeps its own salt, so that prefixes
+        in a store's folder still match. Otherwise the name is composed, and starts with a NUL. A client's
+        salt that starts with a NUL is always composed too, so it cannot equal another request's name.
         """
         parts = [adapter, self.weights.digest if self.weights else "", self.epoch]
         return "\0".join(["", *parts, salt]) if any(parts) or salt.startswith("\0") else salt

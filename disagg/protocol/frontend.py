@@ -60,9 +60,9 @@ class Attach(Message):
     # From a store: its id. It joins once it knows the `CacheForm` of the workers' pages and slots.
     store: str = ""
     # The session fills in the rest.
-    asker: int = 0  # a random number, which with an id names a question across routers
+    asker: int = 0  # a random number that, with a question's id, identifies the question to any router
     desired: DesiredState = DesiredState()  # as the last router told it
-    source: str = ""  # the address at which it has offered bundles
+    source: str = ""  # the address at which this process has offered bundles
 
 
 class Submit(Message):
@@ -86,9 +86,10 @@ class Abort(Message):
 
 
 class UsesAdapters(Message):
-    """Lists the unloading adapters, of the state with this serial, that a front end's requests still use.
+    """Lists the unloading adapters that a front end's requests still use, as of the state with this serial.
 
-    The router does not see a request whose client is behind with reading.
+    The router cannot tell that itself: a front end withdraws a request while its client is behind with
+    reading.
     """
 
     serial: int
@@ -155,7 +156,8 @@ class LoadAdapter(Message):
     adapter: Adapter
     source: str
     replace: bool = False  # the adapter may take the name of another
-    # The adapter is from --lora-modules. It is loaded once in a server's life, so an unload lasts.
+    # The adapter is from --lora-modules. It is loaded once in a server's life, so a front end that restarts
+    # does not undo an unload.
     at_start: bool = False
 
 
@@ -165,7 +167,7 @@ class UnloadAdapter(Message):
 
 
 class SetWeights(Message):
-    """Asks for new weights, or with no `bundle` for a new name. The answer's value is the version."""
+    """Asks for new weights, or without a `bundle`, only renames the version. The answer is the version."""
 
     id: int
     bundle: Bundle | None
@@ -198,7 +200,7 @@ class ResetCaches(Message):
     """Asks to forget every cached prefix. The answer's value says whether that was done."""
 
     id: int
-    running: bool  # running requests are computed again; otherwise they prevent the reset
+    running: bool  # if true, running requests are computed again; if false, they prevent the reset
 
 
 class AbortRequests(Message):
@@ -272,7 +274,10 @@ class Aborted(Message):
 
 
 class AbortUnread(Message):
-    """Tells a front end to abort the named requests, or all, among those that it has withdrawn for now."""
+    """Tells a front end to abort the named requests, or all, among those that the router does not have.
+
+    A front end withdraws a request from the router while its client is behind with reading.
+    """
 
     names: list[str] | None
 

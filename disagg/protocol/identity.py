@@ -12,8 +12,8 @@ class ModelIdentity:
     config: dict[str, str]  # the options of config.json that the outputs depend on
     tokenizer: str | None  # a digest; None without a tokenizer
     weights: str | None  # a digest, or DUMMY_WEIGHTS; None for a router that has no copy of the weights
-    # The options that only the outputs for images depend on. A store's folder is not named for them, so that
-    # its text outlives a change. An image's tokens are made from them instead.
+    # The options that affect only prompts with images. They are not part of the name of a store's folder, so
+    # that its prefixes of text outlive a change of them. They are mixed into each image's tokens instead.
     images: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:

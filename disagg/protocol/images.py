@@ -52,9 +52,10 @@ class Image(Value):
         return self.start + self.count
 
     def tokens(self, salt: bytes = b"") -> list[int]:
-        """Returns the image's tokens. Each depends on the whole digest, since a page may hold just one.
+        """Returns the image's tokens. Each is made from the whole digest, since a page may hold only one.
 
-        `salt` stands for the model's options for images, so that no cache serves what others computed.
+        `salt` encodes the model's options for images, so that no cache serves pages that were computed under
+        other options.
         """
         words = struct.unpack(f"<{self.count}Q", hashlib.shake_128(self.digest + salt).digest(8 * self.count))
         return [FIRST_IMAGE_TOKEN | word >> 2 for word in words]
@@ -99,10 +100,10 @@ class TowerWork(Value):
 class Piece(NamedTuple):
     """Consecutive stages of one pass, which a tower runs together."""
 
-    number: int  # of the pass
+    number: int  # the number of the pass, from 0
     start: int  # the first of the image's tokens that the piece covers
     tokens: int
-    total: int  # all of the image's tokens
+    total: int  # the number of tokens in the whole image
 
     @property
     def attends(self) -> bool:
@@ -112,15 +113,16 @@ class Piece(NamedTuple):
 class TowerInfo(Value):
     """What an engine must know about its worker's tower.
 
-    A tower goes over an image in passes, two for each layer. The first makes the queries, keys and values.
-    The second attends to them, and runs the MLP. A stage is one pass over one band of the image's tokens.
+    A tower goes over an image in passes, two for each layer. The first pass makes the queries, keys and
+    values. The second runs attention and the MLP. An image's tokens are cut into bands of equal size, and a
+    stage is one pass over one band.
     """
 
     passes: int
     capacity: int  # the max image tokens whose embeddings the runner keeps, finished or begun
     # Whether an image's tokens attend to each other in both directions. If so, no chunk may end within one.
     bidirectional: bool = False
-    band: int = 1  # in tokens; an image's last band may be shorter
+    band: int = 1  # the number of tokens in a band; an image's last band may be shorter
 
     def bands(self, tokens: int) -> int:
         return -(-tokens // self.band)

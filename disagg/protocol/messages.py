@@ -231,7 +231,7 @@ class Hello(Message):
     info: WorkerInfo
     costs: Costs
     served: str = ""  # the `model` of the worker's last `Welcome`, from this router or an earlier one
-    state: DesiredState = DesiredState()  # that of the worker's last `Apply`
+    state: DesiredState = DesiredState()  # the state of the worker's last `Apply`
     applied: bool = True  # false while the worker is still applying `state`
     holds_extra: bool = False  # the worker may hold the bundles of a state that it has only prepared
     source: str = ""  # as in `Prepared`

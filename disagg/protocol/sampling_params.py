@@ -111,7 +111,8 @@ class SamplingParams:
     spaces_between_special_tokens: bool = True  # has no effect: no supported tokenizer adds such spaces
     reasoning_limit: ReasoningLimit | None = field(default=None, repr=False)  # set only by a front end
     logprobs_mode: LogprobsMode = field(default="raw_logprobs", repr=False)  # set only by a front end
-    adapter: str = field(default="", repr=False)  # its bundle's digest; set only by a front end
+    # The digest of the adapter's bundle; set only by a front end.
+    adapter: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         """Checks the fields, and converts them (numpy's numbers too) so that they can be sent to a worker."""

@@ -20,7 +20,7 @@ class TowerCosts(Message):
     piece: float  # once for each piece
     qkv: float  # per token of a pass that makes queries, keys and values
     mlp: float  # per token of a pass that attends
-    pair: float  # per pair of such a token and any token of its image
+    pair: float  # in a pass that attends, per pair of one of the piece's tokens and one of the image's
 
     def __post_init__(self) -> None:
         if not all(0 < term < math.inf for term in self._terms):
@@ -56,7 +56,7 @@ class TowerCosts(Message):
         )
         predicted = other_seconds + self.seconds(pieces)
         shares = [term * amount / predicted for term, amount in zip(self._terms, amounts, strict=True)]
-        # Dividing by the squares makes the prediction move as fast, however many terms share it.
+        # Dividing by the sum of squares makes the prediction move equally fast, however many terms share it.
         squares = sum(share**2 for share in (*shares, other_seconds / predicted))
         error = math.log(min(max(seconds / predicted, 0.25), 4.0)) * _LEARNING_RATE / squares
         pairs = zip(self._terms, shares, strict=True)

@@ -1,7 +1,7 @@
 """Both ends of a pull of pixels: a front end's server, and a worker's puller.
 
-The pixels go straight from one to the other, encrypted under the cluster key. Each end has threads of its
-own, so that no stream waits for an image.
+The pixels go straight from the front end to the worker, encrypted under the cluster key. Each end has threads
+of its own, so that no stream waits for an image.
 """
 
 import contextlib

@@ -138,7 +138,7 @@ class ClientSession:
         self._hello = replace(self._hello, asker=asker, desired=self._next_state.desired)
         self._link.send(self._hello)
         self._join_at = math.inf
-        self._uses: f.UsesAdapters | None = None  # as this router last heard it
+        self._uses: f.UsesAdapters | None = None  # the last one that was sent to this router
         self._asked: set[int] = set()
         self._unsent_responses = dict(self.responses)
         sent, self._sent = self._sent, {}
@@ -201,7 +201,7 @@ class ClientSession:
         request.abort(samples)
 
     def offer_bundles(self, source: str) -> None:
-        """Tells this router and later ones where this process serves the state's bundles."""
+        """Records where this process serves the state's bundles, to tell this router and later ones."""
         self._source = source
 
     def worker_exited(self, worker_id: str) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _USUAL_SLOTS = 8
 # By default the slots take at most this share of the weights' memory, or these bytes if they are more.
 _SHARE_OF_WEIGHTS, _ALWAYS_ALLOWED = 0.1, 512 << 20
-_FUSED = 1.25  # allows for projections that are cut into sections, each of which has its own copy of lora_A
+_FUSED = 1.25  # a margin for projections that are cut into sections, each with its own copy of lora_A
 
 
 class AdapterRoom(NamedTuple):
@@ -21,7 +21,7 @@ class AdapterRoom(NamedTuple):
 
 
 def adapter_room(spec: WorkerSpec, matrix_bytes: Mapping["MatrixSpec", float]) -> AdapterRoom:
-    """Returns the slots of a worker whose model has these matrices. Every slot has room for all of them."""
+    """Returns the number and size of the slots for a model with these matrices. A slot can adapt them all."""
     options = spec.options
     if not options.enable_lora:
         return AdapterRoom(0, 0)
@@ -36,11 +36,13 @@ def adapter_room(spec: WorkerSpec, matrix_bytes: Mapping["MatrixSpec", float]) -
 
 
 def _elements(spec: WorkerSpec, matrix: "MatrixSpec") -> int:
-    """Returns the elements of a matrix's factors of rank 1, over all of a worker's ranks."""
+    """Returns the number of elements in a matrix's factors at LoRA rank 1, over all of a worker's ranks."""
     both = matrix.outputs + matrix.inputs * (2 if matrix.name.endswith("gate_up_proj") else 1)
     if matrix.count > 1 and spec.options.enable_expert_parallel:
         return matrix.count * both
-    # Ranks divide at most one factor. A table's is the long one, and an expert's is often the short one.
+    # Tensor parallelism divides at most one of the two factors, and every rank holds the other whole. For a
+    # table, the long factor is the divided one. Otherwise assume that it is the short one, as it often is for
+    # an expert.
     whole = matrix.inputs if matrix.is_table else max(matrix.outputs, matrix.inputs)
     tied = 2 if matrix.head and matrix.embeds else 1
     return tied * matrix.count * (both + (spec.tp - 1) * (both if matrix.replicated else whole))

@@ -1,4 +1,4 @@
-"""A worker's part in a change of the desired state: it obtains the bundles, and has every rank follow."""
+"""Carries out a change of the desired state in a worker: obtains the bundles, and directs every rank."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -30,7 +30,10 @@ class Changes:
         self._own, self._followers, self._crashed = own, followers, crashed
 
     def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
-        """Calls `done` with the reason why some rank cannot apply `state`, or with None."""
+        """Obtains a state's bundles, and has every rank check the state.
+
+        Then calls `done` with the reason why the state cannot be applied, or with None.
+        """
 
         def obtain() -> None:
             for bundle in state.bundles:
@@ -50,7 +53,10 @@ class Changes:
         self._start(lambda: done(refusal_of(obtain) or on_all_ranks()))
 
     def apply(self, state: DesiredState, done: Callable[[list[bytes]], None]) -> None:
-        """Calls `done` with the address of each rank's pool. A sleeping rank gives the one that it had."""
+        """Has every rank apply a state, and then calls `done` with the address of each rank's pool.
+
+        A sleeping rank gives the address that its pool last had.
+        """
 
         def work() -> None:
             for follower in self._followers:

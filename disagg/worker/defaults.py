@@ -1,4 +1,4 @@
-"""Settles the options that a worker's model and memory decide: its proposer, its tower and its chunk."""
+"""Chooses the options that depend on a worker's model and memory: its proposer, tower and chunk size."""
 
 import logging
 from dataclasses import replace
@@ -26,7 +26,11 @@ def settle(spec: WorkerSpec, card_bytes: float | None = None) -> WorkerSpec:
 
 
 def settle_images(spec: WorkerSpec, card_bytes: float | None = None) -> WorkerSpec:
-    """Returns `spec` without a tower that text cannot afford, or else with a chunk that suits its images."""
+    """Returns `spec` with the options for images chosen.
+
+    The tower is left out if it is not supported, or if it was not asked for and takes too much memory.
+    Otherwise the chunk is made large enough for an image whose tokens cannot be split.
+    """
     config = read_config(spec.model, spec.files)
     if not find_vision(config):
         return spec
@@ -48,7 +52,10 @@ def settle_images(spec: WorkerSpec, card_bytes: float | None = None) -> WorkerSp
 
 
 def _tower_fits(spec: WorkerSpec, card_bytes: float | None) -> bool:
-    """Returns whether the tower leaves enough of the cache's memory, and all that the options ask for."""
+    """Returns whether the tower leaves enough memory for the cache, by `_MAX_SHARE`.
+
+    On a GPU, it must also leave room for the pool that the options ask for.
+    """
     from disagg.worker.rehearsal import worker_outline  # imports torch
 
     configs = [read_config(spec.model, each.files) for each in (text_only(spec), spec)]

@@ -88,7 +88,7 @@ class Follower:
     def __init__(self, spec: WorkerSpec, index: int, store: int, died: Callable[[str], None]) -> None:
         start, variables = process.Start(spec, store, rank=index), affinity.environment(spec, index)
         self._process, self._connection = process.spawn("disagg.worker", start, variables)
-        self._sending = threading.Lock()  # the thread of a change sends too
+        self._sending = threading.Lock()  # the thread of a change of the desired state also sends commands
         # The rank replies to each `Open` and `Apply` with its transfer endpoint's address.
         self.addresses: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.refusals: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # one for each `Prepare`

@@ -50,8 +50,8 @@ def image_bytes(spec: WorkerSpec, config: Config) -> int:
     token_bytes = features * element_bytes
     merge = options.get("spatial_merge_size") or options.get("scale_factor") or options["pooling_kernel_size"]
     width = options.get("hidden_size") or options["mm_embed_dim"] // merge**2  # of a patch
-    # Between two stages, a patch keeps its fp32 stream, its queries, keys and values, and about as much again
-    # as one of those: its pixels and angles, or on a CPU a packed copy of its keys and values.
+    # Between two stages, a patch keeps its fp32 residual stream, its query, key and value, and about one more
+    # vector of that size: its pixels and RoPE's angles, or on a CPU a packed copy of its key and value.
     begun_bytes = MAX_BEGUN_IMAGES * width * (4 + 4 * element_bytes)
     layer_bytes = (_WIDE_TENSORS * width + options.get("intermediate_size", 0)) * element_bytes
     patches = largest * merge**2

@@ -83,7 +83,8 @@ class Rank:
     def close_pool(self) -> None:
         """Closes the endpoint, and gives the pool's memory back. No step or transfer may be running."""
         endpoint = self.exchange.endpoint
-        # First, since a network card may have the memory pinned. The router has told the peers to unmap it.
+        # Close the endpoint first, since a network card may have the memory pinned. The router has told the
+        # peers to unmap the pool.
         endpoint.close(after_peers=not endpoint.memory.on_host)
         if not endpoint.memory.on_host:
             self.runner.detach()

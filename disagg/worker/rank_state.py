@@ -39,7 +39,8 @@ class RankState:
                 self._runner.check_adapter(find(bundle.digest))
         if whole and state.update != self._applied.update:
             self._runner.reloader.check_whole(_digest(state))
-        # Weights that could not be restored are not freed either.
+        # Check the weights before a sleep frees them too, so that none are freed that could not be loaded
+        # again.
         if self._fills(state) or self._releases(state) or state.weights != self._applied.weights:
             self._runner.reloader.check(_digest(state))
         if not state.sleep_level:
@@ -79,7 +80,8 @@ class RankState:
         spec, packed = self._spec, self._runner.reloader.packed
         needed = packed.refill_bytes(_digest(state), released=self._released) if self._fills(state) else 0
         if spec.gpus and self._applied.sleep_level:
-            # The pool comes after the weights, in place of the one matrix that exists twice.
+            # On waking, the pool is allocated after the weights are filled, when no matrix exists twice any
+            # more.
             needed = max(needed, packed.nbytes + self._rank.pool_bytes)
         if not needed:
             return
@@ -103,7 +105,10 @@ def _digest(state: DesiredState) -> str | None:
 
 
 def refusal_of(check: Callable[[], None]) -> str | None:
-    """Runs `check`, and returns the message of what it raises. A check changes nothing, so none is fatal."""
+    """Runs `check`, and returns the message of the error that it raises, or None.
+
+    A check changes nothing, so no error in it ends the worker.
+    """
     try:
         check()
     except DisaggError as error:

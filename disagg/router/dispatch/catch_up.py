@@ -15,7 +15,7 @@ from disagg.router.dispatch.state import WorkerState
 PREPARE_SECONDS, APPLY_SECONDS = 120.0, 900.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 8.0
-_MAX_FAILURES = 4  # to prepare a state that another worker has
+_MAX_FAILURES = 4  # how often a worker may fail to prepare a state that another worker has applied
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class CatchUp:
         worker.link.send(m.Prepare(state, sources))
 
     def follow(self, worker: WorkerState, state: DesiredState, now: float) -> None:
-        """Asks an idle worker for its next move towards the committed `state`."""
+        """Asks a worker to prepare or apply the committed `state`, unless it has it or owes a reply."""
         sync = worker.sync
         if sync.asked or (sync.applied is state and not sync.holds_extra):
             return
@@ -64,9 +64,10 @@ class CatchUp:
     def prepared(self, worker: WorkerState, message: m.Prepared, state: DesiredState, now: float) -> None:
         """Records a worker's reply to `Prepare`. `state` is the committed one.
 
-        A worker that cannot prepare that state tries again, since a source of its bundles may yet appear. It
-        is expelled only if another worker has the state. A worker with other files stays, since its
-        replacement would load those too, and the next update may have the tensors that it needs.
+        A worker that cannot prepare the committed state tries again, since a source of its bundles may yet
+        appear. It is expelled only if another worker has that state. A worker that was started on another
+        checkpoint is never expelled for that: its replacement would load the same files, and the next update
+        may bring every tensor that it needs.
         """
         sync = worker.sync
         asked, sync.asked, sync.deadline, sync.source = sync.asked, None, math.inf, message.source

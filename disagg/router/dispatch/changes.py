@@ -1,12 +1,13 @@
 """The router's copy of the desired state, and the changes to it, which run one at a time.
 
-A change has two rounds. First every worker prepares the next state, which changes nothing, and one refusal
-ends the change. Then the router commits: the next state becomes the state, and each worker catches up with
-it. That second round is the same as for a worker that joins, so nothing special follows a death in it.
+A change has two steps. First every worker prepares the next state, which changes nothing, and a worker's
+refusal ends the change. Then the router commits: the next state becomes the desired state, and each worker
+catches up with it. A worker that joins catches up in the same way, so a worker's death in the second step
+needs no special handling.
 
 The router stores nothing. A new router takes the newest state that a peer shows it, until it has committed a
-change of its own. From then on it outranks whatever a late peer shows. An earlier server's state is taken
-only as this server starts, and only if its workers are started by hand.
+change of its own. From then on its state outranks whatever a late peer shows. The state of an earlier server
+is taken only shortly after this server starts, and only if its workers are started by hand.
 """
 
 import logging
@@ -32,13 +33,13 @@ from disagg.router.dispatch.proposals import Proposal, propose
 from disagg.router.dispatch.state import FrontEndState, WorkerState
 from disagg.settings.specs import RouterSpec
 
-# An unloading adapter stays at least this long, for requests that a front end is still tokenizing. A new
-# router keeps it for longer, since a front end may come back late.
+# An unloading adapter stays at least `LINGER_SECONDS`, for requests that a front end is still tokenizing. A
+# new router keeps it for `RECOVERY_SECONDS`, since a front end may reconnect late.
 LINGER_SECONDS, RECOVERY_SECONDS = 2.0, 10.0
 # For this long after its first worker has joined, a server may take over the state of an earlier one.
 INHERIT_SECONDS = 30.0
 _REMEMBERED_QUESTIONS = 64
-_MAX_ATTEMPTS = 3  # a change is refused when all its voters have gone this many times
+_MAX_ATTEMPTS = 3  # a change is refused once all its voters have exited in this many attempts
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ log = logging.getLogger(__name__)
 class Phase(StrEnum):
     QUEUED = auto()  # behind other changes, or waiting for a worker
     DRAINING = auto()  # the live requests finish, and new ones do not begin
-    PREPARING = auto()  # the workers vote
+    PREPARING = auto()  # the workers vote: each prepares the next state, or refuses it
     APPLYING = auto()  # committed, and the workers catch up
     ENDED = auto()
 
@@ -75,18 +76,19 @@ class Change:
     frontend: FrontEndState
     question: f.Change
     phase: Phase = Phase.QUEUED
-    proposal: Proposal = field(init=False)  # from BEGIN or SKIP on
+    proposal: Proposal = field(init=False)  # set at the event BEGIN or SKIP
     voters: list[WorkerState] = field(default_factory=list)
     refusals: dict[WorkerState, str] = field(default_factory=dict)
     attempts: int = 0
-    waiting_since: float | None = None  # since when it has been first in the queue, with no worker to vote
+    # Since when the change has been first in the queue, waiting for workers.
+    waiting_since: float | None = None
 
     def on(self, event: Event) -> None:
         self.phase = transition(TRANSITIONS, self.phase, event)
 
     @property
     def key(self) -> str:
-        """The question's name, which stays the same when it is sent to another router."""
+        """The key that identifies the question, even when a front end sends it again to a new router."""
         return f"{self.frontend.asker}:{self.question.id}"
 
     @property
@@ -120,7 +122,8 @@ class Changes:
         self._born, self._heir_of = spec.born, 0 if spec.workers else spec.heir_of
         self._inherit_until = math.inf
         self._term: int | None = None  # set by this router's first commit
-        self._keep_until: dict[str, float] = {}  # for each unloading adapter, by digest
+        # By digest: the time until which an unloading adapter is kept.
+        self._keep_until: dict[str, float] = {}
 
     # Events.
 
@@ -165,7 +168,7 @@ class Changes:
             self.catch_up.prepared(worker, message, self.state, now)
 
     def advance(self, now: float, *, starting: bool) -> None:
-        """Moves the changes and the workers as far as they can go. Call it after any other event."""
+        """Advances the queued changes, and asks workers to catch up. Call it after any other event."""
         self.catch_up.expire(now)
         if self._heir_of is None and not starting:
             self._inherit_until = min(self._inherit_until, now + INHERIT_SECONDS)
@@ -266,7 +269,8 @@ class Changes:
     def _count_votes(self, change: Change) -> None:
         """Commits or refuses a change, once the votes decide it. A worker that has gone has no vote.
 
-        A worker that has never caught up cannot stop a change: it may be what that worker needs.
+        The refusal of a worker that has never caught up is no veto. The change may be one of several that
+        this worker needs, such as the unloading of each adapter that it cannot obtain.
         """
         proposed, workers = change.proposal.state, self.catch_up.workers
         voters = [worker for worker in change.voters if worker in workers]
@@ -298,7 +302,7 @@ class Changes:
     # The state.
 
     def _tidy(self, now: float) -> None:
-        """Drops the adapters that have ended their last request."""
+        """Drops the unloading adapters whose time is up, and that no request uses any more."""
         state = self.state
         self._keep_until = {
             each.digest: self._keep_until.get(each.digest, now + LINGER_SECONDS) for each in state.unloading
@@ -332,7 +336,7 @@ class Changes:
             self._gate.open()
 
     def check(self) -> None:
-        """Asserts that every job is on a worker that has the state's weights, and has the state's names."""
+        """Asserts that each job has the state's salt, and a worker with the right weights and adapter."""
         state = self.state
         assert all(each.phase is Phase.QUEUED for each in list(self._queue)[1:]), "two changes run at once"
         for worker in self._membership.workers:

@@ -150,7 +150,8 @@ class Dispatcher:
             self._stores.update()
             self._balancer.update()
             self._publish()
-            for frontend, answer in self.changes.answers:  # after the state that they are about
+            # Sent after the new state, so that an asker already has that state.
+            for frontend, answer in self.changes.answers:
                 frontend.send(answer)
             self.changes.answers.clear()
         return self.membership.frames(now)
@@ -278,7 +279,8 @@ class Dispatcher:
                 request.prefilled = max(request.prefilled, computed)
             case m.AwaitingPixels():
                 job.on(Event.REPORT)
-                job.prefill_tokens_left = 1  # still a prompt, but no backlog until its next `Progress`
+                # The job is still a prompt, but counts as no backlog until its next `Progress`.
+                job.prefill_tokens_left = 1
             case m.Scored(_, start, choices):
                 job.on(Event.REPORT)
                 request.frontend.send(m.Scored(request.id, start, choices))

@@ -17,7 +17,10 @@ class Gate:
         self._closed_by: f.Change | None = None
 
     def submit(self, frontend: FrontEndState, message: f.Submit, state: DesiredState, now: float) -> None:
-        """Takes a request, unless the state forbids it. As in vLLM, "abort" and "wait" refuse new ones."""
+        """Queues a request, unless a pause forbids it.
+
+        As in vLLM, the pause modes "abort" and "wait" refuse new requests, and "keep" queues them.
+        """
         refusing = state.paused in ("abort", "wait") or isinstance(self._closed_by, f.Pause)
         if message.resumed and state.paused == "abort":
             frontend.send(f.Aborted(message.id))
@@ -28,7 +31,7 @@ class Gate:
             self._subject(request, state)
 
     def _subject(self, request: Request, state: DesiredState) -> None:
-        """Names a request's prefixes for a state, or fails it if that state lacks its adapter."""
+        """Sets a request's cache salt for `state`, or fails the request if `state` lacks its adapter."""
         if (adapter := request.params.adapter) and adapter not in state.adapter_bundles:
             problem = f"the adapter {request.adapter_name!r} has been unloaded or replaced"
             self._requests.fail(request, InvalidRequestError(problem))
@@ -64,7 +67,7 @@ class Gate:
         return len(chosen)
 
     def move_to(self, state: DesiredState, earlier: DesiredState) -> None:
-        """Subjects the live requests to a new state. If it halts or renames them, all are requeued."""
+        """Applies a new state to the live requests. If it halts work or empties caches, requeues them."""
         if withdrawn := state.halted or state.empties_caches(earlier):
             self._withdraw_all()
         for request in list(self._requests.live):

@@ -7,8 +7,9 @@ is restarted with the same MODEL, whatever weights that name now leads to.
 The newest weights are those that the router's copy changed to last, or that took over after a drain of every
 worker. Workers with any others are `outdated`, and placement avoids them.
 
-An update in place ends all of that. A worker may then join with any weights, and counts as having the
-checkpoint that the update is laid over. It gets no job unless that is so, or the update has every tensor.
+While an update of the weights is in force, none of that applies. A worker may then join with any weights, and
+counts as having the checkpoint that the update is laid over. It gets jobs only if it really has that
+checkpoint, or if the update has every tensor.
 """
 
 import logging

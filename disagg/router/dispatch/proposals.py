@@ -1,4 +1,4 @@
-"""What each of the operator's questions would make of the desired state. Nothing here changes anything."""
+"""Computes the desired state that each of the operator's questions asks for, without changing anything."""
 
 from typing import NamedTuple
 
@@ -15,12 +15,15 @@ _VERSION_DIGITS = 12
 
 class Proposal(NamedTuple):
     state: DesiredState
-    value: str | bool | None = None  # for the answer
+    value: str | bool | None = None  # the `value` of the `Answer` to the question
     running: PauseMode = "keep"  # what becomes of the live requests
 
 
 def propose(state: DesiredState, question: f.Change, workers: list[WorkerState], epoch: str) -> Proposal:
-    """Returns what a question asks for, or raises `InvalidRequestError`. `epoch` is one that is unused."""
+    """Returns the state that a question asks for, or raises `InvalidRequestError`.
+
+    `epoch` is a new value for `DesiredState.epoch`, in case the question resets the caches.
+    """
     match question:
         case f.LoadAdapter():
             return Proposal(_load(state, question, workers))
@@ -72,7 +75,7 @@ def _load(state: DesiredState, question: f.LoadAdapter, workers: list[WorkerStat
 
 
 def _with_adapters(state: DesiredState, adapters: list[Adapter]) -> DesiredState:
-    """Returns a state with these adapters. Those that lose their last name are unloading from then on."""
+    """Returns a state with these adapters. An earlier bundle that none of them has becomes `unloading`."""
     named = {adapter.bundle for adapter in adapters}
     unloading = tuple(bundle for bundle in state.adapter_bundles.values() if bundle not in named)
     return replace(state, adapters=tuple(adapters), unloading=unloading)
@@ -83,7 +86,8 @@ def _with_weights(state: DesiredState, question: f.SetWeights, workers: list[Wor
         raise InvalidRequestError("another update has replaced the weights meanwhile: send this one again")
     if question.bundle is None:
         return replace(state, version=question.version or state.version)
-    # Workers differ only during a rollout. The outdated ones then refuse an update that lacks a tensor.
+    # The workers' checkpoints differ only during a rollout, and the update is laid over the newest. The
+    # outdated workers then refuse an update that lacks a tensor.
     newest = min(workers, key=lambda worker: worker.outdated)
     return replace(
         state,

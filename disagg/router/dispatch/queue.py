@@ -69,9 +69,9 @@ class Queue:
         return any(job.request.strikes >= _SUSPECT_STRIKES and job.request is not request for job in jobs)
 
     def fail_stranded(self, now: float, *, delayed: bool) -> None:
-        """Fails the queued jobs that no worker can serve, or has been able to for too long.
+        """Fails the queued jobs that no worker can ever serve, or that have lacked a worker for too long.
 
-        With `delayed`, all jobs may be waiting for a pause or a change, which has no timeout.
+        `delayed` says that the jobs may be waiting for a pause or a change to end. That wait has no timeout.
         """
         wait, variants = self._worker_wait, {worker.variant for worker in self._workers}
         for job in list(self._jobs.queue):

@@ -45,7 +45,7 @@ class FrontEndState:
     drawn: list[tuple[int, int, Choice, FinishReason | None]] = field(default_factory=list)
     told: ServerState | None = None  # the state that this front end was last sent
     asker: int = 0  # as in `Attach`
-    source: str = ""  # the address of its bundles, if it has offered any
+    source: str = ""  # the address of this front end's bundles, if it has offered any
     uses: UsesAdapters | None = None
 
     def flush(self) -> None:
@@ -78,7 +78,7 @@ class Request:
         self.marks, self.images, self._place = message.marks, message.images, message.place
         # The client's own salt. `params.cache_salt` also names the adapter and the weights.
         self.salt, self.adapter_name = message.params.cache_salt, message.adapter_name
-        self.held = False  # it arrived while a change waits for the earlier requests to end
+        self.held = False  # the request is held back while a change waits for earlier requests to end
         self.kept_orders: dict[WorkerState, int] = {}  # the ticket of the order that each worker keeps
         self.jobs: list[Job] = []
         self.variant = message.variant  # the variant of the workers that have computed its tokens
@@ -93,7 +93,7 @@ class Request:
 
     def start_again(self) -> None:
         """Forgets what was computed and looked up, for a request that is on no worker. Its tokens stay."""
-        # The answer has begun, so its cache may be on any worker, whatever the policy.
+        # If the answer has begun, its cache may be on any worker, whatever the policy.
         self.continued = self.answering
         self.cached_tokens: int | None = 0 if self.answering else None
         # The tokens to look for in the workers' caches, and the digests of their pages by page size.
@@ -111,7 +111,7 @@ class Request:
             self.variant = f"{checkpoint} {fingerprint}"
 
     def name_prefixes(self, salt: str) -> None:
-        """Sets the salt that workers and stores are given."""
+        """Sets the cache salt under which workers and stores keep this request's prefixes."""
         if salt != self.params.cache_salt:
             self.params = copy.copy(self.params)
             self.params.cache_salt = salt
@@ -272,22 +272,22 @@ class StoreState(PeerState):
 
 @dataclass(eq=False)
 class Sync:
-    """How far a worker is from the desired state. `catch_up.py` keeps it."""
+    """A worker's progress towards the desired state. `CatchUp` updates it."""
 
     applied: DesiredState | None = None  # None if the worker joined while it was applying a state
-    asked: DesiredState | None = None  # the state that it is preparing or, with `applying`, applying
+    asked: DesiredState | None = None  # the state that the worker is preparing, or with `applying`, applying
     applying: bool = False
-    deadline: float = math.inf  # for its reply
+    deadline: float = math.inf  # the time by which the worker must reply
     prepared: DesiredState | None = None
-    holds_extra: bool = False  # it has prepared a state since it last applied one
-    refusal: str | None = None  # why it cannot take the committed state
+    holds_extra: bool = False  # the worker has prepared a state since it last applied one
+    refusal: str | None = None  # why the worker cannot take the committed state
     failures: int = 0
     retry_at: float = 0.0
     source: str = ""  # the address of its bundles
-    has_caught_up: bool = False  # it has had the committed state at some time since it joined
-    expelled: bool = False  # it has been told to exit
-    ready: bool = False  # it may get jobs
-    adapters: dict[str, Bundle] = field(default_factory=dict)  # those that its jobs may use, by digest
+    has_caught_up: bool = False  # the worker has had the committed state at some time since it joined
+    expelled: bool = False  # the worker has been told to exit
+    ready: bool = False  # the worker may get jobs
+    adapters: dict[str, Bundle] = field(default_factory=dict)  # the adapters that its jobs may use, by digest
 
     @property
     def stuck(self) -> bool:
@@ -307,7 +307,8 @@ class WorkerState(PeerState):
     outdated: bool = False  # a rollout is replacing its weights
     offers: bool = False  # whether the worker has been told to offer its prefixes to stores
     expects_grammars: bool = False  # whether the worker has been told that clients use grammars
-    # The tokens of each image that it is believed to keep, by cache salt and digest, the least recent first.
+    # The images whose embeddings the worker probably keeps, the least recently used first. Maps an image's
+    # cache salt and digest to its number of tokens.
     embedded: dict[tuple[str, bytes], int] = field(default_factory=dict)
     sync: Sync = field(default_factory=Sync)
     in_slots: list[str] = field(default_factory=list)  # the digests of the adapters that it has loaded
@@ -318,7 +319,7 @@ class WorkerState(PeerState):
 
     @property
     def cache_form(self) -> CacheForm:
-        """The form of a store that has this worker's variant."""
+        """The cache form that a store must have to hold this worker's prefixes."""
         form = self.info.cache_form
         return structs.replace(form, model=replace(form.model, weights=self.checkpoint))
 

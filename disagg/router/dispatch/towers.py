@@ -1,7 +1,8 @@
 """Predicts the vision tower's work on a prompt, for placement.
 
-The work is counted as the number of text tokens that take as long to prefill. One such rate serves all
-workers, so a worker that has never run its tower looks neither better nor worse than one that has.
+The work is counted as the number of text tokens that take as long to prefill. The latest measurement from any
+worker is used for all, so a worker that has never run its tower looks neither better nor worse than one that
+has.
 """
 
 from disagg.protocol.tower_costs import TowerCosts
@@ -9,19 +10,23 @@ from disagg.router.dispatch.state import Job, Request, WorkerState
 
 
 class Towers:
-    """The tower's latest costs, and a belief about which embeddings each worker keeps.
+    """The tower's latest costs, and an estimate of which embeddings each worker keeps.
 
-    The belief follows from the jobs that a worker was given. If it is wrong, the worker only takes longer.
+    The estimate follows from the jobs that a worker was given. If it is wrong, the worker only takes longer.
     """
 
     def __init__(self) -> None:
-        self._measured: tuple[TowerCosts, float] | None = None  # with that worker's seconds for a text token
+        # The latest costs, and their worker's seconds for a text token.
+        self._measured: tuple[TowerCosts, float] | None = None
 
     def observe(self, worker: WorkerState, costs: TowerCosts) -> None:
         self._measured = costs, worker.costs.token
 
     def work(self, worker: WorkerState, request: Request, start: int) -> dict[int, float]:
-        """Returns the work on each image that a worker lacks to prefill from `start`, by the image's end."""
+        """Returns the tower's work for a worker to prefill a request from position `start`.
+
+        The result maps the end of each image whose embeddings the worker lacks to the work on that image.
+        """
         if not request.images or not (tower := worker.info.tower):
             return {}
         costs, token = self._measured or (TowerCosts.guess(worker.costs, tower), worker.costs.token)
@@ -35,7 +40,7 @@ class Towers:
         return {image.end: work[image.count] for image in lacking.values()}
 
     def assign(self, job: Job) -> None:
-        """Notes the tower's work for a job that a worker has just got, and the embeddings that will stay."""
+        """Records the tower's work for a job that a worker has just got, and the embeddings it will keep."""
         request, worker = job.request, job.worker
         if not request.images or not worker.info.tower or not job.prefill_tokens_left:
             return

@@ -1,10 +1,10 @@
 """Decides which adapter each of the runner's slots has, and which waiting sequences can get a slot.
 
-A sequence holds its adapter's slot for as long as it holds memory. A slot that nobody holds keeps its adapter
-until another needs it, the least recently used first.
+A sequence holds its adapter's slot for as long as it holds memory. A slot that no sequence holds keeps its
+adapter until another adapter needs a slot, and the least recently used slot is taken first.
 
-While a sequence waits for a slot, the slot with the fewest holders takes no younger sequence, so it comes
-free. All other younger sequences go on being admitted.
+While a sequence waits for a slot, no younger sequence is admitted to the slot with the fewest holders, so
+that slot becomes free. All other younger sequences go on being admitted.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class AdapterSlots:
         return list(self._slots)
 
     def admissible(self, waiting: list[Sequence]) -> Iterator[Sequence]:
-        """Yields the waiting sequences that need no slot, or could have one after all their elders."""
+        """Yields the waiting sequences that need no slot, or that could get one after every older one has."""
         idle = [slot for slot, holders in self.holders.items() if not holders]
         promised: set[str] = set()
         closed: set[int] = set()  # the slots that an older sequence needs for another adapter
@@ -80,7 +80,10 @@ class AdapterSlots:
         return loads
 
     def keep_only(self, adapters: set[str]) -> None:
-        """Forgets all other adapters, which no sequence may hold. Their slots are the next to be used."""
+        """Forgets every adapter that is not in `adapters`, and makes its slot the next to be used.
+
+        No sequence may hold such a slot.
+        """
         for adapter in [each for each in self._slots if each not in adapters]:
             slot = self._slots.pop(adapter)
             self.holders = {slot: self.holders[slot]} | self.holders

@@ -42,7 +42,8 @@ class Batcher:
         context = plan.step.streams.context + sum(seq.scheduled for seq in plan.inputs)
         slack = costs.slack(len(plan), context, budget.target, speed)
         paced = budget.enabled and (len(plan) > 0 or budget.expecting)
-        # An image can take as long as many chunks, so the tower keeps the streams' gap even when unpaced.
+        # An image can take as long as many chunks. So the tower's work is limited to keep the streams' gap
+        # between tokens, even when chunks are not paced.
         tower_seconds = min(self._info.chunk * costs.token, slack if plan else math.inf)
         if not self._has_prompt(plan, prompts):
             self._drafting.add(plan, costs, slack)
@@ -118,8 +119,9 @@ class Batcher:
     ) -> None:
         """Adds chunks of prompts, within the step's tokens and its spare `seconds`.
 
-        The tower may take `tower_seconds` of those. So that no prompt starves, the first that can advance
-        gets a chunk of the smallest size, or as long in the tower, whatever the seconds.
+        The tower may take `tower_seconds` of those seconds. So that no prompt starves, the first prompt that
+        can advance always gets a chunk of the smallest size, or as much time in the tower as that chunk
+        takes.
         """
         tokens, max_draws = self._info.chunk, self._info.max_num_seqs
         min_tokens = max(math.ceil(tokens * SMALLEST_SHARE), self._info.chunk_alignment)

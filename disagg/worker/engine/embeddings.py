@@ -1,12 +1,12 @@
-"""Keeps the accounts of the runner's image embeddings, and plans the tower's work.
+"""Tracks which image embeddings the runner keeps, and plans the tower's work.
 
-The accounts describe the runner as it will be when every launched step has ended. Steps run in order, so a
-step may drop what an earlier one still reads.
+The records describe the runner as it will be when every launched step has ended. Steps run in order, so a
+step may drop embeddings that an earlier step still reads.
 
-A running sequence claims the images that it has yet to compute. Claims rank by age, and within a prompt by
-position. Room is made from unclaimed embeddings, the least recently used first. An image without which its
-sequence cannot advance may also take the room of later claims. So the oldest sequence always advances,
-however many image tokens its prompt has.
+A running sequence claims the images that it has yet to compute. An older sequence's claim is stronger, and
+within a prompt an earlier image's. Room is made by dropping unclaimed embeddings, the least recently used
+first. If a sequence cannot advance without an image, embeddings with weaker claims may be dropped too. So the
+oldest sequence always advances, however many image tokens its prompt has.
 """
 
 import math
@@ -181,7 +181,7 @@ class Embeddings:
         plan.step.dropped_images.append(name)
 
     def check(self) -> None:
-        """Asserts the invariants of the accounts."""
+        """Asserts that the entries fit the runner's capacity, and agree with `_free` and `_begun`."""
         entries, tower = self._entries, self.tower
         assert self._free >= 0, "the runner keeps more embeddings than fit"
         assert self._free + sum(entry.tokens for entry in entries.values()) == tower.capacity

@@ -56,7 +56,7 @@ class Engine:
         self._offers = Offers(manager, self._exports, self.outbox)
         self._scheduler = Scheduler(manager, self._exports, self._offers, self.outbox, info)
         self.slots = self._scheduler.slots
-        self.clearing = False  # from `clear` until the new state has been applied
+        self.clearing = False  # true from a call of `clear` until the new state has been applied
         self.evicting = False  # `clear` waits only for the eviction of the remaining cached prefixes
         self._drafting = Drafting(speculation, self._scheduler)
         self.embeddings = Embeddings(info, costs, self._scheduler.running)
@@ -111,9 +111,10 @@ class Engine:
         return not self.evicting
 
     def keep_adapters(self, adapters: set[str]) -> bool:
-        """Forgets the adapters with other digests, unless a step or a pull of one has yet to end.
+        """Forgets every adapter whose digest is not in `adapters`, and returns True.
 
-        Returns whether it did. The router has already withdrawn their jobs.
+        Returns False and forgets none if a step or a pull that uses one has yet to end. The router has
+        already withdrawn the jobs of those adapters.
         """
         used = {seq.params.adapter for holders in self.slots.holders.values() for seq in holders}
         used.update(adapter for plan, _ in self._launched for _, adapter in plan.step.adapter_loads)
@@ -168,7 +169,8 @@ class Engine:
             kind = SharedPrompt if len(order.outputs) > 1 else Sample
             seq = kind(next(self._ids), order, self._constrain, self.info)
             if order.images and images:
-                # Embeddings are shared as prefixes are: under one salt, and only with prefix caching.
+                # Like prefixes, embeddings are shared only under one cache salt, and only with prefix
+                # caching.
                 scope = order.params.cache_salt if self.manager.prefix_caching else seq.id
                 seq.images = SeqImages.named(order.images, wire.encode(scope))
             self._scheduler.add(seq)

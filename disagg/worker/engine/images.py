@@ -1,4 +1,4 @@
-"""A sequence's images: where they lie, what their embeddings are called, and whether a worker takes them."""
+"""A sequence's images: their positions, the names of their embeddings, and checks of an order's images."""
 
 import bisect
 import hashlib
@@ -21,7 +21,7 @@ class SeqImages:
     """
 
     images: list[Image]
-    digests: dict[bytes, bytes]  # the front end's digest for each name
+    digests: dict[bytes, bytes]  # for each name, the digest by which the front end knows the pixels
     source: str
     pixels: dict[bytes, Pixels] = field(default_factory=dict)  # by name, until the tower begins the image
     pulling: bool = False
@@ -87,7 +87,7 @@ def text_tokens(prompt: list[int], images: list[Image]) -> list[int] | None:
 def objection(images: list[Image], info: WorkerInfo) -> str | None:
     """Returns why this worker could never compute these images' tokens, or None if it can.
 
-    The smallest chunk is one block of the alignment, and needs the embeddings of all its images at once.
+    The smallest chunk has `chunk_alignment` tokens, and needs the embeddings of all its images at once.
     """
     if not (tower := info.tower):
         return "it has images, and the worker has no vision tower"

@@ -24,7 +24,7 @@ _PULL_TOKENS = (
 class PixelPulls:
     """A worker's pulls of pixels.
 
-    Each sequence pulls for itself, one pull at a time, so a dead front end delays no other's requests.
+    Each sequence has its own pulls, one at a time, so a dead front end delays no other front end's requests.
     """
 
     def __init__(
@@ -33,7 +33,8 @@ class PixelPulls:
         self._scheduler, self._embeddings = scheduler, embeddings
         self._outbox, self._actions = outbox, actions
         self._ids = itertools.count()
-        self.open: dict[int, tuple[Sequence, list[bytes]]] = {}  # by id: for whom, and the images' names
+        # By the pull's id: its sequence, and the images' names.
+        self.open: dict[int, tuple[Sequence, list[bytes]]] = {}
 
     def advance(self, now: float) -> None:
         """Starts the pulls that have become necessary, and drops the pixels that no longer are."""
@@ -54,7 +55,10 @@ class PixelPulls:
                 self._outbox.append(AwaitingPixels(seq.ticket))
 
     def _missing(self, ahead: list[Image]) -> dict[bytes, int]:
-        """Returns the tokens of each image that lacks embeddings, among as many as the runner could keep."""
+        """Returns the number of tokens of each image in `ahead` that lacks embeddings, by name.
+
+        Only the first images count: as many as the runner could keep at once.
+        """
         counts: dict[bytes, int] = {}
         room = self._embeddings.tower.capacity
         for image in ahead:

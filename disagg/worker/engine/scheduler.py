@@ -102,8 +102,9 @@ class Scheduler:
     def free_a_slot(self) -> None:
         """Preempts the holders of an adapter's slot, if the oldest sequence that lacks one must not wait.
 
-        It waits for elders, and for holders of its own round that will end by themselves. A holder may not,
-        if memory is short or its source is still computing: either may in turn wait for that sequence.
+        That sequence waits for older holders, and for holders of its own round that will end by themselves. A
+        holder may never end if memory is short or if its source is still computing, because the memory or the
+        source may in turn be waiting for that sequence.
         """
         self.wants_a_slot = False
         if not (waiter := self.slots.first_without(self.waiting)):

@@ -41,7 +41,8 @@ class WorkerSession(Session):
 
     def _hello(self) -> m.Hello:
         self._costs = self._engine.costs  # as the router last heard them
-        self._tower_costs = self._engine.embeddings.costs  # sent only when a step has changed them
+        # The router is sent these only when a step has changed them.
+        self._tower_costs = self._engine.embeddings.costs
         self.kept_orders: dict[int, m.Order] = {}  # by ticket
         self._in_slots: list[str] = []
         updates = self.updates

@@ -1,4 +1,4 @@
-"""A worker's part in a change of the desired state: it has the host prepare and apply each state in turn."""
+"""Orders a worker's changes of the desired state: the host prepares and applies one state at a time."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from disagg.worker.engine.engine import Engine
 
 
 class UpdateHost(Protocol):
-    """What holds a worker's bundles, weights and pool. No call of `prepare` or `apply` overlaps another."""
+    """The owner of a worker's bundles, weights and pool. No call of `prepare` or `apply` overlaps another."""
 
     def prepare(self, state: DesiredState, sources: list[str], done: Callable[[str | None], None]) -> None:
         """Obtains a state's bundles and validates them, in the background and without changing anything.
@@ -32,14 +32,15 @@ class UpdateHost(Protocol):
 
 
 class Updates:
-    """The router's `Prepare` and `Apply` messages, from their arrival to their replies.
+    """Queues the router's `Prepare` and `Apply` messages, passes them to the host, and sends the replies.
 
     Work that has begun outlives the session with the router, and only its reply is dropped.
     """
 
     def __init__(self, engine: Engine, host: UpdateHost, perform_actions: Callable[[], None]) -> None:
         self._engine, self._host, self._perform_actions = engine, host, perform_actions
-        self.committed = self.applied = DesiredState()  # they differ from an `Apply` until its end
+        # The two differ from the arrival of an `Apply` until the host has finished it.
+        self.committed = self.applied = DesiredState()
         self.source = ""  # the address of this worker's bundles, once it has had any
         self.holds_extra = False  # the host has prepared a state since it last applied one
         self._waiting: deque[m.Prepare | m.Apply] = deque()
@@ -52,7 +53,7 @@ class Updates:
             self.committed = message.state
 
     def end_session(self) -> None:
-        """Drops the replies to the old router, and what it had asked only to prepare."""
+        """Drops the waiting `Prepare` messages, and the replies that the old router was still owed."""
         self._waiting = deque(message for message in self._waiting if isinstance(message, m.Apply))
         self._stale = len(self._waiting) + self._busy
 
