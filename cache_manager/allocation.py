@@ -1,24 +1,22 @@
-"""`PageAllocation`: the blocks that one sequence holds in each group of the cache.
+"""`PageAllocation`: one sequence's tokens and cache, as the library's users see them.
 
-Every method keeps one invariant: positions from `num_computed` on lie in private pages, and an allocation
-that has such positions has a private slot. All other pages and slots may be shared, and are immutable.
-
-The ordinary pages have room for all of a sequence's tokens. A window's pages slide: they reach back to the
-window's start, and ahead by only a chunk.
+An allocation checks each call and takes the manager's lock. Its `Holding` keeps the blocks, its
+`ResumePoints` say where snapshots are wanted, and `remote.py` has the rules of a hand-off.
 """
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Self
 
-from cache_manager.errors import CacheError, InvalidHandle, LeaseLost, OutOfPages
+from cache_manager.errors import CacheError, InvalidHandle, LeaseLost
 from cache_manager.groups import PAGES, SLOTS
+from cache_manager.holding import Holding
 from cache_manager.index import Prefix, PrefixIndex
 from cache_manager.remote import LeaseTable, PullPlan, RemoteHandle, slot_list
-from cache_manager.table import PageTable
+from cache_manager.resume_points import ResumePoints
 from cache_manager.tokens import checked
 
 
@@ -55,21 +53,8 @@ class PageAllocation:
         self._shareable = shareable  # how many leading tokens may come from or go to the prefix cache
         self._page_size = ledger.index.page_size
         self._tokens: list[int] = []
-        groups = ledger.index.groups
-        self._table = PageTable(groups, 0, ledger.index.pages)
-        self._tables = [self._table]
-        for window, blocks in ledger.index.windows.items():
-            self._tables.append(PageTable(groups, window, blocks))
-        self._windows = self._tables[1:]
-        self._slot: int | None = None
-        self._computed = 0
-        self._room = 0  # how many positions are allocated: those of the tokens, and those reserved
-        self._private = 0  # positions before this need no new page or copy; sharing a block resets it to 0
-        # Two positions that should get a snapshot and keep their windows, or 0 for none: where the prompt
-        # diverges from a cached prompt, and the prompt's last snapshot boundary.
-        self._junction = self._prompt_snapshot = 0
-        self._marks: tuple[int, ...] | None = None  # the positions given to `snapshot_at`, if it was called
-        self._resumed_at = 0  # the length of the cached prefix from which the sequence began
+        self._points = ResumePoints()
+        self._holding = Holding(ledger.index, ledger.max_chunk, self._points)
         self._pull: PullPlan | None = None
         self._uncommitted = self._released = False
 
@@ -80,7 +65,8 @@ class PageAllocation:
         self.release()
 
     def __repr__(self) -> str:
-        held = f"{self._computed} of {len(self._tokens)} tokens computed, {len(self._table.pages)} pages"
+        computed, pages = self._holding.computed, len(self._holding.table.pages)
+        held = f"{computed} of {len(self._tokens)} tokens computed, {pages} pages"
         return f"<PageAllocation: {'released' if self._released else held}>"
 
     @property
@@ -95,22 +81,22 @@ class PageAllocation:
         Later calls never change a list that was returned, so read `pages` and `slot` again for each step.
         """
         with self._ledger.lock:
-            return self._live()._table.shown()
+            return self._live()._holding.table.shown()
 
     @property
     def blocks_held(self) -> list[int]:
         """The number of blocks that the sequence holds in each group."""
-        pages, *windows = (len(table.pages) for table in self._live()._tables)
-        return [pages, int(self._slot is not None), *windows]
+        pages, *windows = (len(table.pages) for table in self._live()._holding.tables)
+        return [pages, int(self._holding.slot is not None), *windows]
 
     def pages_between(self, start: int, end: int) -> list[int]:
         """Returns the pages of the positions from `start` to `end`. Unlike `pages`, it copies no others."""
-        return self._live()._table.pages[start // self._page_size : -(-end // self._page_size)]
+        return self._live()._holding.table.pages[start // self._page_size : -(-end // self._page_size)]
 
     def windows_between(self, start: int, end: int) -> list[list[int]]:
         """Returns what `pages_between` does, for each window. Pages that a window has left are omitted."""
         first, last = start // self._page_size, -(-end // self._page_size)
-        return [table.between(first, last) for table in self._live()._windows]
+        return [table.between(first, last) for table in self._live()._holding.windows]
 
     @property
     def slot(self) -> int | None:
@@ -118,26 +104,23 @@ class PageAllocation:
 
         While `num_computed` is 0 the slot's contents are undefined, and the model must start from zeros.
         """
-        return self._live()._slot
+        return self._live()._holding.slot
 
     @property
     def num_computed(self) -> int:
-        return self._live()._computed
+        return self._live()._holding.computed
 
     @property
     def next_snapshot(self) -> int | None:
         """The next position at which to end a chunk and `publish`, if a snapshot is wanted."""
         if not self._live()._index.max_snapshots:
             return None
-        wanted = self._wanted_ends()
-        if self._computed >= max(wanted):
-            return None
-        return min((at for at in wanted if self._computed < at <= len(self._tokens)), default=None)
+        return self._points.first_after(self._holding.computed, len(self._tokens))
 
     @property
     def resume_points(self) -> list[int]:
         """The positions at which a later sequence is likely to resume. Their windows stay cached."""
-        return sorted(set(self._live()._wanted_ends()) - {0})
+        return sorted(set(self._live()._points.positions) - {0})
 
     @property
     def settled(self) -> bool:
@@ -146,9 +129,9 @@ class PageAllocation:
         A copy is pending until `take_copies` returns it, or with `hold` until `Copies.release`.
         """
         with self._ledger.lock:
-            if any(table.blocks.awaits_copy(table.pages) for table in self._live()._tables):
+            if any(table.blocks.awaits_copy(table.pages) for table in self._live()._holding.tables):
                 return False
-            return not self._index.slots.awaits_copy(slot_list(self._slot))
+            return not self._index.slots.awaits_copy(slot_list(self._holding.slot))
 
     @property
     def block_maps(self) -> list[dict[int, int]]:
@@ -168,7 +151,8 @@ class PageAllocation:
     def snapshot_within(self, n: int) -> None:
         """Moves the prompt's snapshot into the first `n` tokens, for a prompt whose end will not recur."""
         with self._ledger.lock:
-            self._live()._prompt_snapshot = min(self._prompt_snapshot, self._ledger.snapshot_boundary(n))
+            points = self._live()._points
+            points.prompt_snapshot = min(points.prompt_snapshot, self._ledger.snapshot_boundary(n))
 
     def snapshot_at(self, positions: Iterable[int]) -> None:
         """Requests extra snapshots at `positions`, where later prompts are expected to diverge.
@@ -178,45 +162,48 @@ class PageAllocation:
         `positions` are the first to be evicted. The windows that end at `positions` stay cached too.
         """
         with self._ledger.lock:
-            if not self._live()._ledger.keeps_ends:
+            held = self._live()._holding
+            if not self._ledger.keeps_ends:
                 return
             ends = (clamped(_within("a position", at, 0, math.inf), self._shareable) for at in positions)
-            self._marks = tuple(map(self._ledger.snapshot_boundary, ends))
+            self._points.marks = tuple(map(self._ledger.snapshot_boundary, ends))
             # A chat's turn diverges from the previous turn just after that turn's snapshot. Such a junction
             # does not end a shared prefix, so it gets no snapshot.
-            if self._ledger.snapshot_boundary(max(0, self._junction - 1)) <= self._computed:
-                self._junction = 0
-            for at in self._marks:
-                if 0 < at <= self._table.published * self._page_size:
-                    self._index.use_junction(self._table.pages[at // self._page_size - 1])
+            if self._ledger.snapshot_boundary(max(0, self._points.junction - 1)) <= held.computed:
+                self._points.junction = 0
+            for at in self._points.marks:
+                if 0 < at <= held.table.published * self._page_size:
+                    self._index.use_junction(held.table.pages[at // self._page_size - 1])
 
     def mark_computed(self, n: int) -> None:
         """Records that the cache covers the first `n` tokens, or will before any later copy or step runs."""
         with self._ledger.lock:
-            self._usable()
+            held = self._usable()._holding
             last = len(self._tokens)
-            for table in self._windows:
+            for table in held.windows:
                 last = min(last, table.end * self._page_size)
-            self._computed = _within("n", n, self._computed, last)
+            held.computed = _within("n", n, held.computed, last)
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Appends tokens, and makes their positions writable: in a window, those within `max_chunk`."""
         tokens = checked(tokens)
         with self._ledger.lock:
-            end = len(self._live()._tokens) + len(tokens)
-            if end > self._room:
-                if end > self._private:
-                    self._make_writable(end)
-                self._room = end
+            held = self._live()._holding
+            end = len(self._tokens) + len(tokens)
+            if end > held.room:
+                if end > held.private:
+                    held.make_writable(end)
+                held.room = end
             self._tokens += tokens
 
     def reserve(self, n: int) -> None:
         """Makes the `n` positions after the tokens writable, so that extending into them cannot fail."""
         with self._ledger.lock:
-            end = len(self._live()._tokens) + _within("n", n, 0, math.inf)
-            if end > self._private and (end > self._room or (self._windows and end > self._computed)):
-                self._make_writable(max(end, self._room), end)
-            self._room = max(end, self._room)
+            held = self._live()._holding
+            end = len(self._tokens) + _within("n", n, 0, math.inf)
+            if end > held.private and (end > held.room or (held.windows and end > held.computed)):
+                held.make_writable(max(end, held.room), end)
+            held.room = max(end, held.room)
 
     def slide_windows(self, end: int) -> None:
         """Gives up the pages that each window has left behind, and makes it writable up to position `end`.
@@ -224,11 +211,11 @@ class PageAllocation:
         Call it before each chunk, and after `publish`, since an unpublished page is lost when it is left.
         """
         with self._ledger.lock:
-            self._usable()
-            if _within("end", end, 0, self._room) > max(self._private, self._computed):
-                self._make_writable(self._room, end)
+            held = self._usable()._holding
+            if _within("end", end, 0, held.room) > max(held.private, held.computed):
+                held.make_writable(held.room, end)
             else:
-                self._slide()
+                held.slide()
 
     def pop_n(self, n: int) -> None:
         """Removes the last `n` tokens, and any reservation.
@@ -237,14 +224,12 @@ class PageAllocation:
         the sequence falls back to a cached prefix or to position 0. Only then can the call need memory.
         """
         with self._ledger.lock:
-            self._usable()
+            held = self._usable()._holding
             end = len(self._tokens) - _within("n", n, 0, len(self._tokens))
-            if self._is_past(end):
-                self._resume(self._cached_within(end), end)
+            if held.is_past(end):
+                held.resume(self._cached_within(end), end)
             else:
-                for table in self._tables:
-                    table.truncate(end)
-                self._room, self._computed, self._private = end, min(end, self._computed), 0
+                held.truncate(end)
             del self._tokens[end:]
 
     def fork(self, at: int | None = None) -> "PageAllocation":
@@ -253,24 +238,18 @@ class PageAllocation:
         If the recurrent state or a window is beyond `at`, the fork starts from a cached prefix or from 0.
         """
         with self._ledger.lock:
-            self._usable()
+            held = self._usable()._holding
             end = len(self._tokens) if at is None else _within("at", at, 0, len(self._tokens))
             child = PageAllocation(self._ledger, self._salt, self._shareable)
-            if self._is_past(end):
-                child._resume(self._cached_within(end), end)
+            if held.is_past(end):
+                child._holding.resume(self._cached_within(end), end)
             else:
-                length = min(end, self._computed)
-                windows = self._windows_of(length)
-                prefix = Prefix(length, self._table.of_prefix(length), self._slot, windows)
-                writing = self._room > self._computed
-                contested = writing and length // self._page_size == self._computed // self._page_size
-                child._resume(prefix if length else Prefix(), end, unshare=contested)
-                for index, table in enumerate(child._tables):
-                    table.published = min(table.published, self._tables[index].published)
-            self._private = 0
+                child._holding.fork_from(held, end)
+            held.private = 0
             child._tokens = self._tokens[:end]
-            child._junction, child._prompt_snapshot = self._junction, self._prompt_snapshot
-            child._marks, child._resumed_at = self._marks, self._resumed_at
+            child._points.inherit(self._points)
+            child._holding.resumed_at = held.resumed_at
+            self._ledger.allocations.add(child)
             return child
 
     def publish(self, *, snapshot: bool = True) -> None:
@@ -280,32 +259,31 @@ class PageAllocation:
         multiple of `snapshot_alignment`.
         """
         with self._ledger.lock:
-            self._usable()
+            held = self._usable()._holding
             if not self._ledger.prefix_caching:
                 return
-            size, end, table = self._page_size, self._computed, self._table
+            size, end, table = self._page_size, held.computed, held.table
             shared = clamped(end, self._shareable)
             whole = shared // size
             if whole > table.published:
                 tokens = self._tokens[table.published * size : whole * size]
                 self._index.add_pages(self._salt, table.pages, table.published, tokens)
                 table.published = whole
-            for window in self._windows:
+            for window in held.windows:
                 first = max(window.first, window.published)
                 for number, page in enumerate(window.between(first, whole), first):
                     self._index.add_window_page(window.window, page, beside=table.pages[number])
                     window.published = number + 1
             reusable = 0 < end == shared and end % self._ledger.snapshot_alignment == 0
-            if snapshot and reusable and self._slot is not None and self._index.max_snapshots:
+            if snapshot and reusable and held.slot is not None and self._index.max_snapshots:
                 pages, rest = table.of_prefix(end), self._tokens[whole * size : end]
-                junction = end == self._junction or end in (self._marks or ())
-                self._index.add_snapshot(self._salt, pages, rest, self._slot, junction)
-                self._private = 0
-                if self._room > end:
+                self._index.add_snapshot(self._salt, pages, rest, held.slot, self._points.is_junction(end))
+                held.private = 0
+                if held.room > end:
                     # This cannot fail: at worst it takes the new snapshot's slot and page back from the
                     # cache.
-                    self._make_writable(self._room, end)
-                if self._marks is not None and end == self._prompt_snapshot:
+                    held.make_writable(held.room, end)
+                if self._points.marks is not None and end == self._points.prompt_snapshot:
                     self._index.outgrow(pages[-1])
 
     def export(
@@ -318,9 +296,9 @@ class PageAllocation:
         lease, which then grows. Its deadline stays unless a new one is given.
         """
         with self._ledger.lock:
-            self._usable()
+            held = self._usable()._holding
             leases, index = self._ledger.leases, self._index
-            end = self._computed - self._computed % self._page_size if partial else self._computed
+            end = held.computed - held.computed % self._page_size if partial else held.computed
             final = not partial and end > 0
             earlier = extending and leases.find(extending)
             if extending and not earlier:
@@ -331,22 +309,20 @@ class PageAllocation:
                 number,
                 tuple(self._tokens if end == len(self._tokens) else self._tokens[:end]),
                 self._salt,
-                tuple(self._table.of_prefix(end)),
-                self._slot if final else None,
+                tuple(held.table.of_prefix(end)),
+                held.slot if final else None,
                 self._page_size,
                 index.pages.count,
                 index.slots.count,
                 index.window_counts,
-                self._windows_of(end) if final else (),
+                held.windows_of(end) if final else (),
             )
             if earlier and not handle.covers(earlier):
                 raise InvalidHandle(f"lease {number} is complete, or holds other pages than this sequence's")
             if not earlier or handle != earlier:
                 pages = handle.pages[len(earlier.pages) :] if earlier else handle.pages
-                self._lend([pages, slot_list(handle.slot), *handle.window_pages], unshare=not partial)
-            standing = leases.deadlines.get(number, math.inf)
-            leases.handles[number] = handle
-            leases.deadlines[number] = standing if deadline is None else deadline
+                held.lend([pages, slot_list(handle.slot), *handle.window_pages], unshare=not partial)
+            leases.record(handle, deadline)
             return handle
 
     def follow(self, handle: RemoteHandle) -> None:
@@ -360,32 +336,19 @@ class PageAllocation:
                 return
             if not self._uncommitted:
                 raise CacheError("the allocation is already committed")
-            handle.validate(self._index.groups)
-            if not handle.covers(pull.handle):
-                raise InvalidHandle("the handle does not continue the one that was received")
-            if handle.tokens != tuple(self._tokens[: len(handle.tokens)]):
-                raise InvalidHandle("the handle's tokens are not the start of this sequence")
-            has_end = handle.slot is not None or handle.window_pages
-            if has_end and len(handle.tokens) < pull.skipped * self._page_size:
-                raise InvalidHandle("the handle's state ends before the pages that were cached here")
-            pull.advance(handle)
+            pull.follow(handle, self._tokens, self._index.groups)
 
     def commit(self) -> None:
         """Counts the pulled tokens as computed. Call it only after the source's `acknowledge` says True."""
         with self._ledger.lock:
-            handle = self._received().handle
+            pull, held = self._received(), self._holding
             if self._uncommitted:
-                if (self._slot is not None and handle.slot is None) or (
-                    self._windows and not handle.window_pages
-                ):
-                    raise CacheError(
-                        "no handle has brought the state or windows yet: follow the final one first"
-                    )
-                self._computed = max(self._computed, len(handle.tokens))
+                pull.require_complete()
+                held.computed = max(held.computed, len(pull.handle.tokens))
                 self._uncommitted = False
                 # A window may have been allocated one page too early. Drop that page: it was not pulled.
-                if self._windows:
-                    self._slide()
+                if held.windows:
+                    held.slide()
 
     def release(self) -> None:
         """Gives up the allocation's pages and slot. A second call does nothing.
@@ -396,21 +359,17 @@ class PageAllocation:
             if not self._released:
                 self._released = True
                 self._ledger.allocations.remove(self)
-                if self._windows:
-                    self._slide()
-                for table in self._tables:
-                    table.blocks.drop(table.pages)
-                if self._slot is not None:
-                    self._index.slots.drop([self._slot])
+                self._holding.release()
 
     def _live(self) -> Self:
         if self._released:
             raise CacheError("the allocation has been released")
         return self
 
-    def _usable(self) -> None:
+    def _usable(self) -> Self:
         if self._live()._uncommitted:
             raise CacheError("a received allocation cannot be used before commit()")
+        return self
 
     def _received(self) -> PullPlan:
         self._live()
@@ -418,124 +377,10 @@ class PageAllocation:
             raise CacheError("the allocation was not made by receive()")
         return self._pull
 
-    def _wanted_ends(self) -> tuple[int, ...]:
-        """Returns the positions that should get a snapshot and keep their windows. A 0 stands for none."""
-        return self._junction, self._prompt_snapshot, *(self._marks or ())
-
-    def _windows_of(self, tokens: int) -> tuple[tuple[int, ...], ...]:
-        """Returns the pages that each window needs to go on from the first `tokens` tokens."""
-        return tuple(tuple(table.of_prefix(tokens)) for table in self._windows) if self._windows else ()
-
-    def _is_past(self, end: int) -> bool:
-        """Returns whether the state or a window has moved too far to be cut back to `end` tokens."""
-        return end < self._computed and (
-            self._slot is not None or any(table.first > table.first_for(end) for table in self._windows)
-        )
-
     def _cached_within(self, end: int) -> Prefix:
         """Returns the longest usable prefix of the first `end` tokens that the prefix cache has."""
         end = clamped(end, self._shareable)
         return self._index.usable(self._index.path(self._tokens, end, self._salt), self._tokens, end)
-
-    def _lend(self, leased: list[Sequence[int]], *, unshare: bool) -> None:
-        """Takes references to each group's `leased` blocks.
-
-        With `unshare`, an allocation that has positions left to write moves to copies. The lease keeps the
-        originals, so that a peer's read need not wait for a copy.
-        """
-        groups = self._index.by_group
-        for group, blocks in enumerate(leased):
-            groups[group].hold(blocks)
-        self._private = 0
-        try:
-            if unshare and self._room > self._computed:
-                self._make_writable(self._room, self._computed)
-        except OutOfPages:
-            for group, blocks in enumerate(leased):
-                groups[group].drop(blocks)
-            raise
-
-    def _resume(self, prefix: Prefix, end: int, *, unshare: bool = False, at: int | None = None) -> None:
-        """Replaces the allocation's blocks with those of `prefix`, plus room for `end` positions.
-
-        `unshare` copies a shared partial page and a shared slot even if no position is left to write. `at` is
-        where computing will resume after a pull, and so where the windows lie. The blocks needed, less those
-        about to be freed, are counted first, so that `OutOfPages` changes nothing.
-        """
-        slots, whole = self._index.slots, prefix.length // self._page_size
-        length, pages, slot, windows = prefix
-        unshare = unshare or end > length or at is not None
-        at = length if at is None else at
-        reach = min(end, at + self._ledger.max_chunk)
-        copies = unshare and length % self._page_size > 0
-        self._table.require_to_adopt(0, pages, end, unshare=copies)
-        for index, table in enumerate(self._windows):
-            table.require_to_adopt(
-                table.first_for(at), windows[index] if windows else (), reach, unshare=copies
-            )
-        if slots.count and (slot is None or (unshare and slots.holders(slot) > (slot == self._slot))):
-            slots.require(self._slot is None or slots.refs[self._slot] > 1)
-
-        # Dropping an ordinary page can uncache other blocks, so those to keep are held first.
-        if slot is not None:
-            slots.hold([slot])
-        for index, table in enumerate(self._windows):
-            table.adopt(table.first_for(at), windows[index] if windows else (), whole)
-        self._table.adopt(0, pages, whole)
-        if self._slot is not None:
-            slots.drop([self._slot])
-        self._slot = slots.take() if slots.count and slot is None else slot
-        self._computed = self._resumed_at = length
-        self._room, self._private = end, 0
-        self._ledger.allocations.add(self)
-        if unshare:
-            self._unshare(end, reach)
-
-    def _make_writable(self, end: int, reach: int | None = None) -> None:
-        """Gives the positions from `num_computed` to `end` private pages, and makes the slot private.
-
-        The windows slide, and get pages up to position `reach`: by default, for at most a chunk. `OutOfPages`
-        is raised before anything changes.
-        """
-        slots, start = self._index.slots, self._computed
-        reach = min(end, start + self._ledger.max_chunk) if reach is None else reach
-        self._table.require_to_write(start, end)
-        for window in self._windows:
-            window.require_to_write(start, reach)
-        if self._slot is not None and slots.holders(self._slot) > 1:
-            slots.require(1)
-        self._unshare(end, reach)
-
-    def _unshare(self, end: int, reach: int) -> None:
-        """Does the work of `_make_writable`, once its blocks are known to be available.
-
-        A shared slot is copied on write, or taken out of the prefix cache if only that shares it and there is
-        no room for a copy.
-        """
-        slots, start, table = self._index.slots, self._computed, self._table
-        slot = self._slot if self._slot is not None and not slots.private(self._slot) else None
-        if slot is not None and slots.holders(slot) == 1:
-            self._index.yield_slot(slot)
-        # Dropping a snapshot can make its page private, and uncaching a page can make the slot and the
-        # windows' pages private. So each is checked again before it is copied.
-        table.make_writable(start, end)
-        self._room, self._private = end, len(table.pages) * self._page_size
-        if self._windows:
-            self._slide()
-            for window in self._windows:
-                window.make_writable(start, reach)
-                self._private = min(self._private, window.end * self._page_size)
-        if slot is not None and not slots.private(slot):
-            self._slot = slots.copy(slot)
-
-    def _slide(self) -> None:
-        """Gives up the pages that each window has left. Those that a likely hit needs stay cached longer."""
-        for table in self._windows:
-            if table.first < table.first_for(self._computed):
-                ends = self._resumed_at, *self._wanted_ends()
-                table.slide(
-                    self._computed, [self._index.groups.window_pages(table.window, at) for at in ends]
-                )
 
 
 def clamped(n: int, shareable: int | None) -> int:

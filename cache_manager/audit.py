@@ -18,7 +18,7 @@ def audit(ledger: Ledger, held: list[Copies]) -> None:
     index = ledger.index
     holders: list[Sequence[Sequence[int]]] = [handle.by_group for handle in ledger.leases.handles.values()]
     for allocation in ledger.allocations:
-        pages, *windows = (table.pages for table in allocation._tables)
+        pages, *windows = (table.pages for table in allocation._holding.tables)
         holders.append([pages, slot_list(allocation.slot), *windows])
     for group, blocks in enumerate(index.by_group):
         counts = Counter(block for holder in holders if group < len(holder) for block in holder[group])
@@ -70,21 +70,21 @@ def _audit_tree(index: PrefixIndex) -> None:
 
 
 def _audit_allocation(index: PrefixIndex, allocation: PageAllocation) -> None:
-    room, computed = allocation._room, allocation.num_computed
+    room, computed = allocation._holding.room, allocation.num_computed
     _expect(computed <= len(allocation.tokens) <= room, "every token has a position")
-    _expect(allocation._table.end == index.groups.pages_for(room), "every position has a page")
+    _expect(allocation._holding.table.end == index.groups.pages_for(room), "every position has a page")
     _expect((allocation.slot is not None) == bool(index.slots.count), "a stateful sequence has a slot")
-    writes = max(room, allocation._private) > computed
+    writes = max(room, allocation._holding.private) > computed
     if writes:
         _expect(all(map(index.slots.private, slot_list(allocation.slot))), "a writer's slot is private")
-    for table in allocation._tables:
+    for table in allocation._holding.tables:
         _audit_table(index, allocation, table, writes=writes)
 
 
 def _audit_table(index: PrefixIndex, allocation: PageAllocation, table: PageTable, *, writes: bool) -> None:
     size, computed = index.page_size, allocation.num_computed
     _expect(len(set(table.pages)) == len(table.pages), "every position has its own place")
-    _expect(allocation._private <= table.end * size, "what is known to be writable has pages")
+    _expect(allocation._holding.private <= table.end * size, "what is known to be writable has pages")
     if not allocation._uncommitted:
         needed = table.first <= table.first_for(computed) and computed <= table.end * size
         _expect(needed, "a sequence holds the pages that it will read")

@@ -106,7 +106,7 @@ class KVCacheManager:
             prefix = self._index.usable(path, tokens, limit) if reuse else Prefix()
             allocation = self._allocate(tokens, salt, prefix, shareable)
             if path and self._ledger.keeps_ends:
-                allocation._junction = self._ledger.snapshot_boundary(path[-1].end)
+                allocation._points.junction = self._ledger.snapshot_boundary(path[-1].end)
             return allocation
 
     def match(
@@ -144,9 +144,9 @@ class KVCacheManager:
                 tokens, handle.salt, self._index.whole_pages(path, limit), shareable, limit
             )
             if not self.groups.resumes_anywhere:
-                allocation._computed = allocation._resumed_at = 0
+                allocation._holding.computed = allocation._holding.resumed_at = 0
             allocation._uncommitted = True
-            allocation._pull = PullPlan(handle, allocation._tables, allocation.slot)
+            allocation._pull = PullPlan(handle, allocation._holding.tables, allocation.slot)
             return allocation
 
     def acknowledge(self, lease: RemoteHandle | int) -> bool:
@@ -242,9 +242,11 @@ class KVCacheManager:
         # A request that must wait asks again every step, so it is refused before its tokens are copied.
         self._index.pages.require(-(-len(tokens) // self.page_size) - len(prefix.pages))
         allocation._tokens = checked(tokens)
-        allocation._resume(prefix, len(tokens), at=at)
+        allocation._holding.resume(prefix, len(tokens), at=at)
+        self._ledger.allocations.add(allocation)
         if self._ledger.keeps_ends:
-            allocation._prompt_snapshot = self._ledger.snapshot_boundary(clamped(len(tokens) - 1, shareable))
+            last = clamped(len(tokens) - 1, shareable)
+            allocation._points.prompt_snapshot = self._ledger.snapshot_boundary(last)
         return allocation
 
     def _release_copies(self, held: Copies) -> None:

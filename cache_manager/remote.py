@@ -1,10 +1,11 @@
 """Both ends of a hand-off: the source's leases, and the receiver's record of what to pull."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from cache_manager.errors import InvalidHandle
+from cache_manager.errors import CacheError, InvalidHandle
 from cache_manager.groups import FIRST_WINDOW, PAGES, SLOTS, Groups
 from cache_manager.index import PrefixIndex
 from cache_manager.table import PageTable
@@ -117,6 +118,12 @@ class LeaseTable:
             return latest if latest and latest.covers(lease) else None
         return self.handles.get(lease)
 
+    def record(self, handle: RemoteHandle, deadline: float | None) -> None:
+        """Makes `handle` its lease's latest. Without a `deadline`, the lease keeps any that it has."""
+        standing = self.deadlines.get(handle.lease, math.inf)
+        self.handles[handle.lease] = handle
+        self.deadlines[handle.lease] = standing if deadline is None else deadline
+
     def end(self, lease: int) -> None:
         handle = self.handles.pop(lease)
         del self.deadlines[lease]
@@ -133,13 +140,32 @@ class PullPlan:
 
     def __init__(self, handle: RemoteHandle, tables: Sequence[PageTable], slot: int | None) -> None:
         self._tables, self._slot = tables, slot
-        self.skipped = tables[0].published  # how many leading pages were cached
+        self._skipped = tables[0].published  # how many leading pages were cached
         self.maps: list[dict[int, int]] = [{}, {}]
         for _ in tables[1:]:
             self.maps.append({})
-        self.advance(handle)
+        self._advance(handle)
 
-    def advance(self, handle: RemoteHandle) -> None:
+    def follow(self, handle: RemoteHandle, tokens: Sequence[int], groups: Groups) -> None:
+        """Maps a later handle's blocks, or raises `InvalidHandle` unless it suits the receiver's `tokens`."""
+        handle.validate(groups)
+        if not handle.covers(self.handle):
+            raise InvalidHandle("the handle does not continue the one that was received")
+        if handle.tokens != tuple(tokens[: len(handle.tokens)]):
+            raise InvalidHandle("the handle's tokens are not the start of this sequence")
+        has_end = handle.slot is not None or handle.window_pages
+        if has_end and len(handle.tokens) < self._skipped * groups.page_size:
+            raise InvalidHandle("the handle's state ends before the pages that were cached here")
+        self._advance(handle)
+
+    def require_complete(self) -> None:
+        """Raises `CacheError` unless the latest handle has the state and windows that the receiver needs."""
+        lacks_state = self._slot is not None and self.handle.slot is None
+        lacks_windows = len(self._tables) > 1 and not self.handle.window_pages
+        if lacks_state or lacks_windows:
+            raise CacheError("no handle has brought the state or windows yet: follow the final one first")
+
+    def _advance(self, handle: RemoteHandle) -> None:
         """Maps the blocks that are new in `handle` to the receiver's own."""
         if handle.window_pages:
             self.maps[FIRST_WINDOW:] = [
@@ -147,7 +173,7 @@ class PullPlan:
                 for table, remote in zip(self._tables[1:], handle.window_pages, strict=True)
             ]
         self.handle = handle
-        first = self.skipped + len(self.maps[PAGES])
+        first = self._skipped + len(self.maps[PAGES])
         self.maps[PAGES].update(zip(handle.pages[first:], self._tables[0].pages[first:], strict=False))
         if handle.slot is not None and self._slot is not None:
             self.maps[SLOTS][handle.slot] = self._slot
