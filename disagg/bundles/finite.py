@@ -6,10 +6,8 @@ from disagg.errors import DisaggError
 
 # For each dtype: the size of an element, and the bits of +infinity. As an integer, a positive NaN is larger.
 _INFINITIES = {"BF16": (2, 0x7F80), "F16": (2, 0x7C00), "F32": (4, 0x7F80_0000)}
-_BOUNDS = (
-    "put_min",
-    "put_max",
-)  # tensors whose names end in these, such as Gemma's input_min, are infinite where nothing is clipped
+# The ends of names such as Gemma's input_min and output_max. Those bounds are infinite if they clip nothing.
+_BOUNDS = ("put_min", "put_max")
 
 
 def check_finite(name: str, dtype: str, data: memoryview) -> None:

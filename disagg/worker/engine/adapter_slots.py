@@ -17,7 +17,7 @@ class AdapterSlots:
         # The sequences that hold each slot. Slots count from 1, and the least recently used comes first.
         self.holders: dict[int, dict[Sequence, None]] = {slot: {} for slot in range(1, count + 1)}
         self._slots: dict[str, int] = {}  # by the adapter's digest
-        self._unloaded: dict[int, str] = {}  # the slots whose adapter no step has loaded yet
+        self._to_load: dict[int, str] = {}  # the slots whose adapter no step has loaded yet
 
     @property
     def adapters(self) -> list[str]:
@@ -60,7 +60,7 @@ class AdapterSlots:
         if adapter not in self._slots:
             slot = next(slot for slot, holders in self.holders.items() if not holders)
             self._slots = {digest: each for digest, each in self._slots.items() if each != slot}
-            self._slots[adapter], self._unloaded[slot] = slot, adapter
+            self._slots[adapter], self._to_load[slot] = slot, adapter
         seq.adapter_slot = self._slots[adapter]
         self.holders[seq.adapter_slot][seq] = None
 
@@ -70,13 +70,13 @@ class AdapterSlots:
         seq.adapter_slot = 0
         holders = self.holders[slot] = self.holders.pop(slot)
         del holders[seq]
-        if not holders and slot in self._unloaded:  # the adapter's bundle may be gone by the next step
-            del self._slots[self._unloaded.pop(slot)]
+        if not holders and slot in self._to_load:  # the adapter's bundle may be gone by the next step
+            del self._slots[self._to_load.pop(slot)]
 
     def take_loads(self) -> list[tuple[int, str]]:
         """Returns what the next step must load, as (slot, digest)."""
-        loads = list(self._unloaded.items())
-        self._unloaded.clear()
+        loads = list(self._to_load.items())
+        self._to_load.clear()
         return loads
 
     def keep_only(self, adapters: set[str]) -> None:

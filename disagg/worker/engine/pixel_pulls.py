@@ -16,9 +16,8 @@ from disagg.worker.engine.sequence import Sequence
 PIXELS_PATIENCE = 15.0
 _RETRY_SECONDS = 0.2
 _SLOW_SECONDS = 0.5  # the router is told of a wait for pixels that lasts this long
-_PULL_TOKENS = (
-    256  # a pull ends with the image that brings it to this many tokens, so that the tower can begin
-)
+# A pull ends with the image that brings it to this many tokens, so that the tower can begin.
+_PULL_TOKENS = 256
 
 
 class PixelPulls:
