@@ -11,7 +11,7 @@ import msgspec
 from safetensors import safe_open
 
 from disagg.checkpoint.config import read_json
-from disagg.checkpoint.tensors import Stored, read_header
+from disagg.checkpoint.tensors import FLOATS, Stored, read_header
 from disagg.errors import DisaggError
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -40,7 +40,6 @@ _LACKING = {
 # The values of `init_lora_weights` that leave the base weights unchanged.
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
 _FIXED_STACKS = (0, 19, 1)  # earlier releases of PEFT may swap the inputs and outputs of stacked experts
-_FLOATS = ("BF16", "F16", "F32")
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TABLE = re.compile(r"(.*\b(?:lm_head|embed_tokens|embeddings))(?:\.base_layer)?\.weight")
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
@@ -185,10 +184,10 @@ def _sort_tensors(config: AdapterConfig, tensors: dict[str, Stored]) -> AdapterT
             tables[table[1]] = stored
         else:
             raise DisaggError(f"the adapter's tensor {key!r} is no factor of plain LoRA")
-        if stored.dtype not in _FLOATS or len(stored.shape) < 2 or 0 in stored.shape:
+        if stored.dtype not in FLOATS or len(stored.shape) < 2 or 0 in stored.shape:
             raise DisaggError(
                 f"the adapter's tensor {key!r} is {stored.dtype} {list(stored.shape)}; only matrices of "
-                f"{', '.join(_FLOATS)} can be read"
+                f"{', '.join(FLOATS)} can be read"
             )
     if not halves:
         raise DisaggError("the adapter has no LoRA factors")

@@ -154,11 +154,16 @@ def _check_sizes(options: dict[str, Any], config: Config) -> None:
         require(outputs == config.size("hidden_size"), "out_hidden_size", "be the text model's hidden_size")
 
 
+def processor_settings(folder: Path) -> dict[str, Any]:
+    """Returns the image processor's settings. transformers 5 saves them within processor_config.json."""
+    files = [folder / f"{name}_config.json" for name in ("processor", "preprocessor")]
+    outer, own = (read_json(path) if path.exists() else {} for path in files)
+    return nested if isinstance(nested := outer.get("image_processor"), dict) else own
+
+
 def _normalization(folder: Path, kind: TowerKind) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Returns each channel's scale and shift, which do what the image processor does after resizing."""
-    files = [folder / f"{name}_config.json" for name in ("processor", "preprocessor")]
-    nested, own = (read_json(path) if path.exists() else {} for path in files)
-    given = nested["image_processor"] if isinstance(nested.get("image_processor"), dict) else own
+    given = processor_settings(folder)
 
     def channels(name: str, default: Any, applies: str, by_default: bool, neutral: float) -> list[float]:
         value = default if given.get(name) is None else given[name]

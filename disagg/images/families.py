@@ -3,11 +3,15 @@
 import json
 import logging
 from functools import partial
-from pathlib import Path
 
-from disagg.checkpoint.config import read_json
 from disagg.checkpoint.hub import Checkpoint
-from disagg.checkpoint.vision import UnsupportedTower, Vision, find_vision, image_computation
+from disagg.checkpoint.vision import (
+    UnsupportedTower,
+    Vision,
+    find_vision,
+    image_computation,
+    processor_settings,
+)
 from disagg.errors import DisaggError, InvalidRequestError
 from disagg.images.gemma4 import Gemma4Processor
 from disagg.images.idefics3 import Idefics3Processor
@@ -36,7 +40,7 @@ class Processors:
         config = checkpoint.config()
         self._make = partial(_PROCESSORS[vision.module], vision, Settings(config.outer, "config.json"))
         changes = _flattened(json.loads(checkpoint.files.mm_processor_kwargs or "{}"))
-        self._table = _changed(_published(checkpoint.folder), changes)
+        self._table = _changed(processor_settings(checkpoint.folder), changes)
         where = "preprocessor_config.json" + (" with mm_processor_kwargs" if changes else "")
         try:
             self.default = self._make(settings := Settings(self._table, where))
@@ -79,14 +83,6 @@ def _flattened(kwargs: Json) -> Json:
     if isinstance(nested := kwargs.get("images_kwargs"), dict):
         kwargs = kwargs | {"images_kwargs": None} | nested
     return {name: value for name, value in kwargs.items() if value is not None}
-
-
-def _published(folder: Path) -> Json:
-    """Returns the image processor's settings. transformers 5 saves them within processor_config.json."""
-    own, outer = folder / "preprocessor_config.json", folder / "processor_config.json"
-    if outer.exists() and isinstance(nested := read_json(outer).get("image_processor"), dict):
-        return nested
-    return read_json(own) if own.exists() else {}
 
 
 def _changed(published: Json, changes: Json) -> Json:
