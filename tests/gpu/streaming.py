@@ -14,6 +14,17 @@ _HYBRID = {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
 }
+# The family and options of a hybrid whose delta rule has a decay for each channel.
+CHANNEL_DECAYS = (
+    "kimi_linear",
+    {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_key_value_heads": 2,
+        "linear_num_heads": 1,
+        "first_k_dense_replace": 2,
+    },
+)
 
 
 def small_model(name, folder):

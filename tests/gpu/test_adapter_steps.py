@@ -15,7 +15,7 @@ from tests.checkpoints import reference_logits
 from tests.disagg.models.driving import TOKENS
 from tests.disagg.runner import pictured
 from tests.gpu.comparing import MARKS
-from tests.gpu.streaming import SMALL, Driver, small_model
+from tests.gpu.streaming import CHANNEL_DECAYS, SMALL, Driver, small_model
 from tests.gpu.test_runner import start
 from tests.narrow import DIGITS, make_narrow
 from tests.tiny.vision import make_vision_checkpoint
@@ -28,16 +28,7 @@ GREEDY = {"temperature": 0, "logprobs": 2}
 PROMPTS = {1: (TOKENS[:5], GREEDY), 2: (TOKENS[5:8], GREEDY), 3: (TOKENS[8:10], GREEDY)}
 OTHERS = {
     "mixture": ("deepseek_v3", {"first_k_dense_replace": 0, "num_key_value_heads": 2}),
-    "channel-decays": (
-        "kimi_linear",
-        {
-            "num_hidden_layers": 2,
-            "layer_types": ["linear_attention", "full_attention"],
-            "num_key_value_heads": 2,
-            "linear_num_heads": 1,
-            "first_k_dense_replace": 2,
-        },
-    ),
+    "channel-decays": CHANNEL_DECAYS,
 }
 
 

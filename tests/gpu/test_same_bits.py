@@ -13,7 +13,7 @@ from tests.e2e import rigged
 from tests.e2e.cluster import free_port, gone, router
 from tests.gpu.comparing import MARKS
 from tests.gpu.serving import Rig, depend_on_the_batch, draft_at_once
-from tests.gpu.streaming import SMALL
+from tests.gpu.streaming import CHANNEL_DECAYS, SMALL
 from tests.narrow import DIGITS, make_narrow
 
 pytestmark = MARKS
@@ -40,16 +40,7 @@ OTHER_CACHES = {
         "glm_moe_dsa",
         {"num_hidden_layers": 2, "num_key_value_heads": 2, "index_n_heads": 8, "index_topk": 12},
     ),
-    "channel-decays": (
-        "kimi_linear",
-        {
-            "num_hidden_layers": 2,
-            "layer_types": ["linear_attention", "full_attention"],
-            "num_key_value_heads": 2,
-            "linear_num_heads": 1,
-            "first_k_dense_replace": 2,
-        },
-    ),
+    "channel-decays": CHANNEL_DECAYS,
 }
 
 

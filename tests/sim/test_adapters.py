@@ -180,11 +180,16 @@ def test_an_urgent_request_takes_the_slot_of_a_less_urgent_one(depth):
     assert holder.complete
 
 
-def test_a_receiver_whose_source_has_stalled_gives_its_slot_to_an_elder():
+def with_a_frozen_prefiller():
+    """Returns a world with two adapters, and its workers. Each has one slot, and the first is frozen."""
     shapes = [Shape(role, 64, adapter_slots=1) for role in ("prefill", "prefill", "decode")]
     world = loaded(World(shapes, worker_timeout=60), 1, 2)
-    first, second, decoder = world.workers.values()
-    first.frozen = True
+    world.workers["prefill-0"].frozen = True
+    return world, world.workers.values()
+
+
+def test_a_receiver_whose_source_has_stalled_gives_its_slot_to_an_elder():
+    world, (first, second, decoder) = with_a_frozen_prefiller()
     elder = world.submit(prompt(9), adapter="1")
     young = world.submit(prompt(100, 1), adapter="2")
     world.run_until(lambda: decoder.engine.slots.adapters == ["2"])
@@ -197,10 +202,7 @@ def test_a_receiver_whose_source_has_stalled_gives_its_slot_to_an_elder():
 
 
 def test_a_slots_holder_that_lacks_memory_gives_its_slot_to_an_elder():
-    shapes = [Shape(role, 64, adapter_slots=1) for role in ("prefill", "prefill", "decode")]
-    world = loaded(World(shapes, worker_timeout=60), 1, 2)
-    first, _, decoder = world.workers.values()
-    first.frozen = True
+    world, (first, _, decoder) = with_a_frozen_prefiller()
     elder = world.submit(prompt(5), 3, adapter="1")
     young = world.submit(prompt(40, 1), 100, adapter="2")
     world.run_until(lambda: len(young.times) > 2)

@@ -179,10 +179,8 @@ def an_input_that_crosses_the_prompts_end(patch):
     ],
 )
 def test_a_planted_bug_of_the_two_forms_changes_a_token(monkeypatch, plant):
-    plant(monkeypatch)
-    monkeypatch.setattr(World, "check", lambda *_: None)
     seeds = [seed for seed in SEEDS if chaos.forms_of(seed).two]
-    assert any("is not the reference's" in str(error) for error in failures(seeds))
+    assert has_effect(monkeypatch, plant, "is not the reference's", seeds)
 
 
 def test_a_planted_release_of_a_page_that_a_window_still_needs_is_caught(monkeypatch):
@@ -242,9 +240,7 @@ def a_chunk_splits_a_bidirectional_image(patch):
     ],
 )
 def test_a_planted_bug_about_images_is_caught_by_its_effect(monkeypatch, plant, symptom):
-    plant(monkeypatch)
-    monkeypatch.setattr(World, "check", lambda *_: None)
-    assert any(symptom in str(error) for error in failures(filter(chaos.has_images, SEEDS)))
+    assert has_effect(monkeypatch, plant, symptom, filter(chaos.has_images, SEEDS))
 
 
 def names_without_the_adapter(patch):
@@ -276,9 +272,7 @@ def a_load_that_keeps_the_slots_last_adapter(patch):
     ],
 )
 def test_a_planted_mix_of_adapters_or_versions_changes_a_token(monkeypatch, plant):
-    plant(monkeypatch)
-    monkeypatch.setattr(World, "check", lambda *_: None)
-    assert any("not the reference's" in str(error) for error in failures(filter(chaos.has_changes, SEEDS)))
+    assert has_effect(monkeypatch, plant, "not the reference's", filter(chaos.has_changes, SEEDS))
 
 
 def failures(seeds=SEEDS):
@@ -287,6 +281,13 @@ def failures(seeds=SEEDS):
             chaos.run(seed)
         except (AssertionError, AttributeError, CacheError) as error:  # an ended sequence has no allocation
             yield error
+
+
+def has_effect(monkeypatch, plant, symptom, seeds=SEEDS):
+    """Returns whether a planted bug fails some seed with `symptom`, while the invariants are not checked."""
+    plant(monkeypatch)
+    monkeypatch.setattr(World, "check", lambda *_: None)
+    return any(symptom in str(error) for error in failures(seeds))
 
 
 @pytest.mark.parametrize(
@@ -301,9 +302,7 @@ def failures(seeds=SEEDS):
     ],
 )
 def test_a_planted_bug_is_caught_by_its_effect(monkeypatch, plant, symptom):
-    plant(monkeypatch)
-    monkeypatch.setattr(World, "check", lambda *_: None)
-    assert any(symptom in str(error) for error in failures())
+    assert has_effect(monkeypatch, plant, symptom)
 
 
 def a_confirmation_that_is_sent_twice(patch):

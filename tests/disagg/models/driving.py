@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from cache_manager import KVPool
+from disagg.kernels.torch_set import TorchKernels
 from disagg.models.parallel.collectives import Collectives
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.protocol.step import Growth, SampleRequest, SeqInput, SeqSetup, Step, Streams
@@ -103,3 +104,18 @@ def on_ranks(size, scratch, job, whole_experts=False):
     """job(ranks) for every rank of one Gloo group."""
     rest = size, scratch / "store", "cpu", whole_experts
     return together(lambda rank: job(Collectives.connect(rank, *rest)), range(size))
+
+
+def fuse_sums_into_norms(monkeypatch):
+    """Makes the torch kernels sum the ranks' parts within a norm. Returns a list that each sum adds to."""
+    fused = []
+
+    def add_norm(self, x, addends, part, weight, eps):
+        fused.append(len(addends))
+        x += addends.sum(0)
+        part.zero_()
+        return self.rms_norm(x, weight, eps)
+
+    monkeypatch.setattr(TorchKernels, "add_norm", add_norm, raising=False)
+    monkeypatch.setattr(TorchKernels, "ordered_sum", lambda _, addends: addends.sum(0), raising=False)
+    return fused

@@ -5,10 +5,9 @@ import torch
 
 from disagg.errors import DisaggError
 from disagg.kernels.native import instruction_sets
-from disagg.kernels.torch_set import TorchKernels
 from disagg.models.parallel.collectives import Collectives
 from tests.checkpoints import FAMILIES, make_checkpoint, reference_logits
-from tests.disagg.models.driving import TOKENS, forced_logits, on_ranks, start
+from tests.disagg.models.driving import TOKENS, forced_logits, fuse_sums_into_norms, on_ranks, start
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -39,16 +38,7 @@ def test_biases_count_once_and_a_vocabulary_need_not_divide(tmp_path, family, op
 
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "gemma3", "deepseek_v3", "gemma4_moe"])
 def test_sums_that_are_fused_into_norms_match_transformers(checkpoint, tmp_path, monkeypatch, family):
-    folder, fused = checkpoint(family), []
-
-    def add_norm(self, x, addends, part, weight, eps):
-        fused.append(len(addends))
-        x += addends.sum(0)
-        part.zero_()
-        return self.rms_norm(x, weight, eps)
-
-    monkeypatch.setattr(TorchKernels, "add_norm", add_norm, raising=False)
-    monkeypatch.setattr(TorchKernels, "ordered_sum", lambda _, addends: addends.sum(0), raising=False)
+    folder, fused = checkpoint(family), fuse_sums_into_norms(monkeypatch)
     logits = on_ranks(4, tmp_path, lambda ranks: forced_logits(start(folder, dtype="float32", ranks=ranks)))
     assert fused
     assert (logits[0] - reference_logits(folder, TOKENS)).abs().max() < 2e-4

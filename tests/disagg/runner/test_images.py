@@ -8,11 +8,10 @@ import pytest
 from msgspec import structs
 
 from disagg.kernels.native.replay import Replays
-from disagg.kernels.torch_set import TorchKernels
 from disagg.protocol.images import TowerWork
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqSetup, Step
-from tests.disagg.models.driving import TOKENS, on_ranks, setup, start, work
+from tests.disagg.models.driving import TOKENS, fuse_sums_into_norms, on_ranks, setup, start, work
 from tests.disagg.runner.pictured import (
     PARAMS,
     answer,
@@ -74,16 +73,7 @@ def test_ranks_match_transformers_and_each_other(pictured, tmp_path, name):
 
 
 def test_deepstack_counts_once_where_the_ranks_sums_are_fused_into_norms(pictured, tmp_path, monkeypatch):
-    folder, fused = pictured("qwen3_vl"), []
-
-    def add_norm(self, x, addends, part, weight, eps):
-        fused.append(len(addends))
-        x += addends.sum(0)
-        part.zero_()
-        return self.rms_norm(x, weight, eps)
-
-    monkeypatch.setattr(TorchKernels, "add_norm", add_norm, raising=False)
-    monkeypatch.setattr(TorchKernels, "ordered_sum", lambda _, addends: addends.sum(0), raising=False)
+    folder, fused = pictured("qwen3_vl"), fuse_sums_into_norms(monkeypatch)
     choices, _ = on_ranks(2, tmp_path, lambda ranks: answer(*ready(folder, dtype="float32", ranks=ranks)))
     assert fused
     assert worst_error(folder, make_prompt(folder), choices) < 3e-4
