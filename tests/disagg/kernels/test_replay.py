@@ -20,13 +20,13 @@ def start(folder):
     return runner
 
 
-def chunk(runner, owner, first, count, rows):
-    """Returns `count` tokens of a prompt from position `first` on, which draw at `rows`."""
-    pages = [*range(8 * owner, 8 * owner + (first + count + 3) // 4)]
+def chunk(runner, owner, count, rows):
+    """Returns the first `count` tokens of a prompt, which draw at `rows`."""
+    pages = [*range(8 * owner, 8 * owner + (count + 3) // 4)]
     windows = [[31 - each for each in pages]] * len(runner.layout.groups.windows)
-    tokens, requests = [3 + owner + first + i for i in range(count)], [*map(SampleRequest, rows)]
+    tokens, requests = [3 + owner + count + i for i in range(count)], [*map(SampleRequest, rows)]
     setup = SeqSetup(SETUP.params, 32)
-    return SeqInput(owner, first, tokens, pages, owner, requests, setup, windows=windows)
+    return SeqInput(owner, 0, tokens, pages, owner, requests, setup, windows=windows)
 
 
 def step(runner, position, owners, token=None, page=0):
@@ -48,17 +48,21 @@ def test_a_replay_changes_no_bit(checkpoint, family):
             assert step(replayed, position, owners) == step(plain, position, owners)
     assert 0 < len(replayed._replays._recordings) < 20
 
-    for rows in ([[0], [4], [2], [1], [3]], [[]] * 5):
-        for number, wanted in enumerate(rows):
-            inputs = [chunk(plain, 0, 5 * number, 5, wanted), chunk(plain, 2, 3 * number, 3, [])]
-            for _ in range(1 if number else 3):  # a first chunk can be repeated, until it is recorded
-                assert replayed.launch(Step(inputs))() == plain.launch(Step(inputs))()
+    # These steps have one form, and differ in their sequences, their chunks' lengths and their wanted row.
+    for wanted in (1, 0):
+        for number in range(6):
+            lengths, owners = (4 + number % 3, 4 - number % 3), (number % 4, (number + 1) % 4)
+            first = chunk(plain, owners[0], lengths[0], [number % 4] * wanted)
+            prompts = Step([first, chunk(plain, owners[1], lengths[1], [])])
+            assert replayed.launch(prompts)() == plain.launch(prompts)()
+            for owner, length in zip(owners, lengths, strict=True):  # reads what that step has cached
+                assert step(replayed, length, [owner]) == step(plain, length, [owner])
 
 
 @pytest.mark.parametrize("rows", [[], [4]])
 def test_a_prompt_is_recorded_only_if_its_form_comes_again(hybrid_model, monkeypatch, rows):
     runner = start(hybrid_model)
-    prompt = Step([chunk(runner, 0, 0, 5, rows)])
+    prompt = Step([chunk(runner, 0, 5, rows)])
     expected = runner.launch(prompt)()
     assert not runner._replays._recordings
     for _ in range(2):
