@@ -59,7 +59,8 @@ class Replays:
         self._kernels, self._forward, self._vocab_size = kernels, forward, vocab_size
         self._recordings: dict[tuple[object, ...], _Recording] = {}
         self._recent_prompts: deque[tuple[object, ...]] = deque(maxlen=_RECENT_PROMPTS)
-        # By whether the batch has drafts, whether it has adapters, and whether any or all rows are wanted.
+        # Whether each kind of pass can be replayed. A kind is four facts that decide which calls a pass
+        # makes: the batch has drafts, it has adapters, any row is wanted, and every row is wanted.
         self._replayable: dict[tuple[bool, bool, bool, bool], bool] = {}
         # Buffers for the kernels' outputs. All recordings share them, so that they stay in the CPU's cache.
         self._blocks: list[NDArray[np.float32]] = []
