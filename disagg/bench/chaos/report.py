@@ -14,14 +14,16 @@ _MEMORY_SLACK, _DESCRIPTOR_SLACK = 16 << 20, 2
 _MIN_SAMPLES = 9
 
 
-def pause(record: Record, fault: Fault) -> float:
-    """Returns the longest gap, in seconds, that a running stream had across a fault.
+def pause(record: Record, fault: Fault) -> float | None:
+    """Returns the longest gap, in seconds, that a running stream had across a fault, or None if none ran.
 
     If tokens had to be computed again, the pause counts only until that began.
     """
     gaps = (pair for stream in record.streams for pair in pairwise(stream.times))
-    longest = max((b - a for a, b in gaps if b > fault.at and a < fault.noticed_at), default=0.0)
-    return longest if fault.recomputing_at is None else min(longest, fault.recomputing_at - fault.at)
+    longest = max((b - a for a, b in gaps if b > fault.at and a < fault.noticed_at), default=None)
+    if longest is None or fault.recomputing_at is None:
+        return longest
+    return min(longest, fault.recomputing_at - fault.at)
 
 
 def growth(samples: list[tuple[int, int]]) -> list[tuple[float, float]]:
@@ -72,15 +74,22 @@ def figures(record: Record) -> dict[str, str]:
     survived = [fault for fault in record.faults if fault.kind != "front-end kill"]
     for kind in get_args(Kind):
         faults = [f for f in survived if f.kind == kind and (f.migrations or kind != "drain")]
-        if pauses := [pause(record, fault) for fault in faults]:
-            median, worst = statistics.median(pauses), max(pauses)
-            if kind == "drain":
-                text = f"median {median / step - 1:.1f}, worst {worst / step - 1:.1f} decode steps"
-            else:
-                text = f"median {median:.2f} s, worst {worst:.2f} s"
-            rows[f"pause for a {'migration' if kind == 'drain' else kind} ({len(pauses)})"] = text
+        if faults:
+            label = f"pause for a {'migration' if kind == 'drain' else kind} ({len(faults)})"
+            rows[label] = _describe_pauses(record, faults, step)
     for name, samples in record.footprints.items():
         memory, descriptors = growth(samples)
         rows[name] = "{:.0f} to {:.0f} MiB, ".format(*(size / 2**20 for size in memory))
         rows[name] += "{:g} to {:g} descriptors".format(*descriptors)
     return rows
+
+
+def _describe_pauses(record: Record, faults: list[Fault], step: float) -> str:
+    """Returns the median and the worst pause for faults of one kind. `step` is a decode step's seconds."""
+    pauses = [seconds for fault in faults if (seconds := pause(record, fault)) is not None]
+    if not pauses:
+        return "not measured: no stream was running"
+    median, worst = statistics.median(pauses), max(pauses)
+    if faults[0].kind == "drain":
+        return f"median {median / step - 1:.1f}, worst {worst / step - 1:.1f} decode steps"
+    return f"median {median:.2f} s, worst {worst:.2f} s"

@@ -161,3 +161,12 @@ def test_a_pause_ends_where_recomputation_begins():
     record = Record([Stream(0, 0, [0.0, 5.0, 5.5, 8.0, 8.5])])
     assert report.pause(record, Fault("kill", 6.0, 6.25)) == 2.5
     assert report.pause(record, Fault("kill", 6.0, 6.25, recomputing_at=6.5)) == 0.5
+
+
+def test_a_fault_that_met_no_running_stream_is_no_pause_of_zero():
+    faults = [Fault("kill", 1.0, 1.5), Fault("kill", 9.0, 9.5), Fault("freeze", 9.0, 9.5)]
+    record = Record([Stream(0, 0, [0.0, 2.0])], handoffs={7: (1, 0)}, faults=faults)
+    record.status = CLEAN | {"workers": []}
+    rows = report.figures(record)
+    assert rows["pause for a kill (2)"] == "median 2.00 s, worst 2.00 s"
+    assert rows["pause for a freeze (1)"] == "not measured: no stream was running"
