@@ -4,11 +4,16 @@ Unpatched, the interpreter uses numpy's matrix product, whose order of summation
 also computes with the bits of bfloat16 as if they were integers, and truncates to bfloat16 where a GPU
 rounds.
 
-Some patches only save time: the interpreter spends most of it on its own bookkeeping.
+Some patches only save time: the interpreter spends most of it on its own bookkeeping. `replay.py` has the
+largest of those.
 """
 
 import dataclasses
+import functools
+import inspect
+import itertools
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,15 +22,19 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
+from linear_attn.triton.replay import replaying
+
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}  # numpy holds their bits as integers
 _TERMS_AT_ONCE = 1 << 17  # a matrix product's terms in one pass: few enough to stay in the CPU's cache
 
 _Builder, _Function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
 _dot, _cast, _binary, _run = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op, _Function.run
 _numpy_dtype, _init_tensor = interpreter._get_np_dtype, tl.tensor.__init__
-_init_block_type = tl.block_type.__init__
+_init_block_type, _patch_language = tl.block_type.__init__, interpreter._patch_lang
+_launch, _signature = interpreter.GridExecutor.__call__, functools.cache(inspect.signature)
 _running = threading.Lock()
-_patched: set[Any] = set()
+_patched: set[str] = set()  # the modules whose view of the language is patched
+_NOTHING_TO_RESTORE = SimpleNamespace(restore=lambda: None)
 _numpy_dtypes: dict[str, Any] = {}  # by the name of Triton's type
 _tensor_fields: dict[tuple[int, ...], dict[str, Any]] = {}  # by shape
 _block_types: dict[tuple[Any, ...], dict[str, Any]] = {}  # their fields, by element type and shape
@@ -38,6 +47,13 @@ def install() -> None:
     _Function.run, _Function.__call__ = _run_alone, _call_quickly
     interpreter._get_np_dtype, tl.tensor.__init__ = _cached_numpy_dtype, _init_tensor_quickly
     tl.block_type.__init__ = _init_block_type_quickly
+    _Builder.create_splat, _Builder.create_broadcast = _splat, _broadcast
+    _Builder.create_expand_dims, _Builder.create_addptr = _expand_dims, _add_to_pointers
+    interpreter.GridExecutor.__call__ = _launch_quickly
+    tl.str_to_ty = functools.cache(tl.str_to_ty)
+    interpreter.TensorHandle.__init__ = _init_handle_quickly
+    interpreter._patch_lang = _patch_language_once
+    interpreter._patch_attr = lambda owner, name, builtin, *_: setattr(owner, name, replaying(builtin))
     builder = interpreter.interpreter_builder
     if not builder.options.debug:  # it would compute each int32 operation's overflow, and ignore the result
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -72,7 +88,7 @@ def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
 
 
 def _arithmetic(builder: Any, left: Any, right: Any, operation: Any) -> Any:
-    if left.dtype.scalar != tl.bfloat16:
+    if left.dtype.scalar.name != "bf16":
         return _binary(builder, left, right, operation)
     result = _binary(
         builder, *(_rounding_cast(builder, each, tl.float32) for each in (left, right)), operation
@@ -86,15 +102,76 @@ def _run_alone(function: Any, *arguments: Any, **options: Any) -> None:
         _run(function, *arguments, **options)
 
 
-def _call_quickly(function: Any, *arguments: Any, **options: Any) -> Any:
-    """Calls a jitted function from within a kernel, patching `triton.language` only on its first call.
+def _is_on_host(argument: Any) -> bool:
+    """Returns whether a kernel's argument is known to need no copy to the host."""
+    if isinstance(argument, tuple):
+        return all(map(_is_on_host, argument))
+    return argument.is_cpu if isinstance(argument, torch.Tensor) else not hasattr(argument, "base")
 
-    The interpreter would patch the whole language again on every call.
-    """
-    if function.fn not in _patched:
-        _patched.add(function.fn)
-        interpreter._patch_lang(function.fn)
+
+def _launch_quickly(launch: Any, /, *arguments: Any, **options: Any) -> None:
+    """Runs a kernel's programs. The interpreter would inspect the kernel and wrap its tensors every time."""
+    if callable(launch.grid) or not _is_on_host((*arguments, *options.values())):
+        _launch(launch, *arguments, **options)
+        return
+    named = {name: options[name] for name in options.keys() & launch.arg_names}
+    bound = _signature(launch.fn).bind(*arguments, **named)
+    bound.apply_defaults()
+    values = [
+        each if name in launch.constexprs else interpreter._implicit_cvt(each)
+        for name, each in bound.arguments.items()
+    ]
+    _patch_language_once(launch.fn)
+    builder, sizes = interpreter.interpreter_builder, (*launch.grid, *[1] * (3 - len(launch.grid)))
+    builder.set_grid_dim(*sizes)
+    for program in itertools.product(*map(range, sizes)):
+        builder.set_grid_idx(*program)
+        launch.fn(*values)
+
+
+def _patch_language_once(function: Any) -> Any:
+    """Patches `triton.language` for good. The interpreter would patch and restore it for every launch."""
+    if function.__module__ not in _patched:
+        _patch_language(function)
+        _patched.add(function.__module__)
+    return _NOTHING_TO_RESTORE
+
+
+def _call_quickly(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Calls a jitted function from within a kernel."""
+    _patch_language_once(function.fn)
     return function.rewrite()(*arguments, **options)
+
+
+def _splat(builder: Any, block: Any, scalar: Any) -> Any:
+    values = np.empty(block.shape.values, _cached_numpy_dtype(scalar.dtype))
+    values[...] = scalar.data
+    return interpreter.TensorHandle(values, scalar.dtype.scalar)
+
+
+def _broadcast(builder: Any, source: Any, shape: Any) -> Any:
+    """Returns the view that `np.broadcast_to` would, without its checks: Triton has made them."""
+    data = source.data
+    if not data.flags.c_contiguous or data.ndim != len(shape):
+        return interpreter.TensorHandle(np.broadcast_to(data, shape), source.dtype.scalar)
+    strides = [stride if size > 1 else 0 for size, stride in zip(data.shape, data.strides, strict=True)]
+    return interpreter.TensorHandle(np.ndarray(shape, data.dtype, data, 0, strides), source.dtype.scalar)
+
+
+def _expand_dims(builder: Any, source: Any, axis: int) -> Any:
+    shape = source.data.shape
+    return interpreter.TensorHandle(source.data.reshape(*shape[:axis], 1, *shape[axis:]), source.dtype.scalar)
+
+
+def _add_to_pointers(builder: Any, pointers: Any, offsets: Any) -> Any:
+    """Returns the new addresses in one contiguous array, which a load or a store need not copy again."""
+    addresses = offsets.data.astype(np.uint64, order="C")
+    addresses *= max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    return interpreter.TensorHandle(np.add(addresses, pointers.data, order="C"), pointers.dtype)
+
+
+def _init_handle_quickly(handle: Any, data: Any, dtype: Any, attr: Any = None) -> None:
+    handle.data, handle.dtype, handle.attr = data, dtype, attr or {}
 
 
 def _cached_numpy_dtype(kind: Any) -> Any:
