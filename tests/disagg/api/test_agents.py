@@ -41,7 +41,7 @@ def prompt(server):
 
 def connect(module, server):
     kind, path = (openai.OpenAI, "/v1") if module is openai else (anthropic.Anthropic, "")
-    transport = module.DefaultHttpxClient(trust_env=False)
+    transport = module.DefaultHttpxClient(trust_env=False, verify=False)  # plain HTTP needs no certificates
     return kind(
         base_url=server.url + path,
         api_key="key",

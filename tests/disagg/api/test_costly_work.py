@@ -14,6 +14,8 @@ from disagg.checkpoint.hub import resolve
 from disagg.errors import OverloadedError
 from tests.disagg.api.served import Served, until
 
+pytestmark = pytest.mark.real_start
+
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 # The client's variables choose this template's time and memory.

@@ -5,8 +5,8 @@ import pytest
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {
     "/v1/completions": {"prompt": "Hi"},
-    "/v1/chat/completions": {"messages": HI},
-    "/v1/responses": {"input": "Hi"},
+    "/v1/chat/completions": {"messages": HI, "max_tokens": 4},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
     "/v1/messages": {"messages": HI, "max_tokens": 4},
 }
 
