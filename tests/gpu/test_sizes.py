@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from cache_manager import KVPool
 from disagg.errors import DisaggError
 from disagg.models.outline import outline
+from disagg.models.rotary import rotary_table
 from disagg.protocol.sampling_params import SamplingParams
 from disagg.runner.cuda import DeviceQueue
 from disagg.runner.graph import GraphRunner
@@ -27,6 +28,35 @@ pytestmark = pytest.mark.triton
 CARD = 80 * 10**9
 
 
+_results = {}  # each one's shape, strides and dtype, by the operation and its arguments' description
+
+
+def _describe(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _operate(function, arguments, options):
+    """Runs an operation. torch works out many a meta tensor's shape slowly, and layers repeat each other."""
+    if function.is_view or function._schema.is_mutable:
+        return function(*arguments, **options)
+    key = function, _describe(arguments), _describe([*options.items()])
+    if known := _results.get(key):
+        return torch.empty_strided(*known[:2], dtype=known[2], device=META)
+    result = function(*arguments, **options)
+    if isinstance(result, torch.Tensor) and result.is_meta and _is_new(result, arguments):
+        _results[key] = result.shape, result.stride(), result.dtype
+    return result
+
+
+def _is_new(tensor, arguments):
+    """Returns whether a tensor shares its memory with none of an operation's arguments."""
+    given = (each for group in arguments for each in (group if isinstance(group, list | tuple) else [group]))
+    storage = tensor.untyped_storage()
+    return not any(isinstance(each, torch.Tensor) and each.untyped_storage() is storage for each in given)
+
+
 class Meter(TorchDispatchMode):
     """Counts the bytes of the meta tensors that are made under it, for as long as they live."""
 
@@ -36,11 +66,10 @@ class Meter(TorchDispatchMode):
         self.calls = Counter()
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
+        result = _operate(function, arguments, options or {})
         self.calls[function.__name__.partition(".")[0]] += 1
-        given = [each.untyped_storage() for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
-        for each in tree_leaves(result):
-            if isinstance(each, torch.Tensor) and each.is_meta and each.untyped_storage() not in given:
+        for each in [result] if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(each, torch.Tensor) and each.is_meta and _is_new(each, arguments):
                 self._add(size := each.untyped_storage().nbytes())
                 weakref.finalize(each.untyped_storage(), self._add, -size)
         return result
@@ -75,6 +104,16 @@ def launches(monkeypatch):
         )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (CARD, CARD))
     return counted
+
+
+@pytest.fixture(autouse=True)
+def unfilled_rotary_tables(monkeypatch):
+    """A table has its real size. Computing all its rows takes seconds, and the meta device drops them."""
+
+    def table(config, head_dim, positions, base):
+        return rotary_table(config, head_dim, 1, base).expand(positions, -1, -1)
+
+    monkeypatch.setattr("disagg.models.loader.rotary_table", table)
 
 
 CONFIGS = MODELS | {
@@ -139,6 +178,7 @@ def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions)
     for item in (item for each in steps for item in each.inputs):
         item.windows = [item.pages] * len(runner.layout.groups.windows)
     used = loaded.live + pool.buffer.nbytes + max(peak_of(lambda s=s: runner.launch(s)) for s in steps)
+    print("USED", name, used, loaded.live)
     assert 0.75 * CARD < used < 0.9 * CARD - 2**30 or pool.num_slots == 512
 
 

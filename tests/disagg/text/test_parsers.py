@@ -38,6 +38,7 @@ PARAMETERS = {
     "$defs": {"Place": {"type": "object"}},
 }
 TOOLS = {"f": Tool(PARAMETERS, False), "g": Tool({}, False)}
+DEFAULTS = SamplingParams()
 
 
 class FakeTokenizer(SimpleNamespace):
@@ -46,10 +47,10 @@ class FakeTokenizer(SimpleNamespace):
 
 def stream(pieces, form, reason="stop", **params):
     """The answer, and the parts that each piece gave."""
-    tokenizer = FakeTokenizer(
-        piece=lambda token: [*pieces, ""][token].encode(), special_ids=set(), ids_of=lambda _: set()
-    )
-    reader, answer, parts = AnswerStream(tokenizer, [], SamplingParams(**params), form), Answer(), []
+    spelled = [piece.encode() for piece in (*pieces, "")]
+    tokenizer = FakeTokenizer(piece=spelled.__getitem__, special_ids=set(), ids_of=lambda _: set())
+    asked = SamplingParams(**params) if params else DEFAULTS
+    reader, answer, parts = AnswerStream(tokenizer, [], asked, form), Answer(), []
     for token in range(len(pieces) + 1):
         reader.push(token, reason if token == len(pieces) else None)
         answer.add(reader.parts)
