@@ -94,7 +94,7 @@ def _become_a_fork(connection):
         reply = _place(descriptors, request.descriptors)
         if request.new_session:
             os.setsid()
-        if request.arguments[0] == "-m" and request.arguments[1] not in _PARENTS:  # a script may be a parent
+        if request.arguments[1] not in _PARENTS:
             break
         ours, connection = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():
