@@ -15,8 +15,8 @@ from disagg.settings.options import EngineOptions
 
 SOURCE = Path(disagg.__file__).parent
 NAME = re.compile(rf"""(["'])({"|".join(TRAITS)})\1""")
-# The choices of --kernels, and the names of a package or an extra.
-HARMLESS = re.compile(r"""^ +Literal\["auto", .*?\],$|(version|install_command)\(["']\w+["']\)""")
+# The choices of --kernels, and the version of the package named torch.
+HARMLESS = re.compile(r"""^ +Literal\["auto", .*?\],$|version\(["']torch["']\)""")
 
 
 def test_nothing_outside_the_kernels_names_a_set():
