@@ -89,8 +89,10 @@ def replaying(builtin: Callable[..., Any]) -> Callable[..., Any]:
 def _describe(constant: Any) -> Any:
     """Returns a key that only an equal constant has. It raises TypeError for a kind that it does not know."""
     kind = type(constant)
-    if kind in (int, float, bool, str) or constant is None:
+    if kind in (int, bool, str) or constant is None:
         return kind, constant
+    if kind is float:
+        return kind, constant.hex()  # which tells 0.0 from -0.0
     if kind is tl.constexpr:
         return kind, _describe(constant.value)
     if kind is slice:
