@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from disagg.checkpoint.adapters import CONFIG, TENSORS
@@ -32,7 +33,8 @@ def projections(folder: Path) -> Shapes:
 
 def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:
     """Writes an adapter into the new `folder`, and returns it. The inputs of `EMBEDDING` are the tokens."""
-    random, tensors = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    tensors: dict[str, NDArray[np.floating]] = {}
     for module, (outputs, inputs) in shapes.items():
         a = random.standard_normal((rank, inputs), np.float32)
         b = random.standard_normal((outputs, rank), np.float32) / (2 * rank**0.5)

@@ -63,14 +63,14 @@ class PerLayerBlock(Block):
         self._kernels, self._inputs, self._scalar = load.kernels, inputs, scalar
         inner = load.heads(WIDTH)
         self._gate = load.matrix(load.rows("per_layer_input_gate", inner))
-        self._output = load.output("per_layer_projection", inner)
+        self._projection = load.output("per_layer_projection", inner)
         self._columns = slice(index * inner.whole + inner.held.start, index * inner.whole + inner.held.stop)
 
     def update(self, stream: Stream, batch: Batch) -> None:
         kernels, part = self._kernels, stream.zeros()
         gate = kernels.linear(kernels.pointwise.as_activation(stream.values), self._gate)
         gated = kernels.pointwise.geglu(gate, self._inputs.values[:, self._columns])
-        kernels.linear_add(part, gated, self._output)
+        kernels.linear_add(part, gated, self._projection)
         stream.add_normalized(stream.summed(part), self.norm, self._scalar)
 
 
