@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from disagg.peer.leases import LEASE_SECONDS
+from disagg.protocol.costs import DEFAULT_STRETCH
 from tests.sim.staging import prompt
 from tests.sim.worker import COSTS, Shape
 from tests.sim.world import World
@@ -104,10 +105,25 @@ def test_a_lone_stream_borrows_the_idle_core_and_gives_it_back():
     stream = world.submit(prompt(4), 200)
     world.run_until(lambda: len(stream.times) > 10)
     assert sorted(len(worker.engine.cores) for worker in (p, d)) == [1, 2]
-    world.submit(prompt(600, 1), 1)
+    for number in (1, 2):
+        world.submit(prompt(600, number), 1)
     world.run_for(0.1)
     assert (p.engine.cores, d.engine.cores) == ([0], [1])
     world.finish()
+
+
+def test_a_long_prompt_joins_the_streams_on_both_cores_within_their_target():
+    world = cluster(lend_cores=True)
+    p, d = world.workers.values()
+    stream = world.submit(prompt(4), 400)
+    world.run_until(lambda: len(stream.times) > 10)
+    began, long = world.now, world.submit(prompt(600, 1), 1)
+    world.run_for(0.1)
+    assert not world.member(p).jobs
+    assert len(d.engine.cores) == 2
+    world.finish()
+    assert long.times[0] - began < 600 * COSTS.token  # sooner than one core could compute it
+    assert worst_gap(stream) < 1.1 * DEFAULT_STRETCH * COSTS.decode(1, 404)
 
 
 def test_placement_prefers_the_worker_that_has_the_prefix_and_its_snapshot():

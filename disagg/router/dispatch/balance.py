@@ -1,8 +1,7 @@
 """Moves running work between workers, and lends idle cores to busy workers."""
 
-import itertools
-
 from disagg.protocol import messages as m
+from disagg.router.dispatch.cores import lend_cores, speed_with_a_job
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.placement import Load, Placement
@@ -54,7 +53,7 @@ class Balancer:
             elif worker.role == "prefill":
                 self._shed_streams(worker)
         if self._adaptive:
-            self._lend_cores()
+            lend_cores(self._workers)
 
     def _drain(self, worker: WorkerState) -> None:
         """Moves a draining worker's jobs to other workers, and retires the worker once it is empty.
@@ -90,28 +89,6 @@ class Balancer:
             if not job.prefill_tokens_left and any(map(job.fits, self._placement.serving("decode"))):
                 self._jobs.move(job)
 
-    def _lend_cores(self) -> None:
-        """Divides the cores of idle workers among the busy workers of the same core group.
-
-        That changes no token: their kernels give the same bits on any number of cores.
-        """
-        for group in {worker.info.core_group for worker in self._workers} - {""}:
-            workers = [worker for worker in self._workers if worker.info.core_group == group]
-            busy = [
-                worker
-                for worker in workers
-                if any(job.phase is not Phase.PREFETCHING for job in worker.jobs.values())
-            ]
-            idle = {core for worker in workers for core in worker.info.cores}
-            idle.difference_update(*(worker.info.cores for worker in busy))
-            shares: dict[WorkerState, list[int]] = {worker: [] for worker in workers}
-            for core, worker in zip(sorted(idle), itertools.cycle(busy)):
-                shares[worker].append(core)
-            for worker, cores in shares.items():
-                if worker.borrowed != cores:
-                    worker.borrowed = cores
-                    worker.link.send(m.UseCores(worker.info.cores + cores))
-
     def rebalance(self) -> None:
         """Gives each prefill worker that has no prompt some of a decode worker's load."""
         if not self._adaptive or self._jobs.queue:
@@ -135,7 +112,7 @@ class Balancer:
         if job is None or not job.prefill_tokens_left or not job.fits(idle):
             return False
         length, seconds = job.length, self._placement.prefill_seconds
-        here = seconds(busy, Load.of(busy), 0, length) / _speed(busy)
+        here = seconds(busy, Load.of(busy), 0, length)
         left, pull = job.prefill_tokens_left, self._placement.pull_seconds(busy, length)
         tower = sum(self._placement.towers.work(idle, job.request, length - left).values())
         there = seconds(idle, Load(), left, length, tower) + 2 * pull
@@ -149,7 +126,7 @@ class Balancer:
         The move must beat what `busy` achieves now, with the cores that it has borrowed.
         """
         ours, theirs = Load.of(idle), Load.of(busy)
-        before = busy.costs.decode(theirs.streams, theirs.context) / _speed(busy)
+        before = busy.costs.decode(theirs.streams, theirs.context) / speed_with_a_job(busy, self._workers)
         slots = idle.info.num_slots or busy.usage.running + busy.usage.waiting
         moves, after = [], before
         for job in reversed(_movable(busy)):
@@ -171,8 +148,3 @@ class Balancer:
         for job in moves:
             self._jobs.move(job, idle)
         return True
-
-
-def _speed(worker: WorkerState) -> float:
-    """Returns how many times faster its borrowed cores are assumed to make a worker."""
-    return 1 + len(worker.borrowed) / max(1, len(worker.info.cores))

@@ -9,12 +9,14 @@ from cache_manager import RemoteHandle, page_digests
 from disagg.protocol.costs import SMALLEST_SHARE
 from disagg.protocol.messages import Stop
 from disagg.protocol.peers import Role
+from disagg.router.dispatch.cores import speed_with_a_job
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.state import Job, PeerState, Request, StoreState, WorkerState
 from disagg.router.dispatch.towers import Towers
 from disagg.settings.options import ServerOptions
 
-# Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen.
+# Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen. That does not
+# apply while it has borrowed cores, since prefill elsewhere would slow its streams too, by taking those back.
 _DECODE_HANDICAP = 1.25
 _FETCH_SECONDS = 0.002  # how long a store takes to answer a fetch, apart from reading
 _ADAPTER_BYTES_PER_SECOND = 1e9  # how fast a worker is assumed to load an adapter into a slot
@@ -193,7 +195,7 @@ class Placement:
             (store for store in self._stores if store.serves(worker)), key=rendezvous_hash, default=None
         )
 
-    def chunk(self, worker: WorkerState, load: Load, position: float = 0) -> float:
+    def chunk(self, worker: WorkerState, load: Load, position: float = 0, speed: float = 1.0) -> float:
         """Returns how many tokens a worker is expected to prefill in one step.
 
         A prefill worker always takes a full chunk: it sheds its streams instead of pacing its prefill.
@@ -202,7 +204,7 @@ class Placement:
         budget = worker.budget
         if worker.role == "prefill" or not (budget and budget.enabled and (load.streams or budget.expecting)):
             return full
-        slack = worker.costs.slack(load.streams, load.context, budget.target)
+        slack = worker.costs.slack(load.streams, load.context, budget.target, speed)
         aligned = worker.info.chunk_alignment if worker.info.two_forms else 0
         return min(full, max(full * SMALLEST_SHARE, aligned, slack / worker.costs.prefill_token(position)))
 
@@ -211,13 +213,16 @@ class Placement:
     ) -> float:
         """Returns the seconds until a worker would have prefilled the last `tokens_left` of `length` tokens.
 
-        Its backlog comes first. `tower` is the work on those tokens' images, in tokens of text.
+        Its backlog comes first. `tower` is the work on those tokens' images, in tokens of text. The worker is
+        taken to have the cores that it could borrow. Beside streams those are worth more than on their own
+        worker, because one read of the weights then serves both the streams and the prompt.
         """
+        speed = speed_with_a_job(worker, self._workers)
         position, tokens = length - tokens_left / 2, load.backlog + tokens_left
         costs, tower = worker.costs, load.tower + tower
-        steps = math.ceil((tokens + tower) / self.chunk(worker, load, position))
+        steps = math.ceil((tokens + tower) / self.chunk(worker, load, position, speed))
         computing = tokens * costs.prefill_token(position) + tower * costs.token
-        return steps * costs.decode(load.streams, load.context) + computing
+        return (steps * costs.decode(load.streams, load.context) + computing) / speed
 
     def pull_seconds(self, holder: PeerState, tokens: int) -> float:
         nbytes = holder.info.prefix_bytes(tokens)
@@ -252,8 +257,10 @@ class Placement:
                 tower = sum(self.towers.work(worker, request, have).values()) if source else uncached
                 seconds = wait + loading
                 seconds += self.prefill_seconds(worker, loads[worker], length - have, length, tower)
-                # What a prefill worker computes must still be handed off.
-                seconds += worker.costs.step if worker.role == "prefill" else seconds * (_DECODE_HANDICAP - 1)
+                if worker.role == "prefill":
+                    seconds += worker.costs.step  # what it computes must still be handed off
+                elif not worker.borrowed:
+                    seconds *= _DECODE_HANDICAP
                 saved = (have - cached[worker] + uncached - tower) * worker.costs.token
                 options.append((seconds, Decision(worker, length - have, source, tower, saved)))
         return min(options, key=lambda option: option[0])[1]
