@@ -1,4 +1,4 @@
-"""The interpreter's shortcuts change neither a kernel's results nor its errors."""
+"""The interpreter's shortcuts change no result, and refuse the same types and shapes."""
 
 import pytest
 import torch

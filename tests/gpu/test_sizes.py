@@ -28,7 +28,7 @@ pytestmark = pytest.mark.triton
 CARD = 80 * 10**9
 
 
-_results = {}  # each one's shape, strides and dtype, by the operation and its arguments' description
+_results = {}  # each result's shape, strides and dtype, keyed by the operation and its arguments
 
 
 def _describe(value):
@@ -178,7 +178,6 @@ def test_the_heaviest_steps_fit_beside_the_pool(monkeypatch, name, tp, billions)
     for item in (item for each in steps for item in each.inputs):
         item.windows = [item.pages] * len(runner.layout.groups.windows)
     used = loaded.live + pool.buffer.nbytes + max(peak_of(lambda s=s: runner.launch(s)) for s in steps)
-    print("USED", name, used, loaded.live)
     assert 0.75 * CARD < used < 0.9 * CARD - 2**30 or pool.num_slots == 512
 
 

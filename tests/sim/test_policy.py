@@ -126,6 +126,19 @@ def test_a_long_prompt_joins_the_streams_on_both_cores_within_their_target():
     assert worst_gap(stream) < 1.1 * DEFAULT_STRETCH * COSTS.decode(1, 404)
 
 
+def test_the_strict_policy_lends_no_core_and_so_spreads_prompts():
+    world = cluster(prefill=2, policy="strict", lend_cores=True)
+    first, second, _ = world.workers.values()
+    world.submit(prompt(600, 1), 1)
+    world.run_until(lambda: world.member(first).jobs or world.member(second).jobs)
+    began, later = world.now, world.submit(prompt(600, 2), 1)
+    world.run_for(0.01)
+    assert world.member(first).jobs
+    assert world.member(second).jobs
+    world.finish()
+    assert later.times[0] - began < 600 * COSTS.prefill_token(600) + 20 * COSTS.decode(1, 600)
+
+
 def test_placement_prefers_the_worker_that_has_the_prefix_and_its_snapshot():
     world = cluster(prefill=3, policy="strict")
     firsts = [world.submit(prompt(101, number)) for number in range(3)]

@@ -1,7 +1,7 @@
 """Moves running work between workers, and lends idle cores to busy workers."""
 
 from disagg.protocol import messages as m
-from disagg.router.dispatch.cores import lend_cores, speed_with_a_job
+from disagg.router.dispatch.cores import lend_cores
 from disagg.router.dispatch.jobs import Jobs
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.placement import Load, Placement
@@ -96,14 +96,15 @@ class Balancer:
         if any(job.phase is Phase.MOVING for worker in self._workers for job in worker.jobs.values()):
             return  # loads are about to change
         decoders = sorted(self._placement.serving("decode"), key=lambda each: -len(each.jobs))
+        speeds = self._placement.speeds()
         for idle in sorted(self._placement.serving("prefill"), key=lambda each: len(each.jobs)):
             if all(job.staying and not job.prefill_tokens_left for job in idle.jobs.values()):
                 for busy in decoders:
-                    if self._take_prompt(idle, busy) or self._take_streams(idle, busy):
+                    if self._take_prompt(idle, busy, speeds) or self._take_streams(idle, busy, speeds[busy]):
                         decoders.remove(busy)
                         break
 
-    def _take_prompt(self, idle: WorkerState, busy: WorkerState) -> bool:
+    def _take_prompt(self, idle: WorkerState, busy: WorkerState, speeds: dict[WorkerState, float]) -> bool:
         """Moves `busy`'s prompt with the most tokens left to `idle`, if it would end much sooner there.
 
         Returns whether it did.
@@ -112,21 +113,21 @@ class Balancer:
         if job is None or not job.prefill_tokens_left or not job.fits(idle):
             return False
         length, seconds = job.length, self._placement.prefill_seconds
-        here = seconds(busy, Load.of(busy), 0, length)
+        here = seconds(busy, Load.of(busy, speed=speeds[busy]), 0, length)
         left, pull = job.prefill_tokens_left, self._placement.pull_seconds(busy, length)
         tower = sum(self._placement.towers.work(idle, job.request, length - left).values())
-        there = seconds(idle, Load(), left, length, tower) + 2 * pull
+        there = seconds(idle, Load(speed=speeds[idle]), left, length, tower) + 2 * pull
         if there < here * _WORTH_MOVING:
             self._jobs.move(job, idle)
         return job.phase is Phase.MOVING
 
-    def _take_streams(self, idle: WorkerState, busy: WorkerState) -> bool:
+    def _take_streams(self, idle: WorkerState, busy: WorkerState, speed: float) -> bool:
         """Moves streams from `busy` to `idle` to even out their step times. Returns whether it did.
 
-        The move must beat what `busy` achieves now, with the cores that it has borrowed.
+        The move must beat what `busy` achieves now, at the `speed` that its borrowed cores give it.
         """
         ours, theirs = Load.of(idle), Load.of(busy)
-        before = busy.costs.decode(theirs.streams, theirs.context) / speed_with_a_job(busy, self._workers)
+        before = busy.costs.decode(theirs.streams, theirs.context) / speed
         slots = idle.info.num_slots or busy.usage.running + busy.usage.waiting
         moves, after = [], before
         for job in reversed(_movable(busy)):

@@ -3,43 +3,57 @@
 That changes no token: their kernels give the same bits on any number of cores.
 """
 
-import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 
 from disagg.protocol import messages as m
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.state import WorkerState
 
 
+def is_busy(worker: WorkerState) -> bool:
+    """Returns whether a worker has a job to compute, and so needs its own cores."""
+    return any(job.phase is not Phase.PREFETCHING for job in worker.jobs.values())
+
+
 def lend_cores(workers: list[WorkerState]) -> None:
     """Tells each worker whose share of the idle cores has changed."""
-    for group in {worker.info.core_group for worker in workers} - {""}:
-        for worker, cores in _shares(workers, group).items():
-            if worker.borrowed != cores:
+    for members, shares, _ in _groups(workers):
+        for worker in members:
+            if worker.borrowed != (cores := shares.get(worker, [])):
                 worker.borrowed = cores
                 worker.link.send(m.UseCores(worker.info.cores + cores))
 
 
-def speed_with_a_job(worker: WorkerState, workers: list[WorkerState]) -> float:
-    """Returns how many times faster than on its own cores a worker is assumed to be, once it has a job."""
-    if not worker.info.core_group:
-        return 1.0
-    borrowed = _shares(workers, worker.info.core_group, starting=worker)[worker]
-    return 1 + len(borrowed) / max(1, len(worker.info.cores))
+def speeds(workers: list[WorkerState]) -> dict[WorkerState, float]:
+    """Returns how many times faster than on its own cores each worker is assumed to compute a new job.
+
+    A busy worker keeps its share of the idle cores. An idle one would take back its own, and get a share of
+    the rest.
+    """
+    found = dict.fromkeys(workers, 1.0)
+    for members, shares, idle_cores in _groups(workers):
+        for worker in members:
+            if worker in shares:
+                borrowed = len(shares[worker])
+            else:
+                others = len(idle_cores) - len(idle_cores.intersection(worker.info.cores))
+                borrowed = others // (len(shares) + 1)
+            found[worker] += borrowed / max(1, len(worker.info.cores))
+    return found
 
 
-def _shares(
-    workers: list[WorkerState], group: str, starting: WorkerState | None = None
-) -> dict[WorkerState, list[int]]:
-    """Returns the idle cores that each worker of a group gets. `starting` counts as busy."""
-    members = [worker for worker in workers if worker.info.core_group == group]
-    busy = [
-        worker
-        for worker in members
-        if worker is starting or any(job.phase is not Phase.PREFETCHING for job in worker.jobs.values())
-    ]
-    idle = {core for worker in members for core in worker.info.cores}
-    idle.difference_update(*(worker.info.cores for worker in busy))
-    shares: dict[WorkerState, list[int]] = {worker: [] for worker in members}
-    for core, worker in zip(sorted(idle), itertools.cycle(busy)):
-        shares[worker].append(core)
-    return shares
+def _groups(
+    workers: list[WorkerState],
+) -> Iterator[tuple[list[WorkerState], dict[WorkerState, list[int]], set[int]]]:
+    """Yields each core group's workers, each busy one's share of the idle cores, and all of those cores."""
+    groups = defaultdict(list)
+    for worker in workers:
+        if worker.info.core_group:
+            groups[worker.info.core_group].append(worker)
+    for members in groups.values():
+        busy = [*filter(is_busy, members)]
+        idle_cores = {core for worker in members for core in worker.info.cores}
+        idle_cores.difference_update(*(worker.info.cores for worker in busy))
+        ordered = sorted(idle_cores)
+        yield members, {worker: ordered[n :: len(busy)] for n, worker in enumerate(busy)}, idle_cores

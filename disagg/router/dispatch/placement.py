@@ -9,14 +9,14 @@ from cache_manager import RemoteHandle, page_digests
 from disagg.protocol.costs import SMALLEST_SHARE
 from disagg.protocol.messages import Stop
 from disagg.protocol.peers import Role
-from disagg.router.dispatch.cores import speed_with_a_job
+from disagg.router.dispatch.cores import is_busy, speeds
 from disagg.router.dispatch.phases import Phase
 from disagg.router.dispatch.state import Job, PeerState, Request, StoreState, WorkerState
 from disagg.router.dispatch.towers import Towers
 from disagg.settings.options import ServerOptions
 
 # Prefill on a decode worker slows its streams, so it must be this much quicker to be chosen. That does not
-# apply while it has borrowed cores, since prefill elsewhere would slow its streams too, by taking those back.
+# apply while it borrows an idle prefill worker's cores: prefill there would slow it too, by taking them back.
 _DECODE_HANDICAP = 1.25
 _FETCH_SECONDS = 0.002  # how long a store takes to answer a fetch, apart from reading
 _ADAPTER_BYTES_PER_SECOND = 1e9  # how fast a worker is assumed to load an adapter into a slot
@@ -25,20 +25,21 @@ _STEPS_FOR_A_SLOT = 100  # how long a job is assumed to wait on a worker whose j
 
 @dataclass
 class Load:
-    """The prefill and decode work that a worker has been given."""
+    """The prefill and decode work that a worker has been given, and its speed at that work."""
 
     backlog: int = 0  # tokens to prefill
     short: int = 0  # the part of `backlog` that is in prompts of at most one chunk
     tower: float = 0.0  # the tower's work on the images in `backlog`, in tokens of text
     streams: int = 0  # samples that decode here, or will
     context: int = 0  # the total tokens of those samples
+    speed: float = 1.0  # the worker's cores, with those that it can borrow, divided by its own
     # A heap of (priority, tokens) for the less urgent prompts, which `backlog` leaves out.
     overtaken: list[tuple[int, int]] = field(default_factory=list)
 
     @staticmethod
-    def of(worker: WorkerState, priority: float = math.inf) -> "Load":
+    def of(worker: WorkerState, priority: float = math.inf, speed: float = 1.0) -> "Load":
         """Returns a worker's load. The backlog leaves out prompts that a request of `priority` overtakes."""
-        load = Load()
+        load = Load(speed=speed)
         for job in worker.jobs.values():
             if not job.prefill_tokens_left:
                 if not job.hands_off and job.phase is not Phase.MOVING:
@@ -121,6 +122,12 @@ class Placement:
         if nbytes:
             self._seconds_per_byte += 0.25 * (seconds / nbytes - self._seconds_per_byte)
 
+    def speeds(self) -> dict[WorkerState, float]:
+        """Returns each worker's `Load.speed`. Only the adaptive policy lends cores."""
+        if self._settings.policy == "adaptive":
+            return speeds(self._workers)
+        return dict.fromkeys(self._workers, 1.0)
+
     def serving(self, role: Role | None = None) -> list[WorkerState]:
         """Returns the workers that take new work."""
         return [worker for worker in self._workers if not worker.draining and role in (None, worker.role)]
@@ -195,7 +202,7 @@ class Placement:
             (store for store in self._stores if store.serves(worker)), key=rendezvous_hash, default=None
         )
 
-    def chunk(self, worker: WorkerState, load: Load, position: float = 0, speed: float = 1.0) -> float:
+    def chunk(self, worker: WorkerState, load: Load, position: float = 0) -> float:
         """Returns how many tokens a worker is expected to prefill in one step.
 
         A prefill worker always takes a full chunk: it sheds its streams instead of pacing its prefill.
@@ -204,7 +211,7 @@ class Placement:
         budget = worker.budget
         if worker.role == "prefill" or not (budget and budget.enabled and (load.streams or budget.expecting)):
             return full
-        slack = worker.costs.slack(load.streams, load.context, budget.target, speed)
+        slack = worker.costs.slack(load.streams, load.context, budget.target, load.speed)
         aligned = worker.info.chunk_alignment if worker.info.two_forms else 0
         return min(full, max(full * SMALLEST_SHARE, aligned, slack / worker.costs.prefill_token(position)))
 
@@ -213,16 +220,15 @@ class Placement:
     ) -> float:
         """Returns the seconds until a worker would have prefilled the last `tokens_left` of `length` tokens.
 
-        Its backlog comes first. `tower` is the work on those tokens' images, in tokens of text. The worker is
-        taken to have the cores that it could borrow. Beside streams those are worth more than on their own
-        worker, because one read of the weights then serves both the streams and the prompt.
+        Its backlog comes first. `tower` is the work on those tokens' images, in tokens of text. Borrowed
+        cores help a decode worker more than their owner, because one read of the weights then serves both the
+        streams and the prompt.
         """
-        speed = speed_with_a_job(worker, self._workers)
         position, tokens = length - tokens_left / 2, load.backlog + tokens_left
         costs, tower = worker.costs, load.tower + tower
-        steps = math.ceil((tokens + tower) / self.chunk(worker, load, position, speed))
+        steps = math.ceil((tokens + tower) / self.chunk(worker, load, position))
         computing = tokens * costs.prefill_token(position) + tower * costs.token
-        return (steps * costs.decode(load.streams, load.context) + computing) / speed
+        return (steps * costs.decode(load.streams, load.context) + computing) / load.speed
 
     def pull_seconds(self, holder: PeerState, tokens: int) -> float:
         nbytes = holder.info.prefix_bytes(tokens)
@@ -244,8 +250,14 @@ class Placement:
         cached |= {
             store: cached_tokens(store, request) for store in self._stores if may_pull and not store.draining
         }
+        lending_groups = {
+            worker.info.core_group
+            for worker in candidates
+            if worker.role == "prefill" and not is_busy(worker)
+        }
         options = []
         for worker in candidates:
+            borrows = loads[worker].speed > 1 and is_busy(worker) and worker.info.core_group in lending_groups
             ways: list[tuple[float, PeerState | None, int]] = [(0.0, None, cached[worker])]
             peers = [holders[worker.variant]] if may_pull and self._settings.policy == "adaptive" else []
             for holder in peers + [store for store in self._stores if store.variant == worker.variant]:
@@ -259,7 +271,7 @@ class Placement:
                 seconds += self.prefill_seconds(worker, loads[worker], length - have, length, tower)
                 if worker.role == "prefill":
                     seconds += worker.costs.step  # what it computes must still be handed off
-                elif not worker.borrowed:
+                elif not borrows:
                     seconds *= _DECODE_HANDICAP
                 saved = (have - cached[worker] + uncached - tower) * worker.costs.token
                 options.append((seconds, Decision(worker, length - have, source, tower, saved)))

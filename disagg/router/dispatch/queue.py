@@ -37,8 +37,10 @@ class Queue:
         loads = {worker: Load.of(worker, most_urgent) for worker in self._workers if not worker.retired}
         has_room, passed = self._placement.has_room, 0
         for job in list(self._jobs.queue):
+            speeds = self._placement.speeds()  # placing the previous job may have taken back lent cores
             for worker, load in loads.items():
                 load.count_up_to(job.request.params.priority, worker)
+                load.speed = speeds[worker]
             if passed == _LOOKAHEAD or not any(has_room(worker, load, 1) for worker, load in loads.items()):
                 break
             request, candidates = job.request, self._placement.candidates(job)

@@ -1,6 +1,7 @@
 """Saves the time that Triton's interpreter spends on its own bookkeeping, which is most of a launch.
 
-None of these patches changes a result. `replay.py` has the largest of them.
+None of these patches changes a result. `replay.py` has the largest of them. A kernel's error is raised as it
+is, not inside an `InterpreterError`, and the builder no longer checks the item size of its own arrays.
 """
 
 import dataclasses
@@ -53,7 +54,7 @@ def _is_on_host(argument: Any) -> bool:
 
 def _launch_quickly(launch: Any, /, *arguments: Any, **options: Any) -> None:
     """Runs a kernel's programs. The interpreter would inspect the kernel and wrap its tensors every time."""
-    if callable(launch.grid) or not _is_on_host((*arguments, *options.values())):
+    if launch.pre_run_hooks or callable(launch.grid) or not _is_on_host((*arguments, *options.values())):
         _launch(launch, *arguments, **options)
         return
     named = {name: options[name] for name in options.keys() & launch.arg_names}

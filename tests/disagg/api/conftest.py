@@ -30,11 +30,11 @@ def shared_sandboxes(request, fork_servers):
 
 def once_for_each_state(read):
     """Returns `read(folder, ...)`, which reads again only if one of the folder's files has changed."""
-    cached = functools.lru_cache(8)(lambda _, *arguments: read(*arguments))
+    cached = functools.lru_cache(8)(lambda _, *arguments, **options: read(*arguments, **options))
 
-    def read_once(folder, *arguments):
+    def read_once(folder, *arguments, **options):
         state = frozenset((path, path.stat().st_ctime_ns) for path in Path(folder).rglob("*"))
-        return copy.copy(cached(state, folder, *arguments))
+        return copy.copy(cached(state, folder, *arguments, **options))
 
     return read_once
 
