@@ -36,6 +36,7 @@ def draw(results: Results, path: Path) -> None:
         for index, run in enumerate(runs):
             axes = figure.add_subplot(rows[index])
             _tokens(axes, run, colours[run.server])
+            axes.set_title(_medians(results, run.server, shown), loc="right")
             axes.set_xlim(0, results.settings.duration if shown == "interference" else end)
             if run is runs[-1]:
                 axes.set_xlabel(f"Seconds of the {shown} workload. A tick is a token.{shading}")
@@ -71,8 +72,12 @@ def _tokens(axes: Axes, run: Run, colour: str) -> None:
     axes.set(yticks=[], ylabel="streams", ylim=(len(lanes) - 0.3, -0.7))
     axes.spines["left"].set_visible(False)
     axes.set_title(run.server, color=colour, fontweight="bold")
-    rate, gap = run.metrics.get("tokens_per_s", 0), run.metrics.get("worst_gap_ms", 0)
-    axes.set_title(f"{rate:,.0f} tokens/s, worst gap {gap:,.0f} ms", loc="right")
+
+
+def _medians(results: Results, server: str, workload: str) -> str:
+    """Returns a server's rate and worst gap as the table has them: each is the median of all repeats."""
+    rate, gap = (results.median(server, workload, name) or 0 for name in ("tokens_per_s", "worst_gap_ms"))
+    return f"medians: {rate:,.0f} tokens/s, worst gap {gap:,.0f} ms"
 
 
 def _throughput(axes: Axes, results: Results, workloads: list[str], colours: dict[str, str]) -> None:
