@@ -17,6 +17,9 @@ class TorchVision:
         normed = functional.layer_norm(x, weight.shape, weight, bias, eps)
         return normed if fp32 else normed.to(self._dtype)
 
+    def empty_rows(self, x: Tensor, count: int) -> Tensor:
+        return x.new_empty(count, x.shape[1])
+
     def gelu(self, x: Tensor, *, exact: bool = False) -> None:
         x.copy_(functional.gelu(x.float(), approximate="none" if exact else "tanh"))
 

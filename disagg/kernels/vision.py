@@ -58,6 +58,9 @@ class VisionKernels(Protocol):
         The result is contiguous. It is an activation, or with `fp32` unrounded.
         """
 
+    def empty_rows(self, x: Tensor, count: int) -> Tensor:
+        """Returns an uninitialized tensor like the activations `x`, but with `count` rows."""
+
     def gelu(self, x: Tensor, *, exact: bool = False) -> None:
         """Replaces the contiguous activation x with its GELU: the tanh approximation, unless `exact`."""
 

@@ -33,6 +33,10 @@ class NativeVision:
         self._layer_norm(count, width, *inputs, out.data_ptr(), eps)
         return out
 
+    def empty_rows(self, x: Tensor, count: int) -> Tensor:
+        # With torch's allocator, each layer's large tensors would leave holes that glibc cannot reuse.
+        return self._runtime.empty(count, x.shape[1])
+
     def gelu(self, x: Tensor, *, exact: bool = False) -> None:
         self._gelu(x.numel(), address("x", x, *x.shape), exact)
 

@@ -111,6 +111,9 @@ class TritonVision:
         )  # fmt: skip
         return out
 
+    def empty_rows(self, x: Tensor, count: int) -> Tensor:
+        return x.new_empty(count, x.shape[1])
+
     def gelu(self, x: Tensor, *, exact: bool = False) -> None:
         rows, width = x.shape
         _gelu[rows, ceil_div(width, _COLUMNS)](x, WIDTH=width, COLUMNS=_COLUMNS, EXACT=exact)

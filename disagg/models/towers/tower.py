@@ -129,7 +129,7 @@ class Tower:
         patches, total = slice(tokens.start * per_token, tokens.stop * per_token), len(image.patches)
         if piece.number == 0:
             embedded = self._embed(self._cutter.normalize(image.patches[patches]), image.grid.part(patches))
-            image.residual = _filled(image.residual, embedded, patches, total)
+            image.residual = self._filled(image.residual, embedded, patches, total)
         assert image.residual is not None
         rows, index = image.residual[patches], piece.number // 2
         outputs = image.embeddings[tokens].split_with_sizes([self._hidden] * (1 + self.deepstack), 1)
@@ -146,21 +146,20 @@ class Tower:
             qkv = layer.qkv(rows)
             if image.rotary is not None:
                 vision.rotate(qkv, layer.spec, image.rotary[patches])
-            image.qkv = _filled(image.qkv, qkv, patches, total)
+            image.qkv = self._filled(image.qkv, qkv, patches, total)
             if patches.stop == total:
                 image.attend = vision.attention(image.qkv, layer.spec)
         if piece.number == self.info.passes - 1:
             outputs[0].copy_(self._project(rows))
 
+    def _filled(self, whole: Tensor | None, part: Tensor, rows: slice, total: int) -> Tensor:
+        """Writes `part` into the `rows` of `whole`, a tensor of `total` rows, which is made if it is None.
 
-def _filled(whole: Tensor | None, part: Tensor, rows: slice, total: int) -> Tensor:
-    """Writes `part` into the `rows` of `whole`, a tensor of `total` rows, which is made if it is None.
-
-    Returns `whole`, or `part` itself if that has all the rows.
-    """
-    if len(part) == total:
-        return part
-    if whole is None:
-        whole = part.new_empty(total, part.shape[1])
-    whole[rows] = part
-    return whole
+        Returns `whole`, or `part` itself if that has all the rows.
+        """
+        if len(part) == total:
+            return part
+        if whole is None:
+            whole = self._kernels.vision.empty_rows(part, total)
+        whole[rows] = part
+        return whole
