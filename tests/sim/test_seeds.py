@@ -26,7 +26,7 @@ from tests.sim import chaos
 from tests.sim.worker import Worker
 from tests.sim.world import World
 
-SEEDS = range(330)
+SEEDS = range(380)
 
 
 def test_seeds_pass_and_reach_every_mechanism():
