@@ -8,7 +8,7 @@ class ResumePoints:
     """The positions that should get a snapshot and keep their windows cached. A 0 stands for none."""
 
     junction: int = 0  # where the prompt diverges from a cached prompt
-    prompt_snapshot: int = 0  # the prompt's last snapshot boundary
+    prompt_snapshot: int = 0  # the last position in the prompt at which a snapshot may be taken
     marks: tuple[int, ...] | None = None  # the positions given to `snapshot_at`, if it was called
 
     @property

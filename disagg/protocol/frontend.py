@@ -274,7 +274,7 @@ class Aborted(Message):
 
 
 class AbortUnread(Message):
-    """Tells a front end to abort the named requests, or all, among those that the router does not have.
+    """Tells a front end to abort the requests that it has withdrawn: the named ones, or all.
 
     A front end withdraws a request from the router while its client is behind with reading.
     """

@@ -26,7 +26,7 @@ class Workload:
     """What the clients of a chaos run send, and what the server needs for it."""
 
     requests: list[Request]  # the fields of each request's body
-    swapped: list[Path]  # the adapters that one more client loads, uses and unloads; none, or two
+    swapped: list[Path]  # two adapters that an extra client keeps loading and unloading, or none
     swapper_request: Request  # what that client asks of each of them
     flags: list[str]  # for `disagg serve`
 

@@ -19,7 +19,7 @@ class _Fault(NamedTuple):
     """A reason not to use AMX."""
 
     cause: str
-    runs: bool = False  # whether the instructions run at all, so that DISAGG_ISA may insist on them
+    runs: bool = False  # true if AMX runs but gives wrong results; DISAGG_ISA can then force it
 
 
 # The keys are what `amx_check` returns: an errno, or one of its `enum verdict`.

@@ -26,7 +26,7 @@ _patched: set[str] = set()  # the modules whose view of the language is patched
 _NOTHING_TO_RESTORE = SimpleNamespace(restore=lambda: None)
 _numpy_dtypes: dict[str, Any] = {}  # by the name of Triton's type
 _tensor_fields: dict[tuple[int, ...], dict[str, Any]] = {}  # by shape
-_block_types: dict[tuple[Any, ...], dict[str, Any]] = {}  # their fields, by element type and shape
+_block_types: dict[tuple[Any, ...], dict[str, Any]] = {}  # a block type's fields, by dtype and shape
 
 
 def install() -> None:
