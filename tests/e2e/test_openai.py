@@ -302,8 +302,11 @@ def test_metrics_and_the_status_command_tell_the_same(server):
     assert before["bytes_transferred_total"] < after["bytes_transferred_total"] == status["bytes_transferred"]
     assert (after["worker_num_pages"], after["worker_pages_in_use"]) == (1024, 0)
 
-    printed = json.loads(cluster.succeed("status", "--url", server.url, "--json").stdout)
-    assert printed == server.status()  # by now a heartbeat has brought the costs of the last steps
+    def printed():
+        return json.loads(cluster.succeed("status", "--url", server.url, "--json").stdout)
+
+    # The costs of the last steps reach the router with a later heartbeat, which may come between two reads.
+    cluster.wait_for(lambda: printed() == server.status(), lambda: f"{printed()} to be {server.status()}")
     table = " ".join(cluster.succeed("status", "--url", server.url).stdout.split())
     for worker in status["workers"]:
         assert f"{worker['id']} {worker['role']} {worker['pid']} native shm 0 0 0/1024 0/96 0" in table
