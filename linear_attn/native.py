@@ -25,7 +25,7 @@ _NO_ROWS = 0, 0  # a `struct rows` whose data is NULL
 class Sequences:
     """A batch's `starts`, `slots`, `fresh` and `trial` for `count` rows, validated for the C kernels.
 
-    None of those tensors may change while the object is in use.
+    After any change to the values in those tensors, no kernel may run until `recheck` has passed.
     """
 
     def __init__(
@@ -39,21 +39,29 @@ class Sequences:
             address("fresh", fresh, size, dtype=torch.int32),
             address("trial", trial, size, dtype=torch.int32),
         )
-        self._keep = starts, slots, fresh, trial
+        self._starts, self._slots, self._keep = starts.numpy(), slots.numpy(), (fresh, trial)
         self.count = count
-        self.edges: list[int] = starts.tolist()
-        if self.edges[0] != 0 or self.edges[-1] != count or self.edges != sorted(self.edges):
-            raise ValueError(f"starts must rise from 0 to the number of rows, {count}")
-        used = [slot for slot, (a, b) in zip(slots.tolist(), pairwise(self.edges), strict=True) if a < b]
+        # The min number of slots among the states that this batch has been checked against.
+        self._state_slots: int | None = None
+        self.recheck()
+
+    def recheck(self) -> None:
+        """Checks the tensors' current values, also against every state that the batch was used with."""
+        self.edges: list[int] = self._starts.tolist()
+        if self.edges[0] != 0 or self.edges[-1] != self.count or self.edges != sorted(self.edges):
+            raise ValueError(f"starts must rise from 0 to the number of rows, {self.count}")
+        used = [
+            slot for slot, (a, b) in zip(self._slots.tolist(), pairwise(self.edges), strict=True) if a < b
+        ]
         self._distinct = len(set(used)) == len(used) and min(used, default=0) >= 0
         self._highest = max(used, default=-1)
-        # The min number of slots among the states that this batch has been checked against.
-        self.state_slots: int | None = None
+        if self._state_slots:
+            self._check_slots(self._state_slots)
 
-    def check_slots(self, count: int) -> None:
+    def _check_slots(self, count: int) -> None:
         if not self._distinct or self._highest >= count:
             raise ValueError(f"slots must be distinct, and among the state's {count}")
-        self.state_slots = min(count, self.state_slots or count)
+        self._state_slots = min(count, self._state_slots or count)
 
     def state(self, state: Tensor, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
         """Checks `state` against `shape` and this batch's slots, and returns its address and slot stride."""
@@ -65,7 +73,7 @@ class Sequences:
             if stride != size and length > 1 and 0 not in shape:
                 raise ValueError("each slot of the state must be contiguous")
             size *= length
-        self.check_slots(found[0])
+        self._check_slots(found[0])
         return state.data_ptr(), strides[0]
 
 

@@ -1,7 +1,7 @@
 """The runner for the native and the torch kernels. It runs one step at a time, and samples on the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from torch import Tensor
 from cache_manager import KVPool
 from disagg.kernels.interface import Batch
 from disagg.kernels.native import NativeKernels
-from disagg.kernels.native.replay import Replays
 from disagg.protocol.step import DRAFT_ROWS, SampleRequest, SeqOutput, Step, Streams
 from disagg.runner.image_steps import Overlay
+from disagg.runner.replays import Indices, Replays
 from disagg.runner.residents import Resident
 from disagg.runner.rows import Fields
 from disagg.runner.runner import Collect, Runner
@@ -42,7 +42,7 @@ class EagerRunner(Runner):
     def attach(self, pool: KVPool) -> None:
         super().attach(pool)
         if isinstance(self.kernels, NativeKernels) and self.model.ranks.size == 1:
-            self._replays = Replays(self.kernels, self.model.forward, self.model.vocab_size)
+            self._replays = Replays(self.kernels, self.model, self._page_tables)
 
     def detach(self) -> None:
         super().detach()
@@ -71,11 +71,15 @@ class EagerRunner(Runner):
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.kernels.device)
 
-    def batch(self, fields: Fields) -> Batch:
-        # Rounding the table's width to a power of two keeps the number of recorded passes (`Replays`) small.
-        pages = 1 << (fields.length // self.layout.page_size).bit_length()
-        shape, tables = fields.shape, self._page_tables.narrowed(pages)
-        return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts)
+    def batch(self, fields: Fields, adapters: Indices | None = None) -> Batch:
+        """Returns the batch of `fields` on the device. `adapters` has the slot of each row's adapter."""
+        shape, tables = fields.shape, self._page_tables.narrowed(self._table_width(fields))
+        slots = None if adapters is None else self.upload(adapters)
+        return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts, adapters=slots)
+
+    def _table_width(self, fields: Fields) -> int:
+        """Returns the width of a batch's page tables: a power of two, so that `Replays` meets few forms."""
+        return 1 << (fields.length // self.layout.page_size).bit_length()
 
     def _stream_spans(self, streams: Streams) -> list[_Span]:
         spans = []
@@ -99,38 +103,49 @@ class EagerRunner(Runner):
             answer, drafts = span.start >= resident.num_prompt, span.stream and len(span.tokens) > 1
             fields.add(resident.index, resident.slot, span.start, span.tokens, answer=answer, drafts=drafts)
             picked |= {first + request.row: None for request in span.requests}
-        batch, every_row = self.batch(fields), len(picked) == len(fields.tokens)
-        wanted = None if every_row else self.upload(np.array([*picked], np.int32))
-        slots = None
-        if self.adapter_slots:
-            batch = self._with_adapters(batch, spans, fields)
-            slots = batch.adapters if wanted is None or batch.adapters is None else batch.adapters[wanted]
-        if overlay:
-            batch = overlay.on(batch)
-        forward = self._replays.forward if self._replays and not overlay else self.model.forward
-        hidden = forward(batch, None if self.prediction else wanted)  # the prediction layer reads every row
-        logits = self._logits(hidden[wanted] if self.prediction and wanted is not None else hidden, slots)
+        wanted = None if len(picked) == len(fields.tokens) else np.array([*picked], np.int32)
+        adapters = self._adapters(spans, fields)
+        # The prediction layer reads every row.
+        hidden = self._forward(fields, adapters, None if self.prediction else wanted, overlay)
+        logits = self._logits(
+            hidden[self.upload(wanted)] if self.prediction and wanted is not None else hidden,
+            None if adapters is None else self.upload(adapters if wanted is None else adapters[wanted]),
+        )
         outputs = [_sample(span, logits) for span in spans]
         kept = [output.computed - span.start for span, output in zip(spans, outputs, strict=True)]
         if fields.drafts and self.layout.states:
             self._advance_slots(spans, fields.starts, kept)
         if self.prediction:
+            batch = self.batch(fields, adapters)
+            batch = overlay.on(batch) if overlay else batch
             self.prediction.remember(batch, hidden, self.upload(np.array(kept, np.int32)))
         return outputs
 
-    def _with_adapters(self, batch: Batch, spans: list[_Span], fields: Fields) -> Batch:
-        """Returns the batch with the slot of each row's adapter, if any of its `spans` has one."""
-        slots = np.array([span.resident.adapter for span in spans], np.int32)
-        if not slots.any():
-            return batch
-        return replace(batch, adapters=self.upload(slots.repeat(np.diff(fields.starts))))
+    def _forward(
+        self, fields: Fields, adapters: Indices | None, wanted: Indices | None, overlay: Overlay | None
+    ) -> Tensor:
+        """Runs the model, by a replay if it can. The result is valid until the next step."""
+        if self._replays and not overlay:
+            hidden = self._replays.forward(fields, self._table_width(fields), adapters, wanted)
+            if hidden is not None:
+                return hidden
+        batch, rows = self.batch(fields, adapters), None if wanted is None else self.upload(wanted)
+        return self.model.forward(overlay.on(batch) if overlay else batch, rows)
+
+    def _adapters(self, spans: list[_Span], fields: Fields) -> Indices | None:
+        """Returns the slot of each row's adapter, or None if none of the `spans` has one."""
+        slots = [span.resident.adapter for span in spans]
+        return np.array(slots, np.int32).repeat(np.diff(fields.starts)) if any(slots) else None
 
     def _logits(self, hidden: Tensor, slots: Tensor | None) -> Iterator[NDArray[np.float32]]:
         """Yields each row's logits under the adapter in its slot. It computes a block of rows at a time."""
         at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
+        if hidden.shape[0] <= at_once:  # slicing would cost a decode step as much as sampling does
+            yield from self.model.logits(hidden, slots).numpy(force=True)
+            return
         for first in range(0, len(hidden), at_once):
             block = slice(first, first + at_once)
-            yield from self.model.logits(hidden[block], None if slots is None else slots[block]).cpu().numpy()
+            yield from self._logits(hidden[block], None if slots is None else slots[block])
 
     def _advance_slots(self, spans: list[_Span], firsts: list[int], kept: list[int]) -> None:
         """Applies the rows that a stream with drafts kept to its slot, which the forward pass only read."""
@@ -142,7 +157,7 @@ class EagerRunner(Runner):
                 accepted.add(span.resident.index, span.resident.slot, span.start, span.tokens[:count])
                 rows += range(first, first + count)
                 drafted.append(span)
-        batch = self._with_adapters(self.batch(accepted), drafted, accepted)
+        batch = self.batch(accepted, self._adapters(drafted, accepted))
         self.model.stack.apply_accepted(batch, self.upload(np.array(rows)))
 
 

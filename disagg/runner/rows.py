@@ -1,5 +1,6 @@
 """Lays out sequences' tokens as the rows of a flat batch, in one buffer that a device can take."""
 
+import functools
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -48,17 +49,22 @@ class Shape(NamedTuple):
 
     def pack(self, rows: "Fields") -> NDArray[np.int32]:
         """Returns the flat buffer of `rows`, padded to this shape."""
-        places = aligned_places(self.sizes)
-        flat = np.zeros(places["indices"].stop, np.int32)
-        flat[places["positions"]] = -1
-        flat[places["starts"]] = len(rows.tokens)
-        for place, values in zip(places.values(), rows.columns, strict=True):
-            flat[place.start : place.start + len(values)] = values
+        flat = np.zeros(_places(self)["indices"].stop, np.int32)
+        flat[_places(self)["positions"]] = -1
+        flat[_places(self)["starts"]] = len(rows.tokens)
+        self.fill(flat, rows)
         return flat
 
-    def view(self, flat: Tensor, tables: PageTables, *, drafts: bool) -> Batch:
+    def fill(self, flat: NDArray[np.int32], rows: "Fields") -> None:
+        """Writes `rows` into a buffer from `pack`, and leaves the padding as it is."""
+        for place, values in zip(_places(self).values(), rows.columns, strict=True):
+            flat[place.start : place.start + len(values)] = values
+
+    def view(
+        self, flat: Tensor, tables: PageTables, *, drafts: bool, adapters: Tensor | None = None
+    ) -> Batch:
         """Returns the `Batch` whose fields are views of `flat`, a buffer from `pack` on the device."""
-        fields = {name: flat[place] for name, place in aligned_places(self.sizes).items()}
+        fields = {name: flat[place] for name, place in _places(self).items()}
         indices, trial, offsets = fields.pop("indices"), fields.pop("trial"), tables.rotary_offsets
         page_table, *of_windows = tables.tensor.index_select(1, indices).unbind()
         if offsets is not None:
@@ -76,6 +82,7 @@ class Shape(NamedTuple):
             trial=trial if drafts else None,
             rotary_offsets=offsets,
             images=None,
+            adapters=adapters,
         )
 
     @property
@@ -83,6 +90,11 @@ class Shape(NamedTuple):
         """The number of entries of each field, in the order of the buffer."""
         sizes = [self.rows] * 3 + [self.sequences + 1] + [self.sequences] * 6
         return dict(zip(FIELDS, sizes, strict=True))
+
+
+@functools.lru_cache(1024)
+def _places(shape: Shape) -> dict[str, slice]:
+    return aligned_places(shape.sizes)
 
 
 def aligned_places(sizes: dict[str, int]) -> dict[str, slice]:
@@ -99,7 +111,7 @@ class Fields:
 
     def __init__(self) -> None:
         self.columns: tuple[list[int], ...] = [], [], [], [0], [], [], [], [], [], []
-        self.tokens, self.starts = self.columns[0], self.columns[3]
+        self.tokens, _, self.sequences, self.starts, *_, self.indices = self.columns
         self.longest, self.length, self.drafts = 1, 0, False
         self._stepwise_rows, self._chunked = 0, False
 

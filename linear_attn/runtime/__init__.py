@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from linear_attn.runtime import sources
@@ -163,15 +162,16 @@ class Runtime:
         fields = np.frombuffer(b"".join(map(bytes.ljust, (each for _, each in recorded), sizes)), np.uint8)
         starts = itertools.accumulate(sizes, initial=fields.ctypes.data)
         calls = np.array([(kernel, next(starts)) for kernel, _ in recorded], np.uintp)
-        return functools.partial(_replay, self._pool, calls, fields)
+        arguments = self._pool, ctypes.c_void_p(calls.ctypes.data), ctypes.c_long(len(calls))
+        return functools.partial(_replay, arguments, (calls, fields))
 
 
-def _replay(pool: ctypes.c_void_p, calls: NDArray[np.uintp], fields: object) -> None:
-    """Runs recorded kernel calls. `calls` are pool.c's `struct call`, and point into `fields`.
+def _replay(arguments: tuple[object, ...], memory: object) -> None:
+    """Runs recorded kernel calls, by pool.c's `pool_replay`.
 
-    `fields` is passed only to keep its memory alive.
+    `memory` is passed only to keep alive the `struct call`s and the fields that they point to.
     """
-    _pool_library().pool_replay(pool, calls.ctypes, ctypes.c_long(len(calls)))
+    _pool_library().pool_replay(*arguments)
 
 
 def _refuse(name: str, x: Tensor, wanted: str) -> ValueError:

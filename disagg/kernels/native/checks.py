@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.kernels.images import AXES, Offset
@@ -18,14 +19,28 @@ PagedSpec = AttentionSpec | LatentSpec | IndexSpec
 _SPAN = 32  # the max tokens of one sequence that attention.c computes in one pass over the keys
 
 
-def check_indices(name: str, indices: Tensor, limit: int, blank: int | None = None) -> None:
+def check_indices(name: str, indices: NDArray[np.int32], limit: int, blank: int | None = None) -> None:
     """Raises ValueError unless every int32 index is from 0 to `limit` - 1, or is `blank`.
 
     The indices are read as unsigned, so a negative one counts as too large.
     """
-    values = indices.numpy().view(np.uint32)
+    values = indices.view(np.uint32)
     if (values if blank is None else values[values != blank]).max(initial=0) >= limit:
         raise ValueError(f"{name} must be from 0 to {limit - 1}")
+
+
+def span_starts(starts: list[int]) -> list[int]:
+    """Returns the first row of each of attention's spans, for sequences that begin at these rows."""
+    return [first for start, end in pairwise(starts) for first in range(start, end, _SPAN)]
+
+
+class _Limits(NamedTuple):
+    """What a layer requires of a batch. Most of a model's layers have the same limits."""
+
+    window: int
+    num_pages: int
+    page_size: int
+    max_positions: int
 
 
 class CheckedLayer:
@@ -36,7 +51,7 @@ class CheckedLayer:
     max_positions: int
 
     def __init__(self, spec: PagedSpec, cache: Tensor) -> None:
-        self.spec, self.cache, self.num_pages = spec, cache, len(cache)
+        self.spec, self.cache = spec, cache
         self.window, self._first = (
             (spec.window, spec.skips_first) if isinstance(spec, AttentionSpec) else (0, 0)
         )
@@ -51,6 +66,7 @@ class CheckedLayer:
             self._check_pages(spec.kv_heads, spec.head_dim, rank=0)
             self._check_rope(spec)
             self.rope += spec.pair_distance, len(spec.inputs) - 1, spec.v_norm
+        self.limits = _Limits(self.window, len(cache), spec.page_size, self.max_positions)
 
     def _check_index(self, spec: IndexSpec) -> None:
         sizes = spec.heads, spec.head_dim, spec.page_size, spec.every, spec.top
@@ -108,118 +124,102 @@ class CheckedLayer:
         self.pages = (cache.data_ptr(), *strides, *sizes, self.window, self._first)
 
 
-class _Table(NamedTuple):
-    """One group's page table, validated."""
-
-    fields: tuple[int, ...]  # pages.h's `struct batch`, with this table
-    width: int
-    highest_page: int
-
-
 class CheckedBatch:
     """A `Batch`, validated and laid out as fields of the C kernels' structs.
 
-    The caller must not change the batch's tensors while this object is in use.
+    After any change to the values in the batch's tensors, no kernel may run until `recheck` has passed.
     """
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.rows = batch.tokens.numel()
-        self.sequences = Sequences(self.rows, batch.starts, batch.slots, batch.fresh, batch.trial)
-        edges = self.sequences.edges
-        count = len(edges) - 1
+        self.rows = rows = batch.tokens.numel()
+        self.sequences = Sequences(rows, batch.starts, batch.slots, batch.fresh, batch.trial)
+        count = len(self.sequences.edges) - 1
         address("lengths", batch.lengths, count, dtype=torch.int32)
         by_row = (
-            self.rows,
-            address("positions", batch.positions, self.rows, dtype=torch.int32),
-            address("sequences", batch.sequences, self.rows, dtype=torch.int32),
+            rows,
+            address("positions", batch.positions, rows, dtype=torch.int32),
+            address("sequences", batch.sequences, rows, dtype=torch.int32),
         )
-        self._tables: dict[int, _Table] = {}  # by window, where 0 stands for no window
+        # By window, where 0 stands for no window: the fields of pages.h's `struct batch`, and the page table.
+        self._fields: dict[int, tuple[int, ...]] = {}
+        self._tables: dict[int, NDArray[np.uint32]] = {}
         for window in (0, *batch.window_tables):
             table = batch.table(window)
             name, width = f"window {window}'s table" if window else "page_table", table.shape[-1]
-            fields = *by_row, address(name, table, count, width, dtype=torch.int32), width
-            self._tables[window] = _Table(fields, width, int(table.numpy().view(np.uint32).max(initial=0)))
-        lengths = batch.lengths.tolist()
-        positions: list[int] = []
-        owners: list[int] = []
-        spans: list[int] = []
-        for s, (start, end) in enumerate(pairwise(edges)):
-            positions += range(max(0, lengths[s] - (end - start)), lengths[s])
-            owners += [s] * (end - start)
-            spans += range(start, end, _SPAN)
-        if batch.positions.tolist() != positions or batch.sequences.tolist() != owners:
-            raise ValueError("the batch's positions and sequences do not follow from its starts and lengths")
-        self.rotary_offsets, self.last_visible = _rotary_offsets(batch), _last_visible(batch)  # addresses
-        self._spans = np.array([*spans, self.rows], dtype=np.int32)
-        self.spans = (self._spans.ctypes.data, len(spans), _SPAN)
-        self._length = max(lengths, default=0)
-        self._layers: dict[CheckedLayer, None] = {}  # the layers for which `check_fits` has passed
-
-    def form(self) -> tuple[object, ...]:
-        """Returns a key of the batch's shapes. Batches with equal keys differ only in their values."""
-        widths = tuple((window, table.width) for window, table in self._tables.items())
-        absent = (
-            self.batch.trial is None,
-            not self.rotary_offsets,
-            not self.last_visible,
-            self.batch.adapters is None,
+            self._fields[window] = *by_row, address(name, table, count, width, dtype=torch.int32), width
+            self._tables[window] = table.numpy().view(np.uint32)
+        # The addresses of the two optional tensors, or 0.
+        self.rotary_offsets = address(
+            "rotary_offsets", batch.rotary_offsets, rows, Offset.WIDTH, dtype=torch.int32
         )
-        return self.rows, len(self.sequences.edges), widths, len(self._spans), absent
+        self.last_visible = address("last_visible", batch.last_visible, rows, dtype=torch.int32)
+        self._positions, self._owners = batch.positions.numpy(), batch.sequences.numpy()
+        self._lengths = batch.lengths.numpy()
+        self._offsets = None if batch.rotary_offsets is None else batch.rotary_offsets.numpy()
+        self._check_values()
+        self._spans = np.array([*span_starts(self.sequences.edges), rows], dtype=np.int32)
+        self.spans = (self._spans.ctypes.data, len(self._spans) - 1, _SPAN)
+        self._passed: set[_Limits] = set()  # those of the layers for which `check_fits` has passed
 
-    def become(self, other: "CheckedBatch") -> None:
-        """Copies the values of `other`, a batch of the same `form`, into this batch's tensors for a replay.
+    def recheck(self) -> None:
+        """Checks the tensors' new values, also against every layer and state that the batch was used with.
 
-        It first checks that `other` fits every layer and state pool that this batch was used with.
+        The batch must still have as many spans, since a recorded call holds that number.
         """
-        for layer in self._layers:
-            other.check_fits(layer)
-        if self.sequences.state_slots:
-            other.sequences.check_slots(self.sequences.state_slots)
-        self._spans[:] = other._spans
-        for name, own in vars(self.batch).items():
-            if isinstance(own, Tensor):
-                own.copy_(getattr(other.batch, name))
-        for window, own in self.batch.window_tables.items():
-            own.copy_(other.batch.window_tables[window])
+        self.sequences.recheck()
+        self._check_values()
+        for limits in self._passed:
+            self._check_limits(limits)
+        spans = [*span_starts(self.sequences.edges), self.rows]
+        if len(spans) != len(self._spans):
+            raise ValueError(f"the batch must keep its {len(self._spans) - 1} spans")
+        self._spans[:] = spans
 
     def fields(self, layer: CheckedLayer) -> tuple[int, ...]:
         """Returns the fields of pages.h's `struct batch` for a layer that has passed `check_fits`."""
-        return self._tables[layer.window].fields
+        return self._fields[layer.window]
 
     def check_fits(self, layer: CheckedLayer) -> None:
         """Raises ValueError if the batch would reach beyond the cache, the page table or the rotary table."""
-        if (table := self._tables.get(layer.window)) is None:
-            raise ValueError(f"the batch has no page table for a window of {layer.window} tokens")
-        if table.highest_page >= layer.num_pages:
-            raise ValueError(f"the page table names a page outside the cache's {layer.num_pages}")
-        if self._length > table.width * layer.spec.page_size or self._length > layer.max_positions:
-            raise ValueError(f"{self._length} tokens do not fit the page table or the rotary table")
-        self._layers[layer] = None
+        if layer.limits not in self._passed:
+            self._check_limits(layer.limits)
+            self._passed.add(layer.limits)
 
+    def _check_limits(self, limits: _Limits) -> None:
+        if (table := self._tables.get(limits.window)) is None:
+            raise ValueError(f"the batch has no page table for a window of {limits.window} tokens")
+        if table.max(initial=0) >= limits.num_pages:
+            raise ValueError(f"the page table names a page outside the cache's {limits.num_pages}")
+        if self._longest > min(table.shape[1] * limits.page_size, limits.max_positions):
+            raise ValueError(f"{self._longest} tokens do not fit the page table or the rotary table")
 
-def _rotary_offsets(batch: Batch) -> int:
-    """Returns the address of the batch's `rotary_offsets`, which must stay within the rotary table, or 0."""
-    if batch.rotary_offsets is None:
-        return 0
-    rows = len(batch.positions)
-    first = address("rotary_offsets", batch.rotary_offsets, rows, Offset.WIDTH, dtype=torch.int32)
-    offsets = batch.rotary_offsets.numpy()
-    if offsets.any():
-        positions, anchors = batch.positions.numpy()[:, None], offsets[:, Offset.ANCHOR, None]
+    def _check_values(self) -> None:
+        """Checks what holds whatever the layer, and notes the length of the longest sequence."""
+        lengths = self._lengths.tolist()
+        positions: list[int] = []
+        owners: list[int] = []
+        for s, (start, end) in enumerate(pairwise(self.sequences.edges)):
+            positions += range(max(0, lengths[s] - (end - start)), lengths[s])
+            owners += [s] * (end - start)
+        if self._positions.tolist() != positions or self._owners.tolist() != owners:
+            raise ValueError("the batch's positions and sequences do not follow from its starts and lengths")
+        self._longest: int = max(lengths, default=0)
+        if self._offsets is not None and self._offsets.any():
+            self._check_rotary_offsets(self._offsets)
+        if self.batch.last_visible is not None:
+            self._check_last_visible(self.batch.last_visible.numpy())
+
+    def _check_rotary_offsets(self, offsets: NDArray[np.int32]) -> None:
+        """Raises ValueError unless each row's rotary positions stay within the rotary table."""
+        positions, anchors = self._positions[:, None], offsets[:, Offset.ANCHOR, None]
         for own, position in ((offsets[:, :AXES], positions), (offsets[:, Offset.OF_ANCHOR :], anchors)):
             if (own > 0).any() or (own < -position).any():
                 raise ValueError("a rotary position must be from 0 to the token's position in the cache")
-    return first
 
-
-def _last_visible(batch: Batch) -> int:
-    """Returns the address of the batch's `last_visible`, which must stay within each sequence, or 0."""
-    if batch.last_visible is None:
-        return 0
-    first = address("last_visible", batch.last_visible, len(batch.positions), dtype=torch.int32)
-    last, owners = batch.last_visible.numpy(), batch.sequences.numpy()
-    falls = (last[1:] < last[:-1]) & (owners[1:] == owners[:-1])
-    if falls.any() or (last < batch.positions.numpy()).any() or (last >= batch.lengths.numpy()[owners]).any():
-        raise ValueError("last_visible must lie between a row and its sequence's end, and never fall")
-    return first
+    def _check_last_visible(self, last: NDArray[np.int32]) -> None:
+        """Raises ValueError unless each row's last visible position stays within its sequence."""
+        owners = self._owners
+        falls = (last[1:] < last[:-1]) & (owners[1:] == owners[:-1])
+        if falls.any() or (last < self._positions).any() or (last >= self._lengths[owners]).any():
+            raise ValueError("last_visible must lie between a row and its sequence's end, and never fall")

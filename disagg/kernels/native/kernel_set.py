@@ -152,7 +152,7 @@ class NativeKernels:
     def embed(self, tokens: Tensor, table: Matrices, scale: float = 1.0) -> Tensor:
         count, [matrix] = tokens.numel(), table
         source, layout = address("tokens", tokens, count, dtype=torch.int32), matrix.layout
-        check_indices("tokens", tokens, layout.outputs)
+        check_indices("tokens", tokens.numpy(), layout.outputs)
         if layout.activation or not FORMATS[layout.kind].embeds or layout.has_zeros or layout.order_at:
             raise ValueError(f"this is no table of embeddings: {layout}")
         out = self.runtime.empty(count, layout.inputs)
@@ -176,7 +176,7 @@ class NativeKernels:
     def take_rows(self, residual: Tensor, indices: Tensor) -> Tensor:
         (total, width), count = residual.shape, indices.numel()
         taken = address("indices", indices, count, dtype=torch.int32)
-        check_indices("indices", indices, total)
+        check_indices("indices", indices.numpy(), total)
         out = self.runtime.empty(count, width)
         self._take_rows(count, width, *rows("residual", residual, total, width), taken, out.data_ptr())
         return out
@@ -392,7 +392,7 @@ class NativeKernels:
         (count, top_k), up = ids.shape, experts[0].layout
         chosen = address("ids", ids, count, top_k, dtype=torch.int32)
         shares = address("weights", weights, count, top_k)
-        check_indices("expert ids", ids, up.experts, ELSEWHERE)
+        check_indices("expert ids", ids.numpy(), up.experts, ELSEWHERE)
         scratch = self.runtime.empty(count, up.outputs + 2)
         up_lora, _up_scratch = self.lora.fields(experts[0], count)
         down_lora, _down_scratch = self.lora.fields(experts[1], count)

@@ -108,7 +108,7 @@ def _choice(index: IndexSpec, chosen: Tensor, page_size: int, batch: Batch) -> t
         raise ValueError(f"cannot read {index.top} groups of {index.every} in pages of {page_size}")
     groups = address("chosen", chosen, len(batch.tokens), index.top, dtype=torch.int32)
     in_table = batch.page_table.shape[1] * page_size // index.every
-    check_indices("chosen groups", chosen, max(index.top, in_table))
+    check_indices("chosen groups", chosen.numpy(), max(index.top, in_table))
     return groups, index.top, index.every
 
 

@@ -2,6 +2,8 @@
 
 from itertools import accumulate
 
+import torch
+
 from disagg.kernels.interface import Batch
 from tests.linear_attn.cases import ints
 
@@ -28,3 +30,12 @@ def make_batch(spans, tables=None, slots=None, tokens=None, answers=None, window
         chunked=not all(answers),
         window_tables={window: ints(rows) for window, rows in dict(windows).items()},
     )
+
+
+def overwrite(batch, other):
+    """Copies the values of `other` into the tensors of `batch`, as a replay's caller does."""
+    for name, own in vars(batch).items():
+        if isinstance(own, torch.Tensor):
+            own.copy_(getattr(other, name))
+    for window, own in batch.window_tables.items():
+        own.copy_(other.window_tables[window])

@@ -7,7 +7,8 @@ from itertools import pairwise
 import pytest
 import torch
 
-from disagg.kernels.native.replay import Replays
+from disagg.kernels.native.replay import Recorder, Watch
+from tests.disagg.kernels.batches import overwrite
 from tests.disagg.kernels.native_sets import close, rounding
 from tests.disagg.kernels.sparse_cases import REFERENCE, LatentLayer, Layer, joined
 from tests.linear_attn.cases import ints
@@ -130,12 +131,16 @@ def test_a_step_recorded_within_the_reach_is_replayed_beyond_it(kernels):
         chosen = sparse.select(queries, layer.index, cache.keys, batch)
         return sparse.attention(q, layer.spec, cache.kv, batch, gate, layer.index, chosen)
 
-    replays = Replays(kernels, forward, 1)
+    recorded = layer.batch({0: (0, 1)})
+    with Watch() as watch:
+        recording = Recorder(kernels, forward, 1).record(recorded)
+    assert not watch.torch_computed
     for position in range(40):
         for given, source in zip(inputs, (layer.qkv, layer.gate, layer.qk), strict=True):
             given.copy_(source[position])
-        assert torch.equal(replays.forward(layer.batch({0: (position, position + 1)}))[0], expected[position])
-    assert len(calls) == 2
+        overwrite(recorded, layer.batch({0: (position, position + 1)}))
+        assert torch.equal(recording.replay()[0], expected[position])
+    assert len(calls) == 1
 
 
 def test_bad_arguments_are_refused(kernels):

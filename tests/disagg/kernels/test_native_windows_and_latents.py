@@ -1,5 +1,6 @@
 """Native attention over a window and over latents, with NaN wherever it must not read."""
 
+import copy
 import dataclasses
 from itertools import pairwise
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 from disagg.kernels.interface import AttentionSpec, LatentSpec
-from disagg.kernels.native.replay import Replays
+from disagg.kernels.native.replay import Recorder, Watch
 from tests.disagg.kernels import native_sets
-from tests.disagg.kernels.batches import make_batch
+from tests.disagg.kernels.batches import make_batch, overwrite
 from tests.disagg.kernels.native_sets import CORES, REFERENCE, close, exact, rounding
 
 DTYPES = [torch.bfloat16, torch.float8_e4m3fn]
@@ -250,15 +251,18 @@ def test_a_pass_with_windows_latents_and_norms_after_is_replayed(kernels):
     expected = [forward(batch(position)) for position in range(20)]
     for each in (windowed, latent, passes):
         each.clear()
-    replays = Replays(kernels, forward, 50)
+    recorded = copy.deepcopy(batch(0))
+    with Watch() as watch:
+        recording = Recorder(kernels, forward, 50).record(recorded)
+    assert not watch.torch_computed
     for position in range(20):
-        assert torch.equal(replays.forward(batch(position)), expected[position])
-    assert len(passes) == 2  # one that shows the pass to be replayable, and one that is kept
+        overwrite(recorded, batch(position))
+        assert torch.equal(recording.replay(), expected[position])
+    assert len(passes) == 1
 
-    outside = batch(20)
-    outside.window_tables[6][0, 0] = len(windowed.cache)
+    recorded.window_tables[6][0, 0] = len(windowed.cache)
     with pytest.raises(ValueError, match="outside the cache"):
-        replays.forward(outside)
+        recording.replay()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from msgspec import structs
 
-from disagg.kernels.native.replay import Replays
+from disagg.kernels.native.replay import Recorder
 from disagg.protocol.images import TowerWork
 from disagg.protocol.speculation import Speculation
 from disagg.protocol.step import SeqSetup, Step
@@ -146,7 +146,7 @@ def test_text_in_the_place_of_a_sequence_with_images_has_its_own_positions(pictu
 def test_decoding_after_images_is_replayed(pictured, monkeypatch, name):
     runner, prompt = ready(pictured(name), kernels="native")
     answer(runner, prompt, count=3)
-    monkeypatch.setattr(Replays, "_record", None)
+    monkeypatch.setattr(Recorder, "record", None)
     monkeypatch.setattr(runner.model.stack, "forward", None)
     assert len(runner.launch(stream_step(runner, 1))()[0].drawn) == 1
 
