@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from transfer.errors import TransferError, TransportUnavailable
+from transfer.huge_pages import HUGE_PAGE, AlignedMapping
 from transfer.spans import Table
 
 if TYPE_CHECKING:
@@ -28,7 +30,6 @@ except OSError:  # installed without a compiler
 _SOURCE = Path(__file__).with_name("copy.c")
 _MOVE_BYTES = 3 * np.int64().itemsize  # a row of `moves`, which copy.c reads as its struct Move
 _MFD_CLOEXEC = 1
-_RELEASE_BYTES = 32 << 20  # how much is freed at a time, because `madvise` holds the GIL
 
 
 class Memory:
@@ -47,6 +48,12 @@ class Memory:
 
     def enter(self) -> None:
         """Makes the pool's device current on this thread, for libraries that expect it."""
+
+    def prepare(self, ranges: Table) -> None:
+        """Readies rows of (offset, nbytes) that are about to be written. It changes no byte.
+
+        This is only for speed. An endpoint calls it for its pulls, and any thread may call it.
+        """
 
     def release(self) -> None:
         """Gives the memory back at once, whatever still refers to it. No transfer or kernel may be using it.
@@ -98,19 +105,17 @@ class Memory:
 class HostMemory(Memory):
     def __init__(self, nbytes: int, fd: int = -1) -> None:
         self.nbytes = nbytes
-        self._mapping = mmap.mmap(fd, nbytes)
-        self.array = np.frombuffer(self._mapping, np.uint8)
+        self.array = self._map(fd)
         self.pointer = self.array.ctypes.data
+
+    def _map(self, fd: int) -> NDArray[np.uint8]:
+        return np.frombuffer(mmap.mmap(fd, self.nbytes), np.uint8)
 
     @cached_property
     def tensor(self) -> "torch.Tensor":
         import torch
 
         return torch.from_numpy(self.array)
-
-    def release(self) -> None:
-        for start in range(0, self.nbytes, _RELEASE_BYTES):
-            self._mapping.madvise(mmap.MADV_REMOVE, start, min(_RELEASE_BYTES, self.nbytes - start))
 
     def copy(self, moves: Table) -> None:
         if _native:
@@ -122,7 +127,10 @@ class HostMemory(Memory):
 
 
 class SharedMemory(HostMemory):
-    """Host memory in a memfd, which peers open through /proc. It is freed when its last user has gone."""
+    """Host memory in a memfd, which peers open through /proc. It is freed when its last user has gone.
+
+    It takes memory only as it is used: a huge page at a time where `prepare` comes first.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self._name = f"transfer-{secrets.token_hex(8)}"
@@ -130,6 +138,24 @@ class SharedMemory(HostMemory):
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
         super().__init__(nbytes, self.fd)
+        self._unprepared = np.ones(nbytes // HUGE_PAGE, bool)  # for each whole huge page of the file
+
+    def _map(self, fd: int) -> NDArray[np.uint8]:
+        self._mapping = AlignedMapping(fd, self.nbytes, writable=True)
+        return self._mapping.array()
+
+    def prepare(self, ranges: Table) -> None:
+        firsts, ends = ranges[:, 0] // HUGE_PAGE, -(-ranges.sum(axis=1) // HUGE_PAGE)
+        for first, end in set(zip(firsts.tolist(), ends.tolist(), strict=True)):
+            if (unprepared := self._unprepared[first:end]).any():
+                unprepared[:] = False
+                start, stop = first * HUGE_PAGE, (first + len(unprepared)) * HUGE_PAGE
+                self.array[start:stop:HUGE_PAGE].max()  # a read gives each huge page its first small one
+                self._mapping.use_huge_pages(start, stop)
+
+    def release(self) -> None:
+        self._mapping.free(0, self.nbytes)
+        self._unprepared[:] = True
 
     def share(self) -> list[Any]:
         return [os.getpid(), self.fd, self._name]
@@ -144,10 +170,12 @@ class SharedMemory(HostMemory):
     def attach(self, handle: list[Any], nbytes: int) -> tuple[int, Callable[[], None]]:
         fd = _open_shared(handle)
         try:
-            mapping = mmap.mmap(fd, nbytes, prot=mmap.PROT_READ)  # refuses to map past the file's end
+            if nbytes > os.fstat(fd).st_size:  # a read past the file's end would kill the process
+                raise TransferError(f"the peer's memory is smaller than the {nbytes} bytes that it states")
+            mapping = AlignedMapping(fd, nbytes, writable=False)
         finally:
             os.close(fd)
-        return np.frombuffer(mapping, np.uint8).ctypes.data, mapping.close
+        return mapping.address, mapping.close
 
 
 def _create_memfd(name: str) -> int:

@@ -140,6 +140,7 @@ class Puller:
         while not (self._channel and self._link):
             self._connect()
         channel, transport = self._channel, self.choose()
+        transport.memory.prepare(spans[:, 1:])
         ranges = spans[:, ::2].astype("<i8").tobytes()
         if transport.two_sided:
             channel.send("read", lease, ranges)

@@ -1,6 +1,6 @@
 """Moves a pool's bytes: it lets peers read leased blocks, and pulls this rank's heads of their blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -31,16 +31,9 @@ class Exchange:
 
     def perform(self, action: Action) -> list[Future[None]]:
         """Performs an action. For a pull, returns a future for each source rank that it reads from."""
-        pool = self.pool
         match action:
             case Grant(lease, by_group):
-                ranges = [
-                    (offset + block * size, size)
-                    for blocks, size, offset in zip(by_group, pool.block_bytes, pool.offsets, strict=False)
-                    for block in blocks
-                    if size
-                ]
-                self.endpoint.grant(lease, np.array(ranges, np.int64).reshape(-1, 2))
+                self.endpoint.grant(lease, self.ranges(enumerate(by_group)))
             case Revoke(lease):
                 self.endpoint.revoke(lease)
             case PeerGone(addresses):
@@ -54,6 +47,17 @@ class Exchange:
                     if rank in spans[:, 0]
                 ]
         return []
+
+    def ranges(self, listed: Iterable[tuple[int, Sequence[int]]]) -> NDArray[np.int64]:
+        """Returns a row of (offset, nbytes) for each block. `listed` has groups' numbers with blocks."""
+        offsets, sizes = self.pool.offsets, self.pool.block_bytes
+        rows = [
+            (offsets[group] + block * sizes[group], sizes[group])
+            for group, blocks in listed
+            for block in blocks
+            if sizes[group]
+        ]
+        return np.array(rows, np.int64).reshape(-1, 2)
 
     def transport_from(self, source: PoolMap) -> str:
         try:

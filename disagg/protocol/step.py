@@ -6,6 +6,8 @@ ways. An input brings tokens that the runner does not have. A stream goes on fro
 engine can plan it before it has read that draw.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 
 from disagg.protocol.images import Image, TowerWork
@@ -116,6 +118,14 @@ class Step(Message):
     @property
     def num_sequences(self) -> int:
         return len(self.streams.sequences) + len(self.inputs)
+
+    def new_blocks(self) -> Iterator[tuple[int, list[int]]]:
+        """Yields a group's number with some of its blocks, for all that this step may be first to write."""
+        for group, copies in enumerate(self.copies):
+            yield group, [destination for _, destination in copies]
+        items: list[SeqInput | Growth] = [*self.inputs, *self.growth]
+        for item in items:
+            yield from enumerate((item.pages, [] if item.slot is None else [item.slot], *item.windows))
 
 
 class Choice(Value, omit_defaults=True):

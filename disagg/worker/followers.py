@@ -183,7 +183,7 @@ def follow(start: process.Start[WorkerSpec], leader: Connection) -> None:
         threading.Thread(target=beat, daemon=True).start()
         rank = Rank(start.spec, start.rank, start.descriptor)
         state = RankState(start.spec, rank)
-        stepper = Stepper(rank.runner, lambda *_: reply(Stepped()), crash)
+        stepper = Stepper(rank, lambda *_: reply(Stepped()), crash)
         cores = affinity.rank_cores(start.spec, start.rank)
         while True:
             match _decode_command(leader.recv_bytes()):

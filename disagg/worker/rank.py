@@ -80,6 +80,11 @@ class Rank:
         self._serve(memory)
         self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
 
+    def prepare_pool(self, step: Step) -> None:
+        """Gives huge pages to the parts of a pool on the host that this step is first to write."""
+        if (memory := self.exchange.endpoint.memory).on_host and (step.inputs or step.growth or step.copies):
+            memory.prepare(self.exchange.ranges(step.new_blocks()))
+
     def close_pool(self) -> None:
         """Closes the endpoint, and gives the pool's memory back. No step or transfer may be running."""
         endpoint = self.exchange.endpoint
@@ -154,15 +159,15 @@ class Stepper:
 
     def __init__(
         self,
-        runner: Runner,
+        rank: Rank,
         done: Callable[[list[SeqOutput], float, bool], None],
         crashed: Callable[[BaseException], None],
     ) -> None:
-        self._runner, self._done, self._crashed = runner, done, crashed
+        self._rank, self._runner, self._done, self._crashed = rank, rank.runner, done, crashed
         self._steps: queue.SimpleQueue[tuple[Step, list[int]] | None] = queue.SimpleQueue()
         self._launched: queue.SimpleQueue[tuple[Collect, float, bool] | None] = queue.SimpleQueue()
         self._ended_at = 0.0
-        loops = [self._launch_steps, self._collect_steps][: runner.depth]
+        loops = [self._launch_steps, self._collect_steps][: rank.runner.depth]
         self._threads = [threading.Thread(target=self._guard, args=(loop,), daemon=True) for loop in loops]
         for thread in self._threads:
             thread.start()
@@ -190,6 +195,7 @@ class Stepper:
             if cores != in_use:
                 self._runner.kernels.use_cores(in_use := cores)
             started = time.perf_counter()
+            self._rank.prepare_pool(step)
             launched = self._runner.launch(step), started, self._runner.warming_up
             if self._runner.depth > 1:
                 self._launched.put(launched)

@@ -85,7 +85,7 @@ class Worker(PeerLoop):
             self._watchdog = watchdog.Watchdog(self._patience, self._a_rank_is_frozen, fail)
             self._watchdog.start()
             stack.callback(self._watchdog.close)  # closes after the stepper, whose `close` waits for its step
-            self._stepper = Stepper(self._rank.runner, self._step_done, self._crashed)
+            self._stepper = Stepper(self._rank, self._step_done, self._crashed)
             stack.callback(self._stepper.close)
             manager = info.manager(prefix_caching=spec.options.enable_prefix_caching)
             self._finish: Callable[[list[SeqOutput], float, bool], None]

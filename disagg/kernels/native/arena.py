@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-HUGE_PAGE = 2 << 20
+from transfer.huge_pages import HUGE_PAGE
+
 _SLAB_BYTES = 64 << 20
 
 

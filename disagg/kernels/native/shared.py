@@ -6,7 +6,6 @@ holds a lock, and the others wait for that lock. Every worker maps the copy read
 """
 
 import contextlib
-import ctypes
 import fcntl
 import logging
 import mmap
@@ -24,9 +23,10 @@ import xxhash
 from torch import Tensor
 
 from disagg import memfd
-from disagg.kernels.native.arena import HUGE_PAGE, PrivateArena, Region
+from disagg.kernels.native.arena import PrivateArena, Region
 from disagg.kernels.native.weights import Layout, Matrices, Matrix, Packer
 from disagg.process import WEIGHTS_FILE, open_files
+from transfer.huge_pages import HUGE_PAGE, AlignedMapping
 
 # The file holds a header, then the note, and then the packed matrices. The header is the manifest's offset
 # and size, and is all zeros until the file is complete.
@@ -35,54 +35,22 @@ _NOTE_BYTES, _FIRST_BLOCK = 1024, mmap.PAGESIZE
 _AHEAD_BYTES = 128 << 20
 _STALLED_SECONDS, _POLL_SECONDS = 20.0, 0.01
 _MAX_BYTES = 1 << 41  # the file's size during packing; it is sparse, so this costs no memory
-_MADV_COLLAPSE, _MAP_FIXED, _MAP_NORESERVE = 25, 0x10, 0x4000
 
 _Manifest = dict[str, list[tuple[Layout, int]]]  # by weight name: each matrix's layout and file offset
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (
-    ctypes.c_size_t,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-)
-_libc.munmap.argtypes = ctypes.c_size_t, ctypes.c_size_t
-_libc.madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
 
 log = logging.getLogger(__name__)
 
 
-class _Mapping:
-    """A read-only mapping of the weights file, aligned to huge pages. It owns the file's descriptor.
-
-    It calls libc, because Python's mmap cannot align a file's mapping.
-    """
+class _Mapping(AlignedMapping):
+    """A read-only mapping of the weights file. It owns the file's descriptor."""
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        unused = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        reserved = _checked(_libc.mmap(0, nbytes + HUGE_PAGE, 0, unused, -1, 0))
-        weakref.finalize(self, _libc.munmap, reserved, nbytes + HUGE_PAGE).atexit = False
-        aligned, flags = reserved + -reserved % HUGE_PAGE, mmap.MAP_SHARED | _MAP_FIXED
-        self.address = _checked(_libc.mmap(aligned, nbytes, mmap.PROT_READ, flags, descriptor, 0))
-
-    def use_huge_pages(self, start: int, stop: int) -> None:
-        """Asks Linux to back this range with huge pages. A failure is ignored, and only costs speed.
-
-        From 6.1 on, Linux does this whatever its huge page setting for shared memory.
-        """
-        _libc.madvise(self.address + start, stop - start, _MADV_COLLAPSE)
+        super().__init__(descriptor, nbytes, writable=False)
 
     def commit(self, start: int, stop: int) -> None:
-        """Allocates this range of the file in huge pages.
-
-        It first writes a byte to each, since Linux makes a huge page only where there is already a small
-        page.
-        """
+        """Allocates this range of the file in huge pages. It first gives each a small page."""
         with contextlib.suppress(OSError):  # `SharedWeights.take` gets the error again if it needs the memory
             for at in range(start, stop, HUGE_PAGE):
                 os.pwrite(self.descriptor, b"\0", at + HUGE_PAGE - 1)
@@ -119,12 +87,6 @@ def has_copy(key: object) -> bool:
     for descriptor in copies.values():
         os.close(descriptor)
     return bool(copies)
-
-
-def _checked(result: int) -> int:
-    if result == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
 
 
 class _SharedBlock:

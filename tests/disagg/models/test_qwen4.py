@@ -4,6 +4,7 @@ import json
 import queue
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -156,7 +157,8 @@ def test_a_table_is_read_from_one_shared_mapping_of_each_file(checkpoint, tmp_pa
 def worker_step(runner):
     """Returns what a worker gets from a step: its outputs, or the error that ends the worker."""
     results = queue.SimpleQueue()
-    stepper = Stepper(runner, lambda outputs, *_: results.put(outputs), results.put)
+    rank = SimpleNamespace(runner=runner, prepare_pool=lambda step: None)
+    stepper = Stepper(rank, lambda outputs, *_: results.put(outputs), results.put)
     stepper.submit(Step([work(1, TOKENS, samples=[0])]), [])
     stepper.close()
     [result] = [results.get() for _ in range(results.qsize())]
