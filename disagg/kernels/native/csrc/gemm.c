@@ -152,29 +152,15 @@ struct plan plan_bf16(const struct gemm *g, long threads) {
     return p;
 }
 
-void multiply_bf16_block(const void *job, long item, struct thread *thread) {
-    const struct plan *p = job;
-    const struct gemm *g = &p->g;
-    long block = item / p->panels, panel = item % p->panels;
-    long first = first_tile(p, block), end = first_tile(p, block + 1), base = first_row(p, first);
-    const operand *packed = thread->scratch;
-    pack_block(p, block, thread);
+static void multiply_tile(long rows, float *out, const operand *a, const pair *w, long depth,
+                          const char *ahead, long sharers) {
+    long step = ceil_div(PAIR_BYTES / VECTORS, sharers) * VECTORS;
+    WITH_ROWS(rows, multiply, out, a, w, depth, ahead, step);
+}
 
-    // A row block with one tile prefetches just ahead in its own panel. Several tiles share the work of
-    // prefetching the next panel.
-    long size = g->matrix.panel_bytes / sizeof(pair),
-         step = ceil_div(PAIR_BYTES / VECTORS, end - first) * VECTORS;
-    const pair *w = (const pair *)panel_of(&g->matrix, panel);
-    const char *ahead = end - first == 1 ? (const char *)w + STREAM_AHEAD : (const char *)(w + size);
-    long width = panel_outputs(&g->matrix);
-    for (long t = first; t < end; t++, ahead += size * sizeof(pair) / (end - first)) {
-        long row = first_row(p, t), rows = first_row(p, t + 1) - row;
-        for (long r = 0; r < rows; r++)
-            prefetch_to_write(target(g, row + r) + panel * width, width * sizeof(float));
-        _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
-        WITH_ROWS(rows, multiply, sums, packed + (row - base) * p->depth, w, p->depth, ahead, step);
-        finish(g, sums, row, rows, panel);
-    }
+void multiply_bf16_block(const void *job, long item, struct thread *thread) {
+    _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
+    multiply_bf16_tiles(job, item, thread, sums, multiply_tile);
 }
 #endif
 

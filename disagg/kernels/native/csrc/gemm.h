@@ -126,3 +126,31 @@ INLINE void pack_block(const struct plan *p, long block, struct thread *thread) 
     }
     thread->memo = block;
 }
+
+// Multiplies a tile of operands `a` by the bf16 panel `w`, into out [rows][PANEL]. Meanwhile it prefetches
+// from `ahead` on, as many bytes as a panel has, divided by `sharers`.
+typedef void tile_product(long rows, float *out, const operand *a, const pair *w, long depth,
+                          const char *ahead, long sharers);
+
+// Computes one work item of a product with bf16 weights, a tile at a time. `sums` is scratch for one tile.
+INLINE void multiply_bf16_tiles(const struct plan *p, long item, struct thread *thread, float *sums,
+                                tile_product *multiply_tile) {
+    const struct gemm *g = &p->g;
+    long block = item / p->panels, panel = item % p->panels;
+    long first = first_tile(p, block), tiles = first_tile(p, block + 1) - first, base = first_row(p, first);
+    pack_block(p, block, thread);
+
+    // A row block with one tile prefetches just ahead in its own panel. Several tiles share the work of
+    // prefetching the next panel.
+    const char *w = panel_of(&g->matrix, panel);
+    const char *ahead = w + (tiles == 1 ? STREAM_AHEAD : g->matrix.panel_bytes);
+    long width = panel_outputs(&g->matrix);
+    for (long t = first; t < first + tiles; t++, ahead += g->matrix.panel_bytes / tiles) {
+        long row = first_row(p, t), rows = first_row(p, t + 1) - row;
+        for (long r = 0; r < rows; r++)
+            prefetch_to_write(target(g, row + r) + panel * width, width * sizeof(float));
+        const operand *a = (operand *)thread->scratch + (row - base) * p->depth;
+        multiply_tile(rows, sums, a, (const pair *)w, p->depth, ahead, tiles);
+        finish(g, sums, row, rows, panel);
+    }
+}
