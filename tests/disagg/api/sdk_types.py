@@ -47,3 +47,32 @@ def _objects(kind: Any) -> Iterator[dict[str, Any]]:
         if name == "cache_control":  # which nearly every type has
             values = iter([next(values)])
         yield from (least | {name: value} for value in values if value != least.get(name))
+
+
+def leaves(kind):
+    """Return the typed dictionaries and constants that a type allows, through its unions and lists."""
+    if is_typeddict(kind) or isinstance(kind, str):
+        return [kind]
+    return [leaf for each in get_args(kind) for leaf in leaves(each)]
+
+
+def types_of(kind):
+    return {
+        name for each in leaves(kind) if not isinstance(each, str) for name in leaves(fields_of(each)["type"])
+    }
+
+
+def example(kind):
+    """Return one value of a type. A dictionary has its required fields, and its `type`."""
+    if is_typeddict(kind):
+        marked = get_type_hints(kind, include_extras=True)
+        required = [name for name, each in marked.items() if "Required[" in str(each)[:30] or name == "type"]
+        return {name: example(fields_of(kind)[name]) for name in required}
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return inner[0]
+    if origin is Union:
+        return example(inner[0])
+    if origin is dict or kind is object:
+        return {}
+    return [example(inner[0])] if origin else {str: "word", bool: True}.get(kind, 1)
