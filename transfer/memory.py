@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from transfer.errors import TransferError, TransportUnavailable
 from transfer.huge_pages import HUGE_PAGE, AlignedMapping
-from transfer.spans import Table
+from transfer.spans import Table, checked
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +49,7 @@ class Memory:
     def enter(self) -> None:
         """Makes the pool's device current on this thread, for libraries that expect it."""
 
-    def prepare(self, ranges: Table) -> None:
+    def prepare(self, ranges: ArrayLike) -> None:
         """Readies rows of (offset, nbytes) that are about to be written. It changes no byte.
 
         This is only for speed. An endpoint calls it for its pulls, and any thread may call it.
@@ -144,8 +144,9 @@ class SharedMemory(HostMemory):
         self._mapping = AlignedMapping(fd, self.nbytes, writable=True)
         return self._mapping.array()
 
-    def prepare(self, ranges: Table) -> None:
-        firsts, ends = ranges[:, 0] // HUGE_PAGE, -(-ranges.sum(axis=1) // HUGE_PAGE)
+    def prepare(self, ranges: ArrayLike) -> None:
+        table = checked(ranges, self.nbytes)
+        firsts, ends = table[:, 0] // HUGE_PAGE, -(-table.sum(axis=1) // HUGE_PAGE)
         for first, end in set(zip(firsts.tolist(), ends.tolist(), strict=True)):
             if (unprepared := self._unprepared[first:end]).any():
                 unprepared[:] = False

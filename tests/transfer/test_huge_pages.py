@@ -55,6 +55,26 @@ def test_preparing_changes_no_byte(nbytes):
     assert np.array_equal(memory.array, expected)
 
 
+@pytest.mark.parametrize("ranges", [[[0, 1]], np.array([[0, 1]], np.uint64)])
+def test_ranges_are_any_rows_of_integers(ranges):
+    memory = allocate(PAGES * HUGE_PAGE)
+    memory.prepare(ranges)
+    assert 0 < taken(memory) <= HUGE_PAGE
+
+
+@pytest.mark.parametrize("ranges", [[], [[5, 0]]])
+def test_empty_ranges_take_no_memory(ranges):
+    memory = allocate(HUGE_PAGE)
+    memory.prepare(np.array(ranges, np.int64))
+    assert taken(memory) == 0
+
+
+@pytest.mark.parametrize("offset", [-3 * HUGE_PAGE, PAGES * HUGE_PAGE])
+def test_a_range_outside_the_pool_is_refused(offset):
+    with pytest.raises(TransferError, match="outside"):
+        allocate(PAGES * HUGE_PAGE).prepare(np.array([[offset, 1]]))
+
+
 def test_a_pool_outlives_its_memory_object_while_a_tensor_views_it():
     tensor = allocate(HUGE_PAGE).tensor
     assert tensor.fill_(1).sum() == HUGE_PAGE
