@@ -151,6 +151,20 @@ def test_decoding_after_images_is_replayed(pictured, monkeypatch, name):
     assert len(runner.launch(stream_step(runner, 1))()[0].drawn) == 1
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen4"])
+def test_a_replay_takes_the_rotary_offsets_of_its_own_sequences(pictured, name):
+    (replayed, prompt), (plain, _) = (ready(pictured(name), kernels="native") for _ in range(2))
+    plain._replays = None
+    for runner in replayed, plain:
+        prefill(runner, prompt)
+        text = [5 + index % 50 for index in range(len(prompt.tokens))]  # as long, so that the forms are equal
+        runner.launch(Step([work(2, text, samples=[0], setup=setup(len(text), text, **PARAMS))]))()
+    steps = [stream_step(plain, *sequences) for sequences in ([1], [2], [1, 2], [2, 1])]
+    steps += [stream_step(plain, 1, 2, drafts={sequence: [3]}) for sequence in (1, 2)]
+    for step in steps:
+        assert replayed.launch(step)() == plain.launch(step)()
+
+
 def test_prompt_lookup_reads_a_prompt_with_images(pictured):
     runner, prompt = ready(
         pictured("qwen3_vl"), kernels="native", speculation=Speculation("ngram", tune=False)
