@@ -1,7 +1,7 @@
 """Maps a file that lives in memory so that Linux can back it with huge pages.
 
-By default Linux gives such a file small pages. Reading those is slower, above all in a virtual machine, and
-each has a fault of its own in every process that maps it.
+By default Linux gives such a file small pages. Each small page takes a fault in every process that maps it,
+and reading many of them misses the TLB, which is costly above all in a virtual machine.
 """
 
 import ctypes
@@ -50,8 +50,8 @@ class AlignedMapping:
     def use_huge_pages(self, start: int, stop: int) -> None:
         """Asks Linux to back this range with huge pages. A failure is ignored, and only costs speed.
 
-        Linux makes a huge page only where the file already has a small one. From 6.1 on, it does so whatever
-        its setting for shared memory. The bytes do not change, and others may use them meanwhile.
+        Linux makes a huge page only where the file already has a small one. From 6.1 on, it does so unless
+        its `shmem_enabled` is `deny`. The bytes do not change, and others may use them meanwhile.
         """
         _libc.madvise(self.address + start, stop - start, _MADV_COLLAPSE)
 

@@ -49,7 +49,7 @@ class Exchange:
         return []
 
     def ranges(self, listed: Iterable[tuple[int, Sequence[int]]]) -> NDArray[np.int64]:
-        """Returns a row of (offset, nbytes) for each block. `listed` has groups' numbers with blocks."""
+        """Returns a row of (offset, nbytes) for each block of these (group, blocks) pairs."""
         offsets, sizes = self.pool.offsets, self.pool.block_bytes
         rows = [
             (offsets[group] + block * sizes[group], sizes[group])

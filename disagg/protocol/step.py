@@ -120,7 +120,7 @@ class Step(Message):
         return len(self.streams.sequences) + len(self.inputs)
 
     def new_blocks(self) -> Iterator[tuple[int, list[int]]]:
-        """Yields a group's number with some of its blocks, for all that this step may be first to write."""
+        """Yields (group, blocks) pairs that cover every block that this step may be the first to write."""
         for group, copies in enumerate(self.copies):
             yield group, [destination for _, destination in copies]
         items: list[SeqInput | Growth] = [*self.inputs, *self.growth]

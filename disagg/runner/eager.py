@@ -140,7 +140,7 @@ class EagerRunner(Runner):
     def _logits(self, hidden: Tensor, slots: Tensor | None) -> Iterator[NDArray[np.float32]]:
         """Yields each row's logits under the adapter in its slot. It computes a block of rows at a time."""
         at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
-        if hidden.shape[0] <= at_once:  # slicing would cost a decode step as much as sampling does
+        if hidden.shape[0] <= at_once:  # the usual case, which is spared the time of torch's slicing
             yield from self.model.logits(hidden, slots).numpy(force=True)
             return
         for first in range(0, len(hidden), at_once):

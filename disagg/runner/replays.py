@@ -1,6 +1,6 @@
 """Decides which forward passes of the native kernels are recorded, and gives a recording each step's values.
 
-A step streams the weights through the CPU's caches, so all Python between two steps runs from cold ones. A
+A step streams the weights through the CPU's caches, so the Python between two steps runs with cold caches. A
 call into torch then takes tens of microseconds. So a replayed pass is filled and checked with numpy alone.
 """
 
@@ -61,21 +61,20 @@ class _Inputs:
             drafts=fields.drafts,
             adapters=None if adapters is None else torch.from_numpy(adapters),
         )
-        # Each of the batch's tables, with the runner's table from which its rows are taken.
-        own_tables = self.batch.page_table, *self.batch.window_tables.values()
-        self._tables = [
-            (own.numpy(), whole.numpy()) for own, whole in zip(own_tables, tables.tensor, strict=True)
-        ]
-        own, whole = self.batch.rotary_offsets, tables.rotary_offsets
-        self._offsets = None if own is None or whole is None else (own.numpy(), whole.numpy())
+        # Each pair has a table of the batch, and the runner's table from which its rows are taken.
+        tensors = zip((self.batch.page_table, *self.batch.window_tables.values()), tables.tensor, strict=True)
+        self._page_tables = [(of_batch.numpy(), of_runner.numpy()) for of_batch, of_runner in tensors]
+        self._rotary_offsets = None
+        if self.batch.rotary_offsets is not None and tables.rotary_offsets is not None:
+            self._rotary_offsets = self.batch.rotary_offsets.numpy(), tables.rotary_offsets.numpy()
 
     def overwrite(self, fields: Fields, adapters: Indices | None, wanted: Indices | None) -> None:
         self._shape.fill(self._flat, fields)
-        for own, whole in self._tables:
-            own[:] = whole[fields.indices]
-        if self._offsets:
-            own, whole = self._offsets
-            own[:] = whole[[fields.indices[sequence] for sequence in fields.sequences]]
+        for of_batch, of_runner in self._page_tables:
+            of_batch[:] = of_runner[fields.indices]
+        if self._rotary_offsets:
+            of_batch, of_runner = self._rotary_offsets
+            of_batch[:] = of_runner[[fields.indices[sequence] for sequence in fields.sequences]]
         for kept, new in (self._adapters, adapters), (self._wanted, wanted):
             if kept is not None and new is not None:
                 kept[:] = new
@@ -120,7 +119,7 @@ class Replays:
         if form.kind in self._replayable:
             recording = self._recorder.record(inputs.batch, inputs.rows)
         else:
-            with Watch() as watch:  # it is slow, so it runs once for each kind
+            with Watch() as watch:  # `Watch` is slow, so it is used once for each kind
                 recording = self._recorder.record(inputs.batch, inputs.rows)
             self._replayable[form.kind] = not watch.torch_computed
         if self._replayable[form.kind]:

@@ -81,7 +81,7 @@ class Rank:
         self.runner.attach(KVPool(layout, *counts, device=self._device, buffer=memory.tensor))
 
     def prepare_pool(self, step: Step) -> None:
-        """Gives huge pages to the parts of a pool on the host that this step is first to write."""
+        """Backs the blocks that a step may be the first to write with huge pages, in a pool on the host."""
         if (memory := self.exchange.endpoint.memory).on_host and (step.inputs or step.growth or step.copies):
             memory.prepare(self.exchange.ranges(step.new_blocks()))
 

@@ -160,7 +160,7 @@ class CheckedBatch:
         self._check_values()
         self._spans = np.array([*span_starts(self.sequences.edges), rows], dtype=np.int32)
         self.spans = (self._spans.ctypes.data, len(self._spans) - 1, _SPAN)
-        self._passed: set[_Limits] = set()  # those of the layers for which `check_fits` has passed
+        self._passed: set[_Limits] = set()  # the limits that `check_fits` has found the batch to meet
 
     def recheck(self) -> None:
         """Checks the tensors' new values, also against every layer and state that the batch was used with.
@@ -195,7 +195,7 @@ class CheckedBatch:
             raise ValueError(f"{self._longest} tokens do not fit the page table or the rotary table")
 
     def _check_values(self) -> None:
-        """Checks what holds whatever the layer, and notes the length of the longest sequence."""
+        """Checks the rows' positions, which no layer affects, and notes the longest sequence's length."""
         lengths = self._lengths.tolist()
         positions: list[int] = []
         owners: list[int] = []

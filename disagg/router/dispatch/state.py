@@ -319,7 +319,10 @@ class WorkerState(PeerState):
 
     @property
     def cache_form(self) -> CacheForm:
-        """The cache form that a store must have to hold this worker's prefixes."""
+        """Returns the worker's `CacheForm`, with the checkpoint that it counts as having as the weights.
+
+        A store holds this worker's prefixes only if it has the same form.
+        """
         form = self.info.cache_form
         return structs.replace(form, model=replace(form.model, weights=self.checkpoint))
 
