@@ -141,7 +141,7 @@ class EagerRunner(Runner):
         """Yields each row's logits under the adapter in its slot. It computes a block of rows at a time."""
         at_once = max(1, _LOGITS_AT_ONCE // self.model.vocab_size)
         if hidden.shape[0] <= at_once:  # the usual case, which is spared the time of torch's slicing
-            yield from self.model.logits(hidden, slots).numpy(force=True)
+            yield from self.model.logits(hidden, slots).cpu().numpy()
             return
         for first in range(0, len(hidden), at_once):
             block = slice(first, first + at_once)
