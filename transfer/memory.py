@@ -146,11 +146,13 @@ class SharedMemory(HostMemory):
 
     def prepare(self, ranges: ArrayLike) -> None:
         table = checked(ranges, self.nbytes)
-        firsts, ends = table[:, 0] // HUGE_PAGE, -(-table.sum(axis=1) // HUGE_PAGE)
-        for first, end in set(zip(firsts.tolist(), ends.tolist(), strict=True)):
-            if (unprepared := self._unprepared[first:end]).any():
-                unprepared[:] = False
-                start, stop = first * HUGE_PAGE, (first + len(unprepared)) * HUGE_PAGE
+        pages = np.stack([table[:, 0], table.sum(axis=1) + HUGE_PAGE - 1], axis=1) // HUGE_PAGE
+        pages = pages.clip(max=len(self._unprepared))  # each range's first huge page, and one past its last
+        unprepared_before = np.concatenate([[0], self._unprepared.cumsum()])[pages]
+        for first, end in pages[unprepared_before[:, 0] < unprepared_before[:, 1]].tolist():
+            if self._unprepared[first:end].any():  # an earlier range may have covered these pages
+                self._unprepared[first:end] = False
+                start, stop = first * HUGE_PAGE, end * HUGE_PAGE
                 self.array[start:stop:HUGE_PAGE].max()  # a read gives each huge page its first small one
                 self._mapping.use_huge_pages(start, stop)
 
