@@ -86,7 +86,8 @@ def _throughput(axes: Axes, results: Results, workloads: list[str], colours: dic
         rates = [results.median(server, workload, "tokens_per_s") or 0 for workload in workloads]
         places = [place - 0.4 + (index + 0.5) * width for place in range(len(workloads))]
         bars = axes.bar(places, rates, width * 0.92, color=colour)
-        axes.bar_label(bars, [f"{rate:,.0f}" if rate else "" for rate in rates], padding=2, fontsize=8.5)
+        labels = [f"{rate:,.0f}" if rate else "" for rate in rates]
+        axes.bar_label(bars, labels, padding=2, fontsize=min(8.5, 26 / len(colours)))  # to fit narrow bars
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set(title="Tokens a second", yticks=[], ymargin=0.12)
     axes.spines["left"].set_visible(False)
