@@ -38,6 +38,7 @@ class AlignedMapping:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         self.address = _checked(_libc.mmap(aligned, nbytes, protection, flags, descriptor, 0))
         self.__array_interface__ = {
+            "version": 3,
             "shape": (nbytes,),
             "typestr": "|u1",
             "data": (self.address, not writable),
