@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -33,11 +32,6 @@ def held(status):
     """How many blocks and leases the workers hold."""
     kinds = "pages_in_use", "slots_in_use", "window_pages_in_use", "leases"
     return sum(worker[kind] for worker in status["workers"] for kind in kinds)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def gone(process):

@@ -6,7 +6,8 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, router, wait_for
+from tests.e2e.cluster import router, wait_for
+from tests.ports import free_port
 
 ROLES = ("prefill", "decode")
 FIXED = {

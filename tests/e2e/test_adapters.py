@@ -9,8 +9,9 @@ import torch
 
 from tests.adapters import adapted_logits, brief_chat, make_adapter, teach
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, router, wait_for
+from tests.e2e.cluster import router, wait_for
 from tests.e2e.failing import REQUESTS, Cluster, collect
+from tests.ports import free_port
 
 ADMIN = {"Authorization": "Bearer secret"}
 LESSON = "Ask the walrus of Zanzibar."

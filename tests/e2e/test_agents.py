@@ -11,8 +11,9 @@ import pytest
 from disagg import LLM, SamplingParams, StructuredOutputsParams
 from tests import templates
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, router
+from tests.e2e.cluster import router
 from tests.e2e.failing import SALTS, Cluster
+from tests.ports import free_port
 from tests.schemas import SCHEMAS, SMALL, WORD, record
 
 HI = [{"role": "user", "content": "Hi"}]

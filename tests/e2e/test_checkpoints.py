@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from disagg import LLM, SamplingParams
 from tests.checkpoints import END_OF_TEXT, EOS, edit_config, make_checkpoint
 from tests.disagg.checkpoint.fake_hub import FakeHub, files_of
-from tests.e2e.cluster import free_port, router, run, serve, wait_for, worker
+from tests.e2e.cluster import router, run, serve, wait_for, worker
+from tests.ports import free_port
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 CHAT = "/v1/chat/completions"

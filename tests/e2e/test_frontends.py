@@ -15,8 +15,9 @@ import pytest
 
 from disagg.process import raise_file_limit
 from tests.e2e import rigged
-from tests.e2e.cluster import Server, free_port, gone, router, run, serve, wait_for
+from tests.e2e.cluster import Server, gone, router, run, serve, wait_for
 from tests.e2e.failing import FIXED, REQUESTS, ROLES, collect, rigged_cluster
+from tests.ports import free_port
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 LONG = {"prompt": [5, 6, 7], "max_tokens": 900, "temperature": 0} | FIXED

@@ -9,7 +9,8 @@ import urllib.error
 import psutil
 import pytest
 
-from tests.e2e.cluster import Server, free_port, gone, refusal, router, run, serve, succeed, wait_for, worker
+from tests.e2e.cluster import Server, gone, refusal, router, run, serve, succeed, wait_for, worker
+from tests.ports import free_port
 
 POOL = ("--num-pages", 256, "--num-state-slots", 8)
 KEY = {"DISAGG_CLUSTER_KEY": "a key of more than sixteen characters"}

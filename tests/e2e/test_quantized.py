@@ -18,8 +18,9 @@ from disagg.process import WEIGHTS_FILE, open_files
 from tests.checkpoints import make_checkpoint
 from tests.disagg.models.driving import TOKENS, forced_logits, start, together
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, gone, router, serve, wait_for
+from tests.e2e.cluster import gone, router, serve, wait_for
 from tests.e2e.failing import Cluster
+from tests.ports import free_port
 from tests.quantizing import SIZES, quantize
 
 

@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from disagg import LLM, DisaggError, SamplingParams
 from tests.checkpoints import make_checkpoint
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, router
+from tests.e2e.cluster import router
 from tests.e2e.failing import SALTS, Cluster, collect
 from tests.narrow import DIGITS, make_narrow
+from tests.ports import free_port
 
 PROMPT = random.Random(0).choices(DIGITS, k=45)
 REQUESTS = [

@@ -15,8 +15,9 @@ import pytest
 from disagg import LLM, SamplingParams
 from tests.checkpoints import edit_config, make_checkpoint
 from tests.disagg.models.driving import random_tokens
-from tests.e2e.cluster import Command, free_port, refusal, router, serve, wait_for
+from tests.e2e.cluster import Command, refusal, router, serve, wait_for
 from tests.e2e.failing import FIXED, Cluster, collect
+from tests.ports import free_port
 from tests.quantizing import GPTQ, quantize
 
 PROMPT = random_tokens(1500, 3)

@@ -9,9 +9,10 @@ import jsonschema
 from disagg import LLM, SamplingParams
 from tests import templates
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, router
+from tests.e2e.cluster import router
 from tests.e2e.failing import SALTS, Cluster
 from tests.e2e.test_agents import HI, TOOLS
+from tests.ports import free_port
 from tests.schemas import SCHEMAS
 
 FORCED = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}

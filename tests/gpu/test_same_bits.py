@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from tests.e2e import rigged
-from tests.e2e.cluster import free_port, gone, router
+from tests.e2e.cluster import gone, router
 from tests.gpu.comparing import MARKS
 from tests.gpu.serving import Rig, depend_on_the_batch, draft_at_once
 from tests.gpu.streaming import CHANNEL_DECAYS, SMALL
 from tests.narrow import DIGITS, make_narrow
+from tests.ports import free_port
 
 pytestmark = MARKS
 
