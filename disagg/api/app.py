@@ -140,6 +140,9 @@ class Api:
             traceback.clear_frames(error.__traceback__)
         finally:
             stay.close()
+            # The stay refers back to the scope through `receive`. In that cycle, the whole request would wait
+            # for a garbage collection, and one that frees thousands of requests stalls every stream.
+            del scope["stay"]
         self._monitor.record(scope, trail)
 
     async def _read(self, request: Request, interpret: Callable[[Json], _T]) -> _T:

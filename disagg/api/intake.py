@@ -88,7 +88,7 @@ class Stay:
         if future.done():
             return future.result()
         waited = asyncio.wrap_future(future)
-        self._left = self._left or asyncio.create_task(self._until_left())
+        self._left = self._left or asyncio.create_task(_until_left(self._receive))
         try:
             await first_of(waited, self._left, timeout=seconds)
             if not waited.done():
@@ -120,9 +120,14 @@ class Stay:
         self.pixels.keep(0)
         self.keep(0)
 
-    async def _until_left(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+
+async def _until_left(receive: Receive) -> None:
+    """Returns when the client has disconnected.
+
+    It is no method of `Stay`, because a cancelled task keeps its frame, and that would make a cycle.
+    """
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class ParsingShare:
