@@ -117,7 +117,7 @@ class Served:
             checkpoint, frontend.tokenizer.encode("Hello 🦩 world"), adapter_slots=slots
         )
         threading.Thread(target=self.worker.serve, args=(address, b""), daemon=True).start()
-        until(lambda: frontend.healthy)
+        until(lambda: frontend.healthy and hasattr(self.http, "acceptor"))
 
     @property
     def live(self):
