@@ -50,9 +50,9 @@ class Memory:
         """Makes the pool's device current on this thread, for libraries that expect it."""
 
     def prepare(self, ranges: ArrayLike) -> None:
-        """Readies rows of (offset, nbytes) that are about to be written. It changes no byte.
+        """Backs the (offset, nbytes) ranges that are about to be written with huge pages, if this pool can.
 
-        This is only for speed. An endpoint calls it for its pulls, and any thread may call it.
+        That only gains speed, and changes no byte. An endpoint calls it for its pulls. Any thread may.
         """
 
     def release(self) -> None:
@@ -129,7 +129,7 @@ class HostMemory(Memory):
 class SharedMemory(HostMemory):
     """Host memory in a memfd, which peers open through /proc. It is freed when its last user has gone.
 
-    It takes memory only as it is used: a huge page at a time where `prepare` comes first.
+    The file takes memory only as it is used. A range gets huge pages if `prepare` is called for it.
     """
 
     def __init__(self, nbytes: int) -> None:
@@ -146,10 +146,12 @@ class SharedMemory(HostMemory):
 
     def prepare(self, ranges: ArrayLike) -> None:
         table = checked(ranges, self.nbytes)
-        pages = np.stack([table[:, 0], table.sum(axis=1) + HUGE_PAGE - 1], axis=1) // HUGE_PAGE
-        pages = pages.clip(max=len(self._unprepared))  # each range's first huge page, and one past its last
-        unprepared_before = np.concatenate([[0], self._unprepared.cumsum()])[pages]
-        for first, end in pages[unprepared_before[:, 0] < unprepared_before[:, 1]].tolist():
+        # For each range, `bounds` has the number of its first huge page, and the number after its last.
+        bounds = np.stack([table[:, 0], table.sum(axis=1) + HUGE_PAGE - 1], axis=1) // HUGE_PAGE
+        bounds = bounds.clip(max=len(self._unprepared))  # the file's end may not fill a huge page
+        # Count the unprepared huge pages below each bound, so that the loop skips the ranges that have none.
+        below = np.concatenate([[0], self._unprepared.cumsum()])[bounds]
+        for first, end in bounds[below[:, 0] < below[:, 1]].tolist():
             if self._unprepared[first:end].any():  # an earlier range may have covered these pages
                 self._unprepared[first:end] = False
                 start, stop = first * HUGE_PAGE, end * HUGE_PAGE

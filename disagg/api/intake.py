@@ -124,7 +124,7 @@ class Stay:
 async def _until_left(receive: Receive) -> None:
     """Returns when the client has disconnected.
 
-    It is no method of `Stay`, because a cancelled task keeps its frame, and that would make a cycle.
+    As a method of `Stay` this would make a reference cycle, because a cancelled task keeps its frame.
     """
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -12,7 +12,6 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 from rich.console import Console
@@ -197,7 +196,7 @@ class _Bench:
         pages, *windows = (max(own[-1] for own in group) + 1 for group in zip(*tables, strict=True))
         counts = pages, max(len(step.inputs) for step in steps) if layout.states else 0, *windows
         memory = transfer.allocate(layout.nbytes(*counts), device=str(self.device))
-        memory.prepare(np.array([[0, memory.nbytes]]))
+        memory.prepare([[0, memory.nbytes]])
         runner.attach(KVPool(layout, *counts, buffer=memory.tensor.zero_()))
         runner.kernels.use_cores(self.cores)
         return repeated

@@ -78,7 +78,7 @@ class EagerRunner(Runner):
         return shape.view(self.upload(shape.pack(fields)), tables, drafts=fields.drafts, adapters=slots)
 
     def _table_width(self, fields: Fields) -> int:
-        """Returns the width of a batch's page tables: a power of two, so that `Replays` meets few forms."""
+        """Returns the width of a batch's page tables: a power of two, so that few passes need recording."""
         return 1 << (fields.length // self.layout.page_size).bit_length()
 
     def _stream_spans(self, streams: Streams) -> list[_Span]:
@@ -105,7 +105,7 @@ class EagerRunner(Runner):
             picked |= {first + request.row: None for request in span.requests}
         wanted = None if len(picked) == len(fields.tokens) else np.array([*picked], np.int32)
         adapters = self._adapters(spans, fields)
-        # The prediction layer reads every row.
+        # The multi-token-prediction layer needs every row's hidden state, also of rows without logits.
         hidden = self._forward(fields, adapters, None if self.prediction else wanted, overlay)
         logits = self._logits(
             hidden[self.upload(wanted)] if self.prediction and wanted is not None else hidden,
@@ -124,7 +124,10 @@ class EagerRunner(Runner):
     def _forward(
         self, fields: Fields, adapters: Indices | None, wanted: Indices | None, overlay: Overlay | None
     ) -> Tensor:
-        """Runs the model, by a replay if it can. The result is valid until the next step."""
+        """Returns the hidden states of the `wanted` rows, from a replay of recorded kernel calls if it can.
+
+        A replay's result lies in a buffer that the next step overwrites.
+        """
         if self._replays and not overlay:
             hidden = self._replays.forward(fields, self._table_width(fields), adapters, wanted)
             if hidden is not None:

@@ -22,23 +22,23 @@ from disagg.runner.rows import Fields, PageTables
 _MAX_RECORDINGS = 256
 # Python is under 2% of a step with more rows than this, and a recording's buffers are never freed.
 _MAX_ROWS = 512
-# Recording a pass costs more than running it, and the forms of most batches with prompts do not come again.
-# So such a batch is recorded only if its form is among this many latest ones.
+# Recording a pass costs more than running it, and the sizes (`_Form`) of a batch with prompts seldom repeat.
+# So such a batch is recorded only if one of this many recent unrecorded ones had the same sizes.
 _RECENT_PROMPTS = 16
 
 Indices = NDArray[np.int32]
 
 
 class _Form(NamedTuple):
-    """The sizes of a pass. Passes of one form differ only in their values, and so share a recording."""
+    """The sizes of a forward pass. Passes of one form share a recording, as they would a CUDA graph."""
 
     rows: int
     sequences: int
-    spans: int  # the number of attention's spans
-    pages: int  # the width of the page tables
+    spans: int  # how many runs of one sequence's rows the attention kernel divides the batch into
+    pages: int  # the number of entries in each sequence's row of a page table
     drafts: bool
     adapters: bool
-    wanted: int | None  # the number of rows whose results are wanted, or None for all
+    wanted: int | None  # how many rows' hidden states the pass returns, or None if it returns every row's
 
     @property
     def kind(self) -> tuple[bool, bool, bool, bool]:
@@ -81,7 +81,7 @@ class _Inputs:
 
 
 class Replays:
-    """The recorded forward passes of one model on one cache pool, with one recording for each form.
+    """The recorded forward passes of one model on one cache pool, with one recording for each `_Form`.
 
     A forward pass in which torch computes anything is never replayed.
     """

@@ -56,7 +56,7 @@ class Shape(NamedTuple):
         return flat
 
     def fill(self, flat: NDArray[np.int32], rows: "Fields") -> None:
-        """Writes `rows` into a buffer from `pack`, and leaves the padding as it is."""
+        """Writes a batch's fields into `flat`, a buffer that `pack` made. Its padding is left unchanged."""
         for place, values in zip(_places(self).values(), rows.columns, strict=True):
             flat[place.start : place.start + len(values)] = values
 

@@ -30,7 +30,7 @@ def check_indices(name: str, indices: NDArray[np.int32], limit: int, blank: int 
 
 
 def span_starts(starts: list[int]) -> list[int]:
-    """Returns the first row of each of attention's spans, for sequences that begin at these rows."""
+    """Cuts each sequence's rows into spans of up to `_SPAN`, and returns the first row of each span."""
     return [first for start, end in pairwise(starts) for first in range(start, end, _SPAN)]
 
 

@@ -38,8 +38,9 @@ class Watch(TorchFunctionMode):
 
 
 class Recording:
-    """The kernel calls of one forward pass, which read the batch and the rows that it was recorded with.
+    """The recorded kernel calls of one forward pass.
 
+    The calls read the very tensors that the pass was given, so overwrite those to replay it on new values.
     Its `result` is valid only until the next pass that the same `Recorder` records or replays.
     """
 
